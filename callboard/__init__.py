@@ -1,0 +1,1 @@
+"""Callboard runs a team of language-model agents as Ray actors."""

@@ -1,0 +1,1 @@
+"""Where actors live: starting or joining Ray, links between actors, restarts and scaling."""

@@ -1,0 +1,1 @@
+"""The demo desk and the small local model that can run it."""

@@ -1,0 +1,1 @@
+"""The vocabulary: immutable values that the other parts exchange and store."""

@@ -1,0 +1,76 @@
+"""Transcript entries. The type has no room for a tool call, reasoning or a provider's item id."""
+
+import base64
+import mimetypes
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from callboard.messages.values import Value, new_id
+
+
+class Attachment(Value):
+    """An image or a file from the user: a URL (`data:` included), or the id of an uploaded file."""
+
+    kind: Literal["image", "file"]
+    url: str | None = None
+    file_id: str | None = None
+    filename: str | None = None
+    detail: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.url is None) == (self.file_id is None):
+            raise ValueError("an attachment needs either `url` or `file_id`")
+        return self
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Self:
+        file = Path(path)
+        media_type = mimetypes.guess_type(file.name)[0] or "application/octet-stream"
+        return cls(
+            kind="image" if media_type.startswith("image/") else "file",
+            url=f"data:{media_type};base64,{base64.b64encode(file.read_bytes()).decode()}",
+            filename=file.name,
+        )
+
+
+class Citation(Value):
+    """A file or page that an agent's text refers to. `start` and `end` are offsets into that text."""
+
+    kind: Literal["file_citation", "container_file_citation", "file_path", "url_citation"]
+    file_id: str | None = None
+    container_id: str | None = None
+    filename: str | None = None
+    url: str | None = None
+    title: str | None = None
+    start: int | None = None
+    end: int | None = None
+
+
+class Entry(Value):
+    """One message. A `note` is context for agents, such as a shared tool result; end users never see one."""
+
+    id: str = Field(default_factory=lambda: new_id("entry"))
+    role: Literal["user", "assistant", "note"]
+    author: str = "user"
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+    citations: tuple[Citation, ...] = ()
+    replaces: tuple[str, ...] = ()
+    """For an entry that a filter or guardrail made: the ids of the originals that it stands for."""
+    position: int = 0
+    """Orders entries that reach an agent over different edges."""
+
+    @property
+    def originals(self) -> tuple[str, ...]:
+        return self.replaces or (self.id,)
+
+    def with_text(self, text: str) -> Self:
+        """This entry, reworded. Citations stay, but lose their offsets, which no longer fit."""
+        if text == self.text:
+            return self
+        citations = tuple(cited.model_copy(update={"start": None, "end": None}) for cited in self.citations)
+        return self.model_copy(update={"text": text, "citations": citations})

@@ -1,0 +1,1 @@
+"""All that knows the OpenAI wire: both APIs, cursors and retries."""

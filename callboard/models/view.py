@@ -1,0 +1,131 @@
+"""What an agent shows a model and what it gets back, in terms that belong to neither API."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from callboard.messages.errors import TurnFailed
+from callboard.messages.transcript import Citation, Entry
+from callboard.messages.usage import Usage
+from callboard.messages.values import Value
+from callboard.team.model import Model
+
+
+class Call(Value):
+    """A function call. `id` is not empty and is unique in its output; `arguments` may be any text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class Output(Value):
+    """One response of this agent's own model. Stored in the journal."""
+
+    text: str = ""
+    citations: tuple[Citation, ...] = ()
+    calls: tuple[Call, ...] = ()
+    native: str | None = None
+    """JSON with what else the provider wants back (reasoning, item ids, hosted calls), if anything."""
+    origin: str | None = None
+    """Names the endpoint and API to which `native` may be replayed."""
+    edited: bool = False
+    """A filter or guardrail changed or removed `text`, so the text inside `native` must not be shown."""
+
+
+class Result(Value):
+    """The answer to a call. All of an output's results follow it at once, in the order of its calls."""
+
+    call: str
+    text: str
+
+
+class Cue(Value):
+    """Callboard's own words to the model. Never holds text from a user, a model or a tool."""
+
+    text: str
+
+
+ViewItem = Entry | Output | Result | Cue
+
+
+class Cursor(Value):
+    """The server at `origin` holds exactly the first `held` items of the view, under `id`."""
+
+    origin: str
+    id: str
+    held: int
+    forks: bool
+    """Whether a request that was lost leaves the cursor valid: true of a chain, not of a conversation."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    """A JSON schema as pydantic writes it."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputSpec:
+    name: str
+    schema: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    agent: str
+    instructions: str
+    view: Sequence[ViewItem]
+    """Never empty, and never ends on an assistant's message."""
+    tools: Sequence[ToolSpec] = ()
+    hosted_tools: Sequence[Mapping[str, Any]] = ()
+    output: OutputSpec | None = None
+    cursor: Cursor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A whole, successful response: it has text, calls or both."""
+
+    output: Output
+    usage: Usage
+    model: str
+    """The name of the model that answered, which may be a fallback."""
+    cursor: Cursor | None = None
+    """Covers the prompt's view and this output."""
+
+
+class ModelError(TurnFailed):
+    """A model call failed for good. `usage` is what its attempts cost."""
+
+    usage: Usage = Usage()
+
+
+class ContextOverflow(ModelError):
+    """The view does not fit the model's context window."""
+
+
+class Listener(Protocol):
+    """Hears a response's text as it arrives."""
+
+    def text(self, delta: str) -> None: ...
+
+    def reset(self) -> None:
+        """Withdraw the text so far."""
+
+
+class Gate(Protocol):
+    """Holds each HTTP request to an endpoint until the model's limits let it through."""
+
+    def __call__(self, endpoint: str, model: Model) -> AbstractAsyncContextManager[None]: ...
+
+
+class Completer(Protocol):
+    """All that an agent needs of the wire."""
+
+    async def complete(self, model: Model, prompt: Prompt, listener: Listener) -> Completion: ...
+
+    async def close(self) -> None: ...

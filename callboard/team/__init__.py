@@ -1,0 +1,1 @@
+"""What a user declares: agents, teams, models, tools and limits."""

@@ -1,0 +1,1 @@
+"""An HTTP emulator of the OpenAI APIs in which a function plays the model."""
