@@ -1,0 +1,104 @@
+"""Finding llama.cpp's server, and running it quietly on loopback."""
+
+import http.client
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO
+
+from callboard.demo import llama_wheel
+from callboard.demo.tether import script, tethered
+from callboard.demo.weights import INSTALL_EXTRA
+from callboard.messages.errors import CallboardError
+
+HOST = "127.0.0.1"
+CONTEXT_TOKENS = 8192
+PROMPT_CACHE_MIB = 512
+MOST_THREADS = 4
+START_SECONDS = 120
+
+
+def find_server() -> list[str]:
+    """The command of `llama-server` on PATH, or else of the one in the `local` extra."""
+    if program := shutil.which("llama-server"):
+        return [program]
+    if importlib.util.find_spec("xllamacpp"):
+        return script(llama_wheel.__file__)
+    raise CallboardError(f"The local model needs a server, and llama-server is not on PATH. {INSTALL_EXTRA}")
+
+
+@contextmanager
+def serve(server: Sequence[str], weights: Path, *, patience: float = START_SECONDS) -> Iterator[str]:
+    """Run a server until the block ends, and give its base URL once it answers."""
+    port = _free_port()
+    command = [*server, *_options(weights, port)]
+    with (
+        tempfile.TemporaryFile() as log,
+        tethered(command, env=_environment(), stdout=log, stderr=log) as process,
+    ):
+        if trouble := _wait_until_healthy(process, port, patience):
+            raise CallboardError(
+                f"The local model's server ({server[-1]}) {trouble}.{_last_words(log)}\n"
+                f"If the model is damaged, delete {weights} to fetch it again. Otherwise check that 1 GB of "
+                "memory is free, and put a recent llama-server on PATH."
+            )
+        yield f"http://{HOST}:{port}/v1"
+
+
+def _options(weights: Path, port: int) -> list[str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return [
+        *("--model", str(weights), "--host", HOST, "--port", str(port)),
+        *("--ctx-size", str(CONTEXT_TOKENS), "--threads", str(min(cores, MOST_THREADS))),
+        # Requests take turns, so each has the whole context. The cache keeps every agent's prefix.
+        *("--parallel", "1", "--cache-ram", str(PROMPT_CACHE_MIB)),
+        *("--poll", "0", "--jinja", "--offline", "--no-webui", "--no-slots"),
+    ]
+
+
+def _environment() -> dict[str, str]:
+    # LLAMA_* variables are meant for the user's own server: they could ask for a key or another model.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    # Threads that spin while they wait starve each other on cores that are shared with Ray.
+    return {"OMP_WAIT_POLICY": "passive", **inherited}
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])
+
+
+def _wait_until_healthy(process: subprocess.Popen[bytes], port: int, patience: float) -> str | None:
+    """Says what went wrong, if anything did."""
+    deadline = time.monotonic() + patience
+    while not _is_healthy(port):
+        if process.poll() is not None:
+            return f"stopped while starting, with status {process.returncode}"
+        if time.monotonic() > deadline:
+            return f"did not answer within {patience:g} seconds"
+        time.sleep(0.05)
+    return None
+
+
+def _is_healthy(port: int) -> bool:
+    # Not urllib, which would send this through the user's proxy.
+    with closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == http.client.OK
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _last_words(log: IO[bytes]) -> str:
+    log.seek(0)
+    lines = log.read().decode(errors="replace").strip().splitlines()[-5:]
+    return "\n    ".join([" Its last words:", *lines]) if lines else ""
