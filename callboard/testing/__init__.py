@@ -1,1 +1,21 @@
-"""An HTTP emulator of the OpenAI APIs in which a function plays the model."""
+"""Test a team against a real HTTP server on loopback, where a function plays the model."""
+
+from callboard.testing import faults
+from callboard.testing.answers import Answer, Call, assign, call, transfer
+from callboard.testing.emulator import Emulator
+from callboard.testing.request import Refusal, Request, Seen
+from callboard.testing.scripts import script
+
+__all__ = [
+    "Answer",
+    "Call",
+    "Emulator",
+    "Refusal",
+    "Request",
+    "Seen",
+    "assign",
+    "call",
+    "faults",
+    "script",
+    "transfer",
+]

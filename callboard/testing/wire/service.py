@@ -1,0 +1,52 @@
+"""One emulator's settings and records, and the checks that come before any API's own."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from callboard.testing.request import Refusal, Request
+from callboard.testing.vendors import Vendor
+from callboard.testing.wire.errors import Refused, error_object, refused
+from callboard.testing.wire.player import Player
+from callboard.testing.wire.store import Store
+
+
+@dataclass
+class Service:
+    vendor: Vendor
+    reasoning: bool | None
+    api_key: str | None
+    models: Collection[str] | None
+    context_window: int | None
+    player: Player = field(default_factory=Player)
+    store: Store = field(default_factory=Store)
+    requests: list[Request] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    stopping: bool = False
+
+    def record(self, refusal: Refused, request: Request | None = None) -> None:
+        self.refusals.append(
+            Refusal(refusal.rule, refusal.error.status, error_object(refusal.error), request)
+        )
+
+    def admit(self, http: web.Request) -> None:
+        """Check the address and the key."""
+        dated = self.vendor.deployments and not http.path.startswith(f"{self.vendor.prefix}/")
+        if dated and "api-version" not in http.query:
+            raise refused("missing_api_version", "Resource not found", code="404", status=404)
+        # At Azure's dated addresses a bearer token is an Entra token, never a key.
+        keys = [] if dated else [http.headers.get("Authorization", "").removeprefix("Bearer ")]
+        if self.vendor.deployments:
+            keys.append(http.headers.get("api-key", ""))
+        if self.api_key is not None and self.api_key not in keys:
+            raise refused("wrong_api_key", "Incorrect API key provided.", code="invalid_api_key", status=401)
+
+    def check_model(self, name: str) -> None:
+        if self.models is None or name in self.models:
+            return
+        if self.vendor.deployments:
+            message = "The API deployment for this resource does not exist."
+            raise refused("unknown_model", message, code="DeploymentNotFound", status=404)
+        message = f"The model `{name}` does not exist or you do not have access to it."
+        raise refused("unknown_model", message, code="model_not_found", status=404)

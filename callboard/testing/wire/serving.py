@@ -1,0 +1,134 @@
+"""The path of every request for a model's response: read, record, check, play, deliver."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from callboard.testing.answers import Answer
+from callboard.testing.faults import BadEnding, Fault, HttpError, context_overflow
+from callboard.testing.request import Request
+from callboard.testing.wire.chat import ChatExchange
+from callboard.testing.wire.delivery import Delivery
+from callboard.testing.wire.errors import Json, Refused, error_response, refused, require
+from callboard.testing.wire.exchange import Exchange
+from callboard.testing.wire.reading import tool_names
+from callboard.testing.wire.responses import ResponsesExchange
+from callboard.testing.wire.service import Service
+from callboard.testing.wire.tokens import input_tokens
+from callboard.testing.wire.vendor_rules import check_vendor_rules
+
+AGENT_HEADER = "X-Callboard-Agent"
+
+
+async def serve(api: Literal["responses", "chat"], service: Service, http: web.Request) -> web.StreamResponse:
+    raw = await http.read()
+    agent = unquote(http.headers[AGENT_HEADER]) if AGENT_HEADER in http.headers else None
+    request = Request(agent, api, headers=http.headers, path=http.path_qs, size=len(raw))
+    exchange = ChatExchange(request, service) if api == "chat" else ResponsesExchange(request, service)
+    delivery = Delivery(http, exchange)
+    try:
+        _accept(http, raw, exchange)
+        reply = _overflow(exchange) or await service.player.reply(request)
+        return await _respond(reply, exchange, delivery)
+    except Refused as refusal:
+        service.record(refusal, request)
+        return error_response(refusal.error, service.vendor)
+    except (asyncio.CancelledError, ConnectionError) as interruption:
+        request.aborted = not delivery.ended and not service.stopping
+        if isinstance(interruption, asyncio.CancelledError):
+            raise
+        return web.Response()
+    finally:
+        exchange.release()
+
+
+@contextmanager
+def refusing_malformed() -> Iterator[None]:
+    """Lets the rules take the shape of the JSON for granted where no real error text is known."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        message = f"The body of the request is not JSON of the expected shape ({error!r})."
+        raise refused("malformed_body", message) from error
+
+
+def parse(raw: bytes) -> Json:
+    if not isinstance(body := json.loads(raw or b"{}"), dict):
+        raise TypeError("not an object")
+    return body
+
+
+def _accept(http: web.Request, raw: bytes, exchange: Exchange) -> None:
+    request, service = exchange.request, exchange.service
+    with refusing_malformed():
+        try:
+            request.body = parse(raw)
+            request.model = http.match_info.get("deployment") or require(request.body, "model", str)
+            request.tools = tool_names(request.body.get("tools"))
+            exchange.read()
+        finally:
+            # Only now, because the test's thread may look at it at any moment.
+            service.requests.append(request)
+        service.admit(http)
+        service.check_model(request.model)
+        check_vendor_rules(request, service)
+        exchange.check()
+
+
+def _overflow(exchange: Exchange) -> Fault | None:
+    request, service = exchange.request, exchange.service
+    if service.context_window is None or input_tokens(request) <= service.context_window:
+        return None
+    service.record(Refused("context_overflow", _overflow_error(exchange)), request)
+    return context_overflow()
+
+
+def _overflow_error(exchange: Exchange) -> HttpError:
+    fault, param = context_overflow(), "messages" if exchange.request.api == "chat" else "input"
+    return exchange.service.vendor.overflow or HttpError(400, fault.message, fault.code, param)
+
+
+async def _respond(reply: Answer | Fault, exchange: Exchange, delivery: Delivery) -> web.StreamResponse:
+    service = exchange.service
+    if isinstance(reply, BadEnding):
+        reply = _as_http_error(reply, exchange) or reply
+    if isinstance(reply, HttpError):
+        return error_response(reply, service.vendor)
+    answer, ending = (reply.answer, reply) if isinstance(reply, BadEnding) else (reply, None)
+    try:
+        rendering = exchange.render(_as_this_model(answer, exchange), ending)
+        json.dumps(rendering.body)
+    except Exception as error:  # The answer holds something that cannot go on the wire.
+        return error_response(service.player.blame(error), service.vendor)
+    if answer.delay:
+        await asyncio.sleep(answer.delay)
+    if exchange.streamed:
+        return await delivery.stream(rendering, ending, answer.chunk_delay)
+    return await delivery.whole(rendering, ending)
+
+
+def _as_http_error(ending: BadEnding, exchange: Exchange) -> HttpError | None:
+    """The error status for an ending that this kind of response cannot carry in its body."""
+    chat = exchange.request.api == "chat"
+    if ending.how == "overflow" and (chat or not exchange.streamed or exchange.service.vendor.overflow):
+        return _overflow_error(exchange)
+    if not exchange.streamed and (ending.how.endswith("_error") or (chat and ending.how == "failed")):
+        return HttpError(500, ending.message, ending.code, type="server_error")
+    return None
+
+
+def _as_this_model(answer: Answer, exchange: Exchange) -> Answer:
+    service, seen = exchange.service, exchange.request.seen
+    if service.reasoning is False:
+        answer = replace(answer, reasoning=None)
+    elif answer.reasoning is None and (service.reasoning or service.vendor.reasoning_content):
+        answer = replace(answer, reasoning="Thinking it over.")
+    if service.vendor.echoes_trailing_assistant and seen and seen[-1].kind == "assistant":
+        answer = replace(answer, text=seen[-1].text + answer.text)
+    return answer
