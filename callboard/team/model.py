@@ -1,10 +1,58 @@
 """Which model an agent uses, where it is served, and who keeps its history."""
 
+import json
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+from urllib.parse import urlsplit
 
 from callboard.messages.errors import TeamError
+
+Api = Literal["responses", "chat"]
+State = Literal["local", "chain", "conversation"]
+VendorName = Literal[
+    "openai", "azure", "anthropic", "gemini", "deepseek", "mistral", "vllm", "llama.cpp", "ollama", "generic"
+]
+
+_RESERVED_SETTINGS = {
+    name: advice
+    for names, advice in {
+        "model": "Give the model's name as the first argument.",
+        "input messages": "Callboard builds it from the conversation.",
+        "instructions": "Use Agent(instructions=...).",
+        "tools functions": "Use Agent(tools=...).",
+        "response_format text.format": "Use Agent(output=...).",
+        "store previous_response_id conversation": "Use Model(state=...).",
+        "stream stream_options background n": "Callboard always streams one response.",
+        "extra_body": "Put its fields directly into settings.",
+        "extra_headers extra_query": "Settings are fields of the request's body.",
+        "api_key": "Put the key into an environment variable and name that in Model(api_key_env=...).",
+        "timeout": "Use Model(timeout=...).",
+        "max_retries": "Use Model(retries=...).",
+    }.items()
+    for name in names.split()
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retries:
+    """How often, and how patiently, a model call is tried when its failure may pass."""
+
+    attempts: int = 4
+    """Counts the first, so 1 means no retry."""
+    first_wait: float = 0.5
+    """Seconds before the first retry. Each further wait is twice as long, less up to half for jitter."""
+    longest_wait: float = 60.0
+    """Caps each wait. A server whose `Retry-After` asks for more counts as down."""
+
+    def __post_init__(self) -> None:
+        if not _is_count(self.attempts):
+            raise TeamError(f"Retries: attempts must be a whole number above 0, not {self.attempts!r}.")
+        for name in ("first_wait", "longest_wait"):
+            if not _is_seconds(value := getattr(self, name)):
+                raise TeamError(f"Retries: {name} must be a number of seconds, 0 or more, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -13,22 +61,121 @@ class Model:
 
     name: str
     _: KW_ONLY
-    api: Literal["responses", "chat"] = "responses"
-    state: Literal["local", "chain", "conversation"] = "local"
-    base_url: str | None = None
+    api: Api = "responses"
+    state: State = "local"
+    base_url: str | None = field(default=None, repr=False)  # It may hold a password.
     api_key_env: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Further fields of each request, such as `temperature`."""
+    vendor: VendorName | None = None
+    """Whose dialect the server speaks, where its host name does not tell."""
     fallback: "Model | None" = None
     """Takes a call when this model's endpoint stays down."""
+    retries: Retries = Retries()
+    timeout: float = 300.0
+    """The longest silence from the server, in seconds, before an attempt is given up."""
     context_window: int | None = None
     """In tokens. When given, an agent's view is summarised before it fills the window."""
     max_concurrent: int | None = None
     requests_per_minute: int | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise TeamError(f"A model needs a name, such as Model('gpt-5.4-mini'); got {self.name!r}.")
+        if isinstance(self.fallback, str):
+            raise self._wrong(f"fallback must be a Model. Write fallback=Model({self.fallback!r}, ...).")
+        self._check_choices()
+        self._check_address()
+        self._check_limits()
+        # A copy, so that later changes to the caller's dict cannot get past the checks.
+        object.__setattr__(self, "settings", self._checked_settings())
+
+    def _wrong(self, problem: str) -> TeamError:
+        return TeamError(f"Model {self.name!r}: {problem}")
+
+    def _check_choices(self) -> None:
+        for name, choices in (("api", Api), ("state", State), ("vendor", VendorName)):
+            value = getattr(self, name)
+            if value not in get_args(choices) and (name, value) != ("vendor", None):
+                known = ", ".join(map(repr, get_args(choices)))
+                raise self._wrong(f"{name}={value!r} is unknown. Choose from {known}.")
         if self.api == "chat" and self.state != "local":
-            raise TeamError(
-                f"Model {self.name!r}: the Chat Completions API keeps no history, so state={self.state!r} "
+            raise self._wrong(
+                f"the Chat Completions API keeps no history, so state={self.state!r} "
                 "cannot work. Use api='responses' or state='local'."
             )
+        if not isinstance(self.fallback, Model | None):
+            raise self._wrong(f"fallback must be a Model, not {type(self.fallback).__name__}.")
+
+    def _check_address(self) -> None:
+        # Neither message repeats the value, which may be or hold a secret.
+        if self.base_url is not None and (problem := base_url_problem(self.base_url)):
+            raise self._wrong(f"base_url {problem}.")
+        if self.api_key_env is not None and not _is_variable_name(self.api_key_env):
+            raise self._wrong(
+                "api_key_env takes the name of an environment variable, such as 'OPENAI_API_KEY', "
+                "never the key itself."
+            )
+
+    def _check_limits(self) -> None:
+        for name in ("context_window", "max_concurrent", "requests_per_minute"):
+            if (value := getattr(self, name)) is not None and not _is_count(value):
+                raise self._wrong(f"{name} must be a whole number above 0, or None, not {value!r}.")
+        if not _is_seconds(self.timeout) or self.timeout == 0:
+            raise self._wrong(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
+        if not isinstance(self.retries, Retries):
+            raise self._wrong(
+                f"retries must be a Retries, such as Retries(attempts=2), not {self.retries!r}."
+            )
+
+    def _checked_settings(self) -> dict[str, Any]:
+        if not isinstance(self.settings, Mapping) or not all(isinstance(key, str) for key in self.settings):
+            raise self._wrong("settings must map names to values, such as {'temperature': 0}.")
+        settings = {}
+        for name, value in self.settings.items():
+            try:
+                settings[name] = json.loads(json.dumps(value, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise self._wrong(f"the setting {name!r} cannot be sent as JSON: {error}.") from None
+        text = settings.get("text", {})
+        if not isinstance(text, dict):
+            raise self._wrong("the setting 'text' must be a dict, such as {'verbosity': 'low'}.")
+        for name in (*settings, *(f"text.{key}" for key in text)):
+            if name in _RESERVED_SETTINGS:
+                raise self._wrong(f"{name!r} cannot be a setting. {_RESERVED_SETTINGS[name]}")
+        return settings
+
+
+def base_url_problem(url: object) -> str | None:
+    """What is wrong with an endpoint's address, in words that do not repeat it."""
+    example = "such as 'http://localhost:8080/v1'"
+    if not isinstance(url, str) or not url.isprintable() or " " in url:
+        return f"must be a URL without spaces, {example}"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            return f"must start with http:// or https:// and name a host, {example}"
+        parts.hostname.encode("idna")
+    except ValueError:
+        return f"has a malformed host or port. It must be a URL {example}"
+    if parts.path.rstrip("/").endswith(("/chat/completions", "/responses")):
+        return f"must end before '/responses' or '/chat/completions', {example}"
+    return None
+
+
+def _is_variable_name(value: object) -> bool:
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
+        return False
+    # Some keys are valid names too. What gives them away is a long run without an underscore.
+    is_mixed_case = not (value.isupper() or value.islower())
+    has_digits = any(map(str.isdigit, value))
+    is_random = max(map(len, value.split("_"))) >= 24 and (is_mixed_case or has_digits)
+    return not (is_random or value.startswith("AIza"))
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf

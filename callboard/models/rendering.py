@@ -1,0 +1,177 @@
+"""Turns a view into messages that any server accepts. Both APIs and all state modes start from these."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, assert_never
+
+from callboard.messages.transcript import Attachment, Citation, Entry
+from callboard.models.vendors import Vendor
+from callboard.models.view import Call, Cue, Output, Result, ViewItem
+from callboard.models.wire import Json, load
+
+LONGEST_CALL_ID = {"responses": 64, "chat": 40}
+
+FRESH_START = "fresh_start"
+"""In an output's `native`: the server refused the native parts before it, so they are not sent again."""
+
+# Fillers for servers that insist on an order of roles.
+_OPENING = "(The conversation begins.)"
+_AFTER_TOOLS = "(Tool results received.)"
+_GO_ON = "(Continue.)"
+
+
+@dataclass(slots=True)
+class Message:
+    role: Literal["user", "assistant", "tool", "system", "developer"]
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+    calls: tuple[Call, ...] = ()
+    answers: str = ""
+    """For a tool's result: the id of its call."""
+    native: Json | None = None
+    """Only if it may be replayed. Its calls are those of `calls`, in the same order, before repair."""
+
+
+def render(
+    view: Sequence[ViewItem], vendor: Vendor, api: str, origin: str | None, *, is_delta: bool = False
+) -> list[Message]:
+    """Replays the native parts that came from `origin`. A delta's results keep the server's call ids."""
+    messages: list[Message] = []
+    ids = _CallIds(vendor, api)
+    replayed: list[Message] = []
+    for item in view:
+        if isinstance(item, Entry):
+            if item.role != "assistant" or item.text or item.citations:
+                messages.append(_from_entry(item))
+        elif isinstance(item, Output):
+            message = _from_output(item, ids, origin, replayed)
+            if message.text or message.calls:
+                messages.append(message)
+        elif isinstance(item, Result):
+            messages.append(Message("tool", item.text, answers=ids.answer(item.call)))
+        elif isinstance(item, Cue):
+            messages.append(Message(vendor.cue_role, item.text))
+        else:
+            assert_never(item)
+    return _in_accepted_order(messages, vendor, is_delta)
+
+
+def replays_unchanged(calls: Sequence[Call], api: str) -> bool:
+    """Whether these calls need no repair, so that a server's copy of them is as good as ours."""
+    return all(len(call.id) <= LONGEST_CALL_ID[api] and _is_object(call.arguments) for call in calls)
+
+
+def _from_entry(entry: Entry) -> Message:
+    text = _with_sources(entry.text, entry.citations)
+    if entry.role == "assistant":
+        return Message("assistant", text)
+    if entry.role == "note":
+        text = f"[Note from {entry.author}]\n{text}"
+    return Message("user", text, entry.attachments)
+
+
+def _from_output(output: Output, ids: "_CallIds", origin: str | None, replayed: list[Message]) -> Message:
+    native = load(output.native) if output.native and output.origin == origin else None
+    if native and native.pop(FRESH_START, False):
+        while replayed:
+            replayed.pop().native = None
+    message = Message(
+        "assistant", _with_sources(output.text, output.citations), calls=ids.repair(output.calls)
+    )
+    if native and not output.edited:
+        message.native = native
+        replayed.append(message)
+    return message
+
+
+def _with_sources(text: str, citations: Sequence[Citation]) -> str:
+    """Citations as text, the one form in which every API shows them to the model."""
+    if not citations:
+        return text
+    lines = dict.fromkeys(_source(cited) for cited in citations if not (cited.url and cited.url in text))
+    return "\n".join((f"{text}\n", *lines)).lstrip("\n") if lines else text
+
+
+def _source(cited: Citation) -> str:
+    facts = {"file_id": cited.file_id, "container_id": cited.container_id, "url": cited.url}
+    details = [f"{name}={value}" for name, value in facts.items() if value]
+    return f"[Cited: {', '.join(filter(None, (cited.filename or cited.title, *details)))}]"
+
+
+class _CallIds:
+    """Gives each call an id that is acceptable and unique in the request, the same one in every request."""
+
+    def __init__(self, vendor: Vendor, api: str) -> None:
+        self._longest = LONGEST_CALL_ID[api]
+        self._nine_characters = vendor.nine_character_call_ids
+        self._uses: dict[str, int] = {}
+        self._open: list[tuple[str, str]] = []
+
+    def repair(self, calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        if not calls:
+            return calls
+        repaired = tuple(map(self._repaired, calls))
+        self._open = [(old.id, new.id) for old, new in zip(calls, repaired, strict=True)]
+        return repaired
+
+    def answer(self, call_id: str) -> str:
+        for index, (old, _) in enumerate(self._open):
+            if old == call_id:
+                return self._open.pop(index)[1]
+        return call_id
+
+    def _repaired(self, call: Call) -> Call:
+        uses = self._uses[call.id] = self._uses.get(call.id, 0) + 1
+        call_id = call.id
+        if uses > 1 or not self._is_acceptable(call_id):
+            digest = hashlib.sha256(f"{uses} {call_id}".encode(errors="replace")).hexdigest()
+            call_id = digest[:9] if self._nine_characters else f"call_{digest[:24]}"
+        arguments = call.arguments if _is_object(call.arguments) else _as_object(call.arguments)
+        if call_id is call.id and arguments is call.arguments:
+            return call
+        return Call(id=call_id, name=call.name, arguments=arguments)
+
+    def _is_acceptable(self, call_id: str) -> bool:
+        if self._nine_characters:
+            return len(call_id) == 9 and call_id.isascii() and call_id.isalnum()
+        return 0 < len(call_id) <= self._longest
+
+
+def _is_object(arguments: str) -> bool:
+    try:
+        return isinstance(load(arguments), dict)
+    except ValueError:
+        return False
+
+
+def _as_object(arguments: str) -> str:
+    """Some servers parse old calls, and fail on bad ones. The model should still see its mistake."""
+    return json.dumps({"malformed_arguments": arguments}, ensure_ascii=False) if arguments.strip() else "{}"
+
+
+def _in_accepted_order(messages: list[Message], vendor: Vendor, is_delta: bool) -> list[Message]:
+    if not messages or messages[-1].role == "assistant":
+        messages.append(Message("user", _GO_ON))
+    if vendor.user_may_follow_tool and not vendor.alternates:
+        return messages
+    ordered: list[Message] = []
+    if vendor.alternates and not is_delta and messages[0].role != "user":
+        ordered.append(Message("user", _OPENING))
+    for message in messages:
+        previous = ordered[-1].role if ordered else None
+        if vendor.alternates and previous == message.role != "tool":
+            ordered[-1] = _merged(ordered[-1], message)
+            continue
+        if previous == "tool" and message.role == "user" and not vendor.user_may_follow_tool:
+            ordered.append(Message("assistant", _AFTER_TOOLS))
+        ordered.append(message)
+    return ordered
+
+
+def _merged(first: Message, second: Message) -> Message:
+    text = "\n\n".join(filter(None, (first.text, second.text)))
+    # Native items hold their own copy of the text, which would lack the first message's.
+    native = None if second.native and "items" in second.native else second.native
+    return replace(second, text=text, attachments=first.attachments + second.attachments, native=native)

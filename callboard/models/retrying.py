@@ -1,0 +1,23 @@
+"""When a failed request is worth sending again, and after how long."""
+
+import random
+
+from callboard.models.failures import TRANSIENT, Failure, Kind
+from callboard.team.model import Retries
+
+# Each timeout takes seconds, and an address that has never answered is more likely wrong than busy.
+_ATTEMPTS_AT_A_SILENT_ADDRESS = 2
+
+
+def wait_after(failure: Failure, failures: int, retries: Retries, *, has_answered: bool) -> float | None:
+    """Seconds until the next attempt, or None to give up. `failures` counts this one."""
+    if failure.kind not in TRANSIENT or failures >= retries.attempts:
+        return None
+    if failure.kind is Kind.NO_ANSWER and not has_answered and failures >= _ATTEMPTS_AT_A_SILENT_ADDRESS:
+        return None
+    asked = failure.retry_after or 0.0
+    if asked > retries.longest_wait:
+        return None
+    backoff = retries.first_wait * 2.0 ** min(failures - 1, 32)
+    # The jitter comes on top of the server's wish, so that calls refused together do not return together.
+    return min(asked + min(backoff, retries.longest_wait) * random.uniform(0.5, 1.0), retries.longest_wait)
