@@ -71,7 +71,7 @@ class Model:
     """Whose dialect the server speaks, where its host name does not tell."""
     fallback: "Model | None" = None
     """Takes a call when this model's endpoint stays down."""
-    retries: Retries = Retries()
+    retries: Retries = field(default_factory=Retries)
     timeout: float = 300.0
     """The longest silence from the server, in seconds, before an attempt is given up."""
     context_window: int | None = None
