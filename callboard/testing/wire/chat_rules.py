@@ -69,7 +69,8 @@ def _check_calls_answered(messages: list[Json]) -> None:
     if unanswered:
         text = (
             "An assistant message with 'tool_calls' must be followed by tool messages responding to each "
-            f"'tool_call_id'. The following tool_call_ids did not have response messages: {', '.join(unanswered)}"
+            "'tool_call_id'. The following tool_call_ids did not have response messages: "
+            + ", ".join(unanswered)
         )
         raise refused("call_without_output", text, param="messages")
 

@@ -53,7 +53,7 @@ class Delivery:
         return response
 
     async def _conclude(self, ending: BadEnding | None) -> None:
-        """Store and unlock before the last bytes leave, since the client's next request may follow at once."""
+        """Store and unlock before the last bytes leave: the client's next request may follow at once."""
         if ending is None or ending.keep:
             self._exchange.commit()
         if ending and ending.how == "hang":

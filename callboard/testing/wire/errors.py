@@ -10,6 +10,8 @@ from callboard.testing.vendors import Vendor
 
 Json = dict[str, Any]
 
+_TYPE_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
+
 
 class Refused(Exception):
     def __init__(self, rule: str, error: HttpError) -> None:
@@ -31,8 +33,7 @@ def require(holder: Json, key: str, kind: type, path: str = "") -> Any:
         message = f"Missing required parameter: '{param}'."
         raise refused("missing_parameter", message, param=param, code="missing_required_parameter")
     if not isinstance(holder[key], kind):
-        expected = {str: "a string", list: "an array", dict: "an object"}[kind]
-        message = f"Invalid type for '{param}': expected {expected}."
+        message = f"Invalid type for '{param}': expected {_TYPE_NAMES[kind]}."
         raise refused("wrong_type", message, param=param, code="invalid_type")
     return holder[key]
 

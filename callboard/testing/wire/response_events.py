@@ -13,7 +13,9 @@ def stream_response(
 ) -> Rendering:
     started = {**response, "status": "in_progress", "output": []}
     started |= dict.fromkeys(("usage", "error", "incomplete_details"))
-    events = [{"type": f"response.{stage}", "response": started} for stage in ("created", "in_progress")]
+    events: list[Json] = [
+        {"type": f"response.{stage}", "response": started} for stage in ("created", "in_progress")
+    ]
     for index, item in enumerate(output):
         place = {} if vendor.bare_responses else {"output_index": index}
         events += ({**event, **place} for event in _item_events(item, vendor))

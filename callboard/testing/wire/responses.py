@@ -30,6 +30,10 @@ class ResponsesExchange(Exchange):
         self._sent: list[Item] = []
         self._response: Json = {}
 
+    @property
+    def items(self) -> list[Item]:
+        return self._held + self._sent
+
     def read(self) -> None:
         body, store, vendor = self.request.body, self.service.store, self.service.vendor
         given = body.get("input") or []
@@ -45,17 +49,17 @@ class ResponsesExchange(Exchange):
         self._held = self._history.items() if self._history else []
         self._sent = read_items((resolve(item, self.service) for item in self._input), self._held)
         self.request.instructions = require(body, "instructions", str) if body.get("instructions") else ""
-        self.request.seen = tuple(item.seen for item in self._held + self._sent)
+        self.request.seen = tuple(item.seen for item in self.items)
 
     def check(self) -> None:
         conversation = self._check_state()
         self._check_settings()
         for index, item in enumerate(self._input):
             check_item(item, f"input[{index}]", self.service)
-        check_unique_ids(self._held + self._sent)
+        check_unique_ids(self.items)
         if not self.service.vendor.bare_responses:
             check_reasoning_pairs(self._held, self._sent, self.service.store)
-        check_calls_answered(self._held + self._sent)
+        check_calls_answered(self.items)
         if conversation:
             conversation.busy = True
             self._conversation = conversation
@@ -90,6 +94,16 @@ class ResponsesExchange(Exchange):
         if self._conversation:
             self._conversation.busy = False
             self._conversation = None
+
+    def usage(self, answer: Answer) -> Json:
+        used = tokens.usage(self.request, answer)
+        return {
+            "input_tokens": used["input_tokens"],
+            "input_tokens_details": {"cached_tokens": used["cached_tokens"], "cache_write_tokens": 0},
+            "output_tokens": used["output_tokens"],
+            "output_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
+            "total_tokens": used["input_tokens"] + used["output_tokens"],
+        }
 
     def _check_state(self) -> Conversation | None:
         if self._previous_id is not None and self._conversation_id:
@@ -131,7 +145,7 @@ class ResponsesExchange(Exchange):
             raise refused("encrypted_content_unsupported", message, param="include")
 
     def _completed(self, answer: Answer, output: list[Json]) -> Json:
-        body, used = self.request.body, tokens.usage(self.request, answer)
+        body = self.request.body
         return {
             "id": new_id("resp"),
             "object": "response",
@@ -149,11 +163,5 @@ class ResponsesExchange(Exchange):
             "previous_response_id": self._previous_id,
             "conversation": {"id": self._conversation_id} if self._conversation_id else None,
             "output": output,
-            "usage": {
-                "input_tokens": used["input_tokens"],
-                "input_tokens_details": {"cached_tokens": used["cached_tokens"], "cache_write_tokens": 0},
-                "output_tokens": used["output_tokens"],
-                "output_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
-                "total_tokens": used["input_tokens"] + used["output_tokens"],
-            },
+            "usage": self.usage(answer),
         }

@@ -14,6 +14,7 @@ Endpoint = Callable[[Service, web.Request, Json], Json]
 
 _LARGEST_BODY = 256 * 2**20
 _RESPONSES: list[tuple[str, str, Endpoint]] = [
+    ("POST", "/responses/compact", stored.compact),
     ("GET", "/responses/{id}", stored.get_response),
     ("DELETE", "/responses/{id}", stored.delete_response),
     ("GET", "/responses/{id}/input_items", stored.list_input_items),

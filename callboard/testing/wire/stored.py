@@ -4,10 +4,13 @@ import time
 
 from aiohttp import web
 
+from callboard.testing.answers import Answer
+from callboard.testing.request import Request
 from callboard.testing.wire.errors import Json, check_choice, check_length, refused, require
 from callboard.testing.wire.history_rules import check_unique_ids
 from callboard.testing.wire.item_rules import check_item, resolve
 from callboard.testing.wire.reading import read_items
+from callboard.testing.wire.responses import ResponsesExchange
 from callboard.testing.wire.service import Service
 from callboard.testing.wire.store import Conversation, History, new_id
 
@@ -31,6 +34,26 @@ def delete_response(service: Service, http: web.Request, body: Json) -> Json:
 def list_input_items(service: Service, http: web.Request, body: Json) -> Json:
     """All that the response was given, what it inherited included."""
     return _page(service.store.response(http.match_info["id"]).input, http)
+
+
+def compact(service: Service, http: web.Request, body: Json) -> Json:
+    """The user's messages, and one sealed item for all the rest. The id continues no chain."""
+    request = Request(None, "responses", require(body, "model", str), body=body)
+    service.check_model(request.model)
+    exchange = ResponsesExchange(request, service)
+    exchange.read()
+    try:
+        exchange.check()
+    finally:
+        exchange.release()
+    sealed = {"type": "compaction", "id": new_id("cmp"), "encrypted_content": service.store.seal()}
+    return {
+        "id": new_id("resp"),
+        "object": "response.compaction",
+        "created_at": int(time.time()),
+        "output": [*(item.wire for item in exchange.items if item.seen.kind == "user"), sealed],
+        "usage": exchange.usage(Answer()),
+    }
 
 
 def create_conversation(service: Service, http: web.Request, body: Json) -> Json:
