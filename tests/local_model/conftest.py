@@ -1,0 +1,47 @@
+"""The real local model. Where a piece is missing its tests are skipped, except in CI, where they fail."""
+
+import importlib.util
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from callboard.demo.local import local_model
+from callboard.demo.weights import INSTALL_EXTRA, ensure_weights, weights_path
+
+
+def require(present, otherwise):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(otherwise)
+
+
+@pytest.fixture(scope="session")
+def local_extra():
+    for module in ("gguf", "huggingface_hub", "xllamacpp"):
+        require(importlib.util.find_spec(module), f"{module} is missing. {INSTALL_EXTRA}")
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    if not (weights_path().is_file() or os.environ.get("CI")):
+        pytest.skip("The local model is not cached, and tests do not download it unasked. Run: make demo")
+    return ensure_weights()
+
+
+@pytest.fixture(scope="session")
+def running_model(real_weights):
+    """The model on `llama-server`."""
+    require(shutil.which("llama-server"), 'llama-server is not on PATH. Try PATH="$(.ci/llama):$PATH"')
+    with local_model() as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def wheel_model(local_extra, real_weights):
+    """The model on the server in the `local` extra."""
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", "")
+            model = stack.enter_context(local_model())
+        yield model
