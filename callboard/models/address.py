@@ -71,7 +71,7 @@ class Address:
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "[hidden]").replace(quote(secret, safe=""), "[hidden]")
         # Servers like to show a key's two ends around a row of stars.
-        return re.sub(r"[\w-]*\*{3,}[\w-]*", "[hidden]", text)
+        return re.sub(r"(?<![\w-])[\w-]*\*{3,}[\w-]*", "[hidden]", text)
 
 
 def address_of(model: Model) -> Address:

@@ -67,7 +67,7 @@ class ModelCall:
                     if failure.kind in OUTAGES:
                         endpoint.models_down.add(model.name)
                     raise
-                self._log(f"Trying again in {wait:.1f} s", failure)
+                self._log(f"Trying again in {wait:.3f} s", failure)
                 await asyncio.sleep(wait)
             else:
                 endpoint.models_down.discard(model.name)

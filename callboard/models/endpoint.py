@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any, Protocol
 from urllib.parse import quote
 
@@ -61,11 +61,11 @@ class Endpoint:
     async def stream(self, path: str, body: Json, model: Model, agent: str, reader: Reader) -> None:
         """Feed the response's events to `reader`. However this ends, the response is closed."""
         response = await self._open(path, body, model, agent)
-        chunks = response.aiter_bytes()
         try:
             if response.headers.get("content-type", "").startswith(("application/json", "text/html")):
                 raise _not_a_stream(await response.aread())
-            await _read_events(chunks, reader)
+            async with aclosing(response.aiter_bytes()) as chunks:
+                await _read_events(chunks, reader)
         except _TRANSPORT_ERRORS as error:
             raise _lost(error, model) from None
         finally:

@@ -162,7 +162,7 @@ def _diagnosis(failure: Failure, model: Model, address: Address) -> tuple[str, s
         case Kind.OVERFLOW:
             return "cannot fit the conversation into its context window", "Shorten it or use a larger model."
         case Kind.BROKEN | Kind.OVERLOADED if failure.retry_after:
-            return f"asks for a pause of {failure.retry_after:.0f} s", "Try later, or give it a fallback."
+            return f"asks for a pause of {failure.retry_after:g} s", "Try later, or give it a fallback."
         case Kind.BROKEN | Kind.OVERLOADED:
             return "kept failing", "Try later, or give the model a fallback."
         case Kind.EMPTY | Kind.UNFINISHED:

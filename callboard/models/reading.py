@@ -102,7 +102,9 @@ def calls_from(found: Iterable[tuple[Any, Any, Any]]) -> tuple[Call, ...]:
 
 def as_text(arguments: Any) -> str:
     """Some servers send arguments as an object, not as its JSON."""
-    return arguments or "" if isinstance(arguments, str | None) else dump(arguments).decode()
+    if arguments is None:
+        return ""
+    return arguments if isinstance(arguments, str) else dump(arguments).decode()
 
 
 def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage | None:

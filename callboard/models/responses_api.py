@@ -42,19 +42,28 @@ def request(model: Model, prompt: Prompt, messages: list[Message], vendor: Vendo
 def _items(message: Message) -> Iterator[Json]:
     if message.role == "tool":
         yield {"type": "function_call_output", "call_id": message.answers, "output": message.text}
-    elif message.native and "items" in message.native:
+    elif items := _native_items(message):
         calls = iter(message.calls)
-        for item in message.native["items"]:
+        for item in items:
             yield item | _call(next(calls)) if item["type"] == "function_call" else item
     elif message.role == "assistant":
         if message.text:
-            yield {"type": "message", "role": "assistant", "content": message.text, **(message.native or {})}
+            phase = {"phase": message.native["phase"]} if message.native and "phase" in message.native else {}
+            yield {"type": "message", "role": "assistant", "content": message.text, **phase}
         yield from map(_call, message.calls)
     elif message.attachments:
         text = [{"type": "input_text", "text": message.text}] if message.text else []
         yield {"type": "message", "role": "user", "content": [*text, *map(_attached, message.attachments)]}
     else:
         yield {"type": "message", "role": message.role, "content": message.text}
+
+
+def _native_items(message: Message) -> list[Json]:
+    """Nothing if a call was added or removed since, as the output could then not be replayed whole."""
+    if not message.native:
+        return []
+    items: list[Json] = message.native.get("items", [])
+    return items if sum(item["type"] == "function_call" for item in items) == len(message.calls) else []
 
 
 def _call(call: Call) -> Json:
@@ -92,7 +101,6 @@ class ResponsesReader(StreamReader):
         self._unreported_limit = unreported_limit
         self._items: list[Json] = []
         self._ending = ""
-        self._error: Failure | None = None
         self._separator = ""
 
     def _take(self, event: Json) -> str | None:
@@ -114,8 +122,7 @@ class ResponsesReader(StreamReader):
             self._ending = self.response.get("status") or kind.removeprefix("response.")
             self.usage = usage_from(self.response.get("usage"), "input_tokens", "output_tokens")
         elif kind == "error" or event.get("error"):
-            # Not raised yet, as a `response.failed` with the tokens spent may follow.
-            self._error = reported(event)
+            raise reported(event)
         return None
 
     def _check_history(self, response: Json) -> None:
@@ -123,8 +130,6 @@ class ResponsesReader(StreamReader):
             raise Failure(Kind.HISTORY_IGNORED, "the server ignored the history that it was pointed to")
 
     def _check_ending(self) -> None:
-        if self._error:
-            raise self._error
         if self._ending == "failed":
             raise reported(self.response.get("error") or "the response failed")
         if self._ending == "incomplete":
@@ -155,7 +160,8 @@ class ResponsesReader(StreamReader):
         if self.lacks_encrypted_reasoning:
             items = [{**item, "id": None} for item in items if item["type"] in ("message", "function_call")]
             kinds = [item["type"] for item in items]
-        if has_citations or any(kind != "function_call" for kind in kinds[kinds[:1] == ["message"] :]):
+        after_text = kinds[1:] if kinds[:1] == ["message"] else kinds
+        if has_citations or any(kind != "function_call" for kind in after_text):
             return {"items": [_to_keep(item) for item in items]}
         return {"phase": items[0]["phase"]} if items and items[0].get("phase") else {}
 

@@ -1,0 +1,141 @@
+import logging
+import traceback
+
+import pytest
+from aiohttp import web
+from model_kit import both_apis
+
+from callboard.models.address import address_of
+from callboard.models.view import ModelError
+from callboard.team.model import Model
+from callboard.testing import faults
+
+KEY = "sk-made-up-for-this-test"
+
+
+@pytest.mark.parametrize(
+    ("base_url", "variable"),
+    [
+        (None, "OPENAI_API_KEY"),
+        ("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"),
+        ("https://desk.openai.azure.com", "AZURE_OPENAI_API_KEY"),
+    ],
+)
+def test_a_hosted_vendor_has_no_address_without_a_key(base_url, variable):
+    # Not through the client, so that even a regression here sends nothing to a real service.
+    with pytest.raises(ModelError, match=f"{variable} is not set"):
+        address_of(Model("big", base_url=base_url))
+
+
+async def test_a_named_variable_must_be_set_before_anything_is_sent(emulate, talk, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server = emulate()
+    with pytest.raises(ModelError, match="DESK_KEY is not set"):
+        await talk(server, api_key_env="DESK_KEY").say()
+    assert not server.requests
+
+
+async def test_the_environment_is_read_at_each_call(emulate, talk, monkeypatch):
+    server = emulate(api_key=KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.base_url + "/")
+    session = talk(None)
+    with pytest.raises(ModelError, match=r"needs an API key.*Set OPENAI_API_KEY"):
+        await session.say()
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong")
+    with pytest.raises(ModelError, match=r"refused the API key.*key in OPENAI_API_KEY"):
+        await session.say()
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
+    await session.say()
+    assert len(server.refusals) == 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("OPENAI_BASE_URL", "localhost:1/v1?key=hunter2"), ("OPENAI_API_KEY", "hunter2\nx")],
+)
+def test_a_malformed_variable_is_named_but_not_shown(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ModelError, match=f"^{variable}") as caught:
+        address_of(Model("big"))
+    assert "hunter2" not in str(caught.value)
+
+
+@both_apis
+async def test_an_unknown_model_is_a_clear_error(emulate, talk, api):
+    server = emulate(models=["big"])
+    with pytest.raises(ModelError, match=r"'bgi'.*is unknown.*Check the model's name"):
+        await talk(server, "bgi", api=api).say()
+    assert len(server.refusals) == 1
+
+
+async def test_an_unreachable_endpoint_is_a_clear_error(emulate, talk):
+    server = emulate()
+    server.stop()
+    with pytest.raises(ModelError, match=rf"{server.base_url} cannot be reached.*server is running"):
+        await talk(server).say()
+
+
+async def test_a_server_without_the_responses_api_suggests_chat(emulate, talk):
+    with pytest.raises(ModelError, match="api='chat'"):
+        await talk(emulate(vendor="mistral"), api="responses").say()
+
+
+@pytest.mark.parametrize("kind", ["page", "redirect"])
+async def test_a_url_that_is_no_api_is_a_clear_error(emulate, talk, serve, kind):
+    target = emulate()
+
+    async def website(request):
+        if kind == "redirect":
+            raise web.HTTPTemporaryRedirect(f"{target.base_url}/responses")
+        return web.Response(text="<html>Welcome</html>", content_type="text/html")
+
+    with pytest.raises(ModelError, match="usually ends in /v1"):
+        await talk(await serve(website)).say()
+    assert not target.requests
+
+
+async def test_secrets_are_sent_but_never_shown(emulate, talk, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server = emulate(reasoning=True)
+    session = talk(server.base_url.replace("//", "//me:hunter2@") + "?token=sesame", state="chain")
+    completion = await session.say()
+    sent = server.requests[0]
+    assert sent.path == "/v1/responses?token=sesame"
+    assert sent.headers["Authorization"] == "Basic bWU6aHVudGVyMg=="
+
+    echo = f"{KEY} sk-made****test hunter2 {sent.path} {sent.headers['Authorization']}"
+    server.play = lambda request: faults.HttpError(500, echo)
+    with pytest.raises(ModelError) as caught:
+        await session.say()
+    shown = f"{completion!r} {traceback.format_exception(caught.value)} {caplog.text}"
+    assert completion.cursor.origin in shown and "[hidden]" in caplog.text
+    assert [secret for secret in ("sk-made", "hunter2", "sesame", "bWU6") if secret in shown] == []
+
+
+@pytest.mark.parametrize(
+    ("given", "api", "path"),
+    [
+        ("", "responses", "/openai/v1/responses"),
+        ("/openai/v1/", "chat", "/openai/v1/chat/completions"),
+        ("?api-version=2025-04-01", "responses", "/openai/responses?api-version=2025-04-01"),
+        (
+            "?api-version=2024-10-21",
+            "chat",
+            "/openai/deployments/desk/chat/completions?api-version=2024-10-21",
+        ),
+        (
+            "/openai/deployments/eu?api-version=2024-10-21",
+            "chat",
+            "/openai/deployments/eu/chat/completions?api-version=2024-10-21",
+        ),
+    ],
+)
+async def test_azure_addresses_and_keys(emulate, talk, monkeypatch, given, api, path):
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-service")
+    server = emulate(vendor="azure", api_key=KEY)
+    await talk(server.origin + given, "desk", api=api, vendor="azure").say()
+    (request,) = server.requests
+    assert (request.path, request.headers["api-key"]) == (path, KEY)
+    assert "Authorization" not in request.headers
