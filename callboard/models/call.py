@@ -1,7 +1,7 @@
 """One call to one model, over as many attempts as it takes.
 
-A failed attempt is repaired, retried or final. A repair changes the request, and none can be made
-twice; a retry sends it again and counts against the model's `retries`. So every call ends.
+A failed attempt is repaired, retried or final. A repair removes a likely cause, and none can be made
+twice; a retry waits and counts against the model's `retries`. So every call ends.
 """
 
 import asyncio
@@ -43,6 +43,7 @@ class ModelCall:
         self._vendor = endpoint.vendor(model)
         self._may_replay = True
         self._has_replayed = False
+        self._has_reconnected = False
         self.usage = Usage(model_calls=1)
         self.spoilt_cursor = False
         """Whether a failed attempt has left the prompt's cursor void."""
@@ -59,7 +60,7 @@ class ModelCall:
                     completion = await self._attempt()
             except Failure as failure:
                 if self._repair(failure):
-                    self._log("Sending a changed request", failure)
+                    self._log("Sending again at once", failure)
                     continue
                 failures += 1
                 wait = wait_after(failure, failures, model.retries, has_answered=endpoint.has_answered)
@@ -77,6 +78,7 @@ class ModelCall:
         return self._gate(self._endpoint.address.site.url, self._model) if self._gate else nullcontext()
 
     async def _attempt(self) -> Completion:
+        await self._endpoint.pace()
         self._vendor = self._endpoint.vendor(self._model)
         answer, cursor = await (self._ask_chat() if self._model.api == "chat" else self._ask_responses())
         native = answer.native if self._may_replay else {**answer.native, FRESH_START: True}
@@ -140,6 +142,10 @@ class ModelCall:
             self.spoilt_cursor = True
         if failure.kind is Kind.HISTORY_IGNORED:
             self._state.do_without()
+        if failure.kind is Kind.HUNG_UP and not self._has_reconnected:
+            # Usually a pooled connection that the server had closed: llama.cpp does after every stream.
+            self._has_reconnected = True
+            return True
         if self._learn(failure):
             return True
         if cursor and (is_refusal or "conversation_locked" in failure.complaint):

@@ -17,8 +17,11 @@ from callboard.models.vendors import Vendor
 from callboard.models.wire import EventSplitter, Json, dump, load
 from callboard.team.model import Model
 
-_CONNECT_SECONDS = 4.0
+# A wrong address should fail soon. Once it has answered, a slow connection is more likely a burst of calls.
+_FIRST_CONNECT_SECONDS = 4.0
+_CONNECT_SECONDS = 20.0
 _DRAIN_SECONDS = 1.0
+_STARTS_PER_LOOP_PASS = 16
 _TRANSPORT_ERRORS = (openai.APIConnectionError, httpx2.RequestError, aiohttp.ClientError)
 
 
@@ -41,6 +44,7 @@ class Endpoint:
         self.proven_states: set[tuple[str, str]] = set()
         """Each model and state mode for which the server was seen to keep history."""
         self.proving = asyncio.Lock()
+        self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
         self._headers: dict[str, str | openai.Omit] = {"Authorization": openai.omit, **address.credentials()}
         self._client = openai.AsyncOpenAI(
             api_key="unused",  # Each request brings its own headers.
@@ -57,6 +61,14 @@ class Endpoint:
 
     def vendor(self, model: Model) -> Vendor:
         return self.dialects.get(model.name, self.address.site.vendor)
+
+    async def pace(self) -> None:
+        """Spread a burst of requests over several passes of the event loop.
+
+        Thousands started in one pass would stall the loop for seconds, and their connections time out.
+        """
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
 
     async def stream(self, path: str, body: Json, model: Model, agent: str, reader: Reader) -> None:
         """Feed the response's events to `reader`. However this ends, the response is closed."""
@@ -89,9 +101,10 @@ class Endpoint:
 
     async def _open(self, path: str, body: Json | None, model: Model, agent: str) -> httpx2.Response:
         url = self.address.url_of(path, model.name)
+        patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
         options: openai.RequestOptions = {
             "headers": {**self._headers, "X-Callboard-Agent": quote(agent, safe="", errors="replace")},
-            "timeout": httpx2.Timeout(model.timeout, connect=_CONNECT_SECONDS, pool=_CONNECT_SECONDS),
+            "timeout": httpx2.Timeout(model.timeout, connect=patience, pool=patience),
         }
         response: object
         try:
@@ -113,7 +126,7 @@ class Endpoint:
                 _parsed(error.response.content), error.status_code, error.response.headers
             ) from None
         except _TRANSPORT_ERRORS as error:
-            raise _lost(error, model) from None
+            raise _lost(error, model, Kind.HUNG_UP) from None
         self.has_answered = True
         assert isinstance(response, httpx2.Response)
         return response
@@ -153,7 +166,7 @@ def _not_a_stream(content: bytes) -> Failure:
     return Failure(Kind.NO_SUCH_API, "the answer is not an event stream")
 
 
-def _lost(error: BaseException, model: Model) -> Failure:
+def _lost(error: BaseException, model: Model, otherwise: Kind = Kind.BROKEN) -> Failure:
     # The transport reports most of aiohttp's errors as connect timeouts, so ask the original.
     while not isinstance(error, aiohttp.ClientError) and error.__cause__:
         error = error.__cause__
@@ -161,11 +174,11 @@ def _lost(error: BaseException, model: Model) -> Failure:
         case aiohttp.ClientConnectorError():
             return Failure(Kind.UNREACHABLE, str(error.os_error))
         case aiohttp.ConnectionTimeoutError():
-            return Failure(Kind.NO_ANSWER, f"no connection within {_CONNECT_SECONDS:g} s")
+            return Failure(Kind.NO_ANSWER, "connecting timed out")
         case aiohttp.SocketTimeoutError():
             return Failure(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
         case _:
-            return Failure(Kind.BROKEN, f"the connection was lost: {type(error).__name__}")
+            return Failure(otherwise, f"the connection was lost: {type(error).__name__}")
 
 
 def _hide_queries(record: logging.LogRecord) -> bool:

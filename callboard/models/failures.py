@@ -17,6 +17,8 @@ class Kind(Enum):
     UNREACHABLE = auto()
     NO_ANSWER = auto()
     """Connecting timed out."""
+    HUNG_UP = auto()
+    """The connection was lost before any answer."""
     BROKEN = auto()
     """The connection was lost, or the stream stopped, stalled or made no sense."""
     OVERLOADED = auto()
@@ -33,8 +35,9 @@ class Kind(Enum):
     HISTORY_IGNORED = auto()
 
 
-TRANSIENT = frozenset({Kind.UNREACHABLE, Kind.NO_ANSWER, Kind.BROKEN, Kind.OVERLOADED, Kind.EMPTY})
-OUTAGES = frozenset({Kind.UNREACHABLE, Kind.NO_ANSWER, Kind.BROKEN, Kind.OVERLOADED, Kind.QUOTA})
+_DOWN = frozenset({Kind.UNREACHABLE, Kind.NO_ANSWER, Kind.HUNG_UP, Kind.BROKEN, Kind.OVERLOADED})
+TRANSIENT = _DOWN | {Kind.EMPTY}
+OUTAGES = _DOWN | {Kind.QUOTA}
 
 _LONGEST_DETAIL = 600
 _OVERFLOW = re.compile(
@@ -161,9 +164,9 @@ def _diagnosis(failure: Failure, model: Model, address: Address) -> tuple[str, s
             return "is out of quota", "Check the account's billing, or give the model a fallback."
         case Kind.OVERFLOW:
             return "cannot fit the conversation into its context window", "Shorten it or use a larger model."
-        case Kind.BROKEN | Kind.OVERLOADED if failure.retry_after:
+        case Kind.OVERLOADED if failure.retry_after:
             return f"asks for a pause of {failure.retry_after:g} s", "Try later, or give it a fallback."
-        case Kind.BROKEN | Kind.OVERLOADED:
+        case Kind.HUNG_UP | Kind.BROKEN | Kind.OVERLOADED:
             return "kept failing", "Try later, or give the model a fallback."
         case Kind.EMPTY | Kind.UNFINISHED:
             return "gave no usable answer", ""

@@ -6,7 +6,8 @@ import re
 from contextlib import asynccontextmanager
 
 import pytest
-from model_kit import QUICK, Session, both_apis, in_order
+from aiohttp import web
+from model_kit import QUICK, Session, both_apis, in_order, sse
 
 from callboard.messages.errors import Busy
 from callboard.models.client import ModelClient
@@ -106,6 +107,22 @@ async def test_cancelling_closes_the_stream(emulate, talk, api):
     calling.cancel()
     await until(lambda: server.requests[0].aborted)
     assert len(server.requests) == 1
+
+
+async def test_a_connection_that_the_server_had_closed_costs_no_retry(talk, serve):
+    used = []
+
+    async def one_answer_per_connection(request):
+        if request.transport in used:
+            request.transport.abort()
+        used.append(request.transport)
+        answer = {"choices": [{"delta": {"content": "Fine."}, "finish_reason": "stop"}]}
+        return web.Response(body=sse(answer) + b"data: [DONE]\n\n", content_type="text/event-stream")
+
+    session = talk(await serve(one_answer_per_connection), api="chat", retries=Retries(attempts=1))
+    await session.say()
+    await session.say()
+    assert used[0] is used[1] is not used[2]
 
 
 async def test_the_fallback_takes_over_while_a_model_is_down(emulate, talk):
