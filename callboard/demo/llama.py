@@ -24,6 +24,16 @@ PROMPT_CACHE_MIB = 512
 MOST_THREADS = 4
 START_SECONDS = 120
 
+TUNING = {
+    # Idle threads should sleep, not spin: the cores are shared with Ray.
+    "OMP_WAIT_POLICY": "passive",
+    "KMP_BLOCKTIME": "0",
+    # conda-forge builds llama-server without AVX, and there the default attention is five times slower.
+    "LLAMA_ARG_FLASH_ATTN": "off",
+    "LLAMA_ARG_CACHE_TYPE_K": "f32",
+    "LLAMA_ARG_CACHE_TYPE_V": "f32",
+}
+
 
 def find_server() -> list[str]:
     """The command of `llama-server` on PATH, or else of the one in the `local` extra."""
@@ -66,8 +76,7 @@ def _options(weights: Path, port: int) -> list[str]:
 def _environment() -> dict[str, str]:
     # LLAMA_* variables are meant for the user's own server: they could ask for a key or another model.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    # Threads that spin while they wait starve each other on cores that are shared with Ray.
-    return {"OMP_WAIT_POLICY": "passive", **inherited}
+    return {**TUNING, **inherited}
 
 
 def _free_port() -> int:

@@ -21,6 +21,7 @@ def local_model() -> Iterator[Model]:
             # On its Responses API, llama.cpp ignores output schemas and reports a cut-off reply as whole.
             api="chat",
             base_url=base_url,
+            vendor="llama.cpp",
             settings={"temperature": 0, "max_tokens": OUTPUT_TOKENS},
             context_window=CONTEXT_TOKENS,
         )
