@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ import aiohttp
 import httpx2
 import openai
 
-from callboard.models.address import Address
+from callboard.models.address import Address, Site
 from callboard.models.failures import Failure, Kind, reported
 from callboard.models.vendors import Vendor
 from callboard.models.wire import EventSplitter, Json, dump, load
@@ -56,6 +57,7 @@ class Endpoint:
                 # A redirect would carry the conversation to a host that the user never named.
                 follow_redirects=False,
                 trust_env=not address.site.is_loopback,
+                verify=_verification(address.site),
             ),
         )
 
@@ -130,6 +132,12 @@ class Endpoint:
         self.has_answered = True
         assert isinstance(response, httpx2.Response)
         return response
+
+
+def _verification(site: Site) -> ssl.SSLContext | bool:
+    """Loading the trusted certificates takes 50 ms. Plain loopback needs none, so it trusts nobody."""
+    is_plain_loopback = site.is_loopback and site.url.startswith("http:")
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain_loopback else True
 
 
 async def _read_events(chunks: AsyncIterator[bytes], reader: Reader) -> None:
