@@ -1,0 +1,94 @@
+"""What agents send one another through the supervisor.
+
+A `transcript` here is a sequence of entry ids. The entries are stored once, and travel beside an
+envelope only to a party that lacks them.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from callboard.messages.values import Value
+
+USER = "user"
+"""The sender of messages and verdicts."""
+
+
+class Cleaned(Value):
+    """How much of the sender's session stayed behind because it is not part of any transcript."""
+
+    tool_calls: int = 0
+    provider_items: int = 0
+    """Responses that had reasoning, hosted-tool calls or provider ids."""
+
+
+class Message(Value):
+    """The user's words, or imported history, for the agent in control."""
+
+    kind: Literal["message"] = "message"
+    transcript: tuple[str, ...]
+
+
+class Handoff(Value):
+    """Control passes to the recipient. With a `filter`, the transcript replaces the recipient's own."""
+
+    kind: Literal["handoff"] = "handoff"
+    transcript: tuple[str, ...]
+    filter: str | None = None
+    input: str | None = None
+    cleaned: Cleaned = Cleaned()
+
+
+class Assignment(Value):
+    """A task for a worker, in a session of its own. The envelope's id is the assignment's."""
+
+    kind: Literal["assignment"] = "assignment"
+    transcript: tuple[str, ...]
+    call: str
+    task: str
+    typed: bool = False
+    """Whether `task` is the JSON of the edge's `input` model."""
+    filter: str | None = None
+    timeout: float | None = None
+    cleaned: Cleaned = Cleaned()
+
+
+class Return(Value):
+    """How an assignment ended. The supervisor makes exactly one for each."""
+
+    kind: Literal["return"] = "return"
+    call: str
+    outcome: Literal["done", "failed", "cancelled"]
+    text: str
+
+
+class Verdict(Value):
+    """A person's decision on a call, or its expiry."""
+
+    kind: Literal["verdict"] = "verdict"
+    call: str
+    approval: str
+    outcome: Literal["approved", "denied", "expired"]
+    reason: str | None = None
+    arguments: str | None = None
+
+
+Body = Annotated[Message | Handoff | Assignment | Return | Verdict, Field(discriminator="kind")]
+
+
+class Envelope(Value):
+    version: Literal[1] = 1
+    id: str
+    cause: str
+    """The id of the turn, envelope or approval that led to this one."""
+    conversation: str
+    sender: str
+    recipient: str
+    body: Body
+
+    @property
+    def transcript(self) -> tuple[str, ...]:
+        return () if isinstance(self.body, Return | Verdict) else self.body.transcript
+
+    def with_transcript(self, ids: tuple[str, ...]) -> "Envelope":
+        return self.model_copy(update={"body": self.body.model_copy(update={"transcript": ids})})

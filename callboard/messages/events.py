@@ -1,0 +1,113 @@
+"""What a caller is told: events while a turn runs, and a reply when it ends or waits."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from callboard.messages.envelopes import Cleaned
+from callboard.messages.errors import Problem
+from callboard.messages.transcript import Entry
+from callboard.messages.usage import Usage
+from callboard.messages.values import Value
+
+
+class Approval(Value):
+    """A tool call that waits for a person."""
+
+    id: str
+    conversation: str
+    agent: str
+    tool: str
+    arguments: dict[str, Any]
+    call: str
+    reason: str | None = None
+    """Set when this is not the first request: the call was interrupted, or an edit was invalid."""
+    approver: Literal["staff", "user"] = "staff"
+    expires_at: float | None = None
+
+
+class Reply(Value):
+    id: str
+    status: Literal["done", "waiting", "cancelled"]
+    agent: str
+    text: str = ""
+    output: Any = None
+    approvals: tuple[Approval, ...] = ()
+    usage: Usage = Usage()
+    usage_by_agent: dict[str, Usage] = Field(default_factory=dict)
+
+
+EventType = Literal[
+    "text",
+    "text_reset",
+    "input",
+    "message",
+    "tool_call",
+    "tool_result",
+    "handoff",
+    "assignment",
+    "return",
+    "approval",
+    "decision",
+    "failed",
+    "done",
+    "closed",
+]
+
+
+class Event(Value):
+    """Something that happened. All but `text` and `text_reset` are stored, and have `seq` and `at`."""
+
+    type: EventType
+    turn: str
+    agent: str
+    assignment: str | None = None
+    seq: int | None = None
+    at: float | None = None
+
+    delta: str | None = None
+    text: str | None = None
+    entry: Entry | None = None
+    tool: str | None = None
+    call: str | None = None
+    arguments: dict[str, Any] | None = None
+    outcome: str | None = None
+    target: str | None = None
+    envelope: str | None = None
+    approval: Approval | None = None
+    reply: Reply | None = None
+    error: Problem | None = None
+    usage: Usage | None = None
+
+    def __repr_args__(self) -> list[tuple[str | None, Any]]:
+        return [(name, value) for name, value in super().__repr_args__() if value is not None]
+
+
+class Summary(Value):
+    """A conversation, as listings show it."""
+
+    id: str
+    status: Literal["idle", "running", "waiting", "closed"]
+    agent: str | None = None
+    title: str = ""
+    turns: int = 0
+    created_at: float
+    updated_at: float
+    usage: Usage = Usage()
+    approvals: tuple[Approval, ...] = ()
+
+
+class Delivery(Value):
+    """What one transfer carried, and what it left behind."""
+
+    id: str
+    kind: Literal["handoff", "assignment", "return"]
+    sender: str
+    recipient: str
+    text: str | None = None
+    """The handoff's input, the assignment's task or the return's result."""
+    filter: str | None = None
+    entries: tuple[Entry, ...] = ()
+    withheld: tuple[Entry, ...] = ()
+    """Entries that the sender has seen, and that were left out or sent in another form."""
+    cleaned: Cleaned = Cleaned()

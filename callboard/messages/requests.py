@@ -1,0 +1,142 @@
+"""What passes between a caller and the supervisor. Every request is safe to send twice."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from callboard.messages.errors import Problem
+from callboard.messages.events import Delivery, Event, Summary
+from callboard.messages.steps import Data
+from callboard.messages.transcript import Entry
+from callboard.messages.values import Value
+
+WhenBusy = Literal["queue", "interrupt", "reject"]
+
+
+class Send(Value):
+    kind: Literal["send"] = "send"
+    turn: str
+    entry: Entry
+    when_busy: WhenBusy = "queue"
+    data: Data | None = None
+
+
+class Decide(Value):
+    kind: Literal["decide"] = "decide"
+    approval: str
+    approve: bool
+    reason: str | None = None
+    arguments: str | None = None
+
+
+class Cancel(Value):
+    kind: Literal["cancel"] = "cancel"
+    id: str
+    turn: str | None = None
+
+
+class Close(Value):
+    kind: Literal["close"] = "close"
+
+
+class Import(Value):
+    kind: Literal["import"] = "import"
+    entries: tuple[Entry, ...]
+
+
+class SetData(Value):
+    kind: Literal["set_data"] = "set_data"
+    id: str
+    data: Data
+
+
+class Wait(Value):
+    kind: Literal["wait"] = "wait"
+    turn: str | None = None
+
+
+class Watch(Value):
+    """Follows every turn's events, until the conversation is at rest or `forever`."""
+
+    kind: Literal["watch"] = "watch"
+    forever: bool = False
+
+
+class Read(Value):
+    kind: Literal["read"] = "read"
+    part: Literal["summary", "transcript", "data", "all"]
+
+
+class Inspect(Value):
+    kind: Literal["inspect"] = "inspect"
+    envelope: str
+
+
+class Fork(Value):
+    """Makes the addressed conversation a copy of `source` as it stood after a turn."""
+
+    kind: Literal["fork"] = "fork"
+    id: str
+    source: str
+    turn: str | None = None
+
+
+class Delete(Value):
+    kind: Literal["delete"] = "delete"
+
+
+class Browse(Value):
+    """Lists conversations, newest first. Any shard can answer."""
+
+    kind: Literal["browse"] = "browse"
+    status: str | None = None
+    with_approvals: bool = False
+    before: float | None = None
+    limit: int | None = None
+
+
+Change = Send | Decide | Cancel | Close | Import | SetData
+Ask = Change | Wait | Watch | Read | Inspect | Fork | Delete | Browse
+
+
+class Request(Value):
+    kind: Literal["request"] = "request"
+    id: int
+    conversation: str
+    ask: Annotated[Ask, Field(discriminator="kind")]
+    after: int | None = None
+    """When set, the caller also wants events: the stored ones past this `seq`, then the live ones."""
+    wait: bool = True
+    """Whether the response waits for the end of the turn that the request concerns."""
+
+
+class Withdraw(Value):
+    """The caller no longer listens. The turn goes on."""
+
+    kind: Literal["withdraw"] = "withdraw"
+    id: int
+    conversation: str
+
+
+class Notice(Value):
+    kind: Literal["notice"] = "notice"
+    id: int
+    events: tuple[Event, ...]
+
+
+class Response(Value):
+    """The last word on a request."""
+
+    kind: Literal["response"] = "response"
+    id: int
+    problem: Problem | None = None
+    ending: Event | None = None
+    events: tuple[Event, ...] | None = None
+    entries: tuple[Entry, ...] | None = None
+    delivery: Delivery | None = None
+    summaries: tuple[Summary, ...] | None = None
+    data: Data | None = None
+
+
+FromCaller = Request | Withdraw
+ToCaller = Notice | Response

@@ -1,0 +1,201 @@
+"""What passes between an agent and the supervisor.
+
+A job is one agent's part in a turn. The supervisor hands it to one replica at a time, under a new
+epoch each time. The replica saves its progress in steps, and acts on a step only after its `Ack`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from callboard.messages.envelopes import Envelope
+from callboard.messages.errors import Problem
+from callboard.messages.events import Approval
+from callboard.messages.transcript import Entry
+from callboard.messages.usage import Usage
+from callboard.messages.values import Value
+
+Outcome = Literal["ok", "error", "denied", "unknown", "not_run"]
+Data = dict[str, str]
+"""A conversation's data: each key's value as JSON."""
+
+
+class Said(Value):
+    kind: Literal["said"] = "said"
+    entry: str
+
+
+class Called(Value):
+    kind: Literal["called"] = "called"
+    call: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+class Started(Value):
+    kind: Literal["started"] = "started"
+    call: str
+
+
+class Answered(Value):
+    kind: Literal["answered"] = "answered"
+    call: str
+    outcome: Outcome
+    text: str
+
+
+class Asked(Value):
+    kind: Literal["asked"] = "asked"
+    approval: Approval
+    expires: float | None = None
+    """In seconds, since only the supervisor's clock counts."""
+
+
+Report = Annotated[Said | Called | Started | Answered | Asked, Field(discriminator="kind")]
+
+
+class Progress(Value):
+    """The part of a step that is journaled as it is."""
+
+    log: bytes
+    """The changes to the agent's session. Only the agent reads them."""
+    taken: int = 0
+    """How many envelopes of the inbox this step has dealt with."""
+    made: tuple[str, ...] = ()
+    """The ids of the entries that the session has gained by itself."""
+    position: int = 0
+    reports: tuple[Report, ...] = ()
+    usage: Usage | None = None
+    """Set when the step spent the job's permit."""
+    data: Data | None = None
+    erased: tuple[str, ...] | None = None
+    close: bool = False
+
+
+class Think(Value):
+    """Asks for the permit for one model call."""
+
+    kind: Literal["think"] = "think"
+
+
+class Park(Value):
+    """Gives the job back until one of these calls is decided, or all have returned."""
+
+    kind: Literal["park"] = "park"
+    calls: tuple[str, ...]
+
+
+class HandOver(Value):
+    kind: Literal["hand_over"] = "hand_over"
+    envelope: Envelope
+
+
+class Finish(Value):
+    kind: Literal["finish"] = "finish"
+    text: str
+    output: Any = None
+
+
+class Fail(Value):
+    """A worker's failure goes back to its assigner, unless it must end the `whole_turn`."""
+
+    kind: Literal["fail"] = "fail"
+    problem: Problem
+    whole_turn: bool = False
+
+
+Then = Annotated[Think | Park | HandOver | Finish | Fail, Field(discriminator="kind")]
+
+
+class About(Value):
+    conversation: str
+    job: str
+    epoch: int
+
+
+class Step(About):
+    kind: Literal["step"] = "step"
+    index: int
+    """The step's place in its session's log, by which a repeat is recognised."""
+    progress: Progress
+    entries: tuple[Entry, ...] = ()
+    assignments: tuple[Envelope, ...] = ()
+    then: Then | None = None
+
+
+class Text(About):
+    """Text that runs ahead of the journal. With `reset`, it replaces all the job's text so far."""
+
+    kind: Literal["text"] = "text"
+    delta: str
+    reset: bool = False
+
+
+class Missing(About):
+    """The replica lacks the session that the supervisor took it to hold."""
+
+    kind: Literal["missing"] = "missing"
+
+
+class Job(About):
+    kind: Literal["job"] = "job"
+    turn: str
+    session: str
+    assignment: Envelope | None = None
+    inbox: tuple[Envelope, ...] = ()
+    length: int
+    log: tuple[bytes, ...] | None = None
+    """The session's steps, unless the replica is known to hold all `length` of them."""
+    entries: tuple[Entry, ...] = ()
+    position: int
+    data: Data
+    permit: bool
+    interrupted: bool = False
+    """An earlier holder of the session may have acted without saving a step."""
+    suspect: bool = False
+    """The job was there at several crashes, so it must not run beside another suspect."""
+
+
+class Ack(About):
+    kind: Literal["ack"] = "ack"
+    index: int
+    data: Data | None = None
+
+
+class Stop(About):
+    """The job is over, or is no longer this replica's."""
+
+    kind: Literal["stop"] = "stop"
+
+
+class Forget(Value):
+    kind: Literal["forget"] = "forget"
+    conversation: str
+    session: str
+
+
+class Acquire(Value):
+    """Asks for a slot at a model endpoint, or with `held`, declares one that was granted before."""
+
+    kind: Literal["acquire"] = "acquire"
+    slot: str
+    endpoint: str
+    max_concurrent: int | None = None
+    requests_per_minute: int | None = None
+    held: bool = False
+
+
+class Release(Value):
+    kind: Literal["release"] = "release"
+    slot: str
+    endpoint: str
+
+
+class Grant(Value):
+    kind: Literal["grant"] = "grant"
+    slot: str
+    refusal: Problem | None = None
+
+
+FromAgent = Step | Text | Missing | Acquire | Release
+ToAgent = Job | Ack | Stop | Forget | Grant

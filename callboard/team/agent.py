@@ -1,0 +1,185 @@
+"""An agent, as its user declares it."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from callboard.messages.errors import TeamError
+from callboard.team.context import Context, Guardrail, Hook
+from callboard.team.edges import Edge, Handoff, Worker
+from callboard.team.limits import check_count
+from callboard.team.model import Model
+from callboard.team.names import check_name, suggestion
+from callboard.team.signatures import check_schema, name_of, underlying
+from callboard.team.tools import AnyTool, Tool, ToolSource, tool
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Edge)
+Instructions = str | Callable[[Context], str | Awaitable[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """What each replica needs of a Ray node."""
+
+    cpus: float = 0
+    gpus: float = 0
+    resources: Mapping[str, float] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+class Agent:
+    """One member of a team. Each of its replicas is a Ray actor.
+
+    Args:
+        description: Tells other agents' models when to turn to this one.
+        tools: Functions, MCP servers, and dicts that declare the provider's hosted tools.
+        output: A pydantic model that the final answer must fit.
+        replicas: How many actors serve this agent, or `(low, high)` to follow the load.
+        rounds: Above 1, the agent goes on without the user until it hands off or has answered so often.
+        resources: Factories, each called once in a replica. What they make is in `ctx.resources`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        instructions: Instructions = "",
+        description: str = "",
+        model: Model | str | None = None,
+        tools: Iterable[AnyTool] = (),
+        handoffs: Iterable[Handoff | str] = (),
+        workers: Iterable[Worker | str] = (),
+        output: type[BaseModel] | None = None,
+        replicas: int | tuple[int, int] = 1,
+        placement: Placement | None = None,
+        rounds: int = 1,
+        resources: Mapping[str, Callable[[], Any]] | None = None,
+        input_guardrails: Iterable[Guardrail] = (),
+        output_guardrails: Iterable[Guardrail] = (),
+        tool_guardrails: Iterable[Guardrail] = (),
+        hooks: Iterable[Hook] = (),
+    ) -> None:
+        check_name("An agent", name)
+        self.name = name
+        self.instructions = instructions
+        self.description = description
+        self.model = as_model(f"{self}", model)
+        offered = listed(f"{self}: tools", tools)
+        self.tool_sources = tuple(one for one in offered if isinstance(one, ToolSource))
+        self.hosted_tools = tuple(dict(one) for one in offered if isinstance(one, Mapping))
+        self.tools = tuple(self._tool(one) for one in offered if not isinstance(one, ToolSource | Mapping))
+        self.handoffs = self._edges(Handoff, "handoffs", handoffs)
+        self.workers = self._edges(Worker, "workers", workers)
+        self.output = output
+        self.replicas = replica_range(f"{self}", replicas)
+        self.placement = placement or Placement()
+        self.rounds = rounds
+        self.resources = dict(resources or {})
+        self.input_guardrails = functions(f"{self}: input_guardrails", input_guardrails)
+        self.output_guardrails = functions(f"{self}: output_guardrails", output_guardrails)
+        self.tool_guardrails = functions(f"{self}: tool_guardrails", tool_guardrails)
+        self.hooks = checked_hooks(f"{self}", hooks)
+        self._check()
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r})"
+
+    def _tool(self, function: Any) -> Tool[..., Any]:
+        try:
+            return function if isinstance(function, Tool) else tool(function)
+        except TeamError as error:
+            raise TeamError(f"{self}: {error}") from None
+
+    def _edges(self, kind: type[E], option: str, given: Iterable[E | str]) -> tuple[E, ...]:
+        edges = tuple(
+            kind(one) if isinstance(one, str) else one for one in listed(f"{self}: {option}", given)
+        )
+        for edge in edges:
+            if not isinstance(edge, kind):
+                raise TeamError(
+                    f"{self}: {option} holds agents' names or {kind.__name__}(...), not {edge!r}."
+                )
+        return edges
+
+    def _check(self) -> None:
+        if not isinstance(self.instructions, str) and not callable(self.instructions):
+            raise TeamError(f"{self}: instructions are text or a function, not {self.instructions!r}.")
+        if not isinstance(self.description, str):
+            raise TeamError(f"{self}: description is text, not {self.description!r}.")
+        if self.output is not None:
+            check_schema(f"{self}: output", self.output)
+        check_count(f"{self}: rounds", self.rounds, least=1)
+        functions(f"{self}: resources", self.resources.values())
+        for hosted in self.hosted_tools:
+            if hosted.get("type") in (None, "function"):
+                raise TeamError(
+                    f"{self}: a dict among the tools declares a hosted tool by its 'type': {hosted!r}."
+                )
+        if any(edge.target == self.name for edge in self.handoffs):
+            raise TeamError(f"{self} hands off to itself. To let it go on without the user, set `rounds`.")
+        self.check_tool_names(self.tools)
+        names = [one.name for one in self.tools]
+        for edge in self.workers:
+            for shared in edge.share:
+                if shared not in names and not self.tool_sources:
+                    raise TeamError(
+                        f"{self} shares {shared!r} with {edge.target!r} but has no such tool. "
+                        + suggestion(shared, names)
+                    )
+
+    def check_tool_names(self, tools: Iterable[Tool[..., Any]]) -> None:
+        offered = [(one.name, f"the tool {one.name!r}") for one in tools]
+        offered += [(edge.tool_name, f"the handoff to {edge.target!r}") for edge in self.handoffs]
+        offered += [(edge.tool_name, f"the worker {edge.target!r}") for edge in self.workers]
+        owners: dict[str, str] = {}
+        for name, owner in offered:
+            if name in owners:
+                raise TeamError(
+                    f"{self}: {owners[name]} and {owner} are both {name!r} to the model. Rename one."
+                )
+            owners[name] = owner
+
+
+def as_model(owner: str, model: Model | str | None) -> Model | None:
+    if model is not None and not isinstance(model, Model | str):
+        raise TeamError(f"{owner}: model is a Model or a model's name, not {model!r}.")
+    return Model(model) if isinstance(model, str) else model
+
+
+def replica_range(owner: str, replicas: int | tuple[int, int]) -> tuple[int, int]:
+    low, high = (
+        replicas if isinstance(replicas, tuple | list) and len(replicas) == 2 else (replicas, replicas)
+    )
+    check_count(f"{owner}: replicas", low, least=1)
+    assert isinstance(low, int)
+    check_count(f"{owner}: the most replicas", high, least=low)
+    assert isinstance(high, int)
+    return low, high
+
+
+def listed(what: str, given: Iterable[T]) -> tuple[T, ...]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise TeamError(f"{what} must be a list, not {given!r}.")
+    return tuple(given)
+
+
+def functions(what: str, given: Iterable[T]) -> tuple[T, ...]:
+    found = listed(what, given)
+    for one in found:
+        if not callable(one):
+            raise TeamError(f"{what} must be functions, not {one!r}.")
+    return found
+
+
+def checked_hooks(owner: str, given: Iterable[Hook]) -> tuple[Hook, ...]:
+    hooks = functions(f"{owner}: hooks", given)
+    for hook in hooks:
+        if not inspect.iscoroutinefunction(underlying(hook)):
+            raise TeamError(
+                f"{owner}: write the hook {name_of(hook)!r} as `async def (ctx, action, proceed)`."
+            )
+    return hooks

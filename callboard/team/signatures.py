@@ -1,0 +1,120 @@
+"""A function's parameters as a JSON schema, and JSON arguments as that function's parameters."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from callboard.messages.errors import TeamError
+from callboard.team.context import Context
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        described = underlying(function)
+        doc = docstring_parser.parse(inspect.getdoc(described) or "")
+        notes = {parameter.arg_name: parameter.description for parameter in doc.params}
+        self.description = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
+        self.context: str | None = None
+        self._fields: dict[str, tuple[Any, Any]] = {}
+        try:
+            parameters = dict(inspect.signature(function).parameters)
+            hints = typing.get_type_hints(described, include_extras=True)
+        except (NameError, TypeError, ValueError) as error:
+            raise TeamError(f"Tool {name!r}: its annotations cannot be read: {error}.") from None
+        for bound in getattr(function, "keywords", ()):  # What a partial has fixed is not the model's to set.
+            parameters.pop(bound, None)
+        for key, parameter in parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TeamError(
+                    f"Tool {name!r}: a model passes arguments by name, so {parameter} cannot be one."
+                )
+            hint = hints.get(key, Any)
+            if hint in (Context, Context | None):
+                self.context = key
+                continue
+            if key not in hints and key == "ctx":
+                raise TeamError(f"Tool {name!r}: write `ctx: Context`, or the model would be asked for ctx.")
+            # An alias, so that a parameter may be named `json` or `_id`, which a pydantic field may not.
+            naming = Field(alias=key, description=notes[key]) if notes.get(key) else Field(alias=key)
+            self._fields[key] = (
+                Annotated[hint, naming],
+                ... if parameter.default is parameter.empty else parameter.default,
+            )
+            try:
+                schema_of(_model({key: self._fields[key]}))
+            except Exception as error:
+                raise TeamError(
+                    f"Tool {name!r}: no JSON schema can be built for its parameter `{key}: "
+                    f"{inspect.formatannotation(hint)}` ({type(error).__name__}). "
+                    "Use JSON types or a pydantic model, or make it one of the agent's resources."
+                ) from None
+        self.schema = schema_of(self._model)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._fields)
+
+    @functools.cached_property
+    def _model(self) -> type[BaseModel]:
+        return _model(self._fields)
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        """Raises `ValidationError`."""
+        values = self._model.model_validate_json(arguments)
+        return dict(zip(self._fields, values.__dict__.values(), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key != "_model"}
+
+
+def underlying(function: Any) -> Any:
+    """What holds a callable's name, docstring and annotations."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) or inspect.isclass(function) else function.__call__
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if hasattr(function, "__name__"):
+        return str(function.__name__)
+    ours = type(function).__module__.startswith("callboard.")
+    return repr(function) if ours else type(function).__name__
+
+
+def _model(fields: dict[str, tuple[Any, Any]]) -> type[BaseModel]:
+    numbered: dict[str, Any] = {f"field_{i}": field for i, field in enumerate(fields.values())}
+    return create_model("arguments", __config__=ConfigDict(extra="forbid"), **numbered)
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema_of(model: type[BaseModel]) -> dict[str, Any]:
+    schema = model.model_json_schema(schema_generator=_Untitled)
+    schema.pop("title", None)
+    return schema
+
+
+def check_schema(what: str, model: object) -> None:
+    if not (isinstance(model, type) and issubclass(model, BaseModel)) or model.__pydantic_root_model__:
+        raise TeamError(f"{what} must be a pydantic model with named fields, not {model!r}.")
+    try:
+        schema_of(model)
+    except Exception as error:
+        raise TeamError(f"{what}: no JSON schema can be built for {model.__name__}: {error}") from None
+
+
+def complaints(error: ValidationError) -> str:
+    """What was wrong, short enough for a model to act on."""
+    found = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}".lstrip(": ") for one in error.errors()[:10])
+    return "; ".join(found)

@@ -1,0 +1,149 @@
+"""A team: agents whose edges all lead somewhere, and what they share."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from callboard.messages.envelopes import USER
+from callboard.messages.errors import TeamError
+from callboard.messages.events import Reply
+from callboard.messages.transcript import Attachment
+from callboard.team.agent import Agent, as_model, checked_hooks
+from callboard.team.chart import Arrow, Chart, Seat
+from callboard.team.context import Condition, Hook
+from callboard.team.edges import Edge
+from callboard.team.limits import Limits
+from callboard.team.model import Model
+from callboard.team.names import check_name, suggestion, tool_name
+
+
+@dataclass(frozen=True)
+class Role:
+    """All that one agent's actor needs to know of its team."""
+
+    agent: Agent
+    model: Model
+    descriptions: Mapping[str, str]
+    hooks: tuple[Hook, ...]
+    close_when: Condition | None
+
+
+class Team:
+    """Agents that work on the same conversations. The first takes each new one.
+
+    Args:
+        name: Names the default store and a deployment. The first agent's name, unless given.
+        model: For the agents that name none.
+        hooks: Run around every agent's own.
+        close_when: Asked after each answer; if it holds, the conversation closes.
+    """
+
+    def __init__(
+        self,
+        *agents: Agent,
+        name: str | None = None,
+        model: Model | str | None = None,
+        limits: Limits | None = None,
+        hooks: Iterable[Hook] = (),
+        close_when: Condition | None = None,
+    ) -> None:
+        if not agents:
+            raise TeamError("A team needs at least one agent.")
+        self.agents: dict[str, Agent] = {}
+        for agent in agents:
+            self._add(agent)
+        self.name = agents[0].name if name is None else name
+        check_name("A team", self.name)
+        self.model = as_model("Team", model)
+        self.limits = Limits() if limits is None else limits
+        self.hooks = checked_hooks("Team", hooks)
+        self.close_when = close_when
+        if not isinstance(self.limits, Limits):
+            raise TeamError(f"Team: limits must be Limits(...), not {limits!r}.")
+        if close_when is not None and not callable(close_when):
+            raise TeamError(f"Team: close_when must be a function, not {close_when!r}.")
+        for agent in agents:
+            self._check(agent)
+
+    def __repr__(self) -> str:
+        return f"Team({', '.join(map(repr, self.agents))})"
+
+    def run(
+        self,
+        message: str,
+        *,
+        attachments: Iterable[Attachment | str | os.PathLike[str]] = (),
+        data: Mapping[str, Any] | None = None,
+        address: str | None = None,
+        store: str | os.PathLike[str] | None = None,
+    ) -> Reply:
+        """Take one turn of a new conversation, and block until it ends. Raises if it needs an approval."""
+        from callboard.runtime.blocking import run_once
+
+        return run_once(self, message, attachments=attachments, data=data, address=address, store=store)
+
+    def with_model(self, model: Model | str) -> "Team":
+        """A copy in which every agent uses this model, as for a test."""
+        team = copy.copy(self)
+        team.model = as_model("Team", model)
+        team.agents = {name: copy.copy(agent) for name, agent in self.agents.items()}
+        for agent in team.agents.values():
+            agent.model = None
+            team._check(agent)
+        return team
+
+    def role(self, name: str) -> Role:
+        agent = self.agents[name]
+        model = agent.model or self.model
+        if model is None:
+            raise TeamError(
+                f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'."
+            )
+        descriptions = {edge.target: self.agents[edge.target].description for edge in _edges(agent)}
+        return Role(agent, model, descriptions, (*self.hooks, *agent.hooks), self.close_when)
+
+    def chart(self) -> Chart:
+        return Chart(name=self.name, seats=tuple(map(self._seat, self.agents.values())), limits=self.limits)
+
+    def _seat(self, agent: Agent) -> Seat:
+        return Seat(
+            name=agent.name,
+            description=agent.description,
+            model=self.role(agent.name).model.name,
+            tools=tuple(one.name for one in agent.tools),
+            handoffs=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
+            workers=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
+        )
+
+    def _add(self, agent: Agent) -> None:
+        if not isinstance(agent, Agent):
+            raise TeamError(f"A team is made of agents, as in Team(first, second), not of {agent!r}.")
+        if agent.name == USER:
+            raise TeamError(f"An agent cannot be named {USER!r}: that is the author of the user's messages.")
+        if agent.name in self.agents:
+            raise TeamError(f"Two agents are named {agent.name!r}.")
+        as_tool = tool_name("transfer_to", agent.name)
+        for other in self.agents:
+            if tool_name("transfer_to", other) == as_tool:
+                raise TeamError(
+                    f"The agents {other!r} and {agent.name!r} are both {as_tool!r} to a model. Rename one."
+                )
+        self.agents[agent.name] = agent
+
+    def _check(self, agent: Agent) -> None:
+        for verb, edges in (("hands off to", agent.handoffs), ("assigns work to", agent.workers)):
+            for edge in edges:
+                if edge.target not in self.agents:
+                    raise TeamError(
+                        f"{agent} {verb} {edge.target!r}, which is not in the team. "
+                        + suggestion(edge.target, self.agents)
+                    )
+        if agent.hosted_tools and self.role(agent.name).model.api == "chat":
+            raise TeamError(f"{agent} has hosted tools, which need a model with api='responses'.")
+        self.role(agent.name)
+
+
+def _edges(agent: Agent) -> tuple[Edge, ...]:
+    return (*agent.handoffs, *agent.workers)

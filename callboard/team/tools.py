@@ -1,0 +1,168 @@
+"""Tools: functions that a model may call, and the terms on which they run."""
+
+import importlib
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    SupportsIndex,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from callboard.messages.errors import TeamError
+from callboard.team.limits import check_seconds
+from callboard.team.names import LONGEST_NAME, TOOL_NAME, tool_name
+from callboard.team.signatures import Signature, name_of, underlying
+
+P = ParamSpec("P")
+R = TypeVar("R")
+OnCrash = Literal["report", "retry", "ask"]
+
+
+class Parameters(Protocol):
+    """How a tool takes its arguments."""
+
+    schema: dict[str, Any]
+    context: str | None
+    """The name of the parameter that is given the `Context`."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        """Raises `ValueError`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tool(Generic[P, R]):
+    """Made by `tool`. Calling it calls the function."""
+
+    function: Callable[P, R]
+    _: KW_ONLY
+    name: str
+    description: str
+    parameters: Parameters
+    approval: bool | Callable[..., Any] = False
+    approver: Literal["staff", "user"] = "staff"
+    expires: float | None = None
+    on_crash: OnCrash = "report"
+    share: bool = False
+    timeout: float = 300.0
+
+    def __post_init__(self) -> None:
+        what = f"Tool {self.name!r}"
+        if not isinstance(self.name, str) or not TOOL_NAME.fullmatch(self.name):
+            raise TeamError(f"{what}: a name has up to {LONGEST_NAME} ASCII letters, digits, _ and -.")
+        if self.on_crash not in ("report", "retry", "ask"):
+            raise TeamError(f"{what}: on_crash is 'report', 'retry' or 'ask', not {self.on_crash!r}.")
+        if self.approver not in ("staff", "user"):
+            raise TeamError(f"{what}: approver is 'staff' or 'user', not {self.approver!r}.")
+        check_seconds(f"{what}: timeout", self.timeout)
+        if self.expires is not None:
+            check_seconds(f"{what}: expires", self.expires)
+        if not isinstance(self.approval, bool):
+            self._check_predicate(what)
+
+    def _check_predicate(self, what: str) -> None:
+        if not callable(self.approval):
+            raise TeamError(f"{what}: approval is True, False or a function, not {self.approval!r}.")
+        offered = [*self.parameters.names, "ctx"]
+        for name, parameter in inspect.signature(self.approval).parameters.items():
+            gathers = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if name not in offered and not gathers and parameter.default is parameter.empty:
+                raise TeamError(
+                    f"{what}: its approval function asks for {name!r}, but takes the tool's arguments "
+                    f"by name: any of {', '.join(offered)}."
+                )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # The decorator took the function's place in its module. Shipping that name, not the code,
+        # lets the actor import the module with its locks, clients and other state.
+        module, name = getattr(self.function, "__module__", None), getattr(self.function, "__name__", "")
+        if module not in (None, "__main__") and getattr(sys.modules.get(str(module)), name, None) is self:
+            return _import, (module, name)
+        return super().__reduce_ex__(protocol)
+
+
+def _import(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+class ToolSource(ABC):
+    """Tools that are found at run time, such as an MCP server's. Each replica has its own copy."""
+
+    @abstractmethod
+    async def tools(self) -> Sequence[Tool[..., Any]]:
+        """Called before every model call, so it should keep what it has found."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class OutcomeUnknown(Exception):
+    """Raised by a tool that cannot tell whether its effect took place, as after a lost connection."""
+
+
+AnyTool = Callable[..., Any] | ToolSource | Mapping[str, Any]
+
+
+class _Terms(TypedDict, total=False):
+    name: str
+    description: str
+    approval: bool | Callable[..., Any]
+    approver: Literal["staff", "user"]
+    expires: float | None
+    on_crash: OnCrash
+    share: bool
+    timeout: float
+
+
+@overload
+def tool(function: Callable[P, R], /, **terms: Unpack[_Terms]) -> Tool[P, R]: ...
+@overload
+def tool(**terms: Unpack[_Terms]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[_Terms]) -> Any:
+    """Make a function a tool. Its schema comes from its annotations and its docstring.
+
+    Args:
+        approval: Whether a person must approve each call, or a function that takes any of the tool's
+            arguments (and `ctx`) by name and says so.
+        approver: Over HTTP, whether the end `"user"` may approve, or only `"staff"`.
+        expires: Seconds after which an undecided approval counts as denied.
+        on_crash: What follows a call that a crash interrupted: `"report"`, `"retry"` or `"ask"`.
+        share: Put each result into the transcript, for later agents to see.
+        timeout: Seconds after which the call's outcome counts as unknown.
+    """
+    if function is None:
+        return lambda function: tool(function, **terms)
+    if isinstance(function, Tool):
+        return Tool(**{**vars(function), **terms})
+    if not callable(function):
+        raise TeamError(f"A tool must be a function, not {function!r}.")
+    name = terms.get("name") or name_of(function)
+    if name == "<lambda>":
+        raise TeamError("A lambda has no name to show the model. Use tool(function, name='...').")
+    if unknown := terms.keys() - _Terms.__annotations__.keys():
+        raise TeamError(f"Tool {name!r}: there is no option {', '.join(sorted(unknown))}.")
+    if inspect.isgeneratorfunction(underlying(function)) or inspect.isasyncgenfunction(underlying(function)):
+        raise TeamError(f"Tool {name!r} is a generator. A tool returns one result.")
+    signature = Signature(function, name)
+    found = {
+        "name": name if TOOL_NAME.fullmatch(name) else tool_name("", name),
+        "description": signature.description,
+    }
+    given: dict[str, Any] = {**found, **terms}
+    return Tool(function, parameters=signature, **given)
