@@ -1,0 +1,175 @@
+"""Gives jobs to replicas and takes them back. Keeps nothing that a restart cannot rebuild."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.peers import Peer
+from callboard.messages.steps import Forget, Job, Stop
+from callboard.supervisor.roster import Roster
+from callboard.supervisor.router import Abandon, Command, Dispatch, Reclaim
+from callboard.supervisor.state import JobState, State
+
+ABSENT_SECONDS = 30
+"""A replica that is alive but has no link to this shard for so long loses its jobs."""
+STRANDED_SECONDS = 300
+"""A job that no replica takes for so long fails."""
+
+
+@dataclass(slots=True)
+class Seating:
+    """Where one conversation's jobs and sessions are."""
+
+    sent: dict[str, tuple[Peer, int, str]] = field(default_factory=dict)
+    """For each job: the connection that it was sent over, its epoch and its session."""
+    warm: dict[str, Peer] = field(default_factory=dict)
+    """For each session: the connection whose replica has it in memory."""
+    stranded: dict[str, int] = field(default_factory=dict)
+    """For each job without a replica: the second since which it has waited."""
+
+
+class Dispatcher:
+    def __init__(self, roster: Roster, send: Callable[..., None]) -> None:
+        self.roster = roster
+        self.peers: dict[str, Peer] = {}
+        self.held: Counter[str] = Counter()
+        self._send = send
+        self._seatings: dict[str, Seating] = {}
+        self._absent: Counter[str] = Counter()
+        self._seconds = 0
+        self._rotation = 0
+
+    def commands(self, state: State) -> Iterator[Command]:
+        """What must be decided until every job that can run is with a living replica."""
+        while state.turn and (
+            command := next(filter(None, (self._need(state, job) for job in state.turn.jobs.values())), None)
+        ):
+            yield command
+
+    def _need(self, state: State, job: JobState) -> Command | None:
+        if job.holder:
+            alive = job.holder in self.roster.replicas and self._absent[job.holder] < ABSENT_SECONDS
+            return None if alive else Reclaim(job.id, crashed=job.holder in self.roster.crashed)
+        if not state.is_ready(job):
+            return None
+        seating = self._seating(state)
+        if peer := self._choose(job.agent, seating.warm.get(job.session)):
+            seating.stranded.pop(job.id, None)
+            self.held[peer.id] += 1
+            self._stop_if_sent(state, job.id)
+            seating.sent[job.id] = (peer, -1, job.session)
+            return Dispatch(job.id, peer.id)
+        if problem := self.roster.down.get(job.agent):
+            return Abandon(job.id, problem)
+        if self._seconds - seating.stranded.setdefault(job.id, self._seconds) >= STRANDED_SECONDS:
+            error = TurnFailed(
+                f"No replica of agent {job.agent!r} came up within {STRANDED_SECONDS} seconds."
+            )
+            return Abandon(job.id, Problem.of(error))
+        return None
+
+    def _seating(self, state: State) -> Seating:
+        return self._seatings.get(state.id) or self._seatings.setdefault(state.id, Seating())
+
+    def _serves(self, replica: str, agent: str) -> bool:
+        return self.roster.replicas.get(replica) == agent and replica not in self.roster.draining
+
+    def _choose(self, agent: str, warm: Peer | None) -> Peer | None:
+        if warm and self.peers.get(warm.id) is warm and self._serves(warm.id, agent):
+            return warm
+        able = [peer for id, peer in self.peers.items() if self._serves(id, agent)]
+        if not able:
+            return None
+        self._rotation = first = (self._rotation + 1) % 720_720  # Divisible by any count up to 16.
+        return min(able[first % len(able) :] + able[: first % len(able)], key=lambda peer: self.held[peer.id])
+
+    def deliver(self, state: State) -> None:
+        """Bring the replicas in line with the state: stop what is over, and send what is new."""
+        seating = self._seating(state)
+        for id in [id for id in seating.sent if not ((job := state.job(id)) and job.holder)]:
+            self._stop_if_sent(state, id)
+        if seating.stranded:
+            seating.stranded = {id: since for id, since in seating.stranded.items() if state.job(id)}
+        for job in state.turn.jobs.values() if state.turn else ():
+            if not job.holder or not (peer := self.peers.get(job.holder)):
+                continue
+            if job.id not in seating.sent:
+                self.held[peer.id] += 1
+            elif seating.sent[job.id][:2] == (peer, job.epoch):
+                continue
+            elsewhere = seating.warm.get(job.session)
+            self._send(peer, _describe(state, job, warm=elsewhere is peer))
+            if elsewhere and elsewhere.id != peer.id:
+                self._send(elsewhere, Forget(conversation=state.id, session=job.session), urgent=False)
+            seating.sent[job.id], seating.warm[job.session] = (peer, job.epoch, job.session), peer
+        for session in [session for session in seating.warm if session not in state.sessions]:
+            self._send(
+                seating.warm.pop(session), Forget(conversation=state.id, session=session), urgent=False
+            )
+
+    def _stop_if_sent(self, state: State, job: str) -> None:
+        if sent := self.given_back(state, job):
+            peer, epoch, session = sent
+            self._seating(state).warm.pop(session, None)
+            self._send(self.peers.get(peer.id, peer), Stop(conversation=state.id, job=job, epoch=epoch))
+
+    def given_back(self, state: State, job: str) -> tuple[Peer, int, str] | None:
+        sent = self._seating(state).sent.pop(job, None)
+        if sent:
+            self.held[sent[0].id] -= 1
+        return sent
+
+    def resend(self, state: State, job: JobState, peer: Peer) -> None:
+        seating = self._seating(state)
+        seating.warm.pop(job.session, None)
+        seating.sent[job.id] = (peer, -1, job.session)
+
+    def forget(self, conversation: str) -> None:
+        for session, peer in self._seatings.pop(conversation, Seating()).warm.items():
+            self._send(peer, Forget(conversation=conversation, session=session), urgent=False)
+
+    def reset(self) -> None:
+        self._seatings.clear()
+        self.held.clear()
+
+    def tick(self) -> bool:
+        """A second has passed. Says whether a job may have waited too long."""
+        self._seconds += 1
+        self._absent = Counter(
+            {id: self._absent[id] + 1 for id in self.roster.replicas if id not in self.peers}
+        )
+        self.held = +self.held
+        return ABSENT_SECONDS in self._absent.values() or self._seconds % 10 == 0
+
+    def joined(self, peer: Peer) -> None:
+        self.peers[peer.id] = peer
+        self._absent.pop(peer.id, None)
+
+    def waiting(self, state: State) -> list[str]:
+        """The agents for which this conversation has a job and no replica."""
+        return [job.agent for id in self._seating(state).stranded if (job := state.job(id))]
+
+
+def _describe(state: State, job: JobState, *, warm: bool) -> Job:
+    session = state.session(job.session)
+    arriving = {
+        id: None for envelope in session.inbox for id in envelope.transcript if id not in session.held
+    }
+    return Job(
+        conversation=state.id,
+        job=job.id,
+        epoch=job.epoch,
+        turn=state.current.id,
+        session=job.session,
+        assignment=job.assignment,
+        inbox=tuple(session.inbox),
+        length=len(session.log),
+        log=None if warm else tuple(session.log),
+        entries=tuple(state.entries[id] for id in (arriving if warm else (*session.held, *arriving))),
+        position=state.position,
+        data=state.data,
+        permit=job.permit,
+        interrupted=session.interrupted,
+        suspect=job.suspect,
+    )

@@ -1,0 +1,1 @@
+"""The journal: every conversation's records, in SQLite or PostgreSQL."""

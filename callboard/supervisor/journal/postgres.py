@@ -1,0 +1,116 @@
+"""The journal in PostgreSQL, in a schema for each team. It rides out a restart of the server."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import conninfo, sql
+
+from callboard.messages.errors import StoreError
+from callboard.supervisor.journal.base import FORMAT, TABLES, Journal, Write
+
+T = TypeVar("T")
+
+_OUTAGE_SECONDS = 60
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "15000",
+    "application_name": "callboard",
+}
+
+
+class PostgresJournal(Journal):
+    def __init__(self, url: str, schema: str, *, read_only: bool = False) -> None:
+        try:
+            self._settings: dict[str, Any] = {**_CONNECTION_DEFAULTS, **conninfo.conninfo_to_dict(url)}
+        except psycopg.Error:
+            # The parser's own message quotes the URL, password and all.
+            raise StoreError(
+                "The store's URL is malformed. Write postgresql://user:password@host:port/database, "
+                "and percent-encode special characters in the password."
+            ) from None
+        host, port, database = (self._settings.get(key, "") for key in ("host", "port", "dbname"))
+        if "@" in f"{host}{port}{database}":  # Then part of the password was taken for one of these.
+            raise StoreError("The store's URL is malformed. Percent-encode @ and / in its password.")
+        self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
+        self._schema = schema
+        self._db: psycopg.Connection[Any] | None = None
+        self._batch = 0
+        self._patience = 0  # A store that was never reached is reported at once.
+        try:
+            self._run(lambda: self._prepare(read_only), writing=True)
+        except StoreError:
+            self.close()
+            raise
+        self._patience = _OUTAGE_SECONDS
+
+    def _prepare(self, read_only: bool) -> None:
+        self._query("SELECT pg_advisory_xact_lock(hashtext(?))", (self._schema,))
+        if self._query(
+            "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'", (self._schema,)
+        ):
+            self._check_format(self._query("SELECT version FROM format")[0][0])
+        elif read_only:
+            raise StoreError(f"The store {self.name} has no schema {self._schema}. Check the team's name.")
+        else:
+            self._connection().execute(
+                sql.SQL("CREATE SCHEMA IF NOT EXISTS {}").format(sql.Identifier(self._schema))
+            )
+            for statement in (*TABLES, f"CREATE TABLE format AS SELECT {FORMAT} AS version"):
+                self._query(statement.format(blob="BYTEA"))
+
+    def _connection(self) -> psycopg.Connection[Any]:
+        if self._db is None or self._db.closed:
+            self._db = psycopg.connect(autocommit=True, **self._settings)
+            self._db.execute(sql.SQL("SET search_path TO {}").format(sql.Identifier(self._schema)))
+            # An owner that is cut off in mid-commit must not keep its successor waiting for a lock.
+            self._db.execute("SET idle_in_transaction_session_timeout = '5s'")
+        return self._db
+
+    def _run(self, work: Callable[[], T], *, writing: bool) -> T:
+        give_up = time.monotonic() + self._patience
+        while True:
+            try:
+                if not writing:
+                    return work()
+                with self._connection().transaction():
+                    return work()
+            except psycopg.Error as error:
+                disconnected = self._db is None or self._db.closed
+                if not disconnected or time.monotonic() >= give_up:
+                    cause = str(error).partition("\n")[0]
+                    fate = "cannot be reached" if disconnected else "failed"
+                    raise StoreError(f"The store {self.name} {fate}: {cause}") from None
+            time.sleep(0.25)
+
+    def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        cursor = self._connection().execute(sql.replace("?", "%s").encode(), parameters)
+        return cursor.fetchall() if cursor.description else []
+
+    def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._connection().cursor().executemany(sql.replace("?", "%s").encode(), rows)
+
+    def _lock_owners(self) -> None:
+        self._query("LOCK TABLE owners IN EXCLUSIVE MODE")
+
+    def write(self, writes: Sequence[Write]) -> None:
+        self._batch += 1
+        super().write(writes)
+
+    def _write(self, writes: Sequence[Write]) -> None:
+        # A connection can break after the commit and before its answer. The batch number tells.
+        if self._owned_batch("FOR UPDATE") < self._batch:
+            assert self._owner
+            self._query("UPDATE owners SET batch = ? WHERE shard = ?", (self._batch, self._owner.shard))
+            self._insert(writes)
+
+    def scrub(self) -> None:
+        """Dead rows and the write-ahead log are the server's, and go with its vacuum and its retention."""
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()

@@ -1,0 +1,130 @@
+"""The journal in one SQLite file. One runtime owns the file; readers are always let in."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from callboard.messages.errors import StoreError
+from callboard.supervisor.journal.base import FORMAT, TABLES, Journal
+
+T = TypeVar("T")
+
+_APPLICATION_ID = int.from_bytes(b"Call")
+_ADVICE = {
+    "SQLITE_FULL": "cannot be written because the disk is full. Free some space",
+    "SQLITE_IOERR": "cannot be read or written. Check that the disk is not full or failing",
+    "SQLITE_READONLY": "is read-only. Make it and its folder writable",
+    "SQLITE_CANTOPEN": "cannot be opened. Check the path, and that it and its folder are writable",
+    "SQLITE_NOTADB": "is corrupt, or is not a Callboard journal. Restore it, or name another file",
+    "SQLITE_CORRUPT": "is corrupt. Restore it from a backup",
+    "SQLITE_BUSY": "is locked by another program. Close that program",
+}
+
+
+class SqliteJournal(Journal):
+    def __init__(self, path: str, *, read_only: bool = False) -> None:
+        self.name = path
+        if read_only and not os.path.isfile(path):
+            raise StoreError(f"There is no store at {path}.")
+        with self._explained():
+            if not read_only:
+                _create(Path(path))
+            uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
+            self._db = sqlite3.connect(
+                uri, uri=True, timeout=10, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._prepare(read_only)
+            except BaseException:
+                self._db.close()
+                raise
+
+    def _prepare(self, read_only: bool) -> None:
+        # Nothing is written before the file is known to be ours, and of a format that we know.
+        if not self._is_blank():
+            if self._query("PRAGMA application_id")[0][0] != _APPLICATION_ID:
+                raise StoreError(
+                    f"{self.name} is another program's database. Name another file as the store."
+                )
+            self._check_format(self._query("PRAGMA user_version")[0][0])
+        if not read_only:
+            for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
+                self._query(f"PRAGMA {setting}")
+            self._run(self._create_tables, writing=True)
+
+    def _is_blank(self) -> bool:
+        return not self._query("SELECT 1 FROM sqlite_master LIMIT 1")
+
+    def _create_tables(self) -> None:
+        if self._is_blank():
+            for statement in TABLES:
+                self._query(statement.format(blob="BLOB"))
+            self._query(f"PRAGMA application_id = {_APPLICATION_ID}")
+            self._query(f"PRAGMA user_version = {FORMAT}")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+            raise StoreError(f"The store {self.name} {_ADVICE.get(code, 'failed')} ({error}).") from None
+        except OSError as error:
+            raise StoreError(f"The store {self.name} cannot be created: {error.strerror}.") from None
+
+    def _run(self, work: Callable[[], T], *, writing: bool) -> T:
+        with self._explained():
+            if not writing:
+                return work()
+            self._db.execute("BEGIN IMMEDIATE")
+            with self._db:
+                return work()
+
+    def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return self._db.execute(sql, parameters).fetchall()
+
+    def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._db.executemany(sql, rows)
+
+    def _lock_owners(self) -> None:
+        """A writing transaction already has the whole file."""
+
+    def scrub(self) -> None:
+        if self._read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+            raise StoreError(
+                f"The conversation is deleted, but a reader of {self.name} keeps its write-ahead log "
+                "from being emptied. Close the reader and delete again."
+            )
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)  # Conversations are private.
+
+
+@contextmanager
+def owning(path: str) -> Iterator[None]:
+    """Check the file, and keep other runtimes from it until the block ends or this process dies."""
+    lock = filelock.FileLock(f"{os.path.realpath(path)}.lock", blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise StoreError(
+            f"Another runtime is using the store {path}. Stop it, or give this one its own store."
+        ) from None
+    except OSError as error:
+        raise StoreError(f"The store {path} cannot be opened for writing: {error.strerror}.") from None
+    try:
+        SqliteJournal(path).close()
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,157 @@
+"""What the journal holds. A record states a fact; the rule that led to it is never consulted again."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from callboard.messages.codec import Codec
+from callboard.messages.envelopes import Envelope
+from callboard.messages.errors import Problem
+from callboard.messages.steps import Data, Progress
+from callboard.messages.transcript import Entry
+from callboard.messages.values import Value
+
+
+class Clock(Value):
+    """The time of the records that follow. The time since the last is `counted` unless a crash took it."""
+
+    kind: Literal["clock"] = "clock"
+    at: float
+    counted: bool = True
+
+
+class Queued(Value):
+    kind: Literal["queued"] = "queued"
+    turn: str
+    entry: Entry
+    data: Data | None = None
+
+
+class Began(Value):
+    """The first queued message becomes the current turn."""
+
+    kind: Literal["began"] = "began"
+    agent: str
+
+
+class Withdrawn(Value):
+    """A queued message will never be taken: it was cancelled, or with a `problem`, refused."""
+
+    kind: Literal["withdrawn"] = "withdrawn"
+    turn: str
+    problem: Problem | None = None
+
+
+class Stored(Value):
+    kind: Literal["stored"] = "stored"
+    entries: tuple[Entry, ...]
+    imported: bool = False
+
+
+class Posted(Value):
+    """An envelope's transcript is the first `keep` ids of the last one on its edge, then its own."""
+
+    kind: Literal["posted"] = "posted"
+    envelope: Envelope
+    keep: int = 0
+    job: str | None = None
+    """The job that sent a handoff or an assignment, or that a return ends."""
+
+
+class Opened(Value):
+    """The agent in control gets a job."""
+
+    kind: Literal["opened"] = "opened"
+    job: str
+
+
+class Permitted(Value):
+    kind: Literal["permitted"] = "permitted"
+    job: str
+
+
+class Dispatched(Value):
+    kind: Literal["dispatched"] = "dispatched"
+    job: str
+    holder: str
+
+
+class Lost(Value):
+    """The job's holder is gone. A `strike` counts against the job."""
+
+    kind: Literal["lost"] = "lost"
+    job: str
+    strike: bool
+
+
+class Saved(Value):
+    kind: Literal["saved"] = "saved"
+    job: str
+    progress: Progress
+
+
+class Parked(Value):
+    kind: Literal["parked"] = "parked"
+    job: str
+    calls: tuple[str, ...]
+
+
+class Paused(Value):
+    """Nothing in the turn can go on without a person."""
+
+    kind: Literal["paused"] = "paused"
+
+
+class Ended(Value):
+    kind: Literal["ended"] = "ended"
+    status: Literal["done", "cancelled", "failed"]
+    text: str = ""
+    output: Any = None
+    problem: Problem | None = None
+
+
+class Closed(Value):
+    kind: Literal["closed"] = "closed"
+
+
+class Handled(Value):
+    """A request that must not take effect again if it is repeated."""
+
+    kind: Literal["handled"] = "handled"
+    request: str
+
+
+class DataSet(Value):
+    kind: Literal["data_set"] = "data_set"
+    data: Data
+
+
+class Forked(Value):
+    """The records before this one are a copy of another conversation's."""
+
+    kind: Literal["forked"] = "forked"
+    source: str
+
+
+Record = (
+    Clock
+    | Queued
+    | Began
+    | Withdrawn
+    | Stored
+    | Posted
+    | Opened
+    | Permitted
+    | Dispatched
+    | Lost
+    | Saved
+    | Parked
+    | Paused
+    | Ended
+    | Closed
+    | Handled
+    | DataSet
+    | Forked
+)
+
+RECORDS: Codec[list[Record]] = Codec(list[Annotated[Record, Field(discriminator="kind")]])
