@@ -1,0 +1,93 @@
+"""An agent's private log. A session is these changes, applied in order; the supervisor never reads them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from callboard.messages.codec import Codec
+from callboard.messages.steps import Outcome
+from callboard.messages.values import Value
+from callboard.models.view import Cursor, Output
+
+Stage = Literal["new", "announced", "asked", "approved", "started", "doubted", "assigned", "chosen"]
+"""Where an unanswered call stands. `doubted` asks a person after a crash; `chosen` is the winning handoff."""
+
+
+class Joined(Value):
+    """A new job begins. Every call of the one before has been answered."""
+
+    kind: Literal["joined"] = "joined"
+    job: str
+
+
+class Took(Value):
+    """The transcript becomes its first `keep` entries, then `ids`.
+
+    A worker's starts as its assignment's, which the supervisor keeps, so none is stored twice.
+    """
+
+    kind: Literal["took"] = "took"
+    keep: int
+    ids: tuple[str, ...]
+
+
+class Briefed(Value):
+    """Words for this agent alone: a task, a handoff's input, or a request to repair an answer."""
+
+    kind: Literal["briefed"] = "briefed"
+    author: str
+    text: str
+    input: str | None = None
+
+
+class Cued(Value):
+    kind: Literal["cued"] = "cued"
+    text: str
+
+
+class Responded(Value):
+    """The model's response. If it has an `entry`, that holds its text and citations."""
+
+    kind: Literal["responded"] = "responded"
+    position: int
+    output: Output
+    entry: str | None = None
+    refs: tuple[str, ...] = ()
+    """Our id for each call, since a provider's may repeat."""
+    cursor: Cursor | None = None
+    conversation: str
+    tokens: int = 0
+
+
+class Staged(Value):
+    kind: Literal["staged"] = "staged"
+    ref: str
+    stage: Stage
+    arguments: str | None = None
+    key: str | None = None
+
+
+class Resolved(Value):
+    kind: Literal["resolved"] = "resolved"
+    ref: str
+    outcome: Outcome
+    text: str
+    note: str | None = None
+    handoff: str | None = None
+
+
+class CursorDropped(Value):
+    kind: Literal["cursor_dropped"] = "cursor_dropped"
+
+
+class Compacted(Value):
+    """The model sees `summary` in place of everything up to `position`."""
+
+    kind: Literal["compacted"] = "compacted"
+    position: int
+    summary: str
+
+
+Change = Joined | Took | Briefed | Cued | Responded | Staged | Resolved | CursorDropped | Compacted
+
+CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

@@ -1,0 +1,66 @@
+"""One job's line to the supervisor. It repeats its last step and its text if the link breaks."""
+
+import asyncio
+from typing import Any
+
+from callboard.messages.peers import Uplink
+from callboard.messages.steps import Ack, Job, Step, Text
+
+
+class Channel:
+    def __init__(self, job: Job, uplink: Uplink) -> None:
+        self.uplink = uplink
+        self.about: dict[str, Any] = {"conversation": job.conversation, "job": job.job, "epoch": job.epoch}
+        self.finished = False
+        self._step: Step | None = None
+        self._acknowledged: asyncio.Future[Ack] | None = None
+        self._draft: list[str] = []
+        self._sent = 0
+
+    @property
+    def is_saving(self) -> bool:
+        return self._step is not None and (not self.finished or bool(self._step.progress.reports))
+
+    def text(self, delta: str) -> None:
+        # Deltas that arrive in one read go out as one frame.
+        if self._sent == len(self._draft):
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._draft.append(delta)
+
+    def _flush(self) -> None:
+        if self._sent < len(self._draft):
+            self.uplink.send(Text(**self.about, delta="".join(self._draft[self._sent :])))
+            self._sent = len(self._draft)
+
+    def reset(self) -> None:
+        if self._sent:
+            self.uplink.send(Text(**self.about, delta="", reset=True))
+        self._draft, self._sent = [], 0
+
+    async def save(self, step: Step) -> Ack:
+        self._acknowledged = asyncio.get_running_loop().create_future()
+        self._send(step)
+        return await self._acknowledged
+
+    def finish(self, step: Step) -> None:
+        self.finished = True
+        self._send(step)
+
+    def _send(self, step: Step) -> None:
+        self._flush()
+        self._step, self._draft, self._sent = step, [], 0
+        self.uplink.send(step)
+
+    def acknowledge(self, ack: Ack) -> bool:
+        """Says whether that was the job's last step."""
+        if not self._step or ack.index != self._step.index:
+            return False
+        self._step = None
+        if self._acknowledged and not self._acknowledged.done():
+            self._acknowledged.set_result(ack)
+        return self.finished
+
+    def repeat(self) -> None:
+        # Even empty text gets an answer if the job ended while the link was down.
+        self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
+        self._sent = len(self._draft)

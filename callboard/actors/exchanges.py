@@ -1,0 +1,64 @@
+"""An agent's own responses, each with its calls and their results. These never enter a transcript."""
+
+import json
+from dataclasses import dataclass, field
+
+from callboard.actors.changes import Resolved, Stage
+from callboard.models.view import Call, Output, Result, ViewItem
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    """One call, from the model's response to its result."""
+
+    ref: str
+    call: Call
+    position: int
+    arguments: str
+    """The call's, unless a person or a guardrail has changed them."""
+    stage: Stage = "new"
+    key: str | None = None
+    result: Resolved | None = None
+
+    @property
+    def likenesses(self) -> list[tuple[str, str]]:
+        """What makes a later call the same call, however its JSON is laid out."""
+        return [
+            (self.call.name, _canonical(text))
+            for text in dict.fromkeys((self.arguments, self.call.arguments))
+        ]
+
+
+def _canonical(arguments: str) -> str:
+    try:
+        return json.dumps(json.loads(arguments or "{}"), sort_keys=True)
+    except (ValueError, RecursionError):
+        return arguments
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    position: int
+    output: Output
+    entry: str | None
+    calls: list[Pending]
+    _results: list[ViewItem] = field(default_factory=list)
+
+    @property
+    def unanswered(self) -> list[Pending]:
+        return [call for call in self.calls if not call.result]
+
+    def find(self, ref: str) -> Pending:
+        return next(call for call in self.calls if call.ref == ref)
+
+    def items(self, *, with_text: bool) -> list[ViewItem]:
+        """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""
+        if len(self._results) < len(self.calls):
+            self._results = [
+                Result(call=call.call.id, text=call.result.text) for call in self.calls if call.result
+            ]
+        if with_text:
+            return [self.output, *self._results]
+        if not self.calls:
+            return []
+        return [self.output.model_copy(update={"text": "", "citations": (), "edited": True}), *self._results]

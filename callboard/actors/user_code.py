@@ -1,0 +1,111 @@
+"""Calling what the user wrote: sync or async, and never on the event loop if it could block."""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from callboard.messages.errors import Blocked, CallboardError, TurnFailed
+from callboard.messages.values import well_formed
+from callboard.team.context import Action, Context, Guardrail, Hook
+from callboard.team.signatures import name_of, underlying
+
+T = TypeVar("T")
+log = logging.getLogger("callboard")
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if inspect.iscoroutinefunction(underlying(function)):
+        return await function(*args, **kwargs)
+    result = await _in_thread(partial(function, *args, **kwargs))
+    return await result if inspect.isawaitable(result) else result
+
+
+def _in_thread(work: Callable[[], T]) -> Awaitable[T]:
+    # Not a pool: calls that hang would fill it and block the rest, and it would wait for them at exit.
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            # A future cannot carry StopIteration, and SystemExit would end the event loop.
+            usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if usual else RuntimeError(repr(error)))
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def describe(error: BaseException) -> str:
+    return well_formed(f"{type(error).__name__}: {error}".removesuffix(": ")[:2000])
+
+
+async def consult(what: str, function: Callable[..., Any], ctx: Context) -> Any:
+    """Call instructions or a condition. If it raises, the turn fails and says which one did."""
+    try:
+        return await call(function, ctx)
+    except Exception as error:
+        log.exception("The %s %r of agent %r raised", what, name_of(function), ctx.agent)
+        raise TurnFailed(
+            f"The {what} {name_of(function)!r} of agent {ctx.agent!r} raised {describe(error)}"
+        ) from None
+
+
+async def guard(guardrails: Sequence[Guardrail], ctx: Context, value: T) -> T:
+    """The value as the guardrails leave it. One that raises, or returns nonsense, blocks."""
+    for guardrail in guardrails:
+        blocked = f"The guardrail {name_of(guardrail)!r} of agent {ctx.agent!r} blocked this"
+        try:
+            verdict = await call(guardrail, ctx, value)
+        except Blocked as reason:
+            raise Blocked(f"{blocked}: {reason}") from None
+        except Exception as error:
+            log.exception("The guardrail %r of agent %r raised", name_of(guardrail), ctx.agent)
+            raise Blocked(f"{blocked}: it raised {describe(error)}") from None
+        if verdict is False:
+            raise Blocked(f"{blocked}.")
+        if isinstance(verdict, type(value)):
+            value = verdict
+        elif verdict is not None and verdict is not True:
+            raise Blocked(
+                f"{blocked}: it returned {type(verdict).__name__}, not None or {type(value).__name__}."
+            )
+    return value
+
+
+async def around(
+    hooks: Sequence[Hook], ctx: Context, action: Action, work: Callable[[], Awaitable[Any]]
+) -> Any:
+    for hook in reversed(hooks):
+        work = partial(hook, ctx, action, work)
+    return await work()
+
+
+async def observed(
+    hooks: Sequence[Hook], ctx: Context, action: Action, work: Callable[[], Awaitable[T]]
+) -> T:
+    """Like `around`, for work that hooks may watch or stop but not replace."""
+    outcome: list[T] = []
+
+    async def once() -> T:
+        if not outcome:
+            outcome.append(await work())
+        return outcome[0]
+
+    try:
+        await around(hooks, ctx, action, once)
+    except CallboardError:
+        raise
+    except Exception as error:
+        log.exception("A hook of agent %r raised", ctx.agent)
+        raise TurnFailed(f"A hook of agent {ctx.agent!r} raised {describe(error)}") from None
+    if not outcome:
+        raise TurnFailed(f"A hook of agent {ctx.agent!r} returned without a result from `await proceed()`.")
+    return outcome[0]

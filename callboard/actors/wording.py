@@ -1,0 +1,70 @@
+"""Everything that Callboard itself says to a model."""
+
+from collections.abc import Iterable
+
+NOT_RUN = "Not run: the turn ended before this call could start."
+SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlier one was chosen."
+EXPIRED = "Not run: nobody approved the call in time."
+GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
+SUMMARISER = (
+    "You condense the record of a conversation for an assistant that will carry it on. Keep what the user "
+    "wants, every name, number and id, what tools were called and how they ended, and what is still open. "
+    "Reply with the summary alone."
+)
+
+
+def handoff_description(target: str, about: str) -> str:
+    return f"Transfer the conversation to {target}. {about}".strip()
+
+
+def worker_description(target: str, about: str) -> str:
+    return f"Give {target} a task and get its result back. {about}".strip()
+
+
+def cue(sender: str, receiver: str) -> str:
+    """Follows a handoff when the view would not otherwise end on the user's words."""
+    return f"You are {receiver}. {sender} passed the conversation to you. Handle the user's latest request."
+
+
+def handoff_input(sender: str, input: str) -> str:
+    return f"{sender} has passed the conversation to you with this input: {input}"
+
+
+def task(text: str) -> str:
+    return f"Your task: {text}"
+
+
+def transferred(target: str) -> str:
+    return f"Transferred to {target}."
+
+
+def shared_result(tool: str, arguments: str, result: str) -> str:
+    return f"{tool}({arguments}) returned: {result}"
+
+
+def error(text: str) -> str:
+    return f"Error: {text}"
+
+
+def no_such_tool(name: str, offered: Iterable[str]) -> str:
+    return error(f"there is no tool named {name!r}. Available: {', '.join(offered) or 'none'}.")
+
+
+def unknown(cause: str) -> str:
+    return f"The outcome of this call is unknown: {cause}. It may or may not have taken effect."
+
+
+def denied(reason: str | None) -> str:
+    return "Not run: a person denied the call." + (f" Their reason: {reason}" if reason else "")
+
+
+def with_changed_arguments(arguments: str, result: str) -> str:
+    return f"The arguments were changed to {arguments} before the call ran. {result}"
+
+
+def repair(complaints: str, schema: str) -> str:
+    return f"Your answer does not fit ({complaints}). Reply with JSON alone, in this schema: {schema}"
+
+
+def summary(text: str) -> str:
+    return f"Summary of the earlier conversation:\n{text}"
