@@ -1,1 +1,79 @@
-"""Callboard runs a team of language-model agents as Ray actors."""
+"""Callboard runs a team of language-model agents as Ray actors. Importing it does not import Ray."""
+
+from callboard.cluster.status import ActorStatus, Status
+from callboard.cluster.supervision import Supervision
+from callboard.messages import filters
+from callboard.messages.errors import (
+    Blocked,
+    Busy,
+    CallboardError,
+    ClusterError,
+    Conflict,
+    ConversationClosed,
+    InvalidInput,
+    LimitReached,
+    NotFound,
+    StoreError,
+    TeamError,
+    TurnFailed,
+)
+from callboard.messages.events import Approval, Delivery, Event, Reply, Summary
+from callboard.messages.transcript import Attachment, Citation, Entry
+from callboard.messages.usage import Usage
+from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
+from callboard.runtime.conversation import Conversation
+from callboard.runtime.runtime import Runtime
+from callboard.team.agent import Agent, Placement
+from callboard.team.context import Context, ModelCall, ToolCall, Transfer
+from callboard.team.edges import Handoff, Worker
+from callboard.team.limits import Limits
+from callboard.team.model import Model, Retries
+from callboard.team.team import Team
+from callboard.team.tools import OutcomeUnknown, Tool, tool
+
+__all__ = [
+    "ActorStatus",
+    "Agent",
+    "Approval",
+    "Attachment",
+    "Blocked",
+    "BlockingConversation",
+    "BlockingRuntime",
+    "Busy",
+    "CallboardError",
+    "Citation",
+    "ClusterError",
+    "Conflict",
+    "Context",
+    "Conversation",
+    "ConversationClosed",
+    "Delivery",
+    "Entry",
+    "Event",
+    "Handoff",
+    "InvalidInput",
+    "LimitReached",
+    "Limits",
+    "Model",
+    "ModelCall",
+    "NotFound",
+    "OutcomeUnknown",
+    "Placement",
+    "Reply",
+    "Retries",
+    "Runtime",
+    "Status",
+    "StoreError",
+    "Summary",
+    "Supervision",
+    "Team",
+    "TeamError",
+    "Tool",
+    "ToolCall",
+    "Transfer",
+    "TurnFailed",
+    "Usage",
+    "Worker",
+    "filters",
+    "tool",
+]

@@ -1,0 +1,76 @@
+"""A private Ray for this process: on loopback only, behind a token, and contacting nobody.
+
+Ray has no public switch for some of this, so its version is pinned and the private parts that are
+overridden here are checked for first.
+"""
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from callboard.messages.errors import ClusterError
+
+_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this means loopback on Linux too.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the folder, .env and all.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+_READ_AT_IMPORT = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+# The API server asks cloud metadata addresses where it runs, whatever the settings.
+# The monitors only cost time.
+_UNWANTED = ("start_api_server", "start_monitor", "start_log_monitor")
+
+
+def start() -> None:
+    """Call from a thread that lasts as long as the process: Ray's processes die with that thread."""
+    missing = [name for name in _UNWANTED if not hasattr(Node, name)]
+    missing += [name for name in _READ_AT_IMPORT if not hasattr(ray_constants, name)]
+    if missing:
+        raise ClusterError(
+            f"Ray {ray.__version__} lacks {', '.join(missing)}, so it cannot be started privately. "
+            "Install the version of Ray that Callboard asks for."
+        )
+    os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    for name in _READ_AT_IMPORT:
+        setattr(ray_constants, name, False)
+    folder = _private_folder()
+    atexit.register(_clean_up, folder, os.getpid())
+    try:
+        with mock.patch.multiple(Node, **dict.fromkeys(_UNWANTED, lambda *_, **__: None)):  # type: ignore[call-overload]
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                object_store_memory=256 << 20,
+                _temp_dir=folder,
+                _system_config={
+                    "timeout_ms_task_wait_for_death_info": 0
+                },  # Else a death takes a second to show.
+            )
+    except Exception as error:
+        raise ClusterError(f"The embedded Ray did not start: {error}") from None
+
+
+def _private_folder() -> str:
+    # Ray puts Unix sockets in here, whose whole path may have only about 100 bytes.
+    usual = tempfile.gettempdir()
+    return tempfile.mkdtemp(
+        prefix="callboard-", dir=usual if len(usual) < 16 or not os.path.isdir("/tmp") else "/tmp"
+    )
+
+
+def _clean_up(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        ray.shutdown()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,45 @@
+"""What the rest of the cluster code needs of a place that runs actors: Ray, or this process."""
+
+from collections.abc import Coroutine
+from typing import Any, Protocol, TypeVar
+
+from callboard.team.agent import Placement
+from callboard.team.team import Role
+
+T = TypeVar("T")
+
+
+class Unreachable(Exception):
+    """A call to an actor failed. It may or may not have run."""
+
+
+class Handle(Protocol):
+    """An actor that comes back blank whenever it dies, until it is killed."""
+
+    async def call(self, method: str, *args: Any) -> Any: ...
+
+    def restart(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class Host(Protocol):
+    parallel_starts: int
+    """How many agents that no turn waits for may start at once."""
+
+    async def open(self) -> None: ...
+
+    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle: ...
+
+    def ship(self, role: Role) -> "Cargo":
+        """Raises `TeamError` for code that cannot reach an actor."""
+
+    def surroundings(self) -> bytes | None:
+        """What an actor's process takes from this one, unless it is this one."""
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do the keeper's work where the caller's own code cannot hold it up."""
+
+
+class Cargo(Protocol):
+    def unload(self) -> Role: ...

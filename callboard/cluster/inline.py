@@ -1,0 +1,55 @@
+"""A host that runs the same actor classes in this process, on this event loop, for tests and debuggers."""
+
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from callboard.cluster.hosts import Cargo, Handle, Unreachable
+from callboard.team.agent import Placement
+from callboard.team.team import Role
+
+T = TypeVar("T")
+
+
+class InlineHost:
+    parallel_starts = 1_000
+
+    async def open(self) -> None:
+        pass
+
+    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
+        return _InlineHandle(kind)
+
+    def ship(self, role: Role) -> Cargo:
+        return _Here(role)
+
+    def surroundings(self) -> None:
+        return None
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return await work
+
+
+@dataclass(frozen=True)
+class _Here:
+    role: Role
+
+    def unload(self) -> Role:
+        return self.role
+
+
+class _InlineHandle:
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+        self._actor: Any = kind()
+
+    async def call(self, method: str, *args: Any) -> Any:
+        if self._actor is None:
+            raise Unreachable
+        return await getattr(self._actor, method)(*args)
+
+    def restart(self) -> None:
+        self._actor = self._kind()
+
+    def kill(self) -> None:
+        self._actor = None

@@ -1,0 +1,64 @@
+"""Getting an agent's code to its actor. Only code travels as a pickle, and it is never stored."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ray import cloudpickle
+
+from callboard.messages.errors import TeamError
+from callboard.team.signatures import name_of
+from callboard.team.team import Role
+
+
+@dataclass(frozen=True)
+class Shipped:
+    agent: str
+    code: bytes
+
+    def unload(self) -> Role:
+        try:
+            role: Role = cloudpickle.loads(self.code)
+        except (Exception, SystemExit) as error:
+            raise TeamError(
+                f"The code of agent {self.agent!r} cannot be loaded in its actor: "
+                f"{type(error).__name__}: {error}. "
+                "Each module that it uses must be importable there, and safe to import a second time."
+            ) from None
+        return role
+
+
+def ship(role: Role) -> Shipped:
+    try:
+        return Shipped(role.agent.name, cloudpickle.dumps(role))  # type: ignore[no-untyped-call]
+    except Exception as error:
+        culprit = next((what for what, part in _parts(role) if not _can_ship(part)), "definition")
+        raise TeamError(
+            f"The {culprit} of agent {role.agent.name!r} cannot be sent to its actor ({error}). "
+            "It uses something that belongs to this process, such as a lock, a connection or a client. "
+            "Move it and what it uses to a module that you import, or make that thing with "
+            "Agent(resources={...}) and take it from ctx.resources."
+        ) from None
+
+
+def _can_ship(part: object) -> bool:
+    try:
+        cloudpickle.dumps(part)  # type: ignore[no-untyped-call]
+    except Exception:
+        return False
+    return True
+
+
+def _parts(role: Role) -> Iterator[tuple[str, object]]:
+    agent = role.agent
+    yield from ((f"tool {tool.name!r}", tool) for tool in agent.tools)
+    yield from ((f"edge to {edge.target!r}", edge) for edge in (*agent.handoffs, *agent.workers))
+    yield from ((f"resource {name!r}", factory) for name, factory in agent.resources.items())
+    functions: dict[str, Iterable[object]] = {
+        "instructions": [agent.instructions],
+        "guardrail": [*agent.input_guardrails, *agent.output_guardrails, *agent.tool_guardrails],
+        "hook": role.hooks,
+        "closing condition": [role.close_when],
+    }
+    yield from (
+        (f"{what} {name_of(function)!r}", function) for what, found in functions.items() for function in found
+    )

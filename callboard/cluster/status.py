@@ -1,0 +1,30 @@
+"""A team's actors at one moment."""
+
+from typing import Literal
+
+from callboard.messages.values import Value
+
+ActorState = Literal["pending", "starting", "serving", "draining", "down"]
+
+
+class ActorStatus(Value):
+    role: Literal["agent", "supervisor"]
+    name: str
+    replica: int
+    state: ActorState
+    pid: int | None = None
+    node: str | None = None
+    restarts: int = 0
+    sessions: int = 0
+    """In memory: an agent's sessions, or a supervisor's conversations."""
+    jobs: int = 0
+    problem: str | None = None
+
+
+class Status(Value):
+    team: str
+    actors: tuple[ActorStatus, ...]
+    running: int
+    """Turns."""
+    queued: int
+    """Messages behind a running turn, jobs without a replica, and model calls at an endpoint's limit."""

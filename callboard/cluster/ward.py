@@ -1,0 +1,187 @@
+"""One actor in the keeper's care: started, watched by heartbeat, and brought back when it fails."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from callboard.cluster import surroundings
+from callboard.cluster.hosts import Handle, Unreachable
+from callboard.cluster.orders import BEAT_SECONDS, PULSE, Pulse
+from callboard.cluster.status import ActorState, ActorStatus
+from callboard.cluster.supervision import Restarts, Supervision
+from callboard.messages.errors import ClusterError, Problem
+from callboard.messages.values import new_id
+
+log = logging.getLogger("callboard")
+
+_START_SECONDS = 180.0
+_RETRY_AFTER_REFUSAL = 10.0
+_TICK = 0.25
+
+
+class Frozen(Unreachable):
+    """The actor does not answer."""
+
+
+class Ward:
+    def __init__(
+        self,
+        role: Literal["agent", "supervisor"],
+        name: str,
+        replica: int,
+        policy: Supervision,
+        *,
+        spawn: Callable[[], Handle],
+        orders: Callable[["Ward"], Sequence[Any]],
+        on_change: Callable[["Ward"], None],
+        on_pulse: Callable[["Ward", Pulse], None],
+    ) -> None:
+        self.role, self.name, self.replica = role, name, replica
+        self.state: ActorState = "pending"
+        self.life: str | None = None
+        self.crashed: str | None = None
+        """The life that has just ended, while `on_change` is being told so."""
+        self.has_served = False
+        self.draining = False
+        self.problem: Problem | None = None
+        self.pulse: Pulse | None = None
+        self.restarts = Restarts(policy)
+        self.settled = asyncio.Event()
+        """Set while the actor is serving or is down."""
+        self._policy = policy
+        self._spawn, self._orders, self._on_change, self._on_pulse = spawn, orders, on_change, on_pulse
+        self._handle: Handle | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def __str__(self) -> str:
+        return f"Agent {self.name!r}" if self.role == "agent" else f"Supervisor shard {self.replica}"
+
+    @property
+    def handle(self) -> Handle:
+        self._handle = self._handle or self._spawn()
+        return self._handle
+
+    def start(self) -> None:
+        if not self._task:
+            self.state = "starting"
+            self._task = asyncio.create_task(self._keep())
+
+    async def _keep(self) -> None:
+        clock = asyncio.get_running_loop().time
+        while True:
+            born = None
+            try:
+                await self._await_blank()
+                self._become("starting", life=new_id(self.role), problem=self.problem)
+                pulse = await self._ask("start", self.life, *self._orders(self), patience=_START_SECONDS)
+                if pulse.problem:
+                    self._become("down", problem=pulse.problem)
+                    await asyncio.sleep(_RETRY_AFTER_REFUSAL)
+                    continue
+                born, self.has_served = clock(), True
+                self._become("serving", life=self.life)
+                await self._watch()
+            except Unreachable as failure:
+                await self._mourn(failure, lived=0 if born is None else clock() - born)
+
+    async def _await_blank(self) -> None:
+        """Wait for a process that has not been started."""
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                while True:
+                    with suppress(Unreachable):
+                        if not PULSE.unpack(await self.handle.call("beat", False)).life:
+                            return
+                        self.handle.restart()
+                        await asyncio.sleep(_TICK)
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            self._give_up(f"got no process from Ray within {_START_SECONDS:g} seconds")
+            raise Frozen from None
+
+    async def _watch(self) -> None:
+        while True:
+            pulse = await self._ask("beat", True, patience=BEAT_SECONDS + self._policy.frozen_after)
+            if pulse.life != self.life or pulse.problem:
+                raise Unreachable
+
+    async def _ask(self, method: str, *args: Any, patience: float) -> Pulse:
+        # Patience is counted in ticks, so a pause of this process, or of the whole machine, is not held
+        # against the actor.
+        call = asyncio.ensure_future(self.handle.call(method, *args))
+        try:
+            while not (await asyncio.wait([call], timeout=_TICK))[0]:
+                if (patience := patience - _TICK) <= 0:
+                    raise Frozen
+        finally:
+            call.cancel()
+        pulse = PULSE.unpack(call.result())
+        surroundings.replay(pulse.lines, self.name)
+        if pulse.life == self.life:
+            self.pulse = pulse
+            self._on_pulse(self, pulse)
+        return pulse
+
+    async def _mourn(self, failure: Unreachable, lived: float) -> None:
+        pause, exhausted = self.restarts.after_death(asyncio.get_running_loop().time(), lived)
+        log.warning("%s %s. It will be restarted.", self, "froze" if isinstance(failure, Frozen) else "died")
+        self.crashed = self.life
+        if exhausted:
+            self._give_up(
+                f"failed more than {self._policy.restarts} times in {self._policy.within:g} seconds"
+            )
+        else:
+            self._become("starting", problem=self.problem)
+        self.crashed = None
+        if isinstance(failure, Frozen):
+            self.handle.restart()
+        await asyncio.sleep(pause)
+
+    def _give_up(self, cause: str) -> None:
+        self._become(
+            "down", problem=Problem.of(ClusterError(f"{self} {cause}. It will be tried again later."))
+        )
+
+    def _become(self, state: ActorState, life: str | None = None, problem: Problem | None = None) -> None:
+        self.state, self.life, self.problem = state, life, problem
+        if not life:
+            self.pulse = None
+        if state == "starting":
+            self.settled.clear()
+        else:
+            self.settled.set()
+        self._on_change(self)
+
+    async def refresh(self) -> None:
+        if self.state == "serving":
+            with suppress(Unreachable):
+                await self._ask("beat", False, patience=BEAT_SECONDS)
+
+    async def stop(self, grace: float) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self._handle:
+            try:
+                if self.state == "serving":
+                    with suppress(Unreachable):
+                        await self._ask("stop", grace, patience=grace + 5)
+            finally:
+                self._handle.kill()
+        self.settled.set()
+
+    def status(self, jobs: int) -> ActorStatus:
+        return ActorStatus(
+            role=self.role,
+            name=self.name,
+            replica=self.replica,
+            state="draining" if self.draining else self.state,
+            pid=self.pulse.pid if self.pulse else None,
+            node=self.pulse.node if self.pulse else None,
+            restarts=self.restarts.count,
+            sessions=self.pulse.sessions if self.pulse else 0,
+            jobs=jobs,
+            problem=self.problem.message if self.problem else None,
+        )

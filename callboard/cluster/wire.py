@@ -1,0 +1,60 @@
+"""Frames as bytes, and the batches in which both ends of a link send them."""
+
+import asyncio
+from collections import deque
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from callboard.messages.codec import Codec
+from callboard.messages.requests import FromCaller, ToCaller
+from callboard.messages.steps import FromAgent, ToAgent
+
+Party = Literal["agent", "caller"]
+
+_TAGGED = Field(discriminator="kind")
+UP: dict[Party, Codec[Any]] = {
+    "agent": Codec(Annotated[FromAgent, _TAGGED]),
+    "caller": Codec(Annotated[FromCaller, _TAGGED]),
+}
+DOWN: dict[Party, Codec[Any]] = {
+    "agent": Codec(Annotated[ToAgent, _TAGGED]),
+    "caller": Codec(Annotated[ToCaller, _TAGGED]),
+}
+
+POLL_SECONDS = 2.0
+_BATCH_BYTES = 90_000
+"""Ray passes anything over 100 KB through its object store, at three times the cost."""
+_BUSY_FRAMES = 6
+_BUSY_PAUSE = 0.01
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.size = 0
+        self.ready = asyncio.Event()
+        self._frames: deque[bytes] = deque()
+
+    def put(self, frame: bytes, *, urgent: bool = True) -> None:
+        self._frames.append(frame)
+        self.size += len(frame)
+        if urgent:
+            self.ready.set()
+
+    def take(self) -> tuple[bytes, int]:
+        """The next batch, and the number of frames in it."""
+        batch: list[bytes] = []
+        size = 0
+        while self._frames and (not batch or size + len(self._frames[0]) <= _BATCH_BYTES):
+            batch.append(self._frames.popleft())
+            size += len(batch[-1])
+        self.size -= size
+        if not self._frames:
+            self.ready.clear()
+        return b"".join(batch), len(batch)
+
+
+async def pace(batch: bytes, frames: int) -> None:
+    """A Ray call costs as much as a hundred frames, so a busy link waits for more of them."""
+    if frames >= _BUSY_FRAMES and len(batch) < _BATCH_BYTES // 2:
+        await asyncio.sleep(_BUSY_PAUSE)

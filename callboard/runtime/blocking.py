@@ -1,0 +1,156 @@
+"""The same runtime for programs that are not async. Its event loop runs on a thread of its own."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from callboard.cluster.background import Background
+from callboard.messages.errors import CallboardError, TurnFailed
+from callboard.messages.events import Event, Reply
+from callboard.runtime.conversation import Conversation
+from callboard.runtime.inputs import Attachable
+from callboard.runtime.runtime import Options, Runtime
+from callboard.team.team import Team
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Blocking:
+    _inner: Any
+    _background: Background
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        tasks: list[asyncio.Task[Any] | None] = []
+
+        async def tracked() -> T:
+            tasks.append(asyncio.current_task())
+            return await work
+
+        async def unwind() -> None:
+            for task in filter(None, tasks):
+                task.cancel()
+                await asyncio.wait([task])
+
+        future = self._background.submit(tracked())
+        try:
+            return future.result()
+        finally:
+            if not future.done():  # Ctrl-C: let the work clean up before the interruption goes on.
+                self._background.submit(unwind()).result()
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    def call(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._wait(method(self._inner, *args, **kwargs))
+
+    call.__doc__ = method.__doc__
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[Event]],
+) -> Callable[Concatenate[Any, P], Iterator[Event]]:
+    def call(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Event]:
+        events = method(self._inner, *args, **kwargs)
+
+        async def next_event() -> Event | None:
+            return await anext(events, None)
+
+        # If the loop is left early, the event loop closes the abandoned generator.
+        while event := self._wait(next_event()):
+            yield event
+
+    call.__doc__ = method.__doc__
+    return call
+
+
+class BlockingConversation(_Blocking):
+    """`Conversation`, with methods that block."""
+
+    def __init__(self, conversation: Conversation, background: Background) -> None:
+        self.id = conversation.id
+        self._inner: Conversation = conversation
+        self._background = background
+
+    send = _blocking(Conversation.send)
+    stream = _iterating(Conversation.stream)
+    post = _blocking(Conversation.post)
+    wait = _blocking(Conversation.wait)
+    decide = _blocking(Conversation.decide)
+    cancel = _blocking(Conversation.cancel)
+    close = _blocking(Conversation.close)
+    events = _iterating(Conversation.events)
+    transcript = _blocking(Conversation.transcript)
+    summary = _blocking(Conversation.summary)
+    data = _blocking(Conversation.data)
+    delivery = _blocking(Conversation.delivery)
+    export = _blocking(Conversation.export)
+    set_data = _blocking(Conversation.set_data)
+    load = _blocking(Conversation.load)
+    delete = _blocking(Conversation.delete)
+
+    def fork(self, id: str | None = None, *, after: str | None = None) -> "BlockingConversation":
+        return BlockingConversation(self._wait(self._inner.fork(id, after=after)), self._background)
+
+
+class BlockingRuntime(_Blocking):
+    """`Runtime`, used inside a plain `with`. Any number of threads may share one."""
+
+    def __init__(self, team: Team, **options: Unpack[Options]) -> None:
+        self._inner: Runtime = Runtime(team, **options)
+
+    def __enter__(self) -> Self:
+        self._background = Background("callboard-caller")
+        try:
+            self._wait(self._inner.__aenter__())
+        except BaseException:
+            self._background.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._wait(self._inner.__aexit__())
+        finally:
+            self._background.close()
+
+    def conversation(self, id: str | None = None) -> BlockingConversation:
+        return BlockingConversation(self._inner.conversation(id), self._background)
+
+    conversations = _blocking(Runtime.conversations)
+    approvals = _blocking(Runtime.approvals)
+    ready = _blocking(Runtime.ready)
+    scale = _blocking(Runtime.scale)
+    status = _blocking(Runtime.status)
+
+
+def run_once(
+    team: Team,
+    message: str,
+    *,
+    attachments: Iterable[Attachable],
+    data: Mapping[str, Any] | None,
+    address: str | None,
+    store: str | os.PathLike[str] | None,
+) -> Reply:
+    with BlockingRuntime(team, address=address, store=store) as runtime:
+        chat = runtime.conversation()
+        try:
+            reply = chat.send(message, attachments=attachments, data=data)
+        except KeyboardInterrupt:
+            # Nobody holds this conversation's id, so the next runtime would finish the turn unseen.
+            with suppress(CallboardError):
+                chat.cancel()
+            raise
+    if reply.status == "waiting":
+        raise TurnFailed(
+            f"The tool {reply.approvals[0].tool!r} needs an approval, which team.run cannot ask for. "
+            f"Conversation {chat.id!r} waits in the store: "
+            "use a Runtime and `decide`, or `callboard approvals`."
+        )
+    return reply

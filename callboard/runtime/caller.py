@@ -1,0 +1,155 @@
+"""The caller's end of the links: it repeats each request, through any restart, until it is answered."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from callboard.cluster.hosts import Handle
+from callboard.cluster.link import Link
+from callboard.messages.errors import CallboardError, ClusterError, Problem
+from callboard.messages.events import Event
+from callboard.messages.peers import shard_of
+from callboard.messages.requests import Ask, Notice, Request, Response, Send, ToCaller, Wait, Withdraw
+from callboard.messages.values import new_id
+from callboard.runtime.drafts import Drafts
+
+_BUFFERED_EVENTS = 2_000
+_OUTAGE_SECONDS = 180
+
+
+@dataclass(slots=True, eq=False)
+class _Pending:
+    link: Link
+    conversation: str
+    ask: Ask
+    after: int | None = None
+    wait: bool = True
+    id: int = 0
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    events: deque[Event | None] = field(default_factory=deque)
+    """None marks a new connection, after which unfinished text comes again from its start."""
+    response: Response | None = None
+
+
+class Caller:
+    def __init__(self, shards: Sequence[Handle], check_shard: Callable[[int], Awaitable[None]]) -> None:
+        id = new_id("caller")
+        self._links = [
+            Link(shard, id, "caller", on_connect=self._repeat, on_frame=self._receive) for shard in shards
+        ]
+        self._pending: dict[int, _Pending] = {}
+        self._ids = count()
+        self._closed = False
+        self._check_shard = check_shard
+        self._watchdog = asyncio.create_task(self._give_up_on_lost_shards())
+
+    async def ask(self, conversation: str, ask: Ask, *, wait: bool = True) -> Response:
+        pending = self._open(_Pending(self._link(conversation), conversation, ask, wait=wait))
+        try:
+            await pending.arrived.wait()
+        finally:
+            self._withdraw(pending)
+        assert pending.response
+        return _checked(pending.response)
+
+    async def follow(self, conversation: str, ask: Ask, after: int, drafts: Drafts) -> AsyncGenerator[Event]:
+        """The events past `after`, and last the turn's ending, if the request concerns one turn."""
+        pending = self._open(_Pending(self._link(conversation), conversation, ask, after))
+        try:
+            while pending.events or not pending.response:
+                if pending.events:
+                    for event in drafts.take(pending.events.popleft()):
+                        yield event
+                    continue
+                if pending.id not in self._pending:  # The reader was slow, and has now caught up.
+                    self._open(pending)
+                pending.arrived.clear()
+                await pending.arrived.wait()
+        finally:
+            self._withdraw(pending)
+        for event in drafts.finish(_checked(pending.response).ending):
+            yield event
+
+    def _link(self, conversation: str) -> Link:
+        return self._links[shard_of(conversation, len(self._links))]
+
+    def _open(self, pending: _Pending) -> _Pending:
+        if self._closed:
+            raise ClusterError("This runtime has been closed.")
+        pending.id = next(self._ids)
+        self._pending[pending.id] = pending
+        self._send(pending)
+        return pending
+
+    def _send(self, pending: _Pending) -> None:
+        if pending.after is not None:
+            pending.events.append(None)
+        request = Request(
+            id=pending.id,
+            conversation=pending.conversation,
+            ask=pending.ask,
+            after=pending.after,
+            wait=pending.wait,
+        )
+        pending.link.send(request)
+
+    def _withdraw(self, pending: _Pending) -> None:
+        if self._pending.pop(pending.id, None):
+            pending.link.send(Withdraw(id=pending.id, conversation=pending.conversation))
+
+    def _repeat(self, link: Link) -> None:
+        for pending in self._pending.values():
+            if pending.link is link:
+                self._send(pending)
+
+    def _receive(self, link: Link, frame: ToCaller) -> None:
+        if not (pending := self._pending.get(frame.id)):
+            return
+        pending.arrived.set()
+        if not isinstance(frame, Notice):
+            pending.response = frame
+            del self._pending[frame.id]
+            return
+        pending.events += frame.events
+        pending.after = frame.events[-1].seq or pending.after
+        if isinstance(pending.ask, Send):
+            pending.ask = Wait(turn=pending.ask.turn)
+        if len(pending.events) > _BUFFERED_EVENTS:
+            self._withdraw(pending)  # The journal keeps the rest until the reader wants it.
+
+    async def _give_up_on_lost_shards(self) -> None:
+        outages = [0] * len(self._links)
+        while True:
+            await asyncio.sleep(1)
+            for number, link in enumerate(self._links):
+                outages[number] = 0 if link.is_up else outages[number] + 1
+                try:
+                    if outages[number] > _OUTAGE_SECONDS:
+                        raise ClusterError(
+                            f"The supervisor has been out of reach for {_OUTAGE_SECONDS} seconds."
+                        )
+                    if outages[number]:
+                        await self._check_shard(number)
+                except CallboardError as error:
+                    self._fail(link, error)
+
+    def _fail(self, link: Link, error: CallboardError) -> None:
+        for pending in [pending for pending in self._pending.values() if pending.link is link]:
+            self._receive(link, Response(id=pending.id, problem=Problem.of(error)))
+
+    async def close(self) -> None:
+        self._closed = True
+        self._watchdog.cancel()
+        for link in self._links:
+            self._fail(
+                link, ClusterError("The runtime was closed. Open turns go on when one next opens the store.")
+            )
+            await link.close()
+
+
+def _checked(response: Response) -> Response:
+    if response.problem:
+        raise response.problem.error()
+    return response

@@ -1,0 +1,225 @@
+"""A conversation, as its caller holds it: only an id. Everything else is in the journal."""
+
+import json
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from pydantic import ValidationError
+
+from callboard.messages import bounds
+from callboard.messages import requests as q
+from callboard.messages.errors import InvalidInput, NotFound
+from callboard.messages.events import Delivery, Event, Reply, Summary
+from callboard.messages.transcript import Entry
+from callboard.messages.values import new_id
+from callboard.runtime import inputs
+from callboard.runtime.caller import Caller
+from callboard.runtime.drafts import Drafts
+from callboard.runtime.export import exported
+from callboard.team.chart import Chart
+from callboard.team.model import Model
+from callboard.team.team import Team
+
+
+class Sending(TypedDict, total=False):
+    id: str | None
+    """Names the turn. Repeating it gives that turn's reply and starts nothing."""
+    when_busy: q.WhenBusy
+    attachments: Iterable[inputs.Attachable]
+    data: Mapping[str, Any] | None
+    """Merged into the conversation's data when the turn begins."""
+
+
+class Conversation:
+    def __init__(self, id: str, caller: Caller, chart: Chart, team: Team | None) -> None:
+        self.id = bounds.check_id("conversation", id)
+        self._caller = caller
+        self._chart = chart
+        self._team = team
+
+    def __repr__(self) -> str:
+        return f"Conversation({self.id!r})"
+
+    # Turns
+
+    async def send(self, message: str, **options: Unpack[Sending]) -> Reply:
+        """Take a turn. Returns when it ends or waits for a person, and raises if it fails."""
+        return self._reply((await self._caller.ask(self.id, inputs.message(message, **options))).ending)
+
+    async def stream(self, message: str, **options: Unpack[Sending]) -> AsyncGenerator[Event]:
+        """Like `send`, as events. The last is `done`, or else `failed`, after which this raises.
+
+        The message is sent when iteration begins. Leaving the loop early does not end the turn.
+        """
+        events = self._caller.follow(self.id, inputs.message(message, **options), 0, Drafts(always_text=True))
+        ending = None
+        async with aclosing(events):
+            async for event in events:
+                ending = event if event.type in ("done", "failed") else None
+                yield self._typed(event)
+        self._reply(ending)
+
+    async def post(self, message: str, **options: Unpack[Sending]) -> str:
+        """Start or queue a turn, and give its id as soon as the message is stored."""
+        send = inputs.message(message, **options)
+        await self._caller.ask(self.id, send, wait=False)
+        return send.turn
+
+    async def wait(self, id: str | None = None) -> Reply:
+        """A turn's reply, the newest by default, once it ends or waits for a person."""
+        return self._reply((await self._caller.ask(self.id, q.Wait(turn=_turn(id)))).ending)
+
+    @overload
+    async def decide(
+        self,
+        id: str,
+        *,
+        approve: bool,
+        reason: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        wait: Literal[True] = True,
+    ) -> Reply: ...
+    @overload
+    async def decide(
+        self,
+        id: str,
+        *,
+        approve: bool,
+        reason: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        wait: Literal[False],
+    ) -> None: ...
+    async def decide(
+        self,
+        id: str,
+        *,
+        approve: bool,
+        reason: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        wait: bool = True,
+    ) -> Reply | None:
+        """Decide an approval, and give the reply of its turn. `arguments` replace all of the call's."""
+        response = await self._caller.ask(self.id, inputs.decision(id, approve, reason, arguments), wait=wait)
+        return self._reply(response.ending) if wait else None
+
+    async def cancel(self, id: str | None = None) -> None:
+        """End the current turn, or the named one, with all its workers. Queued messages go on."""
+        await self._caller.ask(self.id, q.Cancel(id=new_id("cancel"), turn=_turn(id)))
+
+    async def close(self) -> None:
+        """Cancel the current turn and refuse all further input. The conversation can still be read."""
+        await self._caller.ask(self.id, q.Close())
+
+    # Reading
+
+    async def events(self, after: int = 0, *, follow: bool = False) -> AsyncGenerator[Event]:
+        """The stored events past `after`, then live ones while a turn runs, or with `follow`, for good."""
+        if isinstance(after, bool) or not isinstance(after, int) or after < 0:
+            raise InvalidInput(f"`after` is an event's seq, or 0 for all events, not {after!r}.")
+        events = self._caller.follow(self.id, q.Watch(forever=follow), after, Drafts(always_text=False))
+        async with aclosing(events):
+            async for event in events:
+                yield self._typed(event)
+
+    async def transcript(self) -> tuple[Entry, ...]:
+        """All that the user and the agents in control have said."""
+        return (await self._caller.ask(self.id, q.Read(part="transcript"))).entries or ()
+
+    async def summary(self) -> Summary:
+        (summary,) = (await self._caller.ask(self.id, q.Read(part="summary"))).summaries or ()
+        return summary
+
+    async def data(self) -> dict[str, Any]:
+        stored = (await self._caller.ask(self.id, q.Read(part="data"))).data or {}
+        return {key: json.loads(value) for key, value in stored.items()}
+
+    async def delivery(self, envelope: str) -> Delivery:
+        """What a transfer carried and what it left behind. Its event has the envelope's id."""
+        found = await self._caller.ask(self.id, q.Inspect(envelope=bounds.check_id("transfer", envelope)))
+        assert found.delivery
+        return found.delivery
+
+    async def export(self) -> dict[str, Any]:
+        """The summary, transcript, data and events, ready for `json.dump`."""
+        whole = await self._caller.ask(self.id, q.Read(part="all"))
+        (summary,) = whole.summaries or ()
+        return exported(summary, whole.entries or (), whole.data or {}, whole.events or ())
+
+    # The conversation as a whole
+
+    async def set_data(self, data: Mapping[str, Any]) -> None:
+        """Merge keys into the data that tools and instructions see. The model does not see it."""
+        await self._caller.ask(self.id, q.SetData(id=new_id("data"), data=bounds.encode_data(data)))
+
+    async def load(
+        self,
+        messages: Iterable[Any] | None = None,
+        *,
+        conversation_id: str | None = None,
+        previous_response_id: str | None = None,
+        model: Model | None = None,
+    ) -> None:
+        """Begin with history: OpenAI messages, or what the first agent's server holds under an id."""
+        from callboard.models import history
+
+        if [messages, conversation_id, previous_response_id].count(None) != 2:
+            raise InvalidInput("Give exactly one of messages, conversation_id and previous_response_id.")
+        author = self._chart.first
+        if messages is not None:
+            entries = history.entries_from_messages(messages, author)
+        elif model := model or (self._team.role(author).model if self._team else None):
+            entries = await history.read_history(
+                model,
+                conversation_id=conversation_id,
+                previous_response_id=previous_response_id,
+                author=author,
+            )
+        else:
+            raise InvalidInput(
+                "An attached runtime does not know the team's endpoint. Name it with model=Model(...)."
+            )
+        for entry in entries:
+            bounds.check_entry(entry)
+        if entries:
+            await self._caller.ask(self.id, q.Import(entries=tuple(entries)))
+
+    async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
+        """A new conversation that is this one as it stood after a finished turn, the newest by default."""
+        fork = Conversation(
+            new_id("conversation") if id is None else id, self._caller, self._chart, self._team
+        )
+        await self._caller.ask(fork.id, q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
+        return fork
+
+    async def delete(self) -> None:
+        """Erase the conversation from the store. Its forks and a provider's copies stay."""
+        await self._caller.ask(self.id, q.Delete())
+
+    def _reply(self, ending: Event | None) -> Reply:
+        if ending is None:
+            raise NotFound(f"Conversation {self.id!r} was deleted.")
+        if ending.error:
+            raise ending.error.error()
+        reply = self._typed(ending).reply
+        assert reply
+        return reply
+
+    def _typed(self, event: Event) -> Event:
+        """Turn a structured answer back into its model, if this process has the team and it still fits."""
+        reply = event.reply
+        if (
+            reply
+            and reply.output is not None
+            and self._team
+            and (agent := self._team.agents.get(reply.agent))
+            and agent.output
+        ):
+            with suppress(ValidationError):
+                output = agent.output.model_validate_json(json.dumps(reply.output))
+                return event.model_copy(update={"reply": reply.model_copy(update={"output": output})})
+        return event
+
+
+def _turn(id: str | None) -> str | None:
+    return None if id is None else bounds.check_id("message", id)

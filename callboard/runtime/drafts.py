@@ -1,0 +1,65 @@
+"""Keeps a reader's text true: the deltas since the last reset always add up to the stored message."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from callboard.messages.events import Event
+
+
+@dataclass(slots=True)
+class _Draft:
+    source: Event
+    shown: list[str]
+    resent: str | None = None
+    """After a new connection: the text that has come again, while it is still behind what was shown."""
+
+
+class Drafts:
+    def __init__(self, *, always_text: bool) -> None:
+        """With `always_text`, a message that was never streamed is first given as one delta."""
+        self._always_text = always_text
+        self._drafts: dict[tuple[str, str | None], _Draft] = {}
+
+    def take(self, event: Event | None) -> Iterator[Event]:
+        if event is None:
+            for draft in self._drafts.values():
+                draft.resent = ""
+            return
+        key = (event.turn, event.assignment)
+        if event.type == "text":
+            yield from self._extend(self._drafts.setdefault(key, _Draft(event, [])), event)
+            return
+        ended = self._drafts.pop(key, None)
+        if event.type == "message" and (ended or self._always_text):
+            yield from _bring_to(ended or _Draft(event, []), event.text or "")
+        elif ended:
+            yield from _bring_to(ended, "")
+        if event.type != "text_reset":
+            yield event
+
+    def _extend(self, draft: _Draft, event: Event) -> Iterator[Event]:
+        if draft.resent is None:
+            draft.shown.append(event.delta or "")
+            yield event
+            return
+        draft.resent += event.delta or ""
+        if not "".join(draft.shown).startswith(draft.resent):
+            yield from _bring_to(draft, draft.resent)
+            draft.shown, draft.resent = [draft.resent], None
+
+    def finish(self, ending: Event | None) -> Iterator[Event]:
+        for draft in self._drafts.values():
+            yield from _bring_to(draft, "")
+        if ending:
+            yield ending
+
+
+def _bring_to(draft: _Draft, text: str) -> Iterator[Event]:
+    source, shown = draft.source, "".join(draft.shown)
+    if not text.startswith(shown):
+        yield Event(type="text_reset", turn=source.turn, agent=source.agent, assignment=source.assignment)
+        shown = ""
+    if rest := text[len(shown) :]:
+        yield Event(
+            type="text", turn=source.turn, agent=source.agent, assignment=source.assignment, delta=rest
+        )

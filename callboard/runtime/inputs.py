@@ -1,0 +1,79 @@
+"""A caller's arguments as requests. What is wrong with them is refused here, before anything is sent."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
+
+from callboard.messages import bounds
+from callboard.messages.errors import InvalidInput
+from callboard.messages.requests import Decide, Send, WhenBusy
+from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.values import new_id, well_formed, well_formed_json
+
+Attachable = Attachment | str | os.PathLike[str]
+
+
+def message(
+    text: str,
+    *,
+    id: str | None = None,
+    when_busy: WhenBusy = "queue",
+    attachments: Iterable[Attachable] = (),
+    data: Mapping[str, Any] | None = None,
+) -> Send:
+    if not isinstance(text, str):
+        raise InvalidInput(
+            f"A message is text, not {type(text).__name__}. Images and files go in `attachments`."
+        )
+    if when_busy not in get_args(WhenBusy):
+        raise InvalidInput(f"when_busy is 'queue', 'interrupt' or 'reject', not {when_busy!r}.")
+    bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
+    given = [attachments] if isinstance(attachments, Attachment | str | os.PathLike) else attachments
+    entry = Entry(role="user", text=well_formed(text), attachments=tuple(map(_attachment, given)))
+    if not entry.text.strip() and not entry.attachments:
+        raise InvalidInput("The message is empty.")
+    bounds.check_entry(entry)
+    return Send(
+        turn=new_id("turn") if id is None else bounds.check_id("message", id),
+        entry=entry,
+        when_busy=when_busy,
+        data=None if data is None else bounds.encode_data(data),
+    )
+
+
+def _attachment(given: Attachable) -> Attachment:
+    if isinstance(given, Attachment):
+        return Attachment(**well_formed_json(dict(given)))
+    try:
+        bounds.check_size(
+            f"The attachment {given}, encoded,", os.path.getsize(given) * 4 // 3, bounds.ATTACHMENT_CHARACTERS
+        )
+        return _attachment(Attachment.from_path(given))
+    except (OSError, TypeError) as error:
+        raise InvalidInput(
+            f"The attachment {given!r:.200} cannot be read ({getattr(error, 'strerror', None) or error}). "
+            "Give a file's path, or for a link, Attachment(kind=..., url=...)."
+        ) from None
+
+
+def decision(id: str, approve: bool, reason: str | None, arguments: Mapping[str, Any] | None) -> Decide:
+    if not isinstance(approve, bool):
+        raise InvalidInput(f"approve is True or False, not {approve!r}.")
+    if reason is not None and not isinstance(reason, str):
+        raise InvalidInput(f"A reason is text, not {type(reason).__name__}.")
+    edited = None
+    if arguments is not None:
+        if not approve or not isinstance(arguments, Mapping):
+            raise InvalidInput(
+                "Edited arguments are a mapping of all the tool's arguments, and go with approve=True."
+            )
+        plain = {name: json.loads(value) for name, value in bounds.encode_data(arguments).items()}
+        edited = json.dumps(plain, sort_keys=True, ensure_ascii=False)
+    bounds.check_size("The reason", len(reason or ""), bounds.MESSAGE_CHARACTERS)
+    return Decide(
+        approval=bounds.check_id("approval", id),
+        approve=approve,
+        reason=reason and well_formed(reason),
+        arguments=edited,
+    )

@@ -1,0 +1,38 @@
+from contextlib import AsyncExitStack
+
+import pytest
+
+from callboard import Agent, Retries, Runtime, Team
+
+MODES = {
+    "local": {},
+    "chain": {"state": "chain"},
+    "conversation": {"state": "conversation"},
+    "chat": {"api": "chat"},
+}
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    """The options of a Model, for every API and state mode."""
+    return MODES[request.param]
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store.db"
+
+
+@pytest.fixture
+async def start(emulator, store):
+    """Opens a runtime on the emulator, inline unless `address=None`. A second one closes the first."""
+
+    async def open_runtime(*agents: Agent, play=None, mode=None, address="inline", runtime=None, **team):
+        await exits.aclose()
+        emulator.play = play or emulator.play
+        team.setdefault("model", emulator.model(retries=Retries(first_wait=0.01), **(mode or {})))
+        options = {"address": address, "store": store, **(runtime or {})}
+        return await exits.enter_async_context(Runtime(Team(*agents, **team), **options))
+
+    async with AsyncExitStack() as exits:
+        yield open_runtime

@@ -1,0 +1,38 @@
+import asyncio
+import inspect
+import os
+
+import pytest
+
+
+def missing(what):
+    """An outside program is not there: a skip on a user's machine, a failure in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+async def until(condition, seconds=60):
+    """Gives the condition's first true value. The time limit only ends a test that would hang."""
+    async with asyncio.timeout(seconds):
+        while True:
+            value = condition()
+            if value := (await value if inspect.isawaitable(value) else value):
+                return value
+            await asyncio.sleep(0.02)
+
+
+async def collect(events):
+    return [event async for event in events]
+
+
+def asked(emulator, agent):
+    """The requests that one agent made."""
+    return [request for request in emulator.requests if request.agent == agent]
+
+
+def outline(request):
+    """What the model saw, as (kind, text) pairs. A call is given by its name, and reasoning is left out."""
+    return [(s.kind, s.name if s.kind == "call" else s.text) for s in request.seen if s.kind != "reasoning"]
+
+
+def everything(request):
+    return "\n".join(f"{seen.name or ''} {seen.text}" for seen in request.seen)
