@@ -16,7 +16,7 @@ from callboard.messages.values import new_id
 from callboard.runtime.drafts import Drafts
 
 _BUFFERED_EVENTS = 2_000
-_OUTAGE_SECONDS = 180
+_OUTAGE_SECONDS = 300
 
 
 @dataclass(slots=True, eq=False)
