@@ -1,0 +1,49 @@
+"""The `callboard` command. Commands raise `CallboardError`; only this module turns one into an exit status.
+
+Importing a command must not import Ray, openai or an extra, so that `--help` is quick and always works.
+"""
+
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from callboard.cli.text import plain
+from callboard.messages.errors import CallboardError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    # A traceback's local variables could hold keys.
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"callboard {version('callboard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _callboard(
+    _version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Run teams of language-model agents on Ray."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A terminal that lacks a character still works.
+    try:
+        app(prog_name="callboard")
+    except CallboardError as error:
+        print(f"Error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(1)

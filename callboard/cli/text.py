@@ -1,0 +1,51 @@
+"""Text from users, models and tools is only ever text: it cannot move the cursor or colour the terminal."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+
+from callboard.messages.usage import Usage
+
+# Control characters, lone surrogates, and the overrides that reorder what a person is asked to approve.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """Spells out what a terminal would act on. Line breaks and tabs stay."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, longest: int | None = None) -> str:
+    line = " ".join(plain(text).split())
+    return line if longest is None or len(line) <= longest else line[: longest - 1] + "…"
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    """JSON that is safe to print, and still means the same."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def call_text(tool: str | None, arguments: Mapping[str, Any] | None) -> str:
+    given = ", ".join(f"{one_line(name)}={as_json(value)}" for name, value in (arguments or {}).items())
+    return f"{one_line(tool or '')}({given})"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def usage_text(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return (
+        f"{counted(usage.model_calls, 'model call')}, "
+        f"{counted(usage.input_tokens, 'token')} in{cached}, {usage.output_tokens:,} out"
+    )
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup and leaves wrapping to the terminal."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
