@@ -17,6 +17,8 @@ DATA_CHARACTERS = 256_000
 QUEUED_MESSAGES = 32
 RUNNING_TURNS = 10_000
 """For each supervisor shard."""
+UNLISTED = "callboard:"
+"""An id that starts with this names Callboard's own bookkeeping, which listings leave out."""
 
 
 def check_id(kind: str, id: object) -> str:

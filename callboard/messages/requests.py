@@ -18,6 +18,7 @@ class Send(Value):
     turn: str
     entry: Entry
     when_busy: WhenBusy = "queue"
+    after: str | None = None
     data: Data | None = None
 
 

@@ -26,6 +26,8 @@ class Sending(TypedDict, total=False):
     id: str | None
     """Names the turn. Repeating it gives that turn's reply and starts nothing."""
     when_busy: q.WhenBusy
+    after: str | None
+    """The id of the turn that must be the newest. If it is not, nothing is sent and `Conflict` is raised."""
     attachments: Iterable[inputs.Attachable]
     data: Mapping[str, Any] | None
     """Merged into the conversation's data when the turn begins."""

@@ -19,6 +19,7 @@ def message(
     *,
     id: str | None = None,
     when_busy: WhenBusy = "queue",
+    after: str | None = None,
     attachments: Iterable[Attachable] = (),
     data: Mapping[str, Any] | None = None,
 ) -> Send:
@@ -38,6 +39,7 @@ def message(
         turn=new_id("turn") if id is None else bounds.check_id("message", id),
         entry=entry,
         when_busy=when_busy,
+        after=None if after is None else bounds.check_id("message", after),
         data=None if data is None else bounds.encode_data(data),
     )
 

@@ -143,6 +143,8 @@ def _check_open(state: State) -> None:
 def _send(state: State, send: Send) -> Iterator[r.Record]:
     if send.turn in state.turns:
         return
+    if send.after is not None and send.after != next(reversed(state.turns), None):
+        raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
     _check_open(state)
     if state.turn and send.when_busy == "reject":
         raise Busy(f"Conversation {state.id!r} is in the middle of a turn.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary
@@ -34,7 +35,11 @@ TABLES = (
 
 
 class Fenced(StoreError):
-    """Another supervisor has claimed this one's conversations."""
+    """Another runtime has claimed this supervisor's conversations."""
+
+
+class Replaced(Fenced):
+    """A later life of the same shard has. Callers need not know, as that life will answer them."""
 
 
 class Owner(Value):
@@ -109,6 +114,8 @@ class Journal(ABC):
             f"SELECT batch FROM owners WHERE shard = ? AND run = ? AND attempt = ? {locking}", identity
         )
         if not found:
+            if self._query("SELECT 1 FROM owners WHERE shard = ? AND run = ?", identity[:2]):
+                raise Replaced(f"A new supervisor has taken over shard {self._owner.shard} from this one.")
             raise self._fenced()
         return int(found[0][0])
 
@@ -169,6 +176,7 @@ class Journal(ABC):
 
     def browse(self, wanted: Browse) -> list[Summary]:
         tests = {"status = ?": wanted.status, "updated < ?": wanted.before}
+        tests[f"substr(id, 1, {len(UNLISTED)}) <> ?"] = UNLISTED
         given = {test: value for test, value in tests.items() if value is not None}
         where = " AND ".join(["approvals > 0" if wanted.with_approvals else "TRUE", *given])
         limit = "" if wanted.limit is None else f"LIMIT {int(wanted.limit)}"
