@@ -4,12 +4,19 @@ Importing a command must not import Ray, openai or an extra, so that `--help` is
 """
 
 import io
+import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from callboard.cli.approvals import approvals
+from callboard.cli.chat import chat
+from callboard.cli.check import check
+from callboard.cli.demo import demo
+from callboard.cli.run import run
+from callboard.cli.show import show
 from callboard.cli.text import plain
 from callboard.messages.errors import CallboardError
 
@@ -21,6 +28,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo)
+app.command()(chat)
+app.command()(run)
+app.command()(check)
+app.command()(show)
+app.command()(approvals)
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,7 +51,14 @@ def _callboard(
     """Run teams of language-model agents on Ray."""
 
 
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))  # A tool's exception may quote what a model wrote.
+
+
 def main() -> None:
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_PlainFormatter())
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A terminal that lacks a character still works.

@@ -7,6 +7,10 @@ import typer
 TeamArgument = Annotated[
     str, typer.Argument(metavar="TEAM", help="file.py, file.py:name or module:name.", show_default=False)
 ]
+OptionalTeam = Annotated[
+    str | None,
+    typer.Argument(metavar="[TEAM]", help="file.py[:name] or module:name. Not needed to read a lone store."),
+]
 StoreOption = Annotated[
     str | None,
     typer.Option(

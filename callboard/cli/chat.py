@@ -1,0 +1,33 @@
+"""`callboard chat`."""
+
+from callboard.cli.hints import command_line
+from callboard.cli.options import AddressOption, ConversationOption, LocalOption, StoreOption, TeamArgument
+from callboard.cli.stage import Stage
+from callboard.cli.teams import opened_team
+from callboard.cli.text import console
+from callboard.runtime.blocking import BlockingRuntime
+
+
+def chat(
+    team: TeamArgument,
+    conversation: ConversationOption = None,
+    store: StoreOption = None,
+    address: AddressOption = None,
+    local: LocalOption = False,
+) -> None:
+    """Talk to a team, and watch its transfers and tools."""
+    from callboard.cli.dialogue import KEYS, Dialogue  # prompt_toolkit is slow to import.
+
+    stage = Stage(console())
+    with (
+        opened_team(team, local=local) as loaded,
+        BlockingRuntime(loaded, address=address, store=store) as runtime,
+    ):
+        talk = runtime.conversation(conversation)
+        stage.note(f"Team {loaded.name}. {KEYS}")
+        dialogue = Dialogue(talk, stage)
+        dialogue.recall()
+        dialogue.converse()
+        if (summary := dialogue.summary()) and summary.status != "closed":
+            again = command_line("chat", team, "-c", talk.id, store=store, address=address, local=local)
+            stage.note(f"To go on: {again}")

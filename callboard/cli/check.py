@@ -1,0 +1,88 @@
+"""`callboard check`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from callboard.cli.options import TeamArgument
+from callboard.cli.teams import load_team
+from callboard.cli.text import counted, one_line
+from callboard.team.agent import Agent
+from callboard.team.edges import Edge
+from callboard.team.team import Team
+
+
+def check(
+    team: TeamArgument,
+    mermaid: Annotated[
+        bool, typer.Option("--mermaid", help="Print the graph as a Mermaid flowchart.")
+    ] = False,
+) -> None:
+    """Validate a team and print its graph. Calls no model."""
+    loaded = load_team(team)
+    from callboard.cluster.shipping import ship  # Imports Ray, but starts nothing.
+
+    for name in loaded.agents:
+        ship(loaded.role(name))
+    print(*(_flowchart(loaded) if mermaid else _outline(loaded)), sep="\n")
+
+
+def _outline(team: Team) -> Iterator[str]:
+    yield f"Team {team.name} is valid: {counted(len(team.agents), 'agent')}."
+    first, reached = next(iter(team.agents)), _reached(team)
+    for name, agent in team.agents.items():
+        role = ", takes each new conversation" if name == first else ""
+        yield f"\n{name} ({one_line(team.role(name).model.name)}{role})"
+        if name not in reached:
+            yield f"  Warning: no handoff or assignment leads here from {first}."
+        if tools := _tools(agent):
+            yield f"  tools: {one_line(', '.join(tools))}"
+        for verb, edges in (("hands off to", agent.handoffs), ("assigns work to", agent.workers)):
+            for edge in edges:
+                terms = _terms(edge)
+                yield f"  {verb} {edge.target}" + (f" ({terms})" if terms else "")
+
+
+def _tools(agent: Agent) -> list[str]:
+    return [
+        *(f"{tool.name} (needs approval)" if tool.approval else tool.name for tool in agent.tools),
+        *(f"{hosted['type']} (hosted)" for hosted in agent.hosted_tools),
+        *map(repr, agent.tool_sources),
+    ]
+
+
+def _terms(edge: Edge) -> str:
+    terms = (
+        edge.filter_name and f"filter: {edge.filter_name}",
+        edge.input and f"input: {edge.input.__name__}",
+        edge.when and "conditional",
+    )
+    return one_line("; ".join(term for term in terms if isinstance(term, str)))
+
+
+def _reached(team: Team) -> set[str]:
+    reached, ahead = set[str](), [next(iter(team.agents))]
+    while ahead:
+        agent = team.agents[ahead.pop()]
+        reached.add(agent.name)
+        ahead += {edge.target for edge in (*agent.handoffs, *agent.workers)} - reached
+    return reached
+
+
+def _flowchart(team: Team) -> Iterator[str]:
+    # Nodes are numbered, because a name may be anything, Mermaid's keywords included.
+    nodes = {name: f"a{number}" for number, name in enumerate(team.agents)}
+    yield "flowchart LR"
+    yield "    user((user)) --> a0"
+    for name, node in nodes.items():
+        yield f"    {node}[{_label(name)}]"
+    for name, agent in team.agents.items():
+        for kind, arrow, edges in (("handoff", "-->", agent.handoffs), ("assignment", "-.->", agent.workers)):
+            for edge in edges:
+                label = ", ".join(filter(None, (kind, _terms(edge))))
+                yield f"    {nodes[name]} {arrow}|{_label(label)}| {nodes[edge.target]}"
+
+
+def _label(text: str) -> str:
+    return '"' + "".join(c if c.isalnum() or c in " _-,." else f"#{ord(c)};" for c in text) + '"'

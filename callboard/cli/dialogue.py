@@ -1,0 +1,117 @@
+"""A person's side of one conversation: their messages, their decisions, and Ctrl-C."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from rich.text import Text
+
+from callboard.cli.keyboard import Keyboard
+from callboard.cli.lines import said_by_user
+from callboard.cli.stage import Stage
+from callboard.cli.text import as_json, call_text, counted, one_line, parse_object, plain
+from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
+from callboard.messages.events import Approval, Event, Summary
+from callboard.messages.values import new_id
+from callboard.runtime.blocking import BlockingConversation
+
+_RECALLED = 10
+KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
+
+
+class Dialogue:
+    def __init__(self, chat: BlockingConversation, stage: Stage) -> None:
+        self._chat = chat
+        self._stage = stage
+        self._keyboard = Keyboard(stage.console)
+
+    def recall(self) -> None:
+        """Show where an existing conversation stands, and follow a turn that it has under way."""
+        if not self.summary():
+            return
+        past = self._chat.export()
+        self._stage.seq = len(past["events"])
+        entries = past["transcript"]
+        self._keyboard = Keyboard(
+            self._stage.console, (plain(entry["text"]) for entry in entries if entry["role"] == "user")
+        )
+        if len(entries) > _RECALLED:
+            self._stage.note(f"({counted(len(entries) - _RECALLED, 'earlier message')})")
+        for entry in entries[-_RECALLED:]:
+            is_users, text = entry["role"] == "user", entry["text"]
+            self._stage.console.print(
+                said_by_user(text) if is_users else self._stage.lines.speech(entry["author"], text)
+            )
+        self._follow(self._chat.events(self._stage.seq))
+
+    def converse(self) -> None:
+        """Until the person leaves or the conversation closes."""
+        with suppress(EOFError):
+            while self._settle():
+                self._stage.console.print()
+                try:
+                    message = self._keyboard.message()
+                except KeyboardInterrupt:
+                    self._stage.note(KEYS)
+                    continue
+                if message.strip():
+                    turn = new_id("turn")
+                    self._follow(self._chat.stream(message, id=turn), turn)
+
+    def summary(self) -> Summary | None:
+        """None until the first message."""
+        with suppress(NotFound):
+            return self._chat.summary()
+        return None
+
+    def _follow(self, events: Iterable[Event], turn: str | None = None) -> None:
+        try:
+            ending = self._stage.show(events)
+        except KeyboardInterrupt:
+            self._cancel(turn)
+        except (TurnFailed, InvalidInput, Busy) as error:
+            self._stage.note(f"Error: {plain(str(error))}", "red")
+        else:
+            if ending and ending.error:
+                self._stage.note(f"Error: {plain(ending.error.message)}", "red")
+            elif ending and ending.reply and ending.reply.status == "cancelled":
+                self._stage.note("The turn is cancelled.", "yellow")
+
+    def _cancel(self, turn: str | None) -> None:
+        with suppress(NotFound):  # Ctrl-C came before the message was stored.
+            self._chat.cancel(turn)
+        if self.summary():  # The events say which tools may have run all the same.
+            self._follow(self._chat.events(self._stage.seq))
+
+    def _settle(self) -> bool:
+        """Ask for every approval that the conversation waits for. Says whether it takes another message."""
+        while (summary := self.summary()) and summary.approvals:
+            try:
+                self._decide(summary.approvals[0])
+            except KeyboardInterrupt:
+                self._cancel(None)
+                continue
+            except (Conflict, InvalidInput) as error:
+                self._stage.note(plain(str(error)), "red")
+            self._follow(self._chat.events(self._stage.seq))
+        if summary and summary.status == "closed":
+            self._stage.note("The conversation is closed.")
+            return False
+        return True
+
+    def _decide(self, approval: Approval) -> None:
+        call = call_text(approval.tool, approval.arguments)  # Never shortened: this is what will run.
+        self._stage.console.print(Text(f"{one_line(approval.agent)} wants to call {call}", "bold yellow"))
+        if approval.reason:
+            self._stage.note(one_line(approval.reason), "yellow")
+        choice = ""
+        while choice not in ("y", "yes", "n", "no", "e", "edit"):
+            choice = self._keyboard.answer("Approve? [y]es, [n]o, [e]dit: ").lower()
+        reason, arguments = None, None
+        if choice[0] == "n":
+            reason = self._keyboard.answer("Reason (optional): ") or None
+        elif choice[0] == "e":
+            edited = self._keyboard.answer("Arguments: ", as_json(approval.arguments))
+            arguments = parse_object("The arguments", edited)
+        self._chat.decide(
+            approval.id, approve=choice[0] != "n", reason=reason, arguments=arguments, wait=False
+        )

@@ -1,0 +1,86 @@
+"""An event as a line for a person to read, the same while it happens and in a stored timeline."""
+
+from rich.text import Text
+
+from callboard.cli.text import call_text, one_line, plain
+from callboard.messages.events import Event
+
+_BRIEF = 160
+_COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_green", "bright_magenta")
+
+
+class Lines:
+    """Remembers who is at work, so that each worker's lines are indented and carry its own name."""
+
+    def __init__(self, *, whole: bool = False) -> None:
+        self._longest = None if whole else _BRIEF
+        self._styles: dict[str, str] = {}
+        self._workers: dict[str | None, tuple[str, int]] = {}
+        self._assigned: dict[tuple[str, str], int] = {}
+
+    def name(self, agent: str, assignment: str | None = None) -> Text:
+        style = self._styles.setdefault(agent, f"bold {_COLOURS[len(self._styles) % len(_COLOURS)]}")
+        return Text(one_line(self._workers.get(assignment, (agent, 0))[0]), style)
+
+    def indent(self, assignment: str | None) -> str:
+        return "  " * (self._workers.get(assignment, ("", 1))[1] + 1) if assignment else "  "
+
+    def speech(self, agent: str, text: str) -> Text:
+        return Text.assemble(self.name(agent), ": ", _hanging(text))
+
+    def of(self, event: Event) -> Text | None:
+        """None for an event that says nothing new."""
+        if event.type == "input":
+            files = event.entry.attachments if event.entry else ()
+            attached = "".join(f" [{one.filename or one.kind}]" for one in files)
+            return said_by_user((event.text or "") + attached)
+        if event.type == "message" and not event.assignment:
+            return self.speech(event.agent, event.text or "")
+        if not (deed := self._deed(event)):
+            return None
+        return Text.assemble(
+            self.indent(event.assignment), self.name(event.agent, event.assignment), " ", deed
+        )
+
+    def _deed(self, event: Event) -> Text | None:
+        text, tool = one_line(event.text or "", self._longest), one_line(event.tool or "")
+        detail = f": {text}" if text else ""
+        match event.type:
+            case "message":
+                return Text(f"says{detail}", "dim")
+            case "handoff":
+                return Text.assemble(("hands off to ", "dim"), self.name(event.target or ""), (detail, "dim"))
+            case "assignment":
+                return Text.assemble(("assigns ", "dim"), self._new_worker(event), (detail, "dim"))
+            case "return" if event.outcome == "done":
+                return Text.assemble(("returns to ", "dim"), self.name(event.target or ""))
+            case "return":
+                return Text(f"returns {event.outcome}{detail}", "red")
+            case "tool_call":
+                return Text(f"calls {one_line(call_text(tool, event.arguments), self._longest)}", "dim")
+            case "tool_result" if event.outcome == "ok":
+                return Text(f"gets{detail}", "dim")
+            case "tool_result":
+                outcome = (event.outcome or "").replace("_", " ")
+                return Text(f"gets no result from {tool}{detail or f': {outcome}'}", "yellow")
+            case "approval" if event.approval:
+                return Text(f"needs approval for {one_line(event.approval.tool)}", "yellow")
+            case "decision" if event.approval:
+                return Text(f"hears that {one_line(event.approval.tool)} is {event.outcome}{detail}", "dim")
+        return None
+
+    def _new_worker(self, event: Event) -> Text:
+        target = event.target or ""
+        count = self._assigned[event.turn, target] = self._assigned.get((event.turn, target), 0) + 1
+        depth = self._workers.get(event.assignment, ("", 0))[1] + 1
+        self._workers[event.envelope] = (target if count == 1 else f"{target} #{count}", depth)
+        return self.name(target, event.envelope)
+
+
+def said_by_user(text: str) -> Text:
+    return Text.assemble(("you", "bold"), ": ", _hanging(text))
+
+
+def _hanging(text: str) -> str:
+    """Later lines are indented, so that none can pass for another speaker's."""
+    return plain(text.strip()).replace("\n", "\n  ")

@@ -1,0 +1,31 @@
+"""How a command that takes one turn ends: the answer on standard output, and an exit status."""
+
+import sys
+from collections.abc import Callable
+
+import typer
+
+from callboard.cli.text import as_json, call_text, one_line, plain
+from callboard.messages.errors import TurnFailed
+from callboard.messages.events import Reply
+
+WAITING = 3
+"""The exit status of a turn that waits for an approval. 2 is a wrong command line."""
+
+
+def print_reply(reply: Reply, conversation: str, *, json: bool) -> None:
+    if json:
+        print(as_json({"conversation": conversation, **reply.model_dump(mode="json")}, indent=2))
+    elif reply.text:
+        print(plain(reply.text))
+
+
+def exit_unless_done(reply: Reply, approve_command: Callable[[str], str]) -> None:
+    if reply.status == "cancelled":
+        raise TurnFailed("The turn was cancelled.")
+    if reply.status == "waiting":
+        for approval in reply.approvals:
+            call = call_text(approval.tool, approval.arguments)
+            print(f"{one_line(approval.agent)} waits for approval of {call}", file=sys.stderr)
+            print(f"  To approve: {approve_command(approval.id)}", file=sys.stderr)
+        raise typer.Exit(WAITING)

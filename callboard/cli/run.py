@@ -1,0 +1,86 @@
+"""`callboard run`."""
+
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from callboard.cli.hints import command_line
+from callboard.cli.options import (
+    AddressOption,
+    ConversationOption,
+    JsonOption,
+    LocalOption,
+    StoreOption,
+    TeamArgument,
+)
+from callboard.cli.replies import exit_unless_done, print_reply
+from callboard.cli.stage import Stage
+from callboard.cli.teams import opened_team
+from callboard.cli.text import console, decoded, parse_object
+from callboard.messages.errors import InvalidInput, NotFound
+from callboard.messages.values import new_id
+from callboard.runtime import inputs
+from callboard.runtime.blocking import BlockingRuntime
+
+
+def run(
+    team: TeamArgument,
+    message: Annotated[
+        str | None, typer.Argument(metavar="[MESSAGE]", help="Read from standard input if left out or '-'.")
+    ] = None,
+    conversation: ConversationOption = None,
+    attach: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An image or a file to send. May be repeated.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Keys for the conversation's data.")
+    ] = None,
+    json: JsonOption = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not show transfers and tools.")] = False,
+    store: StoreOption = None,
+    address: AddressOption = None,
+    local: LocalOption = False,
+) -> None:
+    """Send a team one message and print its answer."""
+    text, turn = _message(message), new_id("turn")
+    given = None if data is None else parse_object("--data", data)
+    # Refused now, a bad message costs no start-up.
+    attachments = inputs.message(text, attachments=map(str, attach or ()), data=given).entry.attachments
+    is_watched = sys.stdout.isatty() and sys.stderr.isatty() and not (json or quiet)
+    stage = Stage(console(stderr=True), messages=is_watched)
+    stage.console.quiet = quiet
+    with (
+        redirect_stdout(sys.stderr),  # What a tool prints is not the answer.
+        opened_team(team, local=local) as loaded,
+        BlockingRuntime(loaded, address=address, store=store) as runtime,
+    ):
+        chat = runtime.conversation(conversation)
+        try:
+            stage.show(chat.stream(text, id=turn, attachments=attachments, data=given))
+        except KeyboardInterrupt:
+            with suppress(NotFound):  # Left open, the turn would be finished unseen by the next runtime.
+                chat.cancel(turn)
+            raise
+        reply = chat.wait(turn)
+    if not is_watched:
+        print_reply(reply, chat.id, json=json)
+    exit_unless_done(
+        reply,
+        lambda id: command_line(
+            "approvals", team, "--approve", id, store=store, address=address, local=local
+        ),
+    )
+
+
+def _message(given: str | None) -> str:
+    if given is not None and given != "-":
+        return given
+    if given is None and sys.stdin.isatty():
+        raise InvalidInput("Give a message after the team, or on standard input.")
+    try:
+        return decoded(sys.stdin.buffer.read()).rstrip("\r\n")
+    except ValueError:
+        raise InvalidInput("Standard input is not UTF-8 text. Send a file with --attach.") from None

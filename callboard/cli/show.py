@@ -1,0 +1,106 @@
+"""`callboard show`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Annotated
+
+import typer
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from callboard.cli.lines import Lines
+from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
+from callboard.cli.stores import local_time, reading
+from callboard.cli.text import as_json, console, counted, one_line, usage_text
+from callboard.messages import bounds
+from callboard.messages.errors import NotFound
+from callboard.messages.events import Event, Summary
+from callboard.messages.requests import Browse
+from callboard.runtime.export import exported
+from callboard.supervisor.apply import replay
+from callboard.supervisor.state import State
+
+
+def show(
+    team: OptionalTeam = None,
+    conversation: Annotated[
+        str | None, typer.Option("--conversation", "-c", metavar="ID", help="Show this one's timeline.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many to list.")] = 50,
+    json: JsonOption = False,
+    store: StoreOption = None,
+) -> None:
+    """List stored conversations, or show one's transfers, tools and tokens."""
+    with reading(team, store) as journal:
+        if conversation is None:
+            _list(journal.browse(Browse(limit=limit + 1)), limit, json=json)
+            return
+        state = replay(
+            conversation, chain.from_iterable(journal.read(bounds.check_id("conversation", conversation)))
+        )
+    if not state.exists:
+        raise NotFound(
+            f"There is no conversation {conversation!r}. Leave out -c to list those that there are."
+        )
+    if json:
+        print(as_json(exported(state.summary(), state.transcript, state.data, state.events), indent=2))
+        return
+    out = console()
+    for line in _timeline(state):
+        out.print(line)
+
+
+def _list(found: Sequence[Summary], limit: int, *, json: bool) -> None:
+    if json:
+        print(as_json([summary.model_dump(mode="json") for summary in found[:limit]], indent=2))
+        return
+    if not found:
+        print("There are no conversations.")
+        return
+    # Not a table that fits the terminal: it would cut the ids, which are there to be copied.
+    rows = [("CONVERSATION", "UPDATED", "STATUS", "AGENT", "TURNS", "TOKENS", "FIRST MESSAGE")]
+    rows += map(_row, found[:limit])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+    if len(found) > limit:
+        print(f"These are the newest {limit}. For more, raise --limit.")
+
+
+def _row(summary: Summary) -> tuple[str, str, str, str, str, str, str]:
+    return (
+        one_line(summary.id),
+        local_time(summary.updated_at),
+        summary.status,
+        one_line(summary.agent or ""),
+        str(summary.turns),
+        f"{summary.usage.total_tokens:,}",
+        one_line(summary.title, 40),
+    )
+
+
+def _timeline(state: State) -> Iterator[Text]:
+    lines, began = Lines(whole=True), state.created
+    yield Text(f"{one_line(state.id)}: {state.status}, {counted(len(state.turns), 'turn')}", "bold")
+    for event in state.events:
+        at = event.at or began
+        if event.type == "input":
+            began = at
+            yield Text(f"\n{local_time(at)}  {one_line(event.turn)}", "dim")
+        if line := lines.of(event) or _ending(event):
+            cost = event.usage and event.type not in ("done", "failed")
+            tokens = f"  [{counted(event.usage.total_tokens, 'token')}]" if event.usage and cost else ""
+            yield Text.assemble((f"{at - began:7.2f}s ", "dim"), line, (tokens, "dim"))
+        if event.reply and event.reply.status != "waiting" and len(event.reply.usage_by_agent) > 1:
+            for agent, usage in event.reply.usage_by_agent.items():
+                yield Text(f"{'':11}{one_line(agent)}: {usage_text(usage)}", "dim")
+    yield Text(f"\nIn finished turns: {usage_text(state.usage)}")
+
+
+def _ending(event: Event) -> Text | None:
+    spent = f" ({usage_text(event.usage)})" if event.usage else ""
+    if event.error:
+        return Text(f"failed{spent}: {one_line(event.error.message)}", "red")
+    if event.reply:
+        return Text(f"{event.reply.status}{spent}", "dim")
+    return Text("closed", "dim") if event.type == "closed" else None
