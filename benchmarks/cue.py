@@ -15,14 +15,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import openai
 
 from callboard.demo.local import local_model
 from callboard.messages.transcript import Entry
 from callboard.models.client import ModelClient
-from callboard.models.vendors import VENDORS
 from callboard.models.view import Call, Cue, ModelError, Output, Prompt, Result, ToolSpec, ViewItem
 from callboard.team.model import Model
 
@@ -186,21 +185,20 @@ async def confirm(model: Model) -> None:
     """The winner as a system message, on fresh questions, through Callboard's own client and both APIs."""
     scores: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     tools = [ToolSpec(**tool) for tool in BILLING_TOOLS]
-    with patch.dict(VENDORS, {"llama.cpp": replace(VENDORS["llama.cpp"], cue_role="system")}):
-        async with AsyncExitStack() as stack:
-            client = ModelClient()
-            stack.push_async_callback(client.close)
-            for situation, sender, view in handoffs(FRESH_QUESTIONS):
-                cue = Cue(text=CUES[WINNER].format(sender=sender, receiver="billing"))
-                prompt = Prompt("billing", BILLING, [*map(view_item, view), cue], tools)
-                for api, cap in (("chat", "max_tokens"), ("responses", "max_output_tokens")):
-                    brief = replace(model, api=api, settings={"temperature": 0, cap: 64})
-                    try:
-                        calls = (await client.complete(brief, prompt, Mock())).output.calls
-                        move = outcome(calls[0].name if calls else None)
-                    except ModelError as error:
-                        move = f"failed ({error})"
-                    scores[f"{WINNER}, as system, on {api}"][situation][move] += 1
+    async with AsyncExitStack() as stack:
+        client = ModelClient()
+        stack.push_async_callback(client.close)
+        for situation, sender, view in handoffs(FRESH_QUESTIONS):
+            cue = Cue(text=CUES[WINNER].format(sender=sender, receiver="billing"))
+            prompt = Prompt("billing", BILLING, [*map(view_item, view), cue], tools)
+            for api, cap in (("chat", "max_tokens"), ("responses", "max_output_tokens")):
+                brief = replace(model, api=api, settings={"temperature": 0, cap: 64})
+                try:
+                    calls = (await client.complete(brief, prompt, Mock())).output.calls
+                    move = outcome(calls[0].name if calls else None)
+                except ModelError as error:
+                    move = f"failed ({error})"
+                scores[f"{WINNER}, as system, on {api}"][situation][move] += 1
     print_table(scores)
 
 

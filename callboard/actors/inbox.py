@@ -99,7 +99,7 @@ async def _take_transcript(desk: Desk, envelope: Envelope, *, newest: bool) -> N
     elif handoff and newest:
         ending = session.view()[-1:]
         if not (ending and isinstance(ending[0], Entry) and ending[0].role == "user"):
-            desk.change(c.Cued(text=wording.cue(envelope.sender, desk.agent.name)))
+            desk.change(c.Cued(text=wording.cue(desk.agent.name)))
 
 
 async def _take_input(desk: Desk, sender: str, input: str, *, newest: bool) -> None:

@@ -21,9 +21,12 @@ def worker_description(target: str, about: str) -> str:
     return f"Give {target} a task and get its result back. {about}".strip()
 
 
-def cue(sender: str, receiver: str) -> str:
-    """Follows a handoff when the view would not otherwise end on the user's words."""
-    return f"You are {receiver}. {sender} passed the conversation to you. Handle the user's latest request."
+def cue(receiver: str) -> str:
+    """Follows a handoff when the view would not otherwise end on the user's words.
+
+    Chosen with benchmarks/cue.py. Wordings that mention the transfer make a small model transfer again.
+    """
+    return f"You are {receiver}. Continue helping the user."
 
 
 def handoff_input(sender: str, input: str) -> str:

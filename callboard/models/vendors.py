@@ -25,6 +25,7 @@ class Vendor:
     unsupported_fields: frozenset[str] = frozenset()
 
     cue_role: Literal["user", "system", "developer"] = "user"
+    """A system message steers best, but some servers move it to the top or refuse it in mid-conversation."""
     alternates: bool = False
     """The user speaks first, and neither side speaks twice in a row."""
     user_may_follow_tool: bool = True
@@ -46,12 +47,13 @@ class Vendor:
 _SKIP_SIGNATURE = "skip_thought_signature_validator"
 
 VENDORS: Mapping[VendorName, Vendor] = {
-    "openai": Vendor(hosts=("api.openai.com",), keeps_history=True, reports_cutoff=True),
+    "openai": Vendor(hosts=("api.openai.com",), keeps_history=True, reports_cutoff=True, cue_role="developer"),
     "azure": Vendor(
         hosts=("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com", "openai.azure.us"),
         key_variable="AZURE_OPENAI_API_KEY",
         key_header="api-key",
         has_deployments=True,
+        cue_role="developer",
         reports_cutoff=True,
     ),
     "anthropic": Vendor(
@@ -81,7 +83,7 @@ VENDORS: Mapping[VendorName, Vendor] = {
     ),
     "vllm": Vendor(alternates=True, user_may_follow_tool=False),
     # Only some of its chat templates insist on alternation, and those say so: see the lessons below.
-    "llama.cpp": Vendor(keeps_history=False, enforces_schema="in_chat_without_tools"),
+    "llama.cpp": Vendor(keeps_history=False, enforces_schema="in_chat_without_tools", cue_role="system"),
     "ollama": Vendor(keeps_history=False, unsupported_fields=frozenset({"tool_choice"})),
     "generic": Vendor(),
 }
@@ -95,7 +97,8 @@ def _refuses(name: str) -> str:
 
 # A proxy or a local server hides its vendor, but its complaints say what it needs.
 _LESSONS: tuple[tuple[str, dict[str, Any]], ...] = (
-    (r"roles must alternate", {"alternates": True, "user_may_follow_tool": False}),
+    (r"roles must alternate", {"alternates": True, "user_may_follow_tool": False, "cue_role": "user"}),
+    (r"system message must be at the beginning", {"cue_role": "user"}),
     (r"unexpected role 'user' after role 'tool'", {"user_may_follow_tool": False}),
     (r"tool call id.*length of 9|^3280 ", {"nine_character_call_ids": True}),
     (r"reasoning_content.*must be passed back", {"wants_reasoning_content": True}),
