@@ -16,7 +16,7 @@ from callboard.messages.peers import Peer
 from callboard.messages.values import Value
 from callboard.supervisor.apply import apply, replay
 from callboard.supervisor.approvals import next_expiry
-from callboard.supervisor.journal.base import Journal, Write
+from callboard.supervisor.journal.base import Journal, Replaced, Write
 from callboard.supervisor.records import RECORDS, Record
 from callboard.supervisor.state import State
 
@@ -150,6 +150,8 @@ class Ledger:
             try:
                 if writes:
                     await self.blocking(self.journal.write, writes)
+            except Replaced:
+                raise
             except StoreError as error:
                 # Memory is now ahead of the journal, so all of it goes, as in a crash.
                 log.error("%s", error)
