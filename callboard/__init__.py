@@ -27,6 +27,7 @@ from callboard.team.agent import Agent, Placement
 from callboard.team.context import Context, ModelCall, ToolCall, Transfer
 from callboard.team.edges import Handoff, Worker
 from callboard.team.limits import Limits
+from callboard.team.mcp import MCPServer
 from callboard.team.model import Model, Retries
 from callboard.team.team import Team
 from callboard.team.tools import OutcomeUnknown, Tool, tool
@@ -54,6 +55,7 @@ __all__ = [
     "InvalidInput",
     "LimitReached",
     "Limits",
+    "MCPServer",
     "Model",
     "ModelCall",
     "NotFound",
