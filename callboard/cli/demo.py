@@ -9,10 +9,12 @@ import typer
 from callboard.cli.environment import load_env
 from callboard.cli.lines import said_by_user
 from callboard.cli.options import AddressOption
+from callboard.cli.serve import PortOption, need_server_extra, open_console
 from callboard.cli.stage import Stage
 from callboard.cli.text import console, one_line
 from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Desk, demo_desk
 from callboard.runtime.blocking import BlockingRuntime
+from callboard.runtime.runtime import Runtime
 
 
 def demo(
@@ -24,18 +26,29 @@ def demo(
         str | None, typer.Option(metavar="NAME", help="The model to ask for at the environment's endpoint.")
     ] = None,
     chat: Annotated[bool, typer.Option(help="In a terminal, go on as a chat.")] = True,
+    web: Annotated[bool, typer.Option("--web", help="Open the desk in the web console instead.")] = False,
+    port: PortOption = 0,
     address: AddressOption = None,
 ) -> None:
     """Watch a support desk hand off, call a tool and assign work.
 
     Uses OPENAI_BASE_URL or OPENAI_API_KEY if one is set, and otherwise a small model on this machine.
     """
+    if web:
+        need_server_extra()
     load_env(Path.cwd())
     with (
         demo_desk(scripted=scripted, local=local, model=model) as desk,
         tempfile.TemporaryDirectory(prefix="callboard-demo-") as folder,
     ):
-        _play(desk, Path(folder, "demo.db"), address, chat=chat)
+        store = Path(folder, "demo.db")
+        if web:
+            print(one_line(desk.note))
+            open_console(
+                Runtime(desk.team, address=address, store=store), port, QUESTIONS + FURTHER_QUESTIONS
+            )
+        else:
+            _play(desk, store, address, chat=chat)
 
 
 def _play(desk: Desk, store: Path, address: str | None, *, chat: bool) -> None:

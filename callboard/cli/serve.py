@@ -1,0 +1,123 @@
+"""`callboard serve`, and the console for `callboard demo --web`."""
+
+import asyncio
+import importlib.util
+import os
+import sys
+import webbrowser
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from pathlib import Path
+from threading import Thread
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from callboard.cli.environment import load_env
+from callboard.cli.options import AddressOption, LocalOption, StoreOption, TeamArgument
+from callboard.cli.teams import opened_team
+from callboard.cli.text import one_line
+from callboard.messages.errors import CallboardError, InvalidInput
+from callboard.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from callboard.server import Access
+
+PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes a free one.")]
+
+_EXTRA = ("fastapi", "uvicorn", "ag_ui", "prometheus_client")
+
+
+def serve(
+    team: TeamArgument,
+    port: PortOption = 8000,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    attach: Annotated[
+        bool, typer.Option("--attach", help="TEAM is the name of a deployment, which runs elsewhere.")
+    ] = False,
+    address: AddressOption = None,
+    store: StoreOption = None,
+    shards: Annotated[int, typer.Option(min=1, help="How many supervisors share the conversations.")] = 1,
+    local: LocalOption = False,
+    show_tools: Annotated[
+        bool, typer.Option("--show-tools", help="Let clients see tool calls, results and workers.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name under which the server is reached.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A site whose pages may call the server.")
+    ] = None,
+    client_rate: Annotated[int, typer.Option(min=1, help="Requests a minute from each client.")] = 600,
+    staff_rate: Annotated[int, typer.Option(min=1, help="Requests a minute from staff.")] = 60_000,
+    max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 34_000_000,
+    drain: Annotated[int, typer.Option(min=0, help="Seconds that turns get to end after SIGTERM.")] = 30,
+) -> None:
+    """Serve a team over HTTP: as an OpenAI model, over AG-UI, by its own API, and in a console.
+
+    Tokens come from CALLBOARD_STAFF_TOKEN and CALLBOARD_CLIENT_TOKENS (separated by commas).
+    """
+    need_server_extra()
+    from callboard.server import Access, listening
+
+    if attach and (store or local or shards > 1):
+        raise InvalidInput("A deployment has its own store, shards and models. Leave those options out.")
+    load_env(Path.cwd())
+    with ExitStack() as exits:
+        if attach:
+            runtime = Runtime.attach(team, address=address)
+        else:
+            loaded = exits.enter_context(opened_team(team, local=local))
+            runtime = Runtime(loaded, address=address, store=store, shards=shards)
+        client_tokens = os.environ.get("CALLBOARD_CLIENT_TOKENS", "").split(",")
+        access = Access(
+            staff_token=os.environ.get("CALLBOARD_STAFF_TOKEN", "").strip() or None,
+            client_tokens=[token.strip() for token in client_tokens if token.strip()],
+            show_tools=show_tools,
+            hosts=allow_host or (),
+            origins=allow_origin or (),
+            client_rate=client_rate,
+            staff_rate=staff_rate,
+            max_body=max_body,
+        )
+        listener = exits.enter_context(listening.listen(host, port, access))
+        _run(listening.serve(runtime, listener, access, drain, lambda url: _announce(runtime, access, url)))
+
+
+def open_console(runtime: Runtime, port: int, questions: tuple[str, ...]) -> None:
+    """Serves on loopback, and shows the console in a browser with some questions to try."""
+    from callboard.server import Access, listening
+
+    def show(url: str) -> None:
+        print(f"The console is at {url}/ until you press Ctrl-C.", flush=True)
+        if sys.stdout.isatty():
+            # On a thread, because a browser's launcher may not return.
+            Thread(target=webbrowser.open, args=[url], daemon=True).start()
+
+    with listening.listen("127.0.0.1", port, Access()) as listener:
+        _run(listening.serve(runtime, listener, Access(), 2, show, questions))
+
+
+def need_server_extra() -> None:
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        raise CallboardError('Serving needs the server extra. In a clone, run: pip install ".[server]"')
+
+
+def _announce(runtime: Runtime, access: "Access", url: str) -> None:
+    print(f"Serving {one_line(runtime.chart.name)} at {url}")
+    print(f"  Console  {url}/\n  OpenAI   {url}/v1\n  AG-UI    {url}/ag-ui")
+    print(f"  API      {url}/api/openapi.json")
+    if not access.tokens:
+        print("No token is set, so everyone on this machine is staff.")
+    elif not access.staff_token:
+        print("CALLBOARD_STAFF_TOKEN is not set, so nobody can use the console or give staff's approvals.")
+    sys.stdout.flush()
+
+
+def _run(main: Coroutine[Any, Any, None]) -> None:
+    if sys.platform == "win32":
+        asyncio.run(main)
+    else:
+        import uvloop
+
+        uvloop.run(main)

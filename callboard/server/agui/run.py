@@ -1,0 +1,104 @@
+"""One run: new input or a resumption goes in, and whatever the client lacks comes out."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from ag_ui import core
+from pydantic import ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+
+from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
+from callboard.messages.events import Event
+from callboard.runtime.runtime import Runtime
+from callboard.server.agui.interrupts import Answer
+from callboard.server.agui.thread import Thread, as_openai
+from callboard.server.agui.translator import Translator, encode
+from callboard.server.as_model.prompt import MOST_MESSAGES, Prompt
+from callboard.server.errors import refusal_of
+from callboard.server.site import site_of, visitor_of
+from callboard.server.sse import EventStream, frame
+from callboard.server.visitor import Visitor
+
+
+async def run_agent(request: Request) -> Response:
+    run, visitor = core.RunAgentInput.model_validate_json(await request.body()), visitor_of(request)
+    if len(run.messages) > MOST_MESSAGES:
+        raise InvalidInput(f"A run may have up to {MOST_MESSAGES:,} messages.")
+    runtime = site_of(request).runtime
+    prompt = None if run.resume else _prompt(visitor, run.messages)
+    thread = await Thread.find(runtime, visitor, run)
+    frames = _frames(runtime, visitor, run, thread, prompt)
+    return EventStream(frames, {"x-callboard-conversation": thread.chat.id})
+
+
+def _prompt(visitor: Visitor, messages: Sequence[core.Message]) -> Prompt:
+    """Up to the user's last message. Whatever follows it is our own answer to it."""
+    end = max((n + 1 for n, message in enumerate(messages) if message.role == "user"), default=0)
+    return Prompt.read(as_openai(messages[:end]), visitor)
+
+
+async def _frames(
+    runtime: Runtime, visitor: Visitor, run: core.RunAgentInput, thread: Thread, prompt: Prompt | None
+) -> AsyncGenerator[bytes]:
+    ids = {"thread_id": run.thread_id, "run_id": run.run_id}
+    yield encode(core.RunStartedEvent.model_validate({**ids, "protocol_version": core.PROTOCOL_VERSION}))
+    try:
+        if prompt:
+            turn, events = thread.sent[-1], await _send(visitor, run, thread, prompt)
+        else:
+            turn = await _resume(visitor, thread, run.resume or ())
+            # A known id replays its turn, and `after` keeps an unknown one from starting anything.
+            events = thread.chat.stream("(replay)", id=turn, after=turn)
+        translator = Translator(visitor, run, len(thread.past))
+        for data in translator.catch_up(_missed(thread, turn)):
+            yield data
+        async with aclosing(events):
+            async for event in events:
+                for data in translator.take(event):
+                    yield data
+    except (CallboardError, ValidationError) as error:
+        yield frame(refusal_of(error, visitor).for_agui())
+
+
+async def _send(
+    visitor: Visitor, run: core.RunAgentInput, thread: Thread, prompt: Prompt
+) -> AsyncGenerator[Event]:
+    turn, known = thread.sent[-1], thread.turns
+    if turn not in known and any(map(visitor.may_decide, thread.undecided)):
+        raise Conflict("This thread has open interrupts. Answer them with `resume` before sending more.")
+    if not thread.past and prompt.earlier and not await thread.chat.transcript():
+        await thread.chat.load(prompt.earlier)
+    # A message whose turn failed has no answer after it, and must not be sent again with the next.
+    users = [n for n, message in enumerate(run.messages) if message.role == "user"]
+    if taken := [n for n, earlier in zip(users[:-1], thread.sent, strict=False) if earlier in known]:
+        prompt = _prompt(visitor, run.messages[taken[-1] + 1 :])
+    return thread.chat.stream(prompt.text, id=turn, attachments=prompt.attachments)
+
+
+async def _resume(visitor: Visitor, thread: Thread, entries: Sequence[core.ResumeEntry]) -> str:
+    """Checks every answer before it acts on any. Gives the turn that goes on."""
+    asked = thread.approvals
+    answers = {entry.interrupt_id: Answer.of(entry) for entry in entries}
+    for id, answer in answers.items():
+        if id not in asked or not (approval := asked[id].approval) or not visitor.may_decide(approval):
+            raise NotFound(f"This thread has no interrupt {id!r:.80}.")
+        if answer.edited_args is not None:
+            visitor.need_staff("Editing a call's arguments")
+    if left := [one.id for one in thread.undecided if visitor.may_decide(one) and one.id not in answers]:
+        raise InvalidInput(f"A resume must answer every open interrupt, and this one leaves out {left}.")
+    for entry in entries:
+        id, answer = entry.interrupt_id, answers[entry.interrupt_id]
+        # Cancelling is how a client gets past an interrupt that someone else has decided.
+        if entry.status == "resolved" or asked[id].type == "approval":
+            await thread.chat.decide(
+                id, approve=answer.approved, reason=answer.reason, arguments=answer.edited_args, wait=False
+            )
+    return asked[entries[0].interrupt_id].turn
+
+
+def _missed(thread: Thread, current: str) -> list[Event]:
+    """The events of the client's earlier turns that waited, and so went on while no run was open."""
+    waited = {event.turn for event in thread.past if event.reply and event.reply.status == "waiting"}
+    turns = waited.intersection(thread.sent) - {current}
+    return [event for event in thread.past if event.turn in turns and event.type not in ("done", "failed")]

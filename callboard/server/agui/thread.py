@@ -1,0 +1,98 @@
+"""Finding a thread's conversation, and what is new in the messages that a client sends back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ag_ui import core
+
+from callboard.messages.errors import InvalidInput, NotFound
+from callboard.messages.events import Approval, Event
+from callboard.runtime.conversation import Conversation
+from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
+from callboard.server.bookmarks import Place
+from callboard.server.visitor import SECRET_CHARACTERS, Visitor
+
+_TURN_PREFIX = "agui_"
+
+
+@dataclass(frozen=True)
+class Thread:
+    chat: Conversation
+    past: Sequence[Event]
+    sent: Sequence[str]
+    """For each of the user's messages in the request, the id of the turn that it began or will begin."""
+
+    @classmethod
+    async def find(cls, runtime: Runtime, visitor: Visitor, run: core.RunAgentInput) -> Self:
+        """A client that has dropped its later turns, as when a message is edited, goes on in a fork."""
+        if not visitor.can_keep_apart(run.thread_id):
+            raise InvalidInput(
+                f"threadId must be a secret of at least {SECRET_CHARACTERS} characters, such as a UUID."
+            )
+        name = visitor.digest("thread", run.thread_id)
+        moved = await bookmarks.find(runtime, name)
+        chat = runtime.conversation(moved.conversation if moved else visitor.new_id(name))
+        sent = [turn_of(visitor, message) for message in run.messages if message.role == "user"]
+        thread = cls(chat, await _past(chat), sent)
+        turns = thread.turns
+        kept = [turn for turn in sent if turn in turns]
+        if not run.resume and kept and kept[-1] not in (sent[-1], next(reversed(turns))):
+            chat = await chat.fork(visitor.new_id(), after=kept[-1])
+            await bookmarks.mark(runtime, name, Place(chat.id, kept[-1]))
+            return cls(chat, await _past(chat), sent)
+        return thread
+
+    @property
+    def turns(self) -> dict[str, None]:
+        """Those that came over AG-UI, in order. Staff may have added others from the console."""
+        return {event.turn: None for event in self.past if event.turn.startswith(_TURN_PREFIX)}
+
+    @property
+    def approvals(self) -> dict[str, Event]:
+        return {event.approval.id: event for event in self.past if event.approval}
+
+    @property
+    def undecided(self) -> list[Approval]:
+        return [
+            event.approval for event in self.approvals.values() if event.approval and event.type == "approval"
+        ]
+
+
+def turn_of(visitor: Visitor, message: core.UserMessage) -> str:
+    """From the content too, since a client may keep the id of a message that it edits."""
+    return _TURN_PREFIX + visitor.digest("turn", message.id, message.content)[:24]
+
+
+async def _past(chat: Conversation) -> list[Event]:
+    try:
+        return [Event.model_validate(event) for event in (await chat.export())["events"]]
+    except NotFound:
+        return []
+
+
+def as_openai(messages: Sequence[core.Message]) -> list[dict[str, Any]]:
+    """What the user and the agents in control said, in the form that history is loaded from."""
+    return [
+        {"role": message.role, "content": _content(message.content or "")}
+        for message in messages
+        if isinstance(message, core.UserMessage | core.AssistantMessage) and not message.subagent_run_id
+    ]
+
+
+def _content(content: str | Sequence[core.ContentPart]) -> str | list[dict[str, Any]]:
+    return content if isinstance(content, str) else [_part(part) for part in content]
+
+
+def _part(part: core.ContentPart) -> dict[str, Any]:
+    if isinstance(part, core.TextPart):
+        return {"type": "input_text", "text": part.text}
+    if not isinstance(part, core.ImagePart | core.DocumentPart):
+        raise InvalidInput(f"A message may hold text, images and documents, but no {part.type}.")
+    kind, source = "image" if isinstance(part, core.ImagePart) else "file", part.source
+    if isinstance(source, core.FileSource):
+        return {"type": f"input_{kind}", "file_id": source.value}
+    url = f"data:{source.mime_type};base64,{source.value}" if source.type == "data" else source.value
+    name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    return {"type": f"input_{kind}", f"{kind}_url": url, "filename": name}

@@ -1,0 +1,206 @@
+"""Callboard's events as AG-UI's.
+
+A turn is replayed from its start on every run. Ids depend only on the events, so whatever the client
+already holds is recognised and left out.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ag_ui import core
+from ag_ui.encoder import EventEncoder
+from pydantic_core import to_json
+
+from callboard.messages.events import Event, Reply
+from callboard.server.agui.interrupts import interrupt_for
+from callboard.server.site import WAITING_NOTICE
+from callboard.server.visitor import Visitor
+
+Frames = Iterator[bytes]
+
+_ENCODER = EventEncoder()
+
+
+def encode(event: core.BaseEvent) -> bytes:
+    return _ENCODER.encode(event).encode()
+
+
+class Translator:
+    def __init__(self, visitor: Visitor, run: core.RunAgentInput, past: int) -> None:
+        """Events with a `seq` up to `past` were stored before this run began."""
+        self._visitor = visitor
+        self._run = run
+        self._past = past
+        self._held: dict[str, core.Message] = {message.id: message for message in run.messages}
+        self._counts: Counter[tuple[str, str | None]] = Counter()
+        # By assignment: an unfinished message, and its content frame on either side of the delta.
+        self._drafts: dict[str | None, tuple[core.AssistantMessage, list[str], bytes, bytes]] = {}
+        self._assignments: dict[str, Event] = {}
+        self._open: dict[str, None] = {}
+        self._askers: dict[str, str | None] = {}
+
+    def catch_up(self, events: Iterable[Event]) -> Frames:
+        for event in events:
+            if event.type == "message":  # Stored events have no deltas.
+                yield from self.take(event.model_copy(update={"type": "text", "delta": event.text}))
+            yield from self.take(event)
+
+    def take(self, stored: Event) -> Frames:
+        if not (event := self._visitor.view(stored)):
+            return
+        is_news = (event.seq or 0) > self._past
+        match event.type:
+            case "text":
+                yield from self._text(event, self._message_id(event))
+            case "message":
+                self._counts[event.turn, event.assignment] += 1
+                yield from self._end_text(event.assignment)
+            case "text_reset":
+                yield from self._withdraw(event.assignment)
+            case "tool_call":
+                yield from self._call(event)
+            case "tool_result":
+                yield from self._result(event)
+            case "assignment" if event.envelope:
+                self._assignments[event.envelope] = event
+                yield from self._enter(event.envelope if is_news else None)
+            case "return" if event.assignment and (is_news or event.assignment in self._open):
+                yield from self._return(event, event.assignment)
+            case "handoff" if is_news:
+                value = {"from": event.agent, "to": event.target}
+                yield encode(core.CustomEvent(name="handoff", value=value))
+            case "approval" if event.approval:
+                self._askers[event.approval.id] = event.assignment
+            case "done" if event.reply:
+                yield from self._finish(event, event.reply)
+
+    # Text
+
+    def _message_id(self, event: Event) -> str:
+        return f"{event.assignment or event.turn}:{self._counts[event.turn, event.assignment]}"
+
+    def _text(self, event: Event, id: str) -> Frames:
+        if not event.delta or id in self._held:
+            return
+        if (subagent := event.assignment) not in self._drafts:
+            yield from self._enter(subagent)
+            name = event.agent
+            yield encode(
+                core.TextMessageStartEvent(
+                    message_id=id, role="assistant", name=name, subagent_run_id=subagent
+                )
+            )
+            sample = encode(core.TextMessageContentEvent(message_id=id, delta="?", subagent_run_id=subagent))
+            before, _, after = sample.rpartition(b'"?"')
+            message = core.AssistantMessage(id=id, name=name, subagent_run_id=subagent)
+            self._drafts[subagent] = (message, [], before, after)
+        _, parts, before, after = self._drafts[subagent]
+        parts.append(event.delta)
+        yield before + to_json(event.delta) + after
+
+    def _end_text(self, subagent: str | None, *, keep: bool = True) -> Frames:
+        if draft := self._drafts.pop(subagent, None):
+            if keep:
+                self._held[draft[0].id] = _written(*draft[:2])
+            yield encode(core.TextMessageEndEvent(message_id=draft[0].id, subagent_run_id=subagent))
+
+    def _withdraw(self, subagent: str | None) -> Frames:
+        """The protocol's only way to take text back is a snapshot without it."""
+        if subagent in self._drafts:
+            yield from self._end_text(subagent, keep=False)
+            unfinished = [_written(*draft[:2]) for draft in self._drafts.values()]
+            yield encode(core.MessagesSnapshotEvent(messages=[*self._held.values(), *unfinished]))
+
+    # Tools
+
+    def _call(self, event: Event) -> Frames:
+        call, tool, subagent = event.call or "", event.tool or "", event.assignment
+        if (id := f"{call}:call") in self._held:
+            return
+        arguments = to_json(event.arguments or {}, inf_nan_mode="null").decode()
+        made = core.ToolCall(id=call, function=core.FunctionCall(name=tool, arguments=arguments))
+        self._held[id] = core.AssistantMessage(id=id, tool_calls=[made], subagent_run_id=subagent)
+        yield from self._enter(subagent)
+        yield encode(
+            core.ToolCallStartEvent(
+                tool_call_id=call, tool_call_name=tool, parent_message_id=id, subagent_run_id=subagent
+            )
+        )
+        yield encode(core.ToolCallArgsEvent(tool_call_id=call, delta=arguments, subagent_run_id=subagent))
+        yield encode(core.ToolCallEndEvent(tool_call_id=call, subagent_run_id=subagent))
+
+    def _result(self, event: Event) -> Frames:
+        call, text, subagent = event.call or "", event.text or event.outcome or "", event.assignment
+        if (id := f"{call}:result") in self._held:
+            return
+        self._held[id] = core.ToolMessage(id=id, tool_call_id=call, content=text, subagent_run_id=subagent)
+        yield from self._enter(subagent)
+        yield encode(
+            core.ToolCallResultEvent(
+                message_id=id, tool_call_id=call, content=text, role="tool", subagent_run_id=subagent
+            )
+        )
+
+    # Workers
+
+    def _enter(self, subagent: str | None) -> Frames:
+        """Start a sub-agent, after its assigners. One that was suspended comes back under the same id."""
+        if subagent is None or subagent in self._open:
+            return
+        assigned = self._assignments[subagent]
+        yield from self._enter(assigned.assignment)
+        self._open[subagent] = None
+        yield encode(
+            core.SubagentStartedEvent(
+                subagent_run_id=subagent,
+                name=assigned.target or "",
+                description=assigned.text,
+                parent_subagent_run_id=assigned.assignment,
+            )
+        )
+
+    def _return(self, event: Event, subagent: str) -> Frames:
+        yield from self._enter(subagent)
+        del self._open[subagent]
+        if event.outcome == "done":
+            yield encode(core.SubagentFinishedEvent(subagent_run_id=subagent, result=event.text))
+        else:
+            message = event.text or "The worker gave no result."
+            yield encode(
+                core.SubagentErrorEvent(subagent_run_id=subagent, message=message, code=event.outcome)
+            )
+
+    # The end of a run
+
+    def _finish(self, event: Event, reply: Reply) -> Frames:
+        interrupts = [
+            interrupt_for(one, call_was_shown=self._visitor.sees_tools, subagent=self._askers.get(one.id))
+            for one in reply.approvals
+            if self._visitor.may_decide(one)
+        ]
+        for interrupt in interrupts:
+            yield from self._enter(interrupt.subagent_run_id)
+        for subagent in reversed(self._open):
+            own = [interrupt.id for interrupt in interrupts if interrupt.subagent_run_id == subagent]
+            suspended = core.SubagentFinishedSuspendedOutcome(interrupt_ids=own or None)
+            yield encode(core.SubagentFinishedEvent(subagent_run_id=subagent, outcome=suspended))
+        outcome: core.RunFinishedOutcome = core.RunFinishedSuccessOutcome()
+        if interrupts:
+            outcome = core.RunFinishedInterruptOutcome(interrupts=interrupts)
+        elif reply.status == "cancelled":
+            outcome = core.RunFinishedCancelledOutcome()
+        elif reply.status == "waiting":
+            # An interrupt would ask the customer for what only staff may give.
+            yield encode(core.CustomEvent(name="waiting", value={"agent": reply.agent}))
+            yield from self._text(event.model_copy(update={"delta": WAITING_NOTICE}), f"{event.turn}:waiting")
+            yield from self._end_text(None)
+        run = self._run
+        yield encode(
+            core.RunFinishedEvent(
+                thread_id=run.thread_id, run_id=run.run_id, outcome=outcome, result=reply.output
+            )
+        )
+
+
+def _written(message: core.AssistantMessage, parts: list[str]) -> core.AssistantMessage:
+    return message.model_copy(update={"content": "".join(parts)})

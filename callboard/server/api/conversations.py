@@ -1,0 +1,137 @@
+"""The routes that a client may use in its own conversations, and staff in any."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Request
+from pydantic_core import to_json
+from starlette.responses import JSONResponse, Response
+
+from callboard.messages.errors import CallboardError, NotFound
+from callboard.messages.events import Event, Reply, Summary
+from callboard.messages.transcript import Entry
+from callboard.runtime.conversation import Sending
+from callboard.server.api import shapes
+from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId
+from callboard.server.errors import refusal_of
+from callboard.server.site import site_of, visitor_of
+from callboard.server.sse import EventStream, frame
+from callboard.server.visitor import Visitor
+
+router = APIRouter(
+    prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES
+)
+
+_LAST_SEQ = 2**31
+
+
+@router.post(
+    "/{conversation}/messages",
+    response_model=Reply,
+    responses={200: {"content": shapes.EVENTS}, 202: {"model": Named}},
+)
+async def send_message(request: Request, chat: Chat, message: NewMessage) -> Reply | Response:
+    """Take a turn. It goes on if the client disconnects."""
+    visitor = visitor_of(request)
+    visitor.check_attachments(message.attachments)
+    if message.data is not None:
+        visitor.need_staff("Setting data, which tools trust,")
+    options = Sending(
+        id=message.id, when_busy=message.when_busy, attachments=message.attachments, data=message.data
+    )
+    if message.stream:
+        events = chat.stream(message.text, **options)
+        # With the first event in hand, a refusal has had its chance to be an HTTP status.
+        return EventStream(_frames(visitor, events, await anext(events)))
+    if message.wait:
+        return visitor.view_of(await chat.send(message.text, **options))
+    return JSONResponse({"id": await chat.post(message.text, **options)}, 202)
+
+
+@router.post("", status_code=201)
+async def start_conversation(request: Request) -> Named:
+    """An id for a new conversation, which is stored with its first message. Keep a client's id secret."""
+    return Named(id=visitor_of(request).new_id())
+
+
+@router.get("/{conversation}")
+async def get_conversation(request: Request, chat: Chat) -> Summary:
+    return visitor_of(request).view_of(await chat.summary())
+
+
+@router.get("/{conversation}/transcript")
+async def get_transcript(chat: Chat) -> list[Entry]:
+    return list(await chat.transcript())
+
+
+@router.get("/{conversation}/turns/{turn}")
+async def wait_for_turn(request: Request, chat: Chat, turn: PathId) -> Reply:
+    """The turn's reply, once it ends or waits for a person."""
+    return visitor_of(request).view_of(await chat.wait(shapes.unescaped(turn)))
+
+
+@router.get("/{conversation}/events", response_class=Response, responses={200: {"content": shapes.EVENTS}})
+async def stream_events(
+    request: Request,
+    chat: Chat,
+    after: Annotated[int, Query(ge=0, le=_LAST_SEQ)] = 0,
+    follow: Annotated[bool, Query(description="Stay open when no turn runs.")] = False,
+    last_event_id: Annotated[int, Header(ge=0, le=_LAST_SEQ)] = 0,
+) -> Response:
+    """Stored events past `after` or `Last-Event-ID`, then live ones. Unfinished text comes from its start."""
+    events = chat.events(max(after, last_event_id), follow=follow)
+    return EventStream(_frames(visitor_of(request), events), until=site_of(request).draining)
+
+
+@router.post("/{conversation}/approvals/{approval}", response_model=Reply, responses={202: {"model": Named}})
+async def decide(request: Request, chat: Chat, approval: PathId, decision: Decision) -> Reply | Response:
+    """Repeating a decision is harmless. Contradicting it is a 409."""
+    visitor = visitor_of(request)
+    if not visitor.is_staff:
+        # From the past and not the summary, so that a decision can be repeated.
+        asked = (event.get("approval") for event in (await chat.export())["events"])
+        found = next((one for one in asked if one and one["id"] == approval), None)
+        if not found:
+            raise NotFound(f"Conversation {chat.id!r} has no approval {approval!r}.")
+        if found["approver"] != "user":
+            visitor.need_staff("Deciding this approval")
+        if decision.arguments is not None:
+            visitor.need_staff("Editing a call's arguments")
+    approve, reason, arguments = decision.approve, decision.reason, decision.arguments
+    if decision.wait:
+        reply = await chat.decide(approval, approve=approve, reason=reason, arguments=arguments)
+        return visitor.view_of(reply)
+    await chat.decide(approval, approve=approve, reason=reason, arguments=arguments, wait=False)
+    return JSONResponse({"id": approval}, 202)
+
+
+@router.post("/{conversation}/cancel", status_code=204)
+async def cancel(chat: Chat, which: Cancellation | None = None) -> None:
+    await chat.cancel(which.turn if which else None)
+
+
+@router.post("/{conversation}/close", status_code=204)
+async def close(chat: Chat) -> None:
+    """Cancel the current turn and refuse all further input."""
+    await chat.close()
+
+
+async def _frames(
+    visitor: Visitor, events: AsyncGenerator[Event], last: Event | None = None
+) -> AsyncGenerator[bytes]:
+    async with aclosing(events):
+        try:
+            if last and (seen := visitor.view(last)):
+                yield _frame(seen)
+            async for last in events:
+                if seen := visitor.view(last):
+                    yield _frame(seen)
+        except CallboardError as error:
+            if not (last and last.error and last.text == str(error)):  # `failed` has said it all.
+                yield frame(refusal_of(error, visitor).for_api(), "error")
+
+
+def _frame(event: Event) -> bytes:
+    data = to_json(event, exclude_none=True, inf_nan_mode="null")
+    return b"id: %d\ndata: %s\n\n" % (event.seq, data) if event.seq else b"data: %s\n\n" % data

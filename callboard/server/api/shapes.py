@@ -1,0 +1,99 @@
+"""The bodies and parameters of `/api`, as its OpenAPI document describes them."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Path, Request
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import HTTPConnection
+
+from callboard.messages import bounds
+from callboard.messages.errors import Problem
+from callboard.messages.requests import WhenBusy
+from callboard.messages.transcript import Attachment
+from callboard.runtime.conversation import Conversation
+from callboard.server.gate import ESCAPED_SLASH
+from callboard.server.site import site_of, visitor_of
+from callboard.server.visitor import Forbidden
+
+Id = Annotated[str, Field(min_length=1, max_length=bounds.ID_CHARACTERS)]
+PathId = Annotated[str, Path(min_length=1, max_length=bounds.ID_CHARACTERS)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class NewMessage(Body):
+    text: str = Field(max_length=bounds.MESSAGE_CHARACTERS)
+    id: Id | None = None
+    """Names the turn. Repeating it gives that turn's reply and starts nothing."""
+    when_busy: WhenBusy = "queue"
+    attachments: list[Attachment] = Field(default=[], max_length=100)
+    data: dict[str, Any] | None = None
+    """Staff only. Merged into the data that tools see."""
+    wait: bool = Field(default=True, strict=True)
+    """If false, the answer is 202 with the turn's id as soon as the message is stored."""
+    stream: bool = Field(default=False, strict=True)
+    """If true, the answer is the turn's events."""
+
+
+class Decision(Body):
+    approve: bool = Field(strict=True)
+    reason: str | None = None
+    arguments: dict[str, Any] | None = None
+    """Staff only. Replaces all of the call's arguments."""
+    wait: bool = Field(default=True, strict=True)
+    """If false, the answer is 202 with the approval's id as soon as the decision is stored."""
+
+
+class Cancellation(Body):
+    turn: Id | None = None
+    """By default, the current one."""
+
+
+class Forking(Body):
+    id: Id | None = None
+    after: Id | None = None
+    """A finished turn. By default, the newest."""
+
+
+class Named(Body):
+    id: str
+
+
+class Failure(Body):
+    error: Problem
+
+
+class _Bearer(HTTPBearer):
+    """Only for the document. The gate has checked the token."""
+
+    async def __call__(self, request: HTTPConnection) -> None:
+        return None
+
+
+TOKEN = Depends(_Bearer(scheme_name="token"))
+FAILURES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Failure, "description": "The request was refused."},
+    "5XX": {"model": Failure, "description": "The turn failed (502), or the team is out of reach (503)."},
+}
+EVENTS = {"text/event-stream": {"schema": {"type": "string"}}}
+
+
+def unescaped(id: str) -> str:
+    return id.replace(ESCAPED_SLASH, "/")
+
+
+def unreserved(id: str) -> str:
+    if id.startswith(bounds.UNLISTED):
+        raise Forbidden(f"Ids that start with {bounds.UNLISTED!r} are reserved.")
+    return id
+
+
+async def _chat(request: Request, conversation: PathId) -> Conversation:
+    id = visitor_of(request).own(unescaped(conversation))
+    return site_of(request).runtime.conversation(unreserved(id))
+
+
+Chat = Annotated[Conversation, Depends(_chat)]

@@ -1,0 +1,81 @@
+"""The routes that need the staff token."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request
+
+from callboard.cluster.status import Status
+from callboard.messages.events import Approval, Delivery, Summary
+from callboard.runtime.runtime import Standing
+from callboard.server.api import shapes
+from callboard.server.api.shapes import Chat, Forking, Named, PathId
+from callboard.server.site import site_of, visitor_of
+from callboard.team.chart import Chart
+
+
+async def _only_staff(request: Request) -> None:
+    visitor_of(request).need_staff()
+
+
+router = APIRouter(
+    prefix="/api",
+    tags=["staff"],
+    dependencies=[shapes.TOKEN, Depends(_only_staff)],
+    responses=shapes.FAILURES,
+)
+
+
+@router.get("/team")
+async def get_team(request: Request) -> Chart:
+    return site_of(request).runtime.chart
+
+
+@router.get("/suggestions")
+async def list_suggestions(request: Request) -> list[str]:
+    """Messages that the console offers in a new conversation."""
+    return list(site_of(request).suggestions)
+
+
+@router.get("/status")
+async def get_status(request: Request) -> Status:
+    return await site_of(request).runtime.status()
+
+
+@router.get("/approvals")
+async def list_approvals(request: Request) -> list[Approval]:
+    """Every undecided approval, oldest conversation first."""
+    return await site_of(request).runtime.approvals()
+
+
+@router.get("/conversations")
+async def list_conversations(
+    request: Request,
+    status: Standing | None = None,
+    before: Annotated[float | None, Query(allow_inf_nan=False)] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> list[Summary]:
+    """Newest first. For the next page, pass the last one's `updated_at` as `before`."""
+    return await site_of(request).runtime.conversations(status=status, before=before, limit=limit)
+
+
+@router.get("/conversations/{conversation}/deliveries/{envelope}")
+async def get_delivery(chat: Chat, envelope: PathId) -> Delivery:
+    """What a transfer carried, and what cleaning or a filter kept back."""
+    return await chat.delivery(shapes.unescaped(envelope))
+
+
+@router.get("/conversations/{conversation}/export")
+async def export(chat: Chat) -> dict[str, Any]:
+    """The summary, transcript, data and events."""
+    return await chat.export()
+
+
+@router.post("/conversations/{conversation}/fork", status_code=201)
+async def fork(chat: Chat, how: Forking | None = None) -> Named:
+    how = how or Forking()
+    return Named(id=(await chat.fork(how.id and shapes.unreserved(how.id), after=how.after)).id)
+
+
+@router.delete("/conversations/{conversation}", status_code=204)
+async def delete(chat: Chat) -> None:
+    await chat.delete()

@@ -1,0 +1,81 @@
+"""The ASGI app: the gate, and behind it each protocol's routes and the console."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import FastAPI
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from callboard.runtime.runtime import Runtime
+from callboard.server import errors
+from callboard.server.access import Access
+from callboard.server.agui.run import run_agent
+from callboard.server.api import conversations, staff
+from callboard.server.as_model import chat, models, responses
+from callboard.server.gate import Gate
+from callboard.server.site import Site, site_of, visitor_of
+
+_CONSOLE = Path(__file__).with_name("console")
+
+
+def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: Sequence[str] = ()) -> FastAPI:
+    """Serves a runtime, which must be open on the same event loop by the time of the first request.
+
+    `suggestions` are messages that the console offers in a new conversation.
+    """
+    app = FastAPI(
+        title="Callboard",
+        version=version("callboard"),
+        openapi_url="/api/openapi.json",
+        # Both pages load scripts from a CDN.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    site = app.state.site = Site(runtime, suggestions)
+    app.add_middleware(Gate, access=access or Access(), metrics=site.metrics)
+    for kind in errors.HANDLED:
+        app.add_exception_handler(kind, errors.answer_error)
+    # Other people's protocols are plain routes: they have their own documents, and skip FastAPI's work.
+    for method, path, endpoint in (
+        ("POST", "/v1/responses", responses.create),
+        ("POST", "/v1/chat/completions", chat.create),
+        ("POST", "/ag-ui", run_agent),
+        ("GET", "/v1/responses/{id}", responses.retrieve),
+        ("GET", "/v1/models", models.list_all),
+        ("GET", "/v1/models/{id}", models.retrieve),
+        ("GET", "/healthz", _health),
+        ("GET", "/metrics", _metrics),
+        ("GET", "/", _console),
+    ):
+        app.add_route(path, endpoint, [method], include_in_schema=False)
+    app.include_router(conversations.router)
+    app.include_router(staff.router)
+    app.mount("/console", StaticFiles(directory=_CONSOLE))
+    return app
+
+
+async def _console(_: Request) -> Response:
+    return FileResponse(_CONSOLE / "index.html")
+
+
+async def _health(request: Request) -> Response:
+    site = site_of(request)
+    if site.draining.is_set():
+        return JSONResponse({"status": "draining"}, 503)
+    actors = (await site.runtime.status()).actors
+    if all(actor.state == "serving" for actor in actors if actor.role == "supervisor"):
+        return JSONResponse({"status": "ok"})
+    return JSONResponse({"status": "recovering"}, 503)
+
+
+async def _metrics(request: Request) -> Response:
+    visitor_of(request).need_staff()
+    site = site_of(request)
+    body = site.metrics.render(await site.runtime.status(), len(await site.runtime.approvals()))
+    return Response(body, media_type=CONTENT_TYPE_LATEST)

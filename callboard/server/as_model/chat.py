@@ -1,0 +1,85 @@
+"""`/v1/chat/completions`."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from callboard.messages.errors import CallboardError
+from callboard.server.as_model.models import check_model
+from callboard.server.as_model.prompt import MOST_MESSAGES, Prompt
+from callboard.server.as_model.turn import Turn, begin_with_history
+from callboard.server.errors import Refusal, refusal_of
+from callboard.server.site import site_of, visitor_of
+from callboard.server.sse import EventStream, frame
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Body(BaseModel):
+    model: str
+    messages: list[dict[str, Any]] = Field(max_length=MOST_MESSAGES)
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Literal[1] | None = None
+    user: str | None = None
+    prompt_cache_key: str | None = None
+
+
+async def create(request: Request) -> Response:
+    body, visitor = _Body.model_validate_json(await request.body()), visitor_of(request)
+    check_model(request, body.model)
+    prompt, scope = Prompt.read(body.messages, visitor), body.prompt_cache_key or body.user or ""
+    turn = await begin_with_history(site_of(request).runtime, visitor, prompt, scope)
+    head = {"id": f"chatcmpl-{turn.place.turn}", "created": int(time.time()), "model": body.model}
+    if body.stream:
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        chunks = _chunks(turn, {**head, "object": "chat.completion.chunk"}, with_usage)
+        return EventStream(chunks, turn.headers)
+    await turn.finish()
+    message = {"role": "assistant", "content": turn.text, "refusal": None}
+    rest = {
+        "object": "chat.completion",
+        "choices": [{"index": 0, "message": message, "finish_reason": "stop", "logprobs": None}],
+        "usage": _usage(turn),
+        "callboard": turn.details(),
+    }
+    return JSONResponse(head | rest, headers=turn.headers)
+
+
+async def _chunks(turn: Turn, head: dict[str, Any], with_usage: bool) -> AsyncGenerator[bytes]:
+    def chunk(delta: dict[str, str], finish: str | None = None, **more: Any) -> bytes:
+        return frame({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **more})
+
+    before, _, after = chunk({"content": ""}).rpartition(b'""')
+    yield chunk({"role": "assistant", "content": ""})
+    try:
+        async with aclosing(turn.deltas()) as deltas:
+            async for delta in deltas:
+                yield before + to_json(delta) + after
+    except (CallboardError, Refusal) as error:
+        yield frame({"error": refusal_of(error, turn.visitor).for_openai()})
+        return
+    yield chunk({}, "stop", callboard=turn.details())
+    if with_usage:
+        yield frame({**head, "choices": [], "usage": _usage(turn)})
+    yield b"data: [DONE]\n\n"
+
+
+def _usage(turn: Turn) -> dict[str, Any]:
+    assert turn.reply
+    usage = turn.reply.usage
+    return {
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

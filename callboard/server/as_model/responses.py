@@ -1,0 +1,169 @@
+"""`/v1/responses`. A response's id spells out its conversation and its turn."""
+
+import re
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import count
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from callboard.messages.errors import CallboardError, InvalidInput, NotFound
+from callboard.server.as_model.models import check_model
+from callboard.server.as_model.prompt import MOST_MESSAGES, Prompt
+from callboard.server.as_model.turn import TURN_PREFIX, Turn, begin_after, begin_with_history
+from callboard.server.bookmarks import Place
+from callboard.server.errors import Refusal, refusal_of
+from callboard.server.site import site_of, visitor_of
+from callboard.server.sse import EventStream, frame
+from callboard.server.visitor import PREFIX, Visitor
+
+Json = dict[str, Any]
+
+_ID = re.compile(r"resp_([0-9a-f]{36})([0-9a-f]{16})")
+_DELTA = (
+    b"event: response.output_text.delta\n"
+    b'data: {"type":"response.output_text.delta","item_id":"%s","output_index":0,"content_index":0,'
+    b'"logprobs":[],"sequence_number":%d,"delta":%s}\n\n'
+)
+
+
+class _Body(BaseModel):
+    model: str
+    input: str | list[Json]
+    stream: bool | None = None
+    previous_response_id: str | None = None
+    conversation: Any = None
+    background: Literal[False] | None = None
+    metadata: dict[str, str] | None = Field(default=None, max_length=16)
+    user: str | None = None
+    prompt_cache_key: str | None = None
+
+
+async def create(request: Request) -> Response:
+    body = _Body.model_validate_json(await request.body())
+    check_model(request, body.model)
+    turn = await _begin(request, body)
+    head = _head(turn.place, body)
+    if body.stream:
+        return EventStream(_events(turn, head), turn.headers)
+    await turn.finish()
+    return JSONResponse(_completed(turn, head), headers=turn.headers)
+
+
+async def retrieve(request: Request) -> Response:
+    """A turn's text as it stands now, which is how a client hears what followed an approval."""
+    runtime, visitor = site_of(request).runtime, visitor_of(request)
+    place = _place(visitor, request.path_params["id"])
+    chat = runtime.conversation(place.conversation)
+    await chat.wait(place.turn)
+    # A known id replays its turn, and `after` keeps an unknown one from starting anything.
+    turn = Turn(visitor, place, chat.stream("(replay)", id=place.turn, after=place.turn))
+    await turn.finish()
+    return JSONResponse(_completed(turn, _head(place, _Body(model=runtime.chart.name, input=""))))
+
+
+async def _begin(request: Request, body: _Body) -> Turn:
+    runtime, visitor = site_of(request).runtime, visitor_of(request)
+    if body.conversation is not None:
+        message = "This server has no Conversations API. Use previous_response_id."
+        raise Refusal(400, "UnsupportedParameter", message, "conversation")
+    messages = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    if len(messages) > MOST_MESSAGES:
+        raise InvalidInput(f"The input may have up to {MOST_MESSAGES:,} items.")
+    prompt = Prompt.read(messages, visitor)
+    if body.previous_response_id is None:
+        return await begin_with_history(runtime, visitor, prompt, body.prompt_cache_key or body.user or "")
+    try:
+        place = _place(visitor, body.previous_response_id)
+        if prompt.history:
+            prompt = prompt.beyond(await runtime.conversation(place.conversation).transcript())
+        return await begin_after(runtime, visitor, prompt, place)
+    except NotFound:
+        message = f"Previous response with id {body.previous_response_id!r:.80} not found."
+        raise Refusal(400, "PreviousResponseNotFound", message, "previous_response_id") from None
+
+
+def _place(visitor: Visitor, id: str) -> Place:
+    if not (found := _ID.fullmatch(id)):
+        raise NotFound(f"There is no response {id!r:.80}.")
+    return Place(visitor.own(PREFIX + found[1]), TURN_PREFIX + found[2])
+
+
+def _head(place: Place, body: _Body) -> Json:
+    return {
+        "id": f"resp_{place.conversation.removeprefix(PREFIX)}{place.turn.removeprefix(TURN_PREFIX)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": body.model,
+        "status": "in_progress",
+        "previous_response_id": body.previous_response_id,
+        "metadata": body.metadata or {},
+        "output": [],
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "error": None,
+        "incomplete_details": None,
+    }
+
+
+def _part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _item(turn: Turn, status: str, *parts: Json) -> Json:
+    id = f"msg_{turn.place.turn.removeprefix(TURN_PREFIX)}"
+    return {"id": id, "type": "message", "role": "assistant", "status": status, "content": parts}
+
+
+def _completed(turn: Turn, head: Json) -> Json:
+    assert turn.reply
+    usage = turn.reply.usage
+    return head | {
+        "status": "completed",
+        "output": [_item(turn, "completed", _part(turn.text))],
+        "usage": {
+            "input_tokens": usage.input_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.total_tokens,
+        },
+        "callboard": turn.details(),
+    }
+
+
+async def _events(turn: Turn, head: Json) -> AsyncGenerator[bytes]:
+    numbers = count()
+
+    def event(kind: str, **fields: Any) -> bytes:
+        return frame({"type": kind, "sequence_number": next(numbers), **fields}, kind)
+
+    item = _item(turn, "in_progress")
+    item_id = item["id"].encode()
+    within = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+    yield event("response.created", response=head)
+    yield event("response.in_progress", response=head)
+    yield event("response.output_item.added", output_index=0, item=item)
+    yield event("response.content_part.added", part=_part(""), **within)
+    try:
+        async with aclosing(turn.deltas()) as deltas:
+            async for delta in deltas:
+                yield _DELTA % (item_id, next(numbers), to_json(delta))
+    except (CallboardError, Refusal) as error:
+        problem = refusal_of(error, turn.visitor).for_openai()
+        # The official client only raises on the nested form, and the documented form is the flat one.
+        yield event("error", code=problem["code"], message=problem["message"], param=None, error=problem)
+        failure = {"code": "server_error", "message": problem["message"]}
+        yield event("response.failed", response=head | {"status": "failed", "error": failure})
+        return
+    response = _completed(turn, head)
+    yield event("response.output_text.done", text=turn.text, logprobs=[], **within)
+    yield event("response.content_part.done", part=_part(turn.text), **within)
+    yield event("response.output_item.done", output_index=0, item=response["output"][0])
+    yield event("response.completed", response=response)

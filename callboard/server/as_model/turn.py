@@ -1,0 +1,113 @@
+"""One request as one turn: finding the conversation that it continues, and giving the turn's text."""
+
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from callboard.messages.errors import Conflict, NotFound
+from callboard.messages.events import Event, Reply
+from callboard.runtime.conversation import Conversation
+from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
+from callboard.server.as_model.prompt import BETWEEN_MESSAGES, Prompt
+from callboard.server.bookmarks import Place
+from callboard.server.errors import Refusal
+from callboard.server.site import WAITING_NOTICE
+from callboard.server.visitor import Visitor
+
+TURN_PREFIX = "turn_"
+
+
+@dataclass
+class Turn:
+    visitor: Visitor
+    place: Place
+    events: AsyncGenerator[Event]
+    first: Event | None = None
+    bookmark: tuple[Runtime, Prompt, str] | None = None
+    """Set if the client can come back with this turn in its history."""
+    said: list[str] = field(default_factory=list)
+    reply: Reply | None = None
+
+    @property
+    def text(self) -> str:
+        return BETWEEN_MESSAGES.join(self.said)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"x-callboard-conversation": self.place.conversation}
+
+    def details(self) -> dict[str, Any]:
+        """What the OpenAI shapes have no field for."""
+        assert self.reply
+        reply = self.visitor.view_of(self.reply)
+        return {
+            "conversation": self.place.conversation,
+            **reply.model_dump(mode="json", include={"status", "agent", "approvals"}),
+        }
+
+    async def finish(self) -> None:
+        async for _ in self.deltas(streamed=False):
+            pass
+
+    async def deltas(self, *, streamed: bool = True) -> AsyncGenerator[str]:
+        """The text of the agents in control. Afterwards, `text` and `reply` are set."""
+        drafting = False
+        self.reply = self.first.reply if self.first else None
+        async with aclosing(self.events):
+            async for event in self.events:
+                if event.assignment:
+                    continue
+                if event.delta:
+                    yield event.delta if drafting or not self.said else BETWEEN_MESSAGES + event.delta
+                    drafting = True
+                elif event.type == "text_reset" and drafting and streamed:
+                    raise Refusal(502, "TextWithdrawn", "The team withdrew text that was already sent.")
+                elif event.type == "message" and event.text:
+                    self.said.append(event.text)
+                    drafting = False
+                elif event.reply:
+                    self.reply = event.reply
+        assert self.reply
+        if self.reply.status == "cancelled":
+            raise Refusal(409, "Cancelled", "The turn was cancelled.")
+        if self.reply.status == "waiting":
+            yield BETWEEN_MESSAGES + WAITING_NOTICE if self.said else WAITING_NOTICE
+            self.said.append(WAITING_NOTICE)
+        if self.bookmark:
+            runtime, prompt, scope = self.bookmark
+            await bookmarks.mark(runtime, prompt.digest(self.visitor, scope, self.text), self.place)
+
+
+async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt, scope: str) -> Turn:
+    """Goes on where this history was answered before, or else in a new conversation that starts with it."""
+    # Text can be guessed. A client is only recognised by it together with a secret of its own.
+    recognised, turn = visitor.can_keep_apart(scope), None
+    if recognised and prompt.history and (at := await bookmarks.find(runtime, prompt.digest(visitor, scope))):
+        with suppress(NotFound):
+            turn = await begin_after(runtime, visitor, prompt, at)
+    if not turn:
+        chat = runtime.conversation(visitor.new_id())
+        if prompt.earlier:
+            await chat.load(prompt.earlier)
+        turn = await _begin(visitor, chat, prompt, None)
+    turn.bookmark = (runtime, prompt, scope) if recognised else None
+    return turn
+
+
+async def begin_after(runtime: Runtime, visitor: Visitor, prompt: Prompt, at: Place) -> Turn:
+    """Goes on from a turn: in its conversation if it is the newest there, and otherwise in a fork."""
+    chat = runtime.conversation(at.conversation)
+    try:
+        return await _begin(visitor, chat, prompt, at.turn)
+    except Conflict:
+        return await _begin(visitor, await chat.fork(visitor.new_id(), after=at.turn), prompt, None)
+
+
+async def _begin(visitor: Visitor, chat: Conversation, prompt: Prompt, after: str | None) -> Turn:
+    id = TURN_PREFIX + os.urandom(8).hex()
+    events = chat.stream(prompt.text, id=id, after=after, attachments=prompt.attachments)
+    # With the first event in hand, a refusal has had its chance to be an HTTP status.
+    return Turn(visitor, Place(chat.id, id), events, await anext(events))

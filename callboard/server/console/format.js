@@ -1,0 +1,51 @@
+// Small pieces that several views show in the same way.
+
+import { el } from "./dom.js";
+
+const HUES = [252, 168, 32, 330, 204, 96, 8, 286];
+let seats = [];
+
+export const useSeats = (given) => (seats = given.map((seat) => seat.name));
+
+/** Gives a node an agent's colour, which is the same everywhere. */
+export function tinted(node, agent) {
+  node.style.setProperty("--hue", HUES[Math.max(seats.indexOf(agent), 0) % HUES.length]);
+  return node;
+}
+
+export const agentName = (agent) =>
+  agent === "user" ? el("span", { class: "name user" }, agent) : tinted(el("bdi", { class: "name" }, agent), agent);
+
+export const number = (value) => value.toLocaleString("en");
+
+export const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { timeStyle: "medium", hourCycle: "h23" });
+
+export function ago(at) {
+  const minutes = Math.floor((Date.now() / 1000 - at) / 60);
+  if (minutes < 60) return minutes < 1 ? "now" : `${minutes} min`;
+  return minutes < 1440 ? `${Math.floor(minutes / 60)} h` : new Date(at * 1000).toLocaleDateString();
+}
+
+export const badge = (state, label = state) => el("span", { class: "badge", "data-state": state }, label);
+
+/** JSON in which nothing is invisible or reorders the text, so that people approve what they read. */
+export const asJson = (value, indent) =>
+  JSON.stringify(value, null, indent).replace(
+    /[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]/g,
+    (character) => `\\u${character.charCodeAt(0).toString(16)}`,
+  );
+
+export function table(heads, rows) {
+  const row = (tag, cells) => el("tr", null, cells.map((cell) => el(tag, null, cell)));
+  return el("table", null, el("thead", null, row("th", heads)), el("tbody", null, rows.map((cells) => row("td", cells))));
+}
+
+export function attachment({ kind, url, filename, file_id }) {
+  const label = filename ?? file_id ?? (url.startsWith("data:") ? kind : url);
+  // A picture from elsewhere would tell its host who is reading, so only embedded ones are shown.
+  if (kind === "image" && url?.startsWith("data:image/")) return el("img", { src: url, alt: label });
+  if (url?.startsWith("data:")) return el("a", { class: "chip", href: url, download: label }, label);
+  return el("span", { class: "chip" }, label);
+}

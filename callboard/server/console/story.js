@@ -1,0 +1,100 @@
+// A conversation as the console shows it. It is made from the events alone, so a reload changes nothing.
+
+export class Story {
+  /** What the chat shows, in order. An item's `version` rises when it changes. */
+  items = [];
+  envelopes = [];
+  /** Running assignments, by id. Each is an item, with items of its own. */
+  workers = new Map();
+  /** Unfinished text, by assignment. The agent in control has the key "". */
+  drafts = new Map();
+  usage = new Map();
+  status = "new";
+  title = "";
+  #byKey = new Map();
+  #turn = null;
+
+  constructor(firstAgent) {
+    this.control = firstAgent;
+  }
+
+  /** Messages from before the first turn, which have no events. */
+  begin(entries) {
+    const items = entries.map((entry) => ({ kind: "message", key: entry.id, version: 0, entry }));
+    this.items.unshift(...items);
+    this.title = entries[0]?.text ?? this.title;
+  }
+
+  take(event) {
+    const speaker = event.assignment ?? "";
+    if (event.type === "text") {
+      const text = (this.drafts.get(speaker)?.text ?? "") + event.delta;
+      return void this.drafts.set(speaker, { author: event.agent, role: "assistant", text });
+    }
+    if (event.type === "text_reset" || event.type === "message") this.drafts.delete(speaker);
+    if (["input", "handoff", "assignment", "return", "decision"].includes(event.type)) this.envelopes.push(event);
+    this.#apply(event);
+  }
+
+  #apply(event) {
+    const within = this.workers.get(event.assignment)?.items ?? this.items;
+    switch (event.type) {
+      case "input":
+        Object.assign(this, { status: "running", control: event.agent, title: this.title || event.text });
+        this.#turn = event.turn;
+      // Falls through: it is a message too.
+      case "message":
+        return this.#add(within, event.seq, { kind: "message", entry: event.entry });
+      case "tool_call":
+        return this.#add(within, event.call, { kind: "tool", call: event });
+      case "tool_result":
+        return this.#change(event.call, { result: event });
+      case "handoff":
+        this.control = event.target;
+        return this.#add(within, event.seq, { kind: "handoff", event });
+      case "assignment":
+        return this.workers.set(event.envelope, this.#add(within, event.envelope, { kind: "worker", event, items: [] }));
+      case "return":
+        this.workers.delete(event.assignment);
+        return this.#change(event.assignment, { result: event });
+      case "approval": // At the top, where a folded worker cannot hide it.
+        return this.#add(this.items, event.approval.id, { kind: "approval", approval: event.approval });
+      case "decision":
+        this.status = "running";
+        return this.#change(event.approval.id, { decision: event });
+      case "closed":
+        return (this.status = "closed");
+      case "done":
+      case "failed":
+        return this.#end(event);
+    }
+  }
+
+  #end(event) {
+    const status = event.reply?.status ?? "failed";
+    if (event.turn === this.#turn) this.status = status === "waiting" ? "waiting" : "idle";
+    if (status === "waiting") {
+      if (event.turn === this.#turn) return;
+      return this.#add(this.items, event.seq, { kind: "notice", text: "A message is queued behind the approval." });
+    }
+    const byAgent = event.reply?.usage_by_agent ?? { "(failed turns)": event.usage };
+    for (const [agent, usage] of Object.entries(byAgent)) {
+      const [calls, input, output] = this.usage.get(agent) ?? [0, 0, 0];
+      this.usage.set(agent, [calls + usage.model_calls, input + usage.input_tokens, output + usage.output_tokens]);
+    }
+    const text = status === "failed" ? event.text : "The turn was cancelled.";
+    if (status !== "done") this.#add(this.items, event.seq, { kind: "notice", text, bad: status === "failed" });
+  }
+
+  #add(items, key, fields) {
+    const item = { key, version: 0, ...fields };
+    items.push(item);
+    this.#byKey.set(key, item);
+    return item;
+  }
+
+  #change(key, fields) {
+    const item = this.#byKey.get(key);
+    if (item) Object.assign(item, fields, { version: item.version + 1 });
+  }
+}

@@ -1,0 +1,111 @@
+// The open conversation: its chat, and beside it the graph, the envelopes and the tokens.
+
+import { api, conversationLink, conversationPath, follow } from "./api.js";
+import { setUpComposer } from "./composer.js";
+import { byId, confirmFirst, el, guarded, toast } from "./dom.js";
+import { agentName, badge, counted, number, table } from "./format.js";
+import { drawGraph } from "./graph.js";
+import { showMessages } from "./messages.js";
+import { Story } from "./story.js";
+import { showTimeline } from "./timeline.js";
+
+const NEAR_THE_END = 80;
+
+export class Talk {
+  id = undefined;
+  #following = new AbortController();
+  #frame = 0;
+
+  /** `onChange` is called when the list of conversations is likely to be out of date. */
+  constructor(team, suggestions, onChange) {
+    this.team = team;
+    this.onChange = onChange;
+    this.light = drawGraph(byId("graph"), team.seats);
+    setUpComposer((text, attachments) => this.#send(text, attachments));
+    const suggestion = (text) => el("button", { onclick: guarded(() => this.#send(text, [])) }, text);
+    byId("welcome").append(
+      el("h2", null, `Talk to ${team.name}`),
+      el("p", { class: "muted" }, `A team of ${counted(team.seats.length, "agent")}. `, agentName(team.seats[0].name), " answers first."),
+      ...suggestions.map(suggestion),
+    );
+    this.#wireActions();
+  }
+
+  #wireActions() {
+    const post = (action) => api(`${conversationPath(this.id)}/${action}`, "POST");
+    const erase = async () => {
+      await api(conversationPath(this.id), "DELETE");
+      location.hash = "#/";
+    };
+    const actions = {
+      stop: () => post("cancel"),
+      fork: async () => (location.hash = conversationLink((await post("fork")).id)),
+      close: () => confirmFirst("Close this case?", "It will take no more messages.", "Close the case", () => post("close")),
+      delete: () => confirmFirst("Delete this conversation?", "It is erased from the store for good.", "Delete it", erase),
+    };
+    for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", guarded(action));
+  }
+
+  /** With null, a new conversation, which gets its id with its first message. */
+  open(id) {
+    if (id === this.id) return;
+    this.#following.abort();
+    const { signal } = (this.#following = new AbortController());
+    const story = (this.story = new Story(this.team.seats[0].name));
+    this.id = id;
+    byId("messages").replaceChildren();
+    this.#draw();
+    if (!id) return;
+    const take = (events) => {
+      const before = story.status;
+      events.forEach((event) => story.take(event));
+      const first = events.find((event) => event.seq === 1);
+      if (first?.entry?.position > 1) this.#loadEarlier(story, first.entry.position - 1);
+      if (story.status !== before) this.onChange();
+      this.#drawSoon();
+    };
+    follow(id, signal, () => story.drafts.clear(), take).catch((error) => toast(error.message));
+  }
+
+  async #loadEarlier(story, count) {
+    story.begin((await api(`${conversationPath(this.id)}/transcript`)).slice(0, count));
+    this.#drawSoon();
+  }
+
+  async #send(text, attachments) {
+    const id = this.id ?? (await api("conversations", "POST")).id;
+    const queued = this.story.status === "running";
+    await api(`${conversationPath(id)}/messages`, "POST", { text, attachments, wait: false });
+    if (queued) toast("Your message is queued behind the turn that is running.");
+    location.hash = conversationLink(id);
+    byId("scroller").scrollTop = byId("scroller").scrollHeight;
+  }
+
+  #drawSoon() {
+    cancelAnimationFrame(this.#frame);
+    this.#frame = requestAnimationFrame(() => this.#draw());
+  }
+
+  #draw() {
+    const { story } = this;
+    const scroller = byId("scroller");
+    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
+    const [closed, busy] = [story.status === "closed", ["running", "waiting"].includes(story.status)];
+    const hidden = { welcome: story.status !== "new", actions: story.status === "new", closed: !closed };
+    for (const [id, value] of Object.entries({ ...hidden, composer: closed, close: closed, stop: !busy })) {
+      byId(id).hidden = value;
+    }
+    byId("title").textContent = story.title.slice(0, 200) || "New conversation";
+    const state = byId("state");
+    // Rewritten only on a change, since a screen reader reads it out each time.
+    if (state.shown !== (state.shown = `${story.status} ${story.control}`)) {
+      state.replaceChildren(badge(story.status), ...(closed ? [] : [agentName(story.control), " is in control"]));
+    }
+    showMessages(byId("messages"), story.items, story);
+    showTimeline(byId("timeline"), this.id, story.envelopes);
+    this.light(story);
+    const spent = [...story.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
+    byId("spent").replaceChildren(...(spent.length ? [table(["Agent", "Calls", "In", "Out"], spent)] : []));
+    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+  }
+}

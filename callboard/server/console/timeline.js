@@ -1,0 +1,71 @@
+// The envelopes of a conversation, and what was inside each.
+
+import { api, conversationPath } from "./api.js";
+import { el, guarded, icon, openDialog, showList } from "./dom.js";
+import { agentName, attachment, clock, counted } from "./format.js";
+
+const KINDS = { input: "Message", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Verdict" };
+const TEXTS = { handoff: "Input", assignment: "Task", return: "Result" };
+
+const ends = (event) => {
+  const [from, to] = event.envelope ? [event.agent, event.target] : ["user", event.agent];
+  return [agentName(from), " → ", agentName(to)];
+};
+
+export function showTimeline(parent, conversation, envelopes) {
+  const row = (event) =>
+    el(
+      "button",
+      { "data-kind": event.type, onclick: guarded(() => open(conversation, event)) },
+      icon(event.type),
+      el("span", null, el("strong", null, KINDS[event.type]), el("span", null, ends(event))),
+      el("time", null, clock(event.at)),
+    );
+  showList(parent, envelopes, (event) => `${conversation}:${event.seq}`, (event) => el("li", null, row(event)));
+}
+
+async function open(conversation, event) {
+  const title = [`${KINDS[event.type]}: `, ends(event)];
+  if (event.entry) return openDialog(title, section(`What ${event.agent} got`, entries([event.entry])));
+  if (event.approval) {
+    const verdict = `${event.approval.tool}: ${event.outcome}${event.text ? ` (${event.text})` : ""}`;
+    return openDialog(title, section(`What ${event.agent} got`, el("pre", null, verdict)));
+  }
+  const path = `${conversationPath(conversation)}/deliveries/${encodeURIComponent(event.envelope)}`;
+  const delivery = await api(path);
+  const text = delivery.text && section(TEXTS[delivery.kind], el("pre", null, delivery.text));
+  if (delivery.kind === "return") {
+    return openDialog(title, text, note("A return carries only this. The worker's own talk and tool calls stay behind."));
+  }
+  openDialog(
+    title,
+    text,
+    section(`What ${delivery.recipient} got`, entries(delivery.entries), "got"),
+    delivery.filter && section(["Removed by the filter ", el("code", null, delivery.filter)], entries(delivery.withheld), "withheld"),
+    section("Removed by cleaning", note(cleaned(delivery.cleaned))),
+  );
+}
+
+function cleaned({ tool_calls: calls, provider_items: items }) {
+  const parts = [
+    calls && `${counted(calls, "tool call")}, with ${calls === 1 ? "its result" : "their results"}.`,
+    items && `Reasoning, hosted-tool items or provider ids of ${counted(items, "response")}.`,
+  ];
+  return parts.filter(Boolean).join(" ") || "Nothing: the sender had only messages.";
+}
+
+const section = (title, content, kind) => el("section", { class: kind }, el("h3", null, title), content);
+
+const note = (text) => el("p", { class: "muted" }, text);
+
+function entries(list) {
+  const line = (entry) =>
+    el(
+      "li",
+      null,
+      el("span", null, agentName(entry.author), entry.role === "note" && el("span", { class: "chip" }, "note")),
+      el("p", { dir: "auto" }, entry.text),
+      entry.attachments.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment)),
+    );
+  return list.length ? el("ol", { class: "entries" }, list.map(line)) : note("Nothing.");
+}

@@ -1,0 +1,99 @@
+"""Errors as HTTP answers, each in the shape of the protocol that was asked."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Scope
+
+from callboard.messages.errors import CallboardError, Problem
+from callboard.server.visitor import Forbidden, Visitor
+
+log = logging.getLogger("callboard")
+
+_STATUS = {
+    "InvalidInput": 400,
+    "NotFound": 404,
+    "Conflict": 409,
+    "ConversationClosed": 409,
+    "Blocked": 422,
+    "LimitReached": 422,
+    "Busy": 429,
+    "TurnFailed": 502,
+}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+@dataclass
+class Refusal(Exception):
+    status: int
+    kind: str
+    message: str
+    param: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def for_openai(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        code = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in self.kind)
+        kind = _OPENAI_TYPES.get(self.status, usual)
+        return {"message": self.message, "type": kind, "param": self.param, "code": code.lstrip("_")}
+
+    def for_agui(self) -> dict[str, Any]:
+        return {"type": "RUN_ERROR", "message": self.message, "code": self.kind}
+
+    def for_api(self) -> dict[str, Any]:
+        return {"error": {"kind": self.kind, "message": self.message}}
+
+    def response(self, path: str) -> Response:
+        if path.startswith("/v1/"):
+            # The official client repeats a 409 or a 5xx, which would run the turn's tools again.
+            once = {} if self.status in (408, 429) else {"x-should-retry": "false"}
+            return JSONResponse({"error": self.for_openai()}, self.status, {**self.headers, **once})
+        body = self.for_agui() if path.startswith("/ag-ui") else self.for_api()
+        return JSONResponse(body, self.status, self.headers)
+
+
+def refusal_of(error: Exception, visitor: Visitor | None) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case Forbidden():
+            return Refusal(403, "Forbidden", str(error))
+        case CallboardError():
+            problem = Problem.of(error)
+            if problem.kind not in _STATUS:
+                log.error("%r", error)
+            problem = visitor.view_problem(problem) if visitor else problem
+            return Refusal(_STATUS.get(problem.kind, 503), problem.kind, problem.message)
+        case ValidationError() | RequestValidationError():
+            return _malformed(error.errors())
+        case HTTPException():
+            kind = HTTPStatus(error.status_code).phrase.replace(" ", "")
+            return Refusal(error.status_code, kind, error.detail, headers=error.headers or {})
+    raise error
+
+
+HANDLED = (Refusal, CallboardError, ValidationError, RequestValidationError, HTTPException)
+
+
+async def answer_error(request: Request, error: Exception) -> Response:
+    return refusal_of(error, request.scope.get("visitor")).response(route_path(request.scope))
+
+
+def route_path(scope: Scope) -> str:
+    """The path below the point where the app is mounted."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
+def _malformed(errors: Iterable[Any]) -> Refusal:
+    first = next(iter(errors))
+    place = ".".join(str(step) for step in first["loc"] if step != "body")[:200]
+    return Refusal(400, "InvalidInput", f"{place or 'The body'}: {first['msg'][:300]}", place or None)

@@ -1,0 +1,154 @@
+"""Every request passes here first: its address, Host, Origin, token, rate, size and syntax.
+
+This is plain ASGI, and adds nothing to the cost of a streamed chunk but one call.
+"""
+
+import asyncio
+import time
+from urllib.parse import unquote
+
+from pydantic_core import from_json
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from callboard.server.access import Access, is_loopback
+from callboard.server.errors import Refusal, route_path
+from callboard.server.metrics import Metrics
+from callboard.server.throttle import Throttle
+
+ESCAPED_SLASH = "\0"
+"""Stands for %2F during routing, so that an id may hold a slash. No id can hold this character."""
+
+_BODY_SECONDS = 60
+_PUBLIC = ("/", "/healthz", "/api/openapi.json")
+_SAFETY = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"no-referrer"),
+    (b"cache-control", b"no-cache"),
+    (b"vary", b"origin"),
+    (
+        b"content-security-policy",
+        b"default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
+        b"frame-ancestors 'none'; object-src 'none'",
+    ),
+]
+
+Headers = dict[bytes, bytes]
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app = app
+        self._access = access
+        self._metrics = metrics
+        self._staff_throttle = Throttle(access.staff_rate)
+        self._client_throttle = Throttle(access.client_rate)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers: Headers = dict(scope["headers"])
+        path, began = route_path(scope), time.monotonic()
+        origin = headers.get(b"origin")
+        invited = origin if origin and origin.decode("latin-1") in self._access.origins else None
+        added = _SAFETY + _cors(invited) if invited else _SAFETY
+        scope = {**scope, "path": _keeping_slashes(scope), "route": None}
+
+        async def respond(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *added]
+                route = getattr(scope["route"], "path", "other")
+                self._metrics.count(route, message["status"], time.monotonic() - began)
+            await send(message)
+
+        try:
+            if path != "/healthz":  # A probe comes by address, and learns nothing.
+                self._check_source(scope, headers, None if invited else origin)
+            if invited and scope["method"] == "OPTIONS":
+                return await _preflight(headers)(scope, receive, respond)
+            self._admit(scope, headers, path, began)
+            if scope["method"] == "POST":
+                receive = _replaying(await self._read_json(headers, receive), receive)
+        except Refusal as refusal:
+            return await refusal.response(path)(scope, receive, respond)
+        return await self._app(scope, receive, respond)
+
+    def _check_source(self, scope: Scope, headers: Headers, origin: bytes | None) -> None:
+        # A mounted app does not choose where its host listens.
+        if not self._access.tokens and scope.get("client") and not is_loopback(scope["client"][0]):
+            raise Refusal(403, "Forbidden", "This server has no token, so it only serves its own machine.")
+        host = headers.get(b"host", b"")
+        if not self._access.admits_host(host.decode("latin-1")):
+            raise Refusal(403, "Forbidden", "This server does not answer to that Host. See --allow-host.")
+        if origin is not None and origin not in (b"http://" + host, b"https://" + host):
+            raise Refusal(403, "Forbidden", "Pages from that Origin may not call. See --allow-origin.")
+
+    def _admit(self, scope: Scope, headers: Headers, path: str, now: float) -> None:
+        visitor = scope["visitor"] = self._access.identify(headers.get(b"authorization", b""))
+        throttle = self._staff_throttle if visitor and visitor.is_staff else self._client_throttle
+        address = (scope.get("client") or ("",))[0]
+        if path != "/healthz" and (seconds := throttle.wait((visitor, address), now)):
+            message = f"Too many requests. Try again in {seconds} s."
+            raise Refusal(429, "RateLimitExceeded", message, headers={"retry-after": str(seconds)})
+        if not visitor and path not in _PUBLIC and not path.startswith("/console/"):
+            message = "Send a valid token as `Authorization: Bearer <token>`."
+            raise Refusal(401, "InvalidApiKey", message, headers={"www-authenticate": "Bearer"})
+
+    async def _read_json(self, headers: Headers, receive: Receive) -> bytes:
+        declared = headers.get(b"content-length", b"")
+        if declared.isdigit():
+            self._check_size(int(declared[:19]))
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while more:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise Refusal(400, "InvalidInput", "The body was cut short.")
+                    body += message.get("body", b"")
+                    more = message.get("more_body", False)
+                    self._check_size(len(body))
+        except TimeoutError:
+            raise Refusal(408, "Timeout", f"The body did not arrive within {_BODY_SECONDS} s.") from None
+        if body:
+            if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
+                raise Refusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
+            try:
+                # Stricter than the `json` module: no NaN, no lone surrogates, no endless nesting.
+                from_json(body, allow_inf_nan=False)
+            except ValueError as error:
+                raise Refusal(400, "InvalidInput", f"The body is not valid JSON: {error}.") from None
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._access.max_body:
+            raise Refusal(413, "TooLarge", f"A request may have up to {self._access.max_body:,} bytes.")
+
+
+def _keeping_slashes(scope: Scope) -> str:
+    raw = (scope.get("raw_path") or b"").decode("latin-1")
+    if "%2F" not in raw.upper() or "/api/conversations/" not in raw:
+        return str(scope["path"])
+    return unquote(raw.replace("%2F", ESCAPED_SLASH).replace("%2f", ESCAPED_SLASH))
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+def _cors(origin: bytes) -> list[tuple[bytes, bytes]]:
+    return [(b"access-control-allow-origin", origin), (b"access-control-expose-headers", b"*")]
+
+
+def _preflight(headers: Headers) -> Response:
+    allowed = {
+        "access-control-allow-methods": "GET, POST, DELETE",
+        "access-control-allow-headers": headers.get(b"access-control-request-headers", b"").decode("latin-1"),
+        "access-control-max-age": "600",
+    }
+    return Response(status_code=204, headers=allowed)

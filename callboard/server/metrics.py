@@ -1,0 +1,53 @@
+"""Prometheus metrics: this server's requests, and the team's state at the moment of the scrape."""
+
+from collections import Counter as Tally
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from callboard.cluster.status import Status
+
+
+class Metrics:
+    def __init__(self) -> None:
+        # Not the global registry, which belongs to the app that mounts this one.
+        self._registry = CollectorRegistry()
+        self._requests = Counter(
+            "callboard_http_requests", "Requests answered.", ["route", "status"], registry=self._registry
+        )
+        self._seconds = Histogram(
+            "callboard_http_first_byte_seconds",
+            "Time until an answer began.",
+            ["route"],
+            buckets=(0.005, 0.025, 0.1, 0.5, 2, 10, 60),
+            registry=self._registry,
+        )
+
+    def count(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def render(self, status: Status, approvals: int) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Snapshot(status, approvals))
+
+
+class _Snapshot:
+    def __init__(self, status: Status, approvals: int) -> None:
+        self._status = status
+        self._approvals = approvals
+
+    def collect(self) -> Iterable[Metric]:
+        yield GaugeMetricFamily("callboard_turns_running", "Turns under way.", self._status.running)
+        yield GaugeMetricFamily("callboard_queued", "Messages, jobs and calls waiting.", self._status.queued)
+        yield GaugeMetricFamily("callboard_approvals_pending", "Undecided approvals.", self._approvals)
+        actors = GaugeMetricFamily("callboard_actors", "Actors.", labels=["role", "name", "state"])
+        for kind, number in Tally((one.role, one.name, one.state) for one in self._status.actors).items():
+            actors.add_metric(kind, number)
+        labels = ["role", "name", "replica"]
+        restarts = CounterMetricFamily("callboard_actor_restarts", "Restarts.", labels=labels)
+        sessions = GaugeMetricFamily("callboard_actor_sessions", "Sessions in memory.", labels=labels)
+        for one in self._status.actors:
+            restarts.add_metric([one.role, one.name, str(one.replica)], one.restarts)
+            sessions.add_metric([one.role, one.name, str(one.replica)], one.sessions)
+        yield from (actors, restarts, sessions)
