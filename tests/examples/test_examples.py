@@ -1,0 +1,90 @@
+"""Each example runs as its reader would run it, but inline and with the emulator as the endpoint."""
+
+import asyncio
+import io
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import asked, everything
+
+from callboard.testing import assign, call, script, transfer
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(emulator, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_BASE_URL", emulator.base_url)
+
+    def run(name, play, typed=""):
+        emulator.play = play
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        if started := runpy.run_path(str(EXAMPLES / name))["main"]("inline"):
+            asyncio.run(started)
+        assert not emulator.refusals
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(("typed", "data"), [("y\n", "{'refunded_cents': 8900}"), ("n\n", "{}")])
+def test_support_desk(example, emulator, typed, data):
+    billing = [call("look_up_order", order="A-17"), call("refund", order="A-17", cents=8900), "That is all."]
+    printed = example("support_desk.py", script(triage=[transfer("billing")], billing=billing), typed)
+    assert printed.endswith(f"billing: That is all.\n{data}\n")
+    seen = everything(asked(emulator, "billing")[-1])
+    assert "Desk lamp" in seen and "4242" not in seen
+
+
+def test_research(example, emulator):
+    subjects, all_at_work = ["SQLite", "PostgreSQL", "Redis"], asyncio.Barrier(3)
+
+    async def play(request):
+        if request.agent == "researcher":
+            await all_at_work.wait()
+            (subject,) = [one for one in subjects if one in everything(request)]
+            return {"answer": f"{subject} works.", "confidence": "high"}
+        if not request.results:
+            return [assign("researcher", subject=one, question="Is it a good queue?") for one in subjects]
+        return {
+            "recommendation": "Any.",
+            "reasons": [json.loads(one.text)["answer"] for one in request.results],
+        }
+
+    assert "Any.\n- SQLite works.\n- PostgreSQL works.\n- Redis works.\n5 model calls" in example(
+        "research.py", play
+    )
+
+
+def test_autonomous(example):
+    play = script(writer=["Bread.", "Bread before dawn.", transfer("editor")], editor=["Warm before dawn."])
+    assert (
+        example("autonomous.py", play)
+        == "writer: Bread.\nwriter: Bread before dawn.\neditor: Warm before dawn.\n"
+    )
+
+
+def test_mcp_team(example, emulator):
+    play = script(
+        librarian=[
+            transfer("scribe"),
+            call("read_notes"),
+            lambda request: json.loads(request.last.text)["boiler"],
+        ],
+        scribe=[call("write_note", title="boiler", text="3 May"), lambda request: request.last.text],
+    )
+    assert example("mcp_team.py", play) == "Written.\n3 May\n"
+    assert asked(emulator, "librarian")[0].tools == ("read_notes", "transfer_to_scribe")
+
+
+def test_testing_a_team(tmp_path):
+    # Outside this project, as a user has it: the fixtures come from the installed package alone.
+    for name in ("support_desk.py", "test_support_desk.py"):
+        (tmp_path / name).write_bytes((EXAMPLES / name).read_bytes())
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout
