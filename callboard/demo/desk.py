@@ -1,6 +1,7 @@
 """The demo's support desk, and the choice of a model to run it.
 
-The prompts are short and blunt because a model of 350 million parameters has to follow them.
+The prompts are short and blunt because a model of 350 million parameters has to follow them. It
+notices a single word, so run the demo on it after any change to them or to the questions.
 """
 
 import os
@@ -20,7 +21,7 @@ DEFAULT_MODEL = "gpt-5.4-mini"
 
 QUESTIONS = (
     "Has my invoice 1042 been paid?",
-    "Ask the auditor to check invoice 1042 for a double charge.",
+    "Ask the auditor: was I charged twice for invoice 1042?",
 )
 """Between them: a handoff, a tool, and an assignment that returns."""
 FURTHER_QUESTIONS = ("Please refund 49 dollars on invoice 1042.", "Where is my parcel 7731?")
@@ -71,7 +72,8 @@ def desk_team(model: Model | str) -> Team:
         Agent(
             "billing",
             description="Handles invoices, payments and refunds.",
-            instructions="You are the billing agent. Use your tools, then answer in one short sentence.",
+            instructions="You are the billing agent. "
+            "Use your tools, then tell the customer the result in one short sentence.",
             tools=[look_up_invoice, refund],
             handoffs=["shipping"],
             workers=["auditor"],
