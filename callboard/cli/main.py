@@ -14,8 +14,10 @@ import typer
 from callboard.cli.approvals import approvals
 from callboard.cli.chat import chat
 from callboard.cli.check import check
+from callboard.cli.cluster import deploy, down, scale, status
 from callboard.cli.demo import demo
 from callboard.cli.run import run
+from callboard.cli.serve import serve
 from callboard.cli.show import show
 from callboard.cli.text import plain
 from callboard.messages.errors import CallboardError
@@ -31,9 +33,14 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(chat)
 app.command()(run)
+app.command()(serve)
 app.command()(check)
 app.command()(show)
 app.command()(approvals)
+app.command()(deploy)
+app.command()(status)
+app.command()(scale)
+app.command()(down)
 
 
 def _print_version(wanted: bool) -> None:

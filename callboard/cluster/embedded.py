@@ -29,6 +29,10 @@ _READ_AT_IMPORT = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 # The API server asks cloud metadata addresses where it runs, whatever the settings.
 # The monitors only cost time.
 _UNWANTED = ("start_api_server", "start_monitor", "start_log_monitor")
+_QUICK_DEATHS = {
+    "timeout_ms_task_wait_for_death_info": 0,  # Else a death takes a second to show.
+    "kill_worker_timeout_milliseconds": 500,  # Else a stopped process is given five seconds to exit.
+}
 
 
 def start() -> None:
@@ -54,9 +58,7 @@ def start() -> None:
                 logging_level=logging.ERROR,
                 object_store_memory=256 << 20,
                 _temp_dir=folder,
-                _system_config={
-                    "timeout_ms_task_wait_for_death_info": 0
-                },  # Else a death takes a second to show.
+                _system_config=_QUICK_DEATHS,
             )
     except Exception as error:
         raise ClusterError(f"The embedded Ray did not start: {error}") from None

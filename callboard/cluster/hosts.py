@@ -13,6 +13,10 @@ class Unreachable(Exception):
     """A call to an actor failed. It may or may not have run."""
 
 
+class Gone(Unreachable):
+    """The actor will not come back by itself."""
+
+
 class Handle(Protocol):
     """An actor that comes back blank whenever it dies, until it is killed."""
 
@@ -29,7 +33,8 @@ class Host(Protocol):
 
     async def open(self) -> None: ...
 
-    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle: ...
+    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
+        """The name ends in `-` and the replica's number. Raises `ClusterError` if there is no room."""
 
     def ship(self, role: Role) -> "Cargo":
         """Raises `TeamError` for code that cannot reach an actor."""

@@ -32,6 +32,8 @@ class Pulse(Value):
     life: str | None = None
     """None until the actor has been started."""
     problem: Problem | None = None
+    ailment: str | None = None
+    """What is wrong although a restart would not mend it."""
     sessions: int = 0
     load: Load | None = None
     lines: tuple[Line, ...] = ()

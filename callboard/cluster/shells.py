@@ -22,13 +22,15 @@ from callboard.cluster.link import Link
 from callboard.cluster.orders import BEAT_SECONDS, PULSE, ROSTER, SHARD_ORDERS, Pulse
 from callboard.cluster.surroundings import SURROUNDINGS, Relay
 from callboard.cluster.wire import Party
-from callboard.messages.errors import CallboardError, Problem
+from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Gate
-from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
 log = logging.getLogger("callboard")
+
+_CLAIM_TRIES = 60
 
 
 class Shell:
@@ -141,7 +143,15 @@ class SupervisorShell(Shell):
                 raise
             return journal
 
-        journal = await asyncio.get_running_loop().run_in_executor(thread, claim)
+        # A shard that restarts while its database does must not give up before its peers would.
+        for tries_left in reversed(range(1 if orders.first_life or orders.store.is_file else _CLAIM_TRIES)):
+            try:
+                journal = await asyncio.get_running_loop().run_in_executor(thread, claim)
+                break
+            except StoreError as error:
+                if isinstance(error, Fenced) or not tries_left:
+                    raise
+                await asyncio.sleep(1)
         supervisor = self._supervisor = Supervisor(
             journal,
             thread,
@@ -161,7 +171,11 @@ class SupervisorShell(Shell):
             return {}
         if bug := self._supervisor.ledger.bug:
             return _broken(bug)
-        return {"load": self._supervisor.load(), "sessions": len(self._supervisor.ledger.live)}
+        return {
+            "load": self._supervisor.load(),
+            "sessions": len(self._supervisor.ledger.live),
+            "ailment": str(self._supervisor.fenced) if self._supervisor.fenced else None,
+        }
 
     async def _stop(self, grace: float) -> None:
         self._hub = None

@@ -28,3 +28,5 @@ class Status(Value):
     """Turns."""
     queued: int
     """Messages behind a running turn, jobs without a replica, and model calls at an endpoint's limit."""
+    keeper_pid: int | None = None
+    """Of the actor that watches a deployment. A plain runtime watches its actors itself."""

@@ -1,4 +1,4 @@
-"""When an actor counts as frozen, and how often it may be brought back."""
+"""When an actor counts as frozen, how often it may be brought back, and when it needs company."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -17,11 +17,17 @@ class Supervision:
     restarts: int = 30
     within: float = 300.0
     """An actor that needs more than `restarts` in so many seconds stays down until these have passed."""
+    jobs_per_replica: int = 20
+    """An agent with `replicas=(low, high)` gets a replica for every so many jobs that it has at once."""
+    shrink_after: float = 60.0
+    """Seconds for which such an agent must have had a replica too many before that is drained."""
 
     def __post_init__(self) -> None:
         check_seconds("Supervision: frozen_after", self.frozen_after)
         check_count("Supervision: restarts", self.restarts, least=1)
         check_seconds("Supervision: within", self.within)
+        check_count("Supervision: jobs_per_replica", self.jobs_per_replica, least=1)
+        check_seconds("Supervision: shrink_after", self.shrink_after)
 
 
 class Restarts:

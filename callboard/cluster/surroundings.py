@@ -52,6 +52,9 @@ class Surroundings(Value):
             with suppress(OSError):
                 os.chdir(self.folder)
             sys.path[:] = dict.fromkeys([*map(os.fsdecode, self.import_path), *sys.path])
+        elif "_ray_pkg_" in (shipped := os.getcwd()):
+            # Ray puts the launcher's own folders first, where a node may have an older copy of the code.
+            sys.path.insert(0, shipped)
         for key, value in self.environment.items():
             if not (key.startswith(_RAYS_OWN) and os.fsdecode(key) in os.environ):
                 os.environ[os.fsdecode(key)] = os.fsdecode(value)

@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from callboard.cluster import surroundings
-from callboard.cluster.hosts import Handle, Unreachable
+from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.orders import BEAT_SECONDS, PULSE, Pulse
+from callboard.cluster.plan import WardNote
 from callboard.cluster.status import ActorState, ActorStatus
 from callboard.cluster.supervision import Restarts, Supervision
-from callboard.messages.errors import ClusterError, Problem
+from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.values import new_id
 
 log = logging.getLogger("callboard")
@@ -19,6 +20,7 @@ log = logging.getLogger("callboard")
 _START_SECONDS = 180.0
 _RETRY_AFTER_REFUSAL = 10.0
 _TICK = 0.25
+_SPAWNS = 3
 
 
 class Frozen(Unreachable):
@@ -65,41 +67,74 @@ class Ward:
 
     def start(self) -> None:
         if not self._task:
-            self.state = "starting"
+            self.state = "serving" if self.life else "starting"
             self._task = asyncio.create_task(self._keep())
+
+    def note(self) -> WardNote:
+        return WardNote(
+            name=self.name,
+            replica=self.replica,
+            life=self.life if self.state == "serving" else None,
+            has_served=self.has_served,
+            draining=self.draining,
+            restarts=self.restarts.count,
+        )
+
+    def adopt(self, note: WardNote) -> None:
+        """Go on watching an earlier keeper's actor. A heartbeat will show whether it is still that life."""
+        self.life, self.has_served, self.draining = note.life, note.has_served, note.draining
+        self.restarts.count = note.restarts
+        if self.life:
+            self.settled.set()
+        self.start()
 
     async def _keep(self) -> None:
         clock = asyncio.get_running_loop().time
         while True:
             born = None
             try:
-                await self._await_blank()
-                self._become("starting", life=new_id(self.role), problem=self.problem)
-                pulse = await self._ask("start", self.life, *self._orders(self), patience=_START_SECONDS)
-                if pulse.problem:
-                    self._become("down", problem=pulse.problem)
-                    await asyncio.sleep(_RETRY_AFTER_REFUSAL)
-                    continue
-                born, self.has_served = clock(), True
-                self._become("serving", life=self.life)
+                if self.state != "serving":
+                    await self._bring_up()
+                born = clock()
                 await self._watch()
+            except CallboardError as refusal:
+                self._become("down", problem=Problem.of(refusal))
+                await asyncio.sleep(_RETRY_AFTER_REFUSAL)
             except Unreachable as failure:
                 await self._mourn(failure, lived=0 if born is None else clock() - born)
 
+    async def _bring_up(self) -> None:
+        await self._await_blank()
+        self._become("starting", life=new_id(self.role), problem=self.problem)
+        pulse = await self._ask("start", self.life, *self._orders(self), patience=_START_SECONDS)
+        if pulse.problem:
+            raise pulse.problem.error()
+        self.has_served = True
+        self._become("serving", life=self.life)
+
     async def _await_blank(self) -> None:
         """Wait for a process that has not been started."""
-        try:
+        spawns = 1
+        with suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
                 while True:
-                    with suppress(Unreachable):
+                    try:
                         if not PULSE.unpack(await self.handle.call("beat", False)).life:
                             return
                         self.handle.restart()
                         await asyncio.sleep(_TICK)
-                    await asyncio.sleep(0.05)
-        except TimeoutError:
-            self._give_up(f"got no process from Ray within {_START_SECONDS:g} seconds")
-            raise Frozen from None
+                    except Gone as cause:
+                        self._handle = None
+                        if (spawns := spawns + 1) > _SPAWNS:
+                            raise ClusterError(f"{self} cannot be started by Ray: {cause}") from None
+                        await asyncio.sleep(_TICK)
+                    except Unreachable:
+                        await asyncio.sleep(0.05)
+        self.handle.restart()
+        raise ClusterError(
+            f"{self} got no process from Ray within {_START_SECONDS:g} seconds. "
+            "Other work may be holding the resources that it needs."
+        )
 
     async def _watch(self) -> None:
         while True:
@@ -127,22 +162,18 @@ class Ward:
     async def _mourn(self, failure: Unreachable, lived: float) -> None:
         pause, exhausted = self.restarts.after_death(asyncio.get_running_loop().time(), lived)
         log.warning("%s %s. It will be restarted.", self, "froze" if isinstance(failure, Frozen) else "died")
+        log.debug("%s: %r", self, failure)
         self.crashed = self.life
         if exhausted:
-            self._give_up(
-                f"failed more than {self._policy.restarts} times in {self._policy.within:g} seconds"
-            )
+            cause = f"failed more than {self._policy.restarts} times in {self._policy.within:g} seconds"
+            error = ClusterError(f"{self} {cause}. It will be tried again later.")
+            self._become("down", problem=Problem.of(error))
         else:
             self._become("starting", problem=self.problem)
         self.crashed = None
         if isinstance(failure, Frozen):
             self.handle.restart()
         await asyncio.sleep(pause)
-
-    def _give_up(self, cause: str) -> None:
-        self._become(
-            "down", problem=Problem.of(ClusterError(f"{self} {cause}. It will be tried again later."))
-        )
 
     def _become(self, state: ActorState, life: str | None = None, problem: Problem | None = None) -> None:
         self.state, self.life, self.problem = state, life, problem
@@ -183,5 +214,13 @@ class Ward:
             restarts=self.restarts.count,
             sessions=self.pulse.sessions if self.pulse else 0,
             jobs=jobs,
-            problem=self.problem.message if self.problem else None,
+            problem=self.problem.message if self.problem else self.pulse.ailment if self.pulse else None,
         )
+
+
+async def serving(wards: Sequence[Ward]) -> None:
+    """Raises the problem of the first that is down."""
+    for ward in wards:
+        await ward.settled.wait()
+        if ward.problem:
+            raise ward.problem.error()

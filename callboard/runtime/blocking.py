@@ -12,6 +12,7 @@ from callboard.messages.events import Event, Reply
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.inputs import Attachable
 from callboard.runtime.runtime import Options, Runtime
+from callboard.team.chart import Chart
 from callboard.team.team import Team
 
 P = ParamSpec("P")
@@ -103,6 +104,21 @@ class BlockingRuntime(_Blocking):
 
     def __init__(self, team: Team, **options: Unpack[Options]) -> None:
         self._inner: Runtime = Runtime(team, **options)
+
+    @classmethod
+    def attach(cls, name: str, *, address: str | None = None) -> Self:
+        """`Runtime.attach`, used inside a plain `with`."""
+        attached = cls.__new__(cls)
+        attached._inner = Runtime.attach(name, address=address)
+        return attached
+
+    @property
+    def team(self) -> Team | None:
+        return self._inner.team
+
+    @property
+    def chart(self) -> Chart:
+        return self._inner.chart
 
     def __enter__(self) -> Self:
         self._background = Background("callboard-caller")

@@ -35,15 +35,25 @@ class _Pending:
 
 class Caller:
     def __init__(self, shards: Sequence[Handle], check_shard: Callable[[int], Awaitable[None]]) -> None:
-        id = new_id("caller")
-        self._links = [
-            Link(shard, id, "caller", on_connect=self._repeat, on_frame=self._receive) for shard in shards
-        ]
+        self._links = self._connect(shards)
         self._pending: dict[int, _Pending] = {}
         self._ids = count()
         self._closed = False
         self._check_shard = check_shard
         self._watchdog = asyncio.create_task(self._give_up_on_lost_shards())
+
+    def _connect(self, shards: Sequence[Handle]) -> list[Link]:
+        id = new_id("caller")
+        return [
+            Link(shard, id, "caller", on_connect=self._repeat, on_frame=self._receive) for shard in shards
+        ]
+
+    async def relink(self, shards: Sequence[Handle]) -> None:
+        """Turn to the shards of a new deployment, which may be more or fewer."""
+        old, self._links = self._links, self._connect(shards)
+        for pending in self._pending.values():
+            pending.link = self._link(pending.conversation)
+        await asyncio.gather(*(link.close() for link in old))
 
     async def ask(self, conversation: str, ask: Ask, *, wait: bool = True) -> Response:
         pending = self._open(_Pending(self._link(conversation), conversation, ask, wait=wait))
@@ -78,7 +88,7 @@ class Caller:
     def _open(self, pending: _Pending) -> _Pending:
         if self._closed:
             raise ClusterError("This runtime has been closed.")
-        pending.id = next(self._ids)
+        pending.id, pending.link = next(self._ids), self._link(pending.conversation)
         self._pending[pending.id] = pending
         self._send(pending)
         return pending
@@ -120,17 +130,17 @@ class Caller:
             self._withdraw(pending)  # The journal keeps the rest until the reader wants it.
 
     async def _give_up_on_lost_shards(self) -> None:
-        outages = [0] * len(self._links)
+        outages: dict[Link, int] = {}
         while True:
             await asyncio.sleep(1)
-            for number, link in enumerate(self._links):
-                outages[number] = 0 if link.is_up else outages[number] + 1
+            outages = {link: 0 if link.is_up else outages.get(link, 0) + 1 for link in self._links}
+            for number, link in enumerate(outages):
                 try:
-                    if outages[number] > _OUTAGE_SECONDS:
+                    if outages[link] > _OUTAGE_SECONDS:
                         raise ClusterError(
                             f"The supervisor has been out of reach for {_OUTAGE_SECONDS} seconds."
                         )
-                    if outages[number]:
+                    if outages[link]:
                         await self._check_shard(number)
                 except CallboardError as error:
                     self._fail(link, error)

@@ -1,17 +1,19 @@
 """A running team."""
 
+import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Literal, Self, TypedDict, get_args
+from typing import TYPE_CHECKING, Literal, Protocol, Self, TypedDict, get_args
 
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.keeper import Keeper, Plan, Post
+from callboard.cluster.keeper import Keeper
+from callboard.cluster.plan import Cluster, Plan, Post
 from callboard.cluster.status import Status
 from callboard.cluster.supervision import Supervision
-from callboard.messages.errors import CallboardError, InvalidInput, TeamError
+from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, TeamError
 from callboard.messages.events import Approval, Summary
 from callboard.messages.requests import Browse
 from callboard.messages.values import new_id
@@ -21,7 +23,11 @@ from callboard.supervisor.journal.store import Store
 from callboard.team.agent import listed
 from callboard.team.chart import Chart
 from callboard.team.limits import check_count
+from callboard.team.names import check_name
 from callboard.team.team import Team
+
+if TYPE_CHECKING:
+    from callboard.cluster.ray_host import RayHost
 
 Standing = Literal["idle", "running", "waiting", "closed"]
 
@@ -32,12 +38,23 @@ class Options(TypedDict, total=False):
     shards: int
     supervision: Supervision | None
     pass_env: Iterable[str]
+    ship: Iterable[str | os.PathLike[str]]
+
+
+class _Keeping(Protocol):
+    """A keeper, in this process or in a deployment."""
+
+    async def ready(self) -> None: ...
+
+    async def scale(self, agent: str, replicas: int) -> None: ...
+
+    async def status(self) -> Status: ...
 
 
 @dataclass(frozen=True)
 class _Open:
     host: Host
-    keeper: Keeper
+    keeper: _Keeping
     caller: Caller
     exits: AsyncExitStack
 
@@ -51,6 +68,7 @@ class Runtime:
         store: A SQLite path or a `postgresql://` URL. By default a file under `.callboard/`.
         shards: How many supervisors share the conversations.
         pass_env: Environment variables that actors on other machines get from this process.
+        ship: Files and folders that they get besides the team's Python code.
     """
 
     def __init__(
@@ -62,40 +80,80 @@ class Runtime:
         shards: int = 1,
         supervision: Supervision | None = None,
         pass_env: Iterable[str] = (),
+        ship: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         if not isinstance(team, Team):
             raise TeamError(f"A runtime runs a Team, not {team!r}.")
         check_count("Runtime: shards", shards, least=1)
-        self.team = team
+        self.team: Team | None = team
+        """None if the runtime is attached to a deployment."""
         self.chart: Chart = team.chart()
         self._address = address
         self._store = Store.locate(store, team.name)
         self._shards = shards
         self._supervision = supervision or Supervision()
         self._pass_env = listed("Runtime: pass_env", pass_env)
+        self._ship = listed("Runtime: ship", ship)
         self._state: _Open | None = None
+
+    @staticmethod
+    def attach(name: str, *, address: str | None = None) -> "Runtime":
+        """A runtime for a deployed team, to use inside `async with`. Leaving it leaves the team running.
+
+        By default the cluster is the one that this process has joined, or else the one on this machine.
+        """
+        return _Attached(name, address)
+
+    async def deploy(self) -> None:
+        """In place of `async with`: leave the team running on the cluster, and return once it serves.
+
+        An earlier deployment of the same name is drained first, and comes back if this one cannot start.
+        """
+        from callboard.cluster import deployment
+
+        host = _on_cluster(self._address, self._pass_env)
+        await deployment.deploy(await self._plan(host), host.code)
+
+    @staticmethod
+    async def down(name: str, *, address: str | None = None) -> None:
+        """Drain a deployed team and remove its actors. Its store stays."""
+        from callboard.cluster import deployment
+
+        check_name("A team", name)
+        await _on_cluster(address).open()
+        await deployment.take_down(name)
 
     async def __aenter__(self) -> Self:
         if self._state:
             raise CallboardError("This runtime is already open.")
         async with AsyncExitStack() as exits:
-            exits.enter_context(self._store.owned())
-            host = self._host()
-            agents = self.team.agents.values()
-            posts = {
-                one.name: Post(host.ship(self.team.role(one.name)), one.placement, one.replicas)
-                for one in agents
-            }
-            await host.open()
-            keeper = Keeper(
-                host,
-                Plan(self.chart, posts, self._store, self._shards, self._supervision, host.surroundings()),
-            )
-            exits.push_async_callback(lambda: host.run(keeper.stop()))
-            caller = Caller(await host.run(keeper.start()), lambda shard: host.run(keeper.check_shard(shard)))
-            exits.push_async_callback(caller.close)
+            host, keeper, caller = await self._start(exits)
             self._state = _Open(host, keeper, caller, exits.pop_all())
         return self
+
+    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Keeping, Caller]:
+        exits.enter_context(self._store.owned())
+        host = self._host()
+        keeper = Keeper(host, await self._plan(host))
+        exits.push_async_callback(lambda: host.run(keeper.stop()))
+        caller = Caller(await host.run(keeper.start()), lambda shard: host.run(keeper.check_shard(shard)))
+        exits.push_async_callback(caller.close)
+        return host, keeper, caller
+
+    async def _plan(self, host: Host) -> Plan:
+        """Opens the host. What can be checked before any actor starts is checked here."""
+        if not (team := self.team):
+            raise CallboardError("An attached runtime has no team to deploy.")
+        posts = {
+            name: Post(host.ship(team.role(name)), agent.placement, agent.replicas)
+            for name, agent in team.agents.items()
+        }
+        if not self._store.is_file:
+            await asyncio.to_thread(lambda: self._store.open().close())
+        await host.open()
+        if isinstance(host, Cluster):
+            await host.prepare(posts, self._ship)
+        return Plan(self.chart, posts, self._store, self._shards, self._supervision, host.surroundings())
 
     def _host(self) -> Host:
         if self._address == "inline":
@@ -151,3 +209,37 @@ class Runtime:
 
     async def status(self) -> Status:
         return await self._open.host.run(self._open.keeper.status())
+
+
+class _Attached(Runtime):
+    def __init__(self, name: str, address: str | None) -> None:
+        check_name("A team", name)
+        self.team = None
+        self._name = name
+        self._address = address
+        self._state = None
+
+    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Keeping, Caller]:
+        from callboard.cluster.deployment import Deployment
+
+        host = _on_cluster(self._address)
+        await host.open()
+        deployment = await asyncio.to_thread(Deployment, self._name)
+        self.chart = deployment.sign.chart
+        caller = Caller(deployment.shards, deployment.check_shard)
+        exits.push_async_callback(caller.close)
+
+        async def turn_to_new_release() -> None:
+            self.chart = deployment.sign.chart
+            await caller.relink(deployment.shards)
+
+        exits.callback(asyncio.create_task(deployment.follow(turn_to_new_release)).cancel)
+        return host, deployment, caller
+
+
+def _on_cluster(address: str | None, pass_env: Sequence[str] = ()) -> "RayHost":
+    if address == "inline":
+        raise ClusterError("A deployment lives on a Ray cluster, so its address cannot be 'inline'.")
+    from callboard.cluster.ray_host import RayHost
+
+    return RayHost(address or "auto", pass_env)

@@ -1,0 +1,119 @@
+"""Commands for a team that lives on a Ray cluster: deploy, status, scale and down."""
+
+import asyncio
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from callboard.cli.options import JsonOption, StoreOption, TeamArgument
+from callboard.cli.teams import load_team
+from callboard.cli.text import as_json, console, counted, one_line
+from callboard.cluster.status import ActorStatus, Status
+from callboard.runtime.blocking import BlockingRuntime
+from callboard.runtime.runtime import Runtime
+
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The deployed team's name.")]
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="ADDRESS",
+        help="The Ray head node's host:port. By default RAY_ADDRESS, or the cluster on this machine.",
+    ),
+]
+
+
+def deploy(
+    team: TeamArgument,
+    address: ClusterOption = None,
+    store: StoreOption = None,
+    shards: Annotated[int, typer.Option(min=1, help="How many supervisors share the conversations.")] = 1,
+    pass_env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Give the actors this variable. Repeatable.")
+    ] = None,
+    ship: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Send this file or folder along with the code. Repeatable."),
+    ] = None,
+) -> None:
+    """Leave a team running on a Ray cluster, in place of its earlier deployment."""
+    runtime = Runtime(
+        load_team(team), address=address, store=store, shards=shards, pass_env=pass_env or (), ship=ship or ()
+    )
+    asyncio.run(runtime.deploy())
+    with BlockingRuntime.attach(runtime.chart.name, address=address) as attached:
+        console().print(f"Deployed {one_line(runtime.chart.name)}.", _overview(attached.status()), sep="\n")
+
+
+def status(
+    name: NameArgument,
+    address: ClusterOption = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second, until Ctrl-C.")] = False,
+    json: JsonOption = False,
+) -> None:
+    """Show a deployed team's actors, nodes, sessions, queues and restarts."""
+    screen = console()
+    with BlockingRuntime.attach(name, address=address) as runtime, suppress(KeyboardInterrupt):
+        if watch and screen.is_terminal and not json:
+            with Live(console=screen, auto_refresh=False) as live:
+                while True:
+                    live.update(_overview(runtime.status()), refresh=True)
+                    time.sleep(1)
+        while True:
+            if json:
+                print(as_json(runtime.status().model_dump(mode="json")), flush=True)
+            else:
+                screen.print(_overview(runtime.status()))
+            if not watch:
+                return
+            time.sleep(1)
+
+
+def scale(
+    name: NameArgument,
+    agent: Annotated[str, typer.Argument(metavar="AGENT")],
+    replicas: Annotated[int, typer.Argument(metavar="N", min=1)],
+    address: ClusterOption = None,
+) -> None:
+    """Give an agent of a deployed team N replicas. Those that go finish their jobs first."""
+    with BlockingRuntime.attach(name, address=address) as runtime:
+        runtime.scale(agent, replicas)
+    console().print(f"{one_line(agent)} has {counted(replicas, 'replica')}.")
+
+
+def down(name: NameArgument, address: ClusterOption = None) -> None:
+    """Drain a deployed team and remove its actors. Its store stays."""
+    asyncio.run(Runtime.down(name, address=address))
+    console().print(f"{one_line(name)} is down. Open turns go on when it is deployed again.")
+
+
+def _overview(status: Status) -> Group:
+    actors = _table("ACTOR", "STATE", "NODE", "PID", "SESSIONS", "JOBS", "RESTARTS")
+    by_node: dict[str, list[ActorStatus]] = defaultdict(list)
+    for one in status.actors:
+        figures = (one.node or "-", one.pid or "-", one.sessions, one.jobs, one.restarts)
+        actors.add_row(_label(one), one.state, *map(str, figures))
+        if one.node:
+            by_node[one.node].append(one)
+    nodes = _table("NODE", "ACTORS", "SESSIONS", "JOBS")
+    for node, there in sorted(by_node.items()):
+        totals = (len(there), sum(one.sessions for one in there), sum(one.jobs for one in there))
+        nodes.add_row(node, *map(str, totals))
+    headline = f"{one_line(status.team)}: {counted(status.running, 'turn')} running, {status.queued:,} queued"
+    problems = [Text(f"{_label(one)}: {one_line(one.problem)}") for one in status.actors if one.problem]
+    return Group(Text(headline), Text(), actors, Text(), nodes, *problems)
+
+
+def _label(actor: ActorStatus) -> str:
+    return f"{one_line(actor.name)}/{actor.replica}"
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=None, pad_edge=False)

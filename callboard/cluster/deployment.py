@@ -1,0 +1,176 @@
+"""A team that outlives its launcher, from the outside: deploying it, finding it, and taking it down."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from callboard.cluster import steward
+from callboard.cluster.hosts import Gone, Handle, Unreachable
+from callboard.cluster.plan import Plan, shard_name
+from callboard.cluster.registry import Registry, Release, Sign, deployed_teams
+from callboard.cluster.scaling import DRAIN_SECONDS
+from callboard.cluster.status import Status
+from callboard.messages.errors import Busy, CallboardError, ClusterError, NotFound
+from callboard.messages.values import new_id
+from callboard.team.names import suggestion
+
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
+"""A cluster does not outlive its head node, so the keeper is safest there."""
+_STATUS_SECONDS = 60.0
+_LONGEST_SECONDS = DRAIN_SECONDS + 300
+
+
+async def deploy(plan: Plan, code: str | None) -> None:
+    """Returns once every agent serves. If one cannot, the earlier release is brought back."""
+    registry = Registry(plan.chart.name)
+    with _alone(registry):
+        earlier = registry.release(sign.release) if (sign := registry.sign()) else None
+        try:
+            await _launch(registry, Release.of(plan, code))
+        except CallboardError as error:
+            raise type(error)(f"{error} {await _undo(registry, earlier)}") from None
+
+
+async def _launch(registry: Registry, release: Release) -> None:
+    id = new_id("release")
+    registry.add(id, release)
+    where: dict[str, Any] = (
+        {"scheduling_strategy": NodeAffinitySchedulingStrategy(release.node, soft=False)}
+        if release.node
+        else {"resources": _ON_THE_HEAD}
+    )
+    keeper = registry.quarters(id).create(
+        steward.NAME, steward.Steward, registry.team, id, num_cpus=0, **where
+    )
+    try:
+        async with asyncio.timeout(_LONGEST_SECONDS):
+            _checked(await steward.call_through_restarts(partial(keeper.call, "ready")))
+    except Gone as error:
+        raise ClusterError(f"The team's keeper cannot run on the cluster: {error}.") from None
+    except TimeoutError:
+        raise ClusterError(f"The team did not come up within {_LONGEST_SECONDS:g} seconds.") from None
+
+
+async def _undo(registry: Registry, earlier: Release | None) -> str:
+    if not earlier:
+        await _remove(registry)
+        return "Nothing was deployed."
+    try:
+        await _launch(registry, earlier)
+    except CallboardError as error:
+        await _remove(registry)
+        return f"The team is down, as its earlier release did not come back: {error}"
+    return "The earlier release serves again."
+
+
+async def take_down(team: str) -> None:
+    registry = Registry(team)
+    if team not in deployed_teams() and not registry.actors():
+        raise _not_deployed(team)
+    with _alone(registry):
+        await _remove(registry)
+
+
+async def _remove(registry: Registry) -> None:
+    await steward.retire(registry)
+    registry.take_down()
+
+
+class _Launcher:
+    """Only its name matters, which Ray frees when the process that made it dies."""
+
+
+@contextmanager
+def _alone(registry: Registry) -> Iterator[None]:
+    launcher: Any = ray.remote(_Launcher)
+    try:
+        actor = launcher.options(name="launcher", namespace=registry.namespace, num_cpus=0).remote()
+    except ValueError:
+        raise Busy(
+            f"Someone else is deploying {registry.team!r} or taking it down. Try again later."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.kill(actor)
+
+
+def _not_deployed(team: str) -> NotFound:
+    return NotFound(f"No team {team!r} is deployed on this cluster. {suggestion(team, deployed_teams())}")
+
+
+def _checked(packed: bytes) -> steward.Answer:
+    answer = steward.ANSWER.unpack(packed)
+    if answer.problem:
+        raise answer.problem.error()
+    return answer
+
+
+class Deployment:
+    """Stands in for the keeper in an attached runtime, and follows the team from release to release."""
+
+    def __init__(self, team: str) -> None:
+        self._registry = Registry(team)
+        if not (sign := self._registry.sign()):
+            raise _not_deployed(team)
+        self._is_down = False
+        self._turn_to(sign)
+
+    def _turn_to(self, sign: Sign) -> None:
+        quarters = self._registry.quarters(sign.release)
+        self.sign = sign
+        self.shards: Sequence[Handle] = [quarters.handle(shard_name(n)) for n in range(sign.shards)]
+        self._steward = quarters.handle(steward.NAME)
+
+    async def follow(self, on_release: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            try:
+                sign = await asyncio.to_thread(self._registry.sign)
+            except Exception:  # The head node is out of reach. Requests have their own bound on that.
+                continue
+            self._is_down = sign is None
+            if sign and sign.release != self.sign.release:
+                self._turn_to(sign)
+                await on_release()
+
+    def _check_up(self) -> None:
+        if self._is_down:
+            raise ClusterError(
+                f"The team {self._registry.team!r} was taken down. Open turns go on once it is deployed."
+            )
+
+    async def _ask(self, seconds: float, method: str, *args: Any) -> steward.Answer:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    self._check_up()
+                    with suppress(Unreachable):
+                        return _checked(await self._steward.call(method, *args))
+                    await asyncio.sleep(0.25)
+        raise ClusterError(
+            f"The keeper of team {self._registry.team!r} has not answered for {seconds:g} seconds. "
+            "Deploying the team again replaces it."
+        )
+
+    async def ready(self) -> None:
+        await self._ask(_LONGEST_SECONDS, "ready")
+
+    async def scale(self, agent: str, replicas: int) -> None:
+        await self._ask(_LONGEST_SECONDS, "scale", agent, replicas)
+
+    async def status(self) -> Status:
+        status = (await self._ask(_STATUS_SECONDS, "status")).status
+        assert status
+        return status
+
+    async def check_shard(self, number: int) -> None:
+        self._check_up()
+        with suppress(Unreachable, TimeoutError):
+            async with asyncio.timeout(1):
+                _checked(await self._steward.call("check_shard", number))

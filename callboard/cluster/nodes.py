@@ -1,0 +1,67 @@
+"""Which node an actor starts on. Ray alone would put actors that reserve nothing on nodes at random."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from callboard.messages.errors import ClusterError
+from callboard.team.agent import Placement
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    resources: Mapping[str, float]
+    labels: Mapping[str, str]
+
+    def room(self, placement: Placement) -> float:
+        """How many such replicas the node could hold if it held nothing else."""
+        if not all(_matches(self.labels.get(key), test) for key, test in placement.labels.items()):
+            return 0
+        needs = _needs(placement).items()
+        return min((int(self.resources.get(name, 0) / need + 1e-9) for name, need in needs), default=math.inf)
+
+
+def _needs(placement: Placement) -> dict[str, float]:
+    needs = {"CPU": placement.cpus, "GPU": placement.gpus, **placement.resources}
+    return {name: need for name, need in needs.items() if need}
+
+
+def _matches(value: str | None, test: str) -> bool:
+    """Ray's label selectors: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
+    wanted = test.removeprefix("!")
+    is_list = wanted.startswith("in(") and wanted.endswith(")")
+    values = [one.strip() for one in wanted[3:-1].split(",")] if is_list else [wanted]
+    return (value in values) != test.startswith("!")
+
+
+def check_room(nodes: Sequence[Node], agent: str, placement: Placement, replicas: int) -> None:
+    room = sum(node.room(placement) for node in nodes)
+    if room < replicas:
+        wishes = [f"{need:g} {name}" for name, need in _needs(placement).items()]
+        wishes += [f"the label {key}={test}" for key, test in placement.labels.items()]
+        lack = f"the cluster has room for {room:g} of them, not {replicas}" if room else "no node has that"
+        raise ClusterError(
+            f"Each replica of agent {agent!r} needs {' and '.join(wishes)}, and {lack}. "
+            "Add a node, or change the agent's placement."
+        )
+
+
+class Spread:
+    """Keeps an agent's replicas apart, and the nodes about equally full."""
+
+    def __init__(self) -> None:
+        self._placed: dict[tuple[str, int], str] = {}
+
+    def place(self, nodes: Sequence[Node], group: str, replica: int, placement: Placement) -> Node:
+        self._placed.pop((group, replica), None)
+        total = Counter(self._placed.values())
+        siblings = Counter(node for (other, _), node in self._placed.items() if other == group)
+        chosen = min(
+            (node for node in nodes if node.room(placement)),
+            # By Ray's custom, a node that offers no CPU, such as a head node, is not meant for work.
+            key=lambda node: (not node.resources.get("CPU"), siblings[node.id], total[node.id], node.id),
+        )
+        self._placed[group, replica] = chosen.id
+        return chosen
