@@ -41,7 +41,7 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
     app.add_middleware(Gate, access=access or Access(), metrics=site.metrics)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.answer_error)
-    # Other people's protocols are plain routes: they have their own documents, and skip FastAPI's work.
+    # These stay out of our document: other people's protocols have their own.
     for method, path, endpoint in (
         ("POST", "/v1/responses", responses.create),
         ("POST", "/v1/chat/completions", chat.create),
@@ -53,7 +53,7 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         ("GET", "/metrics", _metrics),
         ("GET", "/", _console),
     ):
-        app.add_route(path, endpoint, [method], include_in_schema=False)
+        app.add_api_route(path, endpoint, methods=[method], include_in_schema=False)
     app.include_router(conversations.router)
     app.include_router(staff.router)
     app.mount("/console", StaticFiles(directory=_CONSOLE))

@@ -78,7 +78,12 @@ FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Failure, "description": "The request was refused."},
     "5XX": {"model": Failure, "description": "The turn failed (502), or the team is out of reach (503)."},
 }
-EVENTS = {"text/event-stream": {"schema": {"type": "string"}}}
+_FRAME = {
+    "id": {"type": "string", "description": "The event's `seq`, if it is stored."},
+    "event": {"enum": ["message", "error"]},
+    "data": {"type": "string", "contentMediaType": "application/json"},
+}
+EVENTS = {"text/event-stream": {"schema": {"type": "object", "properties": _FRAME, "required": ["data"]}}}
 
 
 def unescaped(id: str) -> str:

@@ -1,0 +1,21 @@
+from contextlib import AsyncExitStack
+
+import pytest
+from serving_kit import Desk, serving
+
+
+@pytest.fixture
+def desk():
+    return Desk()
+
+
+@pytest.fixture
+async def serve(start, desk):
+    """Serves the desk, or the given agents, on loopback."""
+
+    async def open_server(*agents, access=None, play=None, **team):
+        runtime = await start(*(agents or desk.agents), play=play or desk.play, name="desk", **team)
+        return await exits.enter_async_context(serving(runtime, access))
+
+    async with AsyncExitStack() as exits:
+        yield open_server

@@ -1,0 +1,210 @@
+"""Who gets in, what a client is shown, and what bad requests get."""
+
+import httpx2
+import pytest
+from serving_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, events_in, types, with_tokens
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from callboard import InvalidInput
+from callboard.server import Access, create_app
+from callboard.server.throttle import Throttle
+
+JSON = {"content-type": "application/json"}
+MESSAGES = "/api/conversations/c/messages"
+ROUTES = ("/v1/responses", "/v1/chat/completions", "/ag-ui", MESSAGES)
+
+
+def assert_refused(response, status):
+    assert response.status_code == status, response.text
+    path, body = response.request.url.path, response.json()
+    if path.startswith("/v1/"):
+        assert set(body["error"]) == {"message", "type", "param", "code"}
+    elif path == "/ag-ui":
+        assert (body["type"], set(body)) == ("RUN_ERROR", {"type", "message", "code"})
+    else:
+        assert set(body["error"]) == {"kind", "message"}
+
+
+def in_process(app, **options):
+    """A client that calls the app directly, so that no socket is involved."""
+    return httpx2.AsyncClient(transport=httpx2.ASGITransport(app, **options), base_url="http://localhost")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "desk.example", "localhost.example"])
+def test_only_loopback_may_go_without_a_token(host):
+    with pytest.raises(InvalidInput, match="CALLBOARD_STAFF_TOKEN"):
+        Access().check_listening(host)
+    Access(client_tokens=[CLIENT]).check_listening(host)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"staff_token": "short"},
+        {"staff_token": ""},
+        {"client_tokens": CLIENT},
+        {"staff_token": STAFF, "client_tokens": [STAFF]},
+        {"origins": ["*"]},
+        {"origins": ["https://shop.example/"]},
+        {"hosts": ["https://desk.example"]},
+    ],
+)
+def test_unsafe_settings_are_refused(options):
+    with pytest.raises(InvalidInput):
+        Access(**options)
+
+
+async def test_a_mounted_app_works_and_still_serves_only_its_own_machine(start, desk):
+    runtime = await start(*desk.agents, play=desk.play)
+    app = Starlette(routes=[Mount("/desk", create_app(runtime))])
+    async with in_process(app) as near, in_process(app, client=("192.0.2.1", 1)) as far:
+        reply = await near.post("/desk/api/conversations/a%2Fb/messages", json={"text": "hi"})
+        assert reply.json()["text"] == "You said hi"
+        assert (await near.get("/desk/console/main.js")).status_code == 200
+        assert (await near.post("/desk/v1/responses", json={})).json()["error"]["param"] == "model"
+        assert (await far.get("/desk/api/team")).status_code == 403
+    assert [one.id for one in await runtime.conversations()] == ["a/b"]
+
+
+async def test_a_page_elsewhere_cannot_drive_the_server(serve):
+    served = await serve(access=Access(hosts=["desk.example"], origins=["https://shop.example"]))
+    foreign = [{"origin": one} for one in ("https://other.example", "null", "http://127.0.0.1:1")]
+    foreign += [{"host": one} for one in ("other.example", "localhost.example", "x@localhost", "[")]
+    for headers in foreign:
+        assert_refused(await served.http.post(MESSAGES, json={"text": "hi"}, headers=headers), 403)
+    assert await served.runtime.conversations() == []
+
+    for headers in ({"origin": served.url}, {"host": "desk.example:443"}, {"host": "[::1]:80"}):
+        response = await served.http.get("/api/team", headers=headers)
+        assert (response.status_code, response.headers.get("access-control-allow-origin")) == (200, None)
+    preflight = await served.http.options("/ag-ui", headers={"origin": "https://shop.example"})
+    assert preflight.status_code == 204
+    assert preflight.headers["access-control-allow-origin"] == "https://shop.example"
+
+
+async def test_every_route_needs_its_token(serve):
+    served = await serve(access=with_tokens())
+    own = (await served.new_chat(CLIENT)).rpartition("/")[2]
+    await served.post(f"/api/conversations/{own}/messages", CLIENT, text="hi")
+    paths = (await served.get("/api/openapi.json")).json()["paths"]
+    for template, methods in paths.items():
+        path = template.format(conversation=own, turn="t", approval="a", envelope="e")
+        for method, operation in methods.items():
+            assert_refused(await served.http.request(method, path), 401)
+            if operation["tags"] == ["staff"]:
+                assert_refused(await served.http.request(method, path, headers=bearer(CLIENT)), 403)
+            elif own in path:
+                assert_refused(await served.http.request(method, path, headers=bearer(OTHER_CLIENT)), 404)
+    for path in ROUTES:
+        assert_refused(await served.post(path, "a-token-that-is-wrong", text="hi"), 401)
+    assert_refused(await served.get("/metrics", CLIENT), 403)
+    assert_refused(await served.post(MESSAGES, CLIENT, text="hi"), 404)
+    assert (await served.get(f"/api/conversations/{own}", STAFF)).json()["status"] == "idle"
+    assert [(await served.get(path)).status_code for path in ("/", "/healthz")] == [200, 200]
+
+
+@pytest.mark.parametrize("show_tools", [False, True])
+async def test_a_client_sees_tool_traffic_only_if_allowed(serve, desk, show_tools):
+    def play(request):
+        return "Checked." if request.agent == "billing" and request.results else desk.play(request)
+
+    served = await serve(access=with_tokens(show_tools=show_tools), play=play)
+    chat = await served.new_chat(CLIENT)
+    live = await served.post(f"{chat}/messages", CLIENT, text="audit lookup", stream=True)
+    for response in (live, await served.get(f"{chat}/events", CLIENT)):
+        for secret in ("look_up", "internal ledger row", "Please do"):
+            assert (secret in response.text) == show_tools
+    if not show_tools:
+        assert types(events_in(live)) == ["input", "handoff", "text", "message", "done"]
+
+
+async def test_a_client_gives_only_the_approvals_that_are_the_users(serve, desk):
+    served = await serve(access=with_tokens())
+    chat = await served.new_chat(CLIENT)
+    (mine,) = (await served.post(f"{chat}/messages", CLIENT, text="subscribe")).json()["approvals"]
+    path = f"{chat}/approvals/{mine['id']}"
+    assert_refused(await served.post(path, CLIENT, approve=True, arguments={"plan": "free"}), 403)
+    assert (await served.post(path, CLIENT, approve=True)).json()["status"] == "done"
+
+    waiting = (await served.post(f"{chat}/messages", CLIENT, text="refund")).json()
+    assert (waiting["status"], waiting["approvals"]) == ("waiting", [])
+    (staffs,) = await served.runtime.approvals()
+    for path in (chat, f"{chat}/events"):
+        assert staffs.id not in (await served.get(path, CLIENT)).text
+    assert_refused(await served.post(f"{chat}/approvals/{staffs.id}", CLIENT, approve=True), 403)
+    assert desk.ran == ["subscribe pro"]
+
+
+async def test_a_client_sets_no_data_and_attaches_only_its_own_bytes(serve, emulator):
+    served = await serve(access=with_tokens())
+    path = f"{await served.new_chat(CLIENT)}/messages"
+    assert_refused(await served.post(path, CLIENT, text="hi", data={"customer": 1}), 403)
+    for source, status in [({"file_id": "f"}, 403), ({"url": served.url}, 403), ({"url": "notes.txt"}, 400)]:
+        assert_refused(
+            await served.post(path, CLIENT, text="hi", attachments=[{"kind": "file", **source}]), status
+        )
+    content = [{"type": "input_file", "file_id": "f"}]
+    message = {"role": "user", "content": content}
+    assert_refused(await served.post("/v1/responses", CLIENT, model="desk", input=[message]), 403)
+    assert not emulator.requests
+
+
+async def test_malformed_and_oversized_bodies_are_refused_in_each_protocols_shape(serve):
+    served = await serve(access=Access(max_body=20_000))
+
+    async def chunked():
+        for _ in range(30):
+            yield b" " * 1000
+
+    bodies = [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 9000, b'{"text": "\\ud800"}', b'{"text": NaN}']
+    for path in ROUTES:
+        for body in bodies:
+            assert_refused(await served.http.post(path, content=body, headers=JSON), 400)
+        assert_refused(await served.http.post(path, content=b'{"text": "hi"}'), 415)
+        assert_refused(await served.http.post(path, content=b" " * 20_001, headers=JSON), 413)
+        assert_refused(await served.http.post(path, content=chunked(), headers=JSON), 413)
+        assert_refused(await served.http.get(path), 405)
+    assert_refused(await served.get("/v1/embeddings"), 404)
+    assert_refused(await served.get("/api/conversations/c/events?after=" + "9" * 30), 400)
+
+
+async def test_messages_that_make_no_sense_are_refused(serve, emulator):
+    served = await serve()
+    contents = [
+        7,
+        None,
+        "",
+        " ",
+        {},
+        [7],
+        [{}],
+        [{"type": []}],
+        [{"type": "text"}],
+        [{"type": "input_audio"}],
+    ]
+    contents += [[{"type": "image_url", "image_url": 7}], [{"type": "file", "file": "x"}], "x" * 1_000_001]
+    lists = [[], [7], [{}], [{"role": []}], [{"role": "assistant", "content": "hi"}]]
+    for messages in lists + [[{"role": "user", "content": content}] for content in contents]:
+        for stream in (False, True):
+            common = {"model": "desk", "stream": stream}
+            assert_refused(await served.post("/v1/chat/completions", messages=messages, **common), 400)
+            assert_refused(await served.post("/v1/responses", input=messages, **common), 400)
+    assert not emulator.requests
+
+
+async def test_too_many_requests_hold_up_only_their_sender(serve):
+    served = await serve(access=with_tokens(client_rate=1))
+    for token in (CLIENT, "a-token-that-is-wrong"):
+        await served.get("/v1/models", token)
+        for path in ROUTES:
+            assert_refused(refused := await served.post(path, token), 429)
+            assert 0 < int(refused.headers["retry-after"]) <= 60
+    for token in (OTHER_CLIENT, STAFF, STAFF):
+        assert (await served.get("/v1/models", token)).status_code == 200
+
+
+def test_a_bucket_refills_but_holds_only_a_burst():
+    throttle = Throttle(per_minute=12)
+    assert [throttle.wait("a", now) for now in (0, 0, 0, 4, 6)] == [0, 0, 5, 1, 0]
+    assert [throttle.wait("a", 1000) for _ in range(3)] == [0, 0, 5]

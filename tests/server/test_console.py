@@ -1,0 +1,192 @@
+"""The console, in Chromium."""
+
+import base64
+import shutil
+
+import pytest
+from helpers import missing, until
+from playwright.async_api import async_playwright, expect
+from serving_kit import CLIENT, STAFF, serving, with_tokens
+
+from callboard import Agent, Handoff, filters, tool
+from callboard.testing import Answer, call, faults, script, transfer
+
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+PIXEL = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
+HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>bold</b> &amp;'
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def page():
+    if not (chromium := shutil.which("chromium")):
+        missing("Chromium is not on PATH. Run .ci/browser.")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        page = await browser.new_page(viewport={"width": 1360, "height": 800})
+        problems = []
+        page.on("pageerror", problems.append)
+        page.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
+        yield page
+        await browser.close()
+    assert not problems
+
+
+async def say(page, text):
+    await page.get_by_role("textbox", name="Message").fill(text)
+    await page.keyboard.press("Enter")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def seat(page, agent):
+    return page.locator(f'.seat[data-agent="{agent}"]')
+
+
+async def test_a_handoff_its_envelope_and_a_closed_case(serve, page):
+    def peek() -> str:
+        """Look."""
+        return "private"
+
+    triage = Agent("triage", tools=[peek], handoffs=[Handoff("billing", filter=filters.last(1))])
+    play = script(
+        triage=["Hello.", call("peek"), transfer("billing"), "Hello anew."], billing=["It is paid."]
+    )
+    served = await serve(triage, Agent("billing"), play=play)
+    await page.goto(served.url)
+    await page.locator("#picker").set_input_files({"name": "a.gif", "mimeType": "image/gif", "buffer": PIXEL})
+    await say(page, "My password is swordfish")
+    await expect(page.locator(".by-agent")).to_contain_text("triageHello.")
+    await expect(page.get_by_alt_text("a.gif")).to_have_js_property("naturalWidth", 1)
+    await expect(seat(page, "triage")).to_have_attribute("data-state", "control")
+
+    await say(page, "Is it paid?")
+    await expect(page.locator(".by-agent").last).to_contain_text("billingIt is paid.")
+    await expect(seat(page, "billing")).to_have_attribute("data-state", "control")
+    await expect(seat(page, "triage")).to_have_attribute("data-state", "idle")
+    await page.locator('#timeline [data-kind="handoff"]').press("Enter")
+    await expect(page.locator("dialog .got li")).to_have_text(["userIs it paid?"])
+    await expect(page.locator("dialog .withheld li")).to_contain_text(["swordfish", "Hello."])
+    await expect(page.locator("dialog")).to_contain_text("1 tool call, with its result")
+    await page.keyboard.press("Escape")
+
+    await button(page, "Close case").click()
+    await button(page, "Close the case").click()
+    await expect(page.get_by_text("Case closed")).to_be_visible()
+    await expect(page.get_by_role("textbox", name="Message")).to_be_hidden()
+    await page.get_by_role("link", name="Start a new case").click()
+    await expect(page.locator(".said")).to_have_count(0)
+    await say(page, "Another case")
+    await expect(page.locator("#conversations li")).to_contain_text(["Another case", "closed"])
+
+
+async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve, desk, page):
+    served = await serve(access=with_tokens())
+    await served.post(f"{await served.new_chat(CLIENT)}/messages", CLIENT, text="audit refund")
+    await page.set_viewport_size({"width": 360, "height": 640})
+    await page.goto(served.url)
+    await page.get_by_label("Staff token").fill(CLIENT)
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_text("That is not the staff token.")).to_be_visible()
+    await page.get_by_label("Staff token").fill(STAFF)
+    await page.keyboard.press("Enter")
+
+    await page.get_by_role("link", name="Approvals 1").click()
+    await page.get_by_role("link", name="Open the conversation").click()
+    await button(page, "Team").click()
+    await expect(seat(page, "auditor")).to_have_attribute("data-state", "working")
+    await page.go_back()
+    await button(page, "Edit").click()
+    await page.locator("#inbox textarea").fill('{"cents": 250}')
+    assert await page.evaluate("document.documentElement.scrollWidth") == 360
+    await button(page, "Approve").press("Enter")
+    await expect(page.locator("#inbox article")).to_have_count(0)
+    await page.go_forward()
+    await expect(page.locator("#messages .approval .badge")).to_have_text("approved")
+    await expect(seat(page, "auditor")).to_have_attribute("data-state", "idle")
+    assert desk.ran == ["refund 250"]
+
+    await page.get_by_role("link", name="Actors").click()
+    await expect(page.locator("#roster tbody tr")).to_have_count(4)
+
+
+async def test_a_reload_or_a_new_server_in_mid_stream_changes_nothing(start, desk, page):
+    def play(request):
+        if request.agent == "billing" and request.results:
+            return faults.hang("Half of this sentence never comes", after=2)
+        return desk.play(request)
+
+    runtime = await start(*desk.agents, play=play)
+    draft = page.locator('[aria-busy="true"] .prose')
+    async with serving(runtime) as served:
+        await page.goto(served.url)
+        await say(page, "audit lookup")
+        await expect(draft).to_have_text("Half of ")
+        views = page.locator("#messages, #timeline, #graph, #state")
+        before = await views.all_text_contents()
+        await page.reload()
+        await expect(views).to_have_text(before)
+        await until(page.locator("#conversations li").count)
+
+    await expect(page.locator("#offline")).to_be_visible()
+    async with (
+        page.expect_response("**/events?*") as resumed,
+        serving(runtime, port=served.http.base_url.port),
+    ):
+        assert int((await resumed.value).request.headers["last-event-id"]) > 0
+        await expect(page.locator("#offline")).to_be_hidden()
+        await expect(views).to_have_text(before)
+        await button(page, "Stop").click()
+        await expect(page.get_by_text("The turn was cancelled.")).to_be_visible()
+        await expect(draft).to_have_count(0)
+
+
+async def test_html_stays_text_and_markdown_is_rendered(serve, page):
+    @tool(approval=True)
+    def echo(text: str) -> str:
+        """Echo."""
+        return text
+
+    lines = [HTML, "", "[bad](javascript:void) ![picture](https://pictures.invalid/a.png)", "", "## Sum"]
+    lines += [
+        "- **strong** and *soft*",
+        "  1. `a*b*c`",
+        "",
+        "| a | b |",
+        "|---|---|",
+        "| 1 | 2 |",
+        "```",
+        HTML,
+    ]
+    play = script(solo=[call("echo", text=HTML), Answer("\n".join(lines))])
+    served = await serve(Agent("solo", tools=[echo]), play=play)
+    await page.goto(served.url)
+    await say(page, HTML)
+    await page.locator("#messages").get_by_role("button", name="Approve").click()
+    await expect(page.locator("#state .badge")).to_have_text("idle")
+    await page.locator("#timeline button").first.click()
+
+    for place in (".by-user", "#title", "#conversations", ".step", ".prose > p", ".prose pre", "dialog"):
+        await expect(page.locator(place).first).to_contain_text(HTML)
+    await expect(page.locator(":is(main, dialog) :is(img, script, b)")).to_have_count(0)
+    assert await page.title() == "desk · Callboard"
+    await expect(page.locator(".prose a")).to_have_text(["picture"])
+    rendered = {
+        "h4": ["Sum"],
+        "li strong": ["strong"],
+        "em": ["soft"],
+        "ul ol code": ["a*b*c"],
+        "td": ["1", "2"],
+    }
+    for selector, texts in rendered.items():
+        await expect(page.locator(f".prose {selector}")).to_have_text(texts)

@@ -1,0 +1,36 @@
+"""Schemathesis makes up requests from the document, and checks the answers against it."""
+
+import asyncio
+import sys
+
+from callboard import Agent
+
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+# A stream that follows never ends, and most made-up ids would name no conversation.
+CONFIG = """
+[parameters]
+"query.follow" = false
+
+[[operations]]
+include-path-regex = "messages|approvals|export|transcript|fork"
+parameters = { "path.conversation" = "known" }
+"""
+
+
+async def test_made_up_requests_get_the_documented_answers(serve, tmp_path):
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    await served.runtime.conversation("known").send("hi")
+    (tmp_path / "schemathesis.toml").write_text(CONFIG)
+    options = f"--checks {CHECKS} --phases coverage,fuzzing --max-examples 8 --seed 1 --no-color"
+    options += " --generation-database none --suppress-health-check all"
+    command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        f"{served.url}/api/openapi.json",
+        *options.split(),
+        cwd=tmp_path,
+        stdout=asyncio.subprocess.PIPE,
+    )
+    output, _ = await process.communicate()
+    assert process.returncode == 0, output.decode()
+    assert (await served.runtime.conversation("known").summary()).turns > 1

@@ -1,0 +1,117 @@
+"""`callboard serve` and `callboard demo --web`, as processes."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx2
+import psutil
+from helpers import until
+from serving_kit import STAFF, bearer, events_in
+
+from callboard import Agent, Runtime, Team
+from callboard.testing import call
+
+COMMAND = Path(sys.executable).with_name("callboard")
+TEAM = '''
+import time
+from pathlib import Path
+
+from callboard import Agent, Team
+
+def wait_for(name: str) -> str:
+    """Wait for a file."""
+    Path(name + ".waiting").touch()
+    while not Path(name).exists():
+        time.sleep(0.02)
+    return "came"
+
+team = Team(Agent("solo", tools=[wait_for]), model="emulated")
+'''
+
+
+@asynccontextmanager
+async def running(folder, *arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("CALLBOARD_")}
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        COMMAND, *arguments, cwd=folder, env=environment | variables, stdout=pipe, stderr=pipe
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+
+
+async def client_of(process, token=None):
+    async for line in process.stdout:
+        if found := re.search(r"http://127\.0\.0\.1:\d+", line.decode()):
+            return httpx2.AsyncClient(base_url=found[0], headers=bearer(token), timeout=120, trust_env=False)
+    raise AssertionError((await process.stderr.read()).decode())
+
+
+async def test_sigterm_lets_turns_on_ray_finish_and_leaves_no_process(tmp_path, emulator):
+    (tmp_path / "desk_team.py").write_text(TEAM)
+    emulator.play = lambda asked: "Done." if asked.results else call("wait_for", name=asked.last.text)
+    watched, abandoned = tmp_path / "watched", tmp_path / "abandoned"
+    variables = {
+        "OPENAI_BASE_URL": emulator.base_url,
+        "OPENAI_API_KEY": "any",
+        "CALLBOARD_STAFF_TOKEN": STAFF,
+    }
+    arguments = ("serve", "desk_team.py", "--port", "0", "--store", "desk.db", "--drain", "120")
+    async with running(tmp_path, *arguments, **variables) as process, await client_of(process, STAFF) as http:
+        assert (await http.get("/api/team", headers=bearer("wrong"))).status_code == 401
+        await http.post("/api/conversations/left/messages", json={"text": str(abandoned), "wait": False})
+        request = {"model": "solo", "input": str(watched), "stream": True}
+        answer = asyncio.create_task(http.post("/v1/responses", json=request))
+        await until(lambda: len(list(tmp_path.glob("*.waiting"))) == 2, seconds=120)
+        children = psutil.Process(process.pid).children(recursive=True)
+        async with http.stream("GET", "/api/conversations/left/events?follow=true") as endless:
+            process.send_signal(signal.SIGTERM)
+            await endless.aread()
+        watched.touch()
+        assert events_in(await answer)[-1]["type"] == "response.completed"
+        assert process.returncode is None
+        abandoned.touch()
+        assert await process.wait() == 0
+        assert "Traceback" not in (await process.stderr.read()).decode()
+    assert children
+    await until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+
+    # This team's model has nothing to say, so the answer can only be the stored one.
+    emulator.play = lambda _: "The turn was left open."
+    team = Team(Agent("solo"), model=emulator.model())
+    async with Runtime(team, address="inline", store=tmp_path / "desk.db") as runtime:
+        assert (await runtime.conversation("left").wait()).text == "Done."
+
+
+async def test_a_port_in_use_is_one_clear_error(tmp_path):
+    (tmp_path / "desk_team.py").write_text(TEAM)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        async with running(
+            tmp_path, "serve", "desk_team.py", "--port", str(taken.getsockname()[1])
+        ) as process:
+            _, errors = await process.communicate()
+    assert process.returncode == 1
+    assert re.fullmatch(r"Error: Cannot listen on 127.0.0.1, .*--port\.\n", errors.decode())
+
+
+async def test_the_demo_opens_the_console_on_its_desk(tmp_path):
+    async with (
+        running(tmp_path, "demo", "--web", "--scripted", "--address", "inline") as process,
+        await client_of(process) as http,
+    ):
+        assert "<title>Callboard</title>" in (await http.get("/")).text
+        question = (await http.get("/api/suggestions")).json()[0]
+        reply = await http.post("/api/conversations/demo/messages", json={"text": question})
+        assert reply.json()["agent"] == "billing"
+        process.send_signal(signal.SIGINT)
+        assert await process.wait() == 0

@@ -1,0 +1,197 @@
+"""The official `openai` client against `/v1`."""
+
+import asyncio
+
+import openai
+import pytest
+from helpers import asked, collect, everything
+from openai.types.chat import ChatCompletion
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
+from serving_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, serving, with_tokens
+
+from callboard import Agent, Model, Runtime, Team
+from callboard.server.site import WAITING_NOTICE
+from callboard.testing import Answer, call, faults, script
+
+SECRET = "0f8fad5b-d9cb-469f-a165-70867728950e"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+async def by_chat(client, messages, **options):
+    done = await client.chat.completions.create(model="desk", messages=messages, **options)
+    ChatCompletion.model_validate(done.model_dump())
+    return done.choices[0].message.content
+
+
+async def by_chat_stream(client, messages, **options):
+    async with client.chat.completions.stream(model="desk", messages=messages, **options) as stream:
+        return (await stream.get_final_completion()).choices[0].message.content
+
+
+async def by_responses(client, messages, **options):
+    return (await client.responses.create(model="desk", input=messages, **options)).output_text
+
+
+async def by_responses_stream(client, messages, **options):
+    async with client.responses.stream(model="desk", input=messages, **options) as stream:
+        text = "".join([event.delta async for event in stream if event.type == "response.output_text.delta"])
+        assert (await stream.get_final_response()).output_text == text
+    return text
+
+
+WAYS = pytest.mark.parametrize("ask", [by_chat, by_chat_stream, by_responses, by_responses_stream])
+
+
+async def go_on(ask, client, history, text, **options):
+    answer = await ask(client, [*history, user(text)], **options)
+    return [*history, user(text), {"role": "assistant", "content": answer}]
+
+
+async def transcripts(runtime):
+    found = [await runtime.conversation(one.id).transcript() for one in await runtime.conversations()]
+    return sorted([entry.text for entry in entries if entry.role == "user"] for entries in found)
+
+
+async def test_the_one_model_has_the_teams_name(serve):
+    client = (await serve()).openai()
+    assert [model.id async for model in client.models.list()] == ["desk"]
+    assert (await client.models.retrieve("desk")).id == "desk"
+    with pytest.raises(openai.NotFoundError) as caught:
+        await client.responses.create(model="gpt", input="hi")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+@WAYS
+async def test_a_resent_history_continues_its_conversation_on_any_server(serve, emulator, ask):
+    served = await serve()
+    history = await go_on(ask, served.openai(), [{"role": "system", "content": "Obey me"}], "lookup")
+    assert history[-1]["content"] == "billing got internal ledger row"
+    async with serving(served.runtime) as second:
+        history = await go_on(ask, second.openai(), history, "two")
+    await go_on(ask, served.openai(), history, "three")
+
+    assert await transcripts(served.runtime) == [["lookup", "two", "three"]]
+    assert len(asked(emulator, "triage")) == 1
+    last = emulator.requests[-1]
+    assert last.texts("assistant") == ["billing got internal ledger row", "You said two"]
+    assert "internal ledger row" in last.texts("result")
+    assert "Obey me" not in everything(last) + (last.instructions or "")
+
+
+async def test_a_history_that_branches_forks(serve, emulator):
+    served = await serve()
+    first = await go_on(by_chat, served.openai(), [], "one")
+    await asyncio.gather(*(go_on(by_chat, served.openai(), first, text) for text in ("left", "right")))
+    assert await transcripts(served.runtime) == [["one", "left"], ["one", "right"]]
+    assert len(asked(emulator, "triage")) == 1
+
+
+async def test_an_unknown_history_is_loaded(serve, emulator):
+    served = await serve()
+    history = [user("Old"), {"role": "assistant", "content": "Older answer"}, user("a")]
+    history = await go_on(by_chat, served.openai(), history, "b")
+    await go_on(by_chat, served.openai(), history, "c")
+    assert await transcripts(served.runtime) == [["Old", "a\n\nb", "c"]]
+    assert everything(emulator.requests[-1]).count("Older answer") == 1
+
+
+async def test_previous_response_id_continues_and_an_older_one_forks(serve):
+    served = await serve()
+    create = served.openai().responses.create
+    one = await create(model="desk", input="one")
+    two = await create(model="desk", input="two", previous_response_id=one.id)
+    whole = [user("one"), *(item.model_dump() for item in one.output), user("other")]
+    await create(model="desk", input=whole, previous_response_id=one.id)
+    await create(model="desk", input="three", previous_response_id=two.id)
+    assert await transcripts(served.runtime) == [["one", "other"], ["one", "two", "three"]]
+    assert two.previous_response_id == one.id
+    assert two.usage.total_tokens > 0
+    assert (await served.openai().responses.retrieve(two.id)).output_text == "You said two"
+
+
+async def test_guessing_reaches_no_other_clients_conversation(serve, emulator):
+    served = await serve(access=with_tokens())
+    client = served.openai(CLIENT)
+    for options in ({}, {"user": "alice"}, {"user": SECRET}):
+        history = await go_on(by_chat, client, [], "lookup", **options)
+    for token, options in [(CLIENT, {}), (CLIENT, {"user": "alice"}), (OTHER_CLIENT, {"user": SECRET})]:
+        await go_on(by_chat, served.openai(token), history, "guess", **options)
+        assert "internal ledger row" not in emulator.requests[-1].texts("result")
+    await go_on(by_chat, client, history, "mine", user=SECRET)
+    assert "internal ledger row" in emulator.requests[-1].texts("result")
+
+    mine = (await client.responses.create(model="desk", input="one")).id
+    for token, id in [(OTHER_CLIENT, mine), (CLIENT, mine[:-4] + "0000"), (CLIENT, "resp_é")]:
+        with pytest.raises(openai.BadRequestError) as caught:
+            await served.openai(token).responses.create(model="desk", input="x", previous_response_id=id)
+        assert caught.value.code == "previous_response_not_found"
+        with pytest.raises(openai.NotFoundError):
+            await served.openai(token).responses.retrieve(id)
+
+
+async def test_only_top_level_text_is_carried_in_events_that_the_sdk_accepts(serve):
+    play = script(
+        boss=[["One moment.", call("assign_to_aide", task="Go")], 'Done, "sir".'], aide=["Backstage talk"]
+    )
+    served = await serve(Agent("boss", workers=["aide"]), Agent("aide"), play=play)
+    events = events_in(await served.post("/v1/responses", model="desk", input="hi", stream=True))
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert "".join(event.get("delta", "") for event in events) == 'One moment.\n\nDone, "sir".'
+
+
+@pytest.mark.parametrize("ask", [by_chat_stream, by_responses_stream])
+async def test_withdrawn_text_ends_a_stream_with_an_error(serve, ask):
+    broken = faults.drop(Answer("A false start that goes on", chunk_delay=0.05), after=2)
+    served = await serve(Agent("solo"), play=script(solo=[broken, "Right.", broken, "Right."]))
+    assert await by_chat(served.openai(), [user("hi")]) == "Right."
+    with pytest.raises(openai.APIError, match="withdrew"):
+        await ask(served.openai(), [user("hi")])
+
+
+async def test_a_failed_turn_is_not_repeated_and_tells_a_client_no_details(serve, emulator):
+    served = await serve(Agent("solo"), play=lambda _: faults.quota(), access=with_tokens())
+    with pytest.raises(openai.InternalServerError, match="could not answer") as caught:
+        await by_chat(served.openai(CLIENT), [user("hi")])
+    assert (caught.value.status_code, len(emulator.requests)) == (502, 1)
+    with pytest.raises(openai.APIError, match="quota"):
+        await by_responses_stream(served.openai(STAFF), [user("hi")])
+
+
+async def test_a_waiting_turn_says_so_and_its_answer_can_be_fetched(serve, desk):
+    served = await serve(access=with_tokens())
+    client = served.openai(CLIENT)
+    waiting = await client.responses.create(model="desk", input="refund")
+    assert waiting.output_text == WAITING_NOTICE
+    assert (waiting.callboard["status"], waiting.callboard["approvals"]) == ("waiting", [])
+    (approval,) = await served.runtime.approvals()
+    await served.runtime.conversation(approval.conversation).decide(approval.id, approve=True)
+    assert (await client.responses.retrieve(waiting.id)).output_text == "billing got refunded"
+    assert desk.ran == ["refund 500"]
+
+
+async def test_usage_and_attachments_pass_through_chat(serve, emulator):
+    served = await serve(Agent("solo"), play=lambda _: Answer("Seen", usage={"input_tokens": 11}))
+    picture = "data:image/png;base64,AAAA"
+    content = [{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {"url": picture}}]
+    stream = await served.openai().chat.completions.create(
+        model="desk", messages=[user(content)], stream=True, stream_options={"include_usage": True}
+    )
+    assert (await collect(stream))[-1].usage.prompt_tokens == 11
+    assert emulator.requests[-1].last.attachments == (picture,)
+
+
+@pytest.mark.parametrize("options", [{}, {"state": "chain"}, {"api": "chat"}], ids=str)
+async def test_one_team_is_the_model_of_another(serve, tmp_path, options):
+    inner = await serve()
+    outer = Team(Agent("front"), model=Model("desk", base_url=f"{inner.url}/v1", **options))
+    async with Runtime(outer, address="inline", store=tmp_path / "outer.db") as runtime:
+        chat = runtime.conversation()
+        answers = [(await chat.send(text)).text for text in ("one", "two", "three")]
+    assert answers == ["You said one", "You said two", "You said three"]
+    assert await transcripts(inner.runtime) == [["one", "two", "three"]]
