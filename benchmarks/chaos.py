@@ -1,0 +1,181 @@
+"""Conversations with a side-effecting tool, on real Ray, while actors are killed at random.
+
+    python -m benchmarks.chaos [--conversations 1000] [--kills 50] [--shards 1] [--seed 0]
+
+The conversations come in waves, and in the midst of each an actor gets SIGKILL. Every agent has one
+replica, so nothing can stand in for the victim. A conversation that starts just after the kill measures
+the time to progress: until the victim's first step for it is in the journal.
+"""
+
+import argparse
+import asyncio
+import logging
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from callboard import Agent, CallboardError, Context, Event, Runtime, Team, tool
+from callboard.messages.peers import shard_of
+from callboard.testing import Answer, Emulator, Request, call, transfer
+
+_LOST_AFTER_SECONDS = 120
+_FIRST_STEP = {"supervisor": "input", "triage": "handoff", "billing": "tool_call"}
+_STEPS_OF_A_TURN = 6
+
+
+@dataclass
+class Report:
+    conversations: int = 0
+    turns_lost: int = 0
+    effects_repeated: int = 0
+    results_invented: int = 0
+    outcomes_unknown: int = 0
+    """Calls that a kill interrupted and that were reported so, as `on_crash="report"` asks."""
+    calls_retried: int = 0
+    recoveries: list[tuple[str, float]] = field(default_factory=list)
+    """Each victim, and the seconds from its kill to progress."""
+
+    @property
+    def passed(self) -> bool:
+        return not (self.turns_lost or self.effects_repeated or self.results_invented)
+
+
+def build_team(emulator: Emulator, ledger: Path) -> Team:
+    async def pay(ctx: Context, key: str) -> str:
+        await asyncio.sleep(0.05)
+        with ledger.open("a") as file:
+            file.write(f"{ctx.conversation_id} {key}\n")
+        await asyncio.sleep(0.05)
+        return "charged"
+
+    async def charge(ctx: Context) -> str:
+        """A service without idempotency keys: every run is an effect."""
+        return await pay(ctx, os.urandom(8).hex())
+
+    @tool(on_crash="retry")
+    async def charge_by_key(ctx: Context) -> str:
+        """A service with them: every new key is an effect."""
+        return await pay(ctx, ctx.key)
+
+    return Team(
+        Agent("triage", handoffs=["billing"]),
+        Agent("billing", tools=[charge, charge_by_key]),
+        model=emulator.model(),
+    )
+
+
+def play(request: Request) -> Answer:
+    if request.results:
+        return Answer(request.results[0].text, chunk_delay=0.01)
+    step = transfer("billing") if request.agent == "triage" else call(request.texts("user")[0].split()[0])
+    return Answer(calls=[step], delay=0.05)
+
+
+class Storm:
+    def __init__(self, runtime: Runtime, shards: int, seed: int) -> None:
+        self.turns: dict[str, list[Event]] = {}
+        self.recoveries: list[tuple[str, float]] = []
+        self._runtime = runtime
+        self._shards = shards
+        self._random = random.Random(seed)
+        self._ids = (f"case-{number}" for number in count())
+        self._steps = 0
+
+    async def wave(self, size: int) -> None:
+        await self._runtime.ready()
+        victim = self._random.choice((await self._runtime.status()).actors)
+        assert victim.pid
+        moment = self._steps + self._random.randrange((size - 1) * _STEPS_OF_A_TURN)
+        turns = [asyncio.create_task(self._converse(next(self._ids), n * 0.02)) for n in range(size - 1)]
+        while self._steps < moment and not all(turn.done() for turn in turns):
+            await asyncio.sleep(0.002)
+
+        os.kill(victim.pid, signal.SIGKILL)
+        killed = time.time()
+        shard = victim.replica if victim.role == "supervisor" else 0
+        probe = next(id for id in self._ids if shard_of(id, self._shards) == shard)
+        await asyncio.gather(self._converse(probe, 0), *turns)
+        steps = (event.at for event in self.turns[probe] if event.type == _FIRST_STEP[victim.name])
+        self.recoveries.append((victim.name, (next(steps, None) or float("inf")) - killed))
+
+    async def _converse(self, id: str, delay: float) -> None:
+        events = self.turns[id] = []
+        wanted = self._random.choice(["charge", "charge_by_key"])
+        await asyncio.sleep(delay)
+        with suppress(CallboardError, TimeoutError):  # The audit finds the turn without an ending.
+            async with asyncio.timeout(_LOST_AFTER_SECONDS):
+                async for event in self._runtime.conversation(id).stream(f"{wanted} please"):
+                    if event.seq:
+                        events.append(event)
+                        self._steps += 1
+
+
+def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
+    keys = defaultdict(list)
+    for conversation, key in map(str.split, ledger.splitlines()):
+        keys[conversation].append(key)
+    report = Report(conversations=len(turns))
+    for id, events in turns.items():
+        reply = events[-1].reply if events else None
+        outcomes = [event.outcome for event in events if event.type == "tool_result"]
+        is_whole = [event.seq for event in events] == list(range(1, len(events) + 1))
+        report.turns_lost += not (reply and reply.status == "done" and is_whole and len(outcomes) == 1)
+        report.effects_repeated += max(len(set(keys[id])) - 1, 0)
+        report.results_invented += "ok" in outcomes and not keys[id]
+        report.outcomes_unknown += "unknown" in outcomes
+        report.calls_retried += len(keys[id]) > len(set(keys[id]))
+    return report
+
+
+async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, seed: int = 0) -> Report:
+    ledger = folder / "ledger"
+    ledger.touch()
+    with Emulator(play) as emulator:
+        async with Runtime(build_team(emulator, ledger), store=folder / "store.db", shards=shards) as runtime:
+            storm = Storm(runtime, shards, seed)
+            for wave in range(kills):
+                await storm.wave(len(range(wave, conversations, kills)))
+                emulator.requests.clear()
+    report = audit(storm.turns, ledger.read_text())
+    report.recoveries = storm.recoveries
+    return report
+
+
+def show(report: Report) -> None:
+    print(f"{report.conversations:,} conversations, {len(report.recoveries)} actors killed")
+    for name in ("turns_lost", "effects_repeated", "results_invented", "outcomes_unknown", "calls_retried"):
+        print(f"  {name.replace('_', ' '):<18}{getattr(report, name):>5}")
+    print("Seconds from a kill to progress (the aim is a median under 3):")
+    for victim in (*_FIRST_STEP, "all"):
+        if times := [seconds for name, seconds in report.recoveries if victim in (name, "all")]:
+            median, worst = statistics.median(times), max(times)
+            print(f"  {victim:<12}{len(times):>3} kills   median {median:5.2f}   worst {worst:5.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name, default in (("conversations", 1_000), ("kills", 50), ("shards", 1), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    if not 0 < 2 * options.kills <= options.conversations:
+        parser.error("there must be a kill, and at least two conversations for each")
+    logging.getLogger("callboard").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        report = asyncio.run(run(Path(folder), **vars(options)))
+    show(report)
+    sys.exit(0 if report.passed else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_random_kills_lose_no_turn_and_repeat_no_effect():
+    options = ["--conversations", "60", "--kills", "3", "--shards", "2"]
+    ran = subprocess.run(
+        [sys.executable, "-m", "benchmarks.chaos", *options],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "60 conversations, 3 actors killed" in ran.stdout
