@@ -36,6 +36,8 @@ class PostgresJournal(Journal):
         host, port, database = (self._settings.get(key, "") for key in ("host", "port", "dbname"))
         if "@" in f"{host}{port}{database}":  # Then part of the password was taken for one of these.
             raise StoreError("The store's URL is malformed. Percent-encode @ and / in its password.")
+        if not all(part.isdecimal() for part in port.split(",") if part):  # As in user:password, no host.
+            raise StoreError("The store's URL is malformed: its port is not a number.")
         self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
         self._schema = schema
         self._db: psycopg.Connection[Any] | None = None

@@ -1,6 +1,7 @@
 """Where a team's journal is, and how it is opened."""
 
 import os
+import zlib
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
@@ -49,5 +50,7 @@ class Store(Value):
                 'A PostgreSQL store needs an extra, on every node: pip install ".[postgres]"'
             ) from None
         # PostgreSQL cuts identifiers at 63 bytes, which a team's name and a digest of it must survive.
-        schema = tool_name("_callboard", self.team).removeprefix("_")
+        # Teams such as "a b" and "a_b" would have the same name there, and fence each other off.
+        mark = "" if tool_name("", self.team) == self.team else f" {zlib.crc32(self.team.encode()):08x}"
+        schema = tool_name("_callboard", self.team + mark).removeprefix("_")
         return PostgresJournal(self.location, schema, read_only=read_only)

@@ -1,0 +1,137 @@
+import asyncio
+import socket
+import traceback
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+from helpers import until
+from journal_rows import marks, row
+from postgres_server import PASSWORD
+
+from callboard import Agent, Runtime, StoreError, Team
+from callboard.supervisor.journal import postgres as journal_module
+from callboard.supervisor.journal.store import Store
+from callboard.testing import call
+
+
+@pytest.fixture
+def store(postgres):
+    return postgres.new_database()
+
+
+@contextmanager
+def outage(postgres, mode="fast"):
+    postgres.stop(mode)
+    try:
+        yield
+    finally:
+        postgres.start()
+
+
+@pytest.mark.parametrize("mode", ["fast", "immediate"])
+def test_write_waits_for_a_restart_of_the_server(postgres, claim, mode):
+    journal = claim()
+    journal.write([row("a", 0, "before")])
+    with ThreadPoolExecutor(1) as thread:
+        with outage(postgres, mode):
+            writing = thread.submit(journal.write, [row("a", 1, "during")])
+            assert not wait([writing], timeout=0.3).done
+        writing.result()
+    assert marks(journal, "a") == ["before", "during"]
+
+
+def test_outage_past_the_bound_is_an_error_and_no_lasting_one(postgres, claim, monkeypatch):
+    monkeypatch.setattr(journal_module, "_OUTAGE_SECONDS", 0.3)
+    journal = claim()
+    with outage(postgres), pytest.raises(StoreError, match="cannot be reached"):
+        journal.write([row("a", 0, "lost")])
+    journal.write([row("a", 0, "kept")])
+    assert marks(journal, "a") == ["kept"]
+
+
+def test_commit_whose_answer_was_lost_is_not_made_twice(claim, monkeypatch):
+    journal, transaction = claim(), psycopg.Connection.transaction
+
+    @contextmanager
+    def commit_and_hang_up(connection):
+        monkeypatch.undo()
+        with transaction(connection):
+            yield
+        connection.close()
+        raise psycopg.OperationalError("the connection is lost")
+
+    monkeypatch.setattr(psycopg.Connection, "transaction", commit_and_hang_up)
+    journal.write([row("a", 0, "once")])
+    assert marks(journal, "a") == ["once"]
+
+
+async def test_turn_rides_out_a_restart_of_the_server(postgres, start):
+    runs, go = [], asyncio.Event()
+
+    async def pay() -> str:
+        runs.append("pay")
+        await go.wait()
+        return "paid"
+
+    runtime = await start(
+        Agent("clerk", tools=[pay]),
+        play=lambda request: request.last.text if request.results else call("pay"),
+    )
+    sending = asyncio.create_task(runtime.conversation().send("Pay"))
+    await until(lambda: runs)
+    with outage(postgres, "immediate"):
+        go.set()
+        assert not (await asyncio.wait([sending], timeout=0.5))[0]
+    assert ((await sending).text, runs) == ("paid", ["pay"])
+
+
+async def test_second_runtime_takes_over_and_the_first_says_so(start, store, emulator):
+    first = await start(Agent("clerk"), play=lambda _: "Hello.")
+    await first.conversation("case").send("one")
+    async with Runtime(first.team, address="inline", store=store) as second:
+        with pytest.raises(StoreError, match="Another runtime has taken over"):
+            await first.conversation("case").send("stale")
+        assert "taken over" in (await first.status()).actors[0].problem
+        await second.conversation("case").send("two")
+        texts = [entry.text for entry in await second.conversation("case").transcript()]
+    assert texts == ["one", "Hello.", "two", "Hello."]
+
+
+@pytest.mark.parametrize("teams", [("sales", "support"), ("a b", "a_b"), ("x" * 63 + "1", "x" * 63 + "2")])
+def test_teams_share_a_database_without_meeting(claim, teams):
+    one, other = (claim(run=team, team=team) for team in teams)
+    one.write([row("case", 0, "one")])
+    other.write([row("case", 0, "other")])
+    assert (marks(one, "case"), marks(other, "case")) == (["one"], ["other"])
+
+
+def test_newer_format_is_refused(claim, store):
+    claim()
+    with psycopg.connect(store) as connection:
+        connection.execute("UPDATE callboard_desk.format SET version = version + 1")
+    with pytest.raises(StoreError, match="newer release"):
+        Store.locate(store, "desk").open()
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("postgresql://tester:{password}@127.0.0.1:{port}/desk", "cannot be reached.*refused"),
+        ("postgresql://127.0.0.1:{port}/desk?password={password}", "cannot be reached.*refused"),
+        ("postgresql://tester:{password}x@/postgres?host={folder}", "password authentication failed"),
+        ("postgresql://tester:{password}@/nowhere?host={folder}", '"nowhere" does not exist'),
+        ("postgresql://tester:a@{password}@127.0.0.1:{port}/desk", "malformed"),
+        ("postgresql://tester:{password}/a@127.0.0.1:{port}/desk", "malformed"),
+        ("postgresql://tester:{password}%zz@127.0.0.1:{port}/desk", "malformed"),
+        ("postgresql://127.0.0.1:{password}", "malformed"),
+    ],
+)
+async def test_bad_url_names_the_cause_and_never_the_password(postgres, url, cause):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        store = url.format(password=PASSWORD, port=unused.getsockname()[1], folder=postgres.folder)
+        with pytest.raises(StoreError, match=cause) as raised:
+            await Runtime(Team(Agent("clerk"), model="any"), address="inline", store=store).__aenter__()
+    assert PASSWORD not in "".join(traceback.format_exception(raised.value))
