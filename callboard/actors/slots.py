@@ -1,6 +1,7 @@
 """The agent's side of an endpoint's limits: each request waits for a slot from the shard that counts."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -9,11 +10,15 @@ from callboard.messages.steps import Acquire, Grant, Release
 from callboard.messages.values import new_id
 from callboard.team.model import Model
 
+_MINUTE = 60.0
+
 
 class Slots:
     def __init__(self) -> None:
         self.uplinks: Sequence[Uplink] = ()
         self._wishes: dict[str, tuple[Uplink, Acquire, asyncio.Future[Grant]]] = {}
+        # The last minute's requests, which a shard that restarts must hear of again to keep its count.
+        self._recent: deque[tuple[float, Uplink, Acquire]] = deque()
 
     @asynccontextmanager
     async def __call__(self, endpoint: str, model: Model) -> AsyncIterator[None]:
@@ -38,8 +43,19 @@ class Slots:
     def receive(self, grant: Grant) -> None:
         if (wish := self._wishes.get(grant.slot)) and not wish[2].done():
             wish[2].set_result(grant)
+            if not grant.refusal:
+                now = asyncio.get_running_loop().time()
+                self._recent.append((now, wish[0], wish[1]))
+                while self._recent[0][0] <= now - _MINUTE:
+                    self._recent.popleft()
 
     def repeat(self, uplink: Uplink) -> None:
+        now = asyncio.get_running_loop().time()
+        for granted_at, way, wish in self._recent:
+            if way is uplink and wish.requests_per_minute:
+                uplink.send(wish.model_copy(update={"held": True, "age": now - granted_at}))
+                if wish.slot not in self._wishes:
+                    uplink.send(Release(slot=wish.slot, endpoint=wish.endpoint))
         for way, wish, granted in self._wishes.values():
             if way is uplink:
                 uplink.send(wish.model_copy(update={"held": granted.done()}))

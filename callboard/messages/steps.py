@@ -140,6 +140,8 @@ class Missing(About):
 class Job(About):
     kind: Literal["job"] = "job"
     turn: str
+    origin: str
+    """Names the turn's trace."""
     session: str
     assignment: Envelope | None = None
     inbox: tuple[Envelope, ...] = ()
@@ -183,6 +185,8 @@ class Acquire(Value):
     max_concurrent: int | None = None
     requests_per_minute: int | None = None
     held: bool = False
+    age: float = 0
+    """With `held`: the seconds since the slot was granted, for the count of requests per minute."""
 
 
 class Release(Value):

@@ -1,15 +1,15 @@
 """Limits on a model endpoint. One shard counts for the whole team, so they hold over a cluster."""
 
 import asyncio
-from collections import deque
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from callboard.messages.errors import Busy, Problem
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Acquire, Grant, Release
 
 QUEUED_CALLS = 1_000
-_MINUTE = 60.0
+MINUTE = 60.0
 _RECONNECT_SECONDS = 1.0
 """How long replicas get to declare the slots that they hold, after a restart or a broken link."""
 
@@ -18,8 +18,16 @@ _RECONNECT_SECONDS = 1.0
 class _Endpoint:
     granted: dict[str, Peer] = field(default_factory=dict)
     waiting: dict[str, tuple[Peer, Acquire]] = field(default_factory=dict)
-    starts: deque[float] = field(default_factory=deque)
+    starts: dict[str, float] = field(default_factory=dict)
+    """When each slot of the last minute was granted, oldest first."""
+    is_sorted: bool = True
     timer: asyncio.TimerHandle | None = None
+
+    def forget_before(self, time: float) -> None:
+        if not self.is_sorted:
+            self.starts, self.is_sorted = dict(sorted(self.starts.items(), key=lambda start: start[1])), True
+        for slot in list(takewhile(lambda slot: self.starts[slot] <= time, self.starts)):
+            del self.starts[slot]
 
 
 class Endpoints:
@@ -39,6 +47,8 @@ class Endpoints:
             endpoint.waiting.pop(frame.slot, None)
         elif frame.held:
             endpoint.granted[frame.slot] = peer
+            if frame.slot not in endpoint.starts:  # It was granted by an earlier life of this shard.
+                endpoint.starts[frame.slot], endpoint.is_sorted = self._loop.time() - frame.age, False
         elif len(endpoint.waiting) >= QUEUED_CALLS:
             error = Busy(f"{QUEUED_CALLS:,} model calls already wait for {frame.endpoint}. Try again later.")
             peer.send(Grant(slot=frame.slot, refusal=Problem.of(error)))
@@ -59,19 +69,21 @@ class Endpoints:
         if endpoint.timer:
             endpoint.timer.cancel()
         now = self._loop.time()
-        while endpoint.starts and endpoint.starts[0] <= now - _MINUTE:
-            endpoint.starts.popleft()
+        if now >= self._hold_until:
+            endpoint.forget_before(now - MINUTE)
         while endpoint.waiting:
             peer, wish = next(iter(endpoint.waiting.values()))
             if wish.max_concurrent and len(endpoint.granted) >= wish.max_concurrent:
                 return
             not_before = self._hold_until
-            if wish.requests_per_minute and len(endpoint.starts) >= wish.requests_per_minute:
-                not_before = max(not_before, endpoint.starts[-wish.requests_per_minute] + _MINUTE)
+            is_spent = wish.requests_per_minute and len(endpoint.starts) >= wish.requests_per_minute
+            if is_spent and not_before <= now:
+                not_before = next(iter(endpoint.starts.values())) + MINUTE
             if not_before > now:
                 endpoint.timer = self._loop.call_at(not_before + 0.001, self._admit, endpoint)
                 return
             del endpoint.waiting[wish.slot]
             endpoint.granted[wish.slot] = peer
-            endpoint.starts.append(now)
+            endpoint.starts.pop(wish.slot, None)  # A grant that was lost on its way counts once.
+            endpoint.starts[wish.slot] = now
             peer.send(Grant(slot=wish.slot))
