@@ -1,6 +1,6 @@
 """One model call, under a permit and inside the user's hooks."""
 
-from callboard.actors import user_code
+from callboard.actors import spans, user_code
 from callboard.actors.desk import Desk
 from callboard.models.view import Completion, Listener, ModelError, Prompt
 from callboard.team.context import ModelCall
@@ -20,7 +20,8 @@ class Silence:
 async def ask(desk: Desk, model: Model, prompt: Prompt, listener: Listener) -> Completion:
     async def complete() -> Completion:
         try:
-            completion = await desk.equipment.models.complete(model, prompt, listener)
+            work = desk.equipment.models.complete(model, prompt, listener)
+            completion = await spans.model_call(desk, model, prompt, work)
         except ModelError as error:
             desk.spend(error.usage.model_copy(update={"model_calls": 1}))
             raise

@@ -17,6 +17,7 @@ from callboard.team.names import tool_name
 from callboard.team.signatures import schema_of
 from callboard.team.team import Role
 from callboard.team.tools import Tool
+from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
 
@@ -35,6 +36,7 @@ class Equipment:
         self.quarantine = asyncio.Lock()
         """Held by the one suspect job that may run."""
         self.stopping = False
+        self.tracer = open_tracer()
         output = role.agent.output
         self.output = OutputSpec(tool_name("", output.__name__), schema_of(output)) if output else None
         declared: list[Tool[..., Any] | Edge] = [*role.agent.tools, *role.agent.handoffs, *role.agent.workers]
@@ -58,6 +60,8 @@ class Equipment:
         )
 
     async def open(self) -> None:
+        if self.tracer:
+            self._exits.push_async_callback(asyncio.to_thread, self.tracer.close)
         self._exits.push_async_callback(self.models.close)
         for source in self.role.agent.tool_sources:
             self._exits.push_async_callback(source.close)

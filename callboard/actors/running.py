@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from callboard.actors import sending, user_code, wording
+from callboard.actors import sending, spans, user_code, wording
 from callboard.actors.desk import Desk
 from callboard.actors.exchanges import Pending
 from callboard.messages import bounds
@@ -32,6 +32,10 @@ class Ran:
 
 
 async def run_tool(desk: Desk, tool: Tool[..., Any], call: Pending, arguments: dict[str, Any]) -> Ran:
+    return await spans.tool_call(desk, call, _run(desk, tool, call, arguments))
+
+
+async def _run(desk: Desk, tool: Tool[..., Any], call: Pending, arguments: dict[str, Any]) -> Ran:
     ctx, before = desk.context(call.key or ""), dict(desk.data)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
     timeout = asyncio.timeout(tool.timeout)

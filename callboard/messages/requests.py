@@ -20,6 +20,7 @@ class Send(Value):
     when_busy: WhenBusy = "queue"
     after: str | None = None
     data: Data | None = None
+    traceparent: str | None = None
 
 
 class Decide(Value):

@@ -10,6 +10,7 @@ from callboard.messages.errors import InvalidInput
 from callboard.messages.requests import Decide, Send, WhenBusy
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id, well_formed, well_formed_json
+from callboard.telemetry.switch import current_traceparent
 
 Attachable = Attachment | str | os.PathLike[str]
 
@@ -41,6 +42,7 @@ def message(
         when_busy=when_busy,
         after=None if after is None else bounds.check_id("message", after),
         data=None if data is None else bounds.encode_data(data),
+        traceparent=current_traceparent(),
     )
 
 

@@ -40,7 +40,7 @@ def apply(state: State, record: r.Record) -> None:
             _post(state, record)
         case r.Opened():
             assert state.control
-            state.current.jobs[record.job] = JobState(record.job, state.control)
+            state.current.jobs[record.job] = JobState(record.job, state.control, state.now)
         case r.Stored():
             _store(state, record.entries)
             state.transcript += record.entries if record.imported else ()
@@ -114,7 +114,8 @@ def _store(state: State, entries: Iterable[Entry]) -> None:
 
 def _begin(state: State, agent: str) -> None:
     queued = state.queue.pop(0)
-    state.turn, state.control = TurnState(queued.turn), agent
+    state.turn = TurnState(queued.turn, state.now, queued.traceparent or queued.entry.id)
+    state.control = agent
     state.data |= queued.data or {}
     entry = queued.entry.model_copy(update={"position": state.position + 1})
     _store(state, [entry])
@@ -144,7 +145,8 @@ def _post(state: State, record: r.Posted) -> None:
             state.session(envelope.recipient).inbox.append(envelope)
         case Assignment():
             assigner = state.current.jobs[record.job or ""]
-            state.current.jobs[envelope.id] = JobState(envelope.id, envelope.recipient, envelope, assigner)
+            worker = JobState(envelope.id, envelope.recipient, state.now, envelope, assigner)
+            state.current.jobs[worker.id] = worker
             state.session(envelope.id).held.update(envelope.transcript)
             _tell(
                 state, "assignment", assigner, target=envelope.recipient, envelope=envelope.id, text=body.task

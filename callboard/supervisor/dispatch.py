@@ -161,6 +161,7 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         job=job.id,
         epoch=job.epoch,
         turn=state.current.id,
+        origin=state.current.origin,
         session=job.session,
         assignment=job.assignment,
         inbox=tuple(session.inbox),

@@ -25,6 +25,7 @@ class Queued(Value):
     turn: str
     entry: Entry
     data: Data | None = None
+    traceparent: str | None = None
 
 
 class Began(Value):

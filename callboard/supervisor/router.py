@@ -152,7 +152,7 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
         raise Busy(f"Conversation {state.id!r} already has {bounds.QUEUED_MESSAGES} messages in its queue.")
     if send.data:
         bounds.check_data(state.data | send.data)
-    yield r.Queued(turn=send.turn, entry=send.entry, data=send.data)
+    yield r.Queued(turn=send.turn, entry=send.entry, data=send.data, traceparent=send.traceparent)
     if state.turn and send.when_busy == "interrupt":
         yield from turns.cancel(state)
 

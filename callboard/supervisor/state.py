@@ -35,6 +35,7 @@ class OpenCall:
 class JobState:
     id: str
     agent: str
+    began: float
     assignment: Envelope | None = None
     parent: "JobState | None" = None
     holder: str | None = None
@@ -75,6 +76,9 @@ class JobState:
 @dataclass(slots=True)
 class TurnState:
     id: str
+    began: float
+    origin: str
+    """Names the turn's trace: the caller's traceparent, or else the id of the user's entry."""
     jobs: dict[str, JobState] = field(default_factory=dict)
     approvals: dict[str, tuple[Approval, JobState]] = field(default_factory=dict)
     permits: int = 0

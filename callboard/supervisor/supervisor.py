@@ -19,6 +19,8 @@ from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.ledger import Ledger, Live, Parcel
 from callboard.supervisor.roster import Load, Roster
 from callboard.supervisor.router import Command, Tick, decide
+from callboard.supervisor.spans import write_spans
+from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
 
@@ -54,6 +56,7 @@ class Supervisor:
         self._idle: dict[str, float] = {}
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         self._recovered = False
+        self._tracer = open_tracer()
 
     async def start(self) -> None:
         self.ledger.spawn(self.ledger.commit_forever())
@@ -64,6 +67,8 @@ class Supervisor:
         for _, timer in self._timers.values():
             timer.cancel()
         await self.ledger.close()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
 
     def execute(self, live: Live, command: Command) -> None:
         """Decide one command and all that follows from it. Raises if it is refused."""
@@ -71,7 +76,10 @@ class Supervisor:
         self._follow_up(live)
 
     def _decide(self, live: Live, command: Command) -> None:
-        for record in decide(live.state, command, self.dispatcher.roster.chart, self.clock()):
+        chart = self.dispatcher.roster.chart
+        for record in decide(live.state, command, chart, self.clock()):
+            if self._tracer:
+                write_spans(self._tracer, live.state, record, chart.name)
             self.ledger.record(live, record)
 
     def _follow_up(self, live: Live) -> None:

@@ -1,0 +1,96 @@
+"""The spans of model calls and tools. What was said is in them only if the settings ask for it."""
+
+import json
+from collections.abc import Awaitable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from callboard.actors.desk import Desk
+from callboard.actors.exchanges import Pending
+from callboard.messages.transcript import Entry
+from callboard.models.view import Completion, Output, Prompt, Result, ViewItem
+from callboard.team.model import Model
+
+if TYPE_CHECKING:
+    from callboard.actors.running import Ran
+
+
+def _common(desk: Desk, operation: str) -> dict[str, Any]:
+    return {
+        "gen_ai.operation.name": operation,
+        "gen_ai.agent.name": desk.agent.name,
+        "gen_ai.conversation.id": desk.job.conversation,
+    }
+
+
+async def model_call(desk: Desk, model: Model, prompt: Prompt, work: Awaitable[Completion]) -> Completion:
+    if not (tracer := desk.equipment.tracer):
+        return await work
+    attributes = _common(desk, "chat") | {
+        "gen_ai.provider.name": model.vendor or "openai",
+        "gen_ai.request.model": model.name,
+    }
+    with tracer.span(desk.job.origin, desk.job.job, f"chat {model.name}", attributes, client=True) as span:
+        if tracer.with_content:
+            span.set_attribute("gen_ai.system_instructions", json.dumps([_text(prompt.instructions)]))
+            span.set_attribute("gen_ai.input.messages", json.dumps([_message(item) for item in prompt.view]))
+        completion = await work
+        usage, reason = completion.usage, "tool_call" if completion.output.calls else "stop"
+        span.set_attributes(
+            {
+                "gen_ai.response.model": completion.model,
+                "gen_ai.response.finish_reasons": [reason],
+                "gen_ai.usage.input_tokens": usage.input_tokens,
+                "gen_ai.usage.output_tokens": usage.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+            }
+        )
+        if tracer.with_content:
+            span.set_attribute(
+                "gen_ai.output.messages",
+                json.dumps([_message(completion.output) | {"finish_reason": reason}]),
+            )
+        return completion
+
+
+async def tool_call(desk: Desk, call: Pending, work: Awaitable["Ran"]) -> "Ran":
+    if not (tracer := desk.equipment.tracer):
+        return await work
+    from callboard.telemetry.tracer import fail
+
+    name = call.call.name
+    attributes = _common(desk, "execute_tool") | {
+        "gen_ai.tool.name": name,
+        "gen_ai.tool.call.id": call.call.id,
+        "gen_ai.tool.type": "function",
+    }
+    with tracer.span(desk.job.origin, desk.job.job, f"execute_tool {name}", attributes, client=False) as span:
+        ran = await work
+        if ran.outcome != "ok":
+            fail(span, ran.outcome)
+        if tracer.with_content:
+            span.set_attributes(
+                {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": ran.text}
+            )
+        return ran
+
+
+def _text(content: str) -> dict[str, Any]:
+    return {"type": "text", "content": content}
+
+
+def _message(item: ViewItem) -> dict[str, Any]:
+    if isinstance(item, Result):
+        return {
+            "role": "tool",
+            "parts": [{"type": "tool_call_response", "id": item.call, "response": item.text}],
+        }
+    by_model = isinstance(item, Output) or (isinstance(item, Entry) and item.role == "assistant")
+    return {"role": "assistant" if by_model else "user", "parts": list(_parts(item))}
+
+
+def _parts(item: ViewItem) -> Iterator[dict[str, Any]]:
+    if item.text:
+        yield _text(item.text)
+    for call in item.calls if isinstance(item, Output) else ():
+        yield {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}

@@ -1,0 +1,1 @@
+"""OpenTelemetry: one trace for each turn, in the GenAI semantic conventions."""

@@ -1,0 +1,48 @@
+import json
+import os
+import subprocess
+import sys
+
+from callboard.testing import call, script
+
+PROGRAM = """
+import sys
+from opentelemetry.sdk.trace import TracerProvider
+from callboard import Agent, Model, Team
+
+def lookup(order: str):
+    return "paid"
+
+team = Team(Agent("a", tools=[lookup]), model=Model("m", base_url=sys.argv[1]))
+with TracerProvider().get_tracer("app").start_as_current_span("request") as span:
+    team.run("question", address="inline")
+    ids = span.get_span_context()
+    print(f"0x{ids.trace_id:032x} 0x{ids.span_id:016x}", file=sys.stderr)
+"""
+
+
+def test_a_turn_hangs_under_the_callers_span_and_holds_content_when_asked(emulator, tmp_path):
+    emulator.play = script(a=[call("lookup", order="7"), "answer"])
+    settings = {
+        "OTEL_TRACES_EXPORTER": "console",
+        "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true",
+    }
+    ran = subprocess.run(
+        [sys.executable, "-c", PROGRAM, emulator.base_url],
+        env=os.environ | settings,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    trace, parent = ran.stderr.split()
+    spans = {span["name"]: span for span in json.loads("[" + ran.stdout.replace("\n}\n{", "},{") + "]")}
+    assert {span["context"]["trace_id"] for span in spans.values()} == {trace}
+    assert spans["invoke_workflow a"]["parent_id"] == parent
+    assert spans["execute_tool lookup"]["attributes"]["gen_ai.tool.call.result"] == "paid"
+    chat = spans["chat m"]["attributes"]
+    assert [message["role"] for message in json.loads(chat["gen_ai.input.messages"])] == [
+        "user",
+        "assistant",
+        "tool",
+    ]
+    assert json.loads(chat["gen_ai.output.messages"])[0]["parts"] == [{"type": "text", "content": "answer"}]
