@@ -57,7 +57,7 @@ def start() -> None:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 object_store_memory=256 << 20,
-                _temp_dir=folder,
+                _temp_dir=os.path.join(folder, "ray"),  # Ray opens its own folder to everyone.
                 _system_config=_QUICK_DEATHS,
             )
     except Exception as error:
