@@ -1,0 +1,135 @@
+"""Whole programs, as a user writes them: each starts its own Ray."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import uuid
+
+import psutil
+import pytest
+
+from callboard.testing import Emulator, call, faults
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    mark = uuid.uuid4().hex
+    folder = tmp_path / "mon équipe"
+    folder.mkdir()
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    started = []
+
+    def survivors():
+        return [
+            p
+            for p in psutil.process_iter(["environ"])
+            if (p.info["environ"] or {}).get("LAUNCHED_BY_TEST") == mark
+        ]
+
+    def run(program, *args):
+        (folder / "program.py").write_text(textwrap.dedent(program))
+        with monkeypatch.context() as env:
+            env.setenv("LAUNCHED_BY_TEST", mark)
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            started.append(
+                subprocess.Popen(
+                    [sys.executable, "program.py", *args],
+                    cwd=folder,
+                    text=True,
+                    start_new_session=True,
+                    **pipes,
+                )
+            )
+        return started[-1]
+
+    run.survivors = survivors
+    yield run
+    for process in started:
+        process.kill()
+
+
+def test_a_script_runs_teams_quietly_gets_clear_errors_and_leaves_no_process(launch):
+    def play(request):
+        return " ".join(request.texts("user", "result")) if request.results else call("double", n=21)
+
+    with socket.socket() as unused, Emulator(play, models=["known"]) as emulator:
+        unused.bind(("127.0.0.1", 0))
+        process = launch(
+            """
+            import asyncio, os, sys, threading
+            from callboard import Agent, CallboardError, Model, Runtime, Team
+
+            url, nowhere = sys.argv[1:]
+            lock = threading.Lock()
+
+            def double(n: int):
+                return 2 * n
+
+            def locked():
+                with lock:
+                    pass
+
+            def attempt(team):
+                try:
+                    team.run("hi")
+                except CallboardError as error:
+                    print(type(error).__name__, error)
+
+            attempt(Team(Agent("a", tools=[double, locked]), model="known"))
+            os.environ["OPENAI_BASE_URL"] = url
+            team = Team(Agent("a", tools=[double]), model="known")
+            print(team.run("first").text)
+
+            async def main():
+                async with Runtime(team) as runtime:
+                    (earlier,) = await runtime.conversations()
+                    print((await runtime.conversation(earlier.id).send("second")).text)
+                attempt(team.with_model("unknown"))
+
+            asyncio.run(main())
+            attempt(team.with_model(Model("known", api_key_env="NO_SUCH_KEY")))
+            attempt(team.with_model(Model("known", base_url=nowhere)))
+            """,
+            emulator.base_url,
+            f"http://127.0.0.1:{unused.getsockname()[1]}/v1",
+        )
+        out, err = process.communicate()
+    assert (process.returncode, err) == (0, "")
+    assert launch.survivors() == []
+    unshippable, first, second, unknown, keyless, unreachable = out.splitlines()
+    assert unshippable.startswith("TeamError The tool 'locked' of agent 'a' cannot be sent to its actor")
+    assert (first, second) == ("first 42", "first 42 second 42")
+    assert unknown.startswith("TurnFailed") and "'unknown'" in unknown
+    assert keyless.startswith("TurnFailed") and "NO_SUCH_KEY" in keyless
+    assert unreachable.startswith("TurnFailed") and "127.0.0.1" in unreachable
+
+
+def test_ctrl_c_cancels_the_turn_and_leaves_no_process(launch):
+
+    asked = threading.Event()
+    with Emulator(lambda request: asked.set() or faults.hang()) as emulator:
+        process = launch(
+            """
+            import sys
+            from callboard import Agent, BlockingRuntime, Model, Team
+
+            team = Team(Agent("a"), model=Model("m", base_url=sys.argv[1]))
+            try:
+                team.run("hi")
+            finally:
+                with BlockingRuntime(team, address="inline") as runtime:
+                    print(runtime.conversations()[0].status)
+            """,
+            emulator.base_url,
+        )
+        assert asked.wait(120)
+        assert len(launch.survivors()) > 3
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        out, err = process.communicate()
+    assert (out, err.splitlines()[-1]) == ("idle\n", "KeyboardInterrupt")
+    assert launch.survivors() == []

@@ -1,0 +1,123 @@
+import asyncio
+import sys
+import threading
+
+import pytest
+from helpers import collect, until
+from pydantic import BaseModel
+
+from callboard import Agent, Context, Runtime, Team, tool
+from callboard.testing import Call, call, script
+
+
+def echo(request):
+    return " | ".join(result.text for result in request.results)
+
+
+async def result_of(start, function, made=None):
+    runtime = await start(Agent("a", tools=[function]), play=script(a=[made or call("act"), echo]))
+    return (await runtime.conversation().send("go")).text
+
+
+class Receipt(BaseModel):
+    cents: int
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("as is", "as is"),
+        (None, "Done."),
+        ([Receipt(cents=5)], '[{"cents":5}]'),
+        ("a\ud800\0", "a\ufffd\0"),
+        (1j.__class__, "<class 'complex'>"),
+    ],
+)
+async def test_any_result_reaches_the_model_as_text(start, value, text):
+    assert (await result_of(start, tool(lambda: value, name="act"))).strip('"') == text
+
+
+async def test_an_exception_goes_to_the_model_and_to_the_log_with_its_traceback(start, caplog):
+    def act():
+        raise KeyError("order 7")
+
+    assert await result_of(start, act) == "Error: KeyError: 'order 7'"
+    assert 'raise KeyError("order 7")' in caplog.text
+
+
+async def test_a_tool_that_exits_or_stops_an_iteration_is_an_error_like_any_other(start):
+    async def leave():
+        sys.exit(3)
+
+    assert "SystemExit" in await result_of(start, tool(leave, name="act"))
+    assert "SystemExit" in await result_of(start, tool(lambda: sys.exit(3), name="act"))
+    assert "StopIteration" in await result_of(start, tool(lambda: next(iter(())), name="act"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ('{"cents": "many"}', "cents: Input should be a valid integer"),
+        ("{}", "cents: Field required"),
+        ('{"cents": 1, "extra": 2}', "extra: Extra inputs"),
+        ('{"cents": ', "Invalid JSON"),
+        ("[" * 5000, "Invalid JSON"),
+        ('{"cents": ' + "[" * 600 + "]" * 600 + "}", "Invalid JSON"),
+        ('{"cents": "\\ud800"}', "Invalid JSON"),
+    ],
+    ids=range(7),
+)
+async def test_bad_arguments_go_back_to_the_model(start, arguments, complaint):
+    def act(cents: int):
+        raise AssertionError
+
+    assert complaint in await result_of(start, act, Call("act", arguments))
+
+
+async def test_a_result_past_the_limit_is_refused(start):
+    assert "the limit is 1,000,000" in await result_of(start, tool(lambda: "x" * 1_000_001, name="act"))
+
+
+async def test_sync_tools_that_block_hold_up_no_other_conversation(start):
+    everyone = threading.Barrier(50)
+    meet = tool(lambda: everyone.wait(60) >= 0, name="meet")
+    runtime = await start(Agent("a", tools=[meet]), play=lambda request: echo(request) or call("meet"))
+    replies = await asyncio.gather(*(runtime.conversation().send("go") for _ in range(50)))
+    assert {reply.text for reply in replies} == {"true"}
+
+
+async def test_after_a_timeout_the_models_identical_call_gets_the_same_key(start):
+    keys = []
+
+    @tool(timeout=0.05)
+    async def pay(ctx: Context, order: str, cents: int):
+        keys.append(ctx.key)
+        if len(keys) == 1:
+            await asyncio.Future()
+
+    same, reordered = call("pay", order="7", cents=5), Call("pay", '{ "cents":5, "order":"7" }')
+    play = script(a=[same, call("pay", order="8", cents=5), reordered, same, "done"])
+    events = await collect((await start(Agent("a", tools=[pay]), play=play)).conversation().stream("go"))
+    assert [event.outcome for event in events if event.type == "tool_result"] == ["unknown", "ok", "ok", "ok"]
+    assert keys[0] == keys[2]
+    assert len(set(keys)) == 3
+
+
+async def test_closing_a_runtime_lets_a_running_tool_finish_and_the_next_runtime_ends_the_turn(
+    emulator, store
+):
+    runs = []
+
+    async def pay():
+        runs.append("began")
+        await asyncio.sleep(0.2)
+        return "paid"
+
+    emulator.play = lambda request: echo(request) or call("pay")
+    team = Team(Agent("a", tools=[pay]), model=emulator.model())
+    async with Runtime(team, address="inline", store=store) as runtime:
+        await runtime.conversation("c").post("go")
+        await until(lambda: runs)
+    async with Runtime(team, address="inline", store=store) as runtime:
+        assert (await runtime.conversation("c").wait()).text == "paid"
+    assert runs == ["began"]
