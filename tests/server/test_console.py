@@ -20,7 +20,7 @@ OFFLINE = [
     "--disable-sync",
 ]
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
-HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>bold</b> &amp;'
+HTML = '<img src=x onerror="document.title=1"><script>alert(1)</script><b>b</b> &amp;'
 
 expect.set_options(timeout=30_000)
 
@@ -77,7 +77,8 @@ async def test_a_handoff_its_envelope_and_a_closed_case(serve, page):
     await page.locator('#timeline [data-kind="handoff"]').press("Enter")
     await expect(page.locator("dialog .got li")).to_have_text(["userIs it paid?"])
     await expect(page.locator("dialog .withheld li")).to_contain_text(["swordfish", "Hello."])
-    await expect(page.locator("dialog")).to_contain_text("1 tool call, with its result")
+    await expect(page.locator("dialog .cleaned p")).to_contain_text("2 tool calls")  # The transfer is one.
+    await expect(page.locator("dialog .cleaned li")).to_have_text(["peek()"])
     await page.keyboard.press("Escape")
 
     await button(page, "Close case").click()
@@ -107,14 +108,14 @@ async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve
     await expect(seat(page, "auditor")).to_have_attribute("data-state", "working")
     await page.go_back()
     await button(page, "Edit").click()
-    await page.locator("#inbox textarea").fill('{"cents": 250}')
+    await page.locator("#inbox textarea").fill('{"cents": 9007199254740993}')
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
     await button(page, "Approve").press("Enter")
     await expect(page.locator("#inbox article")).to_have_count(0)
     await page.go_forward()
     await expect(page.locator("#messages .approval .badge")).to_have_text("approved")
     await expect(seat(page, "auditor")).to_have_attribute("data-state", "idle")
-    assert desk.ran == ["refund 250"]
+    assert desk.ran == ["refund 9007199254740993"]
 
     await page.get_by_role("link", name="Actors").click()
     await expect(page.locator("#roster tbody tr")).to_have_count(4)

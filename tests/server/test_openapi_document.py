@@ -14,6 +14,10 @@ CONFIG = """
 [[operations]]
 include-path-regex = "messages|approvals|export|transcript|fork"
 parameters = { "path.conversation" = "known" }
+
+[[operations]]
+include-operation-id = ["close", "delete"]
+parameters = { "path.conversation" = "doomed" }
 """
 
 

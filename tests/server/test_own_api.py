@@ -53,6 +53,21 @@ async def test_an_approval_is_listed_edited_and_counted_once(serve, desk):
     assert desk.ran == ["refund 100"]
 
 
+async def test_extreme_numbers_in_an_edit_or_in_data_break_nothing(serve, desk):
+    served = await serve()
+    chat = await served.new_chat()
+    extreme = b'{"cents": %d, "rate": 1e999}' % 10**40
+
+    async def post(path, body):
+        headers = {"content-type": "application/json"}
+        return (await served.http.post(path, content=body % extreme, headers=headers)).json()
+
+    (first,) = (await post(f"{chat}/messages", b'{"text": "refund", "data": %s}'))["approvals"]
+    reply = await post(f"{chat}/approvals/{first['id']}", b'{"approve": true, "arguments": %s}')
+    assert reply["status"] in ("done", "waiting")
+    assert (await served.get(f"{chat}/export")).json()["data"]["cents"] == 10**40
+
+
 async def test_a_busy_conversation_rejects_and_is_cancelled(serve, desk):
     served = await serve()
     chat = await served.new_chat()

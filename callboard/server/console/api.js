@@ -1,5 +1,7 @@
 // Calls to /api. Addresses are relative, so the console also works where the app is mounted.
 
+import { fromJson } from "./format.js";
+
 const TOKEN = "callboard.token";
 
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
@@ -29,7 +31,7 @@ async function request(path, { method, body, headers, signal }) {
 
 export async function api(path, method = "GET", body = undefined) {
   const response = await request(path, { method, body });
-  return response.status === 204 ? null : response.json();
+  return response.status === 204 ? null : fromJson(await response.text());
 }
 
 /** Follows a conversation until `signal` aborts. After `onConnect`, unfinished text comes from its start. */
@@ -60,7 +62,7 @@ async function* batches(response) {
     const lines = chunk.value.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
-    const data = lines.filter((line) => line.startsWith("data: ")).map((line) => JSON.parse(line.slice(6)));
+    const data = lines.filter((line) => line.startsWith("data: ")).map((line) => fromJson(line.slice(6)));
     yield data.filter((event) => event.type);
   }
 }

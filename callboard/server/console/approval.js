@@ -2,7 +2,7 @@
 
 import { api, conversationPath } from "./api.js";
 import { el, guarded } from "./dom.js";
-import { agentName, asJson, badge } from "./format.js";
+import { agentName, asJson, badge, fromJson } from "./format.js";
 
 export function approvalCard(approval, { decision, footer, onDecided } = {}) {
   const rows = Object.entries(approval.arguments).map(([name, value]) => [
@@ -33,7 +33,7 @@ function controls(approval, onDecided) {
   const decide = (approve) =>
     guarded(async () => {
       const edited = approve && editor.value !== original;
-      const body = { approve, reason: reason.value || null, arguments: edited ? JSON.parse(editor.value) : null };
+      const body = { approve, reason: reason.value || null, arguments: edited ? fromJson(editor.value) : null };
       fields.disabled = true;
       try {
         await api(`${conversationPath(approval.conversation)}/approvals/${approval.id}`, "POST", { ...body, wait: false });

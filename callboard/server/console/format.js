@@ -37,6 +37,17 @@ export const asJson = (value, indent) =>
     (character) => `\\u${character.charCodeAt(0).toString(16)}`,
   );
 
+export function callText(call) {
+  const given = Object.entries(call.arguments ?? {}).map(([name, value]) => `${name}=${asJson(value)}`);
+  return `${call.tool}(${given.join(", ")})`;
+}
+
+/** Keeps every digit of an integer that is too large for a JavaScript number, such as an account's id. */
+export const fromJson = (text) =>
+  JSON.parse(text, (_, value, context) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
+  );
+
 export function table(heads, rows) {
   const row = (tag, cells) => el("tr", null, cells.map((cell) => el(tag, null, cell)));
   return el("table", null, el("thead", null, row("th", heads)), el("tbody", null, rows.map((cells) => row("td", cells))));

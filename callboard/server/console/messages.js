@@ -2,7 +2,7 @@
 
 import { approvalCard } from "./approval.js";
 import { el, icon, showList } from "./dom.js";
-import { agentName, asJson, attachment, badge, tinted } from "./format.js";
+import { agentName, asJson, attachment, badge, callText, tinted } from "./format.js";
 import { link, markdown } from "./markdown.js";
 
 export function showMessages(parent, items, story, assignment = "") {
@@ -32,11 +32,10 @@ function message({ entry, key }) {
 }
 
 function tool({ call, result }) {
-  const given = Object.entries(call.arguments ?? {}).map(([name, value]) => `${name}=${asJson(value)}`);
   return el(
     "details",
     { class: "step" },
-    el("summary", null, el("code", null, `${call.tool}(${given.join(", ")})`), outcome(result, "open")),
+    el("summary", null, el("code", null, callText(call)), outcome(result, "pending")),
     el("pre", null, asJson(call.arguments ?? {}, 2)),
     result?.text && el("pre", null, result.text),
   );

@@ -4,6 +4,7 @@ export class Story {
   /** What the chat shows, in order. An item's `version` rises when it changes. */
   items = [];
   envelopes = [];
+  calls = [];
   /** Running assignments, by id. Each is an item, with items of its own. */
   workers = new Map();
   /** Unfinished text, by assignment. The agent in control has the key "". */
@@ -46,6 +47,7 @@ export class Story {
       case "message":
         return this.#add(within, event.seq, { kind: "message", entry: event.entry });
       case "tool_call":
+        this.calls.push(event);
         return this.#add(within, event.call, { kind: "tool", call: event });
       case "tool_result":
         return this.#change(event.call, { result: event });

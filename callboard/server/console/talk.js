@@ -102,7 +102,7 @@ export class Talk {
       state.replaceChildren(badge(story.status), ...(closed ? [] : [agentName(story.control), " is in control"]));
     }
     showMessages(byId("messages"), story.items, story);
-    showTimeline(byId("timeline"), this.id, story.envelopes);
+    showTimeline(byId("timeline"), this.id, story);
     this.light(story);
     const spent = [...story.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
     byId("spent").replaceChildren(...(spent.length ? [table(["Agent", "Calls", "In", "Out"], spent)] : []));

@@ -2,7 +2,7 @@
 
 import { api, conversationPath } from "./api.js";
 import { el, guarded, icon, openDialog, showList } from "./dom.js";
-import { agentName, attachment, clock, counted } from "./format.js";
+import { agentName, attachment, callText, clock, counted } from "./format.js";
 
 const KINDS = { input: "Message", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Verdict" };
 const TEXTS = { handoff: "Input", assignment: "Task", return: "Result" };
@@ -12,11 +12,11 @@ const ends = (event) => {
   return [agentName(from), " → ", agentName(to)];
 };
 
-export function showTimeline(parent, conversation, envelopes) {
+export function showTimeline(parent, conversation, { envelopes, calls }) {
   const row = (event) =>
     el(
       "button",
-      { "data-kind": event.type, onclick: guarded(() => open(conversation, event)) },
+      { "data-kind": event.type, onclick: guarded(() => open(conversation, event, calls)) },
       icon(event.type),
       el("span", null, el("strong", null, KINDS[event.type]), el("span", null, ends(event))),
       el("time", null, clock(event.at)),
@@ -24,7 +24,7 @@ export function showTimeline(parent, conversation, envelopes) {
   showList(parent, envelopes, (event) => `${conversation}:${event.seq}`, (event) => el("li", null, row(event)));
 }
 
-async function open(conversation, event) {
+async function open(conversation, event, calls) {
   const title = [`${KINDS[event.type]}: `, ends(event)];
   if (event.entry) return openDialog(title, section(`What ${event.agent} got`, entries([event.entry])));
   if (event.approval) {
@@ -37,18 +37,21 @@ async function open(conversation, event) {
   if (delivery.kind === "return") {
     return openDialog(title, text, note("A return carries only this. The worker's own talk and tool calls stay behind."));
   }
+  const sendersCalls = calls
+    .filter((call) => call.seq < event.seq && call.agent === event.agent && call.assignment === event.assignment)
+    .map((call) => el("li", null, el("code", null, callText(call))));
   openDialog(
     title,
     text,
     section(`What ${delivery.recipient} got`, entries(delivery.entries), "got"),
     delivery.filter && section(["Removed by the filter ", el("code", null, delivery.filter)], entries(delivery.withheld), "withheld"),
-    section("Removed by cleaning", note(cleaned(delivery.cleaned))),
+    section("Removed by cleaning", [note(cleaned(delivery.cleaned)), el("ol", { class: "entries" }, sendersCalls)], "cleaned"),
   );
 }
 
 function cleaned({ tool_calls: calls, provider_items: items }) {
   const parts = [
-    calls && `${counted(calls, "tool call")}, with ${calls === 1 ? "its result" : "their results"}.`,
+    calls && `${counted(calls, "tool call")}, transfers included, and any results.`,
     items && `Reasoning, hosted-tool items or provider ids of ${counted(items, "response")}.`,
   ];
   return parts.filter(Boolean).join(" ") || "Nothing: the sender had only messages.";
