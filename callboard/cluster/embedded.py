@@ -10,10 +10,11 @@ import os
 import secrets
 import shutil
 import tempfile
+from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
 from ray._private.node import Node
 
 from callboard.messages.errors import ClusterError
@@ -47,6 +48,7 @@ def start() -> None:
     os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
     for name in _READ_AT_IMPORT:
         setattr(ray_constants, name, False)
+    divert_notices()
     folder = _private_folder()
     atexit.register(_clean_up, folder, os.getpid())
     try:
@@ -62,6 +64,15 @@ def start() -> None:
             )
     except Exception as error:
         raise ClusterError(f"The embedded Ray did not start: {error}") from None
+
+
+def divert_notices() -> None:
+    """Ray would print a paragraph about every actor's death to standard output, which is the program's."""
+
+    def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
+        logging.getLogger("callboard.ray").info("%s", "\n".join(notice["lines"]))
+
+    worker.print_to_stdstream = log  # type: ignore[assignment]
 
 
 def _private_folder() -> str:

@@ -8,6 +8,7 @@ import ray
 from ray._private import ray_constants, services
 from ray.exceptions import AuthenticationError
 
+from callboard.cluster.embedded import divert_notices
 from callboard.messages.errors import ClusterError
 
 _CONNECT_SECONDS = 4
@@ -33,6 +34,7 @@ def join(address: str) -> None:
             f"Run it on a node, or first: ray start --address {head} --num-cpus 0"
         )
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False  # It would upload the folder, .env and all.
+    divert_notices()
     try:
         ray.init(address=head, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:

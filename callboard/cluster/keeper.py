@@ -13,7 +13,7 @@ from typing import Any
 
 from callboard.cluster.hosts import Handle, Host, Unreachable
 from callboard.cluster.orders import ROSTER, SHARD_ORDERS, Pulse, ShardOrders
-from callboard.cluster.plan import Notes, Plan, Post, shard_name
+from callboard.cluster.plan import Cluster, Notes, Plan, Post, shard_name
 from callboard.cluster.scaling import STOP_GRACE_SECONDS, Scaler
 from callboard.cluster.shells import AgentShell, SupervisorShell
 from callboard.cluster.status import Status
@@ -73,6 +73,8 @@ class Keeper:
         for _ in range(self._host.parallel_starts):
             self.spawn(self._start_the_rest())
         self._scaler.follow_the_load()
+        if isinstance(self._host, Cluster):
+            self.spawn(self._host.keep_a_spare())
 
     async def _start_the_rest(self) -> None:
         while pending := [ward for ward in self.replicas if ward.state == "pending" and not ward.draining]:

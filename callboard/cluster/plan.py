@@ -39,6 +39,9 @@ class Cluster(Protocol):
     async def prepare(self, posts: Mapping[str, Post], files: Iterable[str | os.PathLike[str]]) -> None:
         """Check that the agents fit on the nodes, and make their code available there."""
 
+    async def keep_a_spare(self) -> None:
+        """Until cancelled, keep a process ready for the next actor that starts or restarts."""
+
 
 class WardNote(Value):
     name: str

@@ -3,8 +3,10 @@
 import asyncio
 import functools
 import hashlib
+import importlib
 import os
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +32,8 @@ T = TypeVar("T")
 
 _CODE_KEPT_SECONDS = 365 * 86_400
 """Ray would drop the code after ten minutes, and a node that joins later needs it too."""
+_SPARE_AFTER_SECONDS = 10
+"""So that a short program never pays for one."""
 _TOKEN_MEMORY = 1 << 20
 """Ray ignores the wishes of an actor that reserves nothing at all."""
 
@@ -74,7 +78,7 @@ class RayHost:
     ) -> None:
         self.code = code
         """Where Ray keeps the user's code for the nodes."""
-        self.same_machine = address is None
+        self.same_machine = address is None and quarters is None
         self.parallel_starts = max(1, (os.cpu_count() or 1) - 1)
         self._address = address
         self._pass_env = pass_env
@@ -109,6 +113,15 @@ class RayHost:
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
             self.code = await asyncio.to_thread(_upload, files)
 
+    async def keep_a_spare(self) -> None:
+        # Most of a restart is imports. Ray gives an actor an idle worker if it has one, so a task makes
+        # them ahead. On a cluster the right node is not known, and other replicas fill the gap.
+        await asyncio.sleep(_SPARE_AFTER_SECONDS)
+        while self.same_machine:
+            with suppress(RayError):
+                await _import_agent_code.remote()
+            await asyncio.sleep(1)
+
     def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
         group, _, replica = name.removeprefix("agent-").rpartition("-")
         nodes = _nodes()
@@ -116,17 +129,22 @@ class RayHost:
         node = self._spread.place(nodes, group, int(replica), placement)
         # Softly, so that Ray restarts the actor elsewhere when its node is lost.
         there = NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
-        return self._quarters.create(
-            name,
-            kind,
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            memory=_TOKEN_MEMORY,
-            resources=dict(placement.resources),
-            label_selector=dict(placement.labels),
-            scheduling_strategy=on_this_node() if beside_store else there,
-            runtime_env={"working_dir": self.code} if self.code and issubclass(kind, AgentShell) else None,
-        )
+        try:
+            return self._quarters.create(
+                name,
+                kind,
+                num_cpus=placement.cpus,
+                num_gpus=placement.gpus,
+                memory=_TOKEN_MEMORY,
+                resources=dict(placement.resources),
+                label_selector=dict(placement.labels),
+                scheduling_strategy=on_this_node() if beside_store else there,
+                runtime_env={"working_dir": self.code}
+                if self.code and issubclass(kind, AgentShell)
+                else None,
+            )
+        except (ValueError, TypeError) as error:
+            raise ClusterError(f"Ray refuses the placement of agent {group!r}: {error}") from None
 
     def ship(self, role: Role) -> Cargo:
         return shipping.ship(role)
@@ -136,6 +154,12 @@ class RayHost:
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(_background().submit(work))
+
+
+@ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)  # type: ignore[call-overload,untyped-decorator]
+def _import_agent_code() -> None:
+    importlib.import_module("callboard.cluster.ray_host")
+    importlib.import_module("callboard.models.client")
 
 
 def _nodes() -> list[Node]:

@@ -12,4 +12,4 @@ def test_random_kills_lose_no_turn_and_repeat_no_effect():
         text=True,
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert "60 conversations, 3 actors killed" in ran.stdout
+    assert ran.stdout.startswith("60 conversations, 3 actors killed")  # Ray's own notices stay out of it.
