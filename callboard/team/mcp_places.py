@@ -1,14 +1,19 @@
 """Where an MCP server is. A place holds the names of its secrets, and reads them only to connect."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl, urlsplit
 
 from callboard.messages.errors import TeamError, TurnFailed
 from callboard.team.agent import listed
 from callboard.team.model import _is_variable_name, base_url_problem
+
+_LAUNCHER = re.compile(r"(python[\d.]*|uvx?|pipx|node|npx|bunx?|deno)(\.exe)?")
+_SCRIPT = re.compile(r"(?!-|.*://).+")
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,11 @@ class Command:
 
     @property
     def label(self) -> str:
-        """The program and its first operand. Later arguments, and URLs, may hold passwords."""
+        """The program, and what it runs if it is a launcher. Any other argument may hold a password."""
         program, *arguments = self.words
-        operand = [word for word in arguments[:2] if not word.startswith("-") and "://" not in word][:1]
-        return " ".join(map(os.path.basename, (program, *operand)))
+        operands = [word for word in arguments if word not in ("-m", "-y", "run")][:1]
+        is_telling = _LAUNCHER.fullmatch(Path(program).name) and operands and _SCRIPT.fullmatch(operands[0])
+        return " ".join(Path(word).name for word in (program, *(operands if is_telling else ())))
 
     def environment(self) -> dict[str, str]:
         return {**self.env, **{name: _read(self.label, name) for name in self.pass_env}}

@@ -78,6 +78,8 @@ def guarded(app):
         headers = dict(scope.get("headers", ()))
         if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer open-sesame-1234":
             return await Response(status_code=401)(scope, receive, send)
+        if (folder / "sessions").exists() and headers.get(b"mcp-protocol-version", b"") > b"2026":
+            return await Response(status_code=400)(scope, receive, send)  # As an older server would.
         return await app(scope, receive, send)
 
     return check

@@ -132,7 +132,10 @@ async def test_a_command_that_dies_is_started_again_and_its_call_is_not_repeated
     assert notes.noted("calls") == ["die", "add 1 0", "add 2 0"]
 
 
-async def test_an_http_server_that_is_down_gives_errors_until_it_is_back(start, notes):
+@pytest.mark.parametrize("has_sessions", [False, True])
+async def test_an_http_server_that_is_down_gives_errors_until_it_is_back(start, notes, has_sessions):
+    if has_sessions:
+        (notes.folder / "sessions").touch()
     agent = Agent("clerk", tools=[notes.http()])
     chat = (await start(agent, play=obey)).conversation()
     with pytest.raises(
@@ -254,6 +257,19 @@ async def test_wrong_tokens_and_names_are_explained(start, notes, monkeypatch):
 def test_a_wrong_declaration_is_refused_at_once(options, message):
     with pytest.raises(TeamError, match=message):
         MCPServer(**options)
+
+
+@pytest.mark.parametrize(
+    ("command", "label"),
+    [
+        (["npx", "-y", "@acme/files", "secret"], "npx files"),
+        (["/bin/python3", "-c", "secret"], "python3"),
+        (["uvx", "https://me:secret@localhost"], "uvx"),
+        (["/opt/tracker", "secret"], "tracker"),
+    ],
+)
+def test_messages_name_a_command_without_its_arguments(command, label):
+    assert repr(MCPServer(command)) == f"MCPServer({label!r})"
 
 
 async def test_on_ray_no_server_outlives_its_replica(start, notes):
