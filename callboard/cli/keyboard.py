@@ -32,8 +32,8 @@ class Keyboard:
     def _read(self, prompt: str, draft: str, history: InMemoryHistory) -> str:
         if is_interactive():
             return PromptSession[str](history=history).prompt([("bold", prompt)], default=draft)
-        if not (line := sys.stdin.readline()):
+        if not (data := sys.stdin.buffer.readline()):
             raise EOFError
-        line = line.removeprefix("\ufeff").rstrip("\r\n")
+        line = data.decode("utf-8-sig", errors="replace").rstrip("\r\n")
         self._console.print(Text.assemble((prompt, "bold"), plain(line)))
         return line

@@ -6,10 +6,10 @@ notices a single word, so run the demo on it after any change to them or to the 
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from callboard.messages.errors import InvalidInput
+from callboard.messages.errors import CallboardError, InvalidInput
 from callboard.team.agent import Agent
 from callboard.team.context import Context
 from callboard.team.limits import Limits
@@ -126,7 +126,13 @@ def demo_desk(*, scripted: bool = False, local: bool = False, model: str | None 
     else:
         from callboard.demo.local import local_model
 
-        with local_model() as chosen:
+        with ExitStack() as running:
+            try:
+                chosen = running.enter_context(local_model())
+            except CallboardError as error:
+                raise CallboardError(
+                    f"{error}\nOr set OPENAI_API_KEY, or run: callboard demo --scripted"
+                ) from None
             yield Desk(
                 desk_team(chosen), f"The replies come from {chosen.name}, a small model on this machine."
             )

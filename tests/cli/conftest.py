@@ -54,10 +54,10 @@ def folder(tmp_path, monkeypatch, emulator):
 
 @pytest.fixture
 def callboard(folder, monkeypatch, capsys):
-    """Runs the command in this process, with its actors inline."""
+    """Runs the command in this process, by default with its actors inline."""
 
-    def run(*words, stdin=b""):
-        runs_a_team = words[0] in ("run", "chat", "demo", "approvals")
+    def run(*words, stdin=b"", inline=True):
+        runs_a_team = inline and words[0] in ("run", "chat", "demo", "approvals")
         monkeypatch.setattr(sys, "argv", ["callboard", *words, *(["--address", "inline"] * runs_a_team)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
         with pytest.raises(SystemExit) as exited:

@@ -70,7 +70,7 @@ def test_a_failed_turn_ends_run_but_not_chat(callboard, emulator):
     emulator.play = lambda request: faults.quota() if request.last.text == "fail" else "Fine."
     done = callboard("run", "shop.py", "fail")
     assert done.status == 1 and done.err.count("Error: ") == 1
-    done = callboard("chat", "shop.py", stdin=b"fail\n\nagain\n")
+    done = callboard("chat", "shop.py", stdin=b"fail\n\nagain \xe9\n")
     assert done.status == 0 and done.out.count("Error: ") == 1 and "triage: Fine." in done.out
 
 
