@@ -57,7 +57,7 @@ class Stage:
         self.seq = event.seq or self.seq
         is_speech = event.type == "message" and not event.assignment
         if event.type != "input" and (self._messages or not is_speech) and (line := self.lines.of(event)):
-            self.console.print(line)
+            self.console.print(line, soft_wrap=not self.console.is_terminal)  # There, break between words.
 
     def _under_way(self) -> RenderableType:
         width, height = self.console.size
