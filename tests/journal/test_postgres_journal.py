@@ -3,6 +3,7 @@ import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -67,7 +68,9 @@ def test_commit_whose_answer_was_lost_is_not_made_twice(claim, monkeypatch):
     assert marks(journal, "a") == ["once"]
 
 
-async def test_turn_rides_out_a_restart_of_the_server(postgres, start):
+@pytest.fixture
+def till():
+    """An agent whose tool waits for `go`, and the play that calls it."""
     runs, go = [], asyncio.Event()
 
     async def pay() -> str:
@@ -75,16 +78,40 @@ async def test_turn_rides_out_a_restart_of_the_server(postgres, start):
         await go.wait()
         return "paid"
 
-    runtime = await start(
-        Agent("clerk", tools=[pay]),
-        play=lambda request: request.last.text if request.results else call("pay"),
-    )
+    def play(request):
+        return request.last.text if request.results else call("pay")
+
+    return SimpleNamespace(agent=Agent("clerk", tools=[pay]), play=play, runs=runs, go=go)
+
+
+@pytest.mark.parametrize("supervisor_too", [False, True])
+async def test_turn_rides_out_a_restart_of_the_server(postgres, start, till, supervisor_too):
+    runtime = await start(till.agent, play=till.play)
     sending = asyncio.create_task(runtime.conversation().send("Pay"))
-    await until(lambda: runs)
+    await until(lambda: till.runs)
+    (shard,) = runtime._open.keeper.shards
+    if supervisor_too:
+        await shard.handle.call("stop", 0)
     with outage(postgres, "immediate"):
-        go.set()
-        assert not (await asyncio.wait([sending], timeout=0.5))[0]
-    assert ((await sending).text, runs) == ("paid", ["pay"])
+        till.go.set()
+        if supervisor_too:
+            shard.handle.restart()
+            await until(lambda: shard.restarts.count and shard.life)
+        assert not (await asyncio.wait([sending], timeout=1.5))[0]
+    assert ((await sending).text, till.runs) == ("paid", ["pay"])
+
+
+async def test_long_outage_fails_the_caller_and_not_the_turn(postgres, start, till, monkeypatch):
+    monkeypatch.setattr(journal_module, "_OUTAGE_SECONDS", 0.3)
+    chat = (await start(till.agent, play=till.play)).conversation()
+    sending = asyncio.create_task(chat.send("Pay"))
+    await until(lambda: till.runs)
+    with outage(postgres):
+        till.go.set()
+        with pytest.raises(StoreError, match="cannot be reached"):
+            await sending
+    await asyncio.sleep(0.5)  # For a read that began in the outage to give up.
+    assert ((await chat.wait()).text, till.runs) == ("paid", ["pay"])
 
 
 async def test_second_runtime_takes_over_and_the_first_says_so(start, store, emulator):
