@@ -17,6 +17,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
@@ -59,7 +60,8 @@ class Tracer:
     def _named(self, origin: str, name: str) -> SpanContext:
         caller = self._caller(origin)
         trace_id = caller.trace_id if caller else _number(origin, 16)
-        sampled = self._provider.sampler.should_sample(_under(caller), trace_id, name).decision.is_sampled()
+        decision = self._provider.sampler.should_sample(_under(caller), trace_id, name).decision
+        sampled = decision is Decision.RECORD_AND_SAMPLE
         return SpanContext(trace_id, _number(f"{origin} {name}", 8), True, TraceFlags(int(sampled)))
 
     def write(

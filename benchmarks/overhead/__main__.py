@@ -1,0 +1,133 @@
+"""The framework's overhead, against peers and against itself: `make bench`.
+
+Each system runs in a process of its own, one after the other, and every figure is a median of the rounds.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.overhead import plot
+from benchmarks.overhead.drive import allow_many_sockets
+
+Figures = dict[str, Any]
+
+OURS = {"Callboard": "direct", "Callboard, served": "served"}
+PEERS = {
+    "openai-agents": "openai_agents",
+    "openai-agents, SQLite": "openai_agents:sqlite",
+    "agent-framework": "microsoft",
+    "langgraph-swarm": "swarm",
+}
+
+
+@contextmanager
+def model_server(delay: float = 0) -> Iterator[str]:
+    command = [sys.executable, "-m", "benchmarks.overhead.model_server", str(delay)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdout
+        yield server.stdout.readline().strip()
+
+
+def measure(module: str, *arguments: str, python: str = sys.executable) -> list[Figures]:
+    printed = subprocess.check_output([python, "-m", f"benchmarks.overhead.{module}", *arguments], text=True)
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def medians(rounds: list[Figures]) -> Figures:
+    return {
+        key: statistics.median(one[key] for one in rounds)
+        for key, value in rounds[0].items()
+        if isinstance(value, float)
+    }
+
+
+def _ratio(what: str, figure: float, base: float) -> None:
+    print(f"{what}: {figure:.2f} / {base:.2f} = {figure / base:.2f}")
+
+
+def compare(options: argparse.Namespace) -> None:
+    runs: dict[str, list[list[Figures]]] = {name: [] for name in OURS | PEERS}
+    for _ in range(options.rounds):
+        for name, system in (OURS | PEERS).items():
+            # Ours gets more conversations, so that its run is not too short to measure.
+            python, load = (sys.executable, "200x600") if name in OURS else (options.peers, "200x200")
+            with model_server() as url:
+                runs[name].append(measure("drive", system, url, "1x10", load, python=python))
+            print(name, runs[name][-1], file=sys.stderr)
+    alone, busy = (
+        {name: medians([run[shape] for run in rounds]) for name, rounds in runs.items()} for shape in (0, 1)
+    )
+    panels = {
+        "Turns a second, 200 at once": {name: one["turns_per_second"] for name, one in busy.items()},
+        "CPU ms a turn, 200 at once": {name: one["cpu_ms_per_turn"] for name, one in busy.items()},
+        "ms a turn, 1 conversation": {name: one["median_turn_ms"] for name, one in alone.items()},
+        "MB, 200 at once": {name: one["megabytes"] for name, one in busy.items()},
+    }
+    print("| |", " | ".join(panels), "|\n|" + "---|" * (len(panels) + 1))
+    for name in runs:
+        print(f"| {name} |", " | ".join(f"{panel[name]:.1f}" for panel in panels.values()), "|")
+    rate, cpu, latency, _ = panels.values()
+    _ratio("Turns a second, to the fastest peer's", rate["Callboard"], max(rate[name] for name in PEERS))
+    _ratio("CPU ms a turn, to the leanest peer's", cpu["Callboard"], min(cpu[name] for name in PEERS))
+    _ratio(
+        "ms a lone turn, to the fastest peer's", latency["Callboard"], min(latency[name] for name in PEERS)
+    )
+    _ratio("Turns a second, served to direct", rate["Callboard, served"], rate["Callboard"])
+    if options.plot:
+        Path(options.plot).write_text(plot.svg(panels))
+
+
+def crowd(options: argparse.Namespace) -> None:
+    with model_server(delay=1) as url:
+        (run,) = measure("drive", "direct", url, "2000x2000")
+    rate, size = run["turns_per_second"], run["megabytes"]
+    print(f"2,000 at once, 1 s a call: {rate:.0f} turns a second, {size:.0f} MB, no error or restart")
+
+
+def growth(options: argparse.Namespace) -> None:
+    with model_server() as url:
+        run = medians([measure("growth", url)[0] for _ in range(options.rounds)])
+    for what, key in (("CPU ms", "cpu_ms"), ("Journal bytes", "bytes")):
+        _ratio(f"{what} a turn, at turn 500 to turn 50", run[f"{key}_at_500"], run[f"{key}_at_50"])
+
+
+def startup(options: argparse.Namespace) -> None:
+    with model_server() as url, tempfile.TemporaryDirectory() as folder:
+        stores = {size: os.path.join(folder, f"{size}.db") for size in (1, 100_000)}
+        for size, store in stores.items():
+            measure("growth", url, "--fill", store, str(size))
+        rounds = [
+            [measure("startup", url, *store)[0] for store in ([], [stores[1]], [stores[100_000]])]
+            for _ in range(options.rounds)
+        ]
+    bare, empty, full = (medians(list(runs)) for runs in zip(*rounds, strict=True))
+    _ratio("Seconds to the first token, to bare Ray's", empty["seconds"], bare["seconds"])
+    for what, key in (("Seconds to the first token", "seconds"), ("Idle MB", "idle_megabytes")):
+        _ratio(f"{what}, with 100,000 conversations to 1", full[key], empty[key])
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    part.__name__: part for part in (compare, crowd, growth, startup)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", help="write the comparison to this SVG file")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    allow_many_sockets()
+    for part in chosen.parts or PARTS:
+        PARTS[part](chosen)
