@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from callboard.messages.errors import InvalidInput
@@ -86,6 +87,7 @@ class Access:
             )
 
 
+@lru_cache(maxsize=256)
 def host_name(host: str) -> str | None:
     """The name in `name[:port]`, or None if that is not its form."""
     try:
@@ -95,6 +97,7 @@ def host_name(host: str) -> str | None:
     return parts.hostname if parts.netloc == host and "@" not in host else None
 
 
+@lru_cache(maxsize=256)
 def is_loopback(name: str) -> bool:
     try:
         address = ipaddress.ip_address(name)

@@ -111,6 +111,17 @@ async def test_a_customer_is_never_interrupted_for_staffs_approval_and_hears_the
     ]
 
 
+async def test_a_run_without_a_new_message_brings_what_followed_an_approval(serve, desk):
+    served = await serve(access=with_tokens())
+    async with official_client(served, CLIENT) as run:
+        await run(say="refund")
+        (approval,) = await served.runtime.approvals()
+        await served.runtime.conversation(approval.conversation).decide(approval.id, approve=True)
+        await run()
+        _, messages = await run()
+    assert [text for _, text in said(messages)] == ["refund", WAITING_NOTICE, "billing got refunded"]
+
+
 async def test_withdrawn_text_leaves_the_clients_messages(serve):
     broken = faults.drop(Answer("A false start that goes on", chunk_delay=0.05), after=2)
     served = await serve(Agent("solo"), play=script(solo=[broken, "Right."]))
