@@ -1,4 +1,4 @@
-"""Ready-made filters. A filter is any function, sync or async, from entries to entries."""
+"""The ready-made filters, which users import from `callboard.filters`."""
 
 import json
 import re
@@ -9,8 +9,6 @@ from typing import Any
 from callboard.messages.errors import TeamError
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
-
-__all__ = ["Filter", "last", "nest", "nothing", "redact"]
 
 Filter = Callable[[tuple[Entry, ...]], Iterable[Entry] | Awaitable[Iterable[Entry]]]
 
