@@ -147,16 +147,17 @@ class Keeper:
         if number is None:
             taken = {ward.replica for ward in self.replicas if ward.name == name}
             number = next(free for free in count() if free not in taken)
-        post = self.plan.posts[name]
+        host, post = self._host, self.plan.posts[name]
         ward = Ward(
             "agent",
             name,
             number,
             self.plan.supervision,
-            spawn=partial(self._host.spawn, f"agent-{name}-{number}", AgentShell, post.placement),
+            spawn=partial(host.spawn, f"agent-{name}-{number}", AgentShell, post.placement),
             orders=lambda _: (self.plan.surroundings, post.cargo, [shard.handle for shard in self.shards]),
             on_change=self.publish,
             on_pulse=lambda *_: None,
+            spare=partial(host.take_spare, post.placement) if isinstance(host, Cluster) else None,
         )
         self.replicas.append(ward)
         return ward

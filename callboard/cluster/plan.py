@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from callboard.cluster.hosts import Cargo
+from callboard.cluster.hosts import Cargo, Handle
 from callboard.cluster.supervision import Supervision
 from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
@@ -40,7 +40,10 @@ class Cluster(Protocol):
         """Check that the agents fit on the nodes, and make their code available there."""
 
     async def keep_a_spare(self) -> None:
-        """Until cancelled, keep a process ready for the next actor that starts or restarts."""
+        """Until cancelled, keep a blank agent actor ready."""
+
+    def take_spare(self, placement: Placement) -> Handle | None:
+        """That actor, if there is one and it will do."""
 
 
 class WardNote(Value):

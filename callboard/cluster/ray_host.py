@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import hashlib
-import importlib
 import os
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -84,6 +83,7 @@ class RayHost:
         self._pass_env = pass_env
         self._quarters = quarters or Quarters(new_id("callboard"))
         self._spread = Spread()
+        self._spare: Handle | None = None
 
     async def open(self) -> None:
         connecting = asyncio.wrap_future(_background().submit(self._connect()))
@@ -114,13 +114,24 @@ class RayHost:
             self.code = await asyncio.to_thread(_upload, files)
 
     async def keep_a_spare(self) -> None:
-        # Most of a restart is imports. Ray gives an actor an idle worker if it has one, so a task makes
-        # them ahead. On a cluster the right node is not known, and other replicas fill the gap.
+        # Most of a restart is imports. On a cluster, the node is not known ahead, and replicas fill the gap.
         await asyncio.sleep(_SPARE_AFTER_SECONDS)
-        while self.same_machine:
-            with suppress(RayError):
-                await _import_agent_code.remote()
-            await asyncio.sleep(1)
+        try:
+            while self.same_machine:
+                if not self._spare:
+                    self._spare = self._quarters.create(new_id("spare"), AgentShell, num_cpus=0)
+                    with suppress(Unreachable):
+                        await self._spare.call("warm_up")
+                await asyncio.sleep(0.25)
+        finally:
+            if spare := self.take_spare(Placement()):
+                spare.kill()
+
+    def take_spare(self, placement: Placement) -> Handle | None:
+        if placement != Placement():
+            return None
+        spare, self._spare = self._spare, None
+        return spare
 
     def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
         group, _, replica = name.removeprefix("agent-").rpartition("-")
@@ -154,12 +165,6 @@ class RayHost:
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(_background().submit(work))
-
-
-@ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)  # type: ignore[call-overload,untyped-decorator]
-def _import_agent_code() -> None:
-    importlib.import_module("callboard.cluster.ray_host")
-    importlib.import_module("callboard.models.client")
 
 
 def _nodes() -> list[Node]:

@@ -96,6 +96,10 @@ class AgentShell(Shell):
 
         return ModelClient(gate)
 
+    async def warm_up(self) -> None:
+        """Do the imports of `start` ahead of it."""
+        await self.models(Slots()).close()
+
     async def _start(self, life: str, *orders: Any) -> None:
         cargo: Cargo = orders[0]
         shards: Sequence[Handle] = orders[1]

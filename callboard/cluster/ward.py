@@ -39,6 +39,7 @@ class Ward:
         orders: Callable[["Ward"], Sequence[Any]],
         on_change: Callable[["Ward"], None],
         on_pulse: Callable[["Ward", Pulse], None],
+        spare: Callable[[], Handle | None] | None = None,
     ) -> None:
         self.role, self.name, self.replica = role, name, replica
         self.state: ActorState = "pending"
@@ -54,6 +55,7 @@ class Ward:
         """Set while the actor is serving or is down."""
         self._policy = policy
         self._spawn, self._orders, self._on_change, self._on_pulse = spawn, orders, on_change, on_pulse
+        self._spare = spare
         self._handle: Handle | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -171,7 +173,10 @@ class Ward:
         else:
             self._become("starting", problem=self.problem)
         self.crashed = None
-        if isinstance(failure, Frozen):
+        if self._spare and (spare := self._spare()):
+            self.handle.kill()
+            self._handle = spare
+        elif isinstance(failure, Frozen):
             self.handle.restart()
         await asyncio.sleep(pause)
 

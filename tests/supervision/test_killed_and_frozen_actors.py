@@ -187,7 +187,9 @@ async def test_late_result_of_a_replaced_agent_is_refused(runtime, tmp_path, mon
     ((_, stale),) = attempts(tmp_path)
     with monkeypatch.context() as patch:
         # As on a node that is cut off, Ray cannot end the old process.
-        patch.setattr(RayHandle, "restart", lambda _: None)
+        spared = []
+        for method in ("restart", "kill"):
+            patch.setattr(RayHandle, method, lambda handle: spared.append(handle))
         os.kill(stale, signal.SIGSTOP)
         await until(lambda: len(attempts(tmp_path)) == 2)
         successor = attempts(tmp_path)[1][1]
