@@ -91,8 +91,8 @@ class AgentActor:
             if desk.job.suspect:
                 await desk.save()  # From here on, a crash counts against this job.
             ending = await loop.work(desk)
-        desk.channel.finish(desk.step(ending))
-        self._resting[desk.job.conversation, desk.job.session] = (desk.session, desk.channel.uplink)
+        if desk.finish(ending):
+            self._resting[desk.job.conversation, desk.job.session] = (desk.session, desk.channel.uplink)
 
     async def stop(self, grace: float) -> None:
         """Give running tools `grace` seconds to finish and be saved. The jobs go on elsewhere, or later."""

@@ -121,12 +121,12 @@ class Calls:
         try:
             arguments = tool.parameters.parse(call.arguments or "{}")
             if call.stage != "started" and self._desk.agent.tool_guardrails:
-                arguments = await self._guard(call, tool)
+                arguments = await self._guard(call, tool, arguments)
         except Blocked as block:
             self._refuse(call, wording.error(str(block)))
         except Exception as error:  # A validator of the user's may raise anything.
-            if call.stage == "approved" and call.arguments != call.call.arguments:
-                self._stage(call, "approved", arguments=call.call.arguments or "{}")
+            if call.stage == "approved" and (call.arguments or "{}") != call.asked_about:
+                self._stage(call, "approved", arguments=call.asked_about)
                 self._ask(
                     call, tool, "asked", f"The edited arguments were invalid ({_why(error)}), so nothing ran."
                 )
@@ -138,10 +138,15 @@ class Calls:
             self._ask(call, tool, "asked", None)
         return None
 
-    async def _guard(self, call: Pending, tool: Tool[..., Any]) -> dict[str, Any]:
-        proposed = ToolCall(tool.name, arguments_of(call.arguments))
-        allowed = await user_code.guard(self._desk.agent.tool_guardrails, self._desk.context(), proposed)
-        if allowed.arguments != arguments_of(call.arguments):
+    async def _guard(self, call: Pending, tool: Tool[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+        # Guardrails judge what the tool would get, with types coerced and defaults filled in.
+        proposed = to_json(arguments, fallback=str).decode()
+        allowed = await user_code.guard(
+            self._desk.agent.tool_guardrails,
+            self._desk.context(),
+            ToolCall(tool.name, arguments_of(proposed)),
+        )
+        if allowed.arguments != arguments_of(proposed):
             if call.stage == "approved":
                 # What runs must be what the person saw.
                 raise Blocked("A guardrail would change the arguments that a person approved.")

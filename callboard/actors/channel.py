@@ -1,6 +1,7 @@
 """One job's line to the supervisor. It repeats its last step and its text if the link breaks."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import Any
 
 from callboard.messages.peers import Uplink
@@ -37,19 +38,19 @@ class Channel:
             self.uplink.send(Text(**self.about, delta="", reset=True))
         self._draft, self._sent = [], 0
 
-    async def save(self, step: Step) -> Ack:
-        self._acknowledged = asyncio.get_running_loop().create_future()
+    def save(self, step: Step) -> Awaitable[Ack]:
         self._send(step)
-        return await self._acknowledged
+        self._acknowledged = asyncio.get_running_loop().create_future()
+        return self._acknowledged
 
     def finish(self, step: Step) -> None:
-        self.finished = True
         self._send(step)
+        self.finished = True
 
     def _send(self, step: Step) -> None:
         self._flush()
-        self._step, self._draft, self._sent = step, [], 0
         self.uplink.send(step)
+        self._step, self._draft, self._sent = step, [], 0
 
     def acknowledge(self, ack: Ack) -> bool:
         """Says whether that was the job's last step."""

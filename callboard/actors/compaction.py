@@ -1,6 +1,7 @@
 """Summarising the older part of a view. The transcript and the journal stay whole."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 from callboard.actors import wording
 from callboard.actors.asking import Silence, ask
@@ -25,36 +26,41 @@ def is_nearly_full(desk: Desk, instructions: str) -> bool:
 
 async def compact(desk: Desk) -> bool:
     """Says whether there was anything to summarise. A call and its results stay on one side of the cut."""
-    blocks = [(position, "\n".join(map(_as_text, items))) for position, items in desk.session.blocks()]
-    size = sum(len(text) for _, text in blocks)
-    # The newest message stays as it is, with the brief or cue that may follow it.
-    kept_from, kept = max(position for position, _ in blocks), 0
-    for position, text in reversed(blocks):
-        kept += len(text)
-        if kept > _KEPT * size:
-            break
-        kept_from = min(kept_from, position)
-    older = [(position, text) for position, text in blocks if position < kept_from]
-    if len(older) <= bool(desk.session.summary):
+    texts: dict[int, str] = {}
+    for position, items in desk.session.blocks():
+        texts[position] = texts.get(position, "") + "".join(f"{_as_text(item)}\n" for item in items)
+    size = sum(map(len, texts.values()))
+    # The newest message stays as it is, and as much before it as makes up the kept share.
+    older = sorted(texts.items())
+    kept = len(older.pop()[1])
+    while older and (kept := kept + len(older[-1][1])) <= _KEPT * size:
+        older.pop()
+    summary = older.pop(0)[1] if desk.session.summary and older else ""
+    if not older:
         return False
     window = desk.role.model.context_window
     piece = window * _CHARACTERS_PER_TOKEN // 2 if window else size // 2
-    summary = await _summarise(desk, "\n".join(text for _, text in older), max(piece, _SMALLEST_PIECE))
-    desk.change(Compacted(position=max(position for position, _ in older), summary=summary))
+    await _summarise(desk, summary, older, max(piece, _SMALLEST_PIECE))
     return True
 
 
-async def _summarise(desk: Desk, record: str, piece: int) -> str:
-    model, summary = replace(desk.role.model, state="local"), ""
-    while record:
-        text = f"{wording.summary(summary)}\n\n{record[:piece]}" if summary else record[:piece]
-        prompt = Prompt(desk.agent.name, wording.SUMMARISER, [Entry(role="user", text=text)])
+async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], piece: int) -> None:
+    """Piece by piece, each recorded, so that a turn that runs out of budget leaves less for the next."""
+    model = replace(desk.role.model, state="local")
+    while blocks:
+        count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks)))
+        record = "".join(text for _, text in blocks[:count])
+        if len(record) > piece:  # One message that fits no piece.
+            record = record[: piece // 2] + wording.CLIPPED + record[-piece // 2 :]
+        prompt = Prompt(desk.agent.name, wording.SUMMARISER, [Entry(role="user", text=summary + record)])
         try:
-            summary, record = (await ask(desk, model, prompt, Silence())).output.text, record[piece:]
+            text = (await ask(desk, model, prompt, Silence())).output.text
         except ContextOverflow:
             if (piece := piece // 2) < _SMALLEST_PIECE:
                 raise
-    return summary
+        else:
+            desk.change(Compacted(position=blocks[count - 1][0], summary=text))
+            summary, blocks = f"{wording.summary(text)}\n", blocks[count:]
 
 
 def _as_text(item: ViewItem) -> str:

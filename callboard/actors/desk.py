@@ -1,6 +1,7 @@
 """What one job works with: its session, its team's declarations, and the step that it is building."""
 
 import json
+import logging
 from dataclasses import dataclass, field
 
 from callboard.actors.changes import CHANGES, Change, Resolved
@@ -8,17 +9,24 @@ from callboard.actors.channel import Channel
 from callboard.actors.equipment import Equipment
 from callboard.actors.exchanges import Pending
 from callboard.actors.session import Session
+from callboard.actors.user_code import describe
 from callboard.messages.envelopes import Envelope
-from callboard.messages.steps import Answered, Data, Job, Outcome, Progress, Report, Step, Then, Think
+from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.steps import Answered, Data, Fail, Job, Outcome, Progress, Report, Step, Then, Think
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
+from callboard.messages.values import well_formed
 from callboard.team.context import Context
+
+log = logging.getLogger("callboard")
 
 
 @dataclass(slots=True)
 class Unsaved:
     changes: list[Change] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
+    made: list[str] = field(default_factory=list)
+    barred: list[str] = field(default_factory=list)
     reports: list[Report] = field(default_factory=list)
     assignments: list[Envelope] = field(default_factory=list)
     taken: int = 0
@@ -54,12 +62,17 @@ class Desk:
         self.session.apply(change)
         self.unsaved.changes.append(change)
 
-    def keep(self, entry: Entry) -> str:
+    def store(self, entry: Entry) -> str:
         """Have an entry that was made here stored with the next step."""
         if entry.id not in self.session.entries:
             self.session.entries[entry.id] = entry
             self.unsaved.entries.append(entry)
         return entry.id
+
+    def keep(self, entry: Entry) -> str:
+        """Store an entry that goes into this session's own transcript."""
+        self.unsaved.made.append(entry.id)
+        return self.store(entry)
 
     def report(self, report: Report) -> None:
         # What an earlier job left open, the supervisor has already reported.
@@ -69,6 +82,7 @@ class Desk:
     def answer(
         self, call: Pending, outcome: Outcome, text: str, note: str | None = None, handoff: str | None = None
     ) -> None:
+        text = well_formed(text)
         if call.stage not in ("assigned", "chosen"):  # Transfers have events of their own.
             self.report(Answered(call=call.ref, outcome=outcome, text=text))
         self.change(Resolved(ref=call.ref, outcome=outcome, text=text, note=note, handoff=handoff))
@@ -97,15 +111,30 @@ class Desk:
         self.unsaved.usage, self._permit = usage, False
 
     async def save(self, then: Think | None = None) -> None:
-        ack = await self.channel.save(self.step(then))
-        self.data = dict(ack.data or {})
+        acknowledged = self.channel.save(self._step(then))
+        self.session.length, self.unsaved = self.session.length + 1, Unsaved()
+        self.data = dict((await acknowledged).data or {})
 
-    def step(self, then: Then | None) -> Step:
-        unsaved, self.unsaved = self.unsaved, Unsaved()
+    def finish(self, then: Then) -> bool:
+        """Send the job's last step. Says whether the session is as the journal will have it."""
+        try:
+            self.channel.finish(self._step(then))
+        except Exception as error:
+            log.exception("A step of agent %r cannot be stored", self.agent.name)
+            failure = TurnFailed(f"A step of agent {self.agent.name!r} cannot be stored: {describe(error)}")
+            self.unsaved = Unsaved(usage=self.unsaved.usage)
+            self.channel.finish(self._step(Fail(problem=Problem.of(failure))))
+            return False
+        self.session.length, self.unsaved = self.session.length + 1, Unsaved()
+        return True
+
+    def _step(self, then: Then | None) -> Step:
+        unsaved = self.unsaved
         progress = Progress(
             log=CHANGES.pack(unsaved.changes),
             taken=unsaved.taken,
-            made=tuple(entry.id for entry in unsaved.entries),
+            made=tuple(unsaved.made),
+            barred=tuple(unsaved.barred) or None,
             position=self.session.position,
             reports=tuple(unsaved.reports),
             usage=unsaved.usage,
@@ -113,10 +142,9 @@ class Desk:
             erased=tuple(sorted(unsaved.erased)) or None,
             close=unsaved.close,
         )
-        self.session.length += 1
         return Step(
             **self.channel.about,
-            index=self.session.length - 1,
+            index=self.session.length,
             progress=progress,
             entries=tuple(unsaved.entries),
             assignments=tuple(unsaved.assignments),

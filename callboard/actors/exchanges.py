@@ -17,6 +17,8 @@ class Pending:
     arguments: str
     """The call's, unless a person or a guardrail has changed them."""
     stage: Stage = "new"
+    asked_about: str | None = None
+    """The arguments that a person was last shown."""
     key: str | None = None
     result: Resolved | None = None
 
@@ -50,6 +52,11 @@ class Exchange:
 
     def find(self, ref: str) -> Pending:
         return next(call for call in self.calls if call.ref == ref)
+
+    def has_handoff_before(self, call: Pending) -> bool:
+        """Whether the model called for one earlier in this response, or another tool has asked for one."""
+        chosen = any(other.stage == "chosen" for other in self.calls[: self.calls.index(call)])
+        return chosen or any(other.result and other.result.handoff for other in self.calls)
 
     def items(self, *, with_text: bool) -> list[ViewItem]:
         """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""

@@ -73,7 +73,7 @@ async def _take_assignment(desk: Desk, envelope: Envelope, assignment: Assignmen
     task = assignment.task
     if desk.agent.input_guardrails:
         screened, _ = await _screen(desk, desk.session.transcript, held=())
-        _set_transcript(desk, screened)
+        set_transcript(desk, screened)
         task = well_formed(await user_code.guard(desk.agent.input_guardrails, desk.context(), task))
     input = assignment.task if assignment.typed and task == assignment.task else None
     desk.change(c.Briefed(author=envelope.sender, text=wording.task(task), input=input))
@@ -91,7 +91,7 @@ async def _take_transcript(desk: Desk, envelope: Envelope, *, newest: bool) -> N
     blocked = None
     if desk.agent.input_guardrails:
         transcript, blocked = await _screen(desk, transcript, held=session.transcript)
-    _set_transcript(desk, transcript)
+    set_transcript(desk, transcript)
     if blocked and newest:
         raise blocked
     if handoff and handoff.input:
@@ -118,7 +118,15 @@ async def _take_input(desk: Desk, sender: str, input: str, *, newest: bool) -> N
         )
 
 
-def _set_transcript(desk: Desk, transcript: list[Entry]) -> None:
+def replace_entry(desk: Desk, entry: Entry, changed: Entry) -> Entry:
+    """The entry that stands for another in this session, and in all that it passes on."""
+    (sealed,) = cleaning.seal([entry], [changed])
+    desk.unsaved.barred.append(entry.id)
+    desk.keep(sealed)
+    return sealed
+
+
+def set_transcript(desk: Desk, transcript: list[Entry]) -> None:
     old, new = [entry.id for entry in desk.session.transcript], [entry.id for entry in transcript]
     keep = cleaning.common_prefix(old, new)
     if keep < max(len(old), len(new)):
@@ -144,9 +152,9 @@ async def _screen(
         try:
             text = await user_code.guard(desk.agent.input_guardrails, ctx, entry.text)
         except Blocked as block:
+            desk.unsaved.barred.append(entry.id)
             blocked = block if entry.role == "user" else blocked
         else:
-            (sealed,) = cleaning.seal([entry], [entry.with_text(well_formed(text))])
-            passed.append(desk.session.entries[desk.keep(sealed)])
+            passed.append(entry if text == entry.text else replace_entry(desk, entry, entry.with_text(text)))
             blocked = None if entry.role == "user" else blocked
     return passed, blocked

@@ -12,7 +12,6 @@ from callboard.actors import sending, spans, user_code, wording
 from callboard.actors.desk import Desk
 from callboard.actors.exchanges import Pending
 from callboard.messages import bounds
-from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, Outcome
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.context import Context, ToolCall
@@ -47,7 +46,7 @@ async def _run(desk: Desk, tool: Tool[..., Any], call: Pending, arguments: dict[
             )
     except OutcomeUnknown as error:
         return Ran("unknown", wording.unknown(well_formed(str(error))))
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         if timeout.expired():
             log.warning("Tool %r of agent %r timed out after %g seconds", tool.name, ctx.agent, tool.timeout)
             return Ran("unknown", wording.unknown(f"it timed out after {tool.timeout:g} seconds"))
@@ -56,8 +55,9 @@ async def _run(desk: Desk, tool: Tool[..., Any], call: Pending, arguments: dict[
     try:
         text = _as_text(value)
         bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
-        after = bounds.encode_data(ctx.data) if ctx.data else {}
-    except (InvalidInput, ValueError, RecursionError) as error:
+        # Parallel writes may together have passed the limit. That is no fault of a tool that adds nothing.
+        after = bounds.encode_data(ctx.data, max(bounds.DATA_CHARACTERS, bounds.size_of(before)))
+    except Exception as error:
         log.error("Tool %r of agent %r ran, but what it gave cannot be kept. %s", tool.name, ctx.agent, error)
         return Ran("error", wording.error(f"the tool ran, but what it gave cannot be kept. {error}"))
     written = {key: value for key, value in after.items() if before.get(key) != value}
@@ -76,7 +76,10 @@ def record(desk: Desk, tool: Tool[..., Any], call: Pending, ran: Ran) -> None:
     )
     changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
     text = wording.with_changed_arguments(call.arguments, ran.text) if changed else ran.text
-    desk.answer(call, ran.outcome, text, note, ran.ctx._handoff if ran.ctx else None)
+    handoff = ran.ctx._handoff if ran.ctx else None
+    if handoff and desk.session.exchange and desk.session.exchange.has_handoff_before(call):
+        text, handoff = f"{text} {wording.SECOND_HANDOFF}", None
+    desk.answer(call, ran.outcome, text, note, handoff)
     unsaved = desk.unsaved
     unsaved.close |= bool(ran.ctx and ran.ctx._close)
     unsaved.data |= ran.written

@@ -109,4 +109,4 @@ async def _cross(desk: Desk, edge: Edge, entries: tuple[Entry, ...]) -> tuple[st
             log.exception("%s failed", named)
             raise FilterFailed(f"{named} failed, so nothing was sent: {user_code.describe(error)}") from None
     known = desk.session.entries
-    return tuple([entry.id if entry.id in known else desk.keep(entry) for entry in entries])
+    return tuple([entry.id if entry.id in known else desk.store(entry) for entry in entries])

@@ -71,6 +71,8 @@ class Session:
                 call = self.exchange.find(change.ref)
                 call.stage, call.key = change.stage, change.key or call.key
                 call.arguments = change.arguments or call.arguments
+                if change.stage in ("asked", "doubted"):
+                    call.asked_about = call.arguments or "{}"
             case c.Resolved():
                 self._resolve(change)
             case c.CursorDropped():
@@ -175,6 +177,9 @@ class Session:
             if entry.id not in self._spoken and not self._shared.issuperset(entry.originals):
                 yield entry.position, [entry]
         yield from own_before(float("inf"))
+
+    def has_responded_since(self, entry: Entry) -> bool:
+        return any(isinstance(own, Exchange) and own.position > entry.position for own in self._own)
 
     def calls(self) -> Iterator[Pending]:
         return (call for own in self._own if isinstance(own, Exchange) for call in own.calls)

@@ -20,10 +20,22 @@ log = logging.getLogger("callboard")
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if inspect.iscoroutinefunction(underlying(function)):
-        return await function(*args, **kwargs)
-    result = await _in_thread(partial(function, *args, **kwargs))
-    return await result if inspect.isawaitable(result) else result
+    """Whatever the function raises comes out as an `Exception`, unless it is this task that was cancelled."""
+    try:
+        if inspect.iscoroutinefunction(underlying(function)):
+            return await function(*args, **kwargs)
+        result = await _in_thread(partial(function, *args, **kwargs))
+        return await result if inspect.isawaitable(result) else result
+    except (Exception, GeneratorExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        if (
+            isinstance(error, asyncio.CancelledError)
+            and (task := asyncio.current_task())
+            and task.cancelling()
+        ):
+            raise
+        raise RuntimeError(repr(error)) from error
 
 
 def _in_thread(work: Callable[[], T]) -> Awaitable[T]:
@@ -84,7 +96,7 @@ async def around(
     hooks: Sequence[Hook], ctx: Context, action: Action, work: Callable[[], Awaitable[Any]]
 ) -> Any:
     for hook in reversed(hooks):
-        work = partial(hook, ctx, action, work)
+        work = partial(call, hook, ctx, action, work)
     return await work()
 
 
@@ -93,10 +105,17 @@ async def observed(
 ) -> T:
     """Like `around`, for work that hooks may watch or stop but not replace."""
     outcome: list[T] = []
+    failure: list[Exception] = []
 
     async def once() -> T:
-        if not outcome:
-            outcome.append(await work())
+        # A hook that tries again gets the same outcome, since a permit is for one call.
+        if not outcome and not failure:
+            try:
+                outcome.append(await work())
+            except Exception as error:
+                failure.append(error)
+        if failure:
+            raise failure[0]
         return outcome[0]
 
     try:
@@ -106,6 +125,8 @@ async def observed(
     except Exception as error:
         log.exception("A hook of agent %r raised", ctx.agent)
         raise TurnFailed(f"A hook of agent {ctx.agent!r} raised {describe(error)}") from None
+    if failure:
+        raise failure[0]
     if not outcome:
         raise TurnFailed(f"A hook of agent {ctx.agent!r} returned without a result from `await proceed()`.")
     return outcome[0]

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 NOT_RUN = "Not run: the turn ended before this call could start."
 SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlier one was chosen."
 EXPIRED = "Not run: nobody approved the call in time."
+ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
+CLIPPED = " […] "
 GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
 SUMMARISER = (
     "You condense the record of a conversation for an assistant that will carry it on. Keep what the user "

@@ -34,18 +34,21 @@ def check_size(what: str, size: int, limit: int) -> None:
         raise InvalidInput(f"{what} has {size:,} characters, and the limit is {limit:,}.")
 
 
-def check_entry(entry: Entry) -> None:
-    check_size("The message", len(entry.text), MESSAGE_CHARACTERS)
-    attached = sum(len(file.url or "") for file in entry.attachments)
+def check_entry(entry: Entry, text_limit: int = MESSAGE_CHARACTERS) -> None:
+    check_size("The message", len(entry.text), text_limit)
+    attached = sum(len(value or "") for file in entry.attachments for _, value in file)
     check_size("The message's attached data", attached, ATTACHMENT_CHARACTERS)
 
 
 def check_data(data: Data) -> None:
-    size = sum(len(key) + len(value) for key, value in data.items())
-    check_size("The conversation's data", size, DATA_CHARACTERS)
+    check_size("The conversation's data", size_of(data), DATA_CHARACTERS)
 
 
-def encode_data(values: Mapping[str, object]) -> Data:
+def size_of(data: Data) -> int:
+    return sum(len(key) + len(value) for key, value in data.items())
+
+
+def encode_data(values: Mapping[str, object], limit: int = DATA_CHARACTERS) -> Data:
     """Write each value as JSON, or say which one cannot be."""
     if not isinstance(values, Mapping):
         raise InvalidInput(f"A conversation's data is a mapping, not {type(values).__name__}.")
@@ -55,5 +58,5 @@ def encode_data(values: Mapping[str, object]) -> Data:
             data[check_id("data", key)] = to_json(well_formed_json(value)).decode()
         except (PydanticSerializationError, RecursionError) as error:
             raise InvalidInput(f"data[{key!r}] cannot be stored as JSON: {error}") from None
-    check_data(data)
+    check_size("The conversation's data", size_of(data), limit)
     return data

@@ -1,9 +1,11 @@
 """Which entries cross an edge, and how a receiver adds them to those it holds."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
+from callboard.messages import bounds
 from callboard.messages.transcript import Entry
+from callboard.messages.values import well_formed_json
 
 
 def seal(before: Sequence[Entry], after: object) -> tuple[Entry, ...]:
@@ -20,16 +22,22 @@ def seal(before: Sequence[Entry], after: object) -> tuple[Entry, ...]:
     given = {entry.id: entry for entry in before}
     positions = {original: entry.position for entry in before for original in entry.originals}
     kept = {original for entry in output for original in _originals(entry, given)}
-    dropped = tuple(original for original in positions if original not in kept)
+    dropped = [entry.originals for entry in before if not kept.issuperset(entry.originals)]
+    everything_dropped = tuple(
+        dict.fromkeys(id for originals in dropped for id in originals if id not in kept)
+    )
+
+    # New entries that name nothing stand for what was dropped: one each, or else all together, as a summary.
+    unnamed = sum(not _originals(entry, given) for entry in output)
+    one_each = iter(dropped if unnamed == len(dropped) else ())
 
     sealed: dict[str, Entry] = {}
     position = 0
     for entry in output:
         if entry is not given.get(entry.id) and entry != given.get(entry.id):
-            # A new entry that names nothing stands for whatever the filter dropped, as a summary does.
-            replaces = _originals(entry, given) or dropped
+            replaces = _originals(entry, given) or next(one_each, ()) or everything_dropped
             position = min((positions[id] for id in replaces if id in positions), default=position)
-            entry = _derived(entry, replaces, position)
+            entry = _derived(entry, replaces, position, taken=sealed)
         position = entry.position
         sealed.setdefault(entry.id, entry)
     return tuple(sealed.values())
@@ -43,27 +51,25 @@ def _originals(entry: Entry, given: dict[str, Entry]) -> tuple[str, ...]:
     )
 
 
-def _derived(entry: Entry, replaces: tuple[str, ...], position: int) -> Entry:
-    # Validated afresh, since `model_copy` lets anything into a field.
-    fields = {**dict(entry), "id": "", "replaces": replaces, "position": position}
-    checked = Entry.model_validate(fields)
-    digest = hashlib.sha256(checked.model_dump_json().encode()).hexdigest()[:20]
-    return checked.model_copy(update={"id": f"entry_{digest}"})
+def _derived(entry: Entry, replaces: tuple[str, ...], position: int, taken: Container[str]) -> Entry:
+    # Validated afresh and all the way down, since `model_copy` lets anything into a field.
+    fields = well_formed_json(entry.model_dump(warnings=False))
+    checked = Entry.model_validate(fields | {"id": "", "replaces": replaces, "position": position})
+    bounds.check_entry(checked, text_limit=bounds.ATTACHMENT_CHARACTERS)
+    id = checked.model_dump_json()
+    while (id := f"entry_{hashlib.sha256(id.encode()).hexdigest()[:20]}") in taken:
+        pass  # The same words twice are two entries.
+    return checked.model_copy(update={"id": id})
 
 
 def merge(held: Sequence[Entry], incoming: Iterable[Entry]) -> list[Entry]:
     """Add the entries that are not yet held in any form, each in its place."""
-    merged = list(held)
     covered = {original for entry in held for original in entry.replaces or (entry.id,)}
-    for entry in incoming:
-        originals = entry.originals
-        if covered.issuperset(originals):
-            continue
-        if not covered.isdisjoint(originals):
-            # It stands for some held entries and some new ones: keeping both would say things twice.
-            absorbed = set(originals)
-            merged = [old for old in merged if not absorbed.issuperset(old.originals)]
-        covered.update(originals)
+    new = [entry for entry in incoming if not covered.issuperset(entry.originals)]
+    # One may stand for some held entries and some new ones. Keeping both would say things twice.
+    absorbed = {original for entry in new for original in entry.replaces}
+    merged = [old for old in held if not absorbed.issuperset(old.originals)] if absorbed else list(held)
+    for entry in new:
         insert_in_place(merged, entry)
     return merged
 

@@ -63,6 +63,8 @@ class Progress(Value):
     """How many envelopes of the inbox this step has dealt with."""
     made: tuple[str, ...] = ()
     """The ids of the entries that the session has gained by itself."""
+    barred: tuple[str, ...] | None = None
+    """The ids of those that it was given, and may not show to its model or pass on."""
     position: int = 0
     reports: tuple[Report, ...] = ()
     usage: Usage | None = None

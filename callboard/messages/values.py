@@ -27,7 +27,7 @@ def well_formed_json(value: Any) -> Any:
     if isinstance(value, str):
         return well_formed(value)
     if isinstance(value, dict):
-        return {well_formed_json(key): well_formed_json(item) for key, item in value.items()}
+        return {well_formed(k) if isinstance(k, str) else k: well_formed_json(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [well_formed_json(item) for item in value]
     return value

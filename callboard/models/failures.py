@@ -9,7 +9,7 @@ from typing import Any
 
 from callboard.messages.values import well_formed
 from callboard.models.address import Address
-from callboard.models.view import ContextOverflow, ModelError
+from callboard.models.view import ContextOverflow, Declined, InputRefused, ModelError
 from callboard.team.model import Model
 
 
@@ -53,6 +53,12 @@ _UNKNOWN_MODEL = re.compile(
     re.IGNORECASE,
 )
 _MISSING_STATE = re.compile(r"\b(item|conversation|response|container|file)\b.*(not found|expired)", re.I)
+_ABOUT_CONTENT = re.compile(
+    r"content_filter|invalid_prompt|content.(management.)?policy|image|file_(id|url|data)|(invalid|unsupported)_file"
+    r"|\bfiles?\b|while downloading",
+    re.IGNORECASE,
+)
+DECLINED = "the model refused"
 _LASTING = re.compile(r"invalid|image_|_image|content_filter|policy|not_found|unsupported", re.IGNORECASE)
 
 
@@ -142,8 +148,17 @@ def explain(failure: Failure, model: Model, address: Address) -> ModelError:
     """One message that says what happened and what to do."""
     detail = detail_of(failure, address)
     what, advice = _diagnosis(failure, model, address)
-    error = ContextOverflow if failure.kind is Kind.OVERFLOW else ModelError
-    return error(f"Model {model.name!r} at {address.site.url} {what} ({detail}). {advice}".rstrip())
+    return _error_type(failure)(
+        f"Model {model.name!r} at {address.site.url} {what} ({detail}). {advice}".rstrip()
+    )
+
+
+def _error_type(failure: Failure) -> type[ModelError]:
+    if failure.kind is Kind.REJECTED and _ABOUT_CONTENT.search(failure.complaint):
+        return InputRefused
+    if failure.kind is Kind.UNFINISHED and failure.detail.startswith(DECLINED):
+        return Declined
+    return ContextOverflow if failure.kind is Kind.OVERFLOW else ModelError
 
 
 def _diagnosis(failure: Failure, model: Model, address: Address) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from callboard.messages.transcript import Citation
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id, well_formed
-from callboard.models.failures import Failure, Kind
+from callboard.models.failures import DECLINED, Failure, Kind
 from callboard.models.view import Call, Listener
 from callboard.models.wire import Json, dump, load
 
@@ -119,7 +119,7 @@ def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage 
 
 
 def declined(refusal: str) -> Failure:
-    return Failure(Kind.UNFINISHED, f"the model refused: {refusal}")
+    return Failure(Kind.UNFINISHED, f"{DECLINED}: {refusal}")
 
 
 def cut_off(reason: str) -> Failure:

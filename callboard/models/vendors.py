@@ -47,7 +47,9 @@ class Vendor:
 _SKIP_SIGNATURE = "skip_thought_signature_validator"
 
 VENDORS: Mapping[VendorName, Vendor] = {
-    "openai": Vendor(hosts=("api.openai.com",), keeps_history=True, reports_cutoff=True, cue_role="developer"),
+    "openai": Vendor(
+        hosts=("api.openai.com",), keeps_history=True, reports_cutoff=True, cue_role="developer"
+    ),
     "azure": Vendor(
         hosts=("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com", "openai.azure.us"),
         key_variable="AZURE_OPENAI_API_KEY",

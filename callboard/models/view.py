@@ -108,6 +108,14 @@ class ContextOverflow(ModelError):
     """The view does not fit the model's context window."""
 
 
+class InputRefused(ModelError):
+    """The server objects to a message or an attachment, and would again."""
+
+
+class Declined(ModelError):
+    """The model refused to answer. The message quotes it."""
+
+
 class Listener(Protocol):
     """Hears a response's text as it arrives."""
 

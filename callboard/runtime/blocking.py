@@ -1,13 +1,14 @@
 """The same runtime for programs that are not async. Its event loop runs on a thread of its own."""
 
 import asyncio
+import functools
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from callboard.cluster.background import Background
-from callboard.messages.errors import CallboardError, TurnFailed
+from callboard.messages.errors import CallboardError, ClusterError, TurnFailed
 from callboard.messages.events import Event, Reply
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.inputs import Attachable
@@ -24,6 +25,9 @@ class _Blocking:
     _background: Background
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._background.is_closed:
+            work.close()
+            raise ClusterError("This runtime has been closed.")
         tasks: list[asyncio.Task[Any] | None] = []
 
         async def tracked() -> T:
@@ -49,7 +53,7 @@ def _blocking(
     def call(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._wait(method(self._inner, *args, **kwargs))
 
-    call.__doc__ = method.__doc__
+    functools.update_wrapper(call, method)
     return call
 
 
@@ -66,7 +70,7 @@ def _iterating(
         while event := self._wait(next_event()):
             yield event
 
-    call.__doc__ = method.__doc__
+    functools.update_wrapper(call, method)
     return call
 
 

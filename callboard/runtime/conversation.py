@@ -19,6 +19,7 @@ from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
 from callboard.team.chart import Chart
 from callboard.team.model import Model
+from callboard.team.signatures import parse_answer
 from callboard.team.team import Team
 
 
@@ -218,7 +219,7 @@ class Conversation:
             and agent.output
         ):
             with suppress(ValidationError):
-                output = agent.output.model_validate_json(json.dumps(reply.output))
+                output = parse_answer(agent.output, reply.text)
                 return event.model_copy(update={"reply": reply.model_copy(update={"output": output})})
         return event
 

@@ -31,7 +31,7 @@ def message(
     if when_busy not in get_args(WhenBusy):
         raise InvalidInput(f"when_busy is 'queue', 'interrupt' or 'reject', not {when_busy!r}.")
     bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
-    given = [attachments] if isinstance(attachments, Attachment | str | os.PathLike) else attachments
+    given = [attachments] if isinstance(attachments, Attachment | str | os.PathLike) else attachments or ()
     entry = Entry(role="user", text=well_formed(text), attachments=tuple(map(_attachment, given)))
     if not entry.text.strip() and not entry.attachments:
         raise InvalidInput("The message is empty.")
@@ -54,7 +54,9 @@ def _attachment(given: Attachable) -> Attachment:
             f"The attachment {given}, encoded,", os.path.getsize(given) * 4 // 3, bounds.ATTACHMENT_CHARACTERS
         )
         return _attachment(Attachment.from_path(given))
-    except (OSError, TypeError) as error:
+    except InvalidInput:
+        raise
+    except (OSError, TypeError, ValueError) as error:
         raise InvalidInput(
             f"The attachment {given!r:.200} cannot be read ({getattr(error, 'strerror', None) or error}). "
             "Give a file's path, or for a link, Attachment(kind=..., url=...)."

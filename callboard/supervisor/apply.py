@@ -181,6 +181,7 @@ def _save(state: State, job: JobState, progress: Progress) -> None:
         session.held.update(envelope.transcript)
     del session.inbox[: progress.taken]
     session.held.update(progress.made)
+    session.barred.update(progress.barred or ())
     session.interrupted, job.stepped = False, True
     state.position = max(state.position, progress.position)
     state.data |= progress.data or {}

@@ -112,7 +112,9 @@ class Dispatcher:
         if sent := self.given_back(state, job):
             peer, epoch, session = sent
             self._seating(state).warm.pop(session, None)
-            self._send(self.peers.get(peer.id, peer), Stop(conversation=state.id, job=job, epoch=epoch))
+            peer = self.peers.get(peer.id, peer)
+            self._send(peer, Stop(conversation=state.id, job=job, epoch=epoch))
+            self._send(peer, Forget(conversation=state.id, session=session))  # It may just have finished.
 
     def given_back(self, state: State, job: str) -> tuple[Peer, int, str] | None:
         sent = self._seating(state).sent.pop(job, None)

@@ -112,6 +112,10 @@ class Ledger:
         while any(conversation in self._loading for conversation in loading):
             await asyncio.sleep(0.005)
 
+    def blank(self, conversation: str) -> Live:
+        """Stands in for a conversation that cannot be loaded, in order to erase it."""
+        return self.live.setdefault(conversation, Live(State(conversation), 0))
+
     def record(self, live: Live, record: Record) -> None:
         apply(live.state, record)
         live.unwritten.append(record)

@@ -7,7 +7,7 @@ from typing import Any, assert_never
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
-from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, Problem
+from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, Problem, StoreError
 from callboard.messages.peers import Peer
 from callboard.supervisor import past
 from callboard.supervisor import records as r
@@ -40,8 +40,14 @@ class Reception:
             self._later(peer, frame, self._browse(peer, frame, frame.ask))
         else:
             self._ledger.open(
-                frame.conversation, partial(self._serve, peer, frame), partial(self._refuse, peer, frame.id)
+                frame.conversation, partial(self._serve, peer, frame), partial(self._unloadable, peer, frame)
             )
+
+    def _unloadable(self, peer: Peer, request: q.Request, error: StoreError) -> None:
+        if isinstance(request.ask, q.Delete):  # What cannot be read can still be erased.
+            self._serve(peer, request, self._ledger.blank(request.conversation))
+        else:
+            self._refuse(peer, request.id, error)
 
     def _refuse(self, peer: Peer, request: int, error: CallboardError) -> None:
         self._ledger.send(peer, q.Response(id=request, problem=Problem.of(error)))

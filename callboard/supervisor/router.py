@@ -151,7 +151,8 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
     if len(state.queue) >= bounds.QUEUED_MESSAGES:
         raise Busy(f"Conversation {state.id!r} already has {bounds.QUEUED_MESSAGES} messages in its queue.")
     if send.data:
-        bounds.check_data(state.data | send.data)
+        queued = {key: value for one in state.queue for key, value in (one.data or {}).items()}
+        bounds.check_data(state.data | queued | send.data)
     yield r.Queued(turn=send.turn, entry=send.entry, data=send.data, traceparent=send.traceparent)
     if state.turn and send.when_busy == "interrupt":
         yield from turns.cancel(state)

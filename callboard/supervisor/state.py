@@ -22,6 +22,7 @@ class SessionState:
     """Envelopes stay here until a saved step has dealt with them, so a cancelled turn loses none."""
     held: set[str] = field(default_factory=set)
     """The ids of the entries that the session has been given or has made."""
+    barred: set[str] = field(default_factory=set)
     interrupted: bool = False
 
 

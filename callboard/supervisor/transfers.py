@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from callboard.messages.cleaning import common_prefix
+from callboard.messages.cleaning import common_prefix, merge
 from callboard.messages.envelopes import Envelope, Handoff, Return
+from callboard.messages.transcript import Entry
 from callboard.supervisor import records as r
 from callboard.supervisor.state import JobState, State, edge_of
 
@@ -53,13 +54,16 @@ def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]
     """Hand off for an agent that has left the team. The successor gets what it was sent, and no more."""
     yield from cancel_workers(state, job)
     session = state.sessions[job.session]
-    ids = session.held.union(*(envelope.transcript for envelope in session.inbox))
+    ids = session.held.union(*(envelope.transcript for envelope in session.inbox)) - session.barred
+    transcript: list[Entry] = []
+    for id in sorted(ids):  # One by one, since it may have had a message in several forms.
+        transcript = merge(transcript, [state.entries[id]])
     envelope = Envelope(
         id=f"{job.id}.takeover",
         cause=job.id,
         conversation=state.id,
         sender=job.agent,
         recipient=successor,
-        body=Handoff(transcript=tuple(sorted(ids, key=lambda id: (state.entries[id].position, id)))),
+        body=Handoff(transcript=tuple(entry.id for entry in transcript)),
     )
     yield post(state, envelope, job)

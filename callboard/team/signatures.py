@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import re
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -12,6 +13,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from callboard.messages.errors import TeamError
 from callboard.team.context import Context
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class Signature:
@@ -112,6 +115,12 @@ def check_schema(what: str, model: object) -> None:
         schema_of(model)
     except Exception as error:
         raise TeamError(f"{what}: no JSON schema can be built for {model.__name__}: {error}") from None
+
+
+def parse_answer(model: type[M], text: str) -> M:
+    """A model's structured answer, with or without a code fence around it. Raises `ValidationError`."""
+    fenced = re.fullmatch(r"\s*```(?:json)?(.*)```\s*", text, re.DOTALL)
+    return model.model_validate_json(fenced[1] if fenced else text)
 
 
 def complaints(error: ValidationError) -> str:
