@@ -44,11 +44,19 @@ async def has(runtime, *wanted):
     return await states(runtime) == list(wanted)
 
 
+async def linked(runtime):
+    """A replica serves a moment before its links are up, and until then the others get its share."""
+    await runtime.ready()
+    keeper = runtime._open.keeper
+    dispatchers = [shard.handle._actor._supervisor.dispatcher for shard in keeper.shards]
+    await until(lambda: all(len(one.peers) == len(keeper.replicas) for one in dispatchers))
+
+
 async def test_session_stays_on_its_replica_and_moves_with_its_history(start, emulator):
     till = Till()
     till.gate.set()
     runtime = await start(till.agent(replicas=3), play=serve)
-    await runtime.ready()
+    await linked(runtime)
     chats = [runtime.conversation() for _ in range(6)]
     homes = [(await chat.send("one")).text for chat in chats]
     assert sorted(Counter(homes).values()) == [2, 2, 2]
@@ -63,9 +71,10 @@ async def test_session_stays_on_its_replica_and_moves_with_its_history(start, em
 async def test_drain_waits_for_running_tools_even_if_its_caller_leaves(start):
     till = Till()
     runtime = await start(till.agent(replicas=2), play=serve)
-    await runtime.ready()
+    await linked(runtime)
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
     await until(lambda: len(till.runs) == 2)
+    assert sorted(till.runs) == [0, 1]
     scaling = asyncio.create_task(runtime.scale("clerk", 1))
     await until(lambda: has(runtime, "serving", "draining"))
     turns += [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
@@ -150,7 +159,7 @@ async def restart_supervisors(runtime):
 async def test_concurrency_holds_over_replicas_shards_and_a_restart(start, emulator):
     server, model = Server(), emulator.model(max_concurrent=3)
     runtime = await start(Agent("clerk", replicas=3), play=server, model=model, runtime={"shards": 2})
-    await runtime.ready()
+    await linked(runtime)
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(12)]
     await until(lambda: queued(runtime, 9))
     await restart_supervisors(runtime)
@@ -168,7 +177,7 @@ async def test_requests_per_minute_hold_over_replicas_and_a_restart(start, emula
     monkeypatch.setattr(endpoints, "MINUTE", 3_600)
     monkeypatch.setattr(slots, "_MINUTE", 3_600)
     runtime = await start(Agent("clerk", replicas=2), play=lambda _: "Done.", model=model)
-    await runtime.ready()
+    await linked(runtime)
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(6)]
     await until(lambda: sum(turn.done() for turn in turns) == 4)
     await restart_supervisors(runtime)
