@@ -107,7 +107,7 @@ def _announce(runtime: Runtime, access: "Access", url: str) -> None:
     print(f"Serving {one_line(runtime.chart.name)} at {url}")
     print(f"  Console  {url}/\n  OpenAI   {url}/v1\n  AG-UI    {url}/ag-ui")
     print(f"  API      {url}/api/openapi.json")
-    if not access.tokens:
+    if not (access.staff_token or access.client_tokens):
         print("No token is set, so everyone on this machine is staff.")
     elif not access.staff_token:
         print("CALLBOARD_STAFF_TOKEN is not set, so nobody can use the console or give staff's approvals.")

@@ -1,6 +1,5 @@
 """Who may use a server, from where, and how much."""
 
-import hmac
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,6 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 from callboard.messages.errors import InvalidInput
-from callboard.server.visitor import Visitor
 
 SHORTEST_TOKEN = 16
 
@@ -40,7 +38,7 @@ class Access:
         for name in ("client_tokens", "hosts", "origins"):
             if isinstance(getattr(self, name), str):
                 raise InvalidInput(f"{name} is a list, not one string.")
-        for token in self.tokens:
+        for token in tokens_of(self):
             if len(token) < SHORTEST_TOKEN or not all("!" <= character <= "~" for character in token):
                 raise InvalidInput(
                     f"A token has at least {SHORTEST_TOKEN} ASCII characters and no spaces. "
@@ -58,33 +56,9 @@ class Access:
         if min(self.client_rate, self.staff_rate, self.max_body) < 1:
             raise InvalidInput("The rates and the largest body must be above 0.")
 
-    @property
-    def tokens(self) -> list[str]:
-        return [*([] if self.staff_token is None else [self.staff_token]), *self.client_tokens]
 
-    def identify(self, authorization: bytes) -> Visitor | None:
-        if not self.tokens:
-            return Visitor()
-        scheme, _, given = authorization.partition(b" ")
-        for token in self.tokens if scheme.lower() == b"bearer" else ():
-            if hmac.compare_digest(token.encode(), given.strip()):
-                return Visitor() if token == self.staff_token else Visitor(token.encode(), self.show_tools)
-        return None
-
-    def admits_host(self, host: str) -> bool:
-        """A page that points its own name at this machine still has to send that name."""
-        if not (name := host_name(host)):
-            return False
-        if is_loopback(name) or name in map(host_name, self.hosts):
-            return True
-        return bool(self.tokens) and not self.hosts
-
-    def check_listening(self, host: str) -> None:
-        if not is_loopback(host) and not self.tokens:
-            raise InvalidInput(
-                f"Listening on {host!r} would let others use the team without a token. "
-                "Set CALLBOARD_STAFF_TOKEN or CALLBOARD_CLIENT_TOKENS, or stay on 127.0.0.1."
-            )
+def tokens_of(access: Access) -> list[str]:
+    return [*([] if access.staff_token is None else [access.staff_token]), *access.client_tokens]
 
 
 @lru_cache(maxsize=256)

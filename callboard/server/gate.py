@@ -11,7 +11,8 @@ from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from callboard.server.access import Access, is_loopback
+from callboard.server.access import Access, is_loopback, tokens_of
+from callboard.server.admission import admits_host, identify
 from callboard.server.errors import Refusal, route_path
 from callboard.server.metrics import Metrics
 from callboard.server.throttle import Throttle
@@ -75,16 +76,16 @@ class Gate:
 
     def _check_source(self, scope: Scope, headers: Headers, origin: bytes | None) -> None:
         # A mounted app does not choose where its host listens.
-        if not self._access.tokens and scope.get("client") and not is_loopback(scope["client"][0]):
+        if not tokens_of(self._access) and scope.get("client") and not is_loopback(scope["client"][0]):
             raise Refusal(403, "Forbidden", "This server has no token, so it only serves its own machine.")
         host = headers.get(b"host", b"")
-        if not self._access.admits_host(host.decode("latin-1")):
+        if not admits_host(self._access, host.decode("latin-1")):
             raise Refusal(403, "Forbidden", "This server does not answer to that Host. See --allow-host.")
         if origin is not None and origin not in (b"http://" + host, b"https://" + host):
             raise Refusal(403, "Forbidden", "Pages from that Origin may not call. See --allow-origin.")
 
     def _admit(self, scope: Scope, headers: Headers, path: str, now: float) -> None:
-        visitor = scope["visitor"] = self._access.identify(headers.get(b"authorization", b""))
+        visitor = scope["visitor"] = identify(self._access, headers.get(b"authorization", b""))
         throttle = self._staff_throttle if visitor and visitor.is_staff else self._client_throttle
         address = (scope.get("client") or ("",))[0]
         if path != "/healthz" and (seconds := throttle.wait((visitor, address), now)):

@@ -11,12 +11,13 @@ import uvicorn
 from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
 from callboard.server.access import Access
+from callboard.server.admission import check_listening
 from callboard.server.app import create_app
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
     """Takes the port. Done before the team starts, so that a refusal comes at once."""
-    access.check_listening(host)
+    check_listening(access, host)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

@@ -106,9 +106,12 @@ class Visitor:
         return None
 
     def view_of(self, holder: _Holder) -> _Holder:
-        if self.sees_tools or not holder.approvals:
+        if self.sees_tools:
             return holder
-        return holder.model_copy(update={"approvals": tuple(filter(self.may_decide, holder.approvals))})
+        told: dict[str, object] = {"approvals": tuple(filter(self.may_decide, holder.approvals))}
+        if isinstance(holder, Reply):
+            told["usage_by_agent"] = {}  # It names the workers.
+        return holder.model_copy(update=told)
 
     def view_problem(self, problem: Problem) -> Problem:
         if self.is_staff or problem.kind not in _OPERATORS_BUSINESS:

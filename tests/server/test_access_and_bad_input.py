@@ -8,6 +8,7 @@ from starlette.routing import Mount
 
 from callboard import InvalidInput
 from callboard.server import Access, create_app
+from callboard.server.admission import check_listening
 from callboard.server.throttle import Throttle
 
 JSON = {"content-type": "application/json"}
@@ -34,8 +35,8 @@ def in_process(app, **options):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "desk.example", "localhost.example"])
 def test_only_loopback_may_go_without_a_token(host):
     with pytest.raises(InvalidInput, match="CALLBOARD_STAFF_TOKEN"):
-        Access().check_listening(host)
-    Access(client_tokens=[CLIENT]).check_listening(host)
+        check_listening(Access(), host)
+    check_listening(Access(client_tokens=[CLIENT]), host)
 
 
 @pytest.mark.parametrize(

@@ -191,3 +191,16 @@ async def test_html_stays_text_and_markdown_is_rendered(serve, page):
     }
     for selector, texts in rendered.items():
         await expect(page.locator(f".prose {selector}")).to_have_text(texts)
+
+
+async def test_invisible_characters_in_an_approval_are_spelled_out(serve, page):
+    @tool(approval=True)
+    def pay(to: str) -> str:
+        """Pay."""
+        return "paid"
+
+    play = script(solo=[call("pay", to="a\u00ad\u061c\u2060\U000e0041b")])
+    served = await serve(Agent("solo", tools=[pay]), play=play)
+    await page.goto(served.url)
+    await say(page, "Pay")
+    await expect(page.locator(".approval dd").first).to_have_text(r'"a\u00ad\u061c\u2060\udb40\udc41b"')

@@ -72,7 +72,8 @@ async def _send(
     # A message whose turn failed has no answer after it, and must not be sent again with the next.
     users = [n for n, message in enumerate(run.messages) if message.role == "user"]
     if taken := [n for n, earlier in zip(users[:-1], thread.sent, strict=False) if earlier in known]:
-        prompt = _prompt(visitor, run.messages[taken[-1] + 1 :])
+        # From the first message that began no turn here. Whatever lies between is told with the new one.
+        prompt = _prompt(visitor, run.messages[users[users.index(taken[-1]) + 1] :]).beyond(())
     return thread.chat.stream(prompt.text, id=turn, attachments=prompt.attachments)
 
 

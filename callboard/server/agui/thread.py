@@ -26,7 +26,7 @@ class Thread:
 
     @classmethod
     async def find(cls, runtime: Runtime, visitor: Visitor, run: core.RunAgentInput) -> Self:
-        """A client that has dropped its later turns, as when a message is edited, goes on in a fork."""
+        """A client that has dropped turns, as when a message is edited, goes on in a fork."""
         if not visitor.can_keep_apart(run.thread_id):
             raise InvalidInput(
                 f"threadId must be a secret of at least {SECRET_CHARACTERS} characters, such as a UUID."
@@ -36,13 +36,29 @@ class Thread:
         chat = runtime.conversation(moved.conversation if moved else visitor.new_id(name))
         sent = [turn_of(visitor, message) for message in run.messages if message.role == "user"]
         thread = cls(chat, await _past(chat), sent)
-        turns = thread.turns
-        kept = [turn for turn in sent if turn in turns]
-        if not run.resume and kept and kept[-1] not in (sent[-1], next(reversed(turns))):
-            chat = await chat.fork(visitor.new_id(), after=kept[-1])
-            await bookmarks.mark(runtime, name, Place(chat.id, kept[-1]))
-            return cls(chat, await _past(chat), sent)
-        return thread
+        if run.resume or not thread.turns:
+            return thread
+        if last := thread._last_shared():
+            if last in (sent[-1], next(reversed(thread.turns))):
+                return thread
+            chat = await chat.fork(visitor.new_id(), after=last)
+        elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
+            # The edit is in history that was loaded, or just after it, so no turn is left to fork from.
+            chat = runtime.conversation(visitor.new_id())
+        else:
+            return thread
+        await bookmarks.mark(runtime, name, Place(chat.id, last or ""))
+        return cls(chat, await _past(chat), sent)
+
+    def _last_shared(self) -> str | None:
+        """The end of the first stretch of turns that the client still has. It may leave out the oldest."""
+        sent, last = set(self.sent), None
+        for turn in self.turns:
+            if turn in sent:
+                last = turn
+            elif last:
+                break
+        return last
 
     @property
     def turns(self) -> dict[str, None]:

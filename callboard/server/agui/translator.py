@@ -53,6 +53,7 @@ class Translator:
             case "text":
                 yield from self._text(event, self._message_id(event))
             case "message":
+                yield from self._complete(self._message_id(event), event.text or "")
                 self._counts[event.turn, event.assignment] += 1
                 yield from self._end_text(event.assignment)
             case "text_reset":
@@ -108,8 +109,20 @@ class Translator:
         """The protocol's only way to take text back is a snapshot without it."""
         if subagent in self._drafts:
             yield from self._end_text(subagent, keep=False)
-            unfinished = [_written(*draft[:2]) for draft in self._drafts.values()]
-            yield encode(core.MessagesSnapshotEvent(messages=[*self._held.values(), *unfinished]))
+            yield self._snapshot()
+
+    def _complete(self, id: str, text: str) -> Frames:
+        """A client whose connection broke holds only the start of a message."""
+        held = self._held.get(id)
+        if isinstance(held, core.AssistantMessage):
+            start = held.content or ""
+            if start != text and text.startswith(start):
+                self._held[id] = _written(held, [text])
+                yield self._snapshot()
+
+    def _snapshot(self) -> bytes:
+        unfinished = [_written(*draft[:2]) for draft in self._drafts.values()]
+        return encode(core.MessagesSnapshotEvent(messages=[*self._held.values(), *unfinished]))
 
     # Tools
 

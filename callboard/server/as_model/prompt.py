@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 from callboard.messages.errors import InvalidInput
@@ -41,15 +41,18 @@ class Prompt:
 
     def beyond(self, transcript: Iterable[Entry]) -> "Prompt":
         """For a known conversation: what it lacks of the history goes in front of the new message."""
-        known = BETWEEN_MESSAGES.join(["", *(entry.text.strip() for entry in transcript), ""])
-        lacking = [
-            entry
-            for entry in self.history
-            if f"{BETWEEN_MESSAGES}{entry.text.strip()}{BETWEEN_MESSAGES}" not in known
-        ]
+        # By paragraph, since an answer may join several entries. A set, since both sides may be long.
+        known = _paragraphs(transcript)
+        lacking = [entry for entry in self.history if not _paragraphs([entry]) <= known]
         text = BETWEEN_MESSAGES.join([*(f"{entry.role}: {entry.text}" for entry in lacking), self.text])
         files = tuple(file for entry in lacking for file in entry.attachments)
         return Prompt((), (), text, files + self.attachments)
+
+
+def _paragraphs(entries: Iterable[Entry]) -> set[tuple[str, ...]]:
+    """Each paragraph, and each pair of neighbours."""
+    parts = [part for entry in entries for part in entry.text.strip().split(BETWEEN_MESSAGES)]
+    return {*zip(parts), *pairwise(parts)}
 
 
 def _is_answer(message: dict[str, Any]) -> bool:

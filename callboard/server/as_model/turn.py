@@ -8,6 +8,7 @@ from typing import Any
 
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event, Reply
+from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server import bookmarks
@@ -91,6 +92,8 @@ async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt,
     if not turn:
         chat = runtime.conversation(visitor.new_id())
         if prompt.earlier:
+            # A message that will be refused must not leave its history in the store.
+            inputs.message(prompt.text, attachments=prompt.attachments)
             await chat.load(prompt.earlier)
         turn = await _begin(visitor, chat, prompt, None)
     turn.bookmark = (runtime, prompt, scope) if recognised else None

@@ -33,9 +33,12 @@ export const badge = (state, label = state) => el("span", { class: "badge", "dat
 /** JSON in which nothing is invisible or reorders the text, so that people approve what they read. */
 export const asJson = (value, indent) =>
   JSON.stringify(value, null, indent).replace(
-    /[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]/g,
-    (character) => `\\u${character.charCodeAt(0).toString(16)}`,
+    // The two joiners stay, because emoji and some scripts are spelled with them.
+    /(?![\u200c\u200d])[\p{Cf}\u007f-\u009f\u2028\u2029]/gu,
+    (character) => character.split("").map(escaped).join(""),
   );
+
+const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
 
 export function callText(call) {
   const given = Object.entries(call.arguments ?? {}).map(([name, value]) => `${name}=${asJson(value)}`);
