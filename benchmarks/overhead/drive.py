@@ -82,6 +82,7 @@ async def main(options: argparse.Namespace) -> None:
         async with system.running(options.url, folder, variant) as begin:
             load = Load(begin, turns=6)
             await load.run(5, 5)  # Warms every agent up.
+            await asyncio.sleep(getattr(system, "SETTLE_SECONDS", 0))
             for shape in options.shapes:
                 concurrency, conversations = map(int, shape.split("x"))
                 print(

@@ -10,7 +10,6 @@ from callboard.messages.envelopes import Assignment, Envelope, Handoff, Message,
 from callboard.messages.errors import Blocked
 from callboard.messages.transcript import Entry
 from callboard.messages.values import well_formed
-from callboard.team.edges import Handoff as HandoffEdge
 
 
 async def receive(desk: Desk) -> None:
@@ -61,7 +60,7 @@ def _answer_leftovers(desk: Desk, *, handed_back: bool) -> None:
     for call in desk.session.exchange.unanswered if desk.session.exchange else ():
         if call.stage == "chosen" and handed_back:
             targets = {edge.tool_name: edge.target for edge in desk.agent.handoffs}
-            fallback = call.call.name.removeprefix(f"{HandoffEdge.prefix}_")
+            fallback = call.call.name.removeprefix("transfer_to_")
             desk.answer(call, "ok", wording.transferred(targets.get(call.call.name, fallback)))
         elif call.key:
             desk.answer(call, "unknown", wording.unknown("the turn ended while it was running"))

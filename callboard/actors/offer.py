@@ -4,6 +4,7 @@ from typing import Any
 
 from callboard.actors import user_code
 from callboard.actors.desk import Desk
+from callboard.team.agent import check_tool_names
 from callboard.team.edges import Edge
 from callboard.team.tools import Tool
 
@@ -16,7 +17,7 @@ async def make_offer(desk: Desk) -> Offer:
     if agent.tool_sources:
         for source in agent.tool_sources:
             tools += await source.tools()
-        agent.check_tool_names(tools)
+        check_tool_names(agent, tools)
     offer: Offer = {tool.name: tool for tool in tools}
     for edge in agent.workers if desk.job.assignment else (*agent.handoffs, *agent.workers):
         if edge.when is None or await user_code.consult("condition", edge.when, desk.context()):

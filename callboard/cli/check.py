@@ -10,7 +10,7 @@ from callboard.cli.teams import load_team
 from callboard.cli.text import counted, one_line
 from callboard.team.agent import Agent
 from callboard.team.edges import Edge
-from callboard.team.team import Team
+from callboard.team.team import Team, role_of
 
 
 def check(
@@ -24,7 +24,7 @@ def check(
     from callboard.cluster.shipping import ship  # Imports Ray, but starts nothing.
 
     for name in loaded.agents:
-        ship(loaded.role(name))
+        ship(role_of(loaded, name))
     print(*(_flowchart(loaded) if mermaid else _outline(loaded)), sep="\n")
 
 
@@ -33,7 +33,7 @@ def _outline(team: Team) -> Iterator[str]:
     first, reached = next(iter(team.agents)), _reached(team)
     for name, agent in team.agents.items():
         role = ", takes each new conversation" if name == first else ""
-        yield f"\n{name} ({one_line(team.role(name).model.name)}{role})"
+        yield f"\n{name} ({one_line(role_of(team, name).model.name)}{role})"
         if name not in reached:
             yield f"  Warning: no handoff or assignment leads here from {first}."
         if tools := _tools(agent):

@@ -22,6 +22,9 @@ class Handle(Protocol):
 
     async def call(self, method: str, *args: Any) -> Any: ...
 
+    async def door(self) -> tuple[int, bytes] | None:
+        """The port and the secret of a shard's shortcut, if the shard is on this node."""
+
     def restart(self) -> None: ...
 
     def kill(self) -> None: ...

@@ -48,6 +48,9 @@ class _InlineHandle:
             raise Unreachable
         return await getattr(self._actor, method)(*args)
 
+    async def door(self) -> None:
+        return None
+
     def restart(self) -> None:
         self._actor = self._kind()
 

@@ -6,10 +6,12 @@ breaks the connection; the link makes a new one, and its owner repeats whatever 
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from itertools import count
 from typing import Any
 
 from callboard.cluster.hosts import Handle, Unreachable
+from callboard.cluster.shortcut import Call, quickest_way
 from callboard.cluster.wire import DOWN, UP, Outbox, Party, pace
 from callboard.messages.values import Value
 
@@ -28,6 +30,7 @@ class Link:
         on_frame: Callable[["Link", Any], None],
     ) -> None:
         self._shard = shard
+        self._way: Call = shard.call
         self._id = id
         self._party = party
         self._on_connect, self._on_frame = on_connect, on_frame
@@ -52,10 +55,14 @@ class Link:
         for attempt in count():
             pause = min(pause + 0.025, _LONGEST_PAUSE)
             try:
+                self._way = self._shard.call
                 await self._call("connect", attempt, self._party)
                 pause = 0.0
-                await self._exchange(attempt)
-            except Unreachable:
+                async with AsyncExitStack() as exits:
+                    async with asyncio.timeout(_CALL_SECONDS):
+                        self._way = await exits.enter_async_context(quickest_way(self._shard))
+                    await self._exchange(attempt)
+            except (Unreachable, TimeoutError):
                 await asyncio.sleep(pause)
 
     async def _exchange(self, attempt: int) -> None:
@@ -90,11 +97,8 @@ class Link:
             await pace(batch, len(frames))
 
     async def _call(self, method: str, *args: Any) -> Any:
-        try:
-            async with asyncio.timeout(_CALL_SECONDS):
-                answer = await self._shard.call(method, self._id, *args)
-        except TimeoutError:
-            raise Unreachable from None
+        async with asyncio.timeout(_CALL_SECONDS):
+            answer = await self._way(method, self._id, *args)
         if answer is None:
             raise Unreachable
         return answer

@@ -21,6 +21,7 @@ from callboard.cluster.hosts import Cargo, Gone, Handle, Unreachable
 from callboard.cluster.nodes import Node, Spread, check_room
 from callboard.cluster.plan import Post
 from callboard.cluster.shells import AgentShell
+from callboard.cluster.shortcut import Door
 from callboard.cluster.surroundings import SURROUNDINGS, Surroundings
 from callboard.messages.errors import ClusterError
 from callboard.messages.values import new_id
@@ -187,6 +188,14 @@ def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
 
 
 class _OnRay:
+    door: Door | None
+
+    async def whereabouts(self) -> tuple[str, tuple[int, bytes] | None]:
+        return ray.get_runtime_context().get_node_id(), (
+            self.door.port,
+            self.door.secret,
+        ) if self.door else None
+
     def node(self) -> str:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
@@ -218,6 +227,10 @@ class RayHandle:
             raise Gone(str(error).strip().rpartition("\n")[2]) from None
         except RayError as error:
             raise Unreachable(str(error)) from None
+
+    async def door(self) -> tuple[int, bytes] | None:
+        node, door = await self.call("whereabouts")
+        return door if node == ray.get_runtime_context().get_node_id() else None
 
     def _find(self) -> Any:
         try:

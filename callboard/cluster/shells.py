@@ -4,6 +4,7 @@ Every method is a coroutine on the actor's one event loop, so an answered heartb
 """
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -20,6 +21,7 @@ from callboard.cluster.hosts import Cargo, Handle
 from callboard.cluster.hub import Hub
 from callboard.cluster.link import Link
 from callboard.cluster.orders import BEAT_SECONDS, PULSE, ROSTER, SHARD_ORDERS, Pulse
+from callboard.cluster.shortcut import Door
 from callboard.cluster.surroundings import SURROUNDINGS, Relay
 from callboard.cluster.wire import Party
 from callboard.messages.errors import CallboardError, Problem, StoreError
@@ -54,6 +56,8 @@ class Shell:
             await self._start(life, *orders)
         except CallboardError as error:
             return self._pulse(problem=Problem.of(error))
+        if surroundings:
+            _calm_the_collector()
         return self._pulse(**self._vitals())
 
     async def beat(self, wait: bool) -> bytes:
@@ -79,6 +83,12 @@ class Shell:
 
     def _vitals(self) -> dict[str, Any]:
         return {}
+
+
+def _calm_the_collector() -> None:
+    """For a process that is ours alone. By default Python would keep scanning all that it has imported."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 def _broken(bug: BaseException) -> dict[str, Any]:
@@ -128,6 +138,7 @@ class AgentShell(Shell):
 class SupervisorShell(Shell):
     _supervisor: Supervisor | None = None
     _hub: Hub | None = None
+    door: Door | None = None
 
     def thread(self) -> Executor:
         return ThreadPoolExecutor(1, thread_name_prefix="callboard-journal")
@@ -167,6 +178,9 @@ class SupervisorShell(Shell):
             on_want=self._wake.set,
         )
         await supervisor.start()
+        if self._relay:  # In a process of its own.
+            self.door = Door({"push": self.push, "pull": self.pull})
+            await self.door.open()
         self._hub = Hub(supervisor)
         supervisor.ledger.spawn(self._hub.drop_the_silent())
 

@@ -22,16 +22,17 @@ class Codec(Generic[T]):
         return TypeAdapter(self._kind)
 
     def pack(self, value: T) -> bytes:
-        return msgpack.packb(self._adapter.dump_python(value, exclude_none=True), default=_extend)
+        return msgpack.packb(self._adapter.serializer.to_python(value, exclude_none=True), default=_extend)
 
     def unpack(self, data: bytes) -> T:
-        return self._adapter.validate_python(msgpack.unpackb(data, ext_hook=_read_extension))
+        value: T = self._adapter.validator.validate_python(msgpack.unpackb(data, ext_hook=_read_extension))
+        return value
 
     def unpack_all(self, data: bytes) -> list[T]:
         """Values that were packed one by one and joined."""
         unpacker = msgpack.Unpacker(ext_hook=_read_extension, max_buffer_size=len(data) or 1)
         unpacker.feed(data)
-        return [self._adapter.validate_python(value) for value in unpacker]
+        return list(map(self._adapter.validator.validate_python, unpacker))
 
 
 def _extend(value: object) -> msgpack.ExtType:

@@ -1,7 +1,6 @@
 """HTTP to one server, through the OpenAI client. Whatever goes wrong there comes out as a `Failure`."""
 
 import asyncio
-import logging
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
@@ -14,6 +13,7 @@ import openai
 
 from callboard.models.address import Address, Site
 from callboard.models.failures import Failure, Kind, reported
+from callboard.models.http import LeanClient, LeanOpenAI
 from callboard.models.vendors import Vendor
 from callboard.models.wire import EventSplitter, Json, dump, load
 from callboard.team.model import Model
@@ -47,15 +47,13 @@ class Endpoint:
         self.proving = asyncio.Lock()
         self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
         self._headers: dict[str, str | openai.Omit] = {"Authorization": openai.omit, **address.credentials()}
-        self._client = openai.AsyncOpenAI(
+        self._client = LeanOpenAI(
             api_key="unused",  # Each request brings its own headers.
             base_url=address.site.url,
             max_retries=0,
-            http_client=openai.DefaultAioHttpClient(
+            http_client=LeanClient(
                 # To aiohttp, 0 means no cap and None means 100.
                 limits=httpx2.Limits(max_connections=0, keepalive_expiry=15),
-                # A redirect would carry the conversation to a host that the user never named.
-                follow_redirects=False,
                 trust_env=not address.site.is_loopback,
                 verify=_verification(address.site),
             ),
@@ -187,15 +185,3 @@ def _lost(error: BaseException, model: Model, otherwise: Kind = Kind.BROKEN) -> 
             return Failure(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
         case _:
             return Failure(otherwise, f"the connection was lost: {type(error).__name__}")
-
-
-def _hide_queries(record: logging.LogRecord) -> bool:
-    """httpx2 logs each request's URL, whose query may hold a key."""
-    if isinstance(record.args, tuple):
-        record.args = tuple(
-            arg.copy_with(query=None) if isinstance(arg, httpx2.URL) else arg for arg in record.args
-        )
-    return True
-
-
-logging.getLogger("httpx2").addFilter(_hide_queries)

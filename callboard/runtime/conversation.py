@@ -20,7 +20,7 @@ from callboard.runtime.export import exported
 from callboard.team.chart import Chart
 from callboard.team.model import Model
 from callboard.team.signatures import parse_answer
-from callboard.team.team import Team
+from callboard.team.team import Team, role_of
 
 
 class Sending(TypedDict, total=False):
@@ -171,7 +171,7 @@ class Conversation:
         author = self._chart.first
         if messages is not None:
             entries = history.entries_from_messages(messages, author)
-        elif model := model or (self._team.role(author).model if self._team else None):
+        elif model := model or (role_of(self._team, author).model if self._team else None):
             entries = await history.read_history(
                 model,
                 conversation_id=conversation_id,

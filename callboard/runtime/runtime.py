@@ -24,7 +24,7 @@ from callboard.team.agent import listed
 from callboard.team.chart import Chart
 from callboard.team.limits import check_count
 from callboard.team.names import check_name
-from callboard.team.team import Team
+from callboard.team.team import Team, chart_of, role_of
 
 if TYPE_CHECKING:
     from callboard.cluster.ray_host import RayHost
@@ -87,7 +87,7 @@ class Runtime:
         check_count("Runtime: shards", shards, least=1)
         self.team: Team | None = team
         """None if the runtime is attached to a deployment."""
-        self.chart: Chart = team.chart()
+        self.chart: Chart = chart_of(team)
         self._address = address
         self._store = Store.locate(store, team.name)
         self._shards = shards
@@ -145,7 +145,7 @@ class Runtime:
         if not (team := self.team):
             raise CallboardError("An attached runtime has no team to deploy.")
         posts = {
-            name: Post(host.ship(team.role(name)), agent.placement, agent.replicas)
+            name: Post(host.ship(role_of(team, name)), agent.placement, agent.replicas)
             for name, agent in team.agents.items()
         }
         if not self._store.is_file:

@@ -121,7 +121,7 @@ class Agent:
                 )
         if any(edge.target == self.name for edge in self.handoffs):
             raise TeamError(f"{self} hands off to itself. To let it go on without the user, set `rounds`.")
-        self.check_tool_names(self.tools)
+        check_tool_names(self, self.tools)
         names = [one.name for one in self.tools]
         for edge in self.workers:
             for shared in edge.share:
@@ -131,17 +131,18 @@ class Agent:
                         + suggestion(shared, names)
                     )
 
-    def check_tool_names(self, tools: Iterable[Tool[..., Any]]) -> None:
-        offered = [(one.name, f"the tool {one.name!r}") for one in tools]
-        offered += [(edge.tool_name, f"the handoff to {edge.target!r}") for edge in self.handoffs]
-        offered += [(edge.tool_name, f"the worker {edge.target!r}") for edge in self.workers]
-        owners: dict[str, str] = {}
-        for name, owner in offered:
-            if name in owners:
-                raise TeamError(
-                    f"{self}: {owners[name]} and {owner} are both {name!r} to the model. Rename one."
-                )
-            owners[name] = owner
+
+def check_tool_names(agent: Agent, tools: Iterable[Tool[..., Any]]) -> None:
+    offered = [(one.name, f"the tool {one.name!r}") for one in tools]
+    offered += [(edge.tool_name, f"the handoff to {edge.target!r}") for edge in agent.handoffs]
+    offered += [(edge.tool_name, f"the worker {edge.target!r}") for edge in agent.workers]
+    owners: dict[str, str] = {}
+    for name, owner in offered:
+        if name in owners:
+            raise TeamError(
+                f"{agent}: {owners[name]} and {owner} are both {name!r} to the model. Rename one."
+            )
+        owners[name] = owner
 
 
 def as_model(owner: str, model: Model | str | None) -> Model | None:

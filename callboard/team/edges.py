@@ -16,7 +16,7 @@ from callboard.team.signatures import check_schema, name_of
 
 @dataclass(frozen=True)
 class Edge:
-    prefix: ClassVar[str]
+    _prefix: ClassVar[str]
 
     target: str
     _: KW_ONLY
@@ -44,7 +44,7 @@ class Edge:
 
     @property
     def tool_name(self) -> str:
-        return tool_name(self.prefix, self.target)
+        return tool_name(self._prefix, self.target)
 
     @property
     def filters(self) -> tuple[Filter, ...]:
@@ -61,14 +61,14 @@ class Edge:
 class Handoff(Edge):
     """The target takes over the conversation, on later turns too."""
 
-    prefix = "transfer_to"
+    _prefix = "transfer_to"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Worker(Edge):
     """The target does one task, and its answer comes back to the assigner."""
 
-    prefix = "assign_to"
+    _prefix = "assign_to"
 
     share: Sequence[str] = ()
     """Names the assigner's tools whose results this worker is given."""

@@ -94,29 +94,6 @@ class Team:
             team._check(agent)
         return team
 
-    def role(self, name: str) -> Role:
-        agent = self.agents[name]
-        model = agent.model or self.model
-        if model is None:
-            raise TeamError(
-                f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'."
-            )
-        descriptions = {edge.target: self.agents[edge.target].description for edge in _edges(agent)}
-        return Role(agent, model, descriptions, (*self.hooks, *agent.hooks), self.close_when)
-
-    def chart(self) -> Chart:
-        return Chart(name=self.name, seats=tuple(map(self._seat, self.agents.values())), limits=self.limits)
-
-    def _seat(self, agent: Agent) -> Seat:
-        return Seat(
-            name=agent.name,
-            description=agent.description,
-            model=self.role(agent.name).model.name,
-            tools=tuple(one.name for one in agent.tools),
-            handoffs=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
-            workers=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
-        )
-
     def _add(self, agent: Agent) -> None:
         if not isinstance(agent, Agent):
             raise TeamError(f"A team is made of agents, as in Team(first, second), not of {agent!r}.")
@@ -140,9 +117,35 @@ class Team:
                         f"{agent} {verb} {edge.target!r}, which is not in the team. "
                         + suggestion(edge.target, self.agents)
                     )
-        if agent.hosted_tools and self.role(agent.name).model.api == "chat":
+        if agent.hosted_tools and role_of(self, agent.name).model.api == "chat":
             raise TeamError(f"{agent} has hosted tools, which need a model with api='responses'.")
-        self.role(agent.name)
+        role_of(self, agent.name)
+
+
+def role_of(team: Team, name: str) -> Role:
+    agent = team.agents[name]
+    model = agent.model or team.model
+    if model is None:
+        raise TeamError(f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'.")
+    descriptions = {edge.target: team.agents[edge.target].description for edge in _edges(agent)}
+    return Role(agent, model, descriptions, (*team.hooks, *agent.hooks), team.close_when)
+
+
+def chart_of(team: Team) -> Chart:
+    return Chart(
+        name=team.name, seats=tuple(_seat(team, agent) for agent in team.agents.values()), limits=team.limits
+    )
+
+
+def _seat(team: Team, agent: Agent) -> Seat:
+    return Seat(
+        name=agent.name,
+        description=agent.description,
+        model=role_of(team, agent.name).model.name,
+        tools=tuple(one.name for one in agent.tools),
+        handoffs=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
+        workers=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
+    )
 
 
 def _edges(agent: Agent) -> tuple[Edge, ...]:

@@ -1,5 +1,6 @@
 """A team on three `ray start` nodes and PostgreSQL, under load all along. Each step builds on the last."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from ray_nodes import Nodes, callboard
+from samples import run, samples
 
 from callboard import Agent, BlockingRuntime, ClusterError, NotFound, Placement, Runtime, Team
 from callboard.testing import Emulator, call, transfer
@@ -165,6 +167,21 @@ def test_nodes_get_the_code_and_the_named_files_only(runtime):
     )
     assert {actor.node for actor in runtime.status().actors} == {LEFT, RIGHT}
     assert runtime.conversation("held").send("Please refund").status == "waiting"
+
+
+def test_the_samples_in_the_manual_run_here(desk, runtime):
+    names = {"Runtime": Runtime, "Agent": Agent, "Placement": Placement}
+    names["team"] = Team(Agent("sample"), model=desk.emulator.model())
+    here = {
+        "10.0.0.5:6379": desk.nodes.address,
+        "postgresql://desk@db/desk": os.environ["SEALED_STORE"],
+        "I was charged twice": "Please look_around",
+    }
+    for sample in samples("docs/cluster.md"):
+        for written, actual in here.items():
+            sample = sample.replace(written, actual)
+        asyncio.run(run(sample, names))
+    assert names["reply"].agent == "billing"
 
 
 def test_scaling_out_and_in(desk, runtime, load):

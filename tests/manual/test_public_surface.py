@@ -65,7 +65,7 @@ from callboard import Agent, BlockingRuntime, Context, Handoff, Runtime, Team, f
 async def refund(ctx: Context, cents: int) -> str:
     return ctx.key
 
-team = Team(Agent("a", tools=[refund], handoffs=[Handoff("b", filter=filters.last(2))]), Agent("b"), model="m")
+team = Team(Agent("a", tools=[refund], handoffs=[Handoff("b", filter=filters.nest())]), Agent("b"), model="m")
 
 async def main() -> str:
     async with Runtime(team) as runtime:

@@ -26,6 +26,7 @@ from callboard.models.view import Call, Completion, Output, Result
 from callboard.runtime.caller import Caller
 from callboard.supervisor.apply import replay
 from callboard.supervisor.journal.store import Store
+from callboard.team.team import chart_of, role_of
 
 
 class Model:
@@ -159,14 +160,16 @@ class World:
     async def _program(self):
         team, host = self.team, self.host
         posts = {
-            name: Post(host.ship(team.role(name)), one.placement, one.replicas)
+            name: Post(host.ship(role_of(team, name)), one.placement, one.replicas)
             for name, one in team.agents.items()
         }
         keeper = Keeper(
-            host, Plan(team.chart(), posts, self.store, self.shards, Supervision(frozen_after=2), None)
+            host, Plan(chart_of(team), posts, self.store, self.shards, Supervision(frozen_after=2), None)
         )
         caller = Caller(await keeper.start(), keeper.check_shard)
-        await asyncio.gather(*(self._talk(Conversation(id, caller, team.chart(), team)) for id in ("a", "b")))
+        await asyncio.gather(
+            *(self._talk(Conversation(id, caller, chart_of(team), team)) for id in ("a", "b"))
+        )
 
     async def _talk(self, chat):
         # After a restart of the program it all begins again, under the same ids.

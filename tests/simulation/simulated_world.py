@@ -185,6 +185,9 @@ class Handle:
         finally:
             process.calls.discard(answer)
 
+    async def door(self):
+        return None
+
     def crash(self):
         if not self.process.dead:
             self.process.kill()

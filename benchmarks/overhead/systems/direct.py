@@ -9,6 +9,9 @@ from typing import Any
 from benchmarks.overhead import workload
 from callboard import Agent, Conversation, Model, Runtime, Team
 
+SETTLE_SECONDS = 14
+"""A runtime starts a spare process after ten seconds. That is a cost of starting, not of a turn."""
+
 
 def team(url: str, state: Any = "local") -> Team:
     agents = [

@@ -13,6 +13,9 @@ from typing import Any
 
 import aiohttp
 
+SETTLE_SECONDS = 14
+"""As in `direct`."""
+
 
 async def talk(http: aiohttp.ClientSession, conversation: str, message: str) -> str:
     async with http.post(
