@@ -56,13 +56,17 @@ def _ratio(what: str, figure: float, base: float) -> None:
 
 def compare(options: argparse.Namespace) -> None:
     runs: dict[str, list[list[Figures]]] = {name: [] for name in OURS | PEERS}
+    systems = OURS | PEERS
     for _ in range(options.rounds):
-        for name, system in (OURS | PEERS).items():
+        for name, system in systems.items():
             # Ours gets more conversations, so that its run is not too short to measure.
-            python, load = (sys.executable, "200x600") if name in OURS else (options.peers, "200x200")
+            python, load = (sys.executable, "200x400") if name in OURS else (options.peers, "200x200")
             with model_server() as url:
                 runs[name].append(measure("drive", system, url, "1x10", load, python=python))
-            print(name, runs[name][-1], file=sys.stderr)
+            print(name, runs[name][-1], file=sys.stderr, flush=True)
+        # The slower peers take minutes and enter no ratio, so they run once.
+        fastest = max(PEERS, key=lambda name: runs[name][0][1]["turns_per_second"])
+        systems = OURS | {fastest: PEERS[fastest]}
     alone, busy = (
         {name: medians([run[shape] for run in rounds]) for name, rounds in runs.items()} for shape in (0, 1)
     )

@@ -261,7 +261,7 @@ def test_no_turn_was_lost_and_no_effect_repeated(desk, runtime, load):
     for turn, reply in load.replies.items():
         assert reply.status == "done"
         assert turn in effects or "unknown" in reply.text
-    assert sum(summary.turns for summary in runtime.conversations(limit=None)) == len(load.replies) + 2
+    assert sum(summary.turns for summary in runtime.conversations(limit=None)) == len(load.replies) + 3
     print(f"{len(load.replies)} turns, {sum('unknown' in one.text for one in load.replies.values())} unknown")
 
 

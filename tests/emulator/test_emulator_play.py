@@ -180,5 +180,9 @@ def test_misuse_is_explained(wire):
 
 
 def test_emulator_shares_no_code_with_the_client_that_it_checks():
-    program = "import sys, callboard.testing; print({'openai', 'callboard.models'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+    program = "import sys, callboard.testing; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    # `callboard` itself loads the view's types. The import check keeps the emulator from using even those.
+    assert [name for name in loaded if name.startswith(("openai", "callboard.models."))] == [
+        "callboard.models.view"
+    ]
