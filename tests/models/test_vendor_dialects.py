@@ -25,9 +25,10 @@ async def go_through_an_awkward_history(server, session):
     first = await session.step(*AWKWARD)
     await session.step()
     assert [json.loads(each.arguments) for each in first.output.calls] == [{"order": "1"}, {"order": "2"}]
-    said = "\n".join(server.requests[-1].texts("user", "assistant"))
+    said = "\n".join(server.requests[-1].texts("user", "assistant", "system"))
     places = [said.index(item.text) for item in AWKWARD if item.text not in ("", "shipped")]
     assert places == sorted(places)
+    assert set(server.requests[-1].texts("system")) <= {"You have control."}
     assert server.requests[-1].texts("result") == ["shipped"] * 3
 
 

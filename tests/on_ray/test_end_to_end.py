@@ -32,7 +32,7 @@ from callboard import (
 )
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
-KEY = "sk-a-key-that-must-not-be-stored"
+KEY = f"sk-{os.urandom(16).hex()}"  # Not a literal: other tests ship this file to Ray as code.
 GUARD = threading.Lock()  # A tool from an imported module may use what cannot be pickled.
 
 
