@@ -55,18 +55,19 @@ def _ratio(what: str, figure: float, base: float) -> None:
 
 
 def compare(options: argparse.Namespace) -> None:
-    runs: dict[str, list[list[Figures]]] = {name: [] for name in OURS | PEERS}
-    systems = OURS | PEERS
+    peers = {name: PEERS[name] for name in options.peer or PEERS}
+    runs: dict[str, list[list[Figures]]] = {name: [] for name in OURS | peers}
+    systems = OURS | peers
     for _ in range(options.rounds):
         for name, system in systems.items():
             # Ours gets more conversations, so that its run is not too short to measure.
-            python, load = (sys.executable, "200x400") if name in OURS else (options.peers, "200x200")
+            python, load = (sys.executable, "200x400") if name in OURS else (options.python, "200x200")
             with model_server() as url:
                 runs[name].append(measure("drive", system, url, "1x10", load, python=python))
             print(name, runs[name][-1], file=sys.stderr, flush=True)
         # The slower peers take minutes and enter no ratio, so they run once.
-        fastest = max(PEERS, key=lambda name: runs[name][0][1]["turns_per_second"])
-        systems = OURS | {fastest: PEERS[fastest]}
+        fastest = max(peers, key=lambda name: runs[name][0][1]["turns_per_second"])
+        systems = OURS | {fastest: peers[fastest]}
     alone, busy = (
         {name: medians([run[shape] for run in rounds]) for name, rounds in runs.items()} for shape in (0, 1)
     )
@@ -80,10 +81,10 @@ def compare(options: argparse.Namespace) -> None:
     for name in runs:
         print(f"| {name} |", " | ".join(f"{panel[name]:.1f}" for panel in panels.values()), "|")
     rate, cpu, latency, _ = panels.values()
-    _ratio("Turns a second, to the fastest peer's", rate["Callboard"], max(rate[name] for name in PEERS))
-    _ratio("CPU ms a turn, to the leanest peer's", cpu["Callboard"], min(cpu[name] for name in PEERS))
+    _ratio("Turns a second, to the fastest peer's", rate["Callboard"], max(rate[name] for name in peers))
+    _ratio("CPU ms a turn, to the leanest peer's", cpu["Callboard"], min(cpu[name] for name in peers))
     _ratio(
-        "ms a lone turn, to the fastest peer's", latency["Callboard"], min(latency[name] for name in PEERS)
+        "ms a lone turn, to the fastest peer's", latency["Callboard"], min(latency[name] for name in peers)
     )
     _ratio("Turns a second, served to direct", rate["Callboard, served"], rate["Callboard"])
     if options.plot:
@@ -126,7 +127,8 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="compare only with these")
+    parser.add_argument("--python", default=".venv-peers/bin/python", help="the peers' Python")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", help="write the comparison to this SVG file")
     chosen = parser.parse_args()
