@@ -44,11 +44,12 @@ AGENTS = (
 async def runtime(start, store):
     with closing(sqlite3.connect(store)) as db:
         db.executescript((Path(__file__).parent / "format_1.sql").read_text())
-    return await start(*AGENTS, play=lambda request: request.last.text)
+    opened = await start(*AGENTS, play=lambda request: request.last.text)
+    await opened.conversation("running").wait()  # It goes on by itself, and would mix in its request.
+    return opened
 
 
 async def test_every_conversation_is_listed_and_can_be_read(runtime):
-    await runtime.conversation("running").wait()
     listed = {one.id: one.status for one in await runtime.conversations()}
     assert listed == {
         "finished": "idle",

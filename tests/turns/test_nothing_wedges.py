@@ -237,14 +237,21 @@ async def test_a_hook_that_tries_again_cannot_escape_the_budget(start, emulator)
 
 async def test_a_cancel_that_races_the_last_step_leaves_no_session_behind(start):
     async def cancel_now(ctx):
+        """Gives the cancel a head start of so many passes of the event loop, or of all that it needs."""
         races.append(asyncio.create_task(runtime.conversation(ctx.conversation_id).cancel()))
-        await asyncio.sleep(0)
+        if ctx.conversation_id == "sure":
+            await asyncio.wait(races)
+        else:
+            for _ in range(int(ctx.conversation_id)):
+                await asyncio.sleep(0)
 
     races = []
     runtime = await start(Agent("a"), play=lambda request: "ok", close_when=cancel_now)
-    chat = runtime.conversation()
-    assert (await chat.send("hi")).status == "cancelled"
-    await chat.delete()
+    for id in [*map(str, range(8)), "sure"]:
+        reply = await runtime.conversation(id).send("hi")
+        await asyncio.wait(races)
+        await runtime.conversation(id).delete()
+    assert reply.status == "cancelled"
 
     async def forgotten():
         return not any(actor.sessions for actor in (await runtime.status()).actors)
