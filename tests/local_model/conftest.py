@@ -6,20 +6,17 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+from helpers import missing
 
 from callboard.demo.local import local_model
 from callboard.demo.weights import INSTALL_EXTRA, ensure_weights, weights_path
 
 
-def require(present, otherwise):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(otherwise)
-
-
 @pytest.fixture(scope="session")
 def local_extra():
     for module in ("gguf", "huggingface_hub", "xllamacpp"):
-        require(importlib.util.find_spec(module), f"{module} is missing. {INSTALL_EXTRA}")
+        if not importlib.util.find_spec(module):
+            missing(f"{module} is missing. {INSTALL_EXTRA}")
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +29,8 @@ def real_weights():
 @pytest.fixture(scope="session")
 def running_model(real_weights):
     """The model on `llama-server`."""
-    require(shutil.which("llama-server"), 'llama-server is not on PATH. Try PATH="$(.ci/llama):$PATH"')
+    if not shutil.which("llama-server"):
+        missing('llama-server is not on PATH. Try PATH="$(.ci/llama):$PATH"')
     with local_model() as model:
         yield model
 
