@@ -1,3 +1,4 @@
+import signal
 from contextlib import AsyncExitStack
 
 import pytest
@@ -10,6 +11,11 @@ MODES = {
     "conversation": {"state": "conversation"},
     "chat": {"api": "chat"},
 }
+
+
+def pytest_configure():
+    # A shell's `&` makes a process ignore Ctrl-C, and the programs that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=MODES)
