@@ -1,19 +1,16 @@
 """HTTP to one server, through the OpenAI client. Whatever goes wrong there comes out as a `Failure`."""
 
 import asyncio
-import ssl
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any, Protocol
 from urllib.parse import quote
 
 import aiohttp
-import httpx2
 import openai
 
-from callboard.models.address import Address, Site
+from callboard.models.address import Address
 from callboard.models.failures import Failure, Kind, reported
-from callboard.models.http import LeanClient, LeanOpenAI
+from callboard.models.http import Client, Route
 from callboard.models.vendors import Vendor
 from callboard.models.wire import EventSplitter, Json, dump, load
 from callboard.team.model import Model
@@ -23,7 +20,7 @@ _FIRST_CONNECT_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _DRAIN_SECONDS = 1.0
 _STARTS_PER_LOOP_PASS = 16
-_TRANSPORT_ERRORS = (openai.APIConnectionError, httpx2.RequestError, aiohttp.ClientError)
+_TRANSPORT_ERRORS = (openai.APIConnectionError, aiohttp.ClientError)
 
 
 class Reader(Protocol):
@@ -47,17 +44,8 @@ class Endpoint:
         self.proving = asyncio.Lock()
         self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
         self._headers: dict[str, str | openai.Omit] = {"Authorization": openai.omit, **address.credentials()}
-        self._client = LeanOpenAI(
-            api_key="unused",  # Each request brings its own headers.
-            base_url=address.site.url,
-            max_retries=0,
-            http_client=LeanClient(
-                # To aiohttp, 0 means no cap and None means 100.
-                limits=httpx2.Limits(max_connections=0, keepalive_expiry=15),
-                trust_env=not address.site.is_loopback,
-                verify=_verification(address.site),
-            ),
-        )
+        self._client = Client(address.site)
+        self._routes: dict[tuple[str, str, str, float, bool], Route] = {}
 
     def vendor(self, model: Model) -> Vendor:
         return self.dialects.get(model.name, self.address.site.vendor)
@@ -72,26 +60,29 @@ class Endpoint:
 
     async def stream(self, path: str, body: Json, model: Model, agent: str, reader: Reader) -> None:
         """Feed the response's events to `reader`. However this ends, the response is closed."""
-        response = await self._open(path, body, model, agent)
+        key = (path, model.name, agent, model.timeout, self.has_answered)
+        if not (route := self._routes.get(key)):
+            route = self._routes[key] = self._route("POST", path, model, agent)
+        response = await self._open(route, body, model)
         try:
-            if response.headers.get("content-type", "").startswith(("application/json", "text/html")):
-                raise _not_a_stream(await response.aread())
-            async with aclosing(response.aiter_bytes()) as chunks:
-                await _read_events(chunks, reader)
+            if response.headers.get("Content-Type", "").startswith(("application/json", "text/html")):
+                raise _not_a_stream(await response.read())
+            await _read_events(response.content, reader)
         except _TRANSPORT_ERRORS as error:
             raise _lost(error, model) from None
         finally:
-            await response.aclose()
+            response.release()
 
     async def fetch(self, path: str, model: Model, agent: str, body: Json | None = None) -> Json:
         """GET a JSON object, or POST `body` for one."""
-        response = await self._open(path, body, model, agent)
+        route = self._route("GET" if body is None else "POST", path, model, agent)
+        response = await self._open(route, body, model)
         try:
-            content = _parsed(await response.aread())
+            content = _parsed(await response.read())
         except _TRANSPORT_ERRORS as error:
             raise _lost(error, model) from None
         finally:
-            await response.aclose()
+            response.release()
         if not isinstance(content, dict):
             raise Failure(Kind.NO_SUCH_API, "the answer is not a JSON object")
         return content
@@ -99,27 +90,18 @@ class Endpoint:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _open(self, path: str, body: Json | None, model: Model, agent: str) -> httpx2.Response:
-        url = self.address.url_of(path, model.name)
+    def _route(self, method: str, path: str, model: Model, agent: str) -> Route:
         patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
-        options: openai.RequestOptions = {
-            "headers": {**self._headers, "X-Callboard-Agent": quote(agent, safe="", errors="replace")},
-            "timeout": httpx2.Timeout(model.timeout, connect=patience, pool=patience),
-        }
-        response: object
+        return Route(
+            method,
+            self.address.url_of(path, model.name),
+            {**self._headers, "X-Callboard-Agent": quote(agent, safe="", errors="replace")},
+            aiohttp.ClientTimeout(connect=patience, sock_read=model.timeout),
+        )
+
+    async def _open(self, route: Route, body: Json | None, model: Model) -> aiohttp.ClientResponse:
         try:
-            if body is None:
-                response = await self._client.get(url, cast_to=httpx2.Response, options=options)
-            else:
-                # With this `cast_to` the client hands over the open response, and `stream_cls` goes unused.
-                response = await self._client.post(
-                    url,
-                    cast_to=httpx2.Response,
-                    content=dump(body),
-                    options=options,
-                    stream=True,
-                    stream_cls=openai.AsyncStream,
-                )
+            response = await self._client.open(route, None if body is None else dump(body))
         except openai.APIStatusError as error:
             self.has_answered = True
             raise reported(
@@ -128,33 +110,25 @@ class Endpoint:
         except _TRANSPORT_ERRORS as error:
             raise _lost(error, model, Kind.HUNG_UP) from None
         self.has_answered = True
-        assert isinstance(response, httpx2.Response)
         return response
 
 
-def _verification(site: Site) -> ssl.SSLContext | bool:
-    """Loading the trusted certificates takes 50 ms. Plain loopback needs none, so it trusts nobody."""
-    is_plain_loopback = site.is_loopback and site.url.startswith("http:")
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain_loopback else True
-
-
-async def _read_events(chunks: AsyncIterator[bytes], reader: Reader) -> None:
+async def _read_events(stream: aiohttp.StreamReader, reader: Reader) -> None:
     splitter = EventSplitter()
-    async for chunk in chunks:
+    while chunk := await stream.readany():
         for event in splitter.feed(chunk):
             reader.feed(event)
             if reader.ended:
-                await _drain(chunks)
-                return
+                return None if stream.is_eof() else await _drain(stream)
     for event in splitter.finish():
         reader.feed(event)
 
 
-async def _drain(chunks: AsyncIterator[bytes]) -> None:
+async def _drain(stream: aiohttp.StreamReader) -> None:
     """Only a connection that was read to its end is used again. The answer is whole either way."""
     with suppress(TimeoutError, *_TRANSPORT_ERRORS):
         async with asyncio.timeout(_DRAIN_SECONDS):
-            async for _ in chunks:
+            while await stream.readany():
                 pass
 
 
@@ -173,7 +147,6 @@ def _not_a_stream(content: bytes) -> Failure:
 
 
 def _lost(error: BaseException, model: Model, otherwise: Kind = Kind.BROKEN) -> Failure:
-    # The transport reports most of aiohttp's errors as connect timeouts, so ask the original.
     while not isinstance(error, aiohttp.ClientError) and error.__cause__:
         error = error.__cause__
     match error:

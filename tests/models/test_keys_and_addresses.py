@@ -139,3 +139,43 @@ async def test_azure_addresses_and_keys(emulate, talk, monkeypatch, given, api, 
     (request,) = server.requests
     assert (request.path, request.headers["api-key"]) == (path, KEY)
     assert "Authorization" not in request.headers
+
+
+@pytest.mark.parametrize("exempt", [False, True])
+async def test_the_environments_proxy_is_used_but_never_for_loopback(
+    emulate, talk, serve, monkeypatch, exempt
+):
+    seen = []
+
+    async def proxy(request):
+        seen.append((request.host, request.headers.get("Proxy-Authorization")))
+        return web.json_response({"error": {"message": "blocked by the proxy"}}, status=400)
+
+    address = (await serve(proxy)).removesuffix("/v1").replace("//", "//me:pass@")
+    monkeypatch.setenv("http_proxy", address)
+    monkeypatch.setenv("no_proxy", "")
+    if exempt:
+        await talk(emulate()).say()
+        assert seen == []
+    else:
+        with pytest.raises(ModelError, match="blocked by the proxy"):
+            await talk("http://models.invalid/v1").say()
+        assert seen == [("models.invalid", "Basic bWU6cGFzcw==")]
+
+
+async def test_the_clients_own_settings_are_sent_and_cookies_are_not(talk, serve, monkeypatch):
+    seen = []
+
+    async def server(request):
+        seen.append((request.headers.get("OpenAI-Project"), request.headers.get("Cookie")))
+        response = web.json_response({"error": {"message": "said under gzip"}}, status=400)
+        response.set_cookie("visitor", "1")
+        response.enable_compression(web.ContentCoding.gzip)
+        return response
+
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj_desk")
+    session = talk((await serve(server)).replace("127.0.0.1", "localhost"))
+    for _ in range(2):
+        with pytest.raises(ModelError, match="said under gzip"):
+            await session.say()
+    assert seen == [("proj_desk", None)] * 2

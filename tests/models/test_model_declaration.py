@@ -13,8 +13,8 @@ from callboard.team.model import Model, Retries, VendorName
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"api": "completions"}, "api='completions' is unknown"),
-        ({"state": None}, "state=None is unknown"),
+        ({"api": "completions"}, "api must be one of .*not 'completions'"),
+        ({"state": None}, "state must be one of .*not None"),
         ({"vendor": "llama"}, "llama.cpp"),
         ({"api": "chat", "state": "chain"}, "keeps no history"),
         ({"base_url": "localhost:8080"}, "http://"),
