@@ -5,13 +5,12 @@ breaks the connection; the link makes a new one, and its owner repeats whatever 
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Coroutine
 from itertools import count
 from typing import Any
 
 from callboard.cluster.hosts import Handle, Unreachable
-from callboard.cluster.shortcut import Call, quickest_way
+from callboard.cluster.shortcut import Shortcut
 from callboard.cluster.wire import DOWN, UP, Outbox, Party, pace
 from callboard.messages.values import Value
 
@@ -30,7 +29,6 @@ class Link:
         on_frame: Callable[["Link", Any], None],
     ) -> None:
         self._shard = shard
-        self._way: Call = shard.call
         self._id = id
         self._party = party
         self._on_connect, self._on_frame = on_connect, on_frame
@@ -55,29 +53,24 @@ class Link:
         for attempt in count():
             pause = min(pause + 0.025, _LONGEST_PAUSE)
             try:
-                self._way = self._shard.call
                 await self._call("connect", attempt, self._party)
+                async with asyncio.timeout(_CALL_SECONDS):
+                    door = await self._shard.door()
                 pause = 0.0
-                async with AsyncExitStack() as exits:
-                    async with asyncio.timeout(_CALL_SECONDS):
-                        self._way = await exits.enter_async_context(quickest_way(self._shard))
-                    await self._exchange(attempt)
+                await self._exchange(attempt, door)
             except (Unreachable, TimeoutError):
                 await asyncio.sleep(pause)
 
-    async def _exchange(self, attempt: int) -> None:
+    async def _exchange(self, attempt: int, door: tuple[int, bytes] | None) -> None:
         self._outbox = Outbox()
-        directions = [
-            asyncio.create_task(self._push(attempt, self._outbox)),
-            asyncio.create_task(self._pull(attempt)),
-        ]
         try:
             self._on_connect(self)
-            await asyncio.gather(*directions)
+            if door:
+                await Shortcut(self._deliver).run(door, self._id, attempt, self._outbox)
+            else:
+                await _together(self._push(attempt, self._outbox), self._pull(attempt))
         finally:
             self._outbox = None
-            for direction in directions:
-                direction.cancel()
 
     async def _push(self, attempt: int, outbox: Outbox) -> None:
         for number in count():
@@ -89,16 +82,30 @@ class Link:
     async def _pull(self, attempt: int) -> None:
         for number in count():
             batch = await self._call("pull", attempt, number)
-            frames = DOWN[self._party].unpack_all(batch)
-            for frame in frames:
-                self._on_frame(self, frame)
+            frames = self._deliver(batch)
             # Those who were just woken answer before the next poll takes the processor.
             await asyncio.sleep(0)
-            await pace(batch, len(frames))
+            await pace(batch, frames)
+
+    def _deliver(self, batch: bytes) -> int:
+        frames = DOWN[self._party].unpack_all(batch)
+        for frame in frames:
+            self._on_frame(self, frame)
+        return len(frames)
 
     async def _call(self, method: str, *args: Any) -> Any:
         async with asyncio.timeout(_CALL_SECONDS):
-            answer = await self._way(method, self._id, *args)
+            answer = await self._shard.call(method, self._id, *args)
         if answer is None:
             raise Unreachable
         return answer
+
+
+async def _together(*work: Coroutine[Any, Any, None]) -> None:
+    """Like `gather`, but the first failure ends the rest."""
+    tasks = [asyncio.create_task(one) for one in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -179,7 +179,7 @@ class SupervisorShell(Shell):
         )
         await supervisor.start()
         if self._relay:  # In a process of its own.
-            self.door = Door({"push": self.push, "pull": self.pull})
+            self.door = Door(self._take, self.pull)
             await self.door.open()
         self._hub = Hub(supervisor)
         supervisor.ledger.spawn(self._hub.drop_the_silent())
@@ -217,6 +217,9 @@ class SupervisorShell(Shell):
         return self._serve(lambda hub, _: hub.connect(id, attempt, party))
 
     async def push(self, id: str, attempt: int, number: int, batch: bytes) -> Literal[True] | None:
+        return self._take(id, attempt, number, batch)
+
+    def _take(self, id: str, attempt: int, number: int, batch: bytes) -> Literal[True] | None:
         return self._serve(lambda hub, _: hub.push(id, attempt, number, batch))
 
     async def pull(self, id: str, attempt: int, number: int) -> bytes | None:

@@ -1,63 +1,76 @@
-"""A link's calls over a plain socket, when both ends are on one node. A Ray call costs ten times as much.
+"""A link's batches over a plain socket, when both ends are on one node. A Ray call costs ten times as much.
 
 The shard listens on loopback. Its port and its secret are learnt through Ray, so only those whom Ray
-lets in can use it.
+lets in can use it. A socket keeps order and tells of a break, so no batch is asked for or acknowledged.
 """
 
 import asyncio
 import hmac
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from itertools import count
 from typing import Any
 
 import msgpack
 
-from callboard.cluster.hosts import Handle, Unreachable
+from callboard.cluster.hosts import Unreachable
+from callboard.cluster.wire import Outbox, pace
 
 _HOST = "127.0.0.1"
 _SECRET_BYTES = 32
 
-Call = Callable[..., Awaitable[Any]]
+Push = Callable[[str, int, int, bytes], object]
+Pull = Callable[[str, int, int], Awaitable[bytes | None]]
 
 
-class _Messages(asyncio.Protocol):
+class _End(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
         self._unpacker = msgpack.Unpacker(max_buffer_size=0)
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
 
     def data_received(self, data: bytes) -> None:
         self._unpacker.feed(data)
         for message in self._unpacker:
-            self.receive(*message)
+            self.receive(message)
 
-    def receive(self, number: int, *content: Any) -> None: ...
+    def receive(self, message: Any) -> None: ...
 
-    def send(self, *message: Any) -> None:
+    async def send(self, message: Any) -> None:
         if not self.transport.is_closing():
             self.transport.write(msgpack.packb(message))
+        await self._writable.wait()
 
 
 class Door:
-    """The shard's end."""
+    """The shard's end. It pushes and pulls in its peers' place."""
 
-    def __init__(self, methods: Mapping[str, Call]) -> None:
-        self.methods = methods
+    def __init__(self, push: Push, pull: Pull) -> None:
+        self.push, self.pull = push, pull
         self.secret = secrets.token_bytes(_SECRET_BYTES)
         self.port = 0
-        self.answering: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
         # It lasts as long as the actor's process.
-        self._server = await asyncio.get_running_loop().create_server(lambda: _Answering(self), _HOST, 0)
+        self._server = await asyncio.get_running_loop().create_server(lambda: _Visit(self), _HOST, 0)
         self.port = self._server.sockets[0].getsockname()[1]
 
 
-class _Answering(_Messages):
+class _Visit(_End):
+    """Hears the secret, then the connection's id and attempt, then batches."""
+
     def __init__(self, door: Door) -> None:
         self._door = door
         self._offered = b""
+        self._pushes = count()
+        self._pulling: asyncio.Task[None] | None = None
 
     def data_received(self, data: bytes) -> None:
         if missing := _SECRET_BYTES - len(self._offered):
@@ -68,50 +81,62 @@ class _Answering(_Messages):
                 return self.transport.abort()
         return super().data_received(data)
 
-    def receive(self, number: int, *content: Any) -> None:
-        task = asyncio.create_task(self._answer(number, *content))
-        self._door.answering.add(task)
-        task.add_done_callback(self._door.answering.discard)
+    def receive(self, message: Any) -> None:
+        if not self._pulling:
+            self._id, self._attempt = message
+            self._pulling = asyncio.create_task(self._pull())
+        elif not self._door.push(self._id, self._attempt, next(self._pushes), message):
+            self.transport.abort()
 
-    async def _answer(self, number: int, method: str, *args: Any) -> None:
-        self.send(number, await self._door.methods[method](*args))
-
-
-class _Asking(_Messages):
-    def __init__(self) -> None:
-        self._numbers = count()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-
-    async def call(self, method: str, *args: Any) -> Any:
-        if self.transport.is_closing():
-            raise Unreachable
-        number = next(self._numbers)
-        answer = self._answers[number] = asyncio.get_running_loop().create_future()
-        self.send(number, method, *args)
-        return await answer
-
-    def receive(self, number: int, *content: Any) -> None:
-        if not (answer := self._answers.pop(number)).done():
-            answer.set_result(content[0])
+    async def _pull(self) -> None:
+        try:
+            for number in count():
+                if (batch := await self._door.pull(self._id, self._attempt, number)) is None:
+                    return
+                await self.send(batch)
+        finally:
+            self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_exception(Unreachable())
+        if self._pulling:
+            self._pulling.cancel()
 
 
-@asynccontextmanager
-async def quickest_way(shard: Handle) -> AsyncIterator[Call]:
-    if not (door := await shard.door()):
-        yield shard.call
-        return
-    port, secret = door
-    try:
-        transport, asking = await asyncio.get_running_loop().create_connection(_Asking, _HOST, port)
-    except OSError:
-        raise Unreachable from None
-    try:
-        transport.write(secret)
-        yield asking.call
-    finally:
-        transport.abort()
+class Shortcut(_End):
+    """An agent's or a caller's end."""
+
+    def __init__(self, on_batch: Callable[[bytes], object]) -> None:
+        self._on_batch = on_batch
+        self._ending: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    async def run(self, door: tuple[int, bytes], id: str, attempt: int, outbox: Outbox) -> None:
+        """Raises `Unreachable` when the socket breaks, or else what `on_batch` raised."""
+        port, secret = door
+        try:
+            await asyncio.get_running_loop().create_connection(lambda: self, _HOST, port)
+        except OSError:
+            raise Unreachable from None
+        self.transport.write(secret + msgpack.packb((id, attempt)))
+        pushing = asyncio.create_task(self._push(outbox))
+        try:
+            raise await self._ending
+        finally:
+            pushing.cancel()
+            self.transport.abort()
+
+    async def _push(self, outbox: Outbox) -> None:
+        while await outbox.ready.wait():
+            batch, frames = outbox.take()
+            await self.send(batch)
+            await pace(batch, frames)
+
+    def receive(self, message: Any) -> None:
+        try:
+            if not self._ending.done():
+                self._on_batch(message)
+        except Exception as error:
+            self._ending.set_result(error)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._ending.done():
+            self._ending.set_result(Unreachable())

@@ -1,29 +1,60 @@
-from types import SimpleNamespace
+import asyncio
 
 import pytest
+from helpers import until
 
 from callboard.cluster.hosts import Unreachable
-from callboard.cluster.shortcut import Door, quickest_way
+from callboard.cluster.shortcut import Door, Shortcut
+from callboard.cluster.wire import Outbox
 
 
-async def test_the_shortcut_serves_only_those_who_know_its_secret():
-    heard = []
+class Echo:
+    """A shard that sends back each batch, and breaks the connection at b"bye"."""
 
-    async def push(batch):
-        heard.append(len(batch))
-        return batch
+    def __init__(self):
+        self.heard, self.unsent = [], asyncio.Queue()
+        self.door = Door(self.push, self.pull)
 
-    def shard(secret):
-        async def whereabouts():
-            return door.port, secret
+    def push(self, id, attempt, number, batch):
+        self.heard.append((id, attempt, number, len(batch)))
+        self.unsent.put_nowait(batch)
+        return batch != b"bye"
 
-        return SimpleNamespace(door=whereabouts)
+    async def pull(self, id, attempt, number):
+        return await self.unsent.get()
 
-    door = Door({"push": push})
-    await door.open()
-    async with quickest_way(shard(bytes(32))) as call:
-        with pytest.raises(Unreachable):
-            await call("push", b"forged")
-    async with quickest_way(shard(door.secret)) as call:
-        assert await call("push", bytes(3_000_000)) == bytes(3_000_000)
-    assert heard == [3_000_000]
+    def visit(self, on_batch, first, secret=None):
+        outbox = Outbox()
+        outbox.put(first)
+        door = (self.door.port, secret or self.door.secret)
+        return outbox, asyncio.create_task(Shortcut(on_batch).run(door, "peer", 3, outbox))
+
+
+@pytest.fixture
+async def shard():
+    shard = Echo()
+    await shard.door.open()
+    return shard
+
+
+async def test_the_shortcut_serves_only_those_who_know_its_secret(shard):
+    with pytest.raises(Unreachable):
+        await shard.visit(print, b"forged", secret=bytes(32))[1]
+    assert shard.heard == []
+
+
+async def test_batches_of_any_size_cross_in_order_until_the_shard_refuses_one(shard):
+    back = []
+    outbox, visit = shard.visit(back.append, bytes(3_000_000))
+    outbox.put(b"small")
+    await until(lambda: len(back) == 2)
+    outbox.put(b"bye")
+    with pytest.raises(Unreachable):
+        await visit
+    assert back == [bytes(3_000_000), b"small"]
+    assert shard.heard == [("peer", 3, 0, 3_000_000), ("peer", 3, 1, 5), ("peer", 3, 2, 3)]
+
+
+async def test_a_bug_in_the_reader_ends_the_link_with_that_bug(shard):
+    with pytest.raises(ZeroDivisionError):
+        await shard.visit(lambda batch: 1 / 0, b"hello")[1]
