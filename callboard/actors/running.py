@@ -14,7 +14,7 @@ from callboard.actors.exchanges import Pending
 from callboard.messages import bounds
 from callboard.messages.steps import Data, Outcome
 from callboard.messages.values import well_formed, well_formed_json
-from callboard.team.context import Context, ToolCall
+from callboard.team.context import Context, ToolCall, wishes_of
 from callboard.team.tools import OutcomeUnknown, Tool
 
 log = logging.getLogger("callboard")
@@ -76,12 +76,12 @@ def record(desk: Desk, tool: Tool[..., Any], call: Pending, ran: Ran) -> None:
     )
     changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
     text = wording.with_changed_arguments(call.arguments, ran.text) if changed else ran.text
-    handoff = ran.ctx._handoff if ran.ctx else None
+    handoff, close = wishes_of(ran.ctx)
     if handoff and desk.session.exchange and desk.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {wording.SECOND_HANDOFF}", None
     desk.answer(call, ran.outcome, text, note, handoff)
     unsaved = desk.unsaved
-    unsaved.close |= bool(ran.ctx and ran.ctx._close)
+    unsaved.close |= close
     unsaved.data |= ran.written
     unsaved.erased = (unsaved.erased - ran.written.keys()) | ran.erased
     desk.data = {key: value for key, value in (desk.data | ran.written).items() if key not in ran.erased}

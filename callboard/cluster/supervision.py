@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from callboard.team.limits import check_count, check_seconds
+from callboard.team.checks import check_count, check_seconds
 
 _STEADY_SECONDS = 5.0
 _FIRST_PAUSE = 0.1

@@ -15,8 +15,8 @@ from typing import IO
 
 from callboard.demo import llama_wheel
 from callboard.demo.tether import script, tethered
-from callboard.demo.weights import INSTALL_EXTRA
 from callboard.messages.errors import CallboardError
+from callboard.team.checks import install_extra
 
 HOST = "127.0.0.1"
 CONTEXT_TOKENS = 8192
@@ -41,7 +41,9 @@ def find_server() -> list[str]:
         return [program]
     if importlib.util.find_spec("xllamacpp"):
         return script(llama_wheel.__file__)
-    raise CallboardError(f"The local model needs a server, and llama-server is not on PATH. {INSTALL_EXTRA}")
+    raise CallboardError(
+        f"The local model needs a server, and llama-server is not on PATH. {install_extra('local')}"
+    )
 
 
 @contextmanager

@@ -15,9 +15,9 @@ import platformdirs
 from callboard.demo import download
 from callboard.demo.tether import script, tethered
 from callboard.messages.errors import CallboardError
+from callboard.team.checks import install_extra
 
 MODEL_NAME = "granite-4.0-350m"
-INSTALL_EXTRA = 'Install the local extra: in Callboard\'s folder, run pip install ".[local]"'
 
 DOWNLOAD_MB = 715
 CONVERTED_MB = 380
@@ -47,7 +47,7 @@ def ensure_weights() -> Path:
 def _require_extra() -> None:
     missing = [name for name in ("huggingface_hub", "gguf", "numpy") if not importlib.util.find_spec(name)]
     if missing:
-        raise CallboardError(f"Fetching the local model needs {', '.join(missing)}. {INSTALL_EXTRA}")
+        raise CallboardError(f"Fetching the local model needs {', '.join(missing)}. {install_extra('local')}")
 
 
 @contextmanager

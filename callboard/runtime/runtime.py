@@ -20,9 +20,8 @@ from callboard.messages.values import new_id
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation
 from callboard.supervisor.journal.store import Store
-from callboard.team.agent import listed
 from callboard.team.chart import Chart
-from callboard.team.limits import check_count
+from callboard.team.checks import check_count, listed
 from callboard.team.names import check_name
 from callboard.team.team import Team, chart_of, role_of
 

@@ -8,15 +8,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from callboard.messages.errors import TeamError
+from callboard.team.checks import check_amount, check_count, functions, listed, mapped
 from callboard.team.context import Context, Guardrail, Hook
 from callboard.team.edges import Edge, Handoff, Worker
-from callboard.team.limits import check_count
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion
 from callboard.team.signatures import check_schema, name_of, underlying
 from callboard.team.tools import AnyTool, Tool, ToolSource, tool
 
-T = TypeVar("T")
 E = TypeVar("E", bound=Edge)
 Instructions = str | Callable[[Context], str | Awaitable[str]]
 
@@ -29,6 +28,15 @@ class Placement:
     gpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_amount("Placement: cpus", self.cpus)
+        check_amount("Placement: gpus", self.gpus)
+        for name, amount in mapped("Placement: resources", self.resources).items():
+            check_amount(f"Placement: the resource {name!r}", amount)
+        for name, label in mapped("Placement: labels", self.labels).items():
+            if not isinstance(label, str):
+                raise TeamError(f"Placement: the label {name!r} must be text, not {label!r}.")
 
 
 class Agent:
@@ -78,7 +86,7 @@ class Agent:
         self.replicas = replica_range(f"{self}", replicas)
         self.placement = placement or Placement()
         self.rounds = rounds
-        self.resources = dict(resources or {})
+        self.resources = mapped(f"{self}: resources", resources or {})
         self.input_guardrails = functions(f"{self}: input_guardrails", input_guardrails)
         self.output_guardrails = functions(f"{self}: output_guardrails", output_guardrails)
         self.tool_guardrails = functions(f"{self}: tool_guardrails", tool_guardrails)
@@ -101,15 +109,17 @@ class Agent:
         for edge in edges:
             if not isinstance(edge, kind):
                 raise TeamError(
-                    f"{self}: {option} holds agents' names or {kind.__name__}(...), not {edge!r}."
+                    f"{self}: {option} must be agents' names or {kind.__name__}(...), not {edge!r}."
                 )
         return edges
 
     def _check(self) -> None:
         if not isinstance(self.instructions, str) and not callable(self.instructions):
-            raise TeamError(f"{self}: instructions are text or a function, not {self.instructions!r}.")
+            raise TeamError(f"{self}: instructions must be text or a function, not {self.instructions!r}.")
         if not isinstance(self.description, str):
-            raise TeamError(f"{self}: description is text, not {self.description!r}.")
+            raise TeamError(f"{self}: description must be text, not {self.description!r}.")
+        if not isinstance(self.placement, Placement):
+            raise TeamError(f"{self}: placement must be Placement(...), not {self.placement!r}.")
         if self.output is not None:
             check_schema(f"{self}: output", self.output)
         check_count(f"{self}: rounds", self.rounds, least=1)
@@ -147,7 +157,7 @@ def check_tool_names(agent: Agent, tools: Iterable[Tool[..., Any]]) -> None:
 
 def as_model(owner: str, model: Model | str | None) -> Model | None:
     if model is not None and not isinstance(model, Model | str):
-        raise TeamError(f"{owner}: model is a Model or a model's name, not {model!r}.")
+        raise TeamError(f"{owner}: model must be a Model or a model's name, not {model!r}.")
     return Model(model) if isinstance(model, str) else model
 
 
@@ -160,20 +170,6 @@ def replica_range(owner: str, replicas: int | tuple[int, int]) -> tuple[int, int
     check_count(f"{owner}: the most replicas", high, least=low)
     assert isinstance(high, int)
     return low, high
-
-
-def listed(what: str, given: Iterable[T]) -> tuple[T, ...]:
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        raise TeamError(f"{what} must be a list, not {given!r}.")
-    return tuple(given)
-
-
-def functions(what: str, given: Iterable[T]) -> tuple[T, ...]:
-    found = listed(what, given)
-    for one in found:
-        if not callable(one):
-            raise TeamError(f"{what} must be functions, not {one!r}.")
-    return found
 
 
 def checked_hooks(owner: str, given: Iterable[Hook]) -> tuple[Hook, ...]:

@@ -6,29 +6,29 @@ from callboard.messages.values import Value
 from callboard.team.limits import Limits
 
 
-class Arrow(Value):
+class ChartEdge(Value):
     target: str
     filter: str | None = None
 
 
-class Seat(Value):
+class ChartAgent(Value):
     name: str
     description: str = ""
     model: str
     tools: tuple[str, ...] = ()
-    handoffs: tuple[Arrow, ...] = ()
-    workers: tuple[Arrow, ...] = ()
+    handoffs: tuple[ChartEdge, ...] = ()
+    workers: tuple[ChartEdge, ...] = ()
 
 
 class Chart(Value):
     name: str
-    seats: tuple[Seat, ...]
+    agents: tuple[ChartAgent, ...]
     limits: Limits
 
     @property
     def first(self) -> str:
-        return self.seats[0].name
+        return self.agents[0].name
 
     @cached_property
-    def agents(self) -> frozenset[str]:
-        return frozenset(seat.name for seat in self.seats)
+    def names(self) -> frozenset[str]:
+        return frozenset(agent.name for agent in self.agents)

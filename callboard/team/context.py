@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from callboard.messages.transcript import Entry
 from callboard.team.names import suggestion
@@ -42,6 +42,11 @@ class Context:
         self._close = True
 
 
+def wishes_of(ctx: Context | None) -> tuple[str | None, bool]:
+    """The handoff that a tool asked for, and whether it asked to close. A method would be public."""
+    return (ctx._handoff, ctx._close) if ctx else (None, False)
+
+
 @dataclass(frozen=True)
 class ModelCall:
     model: str
@@ -57,8 +62,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Transfer:
-    kind: str
-    """`"handoff"` or `"assignment"`."""
+    kind: Literal["handoff", "assignment"]
     target: str
 
 

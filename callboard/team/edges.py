@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from callboard.messages.errors import TeamError
 from callboard.messages.filters import Filter
+from callboard.team.checks import check_seconds
 from callboard.team.context import Condition
-from callboard.team.limits import check_seconds
 from callboard.team.names import check_name, tool_name
 from callboard.team.signatures import check_schema, name_of
 
@@ -32,7 +32,7 @@ class Edge:
         what = f"{type(self).__name__}({self.target!r})"
         for function in (*self.filters, *([] if self.when is None else [self.when])):
             if not callable(function):
-                raise TeamError(f"{what}: filters and conditions are functions, not {function!r}.")
+                raise TeamError(f"{what}: filters and conditions must be functions, not {function!r}.")
             if getattr(function, "__module__", "") == "callboard.messages.filters" and hasattr(
                 function, "__name__"
             ):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from callboard.messages.errors import TeamError
+from callboard.team.checks import check_count, check_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +27,3 @@ class Limits:
                 check_seconds("Limits: seconds", value)
             elif value is not None or name != "tokens":
                 check_count(f"Limits: {name}", value, least=1 if name in ("model_calls", "tokens") else 0)
-
-
-def check_count(what: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise TeamError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-
-
-def check_seconds(what: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
-        raise TeamError(f"{what} must be a finite number of seconds above 0, not {value!r}.")

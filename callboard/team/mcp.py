@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from callboard.messages.errors import TeamError
-from callboard.team.agent import listed
-from callboard.team.limits import check_seconds
+from callboard.team.checks import check_seconds, install_extra, listed
 from callboard.team.mcp_places import Command, Endpoint
 from callboard.team.names import TOOL_NAME, suggestion
-from callboard.team.tools import Tool, ToolSource, _Terms, tool
+from callboard.team.tools import Terms, Tool, ToolSource, tool
 
 if TYPE_CHECKING:
     from callboard.team.mcp_tools import Toolbox
@@ -42,17 +41,17 @@ class MCPServer(ToolSource):
         url: str | None = None,
         tools: Iterable[str] | None = None,
         prefix: str = "",
-        per_tool: Mapping[str, _Terms] | None = None,
+        per_tool: Mapping[str, Terms] | None = None,
         env: Mapping[str, str] | None = None,
         pass_env: Iterable[str] = (),
         cwd: str | os.PathLike[str] | None = None,
         token_env: str | None = None,
         header_env: Mapping[str, str] | None = None,
         start_timeout: float = 30.0,
-        **terms: Unpack[_Terms],
+        **terms: Unpack[Terms],
     ) -> None:
         if not importlib.util.find_spec("mcp"):
-            raise TeamError('MCP servers need an extra. In a clone of Callboard: pip install ".[mcp]"')
+            raise TeamError(f"MCPServer needs the mcp package. {install_extra('mcp')}")
         self.place: Command | Endpoint
         if command is not None and url is None and not (token_env or header_env):
             self.place = Command.checked(command, env, pass_env, cwd)
@@ -83,7 +82,7 @@ class MCPServer(ToolSource):
         if not isinstance(self.prefix, str) or (self.prefix and not TOOL_NAME.fullmatch(self.prefix)):
             raise TeamError(f"{self}: a prefix has ASCII letters, digits, _ and -, unlike {self.prefix!r}.")
         if not all(isinstance(name, str) for name in self.chosen or ()):
-            raise TeamError(f"{self}: tools holds the names of the server's tools, not {self.chosen!r}.")
+            raise TeamError(f"{self}: tools must be the names of the server's tools, not {self.chosen!r}.")
         if not isinstance(self.per_tool, Mapping) or not all(
             isinstance(terms, Mapping) for terms in self.per_tool.values()
         ):

@@ -9,8 +9,8 @@ from typing import Self
 from urllib.parse import parse_qsl, urlsplit
 
 from callboard.messages.errors import TeamError, TurnFailed
-from callboard.team.agent import listed
-from callboard.team.model import _is_variable_name, base_url_problem
+from callboard.team.checks import listed
+from callboard.team.model import base_url_problem, is_variable_name
 
 _LAUNCHER = re.compile(r"(python[\d.]*|uvx?|pipx|node|npx|bunx?|deno)(\.exe)?")
 _SCRIPT = re.compile(r"(?!-|.*://).+")
@@ -108,7 +108,7 @@ def _texts(option: str, given: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def _check_variables(option: str, names: Iterable[str]) -> None:
-    if not all(map(_is_variable_name, names)):
+    if not all(map(is_variable_name, names)):
         raise TeamError(
             f"MCPServer: {option} takes the name of an environment variable, never the secret itself."
         )

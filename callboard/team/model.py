@@ -1,7 +1,6 @@
 """Which model an agent uses, where it is served, and who keeps its history."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from callboard.messages.errors import TeamError
+from callboard.team.checks import check_amount, check_choice, check_count, check_seconds
 
 Api = Literal["responses", "chat"]
 State = Literal["local", "chain", "conversation"]
@@ -48,11 +48,9 @@ class Retries:
     """Caps each wait. A server whose `Retry-After` asks for more counts as down."""
 
     def __post_init__(self) -> None:
-        if not _is_count(self.attempts):
-            raise TeamError(f"Retries: attempts must be a whole number above 0, not {self.attempts!r}.")
-        for name in ("first_wait", "longest_wait"):
-            if not _is_seconds(value := getattr(self, name)):
-                raise TeamError(f"Retries: {name} must be a number of seconds, 0 or more, not {value!r}.")
+        check_count("Retries: attempts", self.attempts, least=1)
+        check_amount("Retries: first_wait", self.first_wait)
+        check_amount("Retries: longest_wait", self.longest_wait)
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Model:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
-            raise TeamError(f"A model needs a name, such as Model('gpt-5.4-mini'); got {self.name!r}.")
+            raise TeamError(f"A model needs a name, such as Model('gpt-5.4-mini'), not {self.name!r}.")
         if isinstance(self.fallback, str):
             raise self._wrong(f"fallback must be a Model. Write fallback=Model({self.fallback!r}, ...).")
         self._check_choices()
@@ -90,15 +88,17 @@ class Model:
         # A copy, so that later changes to the caller's dict cannot get past the checks.
         object.__setattr__(self, "settings", self._checked_settings())
 
+    def _about(self, text: str) -> str:
+        return f"Model {self.name!r}: {text}"
+
     def _wrong(self, problem: str) -> TeamError:
-        return TeamError(f"Model {self.name!r}: {problem}")
+        return TeamError(self._about(problem))
 
     def _check_choices(self) -> None:
-        for name, choices in (("api", Api), ("state", State), ("vendor", VendorName)):
-            value = getattr(self, name)
-            if value not in get_args(choices) and (name, value) != ("vendor", None):
-                known = ", ".join(map(repr, get_args(choices)))
-                raise self._wrong(f"{name}={value!r} is unknown. Choose from {known}.")
+        check_choice(self._about("api"), self.api, get_args(Api))
+        check_choice(self._about("state"), self.state, get_args(State))
+        if self.vendor is not None:
+            check_choice(self._about("vendor"), self.vendor, get_args(VendorName))
         if self.api == "chat" and self.state != "local":
             raise self._wrong(
                 f"the Chat Completions API keeps no history, so state={self.state!r} "
@@ -111,7 +111,7 @@ class Model:
         # Neither message repeats the value, which may be or hold a secret.
         if self.base_url is not None and (problem := base_url_problem(self.base_url)):
             raise self._wrong(f"base_url {problem}.")
-        if self.api_key_env is not None and not _is_variable_name(self.api_key_env):
+        if self.api_key_env is not None and not is_variable_name(self.api_key_env):
             raise self._wrong(
                 "api_key_env takes the name of an environment variable, such as 'OPENAI_API_KEY', "
                 "never the key itself."
@@ -119,10 +119,9 @@ class Model:
 
     def _check_limits(self) -> None:
         for name in ("context_window", "max_concurrent", "requests_per_minute"):
-            if (value := getattr(self, name)) is not None and not _is_count(value):
-                raise self._wrong(f"{name} must be a whole number above 0, or None, not {value!r}.")
-        if not _is_seconds(self.timeout) or self.timeout == 0:
-            raise self._wrong(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
+            if (value := getattr(self, name)) is not None:
+                check_count(self._about(name), value, least=1)
+        check_seconds(self._about("timeout"), self.timeout)
         if not isinstance(self.retries, Retries):
             raise self._wrong(
                 f"retries must be a Retries, such as Retries(attempts=2), not {self.retries!r}."
@@ -163,7 +162,7 @@ def base_url_problem(url: object) -> str | None:
     return None
 
 
-def _is_variable_name(value: object) -> bool:
+def is_variable_name(value: object) -> bool:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
         return False
     # Some keys are valid names too. What gives them away is a long run without an underscore.
@@ -171,11 +170,3 @@ def _is_variable_name(value: object) -> bool:
     has_digits = any(map(str.isdigit, value))
     is_random = max(map(len, value.split("_"))) >= 24 and (is_mixed_case or has_digits)
     return not (is_random or value.startswith("AIza"))
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
-
-
-def _is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf

@@ -5,6 +5,7 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 from callboard.messages.errors import TeamError
 
@@ -12,6 +13,7 @@ LONGEST_NAME = 64
 TOOL_NAME = re.compile(rf"[a-zA-Z0-9_-]{{1,{LONGEST_NAME}}}")
 
 
+@lru_cache(maxsize=1024)
 def tool_name(prefix: str, name: str) -> str:
     """A name that the APIs accept. What ASCII cannot spell, or does not fit, is told apart by a digest."""
     unaccented = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))

@@ -11,7 +11,7 @@ from callboard.messages.errors import TeamError
 from callboard.messages.events import Reply
 from callboard.messages.transcript import Attachment
 from callboard.team.agent import Agent, as_model, checked_hooks
-from callboard.team.chart import Arrow, Chart, Seat
+from callboard.team.chart import Chart, ChartAgent, ChartEdge
 from callboard.team.context import Condition, Hook
 from callboard.team.edges import Edge
 from callboard.team.limits import Limits
@@ -133,18 +133,20 @@ def role_of(team: Team, name: str) -> Role:
 
 def chart_of(team: Team) -> Chart:
     return Chart(
-        name=team.name, seats=tuple(_seat(team, agent) for agent in team.agents.values()), limits=team.limits
+        name=team.name,
+        agents=tuple(_charted(team, agent) for agent in team.agents.values()),
+        limits=team.limits,
     )
 
 
-def _seat(team: Team, agent: Agent) -> Seat:
-    return Seat(
+def _charted(team: Team, agent: Agent) -> ChartAgent:
+    return ChartAgent(
         name=agent.name,
         description=agent.description,
         model=role_of(team, agent.name).model.name,
         tools=tuple(one.name for one in agent.tools),
-        handoffs=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
-        workers=tuple(Arrow(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
+        handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
+        workers=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
     )
 
 

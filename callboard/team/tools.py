@@ -16,17 +16,19 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    get_args,
     overload,
 )
 
 from callboard.messages.errors import TeamError
-from callboard.team.limits import check_seconds
+from callboard.team.checks import check_choice, check_seconds
 from callboard.team.names import LONGEST_NAME, TOOL_NAME, tool_name
 from callboard.team.signatures import Signature, name_of, underlying
 
 P = ParamSpec("P")
 R = TypeVar("R")
 OnCrash = Literal["report", "retry", "ask"]
+Approver = Literal["staff", "user"]
 
 
 class Parameters(Protocol):
@@ -53,7 +55,7 @@ class Tool(Generic[P, R]):
     description: str
     parameters: Parameters
     approval: bool | Callable[..., Any] = False
-    approver: Literal["staff", "user"] = "staff"
+    approver: Approver = "staff"
     expires: float | None = None
     on_crash: OnCrash = "report"
     share: bool = False
@@ -63,10 +65,8 @@ class Tool(Generic[P, R]):
         what = f"Tool {self.name!r}"
         if not isinstance(self.name, str) or not TOOL_NAME.fullmatch(self.name):
             raise TeamError(f"{what}: a name has up to {LONGEST_NAME} ASCII letters, digits, _ and -.")
-        if self.on_crash not in ("report", "retry", "ask"):
-            raise TeamError(f"{what}: on_crash is 'report', 'retry' or 'ask', not {self.on_crash!r}.")
-        if self.approver not in ("staff", "user"):
-            raise TeamError(f"{what}: approver is 'staff' or 'user', not {self.approver!r}.")
+        check_choice(f"{what}: on_crash", self.on_crash, get_args(OnCrash))
+        check_choice(f"{what}: approver", self.approver, get_args(Approver))
         check_seconds(f"{what}: timeout", self.timeout)
         if self.expires is not None:
             check_seconds(f"{what}: expires", self.expires)
@@ -75,7 +75,7 @@ class Tool(Generic[P, R]):
 
     def _check_predicate(self, what: str) -> None:
         if not callable(self.approval):
-            raise TeamError(f"{what}: approval is True, False or a function, not {self.approval!r}.")
+            raise TeamError(f"{what}: approval must be True, False or a function, not {self.approval!r}.")
         offered = [*self.parameters.names, "ctx"]
         for name, parameter in inspect.signature(self.approval).parameters.items():
             gathers = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -119,11 +119,11 @@ class OutcomeUnknown(Exception):
 AnyTool = Callable[..., Any] | ToolSource | Mapping[str, Any]
 
 
-class _Terms(TypedDict, total=False):
+class Terms(TypedDict, total=False):
     name: str
     description: str
     approval: bool | Callable[..., Any]
-    approver: Literal["staff", "user"]
+    approver: Approver
     expires: float | None
     on_crash: OnCrash
     share: bool
@@ -131,10 +131,10 @@ class _Terms(TypedDict, total=False):
 
 
 @overload
-def tool(function: Callable[P, R], /, **terms: Unpack[_Terms]) -> Tool[P, R]: ...
+def tool(function: Callable[P, R], /, **terms: Unpack[Terms]) -> Tool[P, R]: ...
 @overload
-def tool(**terms: Unpack[_Terms]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[_Terms]) -> Any:
+def tool(**terms: Unpack[Terms]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) -> Any:
     """Make a function a tool. Its schema comes from its annotations and its docstring.
 
     Args:
@@ -155,7 +155,7 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[_Terms])
     name = terms.get("name") or name_of(function)
     if name == "<lambda>":
         raise TeamError("A lambda has no name to show the model. Use tool(function, name='...').")
-    if unknown := terms.keys() - _Terms.__annotations__.keys():
+    if unknown := terms.keys() - Terms.__annotations__.keys():
         raise TeamError(f"Tool {name!r}: there is no option {', '.join(sorted(unknown))}.")
     if inspect.isgeneratorfunction(underlying(function)) or inspect.isasyncgenfunction(underlying(function)):
         raise TeamError(f"Tool {name!r} is a generator. A tool returns one result.")

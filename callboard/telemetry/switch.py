@@ -5,6 +5,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from callboard.team.checks import install_extra
+
 if TYPE_CHECKING:
     from callboard.telemetry.tracer import Tracer
 
@@ -22,7 +24,7 @@ def open_tracer() -> "Tracer | None":
 
         return Tracer()
     except (ImportError, LookupError) as error:
-        log.warning('Spans are not exported: %s. The exporter is an extra: pip install ".[otel]"', error)
+        log.warning("Spans are not exported: %s. %s", error, install_extra("otel"))
         return None
 
 

@@ -161,7 +161,7 @@ def first(status, name):
 
 
 def test_nodes_get_the_code_and_the_named_files_only(runtime):
-    assert (runtime.team, runtime.chart.agents) == (None, {"triage", "billing"})
+    assert (runtime.team, runtime.chart.names) == (None, {"triage", "billing"})
     assert runtime.conversation().send("Please look_around").text == (
         "desk.py desk_edition.py desk_tools.py prompts"
     )
@@ -217,7 +217,7 @@ def test_release_that_cannot_start_gives_way_to_the_earlier(desk, load):
 def test_deploying_again_with_other_code_and_more_shards(desk, runtime, load):
     desk.deploy("second", "--shards=2")
     assert load.goes_on()[-1] == "second"
-    assert (len(actors(runtime, "supervisor")), runtime.chart.seats[1].description) == (2, "second")
+    assert (len(actors(runtime, "supervisor")), runtime.chart.agents[1].description) == (2, "second")
     assert {reply.text for reply in load.replies.values()} == {"first", "second"}  # None was interrupted.
     (approval,) = runtime.approvals()
     assert runtime.conversation("held").decide(approval.id, approve=True).text == "refunded"

@@ -247,7 +247,7 @@ async def test_wrong_tokens_and_names_are_explained(start, notes, monkeypatch):
         ({"url": "localhost:8000"}, "url must be an address"),
         ({"url": "http://localhost/mcp", "token_env": "sk-live-123"}, "never the secret itself"),
         ({"command": ["x"], "aproval": True}, "no option aproval"),
-        ({"command": ["x"], "approval": ["erase"]}, "approval is True, False or a function"),
+        ({"command": ["x"], "approval": ["erase"]}, "approval must be True, False or a function"),
         ({"command": ["x"], "per_tool": {"erase": True}}, "write per_tool as in"),
         ({"command": ["x"], "per_tool": {"erase": {"on_crash": "again"}}}, "on_crash is"),
         ({"command": ["x"], "tools": ["erase"], "per_tool": {"erse": {}}}, "Did you mean 'erase'"),

@@ -16,6 +16,7 @@ from callboard import (
     Handoff,
     Limits,
     Model,
+    Placement,
     Runtime,
     StoreError,
     Team,
@@ -59,7 +60,7 @@ WRONG = {
     "needs a name": lambda: Agent(""),
     "hands off to itself": lambda: Agent("a", handoffs=["a"]),
     "handoffs must be a list": lambda: Agent("a", handoffs="b"),
-    "handoffs holds agents' names or Handoff": lambda: Agent("a", handoffs=[Agent("b")]),
+    "handoffs must be agents' names or Handoff": lambda: Agent("a", handoffs=[Agent("b")]),
     "the tool 'lookup' and the tool 'lookup'": lambda: Agent("a", tools=[lookup, lookup]),
     "the tool 'transfer_to_b' and the handoff to 'b'": lambda: Agent(
         "a", tools=[transfer_to_b], handoffs=["b"]
@@ -70,7 +71,7 @@ WRONG = {
     "'takes_unknown'.*Nowhere": lambda: tool(takes_unknown),
     "'yields' is a generator": lambda: tool(yields),
     "A lambda has no name": lambda: tool(lambda: 1),
-    "on_crash is 'report', 'retry' or 'ask'": lambda: tool(lookup, on_crash="again"),
+    "on_crash must be one of 'report', 'retry', 'ask'": lambda: tool(lookup, on_crash="again"),
     "no option aproval": lambda: tool(lookup, aproval=True),
     "asks for 'args'.*order, ctx": lambda: tool(lookup, approval=lambda args: True),
     "shares 'lokup'.*Did you mean 'lookup'": lambda: Agent(
@@ -83,6 +84,11 @@ WRONG = {
     "model_calls must be a whole number": lambda: Limits(model_calls=None),
     "seconds must be a finite": lambda: Limits(seconds=float("inf")),
     "replicas must be a whole number": lambda: Agent("a", replicas=0),
+    "placement must be Placement": lambda: Agent("a", placement={"gpus": 1}),
+    "gpus must be a finite number of at least 0": lambda: Placement(gpus=-1),
+    "the resource 'disk' must be a finite number": lambda: Placement(resources={"disk": "ssd"}),
+    "the label 'zone' must be text": lambda: Placement(labels={"zone": 1}),
+    "resources must be a dict": lambda: Agent("a", resources=[lookup]),
     "state='chain'": lambda: Model("m", api="chat", state="chain"),
     "hosted tools, which need": lambda: Team(
         Agent("a", tools=[{"type": "web_search"}]), model=Model("m", api="chat")

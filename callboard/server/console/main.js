@@ -56,7 +56,7 @@ async function signIn() {
 
 setUpTheme();
 const [team, suggestions] = await signIn();
-useSeats(team.seats);
+useSeats(team.agents);
 byId("team-name").textContent = team.name;
 document.title = `${team.name} · Callboard`;
 const talk = new Talk(team, suggestions, refresh);

@@ -64,7 +64,7 @@ export async function refreshActors(team) {
     actor.role === "agent" ? agentName(actor.name) : el("strong", null, "supervisor"),
     actor.replica,
     [badge(actor.state), actor.problem && el("p", { class: "bad" }, actor.problem)],
-    actor.role === "agent" ? team.seats.find((seat) => seat.name === actor.name)?.model : "–",
+    actor.role === "agent" ? team.agents.find((seat) => seat.name === actor.name)?.model : "–",
     actor.restarts,
     actor.sessions,
     actor.jobs,

@@ -20,12 +20,12 @@ export class Talk {
   constructor(team, suggestions, onChange) {
     this.team = team;
     this.onChange = onChange;
-    this.light = drawGraph(byId("graph"), team.seats);
+    this.light = drawGraph(byId("graph"), team.agents);
     setUpComposer((text, attachments) => this.#send(text, attachments));
     const suggestion = (text) => el("button", { onclick: guarded(() => this.#send(text, [])) }, text);
     byId("welcome").append(
       el("h2", null, `Talk to ${team.name}`),
-      el("p", { class: "muted" }, `A team of ${counted(team.seats.length, "agent")}. `, agentName(team.seats[0].name), " answers first."),
+      el("p", { class: "muted" }, `A team of ${counted(team.agents.length, "agent")}. `, agentName(team.agents[0].name), " answers first."),
       ...suggestions.map(suggestion),
     );
     this.#wireActions();
@@ -51,7 +51,7 @@ export class Talk {
     if (id === this.id) return;
     this.#following.abort();
     const { signal } = (this.#following = new AbortController());
-    const story = (this.story = new Story(this.team.seats[0].name));
+    const story = (this.story = new Story(this.team.agents[0].name));
     this.id = id;
     byId("messages").replaceChildren();
     this.#draw();
