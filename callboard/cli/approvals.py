@@ -10,12 +10,22 @@ from typing import Annotated, Any
 import typer
 
 from callboard.cli.hints import command_line
-from callboard.cli.options import AddressOption, JsonOption, LocalOption, OptionalTeam, StoreOption
+from callboard.cli.incoming import parse_object
+from callboard.cli.options import (
+    AddressOption,
+    DeployedOption,
+    JsonOption,
+    LocalOption,
+    OptionalTeam,
+    StoreOption,
+    WrongUsage,
+    check_deployed,
+)
 from callboard.cli.replies import exit_unless_done, print_reply
 from callboard.cli.stores import local_time, reading
 from callboard.cli.teams import opened_team
-from callboard.cli.text import as_json, call_text, one_line, parse_object
-from callboard.messages.errors import InvalidInput, NotFound
+from callboard.cli.text import as_json, call_text, one_line
+from callboard.messages.errors import NotFound
 from callboard.messages.events import Approval, Reply
 from callboard.messages.requests import Browse
 from callboard.runtime.runtime import Runtime
@@ -43,10 +53,7 @@ def approvals(
     reason: Annotated[
         str | None, typer.Option(metavar="TEXT", help="With --deny: tell the model why.")
     ] = None,
-    deployed: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="In place of TEAM: a team that is deployed at --address."),
-    ] = None,
+    deployed: DeployedOption = None,
     json: JsonOption = False,
     store: StoreOption = None,
     address: AddressOption = None,
@@ -54,10 +61,7 @@ def approvals(
 ) -> None:
     """List the tool calls that wait for a person, or decide one."""
     decision = _decision(approve, deny, reason, arguments)
-    if deployed and (team or store or local):
-        raise InvalidInput(
-            "A deployed team has its own code, store and model. Give --deployed only --address."
-        )
+    check_deployed(deployed, team, store, local)
     pending = asyncio.run(_ask_deployed(deployed, address)) if deployed else _read(team, store)
     if not decision:
         _list(pending, json=json)
@@ -76,7 +80,7 @@ def approvals(
                     _decide(Runtime(loaded, address=address, store=store), conversation, decision)
                 )
         else:
-            raise InvalidInput("Finishing the turn takes the team. Name it: callboard approvals TEAM ...")
+            raise WrongUsage("Finishing the turn takes the team. Name it: callboard approvals TEAM ...")
     print_reply(reply, conversation, json=json)
     which = ["--deployed", deployed] if deployed else [team or ""]
     exit_unless_done(
@@ -91,9 +95,9 @@ def _decision(
     approve: str | None, deny: str | None, reason: str | None, arguments: str | None
 ) -> _Decision | None:
     if approve is not None and deny is not None:
-        raise InvalidInput("Give --approve or --deny, not both.")
+        raise WrongUsage("Give --approve or --deny, not both.")
     if (arguments is not None and approve is None) or (reason is not None and deny is None):
-        raise InvalidInput("--arguments goes with --approve, and --reason with --deny.")
+        raise WrongUsage("--arguments goes with --approve, and --reason with --deny.")
     edited = None if arguments is None else parse_object("--arguments", arguments)
     id = deny if approve is None else approve
     return None if id is None else _Decision(id, approve is not None, reason, edited)

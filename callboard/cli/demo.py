@@ -8,8 +8,8 @@ import typer
 
 from callboard.cli.environment import load_env
 from callboard.cli.lines import said_by_user
-from callboard.cli.options import AddressOption
-from callboard.cli.serve import PortOption, need_server_extra, open_console
+from callboard.cli.options import AddressOption, PortOption, WrongUsage
+from callboard.cli.serve import need_server_extra, open_console
 from callboard.cli.stage import Stage
 from callboard.cli.text import console, one_line
 from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Desk, demo_desk
@@ -34,6 +34,8 @@ def demo(
 
     Uses OPENAI_BASE_URL or OPENAI_API_KEY if one is set, and otherwise a small model on this machine.
     """
+    if scripted + local + (model is not None) > 1:
+        raise WrongUsage("Give only one of --scripted, --local and --model.")
     if web:
         need_server_extra()
     load_env(Path.cwd())

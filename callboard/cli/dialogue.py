@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from rich.text import Text
 
+from callboard.cli.incoming import parse_object
 from callboard.cli.keyboard import Keyboard
 from callboard.cli.lines import said_by_user
 from callboard.cli.stage import Stage
-from callboard.cli.text import as_json, call_text, counted, one_line, parse_object, plain
+from callboard.cli.text import as_json, call_text, counted, one_line, plain
 from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
 from callboard.messages.events import Approval, Event, Summary
 from callboard.messages.values import new_id

@@ -8,6 +8,7 @@ from prompt_toolkit.history import InMemoryHistory
 from rich.console import Console
 from rich.text import Text
 
+from callboard.cli.incoming import piped_lines
 from callboard.cli.text import plain
 
 
@@ -21,6 +22,7 @@ class Keyboard:
     def __init__(self, console: Console, earlier: Iterable[str] = ()) -> None:
         self._console = console
         self._history = InMemoryHistory(list(earlier))
+        self._piped = piped_lines()
 
     def message(self) -> str:
         return self._read("you: ", "", self._history)
@@ -32,8 +34,7 @@ class Keyboard:
     def _read(self, prompt: str, draft: str, history: InMemoryHistory) -> str:
         if is_interactive():
             return PromptSession[str](history=history).prompt([("bold", prompt)], default=draft)
-        if not (data := sys.stdin.buffer.readline()):
+        if (line := next(self._piped, None)) is None:
             raise EOFError
-        line = data.decode("utf-8-sig", errors="replace").rstrip("\r\n")
         self._console.print(Text.assemble((prompt, "bold"), plain(line)))
         return line

@@ -16,6 +16,7 @@ from callboard.cli.chat import chat
 from callboard.cli.check import check
 from callboard.cli.cluster import deploy, down, scale, status
 from callboard.cli.demo import demo
+from callboard.cli.options import WrongUsage
 from callboard.cli.run import run
 from callboard.cli.serve import serve
 from callboard.cli.show import show
@@ -73,4 +74,4 @@ def main() -> None:
         app(prog_name="callboard")
     except CallboardError as error:
         print(f"Error: {plain(str(error))}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(2 if isinstance(error, WrongUsage) else 1)

@@ -4,12 +4,21 @@ from typing import Annotated
 
 import typer
 
+from callboard.messages.errors import InvalidInput
+
+
+class WrongUsage(InvalidInput):
+    """Arguments are missing, or do not go together."""
+
+
 TeamArgument = Annotated[
-    str, typer.Argument(metavar="TEAM", help="file.py, file.py:name or module:name.", show_default=False)
+    str, typer.Argument(metavar="TEAM", help="file.py[:name] or module[:name].", show_default=False)
 ]
 OptionalTeam = Annotated[
     str | None,
-    typer.Argument(metavar="[TEAM]", help="file.py[:name] or module:name. Not needed to read a lone store."),
+    typer.Argument(
+        metavar="[TEAM]", help="file.py[:name] or module[:name]. Not needed to read a lone store."
+    ),
 ]
 StoreOption = Annotated[
     str | None,
@@ -35,3 +44,24 @@ ConversationOption = Annotated[
     str | None,
     typer.Option("--conversation", "-c", metavar="ID", help="Continue this conversation, or start it."),
 ]
+DeployedOption = Annotated[
+    str | None,
+    typer.Option(
+        "--deployed", metavar="NAME", help="In place of TEAM: a team that is deployed at --address."
+    ),
+]
+ShardsOption = Annotated[
+    int, typer.Option("--shards", min=1, metavar="N", help="How many supervisors share the conversations.")
+]
+PortOption = Annotated[
+    int,
+    typer.Option("--port", min=0, max=65535, metavar="N", help="The port to listen on. 0 takes a free one."),
+]
+
+
+def check_deployed(deployed: str | None, *own: object) -> None:
+    """`own` are the arguments that only make sense for a team that this process runs."""
+    if deployed and any(own):
+        raise WrongUsage(
+            "A deployed team has its own code, store, shards and models. Leave those arguments out."
+        )

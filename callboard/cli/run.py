@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from callboard.cli.hints import command_line
+from callboard.cli.incoming import parse_object, piped_lines
 from callboard.cli.options import (
     AddressOption,
     ConversationOption,
@@ -15,12 +16,13 @@ from callboard.cli.options import (
     LocalOption,
     StoreOption,
     TeamArgument,
+    WrongUsage,
 )
 from callboard.cli.replies import exit_unless_done, print_reply
 from callboard.cli.stage import Stage
 from callboard.cli.teams import opened_team
-from callboard.cli.text import console, decoded, parse_object
-from callboard.messages.errors import InvalidInput, NotFound
+from callboard.cli.text import console
+from callboard.messages.errors import NotFound
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.blocking import BlockingRuntime
@@ -33,7 +35,7 @@ def run(
     ] = None,
     conversation: ConversationOption = None,
     attach: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="An image or a file to send. May be repeated.")
+        list[Path] | None, typer.Option(metavar="FILE", help="An image or a file to send. Repeatable.")
     ] = None,
     data: Annotated[
         str | None, typer.Option(metavar="JSON", help="Keys for the conversation's data.")
@@ -79,8 +81,5 @@ def _message(given: str | None) -> str:
     if given is not None and given != "-":
         return given
     if given is None and sys.stdin.isatty():
-        raise InvalidInput("Give a message after the team, or on standard input.")
-    try:
-        return decoded(sys.stdin.buffer.read()).rstrip("\r\n")
-    except ValueError:
-        raise InvalidInput("Standard input is not UTF-8 text. Send a file with --attach.") from None
+        raise WrongUsage("Give a message after the team, or on standard input.")
+    return "\n".join(piped_lines()).rstrip("\n")

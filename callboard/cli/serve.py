@@ -14,61 +14,80 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from callboard.cli.environment import load_env
-from callboard.cli.options import AddressOption, LocalOption, StoreOption, TeamArgument
+from callboard.cli.options import (
+    AddressOption,
+    DeployedOption,
+    LocalOption,
+    PortOption,
+    ShardsOption,
+    StoreOption,
+    WrongUsage,
+    check_deployed,
+)
 from callboard.cli.teams import opened_team
 from callboard.cli.text import one_line
-from callboard.messages.errors import CallboardError, InvalidInput
+from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
+from callboard.team.checks import install_extra
 
 if TYPE_CHECKING:
     from callboard.server import Access
-
-PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes a free one.")]
 
 _EXTRA = ("fastapi", "uvicorn", "ag_ui", "prometheus_client")
 
 
 def serve(
-    team: TeamArgument,
+    team: Annotated[
+        str | None, typer.Argument(metavar="[TEAM]", help="file.py[:name] or module[:name].")
+    ] = None,
     port: PortOption = 8000,
-    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
-    attach: Annotated[
-        bool, typer.Option("--attach", help="TEAM is the name of a deployment, which runs elsewhere.")
-    ] = False,
+    host: Annotated[
+        str, typer.Option("--host", metavar="HOST", help="Any address but loopback needs a token.")
+    ] = "127.0.0.1",
+    deployed: DeployedOption = None,
     address: AddressOption = None,
     store: StoreOption = None,
-    shards: Annotated[int, typer.Option(min=1, help="How many supervisors share the conversations.")] = 1,
+    shards: ShardsOption = 1,
     local: LocalOption = False,
     show_tools: Annotated[
         bool, typer.Option("--show-tools", help="Let clients see tool calls, results and workers.")
     ] = False,
     allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A name under which the server is reached.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A name under which the server is reached. Repeatable."),
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="A site whose pages may call the server.")
+        list[str] | None,
+        typer.Option(metavar="URL", help="A site whose pages may call the server. Repeatable."),
     ] = None,
-    client_rate: Annotated[int, typer.Option(min=1, help="Requests a minute from each client.")] = 600,
-    staff_rate: Annotated[int, typer.Option(min=1, help="Requests a minute from staff.")] = 60_000,
-    max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 34_000_000,
-    drain: Annotated[int, typer.Option(min=0, help="Seconds that turns get to end after SIGTERM.")] = 30,
+    client_rate: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Requests a minute from each client.")
+    ] = 600,
+    staff_rate: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Requests a minute from staff.")
+    ] = 60_000,
+    max_body: Annotated[int, typer.Option(min=1, metavar="BYTES", help="The largest request.")] = 34_000_000,
+    drain: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="How long turns get to end after SIGTERM.")
+    ] = 30,
 ) -> None:
     """Serve a team over HTTP: as an OpenAI model, over AG-UI, by its own API, and in a console.
 
     Tokens come from CALLBOARD_STAFF_TOKEN and CALLBOARD_CLIENT_TOKENS (separated by commas).
     """
+    check_deployed(deployed, team, store, local, shards > 1)
     need_server_extra()
     from callboard.server import Access, listening
 
-    if attach and (store or local or shards > 1):
-        raise InvalidInput("A deployment has its own store, shards and models. Leave those options out.")
     load_env(Path.cwd())
     with ExitStack() as exits:
-        if attach:
-            runtime = Runtime.attach(team, address=address)
-        else:
+        if deployed:
+            runtime = Runtime.attach(deployed, address=address)
+        elif team:
             loaded = exits.enter_context(opened_team(team, local=local))
             runtime = Runtime(loaded, address=address, store=store, shards=shards)
+        else:
+            raise WrongUsage("Name the team to serve, or give --deployed NAME.")
         client_tokens = os.environ.get("CALLBOARD_CLIENT_TOKENS", "").split(",")
         access = Access(
             staff_token=os.environ.get("CALLBOARD_STAFF_TOKEN", "").strip() or None,
@@ -100,7 +119,7 @@ def open_console(runtime: Runtime, port: int, questions: tuple[str, ...]) -> Non
 
 def need_server_extra() -> None:
     if not all(map(importlib.util.find_spec, _EXTRA)):
-        raise CallboardError('Serving needs the server extra. In a clone, run: pip install ".[server]"')
+        raise CallboardError(f"Serving needs more packages. {install_extra('server')}")
 
 
 def _announce(runtime: Runtime, access: "Access", url: str) -> None:

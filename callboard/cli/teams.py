@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from callboard.cli.environment import load_env
+from callboard.cli.incoming import encoding_of
 from callboard.messages.errors import CallboardError, TeamError
 from callboard.team.names import suggestion
 from callboard.team.team import Team
@@ -55,6 +56,8 @@ def _import_file(given: Path) -> ModuleType:
     file = given.resolve()
     if "." in file.stem:
         raise TeamError(f"Python cannot import {given}, because of the dot in {file.stem!r}. Rename it.")
+    if os.access(file, os.R_OK) and encoding_of(file.read_bytes()) == "utf-16":
+        raise TeamError(f"{given} is UTF-16, which Python cannot import. Save it as UTF-8.")
     load_env(file.parent)
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file() and root.name.isidentifier():

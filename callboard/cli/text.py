@@ -1,6 +1,5 @@
 """Text from users, models and tools is only ever text: it cannot move the cursor or colour the terminal."""
 
-import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -8,7 +7,6 @@ from typing import Any
 
 from rich.console import Console
 
-from callboard.messages.errors import InvalidInput
 from callboard.messages.usage import Usage
 
 # Control characters, lone surrogates, and the overrides that reorder what a person is asked to approve.
@@ -29,23 +27,6 @@ def as_json(value: Any, indent: int | None = None) -> str:
     """JSON that is safe to print, and still means the same."""
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def parse_object(what: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f'{what} must be a JSON object, such as {{"order": "7"}}: {error}.') from None
-    if not isinstance(value, dict):
-        raise InvalidInput(f'{what} must be a JSON object, such as {{"order": "7"}}.')
-    return value
-
-
-def decoded(data: bytes) -> str:
-    """Raises `ValueError`. Windows PowerShell writes UTF-16, and Notepad puts a mark before UTF-8."""
-    return data.decode(
-        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
 
 
 def call_text(tool: str | None, arguments: Mapping[str, Any] | None) -> str:

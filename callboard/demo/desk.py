@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from callboard.messages.errors import CallboardError, InvalidInput
+from callboard.messages.errors import CallboardError
 from callboard.team.agent import Agent
 from callboard.team.context import Context
 from callboard.team.limits import Limits
@@ -108,8 +108,6 @@ class Desk:
 def demo_desk(*, scripted: bool = False, local: bool = False, model: str | None = None) -> Iterator[Desk]:
     """The desk on the environment's endpoint if there is one, and otherwise on the local model."""
     base_url, key = (os.environ.get(name, "").strip() for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY"))
-    if scripted + local + (model is not None) > 1:
-        raise InvalidInput("Give only one of --scripted, --local and --model.")
     if scripted:
         from callboard.demo.scripted import play
         from callboard.testing.emulator import Emulator

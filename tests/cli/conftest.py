@@ -59,7 +59,9 @@ def callboard(folder, monkeypatch, capsys):
     def run(*words, stdin=b"", inline=True):
         runs_a_team = inline and words[0] in ("run", "chat", "demo", "approvals")
         monkeypatch.setattr(sys, "argv", ["callboard", *words, *(["--address", "inline"] * runs_a_team)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        monkeypatch.setattr(
+            sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), encoding="utf-8")
+        )
         with pytest.raises(SystemExit) as exited:
             main()
         return Finished(exited.value.code, *capsys.readouterr())

@@ -94,9 +94,34 @@ def test_env_files_fill_in_what_is_not_set(callboard, folder, encoding):
     ]
 
 
-def test_an_env_file_that_is_not_text_is_named(callboard, folder):
-    (folder / ".env").write_bytes(b"KEY=caf\xe9")
+@pytest.mark.parametrize(
+    "data", [b"KEY=caf\xe9", b"A=1\n" + "B=2\r\n".encode("utf-16-le")], ids=["latin-1", "UTF-16 appended"]
+)
+def test_an_env_file_that_is_not_text_is_named(callboard, folder, data):
+    (folder / ".env").write_bytes(data)
     assert ".env is not UTF-8 text" in callboard("check", "shop.py").err
+
+
+@pytest.mark.parametrize(
+    "line",
+    ['$env:CB_KEY="secret"', "set CB_KEY=secret", "CB_KEY: secret", "CB_KEY=“secret”", 'CB_KEY="secret'],
+)
+def test_an_env_line_that_is_skipped_is_named_once(callboard, folder, line):
+    write(folder / ".env", f"# a=“b”\nCB_BEFORE=a\n\n{line}\nCB_AFTER=b\n")
+    done = callboard("check", "shop.py")
+    assert done.status == 0 and done.err.count(f"line 4 of {folder / '.env'} is skipped") == 1
+    assert done.err.count("\n") == 1 and "secret" not in done.err
+    assert {name: value for name, value in os.environ.items() if "CB_" in name} == {
+        "CB_BEFORE": "a",
+        "CB_AFTER": "b",
+    }
+
+
+def test_a_team_file_from_windows_loads_or_says_why_not(callboard, folder):
+    (folder / "marked.py").write_text(LONE, encoding="utf-8-sig", newline="\r\n")
+    assert callboard("check", "marked.py").status == 0
+    (folder / "wide.py").write_text(LONE, encoding="utf-16")
+    assert "wide.py is UTF-16" in callboard("check", "wide.py").err
 
 
 ODD = (

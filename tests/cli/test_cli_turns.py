@@ -55,9 +55,6 @@ def test_run_takes_standard_input_attachments_and_data_and_continues(callboard, 
         (["show"], b"", "There is no store under .callboard/"),
         (["show", "shop.py"], b"", "There is no store at"),
         (["show", "--store", "shop.py"], b"", "not a Callboard journal"),
-        (["approvals", "--approve", "a", "--deny", "a"], b"", "not both"),
-        (["approvals", "--deny", "a", "--arguments", "{}"], b"", "--arguments goes with --approve"),
-        (["demo", "--scripted", "--local"], b"", "only one of"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(callboard, folder, words, stdin, message):
@@ -66,11 +63,48 @@ def test_bad_input_is_refused_before_anything_starts(callboard, folder, words, s
     assert not (folder / ".callboard").exists()
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["approvals", "--approve", "a", "--deny", "a"], "not both"),
+        (["approvals", "--deny", "a", "--arguments", "{}"], "--arguments goes with --approve"),
+        (["demo", "--scripted", "--local"], "only one of"),
+        (["approvals", "shop.py", "--deployed", "shop"], "has its own code"),
+        (["serve", "shop.py", "--deployed", "shop"], "has its own code"),
+        (["serve", "--deployed", "shop", "--shards", "2"], "has its own code"),
+        (["serve"], "Name the team to serve"),
+    ],
+)
+def test_a_wrong_command_line_ends_with_status_2(callboard, folder, words, message):
+    done = callboard(*words)
+    assert (done.status, done.out) == (2, "") and message in done.err
+    assert not (folder / ".callboard").exists()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_standard_input_means_the_same_however_it_was_saved(callboard, emulator, encoding, ending):
+    emulator.play = repeat
+    saved = f"hé 🙂{ending}上 two{ending}".encode(encoding)
+    callboard("run", "shop.py", stdin=saved)
+    assert emulator.requests[-1].texts("user") == ["hé 🙂\n上 two"]
+    callboard("chat", "shop.py", stdin=saved)
+    assert emulator.requests[-1].texts("user") == ["hé 🙂", "上 two"]
+
+
+def test_chat_stops_at_a_line_that_it_cannot_read(callboard, emulator):
+    emulator.play = repeat
+    done = callboard("chat", "shop.py", stdin=b"fine\ncaf\xe9\nnever\n")
+    assert done.status == 1 and "Line 2 of standard input is not UTF-8" in done.err
+    assert emulator.requests[-1].texts("user") == ["fine"]
+
+
 def test_a_failed_turn_ends_run_but_not_chat(callboard, emulator):
     emulator.play = lambda request: faults.quota() if request.last.text == "fail" else "Fine."
     done = callboard("run", "shop.py", "fail")
     assert done.status == 1 and done.err.count("Error: ") == 1
-    done = callboard("chat", "shop.py", stdin=b"fail\n\nagain \xe9\n")
+    done = callboard("chat", "shop.py", stdin=b"fail\n\nagain\n")
     assert done.status == 0 and done.out.count("Error: ") == 1 and "triage: Fine." in done.out
 
 
