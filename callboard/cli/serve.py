@@ -67,6 +67,9 @@ def serve(
         int, typer.Option(min=1, metavar="N", help="Requests a minute from staff.")
     ] = 60_000,
     max_body: Annotated[int, typer.Option(min=1, metavar="BYTES", help="The largest request.")] = 34_000_000,
+    max_followers: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Endless event streams for each token and address.")
+    ] = 100,
     drain: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long turns get to end after SIGTERM.")
     ] = 30,
@@ -98,6 +101,7 @@ def serve(
             client_rate=client_rate,
             staff_rate=staff_rate,
             max_body=max_body,
+            max_followers=max_followers,
         )
         listener = exits.enter_context(listening.listen(host, port, access))
         _run(listening.serve(runtime, listener, access, drain, lambda url: _announce(runtime, access, url)))

@@ -24,7 +24,7 @@ UNLISTED = "callboard:"
 def check_id(kind: str, id: object) -> str:
     if not isinstance(id, str) or not 0 < len(id) <= ID_CHARACTERS or not id.isprintable():
         raise InvalidInput(
-            f"A {kind} id must be text of 1 to {ID_CHARACTERS} printable characters, not {id!r:.80}."
+            f"The {kind} id must be text of 1 to {ID_CHARACTERS} printable characters, not {id!r:.80}."
         )
     return id
 

@@ -80,13 +80,18 @@ def _entry(message: Mapping[str, Any], author: str) -> Entry | None:
     if role not in ("user", "assistant"):
         raise _Nonsense(f"has the role {role!r}, where 'user' or 'assistant' belongs")
     content = message.get("content") or message.get("refusal")
-    if content is None and role == "user" and "content" not in message:
+    if "content" not in message and (role == "user" or _has_stray_text(message)):
         raise _Nonsense("has no content")
     text, attachments, citations = _content(content or "")
     if role == "user":
         return Entry(role="user", text=text, attachments=tuple(attachments)) if text or attachments else None
     citations += citations_from(map(_as_dict, message.get("annotations") or ()))
     return Entry(role="assistant", author=author, text=text, citations=tuple(citations)) if text else None
+
+
+def _has_stray_text(message: Mapping[str, Any]) -> bool:
+    """An answer needs no content, but words under another format's key must not vanish unnoticed."""
+    return any(message.get(key) for key in ("text", "message", "parts", "value"))
 
 
 def _content(content: object) -> tuple[str, list[Attachment], list[Citation]]:

@@ -24,10 +24,20 @@ class _Blocking:
     _inner: Any
     _background: Background
 
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+    def _check_open(self) -> None:
+        if not hasattr(self, "_background"):
+            raise CallboardError(
+                "This runtime is not open. Use it as `with BlockingRuntime(team) as runtime:`."
+            )
         if self._background.is_closed:
-            work.close()
             raise ClusterError("This runtime has been closed.")
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            self._check_open()
+        except CallboardError:
+            work.close()
+            raise
         tasks: list[asyncio.Task[Any] | None] = []
 
         async def tracked() -> T:
@@ -140,6 +150,7 @@ class BlockingRuntime(_Blocking):
             self._background.close()
 
     def conversation(self, id: str | None = None) -> BlockingConversation:
+        self._check_open()
         return BlockingConversation(self._inner.conversation(id), self._background)
 
     conversations = _blocking(Runtime.conversations)

@@ -13,10 +13,11 @@ from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Delivery, Event, Reply, Summary
 from callboard.messages.transcript import Entry
 from callboard.messages.values import new_id
-from callboard.runtime import inputs
+from callboard.runtime import bookmarks, inputs
 from callboard.runtime.caller import Caller
 from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
+from callboard.team.agent import as_model
 from callboard.team.chart import Chart
 from callboard.team.model import Model
 from callboard.team.signatures import parse_answer
@@ -119,7 +120,7 @@ class Conversation:
     async def events(self, after: int = 0, *, follow: bool = False) -> AsyncGenerator[Event]:
         """The stored events past `after`, then live ones while a turn runs, or with `follow`, for good."""
         if isinstance(after, bool) or not isinstance(after, int) or after < 0:
-            raise InvalidInput(f"`after` is an event's seq, or 0 for all events, not {after!r}.")
+            raise InvalidInput(f"after must be an event's seq, or 0 for all events, not {after!r}.")
         events = self._caller.follow(self.id, q.Watch(forever=follow), after, Drafts(always_text=False))
         async with aclosing(events):
             async for event in events:
@@ -139,7 +140,7 @@ class Conversation:
 
     async def delivery(self, envelope: str) -> Delivery:
         """What a transfer carried and what it left behind. Its event has the envelope's id."""
-        found = await self._caller.ask(self.id, q.Inspect(envelope=bounds.check_id("transfer", envelope)))
+        found = await self._caller.ask(self.id, q.Inspect(envelope=bounds.check_id("envelope", envelope)))
         assert found.delivery
         return found.delivery
 
@@ -161,7 +162,7 @@ class Conversation:
         *,
         conversation_id: str | None = None,
         previous_response_id: str | None = None,
-        model: Model | None = None,
+        model: Model | str | None = None,
     ) -> None:
         """Begin with history: OpenAI messages, or what the first agent's server holds under an id."""
         from callboard.models import history
@@ -171,7 +172,7 @@ class Conversation:
         author = self._chart.first
         if messages is not None:
             entries = history.entries_from_messages(messages, author)
-        elif model := model or (role_of(self._team, author).model if self._team else None):
+        elif model := as_model("load", model) or (role_of(self._team, author).model if self._team else None):
             entries = await history.read_history(
                 model,
                 conversation_id=conversation_id,
@@ -189,15 +190,17 @@ class Conversation:
 
     async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
         """A new conversation that is this one as it stood after a finished turn, the newest by default."""
-        fork = Conversation(
-            new_id("conversation") if id is None else id, self._caller, self._chart, self._team
-        )
+        fork = self._other(new_id("conversation") if id is None else id)
         await self._caller.ask(fork.id, q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
         return fork
 
     async def delete(self) -> None:
         """Erase the conversation from the store. Its forks and a provider's copies stay."""
         await self._caller.ask(self.id, q.Delete())
+        await bookmarks.forget(self._other, self.id)
+
+    def _other(self, id: str) -> "Conversation":
+        return Conversation(id, self._caller, self._chart, self._team)
 
     def _reply(self, ending: Event | None) -> Reply:
         if ending is None:
@@ -225,4 +228,4 @@ class Conversation:
 
 
 def _turn(id: str | None) -> str | None:
-    return None if id is None else bounds.check_id("message", id)
+    return None if id is None else bounds.check_id("turn", id)

@@ -26,10 +26,10 @@ def message(
 ) -> Send:
     if not isinstance(text, str):
         raise InvalidInput(
-            f"A message is text, not {type(text).__name__}. Images and files go in `attachments`."
+            f"A message must be text, not {type(text).__name__}. Images and files go in `attachments`."
         )
     if when_busy not in get_args(WhenBusy):
-        raise InvalidInput(f"when_busy is 'queue', 'interrupt' or 'reject', not {when_busy!r}.")
+        raise InvalidInput(f"when_busy must be one of 'queue', 'interrupt', 'reject', not {when_busy!r}.")
     bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
     given = [attachments] if isinstance(attachments, Attachment | str | os.PathLike) else attachments or ()
     entry = Entry(role="user", text=well_formed(text), attachments=tuple(map(_attachment, given)))
@@ -37,10 +37,10 @@ def message(
         raise InvalidInput("The message is empty.")
     bounds.check_entry(entry)
     return Send(
-        turn=new_id("turn") if id is None else bounds.check_id("message", id),
+        turn=new_id("turn") if id is None else bounds.check_id("turn", id),
         entry=entry,
         when_busy=when_busy,
-        after=None if after is None else bounds.check_id("message", after),
+        after=None if after is None else bounds.check_id("turn", after),
         data=None if data is None else bounds.encode_data(data),
         traceparent=current_traceparent(),
     )
@@ -65,9 +65,9 @@ def _attachment(given: Attachable) -> Attachment:
 
 def decision(id: str, approve: bool, reason: str | None, arguments: Mapping[str, Any] | None) -> Decide:
     if not isinstance(approve, bool):
-        raise InvalidInput(f"approve is True or False, not {approve!r}.")
+        raise InvalidInput(f"approve must be True or False, not {approve!r}.")
     if reason is not None and not isinstance(reason, str):
-        raise InvalidInput(f"A reason is text, not {type(reason).__name__}.")
+        raise InvalidInput(f"reason must be text, not {type(reason).__name__}.")
     edited = None
     if arguments is not None:
         if not approve or not isinstance(arguments, Mapping):

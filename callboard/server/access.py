@@ -23,6 +23,7 @@ class Access:
         origins: Web pages elsewhere that may call the server, such as `https://shop.example`.
         client_rate, staff_rate: Requests a minute, for each token and address.
         max_body: The largest request, in bytes.
+        max_followers: Event streams with `follow=true` that are open at once, for each token and address.
     """
 
     staff_token: str | None = field(default=None, repr=False)
@@ -33,11 +34,12 @@ class Access:
     client_rate: int = 600
     staff_rate: int = 60_000
     max_body: int = 34_000_000
+    max_followers: int = 100
 
     def __post_init__(self) -> None:
         for name in ("client_tokens", "hosts", "origins"):
             if isinstance(getattr(self, name), str):
-                raise InvalidInput(f"{name} is a list, not one string.")
+                raise InvalidInput(f"{name} must be a list, not one string.")
         for token in tokens_of(self):
             if len(token) < SHORTEST_TOKEN or not all("!" <= character <= "~" for character in token):
                 raise InvalidInput(
@@ -53,8 +55,9 @@ class Access:
         for host in self.hosts:
             if not host_name(host):
                 raise InvalidInput(f"A host is a name such as desk.example, not {host!r}.")
-        if min(self.client_rate, self.staff_rate, self.max_body) < 1:
-            raise InvalidInput("The rates and the largest body must be above 0.")
+        for name in ("client_rate", "staff_rate", "max_body", "max_followers"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
 def tokens_of(access: Access) -> list[str]:

@@ -16,6 +16,7 @@ from callboard.server.access import Access
 from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, staff
 from callboard.server.as_model import chat, models, responses
+from callboard.server.followers import Followers
 from callboard.server.gate import Gate
 from callboard.server.site import Site, site_of, visitor_of
 
@@ -37,8 +38,9 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    site = app.state.site = Site(runtime, suggestions)
-    app.add_middleware(Gate, access=access or Access(), metrics=site.metrics)
+    access = access or Access()
+    site = app.state.site = Site(runtime, suggestions, Followers(access.max_followers))
+    app.add_middleware(Gate, access=access, metrics=site.metrics)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.answer_error)
     # These stay out of our document: other people's protocols have their own.

@@ -43,7 +43,8 @@ class Refusal(Exception):
         usual = "invalid_request_error" if self.status < 500 else "server_error"
         code = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in self.kind)
         kind = _OPENAI_TYPES.get(self.status, usual)
-        return {"message": self.message, "type": kind, "param": self.param, "code": code.lstrip("_")}
+        code = "invalid_api_key" if self.status == 401 else code.lstrip("_")
+        return {"message": self.message, "type": kind, "param": self.param, "code": code}
 
     def for_agui(self) -> dict[str, Any]:
         return {"type": "RUN_ERROR", "message": self.message, "code": self.kind}

@@ -4,6 +4,7 @@ This is plain ASGI, and adds nothing to the cost of a streamed chunk but one cal
 """
 
 import asyncio
+import json
 import time
 from urllib.parse import unquote
 
@@ -87,13 +88,12 @@ class Gate:
     def _admit(self, scope: Scope, headers: Headers, path: str, now: float) -> None:
         visitor = scope["visitor"] = identify(self._access, headers.get(b"authorization", b""))
         throttle = self._staff_throttle if visitor and visitor.is_staff else self._client_throttle
-        address = (scope.get("client") or ("",))[0]
-        if path != "/healthz" and (seconds := throttle.wait((visitor, address), now)):
+        if path != "/healthz" and (seconds := throttle.wait((visitor, address_of(scope)), now)):
             message = f"Too many requests. Try again in {seconds} s."
             raise Refusal(429, "RateLimitExceeded", message, headers={"retry-after": str(seconds)})
         if not visitor and path not in _PUBLIC and not path.startswith("/console/"):
             message = "Send a valid token as `Authorization: Bearer <token>`."
-            raise Refusal(401, "InvalidApiKey", message, headers={"www-authenticate": "Bearer"})
+            raise Refusal(401, "Unauthorized", message, headers={"www-authenticate": "Bearer"})
 
     async def _read_json(self, headers: Headers, receive: Receive) -> bytes:
         declared = headers.get(b"content-length", b"")
@@ -115,15 +115,22 @@ class Gate:
             if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
                 raise Refusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
             try:
+                # A file from Notepad or PowerShell has a byte-order mark, or is UTF-16.
+                if (encoding := json.detect_encoding(body)) != "utf-8":
+                    body = bytearray(body.decode(encoding), "utf-8")
                 # Stricter than the `json` module: no NaN, no lone surrogates, no endless nesting.
                 from_json(body, allow_inf_nan=False)
             except ValueError as error:
-                raise Refusal(400, "InvalidInput", f"The body is not valid JSON: {error}.") from None
+                raise Refusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
         return bytes(body)
 
     def _check_size(self, size: int) -> None:
         if size > self._access.max_body:
             raise Refusal(413, "TooLarge", f"A request may have up to {self._access.max_body:,} bytes.")
+
+
+def address_of(scope: Scope) -> str:
+    return str((scope.get("client") or ("",))[0])
 
 
 def _keeping_slashes(scope: Scope) -> str:

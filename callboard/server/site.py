@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 
 from callboard.runtime.runtime import Runtime
+from callboard.server.followers import Followers
 from callboard.server.metrics import Metrics
 from callboard.server.visitor import Visitor
 
@@ -18,6 +19,7 @@ WAITING_NOTICE = "This needs a person's approval before I can go on."
 class Site:
     runtime: Runtime
     suggestions: Sequence[str]
+    followers: Followers
     metrics: Metrics = field(default_factory=Metrics)
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the server begins to stop. It ends the streams that would otherwise go on for good."""

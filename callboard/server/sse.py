@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any
 
 from pydantic_core import to_json
@@ -28,16 +28,23 @@ class EventStream(Response):
         frames: AsyncGenerator[bytes],
         headers: Mapping[str, str] | None = None,
         until: asyncio.Event | None = None,
+        holding: AbstractContextManager[None] | None = None,
     ) -> None:
+        """`holding` is entered before the first byte, so it may still refuse, and left after the last."""
         self.status_code, self.background = 200, None
         self.init_headers({"x-accel-buffering": "no", **(headers or {})})
         self._frames = frames
         self._until = until
+        self._holding = holding or nullcontext()
         self._buffer: list[bytes] = []
         self._news = asyncio.Event()
         self._room = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._holding:
+            await self._stream(receive, send)
+
+    async def _stream(self, receive: Receive, send: Send) -> None:
         filling = asyncio.create_task(self._fill())
         tasks: list[asyncio.Task[Any]] = [filling, asyncio.create_task(_hang_up(receive))]
         tasks += [asyncio.create_task(self._until.wait())] if self._until else []

@@ -1,5 +1,7 @@
 """Who gets in, what a client is shown, and what bad requests get."""
 
+import asyncio
+
 import httpx2
 import pytest
 from serving_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, events_in, types, with_tokens
@@ -7,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from callboard import InvalidInput
-from callboard.server import Access, create_app
+from callboard.server import Access, create_app, followers
 from callboard.server.admission import check_listening
 from callboard.server.throttle import Throttle
 
@@ -209,3 +211,47 @@ def test_a_bucket_refills_but_holds_only_a_burst():
     throttle = Throttle(per_minute=12)
     assert [throttle.wait("a", now) for now in (0, 0, 0, 4, 6)] == [0, 0, 5, 1, 0]
     assert [throttle.wait("a", 1000) for _ in range(3)] == [0, 0, 5]
+
+
+@pytest.mark.parametrize("bound", ["address", "token"])
+async def test_endless_streams_are_limited_and_a_closed_one_makes_room(serve, monkeypatch, bound):
+    if bound == "token":
+        monkeypatch.setattr(followers, "_FOR_EACH_TOKEN", 2)
+    served = await serve(access=with_tokens(max_followers=2 if bound == "address" else 100))
+    events = f"{await served.new_chat(CLIENT)}/events"
+
+    def following(token):
+        return served.http.stream("GET", f"{events}?follow=true", headers=bearer(token))
+
+    async def status(token):
+        async with following(token) as response:
+            return response.status_code
+
+    async with following(CLIENT) as first:
+        async with following(CLIENT) as second:
+            assert (first.status_code, second.status_code, await status(CLIENT)) == (200, 200, 429)
+            assert await status(STAFF) == (await served.get(events, CLIENT)).status_code == 200
+        for _ in range(50):  # The server hears of a hang-up a moment later.
+            if (latest := await status(CLIENT)) == 200:
+                break
+            await asyncio.sleep(0.1)
+        assert latest == 200
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+async def test_a_body_saved_on_windows_is_read_or_its_encoding_is_named(serve, encoding):
+    served = await serve()
+    bodies = {
+        "/api/conversations/c/messages": '{\r\n"text": "café"\r\n}\r\n',
+        "/v1/responses": '{"model": "desk", "input": "café"}',
+    }
+    for path, body in bodies.items():
+        headers = {"content-type": "application/json"}
+        response = await served.http.post(path, content=body.encode(encoding), headers=headers)
+        assert ("UTF-8" if encoding == "cp1252" else "You said café") in response.text
+
+
+async def test_a_missing_token_is_named_in_each_protocols_words(serve):
+    served = await serve(access=with_tokens())
+    assert (await served.get("/api/team")).json()["error"]["kind"] == "Unauthorized"
+    assert (await served.get("/v1/models")).json()["error"]["code"] == "invalid_api_key"

@@ -1,11 +1,14 @@
 """Histories that differ from the stored one, and conversations that were cut short."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from serving_kit import CLIENT, events_in, types, with_tokens
 
 from callboard import Agent
+from callboard.messages import bounds
 
 THREAD = "0f8fad5b-d9cb-469f-a165-70867728950e"
 
@@ -85,3 +88,58 @@ async def test_an_odd_file_name_is_no_server_error(serve):
     part = {"type": "input_file", "file_data": "aGk=", "filename": "//[draft"}
     response = await served.post("/v1/responses", model="desk", input=[{"role": "user", "content": [part]}])
     assert response.status_code < 500
+
+
+def ids_in(store):
+    with closing(sqlite3.connect(store)) as db:
+        rows = db.execute("SELECT conversation FROM records UNION SELECT id FROM conversations")
+        return {id for (id,) in rows}
+
+
+async def talk(served, *said):
+    """Sends the whole history each time, and gives the conversation that had the last turn."""
+    messages = []
+    for text in said:
+        messages.append({"role": "user", "content": text})
+        answer = (await served.post("/v1/chat/completions", model="desk", messages=messages)).json()
+        messages.append(answer["choices"][0]["message"])
+    return answer["callboard"]["conversation"]
+
+
+@pytest.mark.parametrize("page", [bounds.DATA_CHARACTERS, 140], ids=["one page", "several pages"])
+async def test_deleting_a_conversation_takes_its_bookmarks_along(serve, store, monkeypatch, page):
+    monkeypatch.setattr(bounds, "DATA_CHARACTERS", page)
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    kept = await talk(served, "other")
+    before = ids_in(store)
+    doomed = await talk(served, *"abcde")
+    assert sum(":index:" in id for id in ids_in(store) - before) == (3 if page == 140 else 1)
+    assert (await served.http.delete(f"/api/conversations/{doomed}")).status_code == 204
+    assert ids_in(store) == before and kept in before
+
+
+async def test_a_bookmark_that_has_moved_on_outlives_its_first_conversation(serve):
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    first, second = await talk(served, "a"), await talk(served, "a")
+    await served.runtime.conversation(first).delete()
+    said = [("user", "a"), ("assistant", "ok"), ("user", "b")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    answer = await served.post("/v1/chat/completions", model="desk", messages=messages)
+    assert answer.json()["callboard"]["conversation"] == second
+
+
+async def test_a_forked_thread_leaves_nothing_when_its_conversations_are_deleted(serve, store):
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    for said in ("a", "a b", "a edited"):
+        await run(served, *said.split())
+    for summary in await served.runtime.conversations():
+        await served.runtime.conversation(summary.id).delete()
+    assert ids_in(store) == set()
+
+
+async def test_a_message_can_insist_on_the_turn_that_it_follows(serve):
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    path = "/api/conversations/c/messages"
+    await served.post(path, text="a", id="first")
+    assert (await served.post(path, text="b", after="first")).status_code == 200
+    assert (await served.post(path, text="c", after="first")).json()["error"]["kind"] == "Conflict"

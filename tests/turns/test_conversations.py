@@ -262,9 +262,9 @@ async def test_any_text_makes_the_round_trip(chat, sent, kept):
     [
         ("limit is 1,000,000", "x" * 1_000_001, {}),
         ("is empty", " \n", {}),
-        ("is text, not dict", {"role": "user"}, {}),
-        ("message id must be text", "hi", {"id": 7}),
-        ("when_busy is", "hi", {"when_busy": "drop"}),
+        ("must be text, not dict", {"role": "user"}, {}),
+        ("turn id must be text", "hi", {"id": 7}),
+        ("when_busy must be", "hi", {"when_busy": "drop"}),
         ("No such file", "hi", {"attachments": ["nowhere.png"]}),
         (r"data\['db'\] cannot be stored", "hi", {"data": {"db": object()}}),
         ("limit is 256,000", "hi", {"data": {"big": "x" * 256_000}}),

@@ -14,8 +14,9 @@ from callboard.runtime.runtime import Runtime
 from callboard.server.agui.interrupts import Answer
 from callboard.server.agui.thread import Thread, as_openai
 from callboard.server.agui.translator import Translator, encode
-from callboard.server.as_model.prompt import MOST_MESSAGES, Prompt
 from callboard.server.errors import refusal_of
+from callboard.server.past import replay
+from callboard.server.prompt import MOST_MESSAGES, Prompt
 from callboard.server.site import site_of, visitor_of
 from callboard.server.sse import EventStream, frame
 from callboard.server.visitor import Visitor
@@ -48,8 +49,7 @@ async def _frames(
             turn, events = thread.sent[-1], await _send(visitor, run, thread, prompt)
         else:
             turn = await _resume(visitor, thread, run.resume or ())
-            # A known id replays its turn, and `after` keeps an unknown one from starting anything.
-            events = thread.chat.stream("(replay)", id=turn, after=turn)
+            events = replay(thread.chat, turn)
         translator = Translator(visitor, run, len(thread.past))
         for data in translator.catch_up(_missed(thread, turn)):
             yield data

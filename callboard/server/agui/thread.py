@@ -6,12 +6,13 @@ from typing import Any, Self
 
 from ag_ui import core
 
-from callboard.messages.errors import InvalidInput, NotFound
+from callboard.messages.errors import InvalidInput
 from callboard.messages.events import Approval, Event
+from callboard.runtime import bookmarks
+from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
-from callboard.server import bookmarks
-from callboard.server.bookmarks import Place
+from callboard.server.past import stored_events
 from callboard.server.visitor import SECRET_CHARACTERS, Visitor
 
 _TURN_PREFIX = "agui_"
@@ -32,10 +33,10 @@ class Thread:
                 f"threadId must be a secret of at least {SECRET_CHARACTERS} characters, such as a UUID."
             )
         name = visitor.digest("thread", run.thread_id)
-        moved = await bookmarks.find(runtime, name)
+        moved = await bookmarks.find(runtime.conversation, name)
         chat = runtime.conversation(moved.conversation if moved else visitor.new_id(name))
         sent = [turn_of(visitor, message) for message in run.messages if message.role == "user"]
-        thread = cls(chat, await _past(chat), sent)
+        thread = cls(chat, await stored_events(chat), sent)
         if run.resume or not thread.turns:
             return thread
         if last := thread._last_shared():
@@ -47,8 +48,8 @@ class Thread:
             chat = runtime.conversation(visitor.new_id())
         else:
             return thread
-        await bookmarks.mark(runtime, name, Place(chat.id, last or ""))
-        return cls(chat, await _past(chat), sent)
+        await bookmarks.mark(runtime.conversation, name, Place(chat.id, last or ""))
+        return cls(chat, await stored_events(chat), sent)
 
     def _last_shared(self) -> str | None:
         """The end of the first stretch of turns that the client still has. It may leave out the oldest."""
@@ -79,13 +80,6 @@ class Thread:
 def turn_of(visitor: Visitor, message: core.UserMessage) -> str:
     """From the content too, since a client may keep the id of a message that it edits."""
     return _TURN_PREFIX + visitor.digest("turn", message.id, message.content)[:24]
-
-
-async def _past(chat: Conversation) -> list[Event]:
-    try:
-        return [Event.model_validate(event) for event in (await chat.export())["events"]]
-    except NotFound:
-        return []
 
 
 def as_openai(messages: Sequence[core.Message]) -> list[dict[str, Any]]:

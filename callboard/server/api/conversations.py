@@ -15,6 +15,8 @@ from callboard.runtime.conversation import Sending
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId
 from callboard.server.errors import refusal_of
+from callboard.server.gate import address_of
+from callboard.server.past import stored_events
 from callboard.server.site import site_of, visitor_of
 from callboard.server.sse import EventStream, frame
 from callboard.server.visitor import Visitor
@@ -38,7 +40,11 @@ async def send_message(request: Request, chat: Chat, message: NewMessage) -> Rep
     if message.data is not None:
         visitor.need_staff("Setting data, which tools trust,")
     options = Sending(
-        id=message.id, when_busy=message.when_busy, attachments=message.attachments, data=message.data
+        id=message.id,
+        when_busy=message.when_busy,
+        after=message.after,
+        attachments=message.attachments,
+        data=message.data,
     )
     if message.stream:
         events = chat.stream(message.text, **options)
@@ -81,7 +87,9 @@ async def stream_events(
 ) -> Response:
     """Stored events past `after` or `Last-Event-ID`, then live ones. Unfinished text comes from its start."""
     events = chat.events(max(after, last_event_id), follow=follow)
-    return EventStream(_frames(visitor_of(request), events), until=site_of(request).draining)
+    site, visitor = site_of(request), visitor_of(request)
+    held = site.followers.admitting(visitor, address_of(request.scope)) if follow else None
+    return EventStream(_frames(visitor, events), until=site.draining, holding=held)
 
 
 @router.post("/{conversation}/approvals/{approval}", response_model=Reply, responses={202: {"model": Named}})
@@ -90,11 +98,11 @@ async def decide(request: Request, chat: Chat, approval: PathId, decision: Decis
     visitor = visitor_of(request)
     if not visitor.is_staff:
         # From the past and not the summary, so that a decision can be repeated.
-        asked = (event.get("approval") for event in (await chat.export())["events"])
-        found = next((one for one in asked if one and one["id"] == approval), None)
+        asked = (event.approval for event in await stored_events(chat))
+        found = next((one for one in asked if one and one.id == approval), None)
         if not found:
             raise NotFound(f"Conversation {chat.id!r} has no approval {approval!r}.")
-        if found["approver"] != "user":
+        if not visitor.may_decide(found):
             visitor.need_staff("Deciding this approval")
         if decision.arguments is not None:
             visitor.need_staff("Editing a call's arguments")

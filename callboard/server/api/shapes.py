@@ -29,6 +29,8 @@ class NewMessage(Body):
     id: Id | None = None
     """Names the turn. Repeating it gives that turn's reply and starts nothing."""
     when_busy: WhenBusy = "queue"
+    after: Id | None = None
+    """The turn that must be the newest. If it is not, nothing is sent and the answer is 409."""
     attachments: list[Attachment] = Field(default=[], max_length=100)
     data: dict[str, Any] | None = None
     """Staff only. Merged into the data that tools see."""

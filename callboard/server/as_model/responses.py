@@ -13,11 +13,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound
+from callboard.runtime.bookmarks import Place
 from callboard.server.as_model.models import check_model
-from callboard.server.as_model.prompt import MOST_MESSAGES, Prompt
 from callboard.server.as_model.turn import TURN_PREFIX, Turn, begin_after, begin_with_history
-from callboard.server.bookmarks import Place
 from callboard.server.errors import Refusal, refusal_of
+from callboard.server.past import replay
+from callboard.server.prompt import MOST_MESSAGES, Prompt
 from callboard.server.site import site_of, visitor_of
 from callboard.server.sse import EventStream, frame
 from callboard.server.visitor import PREFIX, Visitor
@@ -61,8 +62,7 @@ async def retrieve(request: Request) -> Response:
     place = _place(visitor, request.path_params["id"])
     chat = runtime.conversation(place.conversation)
     await chat.wait(place.turn)
-    # A known id replays its turn, and `after` keeps an unknown one from starting anything.
-    turn = Turn(visitor, place, chat.stream("(replay)", id=place.turn, after=place.turn))
+    turn = Turn(visitor, place, replay(chat, place.turn))
     await turn.finish()
     return JSONResponse(_completed(turn, _head(place, _Body(model=runtime.chart.name, input=""))))
 

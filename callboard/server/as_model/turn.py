@@ -8,13 +8,12 @@ from typing import Any
 
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event, Reply
-from callboard.runtime import inputs
+from callboard.runtime import bookmarks, inputs
+from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
-from callboard.server import bookmarks
-from callboard.server.as_model.prompt import BETWEEN_MESSAGES, Prompt
-from callboard.server.bookmarks import Place
 from callboard.server.errors import Refusal
+from callboard.server.prompt import BETWEEN_MESSAGES, Prompt
 from callboard.server.site import WAITING_NOTICE
 from callboard.server.visitor import Visitor
 
@@ -79,14 +78,17 @@ class Turn:
             self.said.append(WAITING_NOTICE)
         if self.bookmark:
             runtime, prompt, scope = self.bookmark
-            await bookmarks.mark(runtime, prompt.digest(self.visitor, scope, self.text), self.place)
+            await bookmarks.mark(
+                runtime.conversation, prompt.digest(self.visitor, scope, self.text), self.place
+            )
 
 
 async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt, scope: str) -> Turn:
     """Goes on where this history was answered before, or else in a new conversation that starts with it."""
     # Text can be guessed. A client is only recognised by it together with a secret of its own.
     recognised, turn = visitor.can_keep_apart(scope), None
-    if recognised and prompt.history and (at := await bookmarks.find(runtime, prompt.digest(visitor, scope))):
+    digest = prompt.digest(visitor, scope) if recognised and prompt.history else None
+    if digest and (at := await bookmarks.find(runtime.conversation, digest)):
         with suppress(NotFound):
             turn = await begin_after(runtime, visitor, prompt, at)
     if not turn:
