@@ -127,7 +127,8 @@ async def test_a_command_that_dies_is_started_again_and_its_call_is_not_repeated
     assert await outcome(chat, "add a=1") == ("ok", "1")
 
     os.kill(notes.pids[-1], signal.SIGKILL)
-    await notes.gone()
+    # Not just a zombie, whose other threads may hold its pipes open for a while yet.
+    await until(lambda: not psutil.pid_exists(notes.pids[-1]))
     assert await outcome(chat, "add a=2") == ("ok", "2")
     assert notes.noted("calls") == ["die", "add 1 0", "add 2 0"]
 
