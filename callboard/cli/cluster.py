@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from callboard.cli.options import JsonOption, StoreOption, TeamArgument
+from callboard.cli.options import JsonOption, ShardsOption, StoreOption, TeamArgument
 from callboard.cli.teams import load_team
 from callboard.cli.text import as_json, console, counted, one_line
 from callboard.cluster.status import ActorStatus, Status
@@ -34,7 +34,7 @@ def deploy(
     team: TeamArgument,
     address: ClusterOption = None,
     store: StoreOption = None,
-    shards: Annotated[int, typer.Option(min=1, help="How many supervisors share the conversations.")] = 1,
+    shards: ShardsOption = 1,
     pass_env: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Give the actors this variable. Repeatable.")
     ] = None,

@@ -16,7 +16,7 @@ include-path-regex = "messages|approvals|export|transcript|fork"
 parameters = { "path.conversation" = "known" }
 
 [[operations]]
-include-operation-id = ["close", "delete"]
+include-operation-id = ["close_conversation", "delete_conversation"]
 parameters = { "path.conversation" = "doomed" }
 """
 

@@ -93,7 +93,9 @@ async def stream_events(
 
 
 @router.post("/{conversation}/approvals/{approval}", response_model=Reply, responses={202: {"model": Named}})
-async def decide(request: Request, chat: Chat, approval: PathId, decision: Decision) -> Reply | Response:
+async def decide_approval(
+    request: Request, chat: Chat, approval: PathId, decision: Decision
+) -> Reply | Response:
     """Repeating a decision is harmless. Contradicting it is a 409."""
     visitor = visitor_of(request)
     if not visitor.is_staff:
@@ -115,12 +117,12 @@ async def decide(request: Request, chat: Chat, approval: PathId, decision: Decis
 
 
 @router.post("/{conversation}/cancel", status_code=204)
-async def cancel(chat: Chat, which: Cancellation | None = None) -> None:
+async def cancel_turn(chat: Chat, which: Cancellation | None = None) -> None:
     await chat.cancel(which.turn if which else None)
 
 
 @router.post("/{conversation}/close", status_code=204)
-async def close(chat: Chat) -> None:
+async def close_conversation(chat: Chat) -> None:
     """Cancel the current turn and refuse all further input."""
     await chat.close()
 

@@ -65,17 +65,17 @@ async def get_delivery(chat: Chat, envelope: PathId) -> Delivery:
 
 
 @router.get("/conversations/{conversation}/export")
-async def export(chat: Chat) -> dict[str, Any]:
+async def export_conversation(chat: Chat) -> dict[str, Any]:
     """The summary, transcript, data and events."""
     return await chat.export()
 
 
 @router.post("/conversations/{conversation}/fork", status_code=201)
-async def fork(chat: Chat, how: Forking | None = None) -> Named:
+async def fork_conversation(chat: Chat, how: Forking | None = None) -> Named:
     how = how or Forking()
     return Named(id=(await chat.fork(how.id and shapes.unreserved(how.id), after=how.after)).id)
 
 
 @router.delete("/conversations/{conversation}", status_code=204)
-async def delete(chat: Chat) -> None:
+async def delete_conversation(chat: Chat) -> None:
     await chat.delete()
