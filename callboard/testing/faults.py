@@ -10,6 +10,25 @@ from typing import Literal
 
 from callboard.testing.answers import Answer, as_answer
 
+__all__ = [
+    "Fault",
+    "HttpError",
+    "content_filter",
+    "context_overflow",
+    "conversation_locked",
+    "drop",
+    "empty",
+    "error_event",
+    "failed",
+    "hang",
+    "incomplete",
+    "quota",
+    "rate_limit",
+    "refusal",
+    "server_error",
+    "truncate",
+]
+
 _UNFINISHED = "This reply was never finished."
 _SERVER_ERROR = "The server had an error while processing your request. Sorry about that!"
 

@@ -1,25 +1,45 @@
-"""Users' programs depend on these names. Add to surface.txt freely; a changed line breaks someone."""
+"""Users depend on these names, flags and routes. Add to surface.txt freely; a changed line breaks someone."""
 
 import dataclasses
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal, get_args, get_origin, is_typeddict
 
 from pydantic import BaseModel
+from typer.main import get_command
+
+import callboard
+from callboard.cli.main import app as command_line
+from callboard.server import create_app
 
 HERE = Path(__file__).parent
-MODULES = ["callboard", "callboard.filters", "callboard.testing", "callboard.server"]
+MODULES = [
+    "callboard",
+    "callboard.filters",
+    "callboard.testing",
+    "callboard.testing.faults",
+    "callboard.server",
+]
+MADE_FOR_THE_USER = {"Conversation", "BlockingConversation", "Tool"}
+ONLY_FOR_ACTORS = {"callboard.MCPServer.tools", "callboard.MCPServer.close"}
 
 
 def parameters(function):
-    signature = inspect.signature(function)
-    shown = [
-        one.replace(annotation=one.empty, default=one.default if is_plain(one.default) else ...)
-        for one in signature.parameters.values()
-        if not one.name.startswith("_") and one.name != "self"
-    ]
+    shown = []
+    for one in inspect.signature(function).parameters.values():
+        unpacked = next(iter(get_args(one.annotation)), None)
+        if one.kind is one.VAR_KEYWORD and is_typeddict(unpacked):
+            shown += [
+                inspect.Parameter(key, one.KEYWORD_ONLY, default=...) for key in unpacked.__annotations__
+            ]
+        elif not one.name.startswith("_") and one.name != "self":
+            shown.append(
+                one.replace(annotation=one.empty, default=one.default if is_plain(one.default) else ...)
+            )
     return str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
 
@@ -27,31 +47,93 @@ def is_plain(default):
     return default is inspect.Parameter.empty or isinstance(default, str | int | float | tuple | None)
 
 
+def fields(model):
+    for name, field in model.model_fields.items():
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        yield f"{name} ({' | '.join(choices)})" if choices else name
+
+
 def describe(name, thing):
-    if inspect.isfunction(thing):
+    if inspect.isroutine(thing):
         yield name + parameters(thing)
     elif not inspect.isclass(thing):
         yield name
     elif issubclass(thing, Exception):
         yield f"{name} < {thing.__base__.__name__}"
+    elif issubclass(thing, BaseModel):
+        yield f"{name}: {', '.join(fields(thing))}"
+        yield from members(name, thing)
     else:
-        yield (
-            f"{name}: {', '.join(thing.model_fields)}"
-            if issubclass(thing, BaseModel)
-            else name + parameters(thing)
-        )
-        fields = (
-            {field.name for field in dataclasses.fields(thing)} if dataclasses.is_dataclass(thing) else ()
-        )
-        for member, value in sorted(vars(thing).items()):
-            if not member.startswith(("_", "model_")) and member not in fields:
-                yield from describe(f"{name}.{member}", getattr(thing, member, value))
+        yield name if thing.__name__ in MADE_FOR_THE_USER else name + parameters(thing)
+        yield from members(name, thing)
+
+
+def members(name, kind):
+    stored = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
+    for member, value in sorted(vars(kind).items()):
+        if not (
+            member.startswith(("_", "model_")) or member in stored or f"{name}.{member}" in ONLY_FOR_ACTORS
+        ):
+            yield from describe(f"{name}.{member}", getattr(kind, member, value))
+
+
+def commands():
+    root = get_command(command_line)
+    for name, command in {
+        "callboard": root,
+        **{f"callboard {k}": v for k, v in root.commands.items()},
+    }.items():
+        for one in command.params:
+            if one.param_type_name == "argument":
+                yield f"$ {name} {one.metavar}"
+            else:
+                default = "" if one.default in (None, False) else f" = {one.default}"
+                value = "" if one.is_flag else f" {one.metavar or 'VALUE'}{'...' * one.multiple}"
+                yield f"$ {name} {'|'.join(one.opts + one.secondary_opts)}{value}{default}"
+
+
+def routes():
+    app = create_app(None)
+    document = app.openapi()
+    for route in app.routes:
+        if not getattr(route, "include_in_schema", True):
+            yield f"{min(route.methods)} {route.path}"
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            given = [one["name"] for one in operation.get("parameters", ()) if one["in"] != "path"]
+            given += shapes_in(operation.get("requestBody"))
+            answers = [
+                " ".join([status, *shapes_in(answer)])
+                for status, answer in operation["responses"].items()
+                if status.startswith("2")
+            ]
+            call = f"{operation['operationId']}({', '.join(given)})"
+            yield f"{method.upper()} {path} {call} -> {', '.join(answers)}"
+    # These also show the types that Python callers only meet as fields, such as an event's error.
+    for name, schema in document["components"]["schemas"].items():
+        if name not in callboard.__all__:
+            yield f"schema {name}: {', '.join(schema['properties'])}"
+
+
+def shapes_in(part):
+    return re.findall(r"#/components/schemas/([\w-]+)", str(part))
+
+
+def names_in_text():
+    """Environment variables, headers and metrics."""
+    source = "".join(file.read_text() for file in Path(callboard.__file__).parent.rglob("*.py"))
+    metrics = (Path(callboard.__file__).parent / "server/metrics.py").read_text()
+    yield from sorted(set(re.findall(r'"(CALLBOARD_[A-Z_]+|x-callboard-[a-z-]+)"', source)))
+    yield from sorted(re.findall(r'"(callboard_[a-z_]+)"', metrics))
 
 
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from commands()
+    yield from routes()
+    yield from names_in_text()
 
 
 def test_the_public_surface_is_the_pinned_one():
