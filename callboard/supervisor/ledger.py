@@ -8,7 +8,8 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import chain
 from typing import Any, TypeVar
 
 from callboard.messages.errors import StoreError
@@ -99,7 +100,7 @@ class Ledger:
             for _, refuse in self._loading.pop(conversation):
                 refuse(error)
             return
-        live = Live(replay(conversation, (record for row in rows for record in row)), len(rows))
+        live = Live(replay(conversation, chain(*rows)), len(rows))
         self.live[conversation] = live
         self._touch(live)
         self._on_load(live)
@@ -120,6 +121,15 @@ class Ledger:
         apply(live.state, record)
         live.unwritten.append(record)
         self._touch(live)
+
+    def take_back(self, live: Live, kept: int) -> None:
+        """Undo all but the first `kept` unwritten records. It waits for the journal, so is for bugs alone."""
+        rows = self._thread.submit(self.journal.read, live.state.id).result() if live.rows else []
+        assert len(rows) == live.rows, "a commit has failed as well"
+        del live.unwritten[kept:]
+        restored = replay(live.state.id, chain(*rows, live.unwritten))
+        for part in fields(State):  # In place, as others hold on to the state.
+            setattr(live.state, part.name, getattr(restored, part.name))
 
     def erase(self, live: Live) -> None:
         live.state, live.rows, live.unwritten = State(live.state.id), 0, []

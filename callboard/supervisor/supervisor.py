@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 
-from callboard.messages.errors import Problem, StoreError
+from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed
 from callboard.messages.peers import Peer, shard_of
-from callboard.messages.requests import Response
+from callboard.messages.requests import Change, Response
 from callboard.messages.steps import Ack, Acquire, FromAgent, Missing, Release, Step, Stop, Text, Think
 from callboard.supervisor import approvals, budgets
 from callboard.supervisor.audience import Audience
@@ -18,7 +18,7 @@ from callboard.supervisor.endpoints import Endpoints
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.ledger import Ledger, Live, Parcel
 from callboard.supervisor.roster import Load, Roster
-from callboard.supervisor.router import Command, Tick, decide
+from callboard.supervisor.router import Abandon, Command, Tick, decide
 from callboard.supervisor.spans import write_spans
 from callboard.telemetry.switch import open_tracer
 
@@ -76,6 +76,22 @@ class Supervisor:
         self._follow_up(live)
 
     def _decide(self, live: Live, command: Command) -> None:
+        """A bug that one conversation meets ends its turn. A restart would only meet it again."""
+        kept = len(live.unwritten)
+        try:
+            self._record(live, command)
+        except CallboardError:
+            raise
+        except Exception as bug:
+            log.exception("Conversation %r met a bug in Callboard", live.state.id)
+            self.ledger.take_back(live, kept)
+            cause = f"a bug in Callboard ({bug!r:.200}). The log has its traceback."
+            if isinstance(command, Change):
+                raise CallboardError(f"Nothing was changed, because of {cause}") from None
+            top = next(iter(live.state.current.jobs))
+            self._record(live, Abandon(top, Problem.of(TurnFailed(f"The turn was ended by {cause}"))))
+
+    def _record(self, live: Live, command: Command) -> None:
         chart = self.dispatcher.roster.chart
         for record in decide(live.state, command, chart, self.clock()):
             if self._tracer:

@@ -13,6 +13,7 @@ from callboard import (
     Agent,
     Attachment,
     Blocked,
+    CallboardError,
     Context,
     Entry,
     Handoff,
@@ -24,6 +25,7 @@ from callboard import (
     Worker,
     tool,
 )
+from callboard.supervisor import ledger
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")
@@ -309,3 +311,29 @@ async def test_a_damaged_conversation_can_be_deleted(start, store):
         db.execute("UPDATE records SET checksum = 0")
     await runtime.conversation("c").delete()
     assert (await runtime.conversations(), await runtime.conversation("c").transcript()) == ([], ())
+
+
+@pytest.mark.parametrize("met_by", ["a step", "a request"])
+async def test_a_bug_in_the_supervisor_costs_one_turn_and_no_restart(start, monkeypatch, met_by):
+    def buggy(state, record, apply=ledger.apply):
+        apply(state, record)
+        if "cursed" in repr(record):
+            raise KeyError("oops")
+
+    def play(request):
+        return "cursed" if request.last.text == "Curse" else f"heard {len(request.texts('user'))}"
+
+    monkeypatch.setattr(ledger, "apply", buggy)
+    runtime = await start(Agent("clerk"), play=play)
+    chat = runtime.conversation("case")
+    await chat.send("Hello")
+    with pytest.raises(
+        TurnFailed if met_by == "a step" else CallboardError, match="a bug in Callboard.*oops"
+    ):
+        await chat.send("Curse" if met_by == "a step" else "cursed")
+    assert (await chat.send("Again")).text == ("heard 3" if met_by == "a step" else "heard 2")
+    assert not any(actor.restarts for actor in (await runtime.status()).actors)
+
+    in_memory = await chat.export()
+    assert "cursed" not in repr(in_memory)
+    assert await (await start(Agent("clerk"))).conversation("case").export() == in_memory
