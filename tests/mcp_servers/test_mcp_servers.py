@@ -250,7 +250,7 @@ async def test_wrong_tokens_and_names_are_explained(start, notes, monkeypatch):
         ({"command": ["x"], "aproval": True}, "no option aproval"),
         ({"command": ["x"], "approval": ["erase"]}, "approval must be True, False or a function"),
         ({"command": ["x"], "per_tool": {"erase": True}}, "write per_tool as in"),
-        ({"command": ["x"], "per_tool": {"erase": {"on_crash": "again"}}}, "on_crash is"),
+        ({"command": ["x"], "per_tool": {"erase": {"on_crash": "again"}}}, "on_crash must be one of"),
         ({"command": ["x"], "tools": ["erase"], "per_tool": {"erse": {}}}, "Did you mean 'erase'"),
         ({"command": ["x"], "tools": "erase"}, "must be a list"),
     ],
