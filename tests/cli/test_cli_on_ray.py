@@ -32,7 +32,9 @@ def test_a_turn_begun_by_run_is_finished_through_a_deployment(callboard, emulato
     assert ray.is_initialized()  # The embedded Ray that `run` started stands in for a cluster.
     address = ray.get_runtime_context().gcs_address
     deployed = ["approvals", "--deployed", "till", "--address", address]
-    asyncio.run(Runtime(load_team("ma boutique é/till.py"), address=address).deploy())
+    # An earlier test may have started this Ray, with another endpoint in its environment.
+    team = load_team("ma boutique é/till.py")
+    asyncio.run(Runtime(team, address=address, pass_env=["OPENAI_BASE_URL"]).deploy())
     try:
         (approval,) = json.loads(callboard(*deployed, "--json", inline=False).out)
         done = callboard(*deployed, "--approve", approval["id"], inline=False)
