@@ -70,7 +70,7 @@ class Keeper:
         self._carry_on()
 
     def _carry_on(self) -> None:
-        for _ in range(self._host.parallel_starts):
+        for _ in range(min(self._host.parallel_starts, len(self.replicas))):
             self.spawn(self._start_the_rest())
         self._scaler.follow_the_load()
         if isinstance(self._host, Cluster):

@@ -84,9 +84,9 @@ class _Sender(httpx2.AsyncClient):
             proxy=_proxy(site),
         )
 
-    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         route, body = request.extensions["route"], request.extensions["body"]
-        _url, address, headers = route.prepared
+        _, address, headers = route.prepared
         response = await self._session.request(
             route.method, address, headers=headers, data=body, timeout=route.timeout, allow_redirects=False
         )
