@@ -14,7 +14,7 @@ MODES = {
 
 
 def pytest_configure():
-    # A shell's `&` makes a process ignore Ctrl-C, and the programs that the tests interrupt would inherit that.
+    # A shell's `&` makes a process ignore Ctrl-C, which the programs that tests interrupt would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -3,12 +3,19 @@
 import base64
 import mimetypes
 import os
+import re
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from callboard.messages.values import Value, new_id
+
+
+def media_type_of(filename: str) -> str:
+    # By the ending alone, as a whole name would be parsed as a URL.
+    ending = re.search(r"\.\w+$", filename)
+    return mimetypes.guess_type(f"file{ending[0] if ending else ''}")[0] or "application/octet-stream"
 
 
 class Attachment(Value):
@@ -29,7 +36,7 @@ class Attachment(Value):
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
         file = Path(path)
-        media_type = mimetypes.guess_type(file.name)[0] or "application/octet-stream"
+        media_type = media_type_of(file.name)
         return cls(
             kind="image" if media_type.startswith("image/") else "file",
             url=f"data:{media_type};base64,{base64.b64encode(file.read_bytes()).decode()}",

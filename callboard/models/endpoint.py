@@ -119,7 +119,9 @@ async def _read_events(stream: aiohttp.StreamReader, reader: Reader) -> None:
         for event in splitter.feed(chunk):
             reader.feed(event)
             if reader.ended:
-                return None if stream.is_eof() else await _drain(stream)
+                if not stream.is_eof():
+                    await _drain(stream)
+                return
     for event in splitter.finish():
         reader.feed(event)
 

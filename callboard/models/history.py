@@ -3,14 +3,13 @@
 Importing this module does not import the OpenAI client, so callers need not pay for it.
 """
 
-import mimetypes
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from callboard.messages.errors import InvalidInput
-from callboard.messages.transcript import Attachment, Citation, Entry
+from callboard.messages.transcript import Attachment, Citation, Entry, media_type_of
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.models.citations import citations_from
 from callboard.team.model import Model
@@ -142,5 +141,4 @@ def _data_url(file: Mapping[str, Any]) -> str | None:
     data: str | None = file.get("file_data")
     if not data or data.startswith("data:"):
         return data
-    media_type = mimetypes.guess_type(file.get("filename") or "")[0] or "application/octet-stream"
-    return f"data:{media_type};base64,{data}"
+    return f"data:{media_type_of(file.get('filename') or '')};base64,{data}"

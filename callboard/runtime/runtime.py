@@ -203,7 +203,8 @@ class Runtime:
 
     async def scale(self, agent: str, n: int) -> None:
         """Returns once the new replicas serve, or the surplus ones have finished their jobs."""
-        check_count(f"The number of replicas of {agent!r}", n, least=1)
+        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+            raise InvalidInput(f"The number of replicas must be a whole number of at least 1, not {n!r}.")
         await self._open.host.run(self._open.keeper.scale(agent, n))
 
     async def status(self) -> Status:

@@ -9,14 +9,15 @@ import pytest
 from helpers import missing
 
 from callboard.demo.local import local_model
-from callboard.demo.weights import INSTALL_EXTRA, ensure_weights, weights_path
+from callboard.demo.weights import ensure_weights, weights_path
+from callboard.team.checks import install_extra
 
 
 @pytest.fixture(scope="session")
 def local_extra():
     for module in ("gguf", "huggingface_hub", "xllamacpp"):
         if not importlib.util.find_spec(module):
-            missing(f"{module} is missing. {INSTALL_EXTRA}")
+            missing(f"{module} is missing. {install_extra('local')}")
 
 
 @pytest.fixture(scope="session")

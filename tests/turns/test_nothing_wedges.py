@@ -328,7 +328,7 @@ async def test_a_bug_in_the_supervisor_costs_one_turn_and_no_restart(start, monk
     chat = runtime.conversation("case")
     await chat.send("Hello")
     with pytest.raises(
-        TurnFailed if met_by == "a step" else CallboardError, match="a bug in Callboard.*oops"
+        TurnFailed if met_by == "a step" else CallboardError, match=r"a bug in Callboard.*oops"
     ):
         await chat.send("Curse" if met_by == "a step" else "cursed")
     assert (await chat.send("Again")).text == ("heard 3" if met_by == "a step" else "heard 2")

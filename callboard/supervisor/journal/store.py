@@ -11,6 +11,7 @@ from callboard.messages.errors import StoreError
 from callboard.messages.values import Value
 from callboard.supervisor.journal.base import Journal
 from callboard.supervisor.journal.sqlite import SqliteJournal, owning
+from callboard.team.checks import install_extra
 from callboard.team.names import tool_name
 
 DEFAULT_FOLDER = ".callboard"
@@ -46,9 +47,8 @@ class Store(Value):
         try:
             from callboard.supervisor.journal.postgres import PostgresJournal
         except ImportError:
-            raise StoreError(
-                'A PostgreSQL store needs an extra, on every node: pip install ".[postgres]"'
-            ) from None
+            advice = install_extra("postgres")
+            raise StoreError(f"A PostgreSQL store needs psycopg on every node. {advice}") from None
         # PostgreSQL cuts identifiers at 63 bytes, which a team's name and a digest of it must survive.
         # Teams such as "a b" and "a_b" would have the same name there, and fence each other off.
         mark = "" if tool_name("", self.team) == self.team else f" {zlib.crc32(self.team.encode()):08x}"
