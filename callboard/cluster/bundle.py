@@ -3,7 +3,7 @@
 Only what is chosen goes in: the `.py` files of modules that are not installed, and files named outright.
 """
 
-import ast
+import dis
 import importlib.util
 import io
 import os
@@ -11,8 +11,8 @@ import sys
 import sysconfig
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 
 from callboard.messages.errors import ClusterError
 
@@ -26,6 +26,13 @@ Files = dict[str, Path]
 def bundle(extra: Iterable[str | os.PathLike[str]] = ()) -> bytes | None:
     """The same files give the same bytes, so Ray stores them once. None if there are no files."""
     files = _local_code() | {name: path for given in extra for name, path in _named(Path(given)).items()}
+    try:
+        return _zip(files) if files else None
+    except OSError as error:
+        raise ClusterError(f"{error.filename} cannot be shipped: {error.strerror}.") from None
+
+
+def _zip(files: Files) -> bytes:
     if (size := sum(path.stat().st_size for path in files.values())) > LARGEST_BYTES:
         raise ClusterError(
             f"The team's code and files have {size:,} bytes, and the limit is {LARGEST_BYTES:,}. "
@@ -35,7 +42,7 @@ def bundle(extra: Iterable[str | os.PathLike[str]] = ()) -> bytes | None:
     with zipfile.ZipFile(archive, "w") as zipped:
         for name, path in sorted(files.items()):
             zipped.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
-    return archive.getvalue() if files else None
+    return archive.getvalue()
 
 
 def _local_code() -> Files:
@@ -78,14 +85,23 @@ def _is_installed(path: Path) -> bool:
 
 
 def _imports(path: Path) -> set[str]:
-    names = set()
-    with suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.add(node.module)
-    return {name.partition(".")[0] for name in names}
+    # Not with `ast.parse`: in Python 3.11 it raises SystemError if another thread parses meanwhile.
+    try:
+        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    except (OSError, SyntaxError, ValueError):
+        return set()
+    return {name.partition(".")[0] for name in _absolute_imports(code)}
+
+
+def _absolute_imports(code: CodeType) -> Iterator[str]:
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # Disassembling is slow, and few functions import.
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME" and level.argval == 0:
+                yield step.argval
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _absolute_imports(inner)
 
 
 def _named(given: Path) -> Files:

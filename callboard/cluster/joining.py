@@ -20,9 +20,8 @@ _SETTINGS = b"\4"
 def join(address: str) -> None:
     head = _locate(address)
     if ray.is_initialized():
-        if (current := ray.get_runtime_context().gcs_address) != head and _resolved(current) != _resolved(
-            head
-        ):
+        current = ray.get_runtime_context().gcs_address
+        if current != head and _resolved(current) != _resolved(head):
             raise ClusterError(
                 f"This process already uses the Ray at {current}, so it cannot join the one at {address}."
             )
@@ -44,10 +43,12 @@ def join(address: str) -> None:
 
 def _locate(address: str) -> str:
     wanted = "A Ray cluster's address is the head node's host:port, such as 10.0.0.5:6379, or 'auto'."
-    if "://" in address or "@" in address:  # Not repeated, as it may hold a password.
-        raise ClusterError(f"{wanted} A URL will not do, and Ray Client (ray://) is not supported.")
     if address == "auto" and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)
+    if address == "auto" and os.environ.get("RAY_ADDRESS"):
+        address, wanted = os.environ["RAY_ADDRESS"], f"RAY_ADDRESS cannot be used. {wanted}"
+    if "://" in address or "@" in address:  # Not repeated, as it may hold a password.
+        raise ClusterError(f"{wanted} A URL will not do, and Ray Client (ray://) is not supported.")
     try:
         head = services.canonicalize_bootstrap_address(address)
     except ConnectionError:

@@ -1,13 +1,17 @@
+import ast
+import gc
 import importlib
 import io
 import sys
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from callboard import ClusterError, Placement, Runtime
 from callboard.cluster import bundle as bundling
+from callboard.cluster import joining
 from callboard.cluster.bundle import bundle
 from callboard.cluster.nodes import Node, Spread, check_room
 
@@ -50,7 +54,7 @@ def project(tmp_path, monkeypatch):
     files = {
         "shop_team.py": "import shop_tools.orders, pydantic",
         "shop_tools/__init__.py": "",
-        "shop_tools/orders.py": "def later():\n    from shop_lazy import thing",
+        "shop_tools/orders.py": "def later():\n from shop_lazy import thing\n from .shop_unrelated import it",
         "shop_tools/.env": "KEY=1",
         "shop_tools/dump.csv": "",
         "shop_lazy.py": "",
@@ -89,6 +93,29 @@ def test_bundle_has_the_code_that_is_used_and_nothing_else(project):
     assert bundle() == bundle()
 
 
+def test_bundle_is_made_while_other_code_parses_python(project):
+    """Another thread may, whenever the collector runs a finalizer. Here the collector itself does."""
+
+    def parse(*_):
+        ast.parse("pass")
+
+    (project / "shop_lazy.py").write_text("pass\n" * 2 * gc.get_threshold()[0])
+    gc.callbacks.append(parse)
+    try:
+        assert shipped(project) == CODE
+    finally:
+        gc.callbacks.remove(parse)
+
+
+def test_file_that_cannot_be_read_is_named(project, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)  # No mode would keep root out.
+    with pytest.raises(ClusterError, match=r"\.py cannot be shipped: Permission denied"):
+        bundle()
+
+
 def test_even_the_whole_folder_goes_without_keys_and_journals(project):
     assert shipped(project, ".") - CODE == {"prompts/billing.md", "shop_tools/dump.csv", "shop_unrelated.py"}
 
@@ -109,4 +136,12 @@ def test_bundle_has_a_size_limit(project, monkeypatch):
 async def test_address_of_the_wrong_kind_is_refused_without_its_password(address):
     with pytest.raises(ClusterError, match=r"host:port|cannot be 'inline'") as raised:
         await Runtime.attach("desk", address=address).__aenter__()
+    assert "hunter2" not in str(raised.value)
+
+
+def test_ray_address_of_the_wrong_kind_is_named(monkeypatch):
+    monkeypatch.setattr(joining.ray, "is_initialized", lambda: False)
+    monkeypatch.setenv("RAY_ADDRESS", "ray://user:hunter2@127.0.0.1:10001")
+    with pytest.raises(ClusterError, match=r"RAY_ADDRESS cannot be used.*Ray Client") as raised:
+        joining.join("auto")
     assert "hunter2" not in str(raised.value)
