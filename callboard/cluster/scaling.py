@@ -55,7 +55,8 @@ class Scaler:
             demand.set(min(before, replicas))
             raise
 
-    async def _resize(self, agent: str, replicas: int) -> None:
+    async def _resize(self, agent: str, replicas: int, *, partly: bool = False) -> None:
+        """If a new replica cannot start, the other new ones go as well, unless `partly`."""
         if self._halted:
             raise ClusterError("The team is being stopped or deployed again. Scale it afterwards.")
         present = sorted(self._staying(agent), key=lambda ward: (bool(ward.problem), ward.replica))
@@ -68,7 +69,9 @@ class Scaler:
         try:
             await serving(staying)
         except CallboardError:
-            await self.drain(added)
+            for ward in added if partly else ():
+                await ward.settled.wait()
+            await self.drain([ward for ward in added if ward.problem or not partly])
             raise
 
     async def drain(self, wards: Sequence[Ward], seconds: float = DRAIN_SECONDS) -> None:
@@ -87,12 +90,17 @@ class Scaler:
             informed = sum(load.roster >= version for load in keeper.loads()) >= able
             return informed and not any(keeper.held()[ward.life or ""] for ward in wards)
 
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + seconds
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout_at(deadline):
                 while any(ward.life for ward in wards) and not drained():
                     await asyncio.sleep(0.1)
                     await asyncio.gather(*(shard.refresh() for shard in keeper.shards))
-        await asyncio.gather(*(ward.stop(STOP_GRACE_SECONDS) for ward in wards))
+        # A shard that has just restarted counts no job of a replica that has yet to link up again.
+        # So the replica has the rest of the time for any tool that it still runs.
+        grace = max(STOP_GRACE_SECONDS, deadline - clock())
+        await asyncio.gather(*(ward.stop(grace) for ward in wards))
         keeper.replicas = [ward for ward in keeper.replicas if ward not in wards]
         keeper.publish()
 
@@ -114,7 +122,7 @@ class Scaler:
 
     async def _adjust(self, agent: str, replicas: int) -> None:
         try:
-            await self._resize(agent, replicas)
+            await self._resize(agent, replicas, partly=True)
         except CallboardError as error:
             log.warning("Agent %r cannot have %d replicas. %s", agent, replicas, error)
             await asyncio.sleep(_PAUSE_AFTER_FAILURE)

@@ -21,6 +21,8 @@ _START_SECONDS = 180.0
 _RETRY_AFTER_REFUSAL = 10.0
 _TICK = 0.25
 _SPAWNS = 3
+_FALSE_STARTS = 5
+"""In a row. Slow ones would never reach the bound on restarts, and would be waited for without end."""
 
 
 class Frozen(Unreachable):
@@ -56,6 +58,7 @@ class Ward:
         self._policy = policy
         self._spawn, self._orders, self._on_change, self._on_pulse = spawn, orders, on_change, on_pulse
         self._spare = spare
+        self._false_starts = 0
         self._handle: Handle | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -103,7 +106,12 @@ class Ward:
                 self._become("down", problem=Problem.of(refusal))
                 await asyncio.sleep(_RETRY_AFTER_REFUSAL)
             except Unreachable as failure:
+                self._false_starts += born is None
                 await self._mourn(failure, lived=0 if born is None else clock() - born)
+            except Exception as bug:  # If this task ended, so would the watch, and no waiter would be told.
+                log.exception("%s met an unexpected error", self)
+                self._become("down", problem=Problem.of(ClusterError(f"{self} cannot be run: {bug!r}.")))
+                await asyncio.sleep(_RETRY_AFTER_REFUSAL)
 
     async def _bring_up(self) -> None:
         await self._await_blank()
@@ -111,7 +119,7 @@ class Ward:
         pulse = await self._ask("start", self.life, *self._orders(self), patience=_START_SECONDS)
         if pulse.problem:
             raise pulse.problem.error()
-        self.has_served = True
+        self.has_served, self._false_starts = True, 0
         self._become("serving", life=self.life)
 
     async def _await_blank(self) -> None:
@@ -163,11 +171,16 @@ class Ward:
 
     async def _mourn(self, failure: Unreachable, lived: float) -> None:
         pause, exhausted = self.restarts.after_death(asyncio.get_running_loop().time(), lived)
-        log.warning("%s %s. It will be restarted.", self, "froze" if isinstance(failure, Frozen) else "died")
+        fate = "froze" if isinstance(failure, Frozen) else "died"
+        log.warning("%s %s. It will be restarted.", self, fate)
         log.debug("%s: %r", self, failure)
         self.crashed = self.life
-        if exhausted:
-            cause = f"failed more than {self._policy.restarts} times in {self._policy.within:g} seconds"
+        if exhausted or self._false_starts >= _FALSE_STARTS:
+            cause = (
+                f"failed more than {self._policy.restarts} times in {self._policy.within:g} seconds"
+                if exhausted
+                else f"{fate} while starting, {self._false_starts} times in a row"
+            )
             error = ClusterError(f"{self} {cause}. It will be tried again later.")
             self._become("down", problem=Problem.of(error))
         else:
@@ -196,17 +209,19 @@ class Ward:
                 await self._ask("beat", False, patience=BEAT_SECONDS)
 
     async def stop(self, grace: float) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-        if self._handle:
-            try:
-                if self.state == "serving":
-                    with suppress(Unreachable):
-                        await self._ask("stop", grace, patience=grace + 5)
-            finally:
+        """The watch goes on meanwhile, so that a long grace is not spent on a frozen actor."""
+        try:
+            if self._handle and self.state == "serving":
+                with suppress(Unreachable):
+                    await self._ask("stop", grace, patience=grace + 5)
+        finally:
+            if self._task:
+                self._task.cancel()
+            if self._handle:
                 self._handle.kill()
-        self.settled.set()
+            self.settled.set()
+        if self._task:
+            await asyncio.wait([self._task])
 
     def status(self, jobs: int) -> ActorStatus:
         return ActorStatus(

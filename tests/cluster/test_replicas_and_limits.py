@@ -7,10 +7,13 @@ from collections import Counter
 import pytest
 from helpers import until
 
-from callboard import Agent, Busy, Context, NotFound, Supervision, TeamError
+from callboard import Agent, Busy, ClusterError, Context, NotFound, Supervision, TeamError
 from callboard.actors import slots
+from callboard.cluster import scaling, supervision
 from callboard.cluster.demand import Demand
+from callboard.cluster.hosts import Unreachable
 from callboard.cluster.inline import InlineHost
+from callboard.cluster.shells import AgentShell
 from callboard.supervisor import endpoints
 from callboard.testing import call, transfer
 
@@ -75,15 +78,71 @@ async def test_drain_waits_for_running_tools_even_if_its_caller_leaves(start):
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
     await until(lambda: len(till.runs) == 2)
     assert sorted(till.runs) == [0, 1]
-    scaling = asyncio.create_task(runtime.scale("clerk", 1))
+    shrinking = asyncio.create_task(runtime.scale("clerk", 1))
     await until(lambda: has(runtime, "serving", "draining"))
     turns += [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
     await until(lambda: len(till.runs) == 4)
-    assert scaling.cancel()
+    assert shrinking.cancel()
 
     till.gate.set()
     assert sorted([(await turn).text for turn in turns]) == ["replica 0"] * 3 + ["replica 1"]
     await until(lambda: has(runtime, "serving"))
+
+
+async def test_drain_waits_for_a_tool_that_a_restarted_supervisor_does_not_count_yet(start, monkeypatch):
+    monkeypatch.setattr(scaling, "STOP_GRACE_SECONDS", 0)
+    till = Till()
+    runtime = await start(till.agent(replicas=2), play=serve)
+    await linked(runtime)
+    turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
+    await until(lambda: len(till.runs) == 2)
+    keeper = runtime._open.keeper
+    shard, leaving = keeper.shards[0].handle, keeper.replicas[1].handle._actor._actor
+
+    async def keeper_only(method, *args, call=shard.call):
+        if not till.gate.is_set() and method not in ("start", "beat", "set_roster"):
+            raise Unreachable
+        return await call(method, *args)
+
+    monkeypatch.setattr(shard, "call", keeper_only)
+    await restart_supervisors(runtime)
+    shrinking = asyncio.create_task(runtime.scale("clerk", 1))
+    await until(lambda: leaving._equipment.stopping)
+
+    till.gate.set()
+    assert sorted([(await turn).text for turn in turns]) == ["replica 0", "replica 1"]
+    await shrinking
+
+
+async def test_drain_does_not_wait_for_a_frozen_replica(start, monkeypatch):
+    runtime = await start(Agent("clerk", replicas=2), runtime={"supervision": Supervision(frozen_after=0.1)})
+    await runtime.ready()
+    frozen, killed = runtime._open.keeper.replicas[1].handle, asyncio.Event()
+
+    async def call(*_):
+        await killed.wait()
+        raise Unreachable
+
+    monkeypatch.setattr(frozen, "call", call)
+    monkeypatch.setattr(frozen, "restart", killed.set)
+    await frozen._actor.stop(0)  # Nothing else would end its links.
+    await runtime.scale("clerk", 1)
+    await until(lambda: has(runtime, "serving"))
+
+
+@pytest.mark.parametrize(
+    ("failure", "said"),
+    [(Unreachable, "died while starting, 5 times in a row"), (ZeroDivisionError, "cannot be run: ZeroDiv")],
+)
+async def test_agent_that_never_gets_through_its_start_is_an_error(start, monkeypatch, failure, said):
+    async def fail(*_):
+        raise failure
+
+    monkeypatch.setattr(AgentShell, "start", fail)
+    monkeypatch.setattr(supervision, "_FIRST_PAUSE", 0.01)
+    # As for an agent whose every start takes long, the bound on restarts is never reached.
+    with pytest.raises(ClusterError, match=said):
+        await start(Agent("clerk"), runtime={"supervision": Supervision(within=0.1)})
 
 
 async def test_scale_that_fails_leaves_what_was_there(start):
@@ -97,15 +156,39 @@ async def test_scale_that_fails_leaves_what_was_there(start):
     assert (await runtime.conversation().send("Hi")).text == "Hello."
 
 
-async def test_replicas_follow_the_load(start):
+@pytest.fixture
+def quick_to_scale(monkeypatch):
+    monkeypatch.setattr("callboard.cluster.demand._BURST_SECONDS", 0.1)
+    monkeypatch.setattr(scaling, "BEAT_SECONDS", 0.02)
+    return {"supervision": Supervision(jobs_per_replica=2, shrink_after=0.2)}
+
+
+async def test_replicas_follow_the_load(start, quick_to_scale):
     till = Till()
-    supervision = Supervision(jobs_per_replica=2, shrink_after=1)
-    runtime = await start(till.agent(replicas=(1, 3)), play=serve, runtime={"supervision": supervision})
+    runtime = await start(till.agent(replicas=(1, 3)), play=serve, runtime=quick_to_scale)
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(10)]
     await until(lambda: has(runtime, "serving", "serving", "serving"))
     till.gate.set()
     assert {(await turn).status for turn in turns} == {"done"}
     await until(lambda: has(runtime, "serving"))
+
+
+async def test_load_gets_the_replicas_that_can_be_had(start, quick_to_scale, caplog):
+    gate, licences = asyncio.Event(), [1, 2]
+
+    async def serve_later() -> None:
+        await gate.wait()
+
+    clerk = Agent("clerk", tools=[serve_later], resources={"licence": licences.pop}, replicas=(1, 3))
+    runtime = await start(
+        clerk,
+        play=lambda request: "Done." if request.results else call("serve_later"),
+        runtime=quick_to_scale,
+    )
+    await asyncio.gather(*(runtime.conversation().post("go") for _ in range(10)))
+    await until(lambda: "cannot have 3 replicas" in caplog.text)
+    assert await states(runtime) == ["serving", "serving"]
+    gate.set()
 
 
 def test_demand_ignores_bursts_and_shrinks_late():
@@ -153,6 +236,7 @@ async def restart_supervisors(runtime):
         life, old = shard.life, shard.handle._actor
         shard.handle.restart()
         await old.stop(0)
+        old._wake.set()  # Ends its heartbeat, as a death would.
         await until(lambda shard=shard, life=life: shard.state == "serving" and shard.life != life)
 
 
