@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from callboard.cluster import steward
 from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.plan import Plan, shard_name
+from callboard.cluster.ray_host import on_this_node
 from callboard.cluster.registry import Registry, Release, Sign, deployed_teams
 from callboard.cluster.scaling import DRAIN_SECONDS
 from callboard.cluster.status import Status
@@ -21,6 +22,7 @@ from callboard.team.names import suggestion
 
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}
 """A cluster does not outlive its head node, so the keeper is safest there."""
+_CHECK_SECONDS = 2.0
 _STATUS_SECONDS = 60.0
 _LONGEST_SECONDS = DRAIN_SECONDS + 300
 
@@ -37,7 +39,7 @@ async def deploy(plan: Plan, code: str | None) -> None:
 
 
 async def _launch(registry: Registry, release: Release) -> None:
-    id = new_id("release")
+    id, earlier = new_id("release"), registry.releases()
     registry.add(id, release)
     where: dict[str, Any] = (
         {"scheduling_strategy": NodeAffinitySchedulingStrategy(release.node, soft=False)}
@@ -45,7 +47,7 @@ async def _launch(registry: Registry, release: Release) -> None:
         else {"resources": _ON_THE_HEAD}
     )
     keeper = registry.quarters(id).create(
-        steward.NAME, steward.Steward, registry.team, id, num_cpus=0, **where
+        steward.NAME, steward.Steward, registry.team, id, earlier, num_cpus=0, **where
     )
     try:
         async with asyncio.timeout(_LONGEST_SECONDS):
@@ -70,26 +72,28 @@ async def _undo(registry: Registry, earlier: Release | None) -> str:
 
 async def take_down(team: str) -> None:
     registry = Registry(team)
-    if team not in deployed_teams() and not registry.actors():
+    if team not in deployed_teams() and not registry.releases():
         raise _not_deployed(team)
     with _alone(registry):
         await _remove(registry)
 
 
 async def _remove(registry: Registry) -> None:
-    await steward.retire(registry)
+    await steward.retire(registry, registry.releases())
     registry.take_down()
-
-
-class _Launcher:
-    """Only its name matters, which Ray frees when the process that made it dies."""
 
 
 @contextmanager
 def _alone(registry: Registry) -> Iterator[None]:
-    launcher: Any = ray.remote(_Launcher)
+    """Holds an actor's name, which Ray frees if this process dies."""
+
+    class Launcher:
+        """Local, so that its process has nothing to import."""
+
+    launcher: Any = ray.remote(Launcher)
+    here = {"num_cpus": 0, "scheduling_strategy": on_this_node()}  # Or another node's loss would free it.
     try:
-        actor = launcher.options(name="launcher", namespace=registry.namespace, num_cpus=0).remote()
+        actor = launcher.options(name="launcher", namespace=registry.namespace, **here).remote()
     except ValueError:
         raise Busy(
             f"Someone else is deploying {registry.team!r} or taking it down. Try again later."
@@ -118,7 +122,6 @@ class Deployment:
         self._registry = Registry(team)
         if not (sign := self._registry.sign()):
             raise _not_deployed(team)
-        self._is_down = False
         self._turn_to(sign)
 
     def _turn_to(self, sign: Sign) -> None:
@@ -131,27 +134,34 @@ class Deployment:
         while True:
             await asyncio.sleep(0.5)
             try:
-                sign = await asyncio.to_thread(self._registry.sign)
-            except Exception:  # The head node is out of reach. Requests have their own bound on that.
+                sign = await self._read_sign()
+            except ClusterError:  # Each request finds that out for itself.
                 continue
-            self._is_down = sign is None
-            if sign and sign.release != self.sign.release:
+            if sign.release != self.sign.release:
                 self._turn_to(sign)
                 await on_release()
 
-    def _check_up(self) -> None:
-        if self._is_down:
+    async def _read_sign(self) -> Sign:
+        """Raises if the team is down, or has been deployed by another version."""
+        try:
+            sign = await asyncio.to_thread(self._registry.sign)
+        except ClusterError:
+            raise
+        except Exception:  # The head node is out of reach. Requests have their own bound on that.
+            return self.sign
+        if not sign:
             raise ClusterError(
                 f"The team {self._registry.team!r} was taken down. Open turns go on once it is deployed."
             )
+        return sign
 
     async def _ask(self, seconds: float, method: str, *args: Any) -> steward.Answer:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
-                    self._check_up()
                     with suppress(Unreachable):
                         return _checked(await self._steward.call(method, *args))
+                    await self._read_sign()
                     await asyncio.sleep(0.25)
         raise ClusterError(
             f"The keeper of team {self._registry.team!r} has not answered for {seconds:g} seconds. "
@@ -170,7 +180,7 @@ class Deployment:
         return status
 
     async def check_shard(self, number: int) -> None:
-        self._check_up()
         with suppress(Unreachable, TimeoutError):
-            async with asyncio.timeout(1):
+            async with asyncio.timeout(_CHECK_SECONDS):
+                await self._read_sign()
                 _checked(await self._steward.call("check_shard", number))

@@ -82,6 +82,12 @@ class Registry:
     def quarters(self, release: str) -> Quarters:
         return Quarters(self.namespace, f"{release}/", detached=True)
 
+    def releases(self) -> set[str]:
+        """Those of which anything is left. A plan holds keys, and may outlast its actors."""
+        keys = internal_kv._internal_kv_list(b"plan of ", namespace=_SPACE)
+        plans = (key.decode().removeprefix("plan of ").partition(":") for key in keys)
+        return {id for id, _, team in plans if team == self.team} | self.actors().keys()
+
     def actors(self) -> dict[str, list[str]]:
         """The names of the living actors, by release."""
         found: dict[str, list[str]] = {}

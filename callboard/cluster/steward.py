@@ -1,23 +1,28 @@
 """The detached actor that houses a deployment's keeper. Its wards outlive it, and its next life adopts them.
 
-It retires the earlier release by itself, so a launcher that dies halfway leaves the team serving.
+It retires the earlier releases by itself, so a deployment goes on if its launcher dies halfway.
 """
 
 import asyncio
+import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 
 from callboard.cluster.hosts import Gone, Unreachable
 from callboard.cluster.keeper import Keeper
+from callboard.cluster.orders import BEAT_SECONDS
 from callboard.cluster.ray_host import RayHost
 from callboard.cluster.registry import Registry, Sign
 from callboard.cluster.status import Status
+from callboard.cluster.watchdog import keep_watched
 from callboard.messages.codec import Codec
-from callboard.messages.errors import CallboardError, Problem, StoreError
+from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
 from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
+
+log = logging.getLogger("callboard")
 
 NAME = "keeper"
 RETIRE_SECONDS = 120.0
@@ -35,9 +40,11 @@ ANSWER: Codec[Answer] = Codec(Answer)
 
 
 class Steward:
-    def __init__(self, team: str, release: str) -> None:
+    def __init__(self, team: str, release: str, earlier: Iterable[str]) -> None:
         self._registry = Registry(team)
         self._release = release
+        # Named by the launcher: by the time that this runs, a later release may be there too.
+        self._earlier = earlier
         self._exits = ExitStack()
         self._keeper: Keeper | None = None
         self._opening = asyncio.create_task(self._open())
@@ -47,8 +54,9 @@ class Steward:
         release, notes = registry.release(id), registry.notes(id)
         assert release
         plan = release.plan()
+        self._watched = asyncio.create_task(keep_watched(BEAT_SECONDS + plan.supervision.frozen_after))
         if not notes:
-            await retire(registry, keep=id)
+            await retire(registry, self._earlier)
         await self._own(plan.store)
         host = RayHost(None, quarters=registry.quarters(id), code=release.code)
         keeper = self._keeper = Keeper(host, plan, partial(registry.note, id))
@@ -75,13 +83,18 @@ class Steward:
             keeper.publish()
 
     async def _answer(self, work: Callable[[Keeper], Awaitable[Status | None]]) -> bytes:
+        await asyncio.wait([self._opening])
+        if self._opening.cancelled():
+            raise Unreachable
         try:
-            await asyncio.wait([self._opening])
-            if self._opening.cancelled():
-                raise Unreachable
             return ANSWER.pack(Answer(status=await work(self._opening.result())))
         except CallboardError as error:
             return ANSWER.pack(Answer(problem=Problem.of(error)))
+        except Exception as bug:  # If raised, it would pass for a restart, and the caller would keep asking.
+            log.exception("The keeper met an unexpected error")
+            return ANSWER.pack(
+                Answer(problem=Problem.of(ClusterError(f"The team's keeper failed: {bug!r}.")))
+            )
 
     async def ready(self) -> bytes:
         return await self._answer(lambda keeper: keeper.ready(hurry=False))
@@ -111,9 +124,9 @@ class Steward:
                 await self._keeper.retire(RETIRE_SECONDS)
 
 
-async def retire(registry: Registry, keep: str | None = None) -> None:
-    """Drain and remove the team's releases. One whose keeper does not answer is removed all the same."""
-    for release in registry.actors().keys() - {keep}:
+async def retire(registry: Registry, releases: Iterable[str]) -> None:
+    """Drain and remove them. One whose keeper does not answer is removed all the same."""
+    for release in releases:
         quarters = registry.quarters(release)
         steward = quarters.handle(NAME)
         with suppress(TimeoutError, Gone):
