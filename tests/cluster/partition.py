@@ -11,19 +11,13 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from ray_nodes import Nodes
+from ray_nodes import Nodes, wait_until
 
 from callboard import Agent, BlockingRuntime, Context, Model, Team, tool
 from callboard.cluster.background import Background
 from callboard.testing import Emulator, call
 
 HEAD, STALE, FRESH = "10.77.0.1", "10.77.0.2", "10.77.0.3"
-
-
-def until(condition):
-    while not (value := condition()):
-        time.sleep(0.1)
-    return value
 
 
 def ip(command, inside=()):
@@ -94,18 +88,20 @@ def test_stale_actors_change_nothing_in_the_journal():
             nodes.add(FRESH)
             chat = runtime.conversation()
             chat.post("Pay")
-            until((home / "began-1").exists)
+            wait_until((home / "began-1").exists)
 
             ip("link set cable-end down", inside)
-            until((home / "began-2").exists)
+            wait_until((home / "began-2").exists)
             assert all(Path(f"/proc/{actor.pid}").exists() for actor in stale)
             before, refused_before = journal(), refused()
             (home / "go-1").touch()
-            until(lambda: refused() > refused_before)  # The stale supervisor has tried to save the result.
+            wait_until(
+                lambda: refused() > refused_before
+            )  # The stale supervisor has tried to save the result.
             assert journal() == before
 
             ip("link set cable-end up", inside)
-            until(lambda: not any(Path(f"/proc/{actor.pid}").exists() for actor in stale))
+            wait_until(lambda: not any(Path(f"/proc/{actor.pid}").exists() for actor in stale))
             assert journal() == before
 
             (home / "go-2").touch()

@@ -1,15 +1,16 @@
 """`ray start` nodes and the `callboard` command, for tests that sealing.py runs."""
 
+import asyncio
 import json
 import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from helpers import until
 
 _QUICK_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 1_000,
@@ -19,6 +20,10 @@ _QUICK_HEALTH_CHECKS = {
 }
 
 
+def wait_until(condition):
+    return asyncio.run(until(condition, seconds=300))
+
+
 class Nodes:
     def __init__(self, head: str) -> None:
         assert "SEALED_STORE" in os.environ, "Run this file through sealing.py."
@@ -26,7 +31,8 @@ class Nodes:
         self.address = f"{head}:6379"
         self._processes: dict[str, subprocess.Popen] = {}
         settings = f"--system-config={json.dumps(_QUICK_HEALTH_CHECKS)}"
-        self._start(head, ["--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false", settings])
+        unused = ["--include-dashboard=false", "--no-monitor"]
+        self._start(head, ["--head", "--port=6379", "--num-cpus=0", *unused, settings])
 
     def add(self, ip: str, *options: str, inside: tuple[str, ...] = ()) -> None:
         self._start(ip, [f"--address={self.address}", "--num-cpus=2", *options], inside)
@@ -40,14 +46,13 @@ class Nodes:
             *(*inside, sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", *options),
             *(f"--node-ip-address={ip}", "--object-store-memory=100000000", "--disable-usage-stats"),
             *(f"--min-worker-port={first_port}", f"--max-worker-port={first_port + 999}"),
-            "--dashboard-agent-listen-port=0",
+            *("--dashboard-agent-listen-port=0", "--include-log-monitor=false"),
         ]
         with self._log(ip).open("w") as log:
-            self._processes[ip] = subprocess.Popen(command, cwd=Path.home(), stdout=log, stderr=log)
+            node = self._processes[ip] = subprocess.Popen(command, cwd=Path.home(), stdout=log, stderr=log)
         # One at a time: nodes that start together on one machine choose the same names for their sockets.
-        while "Ray runtime started" not in (said := self._log(ip).read_text()):
-            assert self._processes[ip].poll() is None, said
-            time.sleep(0.1)
+        wait_until(lambda: node.poll() is not None or "Ray runtime started" in self._log(ip).read_text())
+        assert node.poll() is None, self._log(ip).read_text()
 
     def kill(self, ip: str) -> None:
         """As a power cut would: every process of the node at once."""

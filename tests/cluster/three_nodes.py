@@ -5,14 +5,14 @@ import os
 import shutil
 import signal
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import pytest
-from ray_nodes import Nodes, callboard
+from ray_nodes import Nodes, callboard, wait_until
 from samples import run, samples
 
 from callboard import Agent, BlockingRuntime, ClusterError, NotFound, Placement, Runtime, Team
@@ -61,13 +61,6 @@ def play(request):
         return request.last.text
     wanted = next(text for text in reversed(request.texts("user")) if text.startswith("Please "))
     return transfer("billing") if request.agent == "triage" else call(wanted.removeprefix("Please "))
-
-
-def until(condition):
-    """The test's own timeout ends one that would hang."""
-    while not (value := condition()):
-        time.sleep(0.1)
-    return value
 
 
 class Desk:
@@ -119,10 +112,13 @@ class Load:
     def goes_on(self):
         """Gives the texts of the next replies. A caller whose turn failed raises here."""
         before = len(self.replies)
-        until(lambda: any(one.done() for one in self._callers) or len(self.replies) >= before + 12)
+        wait_until(lambda: any(one.done() for one in self._callers) or len(self.replies) >= before + 12)
         for caller in self._callers:
             assert not caller.done(), caller.exception()
-        return [reply.text for reply in list(self.replies.values())[before:]]
+        return self.texts()[before:]
+
+    def texts(self):
+        return [reply.text for reply in list(self.replies.values())]  # A copy, as the callers add to it.
 
     def stop(self):
         self._stopping.set()
@@ -188,18 +184,18 @@ def test_scaling_out_and_in(desk, runtime, load):
     load.goes_on()
     assert callboard("scale", "desk", "billing", 3, *desk.at) == "billing has 3 replicas.\n"
     assert sorted(Counter(actor.node for actor in actors(runtime, "billing")).values()) == [1, 2]
-    until(lambda: all(actor.sessions for actor in actors(runtime, "billing")))
+    wait_until(lambda: all(actor.sessions for actor in actors(runtime, "billing")))
     runtime.scale("billing", 1)
     assert [actor.state for actor in actors(runtime, "billing")] == ["serving"]
     load.goes_on()
-    assert {reply.text for reply in load.replies.values()} == {"first"}
+    assert set(load.texts()) == {"first"}
 
 
 def test_killed_keeper_adopts_its_actors_and_watches_them(runtime, load):
     before = runtime.status()
     os.kill(before.keeper_pid, signal.SIGKILL)
     os.kill(first(before, "triage").pid, signal.SIGKILL)  # While nobody is watching.
-    until(lambda: [(one.state, one.restarts) for one in actors(runtime, "triage")] == [("serving", 1)])
+    wait_until(lambda: [(one.state, one.restarts) for one in actors(runtime, "triage")] == [("serving", 1)])
     load.goes_on()
     after = runtime.status()
     assert after.keeper_pid != before.keeper_pid
@@ -218,7 +214,7 @@ def test_deploying_again_with_other_code_and_more_shards(desk, runtime, load):
     desk.deploy("second", "--shards=2")
     assert load.goes_on()[-1] == "second"
     assert (len(actors(runtime, "supervisor")), runtime.chart.agents[1].description) == (2, "second")
-    assert {reply.text for reply in load.replies.values()} == {"first", "second"}  # None was interrupted.
+    assert set(load.texts()) == {"first", "second"}  # None was interrupted.
     (approval,) = runtime.approvals()
     assert runtime.conversation("held").decide(approval.id, approve=True).text == "refunded"
 
@@ -235,10 +231,8 @@ def test_other_team_shares_the_cluster_and_keeps_to_its_nodes(desk, runtime, tmp
         with BlockingRuntime(team(labels={"zone": "right"}, resources={"scanner": 1}), **options) as other:
             assert other.conversation("held").send("Hello").text == "Other."
             assert len(other.conversations()) == 1
-            assert [actor.node for actor in other.status().actors] == [
-                HEAD,
-                RIGHT,
-            ]  # The file is on the head.
+            # The supervisor stays with its file.
+            assert [actor.node for actor in other.status().actors] == [HEAD, RIGHT]
             with pytest.raises(ClusterError, match="room for 1 of them, not 2"):
                 other.scale("billing", 2)
             assert [actor.state for actor in actors(other, "billing")] == ["serving"]
@@ -246,11 +240,13 @@ def test_other_team_shares_the_cluster_and_keeps_to_its_nodes(desk, runtime, tmp
 
 
 def test_losing_a_node(desk, runtime, load):
-    lost = until(lambda: [actor for actor in actors(runtime, "billing") if actor.jobs])[0].node
+    lost = wait_until(lambda: [actor for actor in actors(runtime, "billing") if actor.jobs])[0].node
     assert lost in {actor.node for actor in actors(runtime, "supervisor")}
     desk.nodes.kill(lost)
     survivors = {HEAD, LEFT, RIGHT} - {lost}
-    until(lambda: all(one.state == "serving" and one.node in survivors for one in runtime.status().actors))
+    wait_until(
+        lambda: all(one.state == "serving" and one.node in survivors for one in runtime.status().actors)
+    )
     load.goes_on()
 
 
@@ -274,12 +270,16 @@ def test_status_command(desk):
 
 
 def test_wrong_address_token_and_version_are_named(desk):
-    assert "No Ray cluster answers" in callboard("status", "desk", f"--address={HEAD}:6380", fails=True)
-    web_server = desk.emulator.origin.removeprefix("http://")
-    assert "is not a Ray head node" in callboard("status", "desk", f"--address={web_server}", fails=True)
-    assert "token is wrong" in callboard("status", "desk", *desk.at, fails=True, RAY_AUTH_TOKEN="0" * 64)
-    said = callboard("status", "desk", *desk.at, fails=True, prelude="import ray; ray.__version__ = '2.0.0'")
-    assert "Version mismatch" in said and "Ray: 2.0.0" in said
+    with ThreadPoolExecutor(4) as threads:
+        status = partial(threads.submit, callboard, "status", "desk", fails=True)
+        port = status(f"--address={HEAD}:6380")
+        web_server = status(f"--address={desk.emulator.origin.removeprefix('http://')}")
+        token = status(*desk.at, RAY_AUTH_TOKEN="0" * 64)
+        version = status(*desk.at, prelude="import ray; ray.__version__ = '2.0.0'")
+    assert "No Ray cluster answers" in port.result()
+    assert "is not a Ray head node" in web_server.result()
+    assert "token is wrong" in token.result()
+    assert "Version mismatch" in version.result() and "Ray: 2.0.0" in version.result()
 
 
 async def test_wrong_name_and_second_cluster_are_named(desk):
@@ -292,7 +292,7 @@ async def test_wrong_name_and_second_cluster_are_named(desk):
 def test_down_leaves_no_actor_and_tells_callers(desk, runtime):
     pids = [runtime.status().keeper_pid, *(actor.pid for actor in runtime.status().actors)]
     assert "desk is down" in callboard("down", "desk", *desk.at)
-    until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
+    wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
     with pytest.raises(ClusterError, match="was taken down"):
         runtime.conversation().send("Please charge")
     logs = [path for path in Path.home().glob("ray/session_2*/logs/**/*") if path.is_file()]
