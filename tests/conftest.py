@@ -1,3 +1,4 @@
+import os
 import signal
 from contextlib import AsyncExitStack
 
@@ -16,6 +17,11 @@ MODES = {
 def pytest_configure():
     # A shell's `&` makes a process ignore Ctrl-C, which the programs that tests interrupt would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not (os.environ.get("CI") or item.config.option.markexpr):
+        pytest.skip('Left to CI, to keep this run short. Run it with: make test ARGS="-m slow"')
 
 
 @pytest.fixture(params=MODES)

@@ -36,8 +36,10 @@ class Host(Protocol):
 
     async def open(self) -> None: ...
 
-    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
-        """The name ends in `-` and the replica's number. Raises `ClusterError` if there is no room."""
+    def spawn(
+        self, name: str, kind: type, placement: Placement, *, replicas: int = 1, beside_store: bool = False
+    ) -> Handle:
+        """The name ends in `-` and the replica's number. Raises `ClusterError` if so many do not fit."""
 
     def ship(self, role: Role) -> "Cargo":
         """Raises `TeamError` for code that cannot reach an actor."""

@@ -17,7 +17,9 @@ class InlineHost:
     async def open(self) -> None:
         pass
 
-    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
+    def spawn(
+        self, name: str, kind: type, placement: Placement, *, replicas: int = 1, beside_store: bool = False
+    ) -> Handle:
         return _InlineHandle(kind)
 
     def ship(self, role: Role) -> Cargo:

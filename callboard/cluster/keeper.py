@@ -56,7 +56,7 @@ class Keeper:
 
     def resume(self, notes: Notes) -> None:
         """In place of `start`: take over the actors of a keeper that has died."""
-        self._run, self._attempts = notes.run, notes.attempts
+        self._run, self._attempts, self.on_trial = notes.run, notes.attempts, notes.on_trial
         self._crashed.extend(notes.crashed)
         self.roster = Roster(version=notes.version, chart=self.plan.chart)
         for shard, note in zip(self.shards, notes.shards, strict=True):
@@ -148,12 +148,19 @@ class Keeper:
             taken = {ward.replica for ward in self.replicas if ward.name == name}
             number = next(free for free in count() if free not in taken)
         host, post = self._host, self.plan.posts[name]
+
+        def spawn() -> Handle:
+            # Those that are draining will give their room up.
+            before = self.replicas[: self.replicas.index(ward)]
+            ahead = sum(other.name == name and not other.draining for other in before)
+            return host.spawn(f"agent-{name}-{number}", AgentShell, post.placement, replicas=ahead + 1)
+
         ward = Ward(
             "agent",
             name,
             number,
             self.plan.supervision,
-            spawn=partial(host.spawn, f"agent-{name}-{number}", AgentShell, post.placement),
+            spawn=spawn,
             orders=lambda _: (self.plan.surroundings, post.cargo, [shard.handle for shard in self.shards]),
             on_change=self.publish,
             on_pulse=lambda *_: None,
@@ -172,6 +179,7 @@ class Keeper:
                 shards=tuple(ward.note() for ward in self.shards),
                 replicas=tuple(ward.note() for ward in self.replicas),
                 least={name: demand.least for name, demand in self._scaler.demands.items()},
+                on_trial=self.on_trial,
             )
             self._save(notes)
 

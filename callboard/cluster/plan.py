@@ -66,6 +66,7 @@ class Notes(Value):
     shards: tuple[WardNote, ...]
     replicas: tuple[WardNote, ...]
     least: dict[str, int]
+    on_trial: bool
 
 
 def shard_name(number: int) -> str:

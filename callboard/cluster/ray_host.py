@@ -134,10 +134,12 @@ class RayHost:
         spare, self._spare = self._spare, None
         return spare
 
-    def spawn(self, name: str, kind: type, placement: Placement, *, beside_store: bool = False) -> Handle:
+    def spawn(
+        self, name: str, kind: type, placement: Placement, *, replicas: int = 1, beside_store: bool = False
+    ) -> Handle:
         group, _, replica = name.removeprefix("agent-").rpartition("-")
         nodes = _nodes()
-        check_room(nodes, group, placement, int(replica) + 1)
+        check_room(nodes, group, placement, replicas)
         node = self._spread.place(nodes, group, int(replica), placement)
         # Softly, so that Ray restarts the actor elsewhere when its node is lost.
         there = NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
@@ -191,10 +193,8 @@ class _OnRay:
     door: Door | None
 
     async def whereabouts(self) -> tuple[str, tuple[int, bytes] | None]:
-        return ray.get_runtime_context().get_node_id(), (
-            self.door.port,
-            self.door.secret,
-        ) if self.door else None
+        door = (self.door.port, self.door.secret) if self.door else None
+        return ray.get_runtime_context().get_node_id(), door
 
     def node(self) -> str:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]

@@ -97,8 +97,7 @@ class Scaler:
                 while any(ward.life for ward in wards) and not drained():
                     await asyncio.sleep(0.1)
                     await asyncio.gather(*(shard.refresh() for shard in keeper.shards))
-        # A shard that has just restarted counts no job of a replica that has yet to link up again.
-        # So the replica has the rest of the time for any tool that it still runs.
+        # A shard that is down tells of no job, so a replica has the rest of the time for its tools.
         grace = max(STOP_GRACE_SECONDS, deadline - clock())
         await asyncio.gather(*(ward.stop(grace) for ward in wards))
         keeper.replicas = [ward for ward in keeper.replicas if ward not in wards]

@@ -65,6 +65,7 @@ class Steward:
         else:
             keeper.on_trial = True
             await keeper.start()
+        if keeper.on_trial:
             keeper.spawn(self._end_trial(keeper))
         registry.put_up(Sign(release=id, chart=plan.chart, shards=plan.shards))
         return keeper

@@ -174,10 +174,11 @@ class Supervisor:
 
     def load(self) -> Load:
         states = [live.state for live in self.running.values()]
+        jobs = [job for state in states for job in state.current.jobs.values()]
         return Load(
             # Until the unfinished turns are known, no replica may be taken for drained.
             roster=self.dispatcher.roster.version if self._recovered else -1,
-            held=+self.dispatcher.held,
+            held=Counter(job.holder for job in jobs if job.holder),
             waiting=Counter(agent for state in states for agent in self.dispatcher.waiting(state)),
             conversations=len(self.ledger.live),
             running=len(states),

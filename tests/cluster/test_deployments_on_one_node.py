@@ -99,7 +99,7 @@ async def test_teams_do_not_meet_and_clients_share_one(runtime_of):
         assert (await local.conversation("case").send("Hello")).text == "support heard 2"
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime_of):
     registry = Registry("support")
     before = registry.releases()
@@ -111,7 +111,7 @@ async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime
     assert registry.releases() == {registry.sign().release} != first
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 async def test_frozen_keeper_is_replaced(runtime_of):
     """On the deployment of the test before, which is quick to call an actor frozen."""
     async with Runtime.attach("support") as support:

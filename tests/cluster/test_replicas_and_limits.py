@@ -89,7 +89,30 @@ async def test_drain_waits_for_running_tools_even_if_its_caller_leaves(start):
     await until(lambda: has(runtime, "serving"))
 
 
-async def test_drain_waits_for_a_tool_that_a_restarted_supervisor_does_not_count_yet(start, monkeypatch):
+async def test_a_draining_replica_does_not_count_against_the_room_for_a_new_one(start, monkeypatch):
+    def spawn(host, name, kind, placement, replicas=1, spawn=InlineHost.spawn, **options):
+        if replicas > 2:
+            raise ClusterError("There is room for 2.")
+        return spawn(host, name, kind, placement)
+
+    monkeypatch.setattr(InlineHost, "spawn", spawn)
+    till = Till()
+    runtime = await start(till.agent(replicas=2), play=serve)
+    await linked(runtime)
+    for _ in range(2):
+        await runtime.conversation().post("one")
+    await until(lambda: len(set(till.runs)) == 2)
+    shrinking = asyncio.create_task(runtime.scale("clerk", 1))
+    await until(lambda: has(runtime, "serving", "draining"))
+    await runtime.scale("clerk", 2)
+    with pytest.raises(ClusterError, match="room for 2"):
+        await runtime.scale("clerk", 3)
+    till.gate.set()
+    await shrinking
+    assert await states(runtime) == ["serving", "serving"]
+
+
+async def test_drain_waits_for_a_replica_that_has_yet_to_find_a_restarted_supervisor(start, monkeypatch):
     monkeypatch.setattr(scaling, "STOP_GRACE_SECONDS", 0)
     till = Till()
     runtime = await start(till.agent(replicas=2), play=serve)
@@ -107,7 +130,9 @@ async def test_drain_waits_for_a_tool_that_a_restarted_supervisor_does_not_count
     monkeypatch.setattr(shard, "call", keeper_only)
     await restart_supervisors(runtime)
     shrinking = asyncio.create_task(runtime.scale("clerk", 1))
-    await until(lambda: leaving._equipment.stopping)
+    await until(lambda: has(runtime, "serving", "draining"))
+    assert [actor.jobs for actor in (await runtime.status()).actors if actor.role == "agent"] == [1, 1]
+    assert not leaving._equipment.stopping
 
     till.gate.set()
     assert sorted([(await turn).text for turn in turns]) == ["replica 0", "replica 1"]

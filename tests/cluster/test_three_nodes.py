@@ -4,7 +4,7 @@ from postgres_server import Postgres
 from sealing import can_seal, run_sealed
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_team_on_three_nodes_and_postgres():
     """The steps are in three_nodes.py, and their report is in this test's output."""
