@@ -10,6 +10,11 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
 
 
+def slow(*values):
+    """Parameters that are left to CI."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 async def until(condition, seconds=60):
     """Gives the condition's first true value. The time limit only ends a test that would hang."""
     async with asyncio.timeout(seconds):

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -25,10 +25,12 @@ from callboard.cli.replies import exit_unless_done, print_reply
 from callboard.cli.stores import local_time, reading
 from callboard.cli.teams import opened_team
 from callboard.cli.text import as_json, call_text, one_line
-from callboard.messages.errors import NotFound
+from callboard.messages.errors import NotFound, TurnFailed
 from callboard.messages.events import Approval, Reply
 from callboard.messages.requests import Browse
+from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
+from callboard.supervisor.journal.sqlite import InUse
 
 
 @dataclass(frozen=True)
@@ -66,22 +68,22 @@ def approvals(
     if not decision:
         _list(pending, json=json)
         return
-    conversation = next((one.conversation for one in pending if one.id == decision.approval), None)
-    if conversation is None:
+    approval = next((one for one in pending if one.id == decision.approval), None)
+    if approval is None:
         raise NotFound(
             f"No approval {decision.approval!r} is waiting. It may be decided already, or have lapsed."
         )
     with redirect_stdout(sys.stderr):  # What a tool prints is not the answer.
         if deployed:
-            reply = asyncio.run(_decide(Runtime.attach(deployed, address=address), conversation, decision))
+            reply = asyncio.run(_decide(Runtime.attach(deployed, address=address), approval, decision))
         elif team:
-            with opened_team(team, local=local) as loaded:
+            with opened_team(team, address, local=local) as loaded:
                 reply = asyncio.run(
-                    _decide(Runtime(loaded, address=address, store=store), conversation, decision)
+                    _decide(Runtime(loaded, address=address, store=store), approval, decision)
                 )
         else:
             raise WrongUsage("Finishing the turn takes the team. Name it: callboard approvals TEAM ...")
-    print_reply(reply, conversation, json=json)
+    print_reply(reply, approval.conversation, json=json)
     which = ["--deployed", deployed] if deployed else [team or ""]
     exit_unless_done(
         reply,
@@ -114,13 +116,32 @@ async def _ask_deployed(name: str, address: str | None) -> list[Approval]:
         return await runtime.approvals()
 
 
-async def _decide(
-    opening: AbstractAsyncContextManager[Runtime], conversation: str, decision: _Decision
-) -> Reply:
-    async with opening as runtime:
-        return await runtime.conversation(conversation).decide(
-            decision.approval, approve=decision.approve, reason=decision.reason, arguments=decision.arguments
-        )
+async def _decide(runtime: Runtime, approval: Approval, decision: _Decision) -> Reply:
+    try:
+        async with runtime:
+            chat = runtime.conversation(approval.conversation)
+            try:
+                return await chat.decide(
+                    approval.id,
+                    approve=decision.approve,
+                    reason=decision.reason,
+                    arguments=decision.arguments,
+                )
+            except TurnFailed as failure:
+                # Shown only the error, a person might well do by hand what the tool has already done.
+                raise TurnFailed(f"{await _fate(chat, approval)} Then the turn failed. {failure}") from None
+    except InUse:
+        raise InUse(
+            "Nothing was decided, because the team is running elsewhere. Decide there (a server has the "
+            "approval in its console and its API), or stop it first."
+        ) from None
+
+
+async def _fate(chat: Conversation, approval: Approval) -> str:
+    results = [e async for e in chat.events() if e.type == "tool_result" and e.call == approval.call]
+    said = f": {one_line(results[-1].text)[:500]}" if results and results[-1].text else ""
+    outcome = results[-1].outcome if results else "not_run"
+    return f"The decision counted, and {approval.tool} ended with the outcome {outcome!r}{said.rstrip('.')}."
 
 
 def _list(pending: Sequence[Approval], *, json: bool) -> None:

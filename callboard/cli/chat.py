@@ -20,7 +20,7 @@ def chat(
 
     stage = Stage(console())
     with (
-        opened_team(team, local=local) as loaded,
+        opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store) as runtime,
     ):
         talk = runtime.conversation(conversation)

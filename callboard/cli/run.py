@@ -56,7 +56,7 @@ def run(
     stage.console.quiet = quiet
     with (
         redirect_stdout(sys.stderr),  # What a tool prints is not the answer.
-        opened_team(team, local=local) as loaded,
+        opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store) as runtime,
     ):
         chat = runtime.conversation(conversation)

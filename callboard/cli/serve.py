@@ -87,7 +87,7 @@ def serve(
         if deployed:
             runtime = Runtime.attach(deployed, address=address)
         elif team:
-            loaded = exits.enter_context(opened_team(team, local=local))
+            loaded = exits.enter_context(opened_team(team, address, local=local))
             runtime = Runtime(loaded, address=address, store=store, shards=shards)
         else:
             raise WrongUsage("Name the team to serve, or give --deployed NAME.")

@@ -18,6 +18,7 @@ from types import ModuleType
 from callboard.cli.environment import load_env
 from callboard.cli.incoming import encoding_of
 from callboard.messages.errors import CallboardError, TeamError
+from callboard.runtime.keys import check_keys
 from callboard.team.names import suggestion
 from callboard.team.team import Team
 
@@ -36,16 +37,25 @@ def load_team(spec: str) -> Team:
 
 
 @contextmanager
-def opened_team(spec: str, *, local: bool = False) -> Iterator[Team]:
+def opened_team(spec: str, address: str | None, *, local: bool) -> Iterator[Team]:
     """The team, and with `local`, the local model that it uses until the block ends."""
     team = load_team(spec)
     if not local:
+        if address in (None, "inline"):  # A cluster's nodes may have keys of their own.
+            _check_keys(team)
         yield team
         return
     from callboard.demo.local import local_model
 
     with local_model() as model:
         yield team.with_model(model)
+
+
+def _check_keys(team: Team) -> None:
+    try:
+        check_keys(team)
+    except CallboardError as error:
+        raise CallboardError(f"{error} To try the team on a small local model, add --local.") from None
 
 
 def _import_file(given: Path) -> ModuleType:
@@ -103,6 +113,9 @@ def _import(name: str, source: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise TeamError(f"There is no module {name!r}. For a file, write {name}.py.") from None
         cause = str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}"
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_code is Team.run.__code__ for frame, _ in frames):
+            cause = 'It runs its team when it is imported. Put that under `if __name__ == "__main__":`.'
         raise TeamError(f"{source} cannot be loaded. {cause}{_place(error)}") from None
 
 

@@ -41,6 +41,9 @@ class Audience:
                     draft = start.model_copy(update={"delta": "".join(parts)})
                     self._send(follower.peer, Notice(id=follower.request, events=(draft,)))
 
+    def follows(self, conversation: str) -> bool:
+        return conversation in self._followers
+
     def publish(self, state: State) -> None:
         for id, (epoch, _, _) in list(self._drafts.get(state.id, {}).items()):
             if not ((job := state.job(id)) and job.holder and job.epoch == epoch):

@@ -173,7 +173,7 @@ class State:
             turns=len(self.turns),
             created_at=self.created,
             updated_at=self.now,
-            usage=self.usage,
+            usage=sum(self.turn.usage.values(), self.usage) if self.turn else self.usage,
             approvals=self.turn.pending if self.turn else (),
         )
 

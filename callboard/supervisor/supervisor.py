@@ -17,6 +17,7 @@ from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.endpoints import Endpoints
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.ledger import Ledger, Live, Parcel
+from callboard.supervisor.records import Ended
 from callboard.supervisor.roster import Load, Roster
 from callboard.supervisor.router import Abandon, Command, Tick, decide
 from callboard.supervisor.spans import write_spans
@@ -97,6 +98,8 @@ class Supervisor:
             if self._tracer:
                 write_spans(self._tracer, live.state, record, chart.name)
             self.ledger.record(live, record)
+            if isinstance(record, Ended) and record.problem and not self.audience.follows(live.state.id):
+                log.warning("A turn of conversation %r failed. %s", live.state.id, record.problem.message)
 
     def _follow_up(self, live: Live) -> None:
         state = live.state

@@ -55,4 +55,5 @@ def functions(what: str, given: Iterable[T]) -> tuple[T, ...]:
 
 def install_extra(name: str) -> str:
     """The end of a message about a missing package."""
-    return f'Install the {name} extra: in Callboard\'s folder, run pip install ".[{name}]"'
+    from_git = f'pip install "callboard[{name}] @ git+URL"'
+    return f'Install the {name} extra: pip install ".[{name}]" in Callboard\'s folder, or {from_git}'

@@ -4,13 +4,14 @@ from callboard.testing import faults
 from callboard.testing.answers import Answer, Call, assign, call, transfer
 from callboard.testing.emulator import Emulator
 from callboard.testing.request import Refusal, Request, Seen
-from callboard.testing.scripts import script
+from callboard.testing.scripts import Rehearse, script
 
 __all__ = [
     "Answer",
     "Call",
     "Emulator",
     "Refusal",
+    "Rehearse",
     "Request",
     "Seen",
     "assign",

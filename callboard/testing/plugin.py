@@ -3,21 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import pytest
 
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.team.team import Team
 from callboard.testing.emulator import Emulator
-from callboard.testing.scripts import script
+from callboard.testing.scripts import Rehearse, script
 from callboard.testing.wire.player import Play
-
-
-class Rehearse(Protocol):
-    def __call__(
-        self, team: Team, play: Play | None = None, /, **replies: Sequence[Any]
-    ) -> BlockingConversation: ...
 
 
 @pytest.fixture

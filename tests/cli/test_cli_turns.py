@@ -171,6 +171,46 @@ def test_approvals_are_listed_across_conversations_and_decided_later(callboard, 
     assert callboard("approvals").out == "Nothing waits for approval.\n"
 
 
+def waiting_refund(callboard, emulator):
+    emulator.play = refunds
+    callboard("run", "shop.py", "60")
+    (approval,) = json.loads(callboard("approvals", "--json").out)
+    return ["approvals", "shop.py", "--approve", approval["id"]]
+
+
+def test_without_a_key_nothing_is_decided_or_served(callboard, emulator, folder):
+    approve = waiting_refund(callboard, emulator)
+    keyed = 'model=Model("emulated", api_key_env="NO_SUCH_KEY")'
+    shop = (folder / "shop.py").read_text().replace('model="emulated"', keyed)
+    (folder / "keyed.py").write_text(f"from callboard import Model\n{shop}")
+    for words in (["approvals", "keyed.py", *approve[2:]], ["serve", "keyed.py", "--port", "0"]):
+        refused = callboard(*words)
+        assert refused.status == 1 and "NO_SUCH_KEY is not set" in refused.err and "--local" in refused.err
+    assert callboard(*approve).out == "refunded 60\n"
+
+
+def test_a_turn_that_fails_after_its_approval_says_what_the_tool_did(callboard, emulator):
+    approve = waiting_refund(callboard, emulator)
+    emulator.play = lambda request: faults.HttpError(400, "no more today")
+    failed = callboard(*approve)
+    assert failed.status == 1 and "no more today" in failed.err
+    assert "The decision counted, and refund ended with the outcome 'ok': refunded 60." in failed.err
+
+
+def test_deciding_beside_a_running_team_points_to_that_team(callboard, emulator):
+    approve = waiting_refund(callboard, emulator)
+    with BlockingRuntime(load_team("shop.py"), address="inline") as runtime:
+        assert "Nothing was decided, because the team is running elsewhere" in callboard(*approve).err
+        (summary,) = runtime.conversations()
+        assert (summary.status, summary.usage.model_calls) == ("waiting", 2)
+
+
+def test_a_file_that_runs_its_team_on_import_is_told_so(callboard, emulator, folder):
+    emulator.play = lambda request: faults.HttpError(401, "no key")
+    (folder / "eager.py").write_text("from shop import team\nteam.run('Hello', address='inline')\n")
+    assert 'under `if __name__ == "__main__":`' in callboard("check", "eager.py").err
+
+
 def test_show_reads_a_store_that_a_runtime_owns(callboard, emulator):
     def play(request):
         if request.agent == "triage":

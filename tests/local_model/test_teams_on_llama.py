@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import collect
+from helpers import collect, slow
 
 from callboard import Agent, Runtime, Team
 
@@ -19,7 +19,7 @@ def get_invoice(invoice_id: str) -> str:
     return f"Invoice {invoice_id}: 49 EUR, paid on 3 March."
 
 
-@pytest.fixture(params=["chat", "responses", "responses, asked to chain"])
+@pytest.fixture(params=["chat", *slow("responses", "responses, asked to chain")])
 def team(request, running_model):
     model = replace(running_model, settings={"temperature": 0, "max_tokens": 96})
     if request.param != "chat":

@@ -23,6 +23,7 @@ MODULES = [
     "callboard.testing",
     "callboard.testing.faults",
     "callboard.server",
+    "callboard.demo",
 ]
 MADE_FOR_THE_USER = {"Conversation", "BlockingConversation", "Tool"}
 ONLY_FOR_ACTORS = {"callboard.MCPServer.tools", "callboard.MCPServer.close"}

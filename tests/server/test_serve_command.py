@@ -93,7 +93,8 @@ async def test_sigterm_lets_turns_on_ray_finish_and_leaves_no_process(tmp_path, 
         assert (await runtime.conversation("left").wait()).text == "Done."
 
 
-async def test_a_port_in_use_is_one_clear_error(tmp_path):
+async def test_a_port_in_use_is_one_clear_error(tmp_path, emulator, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", emulator.base_url)
     (tmp_path / "desk_team.py").write_text(TEAM)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         async with running(

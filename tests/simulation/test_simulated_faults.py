@@ -5,6 +5,7 @@ import os
 import random
 
 import pytest
+from helpers import slow
 from simulated_desk import World
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 300 if os.environ.get("CI") else 20))
@@ -40,7 +41,7 @@ def test_promises_hold_under_a_bad_network_and_crashes(seed, tmp_path):
     )
 
 
-@pytest.mark.parametrize("fault", ["kill agents", "kill supervisors", "program"])
+@pytest.mark.parametrize("fault", ["program", *slow("kill agents", "kill supervisors")])
 def test_a_crash_at_every_step_boundary(fault, tmp_path):
     seed = 25
     undisturbed = World(seed, tmp_path / "calm.db").run()

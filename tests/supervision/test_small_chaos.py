@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_random_kills_lose_no_turn_and_repeat_no_effect():
     options = ["--conversations", "60", "--kills", "3", "--shards", "2"]
     ran = subprocess.run(

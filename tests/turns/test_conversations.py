@@ -300,3 +300,13 @@ def test_the_blocking_client_takes_several_turns(emulator, store):
         assert len(chat.fork().transcript()) == 4
     with pytest.raises(TurnFailed, match="'gated' needs an approval"):
         team.run("go", address="inline", store=store)
+
+
+async def test_a_failure_is_logged_only_if_nobody_waits_for_it(start, caplog):
+    runtime = await start(Agent("clerk"), play=lambda request: faults.HttpError(400, "no more today"))
+    with pytest.raises(TurnFailed):
+        await runtime.conversation("heard").send("Hello")
+    await runtime.conversation("unheard").post("Hello")
+    await until(lambda: caplog.messages)
+    (warning,) = caplog.messages
+    assert "'unheard' failed" in warning and "no more today" in warning

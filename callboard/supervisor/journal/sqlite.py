@@ -26,6 +26,10 @@ _ADVICE = {
 }
 
 
+class InUse(StoreError):
+    """Another runtime owns the file."""
+
+
 class SqliteJournal(Journal):
     def __init__(self, path: str, *, read_only: bool = False) -> None:
         self.name = path
@@ -118,7 +122,7 @@ def owning(path: str) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise StoreError(
+        raise InUse(
             f"Another runtime is using the store {path}. Stop it, or give this one its own store."
         ) from None
     except OSError as error:
