@@ -1,6 +1,7 @@
 """What a long conversation costs, and a full journal's making. Prints a line of JSON."""
 
 import argparse
+import asyncio
 import json
 import os
 import sqlite3
@@ -27,6 +28,7 @@ async def long_conversation(url: str) -> dict[str, Any]:
         store = os.path.join(folder, "bench.db")
         async with Runtime(direct.team(url, "chain"), store=store) as runtime:
             await runtime.ready()
+            await asyncio.sleep(direct.SETTLE_SECONDS)
             talk, turn = partial(direct.talk, runtime.conversation()), 0
             for middle in (50, 500):
                 marks = []
