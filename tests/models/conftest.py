@@ -49,10 +49,12 @@ async def serve():
     """Runs a handler on loopback, for misbehaviour that the emulator does not offer. Gives its base URL."""
     async with AsyncExitStack() as stack:
 
-        async def start(handler):
+        async def start(handler, **options):
             app = web.Application()
             app.router.add_route("*", "/{path:.*}", handler)
-            server = await stack.enter_async_context(TestServer(app, host="127.0.0.1"))
+            server = TestServer(app, host="127.0.0.1")
+            await server.start_server(**options)
+            stack.push_async_callback(server.close)
             return str(server.make_url("/v1"))
 
         yield start

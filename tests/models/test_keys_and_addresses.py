@@ -1,7 +1,9 @@
 import logging
+import ssl
 import traceback
 
 import pytest
+import trustme
 from aiohttp import web
 from model_kit import both_apis
 
@@ -179,3 +181,16 @@ async def test_the_clients_own_settings_are_sent_and_cookies_are_not(talk, serve
         with pytest.raises(ModelError, match="said under gzip"):
             await session.say()
     assert seen == [("proj_desk", None)] * 2
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_https_needs_a_certificate_that_is_trusted(talk, serve, monkeypatch, tmp_path, trusted):
+    async def server(request):
+        return web.json_response({"error": {"message": "heard over TLS"}}, status=400)
+
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    (authority if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "trusted.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
+    with pytest.raises(ModelError, match="heard over TLS" if trusted else "certificate verify failed"):
+        await talk(await serve(server, ssl=context)).say()
