@@ -18,6 +18,9 @@ from callboard.cluster.wire import Outbox, pace
 
 _HOST = "127.0.0.1"
 _SECRET_BYTES = 32
+_TICK = 1.0
+_SILENT_TICKS = 20
+"""A shard that is well sends a batch every `POLL_SECONDS`, if only an empty one."""
 
 Push = Callable[[str, int, int, bytes], object]
 Pull = Callable[[str, int, int], Awaitable[bytes | None]]
@@ -107,10 +110,11 @@ class Shortcut(_End):
 
     def __init__(self, on_batch: Callable[[bytes], object]) -> None:
         self._on_batch = on_batch
+        self._silence = 0
         self._ending: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
     async def run(self, door: tuple[int, bytes], id: str, attempt: int, outbox: Outbox) -> None:
-        """Raises `Unreachable` when the socket breaks, or else what `on_batch` raised."""
+        """Raises `Unreachable` when the socket breaks or falls silent, or else what `on_batch` raised."""
         port, secret = door
         try:
             await asyncio.get_running_loop().create_connection(lambda: self, _HOST, port)
@@ -119,7 +123,11 @@ class Shortcut(_End):
         self.transport.write(secret + msgpack.packb((id, attempt)))
         pushing = asyncio.create_task(self._push(outbox))
         try:
-            raise await self._ending
+            while not (await asyncio.wait([self._ending], timeout=_TICK))[0]:
+                self._silence += 1
+                if self._silence > _SILENT_TICKS:
+                    raise Unreachable
+            raise self._ending.result()
         finally:
             pushing.cancel()
             self.transport.abort()
@@ -131,6 +139,7 @@ class Shortcut(_End):
             await pace(batch, frames)
 
     def receive(self, message: Any) -> None:
+        self._silence = 0
         try:
             if not self._ending.done():
                 self._on_batch(message)

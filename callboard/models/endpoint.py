@@ -10,7 +10,7 @@ import openai
 
 from callboard.models.address import Address
 from callboard.models.failures import Failure, Kind, reported
-from callboard.models.http import Client, Route
+from callboard.models.http import Client, Route, read_complaint
 from callboard.models.vendors import Vendor
 from callboard.models.wire import EventSplitter, Json, dump, load
 from callboard.team.model import Model
@@ -62,11 +62,11 @@ class Endpoint:
         """Feed the response's events to `reader`. However this ends, the response is closed."""
         key = (path, model.name, agent, model.timeout, self.has_answered)
         if not (route := self._routes.get(key)):
-            route = self._routes[key] = self._route("POST", path, model, agent)
+            route = self._routes[key] = self._route(path, model, agent)
         response = await self._open(route, body, model)
         try:
             if response.headers.get("Content-Type", "").startswith(("application/json", "text/html")):
-                raise _not_a_stream(await response.read())
+                raise _not_a_stream(await read_complaint(response))
             await _read_events(response.content, reader)
         except _TRANSPORT_ERRORS as error:
             raise _lost(error, model) from None
@@ -75,8 +75,7 @@ class Endpoint:
 
     async def fetch(self, path: str, model: Model, agent: str, body: Json | None = None) -> Json:
         """GET a JSON object, or POST `body` for one."""
-        route = self._route("GET" if body is None else "POST", path, model, agent)
-        response = await self._open(route, body, model)
+        response = await self._open(self._route(path, model, agent), body, model)
         try:
             content = _parsed(await response.read())
         except _TRANSPORT_ERRORS as error:
@@ -90,10 +89,9 @@ class Endpoint:
     async def close(self) -> None:
         await self._client.close()
 
-    def _route(self, method: str, path: str, model: Model, agent: str) -> Route:
+    def _route(self, path: str, model: Model, agent: str) -> Route:
         patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
         return Route(
-            method,
             self.address.url_of(path, model.name),
             {**self._headers, "X-Callboard-Agent": quote(agent, safe="", errors="replace")},
             aiohttp.ClientTimeout(connect=patience, sock_read=model.timeout),

@@ -4,41 +4,58 @@ No cookie is kept, and no redirect followed: that would carry a conversation to 
 """
 
 import ssl
-import urllib.request
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import urlsplit
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self
 
 import aiohttp
 import httpx2
 import openai
-from openai._models import FinalRequestOptions
 from yarl import URL
 
 from callboard.models.address import Site
+from callboard.models.proxies import proxy_for
 
 _KEEP_ALIVE_SECONDS = 15
+_COMPLAINT_BYTES = 1_000_000
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, repr=False)
+class _Head:
+    """The address and headers that the client made for a route's first request."""
+
+    request: httpx2.Request
+    url: URL
+    headers: dict[str, str]
+
+    @classmethod
+    def of(cls, first: httpx2.Request) -> Self:
+        headers = {name.decode(): value.decode() for name, value in first.headers.raw}
+        headers.pop("Content-Length", None)
+        headers["Accept-Encoding"] = "identity"  # Compression holds back a stream's events.
+        return cls(httpx2.Request(first.method, first.url), URL(str(first.url), encoded=True), headers)
+
+
+@dataclass(slots=True, repr=False)
 class Route:
     """All of a request but its body. Make one for each kind of request, and use it again."""
 
-    method: str
     url: str
-    headers: Mapping[str, str | openai.Omit] = field(repr=False)
+    headers: Mapping[str, str | openai.Omit]
     timeout: aiohttp.ClientTimeout
-    options: FinalRequestOptions = field(init=False, repr=False)
-    prepared: tuple[httpx2.URL, URL, dict[str, str]] | None = field(default=None, repr=False)
-    """The address and headers, as the client made them for the first request."""
+    head: _Head | None = None
 
-    def __post_init__(self) -> None:
-        self.options = FinalRequestOptions.construct(
-            method=self.method, url=self.url, headers=self.headers, timeout=self.timeout.sock_read
-        )
-        # Never sent, as the API has no such header. Given none, the client would draw one for each request.
-        self.options.idempotency_key = ""
+
+@dataclass(slots=True, repr=False)
+class _Call:
+    route: Route
+    body: bytes | None
+    response: aiohttp.ClientResponse | None = None
+
+
+_CALL: ContextVar[_Call] = ContextVar("call")
+"""Goes around the client, which would copy or convert all of it."""
 
 
 class Client(openai.AsyncOpenAI):
@@ -47,32 +64,32 @@ class Client(openai.AsyncOpenAI):
         super().__init__(api_key="unused", base_url=site.url, max_retries=0, http_client=_Sender(site))
 
     async def open(self, route: Route, body: bytes | None) -> aiohttp.ClientResponse:
-        """The response, still to be read and released. Raises `APIStatusError`, or aiohttp's errors."""
-        options = route.options.model_copy(update={"content": body, "route": route})
-        # With this `cast_to` the client hands over the open response, and `stream_cls` goes unused.
-        response: Any = await self.request(
-            httpx2.Response, options, stream=True, stream_cls=openai.AsyncStream
-        )
-        opened: aiohttp.ClientResponse = response.stream.response
-        return opened
+        """POST the body, or GET. Raises the client's or aiohttp's errors. Release the response."""
+        options: openai.RequestOptions = {} if route.head else {"headers": route.headers}
+        token = _CALL.set(call := _Call(route, body))
+        try:
+            # With this `cast_to` and `stream`, the client leaves the response unread.
+            if body is None:
+                await self.get(route.url, cast_to=httpx2.Response, options=options, **_UNREAD)
+            else:
+                await self.post(route.url, cast_to=httpx2.Response, content=body, options=options, **_UNREAD)
+            assert call.response
+            return call.response
+        finally:
+            _CALL.reset(token)
+            call.body = call.response = None  # A new connection keeps this context for as long as it lasts.
 
     def platform_headers(self) -> dict[str, str]:
         """None, as they describe this machine."""
         return {}
 
-    def _build_request(self, options: Any, **others: Any) -> httpx2.Request:
-        route: Route = options.route
-        if not route.prepared:
-            first = super()._build_request(options, **others)
-            headers = {name.decode(): value.decode() for name, value in first.headers.raw}
-            headers.pop("Content-Length", None)
-            headers["Accept-Encoding"] = "identity"  # Compression holds back a stream's events.
-            route.prepared = first.url, URL(str(first.url), encoded=True), headers
-        extensions = {"route": route, "body": options.content}
-        return httpx2.Request(route.method, route.prepared[0], stream=_NO_STREAM, extensions=extensions)
+    def _build_request(self, *args: Any, **kwargs: Any) -> httpx2.Request:
+        # Private to the client. If a later version no longer calls it, only time is lost.
+        head = _CALL.get().route.head
+        return head.request if head else super()._build_request(*args, **kwargs)
 
 
-_NO_STREAM = httpx2.ByteStream(b"")
+_UNREAD: dict[str, Any] = {"stream": True, "stream_cls": openai.AsyncStream}
 
 
 class _Sender(httpx2.AsyncClient):
@@ -81,45 +98,48 @@ class _Sender(httpx2.AsyncClient):
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=_trust(site)),
             cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=_proxy(site),
+            proxy=proxy_for(site),
         )
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        route, body = request.extensions["route"], request.extensions["body"]
-        _, address, headers = route.prepared
-        response = await self._session.request(
-            route.method, address, headers=headers, data=body, timeout=route.timeout, allow_redirects=False
+        call = _CALL.get()
+        head = call.route.head = call.route.head or _Head.of(request)
+        response = call.response = await self._session.request(
+            request.method,
+            head.url,
+            headers=head.headers,
+            data=call.body,
+            timeout=call.route.timeout,
+            allow_redirects=False,
         )
         # Only of a refusal does the client read the headers. By then aiohttp has decoded the body.
-        told = [] if response.status == 200 else response.raw_headers
-        told = [header for header in told if header[0].lower() != b"content-encoding"]
-        return httpx2.Response(response.status, headers=told, stream=_Body(response), request=request)
+        told = () if response.status == 200 else response.raw_headers
+        kept = [header for header in told if header[0].lower() != b"content-encoding"]
+        return httpx2.Response(response.status, headers=kept, stream=_Refusal(response), request=request)
 
     async def aclose(self) -> None:
         await self._session.close()
 
 
-class _Body(httpx2.AsyncByteStream):
+class _Refusal(httpx2.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self.response = response
+        self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield await self.response.read()
+        yield await read_complaint(self._response)
 
     async def aclose(self) -> None:
-        self.response.release()
+        self._response.release()
+
+
+async def read_complaint(response: aiohttp.ClientResponse) -> bytes:
+    """The start of a body that is no answer, and that may never end."""
+    body = bytearray()
+    while len(body) < _COMPLAINT_BYTES and (chunk := await response.content.readany()):
+        body += chunk
+    return bytes(body)
 
 
 def _trust(site: Site) -> ssl.SSLContext | bool:
     # Loading the trusted certificates takes 50 ms, and plain HTTP needs none.
     return httpx2.create_ssl_context() if site.url.startswith("https:") else True
-
-
-def _proxy(site: Site) -> str | None:
-    """The one that the environment names. A proxy has a loopback of its own, so that goes direct."""
-    parts = urlsplit(site.url)
-    if site.is_loopback or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    return proxy if not proxy or "://" in proxy else f"http://{proxy}"

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import Any, TypeVar
@@ -124,8 +125,11 @@ class Ledger:
 
     def take_back(self, live: Live, kept: int) -> None:
         """Undo all but the first `kept` unwritten records. It waits for the journal, so is for bugs alone."""
-        rows = self._thread.submit(self.journal.read, live.state.id).result() if live.rows else []
-        assert len(rows) == live.rows, "a commit has failed as well"
+        rows: list[list[Record]] = []
+        with suppress(StoreError):
+            rows = self._thread.submit(self.journal.read, live.state.id).result() if live.rows else []
+        if len(rows) != live.rows:
+            raise RuntimeError("The store has failed as well, so only a restart can restore the state.")
         del live.unwritten[kept:]
         restored = replay(live.state.id, chain(*rows, live.unwritten))
         for part in fields(State):  # In place, as others hold on to the state.

@@ -17,7 +17,7 @@ from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.endpoints import Endpoints
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.ledger import Ledger, Live, Parcel
-from callboard.supervisor.records import Ended
+from callboard.supervisor.records import Ended, Withdrawn
 from callboard.supervisor.roster import Load, Roster
 from callboard.supervisor.router import Abandon, Command, Tick, decide
 from callboard.supervisor.spans import write_spans
@@ -89,8 +89,10 @@ class Supervisor:
             cause = f"a bug in Callboard ({bug!r:.200}). The log has its traceback."
             if isinstance(command, Change):
                 raise CallboardError(f"Nothing was changed, because of {cause}") from None
-            top = next(iter(live.state.current.jobs))
-            self._record(live, Abandon(top, Problem.of(TurnFailed(f"The turn was ended by {cause}"))))
+            problem = Problem.of(TurnFailed(f"The turn was ended by {cause}"))
+            for queued in list(live.state.queue):  # The bug may lie in beginning one of these.
+                self.ledger.record(live, Withdrawn(turn=queued.turn, problem=problem))
+            self._record(live, Abandon(next(iter(live.state.current.jobs)), problem))
 
     def _record(self, live: Live, command: Command) -> None:
         chart = self.dispatcher.roster.chart

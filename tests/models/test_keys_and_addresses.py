@@ -1,6 +1,7 @@
 import logging
 import ssl
 import traceback
+from contextlib import suppress
 
 import pytest
 import trustme
@@ -8,6 +9,8 @@ from aiohttp import web
 from model_kit import both_apis
 
 from callboard.models.address import address_of
+from callboard.models.http import Client
+from callboard.models.proxies import proxy_for
 from callboard.models.view import ModelError
 from callboard.team.model import Model
 from callboard.testing import faults
@@ -194,3 +197,48 @@ async def test_https_needs_a_certificate_that_is_trusted(talk, serve, monkeypatc
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
     with pytest.raises(ModelError, match="heard over TLS" if trusted else "certificate verify failed"):
         await talk(await serve(server, ssl=context)).say()
+
+
+@pytest.mark.parametrize(
+    ("host", "no_proxy", "is_exempt"),
+    [
+        ("10.1.2.3:8000", "localhost, 10.0.0.0/8", True),
+        ("11.1.2.3:8000", "10.0.0.0/8,", False),
+        ("[fd00::1]", "fd00::/8", True),
+        ("llm.corp", "a.example,*", True),
+        ("llm.corp", "*.CORP", True),
+        ("llm.corp:81", ".corp", True),
+        ("llm.corp:81", "http://llm.corp:81", True),
+        ("llm.corp:81", "llm.corp:82", False),
+        ("megacorp", "corp", False),
+    ],
+)
+def test_no_proxy_in_its_usual_forms(monkeypatch, host, no_proxy, is_exempt):
+    monkeypatch.setenv("http_proxy", "proxy.invalid:3128")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    site = address_of(Model("big", base_url=f"http://{host}/v1")).site
+    assert proxy_for(site) == (None if is_exempt else "http://proxy.invalid:3128")
+
+
+@pytest.mark.parametrize("status", [200, 400])
+async def test_a_page_that_never_ends_is_an_error(talk, serve, status):
+    async def endless(request):
+        response = web.StreamResponse(status=status, headers={"Content-Type": "text/html"})
+        await response.prepare(request)
+        with suppress(ConnectionError):
+            for _ in range(1_000):
+                await response.write(b"spam " * 20_000)
+            finished.append(True)
+        return response
+
+    finished = []
+    with pytest.raises(ModelError):
+        await talk(await serve(endless)).say()
+    assert not finished
+
+
+async def test_calls_work_without_the_private_part_of_the_client(emulate, talk, monkeypatch):
+    monkeypatch.delattr(Client, "_build_request")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    session = talk(emulate(api_key=KEY))
+    assert [(await session.say()).output.text for _ in range(3)] == ["Fine."] * 3

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 from helpers import until
 
+from callboard.cluster import shortcut
 from callboard.cluster.hosts import Unreachable
 from callboard.cluster.shortcut import Door, Shortcut
 from callboard.cluster.wire import Outbox
@@ -58,3 +59,9 @@ async def test_batches_of_any_size_cross_in_order_until_the_shard_refuses_one(sh
 async def test_a_bug_in_the_reader_ends_the_link_with_that_bug(shard):
     with pytest.raises(ZeroDivisionError):
         await shard.visit(lambda batch: 1 / 0, b"hello")[1]
+
+
+async def test_a_shard_that_falls_silent_counts_as_unreachable(shard, monkeypatch):
+    monkeypatch.setattr(shortcut, "_TICK", 0.001)
+    with pytest.raises(Unreachable):
+        await shard.visit(lambda batch: None, b"hello")[1]

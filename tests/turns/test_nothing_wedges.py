@@ -337,3 +337,25 @@ async def test_a_bug_in_the_supervisor_costs_one_turn_and_no_restart(start, monk
     in_memory = await chat.export()
     assert "cursed" not in repr(in_memory)
     assert await (await start(Agent("clerk"))).conversation("case").export() == in_memory
+
+
+async def test_a_bug_in_beginning_a_queued_turn_costs_no_restart(start, monkeypatch):
+    def buggy(state, record, apply=ledger.apply):
+        apply(state, record)
+        if state.turn and state.turn.id == "cursed":
+            raise KeyError("oops")
+
+    async def hold() -> None:
+        await gate.wait()
+
+    gate = asyncio.Event()
+    monkeypatch.setattr(ledger, "apply", buggy)
+    runtime = await start(Agent("clerk", tools=[hold]), play=script(clerk=[call("hold"), "One.", "Two."]))
+    chat = runtime.conversation()
+    await chat.post("First")
+    await chat.post("Second", id="cursed")
+    gate.set()
+    with pytest.raises(TurnFailed, match="a bug in Callboard"):
+        await chat.wait("cursed")
+    assert (await chat.send("Third")).text == "Two."
+    assert not any(actor.restarts for actor in (await runtime.status()).actors)
