@@ -120,6 +120,13 @@ class Withdraw(Value):
     conversation: str
 
 
+class Stored(Value):
+    """The message is in the journal. To send it again could bring back a conversation deleted since."""
+
+    kind: Literal["stored"] = "stored"
+    id: int
+
+
 class Notice(Value):
     kind: Literal["notice"] = "notice"
     id: int
@@ -141,4 +148,4 @@ class Response(Value):
 
 
 FromCaller = Request | Withdraw
-ToCaller = Notice | Response
+ToCaller = Stored | Notice | Response

@@ -11,7 +11,7 @@ from callboard.cluster.link import Link
 from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of
-from callboard.messages.requests import Ask, Notice, Request, Response, Send, ToCaller, Wait, Withdraw
+from callboard.messages.requests import Ask, Notice, Request, Response, Send, Stored, ToCaller, Wait, Withdraw
 from callboard.messages.values import new_id
 from callboard.runtime.drafts import Drafts
 
@@ -117,6 +117,10 @@ class Caller:
     def _receive(self, link: Link, frame: ToCaller) -> None:
         if not (pending := self._pending.get(frame.id)):
             return
+        if isinstance(frame, Stored):
+            if isinstance(pending.ask, Send):
+                pending.ask = Wait(turn=pending.ask.turn)
+            return
         pending.arrived.set()
         if not isinstance(frame, Notice):
             pending.response = frame
@@ -124,8 +128,6 @@ class Caller:
             return
         pending.events += frame.events
         pending.after = frame.events[-1].seq or pending.after
-        if isinstance(pending.ask, Send):
-            pending.ask = Wait(turn=pending.ask.turn)
         if len(pending.events) > _BUFFERED_EVENTS:
             self._withdraw(pending)  # The journal keeps the rest until the reader wants it.
 

@@ -75,6 +75,8 @@ class Reception:
                 if len(self._supervisor.running) >= bounds.RUNNING_TURNS and ask.turn not in state.turns:
                     raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
                 self._supervisor.execute(live, ask)
+                if request.wait:
+                    self._ledger.send(peer, q.Stored(id=request.id))
                 self._follow(peer, request, state, ask.turn)
             case q.Decide():
                 self._supervisor.execute(live, ask)

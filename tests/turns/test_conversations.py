@@ -11,6 +11,7 @@ from callboard import (
     CallboardError,
     ClusterError,
     Conflict,
+    Conversation,
     ConversationClosed,
     Handoff,
     InvalidInput,
@@ -21,6 +22,8 @@ from callboard import (
     filters,
     tool,
 )
+from callboard.messages.requests import Read
+from callboard.runtime.caller import Caller
 from callboard.testing import Answer, assign, call, faults, script, transfer
 
 
@@ -228,6 +231,25 @@ async def test_deletion_leaves_no_trace_in_the_file_or_its_log(runtime, chat, st
     assert [one.id for one in await runtime.conversations()] == ["neighbour"]
     await chat.send("anew")
     assert await texts(chat) == ["anew", "re: anew"]
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_sender_that_was_cut_off_does_not_bring_a_deleted_conversation_back(runtime, chat, queued):
+    if queued:
+        await chat.post("hang")
+    shards = [shard.handle for shard in runtime._open.keeper.shards]
+    cut_off = Caller(shards, runtime._open.keeper.check_shard)
+    sending = asyncio.create_task(Conversation(chat.id, cut_off, runtime.chart, None).send("hang"))
+    await until(lambda: cut_off._pending and cut_off._links[0].is_up)
+    await cut_off.ask(chat.id, Read(part="summary"))  # Answered in order, so the message is stored.
+    await cut_off._links[0].close()
+    await chat.delete()
+    await cut_off.relink(shards)
+    await cut_off.ask(chat.id, Read(part="data"))
+    assert await runtime.conversations() == []
+    with pytest.raises(NotFound):
+        await sending
+    await cut_off.close()
 
 
 async def test_the_first_agent_takes_over_from_one_that_is_gone_and_gets_only_what_that_one_had(
