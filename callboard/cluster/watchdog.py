@@ -10,6 +10,7 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 _TICK = 0.25
 
@@ -17,13 +18,19 @@ _TICK = 0.25
 async def keep_watched(patience: float) -> None:
     """Until cancelled. This process is killed if the running loop stands still for `patience` seconds."""
     command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(patience)]
+    while True:
+        with suppress(BrokenPipeError):  # The watchdog itself was killed.
+            await _feed(command)
+
+
+async def _feed(command: list[str]) -> None:
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as watchdog:
         assert watchdog.stdin
         os.set_blocking(watchdog.stdin.fileno(), False)
         try:
             while True:
-                watchdog.stdin.write(b".")
                 await asyncio.sleep(_TICK)
+                watchdog.stdin.write(b".")
         finally:
             watchdog.kill()
 
