@@ -19,6 +19,7 @@ from callboard.cli.environment import load_env
 from callboard.cli.incoming import encoding_of
 from callboard.messages.errors import CallboardError, TeamError
 from callboard.runtime.keys import check_keys
+from callboard.team.importing import importing
 from callboard.team.names import suggestion
 from callboard.team.team import Team
 
@@ -107,15 +108,12 @@ def _put_first(folder: Path) -> None:
 
 def _import(name: str, source: str) -> ModuleType:
     try:
-        with redirect_stdout(sys.stderr):  # Standard output is for the command's result.
+        with importing(), redirect_stdout(sys.stderr):  # Standard output is for the command's result.
             return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise TeamError(f"There is no module {name!r}. For a file, write {name}.py.") from None
         cause = str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}"
-        frames = traceback.walk_tb(error.__traceback__)
-        if any(frame.f_code is Team.run.__code__ for frame, _ in frames):
-            cause = 'It runs its team when it is imported. Put that under `if __name__ == "__main__":`.'
         raise TeamError(f"{source} cannot be loaded. {cause}{_place(error)}") from None
 
 

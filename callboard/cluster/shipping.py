@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ray import cloudpickle
 
 from callboard.messages.errors import TeamError
+from callboard.team.importing import importing
 from callboard.team.signatures import name_of
 from callboard.team.team import Role
 
@@ -17,11 +18,12 @@ class Shipped:
 
     def unload(self) -> Role:
         try:
-            role: Role = cloudpickle.loads(self.code)
+            with importing():
+                role: Role = cloudpickle.loads(self.code)
         except (Exception, SystemExit) as error:
             raise TeamError(
                 f"The code of agent {self.agent!r} cannot be loaded in its actor: "
-                f"{type(error).__name__}: {error}. "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. "
                 "Each module that it uses must be importable there, and safe to import a second time."
             ) from None
         return role

@@ -22,6 +22,7 @@ from callboard.runtime.conversation import Conversation
 from callboard.supervisor.journal.store import Store
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
+from callboard.team.importing import refuse_to_run_on_import
 from callboard.team.names import check_name
 from callboard.team.team import Team, chart_of, role_of
 
@@ -110,6 +111,7 @@ class Runtime:
         """
         from callboard.cluster import deployment
 
+        refuse_to_run_on_import()
         host = _on_cluster(self._address, self._pass_env)
         await deployment.deploy(await self._plan(host), host.code)
 
@@ -131,6 +133,7 @@ class Runtime:
         return self
 
     async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Keeping, Caller]:
+        refuse_to_run_on_import()
         exits.enter_context(self._store.owned())
         host = self._host()
         keeper = Keeper(host, await self._plan(host))

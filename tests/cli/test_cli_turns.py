@@ -205,10 +205,21 @@ def test_deciding_beside_a_running_team_points_to_that_team(callboard, emulator)
         assert (summary.status, summary.usage.model_calls) == ("waiting", 2)
 
 
-def test_a_file_that_runs_its_team_on_import_is_told_so(callboard, emulator, folder):
-    emulator.play = lambda request: faults.HttpError(401, "no key")
-    (folder / "eager.py").write_text("from shop import team\nteam.run('Hello', address='inline')\n")
-    assert 'under `if __name__ == "__main__":`' in callboard("check", "eager.py").err
+@pytest.mark.parametrize(
+    "line",
+    [
+        "team.run('Hello', address='inline')",
+        "with BlockingRuntime(team, address='inline') as runtime: runtime.conversation().send('Hello')",
+        "asyncio.run(Runtime(team, address='inline').deploy())",
+    ],
+)
+def test_a_file_that_runs_its_team_on_import_is_stopped_first(callboard, emulator, folder, line):
+    emulator.play = lambda request: "Refunded."
+    imports = "import asyncio; from callboard import BlockingRuntime, Runtime; from shop import team"
+    (folder / "eager.py").write_text(f"{imports}\n{line}\n")
+    checked = callboard("check", "eager.py")
+    assert 'under `if __name__ == "__main__":`' in checked.err and "eager.py, line 2" in checked.err
+    assert not emulator.requests and not list(folder.rglob("*.db"))
 
 
 def test_show_reads_a_store_that_a_runtime_owns(callboard, emulator):

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from callboard import ClusterError, Placement, Runtime
+from callboard import ClusterError, Placement, Runtime, TeamError
 from callboard.cluster import bundle as bundling
 from callboard.cluster import joining
 from callboard.cluster.bundle import bundle
 from callboard.cluster.nodes import Node, Spread, check_room
+from callboard.cluster.shipping import ship
+from callboard.team.team import role_of
 
 NODES = [
     Node("head", {}, {}),
@@ -145,3 +147,23 @@ def test_ray_address_of_the_wrong_kind_is_named(monkeypatch):
     with pytest.raises(ClusterError, match=r"RAY_ADDRESS cannot be used.*Ray Client") as raised:
         joining.join("auto")
     assert "hunter2" not in str(raised.value)
+
+
+def test_module_that_runs_its_team_on_import_does_not_run_it_again_in_an_actor(
+    tmp_path, monkeypatch, emulator
+):
+    emulator.play = lambda request: "Refunded."
+    (tmp_path / "eager_desk.py").write_text(
+        "from callboard import Agent, Model, Team\n"
+        "def instructions(ctx): return 'Help.'\n"
+        f"model = Model('emulated', base_url={emulator.base_url!r})\n"
+        "team = Team(Agent('clerk', instructions=instructions), model=model)\n"
+        "team.run('Refund me', address='inline')\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    cargo = ship(role_of(importlib.import_module("eager_desk").team, "clerk"))
+    del sys.modules["eager_desk"]
+    with pytest.raises(TeamError, match="runs a team on import"):
+        cargo.unload()
+    assert len(emulator.requests) == 1
