@@ -190,7 +190,7 @@ class Conversation:
 
     async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
         """A new conversation that is this one as it stood after a finished turn, the newest by default."""
-        fork = self._other(new_id("conversation") if id is None else id)
+        fork = self._other(inputs.conversation_id(id))
         await self._caller.ask(fork.id, q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
         return fork
 

@@ -15,6 +15,14 @@ from callboard.telemetry.switch import current_traceparent
 Attachable = Attachment | str | os.PathLike[str]
 
 
+def conversation_id(id: str | None) -> str:
+    if id is None:
+        return new_id("conversation")
+    if bounds.check_id("conversation", id).startswith(bounds.UNLISTED):
+        raise InvalidInput(f"Ids that start with {bounds.UNLISTED!r} are reserved. Choose another.")
+    return id
+
+
 def message(
     text: str,
     *,

@@ -16,7 +16,7 @@ from callboard.cluster.supervision import Supervision
 from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, TeamError
 from callboard.messages.events import Approval, Summary
 from callboard.messages.requests import Browse
-from callboard.messages.values import new_id
+from callboard.runtime import inputs
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation
 from callboard.supervisor.journal.store import Store
@@ -178,9 +178,11 @@ class Runtime:
 
     def conversation(self, id: str | None = None) -> Conversation:
         """The conversation with this id, or a new one. It is stored with its first message."""
-        return Conversation(
-            new_id("conversation") if id is None else id, self._open.caller, self.chart, self.team
-        )
+        return self._reach(inputs.conversation_id(id))
+
+    def _reach(self, id: str) -> Conversation:
+        """Also takes the reserved ids, under which bookmarks are kept."""
+        return Conversation(id, self._open.caller, self.chart, self.team)
 
     async def conversations(
         self, *, status: Standing | None = None, before: float | None = None, limit: int | None = 100

@@ -33,7 +33,7 @@ class Thread:
                 f"threadId must be a secret of at least {SECRET_CHARACTERS} characters, such as a UUID."
             )
         name = visitor.digest("thread", run.thread_id)
-        moved = await bookmarks.find(runtime.conversation, name)
+        moved = await bookmarks.find(runtime._reach, name)
         chat = runtime.conversation(moved.conversation if moved else visitor.new_id(name))
         sent = [turn_of(visitor, message) for message in run.messages if message.role == "user"]
         thread = cls(chat, await stored_events(chat), sent)
@@ -48,7 +48,7 @@ class Thread:
             chat = runtime.conversation(visitor.new_id())
         else:
             return thread
-        await bookmarks.mark(runtime.conversation, name, Place(chat.id, last or ""))
+        await bookmarks.mark(runtime._reach, name, Place(chat.id, last or ""))
         return cls(chat, await stored_events(chat), sent)
 
     def _last_shared(self) -> str | None:

@@ -78,9 +78,7 @@ class Turn:
             self.said.append(WAITING_NOTICE)
         if self.bookmark:
             runtime, prompt, scope = self.bookmark
-            await bookmarks.mark(
-                runtime.conversation, prompt.digest(self.visitor, scope, self.text), self.place
-            )
+            await bookmarks.mark(runtime._reach, prompt.digest(self.visitor, scope, self.text), self.place)
 
 
 async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt, scope: str) -> Turn:
@@ -88,7 +86,7 @@ async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt,
     # Text can be guessed. A client is only recognised by it together with a secret of its own.
     recognised, turn = visitor.can_keep_apart(scope), None
     digest = prompt.digest(visitor, scope) if recognised and prompt.history else None
-    if digest and (at := await bookmarks.find(runtime.conversation, digest)):
+    if digest and (at := await bookmarks.find(runtime._reach, digest)):
         with suppress(NotFound):
             turn = await begin_after(runtime, visitor, prompt, at)
     if not turn:
