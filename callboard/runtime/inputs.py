@@ -40,6 +40,8 @@ def message(
         raise InvalidInput(f"when_busy must be one of 'queue', 'interrupt', 'reject', not {when_busy!r}.")
     bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
     given = [attachments] if isinstance(attachments, Attachment | str | os.PathLike) else attachments or ()
+    if isinstance(given, bytes) or not isinstance(given, Iterable):
+        raise InvalidInput(f"attachments must be a list of paths or Attachments, not {type(given).__name__}.")
     entry = Entry(role="user", text=well_formed(text), attachments=tuple(map(_attachment, given)))
     if not entry.text.strip() and not entry.attachments:
         raise InvalidInput("The message is empty.")

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, Self, TypedDict, get_args
 
+from pydantic import ValidationError
+
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.keeper import Keeper
@@ -192,7 +194,13 @@ class Runtime:
             raise InvalidInput(f"status is one of {', '.join(get_args(Standing))}, not {status!r}.")
         if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**31):
             raise InvalidInput(f"limit is a whole number above 0, or None for all, not {limit!r}.")
-        return await self._browse(Browse(status=status, before=before, limit=limit))
+        try:
+            wanted = Browse(status=status, before=before, limit=limit)
+        except ValidationError:
+            raise InvalidInput(
+                f"before is seconds since 1970, such as a summary's updated_at, not {before!r:.80}."
+            ) from None
+        return await self._browse(wanted)
 
     async def approvals(self) -> list[Approval]:
         """Every undecided approval, in all conversations, oldest conversation first."""
