@@ -4,11 +4,9 @@ This is plain ASGI, and adds nothing to the cost of a streamed chunk but one cal
 """
 
 import asyncio
-import json
 import time
 from urllib.parse import unquote
 
-from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,6 +14,7 @@ from callboard.server.access import Access, is_loopback, tokens_of
 from callboard.server.admission import admits_host, identify
 from callboard.server.errors import Refusal, route_path
 from callboard.server.metrics import Metrics
+from callboard.server.syntax import checked_json
 from callboard.server.throttle import Throttle
 
 ESCAPED_SLASH = "\0"
@@ -111,18 +110,14 @@ class Gate:
                     self._check_size(len(body))
         except TimeoutError:
             raise Refusal(408, "Timeout", f"The body did not arrive within {_BODY_SECONDS} s.") from None
-        if body:
-            if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
-                raise Refusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
-            try:
-                # A file from Notepad or PowerShell has a byte-order mark, or is UTF-16.
-                if (encoding := json.detect_encoding(body)) != "utf-8":
-                    body = bytearray(body.decode(encoding), "utf-8")
-                # Stricter than the `json` module: no NaN, no lone surrogates, no endless nesting.
-                from_json(body, allow_inf_nan=False)
-            except ValueError as error:
-                raise Refusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
-        return bytes(body)
+        if not body:
+            return b""
+        if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
+            raise Refusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
+        try:
+            return checked_json(bytes(body))
+        except ValueError as error:
+            raise Refusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
 
     def _check_size(self, size: int) -> None:
         if size > self._access.max_body:

@@ -8,7 +8,7 @@ from serving_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, events_in, types, w
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from callboard import InvalidInput
+from callboard import Agent, InvalidInput
 from callboard.server import Access, create_app, followers
 from callboard.server.admission import check_listening
 from callboard.server.throttle import Throttle
@@ -160,7 +160,7 @@ async def test_malformed_and_oversized_bodies_are_refused_in_each_protocols_shap
         for _ in range(30):
             yield b" " * 1000
 
-    bodies = [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 9000, b'{"text": "\\ud800"}', b'{"text": NaN}']
+    bodies = [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 9000, b'{"text": "\\ud80"}', b'{"text": NaN}']
     for path in ROUTES:
         for body in bodies:
             assert_refused(await served.http.post(path, content=body, headers=JSON), 400)
@@ -255,3 +255,22 @@ async def test_a_missing_token_is_named_in_each_protocols_words(serve):
     served = await serve(access=with_tokens())
     assert (await served.get("/api/team")).json()["error"]["kind"] == "Unauthorized"
     assert (await served.get("/v1/models")).json()["error"]["code"] == "invalid_api_key"
+
+
+async def test_half_a_surrogate_pair_becomes_the_replacement_character(serve, emulator):
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    heard = {
+        r"cut \ud83d": "cut \ufffd",
+        r"\uDE00\uD83D": "\ufffd\ufffd",
+        r"\ud83d\ud83d\uDE00\ude00 \ud7ff": "\ufffd😀\ufffd \ud7ff",
+        r"\\ud83d \\\ud83d \\ud83d\ude00": "\\ud83d \\\ufffd \\ud83d\ufffd",
+        r"\ud83d\\\ude00 \\u005c \u005cud83d": "\ufffd\\\ufffd \\u005c \\ud83d",
+    }
+    messages = '"messages": [{"id": "m", "role": "user", "content": "TEXT"}]'
+    fields = ['"input": "TEXT"', messages, f'"threadId": "TEXT", "runId": "r", {messages}', '"text": "TEXT"']
+    for path, field in zip(ROUTES, fields, strict=True):
+        body = f'{{"model": "desk", {field}}}' if path.startswith("/v1") else f"{{{field}}}"
+        for sent, text in heard.items():
+            response = await served.http.post(path, content=body.replace("TEXT", sent), headers=JSON)
+            assert response.status_code == 200, response.text
+            assert emulator.requests[-1].last.text == text
