@@ -23,6 +23,8 @@ Opener = Callable[[str], "Conversation"]
 class Place:
     conversation: str
     turn: str
+    question: str | None = None
+    """A hash of the history that the turn answers, if its answer is to be fetched later."""
 
 
 async def mark(open: Opener, digest: str, place: Place) -> None:
@@ -34,7 +36,7 @@ async def mark(open: Opener, digest: str, place: Place) -> None:
         except InvalidInput:  # A page holds as much as a conversation's data may.
             if not await page.data():
                 raise
-    await open(UNLISTED + digest).set_data(asdict(place))
+    await open(UNLISTED + digest).set_data({k: v for k, v in asdict(place).items() if v is not None})
 
 
 async def find(open: Opener, digest: str) -> Place | None:

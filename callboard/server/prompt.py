@@ -1,7 +1,7 @@
 """A request's messages, split into the history that the team should already have and the new message."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any, Self
 
@@ -38,6 +38,11 @@ class Prompt:
         if answer is not None:
             said += [("user", self.text.strip(), self.attachments), ("assistant", answer.strip(), ())]
         return visitor.digest("history", scope, said)
+
+    def question_digest(self, visitor: Visitor, scope: str) -> str:
+        """Names the history that the client will send next, all but its last answer."""
+        asked = Entry(role="user", text=self.text, attachments=self.attachments)
+        return replace(self, history=[*self.history, asked]).digest(visitor, scope)
 
     def beyond(self, transcript: Iterable[Entry]) -> "Prompt":
         """For a known conversation: what it lacks of the history goes in front of the new message."""

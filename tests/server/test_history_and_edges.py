@@ -118,6 +118,18 @@ async def test_deleting_a_conversation_takes_its_bookmarks_along(serve, store, m
     assert ids_in(store) == before and kept in before
 
 
+async def test_the_bookmarks_of_a_fetched_answer_hold_no_text_and_are_deleted_too(serve, store):
+    served = await serve()
+    waiting = await served.openai().responses.create(model="desk", input="refund")
+    chat = served.runtime.conversation(waiting.callboard["conversation"])
+    await chat.decide(waiting.callboard["approvals"][0]["id"], approve=True)
+    await served.openai().responses.retrieve(waiting.id)
+    for id in ids_in(store) - {chat.id}:
+        assert "refund" not in json.dumps(await served.runtime._reach(id).export())
+    await chat.delete()
+    assert ids_in(store) == set()
+
+
 async def test_a_bookmark_that_has_moved_on_outlives_its_first_conversation(serve):
     served = await serve(Agent("solo"), play=lambda _: "ok")
     first, second = await talk(served, "a"), await talk(served, "a")

@@ -51,6 +51,15 @@ async def go_on(ask, client, history, text, **options):
     return [*history, user(text), {"role": "assistant", "content": answer}]
 
 
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+async def approve(runtime):
+    (approval,) = await runtime.approvals()
+    await runtime.conversation(approval.conversation).decide(approval.id, approve=True)
+
+
 async def transcripts(runtime):
     found = [await runtime.conversation(one.id).transcript() for one in await runtime.conversations()]
     return sorted([entry.text for entry in entries if entry.role == "user"] for entries in found)
@@ -173,6 +182,46 @@ async def test_a_waiting_turn_says_so_and_its_answer_can_be_fetched(serve, desk)
     await served.runtime.conversation(approval.conversation).decide(approval.id, approve=True)
     assert (await client.responses.retrieve(waiting.id)).output_text == "billing got refunded"
     assert desk.ran == ["refund 500"]
+
+
+@pytest.mark.parametrize("kept", [[], [assistant(WAITING_NOTICE)]], ids=["notice replaced", "notice kept"])
+async def test_a_history_with_a_fetched_answer_continues_its_conversation(serve, emulator, kept):
+    served = await serve(access=with_tokens())
+    client = served.openai(CLIENT)
+    history = [*await go_on(by_responses, client, [], "one", user=SECRET), user("refund")]
+    waiting = await client.responses.create(model="desk", input=history, user=SECRET)
+    await approve(served.runtime)
+    async with serving(served.runtime, with_tokens()) as second:
+        history += [
+            *kept,
+            assistant((await second.openai(CLIENT).responses.retrieve(waiting.id)).output_text),
+        ]
+
+    for text in ("thanks", "bye"):
+        history = await go_on(by_responses, client, history, text, user=SECRET)
+    assert await transcripts(served.runtime) == [["one", "refund", "thanks", "bye"]]
+    assert "refunded" in emulator.requests[-1].texts("result")
+
+
+@pytest.mark.parametrize(
+    ("owner", "token", "guess", "answer"),
+    [
+        ({}, CLIENT, {}, "billing got refunded"),
+        ({"user": SECRET}, CLIENT, {}, "billing got refunded"),
+        ({"user": SECRET}, CLIENT, {"user": SECRET[::-1]}, "billing got refunded"),
+        ({"user": SECRET}, OTHER_CLIENT, {"user": SECRET}, "billing got refunded"),
+        ({"user": SECRET}, CLIENT, {"user": SECRET}, "Another answer"),
+    ],
+)
+async def test_a_fetched_answer_is_recognised_only_with_its_secret(
+    serve, emulator, owner, token, guess, answer
+):
+    served = await serve(access=with_tokens())
+    waiting = await served.openai(CLIENT).responses.create(model="desk", input="refund", **owner)
+    await approve(served.runtime)
+    await served.openai(CLIENT).responses.retrieve(waiting.id)
+    await go_on(by_responses, served.openai(token), [user("refund"), assistant(answer)], "guess", **guess)
+    assert "refunded" not in emulator.requests[-1].texts("result")
 
 
 async def test_usage_and_attachments_pass_through_chat(serve, emulator):

@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, Response
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound
 from callboard.runtime.bookmarks import Place
 from callboard.server.as_model.models import check_model
+from callboard.server.as_model.recognition import mark_fetched
 from callboard.server.as_model.turn import TURN_PREFIX, Turn, begin_after, begin_with_history
 from callboard.server.errors import Refusal, refusal_of
 from callboard.server.past import replay
@@ -64,6 +65,7 @@ async def retrieve(request: Request) -> Response:
     await chat.wait(place.turn)
     turn = Turn(visitor, place, replay(chat, place.turn))
     await turn.finish()
+    await mark_fetched(runtime, visitor, place, turn.text)
     return JSONResponse(_completed(turn, _head(place, _Body(model=runtime.chart.name, input=""))))
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event, Reply
-from callboard.runtime import bookmarks, inputs
+from callboard.runtime import inputs
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
+from callboard.server.as_model.recognition import Recognition
 from callboard.server.errors import Refusal
 from callboard.server.prompt import BETWEEN_MESSAGES, Prompt
 from callboard.server.site import WAITING_NOTICE
@@ -26,7 +27,7 @@ class Turn:
     place: Place
     events: AsyncGenerator[Event]
     first: Event | None = None
-    bookmark: tuple[Runtime, Prompt, str] | None = None
+    recognition: Recognition | None = None
     """Set if the client can come back with this turn in its history."""
     said: list[str] = field(default_factory=list)
     reply: Reply | None = None
@@ -76,17 +77,16 @@ class Turn:
         if self.reply.status == "waiting":
             yield BETWEEN_MESSAGES + WAITING_NOTICE if self.said else WAITING_NOTICE
             self.said.append(WAITING_NOTICE)
-        if self.bookmark:
-            runtime, prompt, scope = self.bookmark
-            await bookmarks.mark(runtime._reach, prompt.digest(self.visitor, scope, self.text), self.place)
+        if self.recognition:
+            await self.recognition.mark(self.place, self.text, waiting=self.reply.status == "waiting")
 
 
 async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt, scope: str) -> Turn:
     """Goes on where this history was answered before, or else in a new conversation that starts with it."""
     # Text can be guessed. A client is only recognised by it together with a secret of its own.
-    recognised, turn = visitor.can_keep_apart(scope), None
-    digest = prompt.digest(visitor, scope) if recognised and prompt.history else None
-    if digest and (at := await bookmarks.find(runtime._reach, digest)):
+    recognition = Recognition(runtime, visitor, prompt, scope) if visitor.can_keep_apart(scope) else None
+    turn = None
+    if recognition and (at := await recognition.find()):
         with suppress(NotFound):
             turn = await begin_after(runtime, visitor, prompt, at)
     if not turn:
@@ -96,7 +96,7 @@ async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt,
             inputs.message(prompt.text, attachments=prompt.attachments)
             await chat.load(prompt.earlier)
         turn = await _begin(visitor, chat, prompt, None)
-    turn.bookmark = (runtime, prompt, scope) if recognised else None
+    turn.recognition = recognition
     return turn
 
 
