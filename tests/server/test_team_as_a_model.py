@@ -172,6 +172,57 @@ async def test_a_failed_turn_is_not_repeated_and_tells_a_client_no_details(serve
         await by_responses_stream(served.openai(STAFF), [user("hi")])
 
 
+def failing_after_a_lookup(desk):
+    return lambda request: (
+        faults.quota() if request.last.text == "internal ledger row" else desk.play(request)
+    )
+
+
+@WAYS
+async def test_a_history_goes_on_after_turns_that_failed(serve, desk, emulator, ask):
+    served = await serve(play=failing_after_a_lookup(desk))
+    history = await go_on(ask, served.openai(), [], "one")
+    for _ in range(2):
+        with pytest.raises(openai.APIError, match="quota"):
+            await go_on(ask, served.openai(), history, "lookup")
+    await go_on(ask, served.openai(), history, "well?")
+    assert await transcripts(served.runtime) == [["one", "lookup", "lookup", "well?"]]
+    assert emulator.requests[-1].texts("result").count("internal ledger row") == 2
+
+
+async def test_a_failed_turn_names_its_conversation_and_stays_in_every_branch(serve, desk):
+    served = await serve(play=failing_after_a_lookup(desk))
+    client = served.openai()
+    one = await client.responses.create(model="desk", input="one")
+    with pytest.raises(openai.InternalServerError) as caught:
+        await by_responses(client, "lookup", previous_response_id=one.id)
+    assert caught.value.response.headers["x-callboard-conversation"] == one.callboard["conversation"]
+    for text in ("left", "right"):
+        await by_responses(client, text, previous_response_id=one.id)
+    assert await transcripts(served.runtime) == [["one", "lookup", "left"], ["one", "lookup", "right"]]
+
+
+async def test_a_cancelled_turn_counts_as_an_answer_only_if_it_said_that_it_waits(serve, desk):
+    served = await serve()
+    client = served.openai()
+    history = await go_on(by_chat, client, [], "one")
+    (summary,) = await served.runtime.conversations()
+    chat = served.runtime.conversation(summary.id)
+    asking = asyncio.create_task(go_on(by_chat, client, history, "dawdle"))
+    async with asyncio.timeout(30):
+        while not desk.ran:
+            await asyncio.sleep(0.01)
+    await chat.cancel()
+    with pytest.raises(openai.ConflictError) as caught:
+        await asking
+    assert caught.value.response.headers["x-callboard-conversation"] == chat.id
+
+    await go_on(by_chat, client, history, "refund")
+    await chat.cancel()
+    await go_on(by_chat, client, history, "other")
+    assert await transcripts(served.runtime) == [["one", "dawdle", "other"], ["one", "dawdle", "refund"]]
+
+
 async def test_a_waiting_turn_says_so_and_its_answer_can_be_fetched(serve, desk):
     served = await serve(access=with_tokens())
     client = served.openai(CLIENT)

@@ -3,17 +3,19 @@
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile, takewhile
 from typing import Any
 
-from callboard.messages.errors import Conflict, NotFound
+from callboard.messages.errors import CallboardError, Conflict, NotFound
 from callboard.messages.events import Event, Reply
 from callboard.runtime import inputs
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.recognition import Recognition
-from callboard.server.errors import Refusal
+from callboard.server.errors import Refusal, refusal_of
+from callboard.server.past import courses, stored_events
 from callboard.server.prompt import BETWEEN_MESSAGES, Prompt
 from callboard.server.site import WAITING_NOTICE
 from callboard.server.visitor import Visitor
@@ -50,8 +52,11 @@ class Turn:
         }
 
     async def finish(self) -> None:
-        async for _ in self.deltas(streamed=False):
-            pass
+        try:
+            async for _ in self.deltas(streamed=False):
+                pass
+        except (CallboardError, Refusal) as error:
+            raise replace(refusal_of(error, self.visitor), headers=self.headers) from error
 
     async def deltas(self, *, streamed: bool = True) -> AsyncGenerator[str]:
         """The text of the agents in control. Afterwards, `text` and `reply` are set."""
@@ -101,12 +106,23 @@ async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt,
 
 
 async def begin_after(runtime: Runtime, visitor: Visitor, prompt: Prompt, at: Place) -> Turn:
-    """Goes on from a turn: in its conversation if it is the newest there, and otherwise in a fork."""
+    """Goes on from a turn: in its conversation if it gave the newest answer, and otherwise in a fork."""
     chat = runtime.conversation(at.conversation)
-    try:
+    with suppress(Conflict):
         return await _begin(visitor, chat, prompt, at.turn)
-    except Conflict:
-        return await _begin(visitor, await chat.fork(visitor.new_id(), after=at.turn), prompt, None)
+    turns, last = courses(await stored_events(chat)), at.turn
+    # A client cannot name a turn that gave it no answer, and the model must know what its tools did.
+    if unanswered := _unanswered_after(turns, at.turn):
+        with suppress(Conflict):
+            return await _begin(visitor, chat, prompt, unanswered[-1])
+        last = next((turn for turn in reversed(unanswered) if "began" in turns[turn]), last)
+    return await _begin(visitor, await chat.fork(visitor.new_id(), after=last), prompt, None)
+
+
+def _unanswered_after(turns: dict[str, set[str]], turn: str) -> list[str]:
+    """Those straight after it that failed or were cancelled. The notice that one waits is an answer."""
+    later = list(dropwhile(lambda one: one != turn, turns))[1:]
+    return list(takewhile(lambda one: turns[one] - {"began"} in ({"failed"}, {"cancelled"}), later))
 
 
 async def _begin(visitor: Visitor, chat: Conversation, prompt: Prompt, after: str | None) -> Turn:
