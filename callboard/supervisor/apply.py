@@ -10,7 +10,7 @@ from typing import Any, assert_never
 from callboard.messages.envelopes import Assignment, Envelope, Handoff, Message, Return, Verdict
 from callboard.messages.errors import Problem
 from callboard.messages.events import Event, EventType, Reply
-from callboard.messages.steps import Answered, Asked, Called, Progress, Report, Said, Started
+from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress, Report, Said, Started
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor import records as r
@@ -216,13 +216,14 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
         case Started():
             job.calls[report.call].started = True
         case Answered():
-            tool = job.calls.pop(report.call).tool
+            call = job.calls.pop(report.call)
+            _note_run(job, call, report.outcome)
             _tell(
                 state,
                 "tool_result",
                 job,
                 call=report.call,
-                tool=tool,
+                tool=call.tool,
                 outcome=report.outcome,
                 text=report.text,
             )
@@ -235,6 +236,12 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             assert_never(report)
 
 
+def _note_run(job: JobState, call: OpenCall, outcome: Outcome) -> None:
+    for above in job.lineage():
+        if call.started and above.assignment:
+            above.ran.append((call.tool, outcome))
+
+
 def _drop(state: State, job: JobState) -> None:
     """End a job, and account for whatever it left open."""
     turn = state.current
@@ -244,6 +251,7 @@ def _drop(state: State, job: JobState) -> None:
             state.decided[approval.id] = Decided(turn.id, "lapsed")
             _tell(state, "decision", job, approval=approval, outcome="lapsed")
     for id, call in job.calls.items():
+        _note_run(job, call, "unknown")
         _tell(
             state,
             "tool_result",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from callboard.messages.envelopes import Assignment, Envelope, Return, Verdict
 from callboard.messages.events import Approval, Event, Summary
-from callboard.messages.steps import Data
+from callboard.messages.steps import Data, Outcome
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.records import Queued
@@ -44,6 +44,8 @@ class JobState:
     permit: bool = False
     parked_on: tuple[str, ...] | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
+    ran: list[tuple[str, Outcome]] = field(default_factory=list)
+    """The tools that this assignment and those below it have run, and how each ended."""
     seconds: float = 0.0
     strikes: int = 0
     stepped: bool = False

@@ -22,18 +22,9 @@ def send_back(
 ) -> Iterator[r.Record]:
     """End an assignment, and first those below it."""
     assert worker.parent and worker.task
-    doubtful = [
-        call.tool
-        for job in state.current.jobs.values()
-        if worker in job.lineage()
-        for call in job.calls.values()
-        if call.started
-    ]
-    if doubtful:
-        text += (
-            f" The outcome of these calls is unknown, and they may have taken effect: {', '.join(doubtful)}."
-        )
     yield from cancel_workers(state, worker)
+    if outcome != "done":
+        text += _effects(worker)
     envelope = Envelope(
         id=f"{worker.id}.return",
         cause=worker.id,
@@ -43,6 +34,17 @@ def send_back(
         body=Return(call=worker.task.call, outcome=outcome, text=text),
     )
     yield r.Posted(envelope=envelope, job=worker.id)
+
+
+def _effects(worker: JobState) -> str:
+    """Without this, the assigner would assign the task again, and repeat them."""
+    ran = [*worker.ran, *((call.tool, "unknown") for call in worker.calls.values() if call.started)]
+    known = ", ".join(dict.fromkeys(f"{tool} ({outcome})" for tool, outcome in ran if outcome != "unknown"))
+    doubtful = ", ".join(dict.fromkeys(tool for tool, outcome in ran if outcome == "unknown"))
+    text = f" These calls had already run: {known}." if known else ""
+    if doubtful:
+        text += f" The outcome of these calls is unknown, and they may have taken effect: {doubtful}."
+    return text
 
 
 def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:

@@ -18,7 +18,8 @@ def settle(state: State, chart: Chart) -> Iterator[r.Record]:
         yield from _begin(state, chart)
     if not state.turn:
         return
-    for job in [job for job in state.turn.jobs.values() if job.agent not in chart.names and not job.holder]:
+    gone = [job for job in state.turn.jobs.values() if job.agent not in chart.names and not job.holder]
+    for job in reversed(gone):  # Workers first, since a return makes its assigner ready.
         if state.job(job.id):
             yield from _replace(state, job, chart)
     if state.turn and not any(job.holder or state.is_ready(job) for job in state.turn.jobs.values()):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from helpers import asked, collect, outline, until
 
-from callboard import Agent, LimitReached, Limits, Worker
+from callboard import Agent, LimitReached, Limits, Worker, tool
 from callboard.testing import Answer, assign, call, faults, script, transfer
 
 
@@ -133,3 +133,21 @@ async def test_the_time_limit_ends_a_turn_and_closes_the_models_stream(start, em
     with pytest.raises(LimitReached, match="seconds=2"):
         await runtime.conversation().send("go")
     await until(lambda: emulator.requests[0].aborted)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("seconds", "told"), [(0, "had already run: refund (ok)."), (60, "may have taken effect: refund.")]
+)
+async def test_a_failed_return_names_the_tools_that_ran(start, nested, seconds, told):
+    @tool(timeout=0.05 if seconds else 60)
+    async def refund():
+        await asyncio.sleep(seconds)
+
+    agents = Agent("a", workers=["b"]), Agent("b", tools=[refund], workers=["c"]), Agent("c", tools=[refund])
+    play = script(
+        a=[assign("b", "t"), echo],
+        b=[assign("c", "t") if nested else [call("refund"), call("nothing")], faults.quota()],
+        c=[call("refund"), "done"],
+    )
+    assert (await (await start(*agents, play=play)).conversation().send("go")).text.endswith(told)
