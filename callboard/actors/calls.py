@@ -6,9 +6,8 @@ import logging
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import to_json
 
-from callboard.actors import running, sending, user_code, wording
+from callboard.actors import rewriting, running, sending, user_code, wording
 from callboard.actors.changes import Stage, Staged
 from callboard.actors.desk import Desk
 from callboard.actors.exchanges import Exchange, Pending
@@ -140,17 +139,18 @@ class Calls:
 
     async def _guard(self, call: Pending, tool: Tool[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
         # Guardrails judge what the tool would get, with types coerced and defaults filled in.
-        proposed = to_json(arguments, fallback=str).decode()
         allowed = await user_code.guard(
             self._desk.agent.tool_guardrails,
             self._desk.context(),
-            ToolCall(tool.name, arguments_of(proposed)),
+            ToolCall(tool.name, rewriting.shown(arguments)),
         )
-        if allowed.arguments != arguments_of(proposed):
+        if allowed.arguments != rewriting.shown(arguments):
             if call.stage == "approved":
                 # What runs must be what the person saw.
                 raise Blocked("A guardrail would change the arguments that a person approved.")
-            self._stage(call, call.stage, arguments=to_json(allowed.arguments).decode())
+            self._stage(
+                call, call.stage, rewriting.rewrite(tool.parameters, call.arguments, allowed.arguments)
+            )
         return tool.parameters.parse(call.arguments or "{}")
 
     async def _needs_approval(self, tool: Tool[..., Any], arguments: dict[str, Any]) -> bool:
@@ -226,7 +226,10 @@ class Calls:
             elif edge := next(
                 (edge for edge in self._desk.agent.handoffs if edge.tool_name == call.call.name), None
             ):
-                winner = (edge, sending.parse_input(edge, call.arguments))
+                try:
+                    winner = (edge, sending.parse_input(edge, call.arguments))
+                except ValidationError as error:  # The team was edited while the call waited.
+                    self._refuse(call, wording.error(f"invalid arguments: {_why(error)}"))
             else:
                 self._desk.answer(call, "error", wording.no_such_tool(call.call.name, self._offer))
         if not winner:

@@ -88,6 +88,31 @@ class Compacted(Value):
     summary: str
 
 
-Change = Joined | Took | Briefed | Cued | Responded | Staged | Resolved | CursorDropped | Compacted
+class Withheld(Value):
+    """The provider refused the results or briefs since the last response. Remarks stand in for them."""
+
+    kind: Literal["withheld"] = "withheld"
+
+
+class Shunned(Value):
+    """The provider refused a message, so no later transfer brings it back."""
+
+    kind: Literal["shunned"] = "shunned"
+    originals: tuple[str, ...]
+
+
+Change = (
+    Joined
+    | Took
+    | Briefed
+    | Cued
+    | Responded
+    | Staged
+    | Resolved
+    | CursorDropped
+    | Compacted
+    | Withheld
+    | Shunned
+)
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

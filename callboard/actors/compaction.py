@@ -7,7 +7,7 @@ from callboard.actors import wording
 from callboard.actors.asking import Silence, ask
 from callboard.actors.changes import Compacted
 from callboard.actors.desk import Desk
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import ContextOverflow, Cue, Output, Prompt, Result, ViewItem
 
 _CHARACTERS_PER_TOKEN = 4
@@ -66,7 +66,8 @@ async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], pi
 def _as_text(item: ViewItem) -> str:
     match item:
         case Entry():
-            return f"{item.author}: {item.text}"
+            attached = (f" [attached {one.kind}: {_name_of(one)}]" for one in item.attachments)
+            return f"{item.author}: {item.text}{''.join(attached)}"
         case Output():
             calls = (f"assistant called {call.name}({call.arguments})" for call in item.calls)
             return "\n".join([f"assistant: {item.text}", *calls] if item.text else calls)
@@ -74,3 +75,8 @@ def _as_text(item: ViewItem) -> str:
             return f"result: {item.text}"
         case Cue():
             return ""
+
+
+def _name_of(attachment: Attachment) -> str:
+    link = None if (attachment.url or "").startswith("data:") else attachment.url
+    return ", ".join(filter(None, (attachment.filename, attachment.file_id, link))) or "unnamed"

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
+from callboard.actors import wording
 from callboard.actors.changes import Resolved, Stage
 from callboard.models.view import Call, Output, Result, ViewItem
 
@@ -57,6 +58,12 @@ class Exchange:
         """Whether the model called for one earlier in this response, or another tool has asked for one."""
         chosen = any(other.stage == "chosen" for other in self.calls[: self.calls.index(call)])
         return chosen or any(other.result and other.result.handoff for other in self.calls)
+
+    def withhold_results(self) -> None:
+        self._results = []
+        for call in self.calls:
+            if result := call.result:
+                call.result = result.model_copy(update={"text": wording.result_withheld(result.outcome)})
 
     def items(self, *, with_text: bool) -> list[ViewItem]:
         """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""

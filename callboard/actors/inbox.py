@@ -1,5 +1,6 @@
 """How an agent takes in its envelopes at the start of a job."""
 
+import json
 from collections.abc import Sequence
 
 from callboard.actors import changes as c
@@ -74,7 +75,7 @@ async def _take_assignment(desk: Desk, envelope: Envelope, assignment: Assignmen
         screened, _ = await _screen(desk, desk.session.transcript, held=())
         set_transcript(desk, screened)
         task = well_formed(await user_code.guard(desk.agent.input_guardrails, desk.context(), task))
-    input = assignment.task if assignment.typed and task == assignment.task else None
+    input = _if_json(task) if assignment.typed else None
     desk.change(c.Briefed(author=envelope.sender, text=wording.task(task), input=input))
 
 
@@ -87,6 +88,8 @@ async def _take_transcript(desk: Desk, envelope: Envelope, *, newest: bool) -> N
         transcript = cleaning.merge(
             session.transcript, (session.entries[id] for id in envelope.transcript if id not in held)
         )
+    if session.shunned:
+        transcript = [entry for entry in transcript if not session.shunned.issuperset(entry.originals)]
     blocked = None
     if desk.agent.input_guardrails:
         transcript, blocked = await _screen(desk, transcript, held=session.transcript)
@@ -108,13 +111,15 @@ async def _take_input(desk: Desk, sender: str, input: str, *, newest: bool) -> N
         if newest:
             raise
     else:
-        desk.change(
-            c.Briefed(
-                author=sender,
-                text=wording.handoff_input(sender, text),
-                input=input if text == input else None,
-            )
-        )
+        desk.change(c.Briefed(author=sender, text=wording.handoff_input(sender, text), input=_if_json(text)))
+
+
+def _if_json(input: str) -> str | None:
+    """A guardrail's rewrite of a typed input may no longer be one."""
+    try:
+        return input if isinstance(json.loads(input), dict) else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def replace_entry(desk: Desk, entry: Entry, changed: Entry) -> Entry:

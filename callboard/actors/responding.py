@@ -34,7 +34,7 @@ async def take_response(desk: Desk, completion: Completion) -> Finish | None:
     _record(desk, completion, public=True)
     if output.calls:
         return None
-    if not agent.output and desk.session.answers < agent.rounds:
+    if desk.session.answers < agent.rounds:
         desk.change(c.Cued(text=wording.GO_ON))
         return None
     typed_return = agent.output and desk.job.assignment

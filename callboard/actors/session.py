@@ -38,6 +38,9 @@ class Session:
         self.summary: Aside | None = None
         self.doubts: dict[tuple[str, str], str] = {}
         """The keys of calls whose outcome is unknown, by likeness."""
+        self.untried = {entry.id for entry in self.transcript}
+        """The entries that have been in no request that was answered."""
+        self.shunned: set[str] = set()
 
         self.job: str | None = None
         self.input: str | None = None
@@ -87,6 +90,10 @@ class Session:
                     0,
                     None,
                 )
+            case c.Withheld():
+                self._withhold()
+            case c.Shunned():
+                self.shunned.update(change.originals)
             case _:
                 assert_never(change)
 
@@ -95,12 +102,24 @@ class Session:
             self._extend(entries)
         else:
             # The past has changed, so whatever was made of it is void.
-            self.cursor, self.summary, self.tokens, self._settled = None, None, 0, None
+            self.cursor, self.tokens, self._settled = None, 0, None
+            if any(map(self.is_summarised, (*self.transcript[keep:], *entries))):
+                self.summary = None
             self._own = [
                 own for own in self._own if not (isinstance(own, Aside) and isinstance(own.item, Cue))
             ]
+        self.untried |= {entry.id for entry in entries} - {entry.id for entry in self.transcript[keep:]}
         self.transcript[keep:] = entries
         self.position = max([self.position, *(entry.position for entry in entries)])
+
+    def _withhold(self) -> None:
+        self.cursor, self._settled = None, None
+        for index, own in reversed(list(enumerate(self._own))):
+            if isinstance(own, Exchange):
+                return own.withhold_results()
+            if isinstance(own.item, Entry):
+                self._own[index] = Aside(own.position, own.item.with_text(wording.MESSAGE_WITHHELD))
+        return None
 
     def _set_aside(self, item: Entry | Cue) -> None:
         self._own.append(Aside(self.position, item))
@@ -111,7 +130,7 @@ class Session:
             self._settled += items
 
     def _respond(self, change: c.Responded) -> None:
-        output = change.output
+        output, self.untried = change.output, {change.entry} if change.entry else set()
         if change.entry:
             entry = self.entries[change.entry]
             output = output.model_copy(update={"text": entry.text, "citations": entry.citations})
@@ -177,6 +196,9 @@ class Session:
             if entry.id not in self._spoken and not self._shared.issuperset(entry.originals):
                 yield entry.position, [entry]
         yield from own_before(float("inf"))
+
+    def is_summarised(self, entry: Entry) -> bool:
+        return self.summary is not None and entry.position <= self.summary.position
 
     def has_responded_since(self, entry: Entry) -> bool:
         return any(isinstance(own, Exchange) and own.position > entry.position for own in self._own)

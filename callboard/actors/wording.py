@@ -6,6 +6,7 @@ NOT_RUN = "Not run: the turn ended before this call could start."
 SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlier one was chosen."
 EXPIRED = "Not run: nobody approved the call in time."
 ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
+MESSAGE_WITHHELD = "[This message cannot be shown.]"
 CLIPPED = " […] "
 GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
 SUMMARISER = (
@@ -57,6 +58,10 @@ def no_such_tool(name: str, offered: Iterable[str]) -> str:
 
 def unknown(cause: str) -> str:
     return f"The outcome of this call is unknown: {cause}. It may or may not have taken effect."
+
+
+def result_withheld(outcome: str) -> str:
+    return f"[This call ended with the outcome {outcome!r}, but its result cannot be shown.]"
 
 
 def denied(reason: str | None) -> str:

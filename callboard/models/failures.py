@@ -58,6 +58,9 @@ _ABOUT_CONTENT = re.compile(
     r"|\bfiles?\b|while downloading",
     re.IGNORECASE,
 )
+_ABOUT_SETTINGS = re.compile(
+    r"invalid schema|invalid_function|'(tools|tool_choice|text|response_format)[.\[']", re.I
+)
 DECLINED = "the model refused"
 _LASTING = re.compile(r"invalid|image_|_image|content_filter|policy|not_found|unsupported", re.IGNORECASE)
 
@@ -155,7 +158,7 @@ def explain(failure: Failure, model: Model, address: Address) -> ModelError:
 
 def _error_type(failure: Failure) -> type[ModelError]:
     if failure.kind is Kind.REJECTED and _ABOUT_CONTENT.search(failure.complaint):
-        return InputRefused
+        return ModelError if _ABOUT_SETTINGS.search(failure.complaint) else InputRefused
     if failure.kind is Kind.UNFINISHED and failure.detail.startswith(DECLINED):
         return Declined
     return ContextOverflow if failure.kind is Kind.OVERFLOW else ModelError

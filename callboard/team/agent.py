@@ -123,6 +123,8 @@ class Agent:
         if self.output is not None:
             check_schema(f"{self}: output", self.output)
         check_count(f"{self}: rounds", self.rounds, least=1)
+        if self.output and self.rounds > 1:
+            raise TeamError(f"{self} has both `output` and `rounds`, but a structured answer ends its work.")
         functions(f"{self}: resources", self.resources.values())
         for hosted in self.hosted_tools:
             if hosted.get("type") in (None, "function"):

@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgpack
 import pytest
-from helpers import asked, collect, outline
+from helpers import asked, collect, everything, outline
 
 from callboard import Agent, Context, ConversationClosed, Handoff, Worker, filters, tool
 from callboard.actors.changes import Change
@@ -43,7 +43,8 @@ AGENTS = (
 @pytest.fixture
 async def runtime(start, store):
     with closing(sqlite3.connect(store)) as db:
-        db.executescript((Path(__file__).parent / "format_1.sql").read_text())
+        for sample in ("format_1.sql", "format_1_refused.sql"):
+            db.executescript((Path(__file__).parent / sample).read_text())
     opened = await start(*AGENTS, play=lambda request: request.last.text)
     await opened.conversation("running").wait()  # It goes on by itself, and would mix in its request.
     return opened
@@ -57,6 +58,7 @@ async def test_every_conversation_is_listed_and_can_be_read(runtime):
         "waiting": "waiting",
         "running": "idle",
         "long": "idle",
+        "refused": "idle",
     }
     chat = runtime.conversation("finished")
     assert [(entry.author, entry.text) for entry in await chat.transcript()] == [
@@ -93,6 +95,9 @@ async def test_an_agents_session_is_whole(runtime, emulator):
     assert emulator.requests[-1].seen[2].attachments == ("https://example.com/receipt.png",)
     await runtime.conversation("long").send("More")
     assert "The summary." in asked(emulator, "triage")[-1].seen[0].text
+    await runtime.conversation("refused").send("More")
+    assert "cannot be shown" in everything(emulator.requests[-1])
+    assert "forbidden" not in everything(emulator.requests[-1])
 
 
 async def test_open_turns_go_on(runtime):

@@ -3,10 +3,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 from helpers import asked, collect, everything, outline
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from callboard import (
     Agent,
+    Attachment,
     Blocked,
     Context,
     ConversationClosed,
@@ -16,6 +17,7 @@ from callboard import (
     TeamError,
     ToolCall,
     TurnFailed,
+    Worker,
     filters,
     tool,
 )
@@ -360,3 +362,62 @@ async def test_usage_is_counted_by_agent_and_by_turn(start):
     first, second = await chat.send("1"), await chat.send("2")
     assert first.usage_by_agent["a"].model_dump() == second.usage.model_dump() == {"model_calls": 1, **usage}
     assert (first.usage.cached_tokens, (await chat.summary()).usage.reasoning_tokens) == (120, 60)
+
+
+def test_rounds_are_refused_beside_a_structured_answer():
+    with pytest.raises(TeamError, match="both `output` and `rounds`"):
+        Agent("a", output=Verdict, rounds=3)
+
+
+class Card(BaseModel):
+    pin: SecretStr
+    currency: str = Field("USD", validation_alias="currencyCode")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [({"cents": 100}, "1234 EUR 100 hush"), ({"card": {"pin": "**********"}}, "cannot change 'card'")],
+)
+async def test_a_guardrails_rewrite_alters_nothing_else(start, change, expected):
+    hush = SecretStr("hush")
+
+    def pay(card: Card, cents: int, word: SecretStr = hush):
+        return f"{card.pin.get_secret_value()} {card.currency} {cents} {word.get_secret_value()}"
+
+    agent = Agent("a", tools=[pay], tool_guardrails=[lambda ctx, c: ToolCall(c.tool, c.arguments | change)])
+    play = script(a=[call("pay", card={"pin": "1234", "currencyCode": "EUR"}, cents=500), echo])
+    assert expected in (await (await start(agent, play=play)).conversation().send("hi")).text
+
+
+@pytest.mark.parametrize("edge", ["handoff", "assignment"])
+@pytest.mark.parametrize(("mask", "expected"), [("0", {"refund": True, "cents": 0}), ("****", None)])
+async def test_a_rewritten_typed_input_reaches_tools_if_it_is_still_json(start, edge, mask, expected):
+    got = []
+
+    def peek(ctx: Context):
+        got.append(ctx.input)
+
+    edges, name = {
+        "handoff": ({"handoffs": [Handoff("b", input=Verdict)]}, "transfer_to_b"),
+        "assignment": ({"workers": [Worker("b", input=Verdict)]}, "assign_to_b"),
+    }[edge]
+    receiver = Agent("b", tools=[peek], input_guardrails=[lambda ctx, text: text.replace("4242", mask)])
+    play = script(a=[call(name, refund=True, cents=4242), "ok"], b=[call("peek"), "ok"])
+    await (await start(Agent("a", **edges), receiver, play=play)).conversation().send("hi")
+    assert got == [expected]
+
+
+async def test_the_summariser_is_told_which_files_were_attached(start, emulator):
+    def play(request):
+        return "y" * 300
+
+    chat = (await start(Agent("a"), model=emulator.model(context_window=400), play=play)).conversation()
+    files = [
+        Attachment(kind="file", file_id="file-abc", filename="contract.pdf"),
+        Attachment(kind="image", url="data:image/png;base64,iVBORw0KGgo="),
+    ]
+    await chat.send("read this", attachments=files)
+    for _ in range(5):
+        await chat.send("more")
+    summarised = next(everything(one) for one in emulator.requests if "condense" in (one.instructions or ""))
+    assert "read this [attached file: contract.pdf, file-abc] [attached image: unnamed]" in summarised

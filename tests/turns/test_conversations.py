@@ -3,6 +3,7 @@ import json
 
 import pytest
 from helpers import collect, until
+from pydantic import BaseModel
 
 from callboard import (
     Agent,
@@ -332,3 +333,24 @@ async def test_a_failure_is_logged_only_if_nobody_waits_for_it(start, caplog):
     await until(lambda: caplog.messages)
     (warning,) = caplog.messages
     assert "'unheard' failed" in warning and "no more today" in warning
+
+
+async def test_the_first_agent_takes_over_when_a_waiting_worker_and_its_assigner_are_both_gone(start):
+    old = Agent("a", workers=["b"]), Agent("b", tools=[tool(lambda: "paid", name="pay", approval=True)])
+    play = script(a=[assign("b", "t")], b=[call("pay")], solo=["here"])
+    (approval,) = (await (await start(*old, play=play)).conversation("c").send("go")).approvals
+    chat = (await start(Agent("solo"))).conversation("c")
+    assert (await asyncio.wait_for(chat.decide(approval.id, approve=True), 60)).text == "here"
+
+
+async def test_a_waiting_handoff_that_has_gained_an_input_goes_back_to_the_model(start):
+    class Ticket(BaseModel):
+        why: str
+
+    tools = [tool(lambda: "paid", name="pay", approval=True)]
+    play = script(a=[[call("pay"), transfer("b")], lambda request: request.last.text])
+    runtime = await start(Agent("a", tools=tools, handoffs=["b"]), Agent("b"), play=play)
+    (approval,) = (await runtime.conversation("c").send("go")).approvals
+    runtime = await start(Agent("a", tools=tools, handoffs=[Handoff("b", input=Ticket)]), Agent("b"))
+    reply = await runtime.conversation("c").decide(approval.id, approve=True)
+    assert (reply.agent, reply.text) == ("a", "Error: invalid arguments: why: Field required")

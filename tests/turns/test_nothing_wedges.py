@@ -96,40 +96,6 @@ async def test_a_step_that_cannot_be_stored_fails_its_turn_alone(start, emulator
     assert emulator.requests[-1].texts()[:2] == ["u1", "u2"]
 
 
-async def test_a_message_that_the_provider_refuses_is_left_out_afterwards(start, mode, emulator):
-    def play(request):
-        return faults.content_filter() if "forbidden" in everything(request) else "ok"
-
-    chat = (await start(Agent("a"), play=play, mode=mode)).conversation()
-    await chat.send("one")
-    with pytest.raises(TurnFailed):
-        await chat.send("forbidden")
-    await chat.send("three")
-    assert emulator.requests[-1].texts() == ["one", "ok", "three"]
-
-
-async def test_an_attachment_that_has_expired_is_replaced_by_a_remark(start, emulator):
-    chat = (await start(Agent("a"), play=lambda request: "ok")).conversation()
-    await chat.send("look", attachments=[IMAGE])
-    refusal = faults.HttpError(400, "Error while downloading the image.", "invalid_image_url")
-    emulator.play = lambda request: (
-        refusal if any(seen.attachments for seen in request.seen) else request.seen[0].text
-    )
-    assert (await chat.send("again")).text == "look\n[The attachments of this message can no longer be read.]"
-
-
-async def test_a_request_refused_for_another_reason_loses_no_message(start, emulator):
-    chat = (
-        await start(
-            Agent("a"), play=script(a=[faults.HttpError(400, "Unknown parameter: 'top_k'.", None), "ok"])
-        )
-    ).conversation()
-    with pytest.raises(TurnFailed):
-        await chat.send("one")
-    await chat.send("two")
-    assert emulator.requests[-1].texts() == ["one", "two"]
-
-
 @pytest.mark.parametrize("window", [4000, None])
 async def test_one_huge_message_does_not_use_up_every_later_turns_budget(start, window):
     with Emulator(lambda request: "ok", context_window=4000) as server:

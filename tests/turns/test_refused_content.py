@@ -1,0 +1,143 @@
+"""What a provider refuses fails one turn at most, and takes nothing else with it."""
+
+import pytest
+from helpers import asked, everything, outline
+
+from callboard import Agent, Attachment, Handoff, TurnFailed, filters
+from callboard.testing import assign, call, faults, script, transfer
+
+IMAGE = Attachment(kind="image", url="https://example.com/a.png")
+REMARK = "[This message cannot be shown.]"
+
+
+def censored(play=lambda request: "ok"):
+    return lambda request: faults.content_filter() if "forbidden" in everything(request) else play(request)
+
+
+async def test_a_message_that_the_provider_refuses_is_left_out_afterwards(start, mode, emulator):
+    def play(request):
+        return faults.content_filter() if "forbidden" in everything(request) else "ok"
+
+    chat = (await start(Agent("a"), play=play, mode=mode)).conversation()
+    await chat.send("one")
+    with pytest.raises(TurnFailed):
+        await chat.send("forbidden")
+    await chat.send("three")
+    assert emulator.requests[-1].texts() == ["one", "ok", "three"]
+
+
+async def test_an_attachment_that_has_expired_is_replaced_by_a_remark(start, emulator):
+    chat = (await start(Agent("a"), play=lambda request: "ok")).conversation()
+    await chat.send("look", attachments=[IMAGE])
+    refusal = faults.HttpError(400, "Error while downloading the image.", "invalid_image_url")
+    emulator.play = lambda request: (
+        refusal if any(seen.attachments for seen in request.seen) else request.seen[0].text
+    )
+    assert (await chat.send("again")).text == "look\n[The attachments of this message can no longer be read.]"
+
+
+async def test_a_request_refused_for_another_reason_loses_no_message(start, emulator):
+    chat = (
+        await start(
+            Agent("a"), play=script(a=[faults.HttpError(400, "Unknown parameter: 'top_k'.", None), "ok"])
+        )
+    ).conversation()
+    with pytest.raises(TurnFailed):
+        await chat.send("one")
+    await chat.send("two")
+    assert emulator.requests[-1].texts() == ["one", "two"]
+
+
+@pytest.mark.parametrize("cause", ["message", "schema"])
+async def test_attachments_stay_if_they_were_not_the_cause(start, mode, emulator, cause):
+    chat = (await start(Agent("a"), play=censored(), mode=mode)).conversation()
+    await chat.send("look", attachments=[IMAGE])
+    if cause == "schema":
+        bad = faults.HttpError(400, "'uri' is no format, in 'resize_image'.", None, "tools[0].parameters")
+        emulator.play = lambda request: bad
+    with pytest.raises(TurnFailed):
+        await chat.send("forbidden" if cause == "message" else "order 77")
+    emulator.play = censored()
+    await chat.send("well?")
+    assert emulator.requests[-1].seen[0].attachments == (IMAGE.url,)
+    assert emulator.requests[-1].texts() == ["look", "ok", *["order 77"] * (cause == "schema"), "well?"]
+
+
+async def test_a_refused_result_is_withheld_and_its_tool_not_run_again(start, mode, emulator, caplog):
+    runs = []
+
+    def fetch():
+        runs.append(1)
+        return "forbidden"
+
+    agent = Agent("a", tools=[fetch])
+    play = censored(lambda request: call("fetch") if request.last.text == "one" else "ok")
+    await (await start(agent, play=play, mode=mode)).conversation("c").send("one")
+    before = len(emulator.requests)
+    await (await start(agent, mode=mode)).conversation("c").send("two")
+    (request,) = emulator.requests[before:]
+    assert outline(request) == [
+        ("user", "one"),
+        ("call", "fetch"),
+        ("result", "[This call ended with the outcome 'ok', but its result cannot be shown.]"),
+        ("assistant", "ok"),
+        ("user", "two"),
+    ]
+    assert runs == [1] and "without the newest tool results" in caplog.text
+
+
+async def test_refused_history_does_not_cost_the_user_a_new_message(start, mode, emulator):
+    chat = (await start(Agent("a"), play=censored(), mode=mode)).conversation()
+    await chat.load([{"role": "user", "content": "forbidden"}, {"role": "assistant", "content": "no"}])
+    await chat.send("one")
+    await chat.send("two")
+    assert emulator.requests[-1].texts() == [REMARK, REMARK, "one", "ok", "two"]
+    assert (await chat.transcript())[0].text == "forbidden"
+
+
+async def test_the_agents_own_refused_words_cost_no_other_message(start, emulator):
+    play = censored(script(a=["fine", "forbidden", "ok"]))
+    chat = (await start(Agent("a"), play=play)).conversation()
+    for text in ("one", "two", "three"):
+        await chat.send(text)
+    assert emulator.requests[-1].texts() == ["one", "fine", "two", REMARK, "three"]
+
+
+async def test_two_causes_at_once_are_found(start, emulator):
+    chat = (await start(Agent("a"), play=lambda request: "forbidden")).conversation()
+    await chat.send("look", attachments=[IMAGE])
+    expired = faults.HttpError(400, "Error while downloading the image.", "invalid_image_url")
+    emulator.play = censored(lambda request: expired if request.seen[0].attachments else "ok")
+    assert (await chat.send("two")).text == "ok"
+
+
+@pytest.mark.parametrize("filter", [None, filters.last(50)])
+async def test_a_refused_message_does_not_come_back_with_a_handoff(start, emulator, filter):
+    to_b = censored(lambda request: transfer("a") if request.last.text == "back" else "ok")
+    agents = Agent("a", handoffs=[Handoff("b", filter=filter)]), Agent("b", handoffs=["a"])
+    runtime = await start(*agents, play=lambda r: transfer("b") if r.agent == "a" else to_b(r))
+    chat = runtime.conversation()
+    with pytest.raises(TurnFailed):
+        await chat.send("forbidden")
+    await chat.send("back")
+    assert ["forbidden" in everything(request) for request in asked(emulator, "b")] == [True, False, False]
+
+
+async def test_a_worker_whose_task_is_refused_fails(start):
+    lead = script(a=[assign("w", "forbidden"), lambda request: request.last.text])
+    agents = Agent("a", workers=["w"]), Agent("w")
+    runtime = await start(*agents, play=lambda r: lead(r) if r.agent == "a" else censored()(r))
+    assert "content management policy" in (await runtime.conversation().send("go")).text
+
+
+async def test_a_refusal_does_not_undo_a_summary(start, emulator):
+    play = censored(lambda request: "Gist." if "condense" in (request.instructions or "") else "y" * 300)
+    chat = (await start(Agent("a"), model=emulator.model(context_window=400), play=play)).conversation()
+    while not emulator.requests or "Gist." not in everything(emulator.requests[-1]):
+        await chat.send("more")
+    with pytest.raises(TurnFailed):
+        await chat.send("forbidden")
+    before = len(emulator.requests)
+    await chat.send("more")
+    (request,) = emulator.requests[before:]
+    assert "Gist." in request.seen[0].text
