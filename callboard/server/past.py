@@ -1,8 +1,9 @@
 """Reading again what a conversation has stored."""
 
 from collections.abc import AsyncGenerator, Iterable
+from itertools import dropwhile
 
-from callboard.messages.errors import NotFound
+from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event
 from callboard.runtime.conversation import Conversation
 
@@ -29,4 +30,15 @@ def courses(events: Iterable[Event]) -> dict[str, set[str]]:
             course.add(event.reply.status)
         elif event.type in ("input", "failed"):
             course.add("began" if event.type == "input" else "failed")
-    return found
+    # A fork drops the messages that were queued, but keeps the events which said that they wait.
+    open_or_queued = set(dropwhile(lambda turn: found[turn] - {"waiting"} != {"began"}, found))
+    return {turn: course for turn, course in found.items() if course != {"waiting"} or turn in open_or_queued}
+
+
+def check_ended(turns: dict[str, set[str]], turn: str) -> None:
+    """Before a fork, which would answer for an open turn as for one that does not exist."""
+    if turn in turns and turns[turn] <= {"began", "waiting"}:
+        raise Conflict(
+            "The turn to go on from is still waiting for an approval or running, and another message is "
+            "queued behind it. Go on from the newest message, or try again when the turn has ended."
+        )

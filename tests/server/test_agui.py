@@ -169,6 +169,24 @@ async def test_an_edited_message_forks_the_thread_for_good(serve, emulator):
     assert len(await served.runtime.conversations()) == 2
 
 
+async def test_a_message_behind_a_waiting_turn_can_be_edited_once_that_has_ended(serve):
+    served = await serve(access=with_tokens())
+    for texts in (["refund"], ["refund", "queued"]):
+        events_in(await by_hand(served, *texts, token=CLIENT))
+    refused = await by_hand(served, "refund", "edited", token=CLIENT)
+    assert (refused.status_code, refused.json()["code"]) == (409, "Conflict")
+    assert "still waiting" in refused.json()["message"]
+
+    (approval,) = await served.runtime.approvals()
+    await served.runtime.conversation(approval.conversation).decide(approval.id, approve=True)
+    edited = await by_hand(served, "refund", "edited", token=CLIENT)
+    later = await by_hand(served, "refund", "edited", "more", token=CLIENT)
+    fork = served.runtime.conversation(edited.headers["x-callboard-conversation"])
+    assert later.headers["x-callboard-conversation"] == fork.id
+    heard = [entry.text for entry in await fork.transcript() if entry.role == "user"]
+    assert heard == ["refund", "edited", "more"]
+
+
 async def test_a_failed_turn_is_a_run_error(serve):
     served = await serve(Agent("solo"), play=lambda _: faults.quota())
     assert events_in(await by_hand(served, "hi"))[-1]["code"] == "TurnFailed"

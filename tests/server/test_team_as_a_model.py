@@ -275,6 +275,22 @@ async def test_a_fetched_answer_is_recognised_only_with_its_secret(
     assert "refunded" not in emulator.requests[-1].texts("result")
 
 
+async def test_branching_from_a_turn_that_still_waits_is_a_conflict(serve):
+    served = await serve()
+    client = served.openai()
+    waiting = await client.responses.create(model="desk", input="refund")
+    queued = await client.responses.create(model="desk", input="queued", previous_response_id=waiting.id)
+    with pytest.raises(openai.ConflictError, match="still waiting"):
+        await by_responses(client, "other", previous_response_id=waiting.id)
+    with pytest.raises(openai.ConflictError, match="still waiting"):
+        await go_on(by_chat, client, [user("refund"), assistant(WAITING_NOTICE)], "other")
+
+    await approve(served.runtime)
+    await client.responses.retrieve(queued.id)
+    await by_responses(client, "other", previous_response_id=waiting.id)
+    assert await transcripts(served.runtime) == [["refund", "other"], ["refund", "queued"]]
+
+
 async def test_usage_and_attachments_pass_through_chat(serve, emulator):
     served = await serve(Agent("solo"), play=lambda _: Answer("Seen", usage={"input_tokens": 11}))
     picture = "data:image/png;base64,AAAA"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from ag_ui import core
@@ -12,7 +13,7 @@ from callboard.runtime import bookmarks
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
-from callboard.server.past import stored_events
+from callboard.server.past import check_ended, courses, stored_events
 from callboard.server.visitor import SECRET_CHARACTERS, Visitor
 
 _TURN_PREFIX = "agui_"
@@ -42,6 +43,7 @@ class Thread:
         if last := thread._last_shared():
             if last in (sent[-1], next(reversed(thread.turns))):
                 return thread
+            check_ended(thread.turns, last)
             chat = await chat.fork(visitor.new_id(), after=last)
         elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
             # The edit is in history that was loaded, or just after it, so no turn is left to fork from.
@@ -61,10 +63,10 @@ class Thread:
                 break
         return last
 
-    @property
-    def turns(self) -> dict[str, None]:
+    @cached_property
+    def turns(self) -> dict[str, set[str]]:
         """Those that came over AG-UI, in order. Staff may have added others from the console."""
-        return {event.turn: None for event in self.past if event.turn.startswith(_TURN_PREFIX)}
+        return {turn: course for turn, course in courses(self.past).items() if turn.startswith(_TURN_PREFIX)}
 
     @property
     def approvals(self) -> dict[str, Event]:

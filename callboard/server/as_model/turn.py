@@ -15,7 +15,7 @@ from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.errors import Refusal, refusal_of
-from callboard.server.past import courses, stored_events
+from callboard.server.past import check_ended, courses, stored_events
 from callboard.server.prompt import BETWEEN_MESSAGES, Prompt
 from callboard.server.site import WAITING_NOTICE
 from callboard.server.visitor import Visitor
@@ -116,6 +116,7 @@ async def begin_after(runtime: Runtime, visitor: Visitor, prompt: Prompt, at: Pl
         with suppress(Conflict):
             return await _begin(visitor, chat, prompt, unanswered[-1])
         last = next((turn for turn in reversed(unanswered) if "began" in turns[turn]), last)
+    check_ended(turns, last)
     return await _begin(visitor, await chat.fork(visitor.new_id(), after=last), prompt, None)
 
 
