@@ -27,5 +27,7 @@ def exit_unless_done(reply: Reply, approve_command: Callable[[str], str]) -> Non
         for approval in reply.approvals:
             call = call_text(approval.tool, approval.arguments)
             print(f"{one_line(approval.agent)} waits for approval of {call}", file=sys.stderr)
+            if approval.reason:
+                print(f"  {one_line(approval.reason)}", file=sys.stderr)
             print(f"  To approve: {approve_command(approval.id)}", file=sys.stderr)
         raise typer.Exit(WAITING)

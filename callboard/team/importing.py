@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from threading import Event
 
 from callboard.messages.errors import TeamError
 
-_IMPORTING = ContextVar("importing", default=False)
+_IMPORTING = Event()  # For the whole process, as the file may start threads.
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    token = _IMPORTING.set(True)
+    _IMPORTING.set()
     try:
         yield
     finally:
-        _IMPORTING.reset(token)
+        _IMPORTING.clear()
 
 
 def refuse_to_run_on_import() -> None:
-    if _IMPORTING.get():
+    if _IMPORTING.is_set():
         raise TeamError('A file runs a team on import. Put that under `if __name__ == "__main__":`.')

@@ -25,7 +25,9 @@ def open_tracer() -> "Tracer | None":
         return Tracer()
     except (ImportError, LookupError) as error:
         log.warning("Spans are not exported: %s. %s", error, install_extra("otel"))
-        return None
+    except ValueError as error:
+        log.warning("Spans are not exported, because an OTEL_* setting is wrong: %s", error)
+    return None
 
 
 def current_traceparent() -> str | None:

@@ -178,6 +178,11 @@ def waiting_refund(callboard, emulator):
     return ["approvals", "shop.py", "--approve", approval["id"]]
 
 
+def test_an_invalid_edit_is_named_before_the_new_approval_is_offered(callboard, emulator):
+    again = callboard(*waiting_refund(callboard, emulator), "--arguments", '{"cent": 5}')
+    assert again.status == 3 and "The edited arguments were invalid" in again.err
+
+
 def test_without_a_key_nothing_is_decided_or_served(callboard, emulator, folder):
     approve = waiting_refund(callboard, emulator)
     keyed = 'model=Model("emulated", api_key_env="NO_SUCH_KEY")'
@@ -210,12 +215,13 @@ def test_deciding_beside_a_running_team_points_to_that_team(callboard, emulator)
     [
         "team.run('Hello', address='inline')",
         "with BlockingRuntime(team, address='inline') as runtime: runtime.conversation().send('Hello')",
+        "futures.ThreadPoolExecutor().submit(team.run, 'Hi', address='inline').result()",
         "asyncio.run(Runtime(team, address='inline').deploy())",
     ],
 )
 def test_a_file_that_runs_its_team_on_import_is_stopped_first(callboard, emulator, folder, line):
     emulator.play = lambda request: "Refunded."
-    imports = "import asyncio; from callboard import BlockingRuntime, Runtime; from shop import team"
+    imports = "import asyncio; from concurrent import futures; from callboard import *; from shop import team"
     (folder / "eager.py").write_text(f"{imports}\n{line}\n")
     checked = callboard("check", "eager.py")
     assert 'under `if __name__ == "__main__":`' in checked.err and "eager.py, line 2" in checked.err

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+from callboard import Agent
 from callboard.testing import call, script
 
 PROGRAM = """
@@ -46,3 +47,11 @@ def test_a_turn_hangs_under_the_callers_span_and_holds_content_when_asked(emulat
         "tool",
     ]
     assert json.loads(chat["gen_ai.output.messages"])[0]["parts"] == [{"type": "text", "content": "answer"}]
+
+
+async def test_a_wrong_setting_turns_tracing_off_and_not_the_team(start, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "console")
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "100")
+    runtime = await start(Agent("a"), play=lambda request: "ok")
+    assert (await runtime.conversation().send("hi")).text == "ok"
+    assert "an OTEL_* setting is wrong" in caplog.text
