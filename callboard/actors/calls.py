@@ -149,7 +149,9 @@ class Calls:
                 # What runs must be what the person saw.
                 raise Blocked("A guardrail would change the arguments that a person approved.")
             self._stage(
-                call, call.stage, rewriting.rewrite(tool.parameters, call.arguments, allowed.arguments)
+                call,
+                call.stage,
+                rewriting.rewrite(tool.parameters, call.arguments, arguments, allowed.arguments),
             )
         return tool.parameters.parse(call.arguments or "{}")
 

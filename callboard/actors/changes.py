@@ -89,9 +89,13 @@ class Compacted(Value):
 
 
 class Withheld(Value):
-    """The provider refused the results or briefs since the last response. Remarks stand in for them."""
+    """The provider refused part of the view, so remarks stand in for it."""
 
     kind: Literal["withheld"] = "withheld"
+    part: Literal["results", "arguments", "messages", "attachments"] = "results"
+    """The first two are those of the last response. The briefs since then count as results."""
+    originals: tuple[str, ...] = ()
+    """For the last two: whose."""
 
 
 class Shunned(Value):

@@ -8,7 +8,7 @@ from callboard.actors.asking import Silence, ask
 from callboard.actors.changes import Compacted
 from callboard.actors.desk import Desk
 from callboard.messages.transcript import Attachment, Entry
-from callboard.models.view import ContextOverflow, Cue, Output, Prompt, Result, ViewItem
+from callboard.models.view import ContextOverflow, Cue, InputRefused, Output, Prompt, Result, ViewItem
 
 _CHARACTERS_PER_TOKEN = 4
 _FULL = 0.8
@@ -47,8 +47,9 @@ async def compact(desk: Desk) -> bool:
 async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], piece: int) -> None:
     """Piece by piece, each recorded, so that a turn that runs out of budget leaves less for the next."""
     model = replace(desk.role.model, state="local")
+    most = len(blocks)
     while blocks:
-        count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks)))
+        count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks[:most])))
         record = "".join(text for _, text in blocks[:count])
         if len(record) > piece:  # One message that fits no piece.
             record = record[: piece // 2] + wording.CLIPPED + record[-piece // 2 :]
@@ -58,6 +59,11 @@ async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], pi
         except ContextOverflow:
             if (piece := piece // 2) < _SMALLEST_PIECE:
                 raise
+        except InputRefused:  # Halve the piece until the block at fault stands alone, and leave that out.
+            if record == wording.MESSAGE_WITHHELD + "\n":
+                raise
+            if not (most := count // 2):
+                blocks[0], most = (blocks[0][0], wording.MESSAGE_WITHHELD + "\n"), len(blocks)
         else:
             desk.change(Compacted(position=blocks[count - 1][0], summary=text))
             summary, blocks = f"{wording.summary(text)}\n", blocks[count:]

@@ -65,6 +65,11 @@ class Exchange:
             if result := call.result:
                 call.result = result.model_copy(update={"text": wording.result_withheld(result.outcome)})
 
+    def withhold_arguments(self) -> None:
+        if self.calls:
+            calls = tuple(call.model_copy(update={"arguments": "{}"}) for call in self.output.calls)
+            self.output = self.output.model_copy(update={"calls": calls, "edited": True})
+
     def items(self, *, with_text: bool) -> list[ViewItem]:
         """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""
         if len(self._results) < len(self.calls):

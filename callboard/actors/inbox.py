@@ -122,7 +122,7 @@ def _if_json(input: str) -> str | None:
         return None
 
 
-def replace_entry(desk: Desk, entry: Entry, changed: Entry) -> Entry:
+def _replace_entry(desk: Desk, entry: Entry, changed: Entry) -> Entry:
     """The entry that stands for another in this session, and in all that it passes on."""
     (sealed,) = cleaning.seal([entry], [changed])
     desk.unsaved.barred.append(entry.id)
@@ -159,6 +159,6 @@ async def _screen(
             desk.unsaved.barred.append(entry.id)
             blocked = block if entry.role == "user" else blocked
         else:
-            passed.append(entry if text == entry.text else replace_entry(desk, entry, entry.with_text(text)))
+            passed.append(entry if text == entry.text else _replace_entry(desk, entry, entry.with_text(text)))
             blocked = None if entry.role == "user" else blocked
     return passed, blocked

@@ -5,84 +5,71 @@ A refusal does not name its cause. So each suspect is left out on trial, and for
 
 import copy
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from callboard.actors import inbox, wording
+from callboard.actors import inbox
 from callboard.actors.changes import Shunned, Withheld
-from callboard.actors.desk import Desk, Unsaved
+from callboard.actors.desk import Desk
 from callboard.actors.session import Session
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, InputRefused
 
 log = logging.getLogger("callboard")
 
-Remedy = Callable[[Desk], None]
+_POINTS_AT_ATTACHMENTS = re.compile(r"image|file|download", re.IGNORECASE)
 
 
-async def work_around(desk: Desk, attempt: Callable[[Session], Awaitable[Completion]]) -> Completion | None:
-    """If nothing else helps, the user's newest message takes the blame, and this gives None."""
-    for what, remedies in _suspects(desk):
+async def work_around(
+    desk: Desk, refusal: InputRefused, attempt: Callable[[Session], Awaitable[Completion]]
+) -> Completion:
+    """If nothing else helps, the user's newest message takes the blame, and this raises the refusal."""
+    for changes in _trials(desk, refusal):
         with suppress(InputRefused):
-            completion = await attempt(_on_trial(desk, remedies))
-            for remedy in remedies:
-                remedy(desk)
+            completion = await attempt(_with(desk.session, changes))
+            for change in changes:
+                desk.change(change)
             log.warning(
-                "Agent %r goes on in conversation %r without %s, which its provider refused",
-                *(desk.agent.name, desk.job.conversation, what),
+                "Agent %r goes on in conversation %r without some %s, which its provider refused",
+                *(desk.agent.name, desk.job.conversation, " and ".join(change.part for change in changes)),
             )
             return completion
     if newest := _unanswered(desk.session):
         desk.unsaved.barred.append(newest.id)
         desk.change(Shunned(originals=newest.originals))
         inbox.set_transcript(desk, [entry for entry in desk.session.transcript if entry is not newest])
-    return None
+    raise refusal
 
 
-def _suspects(desk: Desk) -> Iterator[tuple[str, Sequence[Remedy]]]:
-    known = {
-        "earlier attachments": _drop_attachments,
-        "the newest tool results or input": _withhold_results,
-        "some earlier messages": _blank_untried,
-    }
-    view = desk.session.view()
-    present = {what: remedy for what, remedy in known.items() if _on_trial(desk, [remedy]).view() != view}
-    yield from ((what, [remedy]) for what, remedy in present.items())
-    if len(present) > 1:
-        yield " and ".join(present), list(present.values())
-
-
-def _on_trial(desk: Desk, remedies: Sequence[Remedy]) -> Session:
-    trial = copy.copy(desk)
-    trial.session, trial.unsaved = copy.deepcopy(desk.session), Unsaved()
-    for remedy in remedies:
-        remedy(trial)
-    return trial.session
-
-
-def _drop_attachments(desk: Desk) -> None:
-    """Even those that were taken before: a link may have expired, or an upload been deleted."""
-    _reword(desk, lambda entry: f"{entry.text}\n{wording.ATTACHMENTS_GONE}" if entry.attachments else None)
-
-
-def _withhold_results(desk: Desk) -> None:
-    if desk.session.exchange or not desk.job.assignment:  # A worker is of no use without its task.
-        desk.change(Withheld())
-
-
-def _blank_untried(desk: Desk) -> None:
-    _reword(desk, lambda entry: wording.MESSAGE_WITHHELD if entry.id in desk.session.untried else None)
-
-
-def _reword(desk: Desk, wording_of: Callable[[Entry], str | None]) -> None:
-    """Replace entries that the model sees, other than the message that it is to answer, by text alone."""
+def _trials(desk: Desk, refusal: InputRefused) -> Iterator[Sequence[Withheld]]:
+    """The likeliest first, since each spends the turn's budget."""
     session, newest = desk.session, _unanswered(desk.session)
-    transcript = list(session.transcript)
-    for index, entry in enumerate(transcript):
-        if entry is not newest and not session.is_summarised(entry) and (text := wording_of(entry)):
-            bare = entry.with_text(text).model_copy(update={"attachments": ()})
-            transcript[index] = inbox.replace_entry(desk, entry, bare)
-    inbox.set_transcript(desk, transcript)
+    earlier = [entry for entry in session.transcript if entry is not newest]
+    suspects = [
+        Withheld(part="messages", originals=_ids(entry for entry in earlier if entry.id in session.untried)),
+        Withheld(part="arguments"),
+    ]
+    if session.exchange or not desk.job.assignment:  # A worker is of no use without its task.
+        suspects.insert(0, Withheld(part="results"))
+    # Even those that were taken before: a link may have expired, or an upload been deleted.
+    attachments = Withheld(part="attachments", originals=_ids(one for one in earlier if one.attachments))
+    suspects.insert(0 if _POINTS_AT_ATTACHMENTS.search(str(refusal)) else len(suspects), attachments)
+    present = [change for change in suspects if _with(session, [change]).view() != session.view()]
+    yield from ([change] for change in present)
+    if len(present) > 1:
+        yield present
+
+
+def _with(session: Session, changes: Iterable[Withheld]) -> Session:
+    trial = copy.deepcopy(session)
+    for change in changes:
+        trial.apply(change)
+    return trial
+
+
+def _ids(entries: Iterable[Entry]) -> tuple[str, ...]:
+    return tuple(id for entry in entries for id in entry.originals)
 
 
 def _unanswered(session: Session) -> Entry | None:

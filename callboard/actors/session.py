@@ -11,6 +11,7 @@ from typing import assert_never
 from callboard.actors import changes as c
 from callboard.actors import wording
 from callboard.actors.exchanges import Exchange, Pending
+from callboard.actors.masks import Masks
 from callboard.messages.cleaning import insert_in_place
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
@@ -50,6 +51,7 @@ class Session:
         """The newest response, if it is this job's."""
 
         self._own: list[Exchange | Aside] = []
+        self._masks = Masks()
         self._spoken: set[str] = set()
         self._shared: set[str] = set()
         self._calls = self._provider_items = 0
@@ -91,7 +93,7 @@ class Session:
                     None,
                 )
             case c.Withheld():
-                self._withhold()
+                self._withhold(change)
             case c.Shunned():
                 self.shunned.update(change.originals)
             case _:
@@ -103,7 +105,7 @@ class Session:
         else:
             # The past has changed, so whatever was made of it is void.
             self.cursor, self.tokens, self._settled = None, 0, None
-            if any(map(self.is_summarised, (*self.transcript[keep:], *entries))):
+            if any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
                 self.summary = None
             self._own = [
                 own for own in self._own if not (isinstance(own, Aside) and isinstance(own.item, Cue))
@@ -112,14 +114,18 @@ class Session:
         self.transcript[keep:] = entries
         self.position = max([self.position, *(entry.position for entry in entries)])
 
-    def _withhold(self) -> None:
+    def _withhold(self, change: c.Withheld) -> None:
         self.cursor, self._settled = None, None
+        if change.part in ("messages", "attachments"):
+            masked = self._masks.texts if change.part == "messages" else self._masks.attachments
+            masked.update(change.originals)
+            return
         for index, own in reversed(list(enumerate(self._own))):
             if isinstance(own, Exchange):
-                return own.withhold_results()
-            if isinstance(own.item, Entry):
+                (own.withhold_results if change.part == "results" else own.withhold_arguments)()
+                return
+            if change.part == "results" and isinstance(own.item, Entry):
                 self._own[index] = Aside(own.position, own.item.with_text(wording.MESSAGE_WITHHELD))
-        return None
 
     def _set_aside(self, item: Entry | Cue) -> None:
         self._own.append(Aside(self.position, item))
@@ -187,17 +193,19 @@ class Session:
                 own = waiting.pop()
                 if isinstance(own, Aside):
                     yield own.position, [own.item]
+                elif own.entry is None or own.entry in held:
+                    yield own.position, self._masks.over_exchange(own.entry, own.items(with_text=True))
                 else:
-                    yield own.position, own.items(with_text=own.entry is None or own.entry in held)
+                    yield own.position, own.items(with_text=False)
 
         for entry in self.transcript:
             yield from own_before(entry.position)
             # The agent's own text is shown in its exchange, and its own shared result as that result.
             if entry.id not in self._spoken and not self._shared.issuperset(entry.originals):
-                yield entry.position, [entry]
+                yield entry.position, [self._masks.over_entry(entry)]
         yield from own_before(float("inf"))
 
-    def is_summarised(self, entry: Entry) -> bool:
+    def _is_summarised(self, entry: Entry) -> bool:
         return self.summary is not None and entry.position <= self.summary.position
 
     def has_responded_since(self, entry: Entry) -> bool:

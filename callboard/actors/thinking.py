@@ -34,14 +34,13 @@ async def think(desk: Desk, offer: Offer) -> Completion:
     compactions = 0
     while True:
         try:
-            return await attempt(desk.session)
+            try:
+                return await attempt(desk.session)
+            except InputRefused as refusal:
+                return await refusals.work_around(desk, refusal, attempt)
         except ContextOverflow:
             if (compactions := compactions + 1) > _COMPACTIONS or not await compaction.compact(desk):
                 raise
-        except InputRefused:
-            if completion := await refusals.work_around(desk, attempt):
-                return completion
-            raise
 
 
 async def _instructions(desk: Desk) -> str:

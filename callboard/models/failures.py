@@ -58,9 +58,7 @@ _ABOUT_CONTENT = re.compile(
     r"|\bfiles?\b|while downloading",
     re.IGNORECASE,
 )
-_ABOUT_SETTINGS = re.compile(
-    r"invalid schema|invalid_function|'(tools|tool_choice|text|response_format)[.\[']", re.I
-)
+_SETTINGS = re.compile(r"(tools|tool_choice|text|response_format)\b")
 DECLINED = "the model refused"
 _LASTING = re.compile(r"invalid|image_|_image|content_filter|policy|not_found|unsupported", re.IGNORECASE)
 
@@ -82,6 +80,7 @@ class Failure(Exception):
         self.kind = kind
         self.detail = detail
         """Often the server's own words, so it may repeat a secret."""
+        self.param = param
         self.status = status
         self.retry_after = retry_after
         self.complaint = f"{code} {param!r} {detail[:2000]}"
@@ -158,7 +157,8 @@ def explain(failure: Failure, model: Model, address: Address) -> ModelError:
 
 def _error_type(failure: Failure) -> type[ModelError]:
     if failure.kind is Kind.REJECTED and _ABOUT_CONTENT.search(failure.complaint):
-        return ModelError if _ABOUT_SETTINGS.search(failure.complaint) else InputRefused
+        about_settings = _SETTINGS.match(failure.param) or "invalid schema" in failure.complaint.lower()
+        return ModelError if about_settings else InputRefused
     if failure.kind is Kind.UNFINISHED and failure.detail.startswith(DECLINED):
         return Declined
     return ContextOverflow if failure.kind is Kind.OVERFLOW else ModelError

@@ -421,3 +421,18 @@ async def test_the_summariser_is_told_which_files_were_attached(start, emulator)
         await chat.send("more")
     summarised = next(everything(one) for one in emulator.requests if "condense" in (one.instructions or ""))
     assert "read this [attached file: contract.pdf, file-abc] [attached image: unnamed]" in summarised
+
+
+@pytest.mark.parametrize("change", [{"cents": 1}, {"patch": {"email": "x@y", "phone": None}}])
+async def test_a_guardrails_rewrite_sets_no_field_that_the_model_left_out(start, change):
+    class Patch(BaseModel):
+        email: str | None = None
+        phone: str | None = None
+
+    def update(patch: Patch, cents: int):
+        return ",".join(patch.model_fields_set)
+
+    guards = [lambda ctx, c: ToolCall(c.tool, c.arguments | change)]
+    play = script(a=[call("update", patch={"email": "a@b"}, cents=5), echo])
+    chat = (await start(Agent("a", tools=[update], tool_guardrails=guards), play=play)).conversation()
+    assert (await chat.send("hi")).text.endswith(" ran. email")

@@ -1,10 +1,12 @@
 """What a provider refuses fails one turn at most, and takes nothing else with it."""
 
+import re
+
 import pytest
 from helpers import asked, everything, outline
 
-from callboard import Agent, Attachment, Handoff, TurnFailed, filters
-from callboard.testing import assign, call, faults, script, transfer
+from callboard import Agent, Attachment, Handoff, LimitReached, Limits, TurnFailed, filters
+from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")
 REMARK = "[This message cannot be shown.]"
@@ -83,7 +85,7 @@ async def test_a_refused_result_is_withheld_and_its_tool_not_run_again(start, mo
         ("assistant", "ok"),
         ("user", "two"),
     ]
-    assert runs == [1] and "without the newest tool results" in caplog.text
+    assert runs == [1] and "without some results" in caplog.text
 
 
 async def test_refused_history_does_not_cost_the_user_a_new_message(start, mode, emulator):
@@ -123,11 +125,12 @@ async def test_a_refused_message_does_not_come_back_with_a_handoff(start, emulat
     assert ["forbidden" in everything(request) for request in asked(emulator, "b")] == [True, False, False]
 
 
-async def test_a_worker_whose_task_is_refused_fails(start):
-    lead = script(a=[assign("w", "forbidden"), lambda request: request.last.text])
-    agents = Agent("a", workers=["w"]), Agent("w")
-    runtime = await start(*agents, play=lambda r: lead(r) if r.agent == "a" else censored()(r))
-    assert "content management policy" in (await runtime.conversation().send("go")).text
+async def test_a_refused_task_fails_its_worker_and_is_left_out_of_the_assigners_call(start, mode, emulator):
+    play = censored(script(a=[assign("w", "forbidden"), lambda request: request.last.text, "ok"]))
+    chat = (await start(Agent("a", workers=["w"]), Agent("w"), play=play, mode=mode)).conversation()
+    assert "content management policy" in (await chat.send("go")).text
+    assert (await chat.send("more")).text == "ok"
+    assert [seen.text for seen in emulator.requests[-1].seen if seen.kind == "call"] == ["{}"]
 
 
 async def test_a_refusal_does_not_undo_a_summary(start, emulator):
@@ -141,3 +144,56 @@ async def test_a_refusal_does_not_undo_a_summary(start, emulator):
     await chat.send("more")
     (request,) = emulator.requests[before:]
     assert "Gist." in request.seen[0].text
+
+
+async def test_a_file_that_the_server_cannot_take_fails_one_turn(start):
+    refusal = faults.HttpError(400, "Invalid value: 'file'. Supported values are: 'text'.", None)
+    runtime = await start(Agent("a"), play=lambda r: refusal if any(s.attachments for s in r.seen) else "ok")
+    chat = runtime.conversation()
+    with pytest.raises(TurnFailed):
+        await chat.send("read", attachments=[Attachment(kind="file", file_id="file-1")])
+    assert (await chat.send("hello")).text == "ok"
+
+
+async def test_the_summary_leaves_out_only_the_message_that_is_refused(start, emulator):
+    play = censored(lambda request: " ".join(re.findall(r"m\d", everything(request))) or "ok")
+    chat = (await start(Agent("a"), model=emulator.model(context_window=400), play=play)).conversation()
+    texts = [f"m{n} {'forbidden' if n == 2 else ''} {'x' * 150}" for n in range(9)]
+    await chat.load([{"role": "user", "content": text} for text in texts])
+    assert (await chat.send("hi")).text == "m0 m1 m3 m4 m5 m6 m7 m8"
+
+
+async def test_a_view_that_is_both_refused_and_too_long_is_summarised(start):
+    expired = faults.HttpError(400, "Error while downloading the image.", "invalid_image_url")
+    too_long = faults.HttpError(400, "The prompt is too long.", "context_length_exceeded")
+
+    def play(request):
+        if any(seen.attachments for seen in request.seen):
+            return expired
+        return too_long if len(request.seen) > 4 else "ok"
+
+    with Emulator(lambda request: "y" * 300) as server:
+        chat = (await start(Agent("a"), model=server.model())).conversation()
+        await chat.send("look", attachments=[IMAGE])
+        await chat.send("more")
+        server.play = play
+        assert (await chat.send("again")).text == "ok"
+
+
+async def test_a_small_budget_does_not_keep_the_cause_from_being_found(start):
+    chat = (await start(Agent("a"), play=censored(), limits=Limits(model_calls=2))).conversation()
+    await chat.send("look", attachments=[IMAGE])
+    with pytest.raises(LimitReached):
+        await chat.send("forbidden")
+    assert (await chat.send("hello")).text == "ok"
+
+
+async def test_what_one_agent_leaves_out_still_reaches_the_others(start, emulator):
+    strict = censored(script(b=[transfer("a")]))
+    lenient = script(a=["noted", transfer("b"), "ok"])
+    agents = Agent("a", handoffs=["b"]), Agent("b", handoffs=[Handoff("a", filter=filters.redact("CARD"))])
+    chat = (await start(*agents, play=lambda r: (lenient if r.agent == "a" else strict)(r))).conversation()
+    await chat.send("forbidden order 77")
+    await chat.send("pass me on")
+    assert asked(emulator, "b")[-1].texts()[0] == REMARK
+    assert emulator.requests[-1].texts()[:2] == ["forbidden order 77", "noted"]
