@@ -151,6 +151,8 @@ class ModelCall:
         if cursor and (is_refusal or "conversation_locked" in failure.complaint):
             self._may_replay = self._may_replay and not _NATIVE_WENT_STALE.search(failure.complaint)
             return True
+        if is_refusal and self._state.give_up_if_lost(failure):
+            return True
         if is_refusal and self._has_replayed and self._may_replay:
             self._may_replay = not _NATIVE_SUSPECTED.search(failure.complaint)
             return not self._may_replay

@@ -32,11 +32,13 @@ class ServerState:
         self._prompt = prompt
         self._origin = f"{model.state} {endpoint.address.site.url}"
         self._conversation: str | None = None
+        self._has_given_up = False
         self.cursor = prompt.cursor if self._is_usable(prompt.cursor) else None
 
     @property
     def mode(self) -> State:
-        return "local" if self._endpoint.vendor(self._model).keeps_history is False else self._model.state
+        is_kept = self._endpoint.vendor(self._model).keeps_history is not False
+        return self._model.state if is_kept and not self._has_given_up else "local"
 
     def _is_usable(self, cursor: Cursor | None) -> bool:
         view = self._prompt.view
@@ -72,6 +74,13 @@ class ServerState:
         if not await self._is_proven(held_by):
             return None
         return Cursor(origin=self._origin, id=held_by, held=len(self._prompt.view) + 1, forks=mode == "chain")
+
+    def give_up_if_lost(self, failure: Failure) -> bool:
+        """If the server has lost even a conversation that it has just made, this call does without one."""
+        if self.mode != "conversation" or not self._conversation:
+            return False
+        self._has_given_up = self._conversation in failure.complaint
+        return self._has_given_up
 
     def do_without(self) -> None:
         """Remember that this server keeps no history."""

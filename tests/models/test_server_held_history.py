@@ -132,6 +132,25 @@ async def test_a_cursor_that_a_replaced_server_rejects_or_ignores_loses_nothing(
     assert [pointer(request) for request in server.requests] == ["old", None, None]
 
 
+async def test_a_conversation_that_is_lost_as_soon_as_it_is_made_costs_one_request(emulate, talk, serve):
+    server = emulate(in_order("1", "2"))
+
+    async def restarting_proxy(request):
+        async with aiohttp.request(
+            request.method, server.origin + request.path_qs, data=await request.read()
+        ) as got:
+            body = await got.read()
+        if not server.refusals:
+            server.forget()
+        return web.Response(status=got.status, body=body, content_type=got.content_type)
+
+    session = talk(await serve(restarting_proxy), state="conversation")
+    assert (await session.say("One")).cursor is None
+    assert (await session.say("Two")).cursor
+    assert server.requests[-1].texts() == WHOLE
+    assert len(server.refusals) == 1
+
+
 @server_states
 async def test_a_server_that_only_pretends_to_store_is_not_trusted(emulate, talk, serve, state):
     server = emulate(in_order("1", "2"))
