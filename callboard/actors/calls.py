@@ -104,6 +104,9 @@ class Calls:
         else:
             self._desk.answer(call, "error", text)
 
+    def _refuse_arguments(self, call: Pending, error: Exception) -> None:
+        self._refuse(call, wording.error(f"invalid arguments: {_why(error)}"))
+
     def _after_crash(self, call: Pending, tool: Tool[..., Any] | Edge | None) -> None:
         if isinstance(tool, Tool) and tool.on_crash == "ask":
             self._ask(
@@ -130,7 +133,7 @@ class Calls:
                     call, tool, "asked", f"The edited arguments were invalid ({_why(error)}), so nothing ran."
                 )
             else:
-                self._refuse(call, wording.error(f"invalid arguments: {_why(error)}"))
+                self._refuse_arguments(call, error)
         else:
             if call.stage != "announced" or not await self._needs_approval(tool, arguments):
                 return call, tool, arguments
@@ -204,7 +207,7 @@ class Calls:
             input = sending.parse_input(edge, call.arguments)
         except Exception as error:
             self._announce(call)
-            self._refuse(call, wording.error(f"invalid arguments: {_why(error)}"))
+            self._refuse_arguments(call, error)
             return
         if not isinstance(edge, Worker):
             self._stage(call, "chosen")
@@ -231,7 +234,7 @@ class Calls:
                 try:
                     winner = (edge, sending.parse_input(edge, call.arguments))
                 except ValidationError as error:  # The team was edited while the call waited.
-                    self._refuse(call, wording.error(f"invalid arguments: {_why(error)}"))
+                    self._refuse_arguments(call, error)
             else:
                 self._desk.answer(call, "error", wording.no_such_tool(call.call.name, self._offer))
         if not winner:

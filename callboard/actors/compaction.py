@@ -14,6 +14,7 @@ _CHARACTERS_PER_TOKEN = 4
 _FULL = 0.8
 _KEPT = 0.25
 _SMALLEST_PIECE = 500
+_LEFT_OUT = f"{wording.MESSAGE_WITHHELD}\n"
 
 
 def is_nearly_full(desk: Desk, instructions: str) -> bool:
@@ -60,10 +61,10 @@ async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], pi
             if (piece := piece // 2) < _SMALLEST_PIECE:
                 raise
         except InputRefused:  # Halve the piece until the block at fault stands alone, and leave that out.
-            if record == wording.MESSAGE_WITHHELD + "\n":
+            if record == _LEFT_OUT:
                 raise
             if not (most := count // 2):
-                blocks[0], most = (blocks[0][0], wording.MESSAGE_WITHHELD + "\n"), len(blocks)
+                blocks[0], most = (blocks[0][0], _LEFT_OUT), len(blocks)
         else:
             desk.change(Compacted(position=blocks[count - 1][0], summary=text))
             summary, blocks = f"{wording.summary(text)}\n", blocks[count:]

@@ -17,6 +17,19 @@ def pointer(request):
     return request.body.get("previous_response_id") or request.body.get("conversation")
 
 
+def forgetful_proxy(server, forgets_after):
+    async def relay(request):
+        async with aiohttp.request(
+            request.method, server.origin + request.path_qs, data=await request.read()
+        ) as got:
+            body = await got.read()
+        if forgets_after(request):
+            server.forget()
+        return web.Response(status=got.status, body=body, content_type=got.content_type)
+
+    return relay
+
+
 @server_states
 async def test_only_what_is_new_is_sent(emulate, talk, state):
     server = emulate(
@@ -134,17 +147,8 @@ async def test_a_cursor_that_a_replaced_server_rejects_or_ignores_loses_nothing(
 
 async def test_a_conversation_that_is_lost_as_soon_as_it_is_made_costs_one_request(emulate, talk, serve):
     server = emulate(in_order("1", "2"))
-
-    async def restarting_proxy(request):
-        async with aiohttp.request(
-            request.method, server.origin + request.path_qs, data=await request.read()
-        ) as got:
-            body = await got.read()
-        if not server.refusals:
-            server.forget()
-        return web.Response(status=got.status, body=body, content_type=got.content_type)
-
-    session = talk(await serve(restarting_proxy), state="conversation")
+    proxy = forgetful_proxy(server, lambda request: not server.refusals)
+    session = talk(await serve(proxy), state="conversation")
     assert (await session.say("One")).cursor is None
     assert (await session.say("Two")).cursor
     assert server.requests[-1].texts() == WHOLE
@@ -154,17 +158,8 @@ async def test_a_conversation_that_is_lost_as_soon_as_it_is_made_costs_one_reque
 @server_states
 async def test_a_server_that_only_pretends_to_store_is_not_trusted(emulate, talk, serve, state):
     server = emulate(in_order("1", "2"))
-
-    async def forgetful_proxy(request):
-        async with aiohttp.request(
-            request.method, server.origin + request.path_qs, data=await request.read()
-        ) as got:
-            body = await got.read()
-        if request.path.endswith("/responses"):
-            server.forget()
-        return web.Response(status=got.status, body=body, content_type=got.content_type)
-
-    session = talk(await serve(forgetful_proxy), state=state)
+    proxy = forgetful_proxy(server, lambda request: request.path.endswith("/responses"))
+    session = talk(await serve(proxy), state=state)
     assert (await session.say("One")).cursor is None
     await session.say("Two")
     assert server.requests[-1].body["store"] is False
