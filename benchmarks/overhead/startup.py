@@ -39,7 +39,7 @@ async def on_callboard(url: str, store: str) -> dict[str, float]:
 def on_bare_ray(url: str) -> dict[str, float]:
     import ray
 
-    from callboard.cluster import embedded
+    from callboard.cluster.on_ray import embedded
 
     class Asker:
         async def first_token(self) -> str:

@@ -5,12 +5,12 @@ from contextlib import nullcontext, suppress
 from typing import assert_never
 
 from callboard.actors import loop
-from callboard.actors.changes import CHANGES
 from callboard.actors.channel import Channel
-from callboard.actors.desk import Desk
-from callboard.actors.equipment import Equipment
-from callboard.actors.session import Session
-from callboard.actors.slots import Slots
+from callboard.actors.drivers.rate_limit_client import Slots
+from callboard.actors.job import Desk
+from callboard.actors.replica import Equipment
+from callboard.actors.session.changes import CHANGES
+from callboard.actors.session.session import Session
 from callboard.messages.peers import Uplink
 from callboard.messages.steps import Ack, Forget, Grant, Job, Missing, Stop, ToAgent
 

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 
-from callboard.actors import changes as c
-from callboard.actors import user_code, wording
-from callboard.actors.desk import Desk
+from callboard.actors import prompts, user_code
+from callboard.actors.job import Desk
+from callboard.actors.session import changes as c
 from callboard.messages import cleaning
 from callboard.messages.envelopes import Assignment, Envelope, Handoff, Message, Return, Verdict
 from callboard.messages.errors import Blocked
@@ -36,7 +36,7 @@ async def receive(desk: Desk) -> None:
 def _take_return(desk: Desk, back: Return) -> None:
     assert desk.session.exchange
     call = desk.session.exchange.find(back.call)
-    desk.answer(call, *(("ok", back.text) if back.outcome == "done" else ("error", wording.error(back.text))))
+    desk.answer(call, *(("ok", back.text) if back.outcome == "done" else ("error", prompts.error(back.text))))
 
 
 def _take_verdict(desk: Desk, verdict: Verdict) -> None:
@@ -46,13 +46,13 @@ def _take_verdict(desk: Desk, verdict: Verdict) -> None:
         desk.change(c.Staged(ref=call.ref, stage="approved", arguments=verdict.arguments))
     elif call.key:
         desk.answer(
-            call, "unknown", wording.unknown("a crash interrupted it, and a second attempt was not approved")
+            call, "unknown", prompts.unknown("a crash interrupted it, and a second attempt was not approved")
         )
     else:
         desk.answer(
             call,
             "denied",
-            wording.EXPIRED if verdict.outcome == "expired" else wording.denied(verdict.reason),
+            prompts.EXPIRED if verdict.outcome == "expired" else prompts.denied(verdict.reason),
         )
 
 
@@ -62,11 +62,11 @@ def _answer_leftovers(desk: Desk, *, handed_back: bool) -> None:
         if call.stage == "chosen" and handed_back:
             targets = {edge.tool_name: edge.target for edge in desk.agent.handoffs}
             fallback = call.call.name.removeprefix("transfer_to_")
-            desk.answer(call, "ok", wording.transferred(targets.get(call.call.name, fallback)))
+            desk.answer(call, "ok", prompts.transferred(targets.get(call.call.name, fallback)))
         elif call.key:
-            desk.answer(call, "unknown", wording.unknown("the turn ended while it was running"))
+            desk.answer(call, "unknown", prompts.unknown("the turn ended while it was running"))
         else:
-            desk.answer(call, "not_run", wording.NOT_RUN)
+            desk.answer(call, "not_run", prompts.NOT_RUN)
 
 
 async def _take_assignment(desk: Desk, envelope: Envelope, assignment: Assignment) -> None:
@@ -76,7 +76,7 @@ async def _take_assignment(desk: Desk, envelope: Envelope, assignment: Assignmen
         set_transcript(desk, screened)
         task = well_formed(await user_code.guard(desk.agent.input_guardrails, desk.context(), task))
     input = _if_json(task) if assignment.typed else None
-    desk.change(c.Briefed(author=envelope.sender, text=wording.task(task), input=input))
+    desk.change(c.Briefed(author=envelope.sender, text=prompts.task(task), input=input))
 
 
 async def _take_transcript(desk: Desk, envelope: Envelope, *, newest: bool) -> None:
@@ -101,7 +101,7 @@ async def _take_transcript(desk: Desk, envelope: Envelope, *, newest: bool) -> N
     elif handoff and newest:
         ending = session.view()[-1:]
         if not (ending and isinstance(ending[0], Entry) and ending[0].role == "user"):
-            desk.change(c.Cued(text=wording.cue(desk.agent.name)))
+            desk.change(c.Cued(text=prompts.cue(desk.agent.name)))
 
 
 async def _take_input(desk: Desk, sender: str, input: str, *, newest: bool) -> None:
@@ -111,7 +111,7 @@ async def _take_input(desk: Desk, sender: str, input: str, *, newest: bool) -> N
         if newest:
             raise
     else:
-        desk.change(c.Briefed(author=sender, text=wording.handoff_input(sender, text), input=_if_json(text)))
+        desk.change(c.Briefed(author=sender, text=prompts.handoff_input(sender, text), input=_if_json(text)))
 
 
 def _if_json(input: str) -> str | None:

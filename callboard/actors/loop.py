@@ -3,12 +3,12 @@
 import logging
 
 from callboard.actors import inbox, user_code
-from callboard.actors.calls import Calls
-from callboard.actors.desk import Desk
-from callboard.actors.offer import make_offer
-from callboard.actors.responding import take_response
-from callboard.actors.sending import FilterFailed
-from callboard.actors.thinking import think
+from callboard.actors.drivers.model import think
+from callboard.actors.drivers.model_response import take_response
+from callboard.actors.job import Desk
+from callboard.actors.tools.calls import Calls
+from callboard.actors.tools.toolset import make_offer
+from callboard.actors.transfers import FilterFailed
 from callboard.messages.errors import CallboardError, Problem, TurnFailed
 from callboard.messages.steps import Fail, Finish, Then
 

@@ -4,14 +4,14 @@ import json
 from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from callboard.actors.desk import Desk
-from callboard.actors.exchanges import Pending
+from callboard.actors.job import Desk
+from callboard.actors.session.exchanges import Pending
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, Output, Prompt, Result, ViewItem
 from callboard.team.model import Model
 
 if TYPE_CHECKING:
-    from callboard.actors.running import Ran
+    from callboard.actors.tools.execution import Ran
 
 
 def _common(desk: Desk, operation: str) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 from callboard.cli.hints import command_line
 from callboard.cli.options import AddressOption, ConversationOption, LocalOption, StoreOption, TeamArgument
-from callboard.cli.stage import Stage
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
+from callboard.cli.turn_printer import Stage
 from callboard.runtime.blocking import BlockingRuntime
 
 

@@ -21,7 +21,7 @@ def check(
 ) -> None:
     """Validate a team and print its graph. Calls no model."""
     loaded = load_team(team)
-    from callboard.cluster.shipping import ship  # Imports Ray, but starts nothing.
+    from callboard.cluster.on_ray.pickles import ship  # Imports Ray, but starts nothing.
 
     for name in loaded.agents:
         ship(role_of(loaded, name))

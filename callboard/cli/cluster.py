@@ -15,7 +15,7 @@ from rich.text import Text
 from callboard.cli.options import JsonOption, ShardsOption, StoreOption, TeamArgument
 from callboard.cli.teams import load_team
 from callboard.cli.text import as_json, console, counted, one_line
-from callboard.cluster.status import ActorStatus, Status
+from callboard.cluster.lifecycle.status import ActorStatus, Status
 from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.runtime import Runtime
 

@@ -10,8 +10,8 @@ from callboard.cli.environment import load_env
 from callboard.cli.lines import said_by_user
 from callboard.cli.options import AddressOption, PortOption, WrongUsage
 from callboard.cli.serve import need_server_extra, open_console
-from callboard.cli.stage import Stage
 from callboard.cli.text import console, one_line
+from callboard.cli.turn_printer import Stage
 from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Desk, demo_desk
 from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.runtime import Runtime

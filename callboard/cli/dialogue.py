@@ -8,8 +8,8 @@ from rich.text import Text
 from callboard.cli.incoming import parse_object
 from callboard.cli.keyboard import Keyboard
 from callboard.cli.lines import said_by_user
-from callboard.cli.stage import Stage
 from callboard.cli.text import as_json, call_text, counted, one_line, plain
+from callboard.cli.turn_printer import Stage
 from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
 from callboard.messages.events import Approval, Event, Summary
 from callboard.messages.values import new_id

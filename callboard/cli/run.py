@@ -19,9 +19,9 @@ from callboard.cli.options import (
     WrongUsage,
 )
 from callboard.cli.replies import exit_unless_done, print_reply
-from callboard.cli.stage import Stage
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
+from callboard.cli.turn_printer import Stage
 from callboard.messages.errors import NotFound
 from callboard.messages.values import new_id
 from callboard.runtime import inputs

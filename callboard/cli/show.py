@@ -17,8 +17,8 @@ from callboard.messages.errors import NotFound
 from callboard.messages.events import Event, Summary
 from callboard.messages.requests import Browse
 from callboard.runtime.export import exported
-from callboard.supervisor.apply import replay
-from callboard.supervisor.state import State
+from callboard.supervisor.routing.apply import replay
+from callboard.supervisor.routing.state import State
 
 
 def show(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from callboard.demo import llama_wheel
-from callboard.demo.tether import script, tethered
+from callboard.demo.child_processes import script, tethered
 from callboard.messages.errors import CallboardError
 from callboard.team.checks import install_extra
 

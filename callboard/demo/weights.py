@@ -13,7 +13,7 @@ import filelock
 import platformdirs
 
 from callboard.demo import download
-from callboard.demo.tether import script, tethered
+from callboard.demo.child_processes import script, tethered
 from callboard.messages.errors import CallboardError
 from callboard.team.checks import install_extra
 

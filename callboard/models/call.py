@@ -11,16 +11,16 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 
 from callboard.messages.usage import Usage
-from callboard.models import chat_api, responses_api
-from callboard.models.endpoint import Endpoint
 from callboard.models.failures import OUTAGES, Failure, Kind, detail_of
-from callboard.models.reading import Answer, StreamReader
+from callboard.models.openai import chat_api, responses_api
+from callboard.models.openai.server_state import ServerState
 from callboard.models.rendering import FRESH_START, Message, render, replays_unchanged
-from callboard.models.retrying import wait_after
-from callboard.models.server_state import ServerState
+from callboard.models.stream_reader import Answer, StreamReader
+from callboard.models.transport.encoding import Json, dump
+from callboard.models.transport.endpoint import Endpoint
+from callboard.models.transport.retries import wait_after
 from callboard.models.vendors import adapted
 from callboard.models.view import Completion, Cursor, Gate, Listener, Output, Prompt
-from callboard.models.wire import Json, dump
 from callboard.team.model import Model
 
 log = logging.getLogger(__name__)

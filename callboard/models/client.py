@@ -4,10 +4,10 @@ import logging
 from dataclasses import replace
 
 from callboard.messages.usage import Usage
-from callboard.models.address import Address, address_of
 from callboard.models.call import ModelCall
-from callboard.models.endpoint import Endpoint
 from callboard.models.failures import OUTAGES, Failure, explain
+from callboard.models.transport.address import Address, address_of
+from callboard.models.transport.endpoint import Endpoint
 from callboard.models.view import Completion, Gate, Listener, ModelError, Prompt
 from callboard.team.model import Model
 

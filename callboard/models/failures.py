@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from callboard.messages.values import well_formed
-from callboard.models.address import Address
+from callboard.models.transport.address import Address
 from callboard.models.view import ContextOverflow, Declined, InputRefused, ModelError
 from callboard.team.model import Model
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
 from callboard.messages.transcript import Attachment, Citation, Entry
+from callboard.models.transport.encoding import Json, load
 from callboard.models.vendors import Vendor
 from callboard.models.view import Call, Cue, Output, Result, ViewItem
-from callboard.models.wire import Json, load
 
 LONGEST_CALL_ID = {"responses": 64, "chat": 40}
 

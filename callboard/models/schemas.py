@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.models.wire import Json
+from callboard.models.transport.encoding import Json
 
 _CONSTRAINTS = frozenset(
     {"type", "title", "description", "enum", "const", "required", "pattern", "format", "multipleOf"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from callboard.cluster.hosts import Handle
-from callboard.cluster.link import Link
+from callboard.cluster.links.link import Link
 from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of

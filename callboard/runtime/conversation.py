@@ -165,7 +165,7 @@ class Conversation:
         model: Model | str | None = None,
     ) -> None:
         """Begin with history: OpenAI messages, or what the first agent's server holds under an id."""
-        from callboard.models import history
+        from callboard.models.openai import history
 
         if [messages, conversation_id, previous_response_id].count(None) != 2:
             raise InvalidInput("Give exactly one of messages, conversation_id and previous_response_id.")

@@ -1,6 +1,6 @@
 """Finding a missing key before a team starts, and not in a turn that it then fails."""
 
-from callboard.models.address import address_of
+from callboard.models.transport.address import address_of
 from callboard.team.team import Team, role_of
 
 

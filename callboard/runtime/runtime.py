@@ -11,10 +11,10 @@ from pydantic import ValidationError
 
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.keeper import Keeper
-from callboard.cluster.plan import Cluster, Plan, Post
-from callboard.cluster.status import Status
-from callboard.cluster.supervision import Supervision
+from callboard.cluster.lifecycle.manager import Keeper
+from callboard.cluster.lifecycle.plan import Cluster, Plan, Post
+from callboard.cluster.lifecycle.status import Status
+from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, TeamError
 from callboard.messages.events import Approval, Summary
 from callboard.messages.requests import Browse
@@ -29,7 +29,7 @@ from callboard.team.names import check_name
 from callboard.team.team import Team, chart_of, role_of
 
 if TYPE_CHECKING:
-    from callboard.cluster.ray_host import RayHost
+    from callboard.cluster.on_ray.host import RayHost
 
 Standing = Literal["idle", "running", "waiting", "closed"]
 
@@ -111,7 +111,7 @@ class Runtime:
 
         An earlier deployment of the same name is drained first, and comes back if this one cannot start.
         """
-        from callboard.cluster import deployment
+        from callboard.cluster.deploy import deployment
 
         refuse_to_run_on_import()
         host = _on_cluster(self._address, self._pass_env)
@@ -120,7 +120,7 @@ class Runtime:
     @staticmethod
     async def down(name: str, *, address: str | None = None) -> None:
         """Drain a deployed team and remove its actors. Its store stays."""
-        from callboard.cluster import deployment
+        from callboard.cluster.deploy import deployment
 
         check_name("A team", name)
         await _on_cluster(address).open()
@@ -162,7 +162,7 @@ class Runtime:
     def _host(self) -> Host:
         if self._address == "inline":
             return InlineHost()
-        from callboard.cluster.ray_host import RayHost  # Importing Ray takes a second.
+        from callboard.cluster.on_ray.host import RayHost  # Importing Ray takes a second.
 
         return RayHost(self._address, self._pass_env)
 
@@ -233,7 +233,7 @@ class _Attached(Runtime):
         self._state = None
 
     async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Keeping, Caller]:
-        from callboard.cluster.deployment import Deployment
+        from callboard.cluster.deploy.deployment import Deployment
 
         host = _on_cluster(self._address)
         await host.open()
@@ -253,6 +253,6 @@ class _Attached(Runtime):
 def _on_cluster(address: str | None, pass_env: Sequence[str] = ()) -> "RayHost":
     if address == "inline":
         raise ClusterError("A deployment lives on a Ray cluster, so its address cannot be 'inline'.")
-    from callboard.cluster.ray_host import RayHost
+    from callboard.cluster.on_ray.host import RayHost
 
     return RayHost(address or "auto", pass_env)

@@ -4,7 +4,7 @@ import hmac
 
 from callboard.messages.errors import InvalidInput
 from callboard.server.access import Access, host_name, is_loopback, tokens_of
-from callboard.server.visitor import Visitor
+from callboard.server.requester import Visitor
 
 
 def identify(access: Access, authorization: bytes) -> Visitor | None:

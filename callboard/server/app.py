@@ -16,9 +16,9 @@ from callboard.server.access import Access
 from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, staff
 from callboard.server.as_model import chat, models, responses
-from callboard.server.followers import Followers
-from callboard.server.gate import Gate
-from callboard.server.site import Site, site_of, visitor_of
+from callboard.server.context import Site, site_of, visitor_of
+from callboard.server.middleware import Gate
+from callboard.server.stream_limit import Followers
 
 _CONSOLE = Path(__file__).with_name("console")
 

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
 from callboard.messages.errors import CallboardError, Problem
-from callboard.server.visitor import Forbidden, Visitor
+from callboard.server.requester import Forbidden, Visitor
 
 log = logging.getLogger("callboard")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from callboard.cluster.status import Status
+from callboard.cluster.lifecycle.status import Status
 
 
 class Metrics:

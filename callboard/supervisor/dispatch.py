@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Forget, Job, Stop
-from callboard.supervisor.roster import Roster
-from callboard.supervisor.router import Abandon, Command, Dispatch, Reclaim
-from callboard.supervisor.state import JobState, State
+from callboard.supervisor.membership import Roster
+from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
+from callboard.supervisor.routing.state import JobState, State
 
 ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from callboard.messages.envelopes import Handoff, Return
 from callboard.messages.usage import Usage
-from callboard.supervisor import records as r
-from callboard.supervisor.state import JobState, State
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.state import JobState, State
 
 if TYPE_CHECKING:
     from callboard.telemetry.tracer import Tracer

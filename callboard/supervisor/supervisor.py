@@ -11,16 +11,16 @@ from callboard.messages.errors import CallboardError, Problem, StoreError, TurnF
 from callboard.messages.peers import Peer, shard_of
 from callboard.messages.requests import Change, Response
 from callboard.messages.steps import Ack, Acquire, FromAgent, Missing, Release, Step, Stop, Text, Think
-from callboard.supervisor import approvals, budgets
-from callboard.supervisor.audience import Audience
+from callboard.supervisor.cache import Ledger, Live, Parcel
 from callboard.supervisor.dispatch import Dispatcher
-from callboard.supervisor.endpoints import Endpoints
 from callboard.supervisor.journal.base import Fenced, Journal
-from callboard.supervisor.ledger import Ledger, Live, Parcel
-from callboard.supervisor.records import Ended, Withdrawn
-from callboard.supervisor.roster import Load, Roster
-from callboard.supervisor.router import Abandon, Command, Tick, decide
+from callboard.supervisor.journal.records import Ended, Withdrawn
+from callboard.supervisor.membership import Load, Roster
+from callboard.supervisor.rate_limiter import Endpoints
+from callboard.supervisor.routing import approvals, budgets
+from callboard.supervisor.routing.router import Abandon, Command, Tick, decide
 from callboard.supervisor.spans import write_spans
+from callboard.supervisor.subscribers import Audience
 from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")

@@ -14,7 +14,7 @@ from callboard.team.names import TOOL_NAME, suggestion
 from callboard.team.tools import Terms, Tool, ToolSource, tool
 
 if TYPE_CHECKING:
-    from callboard.team.mcp_tools import Toolbox
+    from callboard.actors.tools.mcp_client import Toolbox
 
 
 class MCPServer(ToolSource):
@@ -109,7 +109,7 @@ class MCPServer(ToolSource):
         loop = asyncio.get_running_loop()
         if loop not in self._toolboxes:
             # The import takes a second, in which the replica must go on answering its heartbeat.
-            module = await asyncio.to_thread(importlib.import_module, "callboard.team.mcp_tools")
+            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp_client")
             self._toolboxes.setdefault(loop, module.Toolbox(self))
         return await self._toolboxes[loop].tools()
 

@@ -6,7 +6,7 @@ from openai.types.responses import ResponseOutputMessage, ResponseOutputText
 
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.transcript import Attachment, Citation
-from callboard.models.history import entries_from_messages, read_history
+from callboard.models.openai.history import entries_from_messages, read_history
 from callboard.models.view import ModelError
 from callboard.team.model import Model
 from callboard.testing import call

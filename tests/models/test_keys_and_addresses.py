@@ -8,9 +8,9 @@ import trustme
 from aiohttp import web
 from model_kit import both_apis
 
-from callboard.models.address import address_of
-from callboard.models.http import Client
-from callboard.models.proxies import proxy_for
+from callboard.models.transport.address import address_of
+from callboard.models.transport.http import Client
+from callboard.models.transport.proxies import proxy_for
 from callboard.models.view import ModelError
 from callboard.team.model import Model
 from callboard.testing import faults

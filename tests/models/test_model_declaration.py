@@ -81,5 +81,6 @@ def test_every_vendor_that_can_be_named_is_described():
 
 
 def test_the_vocabulary_and_history_do_not_import_the_openai_client():
-    code = "import sys, callboard.models.view, callboard.models.history; sys.exit('openai' in sys.modules)"
+    modules = "callboard.models.view, callboard.models.openai.history"
+    code = f"import sys, {modules}; sys.exit('openai' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,7 +10,7 @@ from helpers import missing
 from serving_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, types, with_tokens
 
 from callboard import Agent
-from callboard.server.site import WAITING_NOTICE
+from callboard.server.context import WAITING_NOTICE
 from callboard.testing import Answer, faults, script
 
 HERE = Path(__file__).parent

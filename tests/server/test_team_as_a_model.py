@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from serving_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, serving, with_tokens
 
 from callboard import Agent, Model, Runtime, Team
-from callboard.server.site import WAITING_NOTICE
+from callboard.server.context import WAITING_NOTICE
 from callboard.testing import Answer, call, faults, script
 
 SECRET = "0f8fad5b-d9cb-469f-a165-70867728950e"

@@ -20,12 +20,12 @@ from callboard import (
     Usage,
     tool,
 )
-from callboard.cluster.keeper import Keeper, Plan, Post
+from callboard.cluster.lifecycle.manager import Keeper, Plan, Post
 from callboard.messages.transcript import Entry
 from callboard.models.view import Call, Completion, Output, Result
 from callboard.runtime.caller import Caller
-from callboard.supervisor.apply import replay
 from callboard.supervisor.journal.store import Store
+from callboard.supervisor.routing.apply import replay
 from callboard.team.team import chart_of, role_of
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future
 
 from callboard.cluster.hosts import Unreachable
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.shells import AgentShell, SupervisorShell
+from callboard.cluster.lifecycle.processes import AgentShell, SupervisorShell
 
 EPOCH = 1_800_000_000
 PROCESS = contextvars.ContextVar("process", default=None)

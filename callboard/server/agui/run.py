@@ -14,12 +14,12 @@ from callboard.runtime.runtime import Runtime
 from callboard.server.agui.interrupts import Answer
 from callboard.server.agui.thread import Thread, as_openai
 from callboard.server.agui.translator import Translator, encode
+from callboard.server.client_messages import MOST_MESSAGES, Prompt
+from callboard.server.context import site_of, visitor_of
 from callboard.server.errors import refusal_of
-from callboard.server.past import replay
-from callboard.server.prompt import MOST_MESSAGES, Prompt
-from callboard.server.site import site_of, visitor_of
+from callboard.server.requester import Visitor
 from callboard.server.sse import EventStream, frame
-from callboard.server.visitor import Visitor
+from callboard.server.stored_events import replay
 
 
 async def run_agent(request: Request) -> Response:

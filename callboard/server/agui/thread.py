@@ -13,8 +13,8 @@ from callboard.runtime import bookmarks
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
-from callboard.server.past import check_ended, courses, stored_events
-from callboard.server.visitor import SECRET_CHARACTERS, Visitor
+from callboard.server.requester import SECRET_CHARACTERS, Visitor
+from callboard.server.stored_events import check_ended, courses, stored_events
 
 _TURN_PREFIX = "agui_"
 

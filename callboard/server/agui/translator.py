@@ -13,8 +13,8 @@ from pydantic_core import to_json
 
 from callboard.messages.events import Event, Reply
 from callboard.server.agui.interrupts import interrupt_for
-from callboard.server.site import WAITING_NOTICE
-from callboard.server.visitor import Visitor
+from callboard.server.context import WAITING_NOTICE
+from callboard.server.requester import Visitor
 
 Frames = Iterator[bytes]
 

@@ -14,12 +14,12 @@ from callboard.messages.transcript import Entry
 from callboard.runtime.conversation import Sending
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId
+from callboard.server.context import site_of, visitor_of
 from callboard.server.errors import refusal_of
-from callboard.server.gate import address_of
-from callboard.server.past import stored_events
-from callboard.server.site import site_of, visitor_of
+from callboard.server.middleware import address_of
+from callboard.server.requester import Visitor
 from callboard.server.sse import EventStream, frame
-from callboard.server.visitor import Visitor
+from callboard.server.stored_events import stored_events
 
 router = APIRouter(
     prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES

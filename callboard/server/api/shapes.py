@@ -12,9 +12,9 @@ from callboard.messages.errors import Problem
 from callboard.messages.requests import WhenBusy
 from callboard.messages.transcript import Attachment
 from callboard.runtime.conversation import Conversation
-from callboard.server.gate import ESCAPED_SLASH
-from callboard.server.site import site_of, visitor_of
-from callboard.server.visitor import Forbidden
+from callboard.server.context import site_of, visitor_of
+from callboard.server.middleware import ESCAPED_SLASH
+from callboard.server.requester import Forbidden
 
 Id = Annotated[str, Field(min_length=1, max_length=bounds.ID_CHARACTERS)]
 PathId = Annotated[str, Path(min_length=1, max_length=bounds.ID_CHARACTERS)]

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
 
-from callboard.cluster.status import Status
+from callboard.cluster.lifecycle.status import Status
 from callboard.messages.events import Approval, Delivery, Summary
 from callboard.runtime.runtime import Standing
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat, Forking, Named, PathId
-from callboard.server.site import site_of, visitor_of
+from callboard.server.context import site_of, visitor_of
 from callboard.team.chart import Chart
 
 

@@ -13,9 +13,9 @@ from starlette.responses import JSONResponse, Response
 from callboard.messages.errors import CallboardError
 from callboard.server.as_model.models import check_model
 from callboard.server.as_model.turn import Turn, begin_with_history
+from callboard.server.client_messages import MOST_MESSAGES, Prompt
+from callboard.server.context import site_of, visitor_of
 from callboard.server.errors import Refusal, refusal_of
-from callboard.server.prompt import MOST_MESSAGES, Prompt
-from callboard.server.site import site_of, visitor_of
 from callboard.server.sse import EventStream, frame
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from callboard.server.context import site_of
 from callboard.server.errors import Refusal
-from callboard.server.site import site_of
 
 
 async def list_all(request: Request) -> Response:

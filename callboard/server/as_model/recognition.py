@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from callboard.runtime import bookmarks
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.runtime import Runtime
-from callboard.server.prompt import Prompt
-from callboard.server.site import WAITING_NOTICE
-from callboard.server.visitor import Visitor
+from callboard.server.client_messages import Prompt
+from callboard.server.context import WAITING_NOTICE
+from callboard.server.requester import Visitor
 
 
 @dataclass(frozen=True)

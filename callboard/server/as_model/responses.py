@@ -17,12 +17,12 @@ from callboard.runtime.bookmarks import Place
 from callboard.server.as_model.models import check_model
 from callboard.server.as_model.recognition import mark_fetched
 from callboard.server.as_model.turn import TURN_PREFIX, Turn, begin_after, begin_with_history
+from callboard.server.client_messages import MOST_MESSAGES, Prompt
+from callboard.server.context import site_of, visitor_of
 from callboard.server.errors import Refusal, refusal_of
-from callboard.server.past import replay
-from callboard.server.prompt import MOST_MESSAGES, Prompt
-from callboard.server.site import site_of, visitor_of
+from callboard.server.requester import PREFIX, Visitor
 from callboard.server.sse import EventStream, frame
-from callboard.server.visitor import PREFIX, Visitor
+from callboard.server.stored_events import replay
 
 Json = dict[str, Any]
 

@@ -14,11 +14,11 @@ from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.recognition import Recognition
+from callboard.server.client_messages import BETWEEN_MESSAGES, Prompt
+from callboard.server.context import WAITING_NOTICE
 from callboard.server.errors import Refusal, refusal_of
-from callboard.server.past import check_ended, courses, stored_events
-from callboard.server.prompt import BETWEEN_MESSAGES, Prompt
-from callboard.server.site import WAITING_NOTICE
-from callboard.server.visitor import Visitor
+from callboard.server.requester import Visitor
+from callboard.server.stored_events import check_ended, courses, stored_events
 
 TURN_PREFIX = "turn_"
 

@@ -12,7 +12,7 @@ from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary
 from callboard.messages.requests import Browse
 from callboard.messages.values import Value
-from callboard.supervisor.records import RECORDS, Record
+from callboard.supervisor.journal.records import RECORDS, Record
 
 T = TypeVar("T")
 

@@ -1,0 +1,152 @@
+"""What one job works with: its session, its team's declarations, and the step that it is building."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+
+from callboard.actors.channel import Channel
+from callboard.actors.replica import Equipment
+from callboard.actors.session.changes import CHANGES, Change, Resolved
+from callboard.actors.session.exchanges import Pending
+from callboard.actors.session.session import Session
+from callboard.actors.user_code import describe
+from callboard.messages.envelopes import Envelope
+from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.steps import Answered, Data, Fail, Job, Outcome, Progress, Report, Step, Then, Think
+from callboard.messages.transcript import Entry
+from callboard.messages.usage import Usage
+from callboard.messages.values import well_formed
+from callboard.team.context import Context
+
+log = logging.getLogger("callboard")
+
+
+@dataclass(slots=True)
+class Unsaved:
+    changes: list[Change] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    made: list[str] = field(default_factory=list)
+    barred: list[str] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    assignments: list[Envelope] = field(default_factory=list)
+    taken: int = 0
+    usage: Usage | None = None
+    data: Data = field(default_factory=dict)
+    erased: set[str] = field(default_factory=set)
+    close: bool = False
+
+
+class Desk:
+    def __init__(self, job: Job, session: Session, channel: Channel, equipment: Equipment) -> None:
+        self.job = job
+        self.session = session
+        self.channel = channel
+        self.equipment = equipment
+        self.role = equipment.role
+        self.agent = equipment.role.agent
+        self.unsaved = Unsaved()
+        self.data = dict(job.data)
+        self._permit = job.permit
+
+    @property
+    def has_effects_at_stake(self) -> bool:
+        """Whether stopping now would leave a tool's outcome unknown, or an answer unsaved."""
+        calls = self.session.exchange.unanswered if self.session.exchange else ()
+        return (
+            self.channel.is_saving
+            or bool(self.unsaved.reports)
+            or any(call.stage == "started" for call in calls)
+        )
+
+    def change(self, change: Change) -> None:
+        self.session.apply(change)
+        self.unsaved.changes.append(change)
+
+    def store(self, entry: Entry) -> str:
+        """Have an entry that was made here stored with the next step."""
+        if entry.id not in self.session.entries:
+            self.session.entries[entry.id] = entry
+            self.unsaved.entries.append(entry)
+        return entry.id
+
+    def keep(self, entry: Entry) -> str:
+        """Store an entry that goes into this session's own transcript."""
+        self.unsaved.made.append(entry.id)
+        return self.store(entry)
+
+    def report(self, report: Report) -> None:
+        # What an earlier job left open, the supervisor has already reported.
+        if self.session.job == self.job.job:
+            self.unsaved.reports.append(report)
+
+    def answer(
+        self, call: Pending, outcome: Outcome, text: str, note: str | None = None, handoff: str | None = None
+    ) -> None:
+        text = well_formed(text)
+        if call.stage not in ("assigned", "chosen"):  # Transfers have events of their own.
+            self.report(Answered(call=call.ref, outcome=outcome, text=text))
+        self.change(Resolved(ref=call.ref, outcome=outcome, text=text, note=note, handoff=handoff))
+
+    def context(self, key: str = "") -> Context:
+        return Context(
+            conversation_id=self.job.conversation,
+            turn=self.job.turn,
+            agent=self.agent.name,
+            assignment=self.job.assignment.id if self.job.assignment else None,
+            key=key,
+            transcript=tuple(self.session.transcript),
+            input=json.loads(self.session.input) if self.session.input else None,
+            data={name: json.loads(value) for name, value in self.data.items()},
+            resources=self.equipment.resources,
+            _targets=() if self.job.assignment else [edge.target for edge in self.agent.handoffs],
+        )
+
+    async def obtain_permit(self) -> None:
+        """Before a model call. If the turn's budget is spent, the supervisor stops the job here."""
+        if not self._permit:
+            await self.save(Think())
+            self._permit = True
+
+    def spend(self, usage: Usage) -> None:
+        self.unsaved.usage, self._permit = usage, False
+
+    async def save(self, then: Think | None = None) -> None:
+        acknowledged = self.channel.save(self._step(then))
+        self.session.length, self.unsaved = self.session.length + 1, Unsaved()
+        self.data = dict((await acknowledged).data or {})
+
+    def finish(self, then: Then) -> bool:
+        """Send the job's last step. Says whether the session is as the journal will have it."""
+        try:
+            self.channel.finish(self._step(then))
+        except Exception as error:
+            log.exception("A step of agent %r cannot be stored", self.agent.name)
+            failure = TurnFailed(f"A step of agent {self.agent.name!r} cannot be stored: {describe(error)}")
+            self.unsaved = Unsaved(usage=self.unsaved.usage)
+            self.channel.finish(self._step(Fail(problem=Problem.of(failure))))
+            return False
+        self.session.length, self.unsaved = self.session.length + 1, Unsaved()
+        return True
+
+    def _step(self, then: Then | None) -> Step:
+        unsaved = self.unsaved
+        progress = Progress(
+            log=CHANGES.pack(unsaved.changes),
+            taken=unsaved.taken,
+            made=tuple(unsaved.made),
+            barred=tuple(unsaved.barred) or None,
+            position=self.session.position,
+            reports=tuple(unsaved.reports),
+            usage=unsaved.usage,
+            data=unsaved.data or None,
+            erased=tuple(sorted(unsaved.erased)) or None,
+            close=unsaved.close,
+        )
+        return Step(
+            **self.channel.about,
+            index=self.session.length,
+            progress=progress,
+            entries=tuple(unsaved.entries),
+            assignments=tuple(unsaved.assignments),
+            then=then,
+        )

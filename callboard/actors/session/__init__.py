@@ -1,0 +1,1 @@
+"""An agent's private log of one conversation or assignment, and the view that its model is shown."""

@@ -1,0 +1,83 @@
+"""An agent's own responses, each with its calls and their results. These never enter a transcript."""
+
+import json
+from dataclasses import dataclass, field
+
+from callboard.actors import prompts
+from callboard.actors.session.changes import Resolved, Stage
+from callboard.models.view import Call, Output, Result, ViewItem
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    """One call, from the model's response to its result."""
+
+    ref: str
+    call: Call
+    position: int
+    arguments: str
+    """The call's, unless a person or a guardrail has changed them."""
+    stage: Stage = "new"
+    asked_about: str | None = None
+    """The arguments that a person was last shown."""
+    key: str | None = None
+    result: Resolved | None = None
+
+    @property
+    def likenesses(self) -> list[tuple[str, str]]:
+        """What makes a later call the same call, however its JSON is laid out."""
+        return [
+            (self.call.name, _canonical(text))
+            for text in dict.fromkeys((self.arguments, self.call.arguments))
+        ]
+
+
+def _canonical(arguments: str) -> str:
+    try:
+        return json.dumps(json.loads(arguments or "{}"), sort_keys=True)
+    except (ValueError, RecursionError):
+        return arguments
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    position: int
+    output: Output
+    entry: str | None
+    calls: list[Pending]
+    _results: list[ViewItem] = field(default_factory=list)
+
+    @property
+    def unanswered(self) -> list[Pending]:
+        return [call for call in self.calls if not call.result]
+
+    def find(self, ref: str) -> Pending:
+        return next(call for call in self.calls if call.ref == ref)
+
+    def has_handoff_before(self, call: Pending) -> bool:
+        """Whether the model called for one earlier in this response, or another tool has asked for one."""
+        chosen = any(other.stage == "chosen" for other in self.calls[: self.calls.index(call)])
+        return chosen or any(other.result and other.result.handoff for other in self.calls)
+
+    def withhold_results(self) -> None:
+        self._results = []
+        for call in self.calls:
+            if result := call.result:
+                call.result = result.model_copy(update={"text": prompts.result_withheld(result.outcome)})
+
+    def withhold_arguments(self) -> None:
+        if self.calls:
+            calls = tuple(call.model_copy(update={"arguments": "{}"}) for call in self.output.calls)
+            self.output = self.output.model_copy(update={"calls": calls, "edited": True})
+
+    def items(self, *, with_text: bool) -> list[ViewItem]:
+        """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""
+        if len(self._results) < len(self.calls):
+            self._results = [
+                Result(call=call.call.id, text=call.result.text) for call in self.calls if call.result
+            ]
+        if with_text:
+            return [self.output, *self._results]
+        if not self.calls:
+            return []
+        return [self.output.model_copy(update={"text": "", "citations": (), "edited": True}), *self._results]

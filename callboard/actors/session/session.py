@@ -1,0 +1,218 @@
+"""A session: all that one agent knows of one conversation, or of one assignment.
+
+It is a transcript, which may cross to other agents, and the agent's own exchanges, which never do.
+The model's view is the two, interleaved by position.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import assert_never
+
+from callboard.actors import prompts
+from callboard.actors.session import changes as c
+from callboard.actors.session.exchanges import Exchange, Pending
+from callboard.actors.session.hidden import Masks
+from callboard.messages.cleaning import insert_in_place
+from callboard.messages.envelopes import Cleaned
+from callboard.messages.transcript import Entry
+from callboard.models.view import Cue, Cursor, ViewItem
+
+
+@dataclass(frozen=True, slots=True)
+class Aside:
+    """A brief or a cue."""
+
+    position: int
+    item: Entry | Cue
+
+
+class Session:
+    def __init__(self, conversation: str, entries: Iterable[Entry], opening: Iterable[str] = ()) -> None:
+        self.conversation = conversation
+        self.entries = {entry.id: entry for entry in entries}
+        self.transcript = [self.entries[id] for id in opening]
+        self.position = max((entry.position for entry in self.transcript), default=0)
+        self.length = 0
+        """How many steps have been saved."""
+        self.cursor: Cursor | None = None
+        self.tokens = 0
+        self.summary: Aside | None = None
+        self.doubts: dict[tuple[str, str], str] = {}
+        """The keys of calls whose outcome is unknown, by likeness."""
+        self.untried = {entry.id for entry in self.transcript}
+        """The entries that have been in no request that was answered."""
+        self.shunned: set[str] = set()
+
+        self.job: str | None = None
+        self.input: str | None = None
+        self.answers = 0
+        """Responses without a call, in this job."""
+        self.exchange: Exchange | None = None
+        """The newest response, if it is this job's."""
+
+        self._own: list[Exchange | Aside] = []
+        self._masks = Masks()
+        self._spoken: set[str] = set()
+        self._shared: set[str] = set()
+        self._calls = self._provider_items = 0
+        # All that is known to stay as it is, so that a long view is not built anew for each call.
+        self._settled: list[ViewItem] | None = None
+
+    def apply(self, change: c.Change) -> None:
+        match change:
+            case c.Joined():
+                self.job, self.input, self.answers, self.exchange = change.job, None, 0, None
+            case c.Took():
+                self._take(change.keep, [self.entries[id] for id in change.ids])
+            case c.Briefed():
+                self.input = change.input or self.input
+                self._set_aside(Entry(id="brief", role="note", author=change.author, text=change.text))
+            case c.Cued():
+                self._set_aside(Cue(text=change.text))
+            case c.Responded():
+                self._respond(change)
+            case c.Staged():
+                assert self.exchange
+                call = self.exchange.find(change.ref)
+                call.stage, call.key = change.stage, change.key or call.key
+                call.arguments = change.arguments or call.arguments
+                if change.stage in ("asked", "doubted"):
+                    call.asked_about = call.arguments or "{}"
+            case c.Resolved():
+                self._resolve(change)
+            case c.CursorDropped():
+                self.cursor = None
+            case c.Compacted():
+                note = Entry(
+                    id="summary", role="note", author="callboard", text=prompts.summary(change.summary)
+                )
+                self.summary, self.cursor, self.tokens, self._settled = (
+                    Aside(change.position, note),
+                    None,
+                    0,
+                    None,
+                )
+            case c.Withheld():
+                self._withhold(change)
+            case c.Shunned():
+                self.shunned.update(change.originals)
+            case _:
+                assert_never(change)
+
+    def _take(self, keep: int, entries: list[Entry]) -> None:
+        if keep == len(self.transcript) and all(entry.position > self.position for entry in entries):
+            self._extend(entries)
+        else:
+            # The past has changed, so whatever was made of it is void.
+            self.cursor, self.tokens, self._settled = None, 0, None
+            if any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
+                self.summary = None
+            self._own = [
+                own for own in self._own if not (isinstance(own, Aside) and isinstance(own.item, Cue))
+            ]
+        self.untried |= {entry.id for entry in entries} - {entry.id for entry in self.transcript[keep:]}
+        self.transcript[keep:] = entries
+        self.position = max([self.position, *(entry.position for entry in entries)])
+
+    def _withhold(self, change: c.Withheld) -> None:
+        self.cursor, self._settled = None, None
+        if change.part in ("messages", "attachments"):
+            masked = self._masks.texts if change.part == "messages" else self._masks.attachments
+            masked.update(change.originals)
+            return
+        for index, own in reversed(list(enumerate(self._own))):
+            if isinstance(own, Exchange):
+                (own.withhold_results if change.part == "results" else own.withhold_arguments)()
+                return
+            if change.part == "results" and isinstance(own.item, Entry):
+                self._own[index] = Aside(own.position, own.item.with_text(prompts.MESSAGE_WITHHELD))
+
+    def _set_aside(self, item: Entry | Cue) -> None:
+        self._own.append(Aside(self.position, item))
+        self._extend([item])
+
+    def _extend(self, items: Iterable[ViewItem]) -> None:
+        if self._settled is not None:
+            self._settled += items
+
+    def _respond(self, change: c.Responded) -> None:
+        output, self.untried = change.output, {change.entry} if change.entry else set()
+        if change.entry:
+            entry = self.entries[change.entry]
+            output = output.model_copy(update={"text": entry.text, "citations": entry.citations})
+            self.transcript.append(entry)
+            self._spoken.add(entry.id)
+        calls = [
+            Pending(ref, call, change.position + number, call.arguments)
+            for number, (ref, call) in enumerate(zip(change.refs, output.calls, strict=True), 1)
+        ]
+        self.exchange = Exchange(change.position, output, change.entry, calls)
+        self._own.append(self.exchange)
+        self.position, self.tokens = change.position + len(calls), change.tokens
+        self.cursor = change.cursor if change.conversation == self.conversation else None
+        self.answers += not calls
+        self._calls += len(calls)
+        self._provider_items += output.native is not None
+        self._extend(() if calls else [output])
+
+    def _resolve(self, result: c.Resolved) -> None:
+        assert self.exchange
+        call = self.exchange.find(result.ref)
+        call.result = result
+        if call.key and result.outcome == "unknown":
+            self.doubts |= dict.fromkeys(call.likenesses, call.key)
+        elif self.doubts and result.outcome == "ok":
+            self.doubts = {likeness: key for likeness, key in self.doubts.items() if key != call.key}
+        if result.note:
+            insert_in_place(self.transcript, self.entries[result.note])
+            self._shared.add(result.note)
+        if not self.exchange.unanswered:
+            self._extend(self.exchange.items(with_text=True))
+
+    def view(self) -> list[ViewItem]:
+        """What the model is shown. Every call must have been answered."""
+        if self._settled is None:
+            self._settled = [item for _, items in self.blocks() for item in items]
+        return self._settled
+
+    def blocks(self) -> Iterator[tuple[int, list[ViewItem]]]:
+        """The view, in pieces that must not be split, each with its position."""
+        if self.summary:
+            yield self.summary.position, [self.summary.item]
+        hidden = self.summary.position if self.summary else -1
+        yield from (
+            (position, items) for position, items in self._interleaved() if position > hidden and items
+        )
+
+    def _interleaved(self) -> Iterator[tuple[int, list[ViewItem]]]:
+        held = {entry.id for entry in self.transcript}
+        waiting = self._own[::-1]
+
+        def own_before(position: float) -> Iterator[tuple[int, list[ViewItem]]]:
+            while waiting and waiting[-1].position < position:
+                own = waiting.pop()
+                if isinstance(own, Aside):
+                    yield own.position, [own.item]
+                elif own.entry is None or own.entry in held:
+                    yield own.position, self._masks.over_exchange(own.entry, own.items(with_text=True))
+                else:
+                    yield own.position, own.items(with_text=False)
+
+        for entry in self.transcript:
+            yield from own_before(entry.position)
+            # The agent's own text is shown in its exchange, and its own shared result as that result.
+            if entry.id not in self._spoken and not self._shared.issuperset(entry.originals):
+                yield entry.position, [self._masks.over_entry(entry)]
+        yield from own_before(float("inf"))
+
+    def _is_summarised(self, entry: Entry) -> bool:
+        return self.summary is not None and entry.position <= self.summary.position
+
+    def has_responded_since(self, entry: Entry) -> bool:
+        return any(isinstance(own, Exchange) and own.position > entry.position for own in self._own)
+
+    def calls(self) -> Iterator[Pending]:
+        return (call for own in self._own if isinstance(own, Exchange) for call in own.calls)
+
+    def cleaned(self) -> Cleaned:
+        return Cleaned(tool_calls=self._calls, provider_items=self._provider_items)

@@ -1,0 +1,1 @@
+"""Calling tools: arguments, guardrails, approvals, results and MCP clients."""

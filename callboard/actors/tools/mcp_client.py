@@ -1,0 +1,178 @@
+"""An MCP server's tools as Callboard's. A call that may have reached the server is never sent again."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import httpx2
+import referencing
+from jsonschema import Draft202012Validator, exceptions, validators  # type: ignore[import-untyped]
+from mcp import types
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from callboard.actors.tools.mcp_connection import Connection
+from callboard.messages.errors import TeamError, TurnFailed
+from callboard.messages.values import well_formed, well_formed_json
+from callboard.team.names import TOOL_NAME, suggestion, tool_name
+from callboard.team.tools import OutcomeUnknown, Tool
+
+if TYPE_CHECKING:
+    from callboard.team.mcp import MCPServer
+
+KEY = "callboard/key"
+"""Where in a request's `_meta` the server finds `ctx.key`."""
+_CONTEXT = "callboard context"
+# A gateway's timeout arrives as an internal error too.
+_INCONCLUSIVE = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR)
+
+
+class MCPToolError(Exception):
+    """The call failed, and is known to have."""
+
+
+class SchemaParameters:
+    context: str | None = _CONTEXT
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.schema = {"type": "object", "properties": {}, **schema}
+        # With a registry of its own, a validator fetches no `$ref` from the network.
+        kind = validators.validator_for(self.schema, Draft202012Validator)
+        self._validator = kind(self.schema, registry=referencing.Registry())
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.schema["properties"])
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        values = well_formed_json(json.loads(arguments))
+        if not isinstance(values, dict):
+            raise ValueError("they must be a JSON object")
+        try:
+            worst = exceptions.best_match(self._validator.iter_errors(values))
+        except Exception:  # The schema is at fault, so the server has to judge.
+            return values
+        if worst:
+            raise ValueError(f"{'.'.join(map(str, worst.absolute_path))}: {worst.message}".lstrip(": "))
+        return values
+
+
+class Toolbox:
+    """One replica's use of one server, shared by its conversations."""
+
+    def __init__(self, server: "MCPServer") -> None:
+        self._server = server
+        self._label = f"the MCP server {server.place.label!r}"
+        self._connection: Connection | None = None
+        self._listed_by: Connection | None = None
+        self._tools: Sequence[Tool[..., Any]] = ()
+        self._doubted: Connection | None = None
+        self._unfinished: set[Connection] = set()
+
+    async def tools(self) -> Sequence[Tool[..., Any]]:
+        """Once they are known, they stay on offer while the server is down, and calls to them say so."""
+        if not self._listed_by:
+            await self._connected()
+        return self._tools
+
+    async def close(self) -> None:
+        for connection in self._unfinished:
+            connection.end()
+        if self._unfinished:
+            await asyncio.wait([connection.task for connection in self._unfinished])
+
+    async def _connected(self) -> Connection:
+        if (doubted := self._doubted) and not doubted.is_lost and not await doubted.answers():
+            doubted.retire()
+        if self._doubted is doubted:
+            self._doubted = None
+        connection = self._connection
+        if not connection or connection.is_lost:
+            if connection:
+                connection.retire()
+            connection = self._connection = fresh = Connection(self._server.place, self._server.start_timeout)
+            self._unfinished.add(fresh)
+            fresh.task.add_done_callback(lambda _: self._unfinished.discard(fresh))
+        await connection.opened()
+        if self._listed_by is not connection:
+            self._tools, self._listed_by = self._choose(connection.tools), connection
+        return connection
+
+    def _choose(self, listed: Sequence[types.Tool]) -> list[Tool[..., Any]]:
+        server, names = self._server, [one.name for one in listed]
+        # A misspelt name must not leave a tool without the approval that was meant for it.
+        for name in (*(server.chosen or ()), *server.per_tool):
+            if name not in names:
+                raise TeamError(f"{server} has no tool {name!r}. {suggestion(name, names)}")
+        return [self._tool(one) for one in listed if server.chosen is None or one.name in server.chosen]
+
+    def _tool(self, listed: types.Tool) -> Tool[..., Any]:
+        server = self._server
+        name = server.prefix + listed.name
+        terms: dict[str, Any] = {
+            "name": name if TOOL_NAME.fullmatch(name) else tool_name("", name),
+            "description": well_formed(listed.description or listed.title or ""),
+            **server.terms,
+            **server.per_tool.get(listed.name, {}),
+        }
+        return Tool(
+            partial(self._call, listed.name), parameters=SchemaParameters(listed.input_schema), **terms
+        )
+
+    async def _call(self, name: str, /, **arguments: Any) -> str:
+        key = arguments.pop(_CONTEXT).key
+        for _ in range(2):
+            try:
+                connection = await self._connected()
+            except (TurnFailed, TeamError) as error:
+                raise MCPToolError(f"Nothing ran. {error}") from None
+            try:
+                return await self._send(connection, name, arguments, key)
+            except SessionNotFoundError:  # It has restarted, and turned the call away unread.
+                connection.retire()
+        raise MCPToolError(f"Nothing ran: {self._label} keeps forgetting its session.")
+
+    async def _send(self, connection: Connection, name: str, arguments: dict[str, Any], key: str) -> str:
+        try:
+            result = await connection.call(name, arguments, {KEY: key})
+        except asyncio.CancelledError:
+            self._doubted = connection  # Perhaps a timeout: the next call first sees whether it is stuck.
+            raise
+        except SessionNotFoundError:
+            raise
+        except Exception as error:
+            raise self._failure(error, connection.without_secrets(str(error))) from None
+        text = connection.without_secrets(_text_of(result))
+        if result.is_error:
+            raise MCPToolError(text)
+        return text
+
+    def _failure(self, error: Exception, said: str) -> Exception:
+        if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+            return MCPToolError(f"Nothing ran: {self._label} cannot be reached.")
+        if isinstance(error, ConnectionClosedError):
+            return OutcomeUnknown(f"the connection to {self._label} was lost")
+        if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
+            return MCPToolError(said)
+        return OutcomeUnknown(f"{self._label} failed ({said[:500]})")
+
+
+def _text_of(result: types.CallToolResult) -> str:
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    return "\n".join(map(_text_of_block, result.content)) or "Done."
+
+
+def _text_of_block(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
+            return resource.text
+        case types.EmbeddedResource():
+            return f"[The binary resource {block.resource.uri} is left out.]"
+        case types.ResourceLink():
+            return f"[{block.name}: {block.uri}]"
+        case _:
+            return f"[{block.mime_type} content is left out.]"

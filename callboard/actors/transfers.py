@@ -1,0 +1,112 @@
+"""Making the envelopes that an agent sends. An edge's filter runs here, once, in the sender."""
+
+import json
+import logging
+from collections.abc import Awaitable, Callable
+
+from callboard.actors import prompts, user_code
+from callboard.actors.job import Desk
+from callboard.actors.replica import Task
+from callboard.actors.session.exchanges import Pending
+from callboard.messages import cleaning, envelopes
+from callboard.messages.envelopes import Envelope
+from callboard.messages.errors import TurnFailed
+from callboard.messages.filters import Redact
+from callboard.messages.transcript import Entry
+from callboard.messages.values import new_id
+from callboard.team.context import Transfer
+from callboard.team.edges import Edge, Handoff, Worker
+from callboard.team.signatures import name_of
+
+log = logging.getLogger("callboard")
+
+
+class FilterFailed(TurnFailed):
+    """Ends the whole turn, even from a worker: a filter's failure is nothing for a model to work around."""
+
+
+def parse_input(edge: Edge, arguments: str) -> str | None:
+    """The task, or the input as JSON, as the receiver gets it. Raises `ValidationError`."""
+    redactions = [one for one in edge.filters if isinstance(one, Redact)]
+    if edge.input:
+        value = edge.input.model_validate_json(arguments or "{}").model_dump(mode="json")
+        for redaction in redactions:
+            value = redaction.json(value)
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(edge, Handoff):
+        return None
+    task = Task.model_validate_json(arguments or "{}").task
+    for redaction in redactions:
+        task = redaction.text(task)
+    return task
+
+
+async def handoff(desk: Desk, edge: Handoff, input: str | None) -> Envelope:
+    async def body() -> envelopes.Body:
+        transcript = await _cross(desk, edge, tuple(desk.session.transcript))
+        return envelopes.Handoff(
+            transcript=transcript, filter=edge.filter_name, input=input, cleaned=desk.session.cleaned()
+        )
+
+    return await _address(desk, Transfer("handoff", edge.target), body)
+
+
+async def assignment(desk: Desk, edge: Worker, call: Pending, task: str) -> Envelope:
+    async def body() -> envelopes.Body:
+        entries = list(desk.session.transcript)
+        for earlier in desk.session.calls() if edge.share else ():
+            if (
+                earlier.call.name in edge.share
+                and earlier.result
+                and earlier.result.outcome == "ok"
+                and not earlier.result.note
+            ):
+                cleaning.insert_in_place(entries, shared_note(desk, earlier, earlier.result.text))
+        return envelopes.Assignment(
+            transcript=await _cross(desk, edge, tuple(entries)),
+            call=call.ref,
+            task=task,
+            typed=edge.input is not None,
+            filter=edge.filter_name,
+            timeout=edge.timeout,
+            cleaned=desk.session.cleaned(),
+        )
+
+    return await _address(desk, Transfer("assignment", edge.target), body)
+
+
+def shared_note(desk: Desk, call: Pending, result: str) -> Entry:
+    text = prompts.shared_result(call.call.name, call.arguments, result)
+    return Entry(
+        id=f"{call.ref}.note", role="note", author=desk.agent.name, text=text, position=call.position
+    )
+
+
+async def _address(desk: Desk, transfer: Transfer, body: Callable[[], Awaitable[envelopes.Body]]) -> Envelope:
+    async def envelope() -> Envelope:
+        return Envelope(
+            id=new_id(transfer.kind),
+            cause=desk.job.job,
+            conversation=desk.job.conversation,
+            sender=desk.agent.name,
+            recipient=transfer.target,
+            body=await body(),
+        )
+
+    return await (
+        user_code.observed(desk.role.hooks, desk.context(), transfer, envelope)
+        if desk.role.hooks
+        else envelope()
+    )
+
+
+async def _cross(desk: Desk, edge: Edge, entries: tuple[Entry, ...]) -> tuple[str, ...]:
+    for filter in edge.filters:
+        try:
+            entries = cleaning.seal(entries, await user_code.call(filter, entries))
+        except Exception as error:
+            named = f"The filter {name_of(filter)} on the edge from {desk.agent.name!r} to {edge.target!r}"
+            log.exception("%s failed", named)
+            raise FilterFailed(f"{named} failed, so nothing was sent: {user_code.describe(error)}") from None
+    known = desk.session.entries
+    return tuple([entry.id if entry.id in known else desk.store(entry) for entry in entries])

@@ -1,0 +1,1 @@
+"""Teams that outlive the program that launched them: releases, and shipping their code."""

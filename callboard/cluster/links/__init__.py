@@ -1,0 +1,1 @@
+"""Frames between processes, sent in batches."""

@@ -1,0 +1,111 @@
+"""An agent's or a caller's end of its link to one supervisor shard.
+
+Ray gives async actors no ordering, so each direction has one numbered batch in flight. Any doubt
+breaks the connection; the link makes a new one, and its owner repeats whatever was not answered.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from itertools import count
+from typing import Any
+
+from callboard.cluster.hosts import Handle, Unreachable
+from callboard.cluster.links.batches import DOWN, UP, Outbox, Party, pace
+from callboard.cluster.links.sockets import Shortcut
+from callboard.messages.values import Value
+
+_CALL_SECONDS = 20.0
+_LONGEST_PAUSE = 0.25
+
+
+class Link:
+    def __init__(
+        self,
+        shard: Handle,
+        id: str,
+        party: Party,
+        *,
+        on_connect: Callable[["Link"], None],
+        on_frame: Callable[["Link", Any], None],
+    ) -> None:
+        self._shard = shard
+        self._id = id
+        self._party = party
+        self._on_connect, self._on_frame = on_connect, on_frame
+        self._outbox: Outbox | None = None
+        self.task = asyncio.create_task(self._keep_connected())
+        """Ends by itself only if the owner's code raises."""
+
+    @property
+    def is_up(self) -> bool:
+        return self._outbox is not None
+
+    def send(self, frame: Value) -> None:
+        if self._outbox:
+            self._outbox.put(UP[self._party].pack(frame))
+
+    async def close(self) -> None:
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+    async def _keep_connected(self) -> None:
+        pause = 0.0
+        for attempt in count():
+            pause = min(pause + 0.025, _LONGEST_PAUSE)
+            try:
+                await self._call("connect", attempt, self._party)
+                async with asyncio.timeout(_CALL_SECONDS):
+                    door = await self._shard.door()
+                pause = 0.0
+                await self._exchange(attempt, door)
+            except (Unreachable, TimeoutError):
+                await asyncio.sleep(pause)
+
+    async def _exchange(self, attempt: int, door: tuple[int, bytes] | None) -> None:
+        self._outbox = Outbox()
+        try:
+            self._on_connect(self)
+            if door:
+                await Shortcut(self._deliver).run(door, self._id, attempt, self._outbox)
+            else:
+                await _together(self._push(attempt, self._outbox), self._pull(attempt))
+        finally:
+            self._outbox = None
+
+    async def _push(self, attempt: int, outbox: Outbox) -> None:
+        for number in count():
+            await outbox.ready.wait()
+            batch, frames = outbox.take()
+            await self._call("push", attempt, number, batch)
+            await pace(batch, frames)
+
+    async def _pull(self, attempt: int) -> None:
+        for number in count():
+            batch = await self._call("pull", attempt, number)
+            frames = self._deliver(batch)
+            # Those who were just woken answer before the next poll takes the processor.
+            await asyncio.sleep(0)
+            await pace(batch, frames)
+
+    def _deliver(self, batch: bytes) -> int:
+        frames = DOWN[self._party].unpack_all(batch)
+        for frame in frames:
+            self._on_frame(self, frame)
+        return len(frames)
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        async with asyncio.timeout(_CALL_SECONDS):
+            answer = await self._shard.call(method, self._id, *args)
+        if answer is None:
+            raise Unreachable
+        return answer
+
+
+async def _together(*work: Coroutine[Any, Any, None]) -> None:
+    """Like `gather`, but the first failure ends the rest."""
+    tasks = [asyncio.create_task(one) for one in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,99 @@
+"""A supervisor shard's end of all its links. A call that finds its connection broken answers None."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Literal
+
+from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party
+from callboard.messages.values import Value
+from callboard.supervisor.request_handler import Reception
+from callboard.supervisor.supervisor import Supervisor
+
+_SILENT_SECONDS = 30
+_BACKLOG_BYTES = 32_000_000
+
+
+class Connection:
+    def __init__(self, id: str, attempt: int, party: Party, on_drop: Callable[["Connection"], None]) -> None:
+        self.id = id
+        self.attempt = attempt
+        self.party = party
+        self.outbox = Outbox()
+        self.pushes = self.pulls = self.silence = 0
+        self.is_open = True
+        self._on_drop = on_drop
+
+    def send(self, frame: Value, *, urgent: bool = True) -> None:
+        if self.is_open:
+            self.outbox.put(DOWN[self.party].pack(frame), urgent=urgent)
+
+    def drop(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self.outbox.ready.set()
+            self.outbox = Outbox()
+            self._on_drop(self)
+
+
+class Hub:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._reception = Reception(supervisor)
+        self._connections: dict[str, Connection] = {}
+
+    def connect(self, id: str, attempt: int, party: Party) -> Literal[True] | None:
+        if earlier := self._connections.get(id):
+            if earlier.attempt >= attempt:
+                return earlier.attempt == attempt or None
+            earlier.drop()
+        connection = self._connections[id] = Connection(id, attempt, party, self._forget)
+        if party == "agent":
+            self._supervisor.agent_joined(connection)
+        return True
+
+    def _forget(self, connection: Connection) -> None:
+        del self._connections[connection.id]
+        if connection.party == "agent":
+            self._supervisor.agent_left(connection)
+        else:
+            self._reception.caller_left(connection)
+
+    def _find(self, id: str, attempt: int) -> Connection | None:
+        connection = self._connections.get(id)
+        return connection if connection and connection.attempt == attempt else None
+
+    def push(self, id: str, attempt: int, number: int, batch: bytes) -> Literal[True] | None:
+        connection = self._find(id, attempt)
+        if not connection or number > connection.pushes:
+            return None
+        if number == connection.pushes:
+            connection.pushes += 1
+            receive = (
+                self._supervisor.from_agent if connection.party == "agent" else self._reception.from_caller
+            )
+            for frame in UP[connection.party].unpack_all(batch):
+                receive(connection, frame)
+        return True
+
+    async def pull(self, id: str, attempt: int, number: int) -> bytes | None:
+        connection = self._find(id, attempt)
+        if not connection or number != connection.pulls:
+            return None
+        connection.pulls, connection.silence = number + 1, 0
+        outbox = connection.outbox
+        timer = asyncio.get_running_loop().call_later(POLL_SECONDS, outbox.ready.set)
+        try:
+            await outbox.ready.wait()
+        finally:
+            timer.cancel()
+        return outbox.take()[0] if connection.is_open else None
+
+    async def drop_the_silent(self) -> None:
+        """A reader that has vanished or fallen behind costs nothing. It catches up from the journal."""
+        while True:
+            await asyncio.sleep(1)
+            for connection in list(self._connections.values()):
+                connection.silence += 1
+                behind = connection.silence > POLL_SECONDS and connection.outbox.size > _BACKLOG_BYTES
+                if behind or connection.silence > _SILENT_SECONDS:
+                    connection.drop()

@@ -1,0 +1,151 @@
+"""A link's batches over a plain socket, when both ends are on one node. A Ray call costs ten times as much.
+
+The shard listens on loopback. Its port and its secret are learnt through Ray, so only those whom Ray
+lets in can use it. A socket keeps order and tells of a break, so no batch is asked for or acknowledged.
+"""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any
+
+import msgpack
+
+from callboard.cluster.hosts import Unreachable
+from callboard.cluster.links.batches import Outbox, pace
+
+_HOST = "127.0.0.1"
+_SECRET_BYTES = 32
+_TICK = 1.0
+_SILENT_TICKS = 20
+"""A shard that is well sends a batch every `POLL_SECONDS`, if only an empty one."""
+
+Push = Callable[[str, int, int, bytes], object]
+Pull = Callable[[str, int, int], Awaitable[bytes | None]]
+
+
+class _End(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        self.transport: asyncio.Transport = transport
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0)
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._unpacker.feed(data)
+        for message in self._unpacker:
+            self.receive(message)
+
+    def receive(self, message: Any) -> None: ...
+
+    async def send(self, message: Any) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(msgpack.packb(message))
+        await self._writable.wait()
+
+
+class Door:
+    """The shard's end. It pushes and pulls in its peers' place."""
+
+    def __init__(self, push: Push, pull: Pull) -> None:
+        self.push, self.pull = push, pull
+        self.secret = secrets.token_bytes(_SECRET_BYTES)
+        self.port = 0
+
+    async def open(self) -> None:
+        # It lasts as long as the actor's process.
+        self._server = await asyncio.get_running_loop().create_server(lambda: _Visit(self), _HOST, 0)
+        self.port = self._server.sockets[0].getsockname()[1]
+
+
+class _Visit(_End):
+    """Hears the secret, then the connection's id and attempt, then batches."""
+
+    def __init__(self, door: Door) -> None:
+        self._door = door
+        self._offered = b""
+        self._pushes = count()
+        self._pulling: asyncio.Task[None] | None = None
+
+    def data_received(self, data: bytes) -> None:
+        if missing := _SECRET_BYTES - len(self._offered):
+            self._offered, data = self._offered + data[:missing], data[missing:]
+            if len(self._offered) == _SECRET_BYTES and not hmac.compare_digest(
+                self._offered, self._door.secret
+            ):
+                return self.transport.abort()
+        return super().data_received(data)
+
+    def receive(self, message: Any) -> None:
+        if not self._pulling:
+            self._id, self._attempt = message
+            self._pulling = asyncio.create_task(self._pull())
+        elif not self._door.push(self._id, self._attempt, next(self._pushes), message):
+            self.transport.abort()
+
+    async def _pull(self) -> None:
+        try:
+            for number in count():
+                if (batch := await self._door.pull(self._id, self._attempt, number)) is None:
+                    return
+                await self.send(batch)
+        finally:
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._pulling:
+            self._pulling.cancel()
+
+
+class Shortcut(_End):
+    """An agent's or a caller's end."""
+
+    def __init__(self, on_batch: Callable[[bytes], object]) -> None:
+        self._on_batch = on_batch
+        self._silence = 0
+        self._ending: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    async def run(self, door: tuple[int, bytes], id: str, attempt: int, outbox: Outbox) -> None:
+        """Raises `Unreachable` when the socket breaks or falls silent, or else what `on_batch` raised."""
+        port, secret = door
+        try:
+            await asyncio.get_running_loop().create_connection(lambda: self, _HOST, port)
+        except OSError:
+            raise Unreachable from None
+        self.transport.write(secret + msgpack.packb((id, attempt)))
+        pushing = asyncio.create_task(self._push(outbox))
+        try:
+            while not (await asyncio.wait([self._ending], timeout=_TICK))[0]:
+                self._silence += 1
+                if self._silence > _SILENT_TICKS:
+                    raise Unreachable
+            raise self._ending.result()
+        finally:
+            pushing.cancel()
+            self.transport.abort()
+
+    async def _push(self, outbox: Outbox) -> None:
+        while await outbox.ready.wait():
+            batch, frames = outbox.take()
+            await self.send(batch)
+            await pace(batch, frames)
+
+    def receive(self, message: Any) -> None:
+        self._silence = 0
+        try:
+            if not self._ending.done():
+                self._on_batch(message)
+        except Exception as error:
+            self._ending.set_result(error)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._ending.done():
+            self._ending.set_result(Unreachable())

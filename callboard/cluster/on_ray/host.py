@@ -1,0 +1,247 @@
+"""The host that runs each actor in a Ray process of its own."""
+
+import asyncio
+import functools
+import hashlib
+import os
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+from ray._private.runtime_env import packaging
+from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, RuntimeEnvSetupError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from callboard.cluster.background import Background
+from callboard.cluster.deploy.bundle import bundle
+from callboard.cluster.hosts import Cargo, Gone, Handle, Unreachable
+from callboard.cluster.lifecycle.environment import SURROUNDINGS, Surroundings
+from callboard.cluster.lifecycle.plan import Post
+from callboard.cluster.lifecycle.processes import AgentShell
+from callboard.cluster.links.sockets import Door
+from callboard.cluster.on_ray import connection, embedded, pickles
+from callboard.cluster.on_ray.nodes import Node, Spread, check_room
+from callboard.messages.errors import ClusterError
+from callboard.messages.values import new_id
+from callboard.team.agent import Placement
+from callboard.team.team import Role
+
+T = TypeVar("T")
+
+_CODE_KEPT_SECONDS = 365 * 86_400
+"""Ray would drop the code after ten minutes, and a node that joins later needs it too."""
+_SPARE_AFTER_SECONDS = 10
+"""So that a short program never pays for one."""
+_TOKEN_MEMORY = 1 << 20
+"""Ray ignores the wishes of an actor that reserves nothing at all."""
+
+
+@functools.cache
+def _background() -> Background:
+    """Starts Ray and runs keepers. It lasts as long as the process, as the thread that starts Ray must."""
+    return Background("callboard-keeper")
+
+
+@dataclass(frozen=True)
+class Quarters:
+    """Where a team's actors have their names, and whether they outlive the process that made them."""
+
+    namespace: str
+    prefix: str = ""
+    detached: bool = False
+
+    def handle(self, name: str, actor: Any = None) -> "RayHandle":
+        return RayHandle(self.prefix + name, self.namespace, actor)
+
+    def create(self, name: str, kind: type, *args: Any, **options: Any) -> "RayHandle":
+        """An actor that already has this name is given instead."""
+        named = _actor_class(kind).options(
+            name=self.prefix + name,
+            namespace=self.namespace,
+            lifetime="detached" if self.detached else None,
+            get_if_exists=True,
+            **options,
+        )
+        return self.handle(name, named.remote(*args))
+
+
+class RayHost:
+    def __init__(
+        self,
+        address: str | None,
+        pass_env: Sequence[str] = (),
+        *,
+        quarters: Quarters | None = None,
+        code: str | None = None,
+    ) -> None:
+        self.code = code
+        """Where Ray keeps the user's code for the nodes."""
+        self.same_machine = address is None and quarters is None
+        self.parallel_starts = max(1, (os.cpu_count() or 1) - 1)
+        self._address = address
+        self._pass_env = pass_env
+        self._quarters = quarters or Quarters(new_id("callboard"))
+        self._spread = Spread()
+        self._spare: Handle | None = None
+
+    async def open(self) -> None:
+        connecting = asyncio.wrap_future(_background().submit(self._connect()))
+        try:
+            await asyncio.shield(connecting)
+        except asyncio.CancelledError:
+            await asyncio.wait([connecting])  # A Ray that is half started cannot be shut down cleanly.
+            raise
+
+    async def _connect(self) -> None:
+        if self._address is not None:
+            connection.join(self._address)
+        elif ray.is_initialized():
+            self.same_machine = len(_nodes()) == 1
+        else:
+            embedded.start()
+
+    async def prepare(self, posts: Mapping[str, Post], files: Iterable[str | os.PathLike[str]]) -> None:
+        nodes = _nodes()
+        for name, post in posts.items():
+            check_room(nodes, name, post.placement, post.replicas[0])
+        if self.same_machine:
+            return
+        if unset := [name for name in self._pass_env if name not in os.environ]:
+            raise ClusterError(f"{', '.join(unset)} cannot be passed on to the actors: it is not set here.")
+        # A Ray job that has a working directory has already shipped what its author chose.
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            self.code = await asyncio.to_thread(_upload, files)
+
+    async def keep_a_spare(self) -> None:
+        # Most of a restart is imports. On a cluster, the node is not known ahead, and replicas fill the gap.
+        await asyncio.sleep(_SPARE_AFTER_SECONDS)
+        try:
+            while self.same_machine:
+                if not self._spare:
+                    self._spare = self._quarters.create(new_id("spare"), AgentShell, num_cpus=0)
+                    with suppress(Unreachable):
+                        await self._spare.call("warm_up")
+                await asyncio.sleep(0.25)
+        finally:
+            if spare := self.take_spare(Placement()):
+                spare.kill()
+
+    def take_spare(self, placement: Placement) -> Handle | None:
+        if placement != Placement():
+            return None
+        spare, self._spare = self._spare, None
+        return spare
+
+    def spawn(
+        self, name: str, kind: type, placement: Placement, *, replicas: int = 1, beside_store: bool = False
+    ) -> Handle:
+        group, _, replica = name.removeprefix("agent-").rpartition("-")
+        nodes = _nodes()
+        check_room(nodes, group, placement, replicas)
+        node = self._spread.place(nodes, group, int(replica), placement)
+        # Softly, so that Ray restarts the actor elsewhere when its node is lost.
+        there = NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
+        try:
+            return self._quarters.create(
+                name,
+                kind,
+                num_cpus=placement.cpus,
+                num_gpus=placement.gpus,
+                memory=_TOKEN_MEMORY,
+                resources=dict(placement.resources),
+                label_selector=dict(placement.labels),
+                scheduling_strategy=on_this_node() if beside_store else there,
+                runtime_env={"working_dir": self.code}
+                if self.code and issubclass(kind, AgentShell)
+                else None,
+            )
+        except (ValueError, TypeError) as error:
+            raise ClusterError(f"Ray refuses the placement of agent {group!r}: {error}") from None
+
+    def ship(self, role: Role) -> Cargo:
+        return pickles.ship(role)
+
+    def surroundings(self) -> bytes:
+        return SURROUNDINGS.pack(Surroundings.capture(same_machine=self.same_machine, names=self._pass_env))
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(_background().submit(work))
+
+
+def _nodes() -> list[Node]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return [Node(node["NodeID"], node["Resources"], node["Labels"]) for node in nodes if node["Alive"]]
+
+
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
+    if (code := bundle(files)) is None:
+        return None
+    uri = f"gcs://_ray_pkg_{hashlib.sha256(code).hexdigest()[:32]}.zip"
+    packaging.pin_runtime_env_uri(uri, expiration_s=_CODE_KEPT_SECONDS)
+    if not packaging.package_exists(uri):
+        packaging.upload_package_to_gcs(uri, code)
+    return uri
+
+
+class _OnRay:
+    door: Door | None
+
+    async def whereabouts(self) -> tuple[str, tuple[int, bytes] | None]:
+        door = (self.door.port, self.door.secret) if self.door else None
+        return ray.get_runtime_context().get_node_id(), door
+
+    def node(self) -> str:
+        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def _actor_class(kind: type) -> Any:
+    # Ray must never repeat a call by itself: it would reorder it among newer ones.
+    options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": 0, "enable_task_events": False}
+    on_ray = type(kind.__name__, (_OnRay, kind), {"__module__": __name__})
+    return ray.remote(max_concurrency=10_000, **options)(on_ray)  # type: ignore[call-overload]
+
+
+@dataclass(eq=False)
+class RayHandle:
+    """Follows its name: if the actor is gone for good, it finds the one that is made in its place."""
+
+    name: str
+    namespace: str
+    actor: Any = None
+
+    async def call(self, method: str, *args: Any) -> Any:
+        self.actor = actor = self.actor or await asyncio.to_thread(self._find)
+        if actor is None:
+            raise Gone("there is no such actor")
+        try:
+            return await getattr(actor, method).remote(*args)
+        except (ActorDiedError, ActorUnschedulableError, RuntimeEnvSetupError) as error:
+            self.actor = None
+            raise Gone(str(error).strip().rpartition("\n")[2]) from None
+        except RayError as error:
+            raise Unreachable(str(error)) from None
+
+    async def door(self) -> tuple[int, bytes] | None:
+        node, door = await self.call("whereabouts")
+        return door if node == ray.get_runtime_context().get_node_id() else None
+
+    def _find(self) -> Any:
+        try:
+            return ray.get_actor(self.name, self.namespace)
+        except ValueError:
+            return None
+
+    def restart(self) -> None:
+        if actor := self.actor or self._find():
+            ray.kill(actor, no_restart=False)
+
+    def kill(self) -> None:
+        if actor := self.actor or self._find():
+            ray.kill(actor)

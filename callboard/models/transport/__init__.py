@@ -1,0 +1,1 @@
+"""HTTP to a model's server: addresses, connections, retries and event streams."""

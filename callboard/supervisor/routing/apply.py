@@ -1,0 +1,307 @@
+"""`apply(state, record)`: the only code that changes a conversation, live and in recovery alike.
+
+It reads no clock, team or limit. It changes the state in place, because a copy at every step would
+make a long conversation quadratic.
+"""
+
+from collections.abc import Iterable
+from typing import Any, assert_never
+
+from callboard.messages.envelopes import Assignment, Envelope, Handoff, Message, Return, Verdict
+from callboard.messages.errors import Problem
+from callboard.messages.events import Event, EventType, Reply
+from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress, Report, Said, Started
+from callboard.messages.transcript import Entry
+from callboard.messages.usage import Usage
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.state import Decided, JobState, OpenCall, State, TurnState, edge_of
+
+
+def replay(conversation: str, records: Iterable[r.Record]) -> State:
+    state = State(conversation)
+    for record in records:
+        apply(state, record)
+    return state
+
+
+def apply(state: State, record: r.Record) -> None:
+    match record:
+        case r.Clock():
+            _advance(state, record)
+        case r.Saved():
+            _save(state, state.current.jobs[record.job], record.progress)
+        case r.Permitted():
+            state.current.jobs[record.job].permit = True
+            state.current.permits += 1
+        case r.Dispatched():
+            job = state.current.jobs[record.job]
+            job.holder, job.epoch, job.parked_on, job.stepped = record.holder, job.epoch + 1, None, False
+        case r.Posted():
+            _post(state, record)
+        case r.Opened():
+            assert state.control
+            state.current.jobs[record.job] = JobState(record.job, state.control, state.now)
+        case r.Stored():
+            _store(state, record.entries)
+            state.transcript += record.entries if record.imported else ()
+        case r.Queued():
+            state.queue.append(record)
+            state.turns[record.turn] = len(state.events)
+        case r.Began():
+            _begin(state, record.agent)
+        case r.Ended():
+            _end(state, record)
+        case r.Parked():
+            job = state.current.jobs[record.job]
+            job.holder, job.parked_on = None, record.calls
+        case r.Paused():
+            _pause(state)
+        case r.Lost():
+            job = state.current.jobs[record.job]
+            job.holder, job.strikes = None, job.strikes + record.strike
+            state.session(job.session).interrupted = True
+        case r.Withdrawn():
+            state.queue = [queued for queued in state.queue if queued.turn != record.turn]
+            reply = Reply(id=record.turn, status="cancelled", agent=state.control or "")
+            _conclude(state, reply, record.problem)
+        case r.Closed():
+            state.closed = True
+            _tell(state, "closed", None, turn=next(reversed(state.turns), ""))
+        case r.Handled():
+            state.handled.add(record.request)
+        case r.DataSet():
+            state.data |= record.data
+        case r.Forked():
+            for queued in state.queue:
+                del state.turns[queued.turn]
+                state.endings.pop(queued.turn, None)
+            state.queue, state.closing, state.created = [], False, state.now
+            for session in state.sessions.values():
+                session.interrupted = True
+        case _:
+            assert_never(record)
+
+
+def _tell(
+    state: State, type: EventType, job: JobState | None, turn: str | None = None, **details: Any
+) -> Event:
+    event = Event(
+        type=type,
+        turn=state.current.id if turn is None else turn,
+        agent=job.agent if job else state.control or "",
+        assignment=job.assignment_id if job else None,
+        seq=len(state.events) + 1,
+        at=state.now,
+        **details,
+    )
+    state.events.append(event)
+    return event
+
+
+def _advance(state: State, clock: r.Clock) -> None:
+    if clock.counted and state.turn and (running := state.turn.running()):
+        state.turn.seconds += clock.at - state.now
+        for job in running:
+            job.seconds += clock.at - state.now
+    state.created, state.now = state.created or clock.at, clock.at
+
+
+def _store(state: State, entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        state.entries[entry.id] = entry
+        state.position = max(state.position, entry.position)
+
+
+def _begin(state: State, agent: str) -> None:
+    queued = state.queue.pop(0)
+    state.turn = TurnState(queued.turn, state.now, queued.traceparent or queued.entry.id)
+    state.control = agent
+    state.data |= queued.data or {}
+    entry = queued.entry.model_copy(update={"position": state.position + 1})
+    _store(state, [entry])
+    state.transcript.append(entry)
+    _tell(state, "input", None, text=entry.text, entry=entry)
+
+
+def _post(state: State, record: r.Posted) -> None:
+    envelope, body = record.envelope, record.envelope.body
+    if isinstance(body, Handoff | Assignment):
+        if record.keep:
+            envelope = envelope.with_transcript(
+                state.edges[edge_of(envelope)][: record.keep] + body.transcript
+            )
+        state.edges[edge_of(envelope)] = envelope.transcript
+    match body:
+        case Message():
+            state.control = state.control or envelope.recipient
+            state.session(envelope.recipient).inbox.append(envelope)
+        case Handoff():
+            sender = state.job(record.job or "")
+            _tell(state, "handoff", sender, target=envelope.recipient, envelope=envelope.id, text=body.input)
+            if sender:
+                _drop(state, sender)
+            state.control = envelope.recipient
+            state.current.handoffs += 1
+            state.session(envelope.recipient).inbox.append(envelope)
+        case Assignment():
+            assigner = state.current.jobs[record.job or ""]
+            worker = JobState(envelope.id, envelope.recipient, state.now, envelope, assigner)
+            state.current.jobs[worker.id] = worker
+            state.session(envelope.id).held.update(envelope.transcript)
+            _tell(
+                state, "assignment", assigner, target=envelope.recipient, envelope=envelope.id, text=body.task
+            )
+        case Return():
+            worker = state.current.jobs[record.job or ""]
+            assert worker.parent
+            _drop(state, worker)
+            del state.sessions[worker.session]
+            state.session(worker.parent.session).inbox.append(envelope)
+            details = {"outcome": body.outcome, "text": body.text, "envelope": envelope.id}
+            _tell(state, "return", worker, None, target=envelope.recipient, **details)
+        case Verdict():
+            _decide(state, envelope, body)
+        case _:
+            assert_never(body)
+
+
+def _decide(state: State, envelope: Envelope, verdict: Verdict) -> None:
+    turn = state.current
+    approval, job = turn.approvals.pop(verdict.approval)
+    state.decided[approval.id] = Decided(turn.id, verdict.outcome, verdict.arguments)
+    state.session(job.session).inbox.append(envelope)
+    _resume(state)
+    _tell(state, "decision", job, approval=approval, outcome=verdict.outcome, text=verdict.reason)
+
+
+def _save(state: State, job: JobState, progress: Progress) -> None:
+    session = state.session(job.session)
+    session.log.append(progress.log)
+    for envelope in session.inbox[: progress.taken]:
+        session.held.update(envelope.transcript)
+    del session.inbox[: progress.taken]
+    session.held.update(progress.made)
+    session.barred.update(progress.barred or ())
+    session.interrupted, job.stepped = False, True
+    state.position = max(state.position, progress.position)
+    state.data |= progress.data or {}
+    for key in progress.erased or ():
+        state.data.pop(key, None)
+    state.closing |= progress.close
+    if progress.usage:
+        job.permit = False
+        before = state.current.usage.get(job.agent)
+        state.current.usage[job.agent] = before + progress.usage if before else progress.usage
+    for number, report in enumerate(progress.reports):
+        _report(state, job, report, None if number else progress.usage)
+
+
+def _report(state: State, job: JobState, report: Report, usage: Usage | None) -> None:
+    match report:
+        case Said():
+            entry = state.entries[report.entry]
+            state.transcript += () if job.assignment else (entry,)
+            _tell(state, "message", job, text=entry.text, entry=entry, usage=usage)
+        case Called():
+            job.calls[report.call] = OpenCall(report.tool)
+            _tell(
+                state,
+                "tool_call",
+                job,
+                call=report.call,
+                tool=report.tool,
+                arguments=report.arguments,
+                usage=usage,
+            )
+        case Started():
+            job.calls[report.call].started = True
+        case Answered():
+            call = job.calls.pop(report.call)
+            _note_run(job, call, report.outcome)
+            _tell(
+                state,
+                "tool_result",
+                job,
+                call=report.call,
+                tool=call.tool,
+                outcome=report.outcome,
+                text=report.text,
+            )
+        case Asked():
+            expiry = report.expires and state.now + report.expires
+            approval = report.approval.model_copy(update={"expires_at": expiry})
+            state.current.approvals[approval.id] = (approval, job)
+            _tell(state, "approval", job, approval=approval)
+        case _:
+            assert_never(report)
+
+
+def _note_run(job: JobState, call: OpenCall, outcome: Outcome) -> None:
+    for above in job.lineage():
+        if call.started and above.assignment:
+            above.ran.append((call.tool, outcome))
+
+
+def _drop(state: State, job: JobState) -> None:
+    """End a job, and account for whatever it left open."""
+    turn = state.current
+    for approval, asker in list(turn.approvals.values()):
+        if asker is job:
+            del turn.approvals[approval.id]
+            state.decided[approval.id] = Decided(turn.id, "lapsed")
+            _tell(state, "decision", job, approval=approval, outcome="lapsed")
+    for id, call in job.calls.items():
+        _note_run(job, call, "unknown")
+        _tell(
+            state,
+            "tool_result",
+            job,
+            call=id,
+            tool=call.tool,
+            outcome="unknown" if call.started else "not_run",
+        )
+    del turn.jobs[job.id]
+
+
+def _reply(state: State, **details: Any) -> Reply:
+    turn = state.current
+    usage = sum(turn.usage.values(), Usage())
+    return Reply(id=turn.id, agent=state.control or "", usage=usage, usage_by_agent=turn.usage, **details)
+
+
+def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
+    details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
+    state.endings[reply.id] = _tell(
+        state, "failed" if problem else "done", None, reply.id, usage=reply.usage, **details
+    )
+
+
+def _pause(state: State) -> None:
+    turn = state.current
+    if not turn.paused:
+        _conclude(state, _reply(state, status="waiting", approvals=turn.pending))
+    turn.paused = True
+    for queued in state.queue:
+        if queued.turn not in state.endings:
+            _conclude(
+                state,
+                Reply(id=queued.turn, status="waiting", agent=state.control or "", approvals=turn.pending),
+            )
+
+
+def _resume(state: State) -> None:
+    state.current.paused = False
+    for turn in (state.current.id, *(queued.turn for queued in state.queue)):
+        state.endings.pop(turn, None)
+
+
+def _end(state: State, record: r.Ended) -> None:
+    _resume(state)
+    for job in list(state.current.jobs.values()):
+        _drop(state, job)
+        state.session(job.session).interrupted |= record.status != "done"
+    status = "done" if record.status == "done" else "cancelled"
+    reply = _reply(state, status=status, text=record.text, output=record.output)
+    _conclude(state, reply, record.problem)
+    state.usage += reply.usage
+    state.turn = None

@@ -1,0 +1,54 @@
+"""Questions about a conversation's past, answered by applying its records up to a point."""
+
+from collections.abc import Iterable
+
+from callboard.messages.envelopes import Assignment, Handoff, Return
+from callboard.messages.errors import NotFound
+from callboard.messages.events import Delivery
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.apply import apply
+from callboard.supervisor.routing.state import State, edge_of
+
+
+def up_to_end_of_turn(conversation: str, records: Iterable[r.Record], turn: str | None) -> list[r.Record]:
+    state, seen, end = State(conversation), [], 0
+    for record in records:
+        seen.append(record)
+        if isinstance(record, r.Ended) and turn in (None, state.current.id):
+            end = len(seen)
+        apply(state, record)
+    if not end:
+        which = "" if turn is None else f" {turn!r}"
+        raise NotFound(f"Conversation {conversation!r} has no finished turn{which} to fork after.")
+    return seen[:end]
+
+
+def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Delivery:
+    state = State(conversation)
+    for record in records:
+        if isinstance(record, r.Posted) and record.envelope.id == id and record.job:
+            return _describe(state, record)
+        apply(state, record)
+    raise NotFound(f"Conversation {conversation!r} has no transfer {id!r}.")
+
+
+def _describe(state: State, posted: r.Posted) -> Delivery:
+    envelope, body = posted.envelope, posted.envelope.body
+    ends = {"id": envelope.id, "kind": body.kind, "sender": envelope.sender, "recipient": envelope.recipient}
+    if isinstance(body, Return):
+        return Delivery.model_validate({**ends, "text": body.text})
+    assert isinstance(body, Handoff | Assignment)
+    sent = state.edges.get(edge_of(envelope), ())[: posted.keep] + body.transcript
+    seen = state.sessions[state.current.jobs[posted.job or ""].session].held
+    # What the sender's own filters made on other occasions is no news.
+    left = [
+        state.entries[id] for id in seen.difference(sent) if not seen.intersection(state.entries[id].replaces)
+    ]
+    contents = {
+        "text": body.input if isinstance(body, Handoff) else body.task,
+        "filter": body.filter,
+        "entries": [state.entries[id] for id in sent],
+        "withheld": sorted(left, key=lambda entry: (entry.position, entry.id)) if body.filter else (),
+        "cleaned": body.cleaned,
+    }
+    return Delivery.model_validate(ends | contents)

@@ -1,0 +1,197 @@
+"""`decide(state, command)`: who goes next. No I/O, no randomness, and the time is an argument.
+
+`decide` only reads the state. It yields records, and its caller applies each before asking for the
+next. A refusal is raised before the first record, so it changes nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import assert_never
+
+from callboard.messages import bounds
+from callboard.messages.envelopes import USER, Envelope, Message
+from callboard.messages.errors import Busy, Conflict, ConversationClosed, NotFound, Problem, TurnFailed
+from callboard.messages.requests import Cancel, Change, Close, Decide, Import, Send, SetData
+from callboard.messages.steps import Fail, Finish, HandOver, Park, Step, Think
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing import approvals, budgets, transfers, turns
+from callboard.supervisor.routing.state import JobState, State
+from callboard.team.chart import Chart
+
+FATAL_STRIKES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    job: str
+    holder: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reclaim:
+    """Take a job back from a holder that `crashed`, or that went for a reason that is no job's fault."""
+
+    job: str
+    crashed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """No replica will ever take the job."""
+
+    job: str
+    problem: Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """Look at the deadlines. After a recovery, the time since the last record is not `counted`."""
+
+    counted: bool = True
+
+
+Command = Change | Step | Dispatch | Reclaim | Abandon | Tick
+
+
+def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator[r.Record]:
+    counted = command.counted if isinstance(command, Tick) else not isinstance(command, Reclaim)
+    clock = r.Clock(at=max(now, state.now), counted=counted)
+    try:
+        records = _route(state, command, chart)
+        if not isinstance(command, Tick):
+            if (first := next(records, None)) is None:
+                return
+            records = chain([first], records)
+        if clock.at > state.now:
+            yield clock
+        yield from records
+    except budgets.Spent as spent:
+        yield from turns.fail(state, spent.problem)
+    yield from turns.settle(state, chart)
+
+
+def _route(state: State, command: Command, chart: Chart) -> Iterator[r.Record]:
+    match command:
+        case Step():
+            yield from _step(state, state.current.jobs[command.job], command, chart)
+        case Dispatch():
+            yield r.Dispatched(job=command.job, holder=command.holder)
+        case Send():
+            yield from _send(state, command)
+        case Decide():
+            yield from approvals.decide(state, command)
+        case Cancel():
+            yield from _cancel(state, command)
+        case Close():
+            yield from () if state.closed else turns.close(state)
+        case Import():
+            yield from _import(state, command, chart)
+        case SetData():
+            if command.id not in state.handled:
+                _check_open(state)
+                bounds.check_data(state.data | command.data)
+                yield r.Handled(request=command.id)
+                yield r.DataSet(data=command.data)
+        case Reclaim():
+            yield from _reclaim(state, state.current.jobs[command.job], command.crashed)
+        case Abandon():
+            yield from turns.fail_job(state, state.current.jobs[command.job], command.problem)
+        case Tick():
+            yield from approvals.expire(state)
+            yield from budgets.check_time(state, chart.limits)
+        case _:
+            assert_never(command)
+
+
+def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.Record]:
+    if new := tuple(entry for entry in step.entries if entry.id not in state.entries):
+        yield r.Stored(entries=new)
+    yield r.Saved(job=job.id, progress=step.progress)
+    for envelope in step.assignments:
+        yield transfers.post(state, envelope, job)
+        if refusal := budgets.refuse_assignment(state.current, job, chart.limits):
+            yield from transfers.send_back(state, state.current.jobs[envelope.id], "failed", refusal)
+        else:
+            yield budgets.permit(state.current, envelope.id, chart.limits)
+    match step.then:
+        case None:
+            pass
+        case Think():
+            yield from () if job.permit else [budgets.permit(state.current, job.id, chart.limits)]
+        case Park(calls=calls):
+            yield r.Parked(job=job.id, calls=calls)
+        case HandOver(envelope=envelope):
+            budgets.check_handoff(state.current, envelope, chart.limits)
+            yield transfers.post(state, envelope, job)
+            yield from turns.open_job(state, envelope.id, chart)
+        case Finish(text=text) if job.assignment:
+            yield from transfers.send_back(state, job, "done", text)
+        case Finish(text=text, output=output):
+            yield r.Ended(status="done", text=text, output=output)
+        case Fail(problem=problem, whole_turn=whole_turn):
+            yield from turns.fail(state, problem) if whole_turn else turns.fail_job(state, job, problem)
+        case _:
+            assert_never(step.then)
+
+
+def _check_open(state: State) -> None:
+    if state.closed:
+        raise ConversationClosed(f"Conversation {state.id!r} is closed. Start a new one, or fork this one.")
+
+
+def _send(state: State, send: Send) -> Iterator[r.Record]:
+    if send.turn in state.turns:
+        return
+    if send.after is not None and send.after != next(reversed(state.turns), None):
+        raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
+    _check_open(state)
+    if state.turn and send.when_busy == "reject":
+        raise Busy(f"Conversation {state.id!r} is in the middle of a turn.")
+    if len(state.queue) >= bounds.QUEUED_MESSAGES:
+        raise Busy(f"Conversation {state.id!r} already has {bounds.QUEUED_MESSAGES} messages in its queue.")
+    if send.data:
+        queued = {key: value for one in state.queue for key, value in (one.data or {}).items()}
+        bounds.check_data(state.data | queued | send.data)
+    yield r.Queued(turn=send.turn, entry=send.entry, data=send.data, traceparent=send.traceparent)
+    if state.turn and send.when_busy == "interrupt":
+        yield from turns.cancel(state)
+
+
+def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
+    if cancel.turn is not None and cancel.turn not in state.turns:
+        raise NotFound(f"Conversation {state.id!r} has no turn {cancel.turn!r}.")
+    if cancel.id in state.handled or not state.turn:
+        return
+    if cancel.turn in (None, state.turn.id):
+        yield r.Handled(request=cancel.id)
+        yield from turns.cancel(state)
+    elif any(queued.turn == cancel.turn for queued in state.queue):
+        yield r.Withdrawn(turn=str(cancel.turn))
+
+
+def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:
+    if history.entries[0].id in state.entries:
+        return
+    _check_open(state)
+    if state.entries:
+        raise Conflict(f"Conversation {state.id!r} has begun. History can only be loaded into a new one.")
+    entries = tuple(entry.model_copy(update={"position": n}) for n, entry in enumerate(history.entries, 1))
+    yield r.Stored(entries=entries, imported=True)
+    body = Message(transcript=tuple(entry.id for entry in entries))
+    yield r.Posted(
+        envelope=Envelope(
+            id="import", cause="import", conversation=state.id, sender=USER, recipient=chart.first, body=body
+        )
+    )
+
+
+def _reclaim(state: State, job: JobState, crashed: bool) -> Iterator[r.Record]:
+    # A suspect saves a step when its turn to run alone comes. Until then a crash is someone else's.
+    yield r.Lost(job=job.id, strike=crashed and (job.stepped or not job.suspect))
+    if job.strikes >= FATAL_STRIKES:
+        error = TurnFailed(
+            f"Agent {job.agent!r} crashed or froze {job.strikes} times while it worked on this turn, "
+            "so the turn was given up. Look for a tool that kills its process or blocks the event loop."
+        )
+        yield from turns.fail_job(state, job, Problem.of(error))

@@ -1,0 +1,71 @@
+"""Records for the three transfers."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from callboard.messages.cleaning import common_prefix, merge
+from callboard.messages.envelopes import Envelope, Handoff, Return
+from callboard.messages.transcript import Entry
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.state import JobState, State, edge_of
+
+
+def post(state: State, envelope: Envelope, sender: JobState | None) -> r.Posted:
+    """A handoff or an assignment, less the part of its transcript that the journal already has."""
+    keep = common_prefix(state.edges.get(edge_of(envelope), ()), envelope.transcript)
+    shortened = envelope.with_transcript(envelope.transcript[keep:]) if keep else envelope
+    return r.Posted(envelope=shortened, keep=keep, job=sender.id if sender else None)
+
+
+def send_back(
+    state: State, worker: JobState, outcome: Literal["done", "failed", "cancelled"], text: str
+) -> Iterator[r.Record]:
+    """End an assignment, and first those below it."""
+    assert worker.parent and worker.task
+    yield from cancel_workers(state, worker)
+    if outcome != "done":
+        text += _effects(worker)
+    envelope = Envelope(
+        id=f"{worker.id}.return",
+        cause=worker.id,
+        conversation=state.id,
+        sender=worker.agent,
+        recipient=worker.parent.agent,
+        body=Return(call=worker.task.call, outcome=outcome, text=text),
+    )
+    yield r.Posted(envelope=envelope, job=worker.id)
+
+
+def _effects(worker: JobState) -> str:
+    """Without this, the assigner would assign the task again, and repeat them."""
+    ran = [*worker.ran, *((call.tool, "unknown") for call in worker.calls.values() if call.started)]
+    known = ", ".join(dict.fromkeys(f"{tool} ({outcome})" for tool, outcome in ran if outcome != "unknown"))
+    doubtful = ", ".join(dict.fromkeys(tool for tool, outcome in ran if outcome == "unknown"))
+    text = f" These calls had already run: {known}." if known else ""
+    if doubtful:
+        text += f" The outcome of these calls is unknown, and they may have taken effect: {doubtful}."
+    return text
+
+
+def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:
+    for worker in state.current.children(assigner):
+        yield from send_back(state, worker, "cancelled", "The assignment was cancelled before it finished.")
+
+
+def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]:
+    """Hand off for an agent that has left the team. The successor gets what it was sent, and no more."""
+    yield from cancel_workers(state, job)
+    session = state.sessions[job.session]
+    ids = session.held.union(*(envelope.transcript for envelope in session.inbox)) - session.barred
+    transcript: list[Entry] = []
+    for id in sorted(ids):  # One by one, since it may have had a message in several forms.
+        transcript = merge(transcript, [state.entries[id]])
+    envelope = Envelope(
+        id=f"{job.id}.takeover",
+        cause=job.id,
+        conversation=state.id,
+        sender=job.agent,
+        recipient=successor,
+        body=Handoff(transcript=tuple(entry.id for entry in transcript)),
+    )
+    yield post(state, envelope, job)

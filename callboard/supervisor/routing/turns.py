@@ -1,0 +1,89 @@
+"""How turns begin and end. A failure, a limit and a cancellation all end one the same way."""
+
+from collections.abc import Iterator
+
+from callboard.messages.envelopes import USER, Envelope, Message
+from callboard.messages.errors import ConversationClosed, Problem
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing import budgets, transfers
+from callboard.supervisor.routing.state import JobState, State
+from callboard.team.chart import Chart
+
+
+def settle(state: State, chart: Chart) -> Iterator[r.Record]:
+    """Whatever follows from the state alone: closing, the next turn, a changed team, a pause."""
+    if state.closing and not state.turn and not state.closed:
+        yield from close(state)
+    if not state.turn and state.queue:
+        yield from _begin(state, chart)
+    if not state.turn:
+        return
+    gone = [job for job in state.turn.jobs.values() if job.agent not in chart.names and not job.holder]
+    for job in reversed(gone):  # Workers first, since a return makes its assigner ready.
+        if state.job(job.id):
+            yield from _replace(state, job, chart)
+    if state.turn and not any(job.holder or state.is_ready(job) for job in state.turn.jobs.values()):
+        untold = any(queued.turn not in state.endings for queued in state.queue)
+        yield from [r.Paused()] if untold or not state.turn.paused else ()
+
+
+def _begin(state: State, chart: Chart) -> Iterator[r.Record]:
+    queued, agent = state.queue[0], state.control or chart.first
+    yield r.Began(agent=agent)
+    envelope = Envelope(
+        id=f"{queued.entry.id}.message",
+        cause=queued.turn,
+        conversation=state.id,
+        sender=USER,
+        recipient=agent,
+        body=Message(transcript=(queued.entry.id,)),
+    )
+    yield r.Posted(envelope=envelope)
+    yield from open_job(state, envelope.id, chart)
+
+
+def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
+    yield r.Opened(job=id)
+    yield budgets.permit(state.current, id, chart.limits)
+
+
+def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
+    if not state.is_ready(job):
+        return
+    if job.assignment:
+        yield from transfers.send_back(state, job, "failed", f"{job.agent} is no longer in the team.")
+    else:
+        yield from transfers.take_over(state, job, chart.first)
+        # Without a permit: the successor asks for one, and any limit is met there.
+        yield r.Opened(job=f"{job.id}.takeover")
+
+
+def _end(state: State, ending: r.Ended) -> Iterator[r.Record]:
+    for job in [job for job in state.current.jobs.values() if not job.parent]:
+        yield from transfers.cancel_workers(state, job)
+    yield ending
+
+
+def cancel(state: State) -> Iterator[r.Record]:
+    return _end(state, r.Ended(status="cancelled"))
+
+
+def fail(state: State, problem: Problem) -> Iterator[r.Record]:
+    return _end(state, r.Ended(status="failed", problem=problem))
+
+
+def fail_job(state: State, job: JobState, problem: Problem) -> Iterator[r.Record]:
+    return (
+        transfers.send_back(state, job, "failed", problem.message) if job.assignment else fail(state, problem)
+    )
+
+
+def close(state: State) -> Iterator[r.Record]:
+    if state.turn:
+        yield from cancel(state)
+    problem = Problem.of(
+        ConversationClosed(f"Conversation {state.id!r} closed before this message was taken.")
+    )
+    for queued in list(state.queue):
+        yield r.Withdrawn(turn=queued.turn, problem=problem)
+    yield r.Closed()

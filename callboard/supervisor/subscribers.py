@@ -1,0 +1,122 @@
+"""The callers that follow a conversation, and what each has yet to be told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from callboard.messages.events import Event
+from callboard.messages.peers import Peer
+from callboard.messages.requests import Notice, Response
+from callboard.messages.steps import Text
+from callboard.supervisor.routing.state import JobState, State
+
+
+@dataclass(slots=True)
+class Follower:
+    peer: Peer
+    request: int
+    turn: str | None
+    """None to follow every turn."""
+    after: int | None
+    """None to hear only the ending."""
+    forever: bool = False
+
+    def hears(self, turn: str) -> bool:
+        return self.after is not None and self.turn in (None, turn)
+
+
+class Audience:
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._followers: dict[str, list[Follower]] = {}
+        # Text that has run ahead of the journal, by conversation and job, for those who join late.
+        self._drafts: dict[str, dict[str, tuple[int, Event, list[str]]]] = {}
+
+    def join(self, state: State, follower: Follower) -> None:
+        if follower.turn is not None and follower.after is not None:
+            follower.after = max(follower.after, state.turns[follower.turn])
+        if self._update(state, follower):
+            self._followers.setdefault(state.id, []).append(follower)
+            for _, start, parts in self._drafts.get(state.id, {}).values():
+                if follower.hears(start.turn):
+                    draft = start.model_copy(update={"delta": "".join(parts)})
+                    self._send(follower.peer, Notice(id=follower.request, events=(draft,)))
+
+    def follows(self, conversation: str) -> bool:
+        return conversation in self._followers
+
+    def publish(self, state: State) -> None:
+        for id, (epoch, _, _) in list(self._drafts.get(state.id, {}).items()):
+            if not ((job := state.job(id)) and job.holder and job.epoch == epoch):
+                self._withdraw(state, id)
+        self._keep(state.id, lambda follower: self._update(state, follower))
+
+    def _update(self, state: State, follower: Follower) -> bool:
+        """Tell the follower what is new. Says whether there is more to come."""
+        if follower.after is not None and follower.after < len(state.events):
+            events = state.events[follower.after :]
+            follower.after = len(state.events)
+            if follower.turn is not None:
+                # A turn's ending is in the response, and earlier pauses are no longer true.
+                events = [
+                    e
+                    for e in events
+                    if e.turn == follower.turn and e.type not in ("done", "failed", "closed")
+                ]
+            if events:
+                self._send(follower.peer, Notice(id=follower.request, events=tuple(events)))
+        ending = None if follower.turn is None else state.endings.get(follower.turn)
+        if ending or (follower.turn is None and not follower.forever and state.status != "running"):
+            self._send(follower.peer, Response(id=follower.request, ending=ending))
+            return False
+        return True
+
+    def relay(self, state: State, job: JobState, text: Text) -> None:
+        if text.reset:
+            self._withdraw(state, job.id)
+        if text.delta:
+            event = Event(
+                type="text",
+                turn=state.current.id,
+                agent=job.agent,
+                assignment=job.assignment_id,
+                delta=text.delta,
+            )
+            self._drafts.setdefault(state.id, {}).setdefault(job.id, (job.epoch, event, []))[2].append(
+                text.delta
+            )
+            self._announce(state, event)
+
+    def settle_draft(self, conversation: str, job: str) -> Event | None:
+        """Forget a job's draft, as when a saved message has taken its place."""
+        drafts = self._drafts.get(conversation, {})
+        draft = drafts.pop(job, None)
+        if not drafts:
+            self._drafts.pop(conversation, None)
+        return draft[1] if draft else None
+
+    def _withdraw(self, state: State, job: str) -> None:
+        if start := self.settle_draft(state.id, job):
+            self._announce(state, start.model_copy(update={"type": "text_reset", "delta": None}))
+
+    def _announce(self, state: State, event: Event) -> None:
+        for follower in self._followers.get(state.id, ()):
+            if follower.hears(event.turn):
+                self._send(follower.peer, Notice(id=follower.request, events=(event,)))
+
+    def _keep(self, conversation: str, test: Callable[[Follower], bool]) -> None:
+        if remaining := [follower for follower in self._followers.pop(conversation, ()) if test(follower)]:
+            self._followers[conversation] = remaining
+
+    def leave(self, conversation: str, peer: Peer, request: int) -> None:
+        self._keep(conversation, lambda follower: (follower.peer, follower.request) != (peer, request))
+
+    def leave_all(self, peer: Peer) -> None:
+        for conversation in list(self._followers):
+            self._keep(conversation, lambda follower: follower.peer is not peer)
+
+    def dismiss(self, conversation: str) -> list[Follower]:
+        return self._followers.pop(conversation, [])
+
+    def dismiss_all(self) -> list[Follower]:
+        self._drafts.clear()
+        return [follower for conversation in list(self._followers) for follower in self.dismiss(conversation)]

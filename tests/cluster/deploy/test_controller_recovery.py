@@ -1,0 +1,51 @@
+"""What keeps a deployment's keeper going: its notes, and its watchdog."""
+
+import asyncio
+import subprocess
+
+import pytest
+from helpers import until
+
+from callboard import Agent, CallboardError, Runtime, Team
+from callboard.cluster.deploy import watchdog
+from callboard.cluster.inline import InlineHost
+from callboard.cluster.lifecycle.manager import Keeper
+
+
+@pytest.mark.parametrize("on_trial", [True, False])
+async def test_turns_still_wait_for_a_release_on_trial_after_its_keeper_restarts(emulator, store, on_trial):
+    broken = Agent("broken", resources={"pool": lambda: 1 / 0})
+    team = Team(Agent("clerk", handoffs=["broken"]), broken, model=emulator.model())
+    host, notes = InlineHost(), []
+    plan = await Runtime(team, store=store)._plan(host)
+    first, second = Keeper(host, plan, notes.append), Keeper(host, plan)
+    first.on_trial = on_trial
+    try:
+        await first.start()
+        with pytest.raises(CallboardError, match="ZeroDivisionError"):
+            await first.ready()
+        second.resume(notes[-1])
+        with pytest.raises(CallboardError, match="ZeroDivisionError"):
+            await second.ready()
+        assert list(second.roster.down) == ([] if on_trial else ["broken"])
+    finally:
+        await asyncio.gather(first.stop(), second.stop())
+
+
+async def test_watchdog_that_is_killed_is_replaced(monkeypatch):
+    started = []
+
+    class Noted(subprocess.Popen):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            started.append(self)
+
+    monkeypatch.setattr(subprocess, "Popen", Noted)
+    watching = asyncio.create_task(watchdog.keep_watched(3_600))
+    (first,) = await until(lambda: started)
+    first.kill()
+    await until(lambda: len(started) == 2 or watching.done())
+    assert not watching.done() and started[1].poll() is None
+    watching.cancel()
+    await asyncio.wait([watching])
+    assert started[1].poll() is not None

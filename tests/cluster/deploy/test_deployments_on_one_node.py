@@ -1,0 +1,184 @@
+"""Two deployments with SQLite stores, on this process's embedded Ray."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+import pytest_asyncio
+import ray
+from helpers import until
+
+from callboard import Agent, Busy, ClusterError, NotFound, Placement, Runtime, StoreError, Supervision, Team
+from callboard.cli import cluster as commands
+from callboard.cluster.deploy.controller import ANSWER, Steward
+from callboard.cluster.deploy.deployment import Deployment
+from callboard.cluster.deploy.registry import Registry
+from callboard.cluster.on_ray.host import RayHost
+from callboard.testing import Emulator
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def runtime_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deployments")
+    await RayHost(None).open()
+    with Emulator(lambda request: f"{request.instructions} heard {len(request.texts('user'))}") as emulator:
+
+        def make(name, address=None, supervision=None, **options):
+            team = Team(Agent("clerk", instructions=name, **options), name=name, model=emulator.model())
+            return Runtime(team, address=address, store=folder / f"{name}.db", supervision=supervision)
+
+        async def launch(name):
+            try:
+                await make(name).deploy()
+            except Busy:
+                make.refused.append(name)
+
+        make.refused = []
+        try:
+            async with asyncio.TaskGroup() as launches:
+                for name in ("sales", "support", "sales"):
+                    launches.create_task(launch(name))
+            yield make
+        finally:
+            for name in ("sales", "support"):
+                if Registry(name).releases():
+                    await Runtime.down(name)
+
+
+async def test_second_launcher_of_one_team_is_refused(runtime_of):
+    assert runtime_of.refused == ["sales"]
+
+
+async def test_deployment_owns_its_file(runtime_of):
+    with pytest.raises(StoreError, match="Another runtime is using the store"):
+        await runtime_of("sales", "inline").__aenter__()
+
+
+async def test_status_can_be_watched_and_read_as_json(runtime_of, monkeypatch, capsys):
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if len(pauses) % 2 == 0:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(commands, "time", SimpleNamespace(sleep=sleep))
+    commands.status("sales", watch=True, json=True)
+    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [actor["name"] for actor in first["actors"]] == ["supervisor", "clerk"]
+    assert first["team"] == second["team"] == "sales"
+
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    commands.status("sales", watch=True)
+    screen = capsys.readouterr().out
+    assert screen.count("clerk/0") >= 2 and "\x1b[2K" in screen  # Drawn again in place.
+
+
+async def test_teams_do_not_meet_and_clients_share_one(runtime_of):
+    async with (
+        Runtime.attach("sales") as sales,
+        Runtime.attach("sales") as colleague,
+        Runtime.attach("support") as support,
+    ):
+        assert (await sales.conversation("case").send("Hello")).text == "sales heard 1"
+        assert (await support.conversation("case").send("Hello")).text == "support heard 1"
+        await Runtime.down("support")
+        assert (await colleague.conversation("case").send("Hello")).text == "sales heard 2"
+    with pytest.raises(NotFound, match="No team 'support' is deployed"):
+        await Runtime.down("support")
+    async with runtime_of("support", "inline") as local:
+        assert (await local.conversation("case").send("Hello")).text == "support heard 2"
+
+
+@pytest.mark.slow
+async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime_of):
+    registry = Registry("support")
+    before = registry.releases()
+    abandoned = asyncio.create_task(runtime_of("support").deploy())
+    first = await until(lambda: registry.actors().keys() - before)
+    abandoned.cancel()
+    await asyncio.wait([abandoned])
+    await runtime_of("support", supervision=Supervision(frozen_after=2)).deploy()
+    assert registry.releases() == {registry.sign().release} != first
+
+
+@pytest.mark.slow
+async def test_frozen_keeper_is_replaced(runtime_of):
+    """On the deployment of the test before, which is quick to call an actor frozen."""
+    async with Runtime.attach("support") as support:
+        frozen = (await support.status()).keeper_pid
+        os.kill(frozen, signal.SIGSTOP)
+        assert (await support.conversation().send("Hello")).text == "support heard 1"
+        assert (await support.status()).keeper_pid != frozen
+
+
+async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
+    server = await asyncio.create_subprocess_exec(
+        Path(sys.executable).with_name("callboard"),
+        *("serve", "--deployed", "sales", "--port", "0", "--address", ray.get_runtime_context().gcs_address),
+        cwd=tmp_path,
+        env={name: value for name, value in os.environ.items() if not name.startswith("CALLBOARD_")},
+        stdout=asyncio.subprocess.PIPE,
+    )
+    try:
+        greeting, _, url = (await server.stdout.readline()).decode().strip().rpartition(" ")
+        assert greeting == "Serving sales at"
+        async with httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+            reply = await http.post("/api/conversations/web/messages", json={"text": "Hello"})
+        assert reply.json()["text"] == "sales heard 1"
+        server.terminate()
+        assert await server.wait() == 0
+    finally:
+        if server.returncode is None:
+            server.kill()
+            await server.wait()
+    async with Runtime.attach("sales") as sales:
+        assert (await sales.conversation("web").send("Hello")).text == "sales heard 2"
+
+
+async def test_down_forgets_the_keys_of_a_release_that_has_lost_all_its_actors(runtime_of):
+    sales, lost = Registry("sales"), Registry("lost")
+    lost.add("release", sales.release(sales.sign().release))
+    await Runtime.down("lost")
+    assert lost.release("release") is None
+    assert sales.release(sales.sign().release)
+
+
+async def test_client_is_told_of_a_release_by_another_version(runtime_of):
+    newer = Registry("newer")
+    newer.put_up(Registry("sales").sign())
+    client = Deployment("newer")
+    newer._put("sign", b"\x80")
+    try:
+        for request in (client.status, lambda: client.check_shard(0)):
+            with pytest.raises(ClusterError, match="deployed by another version"):
+                await request()
+    finally:
+        newer.take_down()
+
+
+async def test_keeper_that_cannot_open_answers_with_the_cause(runtime_of, monkeypatch):
+    monkeypatch.setattr(Registry, "release", lambda *_: 1 / 0)
+    answer = ANSWER.unpack(await Steward("odd", "release", ()).ready())
+    assert "ZeroDivisionError" in answer.problem.message
+
+
+async def test_what_cannot_work_is_refused_before_anything_is_replaced(runtime_of):
+    with pytest.raises(ClusterError, match="needs 1 abacus, and no node has that"):
+        await runtime_of("sales", placement=Placement(resources={"abacus": 1})).deploy()
+    with pytest.raises(ClusterError, match="NO_SUCH_KEY cannot be passed on"):
+        await Runtime(runtime_of("sales").team, pass_env=["NO_SUCH_KEY"]).deploy()
+
+
+async def test_placement_that_ray_refuses_is_an_error_and_no_wait(runtime_of):
+    with pytest.raises(ClusterError, match="Ray refuses the placement of agent 'clerk'"):
+        await runtime_of("odd", placement=Placement(resources={"CPU": 1})).__aenter__()

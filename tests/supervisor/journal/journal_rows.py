@@ -1,0 +1,15 @@
+from callboard import Approval, Summary
+from callboard.supervisor.journal.base import Write
+from callboard.supervisor.journal.records import RECORDS, Handled
+
+
+def row(conversation, number, mark="x", *, status="idle", updated=1.0, waits=False, due=None):
+    approval = Approval(id="a", conversation=conversation, agent="clerk", tool="pay", arguments={}, call="c")
+    summary = Summary(
+        id=conversation, status=status, created_at=0, updated_at=updated, approvals=(approval,) * waits
+    )
+    return Write(conversation, number, RECORDS.pack([Handled(request=mark)]), summary, due)
+
+
+def marks(journal, conversation):
+    return [record.request for commit in journal.read(conversation) for record in commit]

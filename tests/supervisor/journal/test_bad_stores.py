@@ -1,0 +1,128 @@
+"""A store that cannot be used gives a clear error, and nothing in it changes."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import textwrap
+from contextlib import closing
+
+import pytest
+from helpers import missing
+
+from callboard import Agent, Runtime, StoreError, Team
+from callboard.testing import call
+
+TEAM = Team(Agent("a"), model="unused")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store.db"
+
+
+@pytest.fixture
+async def used(emulator, store):
+    emulator.play = lambda request: "ok"
+    async with Runtime(TEAM.with_model(emulator.model()), address="inline", store=store) as runtime:
+        for id in ("one", "two"):
+            await runtime.conversation(id).send(f"hello {id}")
+    return store
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(statement)
+
+
+DAMAGE = {
+    "newer release of Callboard \\(format 2": lambda path: execute(path, "PRAGMA user_version = 2"),
+    "another program's database": lambda path: execute(path, "PRAGMA application_id = 7"),
+    "is corrupt, or is not a Callboard journal": lambda path: path.write_bytes(b"my notes\n" * 100),
+    "is corrupt. Restore it": lambda path: path.write_bytes(path.read_bytes()[:5000]),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+async def test_a_file_that_cannot_be_read_is_refused_and_left_as_it_is(used, message):
+    DAMAGE[message](used)
+    before = used.read_bytes()
+    with pytest.raises(StoreError, match=message):
+        await Runtime(TEAM, address="inline", store=used).__aenter__()
+    assert used.read_bytes() == before
+
+
+async def test_an_altered_record_is_noticed_and_other_conversations_go_on(used, start):
+    used.write_bytes(used.read_bytes().replace(b"hello one", b"hello 0ne"))
+    runtime = await start(Agent("a"))
+    with pytest.raises(StoreError, match="corrupt in conversation 'one'"):
+        await runtime.conversation("one").send("more")
+    assert (await runtime.conversation("two").send("more")).text == "ok"
+
+
+async def test_a_second_runtime_on_one_file_is_refused_and_the_first_goes_on(start, store, tmp_path):
+    first = await start(Agent("a"), play=lambda request: "ok")
+    (tmp_path / "link.db").symlink_to(store)
+    for path in (store, tmp_path / "link.db"):
+        with pytest.raises(StoreError, match="Another runtime is using the store"):
+            await Runtime(TEAM, address="inline", store=path).__aenter__()
+    assert (await first.conversation().send("hi")).text == "ok"
+
+
+def on_a_small_disk(folder, program, *args):
+    """Runs a program for which `folder` is a private file system of 1 MB."""
+    private = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    mount = ["sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && cd "$0" && exec "$@"', folder]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*private, *mount, "true"], capture_output=True).returncode
+    ):
+        missing("A private file system cannot be mounted here (it takes Linux and `unshare`).")
+    ran = subprocess.run(
+        [*private, *mount, sys.executable, "-c", textwrap.dedent(program), *args],
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout.splitlines()
+
+
+def test_a_full_disk_refuses_messages_and_loses_no_result_and_a_read_only_one_is_named(emulator, tmp_path):
+
+    emulator.play = lambda request: request.last.text if request.results else call("pay")
+    program = """
+        import os, subprocess, sys
+        from callboard import Agent, BlockingRuntime, Model, StoreError, Team
+
+        def pay():
+            print("paying")
+            with open("ballast", "wb", buffering=0) as file:
+                file.write(bytes(2_000_000))
+            return "paid"
+
+        def attempt(action, *args):
+            try:
+                action(*args)
+            except StoreError as error:
+                print(error)
+
+        team = Team(Agent("a", tools=[pay]), model=Model("m", base_url=sys.argv[1]))
+        with BlockingRuntime(team, address="inline", store="store.db") as runtime:
+            attempt(runtime.conversation("c").send, "pay")
+            attempt(runtime.conversation("refused").send, "hello")
+            os.remove("ballast")
+            while True:
+                try:
+                    print(runtime.conversation("c").wait().text, [one.id for one in runtime.conversations()])
+                    break
+                except StoreError:
+                    pass  # From a commit that failed just before there was room again.
+        subprocess.run(["mount", "-o", "remount,ro", os.getcwd()], check=True)
+        attempt(BlockingRuntime(team, address="inline", store="store.db").__enter__)
+    """
+    paying, in_turn, refused, recovered, read_only = on_a_small_disk(tmp_path, program, emulator.base_url)
+    assert (paying, recovered) == ("paying", "paid ['c']")
+    assert "the disk is full" in in_turn
+    assert "the disk is full" in refused
+    assert "Read-only file system" in read_only
