@@ -9,7 +9,7 @@ spec:
   rayVersion: "2.61.0"
   headGroupSpec:
     rayStartParams:
-      # With no CPU on offer, the head holds each team's keeper, and agents go to the workers.
+      # With no CPU on offer, the head holds each team's actor manager, and agents go to the workers.
       num-cpus: "0"
       disable-usage-stats: "true"
     template:

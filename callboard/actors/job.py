@@ -5,14 +5,25 @@ import logging
 from dataclasses import dataclass, field
 
 from callboard.actors.channel import Channel
-from callboard.actors.replica import Equipment
+from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved
-from callboard.actors.session.exchanges import Pending
+from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.user_code import describe
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import Problem, TurnFailed
-from callboard.messages.steps import Answered, Data, Fail, Job, Outcome, Progress, Report, Step, Then, Think
+from callboard.messages.steps import (
+    Answered,
+    Data,
+    Fail,
+    Job,
+    Outcome,
+    Progress,
+    Report,
+    RequestPermit,
+    Step,
+    Then,
+)
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
@@ -22,7 +33,7 @@ log = logging.getLogger("callboard")
 
 
 @dataclass(slots=True)
-class Unsaved:
+class UnsavedStep:
     changes: list[Change] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     made: list[str] = field(default_factory=list)
@@ -36,17 +47,18 @@ class Unsaved:
     close: bool = False
 
 
-class Desk:
-    def __init__(self, job: Job, session: Session, channel: Channel, equipment: Equipment) -> None:
-        self.job = job
+class JobContext:
+    def __init__(self, frame: Job, session: Session, channel: Channel, replica: ReplicaContext) -> None:
+        self.frame = frame
+        self.id, self.conversation, self.assignment = frame.job, frame.conversation, frame.assignment
         self.session = session
         self.channel = channel
-        self.equipment = equipment
-        self.role = equipment.role
-        self.agent = equipment.role.agent
-        self.unsaved = Unsaved()
-        self.data = dict(job.data)
-        self._permit = job.permit
+        self.replica = replica
+        self.role = replica.role
+        self.agent = replica.role.agent
+        self.unsaved = UnsavedStep()
+        self.data = dict(frame.data)
+        self._permit = frame.permit
 
     @property
     def has_effects_at_stake(self) -> bool:
@@ -76,11 +88,16 @@ class Desk:
 
     def report(self, report: Report) -> None:
         # What an earlier job left open, the supervisor has already reported.
-        if self.session.job == self.job.job:
+        if self.session.job == self.id:
             self.unsaved.reports.append(report)
 
     def answer(
-        self, call: Pending, outcome: Outcome, text: str, note: str | None = None, handoff: str | None = None
+        self,
+        call: CallState,
+        outcome: Outcome,
+        text: str,
+        note: str | None = None,
+        handoff: str | None = None,
     ) -> None:
         text = well_formed(text)
         if call.stage not in ("assigned", "chosen"):  # Transfers have events of their own.
@@ -89,30 +106,30 @@ class Desk:
 
     def context(self, key: str = "") -> Context:
         return Context(
-            conversation_id=self.job.conversation,
-            turn=self.job.turn,
+            conversation_id=self.conversation,
+            turn=self.frame.turn,
             agent=self.agent.name,
-            assignment=self.job.assignment.id if self.job.assignment else None,
+            assignment=self.assignment.id if self.assignment else None,
             key=key,
             transcript=tuple(self.session.transcript),
             input=json.loads(self.session.input) if self.session.input else None,
             data={name: json.loads(value) for name, value in self.data.items()},
-            resources=self.equipment.resources,
-            _targets=() if self.job.assignment else [edge.target for edge in self.agent.handoffs],
+            resources=self.replica.resources,
+            _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
         )
 
     async def obtain_permit(self) -> None:
         """Before a model call. If the turn's budget is spent, the supervisor stops the job here."""
         if not self._permit:
-            await self.save(Think())
+            await self.save(RequestPermit())
             self._permit = True
 
     def spend(self, usage: Usage) -> None:
         self.unsaved.usage, self._permit = usage, False
 
-    async def save(self, then: Think | None = None) -> None:
+    async def save(self, then: RequestPermit | None = None) -> None:
         acknowledged = self.channel.save(self._step(then))
-        self.session.length, self.unsaved = self.session.length + 1, Unsaved()
+        self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
         self.data = dict((await acknowledged).data or {})
 
     def finish(self, then: Then) -> bool:
@@ -122,10 +139,10 @@ class Desk:
         except Exception as error:
             log.exception("A step of agent %r cannot be stored", self.agent.name)
             failure = TurnFailed(f"A step of agent {self.agent.name!r} cannot be stored: {describe(error)}")
-            self.unsaved = Unsaved(usage=self.unsaved.usage)
+            self.unsaved = UnsavedStep(usage=self.unsaved.usage)
             self.channel.finish(self._step(Fail(problem=Problem.of(failure))))
             return False
-        self.session.length, self.unsaved = self.session.length + 1, Unsaved()
+        self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
         return True
 
     def _step(self, then: Then | None) -> Step:

@@ -5,9 +5,9 @@ import logging
 from callboard.actors import inbox, user_code
 from callboard.actors.drivers.model import think
 from callboard.actors.drivers.model_response import take_response
-from callboard.actors.job import Desk
-from callboard.actors.tools.calls import Calls
-from callboard.actors.tools.toolset import make_offer
+from callboard.actors.job import JobContext
+from callboard.actors.tools.calls import CallRunner
+from callboard.actors.tools.toolset import current_toolset
 from callboard.actors.transfers import FilterFailed
 from callboard.messages.errors import CallboardError, Problem, TurnFailed
 from callboard.messages.steps import Fail, Finish, Then
@@ -15,32 +15,32 @@ from callboard.messages.steps import Fail, Finish, Then
 log = logging.getLogger("callboard")
 
 
-async def work(desk: Desk) -> Then:
+async def work(job: JobContext) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
     try:
-        await inbox.receive(desk)
-        offer = await make_offer(desk) if desk.session.exchange else {}
+        await inbox.receive(job)
+        toolset = await current_toolset(job) if job.session.exchange else {}
         while True:
-            exchange = desk.session.exchange
-            if exchange and exchange.calls and (ending := await Calls(desk, exchange, offer).answer()):
+            exchange = job.session.exchange
+            if exchange and exchange.calls and (ending := await CallRunner(job, exchange, toolset).answer()):
                 return ending
-            await desk.obtain_permit()
-            offer = await make_offer(desk)
-            if finish := await take_response(desk, await think(desk, offer)):
-                return await _finish(desk, finish)
+            await job.obtain_permit()
+            toolset = await current_toolset(job)
+            if finish := await take_response(job, await think(job, toolset)):
+                return await _finish(job, finish)
     except CallboardError as error:
-        desk.channel.reset()
+        job.channel.reset()
         return Fail(problem=Problem.of(error), whole_turn=isinstance(error, FilterFailed))
     except Exception as error:
-        log.exception("Agent %r failed unexpectedly", desk.agent.name)
+        log.exception("Agent %r failed unexpectedly", job.agent.name)
         return Fail(
-            problem=Problem.of(TurnFailed(f"Agent {desk.agent.name!r} failed: {user_code.describe(error)}"))
+            problem=Problem.of(TurnFailed(f"Agent {job.agent.name!r} failed: {user_code.describe(error)}"))
         )
 
 
-async def _finish(desk: Desk, finish: Finish) -> Finish:
-    if desk.role.close_when and not desk.job.assignment:
-        desk.unsaved.close |= bool(
-            await user_code.consult("closing condition", desk.role.close_when, desk.context())
+async def _finish(job: JobContext, finish: Finish) -> Finish:
+    if job.role.close_when and not job.assignment:
+        job.unsaved.close |= bool(
+            await user_code.consult("closing condition", job.role.close_when, job.context())
         )
     return finish

@@ -24,10 +24,10 @@ def worker_description(target: str, about: str) -> str:
     return f"Give {target} a task and get its result back. {about}".strip()
 
 
-def cue(receiver: str) -> str:
+def reminder(receiver: str) -> str:
     """Follows a handoff when the view would not otherwise end on the user's words.
 
-    Chosen with benchmarks/cue.py. Wordings that mention the transfer make a small model transfer again.
+    Chosen with benchmarks/reminder.py. Wordings that mention the transfer make a small model transfer again.
     """
     return f"You are {receiver}. Continue helping the user."
 

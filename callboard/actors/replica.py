@@ -28,7 +28,7 @@ class Task(BaseModel):
     task: str = Field(description="What the worker should do.")
 
 
-class Equipment:
+class ReplicaContext:
     def __init__(self, role: Role, models: Completer) -> None:
         self.role = role
         self.models = models

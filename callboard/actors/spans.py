@@ -4,32 +4,34 @@ import json
 from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from callboard.actors.job import Desk
-from callboard.actors.session.exchanges import Pending
+from callboard.actors.job import JobContext
+from callboard.actors.session.exchanges import CallState
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, Output, Prompt, Result, ViewItem
 from callboard.team.model import Model
 
 if TYPE_CHECKING:
-    from callboard.actors.tools.execution import Ran
+    from callboard.actors.tools.execution import ToolResult
 
 
-def _common(desk: Desk, operation: str) -> dict[str, Any]:
+def _common(job: JobContext, operation: str) -> dict[str, Any]:
     return {
         "gen_ai.operation.name": operation,
-        "gen_ai.agent.name": desk.agent.name,
-        "gen_ai.conversation.id": desk.job.conversation,
+        "gen_ai.agent.name": job.agent.name,
+        "gen_ai.conversation.id": job.conversation,
     }
 
 
-async def model_call(desk: Desk, model: Model, prompt: Prompt, work: Awaitable[Completion]) -> Completion:
-    if not (tracer := desk.equipment.tracer):
+async def model_call(
+    job: JobContext, model: Model, prompt: Prompt, work: Awaitable[Completion]
+) -> Completion:
+    if not (tracer := job.replica.tracer):
         return await work
-    attributes = _common(desk, "chat") | {
+    attributes = _common(job, "chat") | {
         "gen_ai.provider.name": model.vendor or "openai",
         "gen_ai.request.model": model.name,
     }
-    with tracer.span(desk.job.origin, desk.job.job, f"chat {model.name}", attributes, client=True) as span:
+    with tracer.span(job.frame.origin, job.id, f"chat {model.name}", attributes, client=True) as span:
         if tracer.with_content:
             span.set_attribute("gen_ai.system_instructions", json.dumps([_text(prompt.instructions)]))
             span.set_attribute("gen_ai.input.messages", json.dumps([_message(item) for item in prompt.view]))
@@ -53,26 +55,26 @@ async def model_call(desk: Desk, model: Model, prompt: Prompt, work: Awaitable[C
         return completion
 
 
-async def tool_call(desk: Desk, call: Pending, work: Awaitable["Ran"]) -> "Ran":
-    if not (tracer := desk.equipment.tracer):
+async def tool_call(job: JobContext, call: CallState, work: Awaitable["ToolResult"]) -> "ToolResult":
+    if not (tracer := job.replica.tracer):
         return await work
     from callboard.telemetry.tracer import fail
 
     name = call.call.name
-    attributes = _common(desk, "execute_tool") | {
+    attributes = _common(job, "execute_tool") | {
         "gen_ai.tool.name": name,
         "gen_ai.tool.call.id": call.call.id,
         "gen_ai.tool.type": "function",
     }
-    with tracer.span(desk.job.origin, desk.job.job, f"execute_tool {name}", attributes, client=False) as span:
-        ran = await work
-        if ran.outcome != "ok":
-            fail(span, ran.outcome)
+    with tracer.span(job.frame.origin, job.id, f"execute_tool {name}", attributes, client=False) as span:
+        result = await work
+        if result.outcome != "ok":
+            fail(span, result.outcome)
         if tracer.with_content:
             span.set_attributes(
-                {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": ran.text}
+                {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": result.text}
             )
-        return ran
+        return result
 
 
 def _text(content: str) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from callboard.actors import prompts, user_code
-from callboard.actors.job import Desk
+from callboard.actors.job import JobContext
 from callboard.actors.replica import Task
-from callboard.actors.session.exchanges import Pending
+from callboard.actors.session.exchanges import CallState
 from callboard.messages import cleaning, envelopes
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import TurnFailed
@@ -41,72 +41,72 @@ def parse_input(edge: Edge, arguments: str) -> str | None:
     return task
 
 
-async def handoff(desk: Desk, edge: Handoff, input: str | None) -> Envelope:
+async def handoff(job: JobContext, edge: Handoff, input: str | None) -> Envelope:
     async def body() -> envelopes.Body:
-        transcript = await _cross(desk, edge, tuple(desk.session.transcript))
-        return envelopes.Handoff(
-            transcript=transcript, filter=edge.filter_name, input=input, cleaned=desk.session.cleaned()
+        transcript = await _cross(job, edge, tuple(job.session.transcript))
+        return envelopes.HandoffBody(
+            transcript=transcript, filter=edge.filter_name, input=input, cleaned=job.session.cleaned()
         )
 
-    return await _address(desk, Transfer("handoff", edge.target), body)
+    return await _address(job, Transfer("handoff", edge.target), body)
 
 
-async def assignment(desk: Desk, edge: Worker, call: Pending, task: str) -> Envelope:
+async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) -> Envelope:
     async def body() -> envelopes.Body:
-        entries = list(desk.session.transcript)
-        for earlier in desk.session.calls() if edge.share else ():
+        entries = list(job.session.transcript)
+        for earlier in job.session.calls() if edge.share else ():
             if (
                 earlier.call.name in edge.share
                 and earlier.result
                 and earlier.result.outcome == "ok"
                 and not earlier.result.note
             ):
-                cleaning.insert_in_place(entries, shared_note(desk, earlier, earlier.result.text))
-        return envelopes.Assignment(
-            transcript=await _cross(desk, edge, tuple(entries)),
+                cleaning.insert_in_place(entries, shared_note(job, earlier, earlier.result.text))
+        return envelopes.AssignmentBody(
+            transcript=await _cross(job, edge, tuple(entries)),
             call=call.ref,
             task=task,
             typed=edge.input is not None,
             filter=edge.filter_name,
             timeout=edge.timeout,
-            cleaned=desk.session.cleaned(),
+            cleaned=job.session.cleaned(),
         )
 
-    return await _address(desk, Transfer("assignment", edge.target), body)
+    return await _address(job, Transfer("assignment", edge.target), body)
 
 
-def shared_note(desk: Desk, call: Pending, result: str) -> Entry:
+def shared_note(job: JobContext, call: CallState, result: str) -> Entry:
     text = prompts.shared_result(call.call.name, call.arguments, result)
-    return Entry(
-        id=f"{call.ref}.note", role="note", author=desk.agent.name, text=text, position=call.position
-    )
+    return Entry(id=f"{call.ref}.note", role="note", author=job.agent.name, text=text, position=call.position)
 
 
-async def _address(desk: Desk, transfer: Transfer, body: Callable[[], Awaitable[envelopes.Body]]) -> Envelope:
+async def _address(
+    job: JobContext, transfer: Transfer, body: Callable[[], Awaitable[envelopes.Body]]
+) -> Envelope:
     async def envelope() -> Envelope:
         return Envelope(
             id=new_id(transfer.kind),
-            cause=desk.job.job,
-            conversation=desk.job.conversation,
-            sender=desk.agent.name,
+            cause=job.id,
+            conversation=job.conversation,
+            sender=job.agent.name,
             recipient=transfer.target,
             body=await body(),
         )
 
     return await (
-        user_code.observed(desk.role.hooks, desk.context(), transfer, envelope)
-        if desk.role.hooks
+        user_code.observed(job.role.hooks, job.context(), transfer, envelope)
+        if job.role.hooks
         else envelope()
     )
 
 
-async def _cross(desk: Desk, edge: Edge, entries: tuple[Entry, ...]) -> tuple[str, ...]:
+async def _cross(job: JobContext, edge: Edge, entries: tuple[Entry, ...]) -> tuple[str, ...]:
     for filter in edge.filters:
         try:
             entries = cleaning.seal(entries, await user_code.call(filter, entries))
         except Exception as error:
-            named = f"The filter {name_of(filter)} on the edge from {desk.agent.name!r} to {edge.target!r}"
+            named = f"The filter {name_of(filter)} on the edge from {job.agent.name!r} to {edge.target!r}"
             log.exception("%s failed", named)
             raise FilterFailed(f"{named} failed, so nothing was sent: {user_code.describe(error)}") from None
-    known = desk.session.entries
-    return tuple([entry.id if entry.id in known else desk.store(entry) for entry in entries])
+    known = job.session.entries
+    return tuple([entry.id if entry.id in known else job.store(entry) for entry in entries])

@@ -4,7 +4,7 @@ from callboard.cli.hints import command_line
 from callboard.cli.options import AddressOption, ConversationOption, LocalOption, StoreOption, TeamArgument
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
-from callboard.cli.turn_printer import Stage
+from callboard.cli.turn_printer import TurnPrinter
 from callboard.runtime.blocking import BlockingRuntime
 
 
@@ -18,16 +18,16 @@ def chat(
     """Talk to a team, and watch its transfers and tools."""
     from callboard.cli.dialogue import KEYS, Dialogue  # prompt_toolkit is slow to import.
 
-    stage = Stage(console())
+    printer = TurnPrinter(console())
     with (
         opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store) as runtime,
     ):
         talk = runtime.conversation(conversation)
-        stage.note(f"Team {loaded.name}. {KEYS}")
-        dialogue = Dialogue(talk, stage)
+        printer.note(f"Team {loaded.name}. {KEYS}")
+        dialogue = Dialogue(talk, printer)
         dialogue.recall()
         dialogue.converse()
         if (summary := dialogue.summary()) and summary.status != "closed":
             again = command_line("chat", team, "-c", talk.id, store=store, address=address, local=local)
-            stage.note(f"To go on: {again}")
+            printer.note(f"To go on: {again}")

@@ -11,7 +11,7 @@ from callboard.cli.lines import said_by_user
 from callboard.cli.options import AddressOption, PortOption, WrongUsage
 from callboard.cli.serve import need_server_extra, open_console
 from callboard.cli.text import console, one_line
-from callboard.cli.turn_printer import Stage
+from callboard.cli.turn_printer import TurnPrinter
 from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Desk, demo_desk
 from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.runtime import Runtime
@@ -57,17 +57,19 @@ def _play(desk: Desk, store: Path, address: str | None, *, chat: bool) -> None:
     from callboard.cli.dialogue import KEYS, Dialogue  # prompt_toolkit is slow to import.
     from callboard.cli.keyboard import is_interactive
 
-    stage = Stage(console())
+    printer = TurnPrinter(console())
     hosting = "all in this process" if address == "inline" else "each a Ray actor"
-    stage.note(f"A support desk of {len(desk.team.agents)} agents, {hosting}: {', '.join(desk.team.agents)}.")
-    stage.note(one_line(desk.note))
+    printer.note(
+        f"A support desk of {len(desk.team.agents)} agents, {hosting}: {', '.join(desk.team.agents)}."
+    )
+    printer.note(one_line(desk.note))
     with BlockingRuntime(desk.team, address=address, store=store) as runtime:
         talk = runtime.conversation()
         for question in QUESTIONS:
-            stage.console.print()
-            stage.console.print(said_by_user(question))
-            stage.show(talk.stream(question))
+            printer.console.print()
+            printer.console.print(said_by_user(question))
+            printer.show(talk.stream(question))
         if chat and is_interactive():
-            stage.note("\nYour turn. Try " + " or ".join(f'"{one}"' for one in FURTHER_QUESTIONS))
-            stage.note(KEYS)
-            Dialogue(talk, stage).converse()
+            printer.note("\nYour turn. Try " + " or ".join(f'"{one}"' for one in FURTHER_QUESTIONS))
+            printer.note(KEYS)
+            Dialogue(talk, printer).converse()

@@ -9,7 +9,7 @@ from callboard.cli.incoming import parse_object
 from callboard.cli.keyboard import Keyboard
 from callboard.cli.lines import said_by_user
 from callboard.cli.text import as_json, call_text, counted, one_line, plain
-from callboard.cli.turn_printer import Stage
+from callboard.cli.turn_printer import TurnPrinter
 from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
 from callboard.messages.events import Approval, Event, Summary
 from callboard.messages.values import new_id
@@ -20,39 +20,39 @@ KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
 
 
 class Dialogue:
-    def __init__(self, chat: BlockingConversation, stage: Stage) -> None:
+    def __init__(self, chat: BlockingConversation, printer: TurnPrinter) -> None:
         self._chat = chat
-        self._stage = stage
-        self._keyboard = Keyboard(stage.console)
+        self._printer = printer
+        self._keyboard = Keyboard(printer.console)
 
     def recall(self) -> None:
         """Show where an existing conversation stands, and follow a turn that it has under way."""
         if not self.summary():
             return
         past = self._chat.export()
-        self._stage.seq = len(past["events"])
+        self._printer.seq = len(past["events"])
         entries = past["transcript"]
         self._keyboard = Keyboard(
-            self._stage.console, (plain(entry["text"]) for entry in entries if entry["role"] == "user")
+            self._printer.console, (plain(entry["text"]) for entry in entries if entry["role"] == "user")
         )
         if len(entries) > _RECALLED:
-            self._stage.note(f"({counted(len(entries) - _RECALLED, 'earlier message')})")
+            self._printer.note(f"({counted(len(entries) - _RECALLED, 'earlier message')})")
         for entry in entries[-_RECALLED:]:
             is_users, text = entry["role"] == "user", entry["text"]
-            self._stage.console.print(
-                said_by_user(text) if is_users else self._stage.lines.speech(entry["author"], text)
+            self._printer.console.print(
+                said_by_user(text) if is_users else self._printer.lines.speech(entry["author"], text)
             )
-        self._follow(self._chat.events(self._stage.seq))
+        self._follow(self._chat.events(self._printer.seq))
 
     def converse(self) -> None:
         """Until the person leaves or the conversation closes."""
         with suppress(EOFError):
             while self._settle():
-                self._stage.console.print()
+                self._printer.console.print()
                 try:
                     message = self._keyboard.message()
                 except KeyboardInterrupt:
-                    self._stage.note(KEYS)
+                    self._printer.note(KEYS)
                     continue
                 if message.strip():
                     turn = new_id("turn")
@@ -66,22 +66,22 @@ class Dialogue:
 
     def _follow(self, events: Iterable[Event], turn: str | None = None) -> None:
         try:
-            ending = self._stage.show(events)
+            ending = self._printer.show(events)
         except KeyboardInterrupt:
             self._cancel(turn)
         except (TurnFailed, InvalidInput, Busy) as error:
-            self._stage.note(f"Error: {plain(str(error))}", "red")
+            self._printer.note(f"Error: {plain(str(error))}", "red")
         else:
             if ending and ending.error:
-                self._stage.note(f"Error: {plain(ending.error.message)}", "red")
+                self._printer.note(f"Error: {plain(ending.error.message)}", "red")
             elif ending and ending.reply and ending.reply.status == "cancelled":
-                self._stage.note("The turn is cancelled.", "yellow")
+                self._printer.note("The turn is cancelled.", "yellow")
 
     def _cancel(self, turn: str | None) -> None:
         with suppress(NotFound):  # Ctrl-C came before the message was stored.
             self._chat.cancel(turn)
         if self.summary():  # The events say which tools may have run all the same.
-            self._follow(self._chat.events(self._stage.seq))
+            self._follow(self._chat.events(self._printer.seq))
 
     def _settle(self) -> bool:
         """Ask for every approval that the conversation waits for. Says whether it takes another message."""
@@ -92,18 +92,18 @@ class Dialogue:
                 self._cancel(None)
                 continue
             except (Conflict, InvalidInput) as error:
-                self._stage.note(plain(str(error)), "red")
-            self._follow(self._chat.events(self._stage.seq))
+                self._printer.note(plain(str(error)), "red")
+            self._follow(self._chat.events(self._printer.seq))
         if summary and summary.status == "closed":
-            self._stage.note("The conversation is closed.")
+            self._printer.note("The conversation is closed.")
             return False
         return True
 
     def _decide(self, approval: Approval) -> None:
         call = call_text(approval.tool, approval.arguments)  # Never shortened: this is what will run.
-        self._stage.console.print(Text(f"{one_line(approval.agent)} wants to call {call}", "bold yellow"))
+        self._printer.console.print(Text(f"{one_line(approval.agent)} wants to call {call}", "bold yellow"))
         if approval.reason:
-            self._stage.note(one_line(approval.reason), "yellow")
+            self._printer.note(one_line(approval.reason), "yellow")
         choice = ""
         while choice not in ("y", "yes", "n", "no", "e", "edit"):
             choice = self._keyboard.answer("Approve? [y]es, [n]o, [e]dit: ").lower()

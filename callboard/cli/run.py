@@ -21,7 +21,7 @@ from callboard.cli.options import (
 from callboard.cli.replies import exit_unless_done, print_reply
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
-from callboard.cli.turn_printer import Stage
+from callboard.cli.turn_printer import TurnPrinter
 from callboard.messages.errors import NotFound
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
@@ -52,8 +52,8 @@ def run(
     # Refused now, a bad message costs no start-up.
     attachments = inputs.message(text, attachments=map(str, attach or ()), data=given).entry.attachments
     is_watched = sys.stdout.isatty() and sys.stderr.isatty() and not (json or quiet)
-    stage = Stage(console(stderr=True), messages=is_watched)
-    stage.console.quiet = quiet
+    printer = TurnPrinter(console(stderr=True), messages=is_watched)
+    printer.console.quiet = quiet
     with (
         redirect_stdout(sys.stderr),  # What a tool prints is not the answer.
         opened_team(team, address, local=local) as loaded,
@@ -61,7 +61,7 @@ def run(
     ):
         chat = runtime.conversation(conversation)
         try:
-            stage.show(chat.stream(text, id=turn, attachments=attachments, data=given))
+            printer.show(chat.stream(text, id=turn, attachments=attachments, data=given))
         except KeyboardInterrupt:
             with suppress(NotFound):  # Left open, the turn would be finished unseen by the next runtime.
                 chat.cancel(turn)

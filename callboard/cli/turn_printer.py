@@ -18,7 +18,7 @@ from callboard.cli.text import one_line
 from callboard.messages.events import Event
 
 
-class Stage:
+class TurnPrinter:
     def __init__(self, console: Console, *, messages: bool = True) -> None:
         """Without `messages`, what agents say to the user is left for the caller to print."""
         self.console = console

@@ -22,8 +22,8 @@ class Handle(Protocol):
 
     async def call(self, method: str, *args: Any) -> Any: ...
 
-    async def door(self) -> tuple[int, bytes] | None:
-        """The port and the secret of a shard's shortcut, if the shard is on this node."""
+    async def socket_address(self) -> tuple[int, bytes] | None:
+        """The port and the secret of a shard's socket, if the shard is on this node."""
 
     def restart(self) -> None: ...
 
@@ -41,15 +41,15 @@ class Host(Protocol):
     ) -> Handle:
         """The name ends in `-` and the replica's number. Raises `ClusterError` if so many do not fit."""
 
-    def ship(self, role: Role) -> "Cargo":
+    def ship(self, role: Role) -> "AgentCode":
         """Raises `TeamError` for code that cannot reach an actor."""
 
-    def surroundings(self) -> bytes | None:
+    def environment(self) -> bytes | None:
         """What an actor's process takes from this one, unless it is this one."""
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do the keeper's work where the caller's own code cannot hold it up."""
+        """Do the manager's work where the caller's own code cannot hold it up."""
 
 
-class Cargo(Protocol):
-    def unload(self) -> Role: ...
+class AgentCode(Protocol):
+    def load(self) -> Role: ...

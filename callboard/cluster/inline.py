@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from callboard.cluster.hosts import Cargo, Handle, Unreachable
+from callboard.cluster.hosts import AgentCode, Handle, Unreachable
 from callboard.team.agent import Placement
 from callboard.team.team import Role
 
@@ -22,10 +22,10 @@ class InlineHost:
     ) -> Handle:
         return _InlineHandle(kind)
 
-    def ship(self, role: Role) -> Cargo:
-        return _Here(role)
+    def ship(self, role: Role) -> AgentCode:
+        return _LocalCode(role)
 
-    def surroundings(self) -> None:
+    def environment(self) -> None:
         return None
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -33,10 +33,10 @@ class InlineHost:
 
 
 @dataclass(frozen=True)
-class _Here:
+class _LocalCode:
     role: Role
 
-    def unload(self) -> Role:
+    def load(self) -> Role:
         return self.role
 
 
@@ -50,7 +50,7 @@ class _InlineHandle:
             raise Unreachable
         return await getattr(self._actor, method)(*args)
 
-    async def door(self) -> None:
+    async def socket_address(self) -> None:
         return None
 
     def restart(self) -> None:

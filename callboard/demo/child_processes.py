@@ -23,11 +23,11 @@ def script(path: str) -> list[str]:
 
 
 @contextmanager
-def tethered(
+def child_process(
     command: Sequence[str], *, env: Mapping[str, str], stdout: IO[bytes], stderr: IO[bytes] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `command` until it ends or the block does. The process given ends with the command's status."""
-    keeper = subprocess.Popen(
+    watchdog = subprocess.Popen(
         [*script(__file__), str(os.getpid()), *command],
         env=env,
         stdin=subprocess.PIPE,
@@ -38,10 +38,10 @@ def tethered(
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
     try:
-        yield keeper
+        yield watchdog
     finally:
         # Closing the pipe is not enough, since a fork of the owner may hold it open.
-        keeper.communicate(b".")
+        watchdog.communicate(b".")
 
 
 def _keep(owner: int, command: Sequence[str]) -> int:
@@ -66,7 +66,7 @@ def _keep(owner: int, command: Sequence[str]) -> int:
 
 
 def _die_with_parent() -> None:
-    """Covers the case in which the keeper itself is killed."""
+    """Covers the case in which the watchdog itself is killed."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 

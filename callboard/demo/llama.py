@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from callboard.demo import llama_wheel
-from callboard.demo.child_processes import script, tethered
+from callboard.demo.child_processes import child_process, script
 from callboard.messages.errors import CallboardError
 from callboard.team.checks import install_extra
 
@@ -53,7 +53,7 @@ def serve(server: Sequence[str], weights: Path, *, patience: float = START_SECON
     command = [*server, *_options(weights, port)]
     with (
         tempfile.TemporaryFile() as log,
-        tethered(command, env=_environment(), stdout=log, stderr=log) as process,
+        child_process(command, env=_environment(), stdout=log, stderr=log) as process,
     ):
         if trouble := _wait_until_healthy(process, port, patience):
             raise CallboardError(

@@ -13,7 +13,7 @@ import filelock
 import platformdirs
 
 from callboard.demo import download
-from callboard.demo.child_processes import script, tethered
+from callboard.demo.child_processes import child_process, script
 from callboard.messages.errors import CallboardError
 from callboard.team.checks import install_extra
 
@@ -93,7 +93,9 @@ def _make(weights: Path) -> None:
 
 def _download(folder: Path) -> None:
     with tempfile.TemporaryFile() as report:
-        with tethered([*script(download.__file__), str(folder)], env=os.environ, stdout=report) as process:
+        with child_process(
+            [*script(download.__file__), str(folder)], env=os.environ, stdout=report
+        ) as process:
             status = process.wait()
         report.seek(0)
         reason = report.read().decode(errors="replace").strip() or f"stopped with status {status}"

@@ -22,14 +22,14 @@ class Cleaned(Value):
     """Responses that had reasoning, hosted-tool calls or provider ids."""
 
 
-class Message(Value):
+class MessageBody(Value):
     """The user's words, or imported history, for the agent in control."""
 
     kind: Literal["message"] = "message"
     transcript: tuple[str, ...]
 
 
-class Handoff(Value):
+class HandoffBody(Value):
     """Control passes to the recipient. With a `filter`, the transcript replaces the recipient's own."""
 
     kind: Literal["handoff"] = "handoff"
@@ -39,7 +39,7 @@ class Handoff(Value):
     cleaned: Cleaned = Cleaned()
 
 
-class Assignment(Value):
+class AssignmentBody(Value):
     """A task for a worker, in a session of its own. The envelope's id is the assignment's."""
 
     kind: Literal["assignment"] = "assignment"
@@ -53,7 +53,7 @@ class Assignment(Value):
     cleaned: Cleaned = Cleaned()
 
 
-class Return(Value):
+class ReturnBody(Value):
     """How an assignment ended. The supervisor makes exactly one for each."""
 
     kind: Literal["return"] = "return"
@@ -62,7 +62,7 @@ class Return(Value):
     text: str
 
 
-class Verdict(Value):
+class VerdictBody(Value):
     """A person's decision on a call, or its expiry."""
 
     kind: Literal["verdict"] = "verdict"
@@ -73,7 +73,9 @@ class Verdict(Value):
     arguments: str | None = None
 
 
-Body = Annotated[Message | Handoff | Assignment | Return | Verdict, Field(discriminator="kind")]
+Body = Annotated[
+    MessageBody | HandoffBody | AssignmentBody | ReturnBody | VerdictBody, Field(discriminator="kind")
+]
 
 
 class Envelope(Value):
@@ -88,7 +90,7 @@ class Envelope(Value):
 
     @property
     def transcript(self) -> tuple[str, ...]:
-        return () if isinstance(self.body, Return | Verdict) else self.body.transcript
+        return () if isinstance(self.body, ReturnBody | VerdictBody) else self.body.transcript
 
     def with_transcript(self, ids: tuple[str, ...]) -> "Envelope":
         return self.model_copy(update={"body": self.body.model_copy(update={"transcript": ids})})

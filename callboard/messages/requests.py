@@ -101,7 +101,7 @@ Change = Send | Decide | Cancel | Close | Import | SetData
 Ask = Change | Wait | Watch | Read | Inspect | Fork | Delete | Browse
 
 
-class Request(Value):
+class CallerRequest(Value):
     kind: Literal["request"] = "request"
     id: int
     conversation: str
@@ -120,7 +120,7 @@ class Withdraw(Value):
     conversation: str
 
 
-class Stored(Value):
+class Accepted(Value):
     """The message is in the journal. To send it again could bring back a conversation deleted since."""
 
     kind: Literal["stored"] = "stored"
@@ -133,7 +133,7 @@ class Notice(Value):
     events: tuple[Event, ...]
 
 
-class Response(Value):
+class CallerResponse(Value):
     """The last word on a request."""
 
     kind: Literal["response"] = "response"
@@ -147,5 +147,5 @@ class Response(Value):
     data: Data | None = None
 
 
-FromCaller = Request | Withdraw
-ToCaller = Stored | Notice | Response
+FromCaller = CallerRequest | Withdraw
+ToCaller = Accepted | Notice | CallerResponse

@@ -74,7 +74,7 @@ class Progress(Value):
     close: bool = False
 
 
-class Think(Value):
+class RequestPermit(Value):
     """Asks for the permit for one model call."""
 
     kind: Literal["think"] = "think"
@@ -106,7 +106,7 @@ class Fail(Value):
     whole_turn: bool = False
 
 
-Then = Annotated[Think | Park | HandOver | Finish | Fail, Field(discriminator="kind")]
+Then = Annotated[RequestPermit | Park | HandOver | Finish | Fail, Field(discriminator="kind")]
 
 
 class About(Value):
@@ -178,7 +178,7 @@ class Forget(Value):
     session: str
 
 
-class Acquire(Value):
+class AcquireSlot(Value):
     """Asks for a slot at a model endpoint, or with `held`, declares one that was granted before."""
 
     kind: Literal["acquire"] = "acquire"
@@ -191,17 +191,17 @@ class Acquire(Value):
     """With `held`: the seconds since the slot was granted, for the count of requests per minute."""
 
 
-class Release(Value):
+class ReleaseSlot(Value):
     kind: Literal["release"] = "release"
     slot: str
     endpoint: str
 
 
-class Grant(Value):
+class GrantSlot(Value):
     kind: Literal["grant"] = "grant"
     slot: str
     refusal: Problem | None = None
 
 
-FromAgent = Step | Text | Missing | Acquire | Release
-ToAgent = Job | Ack | Stop | Forget | Grant
+FromAgent = Step | Text | Missing | AcquireSlot | ReleaseSlot
+ToAgent = Job | Ack | Stop | Forget | GrantSlot

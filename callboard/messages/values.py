@@ -8,7 +8,10 @@ from pydantic import BaseModel, ConfigDict
 
 class Value(BaseModel):
     # Deferred, so that a process pays only for the schemas that it uses.
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    # An alias is the spelling that a renamed field keeps in stored data.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, serialize_by_alias=True, validate_by_name=True
+    )
 
 
 def new_id(prefix: str) -> str:

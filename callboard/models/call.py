@@ -11,16 +11,16 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 
 from callboard.messages.usage import Usage
-from callboard.models.failures import OUTAGES, Failure, Kind, detail_of
+from callboard.models.failures import OUTAGES, AttemptFailed, Kind, detail_of
 from callboard.models.openai import chat_api, responses_api
 from callboard.models.openai.server_state import ServerState
 from callboard.models.rendering import FRESH_START, Message, render, replays_unchanged
-from callboard.models.stream_reader import Answer, StreamReader
+from callboard.models.stream_reader import ParsedResponse, StreamReader
 from callboard.models.transport.encoding import Json, dump
-from callboard.models.transport.endpoint import Endpoint
+from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import wait_after
 from callboard.models.vendors import adapted
-from callboard.models.view import Completion, Cursor, Gate, Listener, Output, Prompt
+from callboard.models.view import Completion, Cursor, Limiter, Listener, Output, Prompt
 from callboard.team.model import Model
 
 log = logging.getLogger(__name__)
@@ -29,15 +29,20 @@ _NATIVE_WENT_STALE = re.compile(r"encrypted|container", re.IGNORECASE)
 _NATIVE_SUSPECTED = re.compile(r"encrypted|container|reasoning|signature|extra_content|item|input\[", re.I)
 
 
-class ModelCall:
+class RetryingCall:
     def __init__(
-        self, endpoint: Endpoint, model: Model, prompt: Prompt, listener: Listener, gate: Gate | None
+        self,
+        endpoint: EndpointClient,
+        model: Model,
+        prompt: Prompt,
+        listener: Listener,
+        limiter: Limiter | None,
     ) -> None:
         self._endpoint = endpoint
         self._model = model
         self._prompt = prompt
         self._listener = listener
-        self._gate = gate if model.max_concurrent or model.requests_per_minute else None
+        self._limiter = limiter if model.max_concurrent or model.requests_per_minute else None
         self._origin = f"{model.api} {endpoint.address.site.url}"
         self._state = ServerState(endpoint, model, prompt)
         self._vendor = endpoint.vendor(model)
@@ -49,7 +54,7 @@ class ModelCall:
         """Whether a failed attempt has left the prompt's cursor void."""
 
     async def run(self) -> Completion:
-        """Raises the last attempt's `Failure`."""
+        """Raises the last attempt's `AttemptFailed`."""
         endpoint, model = self._endpoint, self._model
         # With a fallback at hand, callers need not sit through the retries of a model known to be down.
         is_down = model.fallback is not None and model.name in endpoint.models_down
@@ -58,7 +63,7 @@ class ModelCall:
             try:
                 async with self._admission():
                     completion = await self._attempt()
-            except Failure as failure:
+            except AttemptFailed as failure:
                 if self._repair(failure):
                     self._log("Sending again at once", failure)
                     continue
@@ -75,7 +80,7 @@ class ModelCall:
                 return completion
 
     def _admission(self) -> AbstractAsyncContextManager[None]:
-        return self._gate(self._endpoint.address.site.url, self._model) if self._gate else nullcontext()
+        return self._limiter(self._endpoint.address.site.url, self._model) if self._limiter else nullcontext()
 
     async def _attempt(self) -> Completion:
         await self._endpoint.pace()
@@ -91,12 +96,12 @@ class ModelCall:
         )
         return Completion(output, self.usage, self._model.name, cursor)
 
-    async def _ask_chat(self) -> tuple[Answer, None]:
+    async def _ask_chat(self) -> tuple[ParsedResponse, None]:
         messages = render(self._prompt.view, self._vendor, "chat", self._replayed_origin())
         body = chat_api.request(self._model, self._prompt, messages, self._vendor)
         return await self._exchange(chat_api.PATH, body, messages, chat_api.ChatReader(self._listener)), None
 
-    async def _ask_responses(self) -> tuple[Answer, Cursor | None]:
+    async def _ask_responses(self) -> tuple[ParsedResponse, Cursor | None]:
         model, vendor = self._model, self._vendor
         fields, unsent = await self._state.prepare()
         cursor = self._state.cursor
@@ -120,19 +125,21 @@ class ModelCall:
     def _replayed_origin(self) -> str | None:
         return self._origin if self._may_replay else None
 
-    async def _exchange(self, path: str, body: Json, messages: list[Message], reader: StreamReader) -> Answer:
+    async def _exchange(
+        self, path: str, body: Json, messages: list[Message], reader: StreamReader
+    ) -> ParsedResponse:
         self._has_replayed = any(message.native for message in messages)
         try:
             await self._endpoint.stream(path, body, self._model, self._prompt.agent, reader)
             return reader.answer()
-        except Failure:
+        except AttemptFailed:
             reader.withdraw()
             raise
         finally:
             if reader.usage:
                 self.usage += reader.usage
 
-    def _repair(self, failure: Failure) -> bool:
+    def _repair(self, failure: AttemptFailed) -> bool:
         """Change what the next attempt sends. True if that may remove the failure's cause."""
         cursor = self._state.cursor
         is_refusal = failure.kind in (Kind.REJECTED, Kind.NO_SUCH_API, Kind.HISTORY_IGNORED)
@@ -158,7 +165,7 @@ class ModelCall:
             return not self._may_replay
         return False
 
-    def _learn(self, failure: Failure) -> bool:
+    def _learn(self, failure: AttemptFailed) -> bool:
         # Compared with the dialect that this attempt used, as another call may have learnt the same since.
         lesson = adapted(self._vendor, failure.complaint)
         if lesson == self._vendor:
@@ -169,7 +176,7 @@ class ModelCall:
         self._endpoint.dialects[self._model.name] = adapted(known, failure.complaint)
         return True
 
-    def _log(self, action: str, failure: Failure) -> None:
+    def _log(self, action: str, failure: AttemptFailed) -> None:
         if log.isEnabledFor(logging.INFO):
             detail = detail_of(failure, self._endpoint.address)
             log.info("%s, as a call to model %r failed: %s", action, self._model.name, detail)

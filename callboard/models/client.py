@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 
 from callboard.messages.usage import Usage
-from callboard.models.call import ModelCall
-from callboard.models.failures import OUTAGES, Failure, explain
+from callboard.models.call import RetryingCall
+from callboard.models.failures import OUTAGES, AttemptFailed, explain
 from callboard.models.transport.address import Address, address_of
-from callboard.models.transport.endpoint import Endpoint
-from callboard.models.view import Completion, Gate, Listener, ModelError, Prompt
+from callboard.models.transport.endpoint import EndpointClient
+from callboard.models.view import Completion, Limiter, Listener, ModelError, Prompt
 from callboard.team.model import Model
 
 log = logging.getLogger(__name__)
@@ -17,17 +17,17 @@ log = logging.getLogger(__name__)
 class ModelClient:
     """Serves any number of calls at once, on one event loop. Keeps nothing of a conversation."""
 
-    def __init__(self, gate: Gate | None = None) -> None:
-        self._gate = gate
-        self._endpoints: dict[Address, Endpoint] = {}
+    def __init__(self, limiter: Limiter | None = None) -> None:
+        self._limiter = limiter
+        self._endpoints: dict[Address, EndpointClient] = {}
 
     async def complete(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
         """A whole response, or a `ModelError` with all streamed text withdrawn."""
         endpoint = self._endpoint(model, prompt)
-        call = ModelCall(endpoint, model, prompt, listener, self._gate)
+        call = RetryingCall(endpoint, model, prompt, listener, self._limiter)
         try:
             return await call.run()
-        except Failure as failure:
+        except AttemptFailed as failure:
             error = explain(failure, model, endpoint.address)
             error.usage = call.usage
             fallback = model.fallback if failure.kind in OUTAGES else None
@@ -52,7 +52,7 @@ class ModelClient:
             raise error from None
         return replace(completion, usage=_as_one_call(first.usage + completion.usage))
 
-    def _endpoint(self, model: Model, prompt: Prompt) -> Endpoint:
+    def _endpoint(self, model: Model, prompt: Prompt) -> EndpointClient:
         if prompt.hosted_tools and model.api == "chat":
             kinds = ", ".join(str(tool.get("type")) for tool in prompt.hosted_tools)
             raise ModelError(
@@ -61,7 +61,7 @@ class ModelClient:
             )
         address = address_of(model)
         if (endpoint := self._endpoints.get(address)) is None:
-            endpoint = self._endpoints[address] = Endpoint(address)
+            endpoint = self._endpoints[address] = EndpointClient(address)
         return endpoint
 
 

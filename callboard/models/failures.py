@@ -63,7 +63,7 @@ DECLINED = "the model refused"
 _LASTING = re.compile(r"invalid|image_|_image|content_filter|policy|not_found|unsupported", re.IGNORECASE)
 
 
-class Failure(Exception):
+class AttemptFailed(Exception):
     """Never leaves this package: `explain` turns the last one into a `ModelError`."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Failure(Exception):
         """All that the server said, for matching."""
 
 
-def reported(body: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> Failure:
+def reported(body: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> AttemptFailed:
     """An error from a server: with a status, or without one from inside a stream."""
     error = body[0] if isinstance(body, list) and body else body
     if isinstance(error, dict) and error.get("error"):
@@ -98,7 +98,7 @@ def reported(body: Any, status: int | None = None, headers: Mapping[str, str] | 
     code = " ".join(str(error[name]) for name in ("code", "type") if error.get(name))
     if status is None and isinstance(error.get("code"), int) and 400 <= error["code"] < 600:
         status = error["code"]
-    return Failure(
+    return AttemptFailed(
         _kind(status, code, detail[:2000]),
         detail,
         code=code,
@@ -139,14 +139,14 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         return None
 
 
-def detail_of(failure: Failure, address: Address) -> str:
+def detail_of(failure: AttemptFailed, address: Address) -> str:
     """One line, fit for logs and messages."""
     detail = " ".join(well_formed(address.without_secrets(failure.detail[:20_000])).split())
     detail = detail[:_LONGEST_DETAIL].rstrip(".")
     return f"HTTP {failure.status}: {detail}" if failure.status else detail
 
 
-def explain(failure: Failure, model: Model, address: Address) -> ModelError:
+def explain(failure: AttemptFailed, model: Model, address: Address) -> ModelError:
     """One message that says what happened and what to do."""
     detail = detail_of(failure, address)
     what, advice = _diagnosis(failure, model, address)
@@ -155,7 +155,7 @@ def explain(failure: Failure, model: Model, address: Address) -> ModelError:
     )
 
 
-def _error_type(failure: Failure) -> type[ModelError]:
+def _error_type(failure: AttemptFailed) -> type[ModelError]:
     if failure.kind is Kind.REJECTED and _ABOUT_CONTENT.search(failure.complaint):
         about_settings = _SETTINGS.match(failure.param) or "invalid schema" in failure.complaint.lower()
         return ModelError if about_settings else InputRefused
@@ -164,7 +164,7 @@ def _error_type(failure: Failure) -> type[ModelError]:
     return ContextOverflow if failure.kind is Kind.OVERFLOW else ModelError
 
 
-def _diagnosis(failure: Failure, model: Model, address: Address) -> tuple[str, str]:
+def _diagnosis(failure: AttemptFailed, model: Model, address: Address) -> tuple[str, str]:
     url_setting = "Model(base_url=...)" if model.base_url else "OPENAI_BASE_URL"
     match failure.kind:
         case Kind.UNREACHABLE | Kind.NO_ANSWER:

@@ -9,7 +9,7 @@ from typing import Literal, assert_never
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.models.transport.encoding import Json, load
 from callboard.models.vendors import Vendor
-from callboard.models.view import Call, Cue, Output, Result, ViewItem
+from callboard.models.view import FunctionCall, Output, Reminder, Result, ViewItem
 
 LONGEST_CALL_ID = {"responses": 64, "chat": 40}
 
@@ -27,7 +27,7 @@ class Message:
     role: Literal["user", "assistant", "tool", "system", "developer"]
     text: str
     attachments: tuple[Attachment, ...] = ()
-    calls: tuple[Call, ...] = ()
+    calls: tuple[FunctionCall, ...] = ()
     answers: str = ""
     """For a tool's result: the id of its call."""
     native: Json | None = None
@@ -51,14 +51,14 @@ def render(
                 messages.append(message)
         elif isinstance(item, Result):
             messages.append(Message("tool", item.text, answers=ids.answer(item.call)))
-        elif isinstance(item, Cue):
+        elif isinstance(item, Reminder):
             messages.append(Message(vendor.cue_role, item.text))
         else:
             assert_never(item)
     return _in_accepted_order(messages, vendor, is_delta)
 
 
-def replays_unchanged(calls: Sequence[Call], api: str) -> bool:
+def replays_unchanged(calls: Sequence[FunctionCall], api: str) -> bool:
     """Whether these calls need no repair, so that a server's copy of them is as good as ours."""
     return all(len(call.id) <= LONGEST_CALL_ID[api] and _is_object(call.arguments) for call in calls)
 
@@ -109,7 +109,7 @@ class _CallIds:
         self._uses: dict[str, int] = {}
         self._open: list[tuple[str, str]] = []
 
-    def repair(self, calls: tuple[Call, ...]) -> tuple[Call, ...]:
+    def repair(self, calls: tuple[FunctionCall, ...]) -> tuple[FunctionCall, ...]:
         if not calls:
             return calls
         repaired = tuple(map(self._repaired, calls))
@@ -122,7 +122,7 @@ class _CallIds:
                 return self._open.pop(index)[1]
         return call_id
 
-    def _repaired(self, call: Call) -> Call:
+    def _repaired(self, call: FunctionCall) -> FunctionCall:
         uses = self._uses[call.id] = self._uses.get(call.id, 0) + 1
         call_id = call.id
         if uses > 1 or not self._is_acceptable(call_id):
@@ -131,7 +131,7 @@ class _CallIds:
         arguments = call.arguments if _is_object(call.arguments) else _as_object(call.arguments)
         if call_id is call.id and arguments is call.arguments:
             return call
-        return Call(id=call_id, name=call.name, arguments=arguments)
+        return FunctionCall(id=call_id, name=call.name, arguments=arguments)
 
     def _is_acceptable(self, call_id: str) -> bool:
         if self._nine_characters:

@@ -8,18 +8,18 @@ from typing import Any
 from callboard.messages.transcript import Citation
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id, well_formed
-from callboard.models.failures import DECLINED, Failure, Kind
+from callboard.models.failures import DECLINED, AttemptFailed, Kind
 from callboard.models.transport.encoding import Json, dump, load
-from callboard.models.view import Call, Listener
+from callboard.models.view import FunctionCall, Listener
 
 # What indexing into JSON of an unexpected shape raises. Pydantic's errors are ValueErrors.
 _WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(slots=True)
-class Answer:
+class ParsedResponse:
     text: str
-    calls: tuple[Call, ...]
+    calls: tuple[FunctionCall, ...]
     citations: tuple[Citation, ...]
     native: Json
 
@@ -39,8 +39,8 @@ class StreamReader(ABC):
         """Note an event, and return the text that it adds."""
 
     @abstractmethod
-    def _assemble(self) -> Answer:
-        """Raises a `Failure` unless the response was finished."""
+    def _assemble(self) -> ParsedResponse:
+        """Raises an `AttemptFailed` unless the response was finished."""
 
     def feed(self, event: bytes) -> None:
         if len(event) < 10 and event.strip() in (b"[DONE]", b""):
@@ -53,18 +53,18 @@ class StreamReader(ABC):
             if self._half_character or not delta.isascii():
                 delta = self._whole_characters(delta)
         except _WRONG_SHAPE:
-            raise Failure(Kind.BROKEN, "the stream held a malformed event") from None
+            raise AttemptFailed(Kind.BROKEN, "the stream held a malformed event") from None
         if delta:
             self._told.append(delta)
             self._listener.text(delta)
 
-    def answer(self) -> Answer:
+    def answer(self) -> ParsedResponse:
         try:
             answer = self._assemble()
         except _WRONG_SHAPE:
-            raise Failure(Kind.BROKEN, "the response was malformed") from None
+            raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
         if not answer.calls and not answer.text.strip():
-            raise Failure(Kind.EMPTY, "the response was empty")
+            raise AttemptFailed(Kind.EMPTY, "the response was empty")
         told = "".join(self._told)
         if not answer.text.startswith(told):
             self.withdraw()
@@ -87,14 +87,14 @@ class StreamReader(ABC):
         return well_formed(delta)
 
 
-def calls_from(found: Iterable[tuple[Any, Any, Any]]) -> tuple[Call, ...]:
+def calls_from(found: Iterable[tuple[Any, Any, Any]]) -> tuple[FunctionCall, ...]:
     """From each call's id, name and arguments as they came. An empty or repeated id is replaced."""
-    calls: dict[str, Call] = {}
+    calls: dict[str, FunctionCall] = {}
     for given_id, name, arguments in found:
         call_id = well_formed(str(given_id or ""))
         if not call_id or call_id in calls:
             call_id = new_id("call")
-        calls[call_id] = Call(
+        calls[call_id] = FunctionCall(
             id=call_id, name=well_formed(name or "unnamed"), arguments=well_formed(as_text(arguments))
         )
     return tuple(calls.values())
@@ -118,10 +118,10 @@ def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage 
     )
 
 
-def declined(refusal: str) -> Failure:
-    return Failure(Kind.UNFINISHED, f"{DECLINED}: {refusal}")
+def declined(refusal: str) -> AttemptFailed:
+    return AttemptFailed(Kind.UNFINISHED, f"{DECLINED}: {refusal}")
 
 
-def cut_off(reason: str) -> Failure:
+def cut_off(reason: str) -> AttemptFailed:
     advice = "; raise the limit in the model's settings" if reason in ("length", "max_output_tokens") else ""
-    return Failure(Kind.UNFINISHED, f"the response is incomplete: {reason}{advice}")
+    return AttemptFailed(Kind.UNFINISHED, f"the response is incomplete: {reason}{advice}")

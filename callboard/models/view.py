@@ -12,7 +12,7 @@ from callboard.messages.values import Value
 from callboard.team.model import Model
 
 
-class Call(Value):
+class FunctionCall(Value):
     """A function call. `id` is not empty and is unique in its output; `arguments` may be any text."""
 
     id: str
@@ -25,7 +25,7 @@ class Output(Value):
 
     text: str = ""
     citations: tuple[Citation, ...] = ()
-    calls: tuple[Call, ...] = ()
+    calls: tuple[FunctionCall, ...] = ()
     native: str | None = None
     """JSON with what else the provider wants back (reasoning, item ids, hosted calls), if anything."""
     origin: str | None = None
@@ -41,13 +41,13 @@ class Result(Value):
     text: str
 
 
-class Cue(Value):
+class Reminder(Value):
     """Callboard's own words to the model. Never holds text from a user, a model or a tool."""
 
     text: str
 
 
-ViewItem = Entry | Output | Result | Cue
+ViewItem = Entry | Output | Result | Reminder
 
 
 class Cursor(Value):
@@ -125,7 +125,7 @@ class Listener(Protocol):
         """Withdraw the text so far."""
 
 
-class Gate(Protocol):
+class Limiter(Protocol):
     """Holds each HTTP request to an endpoint until the model's limits let it through."""
 
     def __call__(self, endpoint: str, model: Model) -> AbstractAsyncContextManager[None]: ...

@@ -11,7 +11,17 @@ from callboard.cluster.links.link import Link
 from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of
-from callboard.messages.requests import Ask, Notice, Request, Response, Send, Stored, ToCaller, Wait, Withdraw
+from callboard.messages.requests import (
+    Accepted,
+    Ask,
+    CallerRequest,
+    CallerResponse,
+    Notice,
+    Send,
+    ToCaller,
+    Wait,
+    Withdraw,
+)
 from callboard.messages.values import new_id
 from callboard.runtime.drafts import Drafts
 
@@ -30,7 +40,7 @@ class _Pending:
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     events: deque[Event | None] = field(default_factory=deque)
     """None marks a new connection, after which unfinished text comes again from its start."""
-    response: Response | None = None
+    response: CallerResponse | None = None
 
 
 class Caller:
@@ -55,7 +65,7 @@ class Caller:
             pending.link = self._link(pending.conversation)
         await asyncio.gather(*(link.close() for link in old))
 
-    async def ask(self, conversation: str, ask: Ask, *, wait: bool = True) -> Response:
+    async def ask(self, conversation: str, ask: Ask, *, wait: bool = True) -> CallerResponse:
         pending = self._open(_Pending(self._link(conversation), conversation, ask, wait=wait))
         try:
             await pending.arrived.wait()
@@ -96,7 +106,7 @@ class Caller:
     def _send(self, pending: _Pending) -> None:
         if pending.after is not None:
             pending.events.append(None)
-        request = Request(
+        request = CallerRequest(
             id=pending.id,
             conversation=pending.conversation,
             ask=pending.ask,
@@ -117,7 +127,7 @@ class Caller:
     def _receive(self, link: Link, frame: ToCaller) -> None:
         if not (pending := self._pending.get(frame.id)):
             return
-        if isinstance(frame, Stored):
+        if isinstance(frame, Accepted):
             if isinstance(pending.ask, Send):
                 pending.ask = Wait(turn=pending.ask.turn)
             return
@@ -149,7 +159,7 @@ class Caller:
 
     def _fail(self, link: Link, error: CallboardError) -> None:
         for pending in [pending for pending in self._pending.values() if pending.link is link]:
-            self._receive(link, Response(id=pending.id, problem=Problem.of(error)))
+            self._receive(link, CallerResponse(id=pending.id, problem=Problem.of(error)))
 
     async def close(self) -> None:
         self._closed = True
@@ -161,7 +171,7 @@ class Caller:
             await link.close()
 
 
-def _checked(response: Response) -> Response:
+def _checked(response: CallerResponse) -> CallerResponse:
     if response.problem:
         raise response.problem.error()
     return response

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.lifecycle.manager import Keeper
-from callboard.cluster.lifecycle.plan import Cluster, Plan, Post
+from callboard.cluster.lifecycle.manager import ActorManager
+from callboard.cluster.lifecycle.plan import AgentPlan, Cluster, Plan
 from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, TeamError
@@ -43,8 +43,8 @@ class Options(TypedDict, total=False):
     ship: Iterable[str | os.PathLike[str]]
 
 
-class _Keeping(Protocol):
-    """A keeper, in this process or in a deployment."""
+class _Manager(Protocol):
+    """A manager, in this process or in a deployment."""
 
     async def ready(self) -> None: ...
 
@@ -56,7 +56,7 @@ class _Keeping(Protocol):
 @dataclass(frozen=True)
 class _Open:
     host: Host
-    keeper: _Keeping
+    manager: _Manager
     caller: Caller
     exits: AsyncExitStack
 
@@ -115,7 +115,7 @@ class Runtime:
 
         refuse_to_run_on_import()
         host = _on_cluster(self._address, self._pass_env)
-        await deployment.deploy(await self._plan(host), host.code)
+        await deployment.deploy(await self._plan(host), host.bundle_uri)
 
     @staticmethod
     async def down(name: str, *, address: str | None = None) -> None:
@@ -130,34 +130,34 @@ class Runtime:
         if self._state:
             raise CallboardError("This runtime is already open.")
         async with AsyncExitStack() as exits:
-            host, keeper, caller = await self._start(exits)
-            self._state = _Open(host, keeper, caller, exits.pop_all())
+            host, manager, caller = await self._start(exits)
+            self._state = _Open(host, manager, caller, exits.pop_all())
         return self
 
-    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Keeping, Caller]:
+    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Manager, Caller]:
         refuse_to_run_on_import()
         exits.enter_context(self._store.owned())
         host = self._host()
-        keeper = Keeper(host, await self._plan(host))
-        exits.push_async_callback(lambda: host.run(keeper.stop()))
-        caller = Caller(await host.run(keeper.start()), lambda shard: host.run(keeper.check_shard(shard)))
+        manager = ActorManager(host, await self._plan(host))
+        exits.push_async_callback(lambda: host.run(manager.stop()))
+        caller = Caller(await host.run(manager.start()), lambda shard: host.run(manager.check_shard(shard)))
         exits.push_async_callback(caller.close)
-        return host, keeper, caller
+        return host, manager, caller
 
     async def _plan(self, host: Host) -> Plan:
         """Opens the host. What can be checked before any actor starts is checked here."""
         if not (team := self.team):
             raise CallboardError("An attached runtime has no team to deploy.")
-        posts = {
-            name: Post(host.ship(role_of(team, name)), agent.placement, agent.replicas)
+        agents = {
+            name: AgentPlan(host.ship(role_of(team, name)), agent.placement, agent.replicas)
             for name, agent in team.agents.items()
         }
         if not self._store.is_file:
             await asyncio.to_thread(lambda: self._store.open().close())
         await host.open()
         if isinstance(host, Cluster):
-            await host.prepare(posts, self._ship)
-        return Plan(self.chart, posts, self._store, self._shards, self._supervision, host.surroundings())
+            await host.prepare(agents, self._ship)
+        return Plan(self.chart, agents, self._store, self._shards, self._supervision, host.environment())
 
     def _host(self) -> Host:
         if self._address == "inline":
@@ -212,16 +212,16 @@ class Runtime:
 
     async def ready(self) -> None:
         """Wait until every agent serves. No turn needs this: agents that a turn waits for start first."""
-        await self._open.host.run(self._open.keeper.ready())
+        await self._open.host.run(self._open.manager.ready())
 
     async def scale(self, agent: str, n: int) -> None:
         """Returns once the new replicas serve, or the surplus ones have finished their jobs."""
         if isinstance(n, bool) or not isinstance(n, int) or n < 1:
             raise InvalidInput(f"The number of replicas must be a whole number of at least 1, not {n!r}.")
-        await self._open.host.run(self._open.keeper.scale(agent, n))
+        await self._open.host.run(self._open.manager.scale(agent, n))
 
     async def status(self) -> Status:
-        return await self._open.host.run(self._open.keeper.status())
+        return await self._open.host.run(self._open.manager.status())
 
 
 class _Attached(Runtime):
@@ -232,18 +232,18 @@ class _Attached(Runtime):
         self._address = address
         self._state = None
 
-    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Keeping, Caller]:
+    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Manager, Caller]:
         from callboard.cluster.deploy.deployment import Deployment
 
         host = _on_cluster(self._address)
         await host.open()
         deployment = await asyncio.to_thread(Deployment, self._name)
-        self.chart = deployment.sign.chart
+        self.chart = deployment.current.chart
         caller = Caller(deployment.shards, deployment.check_shard)
         exits.push_async_callback(caller.close)
 
         async def turn_to_new_release() -> None:
-            self.chart = deployment.sign.chart
+            self.chart = deployment.current.chart
             await caller.relink(deployment.shards)
 
         exits.callback(asyncio.create_task(deployment.follow(turn_to_new_release)).cancel)

@@ -4,16 +4,18 @@ import hmac
 
 from callboard.messages.errors import InvalidInput
 from callboard.server.access import Access, host_name, is_loopback, tokens_of
-from callboard.server.requester import Visitor
+from callboard.server.requester import Requester
 
 
-def identify(access: Access, authorization: bytes) -> Visitor | None:
+def identify(access: Access, authorization: bytes) -> Requester | None:
     if not (tokens := tokens_of(access)):
-        return Visitor()
+        return Requester()
     scheme, _, given = authorization.partition(b" ")
     for token in tokens if scheme.lower() == b"bearer" else ():
         if hmac.compare_digest(token.encode(), given.strip()):
-            return Visitor() if token == access.staff_token else Visitor(token.encode(), access.show_tools)
+            return (
+                Requester() if token == access.staff_token else Requester(token.encode(), access.show_tools)
+            )
     return None
 
 

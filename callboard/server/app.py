@@ -1,4 +1,4 @@
-"""The ASGI app: the gate, and behind it each protocol's routes and the console."""
+"""The ASGI app: the middleware, and behind it each protocol's routes and the console."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -16,9 +16,9 @@ from callboard.server.access import Access
 from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, staff
 from callboard.server.as_model import chat, models, responses
-from callboard.server.context import Site, site_of, visitor_of
-from callboard.server.middleware import Gate
-from callboard.server.stream_limit import Followers
+from callboard.server.context import ServerContext, context_of, requester_of
+from callboard.server.middleware import AccessMiddleware
+from callboard.server.stream_limit import StreamLimit
 
 _CONSOLE = Path(__file__).with_name("console")
 
@@ -39,8 +39,8 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         generate_unique_id_function=lambda route: route.name,
     )
     access = access or Access()
-    site = app.state.site = Site(runtime, suggestions, Followers(access.max_followers))
-    app.add_middleware(Gate, access=access, metrics=site.metrics)
+    context = app.state.context = ServerContext(runtime, suggestions, StreamLimit(access.max_followers))
+    app.add_middleware(AccessMiddleware, access=access, metrics=context.metrics)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.answer_error)
     # These stay out of our document: other people's protocols have their own.
@@ -67,17 +67,17 @@ async def _console(_: Request) -> Response:
 
 
 async def _health(request: Request) -> Response:
-    site = site_of(request)
-    if site.draining.is_set():
+    context = context_of(request)
+    if context.draining.is_set():
         return JSONResponse({"status": "draining"}, 503)
-    actors = (await site.runtime.status()).actors
+    actors = (await context.runtime.status()).actors
     if all(actor.state == "serving" for actor in actors if actor.role == "supervisor"):
         return JSONResponse({"status": "ok"})
     return JSONResponse({"status": "recovering"}, 503)
 
 
 async def _metrics(request: Request) -> Response:
-    visitor_of(request).need_staff()
-    site = site_of(request)
-    body = site.metrics.render(await site.runtime.status(), len(await site.runtime.approvals()))
+    requester_of(request).need_staff()
+    context = context_of(request)
+    body = context.metrics.render(await context.runtime.status(), len(await context.runtime.approvals()))
     return Response(body, media_type=CONTENT_TYPE_LATEST)

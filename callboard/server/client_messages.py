@@ -8,14 +8,14 @@ from typing import Any, Self
 from callboard.messages.errors import InvalidInput
 from callboard.messages.transcript import Attachment, Entry
 from callboard.models.openai.history import entries_from_messages
-from callboard.server.requester import Visitor
+from callboard.server.requester import Requester
 
 BETWEEN_MESSAGES = "\n\n"
 MOST_MESSAGES = 10_000
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ClientMessages:
     earlier: Sequence[Any]
     """The history as the client sent it, which is the form that `Conversation.load` takes."""
     history: Sequence[Entry]
@@ -23,35 +23,35 @@ class Prompt:
     attachments: tuple[Attachment, ...]
 
     @classmethod
-    def read(cls, messages: Sequence[dict[str, Any]], visitor: Visitor) -> Self:
+    def read(cls, messages: Sequence[dict[str, Any]], requester: Requester) -> Self:
         entries = entries_from_messages(messages, "assistant")
-        visitor.check_attachments(file for entry in entries for file in entry.attachments)
+        requester.check_attachments(file for entry in entries for file in entry.attachments)
         if not entries or entries[-1].role != "user":
             raise InvalidInput("The messages must end with one from the user.")
         *history, new = _merged(entries)
         end = max((n + 1 for n, message in enumerate(messages) if _is_answer(message)), default=0)
         return cls(messages[:end], history, new.text, new.attachments)
 
-    def digest(self, visitor: Visitor, scope: str, answer: str | None = None) -> str:
+    def digest(self, requester: Requester, scope: str, answer: str | None = None) -> str:
         """Names the history, or with the `answer`, the history that the client will send next."""
         said = [(entry.role, entry.text.strip(), entry.attachments) for entry in self.history]
         if answer is not None:
             said += [("user", self.text.strip(), self.attachments), ("assistant", answer.strip(), ())]
-        return visitor.digest("history", scope, said)
+        return requester.digest("history", scope, said)
 
-    def question_digest(self, visitor: Visitor, scope: str) -> str:
+    def question_digest(self, requester: Requester, scope: str) -> str:
         """Names the history that the client will send next, all but its last answer."""
         asked = Entry(role="user", text=self.text, attachments=self.attachments)
-        return replace(self, history=[*self.history, asked]).digest(visitor, scope)
+        return replace(self, history=[*self.history, asked]).digest(requester, scope)
 
-    def beyond(self, transcript: Iterable[Entry]) -> "Prompt":
+    def beyond(self, transcript: Iterable[Entry]) -> "ClientMessages":
         """For a known conversation: what it lacks of the history goes in front of the new message."""
         # By paragraph, since an answer may join several entries. A set, since both sides may be long.
         known = _paragraphs(transcript)
         lacking = [entry for entry in self.history if not _paragraphs([entry]) <= known]
         text = BETWEEN_MESSAGES.join([*(f"{entry.role}: {entry.text}" for entry in lacking), self.text])
         files = tuple(file for entry in lacking for file in entry.attachments)
-        return Prompt((), (), text, files + self.attachments)
+        return ClientMessages((), (), text, files + self.attachments)
 
 
 def _paragraphs(entries: Iterable[Entry]) -> set[tuple[str, ...]]:

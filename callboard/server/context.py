@@ -8,28 +8,28 @@ from starlette.requests import Request
 
 from callboard.runtime.runtime import Runtime
 from callboard.server.metrics import Metrics
-from callboard.server.requester import Visitor
-from callboard.server.stream_limit import Followers
+from callboard.server.requester import Requester
+from callboard.server.stream_limit import StreamLimit
 
 WAITING_NOTICE = "This needs a person's approval before I can go on."
 """Said in the team's place where a protocol has no other way to tell that a turn waits."""
 
 
 @dataclass(frozen=True)
-class Site:
+class ServerContext:
     runtime: Runtime
     suggestions: Sequence[str]
-    followers: Followers
+    stream_limit: StreamLimit
     metrics: Metrics = field(default_factory=Metrics)
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the server begins to stop. It ends the streams that would otherwise go on for good."""
 
 
-def site_of(request: Request) -> Site:
-    site: Site = request.app.state.site
-    return site
+def context_of(request: Request) -> ServerContext:
+    context: ServerContext = request.app.state.context
+    return context
 
 
-def visitor_of(request: Request) -> Visitor:
-    visitor: Visitor = request.scope["visitor"]
-    return visitor
+def requester_of(request: Request) -> Requester:
+    requester: Requester = request.scope["requester"]
+    return requester

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
 from callboard.messages.errors import CallboardError, Problem
-from callboard.server.requester import Forbidden, Visitor
+from callboard.server.requester import Forbidden, Requester
 
 log = logging.getLogger("callboard")
 
@@ -32,7 +32,7 @@ _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rat
 
 
 @dataclass
-class Refusal(Exception):
+class HttpRefusal(Exception):
     status: int
     kind: str
     message: str
@@ -61,31 +61,31 @@ class Refusal(Exception):
         return JSONResponse(body, self.status, self.headers)
 
 
-def refusal_of(error: Exception, visitor: Visitor | None) -> Refusal:
+def refusal_of(error: Exception, requester: Requester | None) -> HttpRefusal:
     match error:
-        case Refusal():
+        case HttpRefusal():
             return error
         case Forbidden():
-            return Refusal(403, "Forbidden", str(error))
+            return HttpRefusal(403, "Forbidden", str(error))
         case CallboardError():
             problem = Problem.of(error)
             if problem.kind not in _STATUS:
                 log.error("%r", error)
-            problem = visitor.view_problem(problem) if visitor else problem
-            return Refusal(_STATUS.get(problem.kind, 503), problem.kind, problem.message)
+            problem = requester.view_problem(problem) if requester else problem
+            return HttpRefusal(_STATUS.get(problem.kind, 503), problem.kind, problem.message)
         case ValidationError() | RequestValidationError():
             return _malformed(error.errors())
         case HTTPException():
             kind = HTTPStatus(error.status_code).phrase.replace(" ", "")
-            return Refusal(error.status_code, kind, error.detail, headers=error.headers or {})
+            return HttpRefusal(error.status_code, kind, error.detail, headers=error.headers or {})
     raise error
 
 
-HANDLED = (Refusal, CallboardError, ValidationError, RequestValidationError, HTTPException)
+HANDLED = (HttpRefusal, CallboardError, ValidationError, RequestValidationError, HTTPException)
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
-    return refusal_of(error, request.scope.get("visitor")).response(route_path(request.scope))
+    return refusal_of(error, request.scope.get("requester")).response(route_path(request.scope))
 
 
 def route_path(scope: Scope) -> str:
@@ -94,7 +94,7 @@ def route_path(scope: Scope) -> str:
     return path.removeprefix(scope.get("root_path", ""))
 
 
-def _malformed(errors: Iterable[Any]) -> Refusal:
+def _malformed(errors: Iterable[Any]) -> HttpRefusal:
     first = next(iter(errors))
     place = ".".join(str(step) for step in first["loc"] if step != "body")[:200]
-    return Refusal(400, "InvalidInput", f"{place or 'The body'}: {first['msg'][:300]}", place or None)
+    return HttpRefusal(400, "InvalidInput", f"{place or 'The body'}: {first['msg'][:300]}", place or None)

@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.get_running_loop().time() + self._drain
-        self._app.state.site.draining.set()
+        self._app.state.context.draining.set()
         await super().shutdown(sockets)
         # Turns whose clients have left. An attached server's go on without it.
         with suppress(TimeoutError):

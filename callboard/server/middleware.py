@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from callboard.server.access import Access, is_loopback, tokens_of
 from callboard.server.admission import admits_host, identify
-from callboard.server.errors import Refusal, route_path
+from callboard.server.errors import HttpRefusal, route_path
 from callboard.server.metrics import Metrics
 from callboard.server.syntax import checked_json
 from callboard.server.throttle import Throttle
@@ -37,7 +37,7 @@ _SAFETY = [
 Headers = dict[bytes, bytes]
 
 
-class Gate:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
         self._app = app
         self._access = access
@@ -70,29 +70,31 @@ class Gate:
             self._admit(scope, headers, path, began)
             if scope["method"] == "POST":
                 receive = _replaying(await self._read_json(headers, receive), receive)
-        except Refusal as refusal:
+        except HttpRefusal as refusal:
             return await refusal.response(path)(scope, receive, respond)
         return await self._app(scope, receive, respond)
 
     def _check_source(self, scope: Scope, headers: Headers, origin: bytes | None) -> None:
         # A mounted app does not choose where its host listens.
         if not tokens_of(self._access) and scope.get("client") and not is_loopback(scope["client"][0]):
-            raise Refusal(403, "Forbidden", "This server has no token, so it only serves its own machine.")
+            raise HttpRefusal(
+                403, "Forbidden", "This server has no token, so it only serves its own machine."
+            )
         host = headers.get(b"host", b"")
         if not admits_host(self._access, host.decode("latin-1")):
-            raise Refusal(403, "Forbidden", "This server does not answer to that Host. See --allow-host.")
+            raise HttpRefusal(403, "Forbidden", "This server does not answer to that Host. See --allow-host.")
         if origin is not None and origin not in (b"http://" + host, b"https://" + host):
-            raise Refusal(403, "Forbidden", "Pages from that Origin may not call. See --allow-origin.")
+            raise HttpRefusal(403, "Forbidden", "Pages from that Origin may not call. See --allow-origin.")
 
     def _admit(self, scope: Scope, headers: Headers, path: str, now: float) -> None:
-        visitor = scope["visitor"] = identify(self._access, headers.get(b"authorization", b""))
-        throttle = self._staff_throttle if visitor and visitor.is_staff else self._client_throttle
-        if path != "/healthz" and (seconds := throttle.wait((visitor, address_of(scope)), now)):
+        requester = scope["requester"] = identify(self._access, headers.get(b"authorization", b""))
+        throttle = self._staff_throttle if requester and requester.is_staff else self._client_throttle
+        if path != "/healthz" and (seconds := throttle.wait((requester, address_of(scope)), now)):
             message = f"Too many requests. Try again in {seconds} s."
-            raise Refusal(429, "RateLimitExceeded", message, headers={"retry-after": str(seconds)})
-        if not visitor and path not in _PUBLIC and not path.startswith("/console/"):
+            raise HttpRefusal(429, "RateLimitExceeded", message, headers={"retry-after": str(seconds)})
+        if not requester and path not in _PUBLIC and not path.startswith("/console/"):
             message = "Send a valid token as `Authorization: Bearer <token>`."
-            raise Refusal(401, "Unauthorized", message, headers={"www-authenticate": "Bearer"})
+            raise HttpRefusal(401, "Unauthorized", message, headers={"www-authenticate": "Bearer"})
 
     async def _read_json(self, headers: Headers, receive: Receive) -> bytes:
         declared = headers.get(b"content-length", b"")
@@ -104,24 +106,24 @@ class Gate:
                 while more:
                     message = await receive()
                     if message["type"] == "http.disconnect":
-                        raise Refusal(400, "InvalidInput", "The body was cut short.")
+                        raise HttpRefusal(400, "InvalidInput", "The body was cut short.")
                     body += message.get("body", b"")
                     more = message.get("more_body", False)
                     self._check_size(len(body))
         except TimeoutError:
-            raise Refusal(408, "Timeout", f"The body did not arrive within {_BODY_SECONDS} s.") from None
+            raise HttpRefusal(408, "Timeout", f"The body did not arrive within {_BODY_SECONDS} s.") from None
         if not body:
             return b""
         if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
-            raise Refusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
+            raise HttpRefusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
         try:
             return checked_json(bytes(body))
         except ValueError as error:
-            raise Refusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
+            raise HttpRefusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
 
     def _check_size(self, size: int) -> None:
         if size > self._access.max_body:
-            raise Refusal(413, "TooLarge", f"A request may have up to {self._access.max_body:,} bytes.")
+            raise HttpRefusal(413, "TooLarge", f"A request may have up to {self._access.max_body:,} bytes.")
 
 
 def address_of(scope: Scope) -> str:

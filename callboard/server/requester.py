@@ -33,7 +33,7 @@ class Forbidden(CallboardError):
 
 
 @dataclass(frozen=True, slots=True)
-class Visitor:
+class Requester:
     client_token: bytes = field(default=b"", repr=False)
     sees_tools: bool = True
 
@@ -52,7 +52,7 @@ class Visitor:
         return hmac.digest(self.client_token, to_json(parts), "sha256").hex()
 
     def new_id(self, name: str | None = None) -> str:
-        """A conversation id of this visitor's: a random one, or always the same for a `name`."""
+        """A conversation id of this requester's: a random one, or always the same for a `name`."""
         nonce = (os.urandom(_NONCE).hex() if name is None else self.digest("name", name))[:_NONCE]
         return self._signed(nonce)
 
@@ -67,7 +67,7 @@ class Visitor:
         return id
 
     def can_keep_apart(self, name: str) -> bool:
-        """Whether a name of the visitor's choosing is safe from guesses by others with the same token."""
+        """Whether a name of the requester's choosing is safe from guesses by others with the same token."""
         return self.is_staff or len(name) >= SECRET_CHARACTERS
 
     # What may be sent

@@ -29,7 +29,7 @@ _PAUSE_AFTER_FAILURE = 0.5
 
 
 @dataclass(slots=True, eq=False)
-class Live:
+class CachedConversation:
     """A conversation in memory."""
 
     state: State
@@ -40,30 +40,30 @@ class Live:
     """Changes whenever the conversation's summary is worth writing again."""
 
 
-Parcel = tuple[Peer, Value, bool]
-Task = tuple[Callable[[Live], None], Callable[[StoreError], None]]
+HeldFrame = tuple[Peer, Value, bool]
+LoadWaiter = tuple[Callable[[CachedConversation], None], Callable[[StoreError], None]]
 
 
-class Ledger:
+class ConversationCache:
     def __init__(
         self,
         journal: Journal,
         thread: Executor,
         *,
-        on_load: Callable[[Live], None],
-        on_flush: Callable[[Live], None],
-        on_failure: Callable[[StoreError, list[Parcel]], None],
+        on_load: Callable[[CachedConversation], None],
+        on_flush: Callable[[CachedConversation], None],
+        on_failure: Callable[[StoreError, list[HeldFrame]], None],
     ) -> None:
-        self.live: dict[str, Live] = {}
+        self.conversations: dict[str, CachedConversation] = {}
         self.journal = journal
         self.bug: BaseException | None = None
         """An error that nothing here expects. Memory is in doubt after one, so the shard must restart."""
         # One thread, so that a read always sees the writes that were started before it.
         self._thread = thread
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
-        self._loading: dict[str, list[Task]] = {}
-        self._touched: dict[Live, None] = {}
-        self._outbox: list[Parcel] = []
+        self._loading: dict[str, list[LoadWaiter]] = {}
+        self._touched: dict[CachedConversation, None] = {}
+        self._outbox: list[HeldFrame] = []
         self._waiters: list[asyncio.Future[None]] = []
         self._work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -82,12 +82,15 @@ class Ledger:
             self.bug = self.bug or task.exception()
 
     def open(
-        self, conversation: str, use: Callable[[Live], None], refuse: Callable[[StoreError], None]
+        self,
+        conversation: str,
+        use: Callable[[CachedConversation], None],
+        refuse: Callable[[StoreError], None],
     ) -> None:
         """Call `use` with the conversation: now, or once it is loaded and earlier callers have had it."""
-        if live := self.live.get(conversation):
-            self._touch(live)
-            use(live)
+        if cached := self.conversations.get(conversation):
+            self._touch(cached)
+            use(cached)
         elif conversation in self._loading:
             self._loading[conversation].append((use, refuse))
         else:
@@ -101,12 +104,12 @@ class Ledger:
             for _, refuse in self._loading.pop(conversation):
                 refuse(error)
             return
-        live = Live(replay(conversation, chain(*rows)), len(rows))
-        self.live[conversation] = live
-        self._touch(live)
-        self._on_load(live)
+        cached = CachedConversation(replay(conversation, chain(*rows)), len(rows))
+        self.conversations[conversation] = cached
+        self._touch(cached)
+        self._on_load(cached)
         for use, _ in self._loading.pop(conversation):
-            use(live)
+            use(cached)
 
     async def loaded(self) -> None:
         """Wait for the conversations that are being loaded now."""
@@ -114,42 +117,42 @@ class Ledger:
         while any(conversation in self._loading for conversation in loading):
             await asyncio.sleep(0.005)
 
-    def blank(self, conversation: str) -> Live:
+    def blank(self, conversation: str) -> CachedConversation:
         """Stands in for a conversation that cannot be loaded, in order to erase it."""
-        return self.live.setdefault(conversation, Live(State(conversation), 0))
+        return self.conversations.setdefault(conversation, CachedConversation(State(conversation), 0))
 
-    def record(self, live: Live, record: Record) -> None:
-        apply(live.state, record)
-        live.unwritten.append(record)
-        self._touch(live)
+    def record(self, cached: CachedConversation, record: Record) -> None:
+        apply(cached.state, record)
+        cached.unwritten.append(record)
+        self._touch(cached)
 
-    def take_back(self, live: Live, kept: int) -> None:
+    def take_back(self, cached: CachedConversation, kept: int) -> None:
         """Undo all but the first `kept` unwritten records. It waits for the journal, so is for bugs alone."""
         rows: list[list[Record]] = []
         with suppress(StoreError):
-            rows = self._thread.submit(self.journal.read, live.state.id).result() if live.rows else []
-        if len(rows) != live.rows:
+            rows = self._thread.submit(self.journal.read, cached.state.id).result() if cached.rows else []
+        if len(rows) != cached.rows:
             raise RuntimeError("The store has failed as well, so only a restart can restore the state.")
-        del live.unwritten[kept:]
-        restored = replay(live.state.id, chain(*rows, live.unwritten))
+        del cached.unwritten[kept:]
+        restored = replay(cached.state.id, chain(*rows, cached.unwritten))
         for part in fields(State):  # In place, as others hold on to the state.
-            setattr(live.state, part.name, getattr(restored, part.name))
+            setattr(cached.state, part.name, getattr(restored, part.name))
 
-    def erase(self, live: Live) -> None:
-        live.state, live.rows, live.unwritten = State(live.state.id), 0, []
-        live.erased, live.listed_as = True, None
-        self._touch(live)
+    def erase(self, cached: CachedConversation) -> None:
+        cached.state, cached.rows, cached.unwritten = State(cached.state.id), 0, []
+        cached.erased, cached.listed_as = True, None
+        self._touch(cached)
 
     def send(self, peer: Peer, frame: Value, *, urgent: bool = True) -> None:
         self._outbox.append((peer, frame, urgent))
         self._work.set()
 
-    def _touch(self, live: Live) -> None:
-        self._touched[live] = None
+    def _touch(self, cached: CachedConversation) -> None:
+        self._touched[cached] = None
         self._work.set()
 
-    def is_clean(self, live: Live) -> bool:
-        return live not in self._touched
+    def is_clean(self, cached: CachedConversation) -> bool:
+        return cached not in self._touched
 
     def committed(self) -> "asyncio.Future[None]":
         """Done once everything recorded so far is durable, and failed if it cannot be made so."""
@@ -161,9 +164,9 @@ class Ledger:
         while await self._work.wait() and not self.bug:
             self._work.clear()
             touched, self._touched = self._touched, {}
-            writes = [_flush(live) for live in touched if live.unwritten or live.erased]
-            for live in touched:
-                self._on_flush(live)
+            writes = [_flush(cached) for cached in touched if cached.unwritten or cached.erased]
+            for cached in touched:
+                self._on_flush(cached)
             outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], []
             try:
                 if writes:
@@ -174,7 +177,7 @@ class Ledger:
                 # Memory is now ahead of the journal, so all of it goes, as in a crash.
                 log.error("%s", error)
                 unsent, self._outbox, self._touched = outbox + self._outbox, [], {}
-                self.live.clear()
+                self.conversations.clear()
                 for waiter in waiters + self._waiters:
                     waiter.set_exception(error)
                 self._waiters = []
@@ -194,9 +197,9 @@ class Ledger:
         self._thread.shutdown(wait=False)
 
 
-def _flush(live: Live) -> Write:
-    state, records, erased = live.state, live.unwritten, live.erased
-    live.unwritten, live.erased = [], False
+def _flush(cached: CachedConversation) -> Write:
+    state, records, erased = cached.state, cached.unwritten, cached.erased
+    cached.unwritten, cached.erased = [], False
     if not records:
         return Write(state.id, 0, None, erase=True)
     listed_as = (
@@ -206,7 +209,7 @@ def _flush(live: Live) -> Write:
         len(state.endings),
         state.turn and [*state.turn.approvals],
     )
-    summary = None if listed_as == live.listed_as else state.summary()
-    live.listed_as = listed_as
-    live.rows += 1
-    return Write(state.id, live.rows - 1, RECORDS.pack(records), summary, next_expiry(state), erased)
+    summary = None if listed_as == cached.listed_as else state.summary()
+    cached.listed_as = listed_as
+    cached.rows += 1
+    return Write(state.id, cached.rows - 1, RECORDS.pack(records), summary, next_expiry(state), erased)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Forget, Job, Stop
-from callboard.supervisor.membership import Roster
+from callboard.supervisor.membership import Membership
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
 from callboard.supervisor.routing.state import JobState, State
 
@@ -18,7 +18,7 @@ STRANDED_SECONDS = 300
 
 
 @dataclass(slots=True)
-class Seating:
+class JobLocations:
     """Where one conversation's jobs and sessions are."""
 
     sent: dict[str, tuple[Peer, int, str]] = field(default_factory=dict)
@@ -30,12 +30,12 @@ class Seating:
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster, send: Callable[..., None]) -> None:
-        self.roster = roster
+    def __init__(self, membership: Membership, send: Callable[..., None]) -> None:
+        self.membership = membership
         self.peers: dict[str, Peer] = {}
         self.held: Counter[str] = Counter()
         self._send = send
-        self._seatings: dict[str, Seating] = {}
+        self._locations_by_id: dict[str, JobLocations] = {}
         self._absent: Counter[str] = Counter()
         self._seconds = 0
         self._rotation = 0
@@ -49,31 +49,33 @@ class Dispatcher:
 
     def _need(self, state: State, job: JobState) -> Command | None:
         if job.holder:
-            alive = job.holder in self.roster.replicas and self._absent[job.holder] < ABSENT_SECONDS
-            return None if alive else Reclaim(job.id, crashed=job.holder in self.roster.crashed)
+            alive = job.holder in self.membership.replicas and self._absent[job.holder] < ABSENT_SECONDS
+            return None if alive else Reclaim(job.id, crashed=job.holder in self.membership.crashed)
         if not state.is_ready(job):
             return None
-        seating = self._seating(state)
-        if peer := self._choose(job.agent, seating.warm.get(job.session)):
-            seating.stranded.pop(job.id, None)
+        locations = self._locations(state)
+        if peer := self._choose(job.agent, locations.warm.get(job.session)):
+            locations.stranded.pop(job.id, None)
             self.held[peer.id] += 1
             self._stop_if_sent(state, job.id)
-            seating.sent[job.id] = (peer, -1, job.session)
+            locations.sent[job.id] = (peer, -1, job.session)
             return Dispatch(job.id, peer.id)
-        if problem := self.roster.down.get(job.agent):
+        if problem := self.membership.down.get(job.agent):
             return Abandon(job.id, problem)
-        if self._seconds - seating.stranded.setdefault(job.id, self._seconds) >= STRANDED_SECONDS:
+        if self._seconds - locations.stranded.setdefault(job.id, self._seconds) >= STRANDED_SECONDS:
             error = TurnFailed(
                 f"No replica of agent {job.agent!r} came up within {STRANDED_SECONDS} seconds."
             )
             return Abandon(job.id, Problem.of(error))
         return None
 
-    def _seating(self, state: State) -> Seating:
-        return self._seatings.get(state.id) or self._seatings.setdefault(state.id, Seating())
+    def _locations(self, state: State) -> JobLocations:
+        return self._locations_by_id.get(state.id) or self._locations_by_id.setdefault(
+            state.id, JobLocations()
+        )
 
     def _serves(self, replica: str, agent: str) -> bool:
-        return self.roster.replicas.get(replica) == agent and replica not in self.roster.draining
+        return self.membership.replicas.get(replica) == agent and replica not in self.membership.draining
 
     def _choose(self, agent: str, warm: Peer | None) -> Peer | None:
         if warm and self.peers.get(warm.id) is warm and self._serves(warm.id, agent):
@@ -86,60 +88,60 @@ class Dispatcher:
 
     def deliver(self, state: State) -> None:
         """Bring the replicas in line with the state: stop what is over, and send what is new."""
-        seating = self._seating(state)
-        for id in [id for id in seating.sent if not ((job := state.job(id)) and job.holder)]:
+        locations = self._locations(state)
+        for id in [id for id in locations.sent if not ((job := state.job(id)) and job.holder)]:
             self._stop_if_sent(state, id)
-        if seating.stranded:
-            seating.stranded = {id: since for id, since in seating.stranded.items() if state.job(id)}
+        if locations.stranded:
+            locations.stranded = {id: since for id, since in locations.stranded.items() if state.job(id)}
         for job in state.turn.jobs.values() if state.turn else ():
             if not job.holder or not (peer := self.peers.get(job.holder)):
                 continue
-            if job.id not in seating.sent:
+            if job.id not in locations.sent:
                 self.held[peer.id] += 1
-            elif seating.sent[job.id][:2] == (peer, job.epoch):
+            elif locations.sent[job.id][:2] == (peer, job.epoch):
                 continue
-            elsewhere = seating.warm.get(job.session)
+            elsewhere = locations.warm.get(job.session)
             self._send(peer, _describe(state, job, warm=elsewhere is peer))
             if elsewhere and elsewhere.id != peer.id:
                 self._send(elsewhere, Forget(conversation=state.id, session=job.session), urgent=False)
-            seating.sent[job.id], seating.warm[job.session] = (peer, job.epoch, job.session), peer
-        for session in [session for session in seating.warm if session not in state.sessions]:
+            locations.sent[job.id], locations.warm[job.session] = (peer, job.epoch, job.session), peer
+        for session in [session for session in locations.warm if session not in state.sessions]:
             self._send(
-                seating.warm.pop(session), Forget(conversation=state.id, session=session), urgent=False
+                locations.warm.pop(session), Forget(conversation=state.id, session=session), urgent=False
             )
 
     def _stop_if_sent(self, state: State, job: str) -> None:
         if sent := self.given_back(state, job):
             peer, epoch, session = sent
-            self._seating(state).warm.pop(session, None)
+            self._locations(state).warm.pop(session, None)
             peer = self.peers.get(peer.id, peer)
             self._send(peer, Stop(conversation=state.id, job=job, epoch=epoch))
             self._send(peer, Forget(conversation=state.id, session=session))  # It may just have finished.
 
     def given_back(self, state: State, job: str) -> tuple[Peer, int, str] | None:
-        sent = self._seating(state).sent.pop(job, None)
+        sent = self._locations(state).sent.pop(job, None)
         if sent:
             self.held[sent[0].id] -= 1
         return sent
 
     def resend(self, state: State, job: JobState, peer: Peer) -> None:
-        seating = self._seating(state)
-        seating.warm.pop(job.session, None)
-        seating.sent[job.id] = (peer, -1, job.session)
+        locations = self._locations(state)
+        locations.warm.pop(job.session, None)
+        locations.sent[job.id] = (peer, -1, job.session)
 
     def forget(self, conversation: str) -> None:
-        for session, peer in self._seatings.pop(conversation, Seating()).warm.items():
+        for session, peer in self._locations_by_id.pop(conversation, JobLocations()).warm.items():
             self._send(peer, Forget(conversation=conversation, session=session), urgent=False)
 
     def reset(self) -> None:
-        self._seatings.clear()
+        self._locations_by_id.clear()
         self.held.clear()
 
     def tick(self) -> bool:
         """A second has passed. Says whether a job may have waited too long."""
         self._seconds += 1
         self._absent = Counter(
-            {id: self._absent[id] + 1 for id in self.roster.replicas if id not in self.peers}
+            {id: self._absent[id] + 1 for id in self.membership.replicas if id not in self.peers}
         )
         self.held = +self.held
         return ABSENT_SECONDS in self._absent.values() or self._seconds % 10 == 0
@@ -150,7 +152,7 @@ class Dispatcher:
 
     def waiting(self, state: State) -> list[str]:
         """The agents for which this conversation has a job and no replica."""
-        return [job.agent for id in self._seating(state).stranded if (job := state.job(id))]
+        return [job.agent for id in self._locations(state).stranded if (job := state.job(id))]
 
 
 def _describe(state: State, job: JobState, *, warm: bool) -> Job:

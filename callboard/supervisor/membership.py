@@ -1,4 +1,4 @@
-"""What the keeper of the actors tells a supervisor, and what it hears back."""
+"""What the actor manager tells a supervisor, and what it hears back."""
 
 from pydantic import Field
 
@@ -7,13 +7,13 @@ from callboard.messages.values import Value
 from callboard.team.chart import Chart
 
 
-class Roster(Value):
+class Membership(Value):
     """The replicas that may hold jobs. One that is missing from it is gone, whatever it may still send."""
 
     version: int
     chart: Chart
     replicas: dict[str, str] = Field(default_factory=dict)
-    """Each replica's id, which is new for every life, and its agent."""
+    """Each replica's id, which is new for every incarnation, and its agent."""
     draining: tuple[str, ...] = ()
     crashed: tuple[str, ...] = ()
     down: dict[str, Problem] = Field(default_factory=dict)
@@ -21,7 +21,7 @@ class Roster(Value):
 
 
 class Load(Value):
-    roster: int
+    membership: int
     held: dict[str, int]
     """Jobs, by replica."""
     waiting: dict[str, int]

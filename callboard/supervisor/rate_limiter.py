@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from callboard.messages.errors import Busy, Problem
 from callboard.messages.peers import Peer
-from callboard.messages.steps import Acquire, Grant, Release
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot
 
 QUEUED_CALLS = 1_000
 MINUTE = 60.0
@@ -17,7 +17,7 @@ _RECONNECT_SECONDS = 1.0
 @dataclass(slots=True)
 class _Endpoint:
     granted: dict[str, Peer] = field(default_factory=dict)
-    waiting: dict[str, tuple[Peer, Acquire]] = field(default_factory=dict)
+    waiting: dict[str, tuple[Peer, AcquireSlot]] = field(default_factory=dict)
     starts: dict[str, float] = field(default_factory=dict)
     """When each slot of the last minute was granted, oldest first."""
     is_sorted: bool = True
@@ -30,7 +30,7 @@ class _Endpoint:
             del self.starts[slot]
 
 
-class Endpoints:
+class RateLimiter:
     def __init__(self, *, restarted: bool) -> None:
         self._endpoints: dict[str, _Endpoint] = {}
         self._loop = asyncio.get_running_loop()
@@ -40,18 +40,18 @@ class Endpoints:
     def queued(self) -> int:
         return sum(len(endpoint.waiting) for endpoint in self._endpoints.values())
 
-    def receive(self, peer: Peer, frame: Acquire | Release) -> None:
+    def receive(self, peer: Peer, frame: AcquireSlot | ReleaseSlot) -> None:
         endpoint = self._endpoints.setdefault(frame.endpoint, _Endpoint())
-        if isinstance(frame, Release):
+        if isinstance(frame, ReleaseSlot):
             endpoint.granted.pop(frame.slot, None)
             endpoint.waiting.pop(frame.slot, None)
         elif frame.held:
             endpoint.granted[frame.slot] = peer
-            if frame.slot not in endpoint.starts:  # It was granted by an earlier life of this shard.
+            if frame.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
                 endpoint.starts[frame.slot], endpoint.is_sorted = self._loop.time() - frame.age, False
         elif len(endpoint.waiting) >= QUEUED_CALLS:
             error = Busy(f"{QUEUED_CALLS:,} model calls already wait for {frame.endpoint}. Try again later.")
-            peer.send(Grant(slot=frame.slot, refusal=Problem.of(error)))
+            peer.send(GrantSlot(slot=frame.slot, refusal=Problem.of(error)))
         else:
             endpoint.waiting[frame.slot] = (peer, frame)
         self._admit(endpoint)
@@ -86,4 +86,4 @@ class Endpoints:
             endpoint.granted[wish.slot] = peer
             endpoint.starts.pop(wish.slot, None)  # A grant that was lost on its way counts once.
             endpoint.starts[wish.slot] = now
-            peer.send(Grant(slot=wish.slot))
+            peer.send(GrantSlot(slot=wish.slot))

@@ -9,29 +9,29 @@ from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, Problem, StoreError
 from callboard.messages.peers import Peer
-from callboard.supervisor.cache import Live
+from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import queries
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.subscribers import Follower
+from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
 
-class Reception:
+class RequestHandler:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._ledger = supervisor.ledger
-        self._audience = supervisor.audience
+        self._cache = supervisor.cache
+        self._subscribers = supervisor.subscribers
 
     def caller_left(self, peer: Peer) -> None:
-        self._audience.leave_all(peer)
+        self._subscribers.leave_all(peer)
 
     def from_caller(self, peer: Peer, frame: q.FromCaller) -> None:
         if isinstance(frame, q.Withdraw):
-            # Through the ledger, so that it cannot overtake the request that it withdraws.
-            self._ledger.open(
+            # Through the cache, so that it cannot overtake the request that it withdraws.
+            self._cache.open(
                 frame.conversation,
-                lambda _: self._audience.leave(frame.conversation, peer, frame.id),
+                lambda _: self._subscribers.leave(frame.conversation, peer, frame.id),
                 lambda _: None,
             )
         elif self._supervisor.fenced:
@@ -39,51 +39,51 @@ class Reception:
         elif isinstance(frame.ask, q.Browse):
             self._later(peer, frame, self._browse(peer, frame, frame.ask))
         else:
-            self._ledger.open(
+            self._cache.open(
                 frame.conversation, partial(self._serve, peer, frame), partial(self._unloadable, peer, frame)
             )
 
-    def _unloadable(self, peer: Peer, request: q.Request, error: StoreError) -> None:
+    def _unloadable(self, peer: Peer, request: q.CallerRequest, error: StoreError) -> None:
         if isinstance(request.ask, q.Delete):  # What cannot be read can still be erased.
-            self._serve(peer, request, self._ledger.blank(request.conversation))
+            self._serve(peer, request, self._cache.blank(request.conversation))
         else:
             self._refuse(peer, request.id, error)
 
     def _refuse(self, peer: Peer, request: int, error: CallboardError) -> None:
-        self._ledger.send(peer, q.Response(id=request, problem=Problem.of(error)))
+        self._cache.send(peer, q.CallerResponse(id=request, problem=Problem.of(error)))
 
-    def _later(self, peer: Peer, request: q.Request, work: Coroutine[Any, Any, None]) -> None:
+    def _later(self, peer: Peer, request: q.CallerRequest, work: Coroutine[Any, Any, None]) -> None:
         async def guarded() -> None:
             try:
                 await work
             except CallboardError as error:
                 self._refuse(peer, request.id, error)
 
-        self._ledger.spawn(guarded())
+        self._cache.spawn(guarded())
 
-    def _serve(self, peer: Peer, request: q.Request, live: Live) -> None:
+    def _serve(self, peer: Peer, request: q.CallerRequest, cached: CachedConversation) -> None:
         try:
-            self._supervisor.catch_up(live)
-            self._answer(peer, request, live)
+            self._supervisor.catch_up(cached)
+            self._answer(peer, request, cached)
         except CallboardError as error:
             self._refuse(peer, request.id, error)
 
-    def _answer(self, peer: Peer, request: q.Request, live: Live) -> None:
-        ask, state = request.ask, live.state
+    def _answer(self, peer: Peer, request: q.CallerRequest, cached: CachedConversation) -> None:
+        ask, state = request.ask, cached.state
         match ask:
             case q.Send():
                 if len(self._supervisor.running) >= bounds.RUNNING_TURNS and ask.turn not in state.turns:
                     raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
-                self._supervisor.execute(live, ask)
+                self._supervisor.execute(cached, ask)
                 if request.wait:
-                    self._ledger.send(peer, q.Stored(id=request.id))
+                    self._cache.send(peer, q.Accepted(id=request.id))
                 self._follow(peer, request, state, ask.turn)
             case q.Decide():
-                self._supervisor.execute(live, ask)
+                self._supervisor.execute(cached, ask)
                 self._follow(peer, request, state, state.decided[ask.approval].turn)
             case q.Cancel() | q.Close() | q.Import() | q.SetData():
-                self._supervisor.execute(live, ask)
-                self._ledger.send(peer, q.Response(id=request.id))
+                self._supervisor.execute(cached, ask)
+                self._cache.send(peer, q.CallerResponse(id=request.id))
             case q.Wait():
                 turn = next(reversed(state.turns), None) if ask.turn is None else ask.turn
                 if turn is None or turn not in state.turns:
@@ -92,79 +92,81 @@ class Reception:
                     )
                 self._follow(peer, request, state, turn)
             case q.Watch():
-                self._audience.join(state, Follower(peer, request.id, None, request.after or 0, ask.forever))
+                self._subscribers.join(
+                    state, Subscriber(peer, request.id, None, request.after or 0, ask.forever)
+                )
             case q.Read():
-                self._ledger.send(peer, _read(state, request.id, ask))
+                self._cache.send(peer, _read(state, request.id, ask))
             case q.Inspect():
                 self._later(peer, request, self._inspect(peer, request, ask))
             case q.Fork():
                 self._later(peer, request, self._fork(peer, request, ask))
             case q.Delete():
-                self._erase(live)
-                self._later(peer, request, self._scrub(peer, request, self._ledger.committed()))
+                self._erase(cached)
+                self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
             case q.Browse():
                 raise AssertionError("a listing concerns no one conversation")
             case _:
                 assert_never(ask)
 
-    def _follow(self, peer: Peer, request: q.Request, state: State, turn: str) -> None:
+    def _follow(self, peer: Peer, request: q.CallerRequest, state: State, turn: str) -> None:
         if request.wait:
-            self._audience.join(state, Follower(peer, request.id, turn, request.after))
+            self._subscribers.join(state, Subscriber(peer, request.id, turn, request.after))
         else:
-            self._ledger.send(peer, q.Response(id=request.id))
+            self._cache.send(peer, q.CallerResponse(id=request.id))
 
-    async def _browse(self, peer: Peer, request: q.Request, wanted: q.Browse) -> None:
-        summaries = await self._ledger.blocking(self._ledger.journal.browse, wanted)
-        self._ledger.send(peer, q.Response(id=request.id, summaries=tuple(summaries)))
+    async def _browse(self, peer: Peer, request: q.CallerRequest, wanted: q.Browse) -> None:
+        summaries = await self._cache.blocking(self._cache.journal.browse, wanted)
+        self._cache.send(peer, q.CallerResponse(id=request.id, summaries=tuple(summaries)))
 
-    async def _inspect(self, peer: Peer, request: q.Request, wanted: q.Inspect) -> None:
-        rows = await self._ledger.blocking(self._ledger.journal.read, request.conversation)
+    async def _inspect(self, peer: Peer, request: q.CallerRequest, wanted: q.Inspect) -> None:
+        rows = await self._cache.blocking(self._cache.journal.read, request.conversation)
         delivery = queries.delivery(request.conversation, chain.from_iterable(rows), wanted.envelope)
-        self._ledger.send(peer, q.Response(id=request.id, delivery=delivery))
+        self._cache.send(peer, q.CallerResponse(id=request.id, delivery=delivery))
 
-    def _erase(self, live: Live) -> None:
-        self._supervisor.execute(live, q.Close())
-        for follower in self._audience.dismiss(live.state.id):
-            self._ledger.send(follower.peer, q.Response(id=follower.request))
-        self._supervisor.dispatcher.forget(live.state.id)
-        self._ledger.erase(live)
+    def _erase(self, cached: CachedConversation) -> None:
+        self._supervisor.execute(cached, q.Close())
+        for subscriber in self._subscribers.dismiss(cached.state.id):
+            self._cache.send(subscriber.peer, q.CallerResponse(id=subscriber.request))
+        self._supervisor.dispatcher.forget(cached.state.id)
+        self._cache.erase(cached)
 
-    async def _scrub(self, peer: Peer, request: q.Request, erased: Awaitable[None]) -> None:
+    async def _scrub(self, peer: Peer, request: q.CallerRequest, erased: Awaitable[None]) -> None:
         await erased
-        await self._ledger.blocking(self._ledger.journal.scrub)
-        self._ledger.send(peer, q.Response(id=request.id))
+        await self._cache.blocking(self._cache.journal.scrub)
+        self._cache.send(peer, q.CallerResponse(id=request.id))
 
-    async def _fork(self, peer: Peer, request: q.Request, fork: q.Fork) -> None:
-        rows = await self._ledger.blocking(self._ledger.journal.read, fork.source)
+    async def _fork(self, peer: Peer, request: q.CallerRequest, fork: q.Fork) -> None:
+        rows = await self._cache.blocking(self._cache.journal.read, fork.source)
         copied = queries.up_to_end_of_turn(fork.source, chain.from_iterable(rows), fork.turn)
 
-        def fill(live: Live) -> None:
-            if fork.id not in live.state.handled:
-                if live.state.exists:
+        def fill(cached: CachedConversation) -> None:
+            if fork.id not in cached.state.handled:
+                if cached.state.exists:
                     error = Conflict(
-                        f"Conversation {live.state.id!r} already exists. Give the fork another id."
+                        f"Conversation {cached.state.id!r} already exists. Give the fork another id."
                     )
                     return self._refuse(peer, request.id, error)
                 now = r.Clock(at=self._supervisor.clock())
                 for record in (*copied, now, r.Forked(source=fork.source), r.Handled(request=fork.id)):
-                    self._ledger.record(live, record)
-            return self._ledger.send(peer, q.Response(id=request.id))
+                    self._cache.record(cached, record)
+            return self._cache.send(peer, q.CallerResponse(id=request.id))
 
-        self._ledger.open(request.conversation, fill, partial(self._refuse, peer, request.id))
+        self._cache.open(request.conversation, fill, partial(self._refuse, peer, request.id))
 
 
-def _read(state: State, request: int, read: q.Read) -> q.Response:
+def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
     match read.part:
         case "transcript":
-            return q.Response(id=request, entries=tuple(state.transcript))
+            return q.CallerResponse(id=request, entries=tuple(state.transcript))
         case "data":
-            return q.Response(id=request, data=state.data)
+            return q.CallerResponse(id=request, data=state.data)
         case "summary" | "all" if not state.exists:
             raise NotFound(f"There is no conversation {state.id!r}.")
         case "summary":
-            return q.Response(id=request, summaries=(state.summary(),))
+            return q.CallerResponse(id=request, summaries=(state.summary(),))
         case _:
             entries, events = tuple(state.transcript), tuple(state.events)
-            return q.Response(
+            return q.CallerResponse(
                 id=request, summaries=(state.summary(),), entries=entries, events=events, data=state.data
             )

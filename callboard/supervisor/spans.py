@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from callboard.messages.envelopes import Handoff, Return
+from callboard.messages.envelopes import HandoffBody, ReturnBody
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.state import JobState, State
@@ -15,12 +15,12 @@ def write_spans(tracer: "Tracer", state: State, record: r.Record, team: str) -> 
     """Call before the record is applied."""
     if isinstance(record, r.Posted) and (job := state.job(record.job or "")):
         body = record.envelope.body
-        if isinstance(body, Handoff | Return):
+        if isinstance(body, HandoffBody | ReturnBody):
             _write_job(
                 tracer,
                 state,
                 job,
-                body.outcome if isinstance(body, Return) and body.outcome != "done" else None,
+                body.outcome if isinstance(body, ReturnBody) and body.outcome != "done" else None,
             )
     elif isinstance(record, r.Ended):
         turn = state.current

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
-from callboard.messages.requests import Notice, Response
+from callboard.messages.requests import CallerResponse, Notice
 from callboard.messages.steps import Text
 from callboard.supervisor.routing.state import JobState, State
 
 
 @dataclass(slots=True)
-class Follower:
+class Subscriber:
     peer: Peer
     request: int
     turn: str | None
@@ -24,49 +24,49 @@ class Follower:
         return self.after is not None and self.turn in (None, turn)
 
 
-class Audience:
+class Subscribers:
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
-        self._followers: dict[str, list[Follower]] = {}
+        self._subscribers: dict[str, list[Subscriber]] = {}
         # Text that has run ahead of the journal, by conversation and job, for those who join late.
         self._drafts: dict[str, dict[str, tuple[int, Event, list[str]]]] = {}
 
-    def join(self, state: State, follower: Follower) -> None:
-        if follower.turn is not None and follower.after is not None:
-            follower.after = max(follower.after, state.turns[follower.turn])
-        if self._update(state, follower):
-            self._followers.setdefault(state.id, []).append(follower)
+    def join(self, state: State, subscriber: Subscriber) -> None:
+        if subscriber.turn is not None and subscriber.after is not None:
+            subscriber.after = max(subscriber.after, state.turns[subscriber.turn])
+        if self._update(state, subscriber):
+            self._subscribers.setdefault(state.id, []).append(subscriber)
             for _, start, parts in self._drafts.get(state.id, {}).values():
-                if follower.hears(start.turn):
+                if subscriber.hears(start.turn):
                     draft = start.model_copy(update={"delta": "".join(parts)})
-                    self._send(follower.peer, Notice(id=follower.request, events=(draft,)))
+                    self._send(subscriber.peer, Notice(id=subscriber.request, events=(draft,)))
 
     def follows(self, conversation: str) -> bool:
-        return conversation in self._followers
+        return conversation in self._subscribers
 
     def publish(self, state: State) -> None:
         for id, (epoch, _, _) in list(self._drafts.get(state.id, {}).items()):
             if not ((job := state.job(id)) and job.holder and job.epoch == epoch):
                 self._withdraw(state, id)
-        self._keep(state.id, lambda follower: self._update(state, follower))
+        self._keep(state.id, lambda subscriber: self._update(state, subscriber))
 
-    def _update(self, state: State, follower: Follower) -> bool:
-        """Tell the follower what is new. Says whether there is more to come."""
-        if follower.after is not None and follower.after < len(state.events):
-            events = state.events[follower.after :]
-            follower.after = len(state.events)
-            if follower.turn is not None:
+    def _update(self, state: State, subscriber: Subscriber) -> bool:
+        """Tell the subscriber what is new. Says whether there is more to come."""
+        if subscriber.after is not None and subscriber.after < len(state.events):
+            events = state.events[subscriber.after :]
+            subscriber.after = len(state.events)
+            if subscriber.turn is not None:
                 # A turn's ending is in the response, and earlier pauses are no longer true.
                 events = [
                     e
                     for e in events
-                    if e.turn == follower.turn and e.type not in ("done", "failed", "closed")
+                    if e.turn == subscriber.turn and e.type not in ("done", "failed", "closed")
                 ]
             if events:
-                self._send(follower.peer, Notice(id=follower.request, events=tuple(events)))
-        ending = None if follower.turn is None else state.endings.get(follower.turn)
-        if ending or (follower.turn is None and not follower.forever and state.status != "running"):
-            self._send(follower.peer, Response(id=follower.request, ending=ending))
+                self._send(subscriber.peer, Notice(id=subscriber.request, events=tuple(events)))
+        ending = None if subscriber.turn is None else state.endings.get(subscriber.turn)
+        if ending or (subscriber.turn is None and not subscriber.forever and state.status != "running"):
+            self._send(subscriber.peer, CallerResponse(id=subscriber.request, ending=ending))
             return False
         return True
 
@@ -99,24 +99,30 @@ class Audience:
             self._announce(state, start.model_copy(update={"type": "text_reset", "delta": None}))
 
     def _announce(self, state: State, event: Event) -> None:
-        for follower in self._followers.get(state.id, ()):
-            if follower.hears(event.turn):
-                self._send(follower.peer, Notice(id=follower.request, events=(event,)))
+        for subscriber in self._subscribers.get(state.id, ()):
+            if subscriber.hears(event.turn):
+                self._send(subscriber.peer, Notice(id=subscriber.request, events=(event,)))
 
-    def _keep(self, conversation: str, test: Callable[[Follower], bool]) -> None:
-        if remaining := [follower for follower in self._followers.pop(conversation, ()) if test(follower)]:
-            self._followers[conversation] = remaining
+    def _keep(self, conversation: str, test: Callable[[Subscriber], bool]) -> None:
+        if remaining := [
+            subscriber for subscriber in self._subscribers.pop(conversation, ()) if test(subscriber)
+        ]:
+            self._subscribers[conversation] = remaining
 
     def leave(self, conversation: str, peer: Peer, request: int) -> None:
-        self._keep(conversation, lambda follower: (follower.peer, follower.request) != (peer, request))
+        self._keep(conversation, lambda subscriber: (subscriber.peer, subscriber.request) != (peer, request))
 
     def leave_all(self, peer: Peer) -> None:
-        for conversation in list(self._followers):
-            self._keep(conversation, lambda follower: follower.peer is not peer)
+        for conversation in list(self._subscribers):
+            self._keep(conversation, lambda subscriber: subscriber.peer is not peer)
 
-    def dismiss(self, conversation: str) -> list[Follower]:
-        return self._followers.pop(conversation, [])
+    def dismiss(self, conversation: str) -> list[Subscriber]:
+        return self._subscribers.pop(conversation, [])
 
-    def dismiss_all(self) -> list[Follower]:
+    def dismiss_all(self) -> list[Subscriber]:
         self._drafts.clear()
-        return [follower for conversation in list(self._followers) for follower in self.dismiss(conversation)]
+        return [
+            subscriber
+            for conversation in list(self._subscribers)
+            for subscriber in self.dismiss(conversation)
+        ]

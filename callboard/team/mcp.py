@@ -14,7 +14,7 @@ from callboard.team.names import TOOL_NAME, suggestion
 from callboard.team.tools import Terms, Tool, ToolSource, tool
 
 if TYPE_CHECKING:
-    from callboard.actors.tools.mcp_client import Toolbox
+    from callboard.actors.tools.mcp_client import MCPClient
 
 
 class MCPServer(ToolSource):
@@ -68,7 +68,7 @@ class MCPServer(ToolSource):
         self.per_tool = {} if per_tool is None else per_tool
         self.start_timeout = start_timeout
         # Inline, one object may serve several runtimes, and a connection belongs to its event loop.
-        self._toolboxes: dict[asyncio.AbstractEventLoop, Toolbox] = {}
+        self._toolboxes: dict[asyncio.AbstractEventLoop, MCPClient] = {}
         self._check()
 
     def __repr__(self) -> str:
@@ -110,7 +110,7 @@ class MCPServer(ToolSource):
         if loop not in self._toolboxes:
             # The import takes a second, in which the replica must go on answering its heartbeat.
             module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp_client")
-            self._toolboxes.setdefault(loop, module.Toolbox(self))
+            self._toolboxes.setdefault(loop, module.MCPClient(self))
         return await self._toolboxes[loop].tools()
 
     async def close(self) -> None:

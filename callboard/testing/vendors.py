@@ -8,7 +8,7 @@ from callboard.testing.faults import HttpError
 
 
 @dataclass(frozen=True)
-class Vendor:
+class VendorProfile:
     prefix: str
     """The path of the base URL."""
     deployments: bool = False
@@ -41,9 +41,9 @@ class Vendor:
 _OPENAI_ONLY = frozenset({"strict_schema", "tools_with_reasoning_effort", "message_name"})
 _ALTERNATE = "Conversation roles must alternate user/assistant/user/assistant/..."
 
-VENDORS: Mapping[str, Vendor] = {
-    "openai": Vendor("/v1", conversations=True, stores=True),
-    "azure": Vendor(
+VENDORS: Mapping[str, VendorProfile] = {
+    "openai": VendorProfile("/v1", conversations=True, stores=True),
+    "azure": VendorProfile(
         "/openai/v1",
         deployments=True,
         conversations=True,
@@ -51,7 +51,7 @@ VENDORS: Mapping[str, Vendor] = {
         unstored_item_status=400,
         filter_chunks=True,
     ),
-    "anthropic": Vendor(
+    "anthropic": VendorProfile(
         "/anthropic/v1",
         responses=False,
         waives=_OPENAI_ONLY,
@@ -64,7 +64,7 @@ VENDORS: Mapping[str, Vendor] = {
             )
         },
     ),
-    "gemini": Vendor(
+    "gemini": VendorProfile(
         "/gemini/v1",
         responses=False,
         waives=_OPENAI_ONLY,
@@ -80,7 +80,7 @@ VENDORS: Mapping[str, Vendor] = {
             )
         },
     ),
-    "deepseek": Vendor(
+    "deepseek": VendorProfile(
         "/deepseek/v1",
         responses=False,
         waives=_OPENAI_ONLY,
@@ -91,7 +91,7 @@ VENDORS: Mapping[str, Vendor] = {
             )
         },
     ),
-    "mistral": Vendor(
+    "mistral": VendorProfile(
         "/mistral/v1",
         responses=False,
         waives=_OPENAI_ONLY,
@@ -106,10 +106,10 @@ VENDORS: Mapping[str, Vendor] = {
             "user_after_tool": HttpError(400, "Unexpected role 'user' after role 'tool'", "3230"),
         },
     ),
-    "vllm": Vendor(
+    "vllm": VendorProfile(
         "/vllm/v1", waives=_OPENAI_ONLY, rules={"roles_must_alternate": HttpError(400, _ALTERNATE)}
     ),
-    "llama.cpp": Vendor(
+    "llama.cpp": VendorProfile(
         "/llama.cpp/v1",
         waives=_OPENAI_ONLY,
         echoes_trailing_assistant=True,
@@ -135,7 +135,7 @@ VENDORS: Mapping[str, Vendor] = {
             "roles_must_alternate": HttpError(500, _ALTERNATE, type="server_error"),
         },
     ),
-    "ollama": Vendor(
+    "ollama": VendorProfile(
         "/ollama/v1",
         waives=_OPENAI_ONLY,
         previous_response="ignored",
@@ -143,5 +143,5 @@ VENDORS: Mapping[str, Vendor] = {
         calls_share_index=True,
     ),
     # Hands out response ids and accepts them back, but remembers nothing.
-    "mlx": Vendor("/mlx/v1", waives=_OPENAI_ONLY, previous_response="ignored"),
+    "mlx": VendorProfile("/mlx/v1", waives=_OPENAI_ONLY, previous_response="ignored"),
 }

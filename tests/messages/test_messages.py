@@ -5,10 +5,10 @@ from pydantic import ValidationError
 from callboard import Entry, Event, filters
 from callboard.messages.cleaning import merge, seal
 from callboard.messages.codec import Codec
-from callboard.messages.envelopes import Envelope, Handoff
+from callboard.messages.envelopes import Envelope, HandoffBody
 
 ENVELOPE = Envelope(
-    id="h", cause="t", conversation="c", sender="a", recipient="b", body=Handoff(transcript=("e1",))
+    id="h", cause="t", conversation="c", sender="a", recipient="b", body=HandoffBody(transcript=("e1",))
 )
 TALK = tuple(
     Entry(id=f"e{n}", role="user" if n % 2 else "assistant", text=f"text {n}", position=n)

@@ -7,7 +7,7 @@ import pytest
 
 from callboard.messages.transcript import Entry
 from callboard.models.client import ModelClient
-from callboard.models.view import Call, Cursor, Output, Prompt, Result, ToolSpec
+from callboard.models.view import Cursor, FunctionCall, Output, Prompt, Result, ToolSpec
 from callboard.team.model import Model, Retries
 
 QUICK = Retries(first_wait=0.001)
@@ -42,7 +42,10 @@ def assistant(text, **fields):
 
 
 def answered_call(id, arguments="{}"):
-    return [Output(calls=(Call(id=id, name="lookup", arguments=arguments),)), Result(call=id, text="shipped")]
+    return [
+        Output(calls=(FunctionCall(id=id, name="lookup", arguments=arguments),)),
+        Result(call=id, text="shipped"),
+    ]
 
 
 def sse(*events):

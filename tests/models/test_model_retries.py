@@ -1,4 +1,4 @@
-"""Retries, fallback, the gate and cancellation."""
+"""Retries, fallback, the limiter and cancellation."""
 
 import asyncio
 import logging
@@ -163,11 +163,11 @@ async def test_when_the_fallback_fails_too_both_reasons_are_given(emulate, talk)
         await talk(emulate(lambda request: faults.quota()), "main", fallback=spare.model("spare")).say()
 
 
-async def test_each_attempt_at_a_limited_model_passes_the_gate(emulate):
+async def test_each_attempt_at_a_limited_model_passes_the_limiter(emulate):
     passes = []
 
     @asynccontextmanager
-    async def gate(endpoint, model):
+    async def limiter(endpoint, model):
         if len(passes) == 2:
             raise Busy("The queue is full.")
         before = len(server.requests)
@@ -177,7 +177,7 @@ async def test_each_attempt_at_a_limited_model_passes_the_gate(emulate):
             passes.append((endpoint, len(server.requests) - before))
 
     server = emulate(in_order("Free.", faults.server_error(), "Gated."))
-    client = ModelClient(gate)
+    client = ModelClient(limiter)
     await Session(client, server.model()).say()
     limited = Session(client, server.model(max_concurrent=1, retries=QUICK))
     await limited.say()

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from model_kit import MODES, assistant, in_order, server_states, user
 
-from callboard.models.view import Cue, Cursor, ModelError
+from callboard.models.view import Cursor, ModelError, Reminder
 from callboard.testing import Answer, Call, call, faults
 
 WHOLE = ["One", "1", "Two"]
@@ -196,7 +196,9 @@ async def test_every_mode_shows_the_model_the_same_conversation(emulate, talk, s
         server = emulate(play)
         session = talk(server, **mode)
         for turn in range(6):
-            session.view += story.choice([[], [user("Aside"), assistant("Noted."), Cue(text="Your turn.")]])
+            session.view += story.choice(
+                [[], [user("Aside"), assistant("Noted."), Reminder(text="Your turn.")]]
+            )
             await session.say(f"Turn {turn}")
             if mishaps.random() < 0.2:
                 server.forget()

@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from model_kit import answered_call, assistant, in_order, sse, user
 
-from callboard.models.view import Cue, ModelError, OutputSpec
+from callboard.models.view import ModelError, OutputSpec, Reminder
 from callboard.testing import Answer, call, faults
 
 VENDORS = ["openai", "azure", "anthropic", "gemini", "deepseek", "mistral", "vllm", "llama.cpp", "ollama"]
@@ -15,7 +15,7 @@ AWKWARD = [
     user("Two"),
     assistant("Passing you on."),
     *answered_call("call_made_by_another_vendor", ""),
-    Cue(text="You have control."),
+    Reminder(text="You have control."),
     assistant("Anything else?"),
 ]
 

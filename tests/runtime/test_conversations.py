@@ -238,8 +238,8 @@ async def test_deletion_leaves_no_trace_in_the_file_or_its_log(runtime, chat, st
 async def test_a_sender_that_was_cut_off_does_not_bring_a_deleted_conversation_back(runtime, chat, queued):
     if queued:
         await chat.post("hang")
-    shards = [shard.handle for shard in runtime._open.keeper.shards]
-    cut_off = Caller(shards, runtime._open.keeper.check_shard)
+    shards = [shard.handle for shard in runtime._open.manager.shards]
+    cut_off = Caller(shards, runtime._open.manager.check_shard)
     sending = asyncio.create_task(Conversation(chat.id, cut_off, runtime.chart, None).send("hang"))
     await until(lambda: cut_off._pending and cut_off._links[0].is_up)
     await cut_off.ask(chat.id, Read(part="summary"))  # Answered in order, so the message is stored.

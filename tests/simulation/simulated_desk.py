@@ -20,9 +20,10 @@ from callboard import (
     Usage,
     tool,
 )
-from callboard.cluster.lifecycle.manager import Keeper, Plan, Post
+from callboard.cluster.lifecycle.manager import ActorManager
+from callboard.cluster.lifecycle.plan import AgentPlan, Plan
 from callboard.messages.transcript import Entry
-from callboard.models.view import Call, Completion, Output, Result
+from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.runtime.caller import Caller
 from callboard.supervisor.journal.store import Store
 from callboard.supervisor.routing.apply import replay
@@ -49,7 +50,7 @@ class Model:
                 name = dice.choice(prompt.tools).name
                 key = {"assign": "task", "transfer": None}.get(name.split("_")[0], "label")
                 arguments = json.dumps({key: f"{label}-{number}"} if key else {})
-                calls.append(Call(id=f"c{number}", name=name, arguments=arguments))
+                calls.append(FunctionCall(id=f"c{number}", name=name, arguments=arguments))
         words = [f"{prompt.agent} ", "says ", label] if not calls or dice.random() < 0.3 else []
         for word in words:
             await self.world.moment(slow=0.1)
@@ -159,14 +160,14 @@ class World:
 
     async def _program(self):
         team, host = self.team, self.host
-        posts = {
-            name: Post(host.ship(role_of(team, name)), one.placement, one.replicas)
+        agents = {
+            name: AgentPlan(host.ship(role_of(team, name)), one.placement, one.replicas)
             for name, one in team.agents.items()
         }
-        keeper = Keeper(
-            host, Plan(chart_of(team), posts, self.store, self.shards, Supervision(frozen_after=2), None)
+        manager = ActorManager(
+            host, Plan(chart_of(team), agents, self.store, self.shards, Supervision(frozen_after=2), None)
         )
-        caller = Caller(await keeper.start(), keeper.check_shard)
+        caller = Caller(await manager.start(), manager.check_shard)
         await asyncio.gather(
             *(self._talk(Conversation(id, caller, chart_of(team), team)) for id in ("a", "b"))
         )

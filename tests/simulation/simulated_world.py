@@ -1,4 +1,4 @@
-"""Simulated time, processes and network, around the real keeper, supervisors, agents and SQLite journal."""
+"""Simulated time, processes and network, around the real manager, supervisors, agents and SQLite journal."""
 
 import asyncio
 import contextvars
@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future
 
 from callboard.cluster.hosts import Unreachable
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.lifecycle.processes import AgentShell, SupervisorShell
+from callboard.cluster.lifecycle.processes import AgentProcess, SupervisorProcess
 
 EPOCH = 1_800_000_000
 PROCESS = contextvars.ContextVar("process", default=None)
@@ -134,18 +134,18 @@ class Host(InlineHost):
     def spawn(self, name, kind, placement, **_):
         world = self.world
 
-        class Agent(AgentShell):
-            def models(self, gate):
+        class Agent(AgentProcess):
+            def models(self, limiter):
                 return world.model
 
-        class Supervisor(SupervisorShell):
+        class Supervisor(SupervisorProcess):
             def thread(self):
                 return Disk(world)
 
             def clock(self):
                 return EPOCH + asyncio.get_running_loop().time()
 
-        self.handles.append(Handle(world, name, Agent if issubclass(kind, AgentShell) else Supervisor))
+        self.handles.append(Handle(world, name, Agent if issubclass(kind, AgentProcess) else Supervisor))
         return self.handles[-1]
 
 
@@ -160,8 +160,8 @@ class Handle:
 
     async def call(self, method, *args):
         chance, process, actor = self.world.random.random(), self.process, self.actor
-        noise = self.world.noise if method in ("connect", "push", "pull", "set_roster") else 0
-        if method == "beat" and args[0]:
+        noise = self.world.noise if method in ("connect", "push", "pull", "set_membership") else 0
+        if method == "heartbeat" and args[0]:
             self.watched = actor
         answer = asyncio.get_running_loop().create_future()
 
@@ -185,7 +185,7 @@ class Handle:
         finally:
             process.calls.discard(answer)
 
-    async def door(self):
+    async def socket_address(self):
         return None
 
     def crash(self):

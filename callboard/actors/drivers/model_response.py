@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from callboard.actors import prompts, user_code
-from callboard.actors.job import Desk
+from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Finish, Said
@@ -18,34 +18,34 @@ from callboard.team.signatures import complaints, parse_answer
 REPAIRS = 2
 
 
-async def take_response(desk: Desk, completion: Completion) -> Finish | None:
+async def take_response(job: JobContext, completion: Completion) -> Finish | None:
     """Add a response to the session. Gives the job's result if the response is that."""
-    agent, output = desk.agent, completion.output
+    agent, output = job.agent, completion.output
     if output.text and agent.output_guardrails:
-        completion = await _guard_output(desk, completion)
+        completion = await _guard_output(job, completion)
         output = completion.output
     value: Any = None
     if agent.output and not output.calls:
         try:
             value = parse_answer(agent.output, output.text).model_dump(mode="json", by_alias=True)
         except ValidationError as error:
-            _send_back_for_repair(desk, completion, complaints(error))
+            _send_back_for_repair(job, completion, complaints(error))
             return None
-    _record(desk, completion, public=True)
+    _record(job, completion, public=True)
     if output.calls:
         return None
-    if desk.session.answers < agent.rounds:
-        desk.change(c.Cued(text=prompts.GO_ON))
+    if job.session.answers < agent.rounds:
+        job.change(c.ReminderAdded(text=prompts.GO_ON))
         return None
-    typed_return = agent.output and desk.job.assignment
+    typed_return = agent.output and job.assignment
     return Finish(text=json.dumps(value, ensure_ascii=False) if typed_return else output.text, output=value)
 
 
-async def _guard_output(desk: Desk, completion: Completion) -> Completion:
+async def _guard_output(job: JobContext, completion: Completion) -> Completion:
     # The server holds the response as it was, so the cursor survives only if that passes unchanged.
-    desk.change(c.CursorDropped())
+    job.change(c.CursorDropped())
     output = completion.output
-    text = well_formed(await user_code.guard(desk.agent.output_guardrails, desk.context(), output.text))
+    text = well_formed(await user_code.guard(job.agent.output_guardrails, job.context(), output.text))
     if text == output.text:
         return completion
     citations = (
@@ -55,44 +55,42 @@ async def _guard_output(desk: Desk, completion: Completion) -> Completion:
     return Completion(edited, completion.usage, completion.model)
 
 
-def _send_back_for_repair(desk: Desk, completion: Completion, complaint: str) -> None:
-    assert desk.equipment.output
-    desk.channel.reset()
-    _record(desk, completion, public=False)
-    if desk.session.answers > REPAIRS:
+def _send_back_for_repair(job: JobContext, completion: Completion, complaint: str) -> None:
+    assert job.replica.output
+    job.channel.reset()
+    _record(job, completion, public=False)
+    if job.session.answers > REPAIRS:
         raise TurnFailed(
-            f"Agent {desk.agent.name!r} gave {desk.session.answers} answers that do not fit "
-            f"{desk.equipment.output.name}. The last: {complaint}."
+            f"Agent {job.agent.name!r} gave {job.session.answers} answers that do not fit "
+            f"{job.replica.output.name}. The last: {complaint}."
         )
-    desk.change(
-        c.Briefed(
-            author="callboard", text=prompts.repair(complaint, json.dumps(desk.equipment.output.schema))
-        )
+    job.change(
+        c.NoteAdded(author="callboard", text=prompts.repair(complaint, json.dumps(job.replica.output.schema)))
     )
 
 
-def _record(desk: Desk, completion: Completion, *, public: bool) -> None:
+def _record(job: JobContext, completion: Completion, *, public: bool) -> None:
     output, entry = completion.output, None
-    position = max(desk.job.position, desk.session.position) + 1
+    position = max(job.frame.position, job.session.position) + 1
     if public and output.text.strip():
         said = Entry(
             role="assistant",
-            author=desk.agent.name,
+            author=job.agent.name,
             text=output.text,
             citations=output.citations,
             position=position,
         )
-        entry = desk.keep(said)
-        desk.report(Said(entry=entry))
+        entry = job.keep(said)
+        job.report(Said(entry=entry))
         output = output.model_copy(update={"text": "", "citations": ()})
-    desk.change(
+    job.change(
         c.Responded(
             position=position,
             output=output,
             entry=entry,
             refs=tuple(new_id("call") for _ in output.calls),
             cursor=completion.cursor,
-            conversation=desk.job.conversation,
+            conversation=job.conversation,
             tokens=completion.usage.total_tokens,
         )
     )

@@ -6,30 +6,30 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.steps import Acquire, Grant, Release
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot
 from callboard.messages.values import new_id
 from callboard.team.model import Model
 
 _MINUTE = 60.0
 
 
-class Slots:
+class RateLimitClient:
     def __init__(self) -> None:
         self.uplinks: Sequence[Uplink] = ()
-        self._wishes: dict[str, tuple[Uplink, Acquire, asyncio.Future[Grant]]] = {}
+        self._wishes: dict[str, tuple[Uplink, AcquireSlot, asyncio.Future[GrantSlot]]] = {}
         # The last minute's requests, which a shard that restarts must hear of again to keep its count.
-        self._recent: deque[tuple[float, Uplink, Acquire]] = deque()
+        self._recent: deque[tuple[float, Uplink, AcquireSlot]] = deque()
 
     @asynccontextmanager
     async def __call__(self, endpoint: str, model: Model) -> AsyncIterator[None]:
         uplink = self.uplinks[shard_of(endpoint, len(self.uplinks))]
-        wish = Acquire(
+        wish = AcquireSlot(
             slot=new_id("slot"),
             endpoint=endpoint,
             max_concurrent=model.max_concurrent,
             requests_per_minute=model.requests_per_minute,
         )
-        granted: asyncio.Future[Grant] = asyncio.get_running_loop().create_future()
+        granted: asyncio.Future[GrantSlot] = asyncio.get_running_loop().create_future()
         self._wishes[wish.slot] = (uplink, wish, granted)
         uplink.send(wish)
         try:
@@ -38,9 +38,9 @@ class Slots:
             yield
         finally:
             del self._wishes[wish.slot]
-            uplink.send(Release(slot=wish.slot, endpoint=endpoint))
+            uplink.send(ReleaseSlot(slot=wish.slot, endpoint=endpoint))
 
-    def receive(self, grant: Grant) -> None:
+    def receive(self, grant: GrantSlot) -> None:
         if (wish := self._wishes.get(grant.slot)) and not wish[2].done():
             wish[2].set_result(grant)
             if not grant.refusal:
@@ -55,7 +55,7 @@ class Slots:
             if way is uplink and wish.requests_per_minute:
                 uplink.send(wish.model_copy(update={"held": True, "age": now - granted_at}))
                 if wish.slot not in self._wishes:
-                    uplink.send(Release(slot=wish.slot, endpoint=wish.endpoint))
+                    uplink.send(ReleaseSlot(slot=wish.slot, endpoint=wish.endpoint))
         for way, wish, granted in self._wishes.values():
             if way is uplink:
                 uplink.send(wish.model_copy(update={"held": granted.done()}))

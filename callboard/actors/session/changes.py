@@ -13,14 +13,14 @@ Stage = Literal["new", "announced", "asked", "approved", "started", "doubted", "
 """Where an unanswered call stands. `doubted` asks a person after a crash; `chosen` is the winning handoff."""
 
 
-class Joined(Value):
+class JobStarted(Value):
     """A new job begins. Every call of the one before has been answered."""
 
     kind: Literal["joined"] = "joined"
     job: str
 
 
-class Took(Value):
+class TranscriptSet(Value):
     """The transcript becomes its first `keep` entries, then `ids`.
 
     A worker's starts as its assignment's, which the supervisor keeps, so none is stored twice.
@@ -31,7 +31,7 @@ class Took(Value):
     ids: tuple[str, ...]
 
 
-class Briefed(Value):
+class NoteAdded(Value):
     """Words for this agent alone: a task, a handoff's input, or a request to repair an answer."""
 
     kind: Literal["briefed"] = "briefed"
@@ -40,7 +40,7 @@ class Briefed(Value):
     input: str | None = None
 
 
-class Cued(Value):
+class ReminderAdded(Value):
     kind: Literal["cued"] = "cued"
     text: str
 
@@ -88,17 +88,17 @@ class Compacted(Value):
     summary: str
 
 
-class Withheld(Value):
+class ContentHidden(Value):
     """The provider refused part of the view, so remarks stand in for it."""
 
     kind: Literal["withheld"] = "withheld"
     part: Literal["results", "arguments", "messages", "attachments"] = "results"
-    """The first two are those of the last response. The briefs since then count as results."""
+    """The first two are those of the last response. The notes since then count as results."""
     originals: tuple[str, ...] = ()
     """For the last two: whose."""
 
 
-class Shunned(Value):
+class MessageRejected(Value):
     """The provider refused a message, so no later transfer brings it back."""
 
     kind: Literal["shunned"] = "shunned"
@@ -106,17 +106,17 @@ class Shunned(Value):
 
 
 Change = (
-    Joined
-    | Took
-    | Briefed
-    | Cued
+    JobStarted
+    | TranscriptSet
+    | NoteAdded
+    | ReminderAdded
     | Responded
     | Staged
     | Resolved
     | CursorDropped
     | Compacted
-    | Withheld
-    | Shunned
+    | ContentHidden
+    | MessageRejected
 )
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

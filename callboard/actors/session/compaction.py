@@ -4,11 +4,11 @@ from dataclasses import replace
 from itertools import accumulate
 
 from callboard.actors import prompts
-from callboard.actors.drivers.model_call import Silence, ask
-from callboard.actors.job import Desk
+from callboard.actors.drivers.model_call import NullListener, ask
+from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Compacted
 from callboard.messages.transcript import Attachment, Entry
-from callboard.models.view import ContextOverflow, Cue, InputRefused, Output, Prompt, Result, ViewItem
+from callboard.models.view import ContextOverflow, InputRefused, Output, Prompt, Reminder, Result, ViewItem
 
 _CHARACTERS_PER_TOKEN = 4
 _FULL = 0.8
@@ -17,18 +17,18 @@ _SMALLEST_PIECE = 500
 _LEFT_OUT = f"{prompts.MESSAGE_WITHHELD}\n"
 
 
-def is_nearly_full(desk: Desk, instructions: str) -> bool:
-    window = desk.role.model.context_window
+def is_nearly_full(job: JobContext, instructions: str) -> bool:
+    window = job.role.model.context_window
     if not window:
         return False
-    characters = len(instructions) + sum(len(_as_text(item)) for item in desk.session.view())
-    return max(desk.session.tokens, characters / _CHARACTERS_PER_TOKEN) >= _FULL * window
+    characters = len(instructions) + sum(len(_as_text(item)) for item in job.session.view())
+    return max(job.session.tokens, characters / _CHARACTERS_PER_TOKEN) >= _FULL * window
 
 
-async def compact(desk: Desk) -> bool:
+async def compact(job: JobContext) -> bool:
     """Says whether there was anything to summarise. A call and its results stay on one side of the cut."""
     texts: dict[int, str] = {}
-    for position, items in desk.session.blocks():
+    for position, items in job.session.blocks():
         texts[position] = texts.get(position, "") + "".join(f"{_as_text(item)}\n" for item in items)
     size = sum(map(len, texts.values()))
     # The newest message stays as it is, and as much before it as makes up the kept share.
@@ -36,27 +36,27 @@ async def compact(desk: Desk) -> bool:
     kept = len(older.pop()[1])
     while older and (kept := kept + len(older[-1][1])) <= _KEPT * size:
         older.pop()
-    summary = older.pop(0)[1] if desk.session.summary and older else ""
+    summary = older.pop(0)[1] if job.session.summary and older else ""
     if not older:
         return False
-    window = desk.role.model.context_window
+    window = job.role.model.context_window
     piece = window * _CHARACTERS_PER_TOKEN // 2 if window else size // 2
-    await _summarise(desk, summary, older, max(piece, _SMALLEST_PIECE))
+    await _summarise(job, summary, older, max(piece, _SMALLEST_PIECE))
     return True
 
 
-async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], piece: int) -> None:
+async def _summarise(job: JobContext, summary: str, blocks: list[tuple[int, str]], piece: int) -> None:
     """Piece by piece, each recorded, so that a turn that runs out of budget leaves less for the next."""
-    model = replace(desk.role.model, state="local")
+    model = replace(job.role.model, state="local")
     most = len(blocks)
     while blocks:
         count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks[:most])))
         record = "".join(text for _, text in blocks[:count])
         if len(record) > piece:  # One message that fits no piece.
             record = record[: piece // 2] + prompts.CLIPPED + record[-piece // 2 :]
-        prompt = Prompt(desk.agent.name, prompts.SUMMARISER, [Entry(role="user", text=summary + record)])
+        prompt = Prompt(job.agent.name, prompts.SUMMARISER, [Entry(role="user", text=summary + record)])
         try:
-            text = (await ask(desk, model, prompt, Silence())).output.text
+            text = (await ask(job, model, prompt, NullListener())).output.text
         except ContextOverflow:
             if (piece := piece // 2) < _SMALLEST_PIECE:
                 raise
@@ -66,7 +66,7 @@ async def _summarise(desk: Desk, summary: str, blocks: list[tuple[int, str]], pi
             if not (most := count // 2):
                 blocks[0], most = (blocks[0][0], _LEFT_OUT), len(blocks)
         else:
-            desk.change(Compacted(position=blocks[count - 1][0], summary=text))
+            job.change(Compacted(position=blocks[count - 1][0], summary=text))
             summary, blocks = f"{prompts.summary(text)}\n", blocks[count:]
 
 
@@ -80,7 +80,7 @@ def _as_text(item: ViewItem) -> str:
             return "\n".join([f"assistant: {item.text}", *calls] if item.text else calls)
         case Result():
             return f"result: {item.text}"
-        case Cue():
+        case Reminder():
             return ""
 
 

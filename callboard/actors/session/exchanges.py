@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from callboard.actors import prompts
 from callboard.actors.session.changes import Resolved, Stage
-from callboard.models.view import Call, Output, Result, ViewItem
+from callboard.models.view import FunctionCall, Output, Result, ViewItem
 
 
 @dataclass(slots=True, eq=False)
-class Pending:
+class CallState:
     """One call, from the model's response to its result."""
 
     ref: str
-    call: Call
+    call: FunctionCall
     position: int
     arguments: str
     """The call's, unless a person or a guardrail has changed them."""
@@ -44,17 +44,17 @@ class Exchange:
     position: int
     output: Output
     entry: str | None
-    calls: list[Pending]
+    calls: list[CallState]
     _results: list[ViewItem] = field(default_factory=list)
 
     @property
-    def unanswered(self) -> list[Pending]:
+    def unanswered(self) -> list[CallState]:
         return [call for call in self.calls if not call.result]
 
-    def find(self, ref: str) -> Pending:
+    def find(self, ref: str) -> CallState:
         return next(call for call in self.calls if call.ref == ref)
 
-    def has_handoff_before(self, call: Pending) -> bool:
+    def has_handoff_before(self, call: CallState) -> bool:
         """Whether the model called for one earlier in this response, or another tool has asked for one."""
         chosen = any(other.stage == "chosen" for other in self.calls[: self.calls.index(call)])
         return chosen or any(other.result and other.result.handoff for other in self.calls)

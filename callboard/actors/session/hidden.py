@@ -8,7 +8,7 @@ from callboard.models.view import Output, ViewItem
 
 
 @dataclass(slots=True)
-class Masks:
+class HiddenContent:
     """By the ids of originals, so that a mask also covers what a filter makes of one."""
 
     texts: set[str] = field(default_factory=set)

@@ -10,20 +10,20 @@ from typing import assert_never
 
 from callboard.actors import prompts
 from callboard.actors.session import changes as c
-from callboard.actors.session.exchanges import Exchange, Pending
-from callboard.actors.session.hidden import Masks
+from callboard.actors.session.exchanges import CallState, Exchange
+from callboard.actors.session.hidden import HiddenContent
 from callboard.messages.cleaning import insert_in_place
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
-from callboard.models.view import Cue, Cursor, ViewItem
+from callboard.models.view import Cursor, Reminder, ViewItem
 
 
 @dataclass(frozen=True, slots=True)
-class Aside:
-    """A brief or a cue."""
+class PrivateItem:
+    """A note or a reminder that is for this agent alone."""
 
     position: int
-    item: Entry | Cue
+    item: Entry | Reminder
 
 
 class Session:
@@ -36,12 +36,12 @@ class Session:
         """How many steps have been saved."""
         self.cursor: Cursor | None = None
         self.tokens = 0
-        self.summary: Aside | None = None
+        self.summary: PrivateItem | None = None
         self.doubts: dict[tuple[str, str], str] = {}
         """The keys of calls whose outcome is unknown, by likeness."""
         self.untried = {entry.id for entry in self.transcript}
         """The entries that have been in no request that was answered."""
-        self.shunned: set[str] = set()
+        self.rejected: set[str] = set()
 
         self.job: str | None = None
         self.input: str | None = None
@@ -50,8 +50,8 @@ class Session:
         self.exchange: Exchange | None = None
         """The newest response, if it is this job's."""
 
-        self._own: list[Exchange | Aside] = []
-        self._masks = Masks()
+        self._own: list[Exchange | PrivateItem] = []
+        self._hidden = HiddenContent()
         self._spoken: set[str] = set()
         self._shared: set[str] = set()
         self._calls = self._provider_items = 0
@@ -60,15 +60,15 @@ class Session:
 
     def apply(self, change: c.Change) -> None:
         match change:
-            case c.Joined():
+            case c.JobStarted():
                 self.job, self.input, self.answers, self.exchange = change.job, None, 0, None
-            case c.Took():
+            case c.TranscriptSet():
                 self._take(change.keep, [self.entries[id] for id in change.ids])
-            case c.Briefed():
+            case c.NoteAdded():
                 self.input = change.input or self.input
-                self._set_aside(Entry(id="brief", role="note", author=change.author, text=change.text))
-            case c.Cued():
-                self._set_aside(Cue(text=change.text))
+                self._add_private(Entry(id="brief", role="note", author=change.author, text=change.text))
+            case c.ReminderAdded():
+                self._add_private(Reminder(text=change.text))
             case c.Responded():
                 self._respond(change)
             case c.Staged():
@@ -87,15 +87,15 @@ class Session:
                     id="summary", role="note", author="callboard", text=prompts.summary(change.summary)
                 )
                 self.summary, self.cursor, self.tokens, self._settled = (
-                    Aside(change.position, note),
+                    PrivateItem(change.position, note),
                     None,
                     0,
                     None,
                 )
-            case c.Withheld():
+            case c.ContentHidden():
                 self._withhold(change)
-            case c.Shunned():
-                self.shunned.update(change.originals)
+            case c.MessageRejected():
+                self.rejected.update(change.originals)
             case _:
                 assert_never(change)
 
@@ -108,16 +108,18 @@ class Session:
             if any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
                 self.summary = None
             self._own = [
-                own for own in self._own if not (isinstance(own, Aside) and isinstance(own.item, Cue))
+                own
+                for own in self._own
+                if not (isinstance(own, PrivateItem) and isinstance(own.item, Reminder))
             ]
         self.untried |= {entry.id for entry in entries} - {entry.id for entry in self.transcript[keep:]}
         self.transcript[keep:] = entries
         self.position = max([self.position, *(entry.position for entry in entries)])
 
-    def _withhold(self, change: c.Withheld) -> None:
+    def _withhold(self, change: c.ContentHidden) -> None:
         self.cursor, self._settled = None, None
         if change.part in ("messages", "attachments"):
-            masked = self._masks.texts if change.part == "messages" else self._masks.attachments
+            masked = self._hidden.texts if change.part == "messages" else self._hidden.attachments
             masked.update(change.originals)
             return
         for index, own in reversed(list(enumerate(self._own))):
@@ -125,10 +127,10 @@ class Session:
                 (own.withhold_results if change.part == "results" else own.withhold_arguments)()
                 return
             if change.part == "results" and isinstance(own.item, Entry):
-                self._own[index] = Aside(own.position, own.item.with_text(prompts.MESSAGE_WITHHELD))
+                self._own[index] = PrivateItem(own.position, own.item.with_text(prompts.MESSAGE_WITHHELD))
 
-    def _set_aside(self, item: Entry | Cue) -> None:
-        self._own.append(Aside(self.position, item))
+    def _add_private(self, item: Entry | Reminder) -> None:
+        self._own.append(PrivateItem(self.position, item))
         self._extend([item])
 
     def _extend(self, items: Iterable[ViewItem]) -> None:
@@ -143,7 +145,7 @@ class Session:
             self.transcript.append(entry)
             self._spoken.add(entry.id)
         calls = [
-            Pending(ref, call, change.position + number, call.arguments)
+            CallState(ref, call, change.position + number, call.arguments)
             for number, (ref, call) in enumerate(zip(change.refs, output.calls, strict=True), 1)
         ]
         self.exchange = Exchange(change.position, output, change.entry, calls)
@@ -191,10 +193,10 @@ class Session:
         def own_before(position: float) -> Iterator[tuple[int, list[ViewItem]]]:
             while waiting and waiting[-1].position < position:
                 own = waiting.pop()
-                if isinstance(own, Aside):
+                if isinstance(own, PrivateItem):
                     yield own.position, [own.item]
                 elif own.entry is None or own.entry in held:
-                    yield own.position, self._masks.over_exchange(own.entry, own.items(with_text=True))
+                    yield own.position, self._hidden.over_exchange(own.entry, own.items(with_text=True))
                 else:
                     yield own.position, own.items(with_text=False)
 
@@ -202,7 +204,7 @@ class Session:
             yield from own_before(entry.position)
             # The agent's own text is shown in its exchange, and its own shared result as that result.
             if entry.id not in self._spoken and not self._shared.issuperset(entry.originals):
-                yield entry.position, [self._masks.over_entry(entry)]
+                yield entry.position, [self._hidden.over_entry(entry)]
         yield from own_before(float("inf"))
 
     def _is_summarised(self, entry: Entry) -> bool:
@@ -211,7 +213,7 @@ class Session:
     def has_responded_since(self, entry: Entry) -> bool:
         return any(isinstance(own, Exchange) and own.position > entry.position for own in self._own)
 
-    def calls(self) -> Iterator[Pending]:
+    def calls(self) -> Iterator[CallState]:
         return (call for own in self._own if isinstance(own, Exchange) for call in own.calls)
 
     def cleaned(self) -> Cleaned:

@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from callboard.actors import prompts, transfers, user_code
-from callboard.actors.job import Desk
+from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Stage, Staged
-from callboard.actors.session.exchanges import Exchange, Pending
+from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.tools import execution
 from callboard.actors.tools.arguments import rewrite, shown
-from callboard.actors.tools.execution import Ran, arguments_of
-from callboard.actors.tools.toolset import Offer
+from callboard.actors.tools.execution import ToolResult, arguments_of
+from callboard.actors.tools.toolset import Toolset
 from callboard.messages.errors import Blocked
 from callboard.messages.events import Approval
 from callboard.messages.steps import Asked, Called, HandOver, Park, Started
@@ -26,33 +26,33 @@ from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
 
-Start = tuple[Pending, Tool[..., Any], dict[str, Any]]
+Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
 
 
-class Calls:
-    def __init__(self, desk: Desk, exchange: Exchange, offer: Offer) -> None:
-        self._desk = desk
+class CallRunner:
+    def __init__(self, job: JobContext, exchange: Exchange, toolset: Toolset) -> None:
+        self._job = job
         self._exchange = exchange
-        self._offer = offer
-        self._running: dict[Pending, tuple[Tool[..., Any], asyncio.Task[Ran]]] = {}
+        self._toolset = toolset
+        self._running: dict[CallState, tuple[Tool[..., Any], asyncio.Task[ToolResult]]] = {}
 
     async def answer(self) -> Park | HandOver | None:
         """Go as far as this replica can. Gives None when the model is to see the results."""
         try:
             while (starts := await self._advance_all()) or self._running:
-                if self._desk.equipment.stopping:
+                if self._job.replica.stopping:
                     # Nothing new starts, so nothing new can be left in doubt when the replica stops.
                     starts = []
                     if not self._running:
-                        await self._desk.save()
+                        await self._job.save()
                         await asyncio.Future()
                 for call, _, _ in starts:
                     self._mark_started(call)
-                await self._desk.save()  # The start of a tool is durable before the tool runs.
+                await self._job.save()  # The start of a tool is durable before the tool runs.
                 for call, tool, arguments in starts:
                     self._running[call] = (
                         tool,
-                        asyncio.create_task(execution.run_tool(self._desk, tool, call, arguments)),
+                        asyncio.create_task(execution.run_tool(self._job, tool, call, arguments)),
                     )
                 await self._collect()
         finally:
@@ -67,11 +67,11 @@ class Calls:
     async def _advance_all(self) -> list[Start]:
         # Transfers go last, as one may wait for a tool that is answered in this same pass.
         idle = [call for call in self._exchange.unanswered if call not in self._running]
-        idle.sort(key=lambda call: isinstance(self._offer.get(call.call.name), Edge))
+        idle.sort(key=lambda call: isinstance(self._toolset.get(call.call.name), Edge))
         return [start for call in idle if (start := await self._advance(call))]
 
-    async def _advance(self, call: Pending) -> Start | None:
-        offered = self._offer.get(call.call.name)
+    async def _advance(self, call: CallState) -> Start | None:
+        offered = self._toolset.get(call.call.name)
         if call.stage in ("asked", "doubted", "assigned", "chosen"):
             return None
         if isinstance(offered, Edge) and call.stage == "new":
@@ -85,31 +85,31 @@ class Calls:
         elif isinstance(offered, Tool):
             return await self._clear(call, offered)
         else:
-            self._refuse(call, prompts.no_such_tool(call.call.name, self._offer))
+            self._refuse(call, prompts.no_such_tool(call.call.name, self._toolset))
         return None
 
-    def _announce(self, call: Pending) -> None:
-        self._desk.report(Called(call=call.ref, tool=call.call.name, arguments=arguments_of(call.arguments)))
+    def _announce(self, call: CallState) -> None:
+        self._job.report(Called(call=call.ref, tool=call.call.name, arguments=arguments_of(call.arguments)))
 
     def _stage(
-        self, call: Pending, stage: Stage, arguments: str | None = None, key: str | None = None
+        self, call: CallState, stage: Stage, arguments: str | None = None, key: str | None = None
     ) -> None:
-        self._desk.change(Staged(ref=call.ref, stage=stage, arguments=arguments, key=key))
+        self._job.change(Staged(ref=call.ref, stage=stage, arguments=arguments, key=key))
 
-    def _refuse(self, call: Pending, text: str) -> None:
+    def _refuse(self, call: CallState, text: str) -> None:
         if call.key:  # An earlier attempt did start.
-            self._desk.answer(
+            self._job.answer(
                 call,
                 "unknown",
                 prompts.unknown(f"a crash interrupted it, and it was not tried again ({text})"),
             )
         else:
-            self._desk.answer(call, "error", text)
+            self._job.answer(call, "error", text)
 
-    def _refuse_arguments(self, call: Pending, error: Exception) -> None:
+    def _refuse_arguments(self, call: CallState, error: Exception) -> None:
         self._refuse(call, prompts.error(f"invalid arguments: {_why(error)}"))
 
-    def _after_crash(self, call: Pending, tool: Tool[..., Any] | Edge | None) -> None:
+    def _after_crash(self, call: CallState, tool: Tool[..., Any] | Edge | None) -> None:
         if isinstance(tool, Tool) and tool.on_crash == "ask":
             self._ask(
                 call,
@@ -118,13 +118,13 @@ class Calls:
                 "A crash interrupted this call, and it may have taken effect. Approve to run it again.",
             )
         else:
-            self._desk.answer(call, "unknown", prompts.unknown("a crash interrupted it"))
+            self._job.answer(call, "unknown", prompts.unknown("a crash interrupted it"))
 
-    async def _clear(self, call: Pending, tool: Tool[..., Any]) -> Start | None:
+    async def _clear(self, call: CallState, tool: Tool[..., Any]) -> Start | None:
         """Check a call's arguments, guardrails and approval."""
         try:
             arguments = tool.parameters.parse(call.arguments or "{}")
-            if call.stage != "started" and self._desk.agent.tool_guardrails:
+            if call.stage != "started" and self._job.agent.tool_guardrails:
                 arguments = await self._guard(call, tool, arguments)
         except Blocked as block:
             self._refuse(call, prompts.error(str(block)))
@@ -142,11 +142,13 @@ class Calls:
             self._ask(call, tool, "asked", None)
         return None
 
-    async def _guard(self, call: Pending, tool: Tool[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _guard(
+        self, call: CallState, tool: Tool[..., Any], arguments: dict[str, Any]
+    ) -> dict[str, Any]:
         # Guardrails judge what the tool would get, with types coerced and defaults filled in.
         allowed = await user_code.guard(
-            self._desk.agent.tool_guardrails,
-            self._desk.context(),
+            self._job.agent.tool_guardrails,
+            self._job.context(),
             ToolCall(tool.name, shown(arguments)),
         )
         if allowed.arguments != shown(arguments):
@@ -167,44 +169,46 @@ class Calls:
         takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         given = {name: value for name, value in arguments.items() if takes_all or name in parameters}
         if "ctx" in parameters and "ctx" not in given:
-            given["ctx"] = self._desk.context()
+            given["ctx"] = self._job.context()
         try:
             return bool(await user_code.call(tool.approval, **given))
         except Exception:
             log.exception("The approval function of tool %r raised, so a person is asked", tool.name)
             return True
 
-    def _ask(self, call: Pending, tool: Tool[..., Any], stage: Stage, reason: str | None) -> None:
+    def _ask(self, call: CallState, tool: Tool[..., Any], stage: Stage, reason: str | None) -> None:
         self._stage(call, stage)
         approval = Approval(
             id=new_id("approval"),
-            conversation=self._desk.job.conversation,
-            agent=self._desk.agent.name,
+            conversation=self._job.conversation,
+            agent=self._job.agent.name,
             tool=tool.name,
             arguments=arguments_of(call.arguments),
             call=call.ref,
             reason=reason,
             approver=tool.approver,
         )
-        self._desk.report(Asked(approval=approval, expires=tool.expires))
+        self._job.report(Asked(approval=approval, expires=tool.expires))
 
-    def _mark_started(self, call: Pending) -> None:
-        doubts = self._desk.session.doubts
+    def _mark_started(self, call: CallState) -> None:
+        doubts = self._job.session.doubts
         earlier = next((doubts[like] for like in call.likenesses if like in doubts), None) if doubts else None
         self._stage(call, "started", key=call.key or earlier or call.ref)
-        self._desk.report(Started(call=call.ref))
+        self._job.report(Started(call=call.ref))
 
     async def _collect(self) -> None:
         await asyncio.wait([task for _, task in self._running.values()], return_when=asyncio.FIRST_COMPLETED)
         for call, (tool, task) in list(self._running.items()):
             if task.done():
                 del self._running[call]
-                ran = (
-                    Ran("unknown", prompts.unknown("it was cancelled")) if task.cancelled() else task.result()
+                result = (
+                    ToolResult("unknown", prompts.unknown("it was cancelled"))
+                    if task.cancelled()
+                    else task.result()
                 )
-                execution.record(self._desk, tool, call, ran)
+                execution.record(self._job, tool, call, result)
 
-    async def _transfer(self, call: Pending, edge: Edge) -> None:
+    async def _transfer(self, call: CallState, edge: Edge) -> None:
         try:
             input = transfers.parse_input(edge, call.arguments)
         except Exception as error:
@@ -214,8 +218,8 @@ class Calls:
         if not isinstance(edge, Worker):
             self._stage(call, "chosen")
         elif not any(sibling.call.name in edge.share for sibling in self._exchange.unanswered):
-            self._desk.unsaved.assignments.append(
-                await transfers.assignment(self._desk, edge, call, input or "")
+            self._job.unsaved.assignments.append(
+                await transfers.assignment(self._job, edge, call, input or "")
             )
             self._stage(call, "assigned")
 
@@ -225,25 +229,25 @@ class Calls:
         for call in self._exchange.calls:
             if call.result:
                 edge = next(
-                    (edge for edge in self._desk.agent.handoffs if edge.target == call.result.handoff), None
+                    (edge for edge in self._job.agent.handoffs if edge.target == call.result.handoff), None
                 )
                 winner = winner or ((edge, None) if edge else None)
             elif winner:
-                self._desk.answer(call, "not_run", prompts.SECOND_HANDOFF)
+                self._job.answer(call, "not_run", prompts.SECOND_HANDOFF)
             elif edge := next(
-                (edge for edge in self._desk.agent.handoffs if edge.tool_name == call.call.name), None
+                (edge for edge in self._job.agent.handoffs if edge.tool_name == call.call.name), None
             ):
                 try:
                     winner = (edge, transfers.parse_input(edge, call.arguments))
                 except ValidationError as error:  # The team was edited while the call waited.
                     self._refuse_arguments(call, error)
             else:
-                self._desk.answer(call, "error", prompts.no_such_tool(call.call.name, self._offer))
+                self._job.answer(call, "error", prompts.no_such_tool(call.call.name, self._toolset))
         if not winner:
             return None
-        if (winner[0].filters or self._desk.role.hooks) and any(call.key for call in self._exchange.calls):
-            await self._desk.save()  # Results must not wait on the user's code.
-        return HandOver(envelope=await transfers.handoff(self._desk, *winner))
+        if (winner[0].filters or self._job.role.hooks) and any(call.key for call in self._exchange.calls):
+            await self._job.save()  # Results must not wait on the user's code.
+        return HandOver(envelope=await transfers.handoff(self._job, *winner))
 
 
 def _why(error: Exception) -> str:

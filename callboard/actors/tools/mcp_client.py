@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator, exceptions, validators  # type: ign
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from callboard.actors.tools.mcp_connection import Connection
+from callboard.actors.tools.mcp_connection import MCPConnection
 from callboard.messages.errors import TeamError, TurnFailed
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.names import TOOL_NAME, suggestion, tool_name
@@ -58,17 +58,17 @@ class SchemaParameters:
         return values
 
 
-class Toolbox:
+class MCPClient:
     """One replica's use of one server, shared by its conversations."""
 
     def __init__(self, server: "MCPServer") -> None:
         self._server = server
         self._label = f"the MCP server {server.place.label!r}"
-        self._connection: Connection | None = None
-        self._listed_by: Connection | None = None
+        self._connection: MCPConnection | None = None
+        self._listed_by: MCPConnection | None = None
         self._tools: Sequence[Tool[..., Any]] = ()
-        self._doubted: Connection | None = None
-        self._unfinished: set[Connection] = set()
+        self._doubted: MCPConnection | None = None
+        self._unfinished: set[MCPConnection] = set()
 
     async def tools(self) -> Sequence[Tool[..., Any]]:
         """Once they are known, they stay on offer while the server is down, and calls to them say so."""
@@ -82,7 +82,7 @@ class Toolbox:
         if self._unfinished:
             await asyncio.wait([connection.task for connection in self._unfinished])
 
-    async def _connected(self) -> Connection:
+    async def _connected(self) -> MCPConnection:
         if (doubted := self._doubted) and not doubted.is_lost and not await doubted.answers():
             doubted.retire()
         if self._doubted is doubted:
@@ -91,7 +91,9 @@ class Toolbox:
         if not connection or connection.is_lost:
             if connection:
                 connection.retire()
-            connection = self._connection = fresh = Connection(self._server.place, self._server.start_timeout)
+            connection = self._connection = fresh = MCPConnection(
+                self._server.place, self._server.start_timeout
+            )
             self._unfinished.add(fresh)
             fresh.task.add_done_callback(lambda _: self._unfinished.discard(fresh))
         await connection.opened()
@@ -133,7 +135,7 @@ class Toolbox:
                 connection.retire()
         raise MCPToolError(f"Nothing ran: {self._label} keeps forgetting its session.")
 
-    async def _send(self, connection: Connection, name: str, arguments: dict[str, Any], key: str) -> str:
+    async def _send(self, connection: MCPConnection, name: str, arguments: dict[str, Any], key: str) -> str:
         try:
             result = await connection.call(name, arguments, {KEY: key})
         except asyncio.CancelledError:

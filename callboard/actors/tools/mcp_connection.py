@@ -34,7 +34,7 @@ _MOST_PAGES = 100
 _PROBE_SECONDS = 5
 
 
-class Connection:
+class MCPConnection:
     _client: Client
 
     def __init__(self, place: Command | Endpoint, patience: float) -> None:
@@ -142,11 +142,11 @@ class Connection:
 
     @asynccontextmanager
     async def _stdio(self, command: Command) -> AsyncIterator[Any]:
-        # On Windows the client puts the server into a job object, which has the tether's effect.
-        tether = (
+        # On Windows the client puts the server into a job object, which has the launcher's effect.
+        launcher = (
             [] if os.name == "nt" else [sys.executable, "-I", "-S", mcp_launcher.__file__, str(os.getpid())]
         )
-        program, *arguments = *tether, *command.words
+        program, *arguments = *launcher, *command.words
         server = StdioServerParameters(
             command=program, args=arguments, env=command.environment(), cwd=command.cwd
         )

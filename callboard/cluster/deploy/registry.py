@@ -1,19 +1,21 @@
 """What a Ray cluster remembers of a deployed team, in its own key-value store.
 
 Each deployment of a team is a release. Its actors carry its id in their names, in the team's namespace.
+Every version of Callboard must read what earlier ones wrote here, so keys and fields keep their spelling.
 """
 
+from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
-import ray
-from ray.experimental import internal_kv
+from pydantic import Field
 
-from callboard.cluster.lifecycle.plan import Notes, Plan, Post
+from callboard.cluster.lifecycle.plan import AgentPlan, Checkpoint, Plan
 from callboard.cluster.lifecycle.supervision import Supervision
-from callboard.cluster.on_ray.host import Quarters
-from callboard.cluster.on_ray.pickles import Shipped
+from callboard.cluster.on_ray import cluster_state
+from callboard.cluster.on_ray.host import ActorNamespace
+from callboard.cluster.on_ray.pickles import PickledCode
 from callboard.messages.codec import Codec
-from callboard.messages.errors import ClusterError
+from callboard.messages.errors import Busy, ClusterError
 from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
 from callboard.team.agent import Placement
@@ -21,10 +23,12 @@ from callboard.team.chart import Chart
 
 T = TypeVar("T")
 
-_SPACE = b"callboard"
+_CURRENT_KEY = "sign"
+_RELEASE_KEY = "plan of "
+_CHECKPOINT_KEY = "notes of "
 
 
-class Sign(Value):
+class CurrentRelease(Value):
     """All that a caller needs to find the release that serves now."""
 
     release: str
@@ -32,8 +36,8 @@ class Sign(Value):
     shards: int
 
 
-class StoredPost(Value):
-    cargo: Shipped
+class StoredAgentPlan(Value):
+    code: PickledCode = Field(alias="cargo")
     placement: Placement
     replicas: tuple[int, int]
 
@@ -42,34 +46,34 @@ class Release(Value):
     """A plan as plain data."""
 
     chart: Chart
-    posts: dict[str, StoredPost]
+    agents: dict[str, StoredAgentPlan] = Field(alias="posts")
     store: Store
     shards: int
     supervision: Supervision
-    surroundings: bytes | None = None
-    code: str | None = None
+    environment: bytes | None = Field(default=None, alias="surroundings")
+    bundle_uri: str | None = Field(default=None, alias="code")
     node: str | None = None
     """The node that has the store's file."""
 
     @classmethod
-    def of(cls, plan: Plan, code: str | None) -> Self:
-        node = ray.get_runtime_context().get_node_id() if plan.store.is_file else None
-        posts = {name: vars(post) for name, post in plan.posts.items()}
-        return cls.model_validate({**vars(plan), "posts": posts, "code": code, "node": node})
+    def of(cls, plan: Plan, bundle_uri: str | None) -> Self:
+        node = cluster_state.this_node() if plan.store.is_file else None
+        agents = {name: vars(agent) for name, agent in plan.agents.items()}
+        fields = {**vars(plan), "agents": agents, "bundle_uri": bundle_uri, "node": node}
+        return cls.model_validate(fields)
 
     def plan(self) -> Plan:
-        posts = {name: Post(post.cargo, post.placement, post.replicas) for name, post in self.posts.items()}
-        return Plan(self.chart, posts, self.store, self.shards, self.supervision, self.surroundings)
+        agents = {name: AgentPlan(**dict(agent)) for name, agent in self.agents.items()}
+        return Plan(self.chart, agents, self.store, self.shards, self.supervision, self.environment)
 
 
-_SIGN: Codec[Sign] = Codec(Sign)
+_CURRENT: Codec[CurrentRelease] = Codec(CurrentRelease)
 _RELEASE: Codec[Release] = Codec(Release)
-_NOTES: Codec[Notes] = Codec(Notes)
+_CHECKPOINT: Codec[Checkpoint] = Codec(Checkpoint)
 
 
 def deployed_teams() -> list[str]:
-    keys = internal_kv._internal_kv_list(b"sign:", namespace=_SPACE)
-    return sorted(key.decode().removeprefix("sign:") for key in keys)
+    return sorted(cluster_state.keys_after(f"{_CURRENT_KEY}:"))
 
 
 class Registry:
@@ -77,57 +81,59 @@ class Registry:
 
     def __init__(self, team: str) -> None:
         self.team = team
-        self.namespace = f"callboard:{team}"
+        self._namespace = f"callboard:{team}"
 
-    def quarters(self, release: str) -> Quarters:
-        return Quarters(self.namespace, f"{release}/", detached=True)
+    def namespace(self, release: str) -> ActorNamespace:
+        return ActorNamespace(self._namespace, f"{release}/", detached=True)
+
+    def lock(self) -> AbstractContextManager[None]:
+        busy = Busy(f"Someone else is deploying {self.team!r} or taking it down. Try again later.")
+        return cluster_state.lock("launcher", self._namespace, if_taken=busy)
 
     def releases(self) -> set[str]:
         """Those of which anything is left. A plan holds keys, and may outlast its actors."""
-        keys = internal_kv._internal_kv_list(b"plan of ", namespace=_SPACE)
-        plans = (key.decode().removeprefix("plan of ").partition(":") for key in keys)
+        plans = (key.partition(":") for key in cluster_state.keys_after(_RELEASE_KEY))
         return {id for id, _, team in plans if team == self.team} | self.actors().keys()
 
     def actors(self) -> dict[str, list[str]]:
         """The names of the living actors, by release."""
         found: dict[str, list[str]] = {}
-        for actor in ray.util.list_named_actors(all_namespaces=True):
-            assert isinstance(actor, dict)
-            release, slash, name = actor["name"].partition("/")
-            if actor["namespace"] == self.namespace and slash:
+        for actor in cluster_state.actor_names(self._namespace):
+            release, slash, name = actor.partition("/")
+            if slash:
                 found.setdefault(release, []).append(name)
         return found
 
-    def sign(self) -> Sign | None:
-        return self._get("sign", _SIGN)
+    def current(self) -> CurrentRelease | None:
+        return self._get(_CURRENT_KEY, _CURRENT)
 
-    def put_up(self, sign: Sign) -> None:
-        self._put("sign", _SIGN.pack(sign))
+    def set_current(self, current: CurrentRelease) -> None:
+        cluster_state.put(self._key(_CURRENT_KEY), _CURRENT.pack(current))
 
-    def take_down(self) -> None:
-        self._delete("sign")
+    def clear_current(self) -> None:
+        cluster_state.delete(self._key(_CURRENT_KEY))
 
     def release(self, id: str) -> Release | None:
-        return self._get(f"plan of {id}", _RELEASE)
+        return self._get(_RELEASE_KEY + id, _RELEASE)
 
     def add(self, id: str, release: Release) -> None:
-        self._put(f"plan of {id}", _RELEASE.pack(release))
+        cluster_state.put(self._key(_RELEASE_KEY + id), _RELEASE.pack(release))
 
-    def notes(self, id: str) -> Notes | None:
-        return self._get(f"notes of {id}", _NOTES)
+    def checkpoint(self, id: str) -> Checkpoint | None:
+        return self._get(_CHECKPOINT_KEY + id, _CHECKPOINT)
 
-    def note(self, id: str, notes: Notes) -> None:
-        self._put(f"notes of {id}", _NOTES.pack(notes))
+    def save_checkpoint(self, id: str, checkpoint: Checkpoint) -> None:
+        cluster_state.put(self._key(_CHECKPOINT_KEY + id), _CHECKPOINT.pack(checkpoint))
 
     def forget(self, id: str) -> None:
-        self._delete(f"plan of {id}")
-        self._delete(f"notes of {id}")
+        cluster_state.delete(self._key(_RELEASE_KEY + id))
+        cluster_state.delete(self._key(_CHECKPOINT_KEY + id))
 
-    def _key(self, entry: str) -> bytes:
-        return f"{entry}:{self.team}".encode()
+    def _key(self, entry: str) -> str:
+        return f"{entry}:{self.team}"
 
     def _get(self, entry: str, codec: Codec[T]) -> T | None:
-        packed = internal_kv._internal_kv_get(self._key(entry), namespace=_SPACE)
+        packed = cluster_state.get(self._key(entry))
         try:
             return codec.unpack(packed) if packed else None
         except ValueError:
@@ -135,9 +141,3 @@ class Registry:
                 f"The team {self.team!r} was deployed by another version of Callboard. "
                 "Use that version, or take the team down and deploy it again."
             ) from None
-
-    def _put(self, entry: str, packed: bytes) -> None:
-        internal_kv._internal_kv_put(self._key(entry), packed, overwrite=True, namespace=_SPACE)
-
-    def _delete(self, entry: str) -> None:
-        internal_kv._internal_kv_del(self._key(entry), namespace=_SPACE)

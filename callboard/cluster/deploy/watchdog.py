@@ -1,6 +1,6 @@
 """A small process that kills its parent once the parent's event loop stands still.
 
-A deployment's keeper watches the other actors, and this watches the keeper, which Ray then restarts.
+A deployment's manager watches the other actors, and this watches the manager, which Ray then restarts.
 It runs as a script and imports neither Ray nor Callboard, so it costs far less than an actor.
 """
 

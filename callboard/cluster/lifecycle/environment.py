@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Self
 
-from callboard.cluster.lifecycle.heartbeats import Line
+from callboard.cluster.lifecycle.heartbeats import LogLine
 from callboard.messages.codec import Codec
 from callboard.messages.values import Value, well_formed
 
@@ -18,7 +18,7 @@ _KEPT_LINES = 2_000
 _RAYS_OWN = (b"RAY_", b"CUDA_VISIBLE_DEVICES")
 
 
-class Surroundings(Value):
+class Environment(Value):
     """Carried in a call's arguments, and so never written anywhere. Bytes, since paths need not be text."""
 
     log_levels: dict[str, int]
@@ -62,35 +62,37 @@ class Surroundings(Value):
             logging.getLogger(name).setLevel(level)
 
 
-SURROUNDINGS: Codec[Surroundings] = Codec(Surroundings)
+ENVIRONMENT: Codec[Environment] = Codec(Environment)
 
 
-class Relay(logging.Handler):
+class LogForwarder(logging.Handler):
     """Collects this process's log records and printed text, for the next heartbeat to carry."""
 
     def __init__(self, wake: asyncio.Event) -> None:
         super().__init__()
-        self._lines: deque[Line] = deque(maxlen=_KEPT_LINES)
+        self._lines: deque[LogLine] = deque(maxlen=_KEPT_LINES)
         self._wake = wake
         self._loop = asyncio.get_running_loop()
 
     def install(self) -> None:
         logging.root.addHandler(self)
-        sys.stdout = _Printed(lambda text: self._add(Line(text=text)))
-        sys.stderr = _Printed(lambda text: self._add(Line(text=text, level=logging.ERROR)))
+        sys.stdout = _Printed(lambda text: self._add(LogLine(text=text)))
+        sys.stderr = _Printed(lambda text: self._add(LogLine(text=text, level=logging.ERROR)))
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._add(Line(text=well_formed(self.format(record)), logger=record.name, level=record.levelno))
+            self._add(
+                LogLine(text=well_formed(self.format(record)), logger=record.name, level=record.levelno)
+            )
         except Exception:
             self.handleError(record)
 
-    def _add(self, line: Line) -> None:
+    def _add(self, line: LogLine) -> None:
         self._lines.append(line)
         if not self._wake.is_set():
             self._loop.call_soon_threadsafe(self._wake.set)
 
-    def take(self) -> tuple[Line, ...]:
+    def take(self) -> tuple[LogLine, ...]:
         return tuple(self._lines.popleft() for _ in range(len(self._lines)))
 
 
@@ -106,7 +108,7 @@ class _Printed(io.TextIOBase):
         return len(text)
 
 
-def replay(lines: Iterable[Line], actor: str) -> None:
+def replay(lines: Iterable[LogLine], actor: str) -> None:
     """In the caller's process: say what an actor said."""
     for line in lines:
         if line.logger is None:

@@ -1,24 +1,24 @@
-"""What passes between the keeper and the actors that it keeps."""
+"""What passes between the manager and the actors that it keeps."""
 
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Problem
 from callboard.messages.values import Value
 from callboard.supervisor.journal.base import Owner
 from callboard.supervisor.journal.store import Store
-from callboard.supervisor.membership import Load, Roster
+from callboard.supervisor.membership import Load, Membership
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
-class ShardOrders(Value):
+class ShardConfig(Value):
     store: Store
     owner: Owner
     shards: int
-    first_life: bool
-    roster: Roster
+    first_incarnation: bool
+    membership: Membership
 
 
-class Line(Value):
+class LogLine(Value):
     """Output from an actor: a log record, or with no `logger`, what its code printed."""
 
     text: str
@@ -26,19 +26,19 @@ class Line(Value):
     level: int = 0
 
 
-class Pulse(Value):
+class Heartbeat(Value):
     pid: int
     node: str
-    life: str | None = None
+    incarnation: str | None = None
     """None until the actor has been started."""
     problem: Problem | None = None
-    ailment: str | None = None
+    warning: str | None = None
     """What is wrong although a restart would not mend it."""
     sessions: int = 0
     load: Load | None = None
-    lines: tuple[Line, ...] = ()
+    lines: tuple[LogLine, ...] = ()
 
 
-SHARD_ORDERS: Codec[ShardOrders] = Codec(ShardOrders)
-ROSTER: Codec[Roster] = Codec(Roster)
-PULSE: Codec[Pulse] = Codec(Pulse)
+SHARD_CONFIG: Codec[ShardConfig] = Codec(ShardConfig)
+MEMBERSHIP: Codec[Membership] = Codec(Membership)
+HEARTBEAT: Codec[Heartbeat] = Codec(Heartbeat)

@@ -1,4 +1,4 @@
-"""One actor in the keeper's care: started, watched by heartbeat, and brought back when it fails."""
+"""One managed actor: started, watched by heartbeat, and restarted when it fails."""
 
 import asyncio
 import logging
@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.lifecycle import environment
-from callboard.cluster.lifecycle.heartbeats import BEAT_SECONDS, PULSE, Pulse
-from callboard.cluster.lifecycle.plan import WardNote
+from callboard.cluster.lifecycle.heartbeats import HEARTBEAT, HEARTBEAT_SECONDS, Heartbeat
+from callboard.cluster.lifecycle.plan import ActorCheckpoint
 from callboard.cluster.lifecycle.status import ActorState, ActorStatus
 from callboard.cluster.lifecycle.supervision import Restarts, Supervision
 from callboard.messages.errors import CallboardError, ClusterError, Problem
@@ -29,7 +29,7 @@ class Frozen(Unreachable):
     """The actor does not answer."""
 
 
-class Ward:
+class ManagedActor:
     def __init__(
         self,
         role: Literal["agent", "supervisor"],
@@ -38,25 +38,30 @@ class Ward:
         policy: Supervision,
         *,
         spawn: Callable[[], Handle],
-        orders: Callable[["Ward"], Sequence[Any]],
-        on_change: Callable[["Ward"], None],
-        on_pulse: Callable[["Ward", Pulse], None],
+        config: Callable[["ManagedActor"], Sequence[Any]],
+        on_change: Callable[["ManagedActor"], None],
+        on_heartbeat: Callable[["ManagedActor", Heartbeat], None],
         spare: Callable[[], Handle | None] | None = None,
     ) -> None:
         self.role, self.name, self.replica = role, name, replica
         self.state: ActorState = "pending"
-        self.life: str | None = None
+        self.incarnation: str | None = None
         self.crashed: str | None = None
-        """The life that has just ended, while `on_change` is being told so."""
+        """The incarnation that has just ended, while `on_change` is being told so."""
         self.has_served = False
         self.draining = False
         self.problem: Problem | None = None
-        self.pulse: Pulse | None = None
+        self.heartbeat: Heartbeat | None = None
         self.restarts = Restarts(policy)
         self.settled = asyncio.Event()
         """Set while the actor is serving or is down."""
         self._policy = policy
-        self._spawn, self._orders, self._on_change, self._on_pulse = spawn, orders, on_change, on_pulse
+        self._spawn, self._config, self._on_change, self._on_heartbeat = (
+            spawn,
+            config,
+            on_change,
+            on_heartbeat,
+        )
         self._spare = spare
         self._false_starts = 0
         self._handle: Handle | None = None
@@ -72,24 +77,24 @@ class Ward:
 
     def start(self) -> None:
         if not self._task:
-            self.state = "serving" if self.life else "starting"
+            self.state = "serving" if self.incarnation else "starting"
             self._task = asyncio.create_task(self._keep())
 
-    def note(self) -> WardNote:
-        return WardNote(
+    def checkpoint(self) -> ActorCheckpoint:
+        return ActorCheckpoint(
             name=self.name,
             replica=self.replica,
-            life=self.life if self.state == "serving" else None,
+            incarnation=self.incarnation if self.state == "serving" else None,
             has_served=self.has_served,
             draining=self.draining,
             restarts=self.restarts.count,
         )
 
-    def adopt(self, note: WardNote) -> None:
-        """Go on watching an earlier keeper's actor. A heartbeat will show whether it is still that life."""
-        self.life, self.has_served, self.draining = note.life, note.has_served, note.draining
-        self.restarts.count = note.restarts
-        if self.life:
+    def adopt(self, saved: ActorCheckpoint) -> None:
+        """Go on watching an earlier manager's actor. A heartbeat will show whether it has restarted since."""
+        self.incarnation, self.has_served, self.draining = saved.incarnation, saved.has_served, saved.draining
+        self.restarts.count = saved.restarts
+        if self.incarnation:
             self.settled.set()
         self.start()
 
@@ -107,7 +112,7 @@ class Ward:
                 await asyncio.sleep(_RETRY_AFTER_REFUSAL)
             except Unreachable as failure:
                 self._false_starts += born is None
-                await self._mourn(failure, lived=0 if born is None else clock() - born)
+                await self._handle_failure(failure, lived=0 if born is None else clock() - born)
             except Exception as bug:  # If this task ended, so would the watch, and no waiter would be told.
                 log.exception("%s met an unexpected error", self)
                 self._become("down", problem=Problem.of(ClusterError(f"{self} cannot be run: {bug!r}.")))
@@ -115,12 +120,12 @@ class Ward:
 
     async def _bring_up(self) -> None:
         await self._await_blank()
-        self._become("starting", life=new_id(self.role), problem=self.problem)
-        pulse = await self._ask("start", self.life, *self._orders(self), patience=_START_SECONDS)
-        if pulse.problem:
-            raise pulse.problem.error()
+        self._become("starting", incarnation=new_id(self.role), problem=self.problem)
+        heartbeat = await self._ask("start", self.incarnation, *self._config(self), patience=_START_SECONDS)
+        if heartbeat.problem:
+            raise heartbeat.problem.error()
         self.has_served, self._false_starts = True, 0
-        self._become("serving", life=self.life)
+        self._become("serving", incarnation=self.incarnation)
 
     async def _await_blank(self) -> None:
         """Wait for a process that has not been started."""
@@ -129,7 +134,7 @@ class Ward:
             async with asyncio.timeout(_START_SECONDS):
                 while True:
                     try:
-                        if not PULSE.unpack(await self.handle.call("beat", False)).life:
+                        if not HEARTBEAT.unpack(await self.handle.call("heartbeat", False)).incarnation:
                             return
                         self.handle.restart()
                         await asyncio.sleep(_TICK)
@@ -148,11 +153,13 @@ class Ward:
 
     async def _watch(self) -> None:
         while True:
-            pulse = await self._ask("beat", True, patience=BEAT_SECONDS + self._policy.frozen_after)
-            if pulse.life != self.life or pulse.problem:
+            heartbeat = await self._ask(
+                "heartbeat", True, patience=HEARTBEAT_SECONDS + self._policy.frozen_after
+            )
+            if heartbeat.incarnation != self.incarnation or heartbeat.problem:
                 raise Unreachable
 
-    async def _ask(self, method: str, *args: Any, patience: float) -> Pulse:
+    async def _ask(self, method: str, *args: Any, patience: float) -> Heartbeat:
         # Patience is counted in ticks, so a pause of this process, or of the whole machine, is not held
         # against the actor.
         call = asyncio.ensure_future(self.handle.call(method, *args))
@@ -162,19 +169,19 @@ class Ward:
                     raise Frozen
         finally:
             call.cancel()
-        pulse = PULSE.unpack(call.result())
-        environment.replay(pulse.lines, self.name)
-        if pulse.life == self.life:
-            self.pulse = pulse
-            self._on_pulse(self, pulse)
-        return pulse
+        heartbeat = HEARTBEAT.unpack(call.result())
+        environment.replay(heartbeat.lines, self.name)
+        if heartbeat.incarnation == self.incarnation:
+            self.heartbeat = heartbeat
+            self._on_heartbeat(self, heartbeat)
+        return heartbeat
 
-    async def _mourn(self, failure: Unreachable, lived: float) -> None:
+    async def _handle_failure(self, failure: Unreachable, lived: float) -> None:
         pause, exhausted = self.restarts.after_death(asyncio.get_running_loop().time(), lived)
         fate = "froze" if isinstance(failure, Frozen) else "died"
         log.warning("%s %s. It will be restarted.", self, fate)
         log.debug("%s: %r", self, failure)
-        self.crashed = self.life
+        self.crashed = self.incarnation
         if exhausted or self._false_starts >= _FALSE_STARTS:
             cause = (
                 f"failed more than {self._policy.restarts} times in {self._policy.within:g} seconds"
@@ -193,10 +200,12 @@ class Ward:
             self.handle.restart()
         await asyncio.sleep(pause)
 
-    def _become(self, state: ActorState, life: str | None = None, problem: Problem | None = None) -> None:
-        self.state, self.life, self.problem = state, life, problem
-        if not life:
-            self.pulse = None
+    def _become(
+        self, state: ActorState, incarnation: str | None = None, problem: Problem | None = None
+    ) -> None:
+        self.state, self.incarnation, self.problem = state, incarnation, problem
+        if not incarnation:
+            self.heartbeat = None
         if state == "starting":
             self.settled.clear()
         else:
@@ -206,7 +215,7 @@ class Ward:
     async def refresh(self) -> None:
         if self.state == "serving":
             with suppress(Unreachable):
-                await self._ask("beat", False, patience=BEAT_SECONDS)
+                await self._ask("heartbeat", False, patience=HEARTBEAT_SECONDS)
 
     async def stop(self, grace: float) -> None:
         """The watch goes on meanwhile, so that a long grace is not spent on a frozen actor."""
@@ -229,18 +238,22 @@ class Ward:
             name=self.name,
             replica=self.replica,
             state="draining" if self.draining else self.state,
-            pid=self.pulse.pid if self.pulse else None,
-            node=self.pulse.node if self.pulse else None,
+            pid=self.heartbeat.pid if self.heartbeat else None,
+            node=self.heartbeat.node if self.heartbeat else None,
             restarts=self.restarts.count,
-            sessions=self.pulse.sessions if self.pulse else 0,
+            sessions=self.heartbeat.sessions if self.heartbeat else 0,
             jobs=jobs,
-            problem=self.problem.message if self.problem else self.pulse.ailment if self.pulse else None,
+            problem=self.problem.message
+            if self.problem
+            else self.heartbeat.warning
+            if self.heartbeat
+            else None,
         )
 
 
-async def serving(wards: Sequence[Ward]) -> None:
+async def serving(actors: Sequence[ManagedActor]) -> None:
     """Raises the problem of the first that is down."""
-    for ward in wards:
-        await ward.settled.wait()
-        if ward.problem:
-            raise ward.problem.error()
+    for actor in actors:
+        await actor.settled.wait()
+        if actor.problem:
+            raise actor.problem.error()

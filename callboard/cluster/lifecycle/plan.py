@@ -1,11 +1,13 @@
-"""What a keeper is told to run, and what it notes down so that a successor can take over its actors."""
+"""What an actor manager is told to run, and the checkpoint from which a successor takes over."""
 
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from callboard.cluster.hosts import Cargo, Handle
+from pydantic import Field
+
+from callboard.cluster.hosts import AgentCode, Handle
 from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
@@ -14,10 +16,10 @@ from callboard.team.chart import Chart
 
 
 @dataclass(frozen=True)
-class Post:
+class AgentPlan:
     """What it takes to run one agent."""
 
-    cargo: Cargo
+    code: AgentCode
     placement: Placement
     replicas: tuple[int, int]
 
@@ -25,18 +27,18 @@ class Post:
 @dataclass(frozen=True)
 class Plan:
     chart: Chart
-    posts: Mapping[str, Post]
+    agents: Mapping[str, AgentPlan]
     store: Store
     shards: int
     supervision: Supervision
-    surroundings: bytes | None
+    environment: bytes | None
 
 
 @runtime_checkable
 class Cluster(Protocol):
     """A host that has nodes."""
 
-    async def prepare(self, posts: Mapping[str, Post], files: Iterable[str | os.PathLike[str]]) -> None:
+    async def prepare(self, agents: Mapping[str, AgentPlan], files: Iterable[str | os.PathLike[str]]) -> None:
         """Check that the agents fit on the nodes, and make their code available there."""
 
     async def keep_a_spare(self) -> None:
@@ -46,25 +48,25 @@ class Cluster(Protocol):
         """That actor, if there is one and it will do."""
 
 
-class WardNote(Value):
+class ActorCheckpoint(Value):
     name: str
     replica: int
-    life: str | None = None
+    incarnation: str | None = Field(default=None, validation_alias="life", serialization_alias="life")
     """Set if it was serving."""
     has_served: bool
     draining: bool
     restarts: int
 
 
-class Notes(Value):
+class Checkpoint(Value):
     """Saved before any actor hears of a number in them, so a successor's numbers are all higher."""
 
     run: str
     attempts: int
     version: int
     crashed: tuple[str, ...]
-    shards: tuple[WardNote, ...]
-    replicas: tuple[WardNote, ...]
+    shards: tuple[ActorCheckpoint, ...]
+    replicas: tuple[ActorCheckpoint, ...]
     least: dict[str, int]
     on_trial: bool
 

@@ -1,4 +1,4 @@
-"""The classes that a host runs as actors. Each starts blank, and serves once the keeper has started it.
+"""The classes that a host runs as actors. Each starts blank, and serves once the manager has started it.
 
 Every method is a coroutine on the actor's one event loop, so an answered heartbeat shows that it turns.
 """
@@ -15,17 +15,23 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from callboard.actors.agent import AgentActor
-from callboard.actors.drivers.rate_limit_client import Slots
-from callboard.actors.replica import Equipment
-from callboard.cluster.hosts import Cargo, Handle
-from callboard.cluster.lifecycle.environment import SURROUNDINGS, Relay
-from callboard.cluster.lifecycle.heartbeats import BEAT_SECONDS, PULSE, ROSTER, SHARD_ORDERS, Pulse
+from callboard.actors.drivers.rate_limit_client import RateLimitClient
+from callboard.actors.replica import ReplicaContext
+from callboard.cluster.hosts import AgentCode, Handle
+from callboard.cluster.lifecycle.environment import ENVIRONMENT, LogForwarder
+from callboard.cluster.lifecycle.heartbeats import (
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    MEMBERSHIP,
+    SHARD_CONFIG,
+    Heartbeat,
+)
 from callboard.cluster.links.batches import Party
 from callboard.cluster.links.link import Link
-from callboard.cluster.links.server import Hub
-from callboard.cluster.links.sockets import Door
+from callboard.cluster.links.server import LinkServer
+from callboard.cluster.links.sockets import SocketServer
 from callboard.messages.errors import CallboardError, Problem, StoreError
-from callboard.models.view import Completer, Gate
+from callboard.models.view import Completer, Limiter
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.supervisor import Supervisor
 
@@ -35,94 +41,99 @@ log = logging.getLogger("callboard")
 _CLAIM_TRIES = 60
 
 
-class Shell:
+class ActorProcess:
     def __init__(self) -> None:
-        self._life: str | None = None
+        self._incarnation: str | None = None
         self._wake = asyncio.Event()
-        self._relay: Relay | None = None
+        self._logs: LogForwarder | None = None
 
     def node(self) -> str:
         return socket.gethostname()
 
-    async def start(self, life: str, surroundings: bytes | None, *orders: Any) -> bytes:
-        if self._life:
-            return self._pulse()
-        self._life = life
-        if surroundings:
-            SURROUNDINGS.unpack(surroundings).enter()
-            self._relay = Relay(self._wake)
-            self._relay.install()
+    async def start(self, incarnation: str, environment: bytes | None, *config: Any) -> bytes:
+        if self._incarnation:
+            return self._heartbeat()
+        self._incarnation = incarnation
+        if environment:
+            ENVIRONMENT.unpack(environment).enter()
+            self._logs = LogForwarder(self._wake)
+            self._logs.install()
         try:
-            await self._start(life, *orders)
+            await self._start(incarnation, *config)
         except CallboardError as error:
-            return self._pulse(problem=Problem.of(error))
-        if surroundings:
-            _calm_the_collector()
-        return self._pulse(**self._vitals())
+            return self._heartbeat(problem=Problem.of(error))
+        if environment:
+            _tune_gc()
+        return self._heartbeat(**self._health())
 
-    async def beat(self, wait: bool) -> bytes:
+    async def heartbeat(self, wait: bool) -> bytes:
         """With `wait`, answers after a while or when there is news. A death in between is noticed at once."""
         if wait:
             with suppress(TimeoutError):
-                async with asyncio.timeout(BEAT_SECONDS):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._wake.wait()
             self._wake.clear()
-        return self._pulse(**self._vitals())
+        return self._heartbeat(**self._health())
 
     async def stop(self, grace: float) -> bytes:
         await self._stop(grace)
-        return self._pulse()
+        return self._heartbeat()
 
-    def _pulse(self, **details: Any) -> bytes:
-        lines = self._relay.take() if self._relay else ()
-        return PULSE.pack(Pulse(pid=os.getpid(), node=self.node(), life=self._life, lines=lines, **details))
+    def _heartbeat(self, **details: Any) -> bytes:
+        lines = self._logs.take() if self._logs else ()
+        return HEARTBEAT.pack(
+            Heartbeat(
+                pid=os.getpid(), node=self.node(), incarnation=self._incarnation, lines=lines, **details
+            )
+        )
 
-    async def _start(self, life: str, *orders: Any) -> None: ...
+    async def _start(self, incarnation: str, *config: Any) -> None: ...
 
     async def _stop(self, grace: float) -> None: ...
 
-    def _vitals(self) -> dict[str, Any]:
+    def _health(self) -> dict[str, Any]:
         return {}
 
 
-def _calm_the_collector() -> None:
+def _tune_gc() -> None:
     """For a process that is ours alone. By default Python would keep scanning all that it has imported."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
 
 
 def _broken(bug: BaseException) -> dict[str, Any]:
-    """Vitals that make the keeper replace the actor."""
+    """Health that makes the manager replace the actor."""
     log.error("An actor met an unexpected error and will be replaced", exc_info=bug)
     return {"problem": Problem(kind="ClusterError", message=repr(bug))}
 
 
-class AgentShell(Shell):
+class AgentProcess(ActorProcess):
     _actor: AgentActor | None = None
     _links: Sequence[Link] = ()
 
-    def models(self, gate: Gate) -> Completer:
+    def models(self, limiter: Limiter) -> Completer:
         from callboard.models.client import ModelClient  # Only agents pay for importing openai.
 
-        return ModelClient(gate)
+        return ModelClient(limiter)
 
     async def warm_up(self) -> None:
         """Do the imports of `start` ahead of it."""
-        await self.models(Slots()).close()
+        await self.models(RateLimitClient()).close()
 
-    async def _start(self, life: str, *orders: Any) -> None:
-        cargo: Cargo = orders[0]
-        shards: Sequence[Handle] = orders[1]
-        slots = Slots()
-        equipment = Equipment(cargo.unload(), self.models(slots))
-        await equipment.open()
-        actor = self._actor = AgentActor(equipment, slots)
+    async def _start(self, incarnation: str, *config: Any) -> None:
+        code: AgentCode = config[0]
+        shards: Sequence[Handle] = config[1]
+        rate_limits = RateLimitClient()
+        replica = ReplicaContext(code.load(), self.models(rate_limits))
+        await replica.open()
+        actor = self._actor = AgentActor(replica, rate_limits)
         links = [
-            Link(shard, life, "agent", on_connect=actor.connected, on_frame=actor.receive) for shard in shards
+            Link(shard, incarnation, "agent", on_connect=actor.connected, on_frame=actor.receive)
+            for shard in shards
         ]
-        self._links = slots.uplinks = links
+        self._links = rate_limits.uplinks = links
 
-    def _vitals(self) -> dict[str, Any]:
+    def _health(self) -> dict[str, Any]:
         for link in self._links:
             if link.task.done() and not link.task.cancelled() and (bug := link.task.exception()):
                 return _broken(bug)
@@ -135,10 +146,10 @@ class AgentShell(Shell):
             await link.close()
 
 
-class SupervisorShell(Shell):
+class SupervisorProcess(ActorProcess):
     _supervisor: Supervisor | None = None
-    _hub: Hub | None = None
-    door: Door | None = None
+    _links: LinkServer | None = None
+    socket_server: SocketServer | None = None
 
     def thread(self) -> Executor:
         return ThreadPoolExecutor(1, thread_name_prefix="callboard-journal")
@@ -146,20 +157,22 @@ class SupervisorShell(Shell):
     def clock(self) -> float:
         return time.time()
 
-    async def _start(self, life: str, *packed: Any) -> None:
-        orders, thread = SHARD_ORDERS.unpack(packed[0]), self.thread()
+    async def _start(self, incarnation: str, *packed: Any) -> None:
+        config, thread = SHARD_CONFIG.unpack(packed[0]), self.thread()
 
         def claim() -> Journal:
-            journal = orders.store.open()
+            journal = config.store.open()
             try:
-                journal.claim(orders.owner, take_over=orders.first_life)
+                journal.claim(config.owner, take_over=config.first_incarnation)
             except CallboardError:
                 journal.close()
                 raise
             return journal
 
         # A shard that restarts while its database does must not give up before its peers would.
-        for tries_left in reversed(range(1 if orders.first_life or orders.store.is_file else _CLAIM_TRIES)):
+        for tries_left in reversed(
+            range(1 if config.first_incarnation or config.store.is_file else _CLAIM_TRIES)
+        ):
             try:
                 journal = await asyncio.get_running_loop().run_in_executor(thread, claim)
                 break
@@ -170,57 +183,57 @@ class SupervisorShell(Shell):
         supervisor = self._supervisor = Supervisor(
             journal,
             thread,
-            orders.roster,
-            shard=orders.owner.shard,
-            shards=orders.shards,
-            restarted=not orders.first_life,
+            config.membership,
+            shard=config.owner.shard,
+            shards=config.shards,
+            restarted=not config.first_incarnation,
             clock=self.clock,
-            on_want=self._wake.set,
+            on_demand=self._wake.set,
         )
         await supervisor.start()
-        if self._relay:  # In a process of its own.
-            self.door = Door(self._take, self.pull)
-            await self.door.open()
-        self._hub = Hub(supervisor)
-        supervisor.ledger.spawn(self._hub.drop_the_silent())
+        if self._logs:  # In a process of its own.
+            self.socket_server = SocketServer(self._take, self.pull)
+            await self.socket_server.open()
+        self._links = LinkServer(supervisor)
+        supervisor.cache.spawn(self._links.drop_silent_peers())
 
-    def _vitals(self) -> dict[str, Any]:
+    def _health(self) -> dict[str, Any]:
         if not self._supervisor:
             return {}
-        if bug := self._supervisor.ledger.bug:
+        if bug := self._supervisor.cache.bug:
             return _broken(bug)
         return {
             "load": self._supervisor.load(),
-            "sessions": len(self._supervisor.ledger.live),
-            "ailment": str(self._supervisor.fenced) if self._supervisor.fenced else None,
+            "sessions": len(self._supervisor.cache.conversations),
+            "warning": str(self._supervisor.fenced) if self._supervisor.fenced else None,
         }
 
     async def _stop(self, grace: float) -> None:
-        self._hub = None
+        self._links = None
         if self._supervisor:
             await self._supervisor.stop()
 
-    def _serve(self, work: Callable[[Hub, Supervisor], T]) -> T | None:
-        if not self._hub or not self._supervisor or self._supervisor.ledger.bug:
+    def _serve(self, work: Callable[[LinkServer, Supervisor], T]) -> T | None:
+        if not self._links or not self._supervisor or self._supervisor.cache.bug:
             return None
         try:
-            return work(self._hub, self._supervisor)
+            return work(self._links, self._supervisor)
         except Exception as bug:
-            self._supervisor.ledger.bug = bug
+            self._supervisor.cache.bug = bug
             self._wake.set()
             return None
 
-    async def set_roster(self, roster: bytes) -> None:
-        self._serve(lambda _, supervisor: supervisor.set_roster(ROSTER.unpack(roster)))
+    async def set_membership(self, membership: bytes) -> None:
+        self._serve(lambda _, supervisor: supervisor.set_membership(MEMBERSHIP.unpack(membership)))
 
     async def connect(self, id: str, attempt: int, party: Party) -> Literal[True] | None:
-        return self._serve(lambda hub, _: hub.connect(id, attempt, party))
+        return self._serve(lambda links, _: links.connect(id, attempt, party))
 
     async def push(self, id: str, attempt: int, number: int, batch: bytes) -> Literal[True] | None:
         return self._take(id, attempt, number, batch)
 
     def _take(self, id: str, attempt: int, number: int, batch: bytes) -> Literal[True] | None:
-        return self._serve(lambda hub, _: hub.push(id, attempt, number, batch))
+        return self._serve(lambda links, _: links.push(id, attempt, number, batch))
 
     async def pull(self, id: str, attempt: int, number: int) -> bytes | None:
-        return await self._hub.pull(id, attempt, number) if self._hub else None
+        return await self._links.pull(id, attempt, number) if self._links else None

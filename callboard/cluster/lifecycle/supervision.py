@@ -37,15 +37,15 @@ class Restarts:
         self.count = 0
         self._policy = policy
         self._times: deque[float] = deque()
-        self._short_lives = 0
+        self._short_incarnations = 0
 
     def after_death(self, now: float, lived: float) -> tuple[float, bool]:
-        """How long to wait before the next life, and whether that is because the bound is reached."""
+        """How long to wait before the next incarnation, and whether that is because the bound is reached."""
         self.count += 1
         while self._times and self._times[0] <= now - self._policy.within:
             self._times.popleft()
         self._times.append(now)
         if len(self._times) > self._policy.restarts:
             return self._times[0] + self._policy.within - now, True
-        self._short_lives = self._short_lives + 1 if lived < _STEADY_SECONDS else 0
-        return min(_FIRST_PAUSE * (2**self._short_lives - 1), _LONGEST_PAUSE), False
+        self._short_incarnations = self._short_incarnations + 1 if lived < _STEADY_SECONDS else 0
+        return min(_FIRST_PAUSE * (2**self._short_incarnations - 1), _LONGEST_PAUSE), False

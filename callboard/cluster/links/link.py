@@ -11,7 +11,7 @@ from typing import Any
 
 from callboard.cluster.hosts import Handle, Unreachable
 from callboard.cluster.links.batches import DOWN, UP, Outbox, Party, pace
-from callboard.cluster.links.sockets import Shortcut
+from callboard.cluster.links.sockets import SocketClient
 from callboard.messages.values import Value
 
 _CALL_SECONDS = 20.0
@@ -55,18 +55,18 @@ class Link:
             try:
                 await self._call("connect", attempt, self._party)
                 async with asyncio.timeout(_CALL_SECONDS):
-                    door = await self._shard.door()
+                    address = await self._shard.socket_address()
                 pause = 0.0
-                await self._exchange(attempt, door)
+                await self._exchange(attempt, address)
             except (Unreachable, TimeoutError):
                 await asyncio.sleep(pause)
 
-    async def _exchange(self, attempt: int, door: tuple[int, bytes] | None) -> None:
+    async def _exchange(self, attempt: int, address: tuple[int, bytes] | None) -> None:
         self._outbox = Outbox()
         try:
             self._on_connect(self)
-            if door:
-                await Shortcut(self._deliver).run(door, self._id, attempt, self._outbox)
+            if address:
+                await SocketClient(self._deliver).run(address, self._id, attempt, self._outbox)
             else:
                 await _together(self._push(attempt, self._outbox), self._pull(attempt))
         finally:

@@ -6,15 +6,17 @@ from typing import Literal
 
 from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party
 from callboard.messages.values import Value
-from callboard.supervisor.request_handler import Reception
+from callboard.supervisor.request_handler import RequestHandler
 from callboard.supervisor.supervisor import Supervisor
 
 _SILENT_SECONDS = 30
 _BACKLOG_BYTES = 32_000_000
 
 
-class Connection:
-    def __init__(self, id: str, attempt: int, party: Party, on_drop: Callable[["Connection"], None]) -> None:
+class LinkConnection:
+    def __init__(
+        self, id: str, attempt: int, party: Party, on_drop: Callable[["LinkConnection"], None]
+    ) -> None:
         self.id = id
         self.attempt = attempt
         self.party = party
@@ -35,30 +37,30 @@ class Connection:
             self._on_drop(self)
 
 
-class Hub:
+class LinkServer:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._reception = Reception(supervisor)
-        self._connections: dict[str, Connection] = {}
+        self._requests = RequestHandler(supervisor)
+        self._connections: dict[str, LinkConnection] = {}
 
     def connect(self, id: str, attempt: int, party: Party) -> Literal[True] | None:
         if earlier := self._connections.get(id):
             if earlier.attempt >= attempt:
                 return earlier.attempt == attempt or None
             earlier.drop()
-        connection = self._connections[id] = Connection(id, attempt, party, self._forget)
+        connection = self._connections[id] = LinkConnection(id, attempt, party, self._forget)
         if party == "agent":
             self._supervisor.agent_joined(connection)
         return True
 
-    def _forget(self, connection: Connection) -> None:
+    def _forget(self, connection: LinkConnection) -> None:
         del self._connections[connection.id]
         if connection.party == "agent":
             self._supervisor.agent_left(connection)
         else:
-            self._reception.caller_left(connection)
+            self._requests.caller_left(connection)
 
-    def _find(self, id: str, attempt: int) -> Connection | None:
+    def _find(self, id: str, attempt: int) -> LinkConnection | None:
         connection = self._connections.get(id)
         return connection if connection and connection.attempt == attempt else None
 
@@ -69,7 +71,7 @@ class Hub:
         if number == connection.pushes:
             connection.pushes += 1
             receive = (
-                self._supervisor.from_agent if connection.party == "agent" else self._reception.from_caller
+                self._supervisor.from_agent if connection.party == "agent" else self._requests.from_caller
             )
             for frame in UP[connection.party].unpack_all(batch):
                 receive(connection, frame)
@@ -88,7 +90,7 @@ class Hub:
             timer.cancel()
         return outbox.take()[0] if connection.is_open else None
 
-    async def drop_the_silent(self) -> None:
+    async def drop_silent_peers(self) -> None:
         """A reader that has vanished or fallen behind costs nothing. It catches up from the journal."""
         while True:
             await asyncio.sleep(1)

@@ -26,7 +26,7 @@ Push = Callable[[str, int, int, bytes], object]
 Pull = Callable[[str, int, int], Awaitable[bytes | None]]
 
 
-class _End(asyncio.Protocol):
+class _BatchProtocol(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
         self._unpacker = msgpack.Unpacker(max_buffer_size=0)
@@ -52,7 +52,7 @@ class _End(asyncio.Protocol):
         await self._writable.wait()
 
 
-class Door:
+class SocketServer:
     """The shard's end. It pushes and pulls in its peers' place."""
 
     def __init__(self, push: Push, pull: Pull) -> None:
@@ -62,15 +62,15 @@ class Door:
 
     async def open(self) -> None:
         # It lasts as long as the actor's process.
-        self._server = await asyncio.get_running_loop().create_server(lambda: _Visit(self), _HOST, 0)
+        self._server = await asyncio.get_running_loop().create_server(lambda: _AcceptedSocket(self), _HOST, 0)
         self.port = self._server.sockets[0].getsockname()[1]
 
 
-class _Visit(_End):
+class _AcceptedSocket(_BatchProtocol):
     """Hears the secret, then the connection's id and attempt, then batches."""
 
-    def __init__(self, door: Door) -> None:
-        self._door = door
+    def __init__(self, socket_server: SocketServer) -> None:
+        self._socket_server = socket_server
         self._offered = b""
         self._pushes = count()
         self._pulling: asyncio.Task[None] | None = None
@@ -79,7 +79,7 @@ class _Visit(_End):
         if missing := _SECRET_BYTES - len(self._offered):
             self._offered, data = self._offered + data[:missing], data[missing:]
             if len(self._offered) == _SECRET_BYTES and not hmac.compare_digest(
-                self._offered, self._door.secret
+                self._offered, self._socket_server.secret
             ):
                 return self.transport.abort()
         return super().data_received(data)
@@ -88,13 +88,13 @@ class _Visit(_End):
         if not self._pulling:
             self._id, self._attempt = message
             self._pulling = asyncio.create_task(self._pull())
-        elif not self._door.push(self._id, self._attempt, next(self._pushes), message):
+        elif not self._socket_server.push(self._id, self._attempt, next(self._pushes), message):
             self.transport.abort()
 
     async def _pull(self) -> None:
         try:
             for number in count():
-                if (batch := await self._door.pull(self._id, self._attempt, number)) is None:
+                if (batch := await self._socket_server.pull(self._id, self._attempt, number)) is None:
                     return
                 await self.send(batch)
         finally:
@@ -105,7 +105,7 @@ class _Visit(_End):
             self._pulling.cancel()
 
 
-class Shortcut(_End):
+class SocketClient(_BatchProtocol):
     """An agent's or a caller's end."""
 
     def __init__(self, on_batch: Callable[[bytes], object]) -> None:
@@ -113,9 +113,9 @@ class Shortcut(_End):
         self._silence = 0
         self._ending: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
-    async def run(self, door: tuple[int, bytes], id: str, attempt: int, outbox: Outbox) -> None:
+    async def run(self, address: tuple[int, bytes], id: str, attempt: int, outbox: Outbox) -> None:
         """Raises `Unreachable` when the socket breaks or falls silent, or else what `on_batch` raised."""
-        port, secret = door
+        port, secret = address
         try:
             await asyncio.get_running_loop().create_connection(lambda: self, _HOST, port)
         except OSError:

@@ -26,7 +26,7 @@ def join(address: str) -> None:
                 f"This process already uses the Ray at {current}, so it cannot join the one at {address}."
             )
         return
-    _knock(head)
+    _probe(head)
     if not services.find_node_ids():  # type: ignore[no-untyped-call]
         raise ClusterError(
             f"A program joins a Ray cluster through a node on its own machine, and this one has none. "
@@ -74,7 +74,7 @@ def _resolved(head: str) -> tuple[str, int]:
         return host, port
 
 
-def _knock(head: str) -> None:
+def _probe(head: str) -> None:
     try:
         connection = socket.create_connection(_split(head), _CONNECT_SECONDS)
     except (OSError, UnicodeError) as error:

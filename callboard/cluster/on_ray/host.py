@@ -16,12 +16,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from callboard.cluster.background import Background
 from callboard.cluster.deploy.bundle import bundle
-from callboard.cluster.hosts import Cargo, Gone, Handle, Unreachable
-from callboard.cluster.lifecycle.environment import SURROUNDINGS, Surroundings
-from callboard.cluster.lifecycle.plan import Post
-from callboard.cluster.lifecycle.processes import AgentShell
-from callboard.cluster.links.sockets import Door
+from callboard.cluster.hosts import AgentCode, Gone, Handle, Unreachable
+from callboard.cluster.lifecycle.environment import ENVIRONMENT, Environment
+from callboard.cluster.lifecycle.plan import AgentPlan
+from callboard.cluster.lifecycle.processes import AgentProcess
+from callboard.cluster.links.sockets import SocketServer
 from callboard.cluster.on_ray import connection, embedded, pickles
+from callboard.cluster.on_ray.cluster_state import on_node, this_node
 from callboard.cluster.on_ray.nodes import Node, Spread, check_room
 from callboard.messages.errors import ClusterError
 from callboard.messages.values import new_id
@@ -40,12 +41,12 @@ _TOKEN_MEMORY = 1 << 20
 
 @functools.cache
 def _background() -> Background:
-    """Starts Ray and runs keepers. It lasts as long as the process, as the thread that starts Ray must."""
-    return Background("callboard-keeper")
+    """Starts Ray and runs managers. It lasts as long as the process, as the thread that starts Ray must."""
+    return Background("callboard-manager")
 
 
 @dataclass(frozen=True)
-class Quarters:
+class ActorNamespace:
     """Where a team's actors have their names, and whether they outlive the process that made them."""
 
     namespace: str
@@ -73,16 +74,16 @@ class RayHost:
         address: str | None,
         pass_env: Sequence[str] = (),
         *,
-        quarters: Quarters | None = None,
-        code: str | None = None,
+        namespace: ActorNamespace | None = None,
+        bundle_uri: str | None = None,
     ) -> None:
-        self.code = code
+        self.bundle_uri = bundle_uri
         """Where Ray keeps the user's code for the nodes."""
-        self.same_machine = address is None and quarters is None
+        self.same_machine = address is None and namespace is None
         self.parallel_starts = max(1, (os.cpu_count() or 1) - 1)
         self._address = address
         self._pass_env = pass_env
-        self._quarters = quarters or Quarters(new_id("callboard"))
+        self._namespace = namespace or ActorNamespace(new_id("callboard"))
         self._spread = Spread()
         self._spare: Handle | None = None
 
@@ -102,17 +103,17 @@ class RayHost:
         else:
             embedded.start()
 
-    async def prepare(self, posts: Mapping[str, Post], files: Iterable[str | os.PathLike[str]]) -> None:
+    async def prepare(self, agents: Mapping[str, AgentPlan], files: Iterable[str | os.PathLike[str]]) -> None:
         nodes = _nodes()
-        for name, post in posts.items():
-            check_room(nodes, name, post.placement, post.replicas[0])
+        for name, agent in agents.items():
+            check_room(nodes, name, agent.placement, agent.replicas[0])
         if self.same_machine:
             return
         if unset := [name for name in self._pass_env if name not in os.environ]:
             raise ClusterError(f"{', '.join(unset)} cannot be passed on to the actors: it is not set here.")
         # A Ray job that has a working directory has already shipped what its author chose.
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
-            self.code = await asyncio.to_thread(_upload, files)
+            self.bundle_uri = await asyncio.to_thread(_upload, files)
 
     async def keep_a_spare(self) -> None:
         # Most of a restart is imports. On a cluster, the node is not known ahead, and replicas fill the gap.
@@ -120,7 +121,7 @@ class RayHost:
         try:
             while self.same_machine:
                 if not self._spare:
-                    self._spare = self._quarters.create(new_id("spare"), AgentShell, num_cpus=0)
+                    self._spare = self._namespace.create(new_id("spare"), AgentProcess, num_cpus=0)
                     with suppress(Unreachable):
                         await self._spare.call("warm_up")
                 await asyncio.sleep(0.25)
@@ -144,7 +145,7 @@ class RayHost:
         # Softly, so that Ray restarts the actor elsewhere when its node is lost.
         there = NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
         try:
-            return self._quarters.create(
+            return self._namespace.create(
                 name,
                 kind,
                 num_cpus=placement.cpus,
@@ -152,19 +153,19 @@ class RayHost:
                 memory=_TOKEN_MEMORY,
                 resources=dict(placement.resources),
                 label_selector=dict(placement.labels),
-                scheduling_strategy=on_this_node() if beside_store else there,
-                runtime_env={"working_dir": self.code}
-                if self.code and issubclass(kind, AgentShell)
+                scheduling_strategy=on_node(this_node()) if beside_store else there,
+                runtime_env={"working_dir": self.bundle_uri}
+                if self.bundle_uri and issubclass(kind, AgentProcess)
                 else None,
             )
         except (ValueError, TypeError) as error:
             raise ClusterError(f"Ray refuses the placement of agent {group!r}: {error}") from None
 
-    def ship(self, role: Role) -> Cargo:
+    def ship(self, role: Role) -> AgentCode:
         return pickles.ship(role)
 
-    def surroundings(self) -> bytes:
-        return SURROUNDINGS.pack(Surroundings.capture(same_machine=self.same_machine, names=self._pass_env))
+    def environment(self) -> bytes:
+        return ENVIRONMENT.pack(Environment.capture(same_machine=self.same_machine, names=self._pass_env))
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(_background().submit(work))
@@ -173,10 +174,6 @@ class RayHost:
 def _nodes() -> list[Node]:
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
     return [Node(node["NodeID"], node["Resources"], node["Labels"]) for node in nodes if node["Alive"]]
-
-
-def on_this_node() -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
 def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
@@ -190,11 +187,12 @@ def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
 
 
 class _OnRay:
-    door: Door | None
+    socket_server: SocketServer | None
 
     async def whereabouts(self) -> tuple[str, tuple[int, bytes] | None]:
-        door = (self.door.port, self.door.secret) if self.door else None
-        return ray.get_runtime_context().get_node_id(), door
+        """This actor's node and socket. Deployments of earlier versions answer to this name too."""
+        server = self.socket_server
+        return this_node(), (server.port, server.secret) if server else None
 
     def node(self) -> str:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
@@ -228,9 +226,9 @@ class RayHandle:
         except RayError as error:
             raise Unreachable(str(error)) from None
 
-    async def door(self) -> tuple[int, bytes] | None:
-        node, door = await self.call("whereabouts")
-        return door if node == ray.get_runtime_context().get_node_id() else None
+    async def socket_address(self) -> tuple[int, bytes] | None:
+        node, socket_server = await self.call("whereabouts")
+        return socket_server if node == this_node() else None
 
     def _find(self) -> Any:
         try:

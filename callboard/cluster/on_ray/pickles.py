@@ -12,11 +12,11 @@ from callboard.team.team import Role
 
 
 @dataclass(frozen=True)
-class Shipped:
+class PickledCode:
     agent: str
     code: bytes
 
-    def unload(self) -> Role:
+    def load(self) -> Role:
         try:
             with importing():
                 role: Role = cloudpickle.loads(self.code)
@@ -29,9 +29,9 @@ class Shipped:
         return role
 
 
-def ship(role: Role) -> Shipped:
+def ship(role: Role) -> PickledCode:
     try:
-        return Shipped(role.agent.name, cloudpickle.dumps(role))  # type: ignore[no-untyped-call]
+        return PickledCode(role.agent.name, cloudpickle.dumps(role))  # type: ignore[no-untyped-call]
     except Exception as error:
         culprit = next((what for what, part in _parts(role) if not _can_ship(part)), "definition")
         raise TeamError(

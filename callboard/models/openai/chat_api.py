@@ -5,12 +5,12 @@ from typing import Any
 
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed
-from callboard.models.failures import Failure, Kind, reported
+from callboard.models.failures import AttemptFailed, Kind, reported
 from callboard.models.openai.citations import citations_from
 from callboard.models.openai.request import finished, function_of, instructions_and_format
 from callboard.models.rendering import Message
 from callboard.models.stream_reader import (
-    Answer,
+    ParsedResponse,
     StreamReader,
     as_text,
     calls_from,
@@ -144,11 +144,11 @@ class ChatReader(StreamReader):
         call.arguments.append(as_text(function.get("arguments")))
         call.extra_content = piece.get("extra_content") or call.extra_content
 
-    def _assemble(self) -> Answer:
+    def _assemble(self) -> ParsedResponse:
         if self._finish_reason is None:
-            raise Failure(Kind.BROKEN, "the stream stopped before the response was finished")
+            raise AttemptFailed(Kind.BROKEN, "the stream stopped before the response was finished")
         if self._finish_reason in _FAILED:
-            raise Failure(Kind.OVERLOADED, f"the response failed: {self._finish_reason}")
+            raise AttemptFailed(Kind.OVERLOADED, f"the response failed: {self._finish_reason}")
         if self._refusal:
             raise declined("".join(self._refusal))
         if self._finish_reason in _CUT_OFF:
@@ -159,7 +159,7 @@ class ChatReader(StreamReader):
             native["reasoning_content"] = "".join(self._reasoning)
         if any(call.extra_content for call in self._calls):
             native["extra_content"] = [call.extra_content for call in self._calls]
-        return Answer(
+        return ParsedResponse(
             text=well_formed("".join(self._text)),
             calls=calls_from((call.id, call.name, "".join(call.arguments)) for call in self._calls),
             citations=tuple(citations_from(self._annotations)),

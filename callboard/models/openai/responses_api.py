@@ -8,14 +8,21 @@ from collections.abc import Iterator
 
 from callboard.messages.transcript import Attachment, Citation
 from callboard.messages.values import well_formed
-from callboard.models.failures import Failure, Kind, reported
+from callboard.models.failures import AttemptFailed, Kind, reported
 from callboard.models.openai.citations import citations_from
 from callboard.models.openai.request import finished, function_of, instructions_and_format
 from callboard.models.rendering import Message
-from callboard.models.stream_reader import Answer, StreamReader, calls_from, cut_off, declined, usage_from
+from callboard.models.stream_reader import (
+    ParsedResponse,
+    StreamReader,
+    calls_from,
+    cut_off,
+    declined,
+    usage_from,
+)
 from callboard.models.transport.encoding import Json, without_nulls
 from callboard.models.vendors import Vendor
-from callboard.models.view import Call, Listener, Prompt
+from callboard.models.view import FunctionCall, Listener, Prompt
 from callboard.team.model import Model
 
 PATH = "/responses"
@@ -66,7 +73,7 @@ def _native_items(message: Message) -> list[Json]:
     return items if sum(item["type"] == "function_call" for item in items) == len(message.calls) else []
 
 
-def _call(call: Call) -> Json:
+def _call(call: FunctionCall) -> Json:
     return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
 
 
@@ -127,7 +134,7 @@ class ResponsesReader(StreamReader):
 
     def _check_history(self, response: Json) -> None:
         if self._relies_on and continues(response) != self._relies_on:
-            raise Failure(Kind.HISTORY_IGNORED, "the server ignored the history that it was pointed to")
+            raise AttemptFailed(Kind.HISTORY_IGNORED, "the server ignored the history that it was pointed to")
 
     def _check_ending(self) -> None:
         if self._ending == "failed":
@@ -135,12 +142,12 @@ class ResponsesReader(StreamReader):
         if self._ending == "incomplete":
             raise cut_off((self.response.get("incomplete_details") or {}).get("reason") or "no reason given")
         if self._ending != "completed":
-            raise Failure(Kind.BROKEN, "the stream stopped before the response was finished")
+            raise AttemptFailed(Kind.BROKEN, "the stream stopped before the response was finished")
         self._check_history(self.response)
         if self.usage and self.usage.output_tokens == self._unreported_limit:
             raise cut_off("max_output_tokens")
 
-    def _assemble(self) -> Answer:
+    def _assemble(self) -> ParsedResponse:
         self._check_ending()
         # Servers leave items out of one place or the other.
         items = max(self._items, self.response.get("output") or [], key=len)
@@ -148,7 +155,7 @@ class ResponsesReader(StreamReader):
         found = [item for item in items if item["type"] == "function_call"]
         calls = calls_from((item.get("call_id"), item.get("name"), item.get("arguments")) for item in found)
         self.renamed_calls = [call.id for call in calls] != [item.get("call_id") for item in found]
-        return Answer(text, calls, citations, self._native(items, bool(citations)))
+        return ParsedResponse(text, calls, citations, self._native(items, bool(citations)))
 
     def _native(self, items: list[Json], has_citations: bool) -> Json:
         """What the text and the calls alone would not bring back."""

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import quote
 
-from callboard.models.failures import TRANSIENT, Failure, Kind
+from callboard.models.failures import TRANSIENT, AttemptFailed, Kind
 from callboard.models.openai.responses_api import continues
 from callboard.models.transport.encoding import Json
-from callboard.models.transport.endpoint import Endpoint
+from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.view import Cursor, Output, Prompt, ViewItem
 from callboard.team.model import Model, State
 
@@ -26,7 +26,7 @@ _PROOF_SECONDS = 5.0
 class ServerState:
     """One call's dealings with the history that a server holds."""
 
-    def __init__(self, endpoint: Endpoint, model: Model, prompt: Prompt) -> None:
+    def __init__(self, endpoint: EndpointClient, model: Model, prompt: Prompt) -> None:
         self._endpoint = endpoint
         self._model = model
         self._prompt = prompt
@@ -75,7 +75,7 @@ class ServerState:
             return None
         return Cursor(origin=self._origin, id=held_by, held=len(self._prompt.view) + 1, forks=mode == "chain")
 
-    def give_up_if_lost(self, failure: Failure) -> bool:
+    def give_up_if_lost(self, failure: AttemptFailed) -> bool:
         """If the server has lost even a conversation that it has just made, this call does without one."""
         if self.mode != "conversation" or not self._conversation:
             return False
@@ -96,7 +96,7 @@ class ServerState:
     async def _new_conversation(self) -> str | None:
         try:
             created = await self._endpoint.fetch("/conversations", self._model, self._prompt.agent, body={})
-        except Failure as failure:
+        except AttemptFailed as failure:
             if failure.kind not in (Kind.NO_SUCH_API, Kind.REJECTED):
                 raise
             created = {}
@@ -121,7 +121,7 @@ class ServerState:
         path = f"/responses/{held_by}" if is_chain else f"/conversations/{held_by}/items?limit=1"
         try:
             stored = await self._endpoint.fetch(path, self._model, self._prompt.agent)
-        except Failure as failure:
+        except AttemptFailed as failure:
             if failure.kind in TRANSIENT:
                 return
             stored = {}

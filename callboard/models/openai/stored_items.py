@@ -6,10 +6,10 @@ from itertools import count
 from urllib.parse import quote, urlencode
 
 from callboard.messages.errors import InvalidInput, NotFound
-from callboard.models.failures import Failure, detail_of, explain
+from callboard.models.failures import AttemptFailed, detail_of, explain
 from callboard.models.transport.address import address_of
 from callboard.models.transport.encoding import Json
-from callboard.models.transport.endpoint import Endpoint
+from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import wait_after
 from callboard.team.model import Model
 
@@ -22,11 +22,11 @@ _PAGE = {"limit": "100", "order": "asc", "include[]": "message.input_image.image
 
 async def read_items(model: Model, stored_id: str, *, is_conversation: bool, agent: str) -> list[Json]:
     """Oldest first."""
-    endpoint = Endpoint(address_of(model))
+    endpoint = EndpointClient(address_of(model))
     store = _Store(endpoint, model, agent)
     try:
         return await (store.conversation(stored_id) if is_conversation else store.chain(stored_id))
-    except Failure as failure:
+    except AttemptFailed as failure:
         if failure.status != 404:
             raise explain(failure, model, endpoint.address) from None
         raise NotFound(
@@ -39,7 +39,7 @@ async def read_items(model: Model, stored_id: str, *, is_conversation: bool, age
 
 
 class _Store:
-    def __init__(self, endpoint: Endpoint, model: Model, agent: str) -> None:
+    def __init__(self, endpoint: EndpointClient, model: Model, agent: str) -> None:
         self._endpoint = endpoint
         self._model = model
         self._agent = agent
@@ -58,7 +58,7 @@ class _Store:
                 return items
             try:
                 response = await self._get(_path_of(response_id))
-            except Failure as failure:
+            except AttemptFailed as failure:
                 if failure.status != 404:
                     raise
                 log.warning("Response %s is gone, so the history read may lack its beginning.", response_id)
@@ -85,7 +85,7 @@ class _Store:
         while True:
             try:
                 return await endpoint.fetch(path, self._model, self._agent)
-            except Failure as failure:
+            except AttemptFailed as failure:
                 wait = wait_after(
                     failure, next(failures), self._model.retries, has_answered=endpoint.has_answered
                 )

@@ -1,4 +1,4 @@
-"""HTTP to one server, through the OpenAI client. Whatever goes wrong there comes out as a `Failure`."""
+"""HTTP to one server, through the OpenAI client. Whatever goes wrong comes out as `AttemptFailed`."""
 
 import asyncio
 from contextlib import suppress
@@ -8,7 +8,7 @@ from urllib.parse import quote
 import aiohttp
 import openai
 
-from callboard.models.failures import Failure, Kind, reported
+from callboard.models.failures import AttemptFailed, Kind, reported
 from callboard.models.transport.address import Address
 from callboard.models.transport.encoding import EventSplitter, Json, dump, load
 from callboard.models.transport.http import Client, Route, read_complaint
@@ -30,7 +30,7 @@ class Reader(Protocol):
     def feed(self, event: bytes) -> None: ...
 
 
-class Endpoint:
+class EndpointClient:
     """A pool of connections, and what has been learnt about the server. Holds nothing of a conversation."""
 
     def __init__(self, address: Address) -> None:
@@ -83,7 +83,7 @@ class Endpoint:
         finally:
             response.release()
         if not isinstance(content, dict):
-            raise Failure(Kind.NO_SUCH_API, "the answer is not a JSON object")
+            raise AttemptFailed(Kind.NO_SUCH_API, "the answer is not a JSON object")
         return content
 
     async def close(self) -> None:
@@ -139,22 +139,22 @@ def _parsed(content: bytes) -> Any:
         return content.decode(errors="replace")
 
 
-def _not_a_stream(content: bytes) -> Failure:
+def _not_a_stream(content: bytes) -> AttemptFailed:
     body = _parsed(content)
     if isinstance(body, dict) and body.get("error"):
         return reported(body)
-    return Failure(Kind.NO_SUCH_API, "the answer is not an event stream")
+    return AttemptFailed(Kind.NO_SUCH_API, "the answer is not an event stream")
 
 
-def _lost(error: BaseException, model: Model, otherwise: Kind = Kind.BROKEN) -> Failure:
+def _lost(error: BaseException, model: Model, otherwise: Kind = Kind.BROKEN) -> AttemptFailed:
     while not isinstance(error, aiohttp.ClientError) and error.__cause__:
         error = error.__cause__
     match error:
         case aiohttp.ClientConnectorError():
-            return Failure(Kind.UNREACHABLE, str(error.os_error))
+            return AttemptFailed(Kind.UNREACHABLE, str(error.os_error))
         case aiohttp.ConnectionTimeoutError():
-            return Failure(Kind.NO_ANSWER, "connecting timed out")
+            return AttemptFailed(Kind.NO_ANSWER, "connecting timed out")
         case aiohttp.SocketTimeoutError():
-            return Failure(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
+            return AttemptFailed(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
         case _:
-            return Failure(otherwise, f"the connection was lost: {type(error).__name__}")
+            return AttemptFailed(otherwise, f"the connection was lost: {type(error).__name__}")

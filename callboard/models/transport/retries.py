@@ -2,14 +2,16 @@
 
 import random
 
-from callboard.models.failures import TRANSIENT, Failure, Kind
+from callboard.models.failures import TRANSIENT, AttemptFailed, Kind
 from callboard.team.model import Retries
 
 # Each timeout takes seconds, and an address that has never answered is more likely wrong than busy.
 _ATTEMPTS_AT_A_SILENT_ADDRESS = 2
 
 
-def wait_after(failure: Failure, failures: int, retries: Retries, *, has_answered: bool) -> float | None:
+def wait_after(
+    failure: AttemptFailed, failures: int, retries: Retries, *, has_answered: bool
+) -> float | None:
     """Seconds until the next attempt, or None to give up. `failures` counts this one."""
     if failure.kind not in TRANSIENT or failures >= retries.attempts:
         return None

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from callboard.messages.events import Approval
 
 
-class Answer(BaseModel):
+class InterruptAnswer(BaseModel):
     approved: bool = Field(strict=True)
     reason: str | None = None
     edited_args: dict[str, Any] | None = Field(default=None, alias="editedArgs")
@@ -19,7 +19,7 @@ class Answer(BaseModel):
         return cls(approved=False) if entry.status == "cancelled" else cls.model_validate(entry.payload)
 
 
-_SCHEMA = Answer.model_json_schema()
+_SCHEMA = InterruptAnswer.model_json_schema()
 
 
 def interrupt_for(approval: Approval, *, call_was_shown: bool, subagent: str | None) -> core.Interrupt:

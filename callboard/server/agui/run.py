@@ -11,46 +11,50 @@ from starlette.responses import Response
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.events import Event
 from callboard.runtime.runtime import Runtime
-from callboard.server.agui.interrupts import Answer
+from callboard.server.agui.interrupts import InterruptAnswer
 from callboard.server.agui.thread import Thread, as_openai
 from callboard.server.agui.translator import Translator, encode
-from callboard.server.client_messages import MOST_MESSAGES, Prompt
-from callboard.server.context import site_of, visitor_of
+from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
+from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
-from callboard.server.requester import Visitor
+from callboard.server.requester import Requester
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import replay
 
 
 async def run_agent(request: Request) -> Response:
-    run, visitor = core.RunAgentInput.model_validate_json(await request.body()), visitor_of(request)
+    run, requester = core.RunAgentInput.model_validate_json(await request.body()), requester_of(request)
     if len(run.messages) > MOST_MESSAGES:
         raise InvalidInput(f"A run may have up to {MOST_MESSAGES:,} messages.")
-    runtime = site_of(request).runtime
-    prompt = None if run.resume else _prompt(visitor, run.messages)
-    thread = await Thread.find(runtime, visitor, run)
-    frames = _frames(runtime, visitor, run, thread, prompt)
+    runtime = context_of(request).runtime
+    prompt = None if run.resume else _prompt(requester, run.messages)
+    thread = await Thread.find(runtime, requester, run)
+    frames = _frames(runtime, requester, run, thread, prompt)
     return EventStream(frames, {"x-callboard-conversation": thread.chat.id})
 
 
-def _prompt(visitor: Visitor, messages: Sequence[core.Message]) -> Prompt:
+def _prompt(requester: Requester, messages: Sequence[core.Message]) -> ClientMessages:
     """Up to the user's last message. Whatever follows it is our own answer to it."""
     end = max((n + 1 for n, message in enumerate(messages) if message.role == "user"), default=0)
-    return Prompt.read(as_openai(messages[:end]), visitor)
+    return ClientMessages.read(as_openai(messages[:end]), requester)
 
 
 async def _frames(
-    runtime: Runtime, visitor: Visitor, run: core.RunAgentInput, thread: Thread, prompt: Prompt | None
+    runtime: Runtime,
+    requester: Requester,
+    run: core.RunAgentInput,
+    thread: Thread,
+    prompt: ClientMessages | None,
 ) -> AsyncGenerator[bytes]:
     ids = {"thread_id": run.thread_id, "run_id": run.run_id}
     yield encode(core.RunStartedEvent.model_validate({**ids, "protocol_version": core.PROTOCOL_VERSION}))
     try:
         if prompt:
-            turn, events = thread.sent[-1], await _send(visitor, run, thread, prompt)
+            turn, events = thread.sent[-1], await _send(requester, run, thread, prompt)
         else:
-            turn = await _resume(visitor, thread, run.resume or ())
+            turn = await _resume(requester, thread, run.resume or ())
             events = replay(thread.chat, turn)
-        translator = Translator(visitor, run, len(thread.past))
+        translator = Translator(requester, run, len(thread.past))
         for data in translator.catch_up(_missed(thread, turn)):
             yield data
         async with aclosing(events):
@@ -58,14 +62,14 @@ async def _frames(
                 for data in translator.take(event):
                     yield data
     except (CallboardError, ValidationError) as error:
-        yield frame(refusal_of(error, visitor).for_agui())
+        yield frame(refusal_of(error, requester).for_agui())
 
 
 async def _send(
-    visitor: Visitor, run: core.RunAgentInput, thread: Thread, prompt: Prompt
+    requester: Requester, run: core.RunAgentInput, thread: Thread, prompt: ClientMessages
 ) -> AsyncGenerator[Event]:
     turn, known = thread.sent[-1], thread.turns
-    if turn not in known and any(map(visitor.may_decide, thread.undecided)):
+    if turn not in known and any(map(requester.may_decide, thread.undecided)):
         raise Conflict("This thread has open interrupts. Answer them with `resume` before sending more.")
     if not thread.past and prompt.earlier and not await thread.chat.transcript():
         await thread.chat.load(prompt.earlier)
@@ -73,20 +77,20 @@ async def _send(
     users = [n for n, message in enumerate(run.messages) if message.role == "user"]
     if taken := [n for n, earlier in zip(users[:-1], thread.sent, strict=False) if earlier in known]:
         # From the first message that began no turn here. Whatever lies between is told with the new one.
-        prompt = _prompt(visitor, run.messages[users[users.index(taken[-1]) + 1] :]).beyond(())
+        prompt = _prompt(requester, run.messages[users[users.index(taken[-1]) + 1] :]).beyond(())
     return thread.chat.stream(prompt.text, id=turn, attachments=prompt.attachments)
 
 
-async def _resume(visitor: Visitor, thread: Thread, entries: Sequence[core.ResumeEntry]) -> str:
+async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.ResumeEntry]) -> str:
     """Checks every answer before it acts on any. Gives the turn that goes on."""
     asked = thread.approvals
-    answers = {entry.interrupt_id: Answer.of(entry) for entry in entries}
+    answers = {entry.interrupt_id: InterruptAnswer.of(entry) for entry in entries}
     for id, answer in answers.items():
-        if id not in asked or not (approval := asked[id].approval) or not visitor.may_decide(approval):
+        if id not in asked or not (approval := asked[id].approval) or not requester.may_decide(approval):
             raise NotFound(f"This thread has no interrupt {id!r:.80}.")
         if answer.edited_args is not None:
-            visitor.need_staff("Editing a call's arguments")
-    if left := [one.id for one in thread.undecided if visitor.may_decide(one) and one.id not in answers]:
+            requester.need_staff("Editing a call's arguments")
+    if left := [one.id for one in thread.undecided if requester.may_decide(one) and one.id not in answers]:
         raise InvalidInput(f"A resume must answer every open interrupt, and this one leaves out {left}.")
     for entry in entries:
         id, answer = entry.interrupt_id, answers[entry.interrupt_id]

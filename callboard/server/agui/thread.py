@@ -13,7 +13,7 @@ from callboard.runtime import bookmarks
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
-from callboard.server.requester import SECRET_CHARACTERS, Visitor
+from callboard.server.requester import SECRET_CHARACTERS, Requester
 from callboard.server.stored_events import check_ended, courses, stored_events
 
 _TURN_PREFIX = "agui_"
@@ -27,16 +27,16 @@ class Thread:
     """For each of the user's messages in the request, the id of the turn that it began or will begin."""
 
     @classmethod
-    async def find(cls, runtime: Runtime, visitor: Visitor, run: core.RunAgentInput) -> Self:
+    async def find(cls, runtime: Runtime, requester: Requester, run: core.RunAgentInput) -> Self:
         """A client that has dropped turns, as when a message is edited, goes on in a fork."""
-        if not visitor.can_keep_apart(run.thread_id):
+        if not requester.can_keep_apart(run.thread_id):
             raise InvalidInput(
                 f"threadId must be a secret of at least {SECRET_CHARACTERS} characters, such as a UUID."
             )
-        name = visitor.digest("thread", run.thread_id)
+        name = requester.digest("thread", run.thread_id)
         moved = await bookmarks.find(runtime._reach, name)
-        chat = runtime.conversation(moved.conversation if moved else visitor.new_id(name))
-        sent = [turn_of(visitor, message) for message in run.messages if message.role == "user"]
+        chat = runtime.conversation(moved.conversation if moved else requester.new_id(name))
+        sent = [turn_of(requester, message) for message in run.messages if message.role == "user"]
         thread = cls(chat, await stored_events(chat), sent)
         if run.resume or not thread.turns:
             return thread
@@ -44,10 +44,10 @@ class Thread:
             if last in (sent[-1], next(reversed(thread.turns))):
                 return thread
             check_ended(thread.turns, last)
-            chat = await chat.fork(visitor.new_id(), after=last)
+            chat = await chat.fork(requester.new_id(), after=last)
         elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
             # The edit is in history that was loaded, or just after it, so no turn is left to fork from.
-            chat = runtime.conversation(visitor.new_id())
+            chat = runtime.conversation(requester.new_id())
         else:
             return thread
         await bookmarks.mark(runtime._reach, name, Place(chat.id, last or ""))
@@ -79,9 +79,9 @@ class Thread:
         ]
 
 
-def turn_of(visitor: Visitor, message: core.UserMessage) -> str:
+def turn_of(requester: Requester, message: core.UserMessage) -> str:
     """From the content too, since a client may keep the id of a message that it edits."""
-    return _TURN_PREFIX + visitor.digest("turn", message.id, message.content)[:24]
+    return _TURN_PREFIX + requester.digest("turn", message.id, message.content)[:24]
 
 
 def as_openai(messages: Sequence[core.Message]) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from callboard.messages.events import Event, Reply
 from callboard.server.agui.interrupts import interrupt_for
 from callboard.server.context import WAITING_NOTICE
-from callboard.server.requester import Visitor
+from callboard.server.requester import Requester
 
 Frames = Iterator[bytes]
 
@@ -26,9 +26,9 @@ def encode(event: core.BaseEvent) -> bytes:
 
 
 class Translator:
-    def __init__(self, visitor: Visitor, run: core.RunAgentInput, past: int) -> None:
+    def __init__(self, requester: Requester, run: core.RunAgentInput, past: int) -> None:
         """Events with a `seq` up to `past` were stored before this run began."""
-        self._visitor = visitor
+        self._requester = requester
         self._run = run
         self._past = past
         self._held: dict[str, core.Message] = {message.id: message for message in run.messages}
@@ -46,7 +46,7 @@ class Translator:
             yield from self.take(event)
 
     def take(self, stored: Event) -> Frames:
-        if not (event := self._visitor.view(stored)):
+        if not (event := self._requester.view(stored)):
             return
         is_news = (event.seq or 0) > self._past
         match event.type:
@@ -187,9 +187,9 @@ class Translator:
 
     def _finish(self, event: Event, reply: Reply) -> Frames:
         interrupts = [
-            interrupt_for(one, call_was_shown=self._visitor.sees_tools, subagent=self._askers.get(one.id))
+            interrupt_for(one, call_was_shown=self._requester.sees_tools, subagent=self._askers.get(one.id))
             for one in reply.approvals
-            if self._visitor.may_decide(one)
+            if self._requester.may_decide(one)
         ]
         for interrupt in interrupts:
             yield from self._enter(interrupt.subagent_run_id)

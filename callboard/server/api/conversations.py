@@ -14,10 +14,10 @@ from callboard.messages.transcript import Entry
 from callboard.runtime.conversation import Sending
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId
-from callboard.server.context import site_of, visitor_of
+from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
 from callboard.server.middleware import address_of
-from callboard.server.requester import Visitor
+from callboard.server.requester import Requester
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import stored_events
 
@@ -35,10 +35,10 @@ _LAST_SEQ = 2**31
 )
 async def send_message(request: Request, chat: Chat, message: NewMessage) -> Reply | Response:
     """Take a turn. It goes on if the client disconnects."""
-    visitor = visitor_of(request)
-    visitor.check_attachments(message.attachments)
+    requester = requester_of(request)
+    requester.check_attachments(message.attachments)
     if message.data is not None:
-        visitor.need_staff("Setting data, which tools trust,")
+        requester.need_staff("Setting data, which tools trust,")
     options = Sending(
         id=message.id,
         when_busy=message.when_busy,
@@ -49,21 +49,21 @@ async def send_message(request: Request, chat: Chat, message: NewMessage) -> Rep
     if message.stream:
         events = chat.stream(message.text, **options)
         # With the first event in hand, a refusal has had its chance to be an HTTP status.
-        return EventStream(_frames(visitor, events, await anext(events)))
+        return EventStream(_frames(requester, events, await anext(events)))
     if message.wait:
-        return visitor.view_of(await chat.send(message.text, **options))
+        return requester.view_of(await chat.send(message.text, **options))
     return JSONResponse({"id": await chat.post(message.text, **options)}, 202)
 
 
 @router.post("", status_code=201)
 async def start_conversation(request: Request) -> Named:
     """An id for a new conversation, which is stored with its first message. Keep a client's id secret."""
-    return Named(id=visitor_of(request).new_id())
+    return Named(id=requester_of(request).new_id())
 
 
 @router.get("/{conversation}")
 async def get_conversation(request: Request, chat: Chat) -> Summary:
-    return visitor_of(request).view_of(await chat.summary())
+    return requester_of(request).view_of(await chat.summary())
 
 
 @router.get("/{conversation}/transcript")
@@ -74,7 +74,7 @@ async def get_transcript(chat: Chat) -> list[Entry]:
 @router.get("/{conversation}/turns/{turn}")
 async def wait_for_turn(request: Request, chat: Chat, turn: PathId) -> Reply:
     """The turn's reply, once it ends or waits for a person."""
-    return visitor_of(request).view_of(await chat.wait(shapes.unescaped(turn)))
+    return requester_of(request).view_of(await chat.wait(shapes.unescaped(turn)))
 
 
 @router.get("/{conversation}/events", response_class=Response, responses={200: {"content": shapes.EVENTS}})
@@ -87,9 +87,9 @@ async def stream_events(
 ) -> Response:
     """Stored events past `after` or `Last-Event-ID`, then live ones. Unfinished text comes from its start."""
     events = chat.events(max(after, last_event_id), follow=follow)
-    site, visitor = site_of(request), visitor_of(request)
-    held = site.followers.admitting(visitor, address_of(request.scope)) if follow else None
-    return EventStream(_frames(visitor, events), until=site.draining, holding=held)
+    context, requester = context_of(request), requester_of(request)
+    held = context.stream_limit.admitting(requester, address_of(request.scope)) if follow else None
+    return EventStream(_frames(requester, events), until=context.draining, holding=held)
 
 
 @router.post("/{conversation}/approvals/{approval}", response_model=Reply, responses={202: {"model": Named}})
@@ -97,21 +97,21 @@ async def decide_approval(
     request: Request, chat: Chat, approval: PathId, decision: Decision
 ) -> Reply | Response:
     """Repeating a decision is harmless. Contradicting it is a 409."""
-    visitor = visitor_of(request)
-    if not visitor.is_staff:
+    requester = requester_of(request)
+    if not requester.is_staff:
         # From the past and not the summary, so that a decision can be repeated.
         asked = (event.approval for event in await stored_events(chat))
         found = next((one for one in asked if one and one.id == approval), None)
         if not found:
             raise NotFound(f"Conversation {chat.id!r} has no approval {approval!r}.")
-        if not visitor.may_decide(found):
-            visitor.need_staff("Deciding this approval")
+        if not requester.may_decide(found):
+            requester.need_staff("Deciding this approval")
         if decision.arguments is not None:
-            visitor.need_staff("Editing a call's arguments")
+            requester.need_staff("Editing a call's arguments")
     approve, reason, arguments = decision.approve, decision.reason, decision.arguments
     if decision.wait:
         reply = await chat.decide(approval, approve=approve, reason=reason, arguments=arguments)
-        return visitor.view_of(reply)
+        return requester.view_of(reply)
     await chat.decide(approval, approve=approve, reason=reason, arguments=arguments, wait=False)
     return JSONResponse({"id": approval}, 202)
 
@@ -128,18 +128,18 @@ async def close_conversation(chat: Chat) -> None:
 
 
 async def _frames(
-    visitor: Visitor, events: AsyncGenerator[Event], last: Event | None = None
+    requester: Requester, events: AsyncGenerator[Event], last: Event | None = None
 ) -> AsyncGenerator[bytes]:
     async with aclosing(events):
         try:
-            if last and (seen := visitor.view(last)):
+            if last and (seen := requester.view(last)):
                 yield _frame(seen)
             async for last in events:
-                if seen := visitor.view(last):
+                if seen := requester.view(last):
                     yield _frame(seen)
         except CallboardError as error:
             if not (last and last.error and last.text == str(error)):  # `failed` has said it all.
-                yield frame(refusal_of(error, visitor).for_api(), "error")
+                yield frame(refusal_of(error, requester).for_api(), "error")
 
 
 def _frame(event: Event) -> bytes:

@@ -12,7 +12,7 @@ from callboard.messages.errors import Problem
 from callboard.messages.requests import WhenBusy
 from callboard.messages.transcript import Attachment
 from callboard.runtime.conversation import Conversation
-from callboard.server.context import site_of, visitor_of
+from callboard.server.context import context_of, requester_of
 from callboard.server.middleware import ESCAPED_SLASH
 from callboard.server.requester import Forbidden
 
@@ -69,7 +69,7 @@ class Failure(Body):
 
 
 class _Bearer(HTTPBearer):
-    """Only for the document. The gate has checked the token."""
+    """Only for the document. The middleware has checked the token."""
 
     async def __call__(self, request: HTTPConnection) -> None:
         return None
@@ -99,8 +99,8 @@ def unreserved(id: str) -> str:
 
 
 async def _chat(request: Request, conversation: PathId) -> Conversation:
-    id = visitor_of(request).own(unescaped(conversation))
-    return site_of(request).runtime.conversation(unreserved(id))
+    id = requester_of(request).own(unescaped(conversation))
+    return context_of(request).runtime.conversation(unreserved(id))
 
 
 Chat = Annotated[Conversation, Depends(_chat)]

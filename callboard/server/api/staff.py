@@ -9,12 +9,12 @@ from callboard.messages.events import Approval, Delivery, Summary
 from callboard.runtime.runtime import Standing
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat, Forking, Named, PathId
-from callboard.server.context import site_of, visitor_of
+from callboard.server.context import context_of, requester_of
 from callboard.team.chart import Chart
 
 
 async def _only_staff(request: Request) -> None:
-    visitor_of(request).need_staff()
+    requester_of(request).need_staff()
 
 
 router = APIRouter(
@@ -27,24 +27,24 @@ router = APIRouter(
 
 @router.get("/team")
 async def get_team(request: Request) -> Chart:
-    return site_of(request).runtime.chart
+    return context_of(request).runtime.chart
 
 
 @router.get("/suggestions")
 async def list_suggestions(request: Request) -> list[str]:
     """Messages that the console offers in a new conversation."""
-    return list(site_of(request).suggestions)
+    return list(context_of(request).suggestions)
 
 
 @router.get("/status")
 async def get_status(request: Request) -> Status:
-    return await site_of(request).runtime.status()
+    return await context_of(request).runtime.status()
 
 
 @router.get("/approvals")
 async def list_approvals(request: Request) -> list[Approval]:
     """Every undecided approval, oldest conversation first."""
-    return await site_of(request).runtime.approvals()
+    return await context_of(request).runtime.approvals()
 
 
 @router.get("/conversations")
@@ -55,7 +55,7 @@ async def list_conversations(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> list[Summary]:
     """Newest first. For the next page, pass the last one's `updated_at` as `before`."""
-    return await site_of(request).runtime.conversations(status=status, before=before, limit=limit)
+    return await context_of(request).runtime.conversations(status=status, before=before, limit=limit)
 
 
 @router.get("/conversations/{conversation}/deliveries/{envelope}")

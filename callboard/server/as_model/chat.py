@@ -13,9 +13,9 @@ from starlette.responses import JSONResponse, Response
 from callboard.messages.errors import CallboardError
 from callboard.server.as_model.models import check_model
 from callboard.server.as_model.turn import Turn, begin_with_history
-from callboard.server.client_messages import MOST_MESSAGES, Prompt
-from callboard.server.context import site_of, visitor_of
-from callboard.server.errors import Refusal, refusal_of
+from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
+from callboard.server.context import context_of, requester_of
+from callboard.server.errors import HttpRefusal, refusal_of
 from callboard.server.sse import EventStream, frame
 
 
@@ -23,7 +23,7 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _Body(BaseModel):
+class _ChatBody(BaseModel):
     model: str
     messages: list[dict[str, Any]] = Field(max_length=MOST_MESSAGES)
     stream: bool | None = None
@@ -34,10 +34,10 @@ class _Body(BaseModel):
 
 
 async def create(request: Request) -> Response:
-    body, visitor = _Body.model_validate_json(await request.body()), visitor_of(request)
+    body, requester = _ChatBody.model_validate_json(await request.body()), requester_of(request)
     check_model(request, body.model)
-    prompt, scope = Prompt.read(body.messages, visitor), body.prompt_cache_key or body.user or ""
-    turn = await begin_with_history(site_of(request).runtime, visitor, prompt, scope)
+    prompt, scope = ClientMessages.read(body.messages, requester), body.prompt_cache_key or body.user or ""
+    turn = await begin_with_history(context_of(request).runtime, requester, prompt, scope)
     head = {"id": f"chatcmpl-{turn.place.turn}", "created": int(time.time()), "model": body.model}
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -64,8 +64,8 @@ async def _chunks(turn: Turn, head: dict[str, Any], with_usage: bool) -> AsyncGe
         async with aclosing(turn.deltas()) as deltas:
             async for delta in deltas:
                 yield before + to_json(delta) + after
-    except (CallboardError, Refusal) as error:
-        yield frame({"error": refusal_of(error, turn.visitor).for_openai()})
+    except (CallboardError, HttpRefusal) as error:
+        yield frame({"error": refusal_of(error, turn.requester).for_openai()})
         return
     yield chunk({}, "stop", callboard=turn.details())
     if with_usage:

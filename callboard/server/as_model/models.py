@@ -5,8 +5,8 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from callboard.server.context import site_of
-from callboard.server.errors import Refusal
+from callboard.server.context import context_of
+from callboard.server.errors import HttpRefusal
 
 
 async def list_all(request: Request) -> Response:
@@ -19,10 +19,10 @@ async def retrieve(request: Request) -> Response:
 
 
 def check_model(request: Request, model: str) -> None:
-    if model != (team := site_of(request).runtime.chart.name):
-        raise Refusal(404, "ModelNotFound", f"There is no model {model!r:.80}, only {team!r}.", "model")
+    if model != (team := context_of(request).runtime.chart.name):
+        raise HttpRefusal(404, "ModelNotFound", f"There is no model {model!r:.80}, only {team!r}.", "model")
 
 
 def _model(request: Request) -> dict[str, Any]:
-    name = site_of(request).runtime.chart.name
+    name = context_of(request).runtime.chart.name
     return {"id": name, "object": "model", "created": 0, "owned_by": "callboard"}

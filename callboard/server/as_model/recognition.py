@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from callboard.runtime import bookmarks
 from callboard.runtime.bookmarks import Place
 from callboard.runtime.runtime import Runtime
-from callboard.server.client_messages import Prompt
+from callboard.server.client_messages import ClientMessages
 from callboard.server.context import WAITING_NOTICE
-from callboard.server.requester import Visitor
+from callboard.server.requester import Requester
 
 
 @dataclass(frozen=True)
@@ -15,40 +15,42 @@ class Recognition:
     """For a request whose `scope` keeps it apart from other people's. Every hash includes that scope."""
 
     runtime: Runtime
-    visitor: Visitor
-    prompt: Prompt
+    requester: Requester
+    prompt: ClientMessages
     scope: str
 
     async def find(self) -> Place | None:
         """The turn that gave the history's last answer."""
         if not self.prompt.history:
             return None
-        if at := await bookmarks.find(self.runtime._reach, self.prompt.digest(self.visitor, self.scope)):
+        if at := await bookmarks.find(self.runtime._reach, self.prompt.digest(self.requester, self.scope)):
             return at
         *before, answer = self.prompt.history
-        question = replace(self.prompt, history=before).digest(self.visitor, self.scope)
-        return await bookmarks.find(self.runtime._reach, _fetched(self.visitor, question, answer.text))
+        question = replace(self.prompt, history=before).digest(self.requester, self.scope)
+        return await bookmarks.find(self.runtime._reach, _fetched(self.requester, question, answer.text))
 
     async def mark(self, place: Place, answer: str, *, waiting: bool) -> None:
-        await bookmarks.mark(self.runtime._reach, self.prompt.digest(self.visitor, self.scope, answer), place)
+        await bookmarks.mark(
+            self.runtime._reach, self.prompt.digest(self.requester, self.scope, answer), place
+        )
         if waiting:  # The request that fetches the real answer brings neither the history nor the scope.
-            note = replace(place, question=self.prompt.question_digest(self.visitor, self.scope))
-            await bookmarks.mark(self.runtime._reach, _waited(self.visitor, place), note)
+            note = replace(place, question=self.prompt.question_digest(self.requester, self.scope))
+            await bookmarks.mark(self.runtime._reach, _waited(self.requester, place), note)
 
 
-async def mark_fetched(runtime: Runtime, visitor: Visitor, place: Place, answer: str) -> None:
+async def mark_fetched(runtime: Runtime, requester: Requester, place: Place, answer: str) -> None:
     """Lets a client go on from an answer that came after its turn had waited."""
-    if (note := await bookmarks.find(runtime._reach, _waited(visitor, place))) and note.question:
-        digest = _fetched(visitor, note.question, answer)
+    if (note := await bookmarks.find(runtime._reach, _waited(requester, place))) and note.question:
+        digest = _fetched(requester, note.question, answer)
         if await bookmarks.find(runtime._reach, digest) != place:  # A client that polls writes only once.
             await bookmarks.mark(runtime._reach, digest, place)
 
 
-def _waited(visitor: Visitor, place: Place) -> str:
-    return visitor.digest("waited", place.conversation, place.turn)
+def _waited(requester: Requester, place: Place) -> str:
+    return requester.digest("waited", place.conversation, place.turn)
 
 
-def _fetched(visitor: Visitor, question: str, answer: str) -> str:
+def _fetched(requester: Requester, question: str, answer: str) -> str:
     # A client may put the answer after the notice that it got first, or in its place.
     newest = answer.strip().removesuffix(WAITING_NOTICE).rpartition(WAITING_NOTICE)[2]
-    return visitor.digest("fetched", question, newest.strip())
+    return requester.digest("fetched", question, newest.strip())

@@ -17,10 +17,10 @@ from callboard.runtime.bookmarks import Place
 from callboard.server.as_model.models import check_model
 from callboard.server.as_model.recognition import mark_fetched
 from callboard.server.as_model.turn import TURN_PREFIX, Turn, begin_after, begin_with_history
-from callboard.server.client_messages import MOST_MESSAGES, Prompt
-from callboard.server.context import site_of, visitor_of
-from callboard.server.errors import Refusal, refusal_of
-from callboard.server.requester import PREFIX, Visitor
+from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
+from callboard.server.context import context_of, requester_of
+from callboard.server.errors import HttpRefusal, refusal_of
+from callboard.server.requester import PREFIX, Requester
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import replay
 
@@ -34,7 +34,7 @@ _DELTA = (
 )
 
 
-class _Body(BaseModel):
+class _ResponsesBody(BaseModel):
     model: str
     input: str | list[Json]
     stream: bool | None = None
@@ -47,7 +47,7 @@ class _Body(BaseModel):
 
 
 async def create(request: Request) -> Response:
-    body = _Body.model_validate_json(await request.body())
+    body = _ResponsesBody.model_validate_json(await request.body())
     check_model(request, body.model)
     turn = await _begin(request, body)
     head = _head(turn.place, body)
@@ -59,44 +59,44 @@ async def create(request: Request) -> Response:
 
 async def retrieve(request: Request) -> Response:
     """A turn's text as it stands now, which is how a client hears what followed an approval."""
-    runtime, visitor = site_of(request).runtime, visitor_of(request)
-    place = _place(visitor, request.path_params["id"])
+    runtime, requester = context_of(request).runtime, requester_of(request)
+    place = _place(requester, request.path_params["id"])
     chat = runtime.conversation(place.conversation)
     await chat.wait(place.turn)
-    turn = Turn(visitor, place, replay(chat, place.turn))
+    turn = Turn(requester, place, replay(chat, place.turn))
     await turn.finish()
-    await mark_fetched(runtime, visitor, place, turn.text)
-    return JSONResponse(_completed(turn, _head(place, _Body(model=runtime.chart.name, input=""))))
+    await mark_fetched(runtime, requester, place, turn.text)
+    return JSONResponse(_completed(turn, _head(place, _ResponsesBody(model=runtime.chart.name, input=""))))
 
 
-async def _begin(request: Request, body: _Body) -> Turn:
-    runtime, visitor = site_of(request).runtime, visitor_of(request)
+async def _begin(request: Request, body: _ResponsesBody) -> Turn:
+    runtime, requester = context_of(request).runtime, requester_of(request)
     if body.conversation is not None:
         message = "This server has no Conversations API. Use previous_response_id."
-        raise Refusal(400, "UnsupportedParameter", message, "conversation")
+        raise HttpRefusal(400, "UnsupportedParameter", message, "conversation")
     messages = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     if len(messages) > MOST_MESSAGES:
         raise InvalidInput(f"The input may have up to {MOST_MESSAGES:,} items.")
-    prompt = Prompt.read(messages, visitor)
+    prompt = ClientMessages.read(messages, requester)
     if body.previous_response_id is None:
-        return await begin_with_history(runtime, visitor, prompt, body.prompt_cache_key or body.user or "")
+        return await begin_with_history(runtime, requester, prompt, body.prompt_cache_key or body.user or "")
     try:
-        place = _place(visitor, body.previous_response_id)
+        place = _place(requester, body.previous_response_id)
         if prompt.history:
             prompt = prompt.beyond(await runtime.conversation(place.conversation).transcript())
-        return await begin_after(runtime, visitor, prompt, place)
+        return await begin_after(runtime, requester, prompt, place)
     except NotFound:
         message = f"Previous response with id {body.previous_response_id!r:.80} not found."
-        raise Refusal(400, "PreviousResponseNotFound", message, "previous_response_id") from None
+        raise HttpRefusal(400, "PreviousResponseNotFound", message, "previous_response_id") from None
 
 
-def _place(visitor: Visitor, id: str) -> Place:
+def _place(requester: Requester, id: str) -> Place:
     if not (found := _ID.fullmatch(id)):
         raise NotFound(f"There is no response {id!r:.80}.")
-    return Place(visitor.own(PREFIX + found[1]), TURN_PREFIX + found[2])
+    return Place(requester.own(PREFIX + found[1]), TURN_PREFIX + found[2])
 
 
-def _head(place: Place, body: _Body) -> Json:
+def _head(place: Place, body: _ResponsesBody) -> Json:
     return {
         "id": f"resp_{place.conversation.removeprefix(PREFIX)}{place.turn.removeprefix(TURN_PREFIX)}",
         "object": "response",
@@ -157,8 +157,8 @@ async def _events(turn: Turn, head: Json) -> AsyncGenerator[bytes]:
         async with aclosing(turn.deltas()) as deltas:
             async for delta in deltas:
                 yield _DELTA % (item_id, next(numbers), to_json(delta))
-    except (CallboardError, Refusal) as error:
-        problem = refusal_of(error, turn.visitor).for_openai()
+    except (CallboardError, HttpRefusal) as error:
+        problem = refusal_of(error, turn.requester).for_openai()
         # The official client only raises on the nested form, and the documented form is the flat one.
         yield event("error", code=problem["code"], message=problem["message"], param=None, error=problem)
         failure = {"code": "server_error", "message": problem["message"]}

@@ -14,10 +14,10 @@ from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.recognition import Recognition
-from callboard.server.client_messages import BETWEEN_MESSAGES, Prompt
+from callboard.server.client_messages import BETWEEN_MESSAGES, ClientMessages
 from callboard.server.context import WAITING_NOTICE
-from callboard.server.errors import Refusal, refusal_of
-from callboard.server.requester import Visitor
+from callboard.server.errors import HttpRefusal, refusal_of
+from callboard.server.requester import Requester
 from callboard.server.stored_events import check_ended, courses, stored_events
 
 TURN_PREFIX = "turn_"
@@ -25,7 +25,7 @@ TURN_PREFIX = "turn_"
 
 @dataclass
 class Turn:
-    visitor: Visitor
+    requester: Requester
     place: Place
     events: AsyncGenerator[Event]
     first: Event | None = None
@@ -45,7 +45,7 @@ class Turn:
     def details(self) -> dict[str, Any]:
         """What the OpenAI shapes have no field for."""
         assert self.reply
-        reply = self.visitor.view_of(self.reply)
+        reply = self.requester.view_of(self.reply)
         return {
             "conversation": self.place.conversation,
             **reply.model_dump(mode="json", include={"status", "agent", "approvals"}),
@@ -55,8 +55,8 @@ class Turn:
         try:
             async for _ in self.deltas(streamed=False):
                 pass
-        except (CallboardError, Refusal) as error:
-            raise replace(refusal_of(error, self.visitor), headers=self.headers) from error
+        except (CallboardError, HttpRefusal) as error:
+            raise replace(refusal_of(error, self.requester), headers=self.headers) from error
 
     async def deltas(self, *, streamed: bool = True) -> AsyncGenerator[str]:
         """The text of the agents in control. Afterwards, `text` and `reply` are set."""
@@ -70,7 +70,7 @@ class Turn:
                     yield event.delta if drafting or not self.said else BETWEEN_MESSAGES + event.delta
                     drafting = True
                 elif event.type == "text_reset" and drafting and streamed:
-                    raise Refusal(502, "TextWithdrawn", "The team withdrew text that was already sent.")
+                    raise HttpRefusal(502, "TextWithdrawn", "The team withdrew text that was already sent.")
                 elif event.type == "message" and event.text:
                     self.said.append(event.text)
                     drafting = False
@@ -78,7 +78,7 @@ class Turn:
                     self.reply = event.reply
         assert self.reply
         if self.reply.status == "cancelled":
-            raise Refusal(409, "Cancelled", "The turn was cancelled.")
+            raise HttpRefusal(409, "Cancelled", "The turn was cancelled.")
         if self.reply.status == "waiting":
             yield BETWEEN_MESSAGES + WAITING_NOTICE if self.said else WAITING_NOTICE
             self.said.append(WAITING_NOTICE)
@@ -86,38 +86,40 @@ class Turn:
             await self.recognition.mark(self.place, self.text, waiting=self.reply.status == "waiting")
 
 
-async def begin_with_history(runtime: Runtime, visitor: Visitor, prompt: Prompt, scope: str) -> Turn:
+async def begin_with_history(
+    runtime: Runtime, requester: Requester, prompt: ClientMessages, scope: str
+) -> Turn:
     """Goes on where this history was answered before, or else in a new conversation that starts with it."""
     # Text can be guessed. A client is only recognised by it together with a secret of its own.
-    recognition = Recognition(runtime, visitor, prompt, scope) if visitor.can_keep_apart(scope) else None
+    recognition = Recognition(runtime, requester, prompt, scope) if requester.can_keep_apart(scope) else None
     turn = None
     if recognition and (at := await recognition.find()):
         with suppress(NotFound):
-            turn = await begin_after(runtime, visitor, prompt, at)
+            turn = await begin_after(runtime, requester, prompt, at)
     if not turn:
-        chat = runtime.conversation(visitor.new_id())
+        chat = runtime.conversation(requester.new_id())
         if prompt.earlier:
             # A message that will be refused must not leave its history in the store.
             inputs.message(prompt.text, attachments=prompt.attachments)
             await chat.load(prompt.earlier)
-        turn = await _begin(visitor, chat, prompt, None)
+        turn = await _begin(requester, chat, prompt, None)
     turn.recognition = recognition
     return turn
 
 
-async def begin_after(runtime: Runtime, visitor: Visitor, prompt: Prompt, at: Place) -> Turn:
+async def begin_after(runtime: Runtime, requester: Requester, prompt: ClientMessages, at: Place) -> Turn:
     """Goes on from a turn: in its conversation if it gave the newest answer, and otherwise in a fork."""
     chat = runtime.conversation(at.conversation)
     with suppress(Conflict):
-        return await _begin(visitor, chat, prompt, at.turn)
+        return await _begin(requester, chat, prompt, at.turn)
     turns, last = courses(await stored_events(chat)), at.turn
     # A client cannot name a turn that gave it no answer, and the model must know what its tools did.
     if unanswered := _unanswered_after(turns, at.turn):
         with suppress(Conflict):
-            return await _begin(visitor, chat, prompt, unanswered[-1])
+            return await _begin(requester, chat, prompt, unanswered[-1])
         last = next((turn for turn in reversed(unanswered) if "began" in turns[turn]), last)
     check_ended(turns, last)
-    return await _begin(visitor, await chat.fork(visitor.new_id(), after=last), prompt, None)
+    return await _begin(requester, await chat.fork(requester.new_id(), after=last), prompt, None)
 
 
 def _unanswered_after(turns: dict[str, set[str]], turn: str) -> list[str]:
@@ -126,8 +128,8 @@ def _unanswered_after(turns: dict[str, set[str]], turn: str) -> list[str]:
     return list(takewhile(lambda one: turns[one] - {"began"} in ({"failed"}, {"cancelled"}), later))
 
 
-async def _begin(visitor: Visitor, chat: Conversation, prompt: Prompt, after: str | None) -> Turn:
+async def _begin(requester: Requester, chat: Conversation, prompt: ClientMessages, after: str | None) -> Turn:
     id = TURN_PREFIX + os.urandom(8).hex()
     events = chat.stream(prompt.text, id=id, after=after, attachments=prompt.attachments)
     # With the first event in hand, a refusal has had its chance to be an HTTP status.
-    return Turn(visitor, Place(chat.id, id), events, await anext(events))
+    return Turn(requester, Place(chat.id, id), events, await anext(events))

@@ -39,11 +39,11 @@ class Fenced(StoreError):
 
 
 class Replaced(Fenced):
-    """A later life of the same shard has. Callers need not know, as that life will answer them."""
+    """A later incarnation of the same shard has. Callers need not know, as it will answer them."""
 
 
 class Owner(Value):
-    """One life of one shard. Only the owner that claimed a shard last can write its conversations."""
+    """One incarnation of one shard. Only the owner that claimed a shard last can write its conversations."""
 
     shard: int
     run: str
@@ -90,7 +90,7 @@ class Journal(ABC):
     def close(self) -> None: ...
 
     def claim(self, owner: Owner, *, take_over: bool) -> None:
-        """Fence off this shard's earlier lives and, with `take_over`, every shard of another run."""
+        """Fence off this shard's earlier incarnations and, with `take_over`, every shard of another run."""
 
         def work() -> None:
             self._lock_owners()

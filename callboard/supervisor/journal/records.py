@@ -78,11 +78,11 @@ class Dispatched(Value):
 
 
 class Lost(Value):
-    """The job's holder is gone. A `strike` counts against the job."""
+    """The job's holder is gone. With `crashed`, that counts against the job."""
 
     kind: Literal["lost"] = "lost"
     job: str
-    strike: bool
+    crashed: bool = Field(validation_alias="strike", serialization_alias="strike")
 
 
 class Saved(Value):

@@ -7,7 +7,14 @@ make a long conversation quadratic.
 from collections.abc import Iterable
 from typing import Any, assert_never
 
-from callboard.messages.envelopes import Assignment, Envelope, Handoff, Message, Return, Verdict
+from callboard.messages.envelopes import (
+    AssignmentBody,
+    Envelope,
+    HandoffBody,
+    MessageBody,
+    ReturnBody,
+    VerdictBody,
+)
 from callboard.messages.errors import Problem
 from callboard.messages.events import Event, EventType, Reply
 from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress, Report, Said, Started
@@ -58,7 +65,7 @@ def apply(state: State, record: r.Record) -> None:
             _pause(state)
         case r.Lost():
             job = state.current.jobs[record.job]
-            job.holder, job.strikes = None, job.strikes + record.strike
+            job.holder, job.crashes = None, job.crashes + record.crashed
             state.session(job.session).interrupted = True
         case r.Withdrawn():
             state.queue = [queued for queued in state.queue if queued.turn != record.turn]
@@ -125,17 +132,17 @@ def _begin(state: State, agent: str) -> None:
 
 def _post(state: State, record: r.Posted) -> None:
     envelope, body = record.envelope, record.envelope.body
-    if isinstance(body, Handoff | Assignment):
+    if isinstance(body, HandoffBody | AssignmentBody):
         if record.keep:
             envelope = envelope.with_transcript(
                 state.edges[edge_of(envelope)][: record.keep] + body.transcript
             )
         state.edges[edge_of(envelope)] = envelope.transcript
     match body:
-        case Message():
+        case MessageBody():
             state.control = state.control or envelope.recipient
             state.session(envelope.recipient).inbox.append(envelope)
-        case Handoff():
+        case HandoffBody():
             sender = state.job(record.job or "")
             _tell(state, "handoff", sender, target=envelope.recipient, envelope=envelope.id, text=body.input)
             if sender:
@@ -143,7 +150,7 @@ def _post(state: State, record: r.Posted) -> None:
             state.control = envelope.recipient
             state.current.handoffs += 1
             state.session(envelope.recipient).inbox.append(envelope)
-        case Assignment():
+        case AssignmentBody():
             assigner = state.current.jobs[record.job or ""]
             worker = JobState(envelope.id, envelope.recipient, state.now, envelope, assigner)
             state.current.jobs[worker.id] = worker
@@ -151,7 +158,7 @@ def _post(state: State, record: r.Posted) -> None:
             _tell(
                 state, "assignment", assigner, target=envelope.recipient, envelope=envelope.id, text=body.task
             )
-        case Return():
+        case ReturnBody():
             worker = state.current.jobs[record.job or ""]
             assert worker.parent
             _drop(state, worker)
@@ -159,13 +166,13 @@ def _post(state: State, record: r.Posted) -> None:
             state.session(worker.parent.session).inbox.append(envelope)
             details = {"outcome": body.outcome, "text": body.text, "envelope": envelope.id}
             _tell(state, "return", worker, None, target=envelope.recipient, **details)
-        case Verdict():
+        case VerdictBody():
             _decide(state, envelope, body)
         case _:
             assert_never(body)
 
 
-def _decide(state: State, envelope: Envelope, verdict: Verdict) -> None:
+def _decide(state: State, envelope: Envelope, verdict: VerdictBody) -> None:
     turn = state.current
     approval, job = turn.approvals.pop(verdict.approval)
     state.decided[approval.id] = Decided(turn.id, verdict.outcome, verdict.arguments)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from callboard.messages.envelopes import USER, Envelope, Verdict
+from callboard.messages.envelopes import USER, Envelope, VerdictBody
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Approval
 from callboard.messages.requests import Decide
@@ -27,7 +27,7 @@ def decide(state: State, decision: Decide) -> Iterator[r.Record]:
     if not state.turn or decision.approval not in state.turn.approvals:
         raise NotFound(f"Conversation {state.id!r} has no approval {decision.approval!r}.")
     approval, _ = state.turn.approvals[decision.approval]
-    verdict = Verdict(
+    verdict = VerdictBody(
         call=approval.call,
         approval=approval.id,
         outcome="approved" if decision.approve else "denied",
@@ -40,7 +40,9 @@ def decide(state: State, decision: Decide) -> Iterator[r.Record]:
 def expire(state: State) -> Iterator[r.Record]:
     for approval in state.turn.pending if state.turn else ():
         if approval.expires_at is not None and approval.expires_at <= state.now:
-            yield _post(state, approval, Verdict(call=approval.call, approval=approval.id, outcome="expired"))
+            yield _post(
+                state, approval, VerdictBody(call=approval.call, approval=approval.id, outcome="expired")
+            )
 
 
 def next_expiry(state: State) -> float | None:
@@ -49,7 +51,7 @@ def next_expiry(state: State) -> float | None:
     return min((one.expires_at for one in state.turn.pending if one.expires_at is not None), default=None)
 
 
-def _post(state: State, approval: Approval, verdict: Verdict) -> r.Posted:
+def _post(state: State, approval: Approval, verdict: VerdictBody) -> r.Posted:
     envelope = Envelope(
         id=f"{approval.id}.verdict",
         cause=approval.id,

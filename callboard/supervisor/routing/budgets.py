@@ -13,7 +13,7 @@ _SLACK = 1e-3
 """Seconds. A timer set for a deadline must find it reached, whatever the rounding."""
 
 
-class Spent(Exception):
+class BudgetSpent(Exception):
     """Ends the turn from wherever in a decision the limit is met."""
 
     def __init__(self, limit: str, value: float, detail: str = "") -> None:
@@ -26,15 +26,15 @@ class Spent(Exception):
 
 def permit(turn: TurnState, job: str, limits: Limits) -> r.Permitted:
     if turn.permits >= limits.model_calls:
-        raise Spent("model_calls", limits.model_calls)
+        raise BudgetSpent("model_calls", limits.model_calls)
     if limits.tokens and sum(usage.total_tokens for usage in turn.usage.values()) >= limits.tokens:
-        raise Spent("tokens", limits.tokens)
+        raise BudgetSpent("tokens", limits.tokens)
     return r.Permitted(job=job)
 
 
 def check_handoff(turn: TurnState, handoff: Envelope, limits: Limits) -> None:
     if turn.handoffs >= limits.handoffs:
-        raise Spent(
+        raise BudgetSpent(
             "handoffs", limits.handoffs, f" when {handoff.sender!r} handed off to {handoff.recipient!r}"
         )
 
@@ -52,7 +52,7 @@ def check_time(state: State, limits: Limits) -> Iterator[r.Record]:
     if not state.turn:
         return
     if state.turn.seconds >= limits.seconds - _SLACK:
-        raise Spent("seconds", limits.seconds)
+        raise BudgetSpent("seconds", limits.seconds)
     for job in list(state.turn.jobs.values()):
         timeout = job.task and job.task.timeout
         if timeout and job.seconds >= timeout - _SLACK and state.job(job.id):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from callboard.messages.envelopes import Assignment, Handoff, Return
+from callboard.messages.envelopes import AssignmentBody, HandoffBody, ReturnBody
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Delivery
 from callboard.supervisor.journal import records as r
@@ -35,9 +35,9 @@ def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Deliver
 def _describe(state: State, posted: r.Posted) -> Delivery:
     envelope, body = posted.envelope, posted.envelope.body
     ends = {"id": envelope.id, "kind": body.kind, "sender": envelope.sender, "recipient": envelope.recipient}
-    if isinstance(body, Return):
+    if isinstance(body, ReturnBody):
         return Delivery.model_validate({**ends, "text": body.text})
-    assert isinstance(body, Handoff | Assignment)
+    assert isinstance(body, HandoffBody | AssignmentBody)
     sent = state.edges.get(edge_of(envelope), ())[: posted.keep] + body.transcript
     seen = state.sessions[state.current.jobs[posted.job or ""].session].held
     # What the sender's own filters made on other occasions is no news.
@@ -45,7 +45,7 @@ def _describe(state: State, posted: r.Posted) -> Delivery:
         state.entries[id] for id in seen.difference(sent) if not seen.intersection(state.entries[id].replaces)
     ]
     contents = {
-        "text": body.input if isinstance(body, Handoff) else body.task,
+        "text": body.input if isinstance(body, HandoffBody) else body.task,
         "filter": body.filter,
         "entries": [state.entries[id] for id in sent],
         "withheld": sorted(left, key=lambda entry: (entry.position, entry.id)) if body.filter else (),

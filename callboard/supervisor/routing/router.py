@@ -10,16 +10,16 @@ from itertools import chain
 from typing import assert_never
 
 from callboard.messages import bounds
-from callboard.messages.envelopes import USER, Envelope, Message
+from callboard.messages.envelopes import USER, Envelope, MessageBody
 from callboard.messages.errors import Busy, Conflict, ConversationClosed, NotFound, Problem, TurnFailed
 from callboard.messages.requests import Cancel, Change, Close, Decide, Import, Send, SetData
-from callboard.messages.steps import Fail, Finish, HandOver, Park, Step, Think
+from callboard.messages.steps import Fail, Finish, HandOver, Park, RequestPermit, Step
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import approvals, budgets, transfers, turns
 from callboard.supervisor.routing.state import JobState, State
 from callboard.team.chart import Chart
 
-FATAL_STRIKES = 5
+FATAL_CRASHES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator
         if clock.at > state.now:
             yield clock
         yield from records
-    except budgets.Spent as spent:
+    except budgets.BudgetSpent as spent:
         yield from turns.fail(state, spent.problem)
     yield from turns.settle(state, chart)
 
@@ -117,7 +117,7 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
     match step.then:
         case None:
             pass
-        case Think():
+        case RequestPermit():
             yield from () if job.permit else [budgets.permit(state.current, job.id, chart.limits)]
         case Park(calls=calls):
             yield r.Parked(job=job.id, calls=calls)
@@ -178,7 +178,7 @@ def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:
         raise Conflict(f"Conversation {state.id!r} has begun. History can only be loaded into a new one.")
     entries = tuple(entry.model_copy(update={"position": n}) for n, entry in enumerate(history.entries, 1))
     yield r.Stored(entries=entries, imported=True)
-    body = Message(transcript=tuple(entry.id for entry in entries))
+    body = MessageBody(transcript=tuple(entry.id for entry in entries))
     yield r.Posted(
         envelope=Envelope(
             id="import", cause="import", conversation=state.id, sender=USER, recipient=chart.first, body=body
@@ -188,10 +188,10 @@ def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:
 
 def _reclaim(state: State, job: JobState, crashed: bool) -> Iterator[r.Record]:
     # A suspect saves a step when its turn to run alone comes. Until then a crash is someone else's.
-    yield r.Lost(job=job.id, strike=crashed and (job.stepped or not job.suspect))
-    if job.strikes >= FATAL_STRIKES:
+    yield r.Lost(job=job.id, crashed=crashed and (job.stepped or not job.suspect))
+    if job.crashes >= FATAL_CRASHES:
         error = TurnFailed(
-            f"Agent {job.agent!r} crashed or froze {job.strikes} times while it worked on this turn, "
+            f"Agent {job.agent!r} crashed or froze {job.crashes} times while it worked on this turn, "
             "so the turn was given up. Look for a tool that kills its process or blocks the event loop."
         )
         yield from turns.fail_job(state, job, Problem.of(error))

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from callboard.messages.envelopes import Assignment, Envelope, Return, Verdict
+from callboard.messages.envelopes import AssignmentBody, Envelope, ReturnBody, VerdictBody
 from callboard.messages.events import Approval, Event, Summary
 from callboard.messages.steps import Data, Outcome
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal.records import Queued
 
-SUSPECT_STRIKES = 2
+SUSPECT_CRASHES = 2
 """After so many crashes a job runs apart from other suspects, so that the next crash has one culprit."""
 
 
@@ -47,7 +47,7 @@ class JobState:
     ran: list[tuple[str, Outcome]] = field(default_factory=list)
     """The tools that this assignment and those below it have run, and how each ended."""
     seconds: float = 0.0
-    strikes: int = 0
+    crashes: int = 0
     stepped: bool = False
     """Whether the present holder has saved a step."""
 
@@ -56,9 +56,11 @@ class JobState:
         return self.id if self.assignment else self.agent
 
     @property
-    def task(self) -> Assignment | None:
+    def task(self) -> AssignmentBody | None:
         return (
-            self.assignment.body if self.assignment and isinstance(self.assignment.body, Assignment) else None
+            self.assignment.body
+            if self.assignment and isinstance(self.assignment.body, AssignmentBody)
+            else None
         )
 
     @property
@@ -67,7 +69,7 @@ class JobState:
 
     @property
     def suspect(self) -> bool:
-        return self.strikes >= SUSPECT_STRIKES
+        return self.crashes >= SUSPECT_CRASHES
 
     def lineage(self) -> Iterator["JobState"]:
         job: JobState | None = self
@@ -163,8 +165,8 @@ class State:
         if job.holder or job.parked_on is None:
             return not job.holder
         bodies = [envelope.body for envelope in self.sessions[job.session].inbox]
-        returned = {body.call for body in bodies if isinstance(body, Return)}
-        return any(isinstance(body, Verdict) for body in bodies) or returned.issuperset(job.parked_on)
+        returned = {body.call for body in bodies if isinstance(body, ReturnBody)}
+        return any(isinstance(body, VerdictBody) for body in bodies) or returned.issuperset(job.parked_on)
 
     def summary(self) -> Summary:
         return Summary(

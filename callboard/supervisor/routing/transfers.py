@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from callboard.messages.cleaning import common_prefix, merge
-from callboard.messages.envelopes import Envelope, Handoff, Return
+from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.state import JobState, State, edge_of
@@ -31,7 +31,7 @@ def send_back(
         conversation=state.id,
         sender=worker.agent,
         recipient=worker.parent.agent,
-        body=Return(call=worker.task.call, outcome=outcome, text=text),
+        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text),
     )
     yield r.Posted(envelope=envelope, job=worker.id)
 
@@ -66,6 +66,6 @@ def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]
         conversation=state.id,
         sender=job.agent,
         recipient=successor,
-        body=Handoff(transcript=tuple(entry.id for entry in transcript)),
+        body=HandoffBody(transcript=tuple(entry.id for entry in transcript)),
     )
     yield post(state, envelope, job)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from callboard.messages.envelopes import USER, Envelope, Message
+from callboard.messages.envelopes import USER, Envelope, MessageBody
 from callboard.messages.errors import ConversationClosed, Problem
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import budgets, transfers
@@ -36,7 +36,7 @@ def _begin(state: State, chart: Chart) -> Iterator[r.Record]:
         conversation=state.id,
         sender=USER,
         recipient=agent,
-        body=Message(transcript=(queued.entry.id,)),
+        body=MessageBody(transcript=(queued.entry.id,)),
     )
     yield r.Posted(envelope=envelope)
     yield from open_job(state, envelope.id, chart)

@@ -8,12 +8,12 @@ from callboard.testing.faults import BadEnding
 from callboard.testing.wire import tokens
 from callboard.testing.wire.chat_rules import check_chat
 from callboard.testing.wire.errors import Json, require
-from callboard.testing.wire.exchange import Exchange, Frame, Rendering, call_id, cut, deltas
+from callboard.testing.wire.exchange import ApiExchange, Frame, Rendering, call_id, cut, deltas
 from callboard.testing.wire.reading import read_messages
 from callboard.testing.wire.store import new_id
 
 
-class ChatExchange(Exchange):
+class ChatExchange(ApiExchange):
     def read(self) -> None:
         seen = read_messages(require(self.request.body, "messages", list))
         reach = len(seen) if self.service.vendor.hoists_system_messages else 1

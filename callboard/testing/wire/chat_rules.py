@@ -2,7 +2,7 @@
 
 import re
 
-from callboard.testing.vendors import Vendor
+from callboard.testing.vendors import VendorProfile
 from callboard.testing.wire.errors import Json, check_choice, check_length, check_not_empty, refused, require
 from callboard.testing.wire.tool_rules import check_function, check_name, check_output_format
 
@@ -10,7 +10,7 @@ _ROLES = ("system", "assistant", "user", "tool", "developer")
 _GPT_VERSION = re.compile(r"gpt-(\d+)(?:\.(\d+))?(?:-|$)")
 
 
-def check_chat(body: Json, model: str, vendor: Vendor) -> None:
+def check_chat(body: Json, model: str, vendor: VendorProfile) -> None:
     messages = require(body, "messages", list)
     check_not_empty("no_input", messages, "messages")
     for index, message in enumerate(messages):
@@ -27,7 +27,7 @@ def check_chat(body: Json, model: str, vendor: Vendor) -> None:
         raise refused("stream_options_without_stream", message, param="stream_options")
 
 
-def _check_message(message: Json, path: str, vendor: Vendor) -> None:
+def _check_message(message: Json, path: str, vendor: VendorProfile) -> None:
     role = require(message, "role", str, path)
     check_choice("unknown_role", role, _ROLES, f"{path}.role")
     if "name" in message and "message_name" not in vendor.waives:
@@ -75,7 +75,7 @@ def _check_calls_answered(messages: list[Json]) -> None:
         raise refused("call_without_output", text, param="messages")
 
 
-def _check_tools(body: Json, vendor: Vendor) -> None:
+def _check_tools(body: Json, vendor: VendorProfile) -> None:
     check_not_empty("empty_tools", body.get("tools"), "tools")
     tools = body.get("tools") or []
     check_length("too_many_tools", tools, 128, "tools")

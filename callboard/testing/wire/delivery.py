@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from aiohttp import web
 
 from callboard.testing.faults import BadEnding
-from callboard.testing.wire.exchange import Exchange, Frame, Rendering
+from callboard.testing.wire.exchange import ApiExchange, Frame, Rendering
 
 # A client may throw away what it has not read yet when it learns of a broken connection.
 _SECONDS_TO_READ_BEFORE_DROP = 0.05
 
 
-class Delivery:
-    def __init__(self, http: web.Request, exchange: Exchange) -> None:
+class ResponseWriter:
+    def __init__(self, http: web.Request, exchange: ApiExchange) -> None:
         self._http = http
         self._exchange = exchange
         self.ended = False

@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from callboard.testing.faults import HttpError
-from callboard.testing.vendors import Vendor
+from callboard.testing.vendors import VendorProfile
 
 Json = dict[str, Any]
 
@@ -68,7 +68,7 @@ def error_object(error: HttpError) -> Json:
     return {"message": error.message, "type": error.type, "param": error.param, "code": error.code}
 
 
-def error_response(error: HttpError, vendor: Vendor) -> web.Response:
+def error_response(error: HttpError, vendor: VendorProfile) -> web.Response:
     body: object = {"error": error_object(error)}
     if vendor.errors_in_array:
         body = [{"error": {"code": error.status, "message": error.message, "status": error.code}}]

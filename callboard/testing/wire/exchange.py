@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from callboard.testing.answers import Answer, Call
 from callboard.testing.faults import BadEnding
 from callboard.testing.request import Request
-from callboard.testing.vendors import Vendor
+from callboard.testing.vendors import VendorProfile
 from callboard.testing.wire.errors import Json
 from callboard.testing.wire.service import Service
 from callboard.testing.wire.store import new_id
@@ -34,7 +34,7 @@ class Rendering:
     """The frames that tell a client how the stream ended."""
 
 
-class Exchange(ABC):
+class ApiExchange(ABC):
     """One request and its response."""
 
     def __init__(self, request: Request, service: Service) -> None:
@@ -80,7 +80,7 @@ def cut(frames: list[Frame], ending: BadEnding | None) -> list[Frame]:
     return frames[: positions[ending.after - 1] + 1 if ending.after else positions[0]]
 
 
-def call_id(call: Call, vendor: Vendor) -> str:
+def call_id(call: Call, vendor: VendorProfile) -> str:
     if call.id is not None:
         return call.id
     return {"prefixed": new_id("call"), "nine_characters": secrets.token_hex(5)[:9], "empty": ""}[

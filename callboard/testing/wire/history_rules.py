@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from callboard.testing.wire.errors import refused
-from callboard.testing.wire.store import Item, Store
+from callboard.testing.wire.store import HistoryStore, Item
 
 
 def check_unique_ids(items: Sequence[Item]) -> None:
@@ -17,7 +17,7 @@ def check_unique_ids(items: Sequence[Item]) -> None:
         ids.add(id)
 
 
-def check_reasoning_pairs(held: Sequence[Item], sent: Sequence[Item], store: Store) -> None:
+def check_reasoning_pairs(held: Sequence[Item], sent: Sequence[Item], store: HistoryStore) -> None:
     """Reasoning and what was generated after it are replayed together or not at all."""
     present = {item.wire["id"] for item in held if item.seen.kind == "reasoning"}
     for index, item in enumerate(sent):
@@ -54,7 +54,7 @@ def check_calls_answered(items: Sequence[Item]) -> None:
         raise refused("call_without_output", message, param="input")
 
 
-def _follows(item: Item, reasoning_id: str, store: Store) -> bool:
+def _follows(item: Item, reasoning_id: str, store: HistoryStore) -> bool:
     if reasoning_id in store.item_after_reasoning:
         return bool(item.wire["id"] == store.item_after_reasoning[reasoning_id])
     return item.seen.kind in ("assistant", "call", "hosted")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from callboard.testing.faults import BadEnding
-from callboard.testing.vendors import Vendor
+from callboard.testing.vendors import VendorProfile
 from callboard.testing.wire.errors import Json
 from callboard.testing.wire.exchange import Frame, Rendering, cut, deltas
 
 
 def stream_response(
-    response: Json, output: list[Json], ending: BadEnding | None, vendor: Vendor
+    response: Json, output: list[Json], ending: BadEnding | None, vendor: VendorProfile
 ) -> Rendering:
     started = {**response, "status": "in_progress", "output": []}
     started |= dict.fromkeys(("usage", "error", "incomplete_details"))
@@ -23,7 +23,7 @@ def stream_response(
     return Rendering(response, frames, _frames(_closing(response, ending), len(frames), vendor))
 
 
-def _frames(events: list[Json], first: int, vendor: Vendor) -> list[Frame]:
+def _frames(events: list[Json], first: int, vendor: VendorProfile) -> list[Frame]:
     return [
         Frame(
             event if vendor.bare_responses else {**event, "sequence_number": number},
@@ -50,7 +50,7 @@ def _closing(response: Json, ending: BadEnding | None) -> list[Json]:
     return [terminal]
 
 
-def _item_events(item: Json, vendor: Vendor) -> Iterator[Json]:
+def _item_events(item: Json, vendor: VendorProfile) -> Iterator[Json]:
     yield {"type": "response.output_item.added", "item": _just_begun(item)}
     owner = {"item_id": item.get("id") or item.get("call_id")}
     if item["type"] == "message":

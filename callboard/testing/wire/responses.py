@@ -7,24 +7,24 @@ from callboard.testing.faults import BadEnding
 from callboard.testing.request import Request
 from callboard.testing.wire import tokens
 from callboard.testing.wire.errors import Json, refused, require
-from callboard.testing.wire.exchange import Exchange, Rendering
+from callboard.testing.wire.exchange import ApiExchange, Rendering
 from callboard.testing.wire.history_rules import check_calls_answered, check_reasoning_pairs, check_unique_ids
 from callboard.testing.wire.item_rules import check_item, resolve
 from callboard.testing.wire.output_items import output_items
 from callboard.testing.wire.reading import read_items
 from callboard.testing.wire.response_events import stream_response
 from callboard.testing.wire.service import Service
-from callboard.testing.wire.store import Conversation, History, Item, StoredResponse, new_id
+from callboard.testing.wire.store import History, Item, StoredConversation, StoredResponse, new_id
 from callboard.testing.wire.tool_rules import check_function, check_output_format
 
 
-class ResponsesExchange(Exchange):
+class ResponsesExchange(ApiExchange):
     def __init__(self, request: Request, service: Service) -> None:
         super().__init__(request, service)
         self._input: list[Json] = []
         self._previous_id: str | None = None
         self._conversation_id: str | None = None
-        self._conversation: Conversation | None = None
+        self._conversation: StoredConversation | None = None
         self._history: History | None = None
         self._held: list[Item] = []
         self._sent: list[Item] = []
@@ -105,7 +105,7 @@ class ResponsesExchange(Exchange):
             "total_tokens": used["input_tokens"] + used["output_tokens"],
         }
 
-    def _check_state(self) -> Conversation | None:
+    def _check_state(self) -> StoredConversation | None:
         if self._previous_id is not None and self._conversation_id:
             message = (
                 "Mutually exclusive parameters: ''. Ensure you are only providing one of: "

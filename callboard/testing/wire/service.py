@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from callboard.testing.request import Refusal, Request
-from callboard.testing.vendors import Vendor
+from callboard.testing.vendors import VendorProfile
 from callboard.testing.wire.errors import Refused, error_object, refused
 from callboard.testing.wire.player import Player
-from callboard.testing.wire.store import Store
+from callboard.testing.wire.store import HistoryStore
 
 
 @dataclass
 class Service:
-    vendor: Vendor
+    vendor: VendorProfile
     reasoning: bool | None
     api_key: str | None
     models: Collection[str] | None
     context_window: int | None
     player: Player = field(default_factory=Player)
-    store: Store = field(default_factory=Store)
+    store: HistoryStore = field(default_factory=HistoryStore)
     requests: list[Request] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     stopping: bool = False

@@ -14,9 +14,9 @@ from callboard.testing.answers import Answer
 from callboard.testing.faults import BadEnding, Fault, HttpError, context_overflow
 from callboard.testing.request import Request
 from callboard.testing.wire.chat import ChatExchange
-from callboard.testing.wire.delivery import Delivery
+from callboard.testing.wire.delivery import ResponseWriter
 from callboard.testing.wire.errors import Json, Refused, error_response, refused, require
-from callboard.testing.wire.exchange import Exchange
+from callboard.testing.wire.exchange import ApiExchange
 from callboard.testing.wire.reading import tool_names
 from callboard.testing.wire.responses import ResponsesExchange
 from callboard.testing.wire.service import Service
@@ -31,7 +31,7 @@ async def serve(api: Literal["responses", "chat"], service: Service, http: web.R
     agent = unquote(http.headers[AGENT_HEADER]) if AGENT_HEADER in http.headers else None
     request = Request(agent, api, headers=http.headers, path=http.path_qs, size=len(raw))
     exchange = ChatExchange(request, service) if api == "chat" else ResponsesExchange(request, service)
-    delivery = Delivery(http, exchange)
+    delivery = ResponseWriter(http, exchange)
     try:
         _accept(http, raw, exchange)
         reply = _overflow(exchange) or await service.player.reply(request)
@@ -64,7 +64,7 @@ def parse(raw: bytes) -> Json:
     return body
 
 
-def _accept(http: web.Request, raw: bytes, exchange: Exchange) -> None:
+def _accept(http: web.Request, raw: bytes, exchange: ApiExchange) -> None:
     request, service = exchange.request, exchange.service
     with refusing_malformed():
         try:
@@ -81,7 +81,7 @@ def _accept(http: web.Request, raw: bytes, exchange: Exchange) -> None:
         exchange.check()
 
 
-def _overflow(exchange: Exchange) -> Fault | None:
+def _overflow(exchange: ApiExchange) -> Fault | None:
     request, service = exchange.request, exchange.service
     if service.context_window is None or input_tokens(request) <= service.context_window:
         return None
@@ -89,12 +89,14 @@ def _overflow(exchange: Exchange) -> Fault | None:
     return context_overflow()
 
 
-def _overflow_error(exchange: Exchange) -> HttpError:
+def _overflow_error(exchange: ApiExchange) -> HttpError:
     fault, param = context_overflow(), "messages" if exchange.request.api == "chat" else "input"
     return exchange.service.vendor.overflow or HttpError(400, fault.message, fault.code, param)
 
 
-async def _respond(reply: Answer | Fault, exchange: Exchange, delivery: Delivery) -> web.StreamResponse:
+async def _respond(
+    reply: Answer | Fault, exchange: ApiExchange, delivery: ResponseWriter
+) -> web.StreamResponse:
     service = exchange.service
     if isinstance(reply, BadEnding):
         reply = _as_http_error(reply, exchange) or reply
@@ -113,7 +115,7 @@ async def _respond(reply: Answer | Fault, exchange: Exchange, delivery: Delivery
     return await delivery.whole(rendering, ending)
 
 
-def _as_http_error(ending: BadEnding, exchange: Exchange) -> HttpError | None:
+def _as_http_error(ending: BadEnding, exchange: ApiExchange) -> HttpError | None:
     """The error status for an ending that this kind of response cannot carry in its body."""
     chat = exchange.request.api == "chat"
     if ending.how == "overflow" and (chat or not exchange.streamed or exchange.service.vendor.overflow):
@@ -123,7 +125,7 @@ def _as_http_error(ending: BadEnding, exchange: Exchange) -> HttpError | None:
     return None
 
 
-def _as_this_model(answer: Answer, exchange: Exchange) -> Answer:
+def _as_this_model(answer: Answer, exchange: ApiExchange) -> Answer:
     service, seen = exchange.service, exchange.request.seen
     if service.reasoning is False:
         answer = replace(answer, reasoning=None)

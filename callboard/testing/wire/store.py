@@ -46,7 +46,7 @@ class StoredResponse:
 
 
 @dataclass(slots=True)
-class Conversation:
+class StoredConversation:
     wire: Json
     history: History = field(default_factory=History)
     busy: bool = False
@@ -56,10 +56,10 @@ class Conversation:
             raise Refused("conversation_locked", conversation_locked())
 
 
-class Store:
+class HistoryStore:
     def __init__(self) -> None:
         self.responses: dict[str, StoredResponse] = {}
-        self.conversations: dict[str, Conversation] = {}
+        self.conversations: dict[str, StoredConversation] = {}
         self.items: dict[str, Json] = {}
         # The API knows which items belong together whether or not it stored them.
         self.item_after_reasoning: dict[str, str | None] = {}
@@ -74,7 +74,7 @@ class Store:
     def expire_containers(self) -> None:
         self.expired_containers = set(self._containers)
 
-    def conversation(self, id: str) -> Conversation:
+    def conversation(self, id: str) -> StoredConversation:
         if (found := self.conversations.get(id)) is None:
             raise refused("conversation_not_found", f"Conversation with id '{id}' not found.", status=404)
         return found

@@ -12,7 +12,7 @@ from callboard.testing.wire.item_rules import check_item, resolve
 from callboard.testing.wire.reading import read_items
 from callboard.testing.wire.responses import ResponsesExchange
 from callboard.testing.wire.service import Service
-from callboard.testing.wire.store import Conversation, History, new_id
+from callboard.testing.wire.store import History, StoredConversation, new_id
 
 
 def list_models(service: Service, http: web.Request, body: Json) -> Json:
@@ -59,7 +59,7 @@ def compact(service: Service, http: web.Request, body: Json) -> Json:
 def create_conversation(service: Service, http: web.Request, body: Json) -> Json:
     id, metadata = new_id("conv"), body.get("metadata") or {}
     wire = {"id": id, "object": "conversation", "created_at": int(time.time()), "metadata": metadata}
-    conversation = Conversation(wire)
+    conversation = StoredConversation(wire)
     _append(conversation, body.get("items") or [], service)
     service.store.conversations[id] = conversation
     return wire
@@ -85,7 +85,7 @@ def list_items(service: Service, http: web.Request, body: Json) -> Json:
     return _page(service.store.conversation(http.match_info["id"]).history, http)
 
 
-def _append(conversation: Conversation, items: list[Json], service: Service) -> list[Json]:
+def _append(conversation: StoredConversation, items: list[Json], service: Service) -> list[Json]:
     check_length("too_many_items", items, 20, "items")
     for index, item in enumerate(items):
         check_item(item, f"items[{index}]", service)

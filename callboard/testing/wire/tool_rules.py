@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from callboard.testing.vendors import Vendor
+from callboard.testing.vendors import VendorProfile
 from callboard.testing.wire.errors import Json, check_length, refused, require
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]+")
@@ -20,7 +20,7 @@ def check_name(rule: str, name: str, param: str) -> None:
         raise refused(rule, message, param=param, code="invalid_value")
 
 
-def check_function(function: Json, path: str, longest_name: int, vendor: Vendor) -> None:
+def check_function(function: Json, path: str, longest_name: int, vendor: VendorProfile) -> None:
     name = require(function, "name", str, path)
     check_name("tool_name", name, f"{path}.name")
     check_length("tool_name", name, longest_name, f"{path}.name")
@@ -31,7 +31,7 @@ def check_function(function: Json, path: str, longest_name: int, vendor: Vendor)
         )
 
 
-def check_output_format(format: Json, path: str, vendor: Vendor) -> None:
+def check_output_format(format: Json, path: str, vendor: VendorProfile) -> None:
     name = require(format, "name", str, path)
     check_name("format_name", name, f"{path}.name")
     check_length("format_name", name, 64, f"{path}.name")
@@ -40,7 +40,7 @@ def check_output_format(format: Json, path: str, vendor: Vendor) -> None:
         raise refused("strict_schema", message, param=f"{path}.schema", code="invalid_json_schema")
 
 
-def _strict_flaw(holder: Json, key: str, vendor: Vendor) -> str | None:
+def _strict_flaw(holder: Json, key: str, vendor: VendorProfile) -> str | None:
     root = holder.get(key)
     if not holder.get("strict") or root is None or "strict_schema" in vendor.waives:
         return None

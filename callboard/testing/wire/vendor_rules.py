@@ -9,7 +9,7 @@ from callboard.testing.request import Request
 from callboard.testing.wire.errors import Json, Refused
 from callboard.testing.wire.reading import item_type
 from callboard.testing.wire.service import Service
-from callboard.testing.wire.store import Store
+from callboard.testing.wire.store import HistoryStore
 
 
 def check_vendor_rules(request: Request, service: Service) -> None:
@@ -39,7 +39,7 @@ def _calling_messages(request: Request) -> list[Json]:
     return [message for message in request.body.get("messages", ()) if message.get("tool_calls")]
 
 
-def _roles_do_not_alternate(request: Request, _: Store) -> bool:
+def _roles_do_not_alternate(request: Request, _: HistoryStore) -> bool:
     roles = _roles(request)
     if roles[:1] in (["system"], ["developer"]):
         del roles[0]
@@ -47,7 +47,7 @@ def _roles_do_not_alternate(request: Request, _: Store) -> bool:
     return repeated or roles[:1] != ["user"] or "system" in roles or "developer" in roles
 
 
-def _signature_is_missing(request: Request, store: Store) -> bool:
+def _signature_is_missing(request: Request, store: HistoryStore) -> bool:
     # Of parallel calls, only the first is signed.
     firsts = (message["tool_calls"][0] for message in _calling_messages(request))
     signatures = (call.get("extra_content", {}).get("google", {}).get("thought_signature") for call in firsts)
@@ -56,7 +56,7 @@ def _signature_is_missing(request: Request, store: Store) -> bool:
     )
 
 
-def _arguments_are_malformed(request: Request, _: Store) -> bool:
+def _arguments_are_malformed(request: Request, _: HistoryStore) -> bool:
     try:
         for arguments in request.texts("call"):
             json.loads(arguments)
@@ -65,7 +65,7 @@ def _arguments_are_malformed(request: Request, _: Store) -> bool:
     return False
 
 
-_BROKEN: dict[str, Callable[[Request, Store], bool]] = {
+_BROKEN: dict[str, Callable[[Request, HistoryStore], bool]] = {
     "trailing_assistant": lambda request, _: _roles(request)[-1:] == ["assistant"],
     "two_trailing_assistants": lambda request, _: _roles(request)[-2:] == ["assistant", "assistant"],
     "user_after_tool": lambda request, _: ("tool", "user") in pairwise(_roles(request)),

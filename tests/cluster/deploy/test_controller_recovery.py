@@ -1,4 +1,4 @@
-"""What keeps a deployment's keeper going: its notes, and its watchdog."""
+"""What keeps a deployment's manager going: its checkpoint, and its watchdog."""
 
 import asyncio
 import subprocess
@@ -9,25 +9,25 @@ from helpers import until
 from callboard import Agent, CallboardError, Runtime, Team
 from callboard.cluster.deploy import watchdog
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.lifecycle.manager import Keeper
+from callboard.cluster.lifecycle.manager import ActorManager
 
 
 @pytest.mark.parametrize("on_trial", [True, False])
-async def test_turns_still_wait_for_a_release_on_trial_after_its_keeper_restarts(emulator, store, on_trial):
+async def test_turns_still_wait_for_a_release_on_trial_after_its_manager_restarts(emulator, store, on_trial):
     broken = Agent("broken", resources={"pool": lambda: 1 / 0})
     team = Team(Agent("clerk", handoffs=["broken"]), broken, model=emulator.model())
-    host, notes = InlineHost(), []
+    host, checkpoints = InlineHost(), []
     plan = await Runtime(team, store=store)._plan(host)
-    first, second = Keeper(host, plan, notes.append), Keeper(host, plan)
+    first, second = ActorManager(host, plan, checkpoints.append), ActorManager(host, plan)
     first.on_trial = on_trial
     try:
         await first.start()
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
             await first.ready()
-        second.resume(notes[-1])
+        second.resume(checkpoints[-1])
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
             await second.ready()
-        assert list(second.roster.down) == ([] if on_trial else ["broken"])
+        assert list(second.membership.down) == ([] if on_trial else ["broken"])
     finally:
         await asyncio.gather(first.stop(), second.stop())
 

@@ -16,9 +16,10 @@ from helpers import until
 
 from callboard import Agent, Busy, ClusterError, NotFound, Placement, Runtime, StoreError, Supervision, Team
 from callboard.cli import cluster as commands
-from callboard.cluster.deploy.controller import ANSWER, Steward
+from callboard.cluster.deploy.controller import REPLY, DeploymentController
 from callboard.cluster.deploy.deployment import Deployment
 from callboard.cluster.deploy.registry import Registry
+from callboard.cluster.on_ray import cluster_state
 from callboard.cluster.on_ray.host import RayHost
 from callboard.testing import Emulator
 
@@ -108,11 +109,11 @@ async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime
     abandoned.cancel()
     await asyncio.wait([abandoned])
     await runtime_of("support", supervision=Supervision(frozen_after=2)).deploy()
-    assert registry.releases() == {registry.sign().release} != first
+    assert registry.releases() == {registry.current().release} != first
 
 
 @pytest.mark.slow
-async def test_frozen_keeper_is_replaced(runtime_of):
+async def test_frozen_manager_is_replaced(runtime_of):
     """On the deployment of the test before, which is quick to call an actor frozen."""
     async with Runtime.attach("support") as support:
         frozen = (await support.status()).keeper_pid
@@ -147,17 +148,17 @@ async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
 
 async def test_down_forgets_the_keys_of_a_release_that_has_lost_all_its_actors(runtime_of):
     sales, lost = Registry("sales"), Registry("lost")
-    lost.add("release", sales.release(sales.sign().release))
+    lost.add("release", sales.release(sales.current().release))
     await Runtime.down("lost")
     assert lost.release("release") is None
-    assert sales.release(sales.sign().release)
+    assert sales.release(sales.current().release)
 
 
 async def test_client_is_told_of_a_release_by_another_version(runtime_of):
     newer = Registry("newer")
-    newer.put_up(Registry("sales").sign())
+    newer.set_current(Registry("sales").current())
     client = Deployment("newer")
-    newer._put("sign", b"\x80")
+    cluster_state.put(f"sign:{newer.team}", b"\x80")
     try:
         for request in (client.status, lambda: client.check_shard(0)):
             with pytest.raises(ClusterError, match="deployed by another version"):
@@ -166,9 +167,9 @@ async def test_client_is_told_of_a_release_by_another_version(runtime_of):
         newer.take_down()
 
 
-async def test_keeper_that_cannot_open_answers_with_the_cause(runtime_of, monkeypatch):
+async def test_manager_that_cannot_open_answers_with_the_cause(runtime_of, monkeypatch):
     monkeypatch.setattr(Registry, "release", lambda *_: 1 / 0)
-    answer = ANSWER.unpack(await Steward("odd", "release", ()).ready())
+    answer = REPLY.unpack(await DeploymentController("odd", "release", ()).ready())
     assert "ZeroDivisionError" in answer.problem.message
 
 

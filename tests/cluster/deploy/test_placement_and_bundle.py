@@ -54,9 +54,9 @@ def test_lack_of_room_names_what_is_needed():
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     files = {
-        "shop_team.py": "import shop_tools.orders, pydantic",
+        "shop_team.py": "import shop_tools.config, pydantic",
         "shop_tools/__init__.py": "",
-        "shop_tools/orders.py": "def later():\n from shop_lazy import thing\n from .shop_unrelated import it",
+        "shop_tools/config.py": "def later():\n from shop_lazy import thing\n from .shop_unrelated import it",
         "shop_tools/.env": "KEY=1",
         "shop_tools/dump.csv": "",
         "shop_lazy.py": "",
@@ -87,7 +87,7 @@ def shipped(project, *extra):
     return {name for name in names if (project / name).exists()}
 
 
-CODE = {"shop_team.py", "shop_tools/__init__.py", "shop_tools/orders.py", "shop_lazy.py"}
+CODE = {"shop_team.py", "shop_tools/__init__.py", "shop_tools/config.py", "shop_lazy.py"}
 
 
 def test_bundle_has_the_code_that_is_used_and_nothing_else(project):
@@ -162,8 +162,8 @@ def test_module_that_runs_its_team_on_import_does_not_run_it_again_in_an_actor(
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    cargo = ship(role_of(importlib.import_module("eager_desk").team, "clerk"))
+    code = ship(role_of(importlib.import_module("eager_desk").team, "clerk"))
     del sys.modules["eager_desk"]
     with pytest.raises(TeamError, match="runs a team on import"):
-        cargo.unload()
+        code.load()
     assert len(emulator.requests) == 1

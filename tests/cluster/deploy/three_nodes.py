@@ -191,7 +191,7 @@ def test_scaling_out_and_in(desk, runtime, load):
     assert set(load.texts()) == {"first"}
 
 
-def test_killed_keeper_adopts_its_actors_and_watches_them(runtime, load):
+def test_killed_manager_adopts_its_actors_and_watches_them(runtime, load):
     before = runtime.status()
     os.kill(before.keeper_pid, signal.SIGKILL)
     os.kill(first(before, "triage").pid, signal.SIGKILL)  # While nobody is watching.

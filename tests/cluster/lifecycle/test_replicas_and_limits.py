@@ -1,4 +1,4 @@
-"""The keeper and the endpoint limits, with the actors in this process."""
+"""The manager and the endpoint limits, with the actors in this process."""
 
 import asyncio
 import threading
@@ -13,7 +13,7 @@ from callboard.cluster.hosts import Unreachable
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.lifecycle import scaling, supervision
 from callboard.cluster.lifecycle.demand import Demand
-from callboard.cluster.lifecycle.processes import AgentShell
+from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.supervisor import rate_limiter
 from callboard.testing import call, transfer
 
@@ -50,9 +50,9 @@ async def has(runtime, *wanted):
 async def linked(runtime):
     """A replica serves a moment before its links are up, and until then the others get its share."""
     await runtime.ready()
-    keeper = runtime._open.keeper
-    dispatchers = [shard.handle._actor._supervisor.dispatcher for shard in keeper.shards]
-    await until(lambda: all(len(one.peers) == len(keeper.replicas) for one in dispatchers))
+    manager = runtime._open.manager
+    dispatchers = [shard.handle._actor._supervisor.dispatcher for shard in manager.shards]
+    await until(lambda: all(len(one.peers) == len(manager.replicas) for one in dispatchers))
 
 
 async def test_session_stays_on_its_replica_and_moves_with_its_history(start, emulator):
@@ -119,20 +119,20 @@ async def test_drain_waits_for_a_replica_that_has_yet_to_find_a_restarted_superv
     await linked(runtime)
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
     await until(lambda: len(till.runs) == 2)
-    keeper = runtime._open.keeper
-    shard, leaving = keeper.shards[0].handle, keeper.replicas[1].handle._actor._actor
+    manager = runtime._open.manager
+    shard, leaving = manager.shards[0].handle, manager.replicas[1].handle._actor._actor
 
-    async def keeper_only(method, *args, call=shard.call):
-        if not till.gate.is_set() and method not in ("start", "beat", "set_roster"):
+    async def manager_only(method, *args, call=shard.call):
+        if not till.gate.is_set() and method not in ("start", "heartbeat", "set_membership"):
             raise Unreachable
         return await call(method, *args)
 
-    monkeypatch.setattr(shard, "call", keeper_only)
+    monkeypatch.setattr(shard, "call", manager_only)
     await restart_supervisors(runtime)
     shrinking = asyncio.create_task(runtime.scale("clerk", 1))
     await until(lambda: has(runtime, "serving", "draining"))
     assert [actor.jobs for actor in (await runtime.status()).actors if actor.role == "agent"] == [1, 1]
-    assert not leaving._equipment.stopping
+    assert not leaving._replica.stopping
 
     till.gate.set()
     assert sorted([(await turn).text for turn in turns]) == ["replica 0", "replica 1"]
@@ -142,7 +142,7 @@ async def test_drain_waits_for_a_replica_that_has_yet_to_find_a_restarted_superv
 async def test_drain_does_not_wait_for_a_frozen_replica(start, monkeypatch):
     runtime = await start(Agent("clerk", replicas=2), runtime={"supervision": Supervision(frozen_after=0.1)})
     await runtime.ready()
-    frozen, killed = runtime._open.keeper.replicas[1].handle, asyncio.Event()
+    frozen, killed = runtime._open.manager.replicas[1].handle, asyncio.Event()
 
     async def call(*_):
         await killed.wait()
@@ -163,7 +163,7 @@ async def test_agent_that_never_gets_through_its_start_is_an_error(start, monkey
     async def fail(*_):
         raise failure
 
-    monkeypatch.setattr(AgentShell, "start", fail)
+    monkeypatch.setattr(AgentProcess, "start", fail)
     monkeypatch.setattr(supervision, "_FIRST_PAUSE", 0.01)
     # As for an agent whose every start takes long, the bound on restarts is never reached.
     with pytest.raises(ClusterError, match=said):
@@ -184,7 +184,7 @@ async def test_scale_that_fails_leaves_what_was_there(start):
 @pytest.fixture
 def quick_to_scale(monkeypatch):
     monkeypatch.setattr("callboard.cluster.lifecycle.demand._BURST_SECONDS", 0.1)
-    monkeypatch.setattr(scaling, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(scaling, "HEARTBEAT_SECONDS", 0.02)
     return {"supervision": Supervision(jobs_per_replica=2, shrink_after=0.2)}
 
 
@@ -257,12 +257,16 @@ async def queued(runtime, number):
 
 
 async def restart_supervisors(runtime):
-    for shard in runtime._open.keeper.shards:
-        life, old = shard.life, shard.handle._actor
+    for shard in runtime._open.manager.shards:
+        incarnation, old = shard.incarnation, shard.handle._actor
         shard.handle.restart()
         await old.stop(0)
         old._wake.set()  # Ends its heartbeat, as a death would.
-        await until(lambda shard=shard, life=life: shard.state == "serving" and shard.life != life)
+        await until(
+            lambda shard=shard, incarnation=incarnation: (
+                shard.state == "serving" and shard.incarnation != incarnation
+            )
+        )
 
 
 async def test_concurrency_holds_over_replicas_shards_and_a_restart(start, emulator):

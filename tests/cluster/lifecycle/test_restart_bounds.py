@@ -5,7 +5,7 @@ from callboard import ClusterError, Runtime, Supervision
 from callboard.cluster.lifecycle.supervision import Restarts
 
 
-def test_pauses_grow_while_lives_are_short_and_end_with_a_steady_life():
+def test_pauses_grow_while_incarnations_are_short_and_end_with_a_steady_incarnation():
     restarts = Restarts(Supervision())
     pauses = [restarts.after_death(now, lived=1)[0] for now in range(8)]
     assert pauses == pytest.approx([0.1, 0.3, 0.7, 1.5, 3.1, 5, 5, 5])

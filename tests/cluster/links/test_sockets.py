@@ -6,7 +6,7 @@ from helpers import until
 from callboard.cluster.hosts import Unreachable
 from callboard.cluster.links import sockets
 from callboard.cluster.links.batches import Outbox
-from callboard.cluster.links.sockets import Door, Shortcut
+from callboard.cluster.links.sockets import SocketClient, SocketServer
 
 
 class Echo:
@@ -14,7 +14,7 @@ class Echo:
 
     def __init__(self):
         self.heard, self.unsent = [], asyncio.Queue()
-        self.door = Door(self.push, self.pull)
+        self.door = SocketServer(self.push, self.pull)
 
     def push(self, id, attempt, number, batch):
         self.heard.append((id, attempt, number, len(batch)))
@@ -28,7 +28,7 @@ class Echo:
         outbox = Outbox()
         outbox.put(first)
         door = (self.door.port, secret or self.door.secret)
-        return outbox, asyncio.create_task(Shortcut(on_batch).run(door, "peer", 3, outbox))
+        return outbox, asyncio.create_task(SocketClient(on_batch).run(door, "peer", 3, outbox))
 
 
 @pytest.fixture

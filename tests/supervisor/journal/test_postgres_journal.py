@@ -89,14 +89,14 @@ async def test_turn_rides_out_a_restart_of_the_server(postgres, start, till, sup
     runtime = await start(till.agent, play=till.play)
     sending = asyncio.create_task(runtime.conversation().send("Pay"))
     await until(lambda: till.runs)
-    (shard,) = runtime._open.keeper.shards
+    (shard,) = runtime._open.manager.shards
     if supervisor_too:
         await shard.handle.call("stop", 0)
     with outage(postgres, "immediate"):
         till.go.set()
         if supervisor_too:
             shard.handle.restart()
-            await until(lambda: shard.restarts.count and shard.life)
+            await until(lambda: shard.restarts.count and shard.incarnation)
         assert not (await asyncio.wait([sending], timeout=1.5))[0]
     assert ((await sending).text, till.runs) == ("paid", ["pay"])
 

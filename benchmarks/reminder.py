@@ -1,6 +1,6 @@
 """Which words make an agent get on with its job after a transfer? Measured on the local model.
 
-    PATH="$(.ci/llama):$PATH" python benchmarks/cue.py [cues] [tasks] [confirm]
+    PATH="$(.ci/llama):$PATH" python benchmarks/reminder.py [reminders] [tasks] [confirm]
 
 A handoff scores when the receiver calls its own tool; otherwise it hands the user back or only talks.
 A task scores when the worker looks up the one invoice that it was asked about. The messages and their
@@ -22,12 +22,21 @@ import openai
 from callboard.demo.local import local_model
 from callboard.messages.transcript import Entry
 from callboard.models.client import ModelClient
-from callboard.models.view import Call, Cue, ModelError, Output, Prompt, Result, ToolSpec, ViewItem
+from callboard.models.view import (
+    FunctionCall,
+    ModelError,
+    Output,
+    Prompt,
+    Reminder,
+    Result,
+    ToolSpec,
+    ViewItem,
+)
 from callboard.team.model import Model
 
 Json = dict[str, Any]
 
-CUES = {
+REMINDERS = {
     "notice": "The conversation was transferred from {sender} to {receiver}.",
     "continue": "You are {receiver}. Continue helping the user.",
     "take over": "{sender} handed this conversation to you, {receiver}. Take over from here.",
@@ -99,7 +108,7 @@ def said(role: str, text: str) -> Json:
 
 
 def handoffs(questions: Sequence[str]) -> Iterator[tuple[str, str, list[Json]]]:
-    """The situation, the sender and billing's view, in each way that a view can need a cue."""
+    """The situation, the sender and billing's view, in each way that a view can need a reminder."""
     for number, question in enumerate(questions):
         announcement = said("assistant", ANNOUNCEMENTS[number % len(ANNOUNCEMENTS)])
         yield "announced", "triage", [said("user", question), announcement]
@@ -158,14 +167,14 @@ def outcome(tool: str | None) -> str:
 
 
 def compare_cues(client: openai.OpenAI) -> None:
-    """Speaks to the server directly, since Callboard's own client sends a cue in one role only."""
+    """Speaks to the server directly, since Callboard's own client sends a reminder in one role only."""
     scores: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for situation, sender, view in handoffs(QUESTIONS):
-        scores["no cue"][situation][first_move(client, view)] += 1
+        scores["no reminder"][situation][first_move(client, view)] += 1
         for role in ("user", "system"):  # llama.cpp turns developer into system.
-            for name, wording in CUES.items():
-                cue = said(role, wording.format(sender=sender, receiver="billing"))
-                scores[f"{name}, as {role}"][situation][first_move(client, [*view, cue])] += 1
+            for name, wording in REMINDERS.items():
+                reminder = said(role, wording.format(sender=sender, receiver="billing"))
+                scores[f"{name}, as {role}"][situation][first_move(client, [*view, reminder])] += 1
     print_table(scores)
 
 
@@ -189,8 +198,8 @@ async def confirm(model: Model) -> None:
         client = ModelClient()
         stack.push_async_callback(client.close)
         for situation, sender, view in handoffs(FRESH_QUESTIONS):
-            cue = Cue(text=CUES[WINNER].format(sender=sender, receiver="billing"))
-            prompt = Prompt("billing", BILLING, [*map(view_item, view), cue], tools)
+            reminder = Reminder(text=REMINDERS[WINNER].format(sender=sender, receiver="billing"))
+            prompt = Prompt("billing", BILLING, [*map(view_item, view), reminder], tools)
             for api, cap in (("chat", "max_tokens"), ("responses", "max_output_tokens")):
                 brief = replace(model, api=api, settings={"temperature": 0, cap: 64})
                 try:
@@ -205,7 +214,7 @@ async def confirm(model: Model) -> None:
 def view_item(message: Json) -> ViewItem:
     match message:
         case {"tool_calls": [call]}:
-            return Output(calls=(Call(id=call["id"], **call["function"]),))
+            return Output(calls=(FunctionCall(id=call["id"], **call["function"]),))
         case {"tool_call_id": call_id}:
             return Result(call=call_id, text=message["content"])
         case _:
@@ -226,7 +235,7 @@ def print_table(scores: dict[str, dict[str, Counter[str]]]) -> None:
 def main(parts: Sequence[str]) -> None:
     with local_model() as model, openai.OpenAI(base_url=model.base_url, api_key="unused") as client:
         measurements = {
-            "cues": lambda: compare_cues(client),
+            "reminders": lambda: compare_cues(client),
             "tasks": lambda: compare_tasks(client),
             "confirm": lambda: asyncio.run(confirm(model)),
         }
@@ -237,4 +246,4 @@ def main(parts: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("cues", "tasks", "confirm"))
+    main(sys.argv[1:] or ("reminders", "tasks", "confirm"))
