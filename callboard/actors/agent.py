@@ -6,6 +6,7 @@ from typing import assert_never
 
 from callboard.actors import loop
 from callboard.actors.channel import Channel
+from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.replica import ReplicaContext
@@ -18,8 +19,9 @@ Key = tuple[str, str]
 
 
 class AgentActor:
-    def __init__(self, replica: ReplicaContext, rate_limits: RateLimitClient) -> None:
+    def __init__(self, replica: ReplicaContext, driver: Driver, rate_limits: RateLimitClient) -> None:
         self._replica = replica
+        self._driver = driver
         self._rate_limits = rate_limits
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
@@ -90,7 +92,7 @@ class AgentActor:
         async with self._replica.quarantine if job.frame.suspect else nullcontext():
             if job.frame.suspect:
                 await job.save()  # From here on, a crash counts against this job.
-            ending = await loop.work(job)
+            ending = await loop.run_job(job, self._driver)
         if job.finish(ending):
             self._resting[job.conversation, job.frame.session] = (job.session, job.channel.uplink)
 
@@ -110,3 +112,4 @@ class AgentActor:
         if tasks:
             await asyncio.wait(tasks, timeout=2)
         await self._replica.close()
+        await self._driver.close()

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 from callboard.actors.channel import Channel
 from callboard.actors.replica import ReplicaContext
@@ -28,8 +29,12 @@ from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 from callboard.team.context import Context
+from callboard.team.edges import Edge
+from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
+
+Toolset = dict[str, Tool[..., Any] | Edge]
 
 
 @dataclass(slots=True)
@@ -58,6 +63,8 @@ class JobContext:
         self.agent = replica.role.agent
         self.unsaved = UnsavedStep()
         self.data = dict(frame.data)
+        self.toolset: Toolset = {}
+        """What the newest response may call."""
         self._permit = frame.permit
 
     @property

@@ -3,8 +3,7 @@
 import logging
 
 from callboard.actors import inbox, user_code
-from callboard.actors.drivers.model import think
-from callboard.actors.drivers.model_response import take_response
+from callboard.actors.drivers.driver import Driver
 from callboard.actors.job import JobContext
 from callboard.actors.tools.calls import CallRunner
 from callboard.actors.tools.toolset import current_toolset
@@ -15,18 +14,17 @@ from callboard.messages.steps import Fail, Finish, Then
 log = logging.getLogger("callboard")
 
 
-async def work(job: JobContext) -> Then:
+async def run_job(job: JobContext, driver: Driver) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
     try:
         await inbox.receive(job)
-        toolset = await current_toolset(job) if job.session.exchange else {}
+        if job.session.exchange:
+            job.toolset = await current_toolset(job)
         while True:
             exchange = job.session.exchange
-            if exchange and exchange.calls and (ending := await CallRunner(job, exchange, toolset).answer()):
+            if exchange and exchange.calls and (ending := await CallRunner(job, exchange).answer()):
                 return ending
-            await job.obtain_permit()
-            toolset = await current_toolset(job)
-            if finish := await take_response(job, await think(job, toolset)):
+            if finish := await driver.next_step(job):
                 return await _finish(job, finish)
     except CallboardError as error:
         job.channel.reset()

@@ -1,70 +1,49 @@
-"""What a replica sets up once and shares among its jobs: resources, tool schemas and the model client."""
+"""What a replica sets up once and shares among its jobs: resources, MCP clients and the tracer."""
 
 import asyncio
 import contextlib
+import importlib
 import inspect
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field
-
-from callboard.actors import prompts, user_code
+from callboard.actors import user_code
 from callboard.messages.errors import TeamError
-from callboard.models.view import Completer, OutputSpec, ToolSpec
-from callboard.team.edges import Edge, Handoff
-from callboard.team.names import tool_name
-from callboard.team.signatures import schema_of
+from callboard.team.mcp import MCPServer
 from callboard.team.team import Role
 from callboard.team.tools import Tool
 from callboard.telemetry.switch import open_tracer
 
+if TYPE_CHECKING:
+    from callboard.actors.tools.mcp_client import MCPClient
+
 log = logging.getLogger("callboard")
-
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-class Task(BaseModel):
-    task: str = Field(description="What the worker should do.")
 
 
 class ReplicaContext:
-    def __init__(self, role: Role, models: Completer) -> None:
+    def __init__(self, role: Role) -> None:
         self.role = role
-        self.models = models
         self.resources: dict[str, Any] = {}
         self.quarantine = asyncio.Lock()
         """Held by the one suspect job that may run."""
         self.stopping = False
         self.tracer = open_tracer()
-        output = role.agent.output
-        self.output = OutputSpec(tool_name("", output.__name__), schema_of(output)) if output else None
-        declared: list[Tool[..., Any] | Edge] = [*role.agent.tools, *role.agent.handoffs, *role.agent.workers]
-        self._specs = {id(one): self._describe(one) for one in declared}
+        self._mcp_clients: dict[MCPServer, MCPClient] = {}
         self._exits = contextlib.AsyncExitStack()
 
-    def spec(self, offered: Tool[..., Any] | Edge) -> ToolSpec:
-        return self._specs.get(id(offered)) or self._describe(offered)
-
-    def _describe(self, offered: Tool[..., Any] | Edge) -> ToolSpec:
-        if isinstance(offered, Tool):
-            return ToolSpec(offered.name, offered.description, offered.parameters.schema)
-        about = self.role.descriptions[offered.target]
-        if isinstance(offered, Handoff):
-            parameters = schema_of(offered.input) if offered.input else _NO_ARGUMENTS
-            return ToolSpec(offered.tool_name, prompts.handoff_description(offered.target, about), parameters)
-        return ToolSpec(
-            offered.tool_name,
-            prompts.worker_description(offered.target, about),
-            schema_of(offered.input or Task),
-        )
+    async def mcp_tools(self, server: MCPServer) -> Sequence[Tool[..., Any]]:
+        if server not in self._mcp_clients:
+            # The import takes a second, in which the replica must go on answering its heartbeat.
+            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp_client")
+            if server not in self._mcp_clients:
+                client = self._mcp_clients[server] = module.MCPClient(server)
+                self._exits.push_async_callback(client.close)
+        return await self._mcp_clients[server].tools()
 
     async def open(self) -> None:
         if self.tracer:
             self._exits.push_async_callback(asyncio.to_thread, self.tracer.close)
-        self._exits.push_async_callback(self.models.close)
-        for source in self.role.agent.tool_sources:
-            self._exits.push_async_callback(source.close)
         for name, factory in self.role.agent.resources.items():
             try:
                 self.resources[name] = await self._make(factory)

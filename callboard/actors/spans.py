@@ -1,17 +1,16 @@
 """The spans of model calls and tools. What was said is in them only if the settings ask for it."""
 
 import json
-from collections.abc import Awaitable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
+from callboard.messages.steps import Outcome
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, Output, Prompt, Result, ViewItem
 from callboard.team.model import Model
-
-if TYPE_CHECKING:
-    from callboard.actors.tools.execution import ToolResult
 
 
 def _common(job: JobContext, operation: str) -> dict[str, Any]:
@@ -22,20 +21,18 @@ def _common(job: JobContext, operation: str) -> dict[str, Any]:
     }
 
 
-async def model_call(
-    job: JobContext, model: Model, prompt: Prompt, work: Awaitable[Completion]
-) -> Completion:
+@contextmanager
+def model_call(job: JobContext, model: Model, prompt: Prompt) -> Iterator[Callable[[Completion], None]]:
+    """Gives a function that adds the response to the span."""
     if not (tracer := job.replica.tracer):
-        return await work
+        yield _ignore
+        return
     attributes = _common(job, "chat") | {
         "gen_ai.provider.name": model.vendor or "openai",
         "gen_ai.request.model": model.name,
     }
-    with tracer.span(job.frame.origin, job.id, f"chat {model.name}", attributes, client=True) as span:
-        if tracer.with_content:
-            span.set_attribute("gen_ai.system_instructions", json.dumps([_text(prompt.instructions)]))
-            span.set_attribute("gen_ai.input.messages", json.dumps([_message(item) for item in prompt.view]))
-        completion = await work
+
+    def describe(completion: Completion) -> None:
         usage, reason = completion.usage, "tool_call" if completion.output.calls else "stop"
         span.set_attributes(
             {
@@ -48,16 +45,22 @@ async def model_call(
             }
         )
         if tracer.with_content:
-            span.set_attribute(
-                "gen_ai.output.messages",
-                json.dumps([_message(completion.output) | {"finish_reason": reason}]),
-            )
-        return completion
+            message = _message(completion.output) | {"finish_reason": reason}
+            span.set_attribute("gen_ai.output.messages", json.dumps([message]))
+
+    with tracer.span(job.frame.origin, job.id, f"chat {model.name}", attributes, client=True) as span:
+        if tracer.with_content:
+            span.set_attribute("gen_ai.system_instructions", json.dumps([_text(prompt.instructions)]))
+            span.set_attribute("gen_ai.input.messages", json.dumps([_message(item) for item in prompt.view]))
+        yield describe
 
 
-async def tool_call(job: JobContext, call: CallState, work: Awaitable["ToolResult"]) -> "ToolResult":
+@contextmanager
+def tool_call(job: JobContext, call: CallState) -> Iterator[Callable[[Outcome, str], None]]:
+    """Gives a function that adds the result to the span."""
     if not (tracer := job.replica.tracer):
-        return await work
+        yield _ignore
+        return
     from callboard.telemetry.tracer import fail
 
     name = call.call.name
@@ -66,15 +69,21 @@ async def tool_call(job: JobContext, call: CallState, work: Awaitable["ToolResul
         "gen_ai.tool.call.id": call.call.id,
         "gen_ai.tool.type": "function",
     }
-    with tracer.span(job.frame.origin, job.id, f"execute_tool {name}", attributes, client=False) as span:
-        result = await work
-        if result.outcome != "ok":
-            fail(span, result.outcome)
+
+    def describe(outcome: Outcome, text: str) -> None:
+        if outcome != "ok":
+            fail(span, outcome)
         if tracer.with_content:
             span.set_attributes(
-                {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": result.text}
+                {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": text}
             )
-        return result
+
+    with tracer.span(job.frame.origin, job.id, f"execute_tool {name}", attributes, client=False) as span:
+        yield describe
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 def _text(content: str) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import json
 import logging
 from collections.abc import Awaitable, Callable
 
+from pydantic import BaseModel, Field
+
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
-from callboard.actors.replica import Task
 from callboard.actors.session.exchanges import CallState
 from callboard.messages import cleaning, envelopes
 from callboard.messages.envelopes import Envelope
@@ -19,6 +20,10 @@ from callboard.team.edges import Edge, Handoff, Worker
 from callboard.team.signatures import name_of
 
 log = logging.getLogger("callboard")
+
+
+class Task(BaseModel):
+    task: str = Field(description="What the worker should do.")
 
 
 class FilterFailed(TurnFailed):

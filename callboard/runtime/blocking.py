@@ -160,7 +160,7 @@ class BlockingRuntime(_Blocking):
     status = _blocking(Runtime.status)
 
 
-def run_once(
+def _run_once(
     team: Team,
     message: str,
     *,
@@ -185,3 +185,6 @@ def run_once(
             "use a Runtime and `decide`, or `callboard approvals`."
         )
     return reply
+
+
+Team._run_once = _run_once

@@ -11,10 +11,11 @@ from callboard.messages.errors import TeamError
 from callboard.team.checks import check_amount, check_count, functions, listed, mapped
 from callboard.team.context import Context, Guardrail, Hook
 from callboard.team.edges import Edge, Handoff, Worker
+from callboard.team.mcp import MCPServer
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion
 from callboard.team.signatures import check_schema, name_of, underlying
-from callboard.team.tools import AnyTool, Tool, ToolSource, tool
+from callboard.team.tools import Tool, tool
 
 E = TypeVar("E", bound=Edge)
 Instructions = str | Callable[[Context], str | Awaitable[str]]
@@ -58,7 +59,7 @@ class Agent:
         instructions: Instructions = "",
         description: str = "",
         model: Model | str | None = None,
-        tools: Iterable[AnyTool] = (),
+        tools: Iterable[Callable[..., Any] | MCPServer | Mapping[str, Any]] = (),
         handoffs: Iterable[Handoff | str] = (),
         workers: Iterable[Worker | str] = (),
         output: type[BaseModel] | None = None,
@@ -77,9 +78,9 @@ class Agent:
         self.description = description
         self.model = as_model(f"{self}", model)
         offered = listed(f"{self}: tools", tools)
-        self.tool_sources = tuple(one for one in offered if isinstance(one, ToolSource))
+        self.tool_sources = tuple(one for one in offered if isinstance(one, MCPServer))
         self.hosted_tools = tuple(dict(one) for one in offered if isinstance(one, Mapping))
-        self.tools = tuple(self._tool(one) for one in offered if not isinstance(one, ToolSource | Mapping))
+        self.tools = tuple(self._tool(one) for one in offered if not isinstance(one, MCPServer | Mapping))
         self.handoffs = self._edges(Handoff, "handoffs", handoffs)
         self.workers = self._edges(Worker, "workers", workers)
         self.output = output

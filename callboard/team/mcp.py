@@ -1,23 +1,18 @@
-"""An MCP server as a source of tools. This is the declaration; the `mcp` package is imported on first use."""
+"""An MCP server as a source of tools. Its client is in `actors/tools`."""
 
-import asyncio
-import importlib
 import importlib.util
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from callboard.messages.errors import TeamError
 from callboard.team.checks import check_seconds, install_extra, listed
 from callboard.team.mcp_places import Command, Endpoint
 from callboard.team.names import TOOL_NAME, suggestion
-from callboard.team.tools import Terms, Tool, ToolSource, tool
-
-if TYPE_CHECKING:
-    from callboard.actors.tools.mcp_client import MCPClient
+from callboard.team.tools import Terms, tool
 
 
-class MCPServer(ToolSource):
+class MCPServer:
     """Among an agent's `tools`, offers those of an MCP server. Each replica connects on its first turn.
 
     Args:
@@ -67,15 +62,10 @@ class MCPServer(ToolSource):
         self.terms = terms
         self.per_tool = {} if per_tool is None else per_tool
         self.start_timeout = start_timeout
-        # Inline, one object may serve several runtimes, and a connection belongs to its event loop.
-        self._toolboxes: dict[asyncio.AbstractEventLoop, MCPClient] = {}
         self._check()
 
     def __repr__(self) -> str:
         return f"MCPServer({self.place.label!r})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_toolboxes": {}}
 
     def _check(self) -> None:
         check_seconds(f"{self}: start_timeout", self.start_timeout)
@@ -104,15 +94,3 @@ class MCPServer(ToolSource):
             tool(lambda: None, **terms)
         except TeamError as error:
             raise TeamError(f"{self}: {str(error).partition(': ')[2]}") from None
-
-    async def tools(self) -> Sequence[Tool[..., Any]]:
-        loop = asyncio.get_running_loop()
-        if loop not in self._toolboxes:
-            # The import takes a second, in which the replica must go on answering its heartbeat.
-            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp_client")
-            self._toolboxes.setdefault(loop, module.MCPClient(self))
-        return await self._toolboxes[loop].tools()
-
-    async def close(self) -> None:
-        if toolbox := self._toolboxes.pop(asyncio.get_running_loop(), None):
-            await toolbox.close()

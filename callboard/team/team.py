@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from callboard.messages.envelopes import USER
 from callboard.messages.errors import TeamError
@@ -39,6 +39,9 @@ class Team:
         hooks: Run around every agent's own.
         close_when: Asked after each answer; if it holds, the conversation closes.
     """
+
+    _run_once: ClassVar[Callable[..., Reply]]
+    """Supplied by the runtime, so that declarations depend on nothing that runs."""
 
     def __init__(
         self,
@@ -80,9 +83,7 @@ class Team:
         store: str | os.PathLike[str] | None = None,
     ) -> Reply:
         """Take one turn of a new conversation, and block until it ends. Raises if it needs an approval."""
-        from callboard.runtime.blocking import run_once
-
-        return run_once(self, message, attachments=attachments, data=data, address=address, store=store)
+        return Team._run_once(self, message, attachments=attachments, data=data, address=address, store=store)
 
     def with_model(self, model: Model | str) -> "Team":
         """A copy in which every agent uses this model, as for a test."""

@@ -3,8 +3,7 @@
 import importlib
 import inspect
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import (
     Any,
@@ -101,22 +100,8 @@ def _import(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-class ToolSource(ABC):
-    """Tools that are found at run time, such as an MCP server's. Each replica has its own copy."""
-
-    @abstractmethod
-    async def tools(self) -> Sequence[Tool[..., Any]]:
-        """Called before every model call, so it should keep what it has found."""
-
-    @abstractmethod
-    async def close(self) -> None: ...
-
-
 class OutcomeUnknown(Exception):
     """Raised by a tool that cannot tell whether its effect took place, as after a lost connection."""
-
-
-AnyTool = Callable[..., Any] | ToolSource | Mapping[str, Any]
 
 
 class Terms(TypedDict, total=False):

@@ -26,7 +26,6 @@ MODULES = [
     "callboard.demo",
 ]
 MADE_FOR_THE_USER = {"Conversation", "BlockingConversation", "Tool"}
-ONLY_FOR_ACTORS = {"callboard.MCPServer.tools", "callboard.MCPServer.close"}
 
 
 def parameters(function):
@@ -72,9 +71,7 @@ def describe(name, thing):
 def members(name, kind):
     stored = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
     for member, value in sorted(vars(kind).items()):
-        if not (
-            member.startswith(("_", "model_")) or member in stored or f"{name}.{member}" in ONLY_FOR_ACTORS
-        ):
+        if not (member.startswith(("_", "model_")) or member in stored):
             yield from describe(f"{name}.{member}", getattr(kind, member, value))
 
 

@@ -12,24 +12,24 @@ from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Finish, Said
 from callboard.messages.transcript import Entry
 from callboard.messages.values import new_id, well_formed
-from callboard.models.view import Completion
+from callboard.models.view import Completion, OutputSpec
 from callboard.team.signatures import complaints, parse_answer
 
 REPAIRS = 2
 
 
-async def take_response(job: JobContext, completion: Completion) -> Finish | None:
+async def take_response(job: JobContext, completion: Completion, spec: OutputSpec | None) -> Finish | None:
     """Add a response to the session. Gives the job's result if the response is that."""
     agent, output = job.agent, completion.output
     if output.text and agent.output_guardrails:
         completion = await _guard_output(job, completion)
         output = completion.output
     value: Any = None
-    if agent.output and not output.calls:
+    if agent.output and spec and not output.calls:
         try:
             value = parse_answer(agent.output, output.text).model_dump(mode="json", by_alias=True)
         except ValidationError as error:
-            _send_back_for_repair(job, completion, complaints(error))
+            _send_back_for_repair(job, completion, spec, complaints(error))
             return None
     _record(job, completion, public=True)
     if output.calls:
@@ -55,18 +55,15 @@ async def _guard_output(job: JobContext, completion: Completion) -> Completion:
     return Completion(edited, completion.usage, completion.model)
 
 
-def _send_back_for_repair(job: JobContext, completion: Completion, complaint: str) -> None:
-    assert job.replica.output
+def _send_back_for_repair(job: JobContext, completion: Completion, spec: OutputSpec, complaint: str) -> None:
     job.channel.reset()
     _record(job, completion, public=False)
     if job.session.answers > REPAIRS:
         raise TurnFailed(
             f"Agent {job.agent.name!r} gave {job.session.answers} answers that do not fit "
-            f"{job.replica.output.name}. The last: {complaint}."
+            f"{spec.name}. The last: {complaint}."
         )
-    job.change(
-        c.NoteAdded(author="callboard", text=prompts.repair(complaint, json.dumps(job.replica.output.schema)))
-    )
+    job.change(c.NoteAdded(author="callboard", text=prompts.repair(complaint, json.dumps(spec.schema))))
 
 
 def _record(job: JobContext, completion: Completion, *, public: bool) -> None:

@@ -1,14 +1,15 @@
 """Summarising the older part of a view. The transcript and the journal stay whole."""
 
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 from itertools import accumulate
 
 from callboard.actors import prompts
-from callboard.actors.drivers.model_call import NullListener, ask
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Compacted
 from callboard.messages.transcript import Attachment, Entry
-from callboard.models.view import ContextOverflow, InputRefused, Output, Prompt, Reminder, Result, ViewItem
+from callboard.models.view import ContextOverflow, InputRefused, Output, Reminder, Result, ViewItem
+
+Summariser = Callable[[str], Awaitable[str]]
 
 _CHARACTERS_PER_TOKEN = 4
 _FULL = 0.8
@@ -25,7 +26,7 @@ def is_nearly_full(job: JobContext, instructions: str) -> bool:
     return max(job.session.tokens, characters / _CHARACTERS_PER_TOKEN) >= _FULL * window
 
 
-async def compact(job: JobContext) -> bool:
+async def compact(job: JobContext, summarise: Summariser) -> bool:
     """Says whether there was anything to summarise. A call and its results stay on one side of the cut."""
     texts: dict[int, str] = {}
     for position, items in job.session.blocks():
@@ -41,22 +42,22 @@ async def compact(job: JobContext) -> bool:
         return False
     window = job.role.model.context_window
     piece = window * _CHARACTERS_PER_TOKEN // 2 if window else size // 2
-    await _summarise(job, summary, older, max(piece, _SMALLEST_PIECE))
+    await _summarise(job, summarise, summary, older, max(piece, _SMALLEST_PIECE))
     return True
 
 
-async def _summarise(job: JobContext, summary: str, blocks: list[tuple[int, str]], piece: int) -> None:
+async def _summarise(
+    job: JobContext, summarise: Summariser, summary: str, blocks: list[tuple[int, str]], piece: int
+) -> None:
     """Piece by piece, each recorded, so that a turn that runs out of budget leaves less for the next."""
-    model = replace(job.role.model, state="local")
     most = len(blocks)
     while blocks:
         count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks[:most])))
         record = "".join(text for _, text in blocks[:count])
         if len(record) > piece:  # One message that fits no piece.
             record = record[: piece // 2] + prompts.CLIPPED + record[-piece // 2 :]
-        prompt = Prompt(job.agent.name, prompts.SUMMARISER, [Entry(role="user", text=summary + record)])
         try:
-            text = (await ask(job, model, prompt, NullListener())).output.text
+            text = await summarise(summary + record)
         except ContextOverflow:
             if (piece := piece // 2) < _SMALLEST_PIECE:
                 raise

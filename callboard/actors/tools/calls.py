@@ -14,7 +14,6 @@ from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.tools import execution
 from callboard.actors.tools.arguments import rewrite, shown
 from callboard.actors.tools.execution import ToolResult, arguments_of
-from callboard.actors.tools.toolset import Toolset
 from callboard.messages.errors import Blocked
 from callboard.messages.events import Approval
 from callboard.messages.steps import Asked, Called, HandOver, Park, Started
@@ -30,10 +29,10 @@ Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
 
 
 class CallRunner:
-    def __init__(self, job: JobContext, exchange: Exchange, toolset: Toolset) -> None:
+    def __init__(self, job: JobContext, exchange: Exchange) -> None:
         self._job = job
         self._exchange = exchange
-        self._toolset = toolset
+        self._toolset = job.toolset
         self._running: dict[CallState, tuple[Tool[..., Any], asyncio.Task[ToolResult]]] = {}
 
     async def answer(self) -> Park | HandOver | None:

@@ -33,7 +33,10 @@ class ToolResult:
 async def run_tool(
     job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
 ) -> ToolResult:
-    return await spans.tool_call(job, call, _run(job, tool, call, arguments))
+    with spans.tool_call(job, call) as describe:
+        result = await _run(job, tool, call, arguments)
+        describe(result.outcome, result.text)
+    return result
 
 
 async def _run(

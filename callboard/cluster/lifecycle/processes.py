@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from callboard.actors.agent import AgentActor
+from callboard.actors.drivers.model import ModelDriver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.replica import ReplicaContext
 from callboard.cluster.hosts import AgentCode, Handle
@@ -124,9 +125,10 @@ class AgentProcess(ActorProcess):
         code: AgentCode = config[0]
         shards: Sequence[Handle] = config[1]
         rate_limits = RateLimitClient()
-        replica = ReplicaContext(code.load(), self.models(rate_limits))
+        replica = ReplicaContext(code.load())
+        driver = ModelDriver(replica.role, self.models(rate_limits))
         await replica.open()
-        actor = self._actor = AgentActor(replica, rate_limits)
+        actor = self._actor = AgentActor(replica, driver, rate_limits)
         links = [
             Link(shard, incarnation, "agent", on_connect=actor.connected, on_frame=actor.receive)
             for shard in shards
