@@ -1,4 +1,7 @@
-"""Users depend on these names, flags and routes. Add to surface.txt freely; a changed line breaks someone."""
+"""Users depend on the names, flags and routes in surface.txt, so its lines are never changed or removed.
+
+Running this file prints the lines that are not pinned yet. Append those that users may now rely on.
+"""
 
 import dataclasses
 import importlib
@@ -9,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin, is_typeddict
 
+from compatibility import breaks
 from pydantic import BaseModel
 from typer.main import get_command
 
@@ -16,7 +20,7 @@ import callboard
 from callboard.cli.main import app as command_line
 from callboard.server import create_app
 
-HERE = Path(__file__).parent
+PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 MODULES = [
     "callboard",
     "callboard.filters",
@@ -50,7 +54,12 @@ def is_plain(default):
 def fields(model):
     for name, field in model.model_fields.items():
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-        yield f"{name} ({' | '.join(choices)})" if choices else name
+        shown = marked(name, field.is_required())
+        yield f"{shown} ({' | '.join(choices)})" if choices else shown
+
+
+def marked(name, required):
+    return name if required else f"{name}?"
 
 
 def describe(name, thing):
@@ -59,7 +68,7 @@ def describe(name, thing):
     elif not inspect.isclass(thing):
         yield name
     elif issubclass(thing, Exception):
-        yield f"{name} < {thing.__base__.__name__}"
+        yield " < ".join([name, *(base.__name__ for base in thing.__mro__[1:-2])])
     elif issubclass(thing, BaseModel):
         yield f"{name}: {', '.join(fields(thing))}"
         yield from members(name, thing)
@@ -81,6 +90,10 @@ def commands():
         "callboard": root,
         **{f"callboard {k}": v for k, v in root.commands.items()},
     }.items():
+        places = [one for one in command.params if one.param_type_name == "argument"]
+        needed = [one.name for one in command.params if one.required and one not in places]
+        given = [one.name + "=..." * (not one.required) for one in places]
+        yield f"$ {name}({', '.join([*given, '*', *needed] if needed else given)})"
         for one in command.params:
             if one.param_type_name == "argument":
                 yield f"$ {name} {one.metavar}"
@@ -98,8 +111,10 @@ def routes():
             yield f"{min(route.methods)} {route.path}"
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            given = [one["name"] for one in operation.get("parameters", ()) if one["in"] != "path"]
-            given += shapes_in(operation.get("requestBody"))
+            asked = [one for one in operation.get("parameters", ()) if one["in"] != "path"]
+            given = [marked(one["name"], one["required"]) for one in asked]
+            body = operation.get("requestBody", {})
+            given += [marked(shape, body.get("required")) for shape in shapes_in(body)]
             answers = [
                 " ".join([status, *shapes_in(answer)])
                 for status, answer in operation["responses"].items()
@@ -110,7 +125,8 @@ def routes():
     # These also show the types that Python callers only meet as fields, such as an event's error.
     for name, schema in document["components"]["schemas"].items():
         if name not in callboard.__all__:
-            yield f"schema {name}: {', '.join(schema['properties'])}"
+            shown = [marked(field, field in schema.get("required", ())) for field in schema["properties"]]
+            yield f"schema {name}: {', '.join(shown)}"
 
 
 def shapes_in(part):
@@ -134,8 +150,8 @@ def surface():
     yield from names_in_text()
 
 
-def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == (HERE / "surface.txt").read_text().splitlines()
+def test_all_that_is_pinned_still_works():
+    assert list(breaks(PINNED, surface())) == []
 
 
 PROGRAM = """
@@ -174,4 +190,4 @@ def test_a_users_program_is_type_checked(tmp_path):
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    print(*(line for line in surface() if line not in PINNED), sep="\n")
