@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -58,3 +60,27 @@ class Postgres:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    @contextmanager
+    def pooled(self, url, connections):
+        """Starts PgBouncer in transaction mode, and gives the URL that leads through it."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not program:
+            missing("PgBouncer is not installed. .ci/postgres installs it.")
+        (self.folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={self.folder}\n"
+            f"[pgbouncer]\nunix_socket_dir = {self.folder}\nlisten_port = 6432\n"
+            "auth_type = scram-sha-256\nauth_file = users\n"
+            f"pool_mode = transaction\ndefault_pool_size = {connections}\nserver_round_robin = 1\n"
+        )
+        socket = self.folder / ".s.PGSQL.6432"
+        socket.unlink(missing_ok=True)
+        with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=self.folder, user=self._user) as pooler:
+            try:
+                while not socket.exists():
+                    assert pooler.poll() is None, "PgBouncer did not start"
+                    time.sleep(0.02)
+                yield f"{url}&port=6432"
+            finally:
+                pooler.kill()

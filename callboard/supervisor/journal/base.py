@@ -1,4 +1,7 @@
-"""What both databases share: the tables' meaning, and the queries on them. All calls block."""
+"""What both databases share: the tables' meaning, and the queries on them. All calls block.
+
+In a query, `@` before a table's name stands for the team's schema, and `?` for a parameter.
+"""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -19,18 +22,18 @@ T = TypeVar("T")
 FORMAT = 1
 SUMMARY: Codec[Summary] = Codec(Summary)
 TABLES = (
-    """CREATE TABLE records (
+    """CREATE TABLE @records (
         conversation TEXT NOT NULL, number INTEGER NOT NULL, checksum BIGINT NOT NULL, data {blob} NOT NULL,
         PRIMARY KEY (conversation, number))""",
-    """CREATE TABLE conversations (
+    """CREATE TABLE @conversations (
         id TEXT PRIMARY KEY, status TEXT NOT NULL, approvals INTEGER NOT NULL,
         due DOUBLE PRECISION, updated DOUBLE PRECISION NOT NULL, summary {blob} NOT NULL)""",
-    """CREATE TABLE owners (
+    """CREATE TABLE @owners (
         shard INTEGER PRIMARY KEY, run TEXT NOT NULL, attempt INTEGER NOT NULL, batch BIGINT NOT NULL)""",
-    "CREATE INDEX by_update ON conversations (updated)",
-    "CREATE INDEX running ON conversations (id) WHERE status = 'running'",
-    "CREATE INDEX with_approvals ON conversations (updated) WHERE approvals > 0",
-    "CREATE INDEX by_due ON conversations (due) WHERE due IS NOT NULL",
+    "CREATE INDEX by_update ON @conversations (updated)",
+    "CREATE INDEX running ON @conversations (id) WHERE status = 'running'",
+    "CREATE INDEX with_approvals ON @conversations (updated) WHERE approvals > 0",
+    "CREATE INDEX by_due ON @conversations (due) WHERE due IS NOT NULL",
 )
 
 
@@ -94,11 +97,11 @@ class Journal(ABC):
 
         def work() -> None:
             self._lock_owners()
-            for shard, run, attempt in self._query("SELECT shard, run, attempt FROM owners"):
+            for shard, run, attempt in self._query("SELECT shard, run, attempt FROM @owners"):
                 if (shard == owner.shard and attempt > owner.attempt) if run == owner.run else not take_over:
                     raise self._fenced()
-            self._query("DELETE FROM owners WHERE run <> ? OR shard = ?", (owner.run, owner.shard))
-            self._query("INSERT INTO owners VALUES (?, ?, ?, 0)", (owner.shard, owner.run, owner.attempt))
+            self._query("DELETE FROM @owners WHERE run <> ? OR shard = ?", (owner.run, owner.shard))
+            self._query("INSERT INTO @owners VALUES (?, ?, ?, 0)", (owner.shard, owner.run, owner.attempt))
 
         self._run(work, writing=True)
         self._owner = owner
@@ -111,10 +114,10 @@ class Journal(ABC):
         assert self._owner, "claim a shard before writing"
         identity = (self._owner.shard, self._owner.run, self._owner.attempt)
         found = self._query(
-            f"SELECT batch FROM owners WHERE shard = ? AND run = ? AND attempt = ? {locking}", identity
+            f"SELECT batch FROM @owners WHERE shard = ? AND run = ? AND attempt = ? {locking}", identity
         )
         if not found:
-            if self._query("SELECT 1 FROM owners WHERE shard = ? AND run = ?", identity[:2]):
+            if self._query("SELECT 1 FROM @owners WHERE shard = ? AND run = ?", identity[:2]):
                 raise Replaced(f"A new supervisor has taken over shard {self._owner.shard} from this one.")
             raise self._fenced()
         return int(found[0][0])
@@ -130,17 +133,17 @@ class Journal(ABC):
 
     def _insert(self, writes: Sequence[Write]) -> None:
         if erased := [(write.conversation,) for write in writes if write.erase]:
-            self._each("DELETE FROM records WHERE conversation = ?", erased)
-            self._each("DELETE FROM conversations WHERE id = ?", erased)
+            self._each("DELETE FROM @records WHERE conversation = ?", erased)
+            self._each("DELETE FROM @conversations WHERE id = ?", erased)
         if rows := [(w.conversation, w.number, zlib.crc32(w.data), w.data) for w in writes if w.data]:
-            self._each("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
+            self._each("INSERT INTO @records VALUES (?, ?, ?, ?)", rows)
         if heads := [
             (w.conversation, s.status, len(s.approvals), w.due, s.updated_at, SUMMARY.pack(s))
             for w in writes
             if (s := w.summary)
         ]:
             self._each(
-                """INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+                """INSERT INTO @conversations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
                    status = excluded.status, approvals = excluded.approvals, due = excluded.due,
                    updated = excluded.updated, summary = excluded.summary""",
                 heads,
@@ -152,7 +155,7 @@ class Journal(ABC):
     def read(self, conversation: str) -> list[list[Record]]:
         """A conversation's records, a list for each commit."""
         rows = self._read(
-            "SELECT number, checksum, data FROM records WHERE conversation = ? ORDER BY number",
+            "SELECT number, checksum, data FROM @records WHERE conversation = ? ORDER BY number",
             (conversation,),
         )
         try:
@@ -168,11 +171,11 @@ class Journal(ABC):
         return StoreError(f"The store {self.name} is corrupt in {part} ({cause}). Restore it from a backup.")
 
     def running(self) -> list[str]:
-        return [id for (id,) in self._read("SELECT id FROM conversations WHERE status = 'running'")]
+        return [id for (id,) in self._read("SELECT id FROM @conversations WHERE status = 'running'")]
 
     def due(self, now: float) -> list[str]:
         """The conversations with an approval that has expired."""
-        return [id for (id,) in self._read("SELECT id FROM conversations WHERE due <= ?", (now,))]
+        return [id for (id,) in self._read("SELECT id FROM @conversations WHERE due <= ?", (now,))]
 
     def browse(self, wanted: Browse) -> list[Summary]:
         tests = {"status = ?": wanted.status, "updated < ?": wanted.before}
@@ -181,7 +184,7 @@ class Journal(ABC):
         where = " AND ".join(["approvals > 0" if wanted.with_approvals else "TRUE", *given])
         limit = "" if wanted.limit is None else f"LIMIT {int(wanted.limit)}"
         rows = self._read(
-            f"SELECT summary FROM conversations WHERE {where} ORDER BY updated DESC {limit}",
+            f"SELECT summary FROM @conversations WHERE {where} ORDER BY updated DESC {limit}",
             list(given.values()),
         )
         try:

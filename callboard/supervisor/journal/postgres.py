@@ -1,4 +1,9 @@
-"""The journal in PostgreSQL, in a schema for each team. It rides out a restart of the server."""
+"""The journal in PostgreSQL, in a schema for each team. It rides out a restart of the server.
+
+A pooler such as PgBouncer gives each transaction whichever server connection is free, so nothing here
+relies on session state: every table is named with its schema, no statement is prepared, and settings and
+locks end with their transaction.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -40,6 +45,7 @@ class PostgresJournal(Journal):
             raise StoreError("The store's URL is malformed: its port is not a number.")
         self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
         self._schema = schema
+        self._quoted_schema = sql.Identifier(schema).as_string()
         self._db: psycopg.Connection[Any] | None = None
         self._batch = 0
         self._patience = 0  # A store that was never reached is reported at once.
@@ -55,22 +61,30 @@ class PostgresJournal(Journal):
         if self._query(
             "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'", (self._schema,)
         ):
-            self._check_format(self._query("SELECT version FROM format")[0][0])
+            self._check_format(self._query("SELECT version FROM @format")[0][0])
         elif read_only:
             raise StoreError(f"The store {self.name} has no schema {self._schema}. Check the team's name.")
         else:
-            self._connection().execute(
-                sql.SQL("CREATE SCHEMA IF NOT EXISTS {}").format(sql.Identifier(self._schema))
-            )
-            for statement in (*TABLES, f"CREATE TABLE format AS SELECT {FORMAT} AS version"):
+            self._create_schema()
+            for statement in (*TABLES, f"CREATE TABLE @format AS SELECT {FORMAT} AS version"):
                 self._query(statement.format(blob="BYTEA"))
+
+    def _create_schema(self) -> None:
+        # IF NOT EXISTS would need the right to create one even where the role has been given its schema.
+        if self._query("SELECT 1 FROM pg_namespace WHERE nspname = ?", (self._schema,)):
+            return
+        try:
+            self._query(f"CREATE SCHEMA {self._quoted_schema}")
+        except psycopg.errors.InsufficientPrivilege:
+            role = sql.Identifier(self._connection().info.user).as_string()
+            raise StoreError(
+                f"The store {self.name} has no schema {self._schema}, and role {role} may not create one. "
+                f"Have the database's owner run: CREATE SCHEMA {self._quoted_schema} AUTHORIZATION {role}"
+            ) from None
 
     def _connection(self) -> psycopg.Connection[Any]:
         if self._db is None or self._db.closed:
-            self._db = psycopg.connect(autocommit=True, **self._settings)
-            self._db.execute(sql.SQL("SET search_path TO {}").format(sql.Identifier(self._schema)))
-            # An owner that is cut off in mid-commit must not keep its successor waiting for a lock.
-            self._db.execute("SET idle_in_transaction_session_timeout = '5s'")
+            self._db = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
         return self._db
 
     def _run(self, work: Callable[[], T], *, writing: bool) -> T:
@@ -80,6 +94,8 @@ class PostgresJournal(Journal):
                 if not writing:
                     return work()
                 with self._connection().transaction():
+                    # An owner that is cut off in mid-commit must not keep its successor waiting for a lock.
+                    self._query("SET LOCAL idle_in_transaction_session_timeout = '5s'")
                     return work()
             except psycopg.Error as error:
                 disconnected = self._db is None or self._db.closed
@@ -90,14 +106,17 @@ class PostgresJournal(Journal):
             time.sleep(0.25)
 
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        cursor = self._connection().execute(sql.replace("?", "%s").encode(), parameters)
+        cursor = self._connection().execute(self._translated(sql), parameters)
         return cursor.fetchall() if cursor.description else []
 
     def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._connection().cursor().executemany(sql.replace("?", "%s").encode(), rows)
+        self._connection().cursor().executemany(self._translated(sql), rows)
+
+    def _translated(self, sql: str) -> bytes:
+        return sql.replace("?", "%s").replace("@", f"{self._quoted_schema}.").encode()
 
     def _lock_owners(self) -> None:
-        self._query("LOCK TABLE owners IN EXCLUSIVE MODE")
+        self._query("LOCK TABLE @owners IN EXCLUSIVE MODE")
 
     def write(self, writes: Sequence[Write]) -> None:
         self._batch += 1
@@ -107,7 +126,7 @@ class PostgresJournal(Journal):
         # A connection can break after the commit and before its answer. The batch number tells.
         if self._owned_batch("FOR UPDATE") < self._batch:
             assert self._owner
-            self._query("UPDATE owners SET batch = ? WHERE shard = ?", (self._batch, self._owner.shard))
+            self._query("UPDATE @owners SET batch = ? WHERE shard = ?", (self._batch, self._owner.shard))
             self._insert(writes)
 
     def scrub(self) -> None:

@@ -90,10 +90,10 @@ class SqliteJournal(Journal):
                 return work()
 
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        return self._db.execute(sql, parameters).fetchall()
+        return self._db.execute(sql.replace("@", ""), parameters).fetchall()
 
     def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._db.executemany(sql, rows)
+        self._db.executemany(sql.replace("@", ""), rows)
 
     def _lock_owners(self) -> None:
         """A writing transaction already has the whole file."""

@@ -134,6 +134,16 @@ def test_teams_share_a_database_without_meeting(claim, teams):
     assert (marks(one, "case"), marks(other, "case")) == (["one"], ["other"])
 
 
+async def test_role_that_may_not_create_a_schema_is_told_what_to_ask_for_and_then_starts(start, store):
+    with psycopg.connect(store, autocommit=True) as owner:
+        owner.execute(f"CREATE ROLE clerk LOGIN PASSWORD '{PASSWORD}'")
+        options = {"runtime": {"store": store.replace("tester", "clerk")}, "play": lambda _: "Hello."}
+        with pytest.raises(StoreError, match="may not create one") as refusal:
+            await start(Agent("desk"), **options)
+        owner.execute(str(refusal.value).partition("run: ")[2])
+    assert (await (await start(Agent("desk"), **options)).conversation().send("Hi")).text == "Hello."
+
+
 def test_newer_format_is_refused(claim, store):
     claim()
     with psycopg.connect(store) as connection:
