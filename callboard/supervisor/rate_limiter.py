@@ -1,4 +1,4 @@
-"""Limits on a model endpoint. One shard counts for the whole team, so they hold over a cluster."""
+"""Limits on a model at a server. One shard counts for the whole team, so they hold over a cluster."""
 
 import asyncio
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The agent's side of an endpoint's limits: each request waits for a slot from the shard that counts."""
+"""The agent's side of a model's limits: each request waits for a slot from the shard that counts."""
 
 import asyncio
 from collections import deque
@@ -21,7 +21,8 @@ class RateLimitClient:
         self._recent: deque[tuple[float, Uplink, AcquireSlot]] = deque()
 
     @asynccontextmanager
-    async def __call__(self, endpoint: str, model: Model) -> AsyncIterator[None]:
+    async def __call__(self, url: str, model: Model) -> AsyncIterator[None]:
+        endpoint = f"{model.name} at {url}"  # Vendors count for each model.
         uplink = self.uplinks[shard_of(endpoint, len(self.uplinks))]
         wish = AcquireSlot(
             slot=new_id("slot"),

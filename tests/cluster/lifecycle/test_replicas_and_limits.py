@@ -15,7 +15,7 @@ from callboard.cluster.lifecycle import scaling, supervision
 from callboard.cluster.lifecycle.demand import Demand
 from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.supervisor import rate_limiter
-from callboard.testing import call, transfer
+from callboard.testing import assign, call, transfer
 
 
 class Till:
@@ -283,6 +283,24 @@ async def test_concurrency_holds_over_replicas_shards_and_a_restart(start, emula
     server.answer.set()
     assert {(await turn).text for turn in turns} == {"Done."}
     assert (server.most, len(emulator.requests)) == (3, 12)
+
+
+async def test_two_models_at_one_server_have_a_limit_each(start, emulator):
+    server = Server()
+    agents = [Agent(name, model=emulator.model(name, max_concurrent=1)) for name in ("big", "small")]
+    lead = Agent("lead", workers=["big", "small"])
+    tasks = [assign(name, "Go.") for name in ("big", "big", "small")]
+
+    def play(request):
+        return server(request) if request.agent != "lead" else "Done." if request.results else tasks
+
+    runtime = await start(lead, *agents, play=play)
+    turn = asyncio.create_task(runtime.conversation().send("go"))
+    await until(lambda: server.inside == 2)
+    await until(lambda: queued(runtime, 1))
+    assert sorted(request.model for request in emulator.requests[1:]) == ["big", "small"]
+    server.answer.set()
+    await turn
 
 
 async def test_requests_per_minute_hold_over_replicas_and_a_restart(start, emulator, monkeypatch):
