@@ -7,7 +7,6 @@ SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlie
 EXPIRED = "Not run: nobody approved the call in time."
 ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
 MESSAGE_WITHHELD = "[This message cannot be shown.]"
-CLIPPED = " […] "
 GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
 SUMMARISER = (
     "You condense the record of a conversation for an assistant that will carry it on. Keep what the user "
@@ -78,3 +77,10 @@ def repair(complaints: str, schema: str) -> str:
 
 def summary(text: str) -> str:
     return f"Summary of the earlier conversation:\n{text}"
+
+
+def clipped(text: str, longest: int) -> str:
+    """Both ends are kept, since a log's point is at its end and a document's at its start."""
+    half = longest // 2
+    remark = f"[Clipped: {len(text) - 2 * half:,} of {len(text):,} characters are left out here.]"
+    return f"{text[:half]}\n{remark}\n{text[-half:]}"

@@ -63,6 +63,8 @@ class Lines:
             case "tool_result":
                 outcome = (event.outcome or "").replace("_", " ")
                 return Text(f"gets no result from {tool}{detail or f': {outcome}'}", "yellow")
+            case "warning":
+                return Text(f"warns{detail}", "yellow")
             case "approval" if event.approval:
                 return Text(f"needs approval for {one_line(event.approval.tool)}", "yellow")
             case "decision" if event.approval:

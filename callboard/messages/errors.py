@@ -1,8 +1,24 @@
 """Every error that Callboard raises, and the form in which one crosses between processes."""
 
-from typing import Self
+from typing import Literal, Self, get_args
 
+from callboard.messages.usage import Usage
 from callboard.messages.values import Value, well_formed
+
+FailureCode = Literal[
+    "unavailable",
+    "rate_limit",
+    "quota",
+    "auth",
+    "rejected",
+    "refused",
+    "overflow",
+    "incomplete",
+    "bad_answer",
+    "limit",
+    "blocked",
+    "error",
+]
 
 
 class CallboardError(Exception):
@@ -16,13 +32,32 @@ class TeamError(CallboardError):
 class TurnFailed(CallboardError):
     """The turn ended without an answer. The conversation takes the next message."""
 
+    code: FailureCode = "error"
+    """The cause, for programs."""
+    turn: str | None = None
+    usage: Usage = Usage()
+    """What was spent before the failure."""
+
+    def __init__(self, *args: object, code: FailureCode | None = None) -> None:
+        super().__init__(*args)
+        self.code = code or self.code
+
+    @property
+    def retryable(self) -> bool:
+        """Whether trying again may succeed with nothing changed. Tools that ran have still run."""
+        return self.code in ("unavailable", "rate_limit", "bad_answer")
+
 
 class LimitReached(TurnFailed):
     """The turn used up one of its `Limits`."""
 
+    code = "limit"
+
 
 class Blocked(TurnFailed):
     """A guardrail stopped the turn. A guardrail raises this to give its reason."""
+
+    code = "blocked"
 
 
 class ConversationClosed(CallboardError):
@@ -58,14 +93,21 @@ class Problem(Value):
 
     kind: str
     message: str
+    code: FailureCode | None = None
+    """That of a `TurnFailed`. Failures that were stored in format 1 have none."""
 
     @classmethod
     def of(cls, error: CallboardError) -> Self:
         public = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
-        return cls(kind=public.__name__, message=well_formed(str(error)))
+        # A user's subclass may have a `code` of its own meaning.
+        code = error.code if isinstance(error, TurnFailed) and error.code in get_args(FailureCode) else None
+        return cls(kind=public.__name__, message=well_formed(str(error)), code=code)
 
-    def error(self) -> CallboardError:
-        return _KINDS.get(self.kind, CallboardError)(self.message)
+    def error(self, turn: str | None = None, usage: Usage | None = None) -> CallboardError:
+        error = _KINDS.get(self.kind, CallboardError)(self.message)
+        if isinstance(error, TurnFailed):
+            error.code, error.turn, error.usage = self.code or error.code, turn, usage or Usage()
+        return error
 
 
 _KINDS = {kind.__name__: kind for kind in (*CallboardError.__subclasses__(), *TurnFailed.__subclasses__())}

@@ -52,6 +52,7 @@ EventType = Literal[
     "failed",
     "done",
     "closed",
+    "warning",
 ]
 
 
@@ -95,6 +96,8 @@ class Summary(Value):
     updated_at: float
     usage: Usage = Usage()
     approvals: tuple[Approval, ...] = ()
+    error: Problem | None = None
+    """Why the newest turn failed, if it did."""
 
 
 class Delivery(Value):

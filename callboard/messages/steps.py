@@ -51,7 +51,15 @@ class Asked(Value):
     """In seconds, since only the supervisor's clock counts."""
 
 
-Report = Annotated[Said | Called | Started | Answered | Asked, Field(discriminator="kind")]
+class Warned(Value):
+    """The model did not see all of its view."""
+
+    kind: Literal["warned"] = "warned"
+    outcome: Literal["hidden", "clipped", "summarised", "truncated"]
+    text: str
+
+
+Report = Annotated[Said | Called | Started | Answered | Asked | Warned, Field(discriminator="kind")]
 
 
 class Progress(Value):

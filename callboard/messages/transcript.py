@@ -70,6 +70,8 @@ class Entry(Value):
     """For an entry that a filter or guardrail made: the ids of the originals that it stands for."""
     position: int = 0
     """Orders entries that reach an agent over different edges."""
+    phase: Literal["commentary", "final_answer"] | None = None
+    """Whether an agent said this in passing or as its answer, if its model tells them apart."""
 
     @property
     def originals(self) -> tuple[str, ...]:

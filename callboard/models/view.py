@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from callboard.messages.errors import TurnFailed
-from callboard.messages.transcript import Citation, Entry
+from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 from callboard.team.model import Model
@@ -39,6 +39,7 @@ class Result(Value):
 
     call: str
     text: str
+    attachments: tuple[Attachment, ...] = ()
 
 
 class Reminder(Value):
@@ -101,8 +102,6 @@ class Completion:
 class ModelError(TurnFailed):
     """A model call failed for good. `usage` is what its attempts cost."""
 
-    usage: Usage = Usage()
-
 
 class ContextOverflow(ModelError):
     """The view does not fit the model's context window."""
@@ -126,9 +125,9 @@ class Listener(Protocol):
 
 
 class Limiter(Protocol):
-    """Holds each HTTP request to an endpoint until the model's limits let it through."""
+    """Holds each HTTP request to a model's server until the model's limits let it through."""
 
-    def __call__(self, endpoint: str, model: Model) -> AbstractAsyncContextManager[None]: ...
+    def __call__(self, url: str, model: Model) -> AbstractAsyncContextManager[None]: ...
 
 
 class Completer(Protocol):

@@ -206,7 +206,7 @@ class Conversation:
         if ending is None:
             raise NotFound(f"Conversation {self.id!r} was deleted.")
         if ending.error:
-            raise ending.error.error()
+            raise ending.error.error(ending.turn, ending.usage)
         reply = self._typed(ending).reply
         assert reply
         return reply

@@ -106,6 +106,8 @@ class Requester:
         return None
 
     def view_of(self, holder: _Holder) -> _Holder:
+        if isinstance(holder, Summary) and holder.error:
+            holder = holder.model_copy(update={"error": self.view_problem(holder.error)})
         if self.sees_tools:
             return holder
         told: dict[str, object] = {"approvals": tuple(filter(self.may_decide, holder.approvals))}
@@ -116,4 +118,4 @@ class Requester:
     def view_problem(self, problem: Problem) -> Problem:
         if self.is_staff or problem.kind not in _OPERATORS_BUSINESS:
             return problem
-        return Problem(kind=problem.kind, message="The team could not answer. Please try again.")
+        return problem.model_copy(update={"message": "The team could not answer. Please try again."})

@@ -92,8 +92,11 @@ class ContentHidden(Value):
     """The provider refused part of the view, so remarks stand in for it."""
 
     kind: Literal["withheld"] = "withheld"
-    part: Literal["results", "arguments", "messages", "attachments"] = "results"
-    """The first two are those of the last response. The notes since then count as results."""
+    part: Literal["results", "arguments", "result_attachments", "messages", "attachments"] = "results"
+    """The first two are those of the last response, and the notes since then count as results.
+
+    `result_attachments` are those of every result so far.
+    """
     originals: tuple[str, ...] = ()
     """For the last two: whose."""
 
@@ -103,6 +106,20 @@ class MessageRejected(Value):
 
     kind: Literal["shunned"] = "shunned"
     originals: tuple[str, ...]
+
+
+class ResultsClipped(Value):
+    """The model sees only so many characters of each result and note at `position`."""
+
+    kind: Literal["clipped"] = "clipped"
+    position: int
+    characters: int
+
+
+class RequestRejected(Value):
+    """A model call failed in a way that the view may have caused."""
+
+    kind: Literal["rejected"] = "rejected"
 
 
 Change = (
@@ -117,6 +134,8 @@ Change = (
     | Compacted
     | ContentHidden
     | MessageRejected
+    | ResultsClipped
+    | RequestRejected
 )
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

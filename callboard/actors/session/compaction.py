@@ -55,7 +55,7 @@ async def _summarise(
         count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks[:most])))
         record = "".join(text for _, text in blocks[:count])
         if len(record) > piece:  # One message that fits no piece.
-            record = record[: piece // 2] + prompts.CLIPPED + record[-piece // 2 :]
+            record = prompts.clipped(record, piece)
         try:
             text = await summarise(summary + record)
         except ContextOverflow:

@@ -42,6 +42,8 @@ class Session:
         self.untried = {entry.id for entry in self.transcript}
         """The entries that have been in no request that was answered."""
         self.rejected: set[str] = set()
+        self.was_rejected = False
+        """Whether a request was rejected, and none has been answered since."""
 
         self.job: str | None = None
         self.input: str | None = None
@@ -96,6 +98,11 @@ class Session:
                 self._withhold(change)
             case c.MessageRejected():
                 self.rejected.update(change.originals)
+            case c.ResultsClipped():
+                self._hidden.clips[change.position] = change.characters
+                self.cursor, self._settled = None, None
+            case c.RequestRejected():
+                self.was_rejected = True
             case _:
                 assert_never(change)
 
@@ -121,6 +128,9 @@ class Session:
         if change.part in ("messages", "attachments"):
             masked = self._hidden.texts if change.part == "messages" else self._hidden.attachments
             masked.update(change.originals)
+            return
+        if change.part == "result_attachments":
+            self._hidden.result_attachments_until = self.position
             return
         for index, own in reversed(list(enumerate(self._own))):
             if isinstance(own, Exchange):
@@ -153,6 +163,7 @@ class Session:
         self.position, self.tokens = change.position + len(calls), change.tokens
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.answers += not calls
+        self.was_rejected = False
         self._calls += len(calls)
         self._provider_items += output.native is not None
         self._extend(() if calls else [output])
@@ -183,7 +194,9 @@ class Session:
             yield self.summary.position, [self.summary.item]
         hidden = self.summary.position if self.summary else -1
         yield from (
-            (position, items) for position, items in self._interleaved() if position > hidden and items
+            (position, self._hidden.over_block(position, items))
+            for position, items in self._interleaved()
+            if position > hidden and items
         )
 
     def _interleaved(self) -> Iterator[tuple[int, list[ViewItem]]]:

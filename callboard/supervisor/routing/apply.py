@@ -17,7 +17,7 @@ from callboard.messages.envelopes import (
 )
 from callboard.messages.errors import Problem
 from callboard.messages.events import Event, EventType, Reply
-from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress, Report, Said, Started
+from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress, Report, Said, Started, Warned
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
@@ -239,6 +239,8 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             approval = report.approval.model_copy(update={"expires_at": expiry})
             state.current.approvals[approval.id] = (approval, job)
             _tell(state, "approval", job, approval=approval)
+        case Warned():
+            _tell(state, "warning", job, outcome=report.outcome, text=report.text, usage=usage)
         case _:
             assert_never(report)
 

@@ -169,6 +169,7 @@ class State:
         return any(isinstance(body, VerdictBody) for body in bodies) or returned.issuperset(job.parked_on)
 
     def summary(self) -> Summary:
+        ending = None if self.turn else self.endings.get(next(reversed(self.turns), ""))
         return Summary(
             id=self.id,
             status=self.status,
@@ -179,6 +180,7 @@ class State:
             updated_at=self.now,
             usage=sum(self.turn.usage.values(), self.usage) if self.turn else self.usage,
             approvals=self.turn.pending if self.turn else (),
+            error=ending.error if ending else None,
         )
 
 
