@@ -66,7 +66,9 @@ class Watch(Value):
 
 class Read(Value):
     kind: Literal["read"] = "read"
-    part: Literal["summary", "transcript", "data", "all"]
+    part: Literal["summary", "transcript", "data", "outlines", "events", "all"]
+    turns: tuple[str, ...] = ()
+    """The turns whose `events` are wanted."""
 
 
 class Inspect(Value):
@@ -133,6 +135,18 @@ class Notice(Value):
     events: tuple[Event, ...]
 
 
+class TurnOutline(Value):
+    """How far a turn has come, without what was said in it."""
+
+    id: str
+    began: bool
+    called_tools: bool
+    asked_approval: bool
+    waited: bool
+    ending: Literal["done", "cancelled", "failed"] | None = None
+    last_seq: int
+
+
 class CallerResponse(Value):
     """The last word on a request."""
 
@@ -144,6 +158,7 @@ class CallerResponse(Value):
     entries: tuple[Entry, ...] | None = None
     delivery: Delivery | None = None
     summaries: tuple[Summary, ...] | None = None
+    outlines: tuple[TurnOutline, ...] | None = None
     data: Data | None = None
 
 

@@ -1,19 +1,24 @@
-"""Reading again what a conversation has stored."""
+"""Reading again the part of a conversation that a request needs. No read here waits for a running turn."""
 
 from collections.abc import AsyncGenerator, Iterable
-from itertools import dropwhile
 
-from callboard.messages.errors import Conflict, NotFound
+from callboard.messages.errors import Conflict
 from callboard.messages.events import Event
+from callboard.messages.requests import Read, TurnOutline
 from callboard.runtime.conversation import Conversation
 
+Outlines = dict[str, TurnOutline]
 
-async def stored_events(chat: Conversation) -> list[Event]:
-    """Unlike `chat.events()`, this does not wait for a running turn."""
-    try:
-        return [Event.model_validate(event) for event in (await chat.export())["events"]]
-    except NotFound:
-        return []
+
+async def outlines(chat: Conversation) -> Outlines:
+    """By turn, in order of arrival. Empty if there is no such conversation."""
+    return {turn.id: turn for turn in (await chat._caller.ask(chat.id, Read(part="outlines"))).outlines or ()}
+
+
+async def stored_events(chat: Conversation, turns: Iterable[str]) -> tuple[Event, ...]:
+    if not (wanted := tuple(turns)):
+        return ()
+    return (await chat._caller.ask(chat.id, Read(part="events", turns=wanted))).events or ()
 
 
 def replay(chat: Conversation, turn: str) -> AsyncGenerator[Event]:
@@ -21,23 +26,9 @@ def replay(chat: Conversation, turn: str) -> AsyncGenerator[Event]:
     return chat.stream("(replay)", id=turn, after=turn)
 
 
-def courses(events: Iterable[Event]) -> dict[str, set[str]]:
-    """For each turn, in order, which of `began`, `waiting`, `done`, `cancelled` and `failed` it has been."""
-    found: dict[str, set[str]] = {}
-    for event in events:
-        course = found.setdefault(event.turn, set())
-        if event.reply:
-            course.add(event.reply.status)
-        elif event.type in ("input", "failed"):
-            course.add("began" if event.type == "input" else "failed")
-    # A fork drops the messages that were queued, but keeps the events which said that they wait.
-    open_or_queued = set(dropwhile(lambda turn: found[turn] - {"waiting"} != {"began"}, found))
-    return {turn: course for turn, course in found.items() if course != {"waiting"} or turn in open_or_queued}
-
-
-def check_ended(turns: dict[str, set[str]], turn: str) -> None:
+def check_ended(turns: Outlines, turn: str) -> None:
     """Before a fork, which would answer for an open turn as for one that does not exist."""
-    if turn in turns and turns[turn] <= {"began", "waiting"}:
+    if turn in turns and not turns[turn].ending:
         raise Conflict(
             "The turn to go on from is still waiting for an approval or running, and another message is "
             "queued behind it. Go on from the newest message, or try again when the turn has ended."

@@ -12,6 +12,7 @@ from callboard.messages.peers import Peer
 from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import queries
+from callboard.supervisor.routing.outlines import outlines
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
@@ -161,6 +162,11 @@ def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
             return q.CallerResponse(id=request, entries=tuple(state.transcript))
         case "data":
             return q.CallerResponse(id=request, data=state.data)
+        case "outlines":
+            return q.CallerResponse(id=request, outlines=outlines(state))
+        case "events":
+            turns = set(read.turns)
+            return q.CallerResponse(id=request, events=tuple(e for e in state.events if e.turn in turns))
         case "summary" | "all" if not state.exists:
             raise NotFound(f"There is no conversation {state.id!r}.")
         case "summary":

@@ -9,6 +9,7 @@ from serving_kit import CLIENT, events_in, types, with_tokens
 
 from callboard import Agent
 from callboard.messages import bounds
+from callboard.runtime.caller import Caller
 
 THREAD = "0f8fad5b-d9cb-469f-a165-70867728950e"
 
@@ -155,3 +156,17 @@ async def test_a_message_can_insist_on_the_turn_that_it_follows(serve):
     await served.post(path, text="a", id="first")
     assert (await served.post(path, text="b", after="first")).status_code == 200
     assert (await served.post(path, text="c", after="first")).json()["error"]["kind"] == "Conflict"
+
+
+async def test_a_run_reads_nothing_that_was_said_in_earlier_turns(serve, monkeypatch):
+    served = await serve(Agent("solo"), play=lambda _: "a long answer")
+    await run(served, "first")
+    read, ask = [], Caller.ask
+
+    async def recording(*arguments, **options):
+        read.append(await ask(*arguments, **options))
+        return read[-1]
+
+    monkeypatch.setattr(Caller, "ask", recording)
+    assert types(await run(served, "first", "second"))[-1] == "RUN_FINISHED"
+    assert read and "a long answer" not in repr(read)

@@ -5,64 +5,26 @@ import asyncio
 import openai
 import pytest
 from helpers import asked, collect, everything
-from openai.types.chat import ChatCompletion
 from openai.types.responses import ResponseStreamEvent
+from openai_kit import (
+    SECRET,
+    WAYS,
+    approve,
+    assistant,
+    by_chat,
+    by_chat_stream,
+    by_responses,
+    by_responses_stream,
+    go_on,
+    transcripts,
+    user,
+)
 from pydantic import TypeAdapter
 from serving_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, serving, with_tokens
 
 from callboard import Agent, Model, Runtime, Team
 from callboard.server.context import WAITING_NOTICE
 from callboard.testing import Answer, call, faults, script
-
-SECRET = "0f8fad5b-d9cb-469f-a165-70867728950e"
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-async def by_chat(client, messages, **options):
-    done = await client.chat.completions.create(model="desk", messages=messages, **options)
-    ChatCompletion.model_validate(done.model_dump())
-    return done.choices[0].message.content
-
-
-async def by_chat_stream(client, messages, **options):
-    async with client.chat.completions.stream(model="desk", messages=messages, **options) as stream:
-        return (await stream.get_final_completion()).choices[0].message.content
-
-
-async def by_responses(client, messages, **options):
-    return (await client.responses.create(model="desk", input=messages, **options)).output_text
-
-
-async def by_responses_stream(client, messages, **options):
-    async with client.responses.stream(model="desk", input=messages, **options) as stream:
-        text = "".join([event.delta async for event in stream if event.type == "response.output_text.delta"])
-        assert (await stream.get_final_response()).output_text == text
-    return text
-
-
-WAYS = pytest.mark.parametrize("ask", [by_chat, by_chat_stream, by_responses, by_responses_stream])
-
-
-async def go_on(ask, client, history, text, **options):
-    answer = await ask(client, [*history, user(text)], **options)
-    return [*history, user(text), {"role": "assistant", "content": answer}]
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
-
-async def approve(runtime):
-    (approval,) = await runtime.approvals()
-    await runtime.conversation(approval.conversation).decide(approval.id, approve=True)
-
-
-async def transcripts(runtime):
-    found = [await runtime.conversation(one.id).transcript() for one in await runtime.conversations()]
-    return sorted([entry.text for entry in entries if entry.role == "user"] for entries in found)
 
 
 async def test_the_one_model_has_the_teams_name(serve):

@@ -54,7 +54,7 @@ async def _frames(
         else:
             turn = await _resume(requester, thread, run.resume or ())
             events = replay(thread.chat, turn)
-        translator = Translator(requester, run, len(thread.past))
+        translator = Translator(requester, run, thread.last_seq)
         for data in translator.catch_up(_missed(thread, turn)):
             yield data
         async with aclosing(events):
@@ -71,7 +71,7 @@ async def _send(
     turn, known = thread.sent[-1], thread.turns
     if turn not in known and any(map(requester.may_decide, thread.undecided)):
         raise Conflict("This thread has open interrupts. Answer them with `resume` before sending more.")
-    if not thread.past and prompt.earlier and not await thread.chat.transcript():
+    if not thread.outlines and prompt.earlier and not await thread.chat.transcript():
         await thread.chat.load(prompt.earlier)
     # A message whose turn failed has no answer after it, and must not be sent again with the next.
     users = [n for n, message in enumerate(run.messages) if message.role == "user"]
@@ -104,6 +104,6 @@ async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.R
 
 def _missed(thread: Thread, current: str) -> list[Event]:
     """The events of the client's earlier turns that waited, and so went on while no run was open."""
-    waited = {event.turn for event in thread.past if event.reply and event.reply.status == "waiting"}
+    waited = {turn.id for turn in thread.outlines.values() if turn.waited}
     turns = waited.intersection(thread.sent) - {current}
-    return [event for event in thread.past if event.turn in turns and event.type not in ("done", "failed")]
+    return [one for one in thread.interrupted if one.turn in turns and one.type not in ("done", "failed")]

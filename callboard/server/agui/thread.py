@@ -14,7 +14,7 @@ from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.requester import SECRET_CHARACTERS, Requester
-from callboard.server.stored_events import check_ended, courses, stored_events
+from callboard.server.stored_events import Outlines, check_ended, outlines, stored_events
 
 _TURN_PREFIX = "agui_"
 
@@ -22,7 +22,9 @@ _TURN_PREFIX = "agui_"
 @dataclass(frozen=True)
 class Thread:
     chat: Conversation
-    past: Sequence[Event]
+    outlines: Outlines
+    interrupted: Sequence[Event]
+    """The events of the turns that waited or asked for an approval. A run needs no others."""
     sent: Sequence[str]
     """For each of the user's messages in the request, the id of the turn that it began or will begin."""
 
@@ -37,7 +39,7 @@ class Thread:
         moved = await bookmarks.find(runtime._reach, name)
         chat = runtime.conversation(moved.conversation if moved else requester.new_id(name))
         sent = [turn_of(requester, message) for message in run.messages if message.role == "user"]
-        thread = cls(chat, await stored_events(chat), sent)
+        thread = await cls._read(chat, sent)
         if run.resume or not thread.turns:
             return thread
         if last := thread._last_shared():
@@ -51,7 +53,17 @@ class Thread:
         else:
             return thread
         await bookmarks.mark(runtime._reach, name, Place(chat.id, last or ""))
-        return cls(chat, await stored_events(chat), sent)
+        return await cls._read(chat, sent)
+
+    @classmethod
+    async def _read(cls, chat: Conversation, sent: Sequence[str]) -> Self:
+        turns = await outlines(chat)
+        interrupted = (turn.id for turn in turns.values() if turn.waited or turn.asked_approval)
+        return cls(chat, turns, await stored_events(chat, interrupted), sent)
+
+    @property
+    def last_seq(self) -> int:
+        return max((turn.last_seq for turn in self.outlines.values()), default=0)
 
     def _last_shared(self) -> str | None:
         """The end of the first stretch of turns that the client still has. It may leave out the oldest."""
@@ -64,13 +76,13 @@ class Thread:
         return last
 
     @cached_property
-    def turns(self) -> dict[str, set[str]]:
+    def turns(self) -> Outlines:
         """Those that came over AG-UI, in order. Staff may have added others from the console."""
-        return {turn: course for turn, course in courses(self.past).items() if turn.startswith(_TURN_PREFIX)}
+        return {id: turn for id, turn in self.outlines.items() if id.startswith(_TURN_PREFIX)}
 
     @property
     def approvals(self) -> dict[str, Event]:
-        return {event.approval.id: event for event in self.past if event.approval}
+        return {event.approval.id: event for event in self.interrupted if event.approval}
 
     @property
     def undecided(self) -> list[Approval]:

@@ -19,7 +19,7 @@ from callboard.server.errors import refusal_of
 from callboard.server.middleware import address_of
 from callboard.server.requester import Requester
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import stored_events
+from callboard.server.stored_events import outlines, stored_events
 
 router = APIRouter(
     prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES
@@ -100,7 +100,8 @@ async def decide_approval(
     requester = requester_of(request)
     if not requester.is_staff:
         # From the past and not the summary, so that a decision can be repeated.
-        asked = (event.approval for event in await stored_events(chat))
+        turns = (turn.id for turn in (await outlines(chat)).values() if turn.asked_approval)
+        asked = (event.approval for event in await stored_events(chat, turns))
         found = next((one for one in asked if one and one.id == approval), None)
         if not found:
             raise NotFound(f"Conversation {chat.id!r} has no approval {approval!r}.")

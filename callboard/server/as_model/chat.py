@@ -12,9 +12,10 @@ from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError
 from callboard.server.as_model.models import check_model
-from callboard.server.as_model.turn import Turn, begin_with_history
+from callboard.server.as_model.turn import Turn
+from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
-from callboard.server.context import context_of, requester_of
+from callboard.server.context import requester_of
 from callboard.server.errors import HttpRefusal, refusal_of
 from callboard.server.sse import EventStream, frame
 
@@ -37,7 +38,7 @@ async def create(request: Request) -> Response:
     body, requester = _ChatBody.model_validate_json(await request.body()), requester_of(request)
     check_model(request, body.model)
     prompt, scope = ClientMessages.read(body.messages, requester), body.prompt_cache_key or body.user or ""
-    turn = await begin_with_history(context_of(request).runtime, requester, prompt, scope)
+    turn = await TurnRequest.read(request, prompt, scope).begin_with_history()
     head = {"id": f"chatcmpl-{turn.place.turn}", "created": int(time.time()), "model": body.model}
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)

@@ -19,10 +19,18 @@ class Recognition:
     prompt: ClientMessages
     scope: str
 
-    async def find(self) -> Place | None:
-        """The turn that gave the history's last answer."""
+    async def find(self, request: str | None) -> Place | None:
+        """The turn that gave the history's last answer. For a named `request` it is always the same one."""
         if not self.prompt.history:
             return None
+        if request and (at := await bookmarks.find(self.runtime._reach, request)):
+            return at
+        # A history's bookmark moves when another conversation comes to have the same text.
+        if (at := await self._find_history()) and request:
+            await bookmarks.mark(self.runtime._reach, request, at)
+        return at
+
+    async def _find_history(self) -> Place | None:
         if at := await bookmarks.find(self.runtime._reach, self.prompt.digest(self.requester, self.scope)):
             return at
         *before, answer = self.prompt.history

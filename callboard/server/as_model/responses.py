@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from itertools import count
 from typing import Any, Literal
 
@@ -16,7 +17,8 @@ from callboard.messages.errors import CallboardError, InvalidInput, NotFound
 from callboard.runtime.bookmarks import Place
 from callboard.server.as_model.models import check_model
 from callboard.server.as_model.recognition import mark_fetched
-from callboard.server.as_model.turn import TURN_PREFIX, Turn, begin_after, begin_with_history
+from callboard.server.as_model.turn import TURN_PREFIX, Turn
+from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import HttpRefusal, refusal_of
@@ -78,13 +80,16 @@ async def _begin(request: Request, body: _ResponsesBody) -> Turn:
     if len(messages) > MOST_MESSAGES:
         raise InvalidInput(f"The input may have up to {MOST_MESSAGES:,} items.")
     prompt = ClientMessages.read(messages, requester)
+    wanted = TurnRequest.read(
+        request, prompt, body.prompt_cache_key or body.user or "", body.previous_response_id
+    )
     if body.previous_response_id is None:
-        return await begin_with_history(runtime, requester, prompt, body.prompt_cache_key or body.user or "")
+        return await wanted.begin_with_history()
     try:
         place = _place(requester, body.previous_response_id)
         if prompt.history:
             prompt = prompt.beyond(await runtime.conversation(place.conversation).transcript())
-        return await begin_after(runtime, requester, prompt, place)
+        return await replace(wanted, prompt=prompt).begin_after(place)
     except NotFound:
         message = f"Previous response with id {body.previous_response_id!r:.80} not found."
         raise HttpRefusal(400, "PreviousResponseNotFound", message, "previous_response_id") from None
@@ -161,7 +166,7 @@ async def _events(turn: Turn, head: Json) -> AsyncGenerator[bytes]:
         problem = refusal_of(error, turn.requester).for_openai()
         # The official client only raises on the nested form, and the documented form is the flat one.
         yield event("error", code=problem["code"], message=problem["message"], param=None, error=problem)
-        failure = {"code": "server_error", "message": problem["message"]}
+        failure = {"code": problem["code"], "message": problem["message"]}
         yield event("response.failed", response=head | {"status": "failed", "error": failure})
         return
     response = _completed(turn, head)

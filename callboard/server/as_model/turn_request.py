@@ -1,0 +1,122 @@
+"""Finding the conversation that a request continues, and the turn that it began if it has come before.
+
+A request has a name, which is a hash of its content and its `Idempotency-Key`. The ids of its turn and of
+any conversation that it makes come from that name, so every server finds them again in the store.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count, dropwhile, takewhile
+from typing import Self
+
+from starlette.requests import Request
+
+from callboard.messages.errors import Conflict, ConversationClosed, NotFound
+from callboard.messages.requests import TurnOutline
+from callboard.runtime import inputs
+from callboard.runtime.bookmarks import Place
+from callboard.runtime.conversation import Conversation
+from callboard.runtime.runtime import Runtime
+from callboard.server.as_model.recognition import Recognition
+from callboard.server.as_model.turn import TURN_PREFIX, Turn
+from callboard.server.client_messages import ClientMessages
+from callboard.server.context import context_of, requester_of
+from callboard.server.requester import Requester
+from callboard.server.stored_events import Outlines, check_ended, outlines
+
+_FORKS_SEARCHED = 100
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    runtime: Runtime
+    requester: Requester
+    prompt: ClientMessages
+    scope: str
+    name: str
+    has_key: bool
+
+    @classmethod
+    def read(cls, request: Request, prompt: ClientMessages, scope: str, previous: str | None = None) -> Self:
+        requester, key = requester_of(request), request.headers.get("idempotency-key", "")
+        # Others with the same token could guess a short key, and would then be given the conversation.
+        key = key if requester.can_keep_apart(key) or requester.can_keep_apart(scope) else ""
+        name = requester.digest("request", key, previous, prompt.question_digest(requester, scope))
+        return cls(context_of(request).runtime, requester, prompt, scope, name, bool(key))
+
+    async def begin_with_history(self) -> Turn:
+        """Goes on where this history was answered before, or else in a new conversation that holds it."""
+        chat = self.runtime.conversation(self.requester.new_id(self.name if self.has_key else None))
+        # Text can be guessed. A client is only recognised by it together with a secret of its own.
+        if not self.requester.can_keep_apart(self.scope):
+            return await self._begin_anew(chat)
+        recognition = Recognition(self.runtime, self.requester, self.prompt, self.scope)
+        at = await recognition.find(self.name if self.has_key else None)
+        turn = None
+        # The history may have become known only after this request's first attempt.
+        if at and not (self.has_key and await outlines(chat)):
+            with suppress(NotFound):
+                turn = await self.begin_after(at)
+        return replace(turn or await self._begin_anew(chat), recognition=recognition)
+
+    async def _begin_anew(self, chat: Conversation) -> Turn:
+        if self.prompt.earlier:
+            # A message that will be refused must not leave its history in the store.
+            inputs.message(self.prompt.text, attachments=self.prompt.attachments)
+            with suppress(Conflict, ConversationClosed):  # An earlier attempt has loaded it.
+                await chat.load(self.prompt.earlier)
+        return await self._send(chat)
+
+    async def begin_after(self, at: Place) -> Turn:
+        """Goes on from a turn: in its conversation if it gave the newest answer, and otherwise in a fork."""
+        chat, forks = self.runtime.conversation(at.conversation), count()
+        while True:
+            with suppress(Conflict):
+                return await self._send(chat, after=at.turn)
+            turns = await outlines(chat)
+            if begun := next(filter(self._answers_this, turns.values()), None):
+                return await self._send(chat, id=begun.id)
+            fork = self._fork(at, next(forks))
+            if not await outlines(fork) and (turn := await self._go_on(chat, turns, at.turn, fork)):
+                return turn
+            chat = fork  # An earlier attempt made it.
+
+    async def _go_on(self, chat: Conversation, turns: Outlines, last: str, fork: Conversation) -> Turn | None:
+        # A client cannot name a turn that gave it no answer, and the model must know what its tools did.
+        if unanswered := _unanswered_after(turns, last):
+            with suppress(Conflict):
+                return await self._send(chat, after=unanswered[-1].id)
+            last = next((turn.id for turn in reversed(unanswered) if turn.began), last)
+        check_ended(turns, last)
+        try:
+            await chat.fork(fork.id, after=last)
+        except Conflict:
+            return None
+        return await self._send(fork)
+
+    def _answers_this(self, turn: TurnOutline) -> bool:
+        """Without a key, a retry looks like a wish for another answer, so only a harmless one is granted."""
+        would_repeat_tools = not turn.ending or (turn.ending == "done" and turn.called_tools)
+        return turn.id.startswith(self._turn_prefix) and would_repeat_tools
+
+    def _fork(self, at: Place, number: int) -> Conversation:
+        name = f"{self.name} {at.conversation} {number}" if number < _FORKS_SEARCHED else None
+        return self.runtime.conversation(self.requester.new_id(name))
+
+    @property
+    def _turn_prefix(self) -> str:
+        return TURN_PREFIX + self.name[:8]
+
+    async def _send(self, chat: Conversation, *, id: str | None = None, after: str | None = None) -> Turn:
+        """Sending a known id again starts nothing, and gives that turn's events from its start."""
+        id = id or self._turn_prefix + (self.name[8:16] if self.has_key else os.urandom(4).hex())
+        events = chat.stream(self.prompt.text, id=id, after=after, attachments=self.prompt.attachments)
+        # With the first event in hand, a refusal has had its chance to be an HTTP status.
+        return Turn(self.requester, Place(chat.id, id), events, await anext(events))
+
+
+def _unanswered_after(turns: Outlines, last: str) -> list[TurnOutline]:
+    """Those straight after it that failed or were cancelled. The notice that one waits is an answer."""
+    later = list(dropwhile(lambda turn: turn.id != last, turns.values()))[1:]
+    return list(takewhile(lambda turn: turn.ending in ("failed", "cancelled") and not turn.waited, later))

@@ -1,0 +1,25 @@
+"""How far each of a conversation's turns has come, without what was said in it."""
+
+from collections import defaultdict
+
+from callboard.messages.requests import TurnOutline
+from callboard.supervisor.routing.state import State
+
+
+def outlines(state: State) -> tuple[TurnOutline, ...]:
+    seen: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for event in state.events:
+        seen[event.turn][event.reply.status if event.reply else event.type] = event.seq or 0
+    return tuple(_outline(turn, seen[turn]) for turn in state.turns)
+
+
+def _outline(turn: str, seen: dict[str, int]) -> TurnOutline:
+    return TurnOutline(
+        id=turn,
+        began="input" in seen,
+        called_tools="tool_call" in seen,
+        asked_approval="approval" in seen,
+        waited="waiting" in seen,
+        ending=next((ending for ending in ("done", "cancelled", "failed") if ending in seen), None),
+        last_seq=max(seen.values(), default=0),
+    )
