@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Forget, Job, Stop
+from callboard.supervisor.journal import records as r
 from callboard.supervisor.membership import Membership
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
-from callboard.supervisor.routing.state import JobState, State
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.turn_state import Ids, JobState
 
 ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""
@@ -27,6 +29,9 @@ class JobLocations:
     """For each session: the connection whose replica has it in memory."""
     stranded: dict[str, int] = field(default_factory=dict)
     """For each job without a replica: the second since which it has waited."""
+    moved: Ids = field(default_factory=dict)
+    """The jobs that may have begun, ended or changed hands since the last delivery. No other is looked at."""
+    check_holders: bool = False
 
 
 class Dispatcher:
@@ -40,22 +45,41 @@ class Dispatcher:
         self._seconds = 0
         self._rotation = 0
 
+    def observe(self, state: State, record: r.Record) -> None:
+        """Call before the record is applied."""
+        if isinstance(record, r.Dispatched | r.Lost | r.Parked | r.Opened):
+            self._locations(state).moved[record.job] = None
+        elif isinstance(record, r.Posted) and record.job:
+            self._locations(state).moved |= {record.job: None, record.envelope.id: None}
+        elif isinstance(record, r.Ended):
+            self._locations(state).moved |= dict.fromkeys(state.current.jobs)
+
+    def review(self, state: State) -> None:
+        """Have every job looked at again, as the replicas or their links may have changed."""
+        locations = self._locations(state)
+        locations.moved |= dict.fromkeys([*locations.sent, *(state.turn.jobs if state.turn else ())])
+        locations.check_holders = True
+
     def commands(self, state: State) -> Iterator[Command]:
         """What must be decided until every job that can run is with a living replica."""
-        while state.turn and (
-            command := next(filter(None, (self._need(state, job) for job in state.turn.jobs.values())), None)
-        ):
+        locations = self._locations(state)
+        if locations.check_holders:
+            locations.check_holders = False
+            for id in list(locations.moved):
+                if (job := state.job(id)) and job.holder and not self._is_alive(job.holder):
+                    yield Reclaim(id, crashed=job.holder in self.membership.crashed)
+        while state.turn and state.turn.ready:
+            firsts = (state.turn.jobs[next(iter(ids))] for ids in state.turn.ready.values())
+            if not (command := next(filter(None, (self._place(state, job) for job in firsts)), None)):
+                return
             yield command
 
-    def _need(self, state: State, job: JobState) -> Command | None:
-        if job.holder:
-            alive = job.holder in self.membership.replicas and self._absent[job.holder] < ABSENT_SECONDS
-            return None if alive else Reclaim(job.id, crashed=job.holder in self.membership.crashed)
-        if not state.is_ready(job):
-            return None
+    def _is_alive(self, replica: str) -> bool:
+        return replica in self.membership.replicas and self._absent[replica] < ABSENT_SECONDS
+
+    def _place(self, state: State, job: JobState) -> Command | None:
         locations = self._locations(state)
         if peer := self._choose(job.agent, locations.warm.get(job.session)):
-            locations.stranded.pop(job.id, None)
             self.held[peer.id] += 1
             self._stop_if_sent(state, job.id)
             locations.sent[job.id] = (peer, -1, job.session)
@@ -86,29 +110,39 @@ class Dispatcher:
         self._rotation = first = (self._rotation + 1) % 720_720  # Divisible by any count up to 16.
         return min(able[first % len(able) :] + able[: first % len(able)], key=lambda peer: self.held[peer.id])
 
-    def deliver(self, state: State) -> None:
-        """Bring the replicas in line with the state: stop what is over, and send what is new."""
+    def deliver(self, state: State) -> Ids:
+        """Stop what is over, and send what is new. Gives the jobs that it looked at."""
         locations = self._locations(state)
-        for id in [id for id in locations.sent if not ((job := state.job(id)) and job.holder)]:
-            self._stop_if_sent(state, id)
-        if locations.stranded:
-            locations.stranded = {id: since for id, since in locations.stranded.items() if state.job(id)}
-        for job in state.turn.jobs.values() if state.turn else ():
-            if not job.holder or not (peer := self.peers.get(job.holder)):
-                continue
-            if job.id not in locations.sent:
-                self.held[peer.id] += 1
-            elif locations.sent[job.id][:2] == (peer, job.epoch):
-                continue
-            elsewhere = locations.warm.get(job.session)
-            self._send(peer, _describe(state, job, warm=elsewhere is peer))
-            if elsewhere and elsewhere.id != peer.id:
-                self._send(elsewhere, Forget(conversation=state.id, session=job.session), urgent=False)
-            locations.sent[job.id], locations.warm[job.session] = (peer, job.epoch, job.session), peer
-        for session in [session for session in locations.warm if session not in state.sessions]:
-            self._send(
-                locations.warm.pop(session), Forget(conversation=state.id, session=session), urgent=False
-            )
+        moved, locations.moved = locations.moved, {}
+        held: list[JobState] = []
+        for id in moved:
+            job = state.job(id)
+            if job and job.holder:
+                held.append(job)
+            else:
+                self._stop_if_sent(state, id)
+            if job and id in state.current.ready.get(job.agent, ()):
+                locations.stranded.setdefault(id, self._seconds)
+            else:
+                locations.stranded.pop(id, None)
+            if id in locations.warm and id not in state.sessions:  # A worker's session ends with its job.
+                self._send(locations.warm.pop(id), Forget(conversation=state.id, session=id), urgent=False)
+        for job in held:  # After the stops, since the next job of a session may go to the same replica.
+            self._send_job(state, job, locations)
+        return moved
+
+    def _send_job(self, state: State, job: JobState, locations: JobLocations) -> None:
+        if not (peer := self.peers.get(job.holder or "")):
+            return
+        if job.id not in locations.sent:
+            self.held[peer.id] += 1
+        elif locations.sent[job.id][:2] == (peer, job.epoch):
+            return
+        elsewhere = locations.warm.get(job.session)
+        self._send(peer, _describe(state, job, warm=elsewhere is peer))
+        if elsewhere and elsewhere.id != peer.id:
+            self._send(elsewhere, Forget(conversation=state.id, session=job.session), urgent=False)
+        locations.sent[job.id], locations.warm[job.session] = (peer, job.epoch, job.session), peer
 
     def _stop_if_sent(self, state: State, job: str) -> None:
         if sent := self.given_back(state, job):
@@ -127,7 +161,7 @@ class Dispatcher:
     def resend(self, state: State, job: JobState, peer: Peer) -> None:
         locations = self._locations(state)
         locations.warm.pop(job.session, None)
-        locations.sent[job.id] = (peer, -1, job.session)
+        locations.sent[job.id], locations.moved[job.id] = (peer, -1, job.session), None
 
     def forget(self, conversation: str) -> None:
         for session, peer in self._locations_by_id.pop(conversation, JobLocations()).warm.items():
@@ -149,10 +183,6 @@ class Dispatcher:
     def joined(self, peer: Peer) -> None:
         self.peers[peer.id] = peer
         self._absent.pop(peer.id, None)
-
-    def waiting(self, state: State) -> list[str]:
-        """The agents for which this conversation has a job and no replica."""
-        return [job.agent for id in self._locations(state).stranded if (job := state.job(id))]
 
 
 def _describe(state: State, job: JobState, *, warm: bool) -> Job:

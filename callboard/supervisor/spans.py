@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from callboard.messages.envelopes import HandoffBody, ReturnBody
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing.state import JobState, State
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.turn_state import JobState
 
 if TYPE_CHECKING:
     from callboard.telemetry.tracer import Tracer
@@ -57,7 +58,7 @@ def _write_job(tracer: "Tracer", state: State, job: JobState, error: str | None)
         "gen_ai.agent.name": job.agent,
         "gen_ai.conversation.id": state.id,
     }
-    parent = job.parent.id if job.parent else _turn_span(state)
+    parent = job.parent or _turn_span(state)
     tracer.write(
         state.current.origin,
         job.id,

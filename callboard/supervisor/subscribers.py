@@ -1,13 +1,14 @@
 """The callers that follow a conversation, and what each has yet to be told."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
 from callboard.messages.requests import CallerResponse, Notice
 from callboard.messages.steps import Text
-from callboard.supervisor.routing.state import JobState, State
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.turn_state import JobState
 
 
 @dataclass(slots=True)
@@ -44,9 +45,11 @@ class Subscribers:
     def follows(self, conversation: str) -> bool:
         return conversation in self._subscribers
 
-    def publish(self, state: State) -> None:
-        for id, (epoch, _, _) in list(self._drafts.get(state.id, {}).items()):
-            if not ((job := state.job(id)) and job.holder and job.epoch == epoch):
+    def publish(self, state: State, moved: Iterable[str]) -> None:
+        """`moved` are the jobs that may have left their replica, and with it their draft."""
+        drafts = self._drafts.get(state.id, {})
+        for id in moved:
+            if id in drafts and not ((job := state.job(id)) and job.holder and job.epoch == drafts[id][0]):
                 self._withdraw(state, id)
         self._keep(state.id, lambda subscriber: self._update(state, subscriber))
 

@@ -109,6 +109,7 @@ class Supervisor:
         for record in decide(cached.state, command, chart, self.clock()):
             if self._tracer:
                 write_spans(self._tracer, cached.state, record, chart.name)
+            self.dispatcher.observe(cached.state, record)
             self.cache.record(cached, record)
             if isinstance(record, Ended) and record.problem and not self.subscribers.follows(cached.state.id):
                 log.warning("A turn of conversation %r failed. %s", cached.state.id, record.problem.message)
@@ -117,12 +118,11 @@ class Supervisor:
         state = cached.state
         for command in self.dispatcher.commands(state):
             self._decide(cached, command)
-        self.dispatcher.deliver(state)
-        self.subscribers.publish(state)
+        self.subscribers.publish(state, self.dispatcher.deliver(state))
         if state.status == "running":
             self.running[state.id] = cached
-            if not self._demanded.issuperset(waiting := self.dispatcher.waiting(state)):
-                self._demanded.update(waiting)
+            if not self._demanded.issuperset(state.current.ready):
+                self._demanded.update(state.current.ready)
                 self._on_demand()  # So that the manager starts these agents before the others.
         else:
             self.running.pop(state.id, None)
@@ -187,6 +187,7 @@ class Supervisor:
 
     def _review(self) -> None:
         for cached in list(self.running.values()):
+            self.dispatcher.review(cached.state)
             self._follow_up(cached)
 
     def load(self) -> Load:
@@ -196,7 +197,9 @@ class Supervisor:
             # Until the unfinished turns are known, no replica may be taken for drained.
             membership=self.dispatcher.membership.version if self._recovered else -1,
             held=Counter(job.holder for job in jobs if job.holder),
-            waiting=Counter(agent for state in states for agent in self.dispatcher.waiting(state)),
+            waiting=Counter(
+                agent for state in states for agent, ids in state.current.ready.items() for _ in ids
+            ),
             conversations=len(self.cache.conversations),
             running=len(states),
             queued=sum(len(state.queue) for state in states) + self._rate_limiter.queued,
@@ -257,6 +260,7 @@ class Supervisor:
 
     def _recover(self, cached: CachedConversation) -> None:
         if cached.state.status == "running":
+            self.dispatcher.review(cached.state)
             self.execute(cached, Tick(counted=False))
 
     def _after_flush(self, cached: CachedConversation) -> None:

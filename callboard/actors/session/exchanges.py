@@ -46,13 +46,26 @@ class Exchange:
     entry: str | None
     calls: list[CallState]
     _results: list[ViewItem] = field(default_factory=list)
+    _open: dict[str, CallState] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._open = {call.ref: call for call in self.calls}
+
+    @property
+    def is_answered(self) -> bool:
+        return not self._open
 
     @property
     def unanswered(self) -> list[CallState]:
-        return [call for call in self.calls if not call.result]
+        return list(self._open.values())
 
     def find(self, ref: str) -> CallState:
-        return next(call for call in self.calls if call.ref == ref)
+        return self._open[ref]
+
+    def resolve(self, result: Resolved) -> CallState:
+        call = self._open.pop(result.ref)
+        call.result = result
+        return call
 
     def has_handoff_before(self, call: CallState) -> bool:
         """Whether the model called for one earlier in this response, or another tool has asked for one."""

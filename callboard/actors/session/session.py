@@ -170,8 +170,7 @@ class Session:
 
     def _resolve(self, result: c.Resolved) -> None:
         assert self.exchange
-        call = self.exchange.find(result.ref)
-        call.result = result
+        call = self.exchange.resolve(result)
         if call.key and result.outcome == "unknown":
             self.doubts |= dict.fromkeys(call.likenesses, call.key)
         elif self.doubts and result.outcome == "ok":
@@ -179,7 +178,7 @@ class Session:
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)
-        if not self.exchange.unanswered:
+        if self.exchange.is_answered:
             self._extend(self.exchange.items(with_text=True))
 
     def view(self) -> list[ViewItem]:

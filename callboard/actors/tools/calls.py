@@ -216,7 +216,9 @@ class CallRunner:
             return
         if not isinstance(edge, Worker):
             self._stage(call, "chosen")
-        elif not any(sibling.call.name in edge.share for sibling in self._exchange.unanswered):
+        elif not (
+            edge.share and any(sibling.call.name in edge.share for sibling in self._exchange.unanswered)
+        ):
             self._job.unsaved.assignments.append(
                 await transfers.assignment(self._job, edge, call, input or "")
             )

@@ -21,7 +21,8 @@ from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress,
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing.state import Decided, JobState, OpenCall, State, TurnState, edge_of
+from callboard.supervisor.routing.state import Decided, State, edge_of
+from callboard.supervisor.routing.turn_state import JobState, OpenCall, TurnState
 
 
 def replay(conversation: str, records: Iterable[r.Record]) -> State:
@@ -42,12 +43,13 @@ def apply(state: State, record: r.Record) -> None:
             state.current.permits += 1
         case r.Dispatched():
             job = state.current.jobs[record.job]
-            job.holder, job.epoch, job.parked_on, job.stepped = record.holder, job.epoch + 1, None, False
+            state.current.hold(job, record.holder)
+            job.epoch, job.stepped = job.epoch + 1, False
         case r.Posted():
             _post(state, record)
         case r.Opened():
             assert state.control
-            state.current.jobs[record.job] = JobState(record.job, state.control, state.now)
+            state.current.add(JobState(record.job, state.control, state.now))
         case r.Stored():
             _store(state, record.entries)
             state.transcript += record.entries if record.imported else ()
@@ -59,13 +61,14 @@ def apply(state: State, record: r.Record) -> None:
         case r.Ended():
             _end(state, record)
         case r.Parked():
-            job = state.current.jobs[record.job]
-            job.holder, job.parked_on = None, record.calls
+            _park(state, state.current.jobs[record.job], record.calls)
         case r.Paused():
             _pause(state)
         case r.Lost():
             job = state.current.jobs[record.job]
-            job.holder, job.crashes = None, job.crashes + record.crashed
+            state.current.release(job)
+            state.current.make_ready(job)
+            job.crashes += record.crashed
             state.session(job.session).interrupted = True
         case r.Withdrawn():
             state.queue = [queued for queued in state.queue if queued.turn != record.turn]
@@ -106,10 +109,8 @@ def _tell(
 
 
 def _advance(state: State, clock: r.Clock) -> None:
-    if clock.counted and state.turn and (running := state.turn.running()):
+    if clock.counted and state.turn and state.turn.held:
         state.turn.seconds += clock.at - state.now
-        for job in running:
-            job.seconds += clock.at - state.now
     state.created, state.now = state.created or clock.at, clock.at
 
 
@@ -152,18 +153,23 @@ def _post(state: State, record: r.Posted) -> None:
             state.session(envelope.recipient).inbox.append(envelope)
         case AssignmentBody():
             assigner = state.current.jobs[record.job or ""]
-            worker = JobState(envelope.id, envelope.recipient, state.now, envelope, assigner)
-            state.current.jobs[worker.id] = worker
+            worker = JobState(
+                envelope.id, envelope.recipient, state.now, envelope, assigner.id, seconds_left=body.timeout
+            )
+            state.current.add(worker)
             state.session(envelope.id).held.update(envelope.transcript)
             _tell(
                 state, "assignment", assigner, target=envelope.recipient, envelope=envelope.id, text=body.task
             )
         case ReturnBody():
             worker = state.current.jobs[record.job or ""]
-            assert worker.parent
+            assigner = state.current.jobs[worker.parent or ""]
             _drop(state, worker)
             del state.sessions[worker.session]
-            state.session(worker.parent.session).inbox.append(envelope)
+            state.session(assigner.session).inbox.append(envelope)
+            assigner.awaited.discard(body.call)
+            if not assigner.awaited:
+                state.current.make_ready(assigner)
             details = {"outcome": body.outcome, "text": body.text, "envelope": envelope.id}
             _tell(state, "return", worker, None, target=envelope.recipient, **details)
         case VerdictBody():
@@ -172,9 +178,20 @@ def _post(state: State, record: r.Posted) -> None:
             assert_never(body)
 
 
+def _park(state: State, job: JobState, calls: Iterable[str]) -> None:
+    """Answers may have come while the job was still with its replica."""
+    bodies = [envelope.body for envelope in state.session(job.session).inbox]
+    job.awaited = set(calls) - {body.call for body in bodies if isinstance(body, ReturnBody)}
+    state.current.release(job)
+    if not job.awaited or any(isinstance(body, VerdictBody) for body in bodies):
+        state.current.make_ready(job)
+
+
 def _decide(state: State, envelope: Envelope, verdict: VerdictBody) -> None:
     turn = state.current
-    approval, job = turn.approvals.pop(verdict.approval)
+    approval, asker = turn.approvals.pop(verdict.approval)
+    job = turn.jobs[asker]
+    turn.make_ready(job)
     state.decided[approval.id] = Decided(turn.id, verdict.outcome, verdict.arguments)
     state.session(job.session).inbox.append(envelope)
     _resume(state)
@@ -224,7 +241,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             job.calls[report.call].started = True
         case Answered():
             call = job.calls.pop(report.call)
-            _note_run(job, call, report.outcome)
+            _note_run(state, job, call, report.outcome)
             _tell(
                 state,
                 "tool_result",
@@ -237,7 +254,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
         case Asked():
             expiry = report.expires and state.now + report.expires
             approval = report.approval.model_copy(update={"expires_at": expiry})
-            state.current.approvals[approval.id] = (approval, job)
+            state.current.approvals[approval.id] = (approval, job.id)
             _tell(state, "approval", job, approval=approval)
         case Warned():
             _tell(state, "warning", job, outcome=report.outcome, text=report.text, usage=usage)
@@ -245,8 +262,8 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             assert_never(report)
 
 
-def _note_run(job: JobState, call: OpenCall, outcome: Outcome) -> None:
-    for above in job.lineage():
+def _note_run(state: State, job: JobState, call: OpenCall, outcome: Outcome) -> None:
+    for above in state.current.lineage(job):
         if call.started and above.assignment:
             above.ran.append((call.tool, outcome))
 
@@ -255,12 +272,12 @@ def _drop(state: State, job: JobState) -> None:
     """End a job, and account for whatever it left open."""
     turn = state.current
     for approval, asker in list(turn.approvals.values()):
-        if asker is job:
+        if asker == job.id:
             del turn.approvals[approval.id]
             state.decided[approval.id] = Decided(turn.id, "lapsed")
             _tell(state, "decision", job, approval=approval, outcome="lapsed")
     for id, call in job.calls.items():
-        _note_run(job, call, "unknown")
+        _note_run(state, job, call, "unknown")
         _tell(
             state,
             "tool_result",
@@ -269,7 +286,7 @@ def _drop(state: State, job: JobState) -> None:
             tool=call.tool,
             outcome="unknown" if call.started else "not_run",
         )
-    del turn.jobs[job.id]
+    turn.remove(job)
 
 
 def _reply(state: State, **details: Any) -> Reply:
@@ -306,7 +323,7 @@ def _resume(state: State) -> None:
 
 def _end(state: State, record: r.Ended) -> None:
     _resume(state)
-    for job in list(state.current.jobs.values()):
+    for job in reversed(list(state.current.jobs.values())):
         _drop(state, job)
         state.session(job.session).interrupted |= record.status != "done"
     status = "done" if record.status == "done" else "cancelled"

@@ -6,7 +6,8 @@ from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import LimitReached, Problem
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import transfers
-from callboard.supervisor.routing.state import JobState, State, TurnState
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.turn_state import JobState, TurnState
 from callboard.team.limits import Limits
 
 _SLACK = 1e-3
@@ -41,9 +42,9 @@ def check_handoff(turn: TurnState, handoff: Envelope, limits: Limits) -> None:
 
 def refuse_assignment(turn: TurnState, assigner: JobState, limits: Limits) -> str | None:
     """Why the assigner's newest worker may not run, in words for its model."""
-    if len(list(assigner.lineage())) > limits.depth:
+    if len(list(turn.lineage(assigner))) > limits.depth:
         return f"Not run: assignments may nest only {limits.depth} deep. Do this part yourself."
-    if len(turn.children(assigner)) > limits.fan_out:
+    if len(assigner.children) > limits.fan_out:
         return f"Not run: only {limits.fan_out} assignments may run at once. Assign it again afterwards."
     return None
 
@@ -54,16 +55,15 @@ def check_time(state: State, limits: Limits) -> Iterator[r.Record]:
     if state.turn.seconds >= limits.seconds - _SLACK:
         raise BudgetSpent("seconds", limits.seconds)
     for job in list(state.turn.jobs.values()):
-        timeout = job.task and job.task.timeout
-        if timeout and job.seconds >= timeout - _SLACK and state.job(job.id):
-            yield from transfers.send_back(
-                state, job, "failed", f"{job.agent} timed out after {timeout:g} seconds."
-            )
+        left = job.seconds_left if job.deadline is None else job.deadline - state.turn.seconds
+        if job.task and left is not None and left <= _SLACK and state.job(job.id):
+            text = f"{job.agent} timed out after {job.task.timeout:g} seconds."
+            yield from transfers.send_back(state, job, "failed", text)
 
 
 def deadline(state: State, limits: Limits) -> float | None:
     """When time next runs out, if the same jobs go on running."""
-    if not state.turn or not (running := state.turn.running()):
+    if not (turn := state.turn) or not turn.held:
         return None
-    left = [job.task.timeout - job.seconds for job in running if job.task and job.task.timeout]
-    return state.now + min([limits.seconds - state.turn.seconds, *left])
+    limit = min(limits.seconds, turn.deadlines[0][0]) if turn.deadlines else limits.seconds
+    return state.now + limit - turn.seconds

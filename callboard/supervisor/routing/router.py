@@ -16,7 +16,8 @@ from callboard.messages.requests import Cancel, Change, Close, Decide, Import, S
 from callboard.messages.steps import Fail, Finish, HandOver, Park, RequestPermit, Step
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import approvals, budgets, transfers, turns
-from callboard.supervisor.routing.state import JobState, State
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.turn_state import JobState
 from callboard.team.chart import Chart
 
 FATAL_CRASHES = 5

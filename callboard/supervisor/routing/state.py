@@ -1,18 +1,15 @@
 """One conversation as the supervisor knows it. Only `apply` changes it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from callboard.messages.envelopes import AssignmentBody, Envelope, ReturnBody, VerdictBody
-from callboard.messages.events import Approval, Event, Summary
-from callboard.messages.steps import Data, Outcome
+from callboard.messages.envelopes import Envelope
+from callboard.messages.events import Event, Summary
+from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal.records import Queued
-
-SUSPECT_CRASHES = 2
-"""After so many crashes a job runs apart from other suspects, so that the next crash has one culprit."""
+from callboard.supervisor.routing.turn_state import JobState, TurnState
 
 
 @dataclass(slots=True)
@@ -24,84 +21,6 @@ class SessionState:
     """The ids of the entries that the session has been given or has made."""
     barred: set[str] = field(default_factory=set)
     interrupted: bool = False
-
-
-@dataclass(slots=True)
-class OpenCall:
-    tool: str
-    started: bool = False
-
-
-@dataclass(slots=True, eq=False)
-class JobState:
-    id: str
-    agent: str
-    began: float
-    assignment: Envelope | None = None
-    parent: "JobState | None" = None
-    holder: str | None = None
-    epoch: int = 0
-    permit: bool = False
-    parked_on: tuple[str, ...] | None = None
-    calls: dict[str, OpenCall] = field(default_factory=dict)
-    ran: list[tuple[str, Outcome]] = field(default_factory=list)
-    """The tools that this assignment and those below it have run, and how each ended."""
-    seconds: float = 0.0
-    crashes: int = 0
-    stepped: bool = False
-    """Whether the present holder has saved a step."""
-
-    @property
-    def session(self) -> str:
-        return self.id if self.assignment else self.agent
-
-    @property
-    def task(self) -> AssignmentBody | None:
-        return (
-            self.assignment.body
-            if self.assignment and isinstance(self.assignment.body, AssignmentBody)
-            else None
-        )
-
-    @property
-    def assignment_id(self) -> str | None:
-        return self.id if self.assignment else None
-
-    @property
-    def suspect(self) -> bool:
-        return self.crashes >= SUSPECT_CRASHES
-
-    def lineage(self) -> Iterator["JobState"]:
-        job: JobState | None = self
-        while job:
-            yield job
-            job = job.parent
-
-
-@dataclass(slots=True)
-class TurnState:
-    id: str
-    began: float
-    origin: str
-    """Names the turn's trace: the caller's traceparent, or else the id of the user's entry."""
-    jobs: dict[str, JobState] = field(default_factory=dict)
-    approvals: dict[str, tuple[Approval, JobState]] = field(default_factory=dict)
-    permits: int = 0
-    handoffs: int = 0
-    seconds: float = 0.0
-    usage: dict[str, Usage] = field(default_factory=dict)
-    paused: bool = False
-
-    @property
-    def pending(self) -> tuple[Approval, ...]:
-        return tuple(approval for approval, _ in self.approvals.values())
-
-    def children(self, job: JobState) -> list[JobState]:
-        return [child for child in self.jobs.values() if child.parent is job]
-
-    def running(self) -> set[JobState]:
-        """The jobs whose clocks run: those that a replica holds, and their assigners."""
-        return {job for held in self.jobs.values() if held.holder for job in held.lineage()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,14 +78,6 @@ class State:
 
     def job(self, id: str) -> JobState | None:
         return self.turn.jobs.get(id) if self.turn else None
-
-    def is_ready(self, job: JobState) -> bool:
-        """Whether the job needs a replica now."""
-        if job.holder or job.parked_on is None:
-            return not job.holder
-        bodies = [envelope.body for envelope in self.sessions[job.session].inbox]
-        returned = {body.call for body in bodies if isinstance(body, ReturnBody)}
-        return any(isinstance(body, VerdictBody) for body in bodies) or returned.issuperset(job.parked_on)
 
     def summary(self) -> Summary:
         ending = None if self.turn else self.endings.get(next(reversed(self.turns), ""))

@@ -7,7 +7,8 @@ from callboard.messages.cleaning import common_prefix, merge
 from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing.state import JobState, State, edge_of
+from callboard.supervisor.routing.state import State, edge_of
+from callboard.supervisor.routing.turn_state import JobState
 
 
 def post(state: State, envelope: Envelope, sender: JobState | None) -> r.Posted:
@@ -30,7 +31,7 @@ def send_back(
         cause=worker.id,
         conversation=state.id,
         sender=worker.agent,
-        recipient=worker.parent.agent,
+        recipient=state.current.jobs[worker.parent].agent,
         body=ReturnBody(call=worker.task.call, outcome=outcome, text=text),
     )
     yield r.Posted(envelope=envelope, job=worker.id)
@@ -48,7 +49,7 @@ def _effects(worker: JobState) -> str:
 
 
 def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:
-    for worker in state.current.children(assigner):
+    for worker in [state.current.jobs[id] for id in assigner.children]:
         yield from send_back(state, worker, "cancelled", "The assignment was cancelled before it finished.")
 
 

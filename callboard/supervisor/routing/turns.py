@@ -6,7 +6,8 @@ from callboard.messages.envelopes import USER, Envelope, MessageBody
 from callboard.messages.errors import ConversationClosed, Problem
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import budgets, transfers
-from callboard.supervisor.routing.state import JobState, State
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.turn_state import JobState
 from callboard.team.chart import Chart
 
 
@@ -18,11 +19,12 @@ def settle(state: State, chart: Chart) -> Iterator[r.Record]:
         yield from _begin(state, chart)
     if not state.turn:
         return
-    gone = [job for job in state.turn.jobs.values() if job.agent not in chart.names and not job.holder]
-    for job in reversed(gone):  # Workers first, since a return makes its assigner ready.
-        if state.job(job.id):
-            yield from _replace(state, job, chart)
-    if state.turn and not any(job.holder or state.is_ready(job) for job in state.turn.jobs.values()):
+    while gone := [id for agent, ids in state.turn.ready.items() if agent not in chart.names for id in ids]:
+        # Workers first, since a return makes its assigner ready.
+        for job in sorted((state.turn.jobs[id] for id in gone), key=lambda job: not job.assignment):
+            if state.job(job.id):
+                yield from _replace(state, job, chart)
+    if not state.turn.held and not state.turn.ready:
         untold = any(queued.turn not in state.endings for queued in state.queue)
         yield from [r.Paused()] if untold or not state.turn.paused else ()
 
@@ -48,8 +50,6 @@ def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
 
 
 def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
-    if not state.is_ready(job):
-        return
     if job.assignment:
         yield from transfers.send_back(state, job, "failed", f"{job.agent} is no longer in the team.")
     else:
