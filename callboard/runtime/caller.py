@@ -1,6 +1,7 @@
 """The caller's end of the links: it repeats each request, through any restart, until it is answered."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from callboard.messages.requests import (
 )
 from callboard.messages.values import new_id
 from callboard.runtime.drafts import Drafts
+
+log = logging.getLogger("callboard")
 
 _BUFFERED_EVENTS = 2_000
 _OUTAGE_SECONDS = 300
@@ -148,6 +151,10 @@ class Caller:
             outages = {link: 0 if link.is_up else outages.get(link, 0) + 1 for link in self._links}
             for number, link in enumerate(outages):
                 try:
+                    if bug := link.bug:
+                        log.error("The link to a supervisor met an unexpected error", exc_info=bug)
+                        link.restart()
+                        raise CallboardError(f"The answer was lost to a bug in Callboard ({bug!r:.200}).")
                     if outages[link] > _OUTAGE_SECONDS:
                         raise ClusterError(
                             f"The supervisor has been out of reach for {_OUTAGE_SECONDS} seconds."

@@ -23,7 +23,7 @@ from callboard import (
     filters,
     tool,
 )
-from callboard.messages.requests import Read
+from callboard.messages.requests import Cancel, Read
 from callboard.runtime.caller import Caller
 from callboard.testing import Answer, assign, call, faults, script, transfer
 
@@ -354,3 +354,29 @@ async def test_a_waiting_handoff_that_has_gained_an_input_goes_back_to_the_model
     runtime = await start(Agent("a", tools=tools, handoffs=[Handoff("b", input=Ticket)]), Agent("b"))
     reply = await runtime.conversation("c").decide(approval.id, approve=True)
     assert (reply.agent, reply.text) == ("a", "Error: invalid arguments: why: Field required")
+
+
+async def test_a_repeated_cancel_frame_does_not_end_a_later_turn(runtime, chat):
+    await chat.send("one")
+    before, frame = await chat.summary(), Cancel(id="sent twice")
+    await runtime._open.caller.ask(chat.id, frame)
+    assert await chat.summary() == before
+    await chat.post("hang")
+    await runtime._open.caller.ask(chat.id, frame)
+    assert (await chat.summary()).status == "running"
+
+
+async def test_a_bug_in_the_callers_link_is_logged_and_leaves_nobody_waiting(runtime, chat, caplog):
+    await chat.send("one")
+    (link,) = runtime._open.caller._links
+    on_frame = link._on_frame
+
+    def once(*_):
+        link._on_frame = on_frame
+        raise KeyError("oops")
+
+    link._on_frame = once
+    with pytest.raises(CallboardError, match=r"a bug in Callboard.*oops"):
+        await chat.summary()
+    assert "KeyError: 'oops'" in caplog.text
+    assert (await chat.send("two")).text == "re: two"

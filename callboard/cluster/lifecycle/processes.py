@@ -137,7 +137,7 @@ class AgentProcess(ActorProcess):
 
     def _health(self) -> dict[str, Any]:
         for link in self._links:
-            if link.task.done() and not link.task.cancelled() and (bug := link.task.exception()):
+            if bug := link.bug:
                 return _broken(bug)
         return {"sessions": self._actor.sessions if self._actor else 0}
 

@@ -33,8 +33,16 @@ class Link:
         self._party = party
         self._on_connect, self._on_frame = on_connect, on_frame
         self._outbox: Outbox | None = None
-        self.task = asyncio.create_task(self._keep_connected())
-        """Ends by itself only if the owner's code raises."""
+        self._attempts = count()
+        self.restart()
+
+    def restart(self) -> None:
+        self._task = asyncio.create_task(self._keep_connected())
+
+    @property
+    def bug(self) -> BaseException | None:
+        """What the owner's code raised. The link then stays down until it is restarted."""
+        return self._task.exception() if self._task.done() and not self._task.cancelled() else None
 
     @property
     def is_up(self) -> bool:
@@ -45,12 +53,12 @@ class Link:
             self._outbox.put(UP[self._party].pack(frame))
 
     async def close(self) -> None:
-        self.task.cancel()
-        await asyncio.wait([self.task])
+        self._task.cancel()
+        await asyncio.wait([self._task])
 
     async def _keep_connected(self) -> None:
         pause = 0.0
-        for attempt in count():
+        for attempt in self._attempts:
             pause = min(pause + 0.025, _LONGEST_PAUSE)
             try:
                 await self._call("connect", attempt, self._party)

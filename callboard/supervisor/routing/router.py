@@ -64,7 +64,8 @@ def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator
             if (first := next(records, None)) is None:
                 return
             records = chain([first], records)
-        if clock.at > state.now:
+        # A cancel that finds nothing to end does not count as an update.
+        if clock.at > state.now and (state.turn or not isinstance(command, Cancel)):
             yield clock
         yield from records
     except budgets.BudgetSpent as spent:
@@ -162,9 +163,12 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
 def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
     if cancel.turn is not None and cancel.turn not in state.turns:
         raise NotFound(f"Conversation {state.id!r} has no turn {cancel.turn!r}.")
-    if cancel.id in state.handled or not state.turn:
+    if cancel.id in state.handled:
         return
-    if cancel.turn in (None, state.turn.id):
+    if not state.turn:
+        if cancel.turn is None and state.exists and not state.closed:
+            yield r.Handled(request=cancel.id)  # Or a repeat of this frame would end the next turn.
+    elif cancel.turn in (None, state.turn.id):
         yield r.Handled(request=cancel.id)
         yield from turns.cancel(state)
     elif any(queued.turn == cancel.turn for queued in state.queue):
