@@ -9,6 +9,7 @@ from helpers import slow
 from simulated_desk import World
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 300 if os.environ.get("CI") else 20))
+BATCH = 20
 FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]
 
 
@@ -20,25 +21,33 @@ def nothing_unexpected_is_logged(caplog):
 
 
 def check_against(undisturbed, world):
+    """Says whether the two runs had to give the same conversations."""
     world.check()
-    if not (world.had_unknown_outcome() or world.cancels or undisturbed.had_failure()):
-        assert world.transcripts() == undisturbed.transcripts()
-        assert world.replies == undisturbed.replies
-        return True
-    return False
+    if world.had_unknown_outcome() or world.cancels or undisturbed.had_failure():
+        return False
+    assert world.transcripts() == undisturbed.transcripts()
+    assert world.replies == undisturbed.replies
+    return True
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_promises_hold_under_a_bad_network_and_crashes(seed, tmp_path):
-    undisturbed = World(seed, tmp_path / "calm.db").run()
-    undisturbed.check()
-    dice = random.Random(seed)
-    faults = {dice.randint(1, undisturbed.boundaries): dice.choice(FAULTS) for _ in range(dice.randint(0, 4))}
-    noise = dice.choice([0, 0.005, 0.02])
-    check_against(
-        undisturbed,
-        World(seed, tmp_path / "rough.db", noise=noise, faults=faults, cancels=seed % 5 == 4).run(),
-    )
+@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+def test_promises_hold_under_a_bad_network_and_crashes(first, tmp_path):
+    compared = 0
+    for seed in range(first, first + BATCH):
+        print("seed", seed)
+        undisturbed = World(seed, tmp_path / f"{seed}-calm.db").run()
+        undisturbed.check()
+        dice = random.Random(seed)
+        faults = {
+            dice.randint(1, undisturbed.boundaries): dice.choice(FAULTS) for _ in range(dice.randint(0, 4))
+        }
+        noise = dice.choice([0, 0.005, 0.02])
+        rough = World(
+            seed, tmp_path / f"{seed}-rough.db", noise=noise, faults=faults, cancels=seed % 5 == 4
+        ).run()
+        compared += check_against(undisturbed, rough) and bool(faults or noise)
+    # A cancel, a limit or an unknown outcome rightly changes a run, but must not excuse them all.
+    assert compared >= 2
 
 
 @pytest.mark.parametrize("fault", ["program", *slow("kill agents", "kill supervisors")])

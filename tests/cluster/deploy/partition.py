@@ -1,4 +1,4 @@
-"""A node is cut off and later healed. Not part of the suite: run it with sealing.py.
+"""A node is cut off and later healed. test_three_nodes.py runs this in a network of its own.
 
 The node keeps its way to the database, a Unix socket, so only fencing stands between it and the journal.
 """
