@@ -13,7 +13,7 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES
 from callboard.actors.session.session import Session
 from callboard.messages.peers import Uplink
-from callboard.messages.steps import Ack, Forget, GrantSlot, Job, Missing, Stop, ToAgent
+from callboard.messages.steps import Ack, Arrived, Forget, GrantSlot, Job, Missing, Stop, ToAgent
 
 Key = tuple[str, str]
 
@@ -43,7 +43,7 @@ class AgentActor:
         match frame:
             case Job():
                 self._start(frame, uplink)
-            case Ack() | Stop():
+            case Arrived() | Ack() | Stop():
                 self._on_job_frame(frame)
             case Forget():
                 self._resting.pop((frame.conversation, frame.session), None)
@@ -52,16 +52,20 @@ class AgentActor:
             case _:
                 assert_never(frame)
 
-    def _on_job_frame(self, frame: Ack | Stop) -> None:
+    def _on_job_frame(self, frame: Arrived | Ack | Stop) -> None:
         key = (frame.conversation, frame.job)
         if key not in self._jobs or self._jobs[key][0].frame.epoch != frame.epoch:
             return
-        if isinstance(frame, Stop) or self._jobs[key][0].channel.acknowledge(frame):
+        if isinstance(frame, Arrived):
+            self._jobs[key][0].receive([frame.envelope])
+        elif isinstance(frame, Stop) or self._jobs[key][0].channel.acknowledge(frame):
             self._jobs.pop(key)[1].cancel()
 
     def _start(self, frame: Job, uplink: Uplink) -> None:
         key = (frame.conversation, frame.job)
         if earlier := self._jobs.get(key):
+            if earlier[0].frame.epoch == frame.epoch:
+                earlier[0].receive(frame.inbox)
             if earlier[0].frame.epoch >= frame.epoch:
                 return
             self._jobs.pop(key)[1].cancel()

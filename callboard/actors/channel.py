@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from callboard.messages.peers import Uplink
-from callboard.messages.steps import Ack, Job, Step, Text
+from callboard.messages.steps import Ack, Calling, Job, Step, Text
 
 
 class Channel:
@@ -17,10 +17,15 @@ class Channel:
         self._acknowledged: asyncio.Future[Ack] | None = None
         self._draft: list[str] = []
         self._sent = 0
+        self._is_calling = False
 
     @property
     def is_saving(self) -> bool:
         return self._step is not None and (not self.finished or bool(self._step.progress.reports))
+
+    def calling(self) -> None:
+        self._is_calling = True
+        self.uplink.send(Calling(**self.about))
 
     def text(self, delta: str) -> None:
         # Deltas that arrive in one read go out as one frame.
@@ -50,7 +55,7 @@ class Channel:
     def _send(self, step: Step) -> None:
         self._flush()
         self.uplink.send(step)
-        self._step, self._draft, self._sent = step, [], 0
+        self._step, self._draft, self._sent, self._is_calling = step, [], 0, False
 
     def acknowledge(self, ack: Ack) -> bool:
         """Says whether that was the job's last step."""
@@ -65,3 +70,5 @@ class Channel:
         # Even empty text gets an answer if the job ended while the link was down.
         self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
         self._sent = len(self._draft)
+        if self._is_calling:
+            self.calling()

@@ -1,4 +1,4 @@
-"""How an agent takes in its envelopes at the start of a job."""
+"""How an agent takes in its envelopes."""
 
 import json
 from collections.abc import Sequence
@@ -24,20 +24,32 @@ async def receive(job: JobContext) -> None:
     frame, session = job.frame, job.session
     if frame.interrupted and session.cursor and not session.cursor.forks:
         job.change(c.CursorDropped())
-    for envelope in frame.inbox:
+    _take_answers(job, frame.inbox)
+    transcripts = [
+        envelope for envelope in frame.inbox if isinstance(envelope.body, MessageBody | HandoffBody)
+    ]
+    if session.job != frame.job:
+        _answer_leftovers(job, handed_back=bool(transcripts) and isinstance(transcripts[0].body, HandoffBody))
+        job.change(c.JobStarted(job=frame.job))
+        if frame.assignment and isinstance(frame.assignment.body, AssignmentBody):
+            await _take_assignment(job, frame.assignment, frame.assignment.body)
+    for envelope in transcripts:
+        await _take_transcript(job, envelope, newest=envelope is transcripts[-1])
+
+
+def receive_arrivals(job: JobContext) -> None:
+    _take_answers(job, job.arrivals)
+    job.arrivals = []
+    job.has_verdict.clear()
+
+
+def _take_answers(job: JobContext, envelopes: Sequence[Envelope]) -> None:
+    job.unsaved.taken += len(envelopes)
+    for envelope in envelopes:
         if isinstance(envelope.body, ReturnBody):
             _take_return(job, envelope.body)
         elif isinstance(envelope.body, VerdictBody):
             _take_verdict(job, envelope.body)
-    arrivals = [envelope for envelope in frame.inbox if isinstance(envelope.body, MessageBody | HandoffBody)]
-    job.unsaved.taken = len(frame.inbox)
-    if session.job != frame.job:
-        _answer_leftovers(job, handed_back=bool(arrivals) and isinstance(arrivals[0].body, HandoffBody))
-        job.change(c.JobStarted(job=frame.job))
-        if frame.assignment and isinstance(frame.assignment.body, AssignmentBody):
-            await _take_assignment(job, frame.assignment, frame.assignment.body)
-    for envelope in arrivals:
-        await _take_transcript(job, envelope, newest=envelope is arrivals[-1])
 
 
 def _take_return(job: JobContext, back: ReturnBody) -> None:

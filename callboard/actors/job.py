@@ -1,7 +1,9 @@
 """What one job works with: its session, its team's declarations, and the step that it is building."""
 
+import asyncio
 import json
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +13,7 @@ from callboard.actors.session.changes import CHANGES, Change, Resolved
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.user_code import describe
-from callboard.messages.envelopes import Envelope
+from callboard.messages.envelopes import Envelope, VerdictBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
     Answered,
@@ -65,7 +67,20 @@ class JobContext:
         self.data = dict(frame.data)
         self.toolset: Toolset = {}
         """What the newest response may call."""
+        self.arrivals: list[Envelope] = []
+        """Returns and verdicts that came after the job did, and are yet to be taken."""
+        self.has_verdict = asyncio.Event()
+        self._received = {envelope.id for envelope in frame.inbox}
         self._permit = frame.permit
+
+    def receive(self, envelopes: Iterable[Envelope]) -> None:
+        """After a broken link the whole inbox comes again."""
+        for envelope in envelopes:
+            if envelope.id not in self._received:
+                self._received.add(envelope.id)
+                self.arrivals.append(envelope)
+                if isinstance(envelope.body, VerdictBody):
+                    self.has_verdict.set()
 
     @property
     def has_effects_at_stake(self) -> bool:

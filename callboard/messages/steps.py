@@ -141,6 +141,12 @@ class Text(About):
     reset: bool = False
 
 
+class Calling(About):
+    """A model call begins. If the job is ended before its next step, the call still counts."""
+
+    kind: Literal["calling"] = "calling"
+
+
 class Missing(About):
     """The replica lacks the session that the supervisor took it to hold."""
 
@@ -166,6 +172,13 @@ class Job(About):
     """An earlier holder of the session may have acted without saving a step."""
     suspect: bool = False
     """The job was there at several crashes, so it must not run beside another suspect."""
+
+
+class Arrived(About):
+    """A return or a verdict has joined the inbox of a job that is with its replica."""
+
+    kind: Literal["arrived"] = "arrived"
+    envelope: Envelope
 
 
 class Ack(About):
@@ -211,5 +224,5 @@ class GrantSlot(Value):
     refusal: Problem | None = None
 
 
-FromAgent = Step | Text | Missing | AcquireSlot | ReleaseSlot
-ToAgent = Job | Ack | Stop | Forget | GrantSlot
+FromAgent = Step | Text | Calling | Missing | AcquireSlot | ReleaseSlot
+ToAgent = Job | Arrived | Ack | Stop | Forget | GrantSlot

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from callboard.messages.envelopes import Envelope, ReturnBody, VerdictBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
-from callboard.messages.steps import Forget, Job, Stop
+from callboard.messages.steps import Arrived, Forget, Job, Stop
+from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.membership import Membership
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
@@ -32,6 +34,10 @@ class JobLocations:
     moved: Ids = field(default_factory=dict)
     """The jobs that may have begun, ended or changed hands since the last delivery. No other is looked at."""
     check_holders: bool = False
+    arrivals: list[tuple[str, Envelope]] = field(default_factory=list)
+    """Returns and verdicts since the last delivery, each with the job that it is for."""
+    calling: set[str] = field(default_factory=set)
+    """The jobs that have begun a model call since their last step."""
 
 
 class Dispatcher:
@@ -49,10 +55,33 @@ class Dispatcher:
         """Call before the record is applied."""
         if isinstance(record, r.Dispatched | r.Lost | r.Parked | r.Opened):
             self._locations(state).moved[record.job] = None
-        elif isinstance(record, r.Posted) and record.job:
-            self._locations(state).moved |= {record.job: None, record.envelope.id: None}
+        elif isinstance(record, r.Posted):
+            self._observe_envelope(state, record.envelope, record.job)
         elif isinstance(record, r.Ended):
             self._locations(state).moved |= dict.fromkeys(state.current.jobs)
+
+    def _observe_envelope(self, state: State, envelope: Envelope, job: str | None) -> None:
+        locations, body = self._locations(state), envelope.body
+        if job:
+            locations.moved |= {job: None, envelope.id: None}
+        if isinstance(body, ReturnBody):
+            locations.arrivals.append((state.current.jobs[job or ""].parent or "", envelope))
+        elif isinstance(body, VerdictBody):
+            locations.arrivals.append((state.current.approvals[body.approval][1], envelope))
+
+    def calling(self, state: State) -> set[str]:
+        return self._locations(state).calling
+
+    def charges(self, state: State, record: r.Record) -> list[r.Charged]:
+        """The model calls that the record would cut short. A provider gives no token count for those."""
+        if not isinstance(record, r.Posted | r.Ended) or not (calling := self.calling(state)):
+            return []
+        if isinstance(record, r.Ended):
+            cut_short = [id for id in state.current.jobs if id in calling]
+        else:
+            cut_short = [record.job] if record.job in calling else []
+        calling.difference_update(cut_short)
+        return [r.Charged(job=id, usage=Usage(model_calls=1)) for id in cut_short]
 
     def review(self, state: State) -> None:
         """Have every job looked at again, as the replicas or their links may have changed."""
@@ -127,6 +156,13 @@ class Dispatcher:
                 locations.stranded.pop(id, None)
             if id in locations.warm and id not in state.sessions:  # A worker's session ends with its job.
                 self._send(locations.warm.pop(id), Forget(conversation=state.id, session=id), urgent=False)
+        for id, envelope in locations.arrivals:
+            # A job that is yet to be sent takes its whole inbox along.
+            if (job := state.job(id)) and (sent := locations.sent.get(id)) and sent[1] == job.epoch:
+                self._send(
+                    sent[0], Arrived(conversation=state.id, job=id, epoch=job.epoch, envelope=envelope)
+                )
+        locations.arrivals.clear()
         for job in held:  # After the stops, since the next job of a session may go to the same replica.
             self._send_job(state, job, locations)
         return moved
@@ -153,7 +189,9 @@ class Dispatcher:
             self._send(peer, Forget(conversation=state.id, session=session))  # It may just have finished.
 
     def given_back(self, state: State, job: str) -> tuple[Peer, int, str] | None:
-        sent = self._locations(state).sent.pop(job, None)
+        locations = self._locations(state)
+        locations.calling.discard(job)
+        sent = locations.sent.pop(job, None)
         if sent:
             self.held[sent[0].id] -= 1
         return sent

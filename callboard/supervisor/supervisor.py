@@ -13,6 +13,7 @@ from callboard.messages.requests import CallerResponse, Change
 from callboard.messages.steps import (
     Ack,
     AcquireSlot,
+    Calling,
     FromAgent,
     Missing,
     ReleaseSlot,
@@ -107,6 +108,8 @@ class Supervisor:
     def _record(self, cached: CachedConversation, command: Command) -> None:
         chart = self.dispatcher.membership.chart
         for record in decide(cached.state, command, chart, self.clock()):
+            for charge in self.dispatcher.charges(cached.state, record):
+                self.cache.record(cached, charge)
             if self._tracer:
                 write_spans(self._tracer, cached.state, record, chart.name)
             self.dispatcher.observe(cached.state, record)
@@ -147,19 +150,24 @@ class Supervisor:
                 frame.conversation, partial(self._on_job_frame, peer, frame), lambda _: peer.drop()
             )
 
-    def _on_job_frame(self, peer: Peer, frame: Step | Text | Missing, cached: CachedConversation) -> None:
+    def _on_job_frame(
+        self, peer: Peer, frame: Step | Text | Calling | Missing, cached: CachedConversation
+    ) -> None:
         state = cached.state
         job = state.job(frame.job)
         if not job or (job.holder, job.epoch) != (peer.id, frame.epoch):
             self.cache.send(peer, Stop(conversation=state.id, job=frame.job, epoch=frame.epoch))
         elif isinstance(frame, Text):
             self.subscribers.relay(state, job, frame)
+        elif isinstance(frame, Calling):
+            self.dispatcher.calling(state).add(job.id)
         elif isinstance(frame, Missing):
             self.dispatcher.resend(state, job, peer)
             self._follow_up(cached)
         else:
             if frame.index == len(state.session(job.session).log):
                 self.subscribers.settle_draft(state.id, job.id)
+                self.dispatcher.calling(state).discard(job.id)
                 self._decide(cached, frame)
             self._acknowledge(peer, frame, cached)
             self._follow_up(cached)

@@ -155,3 +155,34 @@ async def test_a_pending_call_to_a_tool_that_is_gone_is_answered_with_an_error(d
     (approval,) = (await (await desk()).conversation("c").send("go")).approvals
     reply = await (await start(Agent("a"))).conversation("c").decide(approval.id, approve=True)
     assert "no tool named 'refund'" in reply.text
+
+
+@pytest.mark.parametrize("link", ["whole", "broken"])
+async def test_an_approved_call_runs_while_its_sibling_still_does(start, link):
+    refunded = asyncio.Event()
+
+    @tool(approval=True)
+    async def refund():
+        refunded.set()
+        return "refunded"
+
+    async def slow():
+        await refunded.wait()
+        return "slow"
+
+    def play(request):
+        if request.agent == "w":
+            return "worked"
+        calls = [call("slow"), assign("w", "Work"), call("refund")]
+        return " | ".join(result.text for result in request.results) or calls
+
+    runtime = await start(Agent("a", tools=[refund, slow], workers=["w"]), Agent("w"), play=play)
+    chat = runtime.conversation()
+    await chat.post("go")
+    (approval,) = await until(runtime.approvals)
+    if link == "broken":
+        supervisor = runtime._open.manager.shards[0].handle._actor._supervisor
+        for peer in supervisor.dispatcher.peers.values():
+            peer.send = lambda frame, urgent, peer=peer: peer.drop()
+    assert (await chat.decide(approval.id, approve=True)).text == "slow | worked | refunded"
+    assert [event.type for event in await collect(chat.events())].count("tool_result") == 2

@@ -151,3 +151,35 @@ async def test_a_failed_return_names_the_tools_that_ran(start, nested, seconds, 
         c=[call("refund"), "done"],
     )
     assert (await (await start(*agents, play=play)).conversation().send("go")).text.endswith(told)
+
+
+async def test_model_calls_that_are_cut_short_count_in_the_usage(start, emulator):
+    play = script(
+        lead=[[assign("w", "1"), assign("slow", "2")], faults.hang(after=1)],
+        w=["done"],
+        slow=[faults.hang()],
+    )
+    lead = Agent("lead", workers=["w", Worker("slow", timeout=1)])
+    chat = (await start(lead, Agent("w"), Agent("slow"), play=play)).conversation()
+    await chat.post("go")
+    async for event in chat.events():
+        if event.type == "text" and event.agent == "lead":
+            await chat.cancel()
+    reply = await chat.wait()
+    calls = {agent: usage.model_calls for agent, usage in reply.usage_by_agent.items()}
+    assert (reply.status, calls) == ("cancelled", {"lead": 2, "w": 1, "slow": 1})
+    assert (await chat.summary()).usage.model_calls == len(emulator.requests) == 4
+
+
+async def test_a_turn_that_is_cancelled_before_its_model_call_costs_nothing(start):
+    reached = asyncio.Event()
+
+    async def never(ctx, text):
+        reached.set()
+        await asyncio.Future()
+
+    chat = (await start(Agent("a", input_guardrails=[never]))).conversation()
+    await chat.post("go")
+    await reached.wait()
+    await chat.cancel()
+    assert (await chat.wait()).usage.model_calls == 0

@@ -104,6 +104,7 @@ class ModelDriver:
         """One model call, under a permit and inside the user's hooks."""
 
         async def complete() -> Completion:
+            job.channel.calling()
             with spans.model_call(job, model, prompt) as describe:
                 try:
                     completion = await self._models.complete(model, prompt, listener)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from callboard.actors import prompts, transfers, user_code
+from callboard.actors import inbox, prompts, transfers, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Stage, Staged
 from callboard.actors.session.exchanges import CallState, Exchange
@@ -34,6 +34,7 @@ class CallRunner:
         self._exchange = exchange
         self._toolset = job.toolset
         self._running: dict[CallState, tuple[Tool[..., Any], asyncio.Task[ToolResult]]] = {}
+        self._verdict: asyncio.Task[object] | None = None
 
     async def answer(self) -> Park | HandOver | None:
         """Go as far as this replica can. Gives None when the model is to see the results."""
@@ -55,6 +56,8 @@ class CallRunner:
                     )
                 await self._collect()
         finally:
+            if self._verdict:
+                self._verdict.cancel()
             for _, task in self._running.values():
                 task.cancel()
         if awaited := [
@@ -64,6 +67,7 @@ class CallRunner:
         return await self._hand_over()
 
     async def _advance_all(self) -> list[Start]:
+        inbox.receive_arrivals(self._job)
         # Transfers go last, as one may wait for a tool that is answered in this same pass.
         idle = [call for call in self._exchange.unanswered if call not in self._running]
         idle.sort(key=lambda call: isinstance(self._toolset.get(call.call.name), Edge))
@@ -196,7 +200,14 @@ class CallRunner:
         self._job.report(Started(call=call.ref))
 
     async def _collect(self) -> None:
-        await asyncio.wait([task for _, task in self._running.values()], return_when=asyncio.FIRST_COMPLETED)
+        """Wait for a tool to end, or for a person's decision on another call."""
+        awaited: list[asyncio.Task[Any]] = [task for _, task in self._running.values()]
+        if any(call.stage in ("asked", "doubted") for call in self._exchange.unanswered):
+            self._verdict = self._verdict or asyncio.create_task(self._job.has_verdict.wait())
+            awaited.append(self._verdict)
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+        if self._verdict and self._verdict.done():
+            self._verdict = None
         for call, (tool, task) in list(self._running.items()):
             if task.done():
                 del self._running[call]

@@ -9,6 +9,7 @@ from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import Problem
 from callboard.messages.steps import Data, Progress
 from callboard.messages.transcript import Entry
+from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 
 
@@ -91,6 +92,14 @@ class Saved(Value):
     progress: Progress
 
 
+class Charged(Value):
+    """The job is about to be ended in the middle of a model call."""
+
+    kind: Literal["charged"] = "charged"
+    job: str
+    usage: Usage
+
+
 class Parked(Value):
     kind: Literal["parked"] = "parked"
     job: str
@@ -146,6 +155,7 @@ Record = (
     | Dispatched
     | Lost
     | Saved
+    | Charged
     | Parked
     | Paused
     | Ended

@@ -62,6 +62,8 @@ def apply(state: State, record: r.Record) -> None:
             _end(state, record)
         case r.Parked():
             _park(state, state.current.jobs[record.job], record.calls)
+        case r.Charged():
+            _charge(state, state.current.jobs[record.job], record.usage)
         case r.Paused():
             _pause(state)
         case r.Lost():
@@ -213,11 +215,15 @@ def _save(state: State, job: JobState, progress: Progress) -> None:
         state.data.pop(key, None)
     state.closing |= progress.close
     if progress.usage:
-        job.permit = False
-        before = state.current.usage.get(job.agent)
-        state.current.usage[job.agent] = before + progress.usage if before else progress.usage
+        _charge(state, job, progress.usage)
     for number, report in enumerate(progress.reports):
         _report(state, job, report, None if number else progress.usage)
+
+
+def _charge(state: State, job: JobState, usage: Usage) -> None:
+    job.permit = False
+    before = state.current.usage.get(job.agent)
+    state.current.usage[job.agent] = before + usage if before else usage
 
 
 def _report(state: State, job: JobState, report: Report, usage: Usage | None) -> None:
