@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from callboard.cli.hints import command_line
-from callboard.cli.incoming import parse_object
 from callboard.cli.options import (
     AddressOption,
     DeployedOption,
@@ -25,6 +24,7 @@ from callboard.cli.replies import exit_unless_done, print_reply
 from callboard.cli.stores import local_time, reading
 from callboard.cli.teams import opened_team
 from callboard.cli.text import as_json, call_text, one_line
+from callboard.cli.text_input import parse_object
 from callboard.messages.errors import NotFound, TurnFailed
 from callboard.messages.events import Approval, Reply
 from callboard.messages.requests import Browse

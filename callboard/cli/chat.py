@@ -16,18 +16,18 @@ def chat(
     local: LocalOption = False,
 ) -> None:
     """Talk to a team, and watch its transfers and tools."""
-    from callboard.cli.dialogue import KEYS, Dialogue  # prompt_toolkit is slow to import.
+    from callboard.cli.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
 
     printer = TurnPrinter(console())
     with (
         opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store) as runtime,
     ):
-        talk = runtime.conversation(conversation)
+        opened = runtime.conversation(conversation)
         printer.note(f"Team {loaded.name}. {KEYS}")
-        dialogue = Dialogue(talk, printer)
-        dialogue.recall()
-        dialogue.converse()
-        if (summary := dialogue.summary()) and summary.status != "closed":
-            again = command_line("chat", team, "-c", talk.id, store=store, address=address, local=local)
+        loop = ChatLoop(opened, printer)
+        loop.show_history()
+        loop.run()
+        if (summary := loop.summary()) and summary.status != "closed":
+            again = command_line("chat", team, "-c", opened.id, store=store, address=address, local=local)
             printer.note(f"To go on: {again}")

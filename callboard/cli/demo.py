@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from callboard.cli.environment import load_env
-from callboard.cli.lines import said_by_user
+from callboard.cli.event_formatter import user_message
 from callboard.cli.options import AddressOption, PortOption, WrongUsage
 from callboard.cli.serve import need_server_extra, open_console
 from callboard.cli.text import console, one_line
 from callboard.cli.turn_printer import TurnPrinter
-from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Desk, demo_desk
+from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Demo, open_demo
 from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.runtime import Runtime
 
@@ -40,36 +40,36 @@ def demo(
         need_server_extra()
     load_env(Path.cwd())
     with (
-        demo_desk(scripted=scripted, local=local, model=model) as desk,
+        open_demo(scripted=scripted, local=local, model=model) as demo,
         tempfile.TemporaryDirectory(prefix="callboard-demo-") as folder,
     ):
         store = Path(folder, "demo.db")
         if web:
-            print(one_line(desk.note))
+            print(one_line(demo.note))
             open_console(
-                Runtime(desk.team, address=address, store=store), port, QUESTIONS + FURTHER_QUESTIONS
+                Runtime(demo.team, address=address, store=store), port, QUESTIONS + FURTHER_QUESTIONS
             )
         else:
-            _play(desk, store, address, chat=chat)
+            _play(demo, store, address, chat=chat)
 
 
-def _play(desk: Desk, store: Path, address: str | None, *, chat: bool) -> None:
-    from callboard.cli.dialogue import KEYS, Dialogue  # prompt_toolkit is slow to import.
-    from callboard.cli.keyboard import is_interactive
+def _play(demo: Demo, store: Path, address: str | None, *, chat: bool) -> None:
+    from callboard.cli.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
+    from callboard.cli.line_reader import is_interactive
 
     printer = TurnPrinter(console())
     hosting = "all in this process" if address == "inline" else "each a Ray actor"
     printer.note(
-        f"A support desk of {len(desk.team.agents)} agents, {hosting}: {', '.join(desk.team.agents)}."
+        f"A support desk of {len(demo.team.agents)} agents, {hosting}: {', '.join(demo.team.agents)}."
     )
-    printer.note(one_line(desk.note))
-    with BlockingRuntime(desk.team, address=address, store=store) as runtime:
-        talk = runtime.conversation()
+    printer.note(one_line(demo.note))
+    with BlockingRuntime(demo.team, address=address, store=store) as runtime:
+        opened = runtime.conversation()
         for question in QUESTIONS:
             printer.console.print()
-            printer.console.print(said_by_user(question))
-            printer.show(talk.stream(question))
+            printer.console.print(user_message(question))
+            printer.show(opened.stream(question))
         if chat and is_interactive():
             printer.note("\nYour turn. Try " + " or ".join(f'"{one}"' for one in FURTHER_QUESTIONS))
             printer.note(KEYS)
-            Dialogue(talk, printer).converse()
+            ChatLoop(opened, printer).run()

@@ -9,8 +9,8 @@ from pathlib import Path
 from dotenv import load_dotenv
 from dotenv.parser import Binding, parse_stream
 
-from callboard.cli.incoming import encoding_of
 from callboard.cli.text import plain
+from callboard.cli.text_input import encoding_of
 from callboard.messages.errors import InvalidInput
 
 _NAME = re.compile(r"[\w.-]+")

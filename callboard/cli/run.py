@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from callboard.cli.hints import command_line
-from callboard.cli.incoming import parse_object, piped_lines
 from callboard.cli.options import (
     AddressOption,
     ConversationOption,
@@ -21,6 +20,7 @@ from callboard.cli.options import (
 from callboard.cli.replies import exit_unless_done, print_reply
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
+from callboard.cli.text_input import parse_object, piped_lines
 from callboard.cli.turn_printer import TurnPrinter
 from callboard.messages.errors import NotFound
 from callboard.messages.values import new_id

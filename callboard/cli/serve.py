@@ -80,7 +80,7 @@ def serve(
     """
     check_deployed(deployed, team, store, local, shards > 1)
     need_server_extra()
-    from callboard.server import Access, listening
+    from callboard.server import Access, http_server
 
     load_env(Path.cwd())
     with ExitStack() as exits:
@@ -103,13 +103,13 @@ def serve(
             max_body=max_body,
             max_followers=max_followers,
         )
-        listener = exits.enter_context(listening.listen(host, port, access))
-        _run(listening.serve(runtime, listener, access, drain, lambda url: _announce(runtime, access, url)))
+        listener = exits.enter_context(http_server.listen(host, port, access))
+        _run(http_server.serve(runtime, listener, access, drain, lambda url: _announce(runtime, access, url)))
 
 
 def open_console(runtime: Runtime, port: int, questions: tuple[str, ...]) -> None:
     """Serves on loopback, and shows the console in a browser with some questions to try."""
-    from callboard.server import Access, listening
+    from callboard.server import Access, http_server
 
     def show(url: str) -> None:
         print(f"The console is at {url}/ until you press Ctrl-C.", flush=True)
@@ -117,8 +117,8 @@ def open_console(runtime: Runtime, port: int, questions: tuple[str, ...]) -> Non
             # On a thread, because a browser's launcher may not return.
             Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
-    with listening.listen("127.0.0.1", port, Access()) as listener:
-        _run(listening.serve(runtime, listener, Access(), 2, show, questions))
+    with http_server.listen("127.0.0.1", port, Access()) as listener:
+        _run(http_server.serve(runtime, listener, Access(), 2, show, questions))
 
 
 def need_server_extra() -> None:

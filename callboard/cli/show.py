@@ -8,7 +8,7 @@ import typer
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from callboard.cli.lines import Lines
+from callboard.cli.event_formatter import EventFormatter
 from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
 from callboard.cli.stores import local_time, reading
 from callboard.cli.text import as_json, console, counted, one_line, usage_text
@@ -80,7 +80,7 @@ def _row(summary: Summary) -> tuple[str, str, str, str, str, str, str]:
 
 
 def _timeline(state: State) -> Iterator[Text]:
-    lines, began = Lines(whole=True), state.created
+    lines, began = EventFormatter(whole=True), state.created
     yield Text(f"{one_line(state.id)}: {state.status}, {counted(len(state.turns), 'turn')}", "bold")
     for event in state.events:
         at = event.at or began

@@ -16,10 +16,10 @@ from pathlib import Path
 from types import ModuleType
 
 from callboard.cli.environment import load_env
-from callboard.cli.incoming import encoding_of
+from callboard.cli.text_input import encoding_of
 from callboard.messages.errors import CallboardError, TeamError
 from callboard.runtime.keys import check_keys
-from callboard.team.importing import importing
+from callboard.team.import_guard import importing
 from callboard.team.names import suggestion
 from callboard.team.team import Team
 

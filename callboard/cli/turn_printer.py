@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from callboard.cli.lines import Lines
+from callboard.cli.event_formatter import EventFormatter
 from callboard.cli.text import one_line
 from callboard.messages.events import Event
 
@@ -22,7 +22,7 @@ class TurnPrinter:
     def __init__(self, console: Console, *, messages: bool = True) -> None:
         """Without `messages`, what agents say to the user is left for the caller to print."""
         self.console = console
-        self.lines = Lines()
+        self.formatter = EventFormatter()
         self.seq = 0
         """That of the newest stored event shown."""
         self._messages = messages
@@ -55,8 +55,8 @@ class TurnPrinter:
             return
         self._drafts.pop(event.assignment, None)
         self.seq = event.seq or self.seq
-        is_speech = event.type == "message" and not event.assignment
-        if event.type != "input" and (self._messages or not is_speech) and (line := self.lines.of(event)):
+        is_answer = event.type == "message" and not event.assignment
+        if event.type != "input" and (self._messages or not is_answer) and (line := self.formatter.of(event)):
             self.console.print(line, soft_wrap=not self.console.is_terminal)  # There, break between words.
 
     def _under_way(self) -> RenderableType:
@@ -64,10 +64,12 @@ class TurnPrinter:
         rows: list[Text] = []
         for assignment, (agent, text) in self._drafts.copy().items():  # Called on the drawing thread.
             if assignment:
-                name = Text.assemble(self.lines.indent(assignment), self.lines.name(agent, assignment), " ")
+                name = Text.assemble(
+                    self.formatter.indent(assignment), self.formatter.name(agent, assignment), " "
+                )
                 newest = one_line(text[-width:])[-max(width - name.cell_len - 1, 1) :]
                 rows.append(Text.assemble(name, (newest, "dim")))
             elif self._messages:
-                rows += self.lines.speech(agent, text[-width * height :]).wrap(self.console, width)
+                rows += self.formatter.message(agent, text[-width * height :]).wrap(self.console, width)
         # What scrolls off the screen could not be erased again.
         return Group(*rows[-max(height - 2, 1) :], self._spinner)

@@ -44,7 +44,7 @@ def child_process(
         watchdog.communicate(b".")
 
 
-def _keep(owner: int, command: Sequence[str]) -> int:
+def _watch(owner: int, command: Sequence[str]) -> int:
     try:
         child = subprocess.Popen(
             command,
@@ -71,4 +71,4 @@ def _die_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(int(sys.argv[1]), sys.argv[2:]))
+    sys.exit(_watch(int(sys.argv[1]), sys.argv[2:]))

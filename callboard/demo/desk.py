@@ -98,14 +98,14 @@ def desk_team(model: Model | str) -> Team:
 
 
 @dataclass(frozen=True)
-class Desk:
+class Demo:
     team: Team
     note: str
     """Tells a person where the replies come from."""
 
 
 @contextmanager
-def demo_desk(*, scripted: bool = False, local: bool = False, model: str | None = None) -> Iterator[Desk]:
+def open_demo(*, scripted: bool = False, local: bool = False, model: str | None = None) -> Iterator[Demo]:
     """The desk on the environment's endpoint if there is one, and otherwise on the local model."""
     base_url, key = (os.environ.get(name, "").strip() for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY"))
     if scripted:
@@ -113,14 +113,14 @@ def demo_desk(*, scripted: bool = False, local: bool = False, model: str | None 
         from callboard.testing.emulator import Emulator
 
         with Emulator(play) as emulator:
-            yield Desk(
+            yield Demo(
                 desk_team(emulator.model("scripted")), "The replies are scripted: no model is running."
             )
     elif not local and (base_url or key or model):
         # Every compatible server speaks Chat Completions, and only some the Responses API.
         chosen = Model(model or DEFAULT_MODEL, api="chat" if base_url else "responses")
         where = "OPENAI_BASE_URL" if base_url else "OpenAI"
-        yield Desk(desk_team(chosen), f"The replies come from {chosen.name} at {where}.")
+        yield Demo(desk_team(chosen), f"The replies come from {chosen.name} at {where}.")
     else:
         from callboard.demo.local import local_model
 
@@ -131,6 +131,6 @@ def demo_desk(*, scripted: bool = False, local: bool = False, model: str | None 
                 raise CallboardError(
                     f"{error}\nOr set OPENAI_API_KEY, or run: callboard demo --scripted"
                 ) from None
-            yield Desk(
+            yield Demo(
                 desk_team(chosen), f"The replies come from {chosen.name}, a small model on this machine."
             )

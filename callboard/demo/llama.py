@@ -47,7 +47,7 @@ def find_server() -> list[str]:
 
 
 @contextmanager
-def serve(server: Sequence[str], weights: Path, *, patience: float = START_SECONDS) -> Iterator[str]:
+def serve(server: Sequence[str], weights: Path, *, timeout: float = START_SECONDS) -> Iterator[str]:
     """Run a server until the block ends, and give its base URL once it answers."""
     port = _free_port()
     command = [*server, *_options(weights, port)]
@@ -55,9 +55,9 @@ def serve(server: Sequence[str], weights: Path, *, patience: float = START_SECON
         tempfile.TemporaryFile() as log,
         child_process(command, env=_environment(), stdout=log, stderr=log) as process,
     ):
-        if trouble := _wait_until_healthy(process, port, patience):
+        if trouble := _wait_until_healthy(process, port, timeout):
             raise CallboardError(
-                f"The local model's server ({server[-1]}) {trouble}.{_last_words(log)}\n"
+                f"The local model's server ({server[-1]}) {trouble}.{_log_tail(log)}\n"
                 f"If the model is damaged, delete {weights} to fetch it again. Otherwise check that 1 GB of "
                 "memory is free, and put a recent llama-server on PATH."
             )
@@ -87,14 +87,14 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _wait_until_healthy(process: subprocess.Popen[bytes], port: int, patience: float) -> str | None:
+def _wait_until_healthy(process: subprocess.Popen[bytes], port: int, timeout: float) -> str | None:
     """Says what went wrong, if anything did."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not _is_healthy(port):
         if process.poll() is not None:
             return f"stopped while starting, with status {process.returncode}"
         if time.monotonic() > deadline:
-            return f"did not answer within {patience:g} seconds"
+            return f"did not answer within {timeout:g} seconds"
         time.sleep(0.05)
     return None
 
@@ -109,7 +109,7 @@ def _is_healthy(port: int) -> bool:
             return False
 
 
-def _last_words(log: IO[bytes]) -> str:
+def _log_tail(log: IO[bytes]) -> str:
     log.seek(0)
     lines = log.read().decode(errors="replace").strip().splitlines()[-5:]
     return "\n    ".join([" Its last words:", *lines]) if lines else ""

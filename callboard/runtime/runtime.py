@@ -24,7 +24,7 @@ from callboard.runtime.conversation import Conversation
 from callboard.supervisor.journal.store import Store
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
-from callboard.team.importing import refuse_to_run_on_import
+from callboard.team.import_guard import refuse_to_run_on_import
 from callboard.team.names import check_name
 from callboard.team.team import Team, chart_of, role_of
 

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from callboard.server.access import Access, is_loopback, tokens_of
 from callboard.server.admission import admits_host, identify
 from callboard.server.errors import HttpRefusal, route_path
+from callboard.server.json_body import checked_json
 from callboard.server.metrics import Metrics
-from callboard.server.syntax import checked_json
 from callboard.server.throttle import Throttle
 
 ESCAPED_SLASH = "\0"
@@ -51,8 +51,8 @@ class AccessMiddleware:
         headers: Headers = dict(scope["headers"])
         path, began = route_path(scope), time.monotonic()
         origin = headers.get(b"origin")
-        invited = origin if origin and origin.decode("latin-1") in self._access.origins else None
-        added = _SAFETY + _cors(invited) if invited else _SAFETY
+        allowed_origin = origin if origin and origin.decode("latin-1") in self._access.origins else None
+        added = _SAFETY + _cors(allowed_origin) if allowed_origin else _SAFETY
         scope = {**scope, "path": _keeping_slashes(scope), "route": None}
 
         async def respond(message: Message) -> None:
@@ -64,8 +64,8 @@ class AccessMiddleware:
 
         try:
             if path != "/healthz":  # A probe comes by address, and learns nothing.
-                self._check_source(scope, headers, None if invited else origin)
-            if invited and scope["method"] == "OPTIONS":
+                self._check_source(scope, headers, None if allowed_origin else origin)
+            if allowed_origin and scope["method"] == "OPTIONS":
                 return await _preflight(headers)(scope, receive, respond)
             self._admit(scope, headers, path, began)
             if scope["method"] == "POST":

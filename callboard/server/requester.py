@@ -23,9 +23,9 @@ SECRET_CHARACTERS = 32
 _Holder = TypeVar("_Holder", Reply, Summary)
 _NONCE = 24
 _SIGNATURE = 12
-_TALK = frozenset({"text", "text_reset", "input", "message", "closed"})
+_MESSAGE_EVENTS = frozenset({"text", "text_reset", "input", "message", "closed"})
 # These can quote an endpoint, a path or a tool's exception.
-_OPERATORS_BUSINESS = frozenset({"CallboardError", "TeamError", "TurnFailed", "StoreError", "ClusterError"})
+_INTERNAL_ERRORS = frozenset({"CallboardError", "TeamError", "TurnFailed", "StoreError", "ClusterError"})
 
 
 class Forbidden(CallboardError):
@@ -97,7 +97,7 @@ class Requester:
             return event.model_copy(update={"error": problem, "text": problem.message})
         if event.outcome == "failed":
             event = event.model_copy(update={"text": "The worker failed."})
-        if self.sees_tools or (event.type in _TALK and event.assignment is None):
+        if self.sees_tools or (event.type in _MESSAGE_EVENTS and event.assignment is None):
             return event
         if event.type == "handoff":
             return event.model_copy(update={"text": None, "envelope": None})
@@ -116,6 +116,6 @@ class Requester:
         return holder.model_copy(update=told)
 
     def view_problem(self, problem: Problem) -> Problem:
-        if self.is_staff or problem.kind not in _OPERATORS_BUSINESS:
+        if self.is_staff or problem.kind not in _INTERNAL_ERRORS:
             return problem
         return problem.model_copy(update={"message": "The team could not answer. Please try again."})

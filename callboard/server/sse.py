@@ -37,7 +37,7 @@ class EventStream(Response):
         self._until = until
         self._holding = holding or nullcontext()
         self._buffer: list[bytes] = []
-        self._news = asyncio.Event()
+        self._ready = asyncio.Event()
         self._room = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,18 +46,18 @@ class EventStream(Response):
 
     async def _stream(self, receive: Receive, send: Send) -> None:
         filling = asyncio.create_task(self._fill())
-        tasks: list[asyncio.Task[Any]] = [filling, asyncio.create_task(_hang_up(receive))]
+        tasks: list[asyncio.Task[Any]] = [filling, asyncio.create_task(_until_disconnect(receive))]
         tasks += [asyncio.create_task(self._until.wait())] if self._until else []
         for task in tasks:
-            task.add_done_callback(lambda _: self._news.set())
+            task.add_done_callback(lambda _: self._ready.set())
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             more = True
             while more:
-                ping = asyncio.get_running_loop().call_later(_PING_SECONDS, self._news.set)
-                await self._news.wait()
+                ping = asyncio.get_running_loop().call_later(_PING_SECONDS, self._ready.set)
+                await self._ready.wait()
                 ping.cancel()
-                self._news.clear()
+                self._ready.clear()
                 more = not any(task.done() for task in tasks)
                 body, self._buffer = b"".join(self._buffer), []
                 if filling.done():
@@ -73,12 +73,12 @@ class EventStream(Response):
         async with aclosing(self._frames):
             async for data in self._frames:
                 self._buffer.append(data)
-                self._news.set()
+                self._ready.set()
                 if len(self._buffer) >= _BUFFERED_FRAMES:
                     self._room.clear()
                     await self._room.wait()
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -70,14 +70,14 @@ def start_owner(install_server):
         yield start
 
 
-def keeper_and_server(owner_pid):
+def watchdog_and_server(owner_pid):
     """The processes under an owner that run the server of the current test."""
-    keeper, server = (
+    watchdog, server = (
         process
         for process in psutil.Process(owner_pid).children(recursive=True)
         if is_alive(process) and str(weights_path()) in process.cmdline()
     )
-    return keeper, server
+    return watchdog, server
 
 
 def is_alive(process):
@@ -96,39 +96,39 @@ def test_server_is_quiet_on_loopback_and_ends_with_the_block(install_server, mon
     install_server(HEALTHY)
     monkeypatch.setenv("LLAMA_API_KEY", "meant for another server")
     with local_model() as model:
-        keeper, server = keeper_and_server(os.getpid())
+        watchdog, server = watchdog_and_server(os.getpid())
         (address,) = (c.laddr for c in server.net_connections() if c.status == psutil.CONN_LISTEN)
         assert address.ip == "127.0.0.1"
         assert model.base_url == f"http://127.0.0.1:{address.port}/v1"
-    assert not is_alive(server) and not is_alive(keeper)
+    assert not is_alive(server) and not is_alive(watchdog)
     assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_server_ends_with_its_owner(start_owner, name):
     owner = start_owner()
-    processes = keeper_and_server(owner.pid)
+    processes = watchdog_and_server(owner.pid)
     os.killpg(owner.pid, getattr(signal, name))
     wait_for_the_end_of(*processes)
 
 
 def test_server_ends_with_its_owner_though_a_fork_lives_on(start_owner):
     owner = start_owner("fork")
-    processes = keeper_and_server(owner.pid)
+    processes = watchdog_and_server(owner.pid)
     owner.kill()
     wait_for_the_end_of(*processes)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")
-def test_server_ends_with_its_keeper(start_owner):
-    keeper, server = keeper_and_server(start_owner().pid)
-    keeper.kill()
+def test_server_ends_with_its_watchdog(start_owner):
+    watchdog, server = watchdog_and_server(start_owner().pid)
+    watchdog.kill()
     wait_for_the_end_of(server)
 
 
 def test_ctrl_c_at_the_terminal_reaches_only_the_owner(start_owner):
     owner = start_owner()
-    assert owner.pid not in {os.getpgid(process.pid) for process in keeper_and_server(owner.pid)}
+    assert owner.pid not in {os.getpgid(process.pid) for process in watchdog_and_server(owner.pid)}
 
 
 def test_server_that_dies_at_the_start_is_quoted(install_server):
@@ -147,7 +147,7 @@ def test_server_that_never_answers_is_given_up(install_server):
     install_server("import signal; signal.pause()")
     with (
         pytest.raises(CallboardError, match="did not answer"),
-        serve(find_server(), weights_path(), patience=0),
+        serve(find_server(), weights_path(), timeout=0),
     ):
         pass
 

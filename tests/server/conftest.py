@@ -1,7 +1,7 @@
 from contextlib import AsyncExitStack
 
 import pytest
-from serving_kit import Desk, serving
+from server_kit import Desk, serving
 
 
 @pytest.fixture

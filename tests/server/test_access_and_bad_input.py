@@ -4,7 +4,7 @@ import asyncio
 
 import httpx2
 import pytest
-from serving_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, events_in, types, with_tokens
+from server_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, events_in, types, with_tokens
 from starlette.applications import Starlette
 from starlette.routing import Mount
 

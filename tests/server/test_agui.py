@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from helpers import missing
-from serving_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, types, with_tokens
+from server_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, types, with_tokens
 
 from callboard import Agent
 from callboard.server.context import WAITING_NOTICE

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import missing, until
 from playwright.async_api import async_playwright, expect
-from serving_kit import CLIENT, STAFF, serving, with_tokens
+from server_kit import CLIENT, STAFF, serving, with_tokens
 
 from callboard import Agent, Handoff, filters, tool
 from callboard.testing import Answer, call, faults, script, transfer
@@ -49,8 +49,8 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
-def seat(page, agent):
-    return page.locator(f'.seat[data-agent="{agent}"]')
+def agent_node(page, agent):
+    return page.locator(f'.agent-node[data-agent="{agent}"]')
 
 
 async def test_a_handoff_its_envelope_and_a_closed_case(serve, page):
@@ -68,12 +68,12 @@ async def test_a_handoff_its_envelope_and_a_closed_case(serve, page):
     await say(page, "My password is swordfish")
     await expect(page.locator(".by-agent")).to_contain_text("triageHello.")
     await expect(page.get_by_alt_text("a.gif")).to_have_js_property("naturalWidth", 1)
-    await expect(seat(page, "triage")).to_have_attribute("data-state", "control")
+    await expect(agent_node(page, "triage")).to_have_attribute("data-state", "control")
 
     await say(page, "Is it paid?")
     await expect(page.locator(".by-agent").last).to_contain_text("billingIt is paid.")
-    await expect(seat(page, "billing")).to_have_attribute("data-state", "control")
-    await expect(seat(page, "triage")).to_have_attribute("data-state", "idle")
+    await expect(agent_node(page, "billing")).to_have_attribute("data-state", "control")
+    await expect(agent_node(page, "triage")).to_have_attribute("data-state", "idle")
     await page.locator('#timeline [data-kind="handoff"]').press("Enter")
     await expect(page.locator("dialog .got li")).to_have_text(["userIs it paid?"])
     await expect(page.locator("dialog .withheld li")).to_contain_text(["swordfish", "Hello."])
@@ -86,7 +86,7 @@ async def test_a_handoff_its_envelope_and_a_closed_case(serve, page):
     await expect(page.get_by_text("Case closed")).to_be_visible()
     await expect(page.get_by_role("textbox", name="Message")).to_be_hidden()
     await page.get_by_role("link", name="Start a new case").click()
-    await expect(page.locator(".said")).to_have_count(0)
+    await expect(page.locator(".message")).to_have_count(0)
     await say(page, "Another case")
     await expect(page.locator("#conversations li")).to_contain_text(["Another case", "closed"])
 
@@ -105,7 +105,7 @@ async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve
     await page.get_by_role("link", name="Approvals 1").click()
     await page.get_by_role("link", name="Open the conversation").click()
     await button(page, "Team").click()
-    await expect(seat(page, "auditor")).to_have_attribute("data-state", "working")
+    await expect(agent_node(page, "auditor")).to_have_attribute("data-state", "working")
     await page.go_back()
     await button(page, "Edit").click()
     await page.locator("#inbox textarea").fill('{"cents": 9007199254740993}')
@@ -114,11 +114,11 @@ async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve
     await expect(page.locator("#inbox article")).to_have_count(0)
     await page.go_forward()
     await expect(page.locator("#messages .approval .badge")).to_have_text("approved")
-    await expect(seat(page, "auditor")).to_have_attribute("data-state", "idle")
+    await expect(agent_node(page, "auditor")).to_have_attribute("data-state", "idle")
     assert desk.ran == ["refund 9007199254740993"]
 
     await page.get_by_role("link", name="Actors").click()
-    await expect(page.locator("#roster tbody tr")).to_have_count(4)
+    await expect(page.locator("#actor-table tbody tr")).to_have_count(4)
 
 
 async def test_a_reload_or_a_new_server_in_mid_stream_changes_nothing(start, desk, page):

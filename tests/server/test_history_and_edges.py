@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from serving_kit import CLIENT, events_in, types, with_tokens
+from server_kit import CLIENT, events_in, types, with_tokens
 
 from callboard import Agent
 from callboard.messages import bounds

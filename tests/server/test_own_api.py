@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pytest
 from helpers import until
 from prometheus_client.parser import text_string_to_metric_families
-from serving_kit import events_in, types
+from server_kit import events_in, types
 
 from callboard import Agent, Conflict
 from callboard.testing import call, faults, script

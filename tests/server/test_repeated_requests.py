@@ -8,7 +8,7 @@ import openai
 import pytest
 from helpers import until
 from openai_kit import SECRET, WAYS, assistant, by_chat, by_responses, go_on, transcripts, user
-from serving_kit import CLIENT, OTHER_CLIENT, events_in, serving, with_tokens
+from server_kit import CLIENT, OTHER_CLIENT, events_in, serving, with_tokens
 
 from callboard import Agent
 from callboard.testing import call, faults

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 import psutil
 from helpers import until
-from serving_kit import STAFF, bearer, events_in
+from server_kit import STAFF, bearer, events_in
 
 from callboard import Agent, Runtime, Team
 from callboard.testing import call

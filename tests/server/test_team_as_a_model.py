@@ -20,7 +20,7 @@ from openai_kit import (
     user,
 )
 from pydantic import TypeAdapter
-from serving_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, serving, with_tokens
+from server_kit import CLIENT, OTHER_CLIENT, STAFF, events_in, serving, with_tokens
 
 from callboard import Agent, Model, Runtime, Team
 from callboard.server.context import WAITING_NOTICE
@@ -106,7 +106,7 @@ async def test_guessing_reaches_no_other_clients_conversation(serve, emulator):
 
 async def test_only_top_level_text_is_carried_in_events_that_the_sdk_accepts(serve):
     play = script(
-        boss=[["One moment.", call("assign_to_aide", task="Go")], 'Done, "sir".'], aide=["Backstage talk"]
+        boss=[["One moment.", call("assign_to_aide", task="Go")], 'Done, "sir".'], aide=["Words of a worker"]
     )
     served = await serve(Agent("boss", workers=["aide"]), Agent("aide"), play=play)
     events = events_in(await served.post("/v1/responses", model="desk", input="hi", stream=True))

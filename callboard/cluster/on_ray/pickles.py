@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ray import cloudpickle
 
 from callboard.messages.errors import TeamError
-from callboard.team.importing import importing
+from callboard.team.import_guard import importing
 from callboard.team.signatures import name_of
 from callboard.team.team import Role
 

@@ -3,13 +3,13 @@
 import { el } from "./dom.js";
 
 const HUES = [252, 168, 32, 330, 204, 96, 8, 286];
-let seats = [];
+let agents = [];
 
-export const useSeats = (given) => (seats = given.map((seat) => seat.name));
+export const useAgents = (given) => (agents = given.map((agent) => agent.name));
 
 /** Gives a node an agent's colour, which is the same everywhere. */
 export function tinted(node, agent) {
-  node.style.setProperty("--hue", HUES[Math.max(seats.indexOf(agent), 0) % HUES.length]);
+  node.style.setProperty("--hue", HUES[Math.max(agents.indexOf(agent), 0) % HUES.length]);
   return node;
 }
 

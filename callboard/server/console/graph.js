@@ -5,15 +5,15 @@ import { tinted } from "./format.js";
 
 const [WIDTH, HEIGHT, ACROSS, DOWN, MOST_IN_A_ROW] = [112, 44, 156, 84, 3];
 
-function rowsOf(seats) {
-  const unplaced = new Map(seats.map((seat) => [seat.name, seat]));
+function rowsOf(agents) {
+  const unplaced = new Map(agents.map((agent) => [agent.name, agent]));
   const rows = [];
   for (let next = []; unplaced.size; ) {
     const names = [...new Set(next)].filter((name) => unplaced.has(name));
     const row = (names.length ? names : [unplaced.keys().next().value]).map((name) => unplaced.get(name));
-    row.forEach((seat) => unplaced.delete(seat.name));
+    row.forEach((agent) => unplaced.delete(agent.name));
     for (let n = 0; n < row.length; n += MOST_IN_A_ROW) rows.push(row.slice(n, n + MOST_IN_A_ROW));
-    next = row.flatMap((seat) => [...seat.handoffs, ...seat.workers].map((arrow) => arrow.target));
+    next = row.flatMap((agent) => [...agent.handoffs, ...agent.workers].map((arrow) => arrow.target));
   }
   return rows;
 }
@@ -33,35 +33,35 @@ function curve(from, to) {
   return `M${rim(from)} Q${bend.x} ${bend.y} ${rim(to)}`;
 }
 
-function box(seat, { x, y }) {
-  const letters = [...seat.name];
-  const about = [seat.name, seat.description, seat.model, seat.tools.join(", ")].filter(Boolean).join("\n");
+function box(agent, { x, y }) {
+  const letters = [...agent.name];
+  const about = [agent.name, agent.description, agent.model, agent.tools.join(", ")].filter(Boolean).join("\n");
   const node = svg(
     "g",
-    { class: "seat", "data-agent": seat.name, transform: `translate(${x} ${y})` },
+    { class: "agent-node", "data-agent": agent.name, transform: `translate(${x} ${y})` },
     svg("title", null, about),
     svg("rect", { x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: 10 }),
-    svg("text", { y: -2 }, letters.length > 14 ? `${letters.slice(0, 13).join("")}…` : seat.name),
+    svg("text", { y: -2 }, letters.length > 14 ? `${letters.slice(0, 13).join("")}…` : agent.name),
     svg("text", { y: 13, class: "doing" }),
   );
-  return tinted(node, seat.name);
+  return tinted(node, agent.name);
 }
 
-/** Draws the team once, and gives a function that lights it for a conversation. */
-export function drawGraph(parent, seats) {
-  const rows = rowsOf(seats);
+/** Draws the team once, and gives a function that highlights it for a conversation. */
+export function drawGraph(parent, agents) {
+  const rows = rowsOf(agents);
   const places = new Map(
-    rows.flatMap((row, r) => row.map((seat, n) => [seat.name, { x: (n - (row.length - 1) / 2) * ACROSS, y: r * DOWN }])),
+    rows.flatMap((row, r) => row.map((agent, n) => [agent.name, { x: (n - (row.length - 1) / 2) * ACROSS, y: r * DOWN }])),
   );
-  const edges = seats.flatMap((seat) =>
-    [["handoff", seat.handoffs], ["assignment", seat.workers]].flatMap(([kind, arrows]) =>
+  const edges = agents.flatMap((agent) =>
+    [["handoff", agent.handoffs], ["assignment", agent.workers]].flatMap(([kind, arrows]) =>
       arrows.map(({ target }) => {
-        const d = curve(places.get(seat.name), places.get(target));
-        return { kind, from: seat.name, target, node: svg("path", { d, class: `edge ${kind}` }) };
+        const d = curve(places.get(agent.name), places.get(target));
+        return { kind, from: agent.name, target, node: svg("path", { d, class: `edge ${kind}` }) };
       }),
     ),
   );
-  const boxes = seats.map((seat) => box(seat, places.get(seat.name)));
+  const boxes = agents.map((agent) => box(agent, places.get(agent.name)));
   const head = { id: "head", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8 };
   const width = Math.max(2, ...rows.map((row) => row.length)) * ACROSS;
   parent.replaceChildren(
@@ -74,15 +74,15 @@ export function drawGraph(parent, seats) {
     ),
   );
 
-  return (story) => {
-    const assigned = [...story.workers.values()].map((worker) => worker.event);
-    const lit = [...assigned, story.envelopes.findLast((event) => event.type === "handoff")];
+  return (state) => {
+    const assigned = [...state.workers.values()].map((worker) => worker.event);
+    const active = [...assigned, state.envelopes.findLast((event) => event.type === "handoff")];
     for (const { kind, from, target, node } of edges) {
-      node.classList.toggle("lit", lit.some((one) => one?.type === kind && one.agent === from && one.target === target));
+      node.classList.toggle("active", active.some((one) => one?.type === kind && one.agent === from && one.target === target));
     }
-    seats.forEach(({ name }, n) => {
+    agents.forEach(({ name }, n) => {
       const tasks = assigned.filter((event) => event.target === name).length;
-      const inControl = story.control === name && story.status !== "closed";
+      const inControl = state.control === name && state.status !== "closed";
       boxes[n].dataset.state = inControl ? "control" : tasks ? "working" : "idle";
       boxes[n].lastChild.textContent = inControl ? "in control" : tasks > 1 ? `${tasks} tasks` : tasks ? "working" : "idle";
     });

@@ -2,9 +2,9 @@
 
 import { api, setToken } from "./api.js";
 import { byId, icon } from "./dom.js";
-import { useSeats } from "./format.js";
+import { useAgents } from "./format.js";
 import { refreshActors, refreshInbox, refreshList, showMore } from "./overview.js";
-import { Talk } from "./talk.js";
+import { ConversationView } from "./conversation-view.js";
 
 const REFRESH_MILLISECONDS = 2000;
 const THEME = "callboard.theme";
@@ -26,7 +26,7 @@ function showView(name) {
 }
 
 function showPane(name) {
-  byId("talk").dataset.pane = name;
+  byId("conversation-view").dataset.pane = name;
   for (const button of document.querySelectorAll(".panes button")) button.ariaPressed = button.dataset.pane === name;
 }
 
@@ -56,16 +56,16 @@ async function signIn() {
 
 setUpTheme();
 const [team, suggestions] = await signIn();
-useSeats(team.agents);
+useAgents(team.agents);
 byId("team-name").textContent = team.name;
 document.title = `${team.name} · Callboard`;
-const talk = new Talk(team, suggestions, refresh);
+const conversationView = new ConversationView(team, suggestions, refresh);
 
 async function refresh() {
   try {
     await Promise.all([
       refreshInbox(),
-      !byId("talk").hidden && refreshList(() => talk.id),
+      !byId("conversation-view").hidden && refreshList(() => conversationView.id),
       !byId("actors").hidden && refreshActors(team),
     ]);
     byId("offline").hidden = true;
@@ -77,12 +77,12 @@ async function refresh() {
 
 function route() {
   const [, view, id] = location.hash.split("/");
-  const isTalk = !["approvals", "actors"].includes(view);
-  showView(isTalk ? "talk" : view);
-  if (isTalk) {
-    talk.open(view === "c" && id ? decodeURIComponent(id) : null);
+  const isConversation = !["approvals", "actors"].includes(view);
+  showView(isConversation ? "conversation-view" : view);
+  if (isConversation) {
+    conversationView.open(view === "c" && id ? decodeURIComponent(id) : null);
     showPane("chat");
-    if (!talk.id) byId("text").focus();
+    if (!conversationView.id) byId("text").focus();
   }
   refresh();
 }
@@ -91,7 +91,7 @@ for (const button of document.querySelectorAll(".panes button")) {
   button.addEventListener("click", () => showPane(button.dataset.pane));
 }
 document.querySelector(".list").addEventListener("click", (event) => event.target.closest("a") && showPane("chat"));
-byId("standing").addEventListener("change", refresh);
+byId("status-filter").addEventListener("change", refresh);
 byId("older").addEventListener("click", () => (showMore(), refresh()));
 addEventListener("hashchange", route);
 route();

@@ -5,19 +5,19 @@ import { el, icon, showList } from "./dom.js";
 import { agentName, asJson, attachment, badge, callText, tinted } from "./format.js";
 import { link, markdown } from "./markdown.js";
 
-export function showMessages(parent, items, story, assignment = "") {
-  const draft = story.drafts.get(assignment);
+export function showMessages(parent, items, state, assignment = "") {
+  const draft = state.drafts.get(assignment);
   const all = draft ? [...items, { kind: "message", key: "draft", version: draft.text, entry: draft }] : items;
   showList(parent, all, (item) => `${item.key}:${item.version}`, (item) => BUILDERS[item.kind](item));
   all.forEach((item, n) => {
-    if (item.kind === "worker") showMessages(parent.children[n].querySelector(".work"), item.items, story, item.key);
+    if (item.kind === "worker") showMessages(parent.children[n].querySelector(".work"), item.items, state, item.key);
   });
 }
 
 function message({ entry, key }) {
   const files = entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment));
   if (entry.role === "user") {
-    return el("article", { class: "said by-user" }, files, entry.text && el("p", { dir: "auto" }, entry.text));
+    return el("article", { class: "message by-user" }, files, entry.text && el("p", { dir: "auto" }, entry.text));
   }
   const sources = (entry.citations ?? []).map((cited) => {
     const label = cited.title ?? cited.filename ?? cited.url ?? cited.file_id;
@@ -25,7 +25,7 @@ function message({ entry, key }) {
   });
   return el(
     "article",
-    { class: "said by-agent", "aria-busy": key === "draft" && "true" },
+    { class: "message by-agent", "aria-busy": key === "draft" && "true" },
     tinted(el("span", { class: "avatar", "aria-hidden": "true" }, [...entry.author][0]), entry.author),
     el("div", null, agentName(entry.author), el("div", { class: "prose", dir: "auto" }, markdown(entry.text)), sources),
   );

@@ -12,7 +12,7 @@ let limit = PAGE;
 export const showMore = () => (limit = Math.min(limit + PAGE, MOST));
 
 export async function refreshList(openId) {
-  const status = byId("standing").value;
+  const status = byId("status-filter").value;
   const summaries = await api(`conversations?limit=${limit}${status && `&status=${status}`}`);
   const row = (summary) =>
     el(
@@ -64,7 +64,7 @@ export async function refreshActors(team) {
     actor.role === "agent" ? agentName(actor.name) : el("strong", null, "supervisor"),
     actor.replica,
     [badge(actor.state), actor.problem && el("p", { class: "bad" }, actor.problem)],
-    actor.role === "agent" ? team.agents.find((seat) => seat.name === actor.name)?.model : "–",
+    actor.role === "agent" ? team.agents.find((agent) => agent.name === actor.name)?.model : "–",
     actor.restarts,
     actor.sessions,
     actor.jobs,
@@ -72,5 +72,5 @@ export async function refreshActors(team) {
     actor.node?.slice(0, 16) ?? "–",
   ];
   const heads = ["Actor", "Replica", "State", "Model", "Restarts", "Sessions", "Jobs", "Process", "Node"];
-  showList(byId("roster"), [status.actors], JSON.stringify, (actors) => table(heads, actors.map(row)));
+  showList(byId("actor-table"), [status.actors], JSON.stringify, (actors) => table(heads, actors.map(row)));
 }

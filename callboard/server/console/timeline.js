@@ -4,7 +4,7 @@ import { api, conversationPath } from "./api.js";
 import { el, guarded, icon, openDialog, showList } from "./dom.js";
 import { agentName, attachment, callText, clock, counted } from "./format.js";
 
-const KINDS = { input: "Message", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Verdict" };
+const KINDS = { input: "Message", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Decision" };
 const TEXTS = { handoff: "Input", assignment: "Task", return: "Result" };
 
 const ends = (event) => {
@@ -35,7 +35,7 @@ async function open(conversation, event, calls) {
   const delivery = await api(path);
   const text = delivery.text && section(TEXTS[delivery.kind], el("pre", null, delivery.text));
   if (delivery.kind === "return") {
-    return openDialog(title, text, note("A return carries only this. The worker's own talk and tool calls stay behind."));
+    return openDialog(title, text, note("A return carries only this. The worker's own messages and tool calls stay behind."));
   }
   const sendersCalls = calls
     .filter((call) => call.seq < event.seq && call.agent === event.agent && call.assignment === event.assignment)

@@ -11,7 +11,7 @@ from openai import AsyncOpenAI
 
 from callboard import Agent, Runtime, tool
 from callboard.server import Access
-from callboard.server.listening import Server, listen, url_of
+from callboard.server.http_server import Server, listen, url_of
 from callboard.testing import assign, call, transfer
 
 STAFF = "staff-token-for-tests"

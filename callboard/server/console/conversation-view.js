@@ -6,12 +6,12 @@ import { byId, confirmFirst, el, guarded, toast } from "./dom.js";
 import { agentName, badge, counted, number, table } from "./format.js";
 import { drawGraph } from "./graph.js";
 import { showMessages } from "./messages.js";
-import { Story } from "./story.js";
+import { ConversationState } from "./conversation-state.js";
 import { showTimeline } from "./timeline.js";
 
 const NEAR_THE_END = 80;
 
-export class Talk {
+export class ConversationView {
   id = undefined;
   #following = new AbortController();
   #frame = 0;
@@ -20,7 +20,7 @@ export class Talk {
   constructor(team, suggestions, onChange) {
     this.team = team;
     this.onChange = onChange;
-    this.light = drawGraph(byId("graph"), team.agents);
+    this.highlight = drawGraph(byId("graph"), team.agents);
     setUpComposer((text, attachments) => this.#send(text, attachments));
     const suggestion = (text) => el("button", { onclick: guarded(() => this.#send(text, [])) }, text);
     byId("welcome").append(
@@ -51,30 +51,30 @@ export class Talk {
     if (id === this.id) return;
     this.#following.abort();
     const { signal } = (this.#following = new AbortController());
-    const story = (this.story = new Story(this.team.agents[0].name));
+    const state = (this.state = new ConversationState(this.team.agents[0].name));
     this.id = id;
     byId("messages").replaceChildren();
     this.#draw();
     if (!id) return;
     const take = (events) => {
-      const before = story.status;
-      events.forEach((event) => story.take(event));
+      const before = state.status;
+      events.forEach((event) => state.take(event));
       const first = events.find((event) => event.seq === 1);
-      if (first?.entry?.position > 1) this.#loadEarlier(story, first.entry.position - 1);
-      if (story.status !== before) this.onChange();
+      if (first?.entry?.position > 1) this.#loadEarlier(state, first.entry.position - 1);
+      if (state.status !== before) this.onChange();
       this.#drawSoon();
     };
-    follow(id, signal, () => story.drafts.clear(), take).catch((error) => toast(error.message));
+    follow(id, signal, () => state.drafts.clear(), take).catch((error) => toast(error.message));
   }
 
-  async #loadEarlier(story, count) {
-    story.begin((await api(`${conversationPath(this.id)}/transcript`)).slice(0, count));
+  async #loadEarlier(state, count) {
+    state.begin((await api(`${conversationPath(this.id)}/transcript`)).slice(0, count));
     this.#drawSoon();
   }
 
   async #send(text, attachments) {
     const id = this.id ?? (await api("conversations", "POST")).id;
-    const queued = this.story.status === "running";
+    const queued = this.state.status === "running";
     await api(`${conversationPath(id)}/messages`, "POST", { text, attachments, wait: false });
     if (queued) toast("Your message is queued behind the turn that is running.");
     location.hash = conversationLink(id);
@@ -87,25 +87,25 @@ export class Talk {
   }
 
   #draw() {
-    const { story } = this;
+    const { state } = this;
     const scroller = byId("scroller");
     const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
-    const [closed, busy] = [story.status === "closed", ["running", "waiting"].includes(story.status)];
-    const hidden = { welcome: story.status !== "new", actions: story.status === "new", closed: !closed };
+    const [closed, busy] = [state.status === "closed", ["running", "waiting"].includes(state.status)];
+    const hidden = { welcome: state.status !== "new", actions: state.status === "new", closed: !closed };
     for (const [id, value] of Object.entries({ ...hidden, composer: closed, close: closed, stop: !busy })) {
       byId(id).hidden = value;
     }
-    byId("title").textContent = story.title.slice(0, 200) || "New conversation";
-    const state = byId("state");
+    byId("title").textContent = state.title.slice(0, 200) || "New conversation";
+    const line = byId("state");
     // Rewritten only on a change, since a screen reader reads it out each time.
-    if (state.shown !== (state.shown = `${story.status} ${story.control}`)) {
-      state.replaceChildren(badge(story.status), ...(closed ? [] : [agentName(story.control), " is in control"]));
+    if (line.shown !== (line.shown = `${state.status} ${state.control}`)) {
+      line.replaceChildren(badge(state.status), ...(closed ? [] : [agentName(state.control), " is in control"]));
     }
-    showMessages(byId("messages"), story.items, story);
-    showTimeline(byId("timeline"), this.id, story);
-    this.light(story);
-    const spent = [...story.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
-    byId("spent").replaceChildren(...(spent.length ? [table(["Agent", "Calls", "In", "Out"], spent)] : []));
+    showMessages(byId("messages"), state.items, state);
+    showTimeline(byId("timeline"), this.id, state);
+    this.highlight(state);
+    const usage = [...state.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
+    byId("usage").replaceChildren(...(usage.length ? [table(["Agent", "Calls", "In", "Out"], usage)] : []));
     if (atEnd) scroller.scrollTop = scroller.scrollHeight;
   }
 }

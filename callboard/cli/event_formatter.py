@@ -9,7 +9,7 @@ _BRIEF = 160
 _COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_green", "bright_magenta")
 
 
-class Lines:
+class EventFormatter:
     """Remembers who is at work, so that each worker's lines are indented and carry its own name."""
 
     def __init__(self, *, whole: bool = False) -> None:
@@ -25,7 +25,7 @@ class Lines:
     def indent(self, assignment: str | None) -> str:
         return "  " * (self._workers.get(assignment, ("", 1))[1] + 1) if assignment else "  "
 
-    def speech(self, agent: str, text: str) -> Text:
+    def message(self, agent: str, text: str) -> Text:
         return Text.assemble(self.name(agent), ": ", _hanging(text))
 
     def of(self, event: Event) -> Text | None:
@@ -33,16 +33,16 @@ class Lines:
         if event.type == "input":
             files = event.entry.attachments if event.entry else ()
             attached = "".join(f" [{one.filename or one.kind}]" for one in files)
-            return said_by_user((event.text or "") + attached)
+            return user_message((event.text or "") + attached)
         if event.type == "message" and not event.assignment:
-            return self.speech(event.agent, event.text or "")
-        if not (deed := self._deed(event)):
+            return self.message(event.agent, event.text or "")
+        if not (action := self._action(event)):
             return None
         return Text.assemble(
-            self.indent(event.assignment), self.name(event.agent, event.assignment), " ", deed
+            self.indent(event.assignment), self.name(event.agent, event.assignment), " ", action
         )
 
-    def _deed(self, event: Event) -> Text | None:
+    def _action(self, event: Event) -> Text | None:
         text, tool = one_line(event.text or "", self._longest), one_line(event.tool or "")
         detail = f": {text}" if text else ""
         match event.type:
@@ -79,7 +79,7 @@ class Lines:
         return self.name(target, event.envelope)
 
 
-def said_by_user(text: str) -> Text:
+def user_message(text: str) -> Text:
     return Text.assemble(("you", "bold"), ": ", _hanging(text))
 
 

@@ -1,6 +1,6 @@
 // A conversation as the console shows it. It is made from the events alone, so a reload changes nothing.
 
-export class Story {
+export class ConversationState {
   /** What the chat shows, in order. An item's `version` rises when it changes. */
   items = [];
   envelopes = [];

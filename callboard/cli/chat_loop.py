@@ -5,52 +5,52 @@ from contextlib import suppress
 
 from rich.text import Text
 
-from callboard.cli.incoming import parse_object
-from callboard.cli.keyboard import Keyboard
-from callboard.cli.lines import said_by_user
+from callboard.cli.event_formatter import user_message
+from callboard.cli.line_reader import LineReader
 from callboard.cli.text import as_json, call_text, counted, one_line, plain
+from callboard.cli.text_input import parse_object
 from callboard.cli.turn_printer import TurnPrinter
 from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
 from callboard.messages.events import Approval, Event, Summary
 from callboard.messages.values import new_id
 from callboard.runtime.blocking import BlockingConversation
 
-_RECALLED = 10
+_HISTORY_SHOWN = 10
 KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
 
 
-class Dialogue:
+class ChatLoop:
     def __init__(self, chat: BlockingConversation, printer: TurnPrinter) -> None:
         self._chat = chat
         self._printer = printer
-        self._keyboard = Keyboard(printer.console)
+        self._reader = LineReader(printer.console)
 
-    def recall(self) -> None:
+    def show_history(self) -> None:
         """Show where an existing conversation stands, and follow a turn that it has under way."""
         if not self.summary():
             return
         past = self._chat.export()
         self._printer.seq = len(past["events"])
         entries = past["transcript"]
-        self._keyboard = Keyboard(
+        self._reader = LineReader(
             self._printer.console, (plain(entry["text"]) for entry in entries if entry["role"] == "user")
         )
-        if len(entries) > _RECALLED:
-            self._printer.note(f"({counted(len(entries) - _RECALLED, 'earlier message')})")
-        for entry in entries[-_RECALLED:]:
+        if len(entries) > _HISTORY_SHOWN:
+            self._printer.note(f"({counted(len(entries) - _HISTORY_SHOWN, 'earlier message')})")
+        for entry in entries[-_HISTORY_SHOWN:]:
             is_users, text = entry["role"] == "user", entry["text"]
             self._printer.console.print(
-                said_by_user(text) if is_users else self._printer.lines.speech(entry["author"], text)
+                user_message(text) if is_users else self._printer.formatter.message(entry["author"], text)
             )
         self._follow(self._chat.events(self._printer.seq))
 
-    def converse(self) -> None:
+    def run(self) -> None:
         """Until the person leaves or the conversation closes."""
         with suppress(EOFError):
-            while self._settle():
+            while self._ask_approvals():
                 self._printer.console.print()
                 try:
-                    message = self._keyboard.message()
+                    message = self._reader.message()
                 except KeyboardInterrupt:
                     self._printer.note(KEYS)
                     continue
@@ -83,7 +83,7 @@ class Dialogue:
         if self.summary():  # The events say which tools may have run all the same.
             self._follow(self._chat.events(self._printer.seq))
 
-    def _settle(self) -> bool:
+    def _ask_approvals(self) -> bool:
         """Ask for every approval that the conversation waits for. Says whether it takes another message."""
         while (summary := self.summary()) and summary.approvals:
             try:
@@ -106,12 +106,12 @@ class Dialogue:
             self._printer.note(one_line(approval.reason), "yellow")
         choice = ""
         while choice not in ("y", "yes", "n", "no", "e", "edit"):
-            choice = self._keyboard.answer("Approve? [y]es, [n]o, [e]dit: ").lower()
+            choice = self._reader.answer("Approve? [y]es, [n]o, [e]dit: ").lower()
         reason, arguments = None, None
         if choice[0] == "n":
-            reason = self._keyboard.answer("Reason (optional): ") or None
+            reason = self._reader.answer("Reason (optional): ") or None
         elif choice[0] == "e":
-            edited = self._keyboard.answer("Arguments: ", as_json(approval.arguments))
+            edited = self._reader.answer("Arguments: ", as_json(approval.arguments))
             arguments = parse_object("The arguments", edited)
         self._chat.decide(
             approval.id, approve=choice[0] != "n", reason=reason, arguments=arguments, wait=False

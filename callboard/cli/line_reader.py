@@ -8,15 +8,15 @@ from prompt_toolkit.history import InMemoryHistory
 from rich.console import Console
 from rich.text import Text
 
-from callboard.cli.incoming import piped_lines
 from callboard.cli.text import plain
+from callboard.cli.text_input import piped_lines
 
 
 def is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
-class Keyboard:
+class LineReader:
     """Both methods raise `EOFError` for Ctrl-D and `KeyboardInterrupt` for Ctrl-C."""
 
     def __init__(self, console: Console, earlier: Iterable[str] = ()) -> None:
