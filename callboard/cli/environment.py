@@ -1,6 +1,7 @@
 """Reading `.env` files, whichever editor wrote them."""
 
 import io
+import json
 import re
 import sys
 from functools import cache
@@ -10,7 +11,6 @@ from dotenv import load_dotenv
 from dotenv.parser import Binding, parse_stream
 
 from callboard.cli.text import plain
-from callboard.cli.text_input import encoding_of
 from callboard.messages.errors import InvalidInput
 
 _NAME = re.compile(r"[\w.-]+")
@@ -23,7 +23,7 @@ def load_env(folder: Path) -> None:
         return
     try:
         data = file.read_bytes()
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InvalidInput(f"{file} cannot be read: {error.strerror}.") from None
     except ValueError:

@@ -6,6 +6,7 @@ they import the tools, with all that those keep in their module, in the same way
 
 import importlib
 import importlib.util
+import json
 import os
 import sys
 import sysconfig
@@ -16,7 +17,6 @@ from pathlib import Path
 from types import ModuleType
 
 from callboard.cli.environment import load_env
-from callboard.cli.text_input import encoding_of
 from callboard.messages.errors import CallboardError, TeamError
 from callboard.runtime.keys import check_keys
 from callboard.team.import_guard import importing
@@ -67,7 +67,7 @@ def _import_file(given: Path) -> ModuleType:
     file = given.resolve()
     if "." in file.stem:
         raise TeamError(f"Python cannot import {given}, because of the dot in {file.stem!r}. Rename it.")
-    if os.access(file, os.R_OK) and encoding_of(file.read_bytes()) == "utf-16":
+    if os.access(file, os.R_OK) and "16" in json.detect_encoding(file.read_bytes()):
         raise TeamError(f"{given} is UTF-16, which Python cannot import. Save it as UTF-8.")
     load_env(file.parent)
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]

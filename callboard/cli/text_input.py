@@ -1,34 +1,31 @@
 """Text that a person hands us: the same text, whichever editor or shell encoded it."""
 
-import codecs
 import io
 import json
-import re
 import sys
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, cast
 
 from callboard.messages.errors import InvalidInput
-
-_UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-def encoding_of(head: bytes) -> str:
-    """Windows PowerShell writes UTF-16, and Notepad puts a mark before UTF-8."""
-    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def piped_lines() -> Iterator[str]:
     """Standard input's lines as they arrive, without their endings."""
     stdin = cast("io.TextIOWrapper[io.BufferedReader]", sys.stdin)
-    stdin.reconfigure(encoding=encoding_of(stdin.buffer.peek(2)), errors="surrogateescape", newline=None)
-    try:
-        for number, line in enumerate(stdin, 1):
-            if _UNDECODED.search(line):
-                raise InvalidInput(f"Line {number} of standard input is not UTF-8 text. Save it as UTF-8.")
-            yield line.removesuffix("\n")
-    except UnicodeError:
-        raise InvalidInput("Standard input starts like UTF-16 text, but is not. Save it as UTF-8.") from None
+    encoding = json.detect_encoding(stdin.buffer.peek(4))
+    stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+    for number in count(1):
+        try:
+            line = stdin.readline()
+            line.encode()  # Only now does an escaped byte fail, so the lines before it are still read.
+        except UnicodeError:
+            raise InvalidInput(
+                f"Line {number} of standard input is not UTF-8 text. Save it as UTF-8."
+            ) from None
+        if not line:
+            return
+        yield line.removesuffix("\n")
 
 
 def parse_object(what: str, text: str) -> dict[str, Any]:

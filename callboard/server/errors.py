@@ -73,6 +73,8 @@ def refusal_of(error: Exception, requester: Requester | None) -> HttpRefusal:
                 log.error("%r", error)
             problem = requester.view_problem(problem) if requester else problem
             return HttpRefusal(_STATUS.get(problem.kind, 503), problem.kind, problem.message)
+        case ValidationError() if error.error_count() > 1000:  # Listing them would hold up the server.
+            return HttpRefusal(400, "InvalidInput", f"The body has {error.error_count():,} wrong values.")
         case ValidationError() | RequestValidationError():
             return _malformed(error.errors())
         case HTTPException():

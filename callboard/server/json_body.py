@@ -1,34 +1,54 @@
-"""A request's body as JSON that every route's parser takes."""
+"""A request's body as JSON that every route's parser takes, read without holding up other requests.
 
+A call into C keeps the interpreter to itself, even on a thread. So a long text is worked on in slices,
+and is only parsed once it is known to hold few enough values.
+"""
+
+import asyncio
 import json
-import re
+from collections.abc import Iterator
 
-from pydantic_core import from_json
+from callboard.messages.values import well_formed
+from callboard.server.errors import HttpRefusal
 
-_LONE_SURROGATE = re.compile(
-    rb"""\\u[dD] (?: [89abAB] (?! ..\\u[dD][c-fC-F] )           # A first half with no second after it,
-                   | (?<! \\u[dD][89abAB]..\\u[dD] ) [c-fC-F]   # or a second with no first before it.
-                 ) [0-9a-fA-F]{2}""",
-    re.VERBOSE,
-)
+MOST_VALUES = 250_000
+_DIGITS_FOR_A_VALUE = 10
+_SLICE = 100_000
 
 
-def checked_json(body: bytes) -> bytes:
-    """Gives the body in UTF-8, or raises ValueError."""
-    # A file from Notepad or PowerShell has a byte-order mark, or is UTF-16.
-    if (encoding := json.detect_encoding(body)) != "utf-8":
-        body = body.decode(encoding).encode()
+async def checked_json(body: bytes) -> bytes:
+    """Gives the body in UTF-8, with U+FFFD for each half of a surrogate pair."""
+    return _rewritten(body) if len(body) < _SLICE else await asyncio.to_thread(_rewritten, body)
+
+
+def _rewritten(body: bytes) -> bytes:
     try:
-        # Stricter than the `json` module: no NaN, no lone surrogates, no endless nesting.
-        from_json(body, allow_inf_nan=False)
-    except ValueError:  # Only now, so that an ordinary body is read once.
-        body = _without_lone_surrogates(body)
-        from_json(body, allow_inf_nan=False)
-    return body
+        text = body.decode(json.detect_encoding(body))
+        if len(text) > MOST_VALUES:
+            _check_values(text)
+        text = json.dumps(json.loads(text, parse_constant=_refuse), ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        raise HttpRefusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
+    return b"".join(well_formed(part).encode() for part in _slices(text))
 
 
-def _without_lone_surrogates(body: bytes) -> bytes:
-    """JavaScript escapes what is left of an emoji that was cut in two. That becomes U+FFFD."""
-    # While escaped backslashes have their other spelling, every backslash begins an escape.
-    spelled_out = body.replace(rb"\\", rb"\u005c")
-    return _LONE_SURROGATE.sub(rb"\\ufffd", spelled_out).replace(rb"\u005c", rb"\\")
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a number")
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+
+
+def _check_values(text: str) -> None:
+    values = quotes = 0
+    escape = ""
+    for part in _slices(text):
+        unescaped = (escape + part).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if unescaped.endswith("\\") else ""
+        pieces = unescaped.split('"')
+        count = "".join(pieces[quotes % 2 :: 2]).count  # Outside strings.
+        quotes += len(pieces) - 1
+        values += sum(map(count, ",[{")) + sum(map(count, "0123456789")) // _DIGITS_FOR_A_VALUE
+        if values > MOST_VALUES:
+            raise HttpRefusal(413, "TooLarge", f"A body may hold up to {MOST_VALUES:,} JSON values.")

@@ -116,10 +116,7 @@ class AccessMiddleware:
             return b""
         if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpRefusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
-        try:
-            return checked_json(bytes(body))
-        except ValueError as error:
-            raise HttpRefusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
+        return await checked_json(bytes(body))
 
     def _check_size(self, size: int) -> None:
         if size > self._access.max_body:

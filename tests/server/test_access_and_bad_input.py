@@ -1,6 +1,7 @@
 """Who gets in, what a client is shown, and what bad requests get."""
 
 import asyncio
+import json
 
 import httpx2
 import pytest
@@ -9,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from callboard import Agent, InvalidInput
-from callboard.server import Access, create_app, stream_limit
+from callboard.server import Access, create_app, json_body, stream_limit
 from callboard.server.admission import check_listening
 from callboard.server.throttle import Throttle
 
@@ -161,6 +162,7 @@ async def test_malformed_and_oversized_bodies_are_refused_in_each_protocols_shap
             yield b" " * 1000
 
     bodies = [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 9000, b'{"text": "\\ud80"}', b'{"text": NaN}']
+    bodies.append(b'{"text": "hi", "data": {"a": %s}}' % (b"[" * 600 + b"]" * 600))
     for path in ROUTES:
         for body in bodies:
             assert_refused(await served.http.post(path, content=body, headers=JSON), 400)
@@ -274,3 +276,17 @@ async def test_half_a_surrogate_pair_becomes_the_replacement_character(serve, em
             response = await served.http.post(path, content=body.replace("TEXT", sent), headers=JSON)
             assert response.status_code == 200, response.text
             assert emulator.requests[-1].last.text == text
+
+
+@pytest.mark.parametrize("item", ["0", "9" * 30, "[]", '"\\\\"', '{"\\"":0}'])
+async def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(serve, item):
+    served = await serve()
+    body = '{"model": "desk", "input": [' + f"{item}," * json_body.MOST_VALUES + "not JSON"
+    for path in ROUTES:
+        assert_refused(await served.http.post(path, content=body, headers=JSON), 413)
+
+
+@pytest.mark.parametrize("padding", range(7))
+async def test_the_punctuation_of_a_long_text_counts_as_no_values(padding):
+    value = {"text": " " * padding + '\\",[{' * 100_000}
+    assert json.loads(await json_body.checked_json(json.dumps(value).encode())) == value

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Path, Request
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.requests import HTTPConnection
 
 from callboard.messages import bounds
@@ -22,6 +22,13 @@ PathId = Annotated[str, Path(min_length=1, max_length=bounds.ID_CHARACTERS)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_width(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > 100:  # Naming each of them would hold up the server.
+            raise ValueError(f"it has {len(given):,} fields")
+        return given
 
 
 class NewMessage(Body):
