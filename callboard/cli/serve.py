@@ -33,7 +33,7 @@ from callboard.team.checks import install_extra
 if TYPE_CHECKING:
     from callboard.server import Access
 
-_EXTRA = ("fastapi", "uvicorn", "ag_ui", "prometheus_client")
+_EXTRA = ("fastapi", "uvicorn", "ag_ui", "prometheus_client", "linkify_it")
 
 
 def serve(

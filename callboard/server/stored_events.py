@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable
 
-from callboard.messages.errors import Conflict
+from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event
 from callboard.messages.requests import Read, TurnOutline
 from callboard.runtime.conversation import Conversation
@@ -19,6 +19,15 @@ async def stored_events(chat: Conversation, turns: Iterable[str]) -> tuple[Event
     if not (wanted := tuple(turns)):
         return ()
     return (await chat._caller.ask(chat.id, Read(part="events", turns=wanted))).events or ()
+
+
+async def approval_event(chat: Conversation, id: str) -> Event:
+    """The approval's `decision`, or while it has none, the event that asked for it."""
+    turns = (turn.id for turn in (await outlines(chat)).values() if turn.asked_approval)
+    for event in reversed(await stored_events(chat, turns)):
+        if event.approval and event.approval.id == id:
+            return event
+    raise NotFound(f"Conversation {chat.id!r} has no approval {id!r}.")
 
 
 def replay(chat: Conversation, turn: str) -> AsyncGenerator[Event]:

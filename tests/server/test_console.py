@@ -1,5 +1,6 @@
 """The console, in Chromium."""
 
+import asyncio
 import base64
 import shutil
 
@@ -111,7 +112,7 @@ async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve
     await page.locator("#inbox textarea").fill('{"cents": 9007199254740993}')
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
     await button(page, "Approve").press("Enter")
-    await expect(page.locator("#inbox article")).to_have_count(0)
+    await expect(page.locator("#inbox .badge")).to_have_text("approved")
     await page.go_forward()
     await expect(page.locator("#messages .approval .badge")).to_have_text("approved")
     await expect(agent_node(page, "auditor")).to_have_attribute("data-state", "idle")
@@ -204,3 +205,93 @@ async def test_invisible_characters_in_an_approval_are_spelled_out(serve, page):
     await page.goto(served.url)
     await say(page, "Pay")
     await expect(page.locator(".approval dd").first).to_have_text(r'"a\u00ad\u061c\u2060\udb40\udc41b"')
+
+
+async def serve_refunds(serve, paid, **terms):
+    @tool(approval=True, **terms)
+    def refund(cents: int) -> str:
+        """Refund."""
+        paid.append(cents)
+        return "refunded"
+
+    def play(request):
+        """Asks for each amount in the user's message, one after the other."""
+        amounts = request.texts("user")[-1].split()[len(request.texts("result")) :]
+        return call("refund", cents=int(amounts[0])) if amounts else "Done."
+
+    return await serve(Agent("solo", tools=[refund]), play=play)
+
+
+async def places(cards):
+    return [await card.bounding_box() for card in await cards.all()]
+
+
+async def click_again_and_again(page):
+    for _ in range(8):
+        await page.mouse.down()
+        await page.mouse.up()
+        await asyncio.sleep(0.15)
+
+
+@pytest.mark.parametrize("width", [1360, 360])
+async def test_cards_in_the_inbox_keep_their_places_whatever_becomes_of_them(serve, page, width):
+    paid = []
+    served = await serve_refunds(serve, paid)
+    chats = [served.runtime.conversation(f"c{n}") for n in range(5)]
+    asked = [(await chat.send(text)).approvals[0] for chat, text in zip(chats, ["1 6", *"2345"], strict=True)]
+    await page.set_viewport_size({"width": width, "height": 800})
+    await page.goto(f"{served.url}/#/approvals")
+    cards = page.locator("#inbox article")
+    await expect(cards).to_have_count(5)
+    before = await places(cards)
+
+    await button(cards.first, "Approve").hover()
+    await click_again_and_again(page)
+    await chats[1].decide(asked[1].id, approve=False, reason="A duplicate")
+    await chats[2].cancel()
+    await chats[3].delete()
+    outcomes = ["approved", "denied", "lapsed", "deleted", "needs approval", "needs approval"]
+    await expect(cards.locator(".badge")).to_have_text(outcomes)
+    await expect(cards.nth(1).get_by_label("Reason")).to_have_value("A duplicate")
+    assert (await places(cards))[:5] == before
+    assert paid == [1]
+
+    await button(page, "Clear decided").click()
+    await expect(cards.locator("dd")).to_have_text(["5", "6"])
+
+
+async def test_an_expired_card_keeps_its_place_and_says_so(serve, page):
+    served = await serve_refunds(serve, [], expires=3)
+    await page.goto(f"{served.url}/#/approvals")
+    await served.runtime.conversation().send("1")
+    cards = page.locator("#inbox article")
+    await expect(cards).to_have_count(1)
+    before = await places(cards)
+    await expect(cards.locator(".badge")).to_have_text("expired")
+    assert await places(cards) == before
+
+
+async def test_the_chat_does_not_scroll_the_next_approval_under_the_pointer(serve, page):
+    paid = []
+    served = await serve_refunds(serve, paid)
+    await served.runtime.conversation("c").send("1" + "\n" * 40 + "2")
+    await page.goto(f"{served.url}/#/c/c")
+    cards = page.locator("#messages .approval")
+    await button(cards.first, "Approve").hover()
+    before = await places(cards)
+    await click_again_and_again(page)
+    await expect(cards.locator(".badge")).to_have_text(["approved", "needs approval"])
+    assert (await places(cards))[:1] == before
+    assert paid == [1]
+
+    await page.mouse.move(0, 0)
+    await expect(cards.last).to_be_in_viewport(ratio=1)
+
+
+async def test_loaded_history_is_rendered_too(serve, page):
+    served = await serve(Agent("solo"), play=lambda _: "ok")
+    chat = served.runtime.conversation("c")
+    await chat.load([{"role": "user", "content": "*mine*"}, {"role": "assistant", "content": "*old*"}])
+    await chat.send("hi")
+    await page.goto(f"{served.url}/#/c/c")
+    await expect(page.locator("#messages em")).to_have_text(["old"])

@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 
-from callboard.messages.errors import CallboardError, NotFound
+from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Entry
 from callboard.runtime.conversation import Sending
@@ -16,16 +16,25 @@ from callboard.server.api import shapes
 from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
+from callboard.server.markdown import html_of
 from callboard.server.middleware import address_of
 from callboard.server.requester import Requester
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import outlines, stored_events
+from callboard.server.stored_events import approval_event
 
 router = APIRouter(
     prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES
 )
 
 _LAST_SEQ = 2**31
+
+
+async def _wants_html(request: Request) -> bool:
+    """The console asks for each agent's message to have `html` too. This is no part of the public API."""
+    return request.query_params.get("html") == "true" and requester_of(request).is_staff
+
+
+WantsHtml = Annotated[bool, Depends(_wants_html)]
 
 
 @router.post(
@@ -66,9 +75,12 @@ async def get_conversation(request: Request, chat: Chat) -> Summary:
     return requester_of(request).view_of(await chat.summary())
 
 
-@router.get("/{conversation}/transcript")
-async def get_transcript(chat: Chat) -> list[Entry]:
-    return list(await chat.transcript())
+@router.get("/{conversation}/transcript", response_model=list[Entry])
+async def get_transcript(chat: Chat, html: WantsHtml) -> list[Entry] | Response:
+    entries = list(await chat.transcript())
+    if html:
+        return JSONResponse([one.model_dump(mode="json") | {"html": await html_of(one)} for one in entries])
+    return entries
 
 
 @router.get("/{conversation}/turns/{turn}")
@@ -81,6 +93,7 @@ async def wait_for_turn(request: Request, chat: Chat, turn: PathId) -> Reply:
 async def stream_events(
     request: Request,
     chat: Chat,
+    html: WantsHtml,
     after: Annotated[int, Query(ge=0, le=_LAST_SEQ)] = 0,
     follow: Annotated[bool, Query(description="Stay open when no turn runs.")] = False,
     last_event_id: Annotated[int, Header(ge=0, le=_LAST_SEQ)] = 0,
@@ -89,7 +102,7 @@ async def stream_events(
     events = chat.events(max(after, last_event_id), follow=follow)
     context, requester = context_of(request), requester_of(request)
     held = context.stream_limit.admitting(requester, address_of(request.scope)) if follow else None
-    return EventStream(_frames(requester, events), until=context.draining, holding=held)
+    return EventStream(_frames(requester, events, html=html), until=context.draining, holding=held)
 
 
 @router.post("/{conversation}/approvals/{approval}", response_model=Reply, responses={202: {"model": Named}})
@@ -100,12 +113,8 @@ async def decide_approval(
     requester = requester_of(request)
     if not requester.is_staff:
         # From the past and not the summary, so that a decision can be repeated.
-        turns = (turn.id for turn in (await outlines(chat)).values() if turn.asked_approval)
-        asked = (event.approval for event in await stored_events(chat, turns))
-        found = next((one for one in asked if one and one.id == approval), None)
-        if not found:
-            raise NotFound(f"Conversation {chat.id!r} has no approval {approval!r}.")
-        if not requester.may_decide(found):
+        asked = (await approval_event(chat, approval)).approval
+        if not (asked and requester.may_decide(asked)):
             requester.need_staff("Deciding this approval")
         if decision.arguments is not None:
             requester.need_staff("Editing a call's arguments")
@@ -129,7 +138,7 @@ async def close_conversation(chat: Chat) -> None:
 
 
 async def _frames(
-    requester: Requester, events: AsyncGenerator[Event], last: Event | None = None
+    requester: Requester, events: AsyncGenerator[Event], last: Event | None = None, *, html: bool = False
 ) -> AsyncGenerator[bytes]:
     async with aclosing(events):
         try:
@@ -137,12 +146,13 @@ async def _frames(
                 yield _frame(seen)
             async for last in events:
                 if seen := requester.view(last):
-                    yield _frame(seen)
+                    yield _frame(seen, await html_of(seen.entry) if html and seen.entry else None)
         except CallboardError as error:
             if not (last and last.error and last.text == str(error)):  # `failed` has said it all.
                 yield frame(refusal_of(error, requester).for_api(), "error")
 
 
-def _frame(event: Event) -> bytes:
-    data = to_json(event, exclude_none=True, inf_nan_mode="null")
+def _frame(event: Event, html: str | None = None) -> bytes:
+    shown = event if html is None else {**event.model_dump(exclude_none=True), "html": html}
+    data = to_json(shown, exclude_none=True, inf_nan_mode="null")
     return b"id: %d\ndata: %s\n\n" % (event.seq, data) if event.seq else b"data: %s\n\n" % data

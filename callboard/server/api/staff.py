@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 
 from callboard.cluster.lifecycle.status import Status
-from callboard.messages.events import Approval, Delivery, Summary
+from callboard.messages.events import Approval, Delivery, Event, Summary
 from callboard.runtime.runtime import Standing
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat, Forking, Named, PathId
 from callboard.server.context import context_of, requester_of
+from callboard.server.stored_events import approval_event
 from callboard.team.chart import Chart
 
 
@@ -62,6 +63,12 @@ async def list_conversations(
 async def get_delivery(chat: Chat, envelope: PathId) -> Delivery:
     """What a transfer carried, and what cleaning or a filter kept back."""
     return await chat.delivery(shapes.unescaped(envelope))
+
+
+@router.get("/conversations/{conversation}/approvals/{approval}")
+async def get_approval(chat: Chat, approval: PathId) -> Event:
+    """The approval's `decision` event, or while it is undecided, its `approval` event."""
+    return await approval_event(chat, approval)
 
 
 @router.get("/conversations/{conversation}/export")

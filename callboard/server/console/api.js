@@ -40,7 +40,7 @@ export async function follow(id, signal, onConnect, onEvents) {
   while (!signal.aborted) {
     try {
       const headers = { "last-event-id": String(last) };
-      const response = await request(`${conversationPath(id)}/events?follow=true`, { headers, signal });
+      const response = await request(`${conversationPath(id)}/events?follow=true&html=true`, { headers, signal });
       onConnect();
       for await (const events of batches(response)) {
         if (signal.aborted) return;

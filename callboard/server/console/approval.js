@@ -1,8 +1,14 @@
 // The card on which a person decides a tool call, in the chat and in the inbox alike.
+// A decision changes a card in place and never its size, so no other card comes under the pointer.
 
 import { api, conversationPath } from "./api.js";
 import { el, guarded } from "./dom.js";
 import { agentName, asJson, badge, fromJson } from "./format.js";
+
+const PAUSE_MILLISECONDS = 700;
+
+export const approvalPath = ({ conversation, id }) =>
+  `${conversationPath(conversation)}/approvals/${encodeURIComponent(id)}`;
 
 export function approvalCard(approval, { decision, footer, onDecided } = {}) {
   const rows = Object.entries(approval.arguments).map(([name, value]) => [
@@ -10,7 +16,7 @@ export function approvalCard(approval, { decision, footer, onDecided } = {}) {
     el("dd", null, asJson(value)),
   ]);
   const expiry = approval.expires_at && `Expires ${new Date(approval.expires_at * 1000).toLocaleString()}`;
-  return el(
+  const card = el(
     "article",
     { class: "card approval", "data-open": !decision },
     el(
@@ -21,9 +27,28 @@ export function approvalCard(approval, { decision, footer, onDecided } = {}) {
     ),
     [approval.reason, !decision && expiry, decision?.text].map((text) => text && el("p", { class: "muted" }, text)),
     rows.length > 0 && el("dl", null, rows),
-    !decision && controls(approval, onDecided),
+    !decision && controls(approval, (made) => (showDecision(card, made), onDecided?.())),
     footer,
   );
+  pauseDecisions(card);
+  return card;
+}
+
+export const isOpen = (card) => card.hasAttribute("data-open");
+
+export function showDecision(card, { outcome, text }) {
+  if (!isOpen(card)) return;
+  card.removeAttribute("data-open");
+  card.querySelector(".badge").replaceWith(badge(outcome));
+  card.querySelector("fieldset").disabled = true;
+  Object.assign(card.querySelector("input"), { value: text ?? "", placeholder: "" });
+}
+
+/** For a card that has just appeared or moved: a click at this moment was aimed at something else. */
+export function pauseDecisions(card) {
+  card.classList.add("paused");
+  clearTimeout(card.pause);
+  card.pause = setTimeout(() => card.classList.remove("paused"), PAUSE_MILLISECONDS);
 }
 
 function controls(approval, onDecided) {
@@ -36,11 +61,12 @@ function controls(approval, onDecided) {
       const body = { approve, reason: reason.value || null, arguments: edited ? fromJson(editor.value) : null };
       fields.disabled = true;
       try {
-        await api(`${conversationPath(approval.conversation)}/approvals/${approval.id}`, "POST", { ...body, wait: false });
-      } finally {
-        fields.disabled = false;
+        await api(approvalPath(approval), "POST", { ...body, wait: false });
+      } catch (error) {
+        fields.disabled = !isOpen(fields.parentNode);
+        throw error;
       }
-      onDecided?.();
+      onDecided({ outcome: approve ? "approved" : "denied", text: body.reason });
     });
   const edit = (event) => {
     [editor.hidden, event.target.hidden] = [false, true];
@@ -52,8 +78,8 @@ function controls(approval, onDecided) {
     editor,
     reason,
     el("button", { class: "quiet", onclick: edit }, "Edit"),
-    el("button", { onclick: decide(false) }, "Deny"),
-    el("button", { class: "primary", onclick: decide(true) }, "Approve"),
+    el("button", { class: "decide", onclick: decide(false) }, "Deny"),
+    el("button", { class: "decide primary", onclick: decide(true) }, "Approve"),
   );
   return fields;
 }

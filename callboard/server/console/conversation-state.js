@@ -21,7 +21,7 @@ export class ConversationState {
 
   /** Messages from before the first turn, which have no events. */
   begin(entries) {
-    const items = entries.map((entry) => ({ kind: "message", key: entry.id, version: 0, entry }));
+    const items = entries.map((entry) => ({ kind: "message", key: entry.id, version: 0, entry, html: entry.html }));
     this.items.unshift(...items);
     this.title = entries[0]?.text ?? this.title;
   }
@@ -45,7 +45,7 @@ export class ConversationState {
         this.#turn = event.turn;
       // Falls through: it is a message too.
       case "message":
-        return this.#add(within, event.seq, { kind: "message", entry: event.entry });
+        return this.#add(within, event.seq, { kind: "message", entry: event.entry, html: event.html });
       case "tool_call":
         this.calls.push(event);
         return this.#add(within, event.call, { kind: "tool", call: event });
@@ -63,7 +63,8 @@ export class ConversationState {
         return this.#add(this.items, event.approval.id, { kind: "approval", approval: event.approval });
       case "decision":
         this.status = "running";
-        return this.#change(event.approval.id, { decision: event });
+        // The version stays, since a card shows its decision in place.
+        return Object.assign(this.#byKey.get(event.approval.id) ?? {}, { decision: event });
       case "closed":
         return (this.status = "closed");
       case "done":

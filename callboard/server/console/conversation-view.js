@@ -1,6 +1,7 @@
 // The open conversation: its chat, and beside it the graph, the envelopes and the tokens.
 
 import { api, conversationLink, conversationPath, follow } from "./api.js";
+import { pauseDecisions } from "./approval.js";
 import { setUpComposer } from "./composer.js";
 import { byId, confirmFirst, el, guarded, toast } from "./dom.js";
 import { agentName, badge, counted, number, table } from "./format.js";
@@ -15,6 +16,8 @@ export class ConversationView {
   id = undefined;
   #following = new AbortController();
   #frame = 0;
+  /** Whether scrolling to the end was put off, to keep a card under the pointer. */
+  #scrollOwed = false;
 
   /** `onChange` is called when the list of conversations is likely to be out of date. */
   constructor(team, suggestions, onChange) {
@@ -29,6 +32,8 @@ export class ConversationView {
       ...suggestions.map(suggestion),
     );
     this.#wireActions();
+    byId("scroller").addEventListener("pointerout", () => this.#scrollOwed && this.#drawSoon());
+    byId("scroller").addEventListener("wheel", () => (this.#scrollOwed = false), { passive: true });
   }
 
   #wireActions() {
@@ -68,7 +73,7 @@ export class ConversationView {
   }
 
   async #loadEarlier(state, count) {
-    state.begin((await api(`${conversationPath(this.id)}/transcript`)).slice(0, count));
+    state.begin((await api(`${conversationPath(this.id)}/transcript?html=true`)).slice(0, count));
     this.#drawSoon();
   }
 
@@ -86,10 +91,8 @@ export class ConversationView {
     this.#frame = requestAnimationFrame(() => this.#draw());
   }
 
-  #draw() {
+  #drawStatus() {
     const { state } = this;
-    const scroller = byId("scroller");
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
     const [closed, busy] = [state.status === "closed", ["running", "waiting"].includes(state.status)];
     const hidden = { welcome: state.status !== "new", actions: state.status === "new", closed: !closed };
     for (const [id, value] of Object.entries({ ...hidden, composer: closed, close: closed, stop: !busy })) {
@@ -101,11 +104,24 @@ export class ConversationView {
     if (line.shown !== (line.shown = `${state.status} ${state.control}`)) {
       line.replaceChildren(badge(state.status), ...(closed ? [] : [agentName(state.control), " is in control"]));
     }
-    showMessages(byId("messages"), state.items, state);
     showTimeline(byId("timeline"), this.id, state);
     this.highlight(state);
     const usage = [...state.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
     byId("usage").replaceChildren(...(usage.length ? [table(["Agent", "Calls", "In", "Out"], usage)] : []));
-    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+  }
+
+  /** Follows the end of the chat, except that an approval under the pointer stays where it is. */
+  #draw() {
+    const scroller = byId("scroller");
+    const atEnd = this.#scrollOwed || scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
+    const topOf = (card) => card.getBoundingClientRect().top;
+    const tops = new Map([...scroller.querySelectorAll(".approval")].map((card) => [card, topOf(card)]));
+    const pointedAt = scroller.querySelector(".approval:hover");
+    this.#drawStatus();
+    showMessages(byId("messages"), this.state.items, this.state);
+    this.#scrollOwed = atEnd && pointedAt !== null;
+    if (pointedAt) scroller.scrollTop += topOf(pointedAt) - tops.get(pointedAt);
+    else if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+    for (const [card, top] of tops) if (Math.abs(topOf(card) - top) > 1) pauseDecisions(card);
   }
 }

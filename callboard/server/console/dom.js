@@ -1,4 +1,4 @@
-// The page is built from nodes, never from HTML text, so nothing that is shown can become markup.
+// The page is built from nodes, so no text can become markup. The only HTML is the Markdown that the server renders.
 
 export const byId = (id) => document.getElementById(id);
 

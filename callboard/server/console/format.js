@@ -56,6 +56,11 @@ export function table(heads, rows) {
   return el("table", null, el("thead", null, row("th", heads)), el("tbody", null, rows.map((cells) => row("td", cells))));
 }
 
+export function link(href, label) {
+  if (!/^(https?:\/\/|mailto:)/i.test(href ?? "")) return null;
+  return el("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
+}
+
 export function attachment({ kind, url, filename, file_id }) {
   const label = filename ?? file_id ?? (url.startsWith("data:") ? kind : url);
   // A picture from elsewhere would tell its host who is reading, so only embedded ones are shown.

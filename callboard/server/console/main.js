@@ -3,7 +3,8 @@
 import { api, setToken } from "./api.js";
 import { byId, icon } from "./dom.js";
 import { useAgents } from "./format.js";
-import { refreshActors, refreshInbox, refreshList, showMore } from "./overview.js";
+import { clearDecided, refreshInbox } from "./inbox.js";
+import { refreshActors, refreshList, showMore } from "./overview.js";
 import { ConversationView } from "./conversation-view.js";
 
 const REFRESH_MILLISECONDS = 2000;
@@ -93,6 +94,7 @@ for (const button of document.querySelectorAll(".panes button")) {
 document.querySelector(".list").addEventListener("click", (event) => event.target.closest("a") && showPane("chat"));
 byId("status-filter").addEventListener("change", refresh);
 byId("older").addEventListener("click", () => (showMore(), refresh()));
+byId("clear").addEventListener("click", clearDecided);
 addEventListener("hashchange", route);
 route();
 for (;;) {

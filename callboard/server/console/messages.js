@@ -1,9 +1,8 @@
 // The chat's items: messages, tool calls, handoffs, workers, approvals and notices.
 
-import { approvalCard } from "./approval.js";
+import { approvalCard, showDecision } from "./approval.js";
 import { el, icon, showList } from "./dom.js";
-import { agentName, asJson, attachment, badge, callText, tinted } from "./format.js";
-import { link, markdown } from "./markdown.js";
+import { agentName, asJson, attachment, badge, callText, link, tinted } from "./format.js";
 
 export function showMessages(parent, items, state, assignment = "") {
   const draft = state.drafts.get(assignment);
@@ -11,10 +10,11 @@ export function showMessages(parent, items, state, assignment = "") {
   showList(parent, all, (item) => `${item.key}:${item.version}`, (item) => BUILDERS[item.kind](item));
   all.forEach((item, n) => {
     if (item.kind === "worker") showMessages(parent.children[n].querySelector(".work"), item.items, state, item.key);
+    if (item.decision) showDecision(parent.children[n], item.decision);
   });
 }
 
-function message({ entry, key }) {
+function message({ entry, html, key }) {
   const files = entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment));
   if (entry.role === "user") {
     return el("article", { class: "message by-user" }, files, entry.text && el("p", { dir: "auto" }, entry.text));
@@ -23,11 +23,13 @@ function message({ entry, key }) {
     const label = cited.title ?? cited.filename ?? cited.url ?? cited.file_id;
     return el("span", { class: "chip" }, link(cited.url, label) ?? label);
   });
+  const prose = el("div", { class: "prose", dir: "auto" }, !html && el("p", { class: "plain" }, entry.text));
+  if (html) prose.innerHTML = html;
   return el(
     "article",
     { class: "message by-agent", "aria-busy": key === "draft" && "true" },
     tinted(el("span", { class: "avatar", "aria-hidden": "true" }, [...entry.author][0]), entry.author),
-    el("div", null, agentName(entry.author), el("div", { class: "prose", dir: "auto" }, markdown(entry.text)), sources),
+    el("div", null, agentName(entry.author), prose, sources),
   );
 }
 

@@ -1,7 +1,6 @@
-// The views over all conversations: their list, the inbox of approvals, and the actors.
+// The views over all conversations: their list, and the actors.
 
 import { api, conversationLink } from "./api.js";
-import { approvalCard } from "./approval.js";
 import { byId, el, showList } from "./dom.js";
 import { agentName, ago, badge, counted, number, table } from "./format.js";
 
@@ -32,16 +31,6 @@ export async function refreshList(openId) {
     list.children[n].querySelector("time").textContent = ago(summary.updated_at);
   });
   byId("older").hidden = summaries.length < limit || limit === MOST;
-}
-
-export async function refreshInbox() {
-  const approvals = await api("approvals");
-  Object.assign(byId("pending"), { textContent: approvals.length, hidden: !approvals.length });
-  const card = (approval) => {
-    const footer = el("a", { href: conversationLink(approval.conversation) }, "Open the conversation");
-    return approvalCard(approval, { footer, onDecided: refreshInbox });
-  };
-  showList(byId("inbox"), approvals, (approval) => approval.id, card);
 }
 
 export async function refreshActors(team) {
