@@ -10,9 +10,9 @@ from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.replica import ReplicaContext
-from callboard.actors.session.changes import CHANGES
 from callboard.actors.session.session import Session
 from callboard.messages.peers import Uplink
+from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import Ack, Arrived, Forget, GrantSlot, Job, Missing, Stop, ToAgent
 
 Key = tuple[str, str]
@@ -38,8 +38,9 @@ class AgentActor:
             if job.channel.uplink is uplink:
                 job.channel.repeat()
         self._rate_limits.repeat(uplink)
+        self._replica.requests.repeat(uplink)
 
-    def receive(self, uplink: Uplink, frame: ToAgent) -> None:
+    def receive(self, uplink: Uplink, frame: ToAgent | CallerResponse) -> None:
         match frame:
             case Job():
                 self._start(frame, uplink)
@@ -49,6 +50,8 @@ class AgentActor:
                 self._resting.pop((frame.conversation, frame.session), None)
             case GrantSlot():
                 self._rate_limits.receive(frame)
+            case CallerResponse():
+                self._replica.requests.receive(frame)
             case _:
                 assert_never(frame)
 
@@ -79,25 +82,15 @@ class AgentActor:
     def _session(self, frame: Job) -> Session | None:
         session, _ = self._resting.pop((frame.conversation, frame.session), (None, None))
         if frame.log is not None:
-            session = Session(
-                frame.conversation, frame.entries, frame.assignment.transcript if frame.assignment else ()
-            )
-            for step in frame.log:
-                for change in CHANGES.unpack(step):
-                    session.apply(change)
-            session.length = frame.length
-        elif session and session.length == frame.length:
-            session.entries |= {entry.id: entry for entry in frame.entries}
-        else:
-            return None
-        return session
+            return Session(frame.conversation, frame.length)
+        return session if session and session.length == frame.length else None
 
     async def _run(self, job: JobContext) -> None:
         async with self._replica.quarantine if job.frame.suspect else nullcontext():
             if job.frame.suspect:
                 await job.save()  # From here on, a crash counts against this job.
             ending = await loop.run_job(job, self._driver)
-        if job.finish(ending):
+        if await job.finish(ending):
             self._resting[job.conversation, job.frame.session] = (job.session, job.channel.uplink)
 
     async def stop(self, grace: float) -> None:

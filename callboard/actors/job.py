@@ -13,6 +13,8 @@ from callboard.actors.session.changes import CHANGES, Change, Resolved
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.user_code import describe
+from callboard.messages.blobs import Held
+from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Envelope, VerdictBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
@@ -27,7 +29,7 @@ from callboard.messages.steps import (
     Step,
     Then,
 )
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 from callboard.team.context import Context
@@ -35,6 +37,9 @@ from callboard.team.edges import Edge
 from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
+
+_LONG_RESULT = 200
+"""Characters. From here on a result is stored once, as an entry that the event and the session both name."""
 
 Toolset = dict[str, Tool[..., Any] | Edge]
 
@@ -44,6 +49,7 @@ class UnsavedStep:
     changes: list[Change] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     made: list[str] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
     barred: list[str] = field(default_factory=list)
     reports: list[Report] = field(default_factory=list)
     assignments: list[Envelope] = field(default_factory=list)
@@ -72,6 +78,21 @@ class JobContext:
         self.has_verdict = asyncio.Event()
         self._received = {envelope.id for envelope in frame.inbox}
         self._permit = frame.permit
+        self._is_loaded = False
+
+    async def load_session(self) -> None:
+        frame, session, whole = self.frame, self.session, self.replica.blobs.whole
+        entries = [
+            await whole(self.conversation, one, session.blobs) if one.attachments else one
+            for one in frame.entries
+        ]
+        if frame.log is None:
+            for entry in entries:
+                session.entries.add(*session.entries.shortened([entry]))
+        else:
+            session.entries.add(entries, frame.splices)
+            session.restore(self.assignment.transcript if self.assignment else (), frame.log)
+        self._is_loaded = True
 
     def receive(self, envelopes: Iterable[Envelope]) -> None:
         """After a broken link the whole inbox comes again."""
@@ -99,7 +120,7 @@ class JobContext:
     def store(self, entry: Entry) -> str:
         """Have an entry that was made here stored with the next step."""
         if entry.id not in self.session.entries:
-            self.session.entries[entry.id] = entry
+            self.session.entries.add(*self.session.entries.shortened([entry]))
             self.unsaved.entries.append(entry)
         return entry.id
 
@@ -120,11 +141,24 @@ class JobContext:
         text: str,
         note: str | None = None,
         handoff: str | None = None,
+        attachments: tuple[Attachment, ...] = (),
     ) -> None:
-        text = well_formed(text)
+        text, entry = well_formed(text), None
+        if len(text) >= _LONG_RESULT or attachments:
+            result = Entry(
+                id=result_id(call.ref),
+                role="note",
+                author=self.agent.name,
+                text=text,
+                attachments=attachments,
+            )
+            text, entry = "", self.store(result)
+            self.unsaved.results.append(entry)
         if call.stage not in ("assigned", "chosen"):  # Transfers have events of their own.
-            self.report(Answered(call=call.ref, outcome=outcome, text=text))
-        self.change(Resolved(ref=call.ref, outcome=outcome, text=text, note=note, handoff=handoff))
+            self.report(Answered(call=call.ref, outcome=outcome, text=text, entry=entry))
+        self.change(
+            Resolved(ref=call.ref, outcome=outcome, text=text, entry=entry, note=note, handoff=handoff)
+        )
 
     def context(self, key: str = "") -> Context:
         return Context(
@@ -150,30 +184,39 @@ class JobContext:
         self.unsaved.usage, self._permit = usage, False
 
     async def save(self, then: RequestPermit | None = None) -> None:
-        acknowledged = self.channel.save(self._step(then))
+        acknowledged = self.channel.save(await self._step(then))
         self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
         self.data = dict((await acknowledged).data or {})
 
-    def finish(self, then: Then) -> bool:
+    async def finish(self, then: Then) -> bool:
         """Send the job's last step. Says whether the session is as the journal will have it."""
         try:
-            self.channel.finish(self._step(then))
+            self.channel.finish(await self._step(then))
         except Exception as error:
             log.exception("A step of agent %r cannot be stored", self.agent.name)
             failure = TurnFailed(f"A step of agent {self.agent.name!r} cannot be stored: {describe(error)}")
             self.unsaved = UnsavedStep(usage=self.unsaved.usage)
-            self.channel.finish(self._step(Fail(problem=Problem.of(failure))))
+            self.channel.finish(await self._step(Fail(problem=Problem.of(failure))))
             return False
         self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
-        return True
+        return self._is_loaded
 
-    def _step(self, then: Then | None) -> Step:
+    async def _by_reference(self, entry: Entry) -> Entry:
+        held: Held = {}
+        entry = await self.replica.blobs.by_reference(entry, held)
+        for reference in held.keys() - self.session.blobs.keys():
+            await self.replica.blobs.upload(self.conversation, held[reference], self.id)
+            self.session.blobs[reference] = held[reference]
+        return entry
+
+    async def _step(self, then: Then | None) -> Step:
         unsaved = self.unsaved
         progress = Progress(
             log=CHANGES.pack(unsaved.changes),
             taken=unsaved.taken,
             made=tuple(unsaved.made),
             barred=tuple(unsaved.barred) or None,
+            results=tuple(unsaved.results) or None,
             position=self.session.position,
             reports=tuple(unsaved.reports),
             usage=unsaved.usage,
@@ -185,7 +228,9 @@ class JobContext:
             **self.channel.about,
             index=self.session.length,
             progress=progress,
-            entries=tuple(unsaved.entries),
+            entries=tuple(
+                [await self._by_reference(one) if one.attachments else one for one in unsaved.entries]
+            ),
             assignments=tuple(unsaved.assignments),
             then=then,
         )

@@ -17,6 +17,7 @@ log = logging.getLogger("callboard")
 async def run_job(job: JobContext, driver: Driver) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
     try:
+        await job.load_session()
         await inbox.receive(job)
         if job.session.exchange:
             job.toolset = await current_toolset(job)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from callboard.actors import user_code
+from callboard.actors.requests import Requests
+from callboard.messages.blobs import BlobClient
 from callboard.messages.errors import TeamError
 from callboard.team.mcp import MCPServer
 from callboard.team.team import Role
@@ -28,6 +30,8 @@ class ReplicaContext:
         self.quarantine = asyncio.Lock()
         """Held by the one suspect job that may run."""
         self.stopping = False
+        self.requests = Requests()
+        self.blobs = BlobClient(self.requests.ask)
         self.tracer = open_tracer()
         self._mcp_clients: dict[MCPServer, MCPClient] = {}
         self._exits = contextlib.AsyncExitStack()

@@ -10,6 +10,7 @@ from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
 from callboard.messages import cleaning, envelopes
+from callboard.messages.entry_store import note_id
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import TurnFailed
 from callboard.messages.filters import Redact
@@ -82,7 +83,7 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) 
 
 def shared_note(job: JobContext, call: CallState, result: str) -> Entry:
     text = prompts.shared_result(call.call.name, call.arguments, result)
-    return Entry(id=f"{call.ref}.note", role="note", author=job.agent.name, text=text, position=call.position)
+    return Entry(id=note_id(call.ref), role="note", author=job.agent.name, text=text, position=call.position)
 
 
 async def _address(

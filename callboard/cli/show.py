@@ -1,8 +1,7 @@
 """`callboard show`."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.cells import cell_len, set_cell_size
@@ -13,11 +12,13 @@ from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
 from callboard.cli.stores import local_time, reading
 from callboard.cli.text import as_json, console, counted, one_line, usage_text
 from callboard.messages import bounds
+from callboard.messages.blobs import with_urls
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Event, Summary
 from callboard.messages.requests import Browse
 from callboard.runtime.export import exported
-from callboard.supervisor.routing.apply import replay
+from callboard.supervisor import snapshots
+from callboard.supervisor.journal.base import Journal
 from callboard.supervisor.routing.state import State
 
 
@@ -35,19 +36,27 @@ def show(
         if conversation is None:
             _list(journal.browse(Browse(limit=limit + 1)), limit, json=json)
             return
-        state = replay(
-            conversation, chain.from_iterable(journal.read(bounds.check_id("conversation", conversation)))
-        )
-    if not state.exists:
-        raise NotFound(
-            f"There is no conversation {conversation!r}. Leave out -c to list those that there are."
-        )
-    if json:
-        print(as_json(exported(state.summary(), state.transcript, state.data, state.events), indent=2))
-        return
+        state = snapshots.load(journal, bounds.check_id("conversation", conversation)).state
+        if not state.exists:
+            raise NotFound(
+                f"There is no conversation {conversation!r}. Leave out -c to list those that there are."
+            )
+        if json:
+            print(as_json(_exported(journal, state), indent=2))
+            return
     out = console()
     for line in _timeline(state):
         out.print(line)
+
+
+def _exported(journal: Journal, state: State) -> dict[str, Any]:
+    urls = {reference: journal.blob(state.id, {}, reference) for reference in state.blobs}
+    events = (
+        e.model_copy(update={"entry": with_urls(e.entry, urls)}) if e.entry else e for e in state.events
+    )
+    return exported(
+        state.summary(), (with_urls(entry, urls) for entry in state.transcript), state.data, events
+    )
 
 
 def _list(found: Sequence[Summary], limit: int, *, json: bool) -> None:

@@ -18,7 +18,7 @@ QUEUED_MESSAGES = 32
 RUNNING_TURNS = 10_000
 """For each supervisor shard."""
 UNLISTED = "callboard:"
-"""An id that starts with this names Callboard's own bookkeeping, which listings leave out."""
+"""An id that starts with this is reserved and never listed. Format 1 kept bookmarks under such ids."""
 
 
 def check_id(kind: str, id: object) -> str:

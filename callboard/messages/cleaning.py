@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Container, Iterable, Sequence
 
 from callboard.messages import bounds
+from callboard.messages.blobs import large_urls_in, with_urls
 from callboard.messages.transcript import Entry
 from callboard.messages.values import well_formed_json
 
@@ -31,13 +32,20 @@ def seal(before: Sequence[Entry], after: object) -> tuple[Entry, ...]:
     unnamed = sum(not _originals(entry, given) for entry in output)
     one_each = iter(dropped if unnamed == len(dropped) else ())
 
+    # A large attachment that passes through is known by where it came from, which spares hashing it again.
+    inherited = {
+        url: f"{entry.id}/{n}"
+        for entry in before
+        if entry.attachments
+        for n, url in enumerate(large_urls_in(entry))
+    }
     sealed: dict[str, Entry] = {}
     position = 0
     for entry in output:
         if entry is not given.get(entry.id) and entry != given.get(entry.id):
             replaces = _originals(entry, given) or next(one_each, ()) or everything_dropped
             position = min((positions[id] for id in replaces if id in positions), default=position)
-            entry = _derived(entry, replaces, position, taken=sealed)
+            entry = _derived(entry, replaces, position, inherited, taken=sealed)
         position = entry.position
         sealed.setdefault(entry.id, entry)
     return tuple(sealed.values())
@@ -51,12 +59,14 @@ def _originals(entry: Entry, given: dict[str, Entry]) -> tuple[str, ...]:
     )
 
 
-def _derived(entry: Entry, replaces: tuple[str, ...], position: int, taken: Container[str]) -> Entry:
+def _derived(
+    entry: Entry, replaces: tuple[str, ...], position: int, inherited: dict[str, str], taken: Container[str]
+) -> Entry:
     # Validated afresh and all the way down, since `model_copy` lets anything into a field.
     fields = well_formed_json(entry.model_dump(warnings=False))
     checked = Entry.model_validate(fields | {"id": "", "replaces": replaces, "position": position})
     bounds.check_entry(checked, text_limit=bounds.ATTACHMENT_CHARACTERS)
-    id = checked.model_dump_json()
+    id = with_urls(checked, inherited).model_dump_json()
     while (id := f"entry_{hashlib.sha256(id.encode()).hexdigest()[:20]}") in taken:
         pass  # The same words twice are two entries.
     return checked.model_copy(update={"id": id})

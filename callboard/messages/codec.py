@@ -1,6 +1,7 @@
 """The only way that data is stored or sent: msgpack, validated on arrival."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import msgpack
@@ -8,7 +9,11 @@ from pydantic import TypeAdapter
 
 T = TypeVar("T")
 
+LONG_TEXT = 4_096
+"""Characters. The journal stores a string of this length once, however often it occurs."""
+
 _BIG_INTEGER = 1
+_REFERENCE = 2
 
 
 class Codec(Generic[T]):
@@ -21,11 +26,17 @@ class Codec(Generic[T]):
     def _adapter(self) -> TypeAdapter[T]:
         return TypeAdapter(self._kind)
 
-    def pack(self, value: T) -> bytes:
-        return msgpack.packb(self._adapter.serializer.to_python(value, exclude_none=True), default=_extend)
+    def pack(self, value: T, refer: Callable[[str], str] | None = None) -> bytes:
+        """`refer` takes each long string away, and gives the reference that stands in its place."""
+        plain = self._adapter.serializer.to_python(value, exclude_none=True)
+        packed = msgpack.packb(plain, default=_extend)
+        if refer and len(packed) >= LONG_TEXT:
+            return msgpack.packb(_with_references(plain, refer), default=_extend)
+        return packed
 
-    def unpack(self, data: bytes) -> T:
-        value: T = self._adapter.validator.validate_python(msgpack.unpackb(data, ext_hook=_read_extension))
+    def unpack(self, data: bytes, resolve: Callable[[str], str] | None = None) -> T:
+        plain = msgpack.unpackb(data, ext_hook=partial(_read_extension, resolve=resolve))
+        value: T = self._adapter.validator.validate_python(plain)
         return value
 
     def unpack_all(self, data: bytes) -> list[T]:
@@ -35,14 +46,29 @@ class Codec(Generic[T]):
         return list(map(self._adapter.validator.validate_python, unpacker))
 
 
-def _extend(value: object) -> msgpack.ExtType:
+def _with_references(value: Any, refer: Callable[[str], str]) -> Any:
+    kind = type(value)
+    if kind is str:
+        return msgpack.ExtType(_REFERENCE, refer(value).encode()) if len(value) >= LONG_TEXT else value
+    if kind is dict:
+        return {key: _with_references(item, refer) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return [_with_references(item, refer) for item in value]
+    return value
+
+
+def _extend(value: object) -> object:
     # JSON, and so a model, can write integers that do not fit msgpack's 64 bits.
     if isinstance(value, int):
         return msgpack.ExtType(_BIG_INTEGER, str(value).encode())
+    if isinstance(value, set):
+        return list(value)
     raise TypeError(f"{type(value).__name__} is not plain data")
 
 
-def _read_extension(code: int, data: bytes) -> int:
-    if code != _BIG_INTEGER:
-        raise ValueError(f"unknown msgpack extension {code}")
-    return int(data)
+def _read_extension(code: int, data: bytes, resolve: Callable[[str], str] | None = None) -> int | str:
+    if code == _BIG_INTEGER:
+        return int(data)
+    if code == _REFERENCE and resolve:
+        return resolve(data.decode())
+    raise ValueError(f"unknown msgpack extension {code}")

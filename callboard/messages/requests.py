@@ -1,5 +1,6 @@
 """What passes between a caller and the supervisor. Every request is safe to send twice."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -99,8 +100,57 @@ class Browse(Value):
     limit: int | None = None
 
 
+class PutBlob(Value):
+    kind: Literal["put_blob"] = "put_blob"
+    reference: str
+    part: int
+    text: str
+    job: str | None = None
+    """Set by an agent, whose blob is not wanted once its job is over."""
+
+
+class GetBlob(Value):
+    kind: Literal["get_blob"] = "get_blob"
+    reference: str
+    part: int
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a bookmark leads."""
+
+    conversation: str
+    turn: str
+    question: str | None = None
+    """A hash of the history that the turn answers, if its answer is to be fetched later."""
+
+
+class SetBookmark(Value):
+    kind: Literal["set_bookmark"] = "set_bookmark"
+    digest: str
+    place: Place
+
+
+class GetBookmark(Value):
+    kind: Literal["get_bookmark"] = "get_bookmark"
+    digest: str
+
+
 Change = Send | Decide | Cancel | Close | Import | SetData
-Ask = Change | Wait | Watch | Read | Inspect | Fork | Delete | Browse
+Ask = (
+    Change
+    | Wait
+    | Watch
+    | Read
+    | Inspect
+    | Fork
+    | Delete
+    | Browse
+    | PutBlob
+    | GetBlob
+    | SetBookmark
+    | GetBookmark
+)
 
 
 class CallerRequest(Value):
@@ -160,6 +210,10 @@ class CallerResponse(Value):
     summaries: tuple[Summary, ...] | None = None
     outlines: tuple[TurnOutline, ...] | None = None
     data: Data | None = None
+    text: str | None = None
+    place: Place | None = None
+    lacks: tuple[str, ...] | None = None
+    """Nothing was done. The caller is to upload these blobs, and ask again."""
 
 
 FromCaller = CallerRequest | Withdraw

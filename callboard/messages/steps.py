@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import Problem
 from callboard.messages.events import Approval
@@ -42,6 +43,8 @@ class Answered(Value):
     call: str
     outcome: Outcome
     text: str
+    entry: str | None = None
+    """Holds a long result, in place of `text`."""
 
 
 class Asked(Value):
@@ -73,6 +76,8 @@ class Progress(Value):
     """The ids of the entries that the session has gained by itself."""
     barred: tuple[str, ...] | None = None
     """The ids of those that it was given, and may not show to its model or pass on."""
+    results: tuple[str, ...] | None = None
+    """The ids of those that hold its calls' results, and are in no transcript."""
     position: int = 0
     reports: tuple[Report, ...] = ()
     usage: Usage | None = None
@@ -165,6 +170,7 @@ class Job(About):
     log: tuple[bytes, ...] | None = None
     """The session's steps, unless the replica is known to hold all `length` of them."""
     entries: tuple[Entry, ...] = ()
+    splices: Splices | None = None
     position: int
     data: Data
     permit: bool

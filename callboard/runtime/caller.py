@@ -5,10 +5,12 @@ import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 from callboard.cluster.hosts import Handle
 from callboard.cluster.links.link import Link
+from callboard.messages.blobs import BlobClient, Held
 from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of
@@ -24,12 +26,14 @@ from callboard.messages.requests import (
     Withdraw,
 )
 from callboard.messages.values import new_id
+from callboard.runtime import attachments
 from callboard.runtime.drafts import Drafts
 
 log = logging.getLogger("callboard")
 
 _BUFFERED_EVENTS = 2_000
 _OUTAGE_SECONDS = 300
+_UPLOADS = 5
 
 
 @dataclass(slots=True, eq=False)
@@ -39,11 +43,15 @@ class _Pending:
     ask: Ask
     after: int | None = None
     wait: bool = True
-    id: int = 0
+    id: int = -1
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     events: deque[Event | None] = field(default_factory=deque)
     """None marks a new connection, after which unfinished text comes again from its start."""
     response: CallerResponse | None = None
+    blobs: Held = field(default_factory=dict)
+    lacks: tuple[str, ...] = ()
+    """The blobs to upload before the request is made again."""
+    uploads: int = 0
 
 
 class Caller:
@@ -51,6 +59,7 @@ class Caller:
         self._links = self._connect(shards)
         self._pending: dict[int, _Pending] = {}
         self._ids = count()
+        self._blobs = BlobClient(self.ask)
         self._closed = False
         self._check_shard = check_shard
         self._watchdog = asyncio.create_task(self._give_up_on_lost_shards())
@@ -69,42 +78,62 @@ class Caller:
         await asyncio.gather(*(link.close() for link in old))
 
     async def ask(self, conversation: str, ask: Ask, *, wait: bool = True) -> CallerResponse:
-        pending = self._open(_Pending(self._link(conversation), conversation, ask, wait=wait))
+        pending = await self._prepare(conversation, ask, None, wait)
         try:
-            await pending.arrived.wait()
+            while not pending.response:
+                await self._wait_for_news(pending)
         finally:
             self._withdraw(pending)
-        assert pending.response
-        return _checked(pending.response)
+        whole = partial(self._blobs.whole, conversation, held=pending.blobs)
+        return await attachments.in_response(_checked(pending.response), whole)
 
     async def follow(self, conversation: str, ask: Ask, after: int, drafts: Drafts) -> AsyncGenerator[Event]:
         """The events past `after`, and last the turn's ending, if the request concerns one turn."""
-        pending = self._open(_Pending(self._link(conversation), conversation, ask, after))
+        pending = await self._prepare(conversation, ask, after, True)
         try:
             while pending.events or not pending.response:
-                if pending.events:
-                    for event in drafts.take(pending.events.popleft()):
-                        yield event
+                if not pending.events:
+                    await self._wait_for_news(pending)
                     continue
-                if pending.id not in self._pending:  # The reader was slow, and has now caught up.
-                    self._open(pending)
-                pending.arrived.clear()
-                await pending.arrived.wait()
+                for event in drafts.take(pending.events.popleft()):
+                    if event.entry:
+                        event = await attachments.in_event(
+                            event, partial(self._blobs.whole, conversation, held={})
+                        )
+                    yield event
         finally:
             self._withdraw(pending)
         for event in drafts.finish(_checked(pending.response).ending):
             yield event
 
+    async def _prepare(self, conversation: str, ask: Ask, after: int | None, wait: bool) -> _Pending:
+        pending = _Pending(self._link(conversation), conversation, ask, after, wait)
+        pending.ask = await attachments.in_ask(ask, partial(self._blobs.by_reference, held=pending.blobs))
+        return pending
+
+    async def _wait_for_news(self, pending: _Pending) -> None:
+        if pending.lacks:
+            if (uploads := pending.uploads + 1) > _UPLOADS:
+                raise ClusterError(
+                    f"The supervisor lost the message's attachments {_UPLOADS} times. Send it again."
+                )
+            for reference in pending.lacks:
+                await self._blobs.upload(pending.conversation, pending.blobs[reference])
+            pending.lacks, pending.uploads = (), uploads
+        if pending.id not in self._pending:  # It is new, has lacked a blob, or its slow reader has caught up.
+            self._open(pending)
+        pending.arrived.clear()
+        await pending.arrived.wait()
+
     def _link(self, conversation: str) -> Link:
         return self._links[shard_of(conversation, len(self._links))]
 
-    def _open(self, pending: _Pending) -> _Pending:
+    def _open(self, pending: _Pending) -> None:
         if self._closed:
             raise ClusterError("This runtime has been closed.")
         pending.id, pending.link = next(self._ids), self._link(pending.conversation)
         self._pending[pending.id] = pending
         self._send(pending)
-        return pending
 
     def _send(self, pending: _Pending) -> None:
         if pending.after is not None:
@@ -136,7 +165,7 @@ class Caller:
             return
         pending.arrived.set()
         if not isinstance(frame, Notice):
-            pending.response = frame
+            pending.response, pending.lacks = None if frame.lacks else frame, frame.lacks or ()
             del self._pending[frame.id]
             return
         pending.events += frame.events

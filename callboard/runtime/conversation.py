@@ -13,7 +13,7 @@ from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Delivery, Event, Reply, Summary
 from callboard.messages.transcript import Entry
 from callboard.messages.values import new_id
-from callboard.runtime import bookmarks, inputs
+from callboard.runtime import inputs
 from callboard.runtime.caller import Caller
 from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
@@ -190,17 +190,13 @@ class Conversation:
 
     async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
         """A new conversation that is this one as it stood after a finished turn, the newest by default."""
-        fork = self._other(inputs.conversation_id(id))
+        fork = Conversation(inputs.conversation_id(id), self._caller, self._chart, self._team)
         await self._caller.ask(fork.id, q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
         return fork
 
     async def delete(self) -> None:
         """Erase the conversation from the store. Its forks and a provider's copies stay."""
         await self._caller.ask(self.id, q.Delete())
-        await bookmarks.forget(self._other, self.id)
-
-    def _other(self, id: str) -> "Conversation":
-        return Conversation(id, self._caller, self._chart, self._team)
 
     def _reply(self, ending: Event | None) -> Reply:
         if ending is None:

@@ -180,11 +180,7 @@ class Runtime:
 
     def conversation(self, id: str | None = None) -> Conversation:
         """The conversation with this id, or a new one. It is stored with its first message."""
-        return self._reach(inputs.conversation_id(id))
-
-    def _reach(self, id: str) -> Conversation:
-        """Also takes the reserved ids, under which bookmarks are kept."""
-        return Conversation(id, self._open.caller, self.chart, self.team)
+        return Conversation(inputs.conversation_id(id), self._open.caller, self.chart, self.team)
 
     async def conversations(
         self, *, status: Standing | None = None, before: float | None = None, limit: int | None = 100

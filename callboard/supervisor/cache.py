@@ -10,14 +10,18 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
+from callboard.messages import blobs
 from callboard.messages.errors import StoreError
 from callboard.messages.peers import Peer
 from callboard.messages.values import Value
-from callboard.supervisor.journal.base import Journal, Replaced, Write
+from callboard.supervisor import snapshots
+from callboard.supervisor.journal.base import Journal, Replaced
 from callboard.supervisor.journal.records import RECORDS, Record
+from callboard.supervisor.journal.writes import BlobRow, Erasure, RecordsRow, Write
 from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.approvals import next_expiry
 from callboard.supervisor.routing.state import State
@@ -25,6 +29,8 @@ from callboard.supervisor.routing.state import State
 T = TypeVar("T")
 log = logging.getLogger("callboard")
 
+SNAPSHOT_ROWS = 32
+"""A snapshot is worth writing once it saves reading so many rows."""
 _PAUSE_AFTER_FAILURE = 0.5
 
 
@@ -34,8 +40,11 @@ class CachedConversation:
 
     state: State
     rows: int
+    covered: int = 0
+    """How many of the rows its stored snapshot stands for."""
+    references: dict[str, str] = field(default_factory=dict)
+    """For each long string that the journal already has."""
     unwritten: list[Record] = field(default_factory=list)
-    erased: bool = False
     listed_as: object = None
     """Changes whenever the conversation's summary is worth writing again."""
 
@@ -63,6 +72,7 @@ class ConversationCache:
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
         self._loading: dict[str, list[LoadWaiter]] = {}
         self._touched: dict[CachedConversation, None] = {}
+        self._writes: list[Write] = []
         self._outbox: list[HeldFrame] = []
         self._waiters: list[asyncio.Future[None]] = []
         self._work = asyncio.Event()
@@ -99,12 +109,14 @@ class ConversationCache:
 
     async def _load(self, conversation: str) -> None:
         try:
-            rows = await self.blocking(self.journal.read, conversation)
+            loaded = await self.blocking(snapshots.load, self.journal, conversation)
         except StoreError as error:
             for _, refuse in self._loading.pop(conversation):
                 refuse(error)
             return
-        cached = CachedConversation(replay(conversation, chain(*rows)), len(rows))
+        references = {text: reference for reference, text in loaded.texts.items()}
+        cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
+        self.snapshot(cached)
         self.conversations[conversation] = cached
         self._touch(cached)
         self._on_load(cached)
@@ -139,9 +151,49 @@ class ConversationCache:
             setattr(cached.state, part.name, getattr(restored, part.name))
 
     def erase(self, cached: CachedConversation) -> None:
-        cached.state, cached.rows, cached.unwritten = State(cached.state.id), 0, []
-        cached.erased, cached.listed_as = True, None
+        id = cached.state.id
+        cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
+        cached.references, cached.unwritten = {}, []
+        self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
         self._touch(cached)
+
+    def write(self, write: Write) -> None:
+        """Add to the next commit."""
+        self._writes.append(write)
+        self._work.set()
+
+    def snapshot(self, cached: CachedConversation) -> bool:
+        """Says whether that was worth it. All its records must have been flushed."""
+        if cached.rows - cached.covered < SNAPSHOT_ROWS:
+            return False
+        # Where no record had a long string, the snapshot need not be searched for any.
+        self.write(
+            snapshots.take(
+                cached.state, cached.rows, partial(self._refer, cached) if cached.references else None
+            )
+        )
+        cached.covered = cached.rows
+        return True
+
+    def _refer(self, cached: CachedConversation, text: str) -> str:
+        if not (reference := cached.references.get(text)):
+            parts = list(blobs.parts_of(text))
+            reference = cached.references[text] = blobs.Digest(parts).reference
+            self._writes += (BlobRow(cached.state.id, reference, *part) for part in enumerate(parts))
+        return reference
+
+    def _flush(self, cached: CachedConversation) -> None:
+        state, data = cached.state, RECORDS.pack(cached.unwritten, partial(self._refer, cached))
+        listed_as = (
+            state.status,
+            state.control,
+            len(state.turns),
+            len(state.endings),
+            state.turn and [*state.turn.approvals],
+        )
+        summary = None if listed_as == cached.listed_as else state.summary()
+        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, next_expiry(state)))
+        cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
     def send(self, peer: Peer, frame: Value, *, urgent: bool = True) -> None:
         self._outbox.append((peer, frame, urgent))
@@ -164,9 +216,11 @@ class ConversationCache:
         while await self._work.wait() and not self.bug:
             self._work.clear()
             touched, self._touched = self._touched, {}
-            writes = [_flush(cached) for cached in touched if cached.unwritten or cached.erased]
             for cached in touched:
+                if cached.unwritten:
+                    self._flush(cached)
                 self._on_flush(cached)
+            writes, self._writes = self._writes, []
             outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], []
             try:
                 if writes:
@@ -176,7 +230,7 @@ class ConversationCache:
             except StoreError as error:
                 # Memory is now ahead of the journal, so all of it goes, as in a crash.
                 log.error("%s", error)
-                unsent, self._outbox, self._touched = outbox + self._outbox, [], {}
+                unsent, self._outbox, self._touched, self._writes = outbox + self._outbox, [], {}, []
                 self.conversations.clear()
                 for waiter in waiters + self._waiters:
                     waiter.set_exception(error)
@@ -195,21 +249,3 @@ class ConversationCache:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.blocking(self.journal.close)
         self._thread.shutdown(wait=False)
-
-
-def _flush(cached: CachedConversation) -> Write:
-    state, records, erased = cached.state, cached.unwritten, cached.erased
-    cached.unwritten, cached.erased = [], False
-    if not records:
-        return Write(state.id, 0, None, erase=True)
-    listed_as = (
-        state.status,
-        state.control,
-        len(state.turns),
-        len(state.endings),
-        state.turn and [*state.turn.approvals],
-    )
-    summary = None if listed_as == cached.listed_as else state.summary()
-    cached.listed_as = listed_as
-    cached.rows += 1
-    return Write(state.id, cached.rows - 1, RECORDS.pack(records), summary, next_expiry(state), erased)

@@ -228,6 +228,10 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
     arriving = {
         id: None for envelope in session.inbox for id in envelope.transcript if id not in session.held
     }
+    if warm:
+        entries, splices = tuple(state.entries[id] for id in arriving), None
+    else:
+        entries, splices = state.entries.as_stored([*session.held, *session.results, *arriving])
     return Job(
         conversation=state.id,
         job=job.id,
@@ -239,7 +243,8 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         inbox=tuple(session.inbox),
         length=len(session.log),
         log=None if warm else tuple(session.log),
-        entries=tuple(state.entries[id] for id in (arriving if warm else (*session.held, *arriving))),
+        entries=entries,
+        splices=splices or None,
         position=state.position,
         data=state.data,
         permit=job.permit,

@@ -1,5 +1,6 @@
 """Answers callers' requests on behalf of one supervisor shard."""
 
+import asyncio
 from collections.abc import Awaitable, Coroutine
 from functools import partial
 from itertools import chain
@@ -7,21 +8,27 @@ from typing import Any, assert_never
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
+from callboard.messages.blobs import references_in
 from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, Problem, StoreError
 from callboard.messages.peers import Peer
 from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.journal import records as r
+from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
 from callboard.supervisor.routing import queries
 from callboard.supervisor.routing.outlines import outlines
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
+_SCRUB_TRIES = 40
+_SCRUB_PAUSE = 0.25
+
 
 class RequestHandler:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._cache = supervisor.cache
+        self._blobs = supervisor.blobs
         self._subscribers = supervisor.subscribers
 
     def caller_left(self, peer: Peer) -> None:
@@ -37,8 +44,11 @@ class RequestHandler:
             )
         elif self._supervisor.fenced:
             self._refuse(peer, frame.id, self._supervisor.fenced)
-        elif isinstance(frame.ask, q.Browse):
-            self._later(peer, frame, self._browse(peer, frame, frame.ask))
+        elif isinstance(frame.ask, q.Browse | q.GetBlob | q.GetBookmark):
+            self._later(peer, frame, self._look_up(peer, frame, frame.ask))
+        elif isinstance(frame.ask, q.SetBookmark):
+            self._cache.write(BookmarkRow(frame.ask.digest, frame.ask.place))
+            self._cache.send(peer, q.CallerResponse(id=frame.id))
         else:
             self._cache.open(
                 frame.conversation, partial(self._serve, peer, frame), partial(self._unloadable, peer, frame)
@@ -72,6 +82,12 @@ class RequestHandler:
     def _answer(self, peer: Peer, request: q.CallerRequest, cached: CachedConversation) -> None:
         ask, state = request.ask, cached.state
         match ask:
+            case q.Send() | q.Import() if lacks := self._lacking(state, ask):
+                self._cache.send(peer, q.CallerResponse(id=request.id, lacks=lacks))
+            case q.PutBlob():
+                if ask.job is None or state.job(ask.job):
+                    self._blobs.put(BlobRow(state.id, ask.reference, ask.part, ask.text))
+                self._cache.send(peer, q.CallerResponse(id=request.id))
             case q.Send():
                 if len(self._supervisor.running) >= bounds.RUNNING_TURNS and ask.turn not in state.turns:
                     raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
@@ -101,14 +117,20 @@ class RequestHandler:
             case q.Inspect():
                 self._later(peer, request, self._inspect(peer, request, ask))
             case q.Fork():
-                self._later(peer, request, self._fork(peer, request, ask))
+                self._later(peer, request, self._fork(peer, request, ask, is_taken=state.exists))
             case q.Delete():
                 self._erase(cached)
                 self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
-            case q.Browse():
-                raise AssertionError("a listing concerns no one conversation")
+            case q.Browse() | q.GetBlob() | q.GetBookmark() | q.SetBookmark():
+                raise AssertionError("these need no conversation in memory")
             case _:
                 assert_never(ask)
+
+    def _lacking(self, state: State, ask: q.Send | q.Import) -> tuple[str, ...]:
+        entries = (
+            ask.entries if isinstance(ask, q.Import) else () if ask.turn in state.turns else (ask.entry,)
+        )
+        return self._blobs.lacking(state, chain.from_iterable(map(references_in, entries)))
 
     def _follow(self, peer: Peer, request: q.CallerRequest, state: State, turn: str) -> None:
         if request.wait:
@@ -116,9 +138,18 @@ class RequestHandler:
         else:
             self._cache.send(peer, q.CallerResponse(id=request.id))
 
-    async def _browse(self, peer: Peer, request: q.CallerRequest, wanted: q.Browse) -> None:
-        summaries = await self._cache.blocking(self._cache.journal.browse, wanted)
-        self._cache.send(peer, q.CallerResponse(id=request.id, summaries=tuple(summaries)))
+    async def _look_up(
+        self, peer: Peer, request: q.CallerRequest, ask: q.Browse | q.GetBlob | q.GetBookmark
+    ) -> None:
+        journal, blocking = self._cache.journal, self._cache.blocking
+        if isinstance(ask, q.Browse):
+            response = q.CallerResponse(id=request.id, summaries=tuple(await blocking(journal.browse, ask)))
+        elif isinstance(ask, q.GetBookmark):
+            response = q.CallerResponse(id=request.id, place=await blocking(journal.bookmark, ask.digest))
+        else:
+            text = await self._blobs.get(request.conversation, ask.reference, ask.part)
+            response = q.CallerResponse(id=request.id, text=text)
+        self._cache.send(peer, response)
 
     async def _inspect(self, peer: Peer, request: q.CallerRequest, wanted: q.Inspect) -> None:
         rows = await self._cache.blocking(self._cache.journal.read, request.conversation)
@@ -130,23 +161,32 @@ class RequestHandler:
         for subscriber in self._subscribers.dismiss(cached.state.id):
             self._cache.send(subscriber.peer, q.CallerResponse(id=subscriber.request))
         self._supervisor.dispatcher.forget(cached.state.id)
+        self._blobs.forget(cached.state.id)
         self._cache.erase(cached)
 
     async def _scrub(self, peer: Peer, request: q.CallerRequest, erased: Awaitable[None]) -> None:
         await erased
-        await self._cache.blocking(self._cache.journal.scrub)
-        self._cache.send(peer, q.CallerResponse(id=request.id))
+        for _ in range(_SCRUB_TRIES):
+            if await self._cache.blocking(self._cache.journal.scrub):
+                return self._cache.send(peer, q.CallerResponse(id=request.id))
+            await asyncio.sleep(_SCRUB_PAUSE)
+        raise StoreError(
+            f"The conversation is deleted, but a reader of {self._cache.journal.name} keeps its write-ahead "
+            "log from being emptied. Close the reader and delete again."
+        )
 
-    async def _fork(self, peer: Peer, request: q.CallerRequest, fork: q.Fork) -> None:
+    async def _fork(self, peer: Peer, request: q.CallerRequest, fork: q.Fork, *, is_taken: bool) -> None:
         rows = await self._cache.blocking(self._cache.journal.read, fork.source)
         copied = queries.up_to_end_of_turn(fork.source, chain.from_iterable(rows), fork.turn)
+        references = queries.blobs_of(copied)
+        await self._blobs.copy(fork.source, request.conversation, () if is_taken else references)
 
         def fill(cached: CachedConversation) -> None:
-            if fork.id not in cached.state.handled:
-                if cached.state.exists:
-                    error = Conflict(
-                        f"Conversation {cached.state.id!r} already exists. Give the fork another id."
-                    )
+            state = cached.state
+            if fork.id not in state.handled:
+                if state.exists or self._blobs.lacking(state, references):
+                    fate = "already exists" if state.exists else "was deleted meanwhile"
+                    error = Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
                     return self._refuse(peer, request.id, error)
                 now = r.Clock(at=self._supervisor.clock())
                 for record in (*copied, now, r.Forked(source=fork.source), r.Handled(request=fork.id)):

@@ -56,7 +56,7 @@ class Subscribers:
     def _update(self, state: State, subscriber: Subscriber) -> bool:
         """Tell the subscriber what is new. Says whether there is more to come."""
         if subscriber.after is not None and subscriber.after < len(state.events):
-            events = state.events[subscriber.after :]
+            events = state.events.after(subscriber.after)
             subscriber.after = len(state.events)
             if subscriber.turn is not None:
                 # A turn's ending is in the response, and earlier pauses are no longer true.
@@ -67,7 +67,7 @@ class Subscribers:
                 ]
             if events:
                 self._send(subscriber.peer, Notice(id=subscriber.request, events=tuple(events)))
-        ending = None if subscriber.turn is None else state.endings.get(subscriber.turn)
+        ending = None if subscriber.turn is None else state.ending(subscriber.turn)
         if ending or (subscriber.turn is None and not subscriber.forever and state.status != "running"):
             self._send(subscriber.peer, CallerResponse(id=subscriber.request, ending=ending))
             return False

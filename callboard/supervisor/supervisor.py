@@ -22,6 +22,7 @@ from callboard.messages.steps import (
     Stop,
     Text,
 )
+from callboard.supervisor.blob_store import BlobStore
 from callboard.supervisor.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.journal.base import Fenced, Journal
@@ -38,6 +39,10 @@ log = logging.getLogger("callboard")
 
 IDLE_CONVERSATIONS = 1_000
 IDLE_SECONDS = 120
+WAITING_SECONDS = 5
+"""A waiting or closed conversation stays in memory only long enough for a burst of requests."""
+_SNAPSHOT_ROWS_A_SECOND = 5_000
+"""Bounds the pause when many conversations leave memory at once. The rest get a snapshot when next loaded."""
 
 
 class Supervisor:
@@ -57,6 +62,7 @@ class Supervisor:
             journal, thread, on_load=self._recover, on_flush=self._after_flush, on_failure=self._reset
         )
         self.subscribers = Subscribers(self.cache.send)
+        self.blobs = BlobStore(self.cache)
         self.dispatcher = Dispatcher(membership, self.cache.send)
         self.running: dict[str, CachedConversation] = {}
         self.fenced: Fenced | None = None
@@ -66,6 +72,7 @@ class Supervisor:
         self._owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
         self._idle: dict[str, float] = {}
+        """When each conversation that is not running is to leave memory, the least recently used first."""
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         self._recovered = False
         self._tracer = open_tracer()
@@ -272,18 +279,23 @@ class Supervisor:
             self.execute(cached, Tick(counted=False))
 
     def _after_flush(self, cached: CachedConversation) -> None:
-        id = cached.state.id
+        id, status = cached.state.id, cached.state.status
         self._idle.pop(id, None)
-        if cached.state.status == "idle" and cached.state.exists:
-            self._idle[id] = self.clock()
-        elif cached.state.status != "running":
+        if not cached.state.exists:
             self._evict(id)
+        elif status == "idle":
+            self._idle[id] = self.clock() + IDLE_SECONDS
+        elif status != "running":
+            self._idle[id] = self.clock() + WAITING_SECONDS
+            self.dispatcher.forget(id)
 
     def _evict_idle(self) -> None:
-        for id, since in list(self._idle.items()):
-            if len(self._idle) <= IDLE_CONVERSATIONS and since > self.clock() - IDLE_SECONDS:
-                return
-            if self.cache.is_clean(self.cache.conversations[id]):
+        now, allowance = self.clock(), _SNAPSHOT_ROWS_A_SECOND
+        for id, until in list(self._idle.items()):
+            cached = self.cache.conversations[id]
+            if (until <= now or len(self._idle) > IDLE_CONVERSATIONS) and self.cache.is_clean(cached):
+                if allowance > 0 and self.cache.snapshot(cached):
+                    allowance -= cached.rows
                 del self._idle[id]
                 self._evict(id)
 
@@ -302,6 +314,7 @@ class Supervisor:
             timer.cancel()
         self._timers, self._idle, self.running, self._recovered = {}, {}, {}, False
         self.dispatcher.reset()
+        self.blobs.forget()
         for peer in list(self.dispatcher.peers.values()):
             peer.drop()
 

@@ -8,7 +8,6 @@ import pytest
 from server_kit import CLIENT, events_in, types, with_tokens
 
 from callboard import Agent
-from callboard.messages import bounds
 from callboard.runtime.caller import Caller
 
 THREAD = "0f8fad5b-d9cb-469f-a165-70867728950e"
@@ -93,7 +92,7 @@ async def test_an_odd_file_name_is_no_server_error(serve):
 
 def ids_in(store):
     with closing(sqlite3.connect(store)) as db:
-        rows = db.execute("SELECT conversation FROM records UNION SELECT id FROM conversations")
+        rows = db.execute("SELECT conversation FROM records UNION SELECT digest FROM bookmarks")
         return {id for (id,) in rows}
 
 
@@ -107,14 +106,12 @@ async def talk(served, *said):
     return answer["callboard"]["conversation"]
 
 
-@pytest.mark.parametrize("page", [bounds.DATA_CHARACTERS, 140], ids=["one page", "several pages"])
-async def test_deleting_a_conversation_takes_its_bookmarks_along(serve, store, monkeypatch, page):
-    monkeypatch.setattr(bounds, "DATA_CHARACTERS", page)
+async def test_deleting_a_conversation_takes_its_bookmarks_along(serve, store):
     served = await serve(Agent("solo"), play=lambda _: "ok")
     kept = await talk(served, "other")
     before = ids_in(store)
     doomed = await talk(served, *"abcde")
-    assert sum(":index:" in id for id in ids_in(store) - before) == (3 if page == 140 else 1)
+    assert len(ids_in(store) - before) == 1 + 5
     assert (await served.http.delete(f"/api/conversations/{doomed}")).status_code == 204
     assert ids_in(store) == before and kept in before
 
@@ -125,8 +122,9 @@ async def test_the_bookmarks_of_a_fetched_answer_hold_no_text_and_are_deleted_to
     chat = served.runtime.conversation(waiting.callboard["conversation"])
     await chat.decide(waiting.callboard["approvals"][0]["id"], approve=True)
     await served.openai().responses.retrieve(waiting.id)
-    for id in ids_in(store) - {chat.id}:
-        assert "refund" not in json.dumps(await served.runtime._reach(id).export())
+    with closing(sqlite3.connect(store)) as db:
+        bookmarks = db.execute("SELECT * FROM bookmarks").fetchall()
+    assert bookmarks and "refund" not in repr(bookmarks)
     await chat.delete()
     assert ids_in(store) == set()
 

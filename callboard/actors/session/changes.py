@@ -72,6 +72,8 @@ class Resolved(Value):
     ref: str
     outcome: Outcome
     text: str
+    entry: str | None = None
+    """Holds a long result or one with attachments, in place of `text`."""
     note: str | None = None
     handoff: str | None = None
 

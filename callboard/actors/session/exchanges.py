@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from callboard.actors import prompts
 from callboard.actors.session.changes import Resolved, Stage
+from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import FunctionCall, Output, Result, ViewItem
 
 
@@ -22,6 +23,8 @@ class CallState:
     """The arguments that a person was last shown."""
     key: str | None = None
     result: Resolved | None = None
+    attachments: tuple[Attachment, ...] = ()
+    """Of its result."""
 
     @property
     def likenesses(self) -> list[tuple[str, str]]:
@@ -62,9 +65,10 @@ class Exchange:
     def find(self, ref: str) -> CallState:
         return self._open[ref]
 
-    def resolve(self, result: Resolved) -> CallState:
+    def resolve(self, result: Resolved, entry: Entry | None) -> CallState:
         call = self._open.pop(result.ref)
-        call.result = result
+        call.result = result.model_copy(update={"text": entry.text}) if entry else result
+        call.attachments = entry.attachments if entry else ()
         return call
 
     def has_handoff_before(self, call: CallState) -> bool:
@@ -77,6 +81,7 @@ class Exchange:
         for call in self.calls:
             if result := call.result:
                 call.result = result.model_copy(update={"text": prompts.result_withheld(result.outcome)})
+                call.attachments = ()
 
     def withhold_arguments(self) -> None:
         if self.calls:
@@ -87,7 +92,9 @@ class Exchange:
         """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""
         if len(self._results) < len(self.calls):
             self._results = [
-                Result(call=call.call.id, text=call.result.text) for call in self.calls if call.result
+                Result(call=call.call.id, text=call.result.text, attachments=call.attachments)
+                for call in self.calls
+                if call.result
             ]
         if with_text:
             return [self.output, *self._results]

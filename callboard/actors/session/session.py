@@ -12,7 +12,9 @@ from callboard.actors import prompts
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.hidden import HiddenContent
+from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
+from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
 from callboard.models.view import Cursor, Reminder, ViewItem
@@ -27,19 +29,21 @@ class PrivateItem:
 
 
 class Session:
-    def __init__(self, conversation: str, entries: Iterable[Entry], opening: Iterable[str] = ()) -> None:
+    def __init__(self, conversation: str, length: int) -> None:
         self.conversation = conversation
-        self.entries = {entry.id: entry for entry in entries}
-        self.transcript = [self.entries[id] for id in opening]
-        self.position = max((entry.position for entry in self.transcript), default=0)
-        self.length = 0
+        self.length = length
         """How many steps have been saved."""
+        self.entries = EntryStore()
+        self.blobs: Held = {}
+        """The large attachments of its entries. The journal has each."""
+        self.transcript: list[Entry] = []
+        self.position = 0
         self.cursor: Cursor | None = None
         self.tokens = 0
         self.summary: PrivateItem | None = None
         self.doubts: dict[tuple[str, str], str] = {}
         """The keys of calls whose outcome is unknown, by likeness."""
-        self.untried = {entry.id for entry in self.transcript}
+        self.untried: set[str] = set()
         """The entries that have been in no request that was answered."""
         self.rejected: set[str] = set()
         self.was_rejected = False
@@ -59,6 +63,13 @@ class Session:
         self._calls = self._provider_items = 0
         # All that is known to stay as it is, so that a long view is not built anew for each call.
         self._settled: list[ViewItem] | None = None
+
+    def restore(self, opening: Iterable[str], log: Iterable[bytes]) -> None:
+        """From a worker's assigned transcript, and the saved steps."""
+        self._take(0, [self.entries[id] for id in opening])
+        for step in log:
+            for change in c.CHANGES.unpack(step):
+                self.apply(change)
 
     def apply(self, change: c.Change) -> None:
         match change:
@@ -170,7 +181,7 @@ class Session:
 
     def _resolve(self, result: c.Resolved) -> None:
         assert self.exchange
-        call = self.exchange.resolve(result)
+        call = self.exchange.resolve(result, self.entries[result.entry] if result.entry else None)
         if call.key and result.outcome == "unknown":
             self.doubts |= dict.fromkeys(call.likenesses, call.key)
         elif self.doubts and result.outcome == "ok":

@@ -133,7 +133,7 @@ class AgentProcess(ActorProcess):
             Link(shard, incarnation, "agent", on_connect=actor.connected, on_frame=actor.receive)
             for shard in shards
         ]
-        self._links = rate_limits.uplinks = links
+        self._links = rate_limits.uplinks = replica.requests.uplinks = links
 
     def _health(self) -> dict[str, Any]:
         for link in self._links:

@@ -7,18 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from callboard.messages.codec import Codec
-from callboard.messages.requests import FromCaller, ToCaller
+from callboard.messages.requests import CallerRequest, CallerResponse, FromCaller, ToCaller
 from callboard.messages.steps import FromAgent, ToAgent
 
 Party = Literal["agent", "caller"]
 
 _TAGGED = Field(discriminator="kind")
 UP: dict[Party, Codec[Any]] = {
-    "agent": Codec(Annotated[FromAgent, _TAGGED]),
+    "agent": Codec(Annotated[FromAgent | CallerRequest, _TAGGED]),
     "caller": Codec(Annotated[FromCaller, _TAGGED]),
 }
 DOWN: dict[Party, Codec[Any]] = {
-    "agent": Codec(Annotated[ToAgent, _TAGGED]),
+    "agent": Codec(Annotated[ToAgent | CallerResponse, _TAGGED]),
     "caller": Codec(Annotated[ToCaller, _TAGGED]),
 }
 

@@ -70,11 +70,11 @@ class LinkServer:
             return None
         if number == connection.pushes:
             connection.pushes += 1
-            receive = (
-                self._supervisor.from_agent if connection.party == "agent" else self._requests.from_caller
-            )
             for frame in UP[connection.party].unpack_all(batch):
-                receive(connection, frame)
+                if connection.party == "caller" or frame.kind == "request":
+                    self._requests.from_caller(connection, frame)
+                else:
+                    self._supervisor.from_agent(connection, frame)
         return True
 
     async def pull(self, id: str, attempt: int, number: int) -> bytes | None:

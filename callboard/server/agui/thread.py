@@ -9,8 +9,8 @@ from ag_ui import core
 
 from callboard.messages.errors import InvalidInput
 from callboard.messages.events import Approval, Event
+from callboard.messages.requests import Place
 from callboard.runtime import bookmarks
-from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.requester import SECRET_CHARACTERS, Requester
@@ -36,7 +36,7 @@ class Thread:
                 f"threadId must be a secret of at least {SECRET_CHARACTERS} characters, such as a UUID."
             )
         name = requester.digest("thread", run.thread_id)
-        moved = await bookmarks.find(runtime._reach, name)
+        moved = await bookmarks.find(runtime, name)
         chat = runtime.conversation(moved.conversation if moved else requester.new_id(name))
         sent = [turn_of(requester, message) for message in run.messages if message.role == "user"]
         thread = await cls._read(chat, sent)
@@ -52,7 +52,7 @@ class Thread:
             chat = runtime.conversation(requester.new_id())
         else:
             return thread
-        await bookmarks.mark(runtime._reach, name, Place(chat.id, last or ""))
+        await bookmarks.mark(runtime, name, Place(chat.id, last or ""))
         return await cls._read(chat, sent)
 
     @classmethod

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from callboard.messages.requests import Place
 from callboard.runtime import bookmarks
-from callboard.runtime.bookmarks import Place
 from callboard.runtime.runtime import Runtime
 from callboard.server.client_messages import ClientMessages
 from callboard.server.context import WAITING_NOTICE
@@ -23,35 +23,33 @@ class Recognition:
         """The turn that gave the history's last answer. For a named `request` it is always the same one."""
         if not self.prompt.history:
             return None
-        if request and (at := await bookmarks.find(self.runtime._reach, request)):
+        if request and (at := await bookmarks.find(self.runtime, request)):
             return at
         # A history's bookmark moves when another conversation comes to have the same text.
         if (at := await self._find_history()) and request:
-            await bookmarks.mark(self.runtime._reach, request, at)
+            await bookmarks.mark(self.runtime, request, at)
         return at
 
     async def _find_history(self) -> Place | None:
-        if at := await bookmarks.find(self.runtime._reach, self.prompt.digest(self.requester, self.scope)):
+        if at := await bookmarks.find(self.runtime, self.prompt.digest(self.requester, self.scope)):
             return at
         *before, answer = self.prompt.history
         question = replace(self.prompt, history=before).digest(self.requester, self.scope)
-        return await bookmarks.find(self.runtime._reach, _fetched(self.requester, question, answer.text))
+        return await bookmarks.find(self.runtime, _fetched(self.requester, question, answer.text))
 
     async def mark(self, place: Place, answer: str, *, waiting: bool) -> None:
-        await bookmarks.mark(
-            self.runtime._reach, self.prompt.digest(self.requester, self.scope, answer), place
-        )
+        await bookmarks.mark(self.runtime, self.prompt.digest(self.requester, self.scope, answer), place)
         if waiting:  # The request that fetches the real answer brings neither the history nor the scope.
             note = replace(place, question=self.prompt.question_digest(self.requester, self.scope))
-            await bookmarks.mark(self.runtime._reach, _waited(self.requester, place), note)
+            await bookmarks.mark(self.runtime, _waited(self.requester, place), note)
 
 
 async def mark_fetched(runtime: Runtime, requester: Requester, place: Place, answer: str) -> None:
     """Lets a client go on from an answer that came after its turn had waited."""
-    if (note := await bookmarks.find(runtime._reach, _waited(requester, place))) and note.question:
+    if (note := await bookmarks.find(runtime, _waited(requester, place))) and note.question:
         digest = _fetched(requester, note.question, answer)
-        if await bookmarks.find(runtime._reach, digest) != place:  # A client that polls writes only once.
-            await bookmarks.mark(runtime._reach, digest, place)
+        if await bookmarks.find(runtime, digest) != place:  # A client that polls writes only once.
+            await bookmarks.mark(runtime, digest, place)
 
 
 def _waited(requester: Requester, place: Place) -> str:

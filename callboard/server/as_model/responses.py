@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound
-from callboard.runtime.bookmarks import Place
+from callboard.messages.requests import Place
 from callboard.server.as_model.models import check_model
 from callboard.server.as_model.recognition import mark_fetched
 from callboard.server.as_model.turn import TURN_PREFIX, Turn

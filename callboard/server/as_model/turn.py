@@ -7,7 +7,7 @@ from typing import Any
 
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply
-from callboard.runtime.bookmarks import Place
+from callboard.messages.requests import Place
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.client_messages import BETWEEN_MESSAGES
 from callboard.server.context import WAITING_NOTICE

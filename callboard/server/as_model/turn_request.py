@@ -13,9 +13,8 @@ from typing import Self
 from starlette.requests import Request
 
 from callboard.messages.errors import Conflict, ConversationClosed, NotFound
-from callboard.messages.requests import TurnOutline
+from callboard.messages.requests import Place, TurnOutline
 from callboard.runtime import inputs
-from callboard.runtime.bookmarks import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.recognition import Recognition

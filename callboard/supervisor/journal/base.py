@@ -6,35 +6,26 @@ In a query, `@` before a table's name stands for the team's schema, and `?` for 
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
+from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary
-from callboard.messages.requests import Browse
+from callboard.messages.requests import Browse, Place
 from callboard.messages.values import Value
+from callboard.supervisor.journal.formats import FORMAT, PLACE, migrate
 from callboard.supervisor.journal.records import RECORDS, Record
+from callboard.supervisor.journal.writes import BlobRow, BookmarkRow, Erasure, RecordsRow, SnapshotRow, Write
 
 T = TypeVar("T")
 
-FORMAT = 1
 SUMMARY: Codec[Summary] = Codec(Summary)
-TABLES = (
-    """CREATE TABLE @records (
-        conversation TEXT NOT NULL, number INTEGER NOT NULL, checksum BIGINT NOT NULL, data {blob} NOT NULL,
-        PRIMARY KEY (conversation, number))""",
-    """CREATE TABLE @conversations (
-        id TEXT PRIMARY KEY, status TEXT NOT NULL, approvals INTEGER NOT NULL,
-        due DOUBLE PRECISION, updated DOUBLE PRECISION NOT NULL, summary {blob} NOT NULL)""",
-    """CREATE TABLE @owners (
-        shard INTEGER PRIMARY KEY, run TEXT NOT NULL, attempt INTEGER NOT NULL, batch BIGINT NOT NULL)""",
-    "CREATE INDEX by_update ON @conversations (updated)",
-    "CREATE INDEX running ON @conversations (id) WHERE status = 'running'",
-    "CREATE INDEX with_approvals ON @conversations (updated) WHERE approvals > 0",
-    "CREATE INDEX by_due ON @conversations (due) WHERE due IS NOT NULL",
-)
+
+Texts = dict[str, str]
+"""The long strings that reading has met, by reference. Each is then one object, however often it occurs."""
 
 
 class Fenced(StoreError):
@@ -53,22 +44,11 @@ class Owner(Value):
     attempt: int
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
-    """One conversation's part of a commit."""
-
-    conversation: str
-    number: int
-    data: bytes | None
-    summary: Summary | None = None
-    due: float | None = None
-    erase: bool = False
-    """Delete what the conversation had before."""
-
-
 class Journal(ABC):
     name: str
     """For messages. Holds no password."""
+    format: int
+    """An older one than `FORMAT` can be read, and is migrated by `claim`."""
     _owner: Owner | None = None
 
     @abstractmethod
@@ -86,25 +66,49 @@ class Journal(ABC):
         """Keep every other claim and commit out until this transaction ends."""
 
     @abstractmethod
-    def scrub(self) -> None:
-        """Remove what the database still keeps of erased conversations, as far as a client can."""
+    def _stored_format(self) -> int:
+        """0 for an empty store."""
+
+    @abstractmethod
+    def _store_format(self) -> None:
+        """Record that the store now has `FORMAT`."""
+
+    @abstractmethod
+    def scrub(self) -> bool:
+        """Remove what the database still keeps of erased conversations. False if a reader is in the way."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def claim(self, owner: Owner, *, take_over: bool) -> None:
-        """Fence off this shard's earlier incarnations and, with `take_over`, every shard of another run."""
+        """Fence off this shard's earlier incarnations and, with `take_over`, every shard of another run.
+
+        The same transaction migrates an older store, so its earlier owner never writes to the new format.
+        """
 
         def work() -> None:
             self._lock_owners()
-            for shard, run, attempt in self._query("SELECT shard, run, attempt FROM @owners"):
+            owners = self._query("SELECT shard, run, attempt FROM @owners")
+            for shard, run, attempt in owners:
                 if (shard == owner.shard and attempt > owner.attempt) if run == owner.run else not take_over:
                     raise self._fenced()
+            self._migrate()
+            if any(run != owner.run for _, run, _ in owners):
+                # The parts of an upload whose message, the first of its conversation, never followed.
+                self._query(
+                    """DELETE FROM @blobs AS b
+                       WHERE NOT EXISTS (SELECT 1 FROM @conversations WHERE id = b.conversation)"""
+                )
             self._query("DELETE FROM @owners WHERE run <> ? OR shard = ?", (owner.run, owner.shard))
             self._query("INSERT INTO @owners VALUES (?, ?, ?, 0)", (owner.shard, owner.run, owner.attempt))
 
         self._run(work, writing=True)
-        self._owner = owner
+        self._owner, self.format = owner, FORMAT
+
+    def _migrate(self) -> None:
+        if (present := self._checked_format()) < FORMAT:
+            migrate(self._query, present)
+            self._store_format()
 
     def write(self, writes: Sequence[Write]) -> None:
         """All or nothing, and durable when it returns."""
@@ -132,39 +136,103 @@ class Journal(ABC):
         self._insert(writes)
 
     def _insert(self, writes: Sequence[Write]) -> None:
-        if erased := [(write.conversation,) for write in writes if write.erase]:
-            self._each("DELETE FROM @records WHERE conversation = ?", erased)
-            self._each("DELETE FROM @conversations WHERE id = ?", erased)
-        if rows := [(w.conversation, w.number, zlib.crc32(w.data), w.data) for w in writes if w.data]:
-            self._each("INSERT INTO @records VALUES (?, ?, ?, ?)", rows)
-        if heads := [
-            (w.conversation, s.status, len(s.approvals), w.due, s.updated_at, SUMMARY.pack(s))
-            for w in writes
-            if (s := w.summary)
-        ]:
-            self._each(
-                """INSERT INTO @conversations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
-                   status = excluded.status, approvals = excluded.approvals, due = excluded.due,
-                   updated = excluded.updated, summary = excluded.summary""",
-                heads,
-            )
+        def each(sql: str, rows: Sequence[Sequence[Any]]) -> None:
+            if rows:
+                self._each(sql, rows)
+
+        erased = [(w.conversation,) for w in writes if isinstance(w, Erasure)]
+        for table in ("records", "blobs", "snapshots", "bookmarks") if erased else ():
+            each(f"DELETE FROM @{table} WHERE conversation = ?", erased)
+        each("DELETE FROM @conversations WHERE id = ?", erased)
+        rows = [w for w in writes if isinstance(w, RecordsRow)]
+        each(
+            "INSERT INTO @records VALUES (?, ?, ?, ?)",
+            [(w.conversation, w.number, zlib.crc32(w.data), w.data) for w in rows],
+        )
+        each(
+            """INSERT INTO @conversations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+               status = excluded.status, approvals = excluded.approvals, due = excluded.due,
+               updated = excluded.updated, summary = excluded.summary""",
+            [
+                (w.conversation, s.status, len(s.approvals), w.due, s.updated_at, SUMMARY.pack(s))
+                for w in rows
+                if (s := w.summary)
+            ],
+        )
+        each(
+            "INSERT INTO @blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            [
+                (w.conversation, w.reference, w.part, w.text.encode())
+                for w in writes
+                if isinstance(w, BlobRow)
+            ],
+        )
+        each(
+            """INSERT INTO @snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (conversation) DO UPDATE SET
+               version = excluded.version, covered = excluded.covered, checksum = excluded.checksum,
+               data = excluded.data""",
+            [
+                (w.conversation, w.version, w.covered, zlib.crc32(w.data), w.data)
+                for w in writes
+                if isinstance(w, SnapshotRow)
+            ],
+        )
+        # In order, as any shard may write any bookmark, and two must not wait for each other.
+        bookmarks = sorted({w.digest: w.place for w in writes if isinstance(w, BookmarkRow)}.items())
+        each(
+            """INSERT INTO @bookmarks VALUES (?, ?, ?) ON CONFLICT (digest) DO UPDATE SET
+               conversation = excluded.conversation, place = excluded.place""",
+            [(digest, place.conversation, PLACE.pack(place)) for digest, place in bookmarks],
+        )
 
     def _read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._run(lambda: self._query(sql, parameters), writing=False)
 
-    def read(self, conversation: str) -> list[list[Record]]:
-        """A conversation's records, a list for each commit."""
+    def read(self, conversation: str, start: int = 0, texts: Texts | None = None) -> list[list[Record]]:
+        """A conversation's records from the row `start` on, a list for each commit."""
         rows = self._read(
-            "SELECT number, checksum, data FROM @records WHERE conversation = ? ORDER BY number",
-            (conversation,),
+            """SELECT number, checksum, data FROM @records
+               WHERE conversation = ? AND number >= ? ORDER BY number""",
+            (conversation, start),
         )
+        resolve = partial(self.blob, conversation, {} if texts is None else texts)
         try:
-            for expected, (number, checksum, data) in enumerate(rows):
+            for expected, (number, checksum, data) in enumerate(rows, start):
                 if number != expected or checksum != zlib.crc32(data):
                     raise ValueError(f"row {expected} is missing or altered")
-            return [RECORDS.unpack(data) for _, _, data in rows]
+            return [RECORDS.unpack(data, resolve) for _, _, data in rows]
         except (ValueError, TypeError) as error:
             raise self._damaged(f"conversation {conversation!r}", error) from None
+
+    def snapshot(self, conversation: str, version: int) -> SnapshotRow | None:
+        """None also for one that is damaged or of another version, as the records can stand in for it."""
+        query = "SELECT covered, checksum, data FROM @snapshots WHERE conversation = ? AND version = ?"
+        for covered, checksum, data in self._read(query, (conversation, version)) if self.format > 1 else ():
+            if checksum == zlib.crc32(data):
+                return SnapshotRow(conversation, version, covered, data)
+        return None
+
+    def blob_part(self, conversation: str, reference: str, part: int) -> str | None:
+        query = "SELECT data FROM @blobs WHERE conversation = ? AND reference = ? AND part = ?"
+        rows = self._read(query, (conversation, reference, part))
+        return rows[0][0].decode(errors="replace") if rows else None  # The digest shows any damage.
+
+    def blob(self, conversation: str, texts: Texts, reference: str) -> str:
+        if reference not in texts:
+            parts = [self.blob_part(conversation, reference, n) or "" for n in blobs.part_numbers(reference)]
+            if blobs.Digest(parts).reference != reference:
+                raise self._damaged(
+                    f"conversation {conversation!r}", ValueError("a blob is missing or altered")
+                )
+            texts[reference] = "".join(parts)
+        return texts[reference]
+
+    def bookmark(self, digest: str) -> Place | None:
+        rows = self._read("SELECT place FROM @bookmarks WHERE digest = ?", (digest,))
+        try:
+            return PLACE.unpack(rows[0][0]) if rows else None
+        except (ValueError, TypeError) as error:
+            raise self._damaged("a bookmark", error) from None
 
     def _damaged(self, part: str, error: Exception) -> StoreError:
         cause = str(error).partition("\n")[0]
@@ -192,9 +260,10 @@ class Journal(ABC):
         except (ValueError, TypeError) as error:
             raise self._damaged("its list of conversations", error) from None
 
-    def _check_format(self, version: int) -> None:
-        if version > FORMAT:
+    def _checked_format(self) -> int:
+        if (version := self._stored_format()) > FORMAT:
             raise StoreError(
                 f"The store {self.name} is from a newer release of Callboard (format {version}; "
                 f"this release reads format {FORMAT}). Upgrade Callboard."
             )
+        return version

@@ -13,7 +13,9 @@ import psycopg
 from psycopg import conninfo, sql
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import FORMAT, TABLES, Journal, Write
+from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.journal.formats import FORMAT
+from callboard.supervisor.journal.writes import Write
 
 T = TypeVar("T")
 
@@ -58,16 +60,23 @@ class PostgresJournal(Journal):
 
     def _prepare(self, read_only: bool) -> None:
         self._query("SELECT pg_advisory_xact_lock(hashtext(?))", (self._schema,))
-        if self._query(
-            "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'", (self._schema,)
-        ):
-            self._check_format(self._query("SELECT version FROM @format")[0][0])
-        elif read_only:
-            raise StoreError(f"The store {self.name} has no schema {self._schema}. Check the team's name.")
-        else:
+        self.format = self._checked_format()
+        if not self.format:
+            if read_only:
+                raise StoreError(
+                    f"The store {self.name} has no schema {self._schema}. Check the team's name."
+                )
             self._create_schema()
-            for statement in (*TABLES, f"CREATE TABLE @format AS SELECT {FORMAT} AS version"):
-                self._query(statement.format(blob="BYTEA"))
+            self._query("CREATE TABLE @format AS SELECT 0 AS version")
+            self._migrate()
+            self.format = FORMAT
+
+    def _stored_format(self) -> int:
+        query = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'"
+        return self._query("SELECT version FROM @format")[0][0] if self._query(query, (self._schema,)) else 0
+
+    def _store_format(self) -> None:
+        self._query("UPDATE @format SET version = ?", (FORMAT,))
 
     def _create_schema(self) -> None:
         # IF NOT EXISTS would need the right to create one even where the role has been given its schema.
@@ -113,7 +122,12 @@ class PostgresJournal(Journal):
         self._connection().cursor().executemany(self._translated(sql), rows)
 
     def _translated(self, sql: str) -> bytes:
-        return sql.replace("?", "%s").replace("@", f"{self._quoted_schema}.").encode()
+        return (
+            sql.replace("?", "%s")
+            .replace(" BLOB ", " BYTEA ")
+            .replace("@", f"{self._quoted_schema}.")
+            .encode()
+        )
 
     def _lock_owners(self) -> None:
         self._query("LOCK TABLE @owners IN EXCLUSIVE MODE")
@@ -129,8 +143,9 @@ class PostgresJournal(Journal):
             self._query("UPDATE @owners SET batch = ? WHERE shard = ?", (self._batch, self._owner.shard))
             self._insert(writes)
 
-    def scrub(self) -> None:
+    def scrub(self) -> bool:
         """Dead rows and the write-ahead log are the server's, and go with its vacuum and its retention."""
+        return True
 
     def close(self) -> None:
         if self._db:

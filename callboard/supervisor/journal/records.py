@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from callboard.messages.codec import Codec
+from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import Problem
 from callboard.messages.steps import Data, Progress
@@ -47,6 +48,7 @@ class Withdrawn(Value):
 class Stored(Value):
     kind: Literal["stored"] = "stored"
     entries: tuple[Entry, ...]
+    splices: Splices | None = None
     imported: bool = False
 
 

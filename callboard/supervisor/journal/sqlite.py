@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import filelock
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import FORMAT, TABLES, Journal
+from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.journal.formats import FORMAT
 
 T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"Call")
+_BUSY_SECONDS = 10
 _ADVICE = {
     "SQLITE_FULL": "cannot be written because the disk is full. Free some space",
     "SQLITE_IOERR": "cannot be read or written. Check that the disk is not full or failing",
@@ -40,7 +42,7 @@ class SqliteJournal(Journal):
                 _create(Path(path))
             uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
             self._db = sqlite3.connect(
-                uri, uri=True, timeout=10, isolation_level=None, check_same_thread=False
+                uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
                 self._prepare(read_only)
@@ -50,26 +52,24 @@ class SqliteJournal(Journal):
 
     def _prepare(self, read_only: bool) -> None:
         # Nothing is written before the file is known to be ours, and of a format that we know.
-        if not self._is_blank():
-            if self._query("PRAGMA application_id")[0][0] != _APPLICATION_ID:
-                raise StoreError(
-                    f"{self.name} is another program's database. Name another file as the store."
-                )
-            self._check_format(self._query("PRAGMA user_version")[0][0])
+        self.format = self._checked_format()
         if not read_only:
             for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
                 self._query(f"PRAGMA {setting}")
-            self._run(self._create_tables, writing=True)
+            if not self.format:
+                self._run(self._migrate, writing=True)
+                self.format = FORMAT
 
-    def _is_blank(self) -> bool:
-        return not self._query("SELECT 1 FROM sqlite_master LIMIT 1")
+    def _stored_format(self) -> int:
+        if not self._query("SELECT 1 FROM sqlite_master LIMIT 1"):
+            return 0
+        if self._query("PRAGMA application_id")[0][0] != _APPLICATION_ID:
+            raise StoreError(f"{self.name} is another program's database. Name another file as the store.")
+        return int(self._query("PRAGMA user_version")[0][0])
 
-    def _create_tables(self) -> None:
-        if self._is_blank():
-            for statement in TABLES:
-                self._query(statement.format(blob="BLOB"))
-            self._query(f"PRAGMA application_id = {_APPLICATION_ID}")
-            self._query(f"PRAGMA user_version = {FORMAT}")
+    def _store_format(self) -> None:
+        self._query(f"PRAGMA application_id = {_APPLICATION_ID}")
+        self._query(f"PRAGMA user_version = {FORMAT}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -98,12 +98,12 @@ class SqliteJournal(Journal):
     def _lock_owners(self) -> None:
         """A writing transaction already has the whole file."""
 
-    def scrub(self) -> None:
-        if self._read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-            raise StoreError(
-                f"The conversation is deleted, but a reader of {self.name} keeps its write-ahead log "
-                "from being emptied. Close the reader and delete again."
-            )
+    def scrub(self) -> bool:
+        self._read("PRAGMA busy_timeout = 0")  # Waiting here would hold up every commit.
+        try:
+            return not self._read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        finally:
+            self._read(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
     def close(self) -> None:
         self._db.close()

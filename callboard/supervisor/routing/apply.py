@@ -4,9 +4,11 @@ It reads no clock, team or limit. It changes the state in place, because a copy 
 make a long conversation quadratic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, assert_never
 
+from callboard.messages.blobs import references_in
+from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import (
     AssignmentBody,
     Envelope,
@@ -51,10 +53,11 @@ def apply(state: State, record: r.Record) -> None:
             assert state.control
             state.current.add(JobState(record.job, state.control, state.now))
         case r.Stored():
-            _store(state, record.entries)
-            state.transcript += record.entries if record.imported else ()
+            _store(state, record.entries, record.splices)
+            state.transcript_ids += [entry.id for entry in record.entries if record.imported]
         case r.Queued():
             state.queue.append(record)
+            state.blobs.update(references_in(record.entry))
             state.turns[record.turn] = len(state.events)
         case r.Began():
             _begin(state, record.agent)
@@ -96,7 +99,7 @@ def apply(state: State, record: r.Record) -> None:
 
 def _tell(
     state: State, type: EventType, job: JobState | None, turn: str | None = None, **details: Any
-) -> Event:
+) -> None:
     event = Event(
         type=type,
         turn=state.current.id if turn is None else turn,
@@ -107,7 +110,6 @@ def _tell(
         **details,
     )
     state.events.append(event)
-    return event
 
 
 def _advance(state: State, clock: r.Clock) -> None:
@@ -116,9 +118,10 @@ def _advance(state: State, clock: r.Clock) -> None:
     state.created, state.now = state.created or clock.at, clock.at
 
 
-def _store(state: State, entries: Iterable[Entry]) -> None:
+def _store(state: State, entries: Sequence[Entry], splices: Splices | None = None) -> None:
+    state.entries.add(entries, splices)
     for entry in entries:
-        state.entries[entry.id] = entry
+        state.blobs.update(references_in(entry))
         state.position = max(state.position, entry.position)
 
 
@@ -129,7 +132,7 @@ def _begin(state: State, agent: str) -> None:
     state.data |= queued.data or {}
     entry = queued.entry.model_copy(update={"position": state.position + 1})
     _store(state, [entry])
-    state.transcript.append(entry)
+    state.transcript_ids.append(entry.id)
     _tell(state, "input", None, text=entry.text, entry=entry)
 
 
@@ -208,6 +211,7 @@ def _save(state: State, job: JobState, progress: Progress) -> None:
     del session.inbox[: progress.taken]
     session.held.update(progress.made)
     session.barred.update(progress.barred or ())
+    session.results.update(progress.results or ())
     session.interrupted, job.stepped = False, True
     state.position = max(state.position, progress.position)
     state.data |= progress.data or {}
@@ -230,7 +234,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
     match report:
         case Said():
             entry = state.entries[report.entry]
-            state.transcript += () if job.assignment else (entry,)
+            state.transcript_ids += () if job.assignment else (entry.id,)
             _tell(state, "message", job, text=entry.text, entry=entry, usage=usage)
         case Called():
             job.calls[report.call] = OpenCall(report.tool)
@@ -255,7 +259,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 call=report.call,
                 tool=call.tool,
                 outcome=report.outcome,
-                text=report.text,
+                text=state.entries[report.entry].text if report.entry else report.text,
             )
         case Asked():
             expiry = report.expires and state.now + report.expires
@@ -303,9 +307,8 @@ def _reply(state: State, **details: Any) -> Reply:
 
 def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
     details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
-    state.endings[reply.id] = _tell(
-        state, "failed" if problem else "done", None, reply.id, usage=reply.usage, **details
-    )
+    _tell(state, "failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
+    state.endings[reply.id] = len(state.events)
 
 
 def _pause(state: State) -> None:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from callboard.messages.blobs import references_in
 from callboard.messages.envelopes import AssignmentBody, HandoffBody, ReturnBody
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Delivery
+from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State, edge_of
@@ -21,6 +23,16 @@ def up_to_end_of_turn(conversation: str, records: Iterable[r.Record], turn: str 
         which = "" if turn is None else f" {turn!r}"
         raise NotFound(f"Conversation {conversation!r} has no finished turn{which} to fork after.")
     return seen[:end]
+
+
+def blobs_of(records: Iterable[r.Record]) -> set[str]:
+    entries: list[Entry] = []
+    for record in records:
+        if isinstance(record, r.Stored):
+            entries += record.entries
+        elif isinstance(record, r.Queued):
+            entries.append(record.entry)
+    return {reference for entry in entries for reference in references_in(entry)}
 
 
 def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Delivery:

@@ -107,8 +107,9 @@ def _route(state: State, command: Command, chart: Chart) -> Iterator[r.Record]:
 
 
 def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.Record]:
-    if new := tuple(entry for entry in step.entries if entry.id not in state.entries):
-        yield r.Stored(entries=new)
+    new, splices = state.entries.shortened(step.entries)
+    if new:
+        yield r.Stored(entries=new, splices=splices or None)
     yield r.Saved(job=job.id, progress=step.progress)
     for envelope in step.assignments:
         yield transfers.post(state, envelope, job)
@@ -179,7 +180,7 @@ def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:
     if history.entries[0].id in state.entries:
         return
     _check_open(state)
-    if state.entries:
+    if state.entries.stored:
         raise Conflict(f"Conversation {state.id!r} has begun. History can only be loaded into a new one.")
     entries = tuple(entry.model_copy(update={"position": n}) for n, entry in enumerate(history.entries, 1))
     yield r.Stored(entries=entries, imported=True)

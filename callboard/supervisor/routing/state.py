@@ -1,14 +1,19 @@
-"""One conversation as the supervisor knows it. Only `apply` changes it."""
+"""One conversation as the supervisor knows it. Only `apply` changes it.
+
+It is plain data, which a snapshot stores as it is. A change to its fields needs a new `snapshots.VERSION`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
+from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Envelope
 from callboard.messages.events import Event, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal.records import Queued
+from callboard.supervisor.routing.event_log import EventLog
 from callboard.supervisor.routing.turn_state import JobState, TurnState
 
 
@@ -20,6 +25,8 @@ class SessionState:
     held: set[str] = field(default_factory=set)
     """The ids of the entries that the session has been given or has made."""
     barred: set[str] = field(default_factory=set)
+    results: set[str] = field(default_factory=set)
+    """The ids of the entries that hold its calls' results."""
     interrupted: bool = False
 
 
@@ -41,10 +48,12 @@ class State:
     data: Data = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
 
-    entries: dict[str, Entry] = field(default_factory=dict)
-    transcript: list[Entry] = field(default_factory=list)
+    entries: EntryStore = field(default_factory=EntryStore)
+    blobs: set[str] = field(default_factory=set)
+    """The references of the large attachments."""
+    transcript_ids: list[str] = field(default_factory=list)
     position: int = 0
-    edges: dict[tuple[str, str, str], tuple[str, ...]] = field(default_factory=dict)
+    edges: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The last transcript sent over each edge."""
     sessions: dict[str, SessionState] = field(default_factory=dict)
 
@@ -52,11 +61,11 @@ class State:
     queue: list[Queued] = field(default_factory=list)
     turns: dict[str, int] = field(default_factory=dict)
     """Every accepted message's id, with the number of events before it."""
-    endings: dict[str, Event] = field(default_factory=dict)
-    """The last event of each turn that has ended or waits."""
+    endings: dict[str, int] = field(default_factory=dict)
+    """The `seq` of the last event of each turn that has ended or waits."""
     decided: dict[str, Decided] = field(default_factory=dict)
     handled: set[str] = field(default_factory=set)
-    events: list[Event] = field(default_factory=list)
+    events: EventLog = field(default_factory=EventLog)
 
     @property
     def exists(self) -> bool:
@@ -73,6 +82,13 @@ class State:
             return "waiting" if self.turn.paused else "running"
         return "closed" if self.closed else "idle"
 
+    @property
+    def transcript(self) -> list[Entry]:
+        return [self.entries[id] for id in self.transcript_ids]
+
+    def ending(self, turn: str) -> Event | None:
+        return self.events.at(self.endings[turn]) if turn in self.endings else None
+
     def session(self, key: str) -> SessionState:
         return self.sessions.get(key) or self.sessions.setdefault(key, SessionState())
 
@@ -80,12 +96,12 @@ class State:
         return self.turn.jobs.get(id) if self.turn else None
 
     def summary(self) -> Summary:
-        ending = None if self.turn else self.endings.get(next(reversed(self.turns), ""))
+        ending = None if self.turn else self.ending(next(reversed(self.turns), ""))
         return Summary(
             id=self.id,
             status=self.status,
             agent=self.control,
-            title=self.transcript[0].text[:80] if self.transcript else "",
+            title=self.entries[self.transcript_ids[0]].text[:80] if self.transcript_ids else "",
             turns=len(self.turns),
             created_at=self.created,
             updated_at=self.now,
@@ -95,5 +111,5 @@ class State:
         )
 
 
-def edge_of(envelope: Envelope) -> tuple[str, str, str]:
-    return envelope.body.kind, envelope.sender, envelope.recipient
+def edge_of(envelope: Envelope) -> str:
+    return f"{envelope.body.kind} {envelope.sender!r} {envelope.recipient!r}"

@@ -1,6 +1,6 @@
 from callboard import Approval, Summary
-from callboard.supervisor.journal.base import Write
 from callboard.supervisor.journal.records import RECORDS, Handled
+from callboard.supervisor.journal.writes import RecordsRow
 
 
 def row(conversation, number, mark="x", *, status="idle", updated=1.0, waits=False, due=None):
@@ -8,7 +8,7 @@ def row(conversation, number, mark="x", *, status="idle", updated=1.0, waits=Fal
     summary = Summary(
         id=conversation, status=status, created_at=0, updated_at=updated, approvals=(approval,) * waits
     )
-    return Write(conversation, number, RECORDS.pack([Handled(request=mark)]), summary, due)
+    return RecordsRow(conversation, number, RECORDS.pack([Handled(request=mark)]), summary, due)
 
 
 def marks(journal, conversation):

@@ -10,8 +10,9 @@ from journal_rows import marks, row
 
 from callboard import Agent, NotFound, StoreError, tool
 from callboard.messages.requests import Browse
-from callboard.supervisor.journal.base import Fenced, Write
+from callboard.supervisor.journal.base import Fenced
 from callboard.supervisor.journal.store import Store
+from callboard.supervisor.journal.writes import Erasure
 from callboard.testing import assign, call, faults, script, transfer
 
 
@@ -31,7 +32,7 @@ def test_commit_is_all_or_nothing(claim):
     journal = claim()
     journal.write([row("a", 0, "kept")])
     with pytest.raises(StoreError):
-        journal.write([row("b", 0), Write("c", 0, None, erase=True), row("a", 0, "clash")])
+        journal.write([row("b", 0), Erasure("c"), row("a", 0, "clash")])
 
     assert (marks(journal, "a"), marks(journal, "b")) == (["kept"], [])
     assert [summary.id for summary in journal.browse(Browse())] == ["a"]
@@ -65,7 +66,7 @@ def test_listing(claim):
 def test_erasing_removes_one_conversation_and_frees_its_id(claim):
     journal = claim()
     journal.write([row("a", 0), row("a", 1), row("b", 0)])
-    journal.write([Write("a", 0, None, erase=True)])
+    journal.write([Erasure("a")])
     journal.scrub()
 
     assert (journal.read("a"), [summary.id for summary in journal.browse(Browse())]) == ([], ["b"])

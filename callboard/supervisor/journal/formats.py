@@ -1,0 +1,86 @@
+"""The journal's tables in each format, and the migrations between them.
+
+A new store is made in format 1 and migrated, so that new and old stores cannot differ.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+from callboard.messages.bounds import UNLISTED
+from callboard.messages.codec import Codec
+from callboard.messages.requests import Place
+from callboard.supervisor.journal.records import RECORDS, DataSet
+
+Query = Callable[[str, Sequence[Any]], list[Any]]
+
+PLACE: Codec[Place] = Codec(Place)
+
+
+def _create_format_1(query: Query) -> None:
+    for statement in (
+        """CREATE TABLE @records (
+            conversation TEXT NOT NULL, number INTEGER NOT NULL, checksum BIGINT NOT NULL, data BLOB NOT NULL,
+            PRIMARY KEY (conversation, number))""",
+        """CREATE TABLE @conversations (
+            id TEXT PRIMARY KEY, status TEXT NOT NULL, approvals INTEGER NOT NULL,
+            due DOUBLE PRECISION, updated DOUBLE PRECISION NOT NULL, summary BLOB NOT NULL)""",
+        """CREATE TABLE @owners (
+            shard INTEGER PRIMARY KEY, run TEXT NOT NULL, attempt INTEGER NOT NULL, batch BIGINT NOT NULL)""",
+        "CREATE INDEX by_update ON @conversations (updated)",
+        "CREATE INDEX running ON @conversations (id) WHERE status = 'running'",
+        "CREATE INDEX with_approvals ON @conversations (updated) WHERE approvals > 0",
+        "CREATE INDEX by_due ON @conversations (due) WHERE due IS NOT NULL",
+    ):
+        query(statement, ())
+
+
+def _migrate_to_format_2(query: Query) -> None:
+    """Every record of format 1 is also one of format 2, so conversations' rows are not touched."""
+    for statement in (
+        """CREATE TABLE @blobs (
+            conversation TEXT NOT NULL, reference TEXT NOT NULL, part INTEGER NOT NULL, data BLOB NOT NULL,
+            PRIMARY KEY (conversation, reference, part))""",
+        """CREATE TABLE @snapshots (
+            conversation TEXT PRIMARY KEY, version INTEGER NOT NULL, covered INTEGER NOT NULL,
+            checksum BIGINT NOT NULL, data BLOB NOT NULL)""",
+        "CREATE TABLE @bookmarks (digest TEXT PRIMARY KEY, conversation TEXT NOT NULL, place BLOB NOT NULL)",
+        "CREATE INDEX by_conversation ON @bookmarks (conversation)",
+    ):
+        query(statement, ())
+    for (id,) in query("SELECT id FROM @conversations WHERE substr(id, 1, ?) = ?", (len(UNLISTED), UNLISTED)):
+        _move_bookmark(query, id)
+
+
+def _move_bookmark(query: Query, id: str) -> None:
+    """Format 1 kept a bookmark as the data of an unlisted conversation, and an index of them likewise."""
+    digest = id.removeprefix(UNLISTED)
+    if not digest.startswith("index:"):
+        rows = query("SELECT checksum, data FROM @records WHERE conversation = ? ORDER BY number", (id,))
+        try:
+            place = _place_in(rows)
+        except (ValueError, TypeError):
+            return  # A damaged one stays as it is, and must not keep the rest of the store closed.
+        query("INSERT INTO @bookmarks VALUES (?, ?, ?)", (digest, place.conversation, PLACE.pack(place)))
+    query("DELETE FROM @records WHERE conversation = ?", (id,))
+    query("DELETE FROM @conversations WHERE id = ?", (id,))
+
+
+def _place_in(rows: list[Any]) -> Place:
+    if any(checksum != zlib.crc32(data) for checksum, data in rows):
+        raise ValueError("a row is altered")
+    records = chain.from_iterable(RECORDS.unpack(data) for _, data in rows)
+    written = (record.data for record in records if isinstance(record, DataSet))
+    return Place(**{key: json.loads(value) for data in written for key, value in data.items()})
+
+
+_STEPS = (_create_format_1, _migrate_to_format_2)
+FORMAT = len(_STEPS)
+
+
+def migrate(query: Query, present: int) -> None:
+    """Bring a store to `FORMAT`, inside the caller's transaction. An empty one has format 0."""
+    for step in _STEPS[present:]:
+        step(query)

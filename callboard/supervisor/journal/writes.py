@@ -1,0 +1,52 @@
+"""What a commit is made of."""
+
+from dataclasses import dataclass
+
+from callboard.messages.events import Summary
+from callboard.messages.requests import Place
+
+
+@dataclass(frozen=True, slots=True)
+class Erasure:
+    """Removes all that earlier commits stored for the conversation."""
+
+    conversation: str
+
+
+@dataclass(frozen=True, slots=True)
+class RecordsRow:
+    conversation: str
+    number: int
+    data: bytes
+    summary: Summary | None = None
+    due: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class BlobRow:
+    conversation: str
+    reference: str
+    part: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotRow:
+    conversation: str
+    version: int
+    covered: int
+    """How many rows of records it stands for."""
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class BookmarkRow:
+    digest: str
+    place: Place
+
+    @property
+    def conversation(self) -> str:
+        return self.place.conversation
+
+
+Write = Erasure | RecordsRow | BlobRow | SnapshotRow | BookmarkRow
