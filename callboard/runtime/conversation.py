@@ -1,5 +1,6 @@
 """A conversation, as its caller holds it: only an id. Everything else is in the journal."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
@@ -11,7 +12,7 @@ from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Delivery, Event, Reply, Summary
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.caller import Caller
@@ -49,14 +50,14 @@ class Conversation:
 
     async def send(self, message: str, **options: Unpack[Sending]) -> Reply:
         """Take a turn. Returns when it ends or waits for a person, and raises if it fails."""
-        return self._reply((await self._caller.ask(self.id, inputs.message(message, **options))).ending)
+        return self._reply((await self._caller.ask(self.id, await _send(message, options))).ending)
 
     async def stream(self, message: str, **options: Unpack[Sending]) -> AsyncGenerator[Event]:
         """Like `send`, as events. The last is `done`, or else `failed`, after which this raises.
 
         The message is sent when iteration begins. Leaving the loop early does not end the turn.
         """
-        events = self._caller.follow(self.id, inputs.message(message, **options), 0, Drafts(always_text=True))
+        events = self._caller.follow(self.id, await _send(message, options), 0, Drafts(always_text=True))
         ending = None
         async with aclosing(events):
             async for event in events:
@@ -66,7 +67,7 @@ class Conversation:
 
     async def post(self, message: str, **options: Unpack[Sending]) -> str:
         """Start or queue a turn, and give its id as soon as the message is stored."""
-        send = inputs.message(message, **options)
+        send = await _send(message, options)
         await self._caller.ask(self.id, send, wait=False)
         return send.turn
 
@@ -221,6 +222,14 @@ class Conversation:
                 output = parse_answer(agent.output, reply.text)
                 return event.model_copy(update={"reply": reply.model_copy(update={"output": output})})
         return event
+
+
+async def _send(message: str, options: Sending) -> q.Send:
+    given = options.get("attachments") or ()
+    # Reading and encoding a file would hold up the caller's event loop.
+    if not (isinstance(given, list | tuple) and all(isinstance(one, Attachment) for one in given)):
+        return await asyncio.to_thread(inputs.message, message, **options)
+    return inputs.message(message, **options)
 
 
 def _turn(id: str | None) -> str | None:

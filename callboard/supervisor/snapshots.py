@@ -3,8 +3,8 @@
 Records stay the truth. A snapshot only saves time, so one that cannot be used is passed over.
 """
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,6 +14,8 @@ from callboard.supervisor.journal.base import Journal, Texts
 from callboard.supervisor.journal.writes import SnapshotRow
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
+
+log = logging.getLogger("callboard")
 
 VERSION = 1
 """Raise it in any release in which the same records give another `State`."""
@@ -33,10 +35,14 @@ def load(journal: Journal, conversation: str) -> Loaded:
     state, covered = State(conversation), 0
     texts: Texts = {}
     if snapshot := journal.snapshot(conversation, VERSION):
-        with suppress(ValueError, TypeError):
+        try:
             state, covered = (
                 _STATE.unpack(snapshot.data, partial(journal.blob, conversation, texts)),
                 snapshot.covered,
+            )
+        except ValueError as error:
+            log.warning(
+                "The snapshot of conversation %r is passed over: %s", conversation, type(error).__name__
             )
     rows = journal.read(conversation, covered, texts)
     for record in chain.from_iterable(rows):

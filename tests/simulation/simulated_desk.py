@@ -10,6 +10,7 @@ from simulated_world import Host, Loop, Process
 
 from callboard import (
     Agent,
+    Attachment,
     Context,
     Conversation,
     Handoff,
@@ -18,16 +19,21 @@ from callboard import (
     Team,
     TurnFailed,
     Usage,
+    filters,
     tool,
 )
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import AgentPlan, Plan
+from callboard.messages import blobs
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.runtime.caller import Caller
+from callboard.supervisor import snapshots
 from callboard.supervisor.journal.store import Store
 from callboard.supervisor.routing.apply import replay
 from callboard.team.team import chart_of, role_of
+
+PICTURE = Attachment(kind="image", url="data:image/png;base64," + "A" * blobs.LARGE_URL)
 
 
 class Model:
@@ -39,6 +45,7 @@ class Model:
     async def complete(self, model, prompt, listener):
         view = prompt.view
         for index, item in enumerate(view):
+            assert set(getattr(item, "attachments", ())) <= {PICTURE}
             if isinstance(item, Output):
                 answers = view[index + 1 : index + 1 + len(item.calls)]
                 assert [a.call for a in answers if isinstance(a, Result)] == [c.id for c in item.calls]
@@ -86,7 +93,7 @@ class World:
             async def act(ctx: Context, label: str):
                 self.effects[ctx.conversation_id, name, label].append(ctx.key)
                 await self.moment(boundary=True, slow=0.2)
-                return f"{name} {label} done"
+                return f"{name} {label} done" * (1 if label[0] < "8" else 300)
 
             return tool(act, name=name, **terms)
 
@@ -97,7 +104,12 @@ class World:
             effect("gated", approval=True),
         ]
         return Team(
-            Agent("front", tools=tools[:2], handoffs=["back"], workers=["helper"]),
+            Agent(
+                "front",
+                tools=tools[:2],
+                handoffs=[Handoff("back", filter=filters.nest()) if self.seed % 3 == 2 else "back"],
+                workers=["helper"],
+            ),
             Agent(
                 "back",
                 tools=tools,
@@ -144,6 +156,7 @@ class World:
             del loop.tasks[:]
         journal = self.store.open(read_only=True)
         self.states = {id: replay(id, (r for row in journal.read(id) for r in row)) for id in ("a", "b")}
+        assert self.states == {id: snapshots.load(journal, id).state for id in self.states}
         journal.close()
         return self
 
@@ -201,7 +214,7 @@ class World:
 
     async def _stream(self, chat, turn):
         drafts, seqs = defaultdict(str), []
-        async for event in chat.stream(f"{chat.id} {turn}", id=turn):
+        async for event in chat.stream(f"{chat.id} {turn}", id=turn, attachments=[PICTURE] * (self.seed % 2)):
             if event.type == "text":
                 drafts[event.assignment] += event.delta
             elif event.type == "text_reset":

@@ -3,10 +3,17 @@
 import logging
 import os
 import random
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from helpers import slow
 from simulated_desk import World
+
+from callboard.messages import blobs
+from callboard.supervisor import cache, snapshots
+from callboard.supervisor.routing.apply import apply
+from callboard.supervisor.routing.state import State
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 300 if os.environ.get("CI") else 20))
 BATCH = 20
@@ -18,6 +25,12 @@ def nothing_unexpected_is_logged(caplog):
     yield
     errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
     assert [record.getMessage() for record in errors if "has taken over" not in record.getMessage()] == []
+
+
+@pytest.fixture(autouse=True)
+def frequent_snapshots_and_small_parts(monkeypatch):
+    monkeypatch.setattr(cache, "SNAPSHOT_ROWS", 2)
+    monkeypatch.setattr(blobs, "PART", blobs.LARGE_URL // 2)
 
 
 def check_against(undisturbed, world):
@@ -63,3 +76,22 @@ def test_a_crash_at_every_step_boundary(fault, tmp_path):
         if fault == "kill supervisors":
             assert not world.had_unknown_outcome()
     assert compared > undisturbed.boundaries / 4
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_a_snapshot_after_any_commit_and_the_records_after_it_give_the_same_state(seed, tmp_path):
+    dice = random.Random(seed)
+    faults = {dice.randint(1, 60): dice.choice(FAULTS) for _ in range(2)}
+    world = World(seed, tmp_path / "store.db", faults=faults, cancels=seed % 2).run()
+    with closing(world.store.open(read_only=True)) as journal:
+        rows = journal.read("a")
+    state, stored = (
+        State("a"),
+        SimpleNamespace(read=lambda _, start, texts: rows[start:], blob=lambda *_: None),
+    )
+    for covered, row in enumerate(rows, 1):
+        for record in row:
+            apply(state, record)
+        stored.snapshot = lambda *_, snapshot=snapshots.take(state, covered, None): snapshot  # noqa: B008
+        loaded = snapshots.load(stored, "a")
+        assert (loaded.covered, loaded.state) == (covered, world.states["a"])
