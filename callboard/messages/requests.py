@@ -68,7 +68,7 @@ class Watch(Value):
 class Read(Value):
     kind: Literal["read"] = "read"
     part: Literal["summary", "transcript", "data", "outlines", "events", "all"]
-    turns: tuple[str, ...] = ()
+    turns: tuple[str, ...] | None = None
     """The turns whose `events` are wanted."""
 
 
@@ -151,6 +151,16 @@ Ask = (
     | SetBookmark
     | GetBookmark
 )
+
+
+PROTOCOL = 2
+"""Of these frames. A caller can speak to a deployment of protocol 1, so it can be upgraded first."""
+
+
+def is_in_protocol_1(ask: Ask) -> bool:
+    if isinstance(ask, Read):
+        return ask.part in ("summary", "transcript", "data", "all")
+    return not isinstance(ask, PutBlob | GetBlob | SetBookmark | GetBookmark)
 
 
 class CallerRequest(Value):

@@ -15,6 +15,7 @@ from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of
 from callboard.messages.requests import (
+    PROTOCOL,
     Accepted,
     Ask,
     CallerRequest,
@@ -24,6 +25,7 @@ from callboard.messages.requests import (
     ToCaller,
     Wait,
     Withdraw,
+    is_in_protocol_1,
 )
 from callboard.messages.values import new_id
 from callboard.runtime import attachments
@@ -60,6 +62,8 @@ class Caller:
         self._pending: dict[int, _Pending] = {}
         self._ids = count()
         self._blobs = BlobClient(self.ask)
+        self.protocol = PROTOCOL
+        """That of the shards, which in a deployment may be older."""
         self._closed = False
         self._check_shard = check_shard
         self._watchdog = asyncio.create_task(self._give_up_on_lost_shards())
@@ -108,7 +112,12 @@ class Caller:
 
     async def _prepare(self, conversation: str, ask: Ask, after: int | None, wait: bool) -> _Pending:
         pending = _Pending(self._link(conversation), conversation, ask, after, wait)
-        pending.ask = await attachments.in_ask(ask, partial(self._blobs.by_reference, held=pending.blobs))
+        if self.protocol > 1:
+            pending.ask = await attachments.in_ask(ask, partial(self._blobs.by_reference, held=pending.blobs))
+        elif not is_in_protocol_1(ask):
+            raise ClusterError(
+                "An earlier version of Callboard deployed this team. Deploy it again to do this."
+            )
         return pending
 
     async def _wait_for_news(self, pending: _Pending) -> None:

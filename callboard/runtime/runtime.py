@@ -234,12 +234,12 @@ class _Attached(Runtime):
         host = _on_cluster(self._address)
         await host.open()
         deployment = await asyncio.to_thread(Deployment, self._name)
-        self.chart = deployment.current.chart
         caller = Caller(deployment.shards, deployment.check_shard)
+        self.chart, caller.protocol = deployment.current.chart, deployment.current.protocol
         exits.push_async_callback(caller.close)
 
         async def turn_to_new_release() -> None:
-            self.chart = deployment.current.chart
+            self.chart, caller.protocol = deployment.current.chart, deployment.current.protocol
             await caller.relink(deployment.shards)
 
         exits.callback(asyncio.create_task(deployment.follow(turn_to_new_release)).cancel)

@@ -205,7 +205,7 @@ def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
         case "outlines":
             return q.CallerResponse(id=request, outlines=outlines(state))
         case "events":
-            turns = set(read.turns)
+            turns = set(read.turns or ())
             return q.CallerResponse(id=request, events=tuple(e for e in state.events if e.turn in turns))
         case "summary" | "all" if not state.exists:
             raise NotFound(f"There is no conversation {state.id!r}.")

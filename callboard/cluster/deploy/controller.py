@@ -19,6 +19,7 @@ from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.on_ray.host import RayHost
 from callboard.messages.codec import Codec
 from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
+from callboard.messages.requests import PROTOCOL
 from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
 
@@ -68,7 +69,9 @@ class DeploymentController:
             await manager.start()
         if manager.on_trial:
             manager.spawn(self._end_trial(manager))
-        registry.set_current(CurrentRelease(release=id, chart=plan.chart, shards=plan.shards))
+        registry.set_current(
+            CurrentRelease(release=id, chart=plan.chart, shards=plan.shards, protocol=PROTOCOL)
+        )
         return manager
 
     async def _own(self, store: Store) -> None:

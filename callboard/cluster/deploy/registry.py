@@ -16,6 +16,7 @@ from callboard.cluster.on_ray.host import ActorNamespace
 from callboard.cluster.on_ray.pickles import PickledCode
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Busy, ClusterError
+from callboard.messages.requests import PROTOCOL
 from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
 from callboard.team.agent import Placement
@@ -34,6 +35,7 @@ class CurrentRelease(Value):
     release: str
     chart: Chart
     shards: int
+    protocol: int = Field(default=1, le=PROTOCOL)
 
 
 class StoredAgentPlan(Value):
