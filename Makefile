@@ -40,7 +40,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[dev,local,mcp,otel,postgres,server]"
+	$(PIP) --editable ".[anthropic,dev,local,mcp,otel,postgres,server]"
 	@touch $@
 
 clean:

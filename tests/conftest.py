@@ -11,6 +11,7 @@ MODES = {
     "chain": {"state": "chain"},
     "conversation": {"state": "conversation"},
     "chat": {"api": "chat"},
+    "messages": {"api": "messages"},
 }
 
 

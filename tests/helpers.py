@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from callboard.models.rendering import OPENING
+
 
 def missing(what):
     """An outside program is not there: a skip on a user's machine, a failure in CI."""
@@ -35,8 +37,12 @@ def asked(emulator, agent):
 
 
 def outline(request):
-    """What the model saw, as (kind, text) pairs. A call is given by its name, and reasoning is left out."""
-    return [(s.kind, s.name if s.kind == "call" else s.text) for s in request.seen if s.kind != "reasoning"]
+    """What the model saw, as (kind, text) pairs. A call is given by its name, and reasoning is left out.
+
+    So is the opening that the Messages API gets where the user does not speak first.
+    """
+    seen = [one for one in request.seen if one.kind != "reasoning" and one.text != OPENING]
+    return [(one.kind, one.name if one.kind == "call" else one.text) for one in seen]
 
 
 def everything(request):

@@ -11,6 +11,8 @@ from pydantic import Field, model_validator
 
 from callboard.messages.values import Value, new_id
 
+Phase = Literal["commentary", "final_answer"]
+
 
 def media_type_of(filename: str) -> str:
     # By the ending alone, as a whole name would be parsed as a URL.
@@ -19,7 +21,7 @@ def media_type_of(filename: str) -> str:
 
 
 class Attachment(Value):
-    """An image or a file from the user: a URL (`data:` included), or the id of an uploaded file."""
+    """An image or a file from the user or a tool: a URL (`data:` included), or the id of an uploaded file."""
 
     kind: Literal["image", "file"]
     url: str | None = None
@@ -70,7 +72,7 @@ class Entry(Value):
     """For an entry that a filter or guardrail made: the ids of the originals that it stands for."""
     position: int = 0
     """Orders entries that reach an agent over different edges."""
-    phase: Literal["commentary", "final_answer"] | None = None
+    phase: Phase | None = None
     """Whether an agent said this in passing or as its answer, if its model tells them apart."""
 
     @property

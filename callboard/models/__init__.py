@@ -1,1 +1,1 @@
-"""All that knows the OpenAI wire: both APIs, cursors and retries."""
+"""All that knows a model's wire: the table of APIs, requests, streams, retries and vendors' differences."""

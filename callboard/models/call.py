@@ -6,27 +6,29 @@ twice; a retry waits and counts against the model's `retries`. So every call end
 
 import asyncio
 import logging
-import re
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 from callboard.messages.usage import Usage
-from callboard.models.failures import OUTAGES, AttemptFailed, Kind, detail_of
-from callboard.models.openai import chat_api, responses_api
+from callboard.models import wordings
+from callboard.models.apis import APIS
+from callboard.models.diagnosis import detail_of
+from callboard.models.failures import OUTAGES, AttemptFailed, Kind
 from callboard.models.openai.server_state import ServerState
-from callboard.models.rendering import FRESH_START, Message, render, replays_unchanged
+from callboard.models.rendering import ANSWER_NOW, FRESH_START, render, replays_unchanged
+from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import ParsedResponse, StreamReader
-from callboard.models.transport.encoding import Json, dump
+from callboard.models.transport.encoding import dump
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import wait_after
+from callboard.models.truncation import was_truncated
 from callboard.models.vendors import adapted
-from callboard.models.view import Completion, Cursor, Limiter, Listener, Output, Prompt
+from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, Result
 from callboard.team.model import Model
 
 log = logging.getLogger(__name__)
 
-_NATIVE_WENT_STALE = re.compile(r"encrypted|container", re.IGNORECASE)
-_NATIVE_SUSPECTED = re.compile(r"encrypted|container|reasoning|signature|extra_content|item|input\[", re.I)
+_REFUSALS = (Kind.REJECTED, Kind.BAD_ATTACHMENT, Kind.NO_SUCH_API, Kind.HISTORY_IGNORED)
 
 
 class RetryingCall:
@@ -40,15 +42,20 @@ class RetryingCall:
     ) -> None:
         self._endpoint = endpoint
         self._model = model
+        self._api = APIS[model.api]
         self._prompt = prompt
         self._listener = listener
         self._limiter = limiter if model.max_concurrent or model.requests_per_minute else None
-        self._origin = f"{model.api} {endpoint.address.site.url}"
+        maker = f" {model.name}" if self._api.reasoning_is_per_model else ""
+        self._origin = f"{model.api} {endpoint.address.site.url}{maker}"
         self._state = ServerState(endpoint, model, prompt)
         self._vendor = endpoint.vendor(model)
         self._may_replay = True
         self._has_replayed = False
         self._has_reconnected = False
+        self._is_nudged = False
+        self._version = 0
+        """Counts the changes to the request, each of which needs an idempotency key of its own."""
         self.usage = Usage(model_calls=1)
         self.spoilt_cursor = False
         """Whether a failed attempt has left the prompt's cursor void."""
@@ -61,10 +68,14 @@ class RetryingCall:
         failures = 0
         while True:
             try:
-                async with self._admission():
+                async with (
+                    self._limiter(endpoint.address.site.url, model) if self._limiter else nullcontext()
+                ):
                     completion = await self._attempt()
             except AttemptFailed as failure:
                 if self._repair(failure):
+                    # After a hang-up the request is the same, and the server may be at work on it.
+                    self._version += failure.kind is not Kind.HUNG_UP
                     self._log("Sending again at once", failure)
                     continue
                 failures += 1
@@ -73,19 +84,60 @@ class RetryingCall:
                     if failure.kind in OUTAGES:
                         endpoint.models_down.add(model.name)
                     raise
+                self._version += failure.is_cached
                 self._log(f"Trying again in {wait:.3f} s", failure)
                 await asyncio.sleep(wait)
             else:
                 endpoint.models_down.discard(model.name)
                 return completion
 
-    def _admission(self) -> AbstractAsyncContextManager[None]:
-        return self._limiter(self._endpoint.address.site.url, self._model) if self._limiter else nullcontext()
-
     async def _attempt(self) -> Completion:
-        await self._endpoint.pace()
-        self._vendor = self._endpoint.vendor(self._model)
-        answer, cursor = await (self._ask_chat() if self._model.api == "chat" else self._ask_responses())
+        endpoint, model = self._endpoint, self._model
+        await endpoint.ready()
+        request = await self._request()
+        reader = self._api.reader(request, self._listener)
+        body = first = self._api.body(request)
+        try:
+            while True:
+                await endpoint.stream(self._api.path, body, model, self._prompt.agent, reader, self._key())
+                if not (rest := reader.continuation(first)):
+                    break
+                body, self._version = rest, self._version + 1
+            answer = reader.answer()
+        except AttemptFailed:
+            reader.withdraw()
+            raise
+        finally:
+            self.usage += reader.usage or Usage()
+        return await self._completion(request, reader, answer)
+
+    async def _request(self) -> ModelRequest:
+        model, prompt, vendor = self._model, self._prompt, self._endpoint.vendor(self._model)
+        state, unsent = await self._state.prepare()
+        cursor = self._state.cursor
+        messages = render(
+            [*unsent, Reminder(text=ANSWER_NOW)] if self._is_nudged else unsent,
+            vendor,
+            self._api,
+            self._origin if self._may_replay else None,
+            is_delta=cursor is not None,
+        )
+        self._vendor, self._has_replayed = vendor, any(message.native for message in messages)
+        if prompt.must_fit and model.api in vendor.schema_apis and not vendor.schema_beside_tools:
+            prompt = replace(prompt, tools=(), hosted_tools=())
+        return ModelRequest(model, vendor, prompt, messages, state, cursor)
+
+    def _key(self) -> str | None:
+        """Hosted vendors get none: it buys nothing there, and one that kept a failure would repeat it."""
+        is_wanted = self._prompt.key and not self._endpoint.address.site.is_hosted
+        return f"{self._prompt.key}-{self._version}" if is_wanted else None
+
+    async def _completion(
+        self, request: ModelRequest, reader: StreamReader, answer: ParsedResponse
+    ) -> Completion:
+        endpoint, model = self._endpoint, self._model
+        if reader.lesson:
+            endpoint.dialects[model.name] = replace(endpoint.vendor(model), **reader.lesson)
         native = answer.native if self._may_replay else {**answer.native, FRESH_START: True}
         output = Output(
             text=answer.text,
@@ -94,55 +146,27 @@ class RetryingCall:
             native=dump(native).decode() if native else None,
             origin=self._origin if native else None,
         )
-        return Completion(output, self.usage, self._model.name, cursor)
+        cursor = None
+        if answer.stored and not self._is_nudged and replays_unchanged(answer.calls, self._api):
+            cursor = await self._state.next_cursor(answer.stored)
+        is_truncated = self._is_newly_truncated(request, reader.usage)
+        return Completion(output, self.usage, model.name, cursor, answer.final, answer.phase, is_truncated)
 
-    async def _ask_chat(self) -> tuple[ParsedResponse, None]:
-        messages = render(self._prompt.view, self._vendor, "chat", self._replayed_origin())
-        body = chat_api.request(self._model, self._prompt, messages, self._vendor)
-        return await self._exchange(chat_api.PATH, body, messages, chat_api.ChatReader(self._listener)), None
-
-    async def _ask_responses(self) -> tuple[ParsedResponse, Cursor | None]:
-        model, vendor = self._model, self._vendor
-        fields, unsent = await self._state.prepare()
-        cursor = self._state.cursor
-        messages = render(unsent, vendor, "responses", self._replayed_origin(), is_delta=cursor is not None)
-        body = responses_api.request(model, self._prompt, messages, vendor, fields)
-        reader = responses_api.ResponsesReader(
-            self._listener,
-            relies_on=cursor.id if cursor else None,
-            unreported_limit=None if vendor.reports_cutoff else model.settings.get("max_output_tokens"),
-        )
-        answer = await self._exchange(responses_api.PATH, body, messages, reader)
-        if reader.lacks_encrypted_reasoning:
-            # Not asked for from the start, because models that do not reason refuse the request.
-            self._endpoint.dialects[model.name] = replace(
-                self._endpoint.vendor(model), encrypts_on_request=True
-            )
-        if not fields["store"] or reader.renamed_calls or not replays_unchanged(answer.calls, "responses"):
-            return answer, None
-        return answer, await self._state.next_cursor(reader.response)
-
-    def _replayed_origin(self) -> str | None:
-        return self._origin if self._may_replay else None
-
-    async def _exchange(
-        self, path: str, body: Json, messages: list[Message], reader: StreamReader
-    ) -> ParsedResponse:
-        self._has_replayed = any(message.native for message in messages)
-        try:
-            await self._endpoint.stream(path, body, self._model, self._prompt.agent, reader)
-            return reader.answer()
-        except AttemptFailed:
-            reader.withdraw()
-            raise
-        finally:
-            if reader.usage:
-                self.usage += reader.usage
+    def _is_newly_truncated(self, request: ModelRequest, usage: Usage | None) -> bool:
+        known = self._endpoint.models_truncating
+        if not (usage and request.vendor.may_truncate) or self._model.name in known:
+            return False
+        texts = (request.prompt.instructions, *(message.text for message in request.messages))
+        if was_truncated(texts, usage.input_tokens):
+            known.add(self._model.name)
+        return self._model.name in known
 
     def _repair(self, failure: AttemptFailed) -> bool:
         """Change what the next attempt sends. True if that may remove the failure's cause."""
+        if failure.kind is Kind.TURN_FAILED:
+            return False
         cursor = self._state.cursor
-        is_refusal = failure.kind in (Kind.REJECTED, Kind.NO_SUCH_API, Kind.HISTORY_IGNORED)
+        is_refusal = failure.kind in _REFUSALS
         # A failed request may have added to a conversation, whereas a chain only forks.
         if cursor and (is_refusal or not cursor.forks):
             self._state.cursor = None
@@ -153,15 +177,19 @@ class RetryingCall:
             # Usually a pooled connection that the server had closed: llama.cpp does after every stream.
             self._has_reconnected = True
             return True
+        if failure.kind is Kind.EMPTY and not self._is_nudged and isinstance(self._prompt.view[-1], Result):
+            # Some models have nothing to add to a tool's result, however often they get the same request.
+            self._is_nudged = True
+            return True
         if self._learn(failure):
             return True
         if cursor and (is_refusal or "conversation_locked" in failure.complaint):
-            self._may_replay = self._may_replay and not _NATIVE_WENT_STALE.search(failure.complaint)
+            self._may_replay = self._may_replay and not wordings.NATIVE_STALE.search(failure.complaint)
             return True
         if is_refusal and self._state.give_up_if_lost(failure):
             return True
         if is_refusal and self._has_replayed and self._may_replay:
-            self._may_replay = not _NATIVE_SUSPECTED.search(failure.complaint)
+            self._may_replay = not wordings.NATIVE_SUSPECTED.search(failure.complaint)
             return not self._may_replay
         return False
 

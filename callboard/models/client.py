@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from callboard.messages.usage import Usage
 from callboard.models.call import RetryingCall
-from callboard.models.failures import OUTAGES, AttemptFailed, explain
+from callboard.models.diagnosis import explain
+from callboard.models.failures import OUTAGES, AttemptFailed
+from callboard.models.openai import sdk  # noqa: F401 (a spare process imports it ahead of its first call)
 from callboard.models.transport.address import Address, address_of
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.view import Completion, Limiter, Listener, ModelError, Prompt
@@ -23,46 +25,39 @@ class ModelClient:
 
     async def complete(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
         """A whole response, or a `ModelError` with all streamed text withdrawn."""
-        endpoint = self._endpoint(model, prompt)
+        if prompt.hosted_tools and model.api == "chat":
+            kinds = ", ".join(str(tool.get("type")) for tool in prompt.hosted_tools)
+            raise ModelError(
+                f"Agent {prompt.agent!r} has hosted tools ({kinds}), which Chat Completions does not offer. "
+                f"Give model {model.name!r} api='responses', or remove them.",
+                code="rejected",
+            )
+        endpoint = self.endpoint(model)
         call = RetryingCall(endpoint, model, prompt, listener, self._limiter)
         try:
             return await call.run()
         except AttemptFailed as failure:
-            error = explain(failure, model, endpoint.address)
-            error.usage = call.usage
-            fallback = model.fallback if failure.kind in OUTAGES else None
-        if fallback is None:
-            raise error
-        log.warning("Falling back to model %r. %s", fallback.name, error)
+            first = explain(failure, model, endpoint.address)
+            first.usage = call.usage
+            if model.fallback is None or failure.kind not in OUTAGES:
+                raise first from None
+        log.warning("Falling back to model %r. %s", model.fallback.name, first)
         prompt = replace(prompt, cursor=None) if call.spoilt_cursor else prompt
-        return await self._fall_back(fallback, prompt, listener, error)
+        try:
+            completion = await self.complete(model.fallback, prompt, listener)
+        except ModelError as second:
+            second.args = (f"{first} Its fallback failed too: {second}",)
+            second.usage = _as_one_call(first.usage + second.usage)
+            raise
+        return replace(completion, usage=_as_one_call(first.usage + completion.usage))
+
+    def endpoint(self, model: Model) -> EndpointClient:
+        address = address_of(model)
+        return self._endpoints.get(address) or self._endpoints.setdefault(address, EndpointClient(address))
 
     async def close(self) -> None:
         while self._endpoints:
             await self._endpoints.popitem()[1].close()
-
-    async def _fall_back(
-        self, fallback: Model, prompt: Prompt, listener: Listener, first: ModelError
-    ) -> Completion:
-        try:
-            completion = await self.complete(fallback, prompt, listener)
-        except ModelError as second:
-            error = type(second)(f"{first} Its fallback failed too: {second}")
-            error.usage = _as_one_call(first.usage + second.usage)
-            raise error from None
-        return replace(completion, usage=_as_one_call(first.usage + completion.usage))
-
-    def _endpoint(self, model: Model, prompt: Prompt) -> EndpointClient:
-        if prompt.hosted_tools and model.api == "chat":
-            kinds = ", ".join(str(tool.get("type")) for tool in prompt.hosted_tools)
-            raise ModelError(
-                f"Agent {prompt.agent!r} has hosted tools ({kinds}), which only the Responses API offers. "
-                f"Give model {model.name!r} api='responses', or remove them."
-            )
-        address = address_of(model)
-        if (endpoint := self._endpoints.get(address)) is None:
-            endpoint = self._endpoints[address] = EndpointClient(address)
-        return endpoint
 
 
 def _as_one_call(usage: Usage) -> Usage:

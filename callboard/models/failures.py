@@ -5,12 +5,10 @@ import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
-from callboard.messages.values import well_formed
-from callboard.models.transport.address import Address
-from callboard.models.view import ContextOverflow, Declined, InputRefused, ModelError
-from callboard.team.model import Model
+from callboard.models import wordings
+from callboard.models.transport.encoding import Json, load
 
 
 class Kind(Enum):
@@ -22,111 +20,170 @@ class Kind(Enum):
     BROKEN = auto()
     """The connection was lost, or the stream stopped, stalled or made no sense."""
     OVERLOADED = auto()
+    RATE_LIMITED = auto()
     EMPTY = auto()
+    MALFORMED_CALL = auto()
+    """The server could not make sense of what its model wrote."""
     QUOTA = auto()
     BAD_KEY = auto()
+    NO_TOKEN = auto()
     UNKNOWN_MODEL = auto()
     NO_SUCH_API = auto()
     OVERFLOW = auto()
+    FILTERED = auto()
+    """A content filter objects to the request."""
+    BAD_ATTACHMENT = auto()
     REJECTED = auto()
-    """The server finds fault with the request."""
-    UNFINISHED = auto()
-    """The model was cut off or declined, and would be again."""
+    """The server finds some other fault with the request."""
+    CUT_OFF = auto()
+    DECLINED = auto()
+    """The model refused to answer, or a content filter stopped it."""
     HISTORY_IGNORED = auto()
+    TURN_FAILED = auto()
+    """The model is a served team. Its tools may have run, so nothing is sent again."""
 
 
-_DOWN = frozenset({Kind.UNREACHABLE, Kind.NO_ANSWER, Kind.HUNG_UP, Kind.BROKEN, Kind.OVERLOADED})
-TRANSIENT = _DOWN | {Kind.EMPTY}
+_DOWN = frozenset(
+    {Kind.UNREACHABLE, Kind.NO_ANSWER, Kind.HUNG_UP, Kind.BROKEN, Kind.OVERLOADED, Kind.RATE_LIMITED}
+)
+TRANSIENT = _DOWN | {Kind.EMPTY, Kind.MALFORMED_CALL}
 OUTAGES = _DOWN | {Kind.QUOTA}
 
-_LONGEST_DETAIL = 600
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|exceeds the (available )?context|maximum context length"
-    r"|prompt is too long|exceeds the maximum number of tokens|longer than the maximum model length",
-    re.IGNORECASE,
-)
-_QUOTA = re.compile(r"insufficient_quota|billing_hard_limit|credit balance is too low", re.IGNORECASE)
-_BAD_KEY = re.compile(r"invalid_api_key|api key not valid|valid api key", re.IGNORECASE)
-_UNKNOWN_MODEL = re.compile(
-    r"model_not_found|DeploymentNotFound|invalid.model|unknown model|model not exist|not_found_error model:"
-    r"|\bmodels?\b[ /]\S+ (is )?(not found|does not exist)",
-    re.IGNORECASE,
-)
-_MISSING_STATE = re.compile(r"\b(item|conversation|response|container|file)\b.*(not found|expired)", re.I)
-_ABOUT_CONTENT = re.compile(
-    r"content_filter|invalid_prompt|content.(management.)?policy|image|file_(id|url|data)|(invalid|unsupported)_file"
-    r"|\bfiles?\b|while downloading",
-    re.IGNORECASE,
-)
-_SETTINGS = re.compile(r"(tools|tool_choice|text|response_format)\b")
-DECLINED = "the model refused"
-_LASTING = re.compile(r"invalid|image_|_image|content_filter|policy|not_found|unsupported", re.IGNORECASE)
+_MATCHED_CHARACTERS = 2_000
+_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_WHOLE = re.compile(r"stop(_sequence)?|(tool|function)_(calls?|use)|eos(_token)?|end(_turn)?|completed?")
+_TOO_LONG = re.compile(r"(model_)?length|max_(output_)?tokens")
+_CENSORED = re.compile(r"content_filter|sensitive|safety|recitation|prohibited|blocklist|guardrail|refusal")
 
 
 class AttemptFailed(Exception):
-    """Never leaves this package: `explain` turns the last one into a `ModelError`."""
+    """Never leaves this package: `diagnosis.explain` turns the last one into a `ModelError`."""
 
     def __init__(
-        self,
-        kind: Kind,
-        detail: str,
-        *,
-        code: str = "",
-        param: str = "",
-        status: int | None = None,
-        retry_after: float | None = None,
+        self, kind: Kind, detail: str, *, code: str = "", param: str = "", status: int | None = None
     ) -> None:
         super().__init__(kind.name)
         self.kind = kind
         self.detail = detail
         """Often the server's own words, so it may repeat a secret."""
-        self.param = param
         self.status = status
-        self.retry_after = retry_after
-        self.complaint = f"{code} {param!r} {detail[:2000]}"
+        self.complaint = f"{code} {param!r} {detail[:_MATCHED_CHARACTERS]}"
         """All that the server said, for matching."""
+        self.retry_after = _wait_in(self.complaint)
+        self.should_retry = kind in TRANSIENT
+        self.is_cached = False
+        """A gateway answered from its record of the `Idempotency-Key`."""
+
+    def heed(self, headers: Mapping[str, str]) -> Self:
+        """Take what the response's headers say about trying again."""
+        self.retry_after = _retry_after(headers) or self.retry_after
+        if self.kind is not Kind.TURN_FAILED:
+            wish = headers.get("x-should-retry", "")
+            self.should_retry = {"true": True, "false": False}.get(wish, self.should_retry)
+        self.is_cached = headers.get("idempotent-replayed") == "true"
+        return self
 
 
-def reported(body: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> AttemptFailed:
+def json_or_text(text: str) -> Any:
+    """What a server sends in place of an answer may be a proxy's page."""
+    try:
+        return load(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def reported(body: Any, status: int | None = None) -> AttemptFailed:
     """An error from a server: with a status, or without one from inside a stream."""
+    error = _error_in(body)
+    errors = [error]
+    if isinstance(metadata := error.get("metadata"), dict) and (raw := metadata.get("raw")):
+        errors.append(_error_in(json_or_text(raw) if isinstance(raw, str) else raw))  # A router's provider.
+    said = (one.get("message") or one.get("detail") or one.get("code") or "no reason given" for one in errors)
+    detail = ": ".join(map(str, said))
+    code = " ".join(str(one[name]) for one in errors for name in ("code", "type", "status") if one.get(name))
+    if status is None and isinstance(error.get("code"), int) and 400 <= error["code"] < 600:
+        status = error["code"]
+    param = str(errors[-1].get("param") or "")
+    kind = _kind(status, code, param, detail[:_MATCHED_CHARACTERS])
+    return AttemptFailed(kind, detail, code=code, param=param, status=status)
+
+
+def _error_in(body: Any) -> Json:
     error = body[0] if isinstance(body, list) and body else body
     if isinstance(error, dict) and error.get("error"):
         error = error["error"]
-    if not isinstance(error, dict):
-        error = {"message": error}
-    detail = str(error.get("message") or error.get("detail") or error.get("code") or "no reason given")
-    code = " ".join(str(error[name]) for name in ("code", "type") if error.get(name))
-    if status is None and isinstance(error.get("code"), int) and 400 <= error["code"] < 600:
-        status = error["code"]
-    return AttemptFailed(
-        _kind(status, code, detail[:2000]),
-        detail,
-        code=code,
-        param=str(error.get("param") or ""),
-        status=status,
-        retry_after=_retry_after(headers or {}),
-    )
+    return error if isinstance(error, dict) else {"message": error}
 
 
-def _kind(status: int | None, code: str, detail: str) -> Kind:
+def _kind(status: int | None, code: str, param: str, detail: str) -> Kind:
+    # First, since a served team's message may quote the error of its own model.
+    if wordings.TURN_FAILED.match(code):
+        return Kind.TURN_FAILED
     said = f"{code} {detail}"
-    if _OVERFLOW.search(said):
-        return Kind.OVERFLOW
-    if status == 402 or _QUOTA.search(said):
+    if status == 402 or wordings.QUOTA.search(said):
         return Kind.QUOTA
-    if status == 401 or _BAD_KEY.search(said):
+    if status == 429 or wordings.RATE_LIMIT.search(said):
+        return Kind.OVERFLOW if wordings.LARGER_THAN_RATE.search(said) else Kind.RATE_LIMITED
+    if status == 401 or wordings.BAD_KEY.search(said):
         return Kind.BAD_KEY
-    if _UNKNOWN_MODEL.search(said):
+    if wordings.MALFORMED_CALL.search(said):
+        return Kind.MALFORMED_CALL
+    # A complaint about a schema quotes its names, which may be anything.
+    if re.match(r"(tools|tool_choice|text|response_format)\b", param) or "invalid schema" in detail.lower():
+        return Kind.REJECTED
+    if wordings.FILTERED.search(said):
+        return Kind.FILTERED
+    if wordings.BAD_ATTACHMENT.search(f"{said} {param}"):
+        return Kind.BAD_ATTACHMENT
+    if status == 413 or wordings.OVERFLOW.search(said):
+        return Kind.OVERFLOW
+    if wordings.UNKNOWN_MODEL.search(said):
         return Kind.UNKNOWN_MODEL
     if status == 403:
         return Kind.BAD_KEY
-    if "conversation_locked" in code or "rate_limit" in code:
+    if "conversation_locked" in code:
         return Kind.OVERLOADED
     if status is None:
-        return Kind.REJECTED if _LASTING.search(code) else Kind.OVERLOADED
-    if status < 400 or status in (405, 501) or (status == 404 and not _MISSING_STATE.search(detail[:2000])):
+        return Kind.REJECTED if wordings.LASTING.search(code) else Kind.OVERLOADED
+    if status < 400 or status in (405, 501) or (status == 404 and not wordings.MISSING_STATE.search(detail)):
         return Kind.NO_SUCH_API
-    return Kind.OVERLOADED if status in (408, 409, 429) or status >= 500 else Kind.REJECTED
+    return Kind.OVERLOADED if status in (408, 409) or status >= 500 else Kind.REJECTED
+
+
+def check_finish_reason(reason: str | None) -> None:
+    """Only a reason that is known to mean a whole response passes."""
+    if reason is None:
+        raise AttemptFailed(Kind.BROKEN, "the stream stopped before the response was finished")
+    reason = reason.lower()
+    if _WHOLE.fullmatch(reason):
+        return
+    if _TOO_LONG.fullmatch(reason) or _CENSORED.search(reason) or wordings.OVERFLOW.search(reason):
+        raise cut_off(reason)
+    is_malformed = "malformed" in reason or reason == "schema_enforcement_failed"
+    raise AttemptFailed(
+        Kind.MALFORMED_CALL if is_malformed else Kind.BROKEN, f"the response failed: {reason}"
+    )
+
+
+def cut_off(reason: str) -> AttemptFailed:
+    detail = f"the response is incomplete: {reason}"
+    if _TOO_LONG.fullmatch(reason):
+        return AttemptFailed(Kind.CUT_OFF, f"{detail}; raise the limit in the model's settings")
+    if wordings.OVERFLOW.search(reason):
+        return AttemptFailed(Kind.OVERFLOW, detail)
+    return AttemptFailed(Kind.DECLINED if _CENSORED.search(reason) else Kind.CUT_OFF, detail)
+
+
+def declined(refusal: str) -> AttemptFailed:
+    return AttemptFailed(Kind.DECLINED, f"the model refused: {refusal}")
+
+
+def _wait_in(message: str) -> float | None:
+    """Inside a stream, a rate limit has no headers, and names its wait in words: "try again in 1m2.5s"."""
+    if not (found := wordings.WAIT.search(message)):
+        return None
+    amounts = re.findall(r"([0-9.]+) ?(ms|[hms])", found[1].lower())
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in amounts)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
@@ -137,61 +194,3 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         return max(0.0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
     except (ValueError, OverflowError):
         return None
-
-
-def detail_of(failure: AttemptFailed, address: Address) -> str:
-    """One line, fit for logs and messages."""
-    detail = " ".join(well_formed(address.without_secrets(failure.detail[:20_000])).split())
-    detail = detail[:_LONGEST_DETAIL].rstrip(".")
-    return f"HTTP {failure.status}: {detail}" if failure.status else detail
-
-
-def explain(failure: AttemptFailed, model: Model, address: Address) -> ModelError:
-    """One message that says what happened and what to do."""
-    detail = detail_of(failure, address)
-    what, advice = _diagnosis(failure, model, address)
-    return _error_type(failure)(
-        f"Model {model.name!r} at {address.site.url} {what} ({detail}). {advice}".rstrip()
-    )
-
-
-def _error_type(failure: AttemptFailed) -> type[ModelError]:
-    if failure.kind is Kind.REJECTED and _ABOUT_CONTENT.search(failure.complaint):
-        about_settings = _SETTINGS.match(failure.param) or "invalid schema" in failure.complaint.lower()
-        return ModelError if about_settings else InputRefused
-    if failure.kind is Kind.UNFINISHED and failure.detail.startswith(DECLINED):
-        return Declined
-    return ContextOverflow if failure.kind is Kind.OVERFLOW else ModelError
-
-
-def _diagnosis(failure: AttemptFailed, model: Model, address: Address) -> tuple[str, str]:
-    url_setting = "Model(base_url=...)" if model.base_url else "OPENAI_BASE_URL"
-    match failure.kind:
-        case Kind.UNREACHABLE | Kind.NO_ANSWER:
-            return "cannot be reached", f"Check that the server is running and that {url_setting} is right."
-        case Kind.BAD_KEY if address.key is None:
-            return "needs an API key", f"Set {address.key_variable}."
-        case Kind.BAD_KEY:
-            return "refused the API key", f"Check the key in {address.key_variable}, and what it may access."
-        case Kind.UNKNOWN_MODEL:
-            return "is unknown to that server", "Check the model's name, and that your key may use it."
-        case Kind.NO_SUCH_API:
-            other_api = " If it has only Chat Completions, use Model(api='chat')." * (model.api != "chat")
-            return "did not answer as that API", f"Check {url_setting}, which usually ends in /v1.{other_api}"
-        case Kind.QUOTA:
-            return "is out of quota", "Check the account's billing, or give the model a fallback."
-        case Kind.OVERFLOW:
-            return "cannot fit the conversation into its context window", "Shorten it or use a larger model."
-        case Kind.OVERLOADED if failure.retry_after:
-            return f"asks for a pause of {failure.retry_after:g} s", "Try later, or give it a fallback."
-        case Kind.HUNG_UP | Kind.BROKEN | Kind.OVERLOADED:
-            return "kept failing", "Try later, or give the model a fallback."
-        case Kind.EMPTY | Kind.UNFINISHED:
-            return "gave no usable answer", ""
-        case Kind.REJECTED if "tools with reasoning_effort" in failure.detail:
-            return (
-                "rejected the request",
-                "Use Model(api='responses'), or the setting reasoning_effort='none'.",
-            )
-        case Kind.REJECTED | Kind.HISTORY_IGNORED:
-            return "rejected the request", ""

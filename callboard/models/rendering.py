@@ -1,25 +1,39 @@
-"""Turns a view into messages that any server accepts. Both APIs and all state modes start from these."""
+"""Turns a view into messages that any server accepts. Every API and state mode starts from these."""
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, assert_never
+from typing import Literal, Protocol, assert_never
 
-from callboard.messages.transcript import Attachment, Citation, Entry
+from pydantic_core import from_json
+
+from callboard.messages.transcript import Attachment, Citation, Entry, Phase
 from callboard.models.transport.encoding import Json, load
 from callboard.models.vendors import Vendor
-from callboard.models.view import FunctionCall, Output, Reminder, Result, ViewItem
-
-LONGEST_CALL_ID = {"responses": 64, "chat": 40}
+from callboard.models.view import FunctionCall, Output, Reminder, Result, ViewItem, attachment_label
+from callboard.team.names import TOOL_NAME, tool_name
 
 FRESH_START = "fresh_start"
 """In an output's `native`: the server refused the native parts before it, so they are not sent again."""
 
 # Fillers for servers that insist on an order of roles.
-_OPENING = "(The conversation begins.)"
+OPENING = "(The conversation begins.)"
 _AFTER_TOOLS = "(Tool results received.)"
-_GO_ON = "(Continue.)"
+GO_ON = "(Continue.)"
+
+ANSWER_NOW = "Your reply was empty. Give your answer now."
+
+
+class HistoryRules(Protocol):
+    """What an API accepts in a history."""
+
+    @property
+    def call_id(self) -> re.Pattern[str]: ...
+
+    @property
+    def results_carry_attachments(self) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -32,14 +46,22 @@ class Message:
     """For a tool's result: the id of its call."""
     native: Json | None = None
     """Only if it may be replayed. Its calls are those of `calls`, in the same order, before repair."""
+    phase: Phase | None = None
+
+    def native_items(self, call_type: str) -> list[Json]:
+        """Nothing if a call was added or removed since, as the output could then not be replayed whole."""
+        if not self.native:
+            return []
+        items: list[Json] = self.native.get("items", [])
+        return items if sum(item["type"] == call_type for item in items) == len(self.calls) else []
 
 
 def render(
-    view: Sequence[ViewItem], vendor: Vendor, api: str, origin: str | None, *, is_delta: bool = False
+    view: Sequence[ViewItem], vendor: Vendor, api: HistoryRules, origin: str | None, *, is_delta: bool = False
 ) -> list[Message]:
     """Replays the native parts that came from `origin`. A delta's results keep the server's call ids."""
     messages: list[Message] = []
-    ids = _CallIds(vendor, api)
+    ids = _CallRepairs(vendor, api)
     replayed: list[Message] = []
     for item in view:
         if isinstance(item, Entry):
@@ -50,29 +72,39 @@ def render(
             if message.text or message.calls:
                 messages.append(message)
         elif isinstance(item, Result):
-            messages.append(Message("tool", item.text, answers=ids.answer(item.call)))
+            messages.append(Message("tool", item.text, item.attachments, answers=ids.answer(item.call)))
         elif isinstance(item, Reminder):
             messages.append(Message(vendor.cue_role, item.text))
         else:
             assert_never(item)
+    if not api.results_carry_attachments:
+        messages = _with_attachments_after_results(messages)
     return _in_accepted_order(messages, vendor, is_delta)
 
 
-def replays_unchanged(calls: Sequence[FunctionCall], api: str) -> bool:
+def replays_unchanged(calls: Sequence[FunctionCall], api: HistoryRules) -> bool:
     """Whether these calls need no repair, so that a server's copy of them is as good as ours."""
-    return all(len(call.id) <= LONGEST_CALL_ID[api] and _is_object(call.arguments) for call in calls)
+    return all(
+        api.call_id.fullmatch(call.id) and TOOL_NAME.fullmatch(call.name) and _is_object(call.arguments)
+        for call in calls
+    )
+
+
+def unshown(attachment: Attachment) -> str:
+    """In place of an attachment that an API cannot carry. Failing would block the conversation for good."""
+    return f"[Attached {attachment.kind}, whose content cannot be shown: {attachment_label(attachment)}]"
 
 
 def _from_entry(entry: Entry) -> Message:
     text = _with_sources(entry.text, entry.citations)
     if entry.role == "assistant":
-        return Message("assistant", text)
+        return Message("assistant", text, phase=entry.phase)
     if entry.role == "note":
         text = f"[Note from {entry.author}]\n{text}"
     return Message("user", text, entry.attachments)
 
 
-def _from_output(output: Output, ids: "_CallIds", origin: str | None, replayed: list[Message]) -> Message:
+def _from_output(output: Output, ids: "_CallRepairs", origin: str | None, replayed: list[Message]) -> Message:
     native = load(output.native) if output.native and output.origin == origin else None
     if native and native.pop(FRESH_START, False):
         while replayed:
@@ -100,12 +132,12 @@ def _source(cited: Citation) -> str:
     return f"[Cited: {', '.join(filter(None, (cited.filename or cited.title, *details)))}]"
 
 
-class _CallIds:
-    """Gives each call an id that is acceptable and unique in the request, the same one in every request."""
+class _CallRepairs:
+    """Makes old calls acceptable, in the same way in every request."""
 
-    def __init__(self, vendor: Vendor, api: str) -> None:
-        self._longest = LONGEST_CALL_ID[api]
+    def __init__(self, vendor: Vendor, api: HistoryRules) -> None:
         self._nine_characters = vendor.nine_character_call_ids
+        self._acceptable_id = re.compile(r"[a-zA-Z0-9]{9}") if self._nine_characters else api.call_id
         self._uses: dict[str, int] = {}
         self._open: list[tuple[str, str]] = []
 
@@ -125,23 +157,19 @@ class _CallIds:
     def _repaired(self, call: FunctionCall) -> FunctionCall:
         uses = self._uses[call.id] = self._uses.get(call.id, 0) + 1
         call_id = call.id
-        if uses > 1 or not self._is_acceptable(call_id):
+        if uses > 1 or not self._acceptable_id.fullmatch(call_id):
             digest = hashlib.sha256(f"{uses} {call_id}".encode(errors="replace")).hexdigest()
             call_id = digest[:9] if self._nine_characters else f"call_{digest[:24]}"
         arguments = call.arguments if _is_object(call.arguments) else _as_object(call.arguments)
-        if call_id is call.id and arguments is call.arguments:
+        name = call.name if TOOL_NAME.fullmatch(call.name) else tool_name("", call.name)
+        if call_id is call.id and name is call.name and arguments is call.arguments:
             return call
-        return FunctionCall(id=call_id, name=call.name, arguments=arguments)
-
-    def _is_acceptable(self, call_id: str) -> bool:
-        if self._nine_characters:
-            return len(call_id) == 9 and call_id.isascii() and call_id.isalnum()
-        return 0 < len(call_id) <= self._longest
+        return FunctionCall(id=call_id, name=name, arguments=arguments)
 
 
 def _is_object(arguments: str) -> bool:
     try:
-        return isinstance(load(arguments), dict)
+        return isinstance(from_json(arguments, allow_inf_nan=False), dict)
     except ValueError:
         return False
 
@@ -151,14 +179,29 @@ def _as_object(arguments: str) -> str:
     return json.dumps({"malformed_arguments": arguments}, ensure_ascii=False) if arguments.strip() else "{}"
 
 
+def _with_attachments_after_results(messages: list[Message]) -> list[Message]:
+    """Where a result is text alone, its attachments follow the last of its siblings, in the user's role."""
+    moved: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role != "tool":
+            moved += waiting
+            waiting = []
+        elif message.attachments:
+            text = f"[Attached to the result of call {message.answers}]"
+            waiting.append(Message("user", text, message.attachments))
+        moved.append(message)
+    return moved + waiting
+
+
 def _in_accepted_order(messages: list[Message], vendor: Vendor, is_delta: bool) -> list[Message]:
     if not messages or messages[-1].role == "assistant":
-        messages.append(Message("user", _GO_ON))
+        messages.append(Message("user", GO_ON))
     if vendor.user_may_follow_tool and not vendor.alternates:
         return messages
     ordered: list[Message] = []
     if vendor.alternates and not is_delta and messages[0].role != "user":
-        ordered.append(Message("user", _OPENING))
+        ordered.append(Message("user", OPENING))
     for message in messages:
         previous = ordered[-1].role if ordered else None
         if vendor.alternates and previous == message.role != "tool":

@@ -4,10 +4,12 @@ Strict mode makes every property required. A schema with an optional one is ther
 non-strict: otherwise the model would have to invent a value in place of the default.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.messages.values import well_formed_json
 from callboard.models.transport.encoding import Json
 
 _CONSTRAINTS = frozenset(
@@ -16,6 +18,8 @@ _CONSTRAINTS = frozenset(
     | {"minLength", "maxLength", "minItems", "maxItems"}
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+# Strict mode compiles a pattern into a grammar, which has no lookaround and no backreference.
+_BEYOND_GRAMMARS = re.compile(r"\(\?(<?[=!]|P=)|\\[1-9k]")
 _MOST_LEVELS = 10
 _MOST_PROPERTIES = 5_000
 _MOST_ENUM_VALUES = 1_000
@@ -43,11 +47,11 @@ def for_the_wire(schema: Mapping[str, Any]) -> tuple[Json, bool]:
 
 def _with_object_root(schema: Mapping[str, Any]) -> Json:
     """Pydantic writes a recursive model as a bare reference, which no server takes for a root."""
-    root = dict(schema)
+    root: Json = well_formed_json(dict(schema))
     if (target := root.get("$defs", {}).get(root.get("$ref", "").removeprefix("#/$defs/"))) is not None:
         del root["$ref"]
         return {**target, **root}
-    return root or {"type": "object", "properties": {}}
+    return {"type": "object", **(root or {"properties": {}})}
 
 
 class _NotStrict(Exception):
@@ -111,6 +115,8 @@ class _Tightening:
             case "additionalProperties" if value is False:
                 pass
             case "format" if value not in _FORMATS:
+                raise _NotStrict
+            case "pattern" if _BEYOND_GRAMMARS.search(value):
                 raise _NotStrict
             case _ if name not in _CONSTRAINTS:
                 raise _NotStrict

@@ -1,19 +1,33 @@
-"""Reading a response, in either API. The listener always ends up with the output's exact text."""
+"""Reading a response, in any API. The listener always ends up with the output's exact text."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.messages.transcript import Citation
+from pydantic_core import PydanticSerializationError
+
+from callboard.messages.transcript import Citation, Phase
 from callboard.messages.usage import Usage
-from callboard.messages.values import new_id, well_formed
-from callboard.models.failures import DECLINED, AttemptFailed, Kind
+from callboard.messages.values import new_id, well_formed, well_formed_json
+from callboard.models.failures import AttemptFailed, Kind
+from callboard.models.reasoning_tags import ReasoningFilter, without_reasoning
+from callboard.models.request import ModelRequest
 from callboard.models.transport.encoding import Json, dump, load
 from callboard.models.view import FunctionCall, Listener
 
+BETWEEN_MESSAGES = "\n\n"
+
 # What indexing into JSON of an unexpected shape raises. Pydantic's errors are ValueErrors.
-_WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+_WRONG_SHAPE = (
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RecursionError,
+    PydanticSerializationError,
+)
 
 
 @dataclass(slots=True)
@@ -22,15 +36,23 @@ class ParsedResponse:
     calls: tuple[FunctionCall, ...]
     citations: tuple[Citation, ...]
     native: Json
+    final: str | None = None
+    phase: Phase | None = None
+    stored: Json | None = None
+    """The response as the server may have stored it, if that is as good as our copy."""
 
 
 class StreamReader(ABC):
     """Reads one attempt's events."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, request: ModelRequest, listener: Listener) -> None:
         self.ended = False
         self.usage: Usage | None = None
+        self.lesson: Json = {}
+        """What the response gave away about its vendor."""
+        self._request = request
         self._listener = listener
+        self._reasoning_filter = ReasoningFilter()
         self._told: list[str] = []
         self._half_character = ""
 
@@ -42,9 +64,12 @@ class StreamReader(ABC):
     def _assemble(self) -> ParsedResponse:
         """Raises an `AttemptFailed` unless the response was finished."""
 
-    def feed(self, event: bytes) -> None:
-        if len(event) < 10 and event.strip() in (b"[DONE]", b""):
-            self.ended = b"[DONE]" in event
+    def _continue(self, body: Json) -> Json | None:
+        return None
+
+    def feed(self, event: str) -> None:
+        if len(event) < 10 and event.strip() in ("[DONE]", ""):
+            self.ended = "[DONE]" in event
             return
         try:
             delta = self._take(load(event))
@@ -52,17 +77,29 @@ class StreamReader(ABC):
                 return
             if self._half_character or not delta.isascii():
                 delta = self._whole_characters(delta)
+            if not self._reasoning_filter.is_past:
+                delta = self._reasoning_filter.feed(delta)
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the stream held a malformed event") from None
         if delta:
             self._told.append(delta)
             self._listener.text(delta)
 
+    def continuation(self, body: Json) -> Json | None:
+        """If the server paused the response: the body that asks for the rest, given the first one."""
+        try:
+            return self._continue(body)
+        except _WRONG_SHAPE:
+            raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
+
     def answer(self) -> ParsedResponse:
         try:
             answer = self._assemble()
+            answer.native = well_formed_json(answer.native)
+            dump([[[[answer.native]]]])  # What is nested too deeply for a request must not be kept.
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
+        _drop_reasoning(answer)
         if not answer.calls and not answer.text.strip():
             raise AttemptFailed(Kind.EMPTY, "the response was empty")
         told = "".join(self._told)
@@ -87,6 +124,15 @@ class StreamReader(ABC):
         return well_formed(delta)
 
 
+def _drop_reasoning(answer: ParsedResponse) -> None:
+    text = without_reasoning(answer.text)
+    if len(text) < len(answer.text):
+        answer.text, answer.final = text, answer.final and without_reasoning(answer.final)
+        answer.citations = tuple(
+            one.model_copy(update={"start": None, "end": None}) for one in answer.citations
+        )
+
+
 def calls_from(found: Iterable[tuple[Any, Any, Any]]) -> tuple[FunctionCall, ...]:
     """From each call's id, name and arguments as they came. An empty or repeated id is replaced."""
     calls: dict[str, FunctionCall] = {}
@@ -104,24 +150,17 @@ def as_text(arguments: Any) -> str:
     """Some servers send arguments as an object, not as its JSON."""
     if arguments is None:
         return ""
-    return arguments if isinstance(arguments, str) else dump(arguments).decode()
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage | None:
     if not counts:
         return None
+    input_tokens = counts.get(input_name) or 0
     return Usage(
-        input_tokens=counts.get(input_name) or 0,
-        output_tokens=counts.get(output_name) or 0,
+        input_tokens=input_tokens,
+        # xAI and Gemini count reasoning in the total, but not in the output.
+        output_tokens=max(counts.get(output_name) or 0, (counts.get("total_tokens") or 0) - input_tokens),
         cached_tokens=(counts.get(f"{input_name}_details") or {}).get("cached_tokens") or 0,
         reasoning_tokens=(counts.get(f"{output_name}_details") or {}).get("reasoning_tokens") or 0,
     )
-
-
-def declined(refusal: str) -> AttemptFailed:
-    return AttemptFailed(Kind.UNFINISHED, f"{DECLINED}: {refusal}")
-
-
-def cut_off(reason: str) -> AttemptFailed:
-    advice = "; raise the limit in the model's settings" if reason in ("length", "max_output_tokens") else ""
-    return AttemptFailed(Kind.UNFINISHED, f"the response is incomplete: {reason}{advice}")

@@ -1,11 +1,11 @@
-"""Every way in which an OpenAI-compatible server differs, as data. No other module names a vendor."""
+"""Every way in which one vendor's server differs from another's, as data."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from callboard.team.model import VendorName
+from callboard.team.model import Api, VendorName
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +15,7 @@ class Vendor:
     hosts: tuple[str, ...] = ()
     """Domains of the hosted service, which always wants a key."""
     key_variable: str | None = None
-    """Read before OPENAI_API_KEY."""
+    """Read before the variable of the API's own vendor."""
     key_header: str | None = None
     """Carries the key in place of `Authorization`."""
     has_deployments: bool = False
@@ -32,14 +32,18 @@ class Vendor:
     nine_character_call_ids: bool = False
 
     wants_reasoning_content: bool = False
-    """Each message with calls must carry `reasoning_content`."""
+    """Each of the assistant's messages must carry `reasoning_content`."""
     stand_in_signature: str | None = None
     """Each message with calls must carry a thought signature. This one is accepted for calls that lack it."""
     encrypts_on_request: bool = False
     """Reasoning can be replayed only if `include` asked for it."""
 
-    enforces_schema: Literal["always", "in_chat_without_tools", "never"] = "always"
-    """Where it does not, an output's schema goes into the instructions."""
+    schema_apis: tuple[Api, ...] = ("responses", "chat")
+    """Where it enforces an output's schema. Elsewhere the schema goes into the instructions."""
+    schema_beside_tools: bool = False
+    """Many servers refuse the two together, or make the schema a grammar that has no room for a call."""
+    may_truncate: bool = False
+    """It may cut a prompt that is too long, without an error."""
     reports_cutoff: bool = False
     """A response that reached `max_output_tokens` is sure to be marked incomplete."""
 
@@ -48,7 +52,11 @@ _SKIP_SIGNATURE = "skip_thought_signature_validator"
 
 VENDORS: Mapping[VendorName, Vendor] = {
     "openai": Vendor(
-        hosts=("api.openai.com",), keeps_history=True, reports_cutoff=True, cue_role="developer"
+        hosts=("api.openai.com",),
+        keeps_history=True,
+        reports_cutoff=True,
+        cue_role="developer",
+        schema_beside_tools=True,
     ),
     "azure": Vendor(
         hosts=("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com", "openai.azure.us"),
@@ -57,12 +65,14 @@ VENDORS: Mapping[VendorName, Vendor] = {
         has_deployments=True,
         cue_role="developer",
         reports_cutoff=True,
+        schema_beside_tools=True,
     ),
     "anthropic": Vendor(
         hosts=("api.anthropic.com",),
         key_variable="ANTHROPIC_API_KEY",
         keeps_history=False,
-        enforces_schema="never",
+        schema_apis=("messages",),
+        schema_beside_tools=True,
     ),
     "gemini": Vendor(
         hosts=("generativelanguage.googleapis.com",),
@@ -75,6 +85,7 @@ VENDORS: Mapping[VendorName, Vendor] = {
         key_variable="DEEPSEEK_API_KEY",
         keeps_history=False,
         wants_reasoning_content=True,
+        schema_apis=(),
     ),
     "mistral": Vendor(
         hosts=("api.mistral.ai",),
@@ -83,11 +94,14 @@ VENDORS: Mapping[VendorName, Vendor] = {
         user_may_follow_tool=False,
         nine_character_call_ids=True,
     ),
+    "groq": Vendor(hosts=("api.groq.com",), key_variable="GROQ_API_KEY", keeps_history=False),
+    "xai": Vendor(hosts=("api.x.ai",), key_variable="XAI_API_KEY"),
+    "openrouter": Vendor(hosts=("openrouter.ai",), key_variable="OPENROUTER_API_KEY", keeps_history=False),
     "vllm": Vendor(alternates=True, user_may_follow_tool=False),
     # Only some of its chat templates insist on alternation, and those say so: see the lessons below.
-    "llama.cpp": Vendor(keeps_history=False, enforces_schema="in_chat_without_tools", cue_role="system"),
-    "ollama": Vendor(keeps_history=False, unsupported_fields=frozenset({"tool_choice"})),
-    "generic": Vendor(),
+    "llama.cpp": Vendor(keeps_history=False, schema_apis=("chat",), cue_role="system"),
+    "ollama": Vendor(keeps_history=False, unsupported_fields=frozenset({"tool_choice"}), may_truncate=True),
+    "generic": Vendor(may_truncate=True),
 }
 
 _UNSUPPORTED = r"(not support|unsupported|unknown (parameter|field)|unrecognized|not permitted|not allowed)"
@@ -105,6 +119,17 @@ _LESSONS: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"tool call id.*length of 9|^3280 ", {"nine_character_call_ids": True}),
     (r"reasoning_content.*must be passed back", {"wants_reasoning_content": True}),
     (r"missing a thought_signature", {"stand_in_signature": _SKIP_SIGNATURE}),
+    (
+        r"cannot be combined with tool|function calling with a response mime type",
+        {"schema_beside_tools": False},
+    ),
+    (r"response_format type is unavailable|schema is too complex|compiled grammar", {"schema_apis": ()}),
+    (
+        r"output_config\.format|" + _refuses(r"(response.format|json_schema|output.format)"),
+        {"schema_apis": ()},
+    ),
+    (_refuses("cache_control"), {"unsupported_fields": frozenset({"cache_control"})}),
+    (_refuses(r"\.phase\b"), {"unsupported_fields": frozenset({"phase"})}),
     (r"zero data retention", {"keeps_history": False}),
     (_refuses(r"(previous_response_id|['\"`](conversation|store)['\"`])"), {"keeps_history": False}),
     (_refuses("stream_options"), {"unsupported_fields": frozenset({"stream_options"})}),
@@ -115,11 +140,11 @@ _LESSONS: tuple[tuple[str, dict[str, Any]], ...] = (
 )
 
 
-def vendor_of_host(host: str) -> Vendor | None:
+def vendor_of_host(host: str) -> VendorName | None:
     """The hosted service that a host name belongs to, if any."""
-    for vendor in VENDORS.values():
+    for name, vendor in VENDORS.items():
         if any(host == domain or host.endswith(f".{domain}") for domain in vendor.hosts):
-            return vendor
+            return name
     return None
 
 

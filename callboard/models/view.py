@@ -1,4 +1,4 @@
-"""What an agent shows a model and what it gets back, in terms that belong to neither API."""
+"""What an agent shows a model and what it gets back, in terms that belong to no API."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from callboard.messages.errors import TurnFailed
-from callboard.messages.transcript import Attachment, Citation, Entry
+from callboard.messages.transcript import Attachment, Citation, Entry, Phase
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 from callboard.team.model import Model
@@ -51,6 +51,12 @@ class Reminder(Value):
 ViewItem = Entry | Output | Result | Reminder
 
 
+def attachment_label(attachment: Attachment) -> str:
+    """For a model that is not shown its content."""
+    link = None if (attachment.url or "").startswith("data:") else attachment.url
+    return ", ".join(filter(None, (attachment.filename, attachment.file_id, link))) or "unnamed"
+
+
 class Cursor(Value):
     """The server at `origin` holds exactly the first `held` items of the view, under `id`."""
 
@@ -85,6 +91,10 @@ class Prompt:
     hosted_tools: Sequence[Mapping[str, Any]] = ()
     output: OutputSpec | None = None
     cursor: Cursor | None = None
+    key: str = ""
+    """The same whenever this very call is made again, also after a crash."""
+    must_fit: bool = False
+    """This is the last try at `output`, so enforcing its schema matters more than offering the tools."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,10 +107,18 @@ class Completion:
     """The name of the model that answered, which may be a fallback."""
     cursor: Cursor | None = None
     """Covers the prompt's view and this output."""
+    final: str | None = None
+    """Of a text that is several messages, the last one that is not commentary."""
+    phase: Phase | None = None
+    is_truncated: bool = False
+    """The server seems to have cut the prompt. Each process says so once for each model."""
 
 
 class ModelError(TurnFailed):
     """A model call failed for good. `usage` is what its attempts cost."""
+
+    may_lie_in_view = False
+    """Whether the cause may be something in the view, which would fail every later turn too."""
 
 
 class ContextOverflow(ModelError):
@@ -108,11 +126,19 @@ class ContextOverflow(ModelError):
 
 
 class InputRefused(ModelError):
-    """The server objects to a message or an attachment, and would again."""
+    """A content filter objects to something in the view, and would again."""
+
+
+class AttachmentRefused(InputRefused):
+    """The server cannot fetch or read an attachment."""
 
 
 class Declined(ModelError):
     """The model refused to answer. The message quotes it."""
+
+
+class EmptyAnswer(ModelError):
+    """The model gave neither text nor a call."""
 
 
 class Listener(Protocol):
@@ -122,6 +148,16 @@ class Listener(Protocol):
 
     def reset(self) -> None:
         """Withdraw the text so far."""
+
+
+class NullListener:
+    """For text that no caller may see, or not yet."""
+
+    def text(self, delta: str) -> None:
+        pass
+
+    def reset(self) -> None:
+        pass
 
 
 class Limiter(Protocol):

@@ -2,18 +2,31 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeGuard, get_args
 from urllib.parse import urlsplit
 
 from callboard.messages.errors import TeamError
+from callboard.messages.values import well_formed_json
 from callboard.team.checks import check_amount, check_choice, check_count, check_seconds
 
-Api = Literal["responses", "chat"]
+Api = Literal["responses", "chat", "messages"]
 State = Literal["local", "chain", "conversation"]
 VendorName = Literal[
-    "openai", "azure", "anthropic", "gemini", "deepseek", "mistral", "vllm", "llama.cpp", "ollama", "generic"
+    "openai",
+    "azure",
+    "anthropic",
+    "gemini",
+    "deepseek",
+    "mistral",
+    "groq",
+    "xai",
+    "openrouter",
+    "vllm",
+    "llama.cpp",
+    "ollama",
+    "generic",
 ]
 
 _RESERVED_SETTINGS = {
@@ -23,17 +36,19 @@ _RESERVED_SETTINGS = {
         "input messages": "Callboard builds it from the conversation.",
         "instructions": "Use Agent(instructions=...).",
         "tools functions": "Use Agent(tools=...).",
-        "response_format text.format": "Use Agent(output=...).",
+        "response_format text.format output_config.format": "Use Agent(output=...).",
         "store previous_response_id conversation": "Use Model(state=...).",
         "stream stream_options background n": "Callboard always streams one response.",
         "extra_body": "Put its fields directly into settings.",
-        "extra_headers extra_query": "Settings are fields of the request's body.",
+        "extra_headers": "Use Model(headers=...).",
+        "extra_query": "Put the query into base_url.",
         "api_key": "Put the key into an environment variable and name that in Model(api_key_env=...).",
         "timeout": "Use Model(timeout=...).",
         "max_retries": "Use Model(retries=...).",
     }.items()
     for name in names.split()
 }
+_RESERVED_HEADERS = ("content-length", "content-type", "transfer-encoding", "idempotency-key")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +91,10 @@ class Model:
     """In tokens. When given, an agent's view is summarised before it fills the window."""
     max_concurrent: int | None = None
     requests_per_minute: int | None = None
+    headers: Mapping[str, str] | None = field(default=None, repr=False, hash=False)
+    """Sent with each request. Their values are kept out of errors and logs."""
+    token_provider: Callable[[], str | Awaitable[str]] | None = field(default=None, repr=False)
+    """Gives a bearer token before each request, in place of a key."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -87,6 +106,7 @@ class Model:
         self._check_limits()
         # A copy, so that later changes to the caller's dict cannot get past the checks.
         object.__setattr__(self, "settings", self._checked_settings())
+        object.__setattr__(self, "headers", self._checked_headers())
 
     def _about(self, text: str) -> str:
         return f"Model {self.name!r}: {text}"
@@ -99,9 +119,10 @@ class Model:
         check_choice(self._about("state"), self.state, get_args(State))
         if self.vendor is not None:
             check_choice(self._about("vendor"), self.vendor, get_args(VendorName))
-        if self.api == "chat" and self.state != "local":
+        if self.api != "responses" and self.state != "local":
+            name = "Chat Completions" if self.api == "chat" else "Messages"
             raise self._wrong(
-                f"the Chat Completions API keeps no history, so state={self.state!r} "
+                f"the {name} API keeps no history, so state={self.state!r} "
                 "cannot work. Use api='responses' or state='local'."
             )
         if not isinstance(self.fallback, Model | None):
@@ -116,6 +137,24 @@ class Model:
                 "api_key_env takes the name of an environment variable, such as 'OPENAI_API_KEY', "
                 "never the key itself."
             )
+        if self.token_provider is not None and not callable(self.token_provider):
+            raise self._wrong("token_provider must be a function that gives a token, never the token itself.")
+        if self.token_provider and self.api_key_env:
+            raise self._wrong("give either api_key_env or token_provider, and not both.")
+
+    def _checked_headers(self) -> dict[str, str] | None:
+        if self.headers is None:
+            return None
+        if not isinstance(self.headers, Mapping):
+            raise self._wrong("headers must map names to text, such as {'X-Title': 'Support desk'}.")
+        for name, value in self.headers.items():
+            if not isinstance(name, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+                raise self._wrong("one of its headers has a name that HTTP does not allow.")
+            if name.lower() in _RESERVED_HEADERS:
+                raise self._wrong(f"Callboard sets the header {name!r} itself.")
+            if not is_header_value(value):
+                raise self._wrong(f"the header {name!r} must be printable ASCII text, on one line.")
+        return dict(self.headers)
 
     def _check_limits(self) -> None:
         for name in ("context_window", "max_concurrent", "requests_per_minute"):
@@ -133,13 +172,17 @@ class Model:
         settings = {}
         for name, value in self.settings.items():
             try:
-                settings[name] = json.loads(json.dumps(value, allow_nan=False))
+                settings[name] = well_formed_json(json.loads(json.dumps(value, allow_nan=False)))
             except (TypeError, ValueError) as error:
                 raise self._wrong(f"the setting {name!r} cannot be sent as JSON: {error}.") from None
-        text = settings.get("text", {})
-        if not isinstance(text, dict):
-            raise self._wrong("the setting 'text' must be a dict, such as {'verbosity': 'low'}.")
-        for name in (*settings, *(f"text.{key}" for key in text)):
+        if self.api == "messages" and "system" in settings:
+            raise self._wrong(f"'system' cannot be a setting. {_RESERVED_SETTINGS['instructions']}")
+        nested = []
+        for name in ("text", "output_config", "thinking") if self.api == "messages" else ("text",):
+            if not isinstance(settings.get(name, {}), dict):
+                raise self._wrong(f"the setting {name!r} must be a dict of the API's fields.")
+            nested += [f"{name}.{key}" for key in settings.get(name, ())]
+        for name in (*settings, *nested):
             if name in _RESERVED_SETTINGS:
                 raise self._wrong(f"{name!r} cannot be a setting. {_RESERVED_SETTINGS[name]}")
         return settings
@@ -157,9 +200,13 @@ def base_url_problem(url: object) -> str | None:
         parts.hostname.encode("idna")
     except ValueError:
         return f"has a malformed host or port. It must be a URL {example}"
-    if parts.path.rstrip("/").endswith(("/chat/completions", "/responses")):
-        return f"must end before '/responses' or '/chat/completions', {example}"
+    if parts.path.rstrip("/").endswith(("/chat/completions", "/responses", "/v1/messages")):
+        return f"must end before '/responses', '/chat/completions' or '/messages', {example}"
     return None
+
+
+def is_header_value(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and value.isascii() and value.isprintable()
 
 
 def is_variable_name(value: object) -> bool:

@@ -24,7 +24,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A whole response. Its items come in this order: reasoning, hosted calls, message, function calls."""
+    """A whole response, in this order: reasoning, commentary, hosted calls, text, calls."""
 
     text: str = ""
     _: KW_ONLY
@@ -42,6 +42,10 @@ class Answer:
     """Seconds before the first byte."""
     chunk_delay: float = 0
     """Seconds after each delta."""
+    commentary: str = ""
+    """A message of its own, ahead of the text. Chat Completions has no room for one."""
+    paused: bool = False
+    """On the Messages API: the server pauses here, and goes on when it is sent the response so far."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):

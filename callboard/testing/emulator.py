@@ -20,7 +20,7 @@ from callboard.testing.wire.service import Service
 
 
 class Emulator:
-    """Serves the Responses, Conversations and Chat Completions APIs, with `play` as the model.
+    """Serves the Responses, Conversations, Chat Completions and Messages APIs, with `play` as the model.
 
     Args:
         play: Takes a `Request` and gives the reply. May be async, and may block.
@@ -86,7 +86,7 @@ class Emulator:
         return self.origin + self._service.vendor.prefix
 
     def model(self, name: str = "emulated", **options: Any) -> Model:
-        """A `Model` that points here. It uses Chat Completions if the vendor serves nothing else."""
+        """A `Model` that points here. It uses Chat Completions if the vendor lacks the Responses API."""
         api = "responses" if self._service.vendor.responses else "chat"
         return Model(name, **{"base_url": self.base_url, "api": api, **options})
 

@@ -22,6 +22,7 @@ __all__ = [
     "failed",
     "hang",
     "incomplete",
+    "malformed_call",
     "quota",
     "rate_limit",
     "refusal",
@@ -43,6 +44,8 @@ class HttpError:
     param: str | None = None
     type: str = "invalid_request_error"
     retry_after: float | None = None
+    should_retry: bool | None = None
+    """Sent as the header `x-should-retry`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +81,11 @@ def server_error(status: int = 500, *, retry_after: float | None = None) -> Faul
 def conversation_locked() -> HttpError:
     message = "Another process is currently operating on this conversation. Please retry in a few seconds."
     return HttpError(400, message, "conversation_locked", "conversation")
+
+
+def malformed_call() -> Fault:
+    """Groq's answer when it cannot parse what its model wrote. Another try may well succeed."""
+    return HttpError(400, "Failed to call a function. Please adjust your prompt.", "tool_use_failed")
 
 
 def content_filter() -> Fault:
@@ -124,7 +132,10 @@ def failed(
 
 
 def incomplete(reply: object = _UNFINISHED, *, reason: str = "max_output_tokens") -> Fault:
-    """The model was stopped after `reply`. The server stores such a response like any other."""
+    """The model was stopped after `reply`. The server stores such a response like any other.
+
+    A `reason` that the API has no word of its own for is sent as it is.
+    """
     return BadEnding("incomplete", as_answer(reply), keep=True, code=reason)
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
 
+from callboard.team.model import Api
+
 Kind = Literal["user", "assistant", "system", "call", "result", "reasoning", "hosted"]
 
 
 @dataclass(frozen=True, slots=True)
 class Seen:
-    """One thing that the model saw, in a form that is the same for both APIs and every state mode."""
+    """One thing that the model saw, in a form that is the same for every API and state mode."""
 
     kind: Kind
     text: str = ""
@@ -35,7 +37,7 @@ class Request:
     """One request for a model's response."""
 
     agent: str | None
-    api: Literal["responses", "chat"]
+    api: Api
     model: str = ""
     instructions: str = ""
     tools: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""How each server that speaks OpenAI's protocol departs from it. Only data: the wire modules act on it."""
+"""How each server departs from OpenAI's. Only data: the wire modules act on it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,6 +30,16 @@ class VendorProfile:
     call_ids: Literal["prefixed", "nine_characters", "empty"] = "prefixed"
     signs_calls: bool = False
     reasoning_content: bool = False
+    reasoning_details: bool = False
+    """Reasoning streams in pieces, the last of which signs the whole."""
+    reasoning_counted_apart: bool = False
+    """Its tokens are in the total, but not in `completion_tokens`."""
+    relays_errors: bool = False
+    """The provider's error is JSON in `metadata.raw`."""
+    schema_hides_tools: bool = False
+    """An output's schema becomes a grammar, so the model cannot call its tools."""
+    truncates: bool = False
+    """The oldest messages are dropped, without an error, until the rest fits the window."""
     filter_chunks: bool = False
     """Chat streams have chunks without choices, and choices without a delta."""
     streamed_calls_finish: str = "tool_calls"
@@ -77,7 +87,12 @@ VENDORS: Mapping[str, VendorProfile] = {
                 400,
                 "Function call is missing a thought_signature in functionCall parts.",
                 "INVALID_ARGUMENT",
-            )
+            ),
+            "schema_beside_tools": HttpError(
+                400,
+                "Function calling with a response mime type: 'application/json' is unsupported",
+                "INVALID_ARGUMENT",
+            ),
         },
     ),
     "deepseek": VendorProfile(
@@ -88,7 +103,8 @@ VENDORS: Mapping[str, VendorProfile] = {
         rules={
             "missing_reasoning_content": HttpError(
                 400, "The `reasoning_content` in the thinking mode must be passed back to the API."
-            )
+            ),
+            "schema_unsupported": HttpError(400, "This response_format type is unavailable now"),
         },
     ),
     "mistral": VendorProfile(
@@ -106,14 +122,47 @@ VENDORS: Mapping[str, VendorProfile] = {
             "user_after_tool": HttpError(400, "Unexpected role 'user' after role 'tool'", "3230"),
         },
     ),
+    "groq": VendorProfile(
+        "/groq/v1",
+        responses=False,
+        waives=_OPENAI_ONLY,
+        rules={
+            "schema_beside_tools": HttpError(400, "json mode cannot be combined with tool/function calling")
+        },
+    ),
+    "xai": VendorProfile(
+        "/xai/v1",
+        responses=False,
+        waives=_OPENAI_ONLY,
+        reasoning_counted_apart=True,
+        overflow=HttpError(
+            400, "This model's maximum prompt length is 131072 but the request contains more."
+        ),
+    ),
+    "openrouter": VendorProfile(
+        "/openrouter/v1",
+        responses=False,
+        waives=_OPENAI_ONLY,
+        reasoning_details=True,
+        relays_errors=True,
+        rules={
+            "missing_reasoning_details": HttpError(
+                400, "Gemini models require OpenRouter reasoning details to be preserved in each request."
+            )
+        },
+    ),
     "vllm": VendorProfile(
-        "/vllm/v1", waives=_OPENAI_ONLY, rules={"roles_must_alternate": HttpError(400, _ALTERNATE)}
+        "/vllm/v1",
+        waives=_OPENAI_ONLY,
+        schema_hides_tools=True,
+        rules={"roles_must_alternate": HttpError(400, _ALTERNATE)},
     ),
     "llama.cpp": VendorProfile(
         "/llama.cpp/v1",
         waives=_OPENAI_ONLY,
         echoes_trailing_assistant=True,
         bare_responses=True,
+        schema_hides_tools=True,
         overflow=HttpError(
             400,
             "the request exceeds the available context size, try increasing it",
@@ -141,6 +190,8 @@ VENDORS: Mapping[str, VendorProfile] = {
         previous_response="ignored",
         streamed_calls_finish="stop",
         calls_share_index=True,
+        schema_hides_tools=True,
+        truncates=True,
     ),
     # Hands out response ids and accepts them back, but remembers nothing.
     "mlx": VendorProfile("/mlx/v1", waives=_OPENAI_ONLY, previous_response="ignored"),

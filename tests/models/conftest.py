@@ -14,7 +14,7 @@ from callboard.testing import Emulator
 @pytest.fixture(autouse=True)
 def no_real_endpoint(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("OPENAI_") or name.endswith("_API_KEY"):
+        if name.startswith(("OPENAI_", "ANTHROPIC_")) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
 
 

@@ -19,12 +19,14 @@ LOOKUP = ToolSpec(
 
 MODES = {
     "chat": {"api": "chat"},
+    "messages": {"api": "messages"},
     "local": {"state": "local"},
     "chain": {"state": "chain"},
     "conversation": {"state": "conversation"},
 }
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 both_apis = pytest.mark.parametrize("api", ["responses", "chat"])
+every_api = pytest.mark.parametrize("api", ["responses", "chat", "messages"])
 server_states = pytest.mark.parametrize("state", ["chain", "conversation"])
 
 

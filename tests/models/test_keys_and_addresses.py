@@ -1,4 +1,6 @@
+import asyncio
 import logging
+import pickle
 import ssl
 import traceback
 from contextlib import suppress
@@ -6,14 +8,15 @@ from contextlib import suppress
 import pytest
 import trustme
 from aiohttp import web
-from model_kit import both_apis
+from model_kit import every_api
 
+from callboard import Agent, TurnFailed
+from callboard.messages.errors import TeamError
 from callboard.models.transport.address import address_of
-from callboard.models.transport.http import Client
-from callboard.models.transport.proxies import proxy_for
+from callboard.models.transport.http import PreparedOnce
 from callboard.models.view import ModelError
 from callboard.team.model import Model
-from callboard.testing import faults
+from callboard.testing import faults, script
 
 KEY = "sk-made-up-for-this-test"
 
@@ -65,7 +68,7 @@ def test_a_malformed_variable_is_named_but_not_shown(monkeypatch, variable, valu
     assert "hunter2" not in str(caught.value)
 
 
-@both_apis
+@every_api
 async def test_an_unknown_model_is_a_clear_error(emulate, talk, api):
     server = emulate(models=["big"])
     with pytest.raises(ModelError, match=r"'bgi'.*is unknown.*Check the model's name"):
@@ -202,13 +205,12 @@ async def test_https_needs_a_certificate_that_is_trusted(talk, serve, monkeypatc
 @pytest.mark.parametrize(
     ("host", "no_proxy", "is_exempt"),
     [
-        ("10.1.2.3:8000", "localhost, 10.0.0.0/8", True),
-        ("11.1.2.3:8000", "10.0.0.0/8,", False),
-        ("[fd00::1]", "fd00::/8", True),
-        ("llm.corp", "a.example,*", True),
-        ("llm.corp", "*.CORP", True),
+        ("10.1.2.3:8000", "localhost, 10.1.2.3", True),
+        ("11.1.2.3:8000", "10.1.2.3,", False),
+        ("llm.corp", "*", True),
+        ("llm.corp", "a.example,CORP", True),
         ("llm.corp:81", ".corp", True),
-        ("llm.corp:81", "http://llm.corp:81", True),
+        ("llm.corp:81", "llm.corp:81", True),
         ("llm.corp:81", "llm.corp:82", False),
         ("megacorp", "corp", False),
     ],
@@ -217,7 +219,7 @@ def test_no_proxy_in_its_usual_forms(monkeypatch, host, no_proxy, is_exempt):
     monkeypatch.setenv("http_proxy", "proxy.invalid:3128")
     monkeypatch.setenv("no_proxy", no_proxy)
     site = address_of(Model("big", base_url=f"http://{host}/v1")).site
-    assert proxy_for(site) == (None if is_exempt else "http://proxy.invalid:3128")
+    assert site.proxy() == (None if is_exempt else "http://proxy.invalid:3128")
 
 
 @pytest.mark.parametrize("status", [200, 400])
@@ -238,7 +240,117 @@ async def test_a_page_that_never_ends_is_an_error(talk, serve, status):
 
 
 async def test_calls_work_without_the_private_part_of_the_client(emulate, talk, monkeypatch):
-    monkeypatch.delattr(Client, "_build_request")
+    monkeypatch.delattr(PreparedOnce, "_build_request")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     session = talk(emulate(api_key=KEY))
     assert [(await session.say()).output.text for _ in range(3)] == ["Fine."] * 3
+
+
+async def test_no_password_is_taken_from_netrc(talk, serve, monkeypatch, tmp_path):
+    seen = []
+
+    async def proxy(request):
+        seen.append((request.headers["Authorization"], request.headers.get("Proxy-Authorization")))
+        return web.json_response({"error": {"message": "blocked by the proxy"}}, status=400)
+
+    (tmp_path / "netrc").write_text("default login me password hunter2\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("http_proxy", (await serve(proxy)).removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(ModelError, match="blocked by the proxy"):
+        await talk("http://models.invalid/v1").say()
+    assert seen == [("Bearer no-key", None)]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "api"), [("openai", "chat"), ("deepseek", "chat"), ("anthropic", "messages")]
+)
+async def test_what_belongs_to_an_openai_account_goes_only_there(emulate, talk, monkeypatch, vendor, api):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-desk")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj_desk")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: desk")
+    server = emulate()
+    await talk(server, api=api, vendor=vendor).say()
+    sent = [
+        server.requests[0].headers.get(name) for name in ("OpenAI-Organization", "OpenAI-Project", "X-Team")
+    ]
+    assert sent == (["org-desk", "proj_desk", "desk"] if vendor == "openai" else [None] * 3)
+
+
+def test_an_unknown_host_is_taken_for_another_vendor_unless_the_environment_names_it(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://llm.invalid/v1")
+    assert address_of(Model("big")).site.gets_account_headers
+    assert not address_of(Model("big", base_url="https://llm.invalid/v1")).site.gets_account_headers
+
+
+def test_the_messages_api_has_its_own_variables(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://llm.invalid/v1")
+    with pytest.raises(ModelError, match=r"api\.anthropic\.com/v1 .*ANTHROPIC_API_KEY is not set"):
+        address_of(Model("big", api="messages"))
+    for ending in ("", "/v1/"):
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", f"https://gateway.invalid/claude{ending}")
+        address = address_of(Model("big", api="messages"))
+        assert (address.url_of("/messages", "big"), address.key) == (
+            "https://gateway.invalid/claude/v1/messages",
+            None,
+        )
+
+
+@every_api
+async def test_headers_and_tokens_are_sent_but_never_shown_or_stored(start, emulator, store, caplog, api):
+    caplog.set_level(logging.DEBUG)
+    tokens = (f"entra-token-{number}" for number in range(9))
+    headers = {"X-Gateway": "Bearer sesame", "User-Agent": "desk"}
+    model = emulator.model(api=api, vendor="azure", headers=headers, token_provider=lambda: next(tokens))
+
+    def echo(request):
+        return faults.HttpError(401, f"{request.headers['Authorization']}, and sesame")
+
+    chat = (await start(Agent("a"), model=model, play=script(a=["Fine.", echo]))).conversation()
+    await chat.send("one")
+    with pytest.raises(TurnFailed, match="refused the token") as caught:
+        await chat.send("two")
+    sent = [(one.headers["Authorization"], one.headers["X-Gateway"]) for one in emulator.requests]
+    assert sent == [("Bearer entra-token-0", "Bearer sesame"), ("Bearer entra-token-1", "Bearer sesame")]
+    assert emulator.requests[0].headers.getall("User-Agent") == ["desk"]
+    stored = b"".join(file.read_bytes() for file in store.parent.glob("store.db*"))
+    shown = f"{model!r} {caught.value} {caplog.text} {stored}"
+    assert "[hidden]" in str(stored) and "sesame" not in shown and "entra-token" not in shown
+
+
+async def test_a_token_provider_may_be_async_and_its_failure_is_named(emulate, talk):
+    async def provider():
+        await asyncio.sleep(0)
+        return KEY
+
+    server = emulate(api_key=KEY)
+    await talk(server, token_provider=provider).say()
+    for broken, words in ((lambda: 1 / 0, "ZeroDivisionError"), (lambda: None, "NoneType that is no token")):
+        with pytest.raises(ModelError, match=f"token_provider.*{words}") as caught:
+            await talk(server, token_provider=broken).say()
+        assert caught.value.code == "auth"
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"X-Key": "hunter2\r\nHost: other"}},
+        {"headers": {"hunter2 x": "1"}},
+        {"headers": {"Content-Length": "1"}},
+        {"headers": ["hunter2"]},
+        {"token_provider": "hunter2"},
+        {"token_provider": str, "api_key_env": "DESK_KEY"},
+    ],
+)
+def test_wrong_headers_or_providers_are_refused_without_being_shown(options):
+    with pytest.raises(TeamError) as caught:
+        Model("big", **options)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_model_that_was_pickled_without_the_newer_fields_still_works():
+    old = Model("big", base_url="http://localhost/v1")
+    del old.__dict__["headers"], old.__dict__["token_provider"]
+    assert address_of(pickle.loads(pickle.dumps(old))).headers(None) == {"authorization": "Bearer no-key"}

@@ -200,7 +200,7 @@ async def test_rejected_reasoning_is_left_out_from_then_on(emulate, talk):
 async def test_an_output_schema_becomes_the_format(emulate, talk, api):
     server = emulate(lambda request: Verdict(refund=True))
     spec = OutputSpec("Verdict[int]", Verdict.model_json_schema())
-    completion = await talk(server, api=api).say(output=spec)
+    completion = await talk(server, api=api, vendor="openai").say(output=spec)
     body = server.requests[0].body
     sent = body["response_format"]["json_schema"] if api == "chat" else body["text"]["format"]
     assert (sent["strict"], sent["schema"]["required"]) == (True, ["refund"])

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
-from model_kit import QUICK, Session, both_apis, in_order, sse
+from model_kit import QUICK, Session, every_api, in_order, sse
 
 from callboard.messages.errors import Busy
 from callboard.models.client import ModelClient
@@ -29,7 +29,7 @@ PASSING = {
 LASTING = {
     "out of quota": faults.quota(),
     "incomplete": faults.incomplete(),
-    "content_filter": faults.incomplete(reason="content_filter"),
+    "content_filter|refused: no reason": faults.incomplete(reason="content_filter"),
     "refused: Not that": faults.refusal("Not that."),
     "content management policy": faults.content_filter(),
     "Bad prompt": faults.failed(code="invalid_prompt", message="Bad prompt."),
@@ -42,7 +42,7 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
-@both_apis
+@every_api
 @pytest.mark.parametrize("fault", PASSING.values(), ids=PASSING)
 async def test_a_passing_fault_is_retried_and_its_text_withdrawn(emulate, talk, api, fault):
     session = talk(emulate(in_order(fault, "The whole answer.")), api=api)
@@ -50,7 +50,7 @@ async def test_a_passing_fault_is_retried_and_its_text_withdrawn(emulate, talk, 
     assert (session.screen.shown, completion.usage.model_calls) == ("The whole answer.", 1)
 
 
-@both_apis
+@every_api
 @pytest.mark.parametrize(("words", "fault"), LASTING.items(), ids=LASTING)
 async def test_a_lasting_fault_is_not_retried(emulate, talk, api, words, fault):
     server = emulate(lambda request: fault)
@@ -60,7 +60,7 @@ async def test_a_lasting_fault_is_not_retried(emulate, talk, api, words, fault):
     assert (len(server.requests), session.screen.shown) == (1, "")
 
 
-@both_apis
+@every_api
 async def test_retries_are_bounded_and_every_attempt_is_counted(emulate, talk, api):
     server = emulate(lambda request: Answer(usage={"input_tokens": 10}))
     with pytest.raises(ModelError, match="empty") as caught:
@@ -80,7 +80,7 @@ async def test_waits_grow_and_respect_retry_after(emulate, talk, caplog):
     assert 30 < waits[3] < 31
 
 
-@both_apis
+@every_api
 @pytest.mark.parametrize("vendor", ["openai", "llama.cpp"])
 async def test_overflow_has_an_error_of_its_own(emulate, talk, api, vendor):
     server = emulate(context_window=50, vendor=vendor)
@@ -89,7 +89,7 @@ async def test_overflow_has_an_error_of_its_own(emulate, talk, api, vendor):
     assert len(server.requests) == 1
 
 
-@both_apis
+@every_api
 async def test_a_silent_stream_is_given_up(emulate, talk, api):
     session = talk(
         emulate(lambda request: faults.hang(after=1)), api=api, timeout=0.2, retries=Retries(attempts=1)
@@ -98,7 +98,7 @@ async def test_a_silent_stream_is_given_up(emulate, talk, api):
         await session.say()
 
 
-@both_apis
+@every_api
 async def test_cancelling_closes_the_stream(emulate, talk, api):
     server = emulate(lambda request: faults.hang(after=1))
     session = talk(server, api=api)
@@ -199,3 +199,62 @@ async def test_no_pool_holds_calls_back(emulate, talk):
     server = emulate(answer_together)
     completions = await asyncio.gather(*(talk(server, state="chain").say(str(n)) for n in range(calls)))
     assert [completion.output.text for completion in completions] == [str(n) for n in range(calls)]
+
+
+@every_api
+@pytest.mark.parametrize(("status", "wish", "requests"), [(502, False, 1), (400, True, 4)])
+async def test_the_servers_word_on_retrying_is_obeyed(emulate, talk, api, status, wish, requests):
+    server = emulate(lambda request: faults.HttpError(status, "It failed.", should_retry=wish))
+    with pytest.raises(ModelError) as caught:
+        await talk(server, api=api).say()
+    assert (len(server.requests), caught.value.retryable) == (requests, False)
+
+
+@every_api
+async def test_a_wait_that_is_named_inside_a_stream_is_obeyed(emulate, talk, api):
+    fault = faults.error_event(code="rate_limit_exceeded", message="Please try again in 2m3.5s.")
+    with pytest.raises(ModelError, match=r"pause of 123\.5 s") as caught:
+        await talk(emulate(lambda request: fault), api=api).say()
+    assert caught.value.code == "rate_limit"
+
+
+async def test_a_call_that_the_server_could_not_parse_is_tried_again(emulate, talk):
+    in_stream = faults.error_event(code="tool_use_failed", nested=True)
+    server = emulate(in_order(faults.malformed_call(), in_stream, "Fine."), vendor="groq")
+    assert (await talk(server).say()).output.text == "Fine."
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+@pytest.mark.parametrize("reason", ["network_error", "schema_enforcement_failed", "never_heard_of"])
+async def test_an_unknown_finish_reason_is_no_success(emulate, talk, api, reason):
+    server = emulate(in_order(faults.incomplete("You owe 4", reason=reason), "You owe 4200."))
+    assert (await talk(server, api=api).say()).output.text == "You owe 4200."
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+async def test_a_window_that_fills_during_the_answer_is_an_overflow(emulate, talk, api):
+    server = emulate(lambda request: faults.incomplete(reason="model_context_window_exceeded"))
+    with pytest.raises(ContextOverflow):
+        await talk(server, api=api).say()
+
+
+async def test_the_idempotency_key_changes_only_with_the_request(emulate, talk):
+    lesson = faults.HttpError(400, "Conversation roles must alternate.")
+    server = emulate(in_order(faults.drop(), faults.server_error(504), faults.rate_limit(), lesson, "Fine."))
+    await talk(server).say(key="k")
+    assert [request.headers["Idempotency-Key"] for request in server.requests] == ["k-0"] * 4 + ["k-1"]
+
+
+async def test_a_gateway_that_keeps_failures_by_key_does_not_defeat_retries(talk, serve):
+    failed = []
+
+    async def gateway(request):
+        key = request.headers["Idempotency-Key"]
+        if not failed or key in failed:
+            headers = {"Idempotent-Replayed": "true"} if failed else {}
+            failed.append(key)
+            return web.json_response({"error": "It failed."}, status=500, headers=headers)
+        answer = {"choices": [{"delta": {"content": "Fine."}, "finish_reason": "stop"}]}
+        return web.Response(body=sse(answer), content_type="text/event-stream")
+
+    assert (await talk(await serve(gateway), api="chat").say(key="k")).output.text == "Fine."

@@ -206,4 +206,4 @@ async def test_every_mode_shows_the_model_the_same_conversation(emulate, talk, s
         return [[each for each in request.seen if each.kind != "reasoning"] for request in seen]
 
     first, *others = [await conversation_seen(mode) for mode in MODES.values()]
-    assert others == [first] * 3
+    assert others == [first] * 4

@@ -9,6 +9,7 @@ from callboard.models.view import ModelError, OutputSpec, Reminder
 from callboard.testing import Answer, call, faults
 
 VENDORS = ["openai", "azure", "anthropic", "gemini", "deepseek", "mistral", "vllm", "llama.cpp", "ollama"]
+VENDORS += ["groq", "xai", "openrouter"]
 AWKWARD = [
     assistant("Welcome."),
     user("One"),
@@ -150,3 +151,38 @@ async def test_reasoning_that_came_unencrypted_is_not_replayed_but_asked_for(tal
     assert (await session.say()).output.native is None
     await session.say()
     assert [each.get("include") for each in received] == [None, ["reasoning.encrypted_content"]]
+
+
+async def test_deepseek_gets_reasoning_back_on_every_message(emulate, talk):
+    server = emulate(lambda request: Answer("Paid.", reasoning="That settles it."), vendor="deepseek")
+    session = talk(server, vendor="deepseek")
+    await session.step(assistant("Welcome."), user("Paid?"))
+    await session.say("Sure?")
+    spoken = [one for one in server.requests[-1].body["messages"] if one["role"] == "assistant"]
+    assert [one["reasoning_content"] for one in spoken] == ["", "That settles it."]
+
+
+async def test_openrouter_gets_its_details_back_in_one_piece_and_only_for_the_same_model(emulate, talk):
+    looking = Answer(calls=[call("lookup")], reasoning="I need to see the order.")
+    server = emulate(in_order(looking, "Done.", "Yes."), vendor="openrouter")
+    session = talk(server)
+    await session.say()
+    (detail,) = server.requests[-1].body["messages"][2]["reasoning_details"]
+    assert detail["text"] == "I need to see the order." and not server.refusals
+    session.model = server.model("another")
+    await session.say()
+    assert "reasoning_details" not in str(server.requests[-1].body)
+
+
+@pytest.mark.parametrize("vendor", ["xai", "openai"])
+async def test_reasoning_is_part_of_the_output_tokens_however_it_is_counted(emulate, talk, vendor):
+    answer = Answer("Fine.", usage={"output_tokens": 100, "reasoning_tokens": 90})
+    usage = (await talk(emulate(lambda request: answer, vendor=vendor), api="chat").say()).usage
+    assert (usage.output_tokens, usage.reasoning_tokens) == (100, 90)
+
+
+async def test_a_server_that_does_not_know_phases_is_sent_none(emulate, talk):
+    unknown = faults.HttpError(400, "Unknown parameter: 'input[0].phase'.")
+    server = emulate(lambda request: unknown if "phase" in str(request.body) else "Fine.")
+    await talk(server).step(assistant("One moment.", phase="commentary"), user("Well?"))
+    assert len(server.requests) == 2

@@ -5,59 +5,53 @@ from typing import Any
 
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed
-from callboard.models.failures import AttemptFailed, Kind, reported
+from callboard.models.failures import check_finish_reason, declined, reported
+from callboard.models.openai.body import function_of, instructions_and_format
 from callboard.models.openai.citations import citations_from
-from callboard.models.openai.request import finished, function_of, instructions_and_format
-from callboard.models.rendering import Message
-from callboard.models.stream_reader import (
-    ParsedResponse,
-    StreamReader,
-    as_text,
-    calls_from,
-    cut_off,
-    declined,
-    usage_from,
-)
-from callboard.models.transport.encoding import Json, without_nulls
-from callboard.models.vendors import Vendor
-from callboard.models.view import Listener, Prompt
-from callboard.team.model import Model
-
-PATH = "/chat/completions"
-
-_CUT_OFF = ("length", "model_length", "content_filter")
-_FAILED = ("error", "abort", "insufficient_system_resource")
+from callboard.models.rendering import Message, unshown
+from callboard.models.request import ModelRequest
+from callboard.models.stream_reader import ParsedResponse, StreamReader, as_text, calls_from, usage_from
+from callboard.models.transport.encoding import Json, by_reference, without_nulls
+from callboard.models.view import Listener
 
 
-def request(model: Model, prompt: Prompt, messages: list[Message], vendor: Vendor) -> Json:
-    instructions, output_format = instructions_and_format(model, prompt, vendor)
+def body(request: ModelRequest) -> Json:
+    instructions, output_format = instructions_and_format(request)
     system = [{"role": "system", "content": instructions}] if instructions else []
-    body = {
-        **model.settings,
-        "model": model.name,
-        "messages": system + [_encoded(message, vendor) for message in messages],
+    fields = {
+        **request.model.settings,
+        "model": request.model.name,
+        "messages": system + [_encoded(message, request) for message in request.messages],
         "stream": True,
         "stream_options": {"include_usage": True},
     }
     if output_format:
-        body["response_format"] = {"type": "json_schema", "json_schema": output_format}
-    tools: list[Json] = [{"type": "function", "function": function_of(tool)} for tool in prompt.tools]
-    return finished(body, tools, vendor)
+        fields["response_format"] = {"type": "json_schema", "json_schema": output_format}
+    tools: list[Json] = [{"type": "function", "function": function_of(one)} for one in request.prompt.tools]
+    return request.finished(fields, tools)
 
 
-def _encoded(message: Message, vendor: Vendor) -> Json:
+def _encoded(message: Message, request: ModelRequest) -> Json:
     if message.role == "tool":
         return {"role": "tool", "tool_call_id": message.answers, "content": message.text}
-    if message.calls:
-        return _with_calls(message, vendor)
+    if message.role == "assistant":
+        return _from_assistant(message, request)
     if not message.attachments:
         return {"role": message.role, "content": message.text}
     text = [{"type": "text", "text": message.text}] if message.text else []
     return {"role": message.role, "content": [*text, *map(_attached, message.attachments)]}
 
 
-def _with_calls(message: Message, vendor: Vendor) -> Json:
-    native = message.native or {}
+def _from_assistant(message: Message, request: ModelRequest) -> Json:
+    native, vendor = message.native or {}, request.vendor
+    encoded: Json = {"role": "assistant", "content": message.text or None}
+    if "reasoning_content" in native or vendor.wants_reasoning_content:
+        encoded["reasoning_content"] = native.get("reasoning_content", "")
+    # A router has many vendors' models behind one address, and each takes back only its own.
+    if "reasoning_details" in native and native["model"] == request.model.name:
+        encoded["reasoning_details"] = native["reasoning_details"]
+    if not message.calls:
+        return encoded
     calls: list[Json] = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.calls
@@ -68,23 +62,22 @@ def _with_calls(message: Message, vendor: Vendor) -> Json:
     if vendor.stand_in_signature and "extra_content" not in native:
         for call in calls:
             call["extra_content"] = {"google": {"thought_signature": vendor.stand_in_signature}}
-    encoded = {"role": "assistant", "content": message.text or None, "tool_calls": calls}
-    if "reasoning_content" in native or vendor.wants_reasoning_content:
-        encoded["reasoning_content"] = native.get("reasoning_content", "")
-    return encoded
+    return encoded | {"tool_calls": calls}
 
 
 def _attached(attachment: Attachment) -> Json:
     url = attachment.url
     if attachment.kind == "image" and url:
-        return {"type": "image_url", "image_url": without_nulls({"url": url, "detail": attachment.detail})}
+        image = without_nulls({"url": by_reference(url), "detail": attachment.detail})
+        return {"type": "image_url", "image_url": image}
     if url is None and attachment.kind == "file":
         return {"type": "file", "file": {"file_id": attachment.file_id}}
     if url and url.startswith("data:"):
-        return {"type": "file", "file": {"file_data": url, "filename": attachment.filename or "file"}}
-    # This API cannot carry a file's URL or an uploaded image. Failing would block the conversation for good.
-    where = " ".join(filter(None, (attachment.filename, url or attachment.file_id)))
-    return {"type": "text", "text": f"[Attached {attachment.kind}, whose content cannot be shown: {where}]"}
+        return {
+            "type": "file",
+            "file": {"file_data": by_reference(url), "filename": attachment.filename or "file"},
+        }
+    return {"type": "text", "text": unshown(attachment)}  # A file's URL, or an uploaded image.
 
 
 @dataclass(slots=True)
@@ -96,24 +89,27 @@ class _OpenCall:
 
 
 class ChatReader(StreamReader):
-    def __init__(self, listener: Listener) -> None:
-        super().__init__(listener)
+    def __init__(self, request: ModelRequest, listener: Listener) -> None:
+        super().__init__(request, listener)
         self._text: list[str] = []
         self._refusal: list[str] = []
         self._reasoning: list[str] = []
+        self._reasoning_details: list[Json] = []
         self._annotations: list[Json] = []
         self._calls: list[_OpenCall] = []
         self._call_at: dict[int | None, _OpenCall] = {}
         self._finish_reason: str | None = None
 
     def _take(self, event: Json) -> str | None:
-        if event.get("error"):
+        if event.get("error") or event.get("object") == "error":
             raise reported(event)
         if event.get("usage"):
             self.usage = usage_from(event["usage"], "prompt_tokens", "completion_tokens")
         if not event.get("choices"):
             return None
         choice = event["choices"][0]
+        if choice.get("error"):
+            raise reported(choice)
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
         delta = choice.get("delta") or {}
         for piece in delta.get("tool_calls") or ():
@@ -122,6 +118,8 @@ class ChatReader(StreamReader):
             self._refusal.append(refusal)
         if reasoning := delta.get("reasoning_content"):
             self._reasoning.append(reasoning)
+        for piece in delta.get("reasoning_details") or ():
+            self._take_reasoning_detail(piece)
         if annotations := delta.get("annotations"):
             self._annotations += annotations
         text: str | list[Json] | None = delta.get("content")
@@ -130,6 +128,16 @@ class ChatReader(StreamReader):
         if text:
             self._text.append(text)
         return text
+
+    def _take_reasoning_detail(self, piece: Json) -> None:
+        """Text comes in pieces, and its signature holds only for the whole."""
+        last = self._reasoning_details[-1] if self._reasoning_details else {}
+        name = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
+        if name and (last.get("type"), last.get("index")) == (piece["type"], piece.get("index")):
+            text = (last.get(name) or "") + (piece.get(name) or "")
+            last |= {key: value for key, value in piece.items() if value} | {name: text}
+        else:
+            self._reasoning_details.append(piece)
 
     def _take_call(self, piece: Json) -> None:
         function = piece.get("function") or {}
@@ -145,18 +153,15 @@ class ChatReader(StreamReader):
         call.extra_content = piece.get("extra_content") or call.extra_content
 
     def _assemble(self) -> ParsedResponse:
-        if self._finish_reason is None:
-            raise AttemptFailed(Kind.BROKEN, "the stream stopped before the response was finished")
-        if self._finish_reason in _FAILED:
-            raise AttemptFailed(Kind.OVERLOADED, f"the response failed: {self._finish_reason}")
-        if self._refusal:
+        if self._refusal and self._finish_reason:
             raise declined("".join(self._refusal))
-        if self._finish_reason in _CUT_OFF:
-            raise cut_off(self._finish_reason)
+        check_finish_reason(self._finish_reason)
         native: Json = {}
-        # Servers want reasoning back only beside calls.
-        if self._calls and self._reasoning:
+        # Most servers want reasoning back only beside calls.
+        if self._reasoning and (self._calls or self._request.vendor.wants_reasoning_content):
             native["reasoning_content"] = "".join(self._reasoning)
+        if self._reasoning_details:
+            native |= {"reasoning_details": self._reasoning_details, "model": self._request.model.name}
         if any(call.extra_content for call in self._calls):
             native["extra_content"] = [call.extra_content for call in self._calls]
         return ParsedResponse(

@@ -4,12 +4,12 @@ Importing this module does not import the OpenAI client, so callers need not pay
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from callboard.messages.errors import InvalidInput
-from callboard.messages.transcript import Attachment, Citation, Entry, media_type_of
+from callboard.messages.transcript import Attachment, Citation, Entry, Phase, media_type_of
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.models.openai.citations import citations_from
 from callboard.team.model import Model
@@ -50,6 +50,8 @@ async def read_history(
     stored_id = previous_response_id if conversation_id is None else conversation_id
     if not isinstance(stored_id, str) or not stored_id.strip(". ") or not stored_id.isprintable():
         raise InvalidInput(f"{stored_id!r} is not the id of a conversation or a response.")
+    if model.api == "messages":
+        raise InvalidInput(f"Model {model.name!r} stores no history. Name the one that does with model=.")
 
     from callboard.models.openai.stored_items import read_items
 
@@ -85,7 +87,10 @@ def _entry(message: Mapping[str, Any], author: str) -> Entry | None:
     if role == "user":
         return Entry(role="user", text=text, attachments=tuple(attachments)) if text or attachments else None
     citations += citations_from(map(_as_dict, message.get("annotations") or ()))
-    return Entry(role="assistant", author=author, text=text, citations=tuple(citations)) if text else None
+    if not text:
+        return None
+    phase = message.get("phase") if message.get("phase") in get_args(Phase) else None
+    return Entry(role="assistant", author=author, text=text, citations=tuple(citations), phase=phase)
 
 
 def _has_stray_text(message: Mapping[str, Any]) -> bool:

@@ -6,7 +6,8 @@ from itertools import count
 from urllib.parse import quote, urlencode
 
 from callboard.messages.errors import InvalidInput, NotFound
-from callboard.models.failures import AttemptFailed, detail_of, explain
+from callboard.models.diagnosis import detail_of, explain
+from callboard.models.failures import AttemptFailed
 from callboard.models.transport.address import address_of
 from callboard.models.transport.encoding import Json
 from callboard.models.transport.endpoint import EndpointClient

@@ -1,22 +1,25 @@
 """Where a model's requests go and how they are authorised. Secrets leave here only as headers and query."""
 
 import base64
+import importlib.util
 import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+from callboard.models.apis import APIS, Sdk
 from callboard.models.vendors import VENDORS, Vendor, vendor_of_host
 from callboard.models.view import ModelError
-from callboard.team.model import Model, VendorName, base_url_problem
+from callboard.team.checks import install_extra
+from callboard.team.model import Model, VendorName, base_url_problem, is_header_value
 
-_OPENAI_URL = "https://api.openai.com/v1"
-_DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 _PLACEHOLDER_KEY = "no-key"
 # Shorter values are dummies such as "x", and hiding those would garble every message.
 _SHORTEST_SECRET = 4
+_KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 _PUBLIC_QUERY = "api-version"
 
 
@@ -26,11 +29,22 @@ class Site:
 
     url: str
     """Without password and query, so fit for messages and the journal."""
+    sdk: Sdk
     vendor: Vendor
     is_hosted: bool
     is_loopback: bool
+    gets_account_headers: bool
+    """Whether it is, or stands in for, the SDK's own vendor."""
     query: str = field(repr=False)
     login: str | None = field(repr=False)
+
+    def proxy(self) -> str | None:
+        """The one that the environment names. A proxy has a loopback of its own, so that goes direct."""
+        parts, named = urlsplit(self.url), getproxies()
+        proxy = named.get(parts.scheme) or named.get("all")
+        if not proxy or self.is_loopback or proxy_bypass(parts.netloc):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +52,7 @@ class Address:
     site: Site
     key_variable: str
     key: str | None = field(repr=False)
+    own_headers: tuple[tuple[str, str], ...] = field(repr=False)
 
     def url_of(self, path: str, model: str) -> str:
         """The full URL of a path such as `/responses`, which may have a query of its own."""
@@ -48,22 +63,24 @@ class Address:
             return base + path
         return f"{base}{path}{'&' if '?' in path else '?'}{self.site.query}"
 
-    def credentials(self) -> dict[str, str]:
-        """The headers that authorise a request."""
-        headers = {}
+    def headers(self, token: str | None) -> dict[str, str]:
+        """Those that authorise a request, and the model's own, with names in lower case."""
+        key_header = self.site.vendor.key_header
         # A JSON web token, unlike a key, is a bearer token everywhere.
-        if self.key and self.site.vendor.key_header and not self.key.startswith("eyJ"):
-            headers[self.site.vendor.key_header] = self.key
+        if self.key and key_header and not self.key.startswith("eyJ"):
+            headers = {key_header: self.key}
         else:
-            headers["Authorization"] = f"Bearer {self.key or _PLACEHOLDER_KEY}"
+            headers = {"authorization": f"Bearer {token or self.key or _PLACEHOLDER_KEY}"}
         if self.site.login:
-            headers["Authorization"] = f"Basic {_base64(self.site.login)}"
+            headers["authorization"] = f"Basic {_base64(self.site.login)}"
+        headers.update(self.own_headers)
         return headers
 
     def without_secrets(self, text: str) -> str:
         """For text from a server or a library, which may repeat what it was sent."""
         secrets = [self.key or "", self.site.query]
         secrets += [value for name, value in parse_qsl(self.site.query) if name != _PUBLIC_QUERY]
+        secrets += [value.rpartition(" ")[2] for _, value in self.own_headers]  # Less a scheme's name.
         if self.site.login:
             user, _, password = self.site.login.partition(":")
             secrets += [password or user, _base64(self.site.login)]
@@ -76,34 +93,47 @@ class Address:
 
 def address_of(model: Model) -> Address:
     """Reads the environment anew, so that a changed key takes effect with the next call."""
-    site = _site(model.base_url or os.environ.get("OPENAI_BASE_URL", "").strip() or _OPENAI_URL, model.vendor)
-    variable = model.api_key_env or site.vendor.key_variable or _DEFAULT_KEY_VARIABLE
+    sdk = APIS[model.api].sdk
+    url = model.base_url or os.environ.get(sdk.url_variable, "").strip() or sdk.url
+    site = _site(url, sdk, model.vendor, is_default=model.base_url is None)
+    headers = tuple((name.lower(), value) for name, value in model.headers.items()) if model.headers else ()
+    if model.token_provider:
+        return Address(site, "", None, headers)
+    variable = model.api_key_env or site.vendor.key_variable or sdk.key_variable
     key = os.environ.get(variable, "").strip()
-    if not key and model.api_key_env is None and (key := os.environ.get(_DEFAULT_KEY_VARIABLE, "").strip()):
-        variable = _DEFAULT_KEY_VARIABLE
-    if not key and (model.api_key_env or site.is_hosted):
+    if not key and model.api_key_env is None and (key := os.environ.get(sdk.key_variable, "").strip()):
+        variable = sdk.key_variable
+    if not key and (model.api_key_env or (site.is_hosted and not _KEY_HEADERS & dict(headers).keys())):
         raise ModelError(
             f"Model {model.name!r} at {site.url} needs an API key, but {variable} is not set. Set it, or "
-            "name another variable with Model(api_key_env=...), or another server with Model(base_url=...)."
+            "name another variable with Model(api_key_env=...), or another server with Model(base_url=...).",
+            code="auth",
         )
-    if not (key.isascii() and key.isprintable()):
-        raise ModelError(f"{variable} holds a line break or another character that no key has. Set it again.")
-    return Address(site, variable, key or None)
+    if not is_header_value(key):
+        problem = f"{variable} holds a line break or another character that no key has. Set it again."
+        raise ModelError(problem, code="auth")
+    return Address(site, variable, key or None, headers)
 
 
 @lru_cache(maxsize=256)
-def _site(base_url: str, vendor: VendorName | None) -> Site:
+def _site(base_url: str, sdk: Sdk, named: VendorName | None, *, is_default: bool) -> Site:
     # A Model has checked its own URL, so a wrong one is the environment's.
     if problem := base_url_problem(base_url):
-        raise ModelError(f"OPENAI_BASE_URL {problem}.")
+        raise ModelError(f"{sdk.url_variable} {problem}.", code="rejected")
+    if not importlib.util.find_spec(sdk.name):
+        raise ModelError(f"This API needs the {sdk.name} package. {install_extra(sdk.name)}", code="rejected")
     parts = urlsplit(base_url)
     login, _, host_and_port = parts.netloc.rpartition("@")
-    hosted = vendor_of_host(parts.hostname or "")
+    hosted, is_loopback = vendor_of_host(parts.hostname or ""), _is_loopback(parts.hostname or "")
+    vendor = named or hosted or "generic"
+    path = parts.path.rstrip("/").removesuffix(sdk.url_ending) + sdk.url_ending
     return Site(
-        url=f"{parts.scheme}://{host_and_port.lower()}{parts.path.rstrip('/')}",
-        vendor=VENDORS[vendor] if vendor else hosted or VENDORS["generic"],
+        url=f"{parts.scheme}://{host_and_port.lower()}{path}",
+        sdk=sdk,
+        vendor=VENDORS[vendor],
         is_hosted=hosted is not None,
-        is_loopback=_is_loopback(parts.hostname or ""),
+        is_loopback=is_loopback,
+        gets_account_headers=vendor == sdk.name or (vendor == "generic" and (is_default or is_loopback)),
         query=parts.query,
         login=f"{unquote(parts.username or '')}:{unquote(parts.password or '')}" if login else None,
     )

@@ -1,32 +1,26 @@
-"""JSON and server-sent events, as bytes. The SDK's typed events would cost several times the whole call."""
+"""JSON and server-sent events. The SDKs' typed events would cost several times the whole call."""
 
+import asyncio
 import json
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
-
-from callboard.messages.values import well_formed_json
+from pydantic_core import to_json
 
 Json = dict[str, Any]
 
+_SLICE = 2**16
+# Random, so that no text can pass for the place of a long string.
+_PLACEHOLDER = os.urandom(16).hex()
+
+# Not pydantic's parser, which refuses the half of a surrogate pair that a delta may end on.
+load = json.JSONDecoder().decode
+
 
 def dump(value: Any) -> bytes:
-    try:
-        return to_json(value)
-    except PydanticSerializationError:
-        return to_json(well_formed_json(value))
-
-
-def load(data: bytes | str) -> Any:
-    """Raises ValueError."""
-    try:
-        return from_json(data)
-    except ValueError:
-        # The fast parser refuses half a surrogate pair, which a delta may well end on.
-        try:
-            return json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
-        except RecursionError:
-            raise ValueError("JSON nested too deeply") from None
+    return to_json(value, inf_nan_mode="null")
 
 
 def without_nulls(item: Json) -> Json:
@@ -34,29 +28,69 @@ def without_nulls(item: Json) -> Json:
     return {name: value for name, value in item.items() if value is not None}
 
 
+class _LongString:
+    def __init__(self, text: str, start: int) -> None:
+        self.text, self.start = text, start
+
+
+def by_reference(text: str, start: int = 0) -> object:
+    """Stands for `text[start:]` in a body. A long one is never copied whole."""
+    return text[start:] if len(text) <= _SLICE else _LongString(text, start)
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A request's JSON, cut where its long strings belong."""
+
+    pieces: list[bytes]
+    long_strings: list[_LongString]
+
+    @classmethod
+    def of(cls, value: Json) -> "Body":
+        found: list[_LongString] = []
+
+        def set_aside(long: _LongString) -> str:
+            found.append(long)
+            return _PLACEHOLDER
+
+        whole = to_json(value, inf_nan_mode="null", fallback=set_aside)
+        return cls(whole.split(_PLACEHOLDER.encode()) if found else [whole], found)
+
+    async def length(self) -> int:
+        return sum([len(chunk) async for chunk in self.chunks()])
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        yield self.pieces[0]
+        for long, after in zip(self.long_strings, self.pieces[1:], strict=True):
+            for at in range(long.start, len(long.text), _SLICE):
+                yield to_json(long.text[at : at + _SLICE])[1:-1]
+                await asyncio.sleep(0)
+            yield after
+
+
 class EventSplitter:
     """Cuts a stream into the data of its events, wherever the chunks happen to end."""
 
     def __init__(self) -> None:
         self._open_line: list[bytes] = []
-        self._data: list[bytes] = []
+        self._data: list[str] = []
 
-    def feed(self, chunk: bytes) -> list[bytes]:
+    def feed(self, chunk: bytes) -> list[str]:
         self._open_line.append(chunk)
         if b"\n" not in chunk:
             return []
-        lines = b"".join(self._open_line).split(b"\n")
-        self._open_line = [lines.pop()]
+        whole_lines, _, rest = b"".join(self._open_line).rpartition(b"\n")
+        self._open_line = [rest]
         events = []
         data = self._data
-        for line in lines:
-            if line.startswith(b"data:"):
+        for line in whole_lines.decode(errors="replace").split("\n"):
+            if line.startswith("data:"):
                 data.append(line[5:])
-            elif data and (not line or line == b"\r"):
-                events.append(b"\n".join(data))
+            elif data and (not line or line == "\r"):
+                events.append("\n".join(data))
                 data.clear()
         return events
 
-    def finish(self) -> list[bytes]:
+    def finish(self) -> list[str]:
         """The last event, from a server that left out the blank line after it."""
         return self.feed(b"\n\n")

@@ -1,33 +1,29 @@
-"""HTTP to one server, through the OpenAI client. Whatever goes wrong comes out as `AttemptFailed`."""
+"""HTTP to one server, through its vendor's SDK. Whatever goes wrong comes out as `AttemptFailed`."""
 
 import asyncio
-from contextlib import suppress
-from typing import Any, Protocol
+import importlib
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
-import openai
 
-from callboard.models.failures import AttemptFailed, Kind, reported
+from callboard.models.failures import AttemptFailed, Kind, json_or_text, reported
+from callboard.models.stream_reader import StreamReader
 from callboard.models.transport.address import Address
-from callboard.models.transport.encoding import EventSplitter, Json, dump, load
-from callboard.models.transport.http import Client, Route, read_complaint
+from callboard.models.transport.encoding import Body, EventSplitter, Json
+from callboard.models.transport.http import Route, Sender
 from callboard.models.vendors import Vendor
-from callboard.team.model import Model
+from callboard.team.model import Model, is_header_value
 
 # A wrong address should fail soon. Once it has answered, a slow connection is more likely a burst of calls.
 _FIRST_CONNECT_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _DRAIN_SECONDS = 1.0
 _STARTS_PER_LOOP_PASS = 16
-_TRANSPORT_ERRORS = (openai.APIConnectionError, aiohttp.ClientError)
-
-
-class Reader(Protocol):
-    ended: bool
-    """Whether the stream's last event has been seen."""
-
-    def feed(self, event: bytes) -> None: ...
+_COMPLAINT_BYTES = 1_000_000
 
 
 class EndpointClient:
@@ -37,81 +33,106 @@ class EndpointClient:
         self.address = address
         self.has_answered = False
         self.models_down: set[str] = set()
+        self.models_truncating: set[str] = set()
         self.dialects: dict[str, Vendor] = {}
         """By model, since one proxy may front several vendors."""
         self.proven_states: set[tuple[str, str]] = set()
         """Each model and state mode for which the server was seen to keep history."""
         self.proving = asyncio.Lock()
         self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
-        self._headers: dict[str, str | openai.Omit] = {"Authorization": openai.omit, **address.credentials()}
-        self._client = Client(address.site)
-        self._routes: dict[tuple[str, str, str, float, bool], Route] = {}
+        self._sdk: Any = None
+        self._routes: dict[tuple[str, str, float, bool], Route] = {}
 
     def vendor(self, model: Model) -> Vendor:
         return self.dialects.get(model.name, self.address.site.vendor)
 
-    async def pace(self) -> None:
-        """Spread a burst of requests over several passes of the event loop.
+    async def ready(self) -> None:
+        """Wait for the SDK, and spread a burst of requests over several passes of the event loop.
 
         Thousands started in one pass would stall the loop for seconds, and their connections time out.
         """
+        if self._sdk is None:
+            site = self.address.site
+            # The import takes seconds, in which the replica must go on answering its heartbeat.
+            module = await asyncio.to_thread(importlib.import_module, f"callboard.models.{site.sdk.name}.sdk")
+            self._sdk = self._sdk or module.client(site.url, Sender(site))
         await self._starts.acquire()
         asyncio.get_running_loop().call_soon(self._starts.release)
 
-    async def stream(self, path: str, body: Json, model: Model, agent: str, reader: Reader) -> None:
-        """Feed the response's events to `reader`. However this ends, the response is closed."""
-        key = (path, model.name, agent, model.timeout, self.has_answered)
-        if not (route := self._routes.get(key)):
-            route = self._routes[key] = self._route(path, model, agent)
-        response = await self._open(route, body, model)
-        try:
+    async def stream(
+        self, path: str, body: Json, model: Model, agent: str, reader: StreamReader, key: str | None
+    ) -> None:
+        """Feed the response's events to `reader`. `key` is the request's `Idempotency-Key`."""
+        kind = (path, model.name, model.timeout, self.has_answered)
+        route = self._routes.get(kind) or self._routes.setdefault(kind, self._route(path, model))
+        async with self._response(route, body, model, agent, key) as response:
             if response.headers.get("Content-Type", "").startswith(("application/json", "text/html")):
-                raise _not_a_stream(await read_complaint(response))
-            await _read_events(response.content, reader)
-        except _TRANSPORT_ERRORS as error:
-            raise _lost(error, model) from None
-        finally:
-            response.release()
+                raise _not_a_stream(await _complaint(response))
+            try:
+                await _read_events(response.content, reader)
+            except AttemptFailed as failure:
+                failure.heed(response.headers)
+                raise
 
     async def fetch(self, path: str, model: Model, agent: str, body: Json | None = None) -> Json:
         """GET a JSON object, or POST `body` for one."""
-        response = await self._open(self._route(path, model, agent), body, model)
-        try:
-            content = _parsed(await response.read())
-        except _TRANSPORT_ERRORS as error:
-            raise _lost(error, model) from None
-        finally:
-            response.release()
+        await self.ready()
+        async with self._response(self._route(path, model), body, model, agent) as response:
+            content = json_or_text(await response.text("utf-8", "replace"))
         if not isinstance(content, dict):
             raise AttemptFailed(Kind.NO_SUCH_API, "the answer is not a JSON object")
         return content
 
     async def close(self) -> None:
-        await self._client.close()
+        if self._sdk:
+            await self._sdk.close()
 
-    def _route(self, path: str, model: Model, agent: str) -> Route:
+    def _route(self, path: str, model: Model) -> Route:
         patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
-        return Route(
-            self.address.url_of(path, model.name),
-            {**self._headers, "X-Callboard-Agent": quote(agent, safe="", errors="replace")},
-            aiohttp.ClientTimeout(connect=patience, sock_read=model.timeout),
-        )
+        timeout = aiohttp.ClientTimeout(connect=patience, sock_read=model.timeout)
+        return Route(self.address.url_of(path, model.name), timeout)
 
-    async def _open(self, route: Route, body: Json | None, model: Model) -> aiohttp.ClientResponse:
+    @asynccontextmanager
+    async def _response(
+        self, route: Route, body: Json | None, model: Model, agent: str, key: str | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One with a good status. However the block ends, the response is closed."""
+        token = await _token(model) if model.token_provider else None
+        headers = self.address.headers(token)
+        headers["x-callboard-agent"] = quote(agent, safe="", errors="replace")
+        if key:
+            headers["idempotency-key"] = key
+        response = None
         try:
-            response = await self._client.open(route, None if body is None else dump(body))
-        except openai.APIStatusError as error:
+            response = await self._sdk.open(route, headers, None if body is None else Body.of(body))
             self.has_answered = True
-            raise reported(
-                _parsed(error.response.content), error.status_code, error.response.headers
-            ) from None
-        except _TRANSPORT_ERRORS as error:
-            raise _lost(error, model, Kind.HUNG_UP) from None
-        self.has_answered = True
-        return response
+            if response.status >= 300:
+                raise reported(await _complaint(response), response.status).heed(response.headers)
+            yield response
+        except AttemptFailed as failure:
+            failure.detail = failure.detail.replace(token, "[hidden]") if token else failure.detail
+            raise
+        except Exception as error:
+            raise _lost(error, model, Kind.BROKEN if response else Kind.HUNG_UP) from None
+        finally:
+            if response:
+                response.release()
 
 
-async def _read_events(stream: aiohttp.StreamReader, reader: Reader) -> None:
+async def _token(model: Model) -> str:
+    assert model.token_provider
+    try:
+        async with asyncio.timeout(model.timeout):
+            token = await asyncio.to_thread(model.token_provider)
+            token = await token if inspect.isawaitable(token) else token
+    except Exception as error:
+        raise AttemptFailed(Kind.NO_TOKEN, f"it raised {type(error).__name__}: {error}") from None
+    if not is_header_value(token) or not token:
+        raise AttemptFailed(Kind.NO_TOKEN, f"it gave a {type(token).__name__} that is no token")
+    return token
+
+
+async def _read_events(stream: aiohttp.StreamReader, reader: StreamReader) -> None:
     splitter = EventSplitter()
     while chunk := await stream.readany():
         for event in splitter.feed(chunk):
@@ -126,35 +147,39 @@ async def _read_events(stream: aiohttp.StreamReader, reader: Reader) -> None:
 
 async def _drain(stream: aiohttp.StreamReader) -> None:
     """Only a connection that was read to its end is used again. The answer is whole either way."""
-    with suppress(TimeoutError, *_TRANSPORT_ERRORS):
+    with suppress(TimeoutError, aiohttp.ClientError):
         async with asyncio.timeout(_DRAIN_SECONDS):
             while await stream.readany():
                 pass
 
 
-def _parsed(content: bytes) -> Any:
-    try:
-        return load(content)
-    except ValueError:
-        return content.decode(errors="replace")
+async def _complaint(response: aiohttp.ClientResponse) -> Any:
+    """The start of a body that is no answer, and that may never end."""
+    body = bytearray()
+    while len(body) < _COMPLAINT_BYTES and (chunk := await response.content.readany()):
+        body += chunk
+    return json_or_text(body.decode(errors="replace"))
 
 
-def _not_a_stream(content: bytes) -> AttemptFailed:
-    body = _parsed(content)
+def _not_a_stream(body: Any) -> AttemptFailed:
     if isinstance(body, dict) and body.get("error"):
         return reported(body)
     return AttemptFailed(Kind.NO_SUCH_API, "the answer is not an event stream")
 
 
-def _lost(error: BaseException, model: Model, otherwise: Kind = Kind.BROKEN) -> AttemptFailed:
-    while not isinstance(error, aiohttp.ClientError) and error.__cause__:
-        error = error.__cause__
-    match error:
+def _lost(error: Exception, model: Model, otherwise: Kind) -> Exception:
+    """The failure for one of aiohttp's errors, which an SDK may have wrapped. Any other error is a bug."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, aiohttp.ClientError):
+        cause = cause.__cause__
+    match cause:
+        case None:
+            return error
         case aiohttp.ClientConnectorError():
-            return AttemptFailed(Kind.UNREACHABLE, str(error.os_error))
+            return AttemptFailed(Kind.UNREACHABLE, str(cause.os_error))
         case aiohttp.ConnectionTimeoutError():
             return AttemptFailed(Kind.NO_ANSWER, "connecting timed out")
         case aiohttp.SocketTimeoutError():
             return AttemptFailed(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
         case _:
-            return AttemptFailed(otherwise, f"the connection was lost: {type(error).__name__}")
+            return AttemptFailed(otherwise, f"the connection was lost: {type(cause).__name__}")

@@ -1,145 +1,115 @@
-"""The OpenAI client on aiohttp, without the work that it would otherwise repeat for every call.
+"""A vendor's SDK on aiohttp, without the work that it would otherwise repeat for every call.
 
 No cookie is kept, and no redirect followed: that would carry a conversation to a host never named.
 """
 
-import ssl
-from collections.abc import AsyncIterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import aiohttp
 import httpx2
-import openai
 from yarl import URL
 
 from callboard.models.transport.address import Site
-from callboard.models.transport.proxies import proxy_for
+from callboard.models.transport.encoding import Body
 
 _KEEP_ALIVE_SECONDS = 15
-_COMPLAINT_BYTES = 1_000_000
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class _Head:
-    """The address and headers that the client made for a route's first request."""
-
-    request: httpx2.Request
-    url: URL
-    headers: dict[str, str]
-
-    @classmethod
-    def of(cls, first: httpx2.Request) -> Self:
-        headers = {name.decode(): value.decode() for name, value in first.headers.raw}
-        headers.pop("Content-Length", None)
-        headers["Accept-Encoding"] = "identity"  # Compression holds back a stream's events.
-        return cls(httpx2.Request(first.method, first.url), URL(str(first.url), encoded=True), headers)
+# An SDK adds others from the environment, such as OpenAI's organisation and project.
+_FOR_ANY_SERVER = ("accept", "content-type", "user-agent", "anthropic-version")
 
 
 @dataclass(slots=True, repr=False)
 class Route:
-    """All of a request but its body. Make one for each kind of request, and use it again."""
+    """A kind of request, and what the SDK made of the first one. Keep it, and use it again."""
 
     url: str
-    headers: Mapping[str, str | openai.Omit]
     timeout: aiohttp.ClientTimeout
-    head: _Head | None = None
+    prepared: tuple[httpx2.Request, URL, dict[str, str]] | None = None
 
 
 @dataclass(slots=True, repr=False)
-class _Call:
+class _Transit:
     route: Route
-    body: bytes | None
+    headers: dict[str, str]
+    body: Body | None
     response: aiohttp.ClientResponse | None = None
 
 
-_CALL: ContextVar[_Call] = ContextVar("call")
-"""Goes around the client, which would copy or convert all of it."""
+_TRANSIT: ContextVar[_Transit] = ContextVar("transit")
+"""Goes around the SDK, which would copy or convert all of it."""
 
 
-class Client(openai.AsyncOpenAI):
-    def __init__(self, site: Site) -> None:
-        # Each route brings its own credentials.
-        super().__init__(api_key="unused", base_url=site.url, max_retries=0, http_client=_Sender(site))
+class PreparedOnce:
+    """Mixed into an SDK's client."""
 
-    async def open(self, route: Route, body: bytes | None) -> aiohttp.ClientResponse:
-        """POST the body, or GET. Raises the client's or aiohttp's errors. Release the response."""
-        options: openai.RequestOptions = {} if route.head else {"headers": route.headers}
-        token = _CALL.set(call := _Call(route, body))
+    stream_class: ClassVar[type]
+
+    async def open(
+        self: Any, route: Route, headers: dict[str, str], body: Body | None
+    ) -> aiohttp.ClientResponse:
+        """POST the body, or GET. Gives the response unread, whatever its status. Release it."""
+        token = _TRANSIT.set(transit := _Transit(route, headers, body))
         try:
-            # With this `cast_to` and `stream`, the client leaves the response unread.
-            if body is None:
-                await self.get(route.url, cast_to=httpx2.Response, options=options, **_UNREAD)
-            else:
-                await self.post(route.url, cast_to=httpx2.Response, content=body, options=options, **_UNREAD)
-            assert call.response
-            return call.response
+            # With this `cast_to` and `stream`, the SDK leaves the response alone.
+            unread = {"cast_to": httpx2.Response, "stream": True, "stream_cls": self.stream_class}
+            await (self.post(route.url, content=b"", **unread) if body else self.get(route.url, **unread))
+            assert transit.response
+            return transit.response
         finally:
-            _CALL.reset(token)
-            call.body = call.response = None  # A new connection keeps this context for as long as it lasts.
+            _TRANSIT.reset(token)
+            transit.body = transit.response = None  # A new connection keeps this context while it lasts.
 
     def platform_headers(self) -> dict[str, str]:
         """None, as they describe this machine."""
         return {}
 
-    def _build_request(self, *args: Any, **kwargs: Any) -> httpx2.Request:
-        # Private to the client. If a later version no longer calls it, only time is lost.
-        head = _CALL.get().route.head
-        return head.request if head else super()._build_request(*args, **kwargs)
+    def _build_request(self, *args: Any, **kwargs: Any) -> Any:
+        # Private to the SDKs. If a later version no longer calls it, only time is lost.
+        prepared = _TRANSIT.get().route.prepared
+        return prepared[0] if prepared else super()._build_request(*args, **kwargs)  # type: ignore[misc]
 
 
-_UNREAD: dict[str, Any] = {"stream": True, "stream_cls": openai.AsyncStream}
+class Sender(httpx2.AsyncClient):
+    """An SDK's `http_client`."""
 
-
-class _Sender(httpx2.AsyncClient):
     def __init__(self, site: Site) -> None:
         super().__init__(transport=httpx2.AsyncBaseTransport())
+        self._site = site
+        # Loading the trusted certificates takes 50 ms, and plain HTTP needs none.
+        trust = httpx2.create_ssl_context() if site.url.startswith("https:") else True
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=_trust(site)),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=trust),
             cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=proxy_for(site),
+            proxy=site.proxy(),  # Not `trust_env`, which would also send the passwords in ~/.netrc.
         )
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        call = _CALL.get()
-        head = call.route.head = call.route.head or _Head.of(request)
-        response = call.response = await self._session.request(
+        transit = _TRANSIT.get()
+        route, body = transit.route, transit.body
+        _, url, headers = route.prepared = route.prepared or self._prepare(request)
+        headers = headers | transit.headers
+        if body and body.long_strings:
+            headers["content-length"] = str(await body.length())
+        transit.response = await self._session.request(
             request.method,
-            head.url,
-            headers=head.headers,
-            data=call.body,
-            timeout=call.route.timeout,
+            url,
+            headers=headers,
+            data=body and (body.chunks() if body.long_strings else body.pieces[0]),
+            timeout=route.timeout,
             allow_redirects=False,
         )
-        # Only of a refusal does the client read the headers. By then aiohttp has decoded the body.
-        told = () if response.status == 200 else response.raw_headers
-        kept = [header for header in told if header[0].lower() != b"content-encoding"]
-        return httpx2.Response(response.status, headers=kept, stream=_Refusal(response), request=request)
+        return httpx2.Response(200, request=request)  # The true status is for the caller to judge.
 
     async def aclose(self) -> None:
         await self._session.close()
 
-
-class _Refusal(httpx2.AsyncByteStream):
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield await read_complaint(self._response)
-
-    async def aclose(self) -> None:
-        self._response.release()
-
-
-async def read_complaint(response: aiohttp.ClientResponse) -> bytes:
-    """The start of a body that is no answer, and that may never end."""
-    body = bytearray()
-    while len(body) < _COMPLAINT_BYTES and (chunk := await response.content.readany()):
-        body += chunk
-    return bytes(body)
-
-
-def _trust(site: Site) -> ssl.SSLContext | bool:
-    # Loading the trusted certificates takes 50 ms, and plain HTTP needs none.
-    return httpx2.create_ssl_context() if site.url.startswith("https:") else True
+    def _prepare(self, request: httpx2.Request) -> tuple[httpx2.Request, URL, dict[str, str]]:
+        headers = {
+            name: value
+            for name, value in request.headers.items()
+            if name in _FOR_ANY_SERVER
+            or (self._site.gets_account_headers and name not in ("authorization", "content-length"))
+        }
+        headers["accept-encoding"] = "identity"  # Compression holds back a stream's events.
+        return request, URL(str(request.url), encoded=True), headers

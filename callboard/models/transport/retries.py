@@ -2,7 +2,7 @@
 
 import random
 
-from callboard.models.failures import TRANSIENT, AttemptFailed, Kind
+from callboard.models.failures import AttemptFailed, Kind
 from callboard.team.model import Retries
 
 # Each timeout takes seconds, and an address that has never answered is more likely wrong than busy.
@@ -13,7 +13,7 @@ def wait_after(
     failure: AttemptFailed, failures: int, retries: Retries, *, has_answered: bool
 ) -> float | None:
     """Seconds until the next attempt, or None to give up. `failures` counts this one."""
-    if failure.kind not in TRANSIENT or failures >= retries.attempts:
+    if not failure.should_retry or failures >= retries.attempts:
         return None
     if failure.kind is Kind.NO_ANSWER and not has_answered and failures >= _ATTEMPTS_AT_A_SILENT_ADDRESS:
         return None

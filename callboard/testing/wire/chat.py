@@ -12,6 +12,8 @@ from callboard.testing.wire.exchange import ApiExchange, Frame, Rendering, call_
 from callboard.testing.wire.reading import read_messages
 from callboard.testing.wire.store import new_id
 
+_DETAIL = {"type": "reasoning.text", "index": 0}
+
 
 class ChatExchange(ApiExchange):
     def read(self) -> None:
@@ -50,6 +52,9 @@ class ChatExchange(ApiExchange):
         message: Json = {"role": "assistant", "content": content, "refusal": answer.refusal}
         if vendor.reasoning_content:
             message["reasoning_content"] = answer.reasoning or ""
+        if vendor.reasoning_details and answer.reasoning:
+            signature = self.service.store.sign(answer.reasoning)
+            message["reasoning_details"] = [{**_DETAIL, "text": answer.reasoning, "signature": signature}]
         if pages := [dict(each) for each in answer.citations if each.get("type") == "url_citation"]:
             message["annotations"] = [{"type": page.pop("type"), "url_citation": page} for page in pages]
         if answer.calls:
@@ -62,23 +67,24 @@ class ChatExchange(ApiExchange):
                 for call in answer.calls
             ]
             if vendor.signs_calls:
-                signature = {"google": {"thought_signature": self.service.store.seal()}}
-                message["tool_calls"][0]["extra_content"] = signature
+                signed = {"google": {"thought_signature": self.service.store.seal()}}
+                message["tool_calls"][0]["extra_content"] = signed
         return message
 
     def _finish_reason(self, answer: Answer, ending: BadEnding | None) -> str:
         if ending and ending.how == "incomplete":
-            return "content_filter" if ending.code == "content_filter" else "length"
+            return "length" if ending.code == "max_output_tokens" else ending.code
         if not answer.calls:
             return "stop"
         return self.service.vendor.streamed_calls_finish if self.streamed else "tool_calls"
 
     def _usage(self, answer: Answer) -> Json:
         used = tokens.usage(self.request, answer)
+        apart = used["reasoning_tokens"] if self.service.vendor.reasoning_counted_apart else 0
         return {
             "prompt_tokens": used["input_tokens"],
             "prompt_tokens_details": {"cached_tokens": used["cached_tokens"]},
-            "completion_tokens": used["output_tokens"],
+            "completion_tokens": used["output_tokens"] - apart,
             "completion_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
             "total_tokens": used["input_tokens"] + used["output_tokens"],
         }
@@ -95,6 +101,10 @@ class ChatExchange(ApiExchange):
         yield chunk({"role": "assistant", "content": ""})
         for piece in deltas(message.get("reasoning_content", "")):
             yield chunk({"reasoning_content": piece})
+        for detail in message.get("reasoning_details", ()):
+            for piece in deltas(detail["text"]):
+                yield chunk({"reasoning_details": [{**_DETAIL, "text": piece}]})
+            yield chunk({"reasoning_details": [{**_DETAIL, "signature": detail["signature"]}]})
         for key in ("content", "refusal"):
             for piece in deltas(message[key] or ""):
                 yield chunk({key: piece}, is_delta=True)

@@ -1,5 +1,6 @@
 """A broken rule, and errors as they look on the wire."""
 
+import json
 import math
 from typing import Any
 
@@ -11,6 +12,16 @@ from callboard.testing.vendors import VendorProfile
 Json = dict[str, Any]
 
 _TYPE_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
+_MESSAGES_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+_OUT_OF_CREDIT = HttpError(400, "Your credit balance is too low to access the Anthropic API.")
 
 
 class Refused(Exception):
@@ -68,11 +79,23 @@ def error_object(error: HttpError) -> Json:
     return {"message": error.message, "type": error.type, "param": error.param, "code": error.code}
 
 
-def error_response(error: HttpError, vendor: VendorProfile) -> web.Response:
+def messages_error(status: int, message: str) -> Json:
+    """The Messages API has no codes, and a type for each status."""
+    kind = _MESSAGES_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(error: HttpError, vendor: VendorProfile, api: str = "") -> web.Response:
     body: object = {"error": error_object(error)}
-    if vendor.errors_in_array:
+    if api == "messages":
+        error = _OUT_OF_CREDIT if error.code == "insufficient_quota" else error
+        body = messages_error(error.status, error.message)
+    elif vendor.errors_in_array:
         body = [{"error": {"code": error.status, "message": error.message, "status": error.code}}]
-    headers = {}
+    elif vendor.relays_errors:
+        relayed = {"code": error.status, "message": "Provider returned error"}
+        body = {"error": {**relayed, "metadata": {"raw": json.dumps(body)}}}
+    headers = {} if error.should_retry is None else {"x-should-retry": json.dumps(error.should_retry)}
     if error.retry_after is not None:
         # `Retry-After` is in whole seconds; OpenAI gives finer waits in a header of its own.
         headers["Retry-After"] = str(math.ceil(error.retry_after))

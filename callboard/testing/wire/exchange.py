@@ -45,6 +45,10 @@ class ApiExchange(ABC):
     def streamed(self) -> bool:
         return bool(self.request.body.get("stream"))
 
+    @property
+    def always_reasons(self) -> bool:
+        return self.service.vendor.reasoning_content or self.service.vendor.reasoning_details
+
     @abstractmethod
     def read(self) -> None:
         """Fill in the request's instructions and what the model sees."""

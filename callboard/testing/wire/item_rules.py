@@ -6,6 +6,7 @@ from callboard.testing.wire.service import Service
 from callboard.testing.wire.tool_rules import check_name
 
 _MESSAGE_FIELDS = {"type", "id", "role", "content", "status", "phase"}
+_INPUT_PARTS = ("input_text", "input_image", "input_file")
 _LONGEST_OUTPUT = 10_485_760
 
 
@@ -34,7 +35,9 @@ def check_item(item: Json, path: str, service: Service) -> None:
             require(item, "arguments", str, path)
         case "function_call_output":
             _check_call_id(item, path)
-            if not isinstance(item.get("output"), list):
+            if isinstance(item.get("output"), list):
+                _check_parts(item["output"], _INPUT_PARTS, f"{path}.output")
+            else:
                 output = require(item, "output", str, path)
                 check_length("output_too_long", output, _LONGEST_OUTPUT, f"{path}.output")
         case "reasoning":
@@ -69,11 +72,13 @@ def _check_message(item: Json, path: str) -> None:
         check_choice("unknown_phase", item["phase"], ("commentary", "final_answer"), f"{path}.phase")
     if isinstance(item.get("content"), str):
         return
-    allowed = (
-        ("output_text", "refusal") if role == "assistant" else ("input_text", "input_image", "input_file")
-    )
-    for index, part in enumerate(require(item, "content", list, path)):
-        where = f"{path}.content[{index}]"
+    allowed = ("output_text", "refusal") if role == "assistant" else _INPUT_PARTS
+    _check_parts(require(item, "content", list, path), allowed, f"{path}.content")
+
+
+def _check_parts(parts: list[Json], allowed: tuple[str, ...], path: str) -> None:
+    for index, part in enumerate(parts):
+        where = f"{path}[{index}]"
         check_choice("wrong_content_part", part.get("type"), allowed, where)
         if part["type"].endswith("_text"):
             require(part, "text", str, where)

@@ -19,6 +19,8 @@ _HOSTED: dict[str, tuple[str, Json]] = {
 
 def output_items(answer: Answer, service: Service) -> list[Json]:
     items = [] if answer.reasoning is None else [_reasoning(answer.reasoning, service)]
+    if answer.commentary:
+        items.append(_message(Answer(answer.commentary, phase="commentary")))
     items += map(_hosted, answer.hosted)
     if answer.text or answer.refusal:
         items.append(_message(answer))

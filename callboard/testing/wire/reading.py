@@ -1,4 +1,4 @@
-"""Reads either API's input as what the model sees. Judges nothing, so refused requests are read too."""
+"""Reads OpenAI's input as what the model sees. Judges nothing, so refused requests are read too."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -37,7 +37,13 @@ def application(service: Service) -> web.Application:
     async def responses(http: web.Request) -> web.StreamResponse:
         return await serve("responses", service, http)
 
-    routes: list[tuple[str, str, Handler]] = [("POST", "/chat/completions", chat)]
+    async def messages(http: web.Request) -> web.StreamResponse:
+        return await serve("messages", service, http)
+
+    routes: list[tuple[str, str, Handler]] = [
+        ("POST", "/chat/completions", chat),
+        ("POST", "/messages", messages),
+    ]
     endpoints: list[tuple[str, str, Endpoint]] = [("GET", "/models", stored.list_models)]
     if vendor.responses:
         routes.append(("POST", "/responses", responses))

@@ -39,6 +39,8 @@ class Service:
         keys = [] if dated else [http.headers.get("Authorization", "").removeprefix("Bearer ")]
         if self.vendor.deployments:
             keys.append(http.headers.get("api-key", ""))
+        if http.path.endswith("/messages"):
+            keys.append(http.headers.get("x-api-key", ""))
         if self.api_key is not None and self.api_key not in keys:
             raise refused("wrong_api_key", "Incorrect API key provided.", code="invalid_api_key", status=401)
 

@@ -97,10 +97,12 @@ class HistoryStore:
 
     def seal(self) -> str:
         """An opaque token that only this emulator accepts back."""
-        return self._signed(secrets.token_hex(8))
+        nonce = secrets.token_hex(8)
+        return nonce + self.sign(nonce)
 
     def sealed_here(self, token: object) -> bool:
-        return isinstance(token, str) and token == self._signed(token[:16])
+        return isinstance(token, str) and token[16:] == self.sign(token[:16])
 
-    def _signed(self, nonce: str) -> str:
-        return nonce + base64.urlsafe_b64encode(hmac.digest(self._secret, nonce.encode(), "sha256")).decode()
+    def sign(self, text: str) -> str:
+        digest = hmac.digest(self._secret, text.encode(errors="surrogatepass"), "sha256")
+        return base64.urlsafe_b64encode(digest).decode()

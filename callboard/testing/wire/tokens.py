@@ -17,7 +17,12 @@ def usage(request: Request, answer: Answer) -> dict[str, int]:
     spoken = [at for at, seen in enumerate(request.seen, 1) if seen.kind in ("assistant", "call")]
     sizes = _sizes(request)
     reasoning = _tokens(answer.reasoning or "")
-    said = [answer.text, answer.refusal or "", *(call.name + call.arguments for call in answer.calls)]
+    said = [
+        answer.commentary,
+        answer.text,
+        answer.refusal or "",
+        *(call.name + call.arguments for call in answer.calls),
+    ]
     return {
         "input_tokens": _preamble(request) + sum(sizes),
         "cached_tokens": _preamble(request) + sum(sizes[: spoken[-1]]) if spoken else 0,

@@ -75,6 +75,8 @@ def _is_object(node: Json) -> bool:
 def _node_flaw(node: Json, depth: int) -> str | None:
     if keyword := next((keyword for keyword in _FORBIDDEN if keyword in node), None):
         return f"'{keyword}' is not permitted."
+    if re.search(r"\(\?<?[=!]", node.get("pattern", "")):
+        return "regex lookaround is not supported."
     if not _is_object(node):
         return None
     if node.get("additionalProperties") is not False:

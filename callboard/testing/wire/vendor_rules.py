@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from callboard.testing.request import Request
 from callboard.testing.wire.errors import Json, Refused
@@ -16,6 +16,11 @@ def check_vendor_rules(request: Request, service: Service) -> None:
     for rule, error in service.vendor.rules.items():
         if _BROKEN[rule](request, service.store):
             raise Refused(rule, error)
+
+
+def has_schema(request: Request) -> bool:
+    chat, responses = request.body.get("response_format"), (request.body.get("text") or {}).get("format")
+    return (chat or responses or {}).get("type") == "json_schema"
 
 
 def _roles(request: Request) -> list[str]:
@@ -56,6 +61,15 @@ def _signature_is_missing(request: Request, store: HistoryStore) -> bool:
     )
 
 
+def _details_are_missing(request: Request, store: HistoryStore) -> bool:
+    """Only the calls since the user last spoke are checked. Pieces that were not joined are not signed."""
+    turn = takewhile(lambda message: message["role"] != "user", reversed(request.body["messages"]))
+    details = (message.get("reasoning_details") or [{}] for message in turn if message.get("tool_calls"))
+    return not all(
+        one.get("signature") == store.sign(one.get("text", "")) for each in details for one in each
+    )
+
+
 def _arguments_are_malformed(request: Request, _: HistoryStore) -> bool:
     try:
         for arguments in request.texts("call"):
@@ -73,8 +87,13 @@ _BROKEN: dict[str, Callable[[Request, HistoryStore], bool]] = {
     "missing_thought_signature": _signature_is_missing,
     "malformed_arguments": _arguments_are_malformed,
     "missing_reasoning_content": lambda request, _: any(
-        message.get("reasoning_content") is None for message in _calling_messages(request)
+        message.get("reasoning_content") is None
+        for message in (request.body["messages"] if request.tools else _calling_messages(request))
+        if message["role"] == "assistant"
     ),
+    "missing_reasoning_details": _details_are_missing,
+    "schema_beside_tools": lambda request, _: has_schema(request) and bool(request.tools),
+    "schema_unsupported": lambda request, _: has_schema(request),
     "call_id_format": lambda request, _: any(
         seen.call_id is not None and not re.fullmatch(r"[a-zA-Z0-9]{9}", seen.call_id)
         for seen in request.seen

@@ -118,7 +118,7 @@ async def test_an_agents_own_reasoning_is_replayed_in_its_tool_loop(start, mode,
         Agent("a", tools=[search]), play=script(a=[call("search", query="x"), "done"]), mode=mode
     )
     await runtime.conversation().send("hello")
-    assert reasonings(emulator.requests[-1]) == (0 if "api" in mode else 1)
+    assert reasonings(emulator.requests[-1]) == (0 if mode.get("api") == "chat" else 1)
 
 
 async def test_each_message_is_sent_once(start, mode, emulator):

@@ -12,6 +12,7 @@ import pytest
 from helpers import collect, outline
 
 from callboard import Agent, Handoff, Limits, Retries, Runtime, Team, Worker, filters, tool
+from callboard.models.rendering import ANSWER_NOW
 from callboard.testing import Answer, Emulator, call, faults
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 30 if os.environ.get("CI") else 4))
@@ -110,6 +111,8 @@ class Scenario:
         dice, answered, failures = random.Random(self.seed), [], defaultdict(int)
 
         async def play(request):
+            if request.last.text == ANSWER_NOW:  # It follows an empty reply, in that one request.
+                request.seen = request.seen[:-1]
             answer, key = self.respond(request), str((request.agent, outline(request)))
             if dice.random() < fault_rate and failures[key] < 2:
                 failures[key] += 1

@@ -1,0 +1,148 @@
+"""The request of the Messages API."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from callboard.messages.transcript import Attachment
+from callboard.models.rendering import GO_ON, OPENING, Message, unshown
+from callboard.models.request import ModelRequest
+from callboard.models.schemas import for_the_wire
+from callboard.models.transport.encoding import Json, by_reference, load
+from callboard.models.view import FunctionCall
+
+ANSWER_TOKENS = 16_000
+"""The API has no default for `max_tokens`."""
+
+_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_DATA_URL = re.compile(r"data:([^;,]{1,100})[^,]{0,200};base64,")
+_THINKING = ("thinking", "redacted_thinking")
+
+
+def body(request: ModelRequest) -> Json:
+    settings = dict(request.model.settings)
+    cache = settings.pop("cache_control", {"type": "ephemeral"})
+    mark = (
+        {"cache_control": cache} if cache and "cache_control" not in request.vendor.unsupported_fields else {}
+    )
+    messages = _messages(request.messages)
+    # Two cache breakpoints: what all of the agent's conversations share, and all of this one.
+    messages[-1]["content"][-1] |= mark
+    thinking = settings.get("thinking") or {}
+    if thinking.get("type") == "enabled" and _began_without_thinking(messages):
+        del settings["thinking"]
+    limit = ANSWER_TOKENS + thinking.get("budget_tokens", 0)
+    fields = {
+        "max_tokens": limit,
+        **settings,
+        "model": request.model.name,
+        "messages": messages,
+        "stream": True,
+    }
+    schema = _enforced_schema(request)
+    if schema:
+        output_format = {"type": "json_schema", "schema": schema}
+        fields["output_config"] = {**settings.get("output_config", {}), "format": output_format}
+    if (instructions := request.instructions(with_schema=schema is None)).strip():
+        fields["system"] = [{"type": "text", "text": instructions, **mark}]
+    tools = [
+        {"name": tool.name, "description": tool.description, "input_schema": for_the_wire(tool.parameters)[0]}
+        for tool in request.prompt.tools
+    ]
+    return request.finished(fields, tools)
+
+
+def _enforced_schema(request: ModelRequest) -> Json | None:
+    """The API closes every object, so it is given only a schema whose meaning that leaves alone."""
+    if request.prompt.output is None or not request.enforces_schema:
+        return None
+    from anthropic import transform_schema
+
+    schema, strict = for_the_wire(request.prompt.output.schema)
+    return transform_schema(schema) if strict else None
+
+
+def _messages(rendered: list[Message]) -> list[Json]:
+    """The user speaks first, and the roles alternate."""
+    messages: list[Json] = [{"role": "user", "content": []}]
+    for message in rendered:
+        role = "assistant" if message.role == "assistant" else "user"
+        if not (blocks := list(_blocks(message))):
+            continue
+        if messages[-1]["role"] == role and blocks[0]["type"] in _THINKING:  # It must open its message.
+            messages.append({"role": "user", "content": []})
+        if messages[-1]["role"] == role:
+            messages[-1]["content"] += blocks
+        else:
+            messages.append({"role": role, "content": blocks})
+    if messages[-1]["role"] == "assistant":
+        messages.append({"role": "user", "content": []})
+    for index, one in enumerate(messages):
+        one["content"] = one["content"] or _text(GO_ON if index else OPENING)
+    return messages
+
+
+def _began_without_thinking(messages: list[Json]) -> bool:
+    """A turn cannot start to think between two tools. Another model began it, or its thinking was lost."""
+    index = len(messages) - 1
+    while messages[index]["content"][0]["type"] == "tool_result":
+        index -= 2
+    return index + 1 < len(messages) and messages[index + 1]["content"][0]["type"] not in _THINKING
+
+
+def _blocks(message: Message) -> Iterator[Json]:
+    content = [*map(_attached, message.attachments), *_text(message.text)]
+    if message.role == "tool":
+        yield {
+            "type": "tool_result",
+            "tool_use_id": message.answers,
+            **({"content": content} if content else {}),
+        }
+    elif items := message.native_items("tool_use"):
+        calls = iter(message.calls)
+        yield from (item | _call(next(calls)) if item["type"] == "tool_use" else item for item in items)
+    else:
+        yield from content
+        yield from map(_call, message.calls)
+
+
+def _text(text: str) -> list[Json]:
+    """The API refuses a blank block."""
+    return [{"type": "text", "text": text}] if text and not text.isspace() else []
+
+
+def _call(call: FunctionCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": load(call.arguments)}
+
+
+def _attached(attachment: Attachment) -> Json:
+    if not (source := _source(attachment)):
+        return {"type": "text", "text": unshown(attachment)}
+    if source["media_type"] in _IMAGES if "media_type" in source else attachment.kind == "image":
+        return {"type": "image", "source": source}
+    return {
+        "type": "document",
+        "source": source,
+        **({"title": attachment.filename} if attachment.filename else {}),
+    }
+
+
+def _source(attachment: Attachment) -> Json | None:
+    url = attachment.url
+    if url is None:
+        # OpenAI's ids begin with "file-", and mean nothing here.
+        is_ours = (attachment.file_id or "").startswith("file_")
+        return {"type": "file", "file_id": attachment.file_id} if is_ours else None
+    if not url.startswith("data:"):
+        return {"type": "url", "url": url}
+    if not (head := _DATA_URL.match(url)):
+        return None
+    media_type = head[1].lower()
+    if media_type in (*_IMAGES, "application/pdf"):
+        return {"type": "base64", "media_type": media_type, "data": by_reference(url, head.end())}
+    if media_type.startswith("text/") or media_type == "application/json":
+        with suppress(ValueError):
+            text = base64.b64decode(url[head.end() :]).decode(errors="replace")
+            return {"type": "text", "media_type": "text/plain", "data": text}
+    return None

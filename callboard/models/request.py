@@ -1,0 +1,47 @@
+"""One request to a model, before an API gives it its shape."""
+
+from dataclasses import dataclass
+
+from callboard.models.rendering import Message
+from callboard.models.schemas import for_the_wire
+from callboard.models.transport.encoding import Json, dump
+from callboard.models.vendors import Vendor
+from callboard.models.view import Cursor, Prompt
+from callboard.team.model import Model
+
+_NEED_TOOLS = ("tool_choice", "parallel_tool_calls", "max_tool_calls")
+
+
+@dataclass(slots=True)
+class ModelRequest:
+    model: Model
+    vendor: Vendor
+    prompt: Prompt
+    messages: list[Message]
+    state: Json
+    """The fields that say who keeps the history."""
+    cursor: Cursor | None
+    """The server-held history that the messages continue."""
+
+    @property
+    def enforces_schema(self) -> bool:
+        """Whether the server can be given an output's schema, and still let the model call its tools."""
+        has_tools = self.prompt.tools or self.prompt.hosted_tools
+        return self.model.api in self.vendor.schema_apis and (
+            self.vendor.schema_beside_tools or not has_tools
+        )
+
+    def instructions(self, *, with_schema: bool) -> str:
+        if not (with_schema and self.prompt.output):
+            return self.prompt.instructions
+        schema = dump(for_the_wire(self.prompt.output.schema)[0]).decode()
+        demand = f"Give your final answer as JSON alone, valid under this schema: {schema}"
+        return f"{self.prompt.instructions}\n\n{demand}".lstrip()
+
+    def finished(self, body: Json, tools: list[Json]) -> Json:
+        """The body with its tools, and without the fields that the server would refuse."""
+        if tools := tools + [dict(tool) for tool in self.prompt.hosted_tools]:
+            body["tools"] = tools
+        for name in (*self.vendor.unsupported_fields, *(() if tools else _NEED_TOOLS)):
+            body.pop(name, None)
+        return body

@@ -1,0 +1,16 @@
+"""Noticing a server that cuts a prompt to fit its window and says nothing, as Ollama does."""
+
+from collections.abc import Iterable
+
+_MARGIN = 1_000
+
+
+def was_truncated(texts: Iterable[str], counted_tokens: int) -> bool:
+    """Whether the server counted clearly fewer tokens than any tokenizer would make of these texts."""
+    return counted_tokens > 0 and sum(map(_fewest_tokens, texts)) > counted_tokens + _MARGIN
+
+
+def _fewest_tokens(text: str) -> int:
+    words = text.count(" ") - 2 * text.count("  ")
+    # For scripts that are written without spaces: a token seldom holds over four of their characters.
+    return words if text.isascii() else max(words, (len(text.encode()) - len(text)) // 8)
