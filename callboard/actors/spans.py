@@ -28,7 +28,7 @@ def model_call(job: JobContext, model: Model, prompt: Prompt) -> Iterator[Callab
         yield _ignore
         return
     attributes = _common(job, "chat") | {
-        "gen_ai.provider.name": model.vendor or "openai",
+        "gen_ai.provider.name": model.vendor or ("anthropic" if model.api == "messages" else "openai"),
         "gen_ai.request.model": model.name,
     }
 

@@ -11,6 +11,7 @@ from callboard.messages.errors import TeamError
 from callboard.team.checks import check_amount, check_count, functions, listed, mapped
 from callboard.team.context import Context, Guardrail, Hook
 from callboard.team.edges import Edge, Handoff, Worker
+from callboard.team.hosted_tools import check_hosted_tool
 from callboard.team.mcp import MCPServer
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion
@@ -128,10 +129,7 @@ class Agent:
             raise TeamError(f"{self} has both `output` and `rounds`, but a structured answer ends its work.")
         functions(f"{self}: resources", self.resources.values())
         for hosted in self.hosted_tools:
-            if hosted.get("type") in (None, "function"):
-                raise TeamError(
-                    f"{self}: a dict among the tools declares a hosted tool by its 'type': {hosted!r}."
-                )
+            check_hosted_tool(f"{self}", hosted)
         if any(edge.target == self.name for edge in self.handoffs):
             raise TeamError(f"{self} hands off to itself. To let it go on without the user, set `rounds`.")
         check_tool_names(self, self.tools)

@@ -119,7 +119,9 @@ class Team:
                         + suggestion(edge.target, self.agents)
                     )
         if agent.hosted_tools and role_of(self, agent.name).model.api == "chat":
-            raise TeamError(f"{agent} has hosted tools, which need a model with api='responses'.")
+            raise TeamError(
+                f"{agent} has hosted tools, which need a model with api='responses' or 'messages'."
+            )
         role_of(self, agent.name)
 
 

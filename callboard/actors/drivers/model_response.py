@@ -1,6 +1,7 @@
 """Taking a model's response into the session: guarded, checked against the output type, and recorded."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,9 +26,10 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
         completion = await _guard_output(job, completion)
         output = completion.output
     value: Any = None
+    text = completion.final if spec and completion.final is not None else output.text
     if agent.output and spec and not output.calls:
         try:
-            value = parse_answer(agent.output, output.text).model_dump(mode="json", by_alias=True)
+            value = parse_answer(agent.output, text).model_dump(mode="json", by_alias=True)
         except ValidationError as error:
             _send_back_for_repair(job, completion, spec, complaints(error))
             return None
@@ -38,7 +40,7 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
         job.change(c.ReminderAdded(text=prompts.GO_ON))
         return None
     typed_return = agent.output and job.assignment
-    return Finish(text=json.dumps(value, ensure_ascii=False) if typed_return else output.text, output=value)
+    return Finish(text=json.dumps(value, ensure_ascii=False) if typed_return else text, output=value)
 
 
 async def _guard_output(job: JobContext, completion: Completion) -> Completion:
@@ -48,11 +50,12 @@ async def _guard_output(job: JobContext, completion: Completion) -> Completion:
     text = well_formed(await user_code.guard(job.agent.output_guardrails, job.context(), output.text))
     if text == output.text:
         return completion
+    commentary = output.text.removesuffix(completion.final or output.text)
     citations = (
         Entry(role="assistant", text=output.text, citations=output.citations).with_text(text).citations
     )
     edited = output.model_copy(update={"text": text, "citations": citations, "edited": True})
-    return Completion(edited, completion.usage, completion.model)
+    return replace(completion, output=edited, cursor=None, final=text.removeprefix(commentary))
 
 
 def _send_back_for_repair(job: JobContext, completion: Completion, spec: OutputSpec, complaint: str) -> None:
@@ -61,7 +64,8 @@ def _send_back_for_repair(job: JobContext, completion: Completion, spec: OutputS
     if job.session.answers > REPAIRS:
         raise TurnFailed(
             f"Agent {job.agent.name!r} gave {job.session.answers} answers that do not fit "
-            f"{spec.name}. The last: {complaint}."
+            f"{spec.name}. The last: {complaint}.",
+            code="bad_answer",
         )
     job.change(c.NoteAdded(author="callboard", text=prompts.repair(complaint, json.dumps(spec.schema))))
 
@@ -76,6 +80,7 @@ def _record(job: JobContext, completion: Completion, *, public: bool) -> None:
             text=output.text,
             citations=output.citations,
             position=position,
+            phase=completion.phase,
         )
         entry = job.keep(said)
         job.report(Said(entry=entry))

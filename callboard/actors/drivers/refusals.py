@@ -1,70 +1,119 @@
-"""Keeping content that a provider refuses from failing every later turn too.
+"""Keeping a view that the model's server refuses from failing every later turn too.
 
-A refusal does not name its cause. So each suspect is left out on trial, and for good only if that helps.
+A refusal does not say where its cause lies. So each remedy is tried on a copy of the session, and kept
+only if the server then answers.
 """
 
 import copy
-import logging
-import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from callboard.actors import inbox
 from callboard.actors.job import JobContext
-from callboard.actors.session.changes import ContentHidden, MessageRejected
+from callboard.actors.session import compaction
+from callboard.actors.session.changes import Change, ContentHidden, MessageRejected
 from callboard.actors.session.session import Session
+from callboard.messages.steps import Warned
 from callboard.messages.transcript import Entry
-from callboard.models.view import Completion, InputRefused
+from callboard.models.view import AttachmentRefused, Completion, InputRefused, ModelError
 
-log = logging.getLogger("callboard")
+Attempt = Callable[[Session], Awaitable[Completion]]
 
-_POINTS_AT_ATTACHMENTS = re.compile(r"image|file|download", re.IGNORECASE)
+_PARTS = {
+    "results": "tool results",
+    "arguments": "arguments of tool calls",
+    "messages": "earlier messages",
+    "attachments": "attachments",
+    "result_attachments": "attachments of tool results",
+}
 
 
-async def work_around(
-    job: JobContext, refusal: InputRefused, attempt: Callable[[Session], Awaitable[Completion]]
-) -> Completion:
-    """If nothing else helps, the user's newest message takes the blame, and this raises the refusal."""
-    for changes in _trials(job, refusal):
-        with suppress(InputRefused):
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    changes: Sequence[Change]
+    completion: Completion
+    warning: Warned | None
+
+
+async def without_refused(job: JobContext, refusal: InputRefused, attempt: Attempt) -> Remedy | None:
+    """Leave out what the refusal points at: attachments, or for a content filter, what is new in the view."""
+    suspects = {AttachmentRefused: _attachments(job.session), InputRefused: _new_content(job)}
+    culprits: list[ContentHidden] = []
+    while trial := next(suspects[type(refusal)], None):
+        changes = [*culprits, *trial]
+        try:
             completion = await attempt(_with(job.session, changes))
-            for change in changes:
-                job.change(change)
-            log.warning(
-                "Agent %r goes on in conversation %r without some %s, which its provider refused",
-                *(job.agent.name, job.conversation, " and ".join(change.part for change in changes)),
-            )
-            return completion
-    if newest := _unanswered(job.session):
+        except InputRefused as again:
+            if type(again) is not type(refusal):  # That cause is gone, and another shows.
+                culprits = changes
+            refusal = again
+        else:
+            parts = " and ".join(dict.fromkeys(_PARTS[change.part] for change in changes))
+            text = f"The model's server refused some content, so the model no longer sees some {parts}."
+            return Remedy(changes, completion, Warned(outcome="hidden", text=text))
+    return None
+
+
+def _attachments(session: Session) -> Iterator[list[ContentHidden]]:
+    # Even those that were taken before: a link may have expired, or an upload been deleted.
+    attached = _ids(entry for entry in _earlier(session) if entry.attachments)
+    of_results = ContentHidden(part="result_attachments")
+    yield from _each_then_both(session, [of_results], [ContentHidden(part="attachments", originals=attached)])
+
+
+def _new_content(job: JobContext) -> Iterator[list[ContentHidden]]:
+    """All that was in an answered request has passed the filter."""
+    session = job.session
+    untried = [entry for entry in _earlier(session) if entry.id in session.untried]
+    words = [
+        ContentHidden(part="messages", originals=_ids(untried)),
+        ContentHidden(part="attachments", originals=_ids(entry for entry in untried if entry.attachments)),
+        ContentHidden(part="arguments"),
+    ]
+    # A worker's task counts as a result, and it is of no use without that.
+    results = [ContentHidden(part="results")] if session.exchange or not job.assignment else []
+    yield from _each_then_both(session, results, words)
+
+
+def _each_then_both(session: Session, *groups: list[ContentHidden]) -> Iterator[list[ContentHidden]]:
+    present = [[one for one in group if _with(session, [one]).view() != session.view()] for group in groups]
+    yield from filter(None, present)
+    if all(present):
+        yield [change for group in present for change in group]
+
+
+async def with_summary(
+    job: JobContext, error: ModelError, attempt: Attempt, summarise: compaction.Summariser
+) -> Remedy | None:
+    """The last resort, when the turn before has failed too. A summary is short, and is plain text."""
+    if not job.frame.interrupted:
+        return None
+    with suppress(ModelError):
+        await summarise("user: Hello.")  # If this fails too, the fault is not in the view.
+        if error.retryable:  # It may have been an outage that has just ended.
+            with suppress(ModelError):
+                return Remedy((), await attempt(job.session), None)
+        if summary := await compaction.summary_of_all(job, summarise):
+            completion = await attempt(_with(job.session, [summary]))
+            text = "The model's server kept refusing the conversation, so the model now sees a summary of it."
+            return Remedy([summary], completion, Warned(outcome="summarised", text=text))
+    return None
+
+
+def blame_newest_message(job: JobContext, error: ModelError) -> None:
+    """Nothing else helped, so if content was refused, it must be the user's newest message."""
+    newest = _unanswered(job.session)
+    if not newest or not isinstance(error, InputRefused):
+        return
+    if newest.attachments or not isinstance(error, AttachmentRefused):
         job.unsaved.barred.append(newest.id)
         job.change(MessageRejected(originals=newest.originals))
         inbox.set_transcript(job, [entry for entry in job.session.transcript if entry is not newest])
-    raise refusal
 
 
-def _trials(job: JobContext, refusal: InputRefused) -> Iterator[Sequence[ContentHidden]]:
-    """The likeliest first, since each spends the turn's budget."""
-    session, newest = job.session, _unanswered(job.session)
-    earlier = [entry for entry in session.transcript if entry is not newest]
-    suspects = [
-        ContentHidden(
-            part="messages", originals=_ids(entry for entry in earlier if entry.id in session.untried)
-        ),
-        ContentHidden(part="arguments"),
-    ]
-    if session.exchange or not job.assignment:  # A worker is of no use without its task.
-        suspects.insert(0, ContentHidden(part="results"))
-    # Even those that were taken before: a link may have expired, or an upload been deleted.
-    attachments = ContentHidden(part="attachments", originals=_ids(one for one in earlier if one.attachments))
-    suspects.insert(0 if _POINTS_AT_ATTACHMENTS.search(str(refusal)) else len(suspects), attachments)
-    present = [change for change in suspects if _with(session, [change]).view() != session.view()]
-    yield from ([change] for change in present)
-    if len(present) > 1:
-        yield present
-
-
-def _with(session: Session, changes: Iterable[ContentHidden]) -> Session:
-    trial = copy.deepcopy(session)
+def _with(session: Session, changes: Iterable[Change]) -> Session:
+    trial = copy.deepcopy(session)  # Strings are shared, so no attachment is copied.
     for change in changes:
         trial.apply(change)
     return trial
@@ -72,6 +121,11 @@ def _with(session: Session, changes: Iterable[ContentHidden]) -> Session:
 
 def _ids(entries: Iterable[Entry]) -> tuple[str, ...]:
     return tuple(id for entry in entries for id in entry.originals)
+
+
+def _earlier(session: Session) -> list[Entry]:
+    newest = _unanswered(session)
+    return [entry for entry in session.transcript if entry is not newest]
 
 
 def _unanswered(session: Session) -> Entry | None:

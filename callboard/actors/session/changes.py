@@ -118,12 +118,6 @@ class ResultsClipped(Value):
     characters: int
 
 
-class RequestRejected(Value):
-    """A model call failed in a way that the view may have caused."""
-
-    kind: Literal["rejected"] = "rejected"
-
-
 Change = (
     JobStarted
     | TranscriptSet
@@ -137,7 +131,6 @@ Change = (
     | ContentHidden
     | MessageRejected
     | ResultsClipped
-    | RequestRejected
 )
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

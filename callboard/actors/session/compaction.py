@@ -1,15 +1,28 @@
-"""Summarising the older part of a view. The transcript and the journal stay whole."""
+"""Making a view fit: summarising its older part, or clipping its newest results. The journal stays whole."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import accumulate
 
 from callboard.actors import prompts
 from callboard.actors.job import JobContext
-from callboard.actors.session.changes import Compacted
+from callboard.actors.session.changes import Compacted, ContentHidden, ResultsClipped
+from callboard.actors.session.hidden import can_clip
+from callboard.actors.session.session import Session
+from callboard.messages.steps import Warned
 from callboard.messages.transcript import Attachment, Entry
-from callboard.models.view import ContextOverflow, InputRefused, Output, Reminder, Result, ViewItem
+from callboard.models.view import (
+    ContextOverflow,
+    InputRefused,
+    ModelError,
+    Output,
+    Reminder,
+    Result,
+    ViewItem,
+    attachment_label,
+)
 
 Summariser = Callable[[str], Awaitable[str]]
+Blocks = list[tuple[int, str]]
 
 _CHARACTERS_PER_TOKEN = 4
 _FULL = 0.8
@@ -26,30 +39,90 @@ def is_nearly_full(job: JobContext, instructions: str) -> bool:
     return max(job.session.tokens, characters / _CHARACTERS_PER_TOKEN) >= _FULL * window
 
 
+def clip_to_window(job: JobContext) -> Warned | None:
+    """If the newest results would nearly fill the declared window by themselves, give them half of it."""
+    window = (job.role.model.context_window or 0) * _CHARACTERS_PER_TOKEN
+    position, items = _newest(job.session)
+    sizes = [len(item.text) for item in items if can_clip(item)]
+    return _clip(job, position, sizes, window // 2) if window and sum(sizes) >= _FULL * window else None
+
+
+def is_mostly_newest(session: Session) -> bool:
+    """Whether a summary of the rest would gain little."""
+    sizes = [len(text) for _, text in _blocks(session)]
+    return sizes[-1] > (1 - _KEPT) * sum(sizes)
+
+
+def clip_by_half(job: JobContext) -> Warned | None:
+    """After an overflow. Results that are short already lose their attachments."""
+    position, items = _newest(job.session)
+    sizes = [len(item.text) for item in items if can_clip(item)]
+    if max(sizes, default=0) > 2 * _SMALLEST_PIECE:
+        return _clip(job, position, sizes, sum(sizes) // 2)
+    if not any(isinstance(item, Result) and item.attachments for item in items):
+        return None
+    job.change(ContentHidden(part="result_attachments"))
+    return Warned(outcome="hidden", text="The attachments of tool results are too large for the model.")
+
+
+def _clip(job: JobContext, position: int, sizes: list[int], room: int) -> Warned:
+    """Short results stay whole, and the long ones share the room that is left."""
+    sizes = sorted(sizes, reverse=True)
+    while len(sizes) > 1 and sizes[-1] * len(sizes) <= room:
+        room -= sizes.pop()
+    job.change(ResultsClipped(position=position, characters=max(room // len(sizes), _SMALLEST_PIECE)))
+    return Warned(
+        outcome="clipped", text="A result is too large for the model, which sees its start and its end."
+    )
+
+
+def _newest(session: Session) -> tuple[int, list[ViewItem]]:
+    blocks = list(session.blocks())
+    newest = max(position for position, _ in blocks)
+    return newest, [item for position, items in blocks if position == newest for item in items]
+
+
 async def compact(job: JobContext, summarise: Summariser) -> bool:
     """Says whether there was anything to summarise. A call and its results stay on one side of the cut."""
-    texts: dict[int, str] = {}
-    for position, items in job.session.blocks():
-        texts[position] = texts.get(position, "") + "".join(f"{_as_text(item)}\n" for item in items)
-    size = sum(map(len, texts.values()))
+    older = _blocks(job.session)
+    size = sum(len(text) for _, text in older)
     # The newest message stays as it is, and as much before it as makes up the kept share.
-    older = sorted(texts.items())
     kept = len(older.pop()[1])
     while older and (kept := kept + len(older[-1][1])) <= _KEPT * size:
         older.pop()
     summary = older.pop(0)[1] if job.session.summary and older else ""
     if not older:
         return False
-    window = job.role.model.context_window
-    piece = window * _CHARACTERS_PER_TOKEN // 2 if window else size // 2
-    await _summarise(job, summarise, summary, older, max(piece, _SMALLEST_PIECE))
+    # Each piece is recorded, so that a turn that runs out of budget leaves less for the next.
+    async for compacted in _summaries(summarise, summary, older, _piece(job, size), InputRefused):
+        job.change(compacted)
     return True
 
 
-async def _summarise(
-    job: JobContext, summarise: Summariser, summary: str, blocks: list[tuple[int, str]], piece: int
-) -> None:
-    """Piece by piece, each recorded, so that a turn that runs out of budget leaves less for the next."""
+async def summary_of_all(job: JobContext, summarise: Summariser) -> Compacted | None:
+    """Of all but the newest message, whatever is wrong with it. Not recorded."""
+    older = _blocks(job.session)[:-1]
+    piece = _piece(job, sum(len(text) for _, text in older))
+    summaries = [one async for one in _summaries(summarise, "", older, piece, ModelError)]
+    return summaries[-1] if summaries else None
+
+
+def _blocks(session: Session) -> Blocks:
+    texts: dict[int, str] = {}
+    for position, items in session.blocks():
+        texts[position] = texts.get(position, "") + "".join(f"{_as_text(item)}\n" for item in items)
+    return sorted(texts.items())
+
+
+def _piece(job: JobContext, size: int) -> int:
+    window = job.role.model.context_window
+    return max((window * _CHARACTERS_PER_TOKEN if window else size) // 2, _SMALLEST_PIECE)
+
+
+async def _summaries(
+    summarise: Summariser, summary: str, blocks: Blocks, piece: int, refusal: type[ModelError]
+) -> AsyncIterator[Compacted]:
+    """Each covers one more piece of the blocks. One that meets with a `refusal` by itself is left out."""
     most = len(blocks)
     while blocks:
         count = max(1, sum(total <= piece for total in accumulate(len(text) for _, text in blocks[:most])))
@@ -61,30 +134,28 @@ async def _summarise(
         except ContextOverflow:
             if (piece := piece // 2) < _SMALLEST_PIECE:
                 raise
-        except InputRefused:  # Halve the piece until the block at fault stands alone, and leave that out.
-            if record == _LEFT_OUT:
+        except refusal as error:
+            if record == _LEFT_OUT or not error.may_lie_in_view:
                 raise
             if not (most := count // 2):
                 blocks[0], most = (blocks[0][0], _LEFT_OUT), len(blocks)
         else:
-            job.change(Compacted(position=blocks[count - 1][0], summary=text))
+            yield Compacted(position=blocks[count - 1][0], summary=text)
             summary, blocks = f"{prompts.summary(text)}\n", blocks[count:]
 
 
 def _as_text(item: ViewItem) -> str:
     match item:
         case Entry():
-            attached = (f" [attached {one.kind}: {_name_of(one)}]" for one in item.attachments)
-            return f"{item.author}: {item.text}{''.join(attached)}"
+            return f"{item.author}: {item.text}{_attached(item.attachments)}"
         case Output():
             calls = (f"assistant called {call.name}({call.arguments})" for call in item.calls)
             return "\n".join([f"assistant: {item.text}", *calls] if item.text else calls)
         case Result():
-            return f"result: {item.text}"
+            return f"result: {item.text}{_attached(item.attachments)}"
         case Reminder():
             return ""
 
 
-def _name_of(attachment: Attachment) -> str:
-    link = None if (attachment.url or "").startswith("data:") else attachment.url
-    return ", ".join(filter(None, (attachment.filename, attachment.file_id, link))) or "unnamed"
+def _attached(attachments: tuple[Attachment, ...]) -> str:
+    return "".join(f" [attached {one.kind}: {attachment_label(one)}]" for one in attachments)

@@ -46,8 +46,6 @@ class Session:
         self.untried: set[str] = set()
         """The entries that have been in no request that was answered."""
         self.rejected: set[str] = set()
-        self.was_rejected = False
-        """Whether a request was rejected, and none has been answered since."""
 
         self.job: str | None = None
         self.input: str | None = None
@@ -112,8 +110,6 @@ class Session:
             case c.ResultsClipped():
                 self._hidden.clips[change.position] = change.characters
                 self.cursor, self._settled = None, None
-            case c.RequestRejected():
-                self.was_rejected = True
             case _:
                 assert_never(change)
 
@@ -174,7 +170,6 @@ class Session:
         self.position, self.tokens = change.position + len(calls), change.tokens
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.answers += not calls
-        self.was_rejected = False
         self._calls += len(calls)
         self._provider_items += output.native is not None
         self._extend(() if calls else [output])

@@ -3,9 +3,11 @@
 import re
 
 import pytest
-from helpers import asked, everything, outline
+from helpers import asked, collect, everything, outline
 
-from callboard import Agent, Attachment, Handoff, LimitReached, Limits, TurnFailed, filters
+from callboard import Agent, Attachment, Handoff, Limits, TurnFailed, filters
+from callboard.cli.event_formatter import EventFormatter
+from callboard.server.requester import Requester
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")
@@ -85,7 +87,7 @@ async def test_a_refused_result_is_withheld_and_its_tool_not_run_again(start, mo
         ("assistant", "ok"),
         ("user", "two"),
     ]
-    assert runs == [1] and "without some results" in caplog.text
+    assert runs == [1] and "no longer sees some tool results" in caplog.text
 
 
 async def test_refused_history_does_not_cost_the_user_a_new_message(start, mode, emulator):
@@ -183,7 +185,7 @@ async def test_a_view_that_is_both_refused_and_too_long_is_summarised(start):
 async def test_a_small_budget_does_not_keep_the_cause_from_being_found(start):
     chat = (await start(Agent("a"), play=censored(), limits=Limits(model_calls=2))).conversation()
     await chat.send("look", attachments=[IMAGE])
-    with pytest.raises(LimitReached):
+    with pytest.raises(TurnFailed, match="content management policy"):
         await chat.send("forbidden")
     assert (await chat.send("hello")).text == "ok"
 
@@ -197,3 +199,108 @@ async def test_what_one_agent_leaves_out_still_reaches_the_others(start, emulato
     await chat.send("pass me on")
     assert asked(emulator, "b")[-1].texts()[0] == REMARK
     assert emulator.requests[-1].texts()[:2] == ["forbidden order 77", "noted"]
+
+
+async def test_the_caller_is_told_what_was_left_out_and_its_text_is_not_withdrawn(start, emulator):
+    play = censored(script(a=["forbidden", "Still here."]))
+    chat = (await start(Agent("a"), play=play)).conversation()
+    await chat.send("one")
+    events = await collect(chat.stream("two"))
+    assert [event.type for event in events if event.type != "text"] == ["input", "message", "warning", "done"]
+    (stored,) = [event for event in await collect(chat.events()) if event.type == "warning"]
+    assert (stored.agent, stored.outcome) == ("a", "hidden")
+    assert "earlier messages" in stored.text and emulator.base_url not in stored.text
+    assert "warns: " in EventFormatter().of(stored).plain
+    assert Requester(b"client", sees_tools=False).view(stored) is None
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Unknown parameter: 'image_size'.",
+        "The tool 'resize_image' is not allowed.",
+        "Your file quota is low.",
+    ],
+)
+async def test_a_refusal_that_only_mentions_an_image_costs_nothing(start, emulator, message):
+    play = script(a=["ok", faults.HttpError(400, message), "ok"])
+    chat = (await start(Agent("a"), play=play)).conversation()
+    await chat.send("look", attachments=[IMAGE])
+    with pytest.raises(TurnFailed) as failure:
+        await chat.send("two")
+    await chat.send("three")
+    assert (failure.value.code, len(emulator.requests)) == ("rejected", 3)
+    assert emulator.requests[-1].seen[0].attachments == (IMAGE.url,)
+    assert emulator.requests[-1].texts() == ["look", "ok", "two", "three"]
+
+
+async def test_a_complaint_about_attachments_does_not_cost_a_message_that_has_none(start, emulator):
+    play = script(a=[faults.HttpError(400, "Bad image.", "invalid_image"), "ok"])
+    chat = (await start(Agent("a"), play=play)).conversation()
+    with pytest.raises(TurnFailed):
+        await chat.send("one")
+    await chat.send("two")
+    assert emulator.requests[-1].texts() == ["one", "two"]
+
+
+async def test_a_refusal_by_anthropics_classifier_removes_the_refused_turn(start, emulator):
+    def play(request):
+        return faults.refusal("No.") if "forbidden" in everything(request) else "ok"
+
+    chat = (await start(Agent("a"), play=play, mode={"api": "messages"})).conversation()
+    with pytest.raises(TurnFailed) as failure:
+        await chat.send("forbidden")
+    assert (failure.value.code, (await chat.send("hello")).text) == ("refused", "ok")
+
+
+def is_summariser(request):
+    return "condense" in request.instructions
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, status):
+    def play(request):
+        if len(everything(request)) > 2_500:
+            return faults.HttpError(status, "Trop long.")
+        return "Gist." if is_summariser(request) else "ok"
+
+    agent = Agent("a")
+    chat = (await start(agent, play=play, mode=mode)).conversation("c")
+    for _ in range(4):
+        await chat.send("x" * 600)
+    with pytest.raises(TurnFailed):
+        await chat.send("x" * 600)
+    chat = (await start(agent, mode=mode)).conversation("c")  # Also after a restart.
+    events = await collect(chat.stream("And now?"))
+    assert [event.outcome for event in events if event.type == "warning"] == ["summarised"]
+    assert "Gist." in emulator.requests[-1].seen[0].text and emulator.requests[-1].last.text == "And now?"
+    assert len(await chat.transcript()) == 11
+
+
+@pytest.mark.parametrize("fails", ["every request", "requests with tools"])
+async def test_a_fault_in_the_settings_costs_no_history(start, emulator, fails):
+    def lookup():
+        pass
+
+    def play(request):
+        return "Gist." if fails != "every request" and not request.tools else faults.HttpError(400, "No.")
+
+    chat = (await start(Agent("a", tools=[lookup]), play=lambda request: "ok")).conversation()
+    await chat.send("one")
+    emulator.play = play
+    for text in ("two", "three"):
+        with pytest.raises(TurnFailed, match="No"):
+            await chat.send(text)
+    emulator.play = lambda request: "ok"
+    await chat.send("four")
+    assert emulator.requests[-1].texts() == ["one", "ok", "two", "three", "four"]
+
+
+async def test_an_outage_that_ends_during_the_search_costs_no_history(start, emulator):
+    play = script(a=["ok", *[faults.server_error()] * 8, "Gist.", "Back."])
+    chat = (await start(Agent("a"), play=play)).conversation()
+    await chat.send("one")
+    with pytest.raises(TurnFailed):
+        await chat.send("two")
+    assert (await chat.send("three")).text == "Back."
+    assert emulator.requests[-1].texts() == ["one", "ok", "two", "three"]

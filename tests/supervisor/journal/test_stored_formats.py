@@ -127,4 +127,4 @@ async def test_the_sample_has_every_kind_of_record_and_change(runtime, store):
     for found, kinds in ((records, Record), (changes, Change)):
         assert {one["kind"] for one in found} == {
             kind.model_fields["kind"].default for kind in get_args(kinds)
-        } - {"charged", "clipped", "rejected"}  # Format 1 had none of these.
+        } - {"charged", "clipped"}  # Format 1 had none of these.
