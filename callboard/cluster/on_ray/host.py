@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import hashlib
+import inspect
+import logging
 import os
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -35,6 +37,7 @@ _CODE_KEPT_SECONDS = 365 * 86_400
 """Ray would drop the code after ten minutes, and a node that joins later needs it too."""
 _SPARE_AFTER_SECONDS = 10
 """So that a short program never pays for one."""
+_ANY_ARGUMENTS = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
 _TOKEN_MEMORY = 1 << 20
 """Ray ignores the wishes of an actor that reserves nothing at all."""
 
@@ -231,10 +234,18 @@ class RayHandle:
         return socket_server if node == this_node() else None
 
     def _find(self) -> Any:
+        # The class of an actor that an earlier version deployed cannot be loaded here. Ray then logs a
+        # traceback and uses a stand-in, whose methods would refuse all arguments.
+        loader, nothing = logging.getLogger("ray._private.function_manager"), logging.Filter("nothing")
+        loader.addFilter(nothing)
         try:
-            return ray.get_actor(self.name, self.namespace)
+            actor = ray.get_actor(self.name, self.namespace)
         except ValueError:
             return None
+        finally:
+            loader.removeFilter(nothing)
+        actor._ray_method_signatures = dict.fromkeys(actor._ray_method_signatures, _ANY_ARGUMENTS)
+        return actor
 
     def restart(self) -> None:
         if actor := self.actor or self._find():
