@@ -1,5 +1,6 @@
 """`callboard check`."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -18,14 +19,22 @@ def check(
     mermaid: Annotated[
         bool, typer.Option("--mermaid", help="Print the graph as a Mermaid flowchart.")
     ] = False,
+    live: Annotated[
+        bool, typer.Option("--live", help="Also make a few short calls to each model, and say what works.")
+    ] = False,
 ) -> None:
-    """Validate a team and print its graph. Calls no model."""
+    """Validate a team and print its graph. Calls no model, unless --live is given."""
     loaded = load_team(team)
     from callboard.cluster.on_ray.pickles import ship  # Imports Ray, but starts nothing.
 
     for name in loaded.agents:
         ship(role_of(loaded, name))
     print(*(_flowchart(loaded) if mermaid else _outline(loaded)), sep="\n")
+    if live:
+        from callboard.cli.live_check import check_models  # Imports the vendors' clients.
+
+        if not asyncio.run(check_models(loaded)):
+            raise typer.Exit(1)
 
 
 def _outline(team: Team) -> Iterator[str]:

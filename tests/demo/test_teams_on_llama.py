@@ -4,8 +4,14 @@ from dataclasses import replace
 
 import pytest
 from helpers import collect, slow
+from pydantic import BaseModel
 
 from callboard import Agent, Runtime, Team
+from callboard.demo.llama import CONTEXT_TOKENS
+from callboard.models.client import ModelClient
+from callboard.models.probes import ModelProbe
+
+pytestmark = pytest.mark.timeout(600)
 
 TRIAGE = (
     "You route customers. Never answer yourself; always call exactly one tool. "
@@ -19,23 +25,22 @@ def get_invoice(invoice_id: str) -> str:
     return f"Invoice {invoice_id}: 49 EUR, paid on 3 March."
 
 
-@pytest.fixture(params=["chat", *slow("responses", "responses, asked to chain")])
-def team(request, running_model):
-    model = replace(running_model, settings={"temperature": 0, "max_tokens": 96})
-    if request.param != "chat":
-        state = "chain" if "chain" in request.param else "local"  # This server keeps no history.
-        model = replace(
-            model, api="responses", state=state, settings={"temperature": 0, "max_output_tokens": 96}
-        )
-    return Team(
+class Invoice(BaseModel):
+    euros: int
+
+
+@pytest.fixture(params=["chat", *slow("responses", "messages")])
+def model(request, running_model):
+    limit = "max_output_tokens" if request.param == "responses" else "max_tokens"
+    return replace(running_model, api=request.param, settings={"temperature": 0, limit: 200})
+
+
+async def test_a_handoff_a_tool_and_a_follow_up(model, store):
+    team = Team(
         Agent("triage", instructions=TRIAGE, handoffs=["billing"]),
         Agent("billing", instructions=BILLING, description="Invoices and payments.", tools=[get_invoice]),
-        model=model,
+        model=replace(model, state="chain") if model.api == "responses" else model,  # It keeps no history.
     )
-
-
-@pytest.mark.timeout(600)
-async def test_a_handoff_a_tool_and_a_follow_up(team, store):
     async with Runtime(team, address="inline", store=store) as runtime:
         chat = runtime.conversation()
         first = await collect(chat.stream("Has invoice 1041 been paid?"))
@@ -52,3 +57,35 @@ async def test_a_handoff_a_tool_and_a_follow_up(team, store):
     assert "".join(event.delta for event in first if event.type == "text").endswith(first[-1].reply.text)
     assert (second.agent, second.status) == ("billing", "done")
     assert second.usage.input_tokens > 0
+
+
+@pytest.mark.slow
+async def test_a_typed_answer_after_a_tool(model, store):
+    agent = Agent("billing", instructions=BILLING, tools=[get_invoice], output=Invoice)
+    async with Runtime(Team(agent, model=model), address="inline", store=store) as runtime:
+        events = await collect(runtime.conversation().stream("How many euros was invoice 1041?"))
+    assert [event.outcome for event in events if event.type == "tool_result"][:1] == ["ok"]
+    assert events[-1].reply.output == Invoice(euros=49)
+
+
+@pytest.mark.slow
+async def test_an_overflow_is_recognised_and_the_result_clipped(model, store):
+    def get_invoice(invoice_id: str) -> str:
+        """Look up an invoice by its number."""
+        return f"Invoice {invoice_id}: 49 EUR, paid on 3 March.\n" + "7 " * (CONTEXT_TOKENS * 9 // 16)
+
+    team = Team(
+        Agent("billing", instructions=BILLING, tools=[get_invoice]), model=replace(model, context_window=None)
+    )
+    async with Runtime(team, address="inline", store=store) as runtime:
+        events = await collect(runtime.conversation().stream("Has invoice 1041 been paid?"))
+    assert "clipped" in [event.outcome for event in events if event.type == "warning"]
+    assert events[-1].reply.status == "done" and events[-1].reply.text
+
+
+@pytest.mark.slow
+async def test_the_live_check(model):
+    client = ModelClient()
+    findings = [one async for one in ModelProbe(client, model).findings({"billing": []}, typed=False)]
+    await client.close()
+    assert [one.check for one in findings if one.problem] == ["accepts an image"], findings
