@@ -14,7 +14,8 @@ class Verdict(BaseModel):
 def refund(cents: int):
     raise SystemExit("A check must run no tool.")
 
-team = Team(Agent("billing", tools=[refund, {{"type": "web_search"}}][:{tools}], output=Verdict), model={model})
+tools = [refund, {{"type": "web_search"}}][:{tools}]
+team = Team(Agent("billing", tools=tools, output=Verdict), model={model})
 """
 
 

@@ -1,13 +1,14 @@
 """Anthropic's own API, as the emulator plays it."""
 
 import base64
+import os
 from dataclasses import replace
 
 import pytest
 from model_kit import answered_call, assistant, in_order, user
 from pydantic import BaseModel, Field
 
-from callboard import Agent, Attachment, Model, TeamError
+from callboard import Agent, Attachment, Model, TeamError, TurnFailed
 from callboard.models.view import ModelError, OutputSpec
 from callboard.testing import Answer, Emulator, Seen, call, faults, script, transfer
 
@@ -195,3 +196,13 @@ async def test_a_conversation_passes_between_openai_and_anthropic_in_both_direct
     assert [len(request.texts("reasoning")) for request in anthropic.requests] == [0, 1, 2]
     assert openai.requests[-1].texts("assistant") == ["One moment.", "Refunded."]
     assert "toolu_" not in str([request.body for request in openai.requests])
+
+
+async def test_on_ray_the_sdk_is_imported_by_the_actor_and_a_token_provider_runs_there(start, emulator):
+    model = emulator.model(api="messages", token_provider=lambda: f"token-of-{os.getpid()}")
+    play = script(a=[faults.quota(), "Hello."])
+    chat = (await start(Agent("a"), model=model, play=play, address=None)).conversation()
+    with pytest.raises(TurnFailed) as caught:
+        await chat.send("Hi")
+    assert (caught.value.code, (await chat.send("Hi")).text) == ("quota", "Hello.")
+    assert int(emulator.requests[-1].headers["Authorization"].rpartition("-")[2]) != os.getpid()

@@ -206,3 +206,45 @@ def test_llama_cpp_streams_bare_events_and_hides_an_output_limit(vendor):
     assert "id" not in events[-1]["response"]["output"][0]
     with wire.refuses("context_overflow", type="exceed_context_size_error"):
         wire.respond("x" * 500, stream=True)
+
+
+SCHEMA = {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "v", "schema": {"type": "object"}}}
+}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+
+
+@pytest.mark.parametrize("name", ["groq", "gemini", "deepseek", "vllm", "ollama", "llama.cpp"])
+def test_a_schema_beside_tools_is_refused_or_hides_them(vendor, name):
+    wire = vendor(name)
+    if name in ("groq", "gemini", "deepseek"):
+        with pytest.raises(openai.BadRequestError):
+            wire.chat(**SCHEMA, **TOOLS)
+    else:
+        wire.chat(**SCHEMA, **TOOLS)
+        assert wire.emulator.requests[-1].tools == ()
+
+
+def test_openrouter_wants_its_details_back_and_relays_the_error(vendor):
+    wire = vendor("openrouter")
+    history = calling(wire)
+    wire.chat(history)
+    del history[1]["reasoning_details"]
+    with pytest.raises(openai.BadRequestError) as caught:
+        wire.chat(history)
+    assert caught.value.body["message"] == "Provider returned error"
+    assert "reasoning details" in caught.value.body["metadata"]["raw"]
+
+
+def test_deepseek_wants_reasoning_on_plain_answers_too_when_there_are_tools(vendor):
+    wire = vendor("deepseek")
+    wire.chat([USER, SAID, USER])
+    with wire.refuses("missing_reasoning_content"):
+        wire.chat([USER, SAID, USER], **TOOLS)
+
+
+def test_xai_counts_reasoning_apart(vendor):
+    wire = vendor("xai")
+    wire.will_say(Answer("Fine.", usage={"input_tokens": 5, "output_tokens": 100, "reasoning_tokens": 90}))
+    usage = wire.chat().usage
+    assert (usage.completion_tokens, usage.total_tokens) == (10, 105)
