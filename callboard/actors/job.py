@@ -15,6 +15,7 @@ from callboard.actors.session.session import Session
 from callboard.actors.user_code import describe
 from callboard.messages.blobs import Held
 from callboard.messages.entry_store import result_id
+from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.envelopes import Envelope, VerdictBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
@@ -32,6 +33,7 @@ from callboard.messages.steps import (
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
+from callboard.team.agent import without_tools
 from callboard.team.context import Context
 from callboard.team.edges import Edge
 from callboard.team.tools import Tool
@@ -68,7 +70,7 @@ class JobContext:
         self.channel = channel
         self.replica = replica
         self.role = replica.role
-        self.agent = replica.role.agent
+        self.agent = without_tools(self.role.agent) if NO_TOOLS in frame.data else self.role.agent
         self.unsaved = UnsavedStep()
         self.data = dict(frame.data)
         self.toolset: Toolset = {}

@@ -19,6 +19,8 @@ RUNNING_TURNS = 10_000
 """For each supervisor shard."""
 UNLISTED = "callboard:"
 """An id that starts with this is reserved and never listed. Format 1 kept bookmarks under such ids."""
+NO_TOOLS = "callboard:no-tools"
+"""In a conversation whose data has this key, an agent can only answer in words."""
 
 
 def check_id(kind: str, id: object) -> str:

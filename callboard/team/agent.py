@@ -1,5 +1,6 @@
 """An agent, as its user declares it."""
 
+import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -141,6 +142,14 @@ class Agent:
                         f"{self} shares {shared!r} with {edge.target!r} but has no such tool. "
                         + suggestion(shared, names)
                     )
+
+
+def without_tools(agent: Agent) -> Agent:
+    """A copy that gives one answer in words. Its instructions, guardrails and hooks stay."""
+    bare = copy.copy(agent)
+    bare.tools = bare.tool_sources = bare.hosted_tools = bare.handoffs = bare.workers = ()
+    bare.output, bare.rounds = None, 1
+    return bare
 
 
 def check_tool_names(agent: Agent, tools: Iterable[Tool[..., Any]]) -> None:

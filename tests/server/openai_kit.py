@@ -10,23 +10,23 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-async def by_chat(client, messages, **options):
-    done = await client.chat.completions.create(model="desk", messages=messages, **options)
+async def by_chat(client, messages, model="desk", **options):
+    done = await client.chat.completions.create(model=model, messages=messages, **options)
     ChatCompletion.model_validate(done.model_dump())
     return done.choices[0].message.content
 
 
-async def by_chat_stream(client, messages, **options):
-    async with client.chat.completions.stream(model="desk", messages=messages, **options) as stream:
+async def by_chat_stream(client, messages, model="desk", **options):
+    async with client.chat.completions.stream(model=model, messages=messages, **options) as stream:
         return (await stream.get_final_completion()).choices[0].message.content
 
 
-async def by_responses(client, messages, **options):
-    return (await client.responses.create(model="desk", input=messages, **options)).output_text
+async def by_responses(client, messages, model="desk", **options):
+    return (await client.responses.create(model=model, input=messages, **options)).output_text
 
 
-async def by_responses_stream(client, messages, **options):
-    async with client.responses.stream(model="desk", input=messages, **options) as stream:
+async def by_responses_stream(client, messages, model="desk", **options):
+    async with client.responses.stream(model=model, input=messages, **options) as stream:
         text = "".join([event.delta async for event in stream if event.type == "response.output_text.delta"])
         assert (await stream.get_final_response()).output_text == text
     return text

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError
-from callboard.server.as_model.models import check_model
+from callboard.server.as_model.models import allows_tools
 from callboard.server.as_model.turn import Turn
 from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
@@ -36,9 +36,9 @@ class _ChatBody(BaseModel):
 
 async def create(request: Request) -> Response:
     body, requester = _ChatBody.model_validate_json(await request.body()), requester_of(request)
-    check_model(request, body.model)
+    with_tools = allows_tools(request, body.model)
     prompt, scope = ClientMessages.read(body.messages, requester), body.prompt_cache_key or body.user or ""
-    turn = await TurnRequest.read(request, prompt, scope).begin_with_history()
+    turn = await TurnRequest.read(request, prompt, scope).begin(with_tools=with_tools)
     head = {"id": f"chatcmpl-{turn.place.turn}", "created": int(time.time()), "model": body.model}
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)

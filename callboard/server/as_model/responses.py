@@ -1,4 +1,4 @@
-"""`/v1/responses`. A response's id spells out its conversation and its turn."""
+"""`/v1/responses`. The id of a response, and of its one item, spells out its conversation and its turn."""
 
 import re
 import time
@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound
 from callboard.messages.requests import Place
-from callboard.server.as_model.models import check_model
+from callboard.server.as_model.models import allows_tools
 from callboard.server.as_model.recognition import mark_fetched
 from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.as_model.turn_request import TurnRequest
@@ -28,7 +28,7 @@ from callboard.server.stored_events import replay
 
 Json = dict[str, Any]
 
-_ID = re.compile(r"resp_([0-9a-f]{36})([0-9a-f]{16})")
+_ID = re.compile(r"(?:resp|msg)_([0-9a-f]{36})([0-9a-f]{16})")
 _DELTA = (
     b"event: response.output_text.delta\n"
     b'data: {"type":"response.output_text.delta","item_id":"%s","output_index":0,"content_index":0,'
@@ -50,7 +50,6 @@ class _ResponsesBody(BaseModel):
 
 async def create(request: Request) -> Response:
     body = _ResponsesBody.model_validate_json(await request.body())
-    check_model(request, body.model)
     turn = await _begin(request, body)
     head = _head(turn.place, body)
     if body.stream:
@@ -73,26 +72,38 @@ async def retrieve(request: Request) -> Response:
 
 async def _begin(request: Request, body: _ResponsesBody) -> Turn:
     runtime, requester = context_of(request).runtime, requester_of(request)
+    with_tools = allows_tools(request, body.model)
     if body.conversation is not None:
         message = "This server has no Conversations API. Use previous_response_id."
         raise HttpRefusal(400, "UnsupportedParameter", message, "conversation")
-    messages = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    if len(messages) > MOST_MESSAGES:
-        raise InvalidInput(f"The input may have up to {MOST_MESSAGES:,} items.")
-    prompt = ClientMessages.read(messages, requester)
-    wanted = TurnRequest.read(
-        request, prompt, body.prompt_cache_key or body.user or "", body.previous_response_id
-    )
-    if body.previous_response_id is None:
-        return await wanted.begin_with_history()
+    previous, messages = _split_at_reference(body)
+    prompt, scope = ClientMessages.read(messages, requester), body.prompt_cache_key or body.user or ""
+    wanted = TurnRequest.read(request, prompt, scope, previous)
+    if previous is None:
+        return await wanted.begin(with_tools=with_tools)
+    if not with_tools:
+        raise InvalidInput(f"{body.model!r} goes on from no stored response. Send the messages themselves.")
     try:
-        place = _place(requester, body.previous_response_id)
+        place = _place(requester, previous)
         if prompt.history:
             prompt = prompt.beyond(await runtime.conversation(place.conversation).transcript())
         return await replace(wanted, prompt=prompt).begin_after(place)
     except NotFound:
-        message = f"Previous response with id {body.previous_response_id!r:.80} not found."
+        if previous != body.previous_response_id:
+            raise HttpRefusal(404, "NotFound", f"Item with id {previous!r:.80} not found.", "input") from None
+        message = f"Previous response with id {previous!r:.80} not found."
         raise HttpRefusal(400, "PreviousResponseNotFound", message, "previous_response_id") from None
+
+
+def _split_at_reference(body: _ResponsesBody) -> tuple[str | None, list[Json]]:
+    """The id of the answer to go on from, and the items after it. An answer stands for all before it."""
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    if len(items) > MOST_MESSAGES:
+        raise InvalidInput(f"The input may have up to {MOST_MESSAGES:,} items.")
+    for n, item in reversed(list(enumerate(items))):
+        if item.get("type") == "item_reference" or item.keys() == {"id"}:  # Its type is optional.
+            return body.previous_response_id or str(item.get("id")), items[n + 1 :]
+    return body.previous_response_id, items
 
 
 def _place(requester: Requester, id: str) -> Place:
@@ -101,9 +112,13 @@ def _place(requester: Requester, id: str) -> Place:
     return Place(requester.own(PREFIX + found[1]), TURN_PREFIX + found[2])
 
 
+def _id(kind: str, place: Place) -> str:
+    return f"{kind}_{place.conversation.removeprefix(PREFIX)}{place.turn.removeprefix(TURN_PREFIX)}"
+
+
 def _head(place: Place, body: _ResponsesBody) -> Json:
     return {
-        "id": f"resp_{place.conversation.removeprefix(PREFIX)}{place.turn.removeprefix(TURN_PREFIX)}",
+        "id": _id("resp", place),
         "object": "response",
         "created_at": int(time.time()),
         "model": body.model,
@@ -124,7 +139,7 @@ def _part(text: str) -> Json:
 
 
 def _item(turn: Turn, status: str, *parts: Json) -> Json:
-    id = f"msg_{turn.place.turn.removeprefix(TURN_PREFIX)}"
+    id = _id("msg", turn.place)
     return {"id": id, "type": "message", "role": "assistant", "status": status, "content": parts}
 
 

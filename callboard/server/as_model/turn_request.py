@@ -5,15 +5,18 @@ any conversation that it makes come from that name, so every server finds them a
 """
 
 import os
-from contextlib import suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from itertools import count, dropwhile, takewhile
 from typing import Self
 
 from starlette.requests import Request
 
+from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.errors import Conflict, ConversationClosed, NotFound
 from callboard.messages.requests import Place, TurnOutline
+from callboard.messages.events import Event
 from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
@@ -44,7 +47,28 @@ class TurnRequest:
         name = requester.digest("request", key, previous, prompt.question_digest(requester, scope))
         return cls(context_of(request).runtime, requester, prompt, scope, name, bool(key))
 
-    async def begin_with_history(self) -> Turn:
+    async def begin(self, *, with_tools: bool) -> Turn:
+        if with_tools and not _is_open_webui_task(self.prompt):
+            return await self._begin_with_history()
+        place = Place(self.requester.new_id(), self._new_turn_id())
+        events = self._answer_without_tools(place)
+        return Turn(self.requester, place, events, await anext(events))
+
+    async def _answer_without_tools(self, place: Place) -> AsyncGenerator[Event]:
+        """Nothing is kept, since such a prompt quotes a conversation and would outlive its deletion."""
+        chat, prompt = self.runtime.conversation(place.conversation), self.prompt
+        events = chat.stream(
+            prompt.text, id=place.turn, attachments=prompt.attachments, data={NO_TOOLS: True}
+        )
+        try:
+            await chat.load(prompt.earlier)
+            async with aclosing(events):
+                async for event in events:
+                    yield event
+        finally:
+            await chat.delete()
+
+    async def _begin_with_history(self) -> Turn:
         """Goes on where this history was answered before, or else in a new conversation that holds it."""
         chat = self.runtime.conversation(self.requester.new_id(self.name if self.has_key else None))
         # Text can be guessed. A client is only recognised by it together with a secret of its own.
@@ -107,12 +131,20 @@ class TurnRequest:
     def _turn_prefix(self) -> str:
         return TURN_PREFIX + self.name[:8]
 
+    def _new_turn_id(self) -> str:
+        return self._turn_prefix + (self.name[8:16] if self.has_key else os.urandom(4).hex())
+
     async def _send(self, chat: Conversation, *, id: str | None = None, after: str | None = None) -> Turn:
         """Sending a known id again starts nothing, and gives that turn's events from its start."""
-        id = id or self._turn_prefix + (self.name[8:16] if self.has_key else os.urandom(4).hex())
+        id = id or self._new_turn_id()
         events = chat.stream(self.prompt.text, id=id, after=after, attachments=self.prompt.attachments)
         # With the first event in hand, a refusal has had its chance to be an HTTP status.
         return Turn(self.requester, Place(chat.id, id), events, await anext(events))
+
+
+def _is_open_webui_task(prompt: ClientMessages) -> bool:
+    """Its default prompts for a title, tags, follow-ups and the like, which quote the user's requests."""
+    return not prompt.history and prompt.text.startswith("### Task:") and "<chat_history>" in prompt.text
 
 
 def _unanswered_after(turns: Outlines, last: str) -> list[TurnOutline]:
