@@ -5,11 +5,14 @@ import contextvars
 import inspect
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+import time
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from callboard.actors.credentials import mask_traceback, masked
 from callboard.messages.errors import Blocked, CallboardError, TurnFailed
 from callboard.messages.values import well_formed
 from callboard.team.context import Action, Context, Guardrail, Hook
@@ -17,6 +20,7 @@ from callboard.team.signatures import name_of, underlying
 
 T = TypeVar("T")
 log = logging.getLogger("callboard")
+log.addFilter(mask_traceback)
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -55,8 +59,27 @@ def _in_thread(work: Callable[[], T]) -> Awaitable[T]:
     return asyncio.wrap_future(future)
 
 
+@types.coroutine
+def timing_steps(work: Coroutine[Any, Any, T], report: Callable[[float], None]) -> Generator[Any, Any, T]:
+    """Awaits `work`, and reports how many seconds each of its steps kept the event loop."""
+    resume: Callable[[], Any] = partial(work.send, None)
+    while True:
+        began = time.monotonic()
+        try:
+            awaited = resume()
+        except StopIteration as end:
+            return cast("T", end.value)
+        finally:
+            report(time.monotonic() - began)
+        try:
+            resume = partial(work.send, (yield awaited))
+        except BaseException as error:
+            resume = partial(work.throw, error)
+
+
 def describe(error: BaseException) -> str:
-    return well_formed(f"{type(error).__name__}: {error}".removesuffix(": ")[:2000])
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return well_formed(masked(text[:10_000])[:2000])  # Cut last, since half a credential is not recognised.
 
 
 async def consult(what: str, function: Callable[..., Any], ctx: Context) -> Any:

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from pydantic import ValidationError
@@ -21,8 +22,15 @@ from callboard.runtime.export import exported
 from callboard.team.agent import as_model
 from callboard.team.chart import Chart
 from callboard.team.model import Model
-from callboard.team.signatures import parse_answer
+from callboard.team.signatures import complaints, parse_answer
 from callboard.team.team import Team, role_of
+
+log = logging.getLogger("callboard")
+
+_OUTDATED = (
+    "The answer of turn %r in conversation %r no longer fits %s (%s), so reply.output is a dict. "
+    "Give each new field a default."
+)
 
 
 class Sending(TypedDict, total=False):
@@ -218,8 +226,11 @@ class Conversation:
             and (agent := self._team.agents.get(reply.agent))
             and agent.output
         ):
-            with suppress(ValidationError):
+            try:
                 output = parse_answer(agent.output, reply.text)
+            except ValidationError as error:
+                log.warning(_OUTDATED, reply.id, self.id, agent.output.__name__, complaints(error))
+            else:
                 return event.model_copy(update={"reply": reply.model_copy(update={"output": output})})
         return event
 

@@ -101,9 +101,12 @@ class Agent:
 
     def _tool(self, function: Any) -> Tool[..., Any]:
         try:
-            return function if isinstance(function, Tool) else tool(function)
+            made = function if isinstance(function, Tool) else tool(function)
         except TeamError as error:
             raise TeamError(f"{self}: {error}") from None
+        if made.binds_to:
+            raise TeamError(f"{self}: the tool {made.name!r} is a method, so take it from an instance.")
+        return made
 
     def _edges(self, kind: type[E], option: str, given: Iterable[E | str]) -> tuple[E, ...]:
         edges = tuple(

@@ -5,14 +5,16 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar
 
-import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from callboard.messages.errors import TeamError
 from callboard.team.context import Context
+from callboard.team.docstrings import notes_in, split_docstring
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -20,31 +22,32 @@ M = TypeVar("M", bound=BaseModel)
 class Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         described = underlying(function)
-        doc = docstring_parser.parse(inspect.getdoc(described) or "")
-        notes = {parameter.arg_name: parameter.description for parameter in doc.params}
-        self.description = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
+        self.description, notes = split_docstring(inspect.getdoc(described) or "")
         self.context: str | None = None
         self._fields: dict[str, tuple[Any, Any]] = {}
         try:
             parameters = dict(inspect.signature(function).parameters)
-            hints = typing.get_type_hints(described, include_extras=True)
-        except (NameError, TypeError, ValueError) as error:
-            raise TeamError(f"Tool {name!r}: its annotations cannot be read: {error}.") from None
+        except (TypeError, ValueError) as error:
+            raise TeamError(f"Tool {name!r}: its parameters cannot be read: {error}.") from None
         for bound in getattr(function, "keywords", ()):  # What a partial has fixed is not the model's to set.
             parameters.pop(bound, None)
-        for key, parameter in parameters.items():
+        with suppress(TeamError):  # The return type is no part of the schema.
+            if returned := " ".join(notes_in(_hint(name, described, "return"))):
+                self.description = f"{self.description}\n\nReturns: {returned}".lstrip()
+        for key, parameter in list(parameters.items())[is_unbound(function) :]:
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TeamError(
                     f"Tool {name!r}: a model passes arguments by name, so {parameter} cannot be one."
                 )
-            hint = hints.get(key, Any)
+            hint = _hint(name, described, key)
             if hint in (Context, Context | None):
                 self.context = key
                 continue
-            if key not in hints and key == "ctx":
+            if key == "ctx" and parameter.annotation is parameter.empty:
                 raise TeamError(f"Tool {name!r}: write `ctx: Context`, or the model would be asked for ctx.")
             # An alias, so that a parameter may be named `json` or `_id`, which a pydantic field may not.
-            naming = Field(alias=key, description=notes[key]) if notes.get(key) else Field(alias=key)
+            note = "\n".join(filter(None, dict.fromkeys([notes.get(key), *notes_in(hint)])))
+            naming = Field(alias=key, description=note) if note else Field(alias=key)
             self._fields[key] = (
                 Annotated[hint, naming],
                 ... if parameter.default is parameter.empty else parameter.default,
@@ -76,6 +79,29 @@ class Signature:
         return {key: value for key, value in self.__dict__.items() if key != "_model"}
 
 
+def _hint(tool: str, function: Any, key: str) -> Any:
+    """Each annotation is read alone, since another may name what is imported only for type checkers."""
+    try:
+        if inspect.isclass(function):
+            return typing.get_type_hints(function, include_extras=True).get(key, Any)
+        alone = SimpleNamespace(__annotations__={key: getattr(function, "__annotations__", {}).get(key, Any)})
+        names = getattr(inspect.unwrap(function), "__globals__", {})
+        ours = {} if "Context" in names else {"Context": Context}
+        return typing.get_type_hints(alone, names, ours, include_extras=True)[key]
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        raise TeamError(
+            f"Tool {tool!r}: its annotations cannot be read: {error}. The type of {key!r} is part of the "
+            "schema, so define or import it at the top of the module, outside `if TYPE_CHECKING:`."
+        ) from None
+
+
+def is_unbound(function: Any) -> bool:
+    """Whether this is a method as it stands in its class, which still lacks its `self` or `cls`."""
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    in_class = inspect.isfunction(function) and owner and not owner.endswith("<locals>")
+    return bool(in_class) and next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+
+
 def underlying(function: Any) -> Any:
     """What holds a callable's name, docstring and annotations."""
     while isinstance(function, functools.partial):
@@ -97,13 +123,21 @@ def _model(fields: dict[str, tuple[Any, Any]]) -> type[BaseModel]:
     return create_model("arguments", __config__=ConfigDict(extra="forbid"), **numbered)
 
 
-class _Untitled(GenerateJsonSchema):
+class _SchemaForModels(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        generated = super().model_schema(schema)
+        for name, field in schema["cls"].model_fields.items():
+            shown = generated.get("properties", {}).get(field.alias or name, {})
+            if note := "\n".join(notes_in(field.annotation, field.metadata)):
+                shown.setdefault("description", note)
+        return generated
+
 
 def schema_of(model: type[BaseModel]) -> dict[str, Any]:
-    schema = model.model_json_schema(schema_generator=_Untitled)
+    schema = model.model_json_schema(schema_generator=_SchemaForModels)
     schema.pop("title", None)
     return schema
 

@@ -4,9 +4,11 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from types import MethodType
 from typing import (
     Any,
+    Concatenate,
     Generic,
     Literal,
     ParamSpec,
@@ -22,9 +24,10 @@ from typing import (
 from callboard.messages.errors import TeamError
 from callboard.team.checks import check_choice, check_seconds
 from callboard.team.names import LONGEST_NAME, TOOL_NAME, tool_name
-from callboard.team.signatures import Signature, name_of, underlying
+from callboard.team.signatures import Signature, is_unbound, name_of, underlying
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 OnCrash = Literal["report", "retry", "ask"]
 Approver = Literal["staff", "user"]
@@ -59,6 +62,8 @@ class Tool(Generic[P, R]):
     on_crash: OnCrash = "report"
     share: bool = False
     timeout: float = 300.0
+    binds_to: Literal["instance", "class"] | None = None
+    """Set on a method that has yet to be taken from its instance or its class."""
 
     def __post_init__(self) -> None:
         what = f"Tool {self.name!r}"
@@ -75,7 +80,7 @@ class Tool(Generic[P, R]):
     def _check_predicate(self, what: str) -> None:
         if not callable(self.approval):
             raise TeamError(f"{what}: approval must be True, False or a function, not {self.approval!r}.")
-        offered = [*self.parameters.names, "ctx"]
+        offered = [*self.parameters.names, "ctx", *(["self"] if self.binds_to else [])]
         for name, parameter in inspect.signature(self.approval).parameters.items():
             gathers = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if name not in offered and not gathers and parameter.default is parameter.empty:
@@ -87,12 +92,29 @@ class Tool(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
+    @overload
+    def __get__(self, instance: None, owner: type) -> "Tool[..., R]": ...
+    @overload
+    def __get__(self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type) -> "Tool[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        receiver = (owner or type(instance)) if self.binds_to == "class" else instance
+        if not self.binds_to or receiver is None:
+            return self
+        approval = self.approval
+        if callable(approval) and "self" in inspect.signature(approval).parameters:
+            approval = MethodType(approval, receiver)
+        return replace(self, function=MethodType(self.function, receiver), approval=approval, binds_to=None)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # The decorator took the function's place in its module. Shipping that name, not the code,
         # lets the actor import the module with its locks, clients and other state.
         module, name = getattr(self.function, "__module__", None), getattr(self.function, "__name__", "")
         if module not in (None, "__main__") and getattr(sys.modules.get(str(module)), name, None) is self:
             return _import, (module, name)
+        receiver = getattr(self.function, "__self__", None)
+        if isinstance(method := getattr(receiver, name, None), Tool) and method.function == self.function:
+            changed = {key: value for key, value in vars(self).items() if value != vars(method)[key]}
+            return getattr, (receiver, name), changed
         return super().__reduce_ex__(protocol)
 
 
@@ -135,6 +157,9 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
         return lambda function: tool(function, **terms)
     if isinstance(function, Tool):
         return Tool(**{**vars(function), **terms})
+    binds_to = "class" if isinstance(function, classmethod) else "instance"
+    if isinstance(function, classmethod | staticmethod):
+        function = function.__func__
     if not callable(function):
         raise TeamError(f"A tool must be a function, not {function!r}.")
     name = terms.get("name") or name_of(function)
@@ -148,6 +173,7 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
     found = {
         "name": name if TOOL_NAME.fullmatch(name) else tool_name("", name),
         "description": signature.description,
+        "binds_to": binds_to if is_unbound(function) else None,
     }
     given: dict[str, Any] = {**found, **terms}
     return Tool(function, parameters=signature, **given)

@@ -3,14 +3,16 @@
 from callboard.testing import faults
 from callboard.testing.answers import Answer, Call, assign, call, transfer
 from callboard.testing.emulator import Emulator
+from callboard.testing.rehearsal import RehearsalWarning, Rehearse
 from callboard.testing.request import Refusal, Request, Seen
-from callboard.testing.scripts import Rehearse, script
+from callboard.testing.scripts import script
 
 __all__ = [
     "Answer",
     "Call",
     "Emulator",
     "Refusal",
+    "RehearsalWarning",
     "Rehearse",
     "Request",
     "Seen",

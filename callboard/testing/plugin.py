@@ -1,6 +1,6 @@
 """Fixtures that pytest finds wherever Callboard is installed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,11 @@ import pytest
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.team.team import Team
 from callboard.testing.emulator import Emulator
-from callboard.testing.scripts import Rehearse, script
+from callboard.testing.rehearsal import Rehearsal, RehearsalWarning, Rehearse, replace_resources
+from callboard.testing.scripts import script
 from callboard.testing.wire.player import Play
+
+_REHEARSALS = pytest.StashKey[list[Rehearsal]]()
 
 
 @pytest.fixture
@@ -22,14 +25,37 @@ def emulator() -> Iterator[Emulator]:
 
 
 @pytest.fixture
-def rehearse(emulator: Emulator, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Rehearse]:
-    """`rehearse(team, agent=[replies], ...)` gives a conversation with the team, in this process."""
+def rehearse(
+    emulator: Emulator, tmp_path_factory: pytest.TempPathFactory, request: pytest.FixtureRequest
+) -> Iterator[Rehearse]:
+    """`rehearse(team, agent=[replies], ...)` gives a conversation with the team, in this process.
 
-    def start(team: Team, play: Play | None = None, /, **replies: Sequence[Any]) -> BlockingConversation:
-        emulator.play = play or script(replies)
+    An unused reply or a failed tool call is a warning, or with `strict=True` a failure.
+    `resources={name: ...}` replaces the agents' resources of that name.
+    """
+
+    def start(team: Team, play: Play | None = None, /, **replies: Any) -> BlockingConversation:
+        # An agent may have either name. Its replies are neither a bool nor a mapping.
+        strict = isinstance(replies.get("strict"), bool) and replies.pop("strict")
+        is_option = isinstance(replies.get("resources"), Mapping | None)
+        team = team.with_model(emulator.model())
+        replace_resources(team, (is_option and replies.pop("resources", None)) or {})
+        emulator.play = play = play or script(replies)
         store: Path = tmp_path_factory.mktemp("callboard") / "store.db"
-        runtime = BlockingRuntime(team.with_model(emulator.model()), address="inline", store=store)
-        return exits.enter_context(runtime).conversation()
+        runtime = exits.enter_context(BlockingRuntime(team, address="inline", store=store))
+        request.node.stash.setdefault(_REHEARSALS, []).append(Rehearsal(runtime, play, strict))
+        return runtime.conversation()
 
     with ExitStack() as exits:
         yield start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    """Here and not in the fixture, so that the test itself fails, and only if it would have passed."""
+    yield
+    for rehearsal in item.stash.get(_REHEARSALS, []):
+        if problems := "\n".join(dict.fromkeys(rehearsal.problems())):
+            if rehearsal.strict:
+                pytest.fail(problems, pytrace=False)
+            item.warn(RehearsalWarning(problems))

@@ -1,21 +1,10 @@
 """A play function made from each agent's replies, in order."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
-from callboard.runtime.blocking import BlockingConversation
-from callboard.team.team import Team
 from callboard.testing.request import Request
-from callboard.testing.wire.player import Play
-
-
-class Rehearse(Protocol):
-    """The type of the `rehearse` fixture."""
-
-    def __call__(
-        self, team: Team, play: Play | None = None, /, **replies: Sequence[Any]
-    ) -> BlockingConversation: ...
 
 
 class Script:

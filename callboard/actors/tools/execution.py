@@ -1,6 +1,7 @@
 """Running one tool, and turning whatever happens into a result."""
 
 import asyncio
+import inspect
 import json
 import logging
 from dataclasses import dataclass, field
@@ -9,15 +10,25 @@ from typing import Any
 from pydantic_core import to_json
 
 from callboard.actors import prompts, spans, transfers, user_code
+from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools.results import as_text
 from callboard.messages import bounds
+from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, Outcome
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.context import Context, ToolCall, wishes_of
+from callboard.team.signatures import underlying
 from callboard.team.tools import OutcomeUnknown, Tool
 
 log = logging.getLogger("callboard")
+
+_BLOCKING_SECONDS = 0.2
+_BLOCKED = (
+    "The async tool %r of agent %r blocked the event loop for %.1f seconds, which stalled every conversation "
+    "on its replica. Write it as a plain `def`, which gets a thread, or await an async client."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +59,9 @@ async def _run(
     try:
         async with timeout:
             action = ToolCall(tool.name, arguments)
-            value = await user_code.around(
-                job.role.hooks, ctx, action, lambda: user_code.call(tool.function, **given)
-            )
+            value = await user_code.around(job.role.hooks, ctx, action, lambda: _call(ctx.agent, tool, given))
     except OutcomeUnknown as error:
-        return ToolResult("unknown", prompts.unknown(well_formed(str(error))))
+        return ToolResult("unknown", prompts.unknown(well_formed(masked(str(error)))))
     except Exception as error:
         if timeout.expired():
             log.warning("Tool %r of agent %r timed out after %g seconds", tool.name, ctx.agent, tool.timeout)
@@ -60,21 +69,44 @@ async def _run(
         log.exception("Tool %r of agent %r raised", tool.name, ctx.agent)
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
-        text = _as_text(value)
+        text = await _text_of(value, tool.timeout)
         bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
+    except Exception as error:
+        return _lost(tool, ctx, "its result could not be sent", error)
+    try:
         # Parallel writes may together have passed the limit. That is no fault of a tool that adds nothing.
         after = bounds.encode_data(ctx.data, max(bounds.DATA_CHARACTERS, bounds.size_of(before)))
     except Exception as error:
-        log.error("Tool %r of agent %r ran, but what it gave cannot be kept. %s", tool.name, ctx.agent, error)
-        return ToolResult("error", prompts.error(f"the tool ran, but what it gave cannot be kept. {error}"))
+        return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
     written = {key: value for key, value in after.items() if before.get(key) != value}
     return ToolResult("ok", text, ctx, written, frozenset(before.keys() - after.keys()))
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, str):
-        return well_formed(value)
-    return "Done." if value is None else to_json(well_formed_json(value), fallback=str).decode()
+def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:
+    why = str(error) if isinstance(error, InvalidInput) else user_code.describe(error)
+    log.error("Tool %r of agent %r ran, but %s. %s", tool.name, ctx.agent, what, why)
+    return ToolResult("error", prompts.error(f"the tool ran, but {what}. {why}"))
+
+
+async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
+    if not inspect.iscoroutinefunction(underlying(tool.function)):
+        return await user_code.call(tool.function, **arguments)
+    warned = False
+
+    def check(seconds: float) -> None:
+        nonlocal warned
+        if seconds > _BLOCKING_SECONDS and not warned:
+            warned = True
+            log.warning(_BLOCKED, tool.name, agent, seconds)
+
+    return await user_code.timing_steps(user_code.call(tool.function, **arguments), check)
+
+
+async def _text_of(value: object, seconds: float) -> str:
+    if value is None or isinstance(value, str | int | float):
+        return as_text(value)
+    # On a thread, since a table takes time, and a lazy query is only run now.
+    return str(await asyncio.wait_for(user_code.call(as_text, value), seconds))
 
 
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:

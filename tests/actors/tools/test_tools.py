@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import threading
+import time
 
 import pytest
 from helpers import collect, until
@@ -121,3 +122,22 @@ async def test_closing_a_runtime_lets_a_running_tool_finish_and_the_next_runtime
     async with Runtime(team, address="inline", store=store) as runtime:
         assert (await runtime.conversation("c").wait()).text == "paid"
     assert runs == ["began"]
+
+
+async def test_an_async_tool_that_blocks_is_named_once_and_those_that_wait_are_not(start, caplog):
+    async def blocks():
+        for _ in range(2):
+            await asyncio.sleep(0)
+            time.sleep(0.25)
+
+    async def awaits():
+        await asyncio.sleep(0.3)
+
+    def on_a_thread():
+        time.sleep(0.3)
+
+    play = script(a=[[call("blocks"), call("awaits"), call("on_a_thread")], echo])
+    runtime = await start(Agent("a", tools=[blocks, awaits, on_a_thread]), play=play)
+    assert (await runtime.conversation().send("go")).text == "Done. | Done. | Done."
+    (warning,) = caplog.messages
+    assert warning.startswith("The async tool 'blocks' of agent 'a' blocked the event loop")

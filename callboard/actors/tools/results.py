@@ -1,0 +1,140 @@
+"""A tool's return value as text for the model: all of it, or an error, and never a part.
+
+Libraries are recognised by their attributes, so that none is imported here.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from callboard.messages import bounds
+from callboard.messages.values import well_formed
+
+_MOST_ITEMS = bounds.RESULT_CHARACTERS // 2
+_ABRIDGED = re.compile(r"^<.*>$| at 0x[0-9a-f]+|\.\.\.|…", re.DOTALL | re.IGNORECASE)
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, str):
+        return well_formed(value)
+    if value is None:
+        return "Done."
+    converter = _Converter()
+    try:
+        return to_json(converter.plain(value), fallback=converter.unfamiliar).decode()
+    except PydanticSerializationError as error:
+        raise ValueError(str(error).removeprefix("Error serializing to JSON: ")) from None
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._expanded: dict[int, object] = {}
+
+    def plain(self, value: Any) -> Any:
+        """Converts what pydantic would write with a loss, or without an end."""
+        if isinstance(value, str):
+            return well_formed(value)
+        if value is None or isinstance(value, int | float):
+            return value
+        if isinstance(value, Mapping):
+            return {well_formed(k) if isinstance(k, str) else k: self.plain(v) for k, v in value.items()}
+        if isinstance(value, tuple) and not hasattr(value, "_fields"):
+            return self._items(value)
+        if hasattr(type(value), "_asdict") and hasattr(value, "_fields"):  # Named tuples, SQLAlchemy's rows.
+            return self._record(zip(value._fields, value, strict=True))
+        if isinstance(value, list | Iterator):
+            return self._items(value)
+        if type(value).__name__ in ("NaTType", "NAType"):
+            return None
+        if hasattr(type(value), "_sa_class_manager"):
+            return self._sqlalchemy_object(value)
+        return value
+
+    def unfamiliar(self, value: Any) -> Any:
+        """Called by pydantic for a type that it does not know."""
+        if (converted := self.plain(value)) is not value:  # It was inside a model or a dataclass.
+            return converted
+        if isinstance(value, type):
+            return str(value)
+        if hasattr(value, "iloc"):
+            return self._pandas(value)
+        if hasattr(value, "__array_interface__") and hasattr(value, "dtype"):
+            return self._numpy(value)
+        if fields := getattr(getattr(value, "_meta", None), "concrete_fields", None):  # A Django model.
+            return self._record((field.attname, getattr(value, field.attname)) for field in fields)
+        for method in ("tolist", "to_list", "to_pylist", "to_dicts", "to_dict"):
+            if hasattr(type(value), method):
+                return self.plain(getattr(value, method)())
+        if type(value).__name__ == "Row" and hasattr(value, "keys"):  # sqlite3's.
+            return self._record(zip(value.keys(), value, strict=True))
+        if isinstance(value, Iterable) and hasattr(value, "all"):  # A query, whose text would be its SQL.
+            return self._items(value)
+        return self._other(value)
+
+    def _other(self, value: Any) -> Any:
+        text = str(value)
+        is_whole = not _ABRIDGED.search(text)
+        has_own_text = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
+        if is_whole and has_own_text:
+            return well_formed(text)
+        if isinstance(value, Iterable):
+            keyed = hasattr(value, "keys") and hasattr(value, "__getitem__")
+            return self.plain(dict(value)) if keyed else self._items(value)
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        names = [name for name in (*slots, *getattr(value, "__dict__", ())) if not name.startswith("__")]
+        if names and not any(name.startswith("_") for name in names):
+            return self._record((name, getattr(value, name)) for name in names)
+        if is_whole:
+            return well_formed(text)
+        raise TypeError(f"{type(value).__name__} has no JSON form. Return text, a dict or a pydantic model")
+
+    def _items(self, values: Iterable[Any]) -> list[Any]:
+        items = list(islice(values, _MOST_ITEMS + 1))
+        if len(items) > _MOST_ITEMS:
+            raise ValueError(f"It has more than {_MOST_ITEMS:,} items")
+        return [self.plain(item) for item in items]
+
+    def _record(self, fields: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for name, value in fields:
+            key = well_formed(str(name))
+            while key in record:  # A join may give two columns one name.
+                key += "_"
+            record[key] = self.plain(value)
+        return record
+
+    def _pandas(self, table: Any) -> list[Any]:
+        _check_cells(table)
+        only_counts_rows = table.index.name is None and list(table.index) == list(range(len(table)))
+        if table.ndim == 1 and only_counts_rows:
+            return self._items(table)
+        frame = table.to_frame(table.name or "value") if table.ndim == 1 else table
+        if not only_counts_rows:
+            frame = frame.reset_index(allow_duplicates=True)
+        rows = frame.itertuples(index=False, name=None)
+        return [self._record(zip(frame.columns, row, strict=True)) for row in rows]
+
+    def _numpy(self, array: Any) -> Any:
+        _check_cells(array)
+        if array.dtype.names:
+            fields = ((name, array[name]) for name in array.dtype.names)
+            return self._items(array) if array.ndim else self._record(fields)
+        # As Python's own types, times that are finer than a microsecond would be bare numbers.
+        return self.plain((array.astype(str) if array.dtype.kind in "mM" else array).tolist())
+
+    def _sqlalchemy_object(self, value: Any) -> dict[str, Any]:
+        """Its columns, and the related objects that are already loaded. Those may lead back to it."""
+        state = value._sa_instance_state
+        names = state.mapper.column_attrs.keys()
+        if id(value) not in self._expanded:
+            self._expanded[id(value)] = value
+            names = [*names, *(one.key for one in state.mapper.relationships if one.key in state.dict)]
+        return self._record((name, getattr(value, name)) for name in names)
+
+
+def _check_cells(table: Any) -> None:
+    if table.size > _MOST_ITEMS:
+        raise ValueError(f"It has {table.size:,} values, and the limit is {_MOST_ITEMS:,}")
