@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 KEY = "callboard/key"
 """Where in a request's `_meta` the server finds `ctx.key`."""
 _CONTEXT = "callboard context"
+_WORD = re.compile(r"\w+")
 # A gateway's timeout arrives as an internal error too.
 _INCONCLUSIVE = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR)
 
@@ -161,9 +163,23 @@ class MCPClient:
 
 
 def _text_of(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_text_of_block, result.content)) or "Done."
+    text = "\n".join(map(_text_of_block, result.content))
+    if result.structured_content is None or (text.strip() and _repeats(text, result.structured_content)):
+        return text or "Done."
+    return f"{text}\n{json.dumps(result.structured_content, ensure_ascii=False)}".lstrip()
+
+
+def _repeats(text: str, structured: Any) -> bool:
+    """Whether the text has every value, as the protocol advises. Some servers only sum the values up."""
+    words = set(_WORD.findall(text))
+
+    def has(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return all(map(has, value.values() if isinstance(value, dict) else value))
+        spellings = (str(value), json.dumps(value, ensure_ascii=False), json.dumps(value))
+        return any(words.issuperset(_WORD.findall(spelling)) for spelling in spellings)
+
+    return has(structured)
 
 
 def _text_of_block(block: types.ContentBlock) -> str:

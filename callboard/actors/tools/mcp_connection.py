@@ -34,6 +34,14 @@ _MOST_PAGES = 100
 _PROBE_SECONDS = 5
 
 
+async def _default_content(message: Any, call_next: Any) -> Any:
+    """Some servers give only `structuredContent`. The client would refuse that, after the tool has run."""
+    result = await call_next(message)
+    if message.method == "tools/call" and "structuredContent" in result and not result.get("content"):
+        return {**result, "content": []}
+    return result
+
+
 class MCPConnection:
     _client: Client
 
@@ -97,7 +105,10 @@ class MCPConnection:
             with self._scope:
                 place = self._place
                 transport = self._stdio(place) if isinstance(place, Command) else self._http(place)
-                async with Client(transport, cache=None, validate_tool_results=False) as self._client:
+                client = Client(
+                    transport, cache=None, validate_tool_results=False, middleware=[_default_content]
+                )
+                async with client as self._client:
                     self.tools = await self._list_tools()
                     self._scope.deadline = float("inf")
                     self._settled.set()

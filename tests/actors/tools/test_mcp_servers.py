@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import pickle
 import re
@@ -290,3 +291,24 @@ async def test_on_ray_no_server_outlives_its_replica(start, notes):
 
     await start(Agent("successor"))
     await notes.gone()
+
+
+async def test_structured_content_reaches_the_model_once(start):
+    values = {"orders": [{"id": "A-17", "note": "café\nau lait", "paid": True}]}
+    whole = json.dumps(values, ensure_ascii=False)
+
+    def saying(text):
+        return {"content": [{"type": "text", "text": text}]}
+
+    cases = [
+        ({}, ("ok", whole)),
+        ({"content": []}, ("ok", whole)),
+        (saying(""), ("ok", whole)),
+        (saying("Found 1 order."), ("ok", f"Found 1 order.\n{whole}")),
+        (saying(json.dumps(values, indent=2)), ("ok", json.dumps(values, indent=2))),
+        ({"isError": True}, ("error", f"Error: MCPToolError: {whole}")),
+    ]
+    calls = [(call("echo", result={**result, "structuredContent": values}), "ok") for result, _ in cases]
+    server = MCPServer([sys.executable, SERVER.with_name("echo_server.py")])
+    runtime = await start(Agent("a", tools=[server]), play=script(a=[one for pair in calls for one in pair]))
+    assert [await outcome(runtime.conversation(), "go") for _ in cases] == [told for _, told in cases]

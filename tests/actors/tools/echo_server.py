@@ -1,0 +1,19 @@
+"""An MCP server on no SDK, so that it can give what an SDK would not. Its tool returns the `result` given."""
+
+import json
+import sys
+
+for line in sys.stdin:
+    request = json.loads(line)
+    match request.get("method"):
+        case "initialize":
+            about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "echo", "version": "1"}}
+            answer = {"result": {**about, "capabilities": {"tools": {}}}}
+        case "tools/list":
+            answer = {"result": {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]}}
+        case "tools/call":
+            answer = {"result": request["params"]["arguments"]["result"]}
+        case _:
+            answer = {"error": {"code": -32601, "message": "Method not found"}}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
