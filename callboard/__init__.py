@@ -23,6 +23,7 @@ from callboard.messages.usage import Usage
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
+from callboard.runtime.single_turn import run_once as _run_once
 from callboard.team.agent import Agent, Placement
 from callboard.team.context import Context, ModelCall, ToolCall, Transfer
 from callboard.team.edges import Handoff, Worker
@@ -31,6 +32,8 @@ from callboard.team.mcp import MCPServer
 from callboard.team.model import Model, Retries
 from callboard.team.team import Team
 from callboard.team.tools import OutcomeUnknown, Tool, tool
+
+Team._run_once = _run_once
 
 __all__ = [
     "ActorStatus",

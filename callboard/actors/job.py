@@ -14,8 +14,8 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.user_code import describe
 from callboard.messages.blobs import Held
-from callboard.messages.entry_store import result_id
 from callboard.messages.bounds import NO_TOOLS
+from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Envelope, VerdictBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (

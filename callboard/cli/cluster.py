@@ -1,6 +1,5 @@
 """Commands for a team that lives on a Ray cluster: deploy, status, scale and down."""
 
-import asyncio
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -12,12 +11,18 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from callboard.cli.options import JsonOption, ShardsOption, StoreOption, TeamArgument
+from callboard.cli.options import (
+    JsonOption,
+    PassEnvOption,
+    ShardsOption,
+    ShipOption,
+    StoreOption,
+    TeamArgument,
+)
 from callboard.cli.teams import load_team
 from callboard.cli.text import as_json, console, counted, one_line
 from callboard.cluster.lifecycle.status import ActorStatus, Status
 from callboard.runtime.blocking import BlockingRuntime
-from callboard.runtime.runtime import Runtime
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The deployed team's name.")]
 ClusterOption = Annotated[
@@ -35,19 +40,14 @@ def deploy(
     address: ClusterOption = None,
     store: StoreOption = None,
     shards: ShardsOption = 1,
-    pass_env: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Give the actors this variable. Repeatable.")
-    ] = None,
-    ship: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATH", help="Send this file or folder along with the code. Repeatable."),
-    ] = None,
+    pass_env: PassEnvOption = None,
+    ship: ShipOption = None,
 ) -> None:
     """Leave a team running on a Ray cluster, in place of its earlier deployment."""
-    runtime = Runtime(
+    runtime = BlockingRuntime(
         load_team(team), address=address, store=store, shards=shards, pass_env=pass_env or (), ship=ship or ()
     )
-    asyncio.run(runtime.deploy())
+    runtime.deploy()
     with BlockingRuntime.attach(runtime.chart.name, address=address) as attached:
         console().print(f"Deployed {one_line(runtime.chart.name)}.", _overview(attached.status()), sep="\n")
 
@@ -90,7 +90,7 @@ def scale(
 
 def down(name: NameArgument, address: ClusterOption = None) -> None:
     """Drain a deployed team and remove its actors. Its store stays."""
-    asyncio.run(Runtime.down(name, address=address))
+    BlockingRuntime.down(name, address=address)
     console().print(f"{one_line(name)} is down. Open turns go on when it is deployed again.")
 
 

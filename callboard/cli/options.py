@@ -53,6 +53,14 @@ DeployedOption = Annotated[
 ShardsOption = Annotated[
     int, typer.Option("--shards", min=1, metavar="N", help="How many supervisors share the conversations.")
 ]
+PassEnvOption = Annotated[
+    list[str] | None,
+    typer.Option("--pass-env", metavar="NAME", help="Give a cluster's actors this variable. Repeatable."),
+]
+ShipOption = Annotated[
+    list[str] | None,
+    typer.Option("--ship", metavar="PATH", help="Send this file or folder along with the code. Repeatable."),
+]
 PortOption = Annotated[
     int,
     typer.Option("--port", min=0, max=65535, metavar="N", help="The port to listen on. 0 takes a free one."),
@@ -63,5 +71,6 @@ def check_deployed(deployed: str | None, *own: object) -> None:
     """`own` are the arguments that only make sense for a team that this process runs."""
     if deployed and any(own):
         raise WrongUsage(
-            "A deployed team has its own code, store, shards and models. Leave those arguments out."
+            "A deployed team has its own code, files, variables, store, shards and models. "
+            "Leave those arguments out."
         )

@@ -18,8 +18,10 @@ from callboard.cli.options import (
     AddressOption,
     DeployedOption,
     LocalOption,
+    PassEnvOption,
     PortOption,
     ShardsOption,
+    ShipOption,
     StoreOption,
     WrongUsage,
     check_deployed,
@@ -48,6 +50,8 @@ def serve(
     address: AddressOption = None,
     store: StoreOption = None,
     shards: ShardsOption = 1,
+    pass_env: PassEnvOption = None,
+    ship: ShipOption = None,
     local: LocalOption = False,
     show_tools: Annotated[
         bool, typer.Option("--show-tools", help="Let clients see tool calls, results and workers.")
@@ -78,7 +82,7 @@ def serve(
 
     Tokens come from CALLBOARD_STAFF_TOKEN and CALLBOARD_CLIENT_TOKENS (separated by commas).
     """
-    check_deployed(deployed, team, store, local, shards > 1)
+    check_deployed(deployed, team, store, local, shards > 1, pass_env, ship)
     need_server_extra()
     from callboard.server import Access, http_server
 
@@ -88,7 +92,9 @@ def serve(
             runtime = Runtime.attach(deployed, address=address)
         elif team:
             loaded = exits.enter_context(opened_team(team, address, local=local))
-            runtime = Runtime(loaded, address=address, store=store, shards=shards)
+            runtime = Runtime(
+                loaded, address=address, store=store, shards=shards, pass_env=pass_env or (), ship=ship or ()
+            )
         else:
             raise WrongUsage("Name the team to serve, or give --deployed NAME.")
         client_tokens = os.environ.get("CALLBOARD_CLIENT_TOKENS", "").split(",")

@@ -1,6 +1,8 @@
 """A host that runs the same actor classes in this process, on this event loop, for tests and debuggers."""
 
+import asyncio
 from collections.abc import Coroutine
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +11,8 @@ from callboard.team.agent import Placement
 from callboard.team.team import Role
 
 T = TypeVar("T")
+
+IN_INLINE_ACTOR = ContextVar("in_inline_actor", default=False)
 
 
 class InlineHost:
@@ -29,7 +33,10 @@ class InlineHost:
         return None
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return await work
+        """As on Ray, the actors that this starts inherit none of the caller's context variables."""
+        context = Context()
+        context.run(IN_INLINE_ACTOR.set, True)
+        return await asyncio.create_task(work, context=context)
 
 
 @dataclass(frozen=True)

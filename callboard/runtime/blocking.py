@@ -1,17 +1,15 @@
 """The same runtime for programs that are not async. Its event loop runs on a thread of its own."""
 
-import asyncio
 import functools
-import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import closing
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from callboard.cluster.background import Background
-from callboard.messages.errors import CallboardError, ClusterError, TurnFailed
-from callboard.messages.events import Event, Reply
+from callboard.cluster.on_ray.forks import INHERITED
+from callboard.messages.errors import CallboardError, ClusterError
+from callboard.messages.events import Event
 from callboard.runtime.conversation import Conversation
-from callboard.runtime.inputs import Attachable
 from callboard.runtime.runtime import Options, Runtime
 from callboard.team.chart import Chart
 from callboard.team.team import Team
@@ -29,6 +27,8 @@ class _Blocking:
             raise CallboardError(
                 "This runtime is not open. Use it as `with BlockingRuntime(team) as runtime:`."
             )
+        if self._background.is_inherited:
+            raise ClusterError(INHERITED)
         if self._background.is_closed:
             raise ClusterError("This runtime has been closed.")
 
@@ -38,23 +38,13 @@ class _Blocking:
         except CallboardError:
             work.close()
             raise
-        tasks: list[asyncio.Task[Any] | None] = []
+        return self._background.wait(work)
 
-        async def tracked() -> T:
-            tasks.append(asyncio.current_task())
-            return await work
 
-        async def unwind() -> None:
-            for task in filter(None, tasks):
-                task.cancel()
-                await asyncio.wait([task])
-
-        future = self._background.submit(tracked())
-        try:
-            return future.result()
-        finally:
-            if not future.done():  # Ctrl-C: let the work clean up before the interruption goes on.
-                self._background.submit(unwind()).result()
+def _wait_alone(work: Coroutine[Any, Any, T]) -> T:
+    """Unlike `asyncio.run`, this also works where a loop already runs, as in a notebook."""
+    with closing(Background("callboard-caller")) as background:
+        return background.wait(work)
 
 
 def _blocking(
@@ -126,6 +116,15 @@ class BlockingRuntime(_Blocking):
         attached._inner = Runtime.attach(name, address=address)
         return attached
 
+    def deploy(self) -> None:
+        """`Runtime.deploy`: in place of `with`, leave the team running on the cluster."""
+        _wait_alone(self._inner.deploy())
+
+    @staticmethod
+    def down(name: str, *, address: str | None = None) -> None:
+        """`Runtime.down`: drain a deployed team and remove its actors."""
+        _wait_alone(Runtime.down(name, address=address))
+
     @property
     def team(self) -> Team | None:
         return self._inner.team
@@ -144,6 +143,8 @@ class BlockingRuntime(_Blocking):
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._background.is_inherited:  # It is the parent's to close.
+            return
         try:
             self._wait(self._inner.__aexit__())
         finally:
@@ -158,33 +159,3 @@ class BlockingRuntime(_Blocking):
     ready = _blocking(Runtime.ready)
     scale = _blocking(Runtime.scale)
     status = _blocking(Runtime.status)
-
-
-def _run_once(
-    team: Team,
-    message: str,
-    *,
-    attachments: Iterable[Attachable],
-    data: Mapping[str, Any] | None,
-    address: str | None,
-    store: str | os.PathLike[str] | None,
-) -> Reply:
-    with BlockingRuntime(team, address=address, store=store) as runtime:
-        chat = runtime.conversation()
-        try:
-            reply = chat.send(message, attachments=attachments, data=data)
-        except KeyboardInterrupt:
-            # Nobody holds this conversation's id, so the next runtime would finish the turn unseen.
-            with suppress(CallboardError):
-                chat.cancel()
-            raise
-    if reply.status == "waiting":
-        raise TurnFailed(
-            f"The tool {reply.approvals[0].tool!r} needs an approval, which team.run cannot ask for. "
-            f"Conversation {chat.id!r} waits in the store: "
-            "use a Runtime and `decide`, or `callboard approvals`."
-        )
-    return reply
-
-
-Team._run_once = _run_once

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from itertools import count
 
 from callboard.cluster.hosts import Handle
 from callboard.cluster.links.link import Link
+from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.blobs import BlobClient, Held
 from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.events import Event
@@ -65,6 +67,7 @@ class Caller:
         self.protocol = PROTOCOL
         """That of the shards, which in a deployment may be older."""
         self._closed = False
+        self._pid = os.getpid()
         self._check_shard = check_shard
         self._watchdog = asyncio.create_task(self._give_up_on_lost_shards())
 
@@ -140,6 +143,13 @@ class Caller:
     def _open(self, pending: _Pending) -> None:
         if self._closed:
             raise ClusterError("This runtime has been closed.")
+        if self._pid != os.getpid():
+            raise ClusterError(INHERITED)
+        if self._watchdog.get_loop() is not asyncio.get_running_loop():
+            raise ClusterError(
+                "This Runtime was opened on another event loop. Open it on the loop that uses it, "
+                "or share a BlockingRuntime, which any thread may call."
+            )
         pending.id, pending.link = next(self._ids), self._link(pending.conversation)
         self._pending[pending.id] = pending
         self._send(pending)

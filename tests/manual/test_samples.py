@@ -24,10 +24,11 @@ def play(request):
     return transfer("billing") if request.agent == "triage" else "Hello."
 
 
-# The samples on clusters run in tests/cluster, and those on serving below.
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page) and page not in ("docs/cluster.md", "docs/serving.md")]
-)
+# These run in tests/cluster, in test_application.py, and below.
+ELSEWHERE = ("docs/cluster.md", "docs/application.md", "docs/serving.md")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page not in ELSEWHERE])
 def test_the_samples_of_a_page_run(page, emulator, monkeypatch, tmp_path, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_BASE_URL", emulator.base_url)

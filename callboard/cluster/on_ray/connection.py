@@ -1,6 +1,5 @@
 """Joining a Ray cluster. Ray itself retries a bad address for minutes, so the address is tried first."""
 
-import logging
 import os
 import socket
 
@@ -8,7 +7,7 @@ import ray
 from ray._private import ray_constants, services
 from ray.exceptions import AuthenticationError
 
-from callboard.cluster.on_ray.embedded import divert_notices
+from callboard.cluster.on_ray.embedded import init
 from callboard.messages.errors import ClusterError
 
 _CONNECT_SECONDS = 4
@@ -33,9 +32,8 @@ def join(address: str) -> None:
             f"Run it on a node, or first: ray start --address {head} --num-cpus 0"
         )
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False  # It would upload the folder, .env and all.
-    divert_notices()
     try:
-        ray.init(address=head, log_to_driver=False, logging_level=logging.ERROR)
+        init(address=head)
     except Exception as error:
         ray.shutdown()
         raise ClusterError(f"The Ray cluster at {head} cannot be joined. {_cause(error)}") from None

@@ -5,6 +5,7 @@ overridden here are checked for first.
 """
 
 import atexit
+import functools
 import logging
 import os
 import secrets
@@ -16,6 +17,7 @@ from unittest import mock
 import ray
 from ray._private import ray_constants, worker
 from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from callboard.messages.errors import ClusterError
 
@@ -45,19 +47,17 @@ def start() -> None:
             f"Ray {ray.__version__} lacks {', '.join(missing)}, so it cannot be started privately. "
             "Install the version of Ray that Callboard asks for."
         )
-    os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=_token())
+    AuthenticationTokenLoader.instance().reset_cache()  # An earlier Ray of the user's may have filled it.
     for name in _READ_AT_IMPORT:
         setattr(ray_constants, name, False)
-    divert_notices()
     folder = _private_folder()
     atexit.register(_clean_up, folder, os.getpid())
     try:
         with mock.patch.multiple(Node, **dict.fromkeys(_UNWANTED, lambda *_, **__: None)):  # type: ignore[call-overload]
-            ray.init(
+            init(
                 address="local",
                 include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
                 object_store_memory=256 << 20,
                 _temp_dir=os.path.join(folder, "ray"),  # Ray opens its own folder to everyone.
                 _system_config=_QUICK_DEATHS,
@@ -66,13 +66,23 @@ def start() -> None:
         raise ClusterError(f"The embedded Ray did not start: {error}") from None
 
 
-def divert_notices() -> None:
-    """Ray would print a paragraph about every actor's death to standard output, which is the program's."""
+@functools.cache
+def _token() -> str:
+    """One for the process, since parts of Ray keep the first that they read."""
+    return secrets.token_hex(32)
+
+
+def init(**options: Any) -> None:
+    """`ray.init`, for a process whose standard output and standard error belong to another program."""
 
     def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
         logging.getLogger("callboard.ray").info("%s", "\n".join(notice["lines"]))
 
+    # Ray would print a paragraph about every actor's death.
     worker.print_to_stdstream = log  # type: ignore[assignment]
+    # Its fault handler needs standard error to be a real file, which under Celery it is not.
+    with mock.patch.object(worker, "faulthandler"):
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 
 
 def _private_folder() -> str:

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import logging
 import os
+import threading
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from callboard.cluster.lifecycle.environment import ENVIRONMENT, Environment
 from callboard.cluster.lifecycle.plan import AgentPlan
 from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.cluster.links.sockets import SocketServer
-from callboard.cluster.on_ray import connection, embedded, pickles
+from callboard.cluster.on_ray import connection, embedded, forks, pickles
 from callboard.cluster.on_ray.cluster_state import on_node, this_node
 from callboard.cluster.on_ray.nodes import Node, Spread, check_room
 from callboard.messages.errors import ClusterError
@@ -42,10 +43,14 @@ _TOKEN_MEMORY = 1 << 20
 """Ray ignores the wishes of an actor that reserves nothing at all."""
 
 
-@functools.cache
+_starting = threading.Lock()
+_started = functools.cache(Background)
+
+
 def _background() -> Background:
     """Starts Ray and runs managers. It lasts as long as the process, as the thread that starts Ray must."""
-    return Background("callboard-manager")
+    with _starting:  # Two threads would otherwise each start a Ray.
+        return _started("callboard-manager")
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class RayHost:
         self._spare: Handle | None = None
 
     async def open(self) -> None:
+        forks.claim_ray()
         connecting = asyncio.wrap_future(_background().submit(self._connect()))
         try:
             await asyncio.shield(connecting)

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ray import cloudpickle
-
+from callboard.cluster.on_ray import main_script
 from callboard.messages.errors import TeamError
 from callboard.team.import_guard import importing
 from callboard.team.signatures import name_of
@@ -19,35 +18,30 @@ class PickledCode:
     def load(self) -> Role:
         try:
             with importing():
-                role: Role = cloudpickle.loads(self.code)
+                role: Role = main_script.loads(self.code)
         except (Exception, SystemExit) as error:
             raise TeamError(
                 f"The code of agent {self.agent!r} cannot be loaded in its actor: "
                 f"{type(error).__name__}: {str(error).rstrip('.')}. "
-                "Each module that it uses must be importable there, and safe to import a second time."
+                "Each module that it uses must be importable there, and safe to import a second time. "
+                "If something from your main script is named here, move it to a module that you import."
             ) from None
         return role
 
 
 def ship(role: Role) -> PickledCode:
     try:
-        return PickledCode(role.agent.name, cloudpickle.dumps(role))  # type: ignore[no-untyped-call]
+        return PickledCode(role.agent.name, main_script.dumps(role))
     except Exception as error:
-        culprit = next((what for what, part in _parts(role) if not _can_ship(part)), "definition")
+        culprit = next(
+            (what for what, part in _parts(role) if not main_script.can_pickle(part)), "definition"
+        )
         raise TeamError(
             f"The {culprit} of agent {role.agent.name!r} cannot be sent to its actor ({error}). "
             "It uses something that belongs to this process, such as a lock, a connection or a client. "
             "Move it and what it uses to a module that you import, or make that thing with "
             "Agent(resources={...}) and take it from ctx.resources."
         ) from None
-
-
-def _can_ship(part: object) -> bool:
-    try:
-        cloudpickle.dumps(part)  # type: ignore[no-untyped-call]
-    except Exception:
-        return False
-    return True
 
 
 def _parts(role: Role) -> Iterator[tuple[str, object]]:

@@ -15,8 +15,8 @@ from starlette.requests import Request
 
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.errors import Conflict, ConversationClosed, NotFound
-from callboard.messages.requests import Place, TurnOutline
 from callboard.messages.events import Event
+from callboard.messages.requests import Place, TurnOutline
 from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime

@@ -27,6 +27,11 @@ SUMMARY: Codec[Summary] = Codec(Summary)
 Texts = dict[str, str]
 """The long strings that reading has met, by reference. Each is then one object, however often it occurs."""
 
+ONE_RUNTIME = (
+    "To share a team among several workers, run `callboard deploy` once, and use Runtime.attach(name) or "
+    "BlockingRuntime.attach(name) in each worker."
+)
+
 
 class Fenced(StoreError):
     """Another runtime has claimed this supervisor's conversations."""
@@ -128,7 +133,8 @@ class Journal(ABC):
 
     def _fenced(self) -> Fenced:
         return Fenced(
-            f"Another runtime has taken over the store {self.name}, so this one can no longer use it."
+            f"Another runtime has taken over the store {self.name}, so this one can no longer use it. "
+            + ONE_RUNTIME
         )
 
     def _write(self, writes: Sequence[Write]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import filelock
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.journal.base import ONE_RUNTIME, Journal
 from callboard.supervisor.journal.formats import FORMAT
 
 T = TypeVar("T")
@@ -123,7 +123,8 @@ def owning(path: str) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout:
         raise InUse(
-            f"Another runtime is using the store {path}. Stop it, or give this one its own store."
+            f"Another runtime is using the store {path}. Stop it, or give this one its own store. "
+            + ONE_RUNTIME
         ) from None
     except OSError as error:
         raise StoreError(f"The store {path} cannot be opened for writing: {error.strerror}.") from None

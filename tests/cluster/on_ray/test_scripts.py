@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -132,4 +133,22 @@ def test_ctrl_c_cancels_the_turn_and_leaves_no_process(launch):
         os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
         out, err = process.communicate()
     assert (out, err.splitlines()[-1]) == ("idle\n", "KeyboardInterrupt")
+    assert launch.survivors() == []
+
+
+@pytest.mark.slow
+def test_an_everyday_script_works_from_threads_and_on_a_second_ray_and_a_fork_is_refused(
+    launch, emulator, monkeypatch
+):
+    order = {"item": "tea", "options": {"size": "large"}}
+    calls = [call("quote", order=order), call("count", item="tea")]
+    emulator.play = lambda request: " ".join(request.texts("result")) or calls
+    monkeypatch.setenv("OPENAI_BASE_URL", emulator.base_url)
+    process = launch(Path(__file__).with_name("everyday_script.py").read_text())
+    out, err = process.communicate()
+    assert (process.returncode, err) == (0, "")
+    threads, fork, second_ray = out.splitlines()
+    expected = '[{"lines":[{"amount":"4.90"}]},{"line":{"amount":"4.90"}},"large",23416728348467685] 7'
+    assert threads == second_ray == expected
+    assert "is a fork of one that had already used Ray" in fork
     assert launch.survivors() == []

@@ -1,0 +1,92 @@
+"""Pickling what a main script defines. An actor cannot import that script, so all of it travels by value."""
+
+import dataclasses
+import functools
+import inspect
+import io
+import re
+import sys
+import typing
+from collections.abc import Callable
+from contextlib import suppress
+from pickle import Unpickler
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.dataclasses import is_pydantic_dataclass, rebuild_dataclass
+from ray import cloudpickle
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def dumps(value: object) -> bytes:
+    """The value, and after it the script's globals that annotations name, which a library may look up."""
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.dump(value)
+    script, sent = vars(sys.modules["__main__"]), set[str]()
+    while names := (pickler.annotated & script.keys()) - sent:
+        pickler.dump({name: script[name] for name in names if can_pickle(script[name])})
+        sent |= names
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    unpickler = Unpickler(file := io.BytesIO(data))
+    value = unpickler.load()
+    while file.tell() < len(data):
+        vars(sys.modules["__main__"]).update(unpickler.load())
+    return value
+
+
+def can_pickle(value: object) -> bool:
+    with suppress(Exception):
+        _Pickler(io.BytesIO()).dump(value)
+        return True
+    return False
+
+
+class _Pickler(cloudpickle.Pickler):
+    dump: Callable[[object], None]
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)  # type: ignore[no-untyped-call]
+        self.annotated: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is dataclasses.MISSING:  # Libraries know it by its identity.
+            return getattr, (dataclasses, "MISSING")
+        if isinstance(value, functools.cached_property):  # It holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if isinstance(value, _CACHED_FUNCTION) and not _is_importable(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, typing.NewType) and not _is_importable(value):
+            return typing.NewType, (value.__name__, value.__supertype__)
+        if inspect.isfunction(value) and "dispatch" in (parts := vars(value)) and not _is_importable(value):
+            registry = dict(parts["registry"])
+            return functools.singledispatch, (parts["__wrapped__"],), registry, None, None, _register
+        if isinstance(value, type) and not _is_importable(value):
+            _resolve_forward_references(value)
+            for annotation in vars(value).get("__annotations__", {}).values():
+                self.annotated.update(re.findall(r"\w+", str(annotation)))
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+def _is_importable(value: Any) -> bool:
+    return value.__module__ != "__main__" and "<locals>" not in value.__qualname__
+
+
+def _resolve_forward_references(kind: type) -> None:
+    """Pydantic would do this at the first use, which is in the actor, where the names are missing."""
+    if issubclass(kind, BaseModel):
+        kind.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
+    elif is_pydantic_dataclass(kind):
+        rebuild_dataclass(kind, raise_errors=False, _parent_namespace_depth=0)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _register(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
