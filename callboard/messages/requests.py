@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.errors import Problem
 from callboard.messages.events import Delivery, Event, Summary
 from callboard.messages.steps import Data
@@ -158,6 +159,8 @@ PROTOCOL = 2
 
 
 def is_in_protocol_1(ask: Ask) -> bool:
+    if isinstance(ask, Send):
+        return NO_TOOLS not in (ask.data or ())
     if isinstance(ask, Read):
         return ask.part in ("summary", "transcript", "data", "all")
     return not isinstance(ask, PutBlob | GetBlob | SetBookmark | GetBookmark)

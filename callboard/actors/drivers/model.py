@@ -69,10 +69,11 @@ class ModelDriver:
         await job.obtain_permit()  # First, since it also brings the newest data, which conditions read.
         job.toolset = await current_toolset(job)
         tools = [self._specs.get(id(one)) or describe_tool(self._role, one) for one in job.toolset.values()]
-        step = _ModelStep(job, self._models, await _instructions(job), tools, self._output)
+        output = self._output if job.agent.output else None
+        step = _ModelStep(job, self._models, await _instructions(job), tools, output)
         try:
             completion = await step.complete()
-            return await take_response(job, completion, self._output) if completion else Finish(text="")
+            return await take_response(job, completion, output) if completion else Finish(text="")
         finally:
             # Last, since a stored event ends the text that is being streamed.
             for warning in dict.fromkeys(filter(None, step.warnings)):

@@ -13,7 +13,7 @@ from callboard.actors import prompts, spans, transfers, user_code
 from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools.results import as_text
+from callboard.actors.tools.results import as_text, is_plain
 from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, Outcome
@@ -103,7 +103,7 @@ async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> 
 
 
 async def _text_of(value: object, seconds: float) -> str:
-    if value is None or isinstance(value, str | int | float):
+    if is_plain(value):
         return as_text(value)
     # On a thread, since a table takes time, and a lazy query is only run now.
     return str(await asyncio.wait_for(user_code.call(as_text, value), seconds))

@@ -17,6 +17,13 @@ _MOST_ITEMS = bounds.RESULT_CHARACTERS // 2
 _ABRIDGED = re.compile(r"^<.*>$| at 0x[0-9a-f]+|\.\.\.|…", re.DOTALL | re.IGNORECASE)
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is data already, so that writing it runs no query and no generator."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | int | float)
+
+
 def as_text(value: object) -> str:
     if isinstance(value, str):
         return well_formed(value)
