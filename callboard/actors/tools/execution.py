@@ -13,10 +13,12 @@ from callboard.actors import prompts, spans, transfers, user_code
 from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.results import as_text, is_plain
 from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, Outcome
+from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.context import Context, ToolCall, wishes_of
 from callboard.team.signatures import underlying
@@ -39,6 +41,7 @@ class ToolResult:
     """Set on success: what the tool asked for through it is stored with the result."""
     written: Data = field(default_factory=dict)
     erased: frozenset[str] = frozenset()
+    attachments: tuple[Attachment, ...] = ()
 
 
 async def run_tool(
@@ -69,7 +72,7 @@ async def _run(
         log.exception("Tool %r of agent %r raised", tool.name, ctx.agent)
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
-        text = await _text_of(value, tool.timeout)
+        text, attachments = await _content_of(value, tool.timeout)
         bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
@@ -79,7 +82,7 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
     written = {key: value for key, value in after.items() if before.get(key) != value}
-    return ToolResult("ok", text, ctx, written, frozenset(before.keys() - after.keys()))
+    return ToolResult("ok", text, ctx, written, frozenset(before.keys() - after.keys()), attachments)
 
 
 def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:
@@ -102,11 +105,13 @@ async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> 
     return await user_code.timing_steps(user_code.call(tool.function, **arguments), check)
 
 
-async def _text_of(value: object, seconds: float) -> str:
+async def _content_of(value: object, seconds: float) -> tuple[str, tuple[Attachment, ...]]:
     if is_plain(value):
-        return as_text(value)
+        return as_text(value), ()
     # On a thread, since a table takes time, and a lazy query is only run now.
-    return str(await asyncio.wait_for(user_code.call(as_text, value), seconds))
+    async with asyncio.timeout(seconds):
+        rest, attachments = await user_code.call(separate, value)
+        return await user_code.call(as_text, rest), attachments
 
 
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
@@ -120,7 +125,7 @@ def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolR
     handoff, close = wishes_of(result.ctx)
     if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
-    job.answer(call, result.outcome, text, note, handoff)
+    job.answer(call, result.outcome, text, note, handoff, result.attachments)
     unsaved = job.unsaved
     unsaved.close |= close
     unsaved.data |= result.written

@@ -15,6 +15,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from callboard.actors.tools.mcp_connection import MCPConnection
 from callboard.messages.errors import TeamError, TurnFailed
+from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.names import TOOL_NAME, suggestion, tool_name
 from callboard.team.tools import OutcomeUnknown, Tool
@@ -124,7 +125,7 @@ class MCPClient:
             partial(self._call, listed.name), parameters=SchemaParameters(listed.input_schema), **terms
         )
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
+    async def _call(self, name: str, /, **arguments: Any) -> object:
         key = arguments.pop(_CONTEXT).key
         for _ in range(2):
             try:
@@ -137,7 +138,9 @@ class MCPClient:
                 connection.retire()
         raise MCPToolError(f"Nothing ran: {self._label} keeps forgetting its session.")
 
-    async def _send(self, connection: MCPConnection, name: str, arguments: dict[str, Any], key: str) -> str:
+    async def _send(
+        self, connection: MCPConnection, name: str, arguments: dict[str, Any], key: str
+    ) -> object:
         try:
             result = await connection.call(name, arguments, {KEY: key})
         except asyncio.CancelledError:
@@ -150,7 +153,8 @@ class MCPClient:
         text = connection.without_secrets(_text_of(result))
         if result.is_error:
             raise MCPToolError(text)
-        return text
+        attachments = list(filter(None, map(_attachment_in, result.content)))
+        return [text, *attachments] if attachments else text
 
     def _failure(self, error: Exception, said: str) -> Exception:
         if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
@@ -163,7 +167,7 @@ class MCPClient:
 
 
 def _text_of(result: types.CallToolResult) -> str:
-    text = "\n".join(map(_text_of_block, result.content))
+    text = "\n".join(_text_of_block(block) for block in result.content if not _attachment_in(block))
     if result.structured_content is None or (text.strip() and _repeats(text, result.structured_content)):
         return text or "Done."
     return f"{text}\n{json.dumps(result.structured_content, ensure_ascii=False)}".lstrip()
@@ -180,6 +184,21 @@ def _repeats(text: str, structured: Any) -> bool:
         return any(words.issuperset(_WORD.findall(spelling)) for spelling in spellings)
 
     return has(structured)
+
+
+def _attachment_in(block: types.ContentBlock) -> Attachment | None:
+    """Images and PDFs are what every API takes."""
+    match block:
+        case types.ImageContent():
+            return Attachment(kind="image", url=f"data:{block.mime_type};base64,{block.data}")
+        case types.EmbeddedResource(resource=types.BlobResourceContents(mime_type=str(media_type)) as file):
+            if media_type.startswith("image/") or media_type == "application/pdf":
+                return Attachment(
+                    kind="file" if media_type == "application/pdf" else "image",
+                    url=f"data:{media_type};base64,{file.blob}",
+                    filename=str(file.uri).rpartition("/")[2],
+                )
+    return None
 
 
 def _text_of_block(block: types.ContentBlock) -> str:

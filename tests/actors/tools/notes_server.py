@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import uvicorn
-from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.server.mcpserver import Audio, Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import BlobResourceContents, EmbeddedResource
 from starlette.responses import Response
 
 folder = Path(sys.argv[1])
@@ -38,7 +39,9 @@ def erase(name: str, ctx: Context) -> str:
 
 @server.tool(name="notes.picture")
 def picture() -> list:
-    return ["A cat:", Image(data=b"meow", format="png")]
+    pdf = BlobResourceContents(uri="notes://cat.pdf", mime_type="application/pdf", blob="cHVycg==")
+    file = EmbeddedResource(type="resource", resource=pdf)
+    return ["A cat:", Image(data=b"meow", format="png"), Audio(data=b"hiss", format="wav"), file]
 
 
 @server.tool()

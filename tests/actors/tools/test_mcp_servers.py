@@ -108,7 +108,12 @@ async def test_a_servers_tools_work_like_any_others(start, emulator, notes, tran
 
     chat = runtime.conversation()
     assert await outcome(chat, "add a=2 b=3") == ("ok", "5")
-    assert await outcome(chat, "notes_picture") == ("ok", "A cat:\n[image/png content is left out.]")
+    shown = "A cat:\n[audio/wav content is left out.]\n[Attached image: unnamed]\n[Attached file: cat.pdf]"
+    assert await outcome(chat, "notes_picture") == ("ok", shown)
+    assert emulator.requests[-1].last.attachments == (
+        "data:image/png;base64,bWVvdw==",
+        "data:application/pdf;base64,cHVycg==",
+    )
     status, text = await outcome(chat, "add a=two")
     assert status == "error" and "a: 'two' is not of type 'integer'" in text
     status, text = await outcome(chat, "refuse")

@@ -1,0 +1,41 @@
+"""The images and files in what a tool returns. The model gets them beside the result's text."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from callboard.messages import bounds
+from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.values import well_formed_json
+from callboard.models.view import attachment_label
+
+
+def separate(value: object) -> tuple[object, tuple[Attachment, ...]]:
+    """The value with a label in place of each attachment, and those. Raises if they are too large."""
+    found: list[Attachment] = []
+    labelled = _labelled(value, found)
+    if not found:
+        return value, ()
+    bounds.check_entry(Entry(role="note", text="", attachments=tuple(found)))
+    is_prose = isinstance(labelled, list) and all(isinstance(part, str) for part in labelled)
+    return "\n".join(labelled) if is_prose else labelled, tuple(found)
+
+
+def _labelled(value: Any, found: list[Attachment]) -> Any:
+    """What holds no attachment stays the same object, and so keeps its own way of becoming JSON."""
+    before = len(found)
+    labelled: Any = None
+    if isinstance(value, Attachment):
+        found.append(Attachment(**well_formed_json(dict(value))))
+        labelled = f"[Attached {value.kind}: {attachment_label(value)}]"
+    elif isinstance(value, list | tuple):
+        labelled = [_labelled(item, found) for item in value]
+    elif isinstance(value, dict):
+        labelled = {name: _labelled(item, found) for name, item in value.items()}
+    elif isinstance(value, BaseModel):
+        shown = (name for name, field in type(value).model_fields.items() if not field.exclude)
+        labelled = {name: _labelled(getattr(value, name), found) for name in shown}
+    elif is_dataclass(value) and not isinstance(value, type):
+        labelled = {field.name: _labelled(getattr(value, field.name), found) for field in fields(value)}
+    return labelled if len(found) > before else value
