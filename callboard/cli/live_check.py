@@ -1,6 +1,6 @@
 """`callboard check --live`."""
 
-from callboard.actors.drivers.model import describe_tool
+from callboard.actors.drivers.model import declared_tools
 from callboard.cli.text import counted, one_line
 from callboard.models.client import ModelClient
 from callboard.models.probes import ModelProbe
@@ -23,10 +23,9 @@ async def _check(model: Model, roles: list[Role]) -> bool:
     agents = ", ".join(role.agent.name for role in roles)
     print("\n" + one_line(f"Model {model.name} (api={model.api!r}), for {agents}"))
     tools = {
-        role.agent.name: [describe_tool(role, one) for one in offered]
+        role.agent.name: list(specs.values())
         for role in roles
-        if (offered := (*role.agent.tools, *role.agent.handoffs, *role.agent.workers))
-        or role.agent.tool_sources
+        if (specs := declared_tools(role)) or role.agent.tool_sources
     }
     client, findings = ModelClient(), []
     probe = ModelProbe(client, model)

@@ -77,6 +77,8 @@ def _diagnosis(failure: AttemptFailed, model: Model, address: Address) -> tuple[
             return "rate_limit", "is at its rate limit", later
         case Kind.HUNG_UP | Kind.BROKEN | Kind.OVERLOADED if failure.should_retry:
             return "unavailable", "kept failing", later
+        case Kind.TURN_FAILED if failure.complaint.startswith("blocked"):
+            return "blocked", "blocked the turn", ""
         case Kind.HUNG_UP | Kind.BROKEN | Kind.OVERLOADED | Kind.TURN_FAILED:
             return "error", "failed, and must not be asked again", "It may have acted on the request."
         case Kind.EMPTY | Kind.MALFORMED_CALL:

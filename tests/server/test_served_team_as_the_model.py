@@ -7,7 +7,7 @@ import pytest
 from helpers import until
 from server_kit import serving
 
-from callboard import Agent, Model, Retries, Runtime, Team, TurnFailed
+from callboard import Agent, Blocked, Model, Retries, Runtime, Team, TurnFailed
 from callboard.testing import call, faults
 
 QUICK = Retries(first_wait=0.001)
@@ -70,8 +70,16 @@ async def relay(emulator, billing, tmp_path):
     async def refund() -> str:
         return await billing.refund()
 
+    def guard(ctx, text):
+        if "forbidden" in text:
+            raise Blocked("Not that.")
+
     emulator.play = billing.play
-    team = Team(Agent("billing", tools=[refund]), name="billing", model=emulator.model(retries=QUICK))
+    team = Team(
+        Agent("billing", tools=[refund], input_guardrails=[guard]),
+        name="billing",
+        model=emulator.model(retries=QUICK),
+    )
     async with AsyncExitStack() as exits:
         runtime = await exits.enter_async_context(
             Runtime(team, address="inline", store=tmp_path / "inner.db")
@@ -135,3 +143,14 @@ async def test_a_job_that_is_resumed_reaches_the_same_turn_and_a_new_message_doe
     assert ((await chat.wait("first")).text, billing.refunds) == ("Refunded.", 1)
     await chat.send("Refund me")
     assert billing.refunds == 2
+
+
+@every_way
+@pytest.mark.parametrize("is_first", [True, False])
+async def test_a_message_that_the_served_team_blocks_fails_one_turn(front, way, is_first):
+    chat = await front(way)
+    if not is_first:
+        await chat.send("Hi")
+    with pytest.raises(TurnFailed, match="Not that"):
+        await chat.send("forbidden")
+    assert (await chat.send("Sorry")).text == "Hello."

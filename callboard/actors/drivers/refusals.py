@@ -87,7 +87,7 @@ async def with_summary(
     job: JobContext, error: ModelError, attempt: Attempt, summarise: compaction.Summariser
 ) -> Remedy | None:
     """The last resort, when the turn before has failed too. A summary is short, and is plain text."""
-    if not job.frame.interrupted:
+    if not (error.may_lie_in_view and job.frame.interrupted):
         return None
     with suppress(ModelError):
         await summarise("user: Hello.")  # If this fails too, the fault is not in the view.
@@ -101,15 +101,18 @@ async def with_summary(
     return None
 
 
-def blame_newest_message(job: JobContext, error: ModelError) -> None:
+def blame_newest_message(job: JobContext, error: ModelError) -> Warned | None:
     """Nothing else helped, so if content was refused, it must be the user's newest message."""
     newest = _unanswered(job.session)
-    if not newest or not isinstance(error, InputRefused):
-        return
-    if newest.attachments or not isinstance(error, AttachmentRefused):
-        job.unsaved.barred.append(newest.id)
-        job.change(MessageRejected(originals=newest.originals))
-        inbox.set_transcript(job, [entry for entry in job.session.transcript if entry is not newest])
+    if not newest or not (isinstance(error, InputRefused) or error.code == "blocked"):
+        return None
+    if isinstance(error, AttachmentRefused) and not newest.attachments:
+        return None
+    job.unsaved.barred.append(newest.id)
+    job.change(MessageRejected(originals=newest.originals))
+    inbox.set_transcript(job, [entry for entry in job.session.transcript if entry is not newest])
+    text = "The model's server refused the user's newest message, so the model will not see it again."
+    return Warned(outcome="hidden", text=text)
 
 
 def _with(session: Session, changes: Iterable[Change]) -> Session:

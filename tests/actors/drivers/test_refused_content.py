@@ -28,6 +28,8 @@ async def test_a_message_that_the_provider_refuses_is_left_out_afterwards(start,
         await chat.send("forbidden")
     await chat.send("three")
     assert emulator.requests[-1].texts() == ["one", "ok", "three"]
+    (warning,) = [event for event in await collect(chat.events()) if event.type == "warning"]
+    assert "newest message" in warning.text
 
 
 async def test_an_attachment_that_has_expired_is_replaced_by_a_remark(start, emulator):

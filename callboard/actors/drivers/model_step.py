@@ -1,0 +1,167 @@
+"""Getting one response from a model, and mending a view that its server will not take."""
+
+import hashlib
+from collections.abc import Awaitable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from callboard.actors import prompts, spans, user_code
+from callboard.actors.drivers import refusals
+from callboard.actors.drivers.encoded_arguments import decoded
+from callboard.actors.drivers.model_response import REPAIRS
+from callboard.actors.job import JobContext
+from callboard.actors.session import compaction
+from callboard.actors.session.changes import CursorDropped
+from callboard.actors.session.session import Session
+from callboard.messages.errors import TurnFailed
+from callboard.messages.steps import Warned
+from callboard.messages.transcript import Entry
+from callboard.models.view import (
+    Completer,
+    Completion,
+    ContextOverflow,
+    Declined,
+    EmptyAnswer,
+    InputRefused,
+    Listener,
+    ModelError,
+    NullListener,
+    OutputSpec,
+    Prompt,
+    ToolSpec,
+)
+from callboard.team.context import ModelCall
+from callboard.team.model import Model
+
+_COMPACTIONS = 2
+_TRUNCATED = Warned(
+    outcome="truncated",
+    text="The model's server counted far fewer tokens than it was sent, so it seems to cut long prompts. "
+    "Give it a larger window (for Ollama, OLLAMA_CONTEXT_LENGTH), and set Model(context_window=...) to that.",
+)
+
+
+@dataclass(slots=True)
+class ModelStep:
+    """The model calls that it takes to get one response."""
+
+    job: JobContext
+    models: Completer
+    instructions: str
+    tools: list[ToolSpec]
+    output: OutputSpec | None
+    warnings: list[Warned | None] = field(default_factory=list)
+    compactions: int = 0
+
+    async def complete(self) -> Completion:
+        job = self.job
+        if compaction.is_nearly_full(job, self.instructions):
+            self.warnings.append(compaction.clip_to_window(job))
+            if compaction.is_nearly_full(job, self.instructions):
+                await compaction.compact(job, self._summarise)
+        while True:
+            try:
+                try:
+                    return await self._respond(job.session)
+                except InputRefused as refusal:
+                    if remedy := await refusals.without_refused(job, refusal, self._respond):
+                        return self._adopt(remedy)
+                    raise
+            except ContextOverflow:
+                if not await self._make_room():
+                    raise
+
+    async def recover(self, error: ModelError) -> Completion | None:
+        """After `complete` has failed. None if the tools worked, and the model has nothing to add."""
+        job = self.job
+        if isinstance(error, EmptyAnswer) and not self.output and _tools_just_worked(job.session):
+            job.change(CursorDropped())  # The server may have kept the empty responses.
+            return None
+        if remedy := await refusals.with_summary(job, error, self._respond, self._summarise):
+            return self._adopt(remedy)
+        self.warnings.append(refusals.blame_newest_message(job, error))
+        if isinstance(error, Declined) and job.agent.output_guardrails:  # Its words have passed none.
+            raise TurnFailed(
+                f"The model of agent {job.agent.name!r} refused to answer.", code="refused"
+            ) from None
+        raise error
+
+    async def _make_room(self) -> bool:
+        """Clipping loses what is newest, so it comes first only if a summary would gain little."""
+        job = self.job
+        clipped = compaction.clip_by_half(job) if compaction.is_mostly_newest(job.session) else None
+        if not clipped and self.compactions < _COMPACTIONS and await compaction.compact(job, self._summarise):
+            self.compactions += 1
+            return True
+        self.warnings.append(clipped := clipped or compaction.clip_by_half(job))
+        return clipped is not None
+
+    def _adopt(self, remedy: refusals.Remedy) -> Completion:
+        for change in remedy.changes:
+            self.job.change(change)
+        self.warnings.append(remedy.warning)
+        return remedy.completion
+
+    async def _respond(self, session: Session) -> Completion:
+        job, agent, view = self.job, self.job.agent, session.view()
+        prompt = Prompt(
+            agent.name,
+            self.instructions,
+            view,
+            self.tools,
+            agent.hosted_tools,
+            self.output,
+            session.cursor,
+            key=self._key(len(view), sum([len(item.text) for item in view])),
+            must_fit=self.output is not None and session.answers >= REPAIRS,
+        )
+        listener = NullListener() if agent.output_guardrails else job.channel
+        await job.obtain_permit()
+        completion = await self._call(job.role.model, prompt, listener)
+        if completion.is_truncated:
+            self.warnings.append(_TRUNCATED)
+        output = completion.output
+        if (calls := tuple(decoded(call, self.tools) for call in output.calls)) != output.calls:
+            return replace(completion, output=output.model_copy(update={"calls": calls}))
+        return completion
+
+    async def _summarise(self, text: str) -> str:
+        view = [Entry(role="user", text=text)]
+        prompt = Prompt(self.job.agent.name, prompts.SUMMARISER, view, key=self._key(text))
+        model = replace(self.job.role.model, state="local")
+        await self.job.obtain_permit()
+        if not (summary := (await self._call(model, prompt, NullListener())).output.text):
+            raise ModelError(f"Model {model.name!r} gave a call in place of a summary.", code="bad_answer")
+        return summary
+
+    def _key(self, *request: object) -> str:
+        """Made of what a resumed job has too. `request` tells apart the calls at one position."""
+        job = self.job
+        place = f"{job.conversation} {job.frame.origin} {job.id} {job.session.position} {request}"
+        return hashlib.sha256(place.encode()).hexdigest()[:40]
+
+    def _call(self, model: Model, prompt: Prompt, listener: Listener) -> Awaitable[Completion]:
+        """One model call, inside the user's hooks. The job must hold a permit."""
+        job, call = self.job, partial(self._counted_call, model, prompt, listener)
+        if not job.role.hooks:
+            return call()
+        action = ModelCall(model.name, prompt.instructions, tuple(tool.name for tool in prompt.tools))
+        return user_code.observed(job.role.hooks, job.context(), action, call)
+
+    async def _counted_call(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
+        job = self.job
+        job.channel.calling()
+        with spans.model_call(job, model, prompt) as describe:
+            try:
+                completion = await self.models.complete(model, prompt, listener)
+            except ModelError as error:
+                job.spend(error.usage.model_copy(update={"model_calls": 1}))
+                raise
+            describe(completion)
+        job.spend(completion.usage)
+        return completion
+
+
+def _tools_just_worked(session: Session) -> bool:
+    calls = session.exchange.calls if session.exchange else ()
+    return bool(calls) and all(call.result and call.result.outcome == "ok" for call in calls)
