@@ -108,7 +108,8 @@ class RetryingCall:
             reader.withdraw()
             raise
         finally:
-            self.usage += reader.usage or Usage()
+            if reader.usage:
+                self.usage += reader.usage
         return await self._completion(request, reader, answer)
 
     async def _request(self) -> ModelRequest:
@@ -156,7 +157,7 @@ class RetryingCall:
         known = self._endpoint.models_truncating
         if not (usage and request.vendor.may_truncate) or self._model.name in known:
             return False
-        texts = (request.prompt.instructions, *(message.text for message in request.messages))
+        texts = [request.prompt.instructions, *[message.text for message in request.messages]]
         if was_truncated(texts, usage.input_tokens):
             known.add(self._model.name)
         return self._model.name in known

@@ -53,7 +53,7 @@ class Message:
         if not self.native:
             return []
         items: list[Json] = self.native.get("items", [])
-        return items if sum(item["type"] == call_type for item in items) == len(self.calls) else []
+        return items if sum(item.get("type") == call_type for item in items) == len(self.calls) else []
 
 
 def render(

@@ -14,7 +14,7 @@ from callboard.messages.values import new_id, well_formed, well_formed_json
 from callboard.models.failures import AttemptFailed, Kind
 from callboard.models.reasoning_tags import ReasoningFilter, without_reasoning
 from callboard.models.request import ModelRequest
-from callboard.models.transport.encoding import Json, dump, load
+from callboard.models.transport.encoding import Json, dump, load_start
 from callboard.models.view import FunctionCall, Listener
 
 BETWEEN_MESSAGES = "\n\n"
@@ -72,7 +72,7 @@ class StreamReader(ABC):
             self.ended = "[DONE]" in event
             return
         try:
-            delta = self._take(load(event))
+            delta = self._take(load_start(event)[0])
             if not delta:
                 return
             if self._half_character or not delta.isascii():
@@ -95,8 +95,9 @@ class StreamReader(ABC):
     def answer(self) -> ParsedResponse:
         try:
             answer = self._assemble()
-            answer.native = well_formed_json(answer.native)
-            dump([[[[answer.native]]]])  # What is nested too deeply for a request must not be kept.
+            if answer.native:
+                answer.native = well_formed_json(answer.native)
+                dump([[[[answer.native]]]])  # What is nested too deeply for a request must not be kept.
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
         _drop_reasoning(answer)

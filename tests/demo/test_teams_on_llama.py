@@ -7,7 +7,7 @@ from helpers import collect, slow
 from pydantic import BaseModel
 
 from callboard import Agent, Runtime, Team
-from callboard.demo.llama import CONTEXT_TOKENS
+from callboard.demo import llama, local_model
 from callboard.models.client import ModelClient
 from callboard.models.probes import ModelProbe
 
@@ -33,6 +33,15 @@ class Invoice(BaseModel):
 def model(request, running_model):
     limit = "max_output_tokens" if request.param == "responses" else "max_tokens"
     return replace(running_model, api=request.param, settings={"temperature": 0, limit: 200})
+
+
+@pytest.fixture(scope="module")
+def small_window(running_model):
+    """A second server, since filling the usual window takes minutes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llama, "CONTEXT_TOKENS", 768)
+        with local_model() as model:
+            yield model
 
 
 async def test_a_handoff_a_tool_and_a_follow_up(model, store):
@@ -69,14 +78,13 @@ async def test_a_typed_answer_after_a_tool(model, store):
 
 
 @pytest.mark.slow
-async def test_an_overflow_is_recognised_and_the_result_clipped(model, store):
+async def test_an_overflow_is_recognised_and_the_result_clipped(model, small_window, store):
     def get_invoice(invoice_id: str) -> str:
         """Look up an invoice by its number."""
-        return f"Invoice {invoice_id}: 49 EUR, paid on 3 March.\n" + "7 " * (CONTEXT_TOKENS * 9 // 16)
+        return f"Invoice {invoice_id}: 49 EUR, paid on 3 March.\n" + "Ref 7.\n" * 300
 
-    team = Team(
-        Agent("billing", instructions=BILLING, tools=[get_invoice]), model=replace(model, context_window=None)
-    )
+    model = replace(model, base_url=small_window.base_url, context_window=None)
+    team = Team(Agent("billing", instructions=BILLING, tools=[get_invoice]), model=model)
     async with Runtime(team, address="inline", store=store) as runtime:
         events = await collect(runtime.conversation().stream("Has invoice 1041 been paid?"))
     assert "clipped" in [event.outcome for event in events if event.type == "warning"]

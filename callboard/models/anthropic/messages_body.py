@@ -17,6 +17,8 @@ ANSWER_TOKENS = 16_000
 
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _DATA_URL = re.compile(r"data:([^;,]{1,100})[^,]{0,200};base64,")
+_LONGEST_TEXT = 6_000_000
+"""Text has to be decoded whole, and more would fit no window."""
 _THINKING = ("thinking", "redacted_thinking")
 
 
@@ -141,7 +143,7 @@ def _source(attachment: Attachment) -> Json | None:
     media_type = head[1].lower()
     if media_type in (*_IMAGES, "application/pdf"):
         return {"type": "base64", "media_type": media_type, "data": by_reference(url, head.end())}
-    if media_type.startswith("text/") or media_type == "application/json":
+    if (media_type.startswith("text/") or media_type == "application/json") and len(url) <= _LONGEST_TEXT:
         with suppress(ValueError):
             text = base64.b64decode(url[head.end() :]).decode(errors="replace")
             return {"type": "text", "media_type": "text/plain", "data": text}

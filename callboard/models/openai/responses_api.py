@@ -51,7 +51,7 @@ def _items(message: Message) -> Iterator[Json]:
     elif items := message.native_items("function_call"):
         calls = iter(message.calls)
         for item in items:
-            yield item | _call(next(calls)) if item["type"] == "function_call" else item
+            yield item | _call(next(calls)) if item.get("type") == "function_call" else item
     elif message.role == "assistant":
         if message.text:
             phase = message.native.get("phase") if message.native else message.phase
@@ -151,13 +151,14 @@ class ResponsesReader(StreamReader):
         calls = calls_from((item.get("call_id"), item.get("name"), item.get("arguments")) for item in found)
         is_as_stored = [call.id for call in calls] == [item.get("call_id") for item in found]
         messages = [item for item in items if item["type"] == "message"]
+        answers = [item for item in messages if item.get("phase") != "commentary"][-1:]
         phase = messages[-1].get("phase") if messages else None
         return ParsedResponse(
             text,
             calls,
             citations,
             self._native(items, bool(citations)),
-            final=_text_of([item for item in messages if item.get("phase") != "commentary"][-1:])[0],
+            final=None if answers == messages else _text_of(answers)[0],
             phase=phase if phase in get_args(Phase) else None,
             stored=self._response if is_as_stored and self._request.state["store"] else None,
         )

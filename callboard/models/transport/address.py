@@ -80,7 +80,7 @@ class Address:
         """For text from a server or a library, which may repeat what it was sent."""
         secrets = [self.key or "", self.site.query]
         secrets += [value for name, value in parse_qsl(self.site.query) if name != _PUBLIC_QUERY]
-        secrets += [value.rpartition(" ")[2] for _, value in self.own_headers]  # Less a scheme's name.
+        secrets += [value.removeprefix("Bearer ") for _, value in self.own_headers]
         if self.site.login:
             user, _, password = self.site.login.partition(":")
             secrets += [password or user, _base64(self.site.login)]

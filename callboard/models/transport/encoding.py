@@ -17,6 +17,8 @@ _PLACEHOLDER = os.urandom(16).hex()
 
 # Not pydantic's parser, which refuses the half of a surrogate pair that a delta may end on.
 load = json.JSONDecoder().decode
+load_start = json.JSONDecoder().raw_decode
+"""Quicker, for text that begins with its value. Also gives where that ends."""
 
 
 def dump(value: Any) -> bytes:
@@ -85,7 +87,7 @@ class EventSplitter:
         data = self._data
         for line in whole_lines.decode(errors="replace").split("\n"):
             if line.startswith("data:"):
-                data.append(line[5:])
+                data.append(line[5:].lstrip())
             elif data and (not line or line == "\r"):
                 events.append("\n".join(data))
                 data.clear()

@@ -25,6 +25,7 @@ class Route:
 
     url: str
     timeout: aiohttp.ClientTimeout
+    options: Any = None
     prepared: tuple[httpx2.Request, URL, dict[str, str]] | None = None
 
 
@@ -53,7 +54,10 @@ class PreparedOnce:
         try:
             # With this `cast_to` and `stream`, the SDK leaves the response alone.
             unread = {"cast_to": httpx2.Response, "stream": True, "stream_cls": self.stream_class}
-            await (self.post(route.url, content=b"", **unread) if body else self.get(route.url, **unread))
+            if route.options:
+                await self.request(options=route.options, **unread)
+            else:
+                await (self.post if body else self.get)(route.url, **unread)
             assert transit.response
             return transit.response
         finally:
@@ -64,10 +68,13 @@ class PreparedOnce:
         """None, as they describe this machine."""
         return {}
 
-    def _build_request(self, *args: Any, **kwargs: Any) -> Any:
+    def _build_request(self, options: Any, **more: Any) -> Any:
         # Private to the SDKs. If a later version no longer calls it, only time is lost.
-        prepared = _TRANSIT.get().route.prepared
-        return prepared[0] if prepared else super()._build_request(*args, **kwargs)  # type: ignore[misc]
+        route = _TRANSIT.get().route
+        if route.prepared:
+            return route.prepared[0]
+        route.options = options
+        return super()._build_request(options, **more)  # type: ignore[misc]
 
 
 class Sender(httpx2.AsyncClient):
@@ -99,7 +106,8 @@ class Sender(httpx2.AsyncClient):
             timeout=route.timeout,
             allow_redirects=False,
         )
-        return httpx2.Response(200, request=request)  # The true status is for the caller to judge.
+        # The caller judges the true status, and reads the body.
+        return httpx2.Response(200, request=request, stream=httpx2.AsyncByteStream())
 
     async def aclose(self) -> None:
         await self._session.close()
