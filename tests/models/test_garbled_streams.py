@@ -1,4 +1,4 @@
-"""A stream may hold anything in any place. The call then succeeds or fails cleanly, and the next one works."""
+"""A stream may hold anything anywhere. The call succeeds or fails cleanly, and the next one works."""
 
 import json
 import random
