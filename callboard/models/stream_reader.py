@@ -126,9 +126,9 @@ class StreamReader(ABC):
 
 
 def _drop_reasoning(answer: ParsedResponse) -> None:
-    text = without_reasoning(answer.text)
+    text, answer.final = without_reasoning(answer.text), answer.final and without_reasoning(answer.final)
     if len(text) < len(answer.text):
-        answer.text, answer.final = text, answer.final and without_reasoning(answer.final)
+        answer.text = text
         answer.citations = tuple(
             one.model_copy(update={"start": None, "end": None}) for one in answer.citations
         )

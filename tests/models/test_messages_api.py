@@ -2,6 +2,7 @@
 
 import base64
 import os
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from model_kit import answered_call, assistant, in_order, user
 from pydantic import BaseModel, Field
 
 from callboard import Agent, Attachment, Model, TeamError, TurnFailed
+from callboard.models.transport.address import address_of
 from callboard.models.view import ModelError, OutputSpec
 from callboard.testing import Answer, Emulator, Seen, call, faults, script, transfer
 
@@ -167,6 +169,12 @@ async def test_overload_is_retried_as_a_status_and_inside_a_stream(claude):
 def test_what_the_api_cannot_do_is_refused_at_once(options):
     with pytest.raises(TeamError):
         Model("claude", api="messages", **options)
+
+
+def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "anthropic", None)
+    with pytest.raises(ModelError, match="Install the anthropic extra"):
+        address_of(Model("claude", api="messages", base_url="http://localhost/without-the-extra"))
 
 
 async def test_a_conversation_passes_between_openai_and_anthropic_in_both_directions(start):

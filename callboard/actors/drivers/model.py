@@ -12,13 +12,7 @@ from callboard.actors.transfers import Task
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Finish
 from callboard.messages.values import well_formed
-from callboard.models.view import (
-    Completer,
-    Completion,
-    ModelError,
-    OutputSpec,
-    ToolSpec,
-)
+from callboard.models.view import Completer, Completion, ModelError, OutputSpec, ToolSpec
 from callboard.team.edges import Edge, Handoff
 from callboard.team.names import tool_name
 from callboard.team.signatures import schema_of
