@@ -243,9 +243,9 @@ async def test_cards_in_the_inbox_keep_their_places_whatever_becomes_of_them(ser
     await page.goto(f"{served.url}/#/approvals")
     cards = page.locator("#inbox article")
     await expect(cards).to_have_count(5)
+    await button(cards.first, "Approve").hover()
     before = await places(cards)
 
-    await button(cards.first, "Approve").hover()
     await click_again_and_again(page)
     await chats[1].decide(asked[1].id, approve=False, reason="A duplicate")
     await chats[2].cancel()

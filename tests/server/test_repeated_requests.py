@@ -2,15 +2,28 @@
 
 import asyncio
 import threading
+from functools import partial
 from uuid import uuid4
 
 import openai
 import pytest
 from helpers import until
-from openai_kit import SECRET, WAYS, assistant, by_chat, by_responses, go_on, transcripts, user
+from openai_kit import (
+    SECRET,
+    WAYS,
+    assistant,
+    by_chat,
+    by_responses,
+    by_responses_stream,
+    go_on,
+    transcripts,
+    user,
+)
 from server_kit import CLIENT, OTHER_CLIENT, events_in, serving, with_tokens
 
 from callboard import Agent
+from callboard.server.as_model.cut_streams import was_cut_off
+from callboard.server.stored_events import outlines
 from callboard.testing import call, faults
 
 
@@ -156,3 +169,33 @@ async def test_an_answer_that_took_no_tool_can_be_regenerated(served):
     for _ in range(3):
         await go_on(by_responses, client, history, "two", user=SECRET)
     assert await transcripts(served.runtime) == [["one", "two"]] * 3
+
+
+@pytest.mark.parametrize("ended", [False, True], ids=["still running", "ended"])
+async def test_other_words_after_a_broken_stream_go_on_after_its_tools(served, payments, emulator, ended):
+    client = served.openai(CLIENT)
+    first = await client.responses.create(model="desk", input="one")
+    chat = served.runtime.conversation(first.callboard["conversation"])
+    go_on_with = partial(client.responses.create, model="desk", previous_response_id=first.id)
+    payments.may_answer.clear()
+    async with await go_on_with(input="pay", stream=True):
+        await until(lambda: payments.paid)
+    cut = list(await outlines(chat))[-1]
+    await until(lambda: was_cut_off(served.runtime, cut))
+    if ended:
+        payments.may_answer.set()
+        await chat.wait()
+    asking = asyncio.create_task(go_on_with(input="did it work?"))
+    await asyncio.sleep(0.1)
+    payments.may_answer.set()
+    await asking
+    assert await transcripts(served.runtime) == [["one", "pay", "did it work?"]]
+    assert emulator.requests[-1].texts("result") == ["payment 1"]
+
+
+async def test_an_edit_of_a_message_that_was_answered_still_forks_to_before_its_tools(served):
+    client = served.openai(CLIENT)
+    history = await go_on(by_responses, client, [], "one", user=SECRET)
+    for text in ("pay", "edited"):
+        await go_on(by_responses_stream, client, history, text, user=SECRET)
+    assert await transcripts(served.runtime) == [["one", "edited"], ["one", "pay"]]

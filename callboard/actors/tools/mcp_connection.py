@@ -45,19 +45,19 @@ async def _default_content(message: Any, call_next: Any) -> Any:
 class MCPConnection:
     _client: Client
 
-    def __init__(self, place: Command | Endpoint, patience: float) -> None:
+    def __init__(self, place: Command | Endpoint, start_timeout: float) -> None:
         self.tools: list[types.Tool] = []
         self.is_lost = False
         self._calls = 0
         self._place = place
-        self._patience = patience
+        self._start_timeout = start_timeout
         self._secrets = sorted((one for one in place.secrets() if len(one) >= _SHORTEST_SECRET), key=len)
-        self._last_words: deque[str] = deque(maxlen=5)
+        self._stderr_tail: deque[str] = deque(maxlen=5)
         self._listener: threading.Thread | None = None
         self._status: int | None = None
         self._failure: TurnFailed | None = None
         self._settled = asyncio.Event()
-        self._scope = anyio.CancelScope(deadline=anyio.current_time() + patience)
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
         self.task = asyncio.create_task(self._live())
 
     async def opened(self) -> None:
@@ -142,13 +142,13 @@ class MCPConnection:
         if isinstance(error, ConnectionClosedError) and isinstance(self._place, Command):
             trouble = "stopped while starting"
         elif error is None:
-            trouble = f"did not answer within {self._patience:g} seconds (start_timeout)"
+            trouble = f"did not answer within {self._start_timeout:g} seconds (start_timeout)"
         elif self._status:
             advice = "Check token_env" if self._status in (401, 403) else "Check the URL and the server"
             trouble = f"answered with HTTP {self._status}. {advice}"
         else:
             trouble = f"cannot be reached: {str(error.__cause__ or error) or type(error).__name__}"
-        words = "\n    ".join([" Its last words:", *self._last_words.copy()]) if self._last_words else ""
+        words = "\n    ".join([" Its last words:", *self._stderr_tail.copy()]) if self._stderr_tail else ""
         return TurnFailed(self.without_secrets(f"The MCP server {self._place.label!r} {trouble}.{words}"))
 
     @asynccontextmanager
@@ -186,7 +186,7 @@ class MCPConnection:
         with open(pipe, errors="replace") as errors:
             while line := errors.readline(10_000):
                 if line := self.without_secrets(line.rstrip()):
-                    self._last_words.append(line[:300])
+                    self._stderr_tail.append(line[:300])
                     log.info("MCP server %r: %s", self._place.label, line)
 
     @asynccontextmanager
@@ -198,7 +198,7 @@ class MCPConnection:
         async with (
             httpx2.AsyncClient(
                 headers=endpoint.headers(),
-                timeout=httpx2.Timeout(None, connect=self._patience),  # Each tool has its own timeout.
+                timeout=httpx2.Timeout(None, connect=self._start_timeout),  # Each tool has its own timeout.
                 limits=httpx2.Limits(max_connections=None),
                 event_hooks={"response": [note_status]},
                 # A proxy has a loopback of its own.

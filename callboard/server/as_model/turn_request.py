@@ -8,7 +8,7 @@ import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
-from itertools import count, dropwhile, takewhile
+from itertools import count, dropwhile
 from typing import Self
 
 from starlette.requests import Request
@@ -20,6 +20,7 @@ from callboard.messages.requests import Place, TurnOutline
 from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
+from callboard.server.as_model.cut_streams import noting_a_cut, was_cut_off
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.client_messages import ClientMessages
@@ -107,7 +108,7 @@ class TurnRequest:
 
     async def _go_on(self, chat: Conversation, turns: Outlines, last: str, fork: Conversation) -> Turn | None:
         # A client cannot name a turn that gave it no answer, and the model must know what its tools did.
-        if unanswered := _unanswered_after(turns, last):
+        if unanswered := await self._unanswered_after(turns, last):
             with suppress(Conflict):
                 return await self._send(chat, after=unanswered[-1].id)
             last = next((turn.id for turn in reversed(unanswered) if turn.began), last)
@@ -118,10 +119,19 @@ class TurnRequest:
             return None
         return await self._send(fork)
 
+    async def _unanswered_after(self, turns: Outlines, last: str) -> list[TurnOutline]:
+        unanswered = []
+        for turn in list(dropwhile(lambda turn: turn.id != last, turns.values()))[1:]:
+            # The notice that a turn waits is an answer.
+            has_failed = turn.ending in ("failed", "cancelled") and not turn.waited
+            if not (has_failed or (_has_effects(turn) and await was_cut_off(self.runtime, turn.id))):
+                break
+            unanswered.append(turn)
+        return unanswered
+
     def _answers_this(self, turn: TurnOutline) -> bool:
-        """Without a key, a retry looks like a wish for another answer, so only a harmless one is granted."""
-        would_repeat_tools = not turn.ending or (turn.ending == "done" and turn.called_tools)
-        return turn.id.startswith(self._turn_prefix) and would_repeat_tools
+        """Without a key, a retry looks like a wish for another answer. That must not run tools again."""
+        return turn.id.startswith(self._turn_prefix) and _has_effects(turn)
 
     def _fork(self, at: Place, number: int) -> Conversation:
         name = f"{self.name} {at.conversation} {number}" if number < _FORKS_SEARCHED else None
@@ -136,18 +146,20 @@ class TurnRequest:
 
     async def _send(self, chat: Conversation, *, id: str | None = None, after: str | None = None) -> Turn:
         """Sending a known id again starts nothing, and gives that turn's events from its start."""
-        id = id or self._new_turn_id()
-        events = chat.stream(self.prompt.text, id=id, after=after, attachments=self.prompt.attachments)
+        place = Place(chat.id, id or self._new_turn_id())
+        events = chat.stream(
+            self.prompt.text, id=place.turn, after=after, attachments=self.prompt.attachments
+        )
+        events = noting_a_cut(self.runtime, place, events)
         # With the first event in hand, a refusal has had its chance to be an HTTP status.
-        return Turn(self.requester, Place(chat.id, id), events, await anext(events))
+        return Turn(self.requester, place, events, await anext(events))
+
+
+def _has_effects(turn: TurnOutline) -> bool:
+    """Whether it succeeded with the help of tools, or still may."""
+    return not turn.ending or (turn.ending == "done" and turn.called_tools)
 
 
 def _is_open_webui_task(prompt: ClientMessages) -> bool:
     """Its default prompts for a title, tags, follow-ups and the like, which quote the user's requests."""
     return not prompt.history and prompt.text.startswith("### Task:") and "<chat_history>" in prompt.text
-
-
-def _unanswered_after(turns: Outlines, last: str) -> list[TurnOutline]:
-    """Those straight after it that failed or were cancelled. The notice that one waits is an answer."""
-    later = list(dropwhile(lambda turn: turn.id != last, turns.values()))[1:]
-    return list(takewhile(lambda turn: turn.ending in ("failed", "cancelled") and not turn.waited, later))
