@@ -10,14 +10,17 @@ from callboard.messages.errors import (
     ClusterError,
     Conflict,
     ConversationClosed,
+    Diverged,
     InvalidInput,
     LimitReached,
     NotFound,
     StoreError,
     TeamError,
+    ToolFailed,
     TurnFailed,
+    WorkerFailed,
 )
-from callboard.messages.events import Approval, Delivery, Event, Reply, Summary
+from callboard.messages.events import Approval, Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Usage
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
@@ -32,6 +35,8 @@ from callboard.team.mcp import MCPServer
 from callboard.team.model import Model, Retries
 from callboard.team.team import Team
 from callboard.team.tools import OutcomeUnknown, Tool, tool
+from callboard.team.workflow import Workflow, workflow
+from callboard.team.workflow_context import WorkflowContext
 
 Team._run_once = _run_once
 
@@ -39,6 +44,7 @@ __all__ = [
     "ActorStatus",
     "Agent",
     "Approval",
+    "Assignment",
     "Attachment",
     "Blocked",
     "BlockingConversation",
@@ -52,6 +58,7 @@ __all__ = [
     "Conversation",
     "ConversationClosed",
     "Delivery",
+    "Diverged",
     "Entry",
     "Event",
     "Handoff",
@@ -75,10 +82,15 @@ __all__ = [
     "TeamError",
     "Tool",
     "ToolCall",
+    "ToolFailed",
     "Transfer",
     "TurnFailed",
     "Usage",
     "Worker",
+    "WorkerFailed",
+    "Workflow",
+    "WorkflowContext",
     "filters",
     "tool",
+    "workflow",
 ]

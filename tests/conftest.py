@@ -3,6 +3,7 @@ import signal
 from contextlib import AsyncExitStack
 
 import pytest
+from workflow_kit import Workers
 
 from callboard import Agent, Retries, Runtime, Team
 
@@ -29,6 +30,12 @@ def pytest_runtest_setup(item):
 def mode(request):
     """The options of a Model, for every API and state mode."""
     return MODES[request.param]
+
+
+@pytest.fixture
+def workers(emulator):
+    emulator.play = Workers()
+    return emulator.play
 
 
 @pytest.fixture

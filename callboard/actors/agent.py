@@ -33,7 +33,8 @@ class AgentActor:
 
     def connected(self, uplink: Uplink) -> None:
         """The shard may have restarted, and would then never tell us to forget what rests here."""
-        self._resting = {key: rest for key, rest in self._resting.items() if rest[1] is not uplink}
+        for key in [key for key, (_, way) in self._resting.items() if way is uplink]:
+            self._forget(key)
         for job, _ in self._jobs.values():
             if job.channel.uplink is uplink:
                 job.channel.repeat()
@@ -47,13 +48,17 @@ class AgentActor:
             case Arrived() | Ack() | Stop():
                 self._on_job_frame(frame)
             case Forget():
-                self._resting.pop((frame.conversation, frame.session), None)
+                self._forget((frame.conversation, frame.session))
             case GrantSlot():
                 self._rate_limits.receive(frame)
             case CallerResponse():
                 self._replica.requests.receive(frame)
             case _:
                 assert_never(frame)
+
+    def _forget(self, key: Key) -> None:
+        if rest := self._resting.pop(key, None):
+            rest[0].drop_function()
 
     def _on_job_frame(self, frame: Arrived | Ack | Stop) -> None:
         key = (frame.conversation, frame.job)
@@ -80,18 +85,24 @@ class AgentActor:
             uplink.send(Missing(**channel.about))
 
     def _session(self, frame: Job) -> Session | None:
-        session, _ = self._resting.pop((frame.conversation, frame.session), (None, None))
-        if frame.log is not None:
-            return Session(frame.conversation, frame.length)
-        return session if session and session.length == frame.length else None
+        key = (frame.conversation, frame.session)
+        if frame.log is None and key in self._resting and self._resting[key][0].length == frame.length:
+            return self._resting.pop(key)[0]
+        self._forget(key)
+        return None if frame.log is None else Session(frame.conversation, frame.length)
 
     async def _run(self, job: JobContext) -> None:
-        async with self._replica.quarantine if job.frame.suspect else nullcontext():
-            if job.frame.suspect:
-                await job.save()  # From here on, a crash counts against this job.
-            ending = await loop.run_job(job, self._driver)
-        if await job.finish(ending):
-            self._resting[job.conversation, job.frame.session] = (job.session, job.channel.uplink)
+        is_kept = False
+        try:
+            async with self._replica.quarantine if job.frame.suspect else nullcontext():
+                if job.frame.suspect:
+                    await job.save()  # From here on, a crash counts against this job.
+                ending = await loop.run_job(job, self._driver)
+            if is_kept := await job.finish(ending):
+                self._resting[job.conversation, job.frame.session] = (job.session, job.channel.uplink)
+        finally:
+            if not is_kept:
+                job.session.drop_function()
 
     async def stop(self, grace: float) -> None:
         """Give running tools `grace` seconds to finish and be saved. The jobs go on elsewhere, or later."""
@@ -108,5 +119,7 @@ class AgentActor:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=2)
+        for key in list(self._resting):
+            self._forget(key)
         await self._replica.close()
         await self._driver.close()

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Sequence
 
-from callboard.actors import prompts, user_code
+from callboard.actors import prompts, transfers, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
+from callboard.actors.session.exchanges import CallState
 from callboard.messages import cleaning
 from callboard.messages.envelopes import (
+    AlarmBody,
     AssignmentBody,
     Envelope,
     HandoffBody,
@@ -18,49 +20,90 @@ from callboard.messages.envelopes import (
 from callboard.messages.errors import Blocked
 from callboard.messages.transcript import Entry
 from callboard.messages.values import well_formed
+from callboard.models.view import Output
 
 
 async def receive(job: JobContext) -> None:
     frame, session = job.frame, job.session
     if frame.interrupted and session.cursor and not session.cursor.forks:
         job.change(c.CursorDropped())
+    is_new = session.job != job.attempt
+    left_open = session.run.exchange.unanswered if is_new and session.run else []
     _take_answers(job, frame.inbox)
-    transcripts = [
-        envelope for envelope in frame.inbox if isinstance(envelope.body, MessageBody | HandoffBody)
-    ]
-    if session.job != frame.job:
-        _answer_leftovers(job, handed_back=bool(transcripts) and isinstance(transcripts[0].body, HandoffBody))
-        job.change(c.JobStarted(job=frame.job))
-        if frame.assignment and isinstance(frame.assignment.body, AssignmentBody):
-            await _take_assignment(job, frame.assignment, frame.assignment.body)
-    for envelope in transcripts:
-        await _take_transcript(job, envelope, newest=envelope is transcripts[-1])
+    if not is_new:
+        return
+    transcripts = [one for one in frame.inbox if isinstance(one.body, MessageBody | HandoffBody)]
+    _answer_leftovers(job, handed_back=bool(transcripts) and isinstance(transcripts[0].body, HandoffBody))
+    assignment = frame.assignment.body if frame.assignment else None
+    if isinstance(assignment, AssignmentBody):
+        task = assignment.task_id or frame.job
+        resumes = session.task == task and not session.is_blocked
+    else:
+        task, resumes = None, not transcripts
+    redo = tuple(
+        call.ref for call in left_open if call.result and call.result.outcome not in ("ok", "denied")
+    )
+    held = list(session.transcript) if assignment and session.job else []
+    job.change(
+        c.JobStarted(job=job.attempt, task=task, resumes=resumes or None, redo=(resumes and redo) or None)
+    )
+    try:
+        if resumes:
+            _resume(job)
+        elif frame.assignment and isinstance(assignment, AssignmentBody):
+            await _take_assignment(job, frame.assignment, assignment, held)
+        for envelope in transcripts:
+            await _take_transcript(job, envelope, newest=envelope is transcripts[-1])
+    except Blocked:
+        job.change(c.InputBlocked())
+        raise
+
+
+def _resume(job: JobContext) -> None:
+    if job.session.is_blocked:
+        raise Blocked(
+            "A guardrail blocked the input of the turn that failed, so there is nothing to go on from."
+        )
+    ending = job.session.view()[-1:]
+    if not ending or isinstance(ending[0], Output) or getattr(ending[0], "role", None) == "assistant":
+        job.change(c.ReminderAdded(text=prompts.reminder(job.agent.name)))
 
 
 def receive_arrivals(job: JobContext) -> None:
-    _take_answers(job, job.arrivals)
-    job.arrivals = []
-    job.has_verdict.clear()
+    arrivals, job.arrivals = job.arrivals, []
+    _take_answers(job, arrivals)
 
 
 def _take_answers(job: JobContext, envelopes: Sequence[Envelope]) -> None:
     job.unsaved.taken += len(envelopes)
+    exchange = job.session.exchange
     for envelope in envelopes:
-        if isinstance(envelope.body, ReturnBody):
-            _take_return(job, envelope.body)
-        elif isinstance(envelope.body, VerdictBody):
-            _take_verdict(job, envelope.body)
+        body = envelope.body
+        # A workflow may have cancelled the call while its answer was on the way.
+        if (
+            isinstance(body, ReturnBody | AlarmBody | VerdictBody)
+            and exchange
+            and (call := exchange.find(body.call))
+        ):
+            if isinstance(body, ReturnBody):
+                _take_return(job, call, body, envelope.sender)
+            elif isinstance(body, VerdictBody):
+                _take_verdict(job, call, body)
+            else:
+                job.answer(call, "ok", "")
 
 
-def _take_return(job: JobContext, back: ReturnBody) -> None:
-    assert job.session.exchange
-    call = job.session.exchange.find(back.call)
-    job.answer(call, *(("ok", back.text) if back.outcome == "done" else ("error", prompts.error(back.text))))
+def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str) -> None:
+    if back.outcome != "done":
+        job.answer(call, "error", prompts.error(back.text), form=back.outcome, code=back.code)
+    elif any(edge.share_result for edge in job.agent.workers if edge.target == worker):
+        note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
+        job.answer(call, "ok", back.text, note)
+    else:
+        job.answer(call, "ok", back.text)
 
 
-def _take_verdict(job: JobContext, verdict: VerdictBody) -> None:
-    assert job.session.exchange
-    call = job.session.exchange.find(verdict.call)
+def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:
     if verdict.outcome == "approved":
         job.change(c.Staged(ref=call.ref, stage="approved", arguments=verdict.arguments))
     elif call.key:
@@ -88,12 +131,17 @@ def _answer_leftovers(job: JobContext, *, handed_back: bool) -> None:
             job.answer(call, "not_run", prompts.NOT_RUN)
 
 
-async def _take_assignment(job: JobContext, envelope: Envelope, assignment: AssignmentBody) -> None:
-    task = assignment.task
+async def _take_assignment(
+    job: JobContext, envelope: Envelope, assignment: AssignmentBody, held: Sequence[Entry]
+) -> None:
+    """`held` is what an earlier assignment left in the same session."""
+    task, transcript = assignment.task, _merged(job, envelope) if job.frame.inbox else job.session.transcript
     if job.agent.input_guardrails:
-        screened, _ = await _screen(job, job.session.transcript, held=())
-        set_transcript(job, screened)
+        transcript, _ = await _screen(job, transcript, held=held)
+    set_transcript(job, transcript)
+    if job.agent.input_guardrails:
         task = well_formed(await user_code.guard(job.agent.input_guardrails, job.context(), task))
+    job.task = task
     input = _if_json(task) if assignment.typed else None
     job.change(c.NoteAdded(author=envelope.sender, text=prompts.task(task), input=input))
 
@@ -103,10 +151,7 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
     if handoff and handoff.filter:
         transcript = [session.entries[id] for id in envelope.transcript]
     else:
-        held = {entry.id for entry in session.transcript}
-        transcript = cleaning.merge(
-            session.transcript, (session.entries[id] for id in envelope.transcript if id not in held)
-        )
+        transcript = _merged(job, envelope)
     if session.rejected:
         transcript = [entry for entry in transcript if not session.rejected.issuperset(entry.originals)]
     blocked = None
@@ -123,6 +168,14 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
             job.change(c.ReminderAdded(text=prompts.reminder(job.agent.name)))
 
 
+def _merged(job: JobContext, envelope: Envelope) -> list[Entry]:
+    session = job.session
+    held = {entry.id for entry in session.transcript}
+    return cleaning.merge(
+        session.transcript, (session.entries[id] for id in envelope.transcript if id not in held)
+    )
+
+
 async def _take_input(job: JobContext, sender: str, input: str, *, newest: bool) -> None:
     try:
         text = well_formed(await user_code.guard(job.agent.input_guardrails, job.context(), input))
@@ -130,6 +183,7 @@ async def _take_input(job: JobContext, sender: str, input: str, *, newest: bool)
         if newest:
             raise
     else:
+        job.task = text if newest else None
         job.change(c.NoteAdded(author=sender, text=prompts.handoff_input(sender, text), input=_if_json(text)))
 
 

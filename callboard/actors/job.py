@@ -16,7 +16,7 @@ from callboard.actors.user_code import describe
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.entry_store import result_id
-from callboard.messages.envelopes import Envelope, VerdictBody
+from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
     Answered,
@@ -36,6 +36,7 @@ from callboard.messages.values import well_formed
 from callboard.team.agent import without_tools
 from callboard.team.context import Context
 from callboard.team.edges import Edge
+from callboard.team.model import Model
 from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
@@ -66,6 +67,10 @@ class JobContext:
     def __init__(self, frame: Job, session: Session, channel: Channel, replica: ReplicaContext) -> None:
         self.frame = frame
         self.id, self.conversation, self.assignment = frame.job, frame.conversation, frame.assignment
+        self.attempt = self.id if frame.attempt == 1 else f"{self.id}/{frame.attempt}"
+        """To its session, each attempt at an assignment is a job of its own."""
+        self.task: str | None = None
+        """A new job's task or typed input, as the guardrails left it."""
         self.session = session
         self.channel = channel
         self.replica = replica
@@ -76,8 +81,9 @@ class JobContext:
         self.toolset: Toolset = {}
         """What the newest response may call."""
         self.arrivals: list[Envelope] = []
-        """Returns and verdicts that came after the job did, and are yet to be taken."""
-        self.has_verdict = asyncio.Event()
+        """Returns, alarms and verdicts that came after the job did, and are yet to be taken."""
+        self.wakeup = asyncio.Event()
+        """Set when one arrives, or a tool ends."""
         self._received = {envelope.id for envelope in frame.inbox}
         self._permit = frame.permit
         self._is_loaded = False
@@ -93,7 +99,7 @@ class JobContext:
                 session.entries.add(*session.entries.shortened([entry]))
         else:
             session.entries.add(entries, frame.splices)
-            session.restore(self.assignment.transcript if self.assignment else (), frame.log)
+            session.restore(frame.opening, frame.log)
         self._is_loaded = True
 
     def receive(self, envelopes: Iterable[Envelope]) -> None:
@@ -102,8 +108,12 @@ class JobContext:
             if envelope.id not in self._received:
                 self._received.add(envelope.id)
                 self.arrivals.append(envelope)
-                if isinstance(envelope.body, VerdictBody):
-                    self.has_verdict.set()
+                self.wakeup.set()
+
+    @property
+    def model(self) -> Model:
+        assert self.role.model, "a workflow has no model"
+        return self.role.model
 
     @property
     def has_effects_at_stake(self) -> bool:
@@ -133,7 +143,7 @@ class JobContext:
 
     def report(self, report: Report) -> None:
         # What an earlier job left open, the supervisor has already reported.
-        if self.session.job == self.id:
+        if self.session.job == self.attempt:
             self.unsaved.reports.append(report)
 
     def answer(
@@ -144,6 +154,7 @@ class JobContext:
         note: str | None = None,
         handoff: str | None = None,
         attachments: tuple[Attachment, ...] = (),
+        **details: Any,
     ) -> None:
         text, entry = well_formed(text), None
         if len(text) >= _LONG_RESULT or attachments:
@@ -156,10 +167,12 @@ class JobContext:
             )
             text, entry = "", self.store(result)
             self.unsaved.results.append(entry)
-        if call.stage not in ("assigned", "chosen"):  # Transfers have events of their own.
+        if call.stage not in ("assigned", "chosen", "sleeping", "cancelling"):  # These are no tool's calls.
             self.report(Answered(call=call.ref, outcome=outcome, text=text, entry=entry))
         self.change(
-            Resolved(ref=call.ref, outcome=outcome, text=text, entry=entry, note=note, handoff=handoff)
+            Resolved(
+                ref=call.ref, outcome=outcome, text=text, entry=entry, note=note, handoff=handoff, **details
+            )
         )
 
     def context(self, key: str = "") -> Context:

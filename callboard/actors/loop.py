@@ -16,17 +16,15 @@ log = logging.getLogger("callboard")
 
 async def run_job(job: JobContext, driver: Driver) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
+    calls = CallRunner(job)
     try:
         await job.load_session()
         await inbox.receive(job)
         if job.session.exchange:
             job.toolset = await current_toolset(job)
         while True:
-            exchange = job.session.exchange
-            if exchange and exchange.calls and (ending := await CallRunner(job, exchange).answer()):
-                return ending
-            if finish := await driver.next_step(job):
-                return await _finish(job, finish)
+            if ending := await calls.answer(driver) or await driver.next_step(job):
+                return await _finish(job, ending) if isinstance(ending, Finish) else ending
     except CallboardError as error:
         job.channel.reset()
         return Fail(problem=Problem.of(error), whole_turn=isinstance(error, FilterFailed))
@@ -35,6 +33,8 @@ async def run_job(job: JobContext, driver: Driver) -> Then:
         return Fail(
             problem=Problem.of(TurnFailed(f"Agent {job.agent.name!r} failed: {user_code.describe(error)}"))
         )
+    finally:
+        calls.cancel_running()
 
 
 async def _finish(job: JobContext, finish: Finish) -> Finish:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 NOT_RUN = "Not run: the turn ended before this call could start."
+CANCELLED = "Not run: the call was cancelled before it could start."
 SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlier one was chosen."
 EXPIRED = "Not run: nobody approved the call in time."
 ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
@@ -45,6 +46,10 @@ def transferred(target: str) -> str:
 
 def shared_result(tool: str, arguments: str, result: str) -> str:
     return f"{tool}({arguments}) returned: {result}"
+
+
+def shared_answer(worker: str, answer: str) -> str:
+    return f"{worker} answered: {answer}"
 
 
 def error(text: str) -> str:

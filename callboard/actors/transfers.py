@@ -75,14 +75,29 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) 
             typed=edge.input is not None,
             filter=edge.filter_name,
             timeout=edge.timeout,
+            retries=edge.retries or None,
+            limits=_limits_of(edge),
+            task_id=(call.first_ref or call.ref) if job.session.run else None,
+            session=call.session,
             cleaned=job.session.cleaned(),
         )
 
     return await _address(job, Transfer("assignment", edge.target), body)
 
 
+def _limits_of(edge: Worker) -> envelopes.AssignmentLimits | None:
+    if not edge.limits:
+        return None
+    return envelopes.AssignmentLimits(
+        **{name: getattr(edge.limits, name) for name in envelopes.AssignmentLimits.model_fields}
+    )
+
+
 def shared_note(job: JobContext, call: CallState, result: str) -> Entry:
-    text = prompts.shared_result(call.call.name, call.arguments, result)
+    return note_of(job, call, prompts.shared_result(call.call.name, call.arguments, result))
+
+
+def note_of(job: JobContext, call: CallState, text: str) -> Entry:
     return Entry(id=note_id(call.ref), role="note", author=job.agent.name, text=text, position=call.position)
 
 

@@ -42,7 +42,8 @@ def _outline(team: Team) -> Iterator[str]:
     first, reached = next(iter(team.agents)), _reached(team)
     for name, agent in team.agents.items():
         role = ", takes each new conversation" if name == first else ""
-        yield f"\n{name} ({one_line(role_of(team, name).model.name)}{role})"
+        model = role_of(team, name).model
+        yield f"\n{name} ({one_line(model.name) if model else 'a workflow'}{role})"
         if name not in reached:
             yield f"  Warning: no handoff or assignment leads here from {first}."
         if tools := _tools(agent):

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from callboard.messages.errors import FailureCode
 from callboard.messages.values import Value
 
 USER = "user"
@@ -39,8 +40,18 @@ class HandoffBody(Value):
     cleaned: Cleaned = Cleaned()
 
 
+class AssignmentLimits(Value):
+    """The `Limits` of one assignment and those below it."""
+
+    model_calls: int
+    depth: int
+    fan_out: int
+    seconds: float
+    tokens: int | None = None
+
+
 class AssignmentBody(Value):
-    """A task for a worker, in a session of its own. The envelope's id is the assignment's."""
+    """A task for a worker. The envelope's id is the assignment's."""
 
     kind: Literal["assignment"] = "assignment"
     transcript: tuple[str, ...]
@@ -50,6 +61,12 @@ class AssignmentBody(Value):
     """Whether `task` is the JSON of the edge's `input` model."""
     filter: str | None = None
     timeout: float | None = None
+    retries: int | None = None
+    limits: AssignmentLimits | None = None
+    task_id: str | None = None
+    """Set by a workflow. Such an assignment waits for room, and a repeat goes on where it stopped."""
+    session: str | None = None
+    """Assignments with the same name share one session. Without one, each has its own."""
     cleaned: Cleaned = Cleaned()
 
 
@@ -60,6 +77,14 @@ class ReturnBody(Value):
     call: str
     outcome: Literal["done", "failed", "cancelled"]
     text: str
+    code: FailureCode | None = None
+
+
+class AlarmBody(Value):
+    """A workflow's sleep is over."""
+
+    kind: Literal["alarm"] = "alarm"
+    call: str
 
 
 class VerdictBody(Value):
@@ -74,7 +99,8 @@ class VerdictBody(Value):
 
 
 Body = Annotated[
-    MessageBody | HandoffBody | AssignmentBody | ReturnBody | VerdictBody, Field(discriminator="kind")
+    MessageBody | HandoffBody | AssignmentBody | ReturnBody | AlarmBody | VerdictBody,
+    Field(discriminator="kind"),
 ]
 
 
@@ -90,7 +116,7 @@ class Envelope(Value):
 
     @property
     def transcript(self) -> tuple[str, ...]:
-        return () if isinstance(self.body, ReturnBody | VerdictBody) else self.body.transcript
+        return () if isinstance(self.body, ReturnBody | AlarmBody | VerdictBody) else self.body.transcript
 
     def with_transcript(self, ids: tuple[str, ...]) -> "Envelope":
         return self.model_copy(update={"body": self.body.model_copy(update={"transcript": ids})})

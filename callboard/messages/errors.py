@@ -17,6 +17,7 @@ FailureCode = Literal[
     "bad_answer",
     "limit",
     "blocked",
+    "diverged",
     "error",
 ]
 
@@ -58,6 +59,35 @@ class Blocked(TurnFailed):
     """A guardrail stopped the turn. A guardrail raises this to give its reason."""
 
     code = "blocked"
+
+
+class Diverged(TurnFailed):
+    """A workflow's code no longer makes a call that its open turn has recorded."""
+
+    code = "diverged"
+
+
+class WorkerFailed(CallboardError):
+    """Raised in a workflow by an assignment that failed or was cancelled."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        worker: str = "",
+        outcome: Literal["failed", "cancelled"] = "failed",
+        code: FailureCode | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.worker, self.outcome, self.code = worker, outcome, code
+
+
+class ToolFailed(CallboardError):
+    """Raised in a workflow by a tool call that was denied, failed, or has an unknown outcome."""
+
+    def __init__(self, message: str, *, tool: str = "", outcome: str = "error") -> None:
+        super().__init__(message)
+        self.tool, self.outcome = tool, outcome
 
 
 class ConversationClosed(CallboardError):

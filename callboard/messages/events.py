@@ -47,6 +47,7 @@ EventType = Literal[
     "handoff",
     "assignment",
     "return",
+    "retry",
     "approval",
     "decision",
     "failed",
@@ -98,6 +99,26 @@ class Summary(Value):
     approvals: tuple[Approval, ...] = ()
     error: Problem | None = None
     """Why the newest turn failed, if it did."""
+
+
+class Assignment(Value):
+    """One task of one worker."""
+
+    id: str
+    parent: str | None = None
+    """The assignment whose worker gave this one, if any."""
+    assigner: str
+    worker: str
+    task: str
+    status: Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
+    attempts: int = 0
+    started_at: float | None = None
+    ended_at: float | None = None
+    usage: Usage = Usage()
+    """Of all its attempts, and of the assignments below it."""
+    result: str | None = None
+    """The worker's answer, or why there is none."""
+    turn: str
 
 
 class Delivery(Value):

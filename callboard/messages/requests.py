@@ -7,7 +7,7 @@ from pydantic import Field
 
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.errors import Problem
-from callboard.messages.events import Delivery, Event, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
@@ -37,6 +37,14 @@ class Cancel(Value):
     kind: Literal["cancel"] = "cancel"
     id: str
     turn: str | None = None
+    assignment: str | None = None
+
+
+class Retry(Value):
+    kind: Literal["retry"] = "retry"
+    turn: str
+    job: str
+    traceparent: str | None = None
 
 
 class Close(Value):
@@ -68,7 +76,7 @@ class Watch(Value):
 
 class Read(Value):
     kind: Literal["read"] = "read"
-    part: Literal["summary", "transcript", "data", "outlines", "events", "all"]
+    part: Literal["summary", "transcript", "data", "outlines", "events", "assignments", "all"]
     turns: tuple[str, ...] | None = None
     """The turns whose `events` are wanted."""
 
@@ -137,7 +145,7 @@ class GetBookmark(Value):
     digest: str
 
 
-Change = Send | Decide | Cancel | Close | Import | SetData
+Change = Send | Retry | Decide | Cancel | Close | Import | SetData
 Ask = (
     Change
     | Wait
@@ -163,7 +171,9 @@ def is_in_protocol_1(ask: Ask) -> bool:
         return NO_TOOLS not in (ask.data or ())
     if isinstance(ask, Read):
         return ask.part in ("summary", "transcript", "data", "all")
-    return not isinstance(ask, PutBlob | GetBlob | SetBookmark | GetBookmark)
+    if isinstance(ask, Cancel):
+        return ask.assignment is None
+    return not isinstance(ask, Retry | PutBlob | GetBlob | SetBookmark | GetBookmark)
 
 
 class CallerRequest(Value):
@@ -220,6 +230,7 @@ class CallerResponse(Value):
     events: tuple[Event, ...] | None = None
     entries: tuple[Entry, ...] | None = None
     delivery: Delivery | None = None
+    assignments: tuple[Assignment, ...] | None = None
     summaries: tuple[Summary, ...] | None = None
     outlines: tuple[TurnOutline, ...] | None = None
     data: Data | None = None

@@ -24,6 +24,8 @@ Data = dict[str, str]
 class Said(Value):
     kind: Literal["said"] = "said"
     entry: str
+    is_progress: bool | None = None
+    """Such a message is no part of any transcript."""
 
 
 class Called(Value):
@@ -54,6 +56,19 @@ class Asked(Value):
     """In seconds, since only the supervisor's clock counts."""
 
 
+class Slept(Value):
+    kind: Literal["slept"] = "slept"
+    call: str
+    seconds: float
+
+
+class Dropped(Value):
+    """A workflow no longer waits for this assignment or sleep."""
+
+    kind: Literal["dropped"] = "dropped"
+    call: str
+
+
 class Warned(Value):
     """The model did not see all of its view."""
 
@@ -62,7 +77,9 @@ class Warned(Value):
     text: str
 
 
-Report = Annotated[Said | Called | Started | Answered | Asked | Warned, Field(discriminator="kind")]
+Report = Annotated[
+    Said | Called | Started | Answered | Asked | Slept | Dropped | Warned, Field(discriminator="kind")
+]
 
 
 class Progress(Value):
@@ -94,7 +111,10 @@ class RequestPermit(Value):
 
 
 class Park(Value):
-    """Gives the job back until one of these calls is decided, or all have returned."""
+    """Gives the job back until one of these calls is decided, or all have returned.
+
+    Without calls, any answer brings it back.
+    """
 
     kind: Literal["park"] = "park"
     calls: tuple[str, ...]
@@ -164,7 +184,10 @@ class Job(About):
     origin: str
     """Names the turn's trace."""
     session: str
+    opening: tuple[str, ...] = ()
+    """With `log`: the transcript that a worker's session began with."""
     assignment: Envelope | None = None
+    attempt: int = 1
     inbox: tuple[Envelope, ...] = ()
     length: int
     log: tuple[bytes, ...] | None = None
@@ -181,7 +204,7 @@ class Job(About):
 
 
 class Arrived(About):
-    """A return or a verdict has joined the inbox of a job that is with its replica."""
+    """A return, an alarm or a verdict has joined the inbox of a job that is with its replica."""
 
     kind: Literal["arrived"] = "arrived"
     envelope: Envelope

@@ -23,6 +23,7 @@ from callboard.messages.requests import (
     CallerRequest,
     CallerResponse,
     Notice,
+    Retry,
     Send,
     ToCaller,
     Wait,
@@ -179,7 +180,7 @@ class Caller:
         if not (pending := self._pending.get(frame.id)):
             return
         if isinstance(frame, Accepted):
-            if isinstance(pending.ask, Send):
+            if isinstance(pending.ask, Send | Retry):
                 pending.ask = Wait(turn=pending.ask.turn)
             return
         pending.arrived.set()

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
-from callboard.messages.events import Delivery, Event, Reply, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
@@ -24,6 +24,7 @@ from callboard.team.chart import Chart
 from callboard.team.model import Model
 from callboard.team.signatures import complaints, parse_answer
 from callboard.team.team import Team, role_of
+from callboard.telemetry.switch import current_traceparent
 
 log = logging.getLogger("callboard")
 
@@ -116,9 +117,31 @@ class Conversation:
         response = await self._caller.ask(self.id, inputs.decision(id, approve, reason, arguments), wait=wait)
         return self._reply(response.ending) if wait else None
 
-    async def cancel(self, id: str | None = None) -> None:
-        """End the current turn, or the named one, with all its workers. Queued messages go on."""
-        await self._caller.ask(self.id, q.Cancel(id=new_id("cancel"), turn=_turn(id)))
+    @overload
+    async def retry(self, *, id: str | None = None, wait: Literal[True] = True) -> Reply: ...
+    @overload
+    async def retry(self, *, id: str | None = None, wait: Literal[False]) -> str: ...
+    async def retry(self, *, id: str | None = None, wait: bool = True) -> Reply | str:
+        """If the newest turn failed, go on from there in a new turn, with a new budget and no new message.
+
+        Gives that turn's reply, or without `wait`, its id. Repeating an `id` starts nothing.
+        """
+        retry = q.Retry(
+            turn=_turn(id) or new_id("turn"), job=new_id("retry"), traceparent=current_traceparent()
+        )
+        response = await self._caller.ask(self.id, retry, wait=wait)
+        return self._reply(response.ending) if wait else retry.turn
+
+    async def cancel(self, id: str | None = None, *, assignment: str | None = None) -> None:
+        """End the current turn, or the named one, with all its workers. Queued messages go on.
+
+        With `assignment`, end only that and those below it. Its assigner is told, and the turn goes on.
+        """
+        if assignment is not None:
+            if id is not None:
+                raise InvalidInput("Name a turn or an assignment to cancel, not both.")
+            bounds.check_id("assignment", assignment)
+        await self._caller.ask(self.id, q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment))
 
     async def close(self) -> None:
         """Cancel the current turn and refuse all further input. The conversation can still be read."""
@@ -142,6 +165,10 @@ class Conversation:
     async def summary(self) -> Summary:
         (summary,) = (await self._caller.ask(self.id, q.Read(part="summary"))).summaries or ()
         return summary
+
+    async def assignments(self) -> tuple[Assignment, ...]:
+        """Those of all turns, in the order in which they were given."""
+        return (await self._caller.ask(self.id, q.Read(part="assignments"))).assignments or ()
 
     async def data(self) -> dict[str, Any]:
         stored = (await self._caller.ask(self.id, q.Read(part="data"))).data or {}

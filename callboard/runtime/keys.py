@@ -7,4 +7,5 @@ from callboard.team.team import Team, role_of
 def check_keys(team: Team) -> None:
     """Raises if an agent's endpoint cannot be addressed with this process's environment. Sends nothing."""
     for name in team.agents:
-        address_of(role_of(team, name).model)
+        if model := role_of(team, name).model:
+            address_of(model)

@@ -23,8 +23,8 @@ from callboard.supervisor.journal.base import Journal, Replaced
 from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.writes import BlobRow, Erasure, RecordsRow, Write
 from callboard.supervisor.routing.apply import apply, replay
-from callboard.supervisor.routing.approvals import next_expiry
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.timers import next_due
 
 T = TypeVar("T")
 log = logging.getLogger("callboard")
@@ -190,9 +190,10 @@ class ConversationCache:
             len(state.turns),
             len(state.endings),
             state.turn and [*state.turn.approvals],
+            due := next_due(state),
         )
         summary = None if listed_as == cached.listed_as else state.summary()
-        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, next_expiry(state)))
+        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due))
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
     def send(self, peer: Peer, frame: Value, *, urgent: bool = True) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from callboard.messages.envelopes import Envelope, ReturnBody, VerdictBody
+from callboard.messages.envelopes import AlarmBody, Envelope, ReturnBody, VerdictBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
@@ -35,7 +35,9 @@ class JobLocations:
     """The jobs that may have begun, ended or changed hands since the last delivery. No other is looked at."""
     check_holders: bool = False
     arrivals: list[tuple[str, Envelope]] = field(default_factory=list)
-    """Returns and verdicts since the last delivery, each with the job that it is for."""
+    """Returns, alarms and verdicts since the last delivery, each with the job that it is for."""
+    finished: list[str] = field(default_factory=list)
+    """The workers' sessions that have ended since the last delivery."""
     calling: set[str] = field(default_factory=set)
     """The jobs that have begun a model call since their last step."""
 
@@ -53,7 +55,7 @@ class Dispatcher:
 
     def observe(self, state: State, record: r.Record) -> None:
         """Call before the record is applied."""
-        if isinstance(record, r.Dispatched | r.Lost | r.Parked | r.Opened):
+        if isinstance(record, r.Dispatched | r.Lost | r.Parked | r.Opened | r.Admitted | r.AttemptEnded):
             self._locations(state).moved[record.job] = None
         elif isinstance(record, r.Posted):
             self._observe_envelope(state, record.envelope, record.job)
@@ -65,7 +67,12 @@ class Dispatcher:
         if job:
             locations.moved |= {job: None, envelope.id: None}
         if isinstance(body, ReturnBody):
-            locations.arrivals.append((state.current.jobs[job or ""].parent or "", envelope))
+            worker = state.current.jobs[job or ""]
+            locations.arrivals.append((worker.parent or "", envelope))
+            if worker.task and worker.task.session is None:
+                locations.finished.append(worker.session)
+        elif isinstance(body, AlarmBody):
+            locations.arrivals.append((state.current.timers[body.call][1], envelope))
         elif isinstance(body, VerdictBody):
             locations.arrivals.append((state.current.approvals[body.approval][1], envelope))
 
@@ -74,7 +81,9 @@ class Dispatcher:
 
     def charges(self, state: State, record: r.Record) -> list[r.Charged]:
         """The model calls that the record would cut short. A provider gives no token count for those."""
-        if not isinstance(record, r.Posted | r.Ended) or not (calling := self.calling(state)):
+        if not isinstance(record, r.Posted | r.AttemptEnded | r.Ended) or not (
+            calling := self.calling(state)
+        ):
             return []
         if isinstance(record, r.Ended):
             cut_short = [id for id in state.current.jobs if id in calling]
@@ -154,8 +163,9 @@ class Dispatcher:
                 locations.stranded.setdefault(id, self._seconds)
             else:
                 locations.stranded.pop(id, None)
-            if id in locations.warm and id not in state.sessions:  # A worker's session ends with its job.
-                self._send(locations.warm.pop(id), Forget(conversation=state.id, session=id), urgent=False)
+        while locations.finished:
+            if peer := locations.warm.pop(session := locations.finished.pop(), None):
+                self._send(peer, Forget(conversation=state.id, session=session), urgent=False)
         for id, envelope in locations.arrivals:
             # A job that is yet to be sent takes its whole inbox along.
             if (job := state.job(id)) and (sent := locations.sent.get(id)) and sent[1] == job.epoch:
@@ -239,6 +249,8 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         turn=state.current.id,
         origin=state.current.origin,
         session=job.session,
+        opening=() if warm else session.opening,
+        attempt=job.attempt,
         assignment=job.assignment,
         inbox=tuple(session.inbox),
         length=len(session.log),

@@ -88,7 +88,7 @@ class RequestHandler:
                 if ask.job is None or state.job(ask.job):
                     self._blobs.put(BlobRow(state.id, ask.reference, ask.part, ask.text))
                 self._cache.send(peer, q.CallerResponse(id=request.id))
-            case q.Send():
+            case q.Send() | q.Retry():
                 if len(self._supervisor.running) >= bounds.RUNNING_TURNS and ask.turn not in state.turns:
                     raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
                 self._supervisor.execute(cached, ask)
@@ -202,6 +202,8 @@ def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
             return q.CallerResponse(id=request, entries=tuple(state.transcript))
         case "data":
             return q.CallerResponse(id=request, data=state.data)
+        case "assignments":
+            return q.CallerResponse(id=request, assignments=queries.assignments(state))
         case "outlines":
             return q.CallerResponse(id=request, outlines=outlines(state))
         case "events":

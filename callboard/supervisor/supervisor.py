@@ -29,7 +29,7 @@ from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.journal.records import Ended, Withdrawn
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.rate_limiter import RateLimiter
-from callboard.supervisor.routing import approvals, budgets
+from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Tick, decide
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.subscribers import Subscribers
@@ -40,7 +40,7 @@ log = logging.getLogger("callboard")
 IDLE_CONVERSATIONS = 1_000
 IDLE_SECONDS = 120
 WAITING_SECONDS = 5
-"""A waiting or closed conversation stays in memory only long enough for a burst of requests."""
+"""A waiting, sleeping or closed conversation stays in memory only long enough for a burst of requests."""
 _SNAPSHOT_ROWS_A_SECOND = 5_000
 """Bounds the pause when many conversations leave memory at once. The rest get a snapshot when next loaded."""
 
@@ -225,7 +225,7 @@ class Supervisor:
     def _due(self, cached: CachedConversation) -> float | None:
         times = (
             budgets.deadline(cached.state, self.dispatcher.membership.chart.limits),
-            approvals.next_expiry(cached.state),
+            timers.next_due(cached.state),
         )
         return min((time for time in times if time is not None), default=None)
 
@@ -276,7 +276,9 @@ class Supervisor:
     def _recover(self, cached: CachedConversation) -> None:
         if cached.state.status == "running":
             self.dispatcher.review(cached.state)
-            self.execute(cached, Tick(counted=False))
+            if cached.state.current.held or cached.state.current.ready:  # Otherwise it only sleeps.
+                self._decide(cached, Tick(counted=False))
+            self._follow_up(cached)
 
     def _after_flush(self, cached: CachedConversation) -> None:
         id, status = cached.state.id, cached.state.status
@@ -285,9 +287,14 @@ class Supervisor:
             self._evict(id)
         elif status == "idle":
             self._idle[id] = self.clock() + IDLE_SECONDS
-        elif status != "running":
+        elif status != "running" or self._is_asleep(cached):
             self._idle[id] = self.clock() + WAITING_SECONDS
             self.dispatcher.forget(id)
+
+    def _is_asleep(self, cached: CachedConversation) -> bool:
+        """The sweep of what is due will load it again."""
+        turn = cached.state.current
+        return not (turn.held or turn.ready) and (self._due(cached) or 0) > self.clock() + WAITING_SECONDS
 
     def _evict_idle(self) -> None:
         now, allowance = self.clock(), _SNAPSHOT_ROWS_A_SECOND
@@ -301,6 +308,9 @@ class Supervisor:
 
     def _evict(self, conversation: str) -> None:
         del self.cache.conversations[conversation]
+        self.running.pop(conversation, None)
+        if timer := self._timers.pop(conversation, None):
+            timer[1].cancel()
         self.dispatcher.forget(conversation)
 
     def _reset(self, error: StoreError, unsent: list[HeldFrame]) -> None:

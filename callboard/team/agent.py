@@ -4,9 +4,10 @@ import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, cast
 
 from pydantic import BaseModel
+from typing_extensions import TypeVar
 
 from callboard.messages.errors import TeamError
 from callboard.team.checks import check_amount, check_count, functions, listed, mapped
@@ -20,6 +21,7 @@ from callboard.team.signatures import check_schema, name_of, underlying
 from callboard.team.tools import Tool, tool
 
 E = TypeVar("E", bound=Edge)
+Output = TypeVar("Output", default=Any, covariant=True)
 Instructions = str | Callable[[Context], str | Awaitable[str]]
 
 
@@ -42,7 +44,7 @@ class Placement:
                 raise TeamError(f"Placement: the label {name!r} must be text, not {label!r}.")
 
 
-class Agent:
+class Agent(Generic[Output]):
     """One member of a team. Each of its replicas is a Ray actor.
 
     Args:
@@ -64,7 +66,7 @@ class Agent:
         tools: Iterable[Callable[..., Any] | MCPServer | Mapping[str, Any]] = (),
         handoffs: Iterable[Handoff | str] = (),
         workers: Iterable[Worker | str] = (),
-        output: type[BaseModel] | None = None,
+        output: type[Output] | None = None,
         replicas: int | tuple[int, int] = 1,
         placement: Placement | None = None,
         rounds: int = 1,
@@ -85,7 +87,7 @@ class Agent:
         self.tools = tuple(self._tool(one) for one in offered if not isinstance(one, MCPServer | Mapping))
         self.handoffs = self._edges(Handoff, "handoffs", handoffs)
         self.workers = self._edges(Worker, "workers", workers)
-        self.output = output
+        self.output = cast(type[BaseModel] | None, output)
         self.replicas = replica_range(f"{self}", replicas)
         self.placement = placement or Placement()
         self.rounds = rounds

@@ -1,6 +1,7 @@
 """A team as plain data, for those that must not run its code: supervisors and attached callers."""
 
 from functools import cached_property
+from typing import Literal
 
 from callboard.messages.values import Value
 from callboard.team.limits import Limits
@@ -15,9 +16,11 @@ class ChartAgent(Value):
     name: str
     description: str = ""
     model: str
+    """Empty for a workflow."""
     tools: tuple[str, ...] = ()
     handoffs: tuple[ChartEdge, ...] = ()
     workers: tuple[ChartEdge, ...] = ()
+    kind: Literal["agent", "workflow"] = "agent"
 
 
 class Chart(Value):
@@ -32,3 +35,7 @@ class Chart(Value):
     @cached_property
     def names(self) -> frozenset[str]:
         return frozenset(agent.name for agent in self.agents)
+
+    @cached_property
+    def workflows(self) -> frozenset[str]:
+        return frozenset(agent.name for agent in self.agents if agent.kind == "workflow")

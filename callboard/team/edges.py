@@ -8,8 +8,9 @@ from pydantic import BaseModel
 
 from callboard.messages.errors import TeamError
 from callboard.messages.filters import Filter
-from callboard.team.checks import check_seconds
+from callboard.team.checks import check_count, check_seconds
 from callboard.team.context import Condition
+from callboard.team.limits import Limits
 from callboard.team.names import check_name, tool_name
 from callboard.team.signatures import check_schema, name_of
 
@@ -73,9 +74,19 @@ class Worker(Edge):
     share: Sequence[str] = ()
     """Names the assigner's tools whose results this worker is given."""
     timeout: float | None = None
+    """Seconds for each attempt."""
+    retries: int = 0
+    """How often the worker goes on after a model's failure, an invalid answer or a timeout."""
+    limits: Limits | None = None
+    """Bounds one assignment and those below it, within the turn's own limits."""
+    share_result: bool = False
+    """Puts the answer into the assigner's transcript as a note, so that it travels with later transfers."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "share", (self.share,) if isinstance(self.share, str) else tuple(self.share))
         if self.timeout is not None:
             check_seconds(f"Worker({self.target!r}): timeout", self.timeout)
+        check_count(f"Worker({self.target!r}): retries", self.retries, least=0)
+        if not isinstance(self.limits, Limits | None):
+            raise TeamError(f"Worker({self.target!r}): limits must be Limits(...), not {self.limits!r}.")

@@ -3,20 +3,23 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
+
+from pydantic import BaseModel
 
 from callboard.messages.envelopes import USER
 from callboard.messages.errors import TeamError
 from callboard.messages.events import Reply
 from callboard.messages.transcript import Attachment
-from callboard.team.agent import Agent, as_model, checked_hooks
+from callboard.team.agent import Agent, E, as_model, checked_hooks
 from callboard.team.chart import Chart, ChartAgent, ChartEdge
 from callboard.team.context import Condition, Hook
 from callboard.team.edges import Edge
 from callboard.team.limits import Limits
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion, tool_name
+from callboard.team.workflow import Workflow
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,13 @@ class Role:
     """All that one agent's actor needs to know of its team."""
 
     agent: Agent
-    model: Model
+    model: Model | None
+    """None for a workflow."""
     descriptions: Mapping[str, str]
     hooks: tuple[Hook, ...]
     close_when: Condition | None
+    outputs: Mapping[str, type[BaseModel]] | None = None
+    """For a workflow: what its workers answer with, unless that is text."""
 
 
 class Team:
@@ -118,20 +124,41 @@ class Team:
                         f"{agent} {verb} {edge.target!r}, which is not in the team. "
                         + suggestion(edge.target, self.agents)
                     )
-        if agent.hosted_tools and role_of(self, agent.name).model.api == "chat":
+        model = role_of(self, agent.name).model
+        if agent.hosted_tools and model and model.api == "chat":
             raise TeamError(
                 f"{agent} has hosted tools, which need a model with api='responses' or 'messages'."
             )
-        role_of(self, agent.name)
 
 
 def role_of(team: Team, name: str) -> Role:
     agent = team.agents[name]
-    model = agent.model or team.model
-    if model is None:
-        raise TeamError(f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'.")
+    if any(isinstance(team.agents[edge.target], Workflow) for edge in _edges(agent)):
+        agent = copy.copy(agent)
+        agent.handoffs = tuple(_with_input(team, agent, edge) for edge in agent.handoffs)
+        agent.workers = tuple(_with_input(team, agent, edge) for edge in agent.workers)
     descriptions = {edge.target: team.agents[edge.target].description for edge in _edges(agent)}
-    return Role(agent, model, descriptions, (*team.hooks, *agent.hooks), team.close_when)
+    role = Role(agent, agent.model or team.model, descriptions, (*team.hooks, *agent.hooks), team.close_when)
+    if isinstance(agent, Workflow):
+        outputs = {
+            edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)
+        }
+        return replace(role, model=None, outputs=outputs)
+    if role.model is None:
+        raise TeamError(f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'.")
+    return role
+
+
+def _with_input(team: Team, agent: Agent, edge: E) -> E:
+    """A workflow's typed parameter is the input of every edge that leads to it."""
+    target = team.agents[edge.target]
+    if not isinstance(target, Workflow) or not target.input:
+        return edge
+    if edge.input and edge.input is not target.input:
+        raise TeamError(
+            f"{agent} gives {target} the input {edge.input.__name__}, but that takes {target.input.__name__}."
+        )
+    return replace(edge, input=target.input)
 
 
 def chart_of(team: Team) -> Chart:
@@ -143,10 +170,12 @@ def chart_of(team: Team) -> Chart:
 
 
 def _charted(team: Team, agent: Agent) -> ChartAgent:
+    model = role_of(team, agent.name).model
     return ChartAgent(
         name=agent.name,
         description=agent.description,
-        model=role_of(team, agent.name).model.name,
+        model=model.name if model else "",
+        kind="agent" if model else "workflow",
         tools=tuple(one.name for one in agent.tools),
         handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
         workers=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.workers),

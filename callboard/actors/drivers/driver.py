@@ -3,16 +3,16 @@
 from typing import Protocol
 
 from callboard.actors.job import JobContext
-from callboard.messages.steps import Finish
+from callboard.messages.steps import Finish, HandOver
 
 
 class Driver(Protocol):
     """One for each replica, shared by its jobs. All that it knows of a job is in that job's session."""
 
-    async def next_step(self, job: JobContext) -> Finish | None:
-        """Add the next response to the session, whose earlier calls have all been answered.
+    def has_news(self, job: JobContext) -> bool:
+        """Whether it wants to take a step now, although some of its calls may still be open."""
 
-        Gives the job's result if the response is that. Otherwise the loop answers its calls and asks again.
-        """
+    async def next_step(self, job: JobContext) -> Finish | HandOver | None:
+        """Add the next calls to the session, for the loop to answer, or else say how the job ends."""
 
     async def close(self) -> None: ...

@@ -36,6 +36,9 @@ class ModelDriver:
         )
         self._specs = declared_tools(role)
 
+    def has_news(self, job: JobContext) -> bool:
+        return False  # A model is shown a response's results all together.
+
     async def next_step(self, job: JobContext) -> Finish | None:
         await job.obtain_permit()  # First, since it also brings the newest data, which conditions read.
         job.toolset = await current_toolset(job)

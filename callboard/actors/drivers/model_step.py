@@ -117,7 +117,7 @@ class ModelStep:
         )
         listener = NullListener() if agent.output_guardrails else job.channel
         await job.obtain_permit()
-        completion = await self._call(job.role.model, prompt, listener)
+        completion = await self._call(job.model, prompt, listener)
         if completion.is_truncated:
             self.warnings.append(_TRUNCATED)
         output = completion.output
@@ -128,7 +128,7 @@ class ModelStep:
     async def _summarise(self, text: str) -> str:
         view = [Entry(role="user", text=text)]
         prompt = Prompt(self.job.agent.name, prompts.SUMMARISER, view, key=self._key(text))
-        model = replace(self.job.role.model, state="local")
+        model = replace(self.job.model, state="local")
         await self.job.obtain_permit()
         if not (summary := (await self._call(model, prompt, NullListener())).output.text):
             raise ModelError(f"Model {model.name!r} gave a call in place of a summary.", code="bad_answer")

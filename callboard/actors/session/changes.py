@@ -5,12 +5,26 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from callboard.messages.codec import Codec
+from callboard.messages.errors import FailureCode
 from callboard.messages.steps import Outcome
 from callboard.messages.values import Value
 from callboard.models.view import Cursor, Output
 
-Stage = Literal["new", "announced", "asked", "approved", "started", "doubted", "assigned", "chosen"]
+Stage = Literal[
+    "new",
+    "announced",
+    "asked",
+    "approved",
+    "started",
+    "doubted",
+    "assigned",
+    "chosen",
+    "sleeping",
+    "cancelling",
+]
 """Where an unanswered call stands. `doubted` asks a person after a crash; `chosen` is the winning handoff."""
+ResultForm = Literal["json", "none", "lost", "failed", "cancelled"]
+"""What a result's text stands for, unless it is plain text. A `lost` one is of a tool that did its work."""
 
 
 class JobStarted(Value):
@@ -18,6 +32,18 @@ class JobStarted(Value):
 
     kind: Literal["joined"] = "joined"
     job: str
+    task: str | None = None
+    """Names a worker's task, which is the same for every attempt at it."""
+    resumes: bool | None = None
+    """The job goes on where the last one stopped, and has no new message or task."""
+    redo: tuple[str, ...] | None = None
+    """The calls of a workflow that the end of the last job cut short."""
+
+
+class InputBlocked(Value):
+    """The job's message or task did not pass the guardrails, so there is nothing to resume."""
+
+    kind: Literal["input_blocked"] = "input_blocked"
 
 
 class TranscriptSet(Value):
@@ -76,6 +102,8 @@ class Resolved(Value):
     """Holds a long result or one with attachments, in place of `text`."""
     note: str | None = None
     handoff: str | None = None
+    form: ResultForm | None = None
+    code: FailureCode | None = None
 
 
 class CursorDropped(Value):
@@ -118,6 +146,53 @@ class ResultsClipped(Value):
     characters: int
 
 
+class RunStarted(Value):
+    """A workflow's function is called."""
+
+    kind: Literal["run_started"] = "run_started"
+    input: str
+
+
+class CallMade(Value):
+    """A workflow's call. If the run already has this one, that was cut short and is made again."""
+
+    kind: Literal["call_made"] = "call_made"
+    ref: str
+    name: str
+    arguments: str
+    session: str | None = None
+    number: int
+    """How many equal calls came before it."""
+    position: int
+
+
+class CallCancelled(Value):
+    kind: Literal["call_cancelled"] = "call_cancelled"
+    ref: str
+
+
+class ResultReused(Value):
+    """A workflow asks again for a call whose result it has not been given since a retry."""
+
+    kind: Literal["result_reused"] = "result_reused"
+    ref: str
+
+
+class Marked(Value):
+    """What else a replay must find as it was: the time, the data, a patch or a message."""
+
+    kind: Literal["marked"] = "marked"
+    key: str
+    value: str = ""
+
+
+class RunFailed(Value):
+    kind: Literal["run_failed"] = "run_failed"
+    causes: tuple[str, ...]
+    """The failed calls that a retry makes again."""
+
+
+RunChange = CallMade | CallCancelled | ResultReused | Marked | RunFailed
 Change = (
     JobStarted
     | TranscriptSet
@@ -131,6 +206,9 @@ Change = (
     | ContentHidden
     | MessageRejected
     | ResultsClipped
+    | InputBlocked
+    | RunStarted
+    | RunChange
 )
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

@@ -32,7 +32,7 @@ _LEFT_OUT = f"{prompts.MESSAGE_WITHHELD}\n"
 
 
 def is_nearly_full(job: JobContext, instructions: str) -> bool:
-    window = job.role.model.context_window
+    window = job.model.context_window
     if not window:
         return False
     characters = len(instructions) + sum(len(_as_text(item)) for item in job.session.view())
@@ -41,7 +41,7 @@ def is_nearly_full(job: JobContext, instructions: str) -> bool:
 
 def clip_to_window(job: JobContext) -> Warned | None:
     """If the newest results would nearly fill the declared window by themselves, give them half of it."""
-    window = (job.role.model.context_window or 0) * _CHARACTERS_PER_TOKEN
+    window = (job.model.context_window or 0) * _CHARACTERS_PER_TOKEN
     position, items = _newest(job.session)
     sizes = [len(item.text) for item in items if can_clip(item)]
     return _clip(job, position, sizes, window // 2) if window and sum(sizes) >= _FULL * window else None
@@ -115,7 +115,7 @@ def _blocks(session: Session) -> Blocks:
 
 
 def _piece(job: JobContext, size: int) -> int:
-    window = job.role.model.context_window
+    window = job.model.context_window
     return max((window * _CHARACTERS_PER_TOKEN if window else size) // 2, _SMALLEST_PIECE)
 
 

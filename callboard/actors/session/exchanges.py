@@ -4,9 +4,11 @@ import json
 from dataclasses import dataclass, field
 
 from callboard.actors import prompts
-from callboard.actors.session.changes import Resolved, Stage
+from callboard.actors.session.changes import Resolved, Stage, Staged
 from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import FunctionCall, Output, Result, ViewItem
+
+_WAITING = ("asked", "doubted", "assigned", "chosen", "sleeping", "cancelling")
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +27,14 @@ class CallState:
     result: Resolved | None = None
     attachments: tuple[Attachment, ...] = ()
     """Of its result."""
+
+    # The rest is for a workflow's calls.
+    session: str | None = None
+    is_cancelled: bool = False
+    first_ref: str | None = None
+    """That of the first call, where this one repeats it after a retry."""
+    begins_as: Stage = "announced"
+    """A repeat keeps an approval, and an unknown outcome."""
 
     @property
     def likenesses(self) -> list[tuple[str, str]]:
@@ -50,9 +60,11 @@ class Exchange:
     calls: list[CallState]
     _results: list[ViewItem] = field(default_factory=list)
     _open: dict[str, CallState] = field(init=False)
+    _actionable: dict[str, CallState] = field(init=False)
 
     def __post_init__(self) -> None:
         self._open = {call.ref: call for call in self.calls}
+        self._actionable = dict(self._open)
 
     @property
     def is_answered(self) -> bool:
@@ -62,11 +74,37 @@ class Exchange:
     def unanswered(self) -> list[CallState]:
         return list(self._open.values())
 
-    def find(self, ref: str) -> CallState:
-        return self._open[ref]
+    @property
+    def actionable(self) -> list[CallState]:
+        """The unanswered calls that wait for nobody else."""
+        return list(self._actionable.values())
+
+    def find(self, ref: str) -> CallState | None:
+        """None once it is answered."""
+        return self._open.get(ref)
+
+    def add(self, call: CallState) -> None:
+        self.calls.append(call)
+        self._open[call.ref] = self._actionable[call.ref] = call
+
+    def stage(self, change: Staged) -> None:
+        call = self._open[change.ref]
+        call.stage, call.key = change.stage, change.key or call.key
+        call.arguments = change.arguments or call.arguments
+        if change.stage in ("asked", "doubted"):
+            call.asked_about = call.arguments or "{}"
+        if change.stage in _WAITING:
+            self._actionable.pop(call.ref, None)
+        else:
+            self._actionable[call.ref] = call
+
+    def cancel(self, ref: str) -> None:
+        call = self._actionable[ref] = self._open[ref]
+        call.is_cancelled = True
 
     def resolve(self, result: Resolved, entry: Entry | None) -> CallState:
         call = self._open.pop(result.ref)
+        self._actionable.pop(result.ref, None)
         call.result = result.model_copy(update={"text": entry.text}) if entry else result
         call.attachments = entry.attachments if entry else ()
         return call

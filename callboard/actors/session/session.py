@@ -6,12 +6,13 @@ The model's view is the two, interleaved by position.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import assert_never
+from typing import Protocol, assert_never
 
 from callboard.actors import prompts
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.hidden import HiddenContent
+from callboard.actors.session.run_record import RunRecord
 from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
 from callboard.messages.entry_store import EntryStore
@@ -26,6 +27,10 @@ class PrivateItem:
 
     position: int
     item: Entry | Reminder
+
+
+class Suspended(Protocol):
+    def close(self) -> None: ...
 
 
 class Session:
@@ -48,11 +53,16 @@ class Session:
         self.rejected: set[str] = set()
 
         self.job: str | None = None
+        self.task: str | None = None
+        self.is_blocked = False
         self.input: str | None = None
         self.answers = 0
         """Responses without a call, in this job."""
         self.exchange: Exchange | None = None
         """The newest response, if it is this job's."""
+        self.run: RunRecord | None = None
+        self.function: Suspended | None = None
+        """A workflow's function, while it is in memory. It is no part of the log."""
 
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
@@ -72,7 +82,17 @@ class Session:
     def apply(self, change: c.Change) -> None:
         match change:
             case c.JobStarted():
-                self.job, self.input, self.answers, self.exchange = change.job, None, 0, None
+                self._start_job(change)
+            case c.InputBlocked():
+                self.is_blocked = True
+            case c.RunStarted():
+                self.run = RunRecord(change.input)
+                self.exchange = self.run.exchange
+            case c.CallMade() | c.CallCancelled() | c.ResultReused() | c.Marked() | c.RunFailed():
+                assert self.run
+                self.run.apply(change)
+                if isinstance(change, c.CallMade):
+                    self.position = change.position
             case c.TranscriptSet():
                 self._take(change.keep, [self.entries[id] for id in change.ids])
             case c.NoteAdded():
@@ -84,11 +104,7 @@ class Session:
                 self._respond(change)
             case c.Staged():
                 assert self.exchange
-                call = self.exchange.find(change.ref)
-                call.stage, call.key = change.stage, change.key or call.key
-                call.arguments = change.arguments or call.arguments
-                if change.stage in ("asked", "doubted"):
-                    call.asked_about = call.arguments or "{}"
+                self.exchange.stage(change)
             case c.Resolved():
                 self._resolve(change)
             case c.CursorDropped():
@@ -112,6 +128,21 @@ class Session:
                 self.cursor, self._settled = None, None
             case _:
                 assert_never(change)
+
+    def _start_job(self, change: c.JobStarted) -> None:
+        self.job, self.task, self.answers = change.job, change.task, 0
+        self.drop_function()
+        if not change.resumes:
+            self.input, self.run, self.is_blocked = None, None, False
+        if self.run:
+            self.run.resume(change.redo or ())
+        else:
+            self.exchange = None
+
+    def drop_function(self) -> None:
+        if self.function:
+            self.function.close()
+        self.function = None
 
     def _take(self, keep: int, entries: list[Entry]) -> None:
         if keep == len(self.transcript) and all(entry.position > self.position for entry in entries):
@@ -184,7 +215,9 @@ class Session:
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)
-        if self.exchange.is_answered:
+        if self.run:
+            self.run.answered(call)
+        elif self.exchange.is_answered:
             self._extend(self.exchange.items(with_text=True))
 
     def view(self) -> list[ViewItem]:
@@ -232,7 +265,8 @@ class Session:
         return any(isinstance(own, Exchange) and own.position > entry.position for own in self._own)
 
     def calls(self) -> Iterator[CallState]:
-        return (call for own in self._own if isinstance(own, Exchange) for call in own.calls)
+        exchanges = [self.run.exchange] if self.run else self._own
+        return (call for own in exchanges if isinstance(own, Exchange) for call in own.calls)
 
     def cleaned(self) -> Cleaned:
         return Cleaned(tool_calls=self._calls, provider_items=self._provider_items)

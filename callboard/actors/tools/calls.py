@@ -1,4 +1,4 @@
-"""Answering every call of a model's response: tools, approvals, assignments, and last the handoff."""
+"""Answering every call that a driver makes: tools, approvals, assignments, and last the handoff."""
 
 import asyncio
 import inspect
@@ -8,15 +8,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from callboard.actors import inbox, prompts, transfers, user_code
+from callboard.actors.drivers.driver import Driver
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Stage, Staged
 from callboard.actors.session.exchanges import CallState, Exchange
+from callboard.actors.session.run_record import SLEEP
 from callboard.actors.tools import execution
 from callboard.actors.tools.arguments import rewrite, shown
 from callboard.actors.tools.execution import ToolResult, arguments_of
 from callboard.messages.errors import Blocked
 from callboard.messages.events import Approval
-from callboard.messages.steps import Asked, Called, HandOver, Park, Started
+from callboard.messages.steps import Asked, Called, Dropped, HandOver, Park, Slept, Started
 from callboard.messages.values import new_id
 from callboard.team.context import ToolCall
 from callboard.team.edges import Edge, Handoff, Worker
@@ -29,66 +31,104 @@ Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
 
 
 class CallRunner:
-    def __init__(self, job: JobContext, exchange: Exchange) -> None:
+    def __init__(self, job: JobContext) -> None:
         self._job = job
-        self._exchange = exchange
-        self._toolset = job.toolset
         self._running: dict[CallState, tuple[Tool[..., Any], asyncio.Task[ToolResult]]] = {}
-        self._verdict: asyncio.Task[object] | None = None
 
-    async def answer(self) -> Park | HandOver | None:
-        """Go as far as this replica can. Gives None when the model is to see the results."""
-        try:
-            while (starts := await self._advance_all()) or self._running:
-                if self._job.replica.stopping:
-                    # Nothing new starts, so nothing new can be left in doubt when the replica stops.
-                    starts = []
-                    if not self._running:
-                        await self._job.save()
-                        await asyncio.Future()
-                for call, _, _ in starts:
-                    self._mark_started(call)
-                await self._job.save()  # The start of a tool is durable before the tool runs.
-                for call, tool, arguments in starts:
-                    self._running[call] = (
-                        tool,
-                        asyncio.create_task(execution.run_tool(self._job, tool, call, arguments)),
-                    )
-                await self._collect()
-        finally:
-            if self._verdict:
-                self._verdict.cancel()
-            for _, task in self._running.values():
-                task.cancel()
+    @property
+    def _exchange(self) -> Exchange:
+        assert self._job.session.exchange
+        return self._job.session.exchange
+
+    async def answer(self, driver: Driver) -> Park | HandOver | None:
+        """Go as far as this replica can. Gives None when the driver is to see the results."""
+        job = self._job
+        if not job.session.exchange or not job.session.exchange.calls:
+            return None
+        while True:
+            job.wakeup.clear()
+            self._collect()
+            inbox.receive_arrivals(job)
+            if driver.has_news(job):
+                return None
+            starts = await self._advance_all()
+            if not (starts or self._running or driver.has_news(job)):
+                break
+            await self._start(starts)
+            if not driver.has_news(job):
+                await job.wakeup.wait()
+        if job.session.run:
+            return Park(calls=())
         if awaited := [
             call.ref for call in self._exchange.unanswered if call.stage in ("asked", "doubted", "assigned")
         ]:
             return Park(calls=tuple(awaited))
         return await self._hand_over()
 
+    def cancel_running(self) -> None:
+        for _, task in self._running.values():
+            task.cancel()
+
+    async def _start(self, starts: list[Start]) -> None:
+        job = self._job
+        if job.replica.stopping:
+            # Nothing new starts, so nothing new can be left in doubt when the replica stops.
+            starts = []
+            if not self._running:
+                await job.save()
+                await asyncio.Future()
+        for call, _, _ in starts:
+            self._mark_started(call)
+        await job.save()  # The start of a tool is durable before the tool runs.
+        for call, tool, arguments in starts:
+            task = asyncio.create_task(execution.run_tool(job, tool, call, arguments))
+            task.add_done_callback(lambda _: job.wakeup.set())
+            self._running[call] = (tool, task)
+
     async def _advance_all(self) -> list[Start]:
-        inbox.receive_arrivals(self._job)
         # Transfers go last, as one may wait for a tool that is answered in this same pass.
-        idle = [call for call in self._exchange.unanswered if call not in self._running]
-        idle.sort(key=lambda call: isinstance(self._toolset.get(call.call.name), Edge))
+        idle = [call for call in self._exchange.actionable if call.is_cancelled or call not in self._running]
+        idle.sort(key=lambda call: isinstance(self._job.toolset.get(call.call.name), Edge))
         return [start for call in idle if (start := await self._advance(call))]
 
+    def _cancel(self, call: CallState) -> None:
+        """A workflow no longer waits for the call."""
+        if running := self._running.get(call):
+            if not running[1].cancelling():
+                running[1].cancel()
+        elif call.stage == "assigned":  # Its return answers it, and may yet say that it is done.
+            self._job.report(Dropped(call=call.ref))
+            self._stage(call, "cancelling")
+        else:
+            if call.stage in ("new", "sleeping"):
+                self._job.report(Dropped(call=call.ref))
+                self._stage(call, "cancelling")
+            if call.key:
+                self._job.answer(call, "unknown", prompts.unknown("it was cancelled"))
+            else:
+                self._job.answer(call, "not_run", prompts.CANCELLED)
+
     async def _advance(self, call: CallState) -> Start | None:
-        offered = self._toolset.get(call.call.name)
-        if call.stage in ("asked", "doubted", "assigned", "chosen"):
+        offered = self._job.toolset.get(call.call.name)
+        if call.is_cancelled:
+            self._cancel(call)
+            return None
+        if call.call.name == SLEEP and self._job.session.run:
+            self._job.report(Slept(call=call.ref, seconds=float(call.arguments)))
+            self._stage(call, "sleeping")
             return None
         if isinstance(offered, Edge) and call.stage == "new":
             await self._transfer(call, offered)
             return None
         if call.stage == "new":
             self._announce(call)
-            self._stage(call, "announced")
+            self._stage(call, call.begins_as)
         if call.stage == "started" and not (isinstance(offered, Tool) and offered.on_crash == "retry"):
             self._after_crash(call, offered)
         elif isinstance(offered, Tool):
             return await self._clear(call, offered)
         else:
-            self._refuse(call, prompts.no_such_tool(call.call.name, self._toolset))
+            self._refuse(call, prompts.no_such_tool(call.call.name, self._job.toolset))
         return None
 
     def _announce(self, call: CallState) -> None:
@@ -196,18 +236,10 @@ class CallRunner:
     def _mark_started(self, call: CallState) -> None:
         doubts = self._job.session.doubts
         earlier = next((doubts[like] for like in call.likenesses if like in doubts), None) if doubts else None
-        self._stage(call, "started", key=call.key or earlier or call.ref)
+        self._stage(call, "started", key=call.key or call.first_ref or earlier or call.ref)
         self._job.report(Started(call=call.ref))
 
-    async def _collect(self) -> None:
-        """Wait for a tool to end, or for a person's decision on another call."""
-        awaited: list[asyncio.Task[Any]] = [task for _, task in self._running.values()]
-        if any(call.stage in ("asked", "doubted") for call in self._exchange.unanswered):
-            self._verdict = self._verdict or asyncio.create_task(self._job.has_verdict.wait())
-            awaited.append(self._verdict)
-        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-        if self._verdict and self._verdict.done():
-            self._verdict = None
+    def _collect(self) -> None:
         for call, (tool, task) in list(self._running.items()):
             if task.done():
                 del self._running[call]
@@ -254,7 +286,7 @@ class CallRunner:
                 except ValidationError as error:  # The team was edited while the call waited.
                     self._refuse_arguments(call, error)
             else:
-                self._job.answer(call, "error", prompts.no_such_tool(call.call.name, self._toolset))
+                self._job.answer(call, "error", prompts.no_such_tool(call.call.name, self._job.toolset))
         if not winner:
             return None
         if (winner[0].filters or self._job.role.hooks) and any(call.key for call in self._exchange.calls):

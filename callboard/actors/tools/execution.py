@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from callboard.actors import prompts, spans, transfers, user_code
 from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
+from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.results import as_text, is_plain
@@ -42,6 +43,7 @@ class ToolResult:
     written: Data = field(default_factory=dict)
     erased: frozenset[str] = frozenset()
     attachments: tuple[Attachment, ...] = ()
+    form: ResultForm | None = None
 
 
 async def run_tool(
@@ -82,13 +84,15 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
     written = {key: value for key, value in after.items() if before.get(key) != value}
-    return ToolResult("ok", text, ctx, written, frozenset(before.keys() - after.keys()), attachments)
+    return ToolResult(
+        "ok", text, ctx, written, frozenset(before.keys() - after.keys()), attachments, _form_of(value)
+    )
 
 
 def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:
     why = str(error) if isinstance(error, InvalidInput) else user_code.describe(error)
     log.error("Tool %r of agent %r ran, but %s. %s", tool.name, ctx.agent, what, why)
-    return ToolResult("error", prompts.error(f"the tool ran, but {what}. {why}"))
+    return ToolResult("error", prompts.error(f"the tool ran, but {what}. {why}"), form="lost")
 
 
 async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
@@ -114,18 +118,25 @@ async def _content_of(value: object, seconds: float) -> tuple[str, tuple[Attachm
         return await user_code.call(as_text, rest), attachments
 
 
+def _form_of(value: object) -> ResultForm | None:
+    return None if isinstance(value, str) else "none" if value is None else "json"
+
+
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
     note = (
         job.keep(transfers.shared_note(job, call, result.text))
         if tool.share and result.outcome == "ok"
         else None
     )
-    changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
-    text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
     handoff, close = wishes_of(result.ctx)
-    if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
-        text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
-    job.answer(call, result.outcome, text, note, handoff, result.attachments)
+    if job.session.run:  # Code takes the result as it is. A model is told what else happened.
+        job.answer(call, result.outcome, result.text, note, handoff, result.attachments, form=result.form)
+    else:
+        changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
+        text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
+        if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
+            text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
+        job.answer(call, result.outcome, text, note, handoff, result.attachments)
     unsaved = job.unsaved
     unsaved.close |= close
     unsaved.data |= result.written

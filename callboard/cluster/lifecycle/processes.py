@@ -15,8 +15,10 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from callboard.actors.agent import AgentActor
+from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.model import ModelDriver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
+from callboard.actors.drivers.workflow import WorkflowDriver
 from callboard.actors.replica import ReplicaContext
 from callboard.cluster.hosts import AgentCode, Handle
 from callboard.cluster.lifecycle.environment import ENVIRONMENT, LogForwarder
@@ -35,6 +37,7 @@ from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Limiter
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.supervisor import Supervisor
+from callboard.team.workflow import Workflow
 
 T = TypeVar("T")
 log = logging.getLogger("callboard")
@@ -126,7 +129,12 @@ class AgentProcess(ActorProcess):
         shards: Sequence[Handle] = config[1]
         rate_limits = RateLimitClient()
         replica = ReplicaContext(code.load())
-        driver = ModelDriver(replica.role, self.models(rate_limits))
+        member = replica.role.agent
+        driver: Driver = (
+            WorkflowDriver(member)
+            if isinstance(member, Workflow)
+            else ModelDriver(replica.role, self.models(rate_limits))
+        )
         await replica.open()
         actor = self._actor = AgentActor(replica, driver, rate_limits)
         links = [

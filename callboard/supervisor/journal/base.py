@@ -248,7 +248,7 @@ class Journal(ABC):
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE status = 'running'")]
 
     def due(self, now: float) -> list[str]:
-        """The conversations with an approval that has expired."""
+        """The conversations with a timer that is due or an approval that has expired."""
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE due <= ?", (now,))]
 
     def browse(self, wanted: Browse) -> list[Summary]:

@@ -37,6 +37,14 @@ class Began(Value):
     agent: str
 
 
+class Reopened(Value):
+    """A turn begins without a message, to go on from one that failed."""
+
+    kind: Literal["reopened"] = "reopened"
+    turn: str
+    origin: str
+
+
 class Withdrawn(Value):
     """A queued message will never be taken: it was cancelled, or with a `problem`, refused."""
 
@@ -66,6 +74,27 @@ class Opened(Value):
     """The agent in control gets a job."""
 
     kind: Literal["opened"] = "opened"
+    job: str
+
+
+class Admitted(Value):
+    """A workflow's assignment has waited for room, and starts."""
+
+    kind: Literal["admitted"] = "admitted"
+    job: str
+
+
+class AttemptEnded(Value):
+    """An assignment has failed, and will go on in the same session after a pause."""
+
+    kind: Literal["attempt_ended"] = "attempt_ended"
+    job: str
+    problem: Problem
+    pause: float
+
+
+class AttemptBegan(Value):
+    kind: Literal["attempt_began"] = "attempt_began"
     job: str
 
 
@@ -149,10 +178,14 @@ Record = (
     Clock
     | Queued
     | Began
+    | Reopened
     | Withdrawn
     | Stored
     | Posted
     | Opened
+    | Admitted
+    | AttemptEnded
+    | AttemptBegan
     | Permitted
     | Dispatched
     | Lost

@@ -10,6 +10,7 @@ from typing import Any, assert_never
 from callboard.messages.blobs import references_in
 from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import (
+    AlarmBody,
     AssignmentBody,
     Envelope,
     HandoffBody,
@@ -18,11 +19,23 @@ from callboard.messages.envelopes import (
     VerdictBody,
 )
 from callboard.messages.errors import Problem
-from callboard.messages.events import Event, EventType, Reply
-from callboard.messages.steps import Answered, Asked, Called, Outcome, Progress, Report, Said, Started, Warned
+from callboard.messages.events import Reply
+from callboard.messages.steps import (
+    Answered,
+    Asked,
+    Called,
+    Dropped,
+    Progress,
+    Report,
+    Said,
+    Slept,
+    Started,
+    Warned,
+)
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.state import Decided, State, edge_of
 from callboard.supervisor.routing.turn_state import JobState, OpenCall, TurnState
 
@@ -41,8 +54,7 @@ def apply(state: State, record: r.Record) -> None:
         case r.Saved():
             _save(state, state.current.jobs[record.job], record.progress)
         case r.Permitted():
-            state.current.jobs[record.job].permit = True
-            state.current.permits += 1
+            jobs.permit(state, state.current.jobs[record.job])
         case r.Dispatched():
             job = state.current.jobs[record.job]
             state.current.hold(job, record.holder)
@@ -51,7 +63,7 @@ def apply(state: State, record: r.Record) -> None:
             _post(state, record)
         case r.Opened():
             assert state.control
-            state.current.add(JobState(record.job, state.control, state.now))
+            state.current.add(JobState(record.job, state.control, state.now, session=state.control))
         case r.Stored():
             _store(state, record.entries, record.splices)
             state.transcript_ids += [entry.id for entry in record.entries if record.imported]
@@ -61,12 +73,23 @@ def apply(state: State, record: r.Record) -> None:
             state.turns[record.turn] = len(state.events)
         case r.Began():
             _begin(state, record.agent)
+        case r.Reopened():
+            state.turns[record.turn] = len(state.events)
+            state.turn = TurnState(record.turn, state.now, record.origin)
+            state.tell("retry", None)
+        case r.Admitted():
+            state.current.leave_queue(state.current.jobs[record.job])
+            jobs.start_assignment(state, state.current.jobs[record.job])
+        case r.AttemptEnded():
+            jobs.end_attempt(state, state.current.jobs[record.job], record)
+        case r.AttemptBegan():
+            jobs.begin_attempt(state, state.current.jobs[record.job])
         case r.Ended():
             _end(state, record)
         case r.Parked():
             _park(state, state.current.jobs[record.job], record.calls)
         case r.Charged():
-            _charge(state, state.current.jobs[record.job], record.usage)
+            jobs.charge(state, state.current.jobs[record.job], record.usage)
         case r.Paused():
             _pause(state)
         case r.Lost():
@@ -81,7 +104,7 @@ def apply(state: State, record: r.Record) -> None:
             _conclude(state, reply, record.problem)
         case r.Closed():
             state.closed = True
-            _tell(state, "closed", None, turn=next(reversed(state.turns), ""))
+            state.tell("closed", None, turn=next(reversed(state.turns), ""))
         case r.Handled():
             state.handled.add(record.request)
         case r.DataSet():
@@ -95,21 +118,6 @@ def apply(state: State, record: r.Record) -> None:
                 session.interrupted = True
         case _:
             assert_never(record)
-
-
-def _tell(
-    state: State, type: EventType, job: JobState | None, turn: str | None = None, **details: Any
-) -> None:
-    event = Event(
-        type=type,
-        turn=state.current.id if turn is None else turn,
-        agent=job.agent if job else state.control or "",
-        assignment=job.assignment_id if job else None,
-        seq=len(state.events) + 1,
-        at=state.now,
-        **details,
-    )
-    state.events.append(event)
 
 
 def _advance(state: State, clock: r.Clock) -> None:
@@ -129,11 +137,12 @@ def _begin(state: State, agent: str) -> None:
     queued = state.queue.pop(0)
     state.turn = TurnState(queued.turn, state.now, queued.traceparent or queued.entry.id)
     state.control = agent
+    jobs.forget_unfinished(state)
     state.data |= queued.data or {}
     entry = queued.entry.model_copy(update={"position": state.position + 1})
     _store(state, [entry])
     state.transcript_ids.append(entry.id)
-    _tell(state, "input", None, text=entry.text, entry=entry)
+    state.tell("input", None, text=entry.text, entry=entry)
 
 
 def _post(state: State, record: r.Posted) -> None:
@@ -150,45 +159,34 @@ def _post(state: State, record: r.Posted) -> None:
             state.session(envelope.recipient).inbox.append(envelope)
         case HandoffBody():
             sender = state.job(record.job or "")
-            _tell(state, "handoff", sender, target=envelope.recipient, envelope=envelope.id, text=body.input)
+            state.tell("handoff", sender, target=envelope.recipient, envelope=envelope.id, text=body.input)
             if sender:
-                _drop(state, sender)
+                jobs.drop(state, sender)
             state.control = envelope.recipient
             state.current.handoffs += 1
             state.session(envelope.recipient).inbox.append(envelope)
         case AssignmentBody():
-            assigner = state.current.jobs[record.job or ""]
-            worker = JobState(
-                envelope.id, envelope.recipient, state.now, envelope, assigner.id, seconds_left=body.timeout
-            )
-            state.current.add(worker)
-            state.session(envelope.id).held.update(envelope.transcript)
-            _tell(
-                state, "assignment", assigner, target=envelope.recipient, envelope=envelope.id, text=body.task
-            )
+            jobs.assign(state, state.current.jobs[record.job or ""], envelope, body)
         case ReturnBody():
-            worker = state.current.jobs[record.job or ""]
-            assigner = state.current.jobs[worker.parent or ""]
-            _drop(state, worker)
-            del state.sessions[worker.session]
-            state.session(assigner.session).inbox.append(envelope)
-            assigner.awaited.discard(body.call)
-            if not assigner.awaited:
-                state.current.make_ready(assigner)
-            details = {"outcome": body.outcome, "text": body.text, "envelope": envelope.id}
-            _tell(state, "return", worker, None, target=envelope.recipient, **details)
+            jobs.end_assignment(state, state.current.jobs[record.job or ""], envelope, body)
+        case AlarmBody():
+            sleeper = state.current.jobs[state.current.timers[body.call][1]]
+            state.current.remove_timer(body.call)
+            state.session(sleeper.session).inbox.append(envelope)
+            state.current.make_ready(sleeper)
         case VerdictBody():
             _decide(state, envelope, body)
         case _:
             assert_never(body)
 
 
-def _park(state: State, job: JobState, calls: Iterable[str]) -> None:
+def _park(state: State, job: JobState, calls: Sequence[str]) -> None:
     """Answers may have come while the job was still with its replica."""
     bodies = [envelope.body for envelope in state.session(job.session).inbox]
     job.awaited = set(calls) - {body.call for body in bodies if isinstance(body, ReturnBody)}
     state.current.release(job)
-    if not job.awaited or any(isinstance(body, VerdictBody) for body in bodies):
+    has_news = not job.awaited or any(isinstance(body, VerdictBody) for body in bodies)
+    if has_news and bodies:
         state.current.make_ready(job)
 
 
@@ -199,8 +197,8 @@ def _decide(state: State, envelope: Envelope, verdict: VerdictBody) -> None:
     turn.make_ready(job)
     state.decided[approval.id] = Decided(turn.id, verdict.outcome, verdict.arguments)
     state.session(job.session).inbox.append(envelope)
-    _resume(state)
-    _tell(state, "decision", job, approval=approval, outcome=verdict.outcome, text=verdict.reason)
+    state.resume()
+    state.tell("decision", job, approval=approval, outcome=verdict.outcome, text=verdict.reason)
 
 
 def _save(state: State, job: JobState, progress: Progress) -> None:
@@ -219,27 +217,20 @@ def _save(state: State, job: JobState, progress: Progress) -> None:
         state.data.pop(key, None)
     state.closing |= progress.close
     if progress.usage:
-        _charge(state, job, progress.usage)
+        jobs.charge(state, job, progress.usage)
     for number, report in enumerate(progress.reports):
         _report(state, job, report, None if number else progress.usage)
-
-
-def _charge(state: State, job: JobState, usage: Usage) -> None:
-    job.permit = False
-    before = state.current.usage.get(job.agent)
-    state.current.usage[job.agent] = before + usage if before else usage
 
 
 def _report(state: State, job: JobState, report: Report, usage: Usage | None) -> None:
     match report:
         case Said():
             entry = state.entries[report.entry]
-            state.transcript_ids += () if job.assignment else (entry.id,)
-            _tell(state, "message", job, text=entry.text, entry=entry, usage=usage)
+            state.transcript_ids += () if job.assignment or report.is_progress else (entry.id,)
+            state.tell("message", job, text=entry.text, entry=entry, usage=usage)
         case Called():
             job.calls[report.call] = OpenCall(report.tool)
-            _tell(
-                state,
+            state.tell(
                 "tool_call",
                 job,
                 call=report.call,
@@ -251,9 +242,9 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             job.calls[report.call].started = True
         case Answered():
             call = job.calls.pop(report.call)
-            _note_run(state, job, call, report.outcome)
-            _tell(
-                state,
+            jobs.lapse_approvals(state, job, report.call)
+            jobs.note_run(state, job, call, report.outcome)
+            state.tell(
                 "tool_result",
                 job,
                 call=report.call,
@@ -261,42 +252,19 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 outcome=report.outcome,
                 text=state.entries[report.entry].text if report.entry else report.text,
             )
+        case Slept():
+            state.current.add_timer(report.call, state.now + report.seconds, job)
+        case Dropped():
+            state.current.remove_timer(report.call)
         case Asked():
             expiry = report.expires and state.now + report.expires
             approval = report.approval.model_copy(update={"expires_at": expiry})
             state.current.approvals[approval.id] = (approval, job.id)
-            _tell(state, "approval", job, approval=approval)
+            state.tell("approval", job, approval=approval)
         case Warned():
-            _tell(state, "warning", job, outcome=report.outcome, text=report.text, usage=usage)
+            state.tell("warning", job, outcome=report.outcome, text=report.text, usage=usage)
         case _:
             assert_never(report)
-
-
-def _note_run(state: State, job: JobState, call: OpenCall, outcome: Outcome) -> None:
-    for above in state.current.lineage(job):
-        if call.started and above.assignment:
-            above.ran.append((call.tool, outcome))
-
-
-def _drop(state: State, job: JobState) -> None:
-    """End a job, and account for whatever it left open."""
-    turn = state.current
-    for approval, asker in list(turn.approvals.values()):
-        if asker == job.id:
-            del turn.approvals[approval.id]
-            state.decided[approval.id] = Decided(turn.id, "lapsed")
-            _tell(state, "decision", job, approval=approval, outcome="lapsed")
-    for id, call in job.calls.items():
-        _note_run(state, job, call, "unknown")
-        _tell(
-            state,
-            "tool_result",
-            job,
-            call=id,
-            tool=call.tool,
-            outcome="unknown" if call.started else "not_run",
-        )
-    turn.remove(job)
 
 
 def _reply(state: State, **details: Any) -> Reply:
@@ -307,7 +275,7 @@ def _reply(state: State, **details: Any) -> Reply:
 
 def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
     details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
-    _tell(state, "failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
+    state.tell("failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
     state.endings[reply.id] = len(state.events)
 
 
@@ -324,16 +292,10 @@ def _pause(state: State) -> None:
             )
 
 
-def _resume(state: State) -> None:
-    state.current.paused = False
-    for turn in (state.current.id, *(queued.turn for queued in state.queue)):
-        state.endings.pop(turn, None)
-
-
 def _end(state: State, record: r.Ended) -> None:
-    _resume(state)
+    state.resume()
     for job in reversed(list(state.current.jobs.values())):
-        _drop(state, job)
+        jobs.drop(state, job)
         state.session(job.session).interrupted |= record.status != "done"
     status = "done" if record.status == "done" else "cancelled"
     reply = _reply(state, status=status, text=record.text, output=record.output)

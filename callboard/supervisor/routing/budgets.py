@@ -1,13 +1,14 @@
-"""A turn's one budget. Every model call needs a permit from here, so the count is exact."""
+"""A turn's budget, and those of its assignments. Every model call needs a permit, so the count is exact."""
 
 from collections.abc import Iterator
 
-from callboard.messages.envelopes import Envelope
-from callboard.messages.errors import LimitReached, Problem
+from callboard.messages.envelopes import AssignmentLimits, Envelope
+from callboard.messages.errors import LimitReached, Problem, TurnFailed
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import transfers
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.routing.turn_state import JobState, TurnState
+from callboard.team.chart import Chart
 from callboard.team.limits import Limits
 
 _SLACK = 1e-3
@@ -15,22 +16,55 @@ _SLACK = 1e-3
 
 
 class BudgetSpent(Exception):
-    """Ends the turn from wherever in a decision the limit is met."""
+    """Ends the turn, or the `assignment` whose limit it is, from wherever in a decision the limit is met."""
 
-    def __init__(self, limit: str, value: float, detail: str = "") -> None:
-        self.problem = Problem.of(
-            LimitReached(
-                f"The turn reached its limit of {limit}={value:g}{detail}. It is set in Team(limits=...)."
-            )
+    def __init__(
+        self, limit: str, value: float, detail: str = "", assignment: JobState | None = None
+    ) -> None:
+        whose, where = (
+            (f"The assignment to {assignment.agent!r}", "Worker") if assignment else ("The turn", "Team")
         )
+        message = f"{whose} reached its limit of {limit}={value:g}{detail}. It is set in {where}(limits=...)."
+        self.problem, self.assignment = Problem.of(LimitReached(message)), assignment
 
 
-def permit(turn: TurnState, job: str, limits: Limits) -> r.Permitted:
+def permit(state: State, job: JobState, limits: Limits) -> r.Permitted:
+    if spent := _spent(state, job, limits):
+        raise spent
+    return r.Permitted(job=job.id)
+
+
+def first_permit(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
+    """Saves a job the trouble of asking. A workflow calls no model."""
+    if job.agent not in chart.workflows and not job.permit:
+        yield permit(state, job, chart.limits)
+
+
+def first_permit_if_any(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
+    """If none is left, the job will ask for one, and meet the limit then."""
+    if not _spent(state, job, chart.limits):
+        yield from first_permit(state, job, chart)
+
+
+def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
+    turn = state.current
     if turn.permits >= limits.model_calls:
-        raise BudgetSpent("model_calls", limits.model_calls)
+        return BudgetSpent("model_calls", limits.model_calls)
     if limits.tokens and sum(usage.total_tokens for usage in turn.usage.values()) >= limits.tokens:
-        raise BudgetSpent("tokens", limits.tokens)
-    return r.Permitted(job=job)
+        return BudgetSpent("tokens", limits.tokens)
+    for _, above, own in reversed(list(_limited(turn, job))):
+        if above.permits >= own.model_calls:
+            return BudgetSpent("model_calls", own.model_calls, assignment=above)
+        if own.tokens and state.assignments[above.id].usage.total_tokens >= own.tokens:
+            return BudgetSpent("tokens", own.tokens, assignment=above)
+    return None
+
+
+def _limited(turn: TurnState, job: JobState) -> Iterator[tuple[int, JobState, AssignmentLimits]]:
+    """The assignments with limits of their own that the job is part of, each with how far above it is."""
+    for distance, above in enumerate(turn.lineage(job)):
+        if (task := above.task) and task.limits:
+            yield distance, above, task.limits
 
 
 def check_handoff(turn: TurnState, handoff: Envelope, limits: Limits) -> None:
@@ -40,12 +74,20 @@ def check_handoff(turn: TurnState, handoff: Envelope, limits: Limits) -> None:
         )
 
 
+def fan_out(turn: TurnState, assigner: JobState, limits: Limits) -> int:
+    return min([limits.fan_out, *(own.fan_out for _, _, own in _limited(turn, assigner))])
+
+
 def refuse_assignment(turn: TurnState, assigner: JobState, limits: Limits) -> str | None:
     """Why the assigner's newest worker may not run, in words for its model."""
-    if len(list(turn.lineage(assigner))) > limits.depth:
-        return f"Not run: assignments may nest only {limits.depth} deep. Do this part yourself."
-    if len(assigner.children) > limits.fan_out:
-        return f"Not run: only {limits.fan_out} assignments may run at once. Assign it again afterwards."
+    depths = [(len(list(turn.lineage(assigner))), limits.depth)]
+    depths += [(distance + 1, own.depth) for distance, _, own in _limited(turn, assigner)]
+    for depth, most in depths:
+        if depth > most:
+            return f"Not run: assignments may nest only {most} deep. Do this part yourself."
+    room = fan_out(turn, assigner, limits)
+    if len(assigner.children) - assigner.queued > room or not room:
+        return f"Not run: only {room} assignments may run at once. Assign it again afterwards."
     return None
 
 
@@ -56,9 +98,14 @@ def check_time(state: State, limits: Limits) -> Iterator[r.Record]:
         raise BudgetSpent("seconds", limits.seconds)
     for job in list(state.turn.jobs.values()):
         left = job.seconds_left if job.deadline is None else job.deadline - state.turn.seconds
-        if job.task and left is not None and left <= _SLACK and state.job(job.id):
+        if not job.task or left is None or left > _SLACK or not state.job(job.id):
+            continue
+        if job.task.limits and job.seconds_beyond == 0:
+            problem = BudgetSpent("seconds", job.task.limits.seconds, assignment=job).problem
+        else:
             text = f"{job.agent} timed out after {job.task.timeout:g} seconds."
-            yield from transfers.send_back(state, job, "failed", text)
+            problem = Problem.of(TurnFailed(text, code="unavailable"))
+        yield from transfers.fail_attempt(state, job, problem)
 
 
 def deadline(state: State, limits: Limits) -> float | None:

@@ -16,7 +16,7 @@ def outlines(state: State) -> tuple[TurnOutline, ...]:
 def _outline(turn: str, seen: dict[str, int]) -> TurnOutline:
     return TurnOutline(
         id=turn,
-        began="input" in seen,
+        began="input" in seen or "retry" in seen,
         called_tools="tool_call" in seen,
         asked_approval="approval" in seen,
         waited="waiting" in seen,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from callboard.messages.blobs import references_in
 from callboard.messages.envelopes import AssignmentBody, HandoffBody, ReturnBody
 from callboard.messages.errors import NotFound
-from callboard.messages.events import Delivery
+from callboard.messages.events import Assignment, Delivery
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.apply import apply
@@ -23,6 +23,17 @@ def up_to_end_of_turn(conversation: str, records: Iterable[r.Record], turn: str 
         which = "" if turn is None else f" {turn!r}"
         raise NotFound(f"Conversation {conversation!r} has no finished turn{which} to fork after.")
     return seen[:end]
+
+
+def assignments(state: State) -> tuple[Assignment, ...]:
+    """One is waiting if a person must decide something in it, and nothing in it is with a replica."""
+    turn = state.turn
+    asking = [turn.lineage(turn.jobs[asker]) for _, asker in turn.approvals.values()] if turn else []
+    waiting = {job.id for lineage in asking for job in lineage if not job.held}
+    return tuple(
+        one.model_copy(update={"status": "waiting"}) if one.id in waiting else one
+        for one in state.assignments.values()
+    )
 
 
 def blobs_of(records: Iterable[r.Record]) -> set[str]:

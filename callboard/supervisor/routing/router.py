@@ -12,10 +12,10 @@ from typing import assert_never
 from callboard.messages import bounds
 from callboard.messages.envelopes import USER, Envelope, MessageBody
 from callboard.messages.errors import Busy, Conflict, ConversationClosed, NotFound, Problem, TurnFailed
-from callboard.messages.requests import Cancel, Change, Close, Decide, Import, Send, SetData
-from callboard.messages.steps import Fail, Finish, HandOver, Park, RequestPermit, Step
+from callboard.messages.requests import Cancel, Change, Close, Decide, Import, Retry, Send, SetData
+from callboard.messages.steps import Dropped, Fail, Finish, HandOver, Park, RequestPermit, Step
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import approvals, budgets, transfers, turns
+from callboard.supervisor.routing import approvals, budgets, timers, transfers, turns
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.routing.turn_state import JobState
 from callboard.team.chart import Chart
@@ -69,7 +69,8 @@ def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator
             yield clock
         yield from records
     except budgets.BudgetSpent as spent:
-        yield from turns.fail(state, spent.problem)
+        job = spent.assignment
+        yield from turns.fail_job(state, job, spent.problem) if job else turns.fail(state, spent.problem)
     yield from turns.settle(state, chart)
 
 
@@ -81,6 +82,8 @@ def _route(state: State, command: Command, chart: Chart) -> Iterator[r.Record]:
             yield r.Dispatched(job=command.job, holder=command.holder)
         case Send():
             yield from _send(state, command)
+        case Retry():
+            yield from _retry(state, command, chart)
         case Decide():
             yield from approvals.decide(state, command)
         case Cancel():
@@ -100,7 +103,7 @@ def _route(state: State, command: Command, chart: Chart) -> Iterator[r.Record]:
         case Abandon():
             yield from turns.fail_job(state, state.current.jobs[command.job], command.problem)
         case Tick():
-            yield from approvals.expire(state)
+            yield from timers.fire(state, chart)
             yield from budgets.check_time(state, chart.limits)
         case _:
             assert_never(command)
@@ -111,26 +114,32 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
     if new:
         yield r.Stored(entries=new, splices=splices or None)
     yield r.Saved(job=job.id, progress=step.progress)
+    for report in step.progress.reports:
+        if isinstance(report, Dropped) and report.call in job.children:
+            yield from transfers.cancel(state, state.current.jobs[job.children[report.call]])
     for envelope in step.assignments:
         yield transfers.post(state, envelope, job)
+        worker = state.current.jobs[envelope.id]
         if refusal := budgets.refuse_assignment(state.current, job, chart.limits):
-            yield from transfers.send_back(state, state.current.jobs[envelope.id], "failed", refusal)
-        else:
-            yield budgets.permit(state.current, envelope.id, chart.limits)
+            yield from transfers.send_back(state, worker, "failed", refusal, "limit")
+        elif not state.current.is_queued(worker):
+            yield from budgets.first_permit(state, worker, chart)
     match step.then:
         case None:
             pass
         case RequestPermit():
-            yield from () if job.permit else [budgets.permit(state.current, job.id, chart.limits)]
+            yield from () if job.permit else [budgets.permit(state, job, chart.limits)]
         case Park(calls=calls):
             yield r.Parked(job=job.id, calls=calls)
         case HandOver(envelope=envelope):
             budgets.check_handoff(state.current, envelope, chart.limits)
+            yield from transfers.cancel_workers(state, job)
             yield transfers.post(state, envelope, job)
             yield from turns.open_job(state, envelope.id, chart)
         case Finish(text=text) if job.assignment:
             yield from transfers.send_back(state, job, "done", text)
         case Finish(text=text, output=output):
+            yield from transfers.cancel_workers(state, job)
             yield r.Ended(status="done", text=text, output=output)
         case Fail(problem=problem, whole_turn=whole_turn):
             yield from turns.fail(state, problem) if whole_turn else turns.fail_job(state, job, problem)
@@ -161,7 +170,26 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
         yield from turns.cancel(state)
 
 
+def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
+    if retry.turn in state.turns:
+        return
+    _check_open(state)
+    ending = None if state.turn else state.ending(next(reversed(state.turns), ""))
+    if not (ending and ending.error):
+        raise Conflict(
+            f"There is nothing to retry: the newest turn of conversation {state.id!r} has not failed."
+        )
+    yield r.Reopened(turn=retry.turn, origin=retry.traceparent or retry.job)
+    yield from turns.open_job(state, retry.job, chart)
+
+
 def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
+    if cancel.assignment is not None:
+        if cancel.assignment not in state.assignments:
+            raise NotFound(f"Conversation {state.id!r} has no assignment {cancel.assignment!r}.")
+        if worker := state.job(cancel.assignment):
+            yield from transfers.cancel(state, worker)
+        return
     if cancel.turn is not None and cancel.turn not in state.turns:
         raise NotFound(f"Conversation {state.id!r} has no turn {cancel.turn!r}.")
     if cancel.id in state.handled:

@@ -4,17 +4,17 @@ It is plain data, which a snapshot stores as it is. A change to its fields needs
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Envelope
-from callboard.messages.events import Event, Summary
+from callboard.messages.events import Assignment, Event, EventType, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal.records import Queued
 from callboard.supervisor.routing.event_log import EventLog
-from callboard.supervisor.routing.turn_state import JobState, TurnState
+from callboard.supervisor.routing.turn_state import Ids, JobState, TurnState
 
 
 @dataclass(slots=True)
@@ -28,6 +28,12 @@ class SessionState:
     results: set[str] = field(default_factory=set)
     """The ids of the entries that hold its calls' results."""
     interrupted: bool = False
+    opening: tuple[str, ...] = ()
+    """The transcript of a worker's first assignment."""
+    busy: bool = False
+    """Whether an assignment is running in it."""
+    named: Ids = field(default_factory=dict)
+    """The named sessions of its workers, which last as long as it does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +62,9 @@ class State:
     edges: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The last transcript sent over each edge."""
     sessions: dict[str, SessionState] = field(default_factory=dict)
+    unfinished: Ids = field(default_factory=dict)
+    """The sessions of workflows' assignments that failed or were cancelled, kept for a retry."""
+    assignments: dict[str, Assignment] = field(default_factory=dict)
 
     turn: TurnState | None = None
     queue: list[Queued] = field(default_factory=list)
@@ -88,6 +97,25 @@ class State:
 
     def ending(self, turn: str) -> Event | None:
         return self.events.at(self.endings[turn]) if turn in self.endings else None
+
+    def resume(self) -> None:
+        """The turn no longer waits for a person, so what was told to those who wait for it is void."""
+        if self.current.paused:
+            self.current.paused = False
+            for turn in (self.current.id, *(queued.turn for queued in self.queue)):
+                self.endings.pop(turn, None)
+
+    def tell(self, type: EventType, job: JobState | None, turn: str | None = None, **details: Any) -> None:
+        event = Event(
+            type=type,
+            turn=self.current.id if turn is None else turn,
+            agent=job.agent if job else self.control or "",
+            assignment=job.assignment_id if job else None,
+            seq=len(self.events) + 1,
+            at=self.now,
+            **details,
+        )
+        self.events.append(event)
 
     def session(self, key: str) -> SessionState:
         return self.sessions.get(key) or self.sessions.setdefault(key, SessionState())

@@ -5,10 +5,15 @@ from typing import Literal
 
 from callboard.messages.cleaning import common_prefix, merge
 from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
+from callboard.messages.errors import FailureCode, Problem
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.state import State, edge_of
 from callboard.supervisor.routing.turn_state import JobState
+
+FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 60.0
+_NOT_RETRIED = ("limit", "blocked", "diverged", "error", None)
 
 
 def post(state: State, envelope: Envelope, sender: JobState | None) -> r.Posted:
@@ -19,7 +24,11 @@ def post(state: State, envelope: Envelope, sender: JobState | None) -> r.Posted:
 
 
 def send_back(
-    state: State, worker: JobState, outcome: Literal["done", "failed", "cancelled"], text: str
+    state: State,
+    worker: JobState,
+    outcome: Literal["done", "failed", "cancelled"],
+    text: str,
+    code: FailureCode | None = None,
 ) -> Iterator[r.Record]:
     """End an assignment, and first those below it."""
     assert worker.parent and worker.task
@@ -32,9 +41,20 @@ def send_back(
         conversation=state.id,
         sender=worker.agent,
         recipient=state.current.jobs[worker.parent].agent,
-        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text),
+        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code),
     )
     yield r.Posted(envelope=envelope, job=worker.id)
+
+
+def fail_attempt(state: State, worker: JobState, problem: Problem) -> Iterator[r.Record]:
+    """The worker goes on after a pause if it has retries left, and trying again can help."""
+    assert worker.task
+    if worker.attempt > (worker.task.retries or 0) or problem.code in _NOT_RETRIED:
+        yield from send_back(state, worker, "failed", problem.message, problem.code)
+    else:
+        yield from cancel_workers(state, worker)
+        pause = min(FIRST_PAUSE * 2 ** min(worker.attempt - 1, 16), _LONGEST_PAUSE)
+        yield r.AttemptEnded(job=worker.id, problem=problem, pause=pause)
 
 
 def _effects(worker: JobState) -> str:
@@ -48,9 +68,13 @@ def _effects(worker: JobState) -> str:
     return text
 
 
+def cancel(state: State, worker: JobState) -> Iterator[r.Record]:
+    return send_back(state, worker, "cancelled", "The assignment was cancelled before it finished.")
+
+
 def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:
-    for worker in [state.current.jobs[id] for id in assigner.children]:
-        yield from send_back(state, worker, "cancelled", "The assignment was cancelled before it finished.")
+    for id in list(assigner.children.values()):
+        yield from cancel(state, state.current.jobs[id])
 
 
 def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]:

@@ -1,4 +1,4 @@
-"""An open turn: its tree of jobs, which of them need a replica, and how long each has run.
+"""An open turn: its tree of jobs, which of them need a replica, how long each has run, and its timers.
 
 The indexes here keep the cost of a step the same however many jobs there are. Only `apply` calls the
 methods that change anything.
@@ -31,9 +31,18 @@ class JobState:
     id: str
     agent: str
     began: float
+    session: str
     assignment: Envelope | None = None
     parent: str | None = None
-    children: Ids = field(default_factory=dict)
+    children: dict[str, str] = field(default_factory=dict)
+    """The jobs of its open assignments, by call."""
+    queue: dict[str, Ids] = field(default_factory=dict)
+    """Those of them that wait for room, by the session that they will run in."""
+    queued: int = 0
+    attempt: int = 1
+    permits: int = 0
+    """Given to this job and those below it."""
+    timers: Ids = field(default_factory=dict)
     holder: str | None = None
     epoch: int = 0
     permit: bool = False
@@ -48,13 +57,11 @@ class JobState:
     held: int = 0
     """How many of this job and those below it are with a replica. Its time runs while any is."""
     seconds_left: float | None = None
-    """Of its timeout, when its time last stopped."""
+    """Of its timeout or its limit, whichever is nearer, when its time last stopped."""
+    seconds_beyond: float | None = None
+    """What its limit leaves after that, for later attempts."""
     deadline: float | None = None
     """While its time runs: the turn's `seconds` at which it times out."""
-
-    @property
-    def session(self) -> str:
-        return self.id if self.assignment else self.agent
 
     @property
     def task(self) -> AssignmentBody | None:
@@ -84,6 +91,12 @@ class TurnState:
     seconds: float = 0.0
     deadlines: list[tuple[float, str]] = field(default_factory=list)
     """A heap of jobs' deadlines. Those below the first may be out of date."""
+    queueing: Ids = field(default_factory=dict)
+    """The jobs that have a queue."""
+    timers: dict[str, tuple[float, str]] = field(default_factory=dict)
+    """When each falls due, and its job. A sleep's id is its call's, and a pause's is its job's."""
+    due: list[tuple[float, str]] = field(default_factory=list)
+    """A heap of the timers. Those below the first may be gone."""
     approvals: dict[str, tuple[Approval, str]] = field(default_factory=dict)
     """Each undecided approval, with the id of the job that asked."""
     permits: int = 0
@@ -100,31 +113,58 @@ class TurnState:
         while job.parent:
             yield (job := self.jobs[job.parent])
 
-    def add(self, job: JobState) -> None:
+    def add(self, job: JobState, *, queued: bool = False) -> None:
         self.jobs[job.id] = job
-        if job.parent:
-            self.jobs[job.parent].children[job.id] = None
-        self.make_ready(job)
+        if job.parent and job.task:
+            parent = self.jobs[job.parent]
+            parent.children[job.task.call] = job.id
+            if queued:
+                parent.queue.setdefault(job.session, {})[job.id] = self.queueing[parent.id] = None
+                parent.queued += 1
+        if not queued:
+            self.make_ready(job)
+
+    def is_queued(self, job: JobState) -> bool:
+        return job.parent is not None and job.id in self.jobs[job.parent].queue.get(job.session, ())
+
+    def leave_queue(self, job: JobState) -> None:
+        parent = self.jobs[job.parent or ""]
+        parent.queued -= 1
+        _discard(parent.queue, job.session, job.id)
+        if not parent.queued:
+            del self.queueing[parent.id]
+
+    def stop(self, job: JobState) -> None:
+        """It is neither with a replica nor wants one, and none of its timers stands."""
+        self.release(job)
+        _discard(self.ready, job.agent, job.id)
+        for id in list(job.timers):
+            self.remove_timer(id)
 
     def remove(self, job: JobState) -> None:
-        self.release(job)
-        self._leave_ready(job)
-        if job.parent:
-            del self.jobs[job.parent].children[job.id]
+        self.stop(job)
+        if self.is_queued(job):
+            self.leave_queue(job)
+        if job.parent and job.task:
+            del self.jobs[job.parent].children[job.task.call]
         del self.jobs[job.id]
+
+    def add_timer(self, id: str, at: float, job: JobState) -> None:
+        self.timers[id], job.timers[id] = (at, job.id), None
+        heapq.heappush(self.due, (at, id))
+
+    def remove_timer(self, id: str) -> None:
+        if timer := self.timers.pop(id, None):
+            del self.jobs[timer[1]].timers[id]
+        while self.due and self.due[0][1] not in self.timers:
+            heapq.heappop(self.due)
 
     def make_ready(self, job: JobState) -> None:
         if not job.holder:
             self.ready.setdefault(job.agent, {})[job.id] = None
 
-    def _leave_ready(self, job: JobState) -> None:
-        if job.id in (ids := self.ready.get(job.agent, {})):
-            del ids[job.id]
-            if not ids:
-                del self.ready[job.agent]
-
     def hold(self, job: JobState, holder: str) -> None:
-        self._leave_ready(job)
+        _discard(self.ready, job.agent, job.id)
         job.holder, self.held = holder, self.held + 1
         for above in self.lineage(job):
             above.held += 1
@@ -145,3 +185,10 @@ class TurnState:
 
     def _is_current(self, deadline: float, job: str) -> bool:
         return job in self.jobs and self.jobs[job].deadline == deadline
+
+
+def _discard(groups: dict[str, Ids], key: str, id: str) -> None:
+    if id in (ids := groups.get(key, {})):
+        del ids[id]
+        if not ids:
+            del groups[key]

@@ -12,21 +12,41 @@ from callboard.team.chart import Chart
 
 
 def settle(state: State, chart: Chart) -> Iterator[r.Record]:
-    """Whatever follows from the state alone: closing, the next turn, a changed team, a pause."""
+    """Whatever follows from the state alone: closing, the next turn, queued work, a changed team, a pause."""
     if state.closing and not state.turn and not state.closed:
         yield from close(state)
     if not state.turn and state.queue:
         yield from _begin(state, chart)
     if not state.turn:
         return
+    yield from _admit(state, chart)
     while gone := [id for agent, ids in state.turn.ready.items() if agent not in chart.names for id in ids]:
         # Workers first, since a return makes its assigner ready.
         for job in sorted((state.turn.jobs[id] for id in gone), key=lambda job: not job.assignment):
             if state.job(job.id):
                 yield from _replace(state, job, chart)
-    if not state.turn.held and not state.turn.ready:
+        yield from _admit(state, chart)
+    if not (state.turn.held or state.turn.ready or state.turn.timers):
         untold = any(queued.turn not in state.endings for queued in state.queue)
         yield from [r.Paused()] if untold or not state.turn.paused else ()
+
+
+def _admit(state: State, chart: Chart) -> Iterator[r.Record]:
+    """Start the queued assignments for which there is room, and whose session is free."""
+    turn = state.current
+    for assigner in [turn.jobs[id] for id in turn.queueing]:
+        room = max(budgets.fan_out(turn, assigner, chart.limits), 1)  # An edit may have made it 0.
+        while len(assigner.children) - assigner.queued < room:
+            free = (
+                ids
+                for key, ids in assigner.queue.items()
+                if not (key in state.sessions and state.sessions[key].busy)
+            )
+            if not (ids := next(free, None)):
+                break
+            worker = turn.jobs[next(iter(ids))]
+            yield r.Admitted(job=worker.id)
+            yield from budgets.first_permit_if_any(state, worker, chart)
 
 
 def _begin(state: State, chart: Chart) -> Iterator[r.Record]:
@@ -46,7 +66,7 @@ def _begin(state: State, chart: Chart) -> Iterator[r.Record]:
 
 def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
     yield r.Opened(job=id)
-    yield budgets.permit(state.current, id, chart.limits)
+    yield from budgets.first_permit(state, state.current.jobs[id], chart)
 
 
 def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
@@ -73,9 +93,7 @@ def fail(state: State, problem: Problem) -> Iterator[r.Record]:
 
 
 def fail_job(state: State, job: JobState, problem: Problem) -> Iterator[r.Record]:
-    return (
-        transfers.send_back(state, job, "failed", problem.message) if job.assignment else fail(state, problem)
-    )
+    return transfers.fail_attempt(state, job, problem) if job.assignment else fail(state, problem)
 
 
 def close(state: State) -> Iterator[r.Record]:

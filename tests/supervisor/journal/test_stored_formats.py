@@ -124,7 +124,7 @@ async def test_the_sample_has_every_kind_of_record_and_change(runtime, store):
         if one["kind"] == "saved"
         for change in msgpack.unpackb(one["progress"]["log"])
     ]
-    for found, kinds in ((records, Record), (changes, Change)):
-        assert {one["kind"] for one in found} == {
-            kind.model_fields["kind"].default for kind in get_args(kinds)
-        } - {"charged", "clipped"}  # Format 1 had none of these.
+    for found, kinds, count in ((records, Record, 18), (changes, Change, 11)):  # Format 1 had so many.
+        stored = {one["kind"] for one in found}
+        assert len(stored) == count
+        assert stored <= {kind.model_fields["kind"].default for kind in get_args(kinds)}

@@ -1,0 +1,192 @@
+"""The driver that runs a workflow's function for each step."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import PydanticSerializationError
+
+from callboard.actors import transfers, user_code
+from callboard.actors.drivers.workflow_context import RunContext
+from callboard.actors.drivers.workflow_run import WorkflowRun
+from callboard.actors.job import JobContext
+from callboard.actors.session import changes as c
+from callboard.actors.tools.toolset import current_toolset
+from callboard.messages import bounds
+from callboard.messages.errors import CallboardError, InvalidInput, TurnFailed, WorkerFailed
+from callboard.messages.steps import Finish, HandOver, Said
+from callboard.messages.transcript import Entry
+from callboard.messages.values import well_formed
+from callboard.team.signatures import complaints
+from callboard.team.workflow import Workflow
+
+log = logging.getLogger("callboard")
+
+
+class _Function:
+    """What a session holds while its function is in memory."""
+
+    def __init__(self, run: WorkflowRun) -> None:
+        self.run, self.ctx, self.close = run, RunContext(run), run.close
+
+
+class WorkflowDriver:
+    def __init__(self, workflow: Workflow) -> None:
+        self._workflow = workflow
+
+    def has_news(self, job: JobContext) -> bool:
+        # A replay comes before anything else, so that edited code is found out before any effect.
+        return not job.session.run or not job.session.function or bool(job.session.run.undelivered)
+
+    async def next_step(self, job: JobContext) -> Finish | HandOver | None:
+        try:
+            function = (
+                job.session.function
+                if isinstance(job.session.function, _Function)
+                else await self._replay(job)
+            )
+            run, run.job = function.run, job
+            await _outside_any_task(run.go_on)
+            messages, run.messages = run.messages, []
+            for text in messages:
+                _say(job, await self._guarded(job, text), is_progress=True)
+            if not run.task or not run.task.done():
+                return None
+            job.session.drop_function()
+            return await self._finish(job, function, run.task)
+        except Exception:
+            job.session.drop_function()
+            raise
+
+    async def close(self) -> None:
+        pass
+
+    async def _replay(self, job: JobContext) -> _Function:
+        session = job.session
+        if not session.run:
+            said = (entry.text for entry in reversed(session.transcript) if entry.role == "user")
+            job.change(c.RunStarted(input=next(said, "") if job.task is None else job.task))
+        assert session.run
+        job.toolset = job.toolset or await current_toolset(job)
+        argument = self._argument(session.run.input)
+        function = session.function = _Function(WorkflowRun(job, session.run))
+
+        async def start() -> Any:
+            return await self._workflow.function(function.ctx, argument)
+
+        await _outside_any_task(lambda: function.run.replay(start))
+        return function
+
+    def _argument(self, text: str) -> object:
+        if not (model := self._workflow.input):
+            return text
+        try:
+            return model.model_validate_json(text, by_name=True)
+        except ValidationError as error:
+            raise TurnFailed(
+                f"The workflow {self._workflow.name!r} takes {model.__name__} as JSON, "
+                f"and was given something else: {complaints(error)}."
+            ) from None
+
+    async def _finish(
+        self, job: JobContext, function: _Function, task: "asyncio.Task[Any]"
+    ) -> Finish | HandOver:
+        record = function.run.record
+        if error := asyncio.CancelledError() if task.cancelled() else task.exception():
+            causes = [
+                function.ctx.failed_calls[one] for one in _chain(error) if one in function.ctx.failed_calls
+            ]
+            job.change(c.RunFailed(causes=tuple(dict.fromkeys([*causes, *record.failed_at_the_end()]))))
+            raise self._failure(error)
+        value = task.result()
+        text = await self._guarded(job, self._as_text(value))
+        output = None
+        if isinstance(value, BaseModel):
+            try:
+                output = type(value).model_validate_json(text).model_dump(mode="json", by_alias=True)
+            except ValidationError as invalid:
+                raise self._bad_answer(
+                    f"does not fit {type(value).__name__}: {complaints(invalid)}"
+                ) from None
+        if text.strip() and "answered" not in record.marks:  # A retry may come here a second time.
+            job.change(c.Marked(key="answered"))
+            _say(job, text, is_progress=False)
+        asked = (call.result.handoff for call in record.results.values() if call.result)
+        by_tool = next(
+            ((edge, "{}") for target in asked for edge in job.agent.handoffs if edge.target == target), None
+        )
+        if chosen := function.ctx.chosen_handoff or by_tool:
+            return HandOver(envelope=await transfers.handoff(job, chosen[0], transfers.parse_input(*chosen)))
+        return Finish(text=text, output=output)
+
+    def _as_text(self, value: object) -> str:
+        wanted = self._workflow.output
+        if not isinstance(value, wanted or (str, BaseModel, type(None))):
+            expected = wanted.__name__ if wanted else "text or a pydantic model"
+            raise self._bad_answer(f"is {type(value).__name__}, not {expected}")
+        try:
+            text = value.model_dump_json(by_alias=True) if isinstance(value, BaseModel) else str(value or "")
+            bounds.check_size("It", len(text), bounds.MESSAGE_CHARACTERS)
+        except (PydanticSerializationError, InvalidInput) as error:
+            raise self._bad_answer(f"cannot be stored. {str(error).rstrip('.')}") from None
+        return well_formed(text)
+
+    def _bad_answer(self, why: str) -> TurnFailed:
+        return TurnFailed(f"The answer of the workflow {self._workflow.name!r} {why}.")
+
+    def _failure(self, error: BaseException) -> TurnFailed:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, TurnFailed):
+            return error
+        if not isinstance(error, CallboardError):
+            log.error("The workflow %r raised", self._workflow.name, exc_info=error)
+        code = error.code if isinstance(error, WorkerFailed) else None
+        return TurnFailed(
+            f"The workflow {self._workflow.name!r} raised {user_code.describe(error)}", code=code
+        )
+
+    async def _guarded(self, job: JobContext, text: str) -> str:
+        if not (text and self._workflow.output_guardrails):
+            return text
+        return well_formed(await user_code.guard(self._workflow.output_guardrails, job.context(), text))
+
+
+def _say(job: JobContext, text: str, *, is_progress: bool) -> None:
+    position = max(job.frame.position, job.session.position) + 1
+    entry = Entry(role="assistant", author=job.agent.name, text=text, position=position)
+    if is_progress:
+        job.store(entry)
+    else:
+        job.change(c.TranscriptSet(keep=len(job.session.transcript), ids=(job.keep(entry),)))
+    job.report(Said(entry=entry.id, is_progress=is_progress or None))
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all that led to it."""
+    seen, ahead = set[BaseException](), [error]
+    while ahead:
+        if (one := ahead.pop()) not in seen:
+            seen.add(one)
+            yield one
+            ahead += filter(None, (one.__cause__, one.__context__, *getattr(one, "exceptions", ())))
+
+
+def _outside_any_task(work: Callable[[], None]) -> "asyncio.Future[None]":
+    """Some versions of asyncio let no task run inside another, even on another loop."""
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[None] = loop.create_future()
+
+    def run() -> None:
+        if not done.cancelled():
+            try:
+                work()
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
+    loop.call_soon(run)
+    return done

@@ -1,0 +1,186 @@
+"""The `ctx` of a running workflow: it turns Python values into calls, and results into Python values."""
+
+import asyncio
+import functools
+import hashlib
+import json
+import time
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from callboard.actors import prompts
+from callboard.actors.drivers.workflow_run import WorkflowRun
+from callboard.actors.session.changes import Resolved
+from callboard.messages import bounds
+from callboard.messages.errors import TeamError, ToolFailed, WorkerFailed
+from callboard.messages.transcript import Entry
+from callboard.messages.values import well_formed, well_formed_json
+from callboard.team.agent import Agent
+from callboard.team.edges import Edge, Handoff
+from callboard.team.names import suggestion
+from callboard.team.signatures import complaints, name_of, underlying
+from callboard.team.tools import Tool
+from callboard.team.workflow_context import WorkflowContext
+
+E = TypeVar("E", bound=Edge)
+
+
+class RunContext(WorkflowContext):
+    def __init__(self, run: WorkflowRun) -> None:
+        self.conversation_id = run.job.conversation
+        self.chosen_handoff: tuple[Handoff, str] | None = None
+        """With the arguments that a model would have given."""
+        self.failed_calls: dict[BaseException, str] = {}
+        self._run = run
+        self._agent = run.job.agent
+
+    async def assign(self, worker: Agent | str, task: str | BaseModel, *, session: str | None = None) -> Any:
+        edge = self._edge(self._agent.workers, worker, "workers")
+        if session is not None:
+            bounds.check_id("session", session)
+        call = await self._run.call(edge.tool_name, self._input(edge, task), session)
+        result = call.result
+        assert result
+        if result.outcome != "ok":
+            outcome: Any = "cancelled" if result.form == "cancelled" else "failed"
+            message = f"The assignment to {edge.target!r} did not finish. {_cause(result)}"
+            raise self._failed(
+                result, WorkerFailed(message, worker=edge.target, outcome=outcome, code=result.code)
+            )
+        output = (self._run.job.role.outputs or {}).get(edge.target)
+        try:
+            return output.model_validate_json(result.text) if output else result.text
+        except ValidationError as error:  # The model was edited after the answer was given.
+            message = f"The stored answer of {edge.target!r} no longer fits its output: {complaints(error)}."
+            raise WorkerFailed(message, worker=edge.target) from None
+
+    async def call(self, tool: Callable[..., Any] | str, /, **arguments: Any) -> Any:
+        found = self._tool(tool)
+        call = await self._run.call(
+            found.name, _as_json(f"The arguments of {found.name!r}", dict(sorted(arguments.items())))
+        )
+        result = call.result
+        assert result
+        if result.outcome != "ok":
+            message = f"The call to {found.name!r} ended as {result.outcome!r}. {_cause(result)}"
+            raise self._failed(result, ToolFailed(message, tool=found.name, outcome=result.outcome))
+        adapter = _result_type(found)
+        try:
+            if result.form == "json":
+                return adapter.validate_json(result.text, by_name=True)
+            return adapter.validate_python(None if result.form == "none" else result.text)
+        except ValidationError as error:
+            message = f"The tool {found.name!r} ran, but gave another type than it says: {complaints(error)}."
+            raise ToolFailed(message, tool=found.name) from None
+
+    async def sleep(self, seconds: float) -> None:
+        await self._run.sleep(seconds)
+
+    async def now(self) -> float:
+        key, now = f"now {self._run.count('now')}", repr(time.time())
+        self._run.mark(key, now)
+        await asyncio.sleep(0)  # So that a loop that only watches the clock is found out.
+        return float(self._run.record.marks.get(key, now))
+
+    async def say(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TeamError(f"ctx.say takes text, not {type(text).__name__}.")
+        bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
+        digest = hashlib.sha256((text := well_formed(text)).encode()).hexdigest()[:16]
+        if self._run.mark(f"say {digest} {self._run.count('say', digest)}"):
+            self._run.messages.append(text)
+        await asyncio.sleep(0)
+
+    def patched(self, name: str) -> bool:
+        key = f"patched {bounds.check_id('patch', name)}"
+        # Asked only once in a run, so that a loop does not change sides halfway.
+        if not self._run.count(key) and not self._run.is_replaying:
+            self._run.mark(key)
+        return key in self._run.record.marks
+
+    def handoff(self, target: Agent | str, input: BaseModel | None = None) -> None:
+        if self._run.job.assignment:
+            raise TeamError(f"{self._agent} is working on an assignment, and a worker cannot hand off.")
+        edge = self._edge(self._agent.handoffs, target, "handoffs")
+        self.chosen_handoff = (edge, self._input(edge, input) if edge.input or input is not None else "{}")
+
+    @property
+    def transcript(self) -> tuple[Entry, ...]:
+        notes, given = self._run.record.notes, self._run.given_notes
+        return tuple(
+            one for one in self._run.job.session.transcript if one.id not in notes or one.id in given
+        )
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return MappingProxyType({key: json.loads(value) for key, value in self._run.data().items()})
+
+    def _failed(self, result: Resolved, error: Exception) -> Exception:
+        # A retry neither asks a person a second time, nor runs a tool that has done its work.
+        if result.outcome != "denied" and result.form != "lost":
+            self.failed_calls[error] = result.ref
+        return error
+
+    def _edge(self, edges: Sequence[E], target: Agent | str, option: str) -> E:
+        name = target.name if isinstance(target, Agent) else target
+        if edge := next((edge for edge in edges if edge.target == name), None):
+            return edge
+        hint = suggestion(str(name), [edge.target for edge in edges])
+        raise TeamError(f"{self._agent} does not have {name!r} among its {option}=[...]. {hint}")
+
+    def _input(self, edge: Edge, given: object) -> str:
+        what = f"The input for {edge.target!r}"
+        if edge.input and isinstance(given, edge.input):
+            return _as_json(what, given)
+        if not edge.input and isinstance(given, str) and not isinstance(edge, Handoff):
+            return _as_json(what, {"task": given})
+        wanted = edge.input.__name__ if edge.input else "left out" if isinstance(edge, Handoff) else "text"
+        raise TeamError(
+            f"{what} must be {wanted}, not {type(given).__name__}. The edge's `input` decides that."
+        )
+
+    def _tool(self, wanted: Callable[..., Any] | str) -> Tool[..., Any]:
+        tools = {name: one for name, one in self._run.job.toolset.items() if isinstance(one, Tool)}
+        function = wanted.function if isinstance(wanted, Tool) else wanted
+        name = wanted if isinstance(wanted, str) else wanted.name if isinstance(wanted, Tool) else None
+        if (
+            tool := tools.get(name)
+            if name
+            else next((t for t in tools.values() if t.function == function), None)
+        ):
+            return tool
+        name = name or name_of(wanted)
+        if name in tools:  # A function of the main script may have reached this process as two copies.
+            return tools[name]
+        raise TeamError(
+            f"{self._agent} does not have {name!r} among its tools=[...]. {suggestion(name, tools)}"
+        )
+
+
+def _as_json(what: str, value: object) -> str:
+    try:
+        text = json.dumps(well_formed_json(to_jsonable_python(well_formed_json(value))), ensure_ascii=False)
+    except (PydanticSerializationError, ValueError, RecursionError) as error:
+        raise TeamError(f"{what} cannot be stored as JSON: {error}") from None
+    bounds.check_size(what, len(text), bounds.MESSAGE_CHARACTERS)
+    return text
+
+
+def _cause(result: Resolved) -> str:
+    return result.text.removeprefix(prompts.error(""))
+
+
+@functools.lru_cache(1_024)
+def _result_type(tool: Tool[..., Any]) -> TypeAdapter[Any]:
+    """A type that pydantic cannot build again, such as a data frame, comes as its JSON data."""
+    try:
+        return TypeAdapter(
+            typing.get_type_hints(underlying(tool.function), include_extras=True).get("return", Any)
+        )
+    except Exception:
+        return TypeAdapter(Any)

@@ -1,0 +1,111 @@
+"""What one run of a workflow's function has done. A replay is checked against it, and answered from it."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple, assert_never
+
+from callboard.actors.session import changes as c
+from callboard.actors.session.exchanges import CallState, Exchange
+from callboard.models.view import FunctionCall, Output
+
+SLEEP = "ctx.sleep"
+"""The name of a timer's call, which no tool can have."""
+
+
+class CallKey(NamedTuple):
+    name: str
+    arguments: str
+    session: str | None
+    number: int
+
+
+class RunRecord:
+    def __init__(self, input: str) -> None:
+        self.input = input
+        self.exchange = Exchange(0, Output(), None, [])
+        """A run is one exchange that keeps growing, so its calls are answered as a model's are."""
+        self.calls: dict[CallKey, CallState] = {}
+        self.results: dict[str, CallState] = {}
+        """By ref, in the order in which the function is given them."""
+        self.undelivered: deque[CallState] = deque()
+        self.marks: dict[str, str] = {}
+        self.notes: set[str] = set()
+        """The entries that results have added to the transcript."""
+        self.void: set[str] = set()
+        """Calls whose result does not stand after a retry."""
+        self.optional: set[str] = set()
+        """Calls that followed a void result, so the function need not make them again."""
+        self._by_ref: dict[str, CallState] = {}
+        self._causes: tuple[str, ...] = ()
+        # When each call was made and answered, on one count.
+        self._made_at: dict[str, int] = {}
+        self._answered_at: dict[str, int] = {}
+        self._time = 0
+
+    def apply(self, change: c.RunChange) -> None:
+        match change:
+            case c.CallMade():
+                self._make(change)
+            case c.CallCancelled():
+                self.exchange.cancel(change.ref)
+            case c.ResultReused():
+                call = self._by_ref[change.ref]
+                call.is_cancelled = False
+                self.results.pop(call.ref, None)
+                self.answered(call)
+            case c.Marked():
+                self.marks[change.key] = change.value
+            case c.RunFailed():
+                self._causes = change.causes
+            case _:
+                assert_never(change)
+
+    def _make(self, change: c.CallMade) -> None:
+        key = CallKey(change.name, change.arguments, change.session, change.number)
+        made = FunctionCall(id=change.ref, name=change.name, arguments=change.arguments)
+        call = CallState(change.ref, made, change.position, change.arguments, session=change.session)
+        if earlier := self.calls.get(key):
+            call.first_ref = earlier.first_ref or earlier.ref
+            in_doubt = earlier.result and earlier.result.outcome == "unknown"
+            if earlier.stage == "approved" or in_doubt:
+                call.begins_as = "approved" if earlier.stage == "approved" else "started"
+                call.arguments, call.asked_about, call.key = (
+                    earlier.arguments,
+                    earlier.asked_about,
+                    earlier.key,
+                )
+        self._time += 1
+        self.calls[key], self._by_ref[call.ref], self._made_at[call.ref] = call, call, self._time
+        self.exchange.add(call)
+
+    def answered(self, call: CallState) -> None:
+        self._time += 1
+        self._answered_at[call.ref] = self._time
+        if call.result and call.result.note:
+            self.notes.add(call.result.note)
+        if not call.is_cancelled:
+            self.results[call.ref] = call
+            self.undelivered.append(call)
+
+    def resume(self, cut_short: Iterable[str]) -> None:
+        void, self._causes = {*cut_short, *self._causes}, ()
+        self.void |= void
+        for ref in void:
+            self.results.pop(ref, None)
+        first = min((self._answered_at[ref] for ref in void), default=self._time)
+        self.optional |= {ref for ref, at in self._made_at.items() if at > first}
+
+    def stands(self, call: CallState) -> bool:
+        """Whether the call has, or will get, a result that the function may be given."""
+        if call.is_cancelled:  # It may have finished all the same.
+            return call.result is not None and call.result.outcome == "ok"
+        return call.ref not in self.void
+
+    def failed_at_the_end(self) -> list[str]:
+        """The failed assignments that no call has followed."""
+        last = max(self._made_at.values(), default=0)
+        return [
+            ref
+            for ref, call in self.results.items()
+            if call.result and call.result.form == "failed" and self._answered_at[ref] > last
+        ]
