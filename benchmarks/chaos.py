@@ -3,7 +3,8 @@
     python -m benchmarks.chaos [--conversations 1000] [--kills 50] [--shards 1] [--seed 0]
 
 The conversations come in waves, and in the midst of each an actor gets SIGKILL. Every agent has one
-replica, so nothing can stand in for the victim. A conversation that starts just after the kill measures
+replica, so nothing can stand in for the victim. A third of them go through a workflow.
+A conversation that starts just after the kill measures
 the time to progress: until the victim's first step for it is in the journal.
 """
 
@@ -23,12 +24,23 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from callboard import Agent, CallboardError, Context, Event, Runtime, Team, tool
+from callboard import (
+    Agent,
+    CallboardError,
+    Context,
+    Event,
+    Runtime,
+    Team,
+    ToolFailed,
+    WorkflowContext,
+    tool,
+    workflow,
+)
 from callboard.messages.peers import shard_of
 from callboard.testing import Answer, Emulator, Request, call, transfer
 
 _LOST_AFTER_SECONDS = 120
-_FIRST_STEP = {"supervisor": "input", "triage": "handoff", "billing": "tool_call"}
+_FIRST_STEP = {"supervisor": "input", "triage": "handoff", "billing": "tool_call", "checkout": "assignment"}
 _STEPS_OF_A_TURN = 6
 
 
@@ -66,8 +78,23 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
         """A service with them: every new key is an effect."""
         return await pay(ctx, ctx.key)
 
+    @workflow(workers=["billing"], tools=[charge])
+    async def checkout(ctx: WorkflowContext, message: str) -> str:
+        quotes = [ctx.assign("billing", f"quote {number}") for number in range(3)]
+        # A replay that took the quotes in another order would not match its record.
+        cheapest, *_ = [await quote for quote in asyncio.as_completed(quotes)]
+        racers = [
+            asyncio.create_task(one) for one in (ctx.assign("billing", f"confirm {cheapest}"), ctx.sleep(600))
+        ]
+        for loser in (await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED))[1]:
+            loser.cancel()
+        with suppress(ToolFailed):
+            await ctx.call(charge)
+        return "checked out"
+
     return Team(
-        Agent("triage", handoffs=["billing"]),
+        Agent("triage", handoffs=["billing", "checkout"]),
+        checkout,
         Agent("billing", tools=[charge, charge_by_key]),
         model=emulator.model(),
     )
@@ -76,7 +103,13 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
 def play(request: Request) -> Answer:
     if request.results:
         return Answer(request.results[0].text, chunk_delay=0.01)
-    step = transfer("billing") if request.agent == "triage" else call(request.texts("user")[0].split()[0])
+    wanted = request.texts("user")[0].split()[0]
+    if request.agent == "triage":
+        step = transfer("checkout" if wanted == "checkout" else "billing")
+    elif wanted == "checkout":
+        return Answer(request.last.text[-7:], delay=random.uniform(0.02, 0.08))
+    else:
+        step = call(wanted)
     return Answer(calls=[step], delay=0.05)
 
 
@@ -103,13 +136,15 @@ class Storm:
         killed = time.time()
         shard = victim.replica if victim.role == "supervisor" else 0
         probe = next(id for id in self._ids if shard_of(id, self._shards) == shard)
-        await asyncio.gather(self._converse(probe, 0), *turns)
+        await asyncio.gather(
+            self._converse(probe, 0, "checkout" if victim.name == "checkout" else "charge"), *turns
+        )
         steps = (event.at for event in self.turns[probe] if event.type == _FIRST_STEP[victim.name])
         self.recoveries.append((victim.name, (next(steps, None) or float("inf")) - killed))
 
-    async def _converse(self, id: str, delay: float) -> None:
+    async def _converse(self, id: str, delay: float, wanted: str | None = None) -> None:
         events = self.turns[id] = []
-        wanted = self._random.choice(["charge", "charge_by_key"])
+        wanted = wanted or self._random.choice(["charge", "charge_by_key", "checkout"])
         await asyncio.sleep(delay)
         with suppress(CallboardError, TimeoutError):  # The audit finds the turn without an ending.
             async with asyncio.timeout(_LOST_AFTER_SECONDS):
@@ -130,6 +165,8 @@ def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
         is_whole = [event.seq for event in events] == list(range(1, len(events) + 1))
         report.turns_lost += not (reply and reply.status == "done" and is_whole and len(outcomes) == 1)
         report.effects_repeated += max(len(set(keys[id])) - 1, 0)
+        tasks = [event.text for event in events if event.type == "assignment"]
+        report.effects_repeated += len(tasks) - len(set(tasks))
         report.results_invented += "ok" in outcomes and not keys[id]
         report.outcomes_unknown += "unknown" in outcomes
         report.calls_retried += len(keys[id]) > len(set(keys[id]))

@@ -31,7 +31,7 @@ class Workers:
         self._released.update(tasks)
 
     async def asked(self, *tasks):
-        await until(lambda: all(self.tasks.count(task) >= tasks.count(task) for task in tasks), 20)
+        await until(lambda: all(self.tasks.count(task) >= tasks.count(task) for task in tasks))
 
 
 def effect(runs, name="act", **terms):
@@ -53,4 +53,4 @@ async def reach(chat, **wanted):
         found = [one.status for one in await chat.assignments()]
         return all(found.count(status) == count for status, count in wanted.items())
 
-    await until(reached, 20)
+    await until(reached)

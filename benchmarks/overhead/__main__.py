@@ -30,8 +30,8 @@ PEERS = {
 
 
 @contextmanager
-def model_server(delay: float = 0) -> Iterator[str]:
-    command = [sys.executable, "-m", "benchmarks.overhead.model_server", str(delay)]
+def model_server(delay: float = 0, module: str = "model_server") -> Iterator[str]:
+    command = [sys.executable, "-m", f"benchmarks.overhead.{module}", str(delay)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout
         yield server.stdout.readline().strip()
@@ -120,8 +120,30 @@ def startup(options: argparse.Namespace) -> None:
         _ratio(f"{what}, with 100,000 conversations to 1", full[key], empty[key])
 
 
+def large(options: argparse.Namespace) -> None:
+    with model_server(module="chat_server") as url:
+        subprocess.run([sys.executable, "-m", "benchmarks.overhead.large", url], check=True)
+
+
+def workflows(options: argparse.Namespace) -> None:
+    with model_server(module="chat_server") as url:
+        rounds = [
+            (measure("workflows", url)[0], measure("langgraph_send", url, python=options.python)[0])
+            for _ in range(options.rounds)
+        ]
+    ours, peer = (medians(list(runs)) for runs in zip(*rounds, strict=True))
+    for what, key in (("ms", "ms"), ("CPU ms", "cpu_ms")):
+        _ratio(f"{what} an assignment, at a fan-out of 1,000 to 10", ours[f"{key}_1000"], ours[f"{key}_10"])
+        _ratio(
+            f"{what} an assignment at a fan-out of 200, to LangGraph's",
+            ours[f"{key}_200"],
+            peer[f"{key}_200"],
+        )
+    _ratio("ms for step 1,000 of a workflow, to step 10", ours["step_ms_1000"], ours["step_ms_10"])
+
+
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
-    part.__name__: part for part in (compare, crowd, growth, startup)
+    part.__name__: part for part in (compare, crowd, growth, startup, large, workflows)
 }
 
 if __name__ == "__main__":

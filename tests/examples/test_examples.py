@@ -82,6 +82,41 @@ def test_mcp_team(example, emulator):
     assert asked(emulator, "librarian")[0].tools == ("read_notes", "transfer_to_scribe")
 
 
+@pytest.fixture
+def keyless(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(name, *arguments, typed=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        asyncio.run(runpy.run_path(str(EXAMPLES / name))["main"]("inline", *arguments))
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("typed", "reports"), [("y\n", ["Both work. Use the one that you already run."]), ("n\n", [])]
+)
+def test_research_workflow(keyless, tmp_path, typed, reports):
+    printed = keyless("research_workflow.py", typed=typed)
+    assert printed.count("searcher failed, and will go on") == 1 and printed.count("as a queue works.") == 2
+    assert [file.read_text() for file in tmp_path.glob("report-*.md")] == reports
+    assert ("Not published: denied." in printed) == (not reports)
+
+
+def test_document_pipeline(keyless, tmp_path):
+    (folder := tmp_path / "papers").mkdir()
+    (folder / "a.md").write_text("# Bread\nFlour and water.", encoding="utf-8-sig")
+    (folder / "b.txt").write_bytes(b"\xff\xfe\xfa")
+    _, good, bad = keyless("document_pipeline.py", folder).splitlines()
+    assert good == "- a.md: Bread. It has 3 words." and bad.startswith("- b.txt was skipped.")
+    (folder / "a.md").unlink()
+    assert good in keyless("document_pipeline.py", folder)
+
+
 def test_testing_a_team(tmp_path):
     # Outside this project, as a user has it: the fixtures come from the installed package alone.
     for name in ("support_desk.py", "test_support_desk.py"):

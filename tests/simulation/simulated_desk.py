@@ -88,7 +88,7 @@ class World:
         self.shards = self.random.choice([1, 2])
         self.team = self._team()
 
-    def _team(self):
+    def _tools(self):
         def effect(name, **terms):
             async def act(ctx: Context, label: str):
                 self.effects[ctx.conversation_id, name, label].append(ctx.key)
@@ -97,12 +97,15 @@ class World:
 
             return tool(act, name=name, **terms)
 
-        tools = [
+        return [
             effect("report"),
             effect("retry", on_crash="retry", share=True),
             effect("ask", on_crash="ask"),
             effect("gated", approval=True),
         ]
+
+    def _team(self):
+        tools = self._tools()
         return Team(
             Agent(
                 "front",

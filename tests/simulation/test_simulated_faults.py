@@ -9,15 +9,19 @@ from types import SimpleNamespace
 import pytest
 from helpers import slow
 from simulated_desk import World
+from simulated_workflow import WorkflowWorld
 
 from callboard.messages import blobs
 from callboard.supervisor import cache, snapshots
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 
-SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 300 if os.environ.get("CI") else 20))
+SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 200 if os.environ.get("CI") else 20))
 BATCH = 20
 FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]
+CRASHES = ["program", "kill agents", "kill supervisors"]
+
+both_kinds = pytest.mark.parametrize("kind", [World, WorkflowWorld])
 
 
 @pytest.fixture(autouse=True)
@@ -43,19 +47,20 @@ def check_against(undisturbed, world):
     return True
 
 
+@both_kinds
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
-def test_promises_hold_under_a_bad_network_and_crashes(first, tmp_path):
+def test_promises_hold_under_a_bad_network_and_crashes(kind, first, tmp_path):
     compared = 0
     for seed in range(first, first + BATCH):
         print("seed", seed)
-        undisturbed = World(seed, tmp_path / f"{seed}-calm.db").run()
+        undisturbed = kind(seed, tmp_path / f"{seed}-calm.db").run()
         undisturbed.check()
         dice = random.Random(seed)
         faults = {
             dice.randint(1, undisturbed.boundaries): dice.choice(FAULTS) for _ in range(dice.randint(0, 4))
         }
         noise = dice.choice([0, 0.005, 0.02])
-        rough = World(
+        rough = kind(
             seed, tmp_path / f"{seed}-rough.db", noise=noise, faults=faults, cancels=seed % 5 == 4
         ).run()
         compared += check_against(undisturbed, rough) and bool(faults or noise)
@@ -63,26 +68,37 @@ def test_promises_hold_under_a_bad_network_and_crashes(first, tmp_path):
     assert compared >= 2
 
 
-@pytest.mark.parametrize("fault", ["program", *slow("kill agents", "kill supervisors")])
-def test_a_crash_at_every_step_boundary(fault, tmp_path):
+@pytest.mark.parametrize("kind", [World, *slow(WorkflowWorld)])
+@pytest.mark.parametrize("fault", [CRASHES[0], *slow(*CRASHES[1:])])
+def test_a_crash_at_every_step_boundary(kind, fault, tmp_path):
     seed = 25
-    undisturbed = World(seed, tmp_path / "calm.db").run()
-    assert all(undisturbed.events(kind) for kind in ("handoff", "assignment", "approval"))
+    undisturbed = kind(seed, tmp_path / "calm.db").run()
+    assert all(
+        undisturbed.events(type)
+        for type in ("handoff" if kind is World else "retry", "assignment", "approval")
+    )
     compared = 0
-    for boundary in range(1, undisturbed.boundaries + 1):
+    # A workflow's run is long, and its second turn is like its first, so the three faults share that turn.
+    first, last, stride = (
+        (1, undisturbed.boundaries, 1)
+        if kind is World
+        else (1 + CRASHES.index(fault), undisturbed.boundaries // 2, 3)
+    )
+    for boundary in (boundaries := range(first, last + 1, stride)):
         print("seed", seed, "boundary", boundary)
-        world = World(seed, tmp_path / f"{boundary}.db", faults={boundary: fault}).run()
+        world = kind(seed, tmp_path / f"{boundary}.db", faults={boundary: fault}).run()
         compared += check_against(undisturbed, world)
         if fault == "kill supervisors":
             assert not world.had_unknown_outcome()
-    assert compared > undisturbed.boundaries / 4
+    assert compared > len(boundaries) / 4
 
 
+@both_kinds
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
-def test_a_snapshot_after_any_commit_and_the_records_after_it_give_the_same_state(seed, tmp_path):
+def test_a_snapshot_after_any_commit_and_the_records_after_it_give_the_same_state(kind, seed, tmp_path):
     dice = random.Random(seed)
     faults = {dice.randint(1, 60): dice.choice(FAULTS) for _ in range(2)}
-    world = World(seed, tmp_path / "store.db", faults=faults, cancels=seed % 2).run()
+    world = kind(seed, tmp_path / "store.db", faults=faults, cancels=seed % 2).run()
     with closing(world.store.open(read_only=True)) as journal:
         rows = journal.read("a")
     state, stored = (

@@ -1,10 +1,7 @@
-"""What large things cost: an attachment, a fan-out and a long conversation. `python -m benchmarks.large`."""
+"""What large things cost: an attachment, a fan-out and a long conversation."""
 
-import argparse
 import asyncio
-import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,42 +12,14 @@ from itertools import chain
 from pathlib import Path
 
 import uvloop
-from aiohttp import web
 
-from benchmarks.overhead.drive import allow_many_sockets, cpu_seconds
+from benchmarks.overhead.drive import cpu_seconds
 from callboard import Agent, Limits, Model, Runtime, Team
 from callboard.supervisor import snapshots
 from callboard.supervisor.journal.store import Store
 from callboard.supervisor.routing.apply import replay
 
 _MEGABYTES = 20
-_ASSIGN = {"name": "assign_to_worker", "arguments": '{"task": "Look"}'}
-
-
-async def _answer(request: web.Request) -> web.Response:
-    """A model that keeps no request in memory. The number in its address is how many tasks it assigns."""
-    tail, has_results = b"", False
-    async for chunk in request.content.iter_any():
-        has_results, tail = has_results or b'"tool_call_id"' in tail + chunk, chunk[-20:]
-    count = 0 if has_results else int(request.match_info["count"])
-    calls = [{"index": n, "id": f"call_{n}", "type": "function", "function": _ASSIGN} for n in range(count)]
-    choice = {
-        "delta": {"tool_calls": calls} if calls else {"content": "Done."},
-        "finish_reason": "tool_calls" if calls else "stop",
-    }
-    return web.Response(
-        text=f"data: {json.dumps({'choices': [choice]})}\n\ndata: [DONE]\n\n",
-        content_type="text/event-stream",
-    )
-
-
-async def _serve() -> None:
-    app = web.Application()
-    app.router.add_post("/{count}/chat/completions", _answer)
-    await (runner := web.AppRunner(app)).setup()
-    await web.TCPSite(runner, "127.0.0.1", 0, backlog=4_096).start()
-    print(f"http://127.0.0.1:{runner.addresses[0][1]}", flush=True)
-    await asyncio.to_thread(sys.stdin.read)
 
 
 @asynccontextmanager
@@ -113,22 +82,7 @@ async def loading(url: str, folder: str) -> None:
     print(f"ms to load 500 turns, from a snapshot to from the records: {quick:.1f} / {slow:.1f}")
 
 
-PARTS = {part.__name__: part for part in (attachment, fan_out, loading)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    allow_many_sockets()
-    if options.serve:
-        sys.exit(uvloop.run(_serve()))
-    command = [sys.executable, "-m", "benchmarks.large", "--serve"]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server,
-        tempfile.TemporaryDirectory() as temporary,
-    ):
-        assert server.stdout
-        origin = server.stdout.readline().strip()
-        for name in options.parts or PARTS:
-            uvloop.run(PARTS[name](origin, temporary))
+    with tempfile.TemporaryDirectory() as temporary:
+        for part in (attachment, fan_out, loading):
+            uvloop.run(part(sys.argv[1], temporary))
