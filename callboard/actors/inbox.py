@@ -47,6 +47,7 @@ async def receive(job: JobContext) -> None:
     job.change(
         c.JobStarted(job=job.attempt, task=task, resumes=resumes or None, redo=(resumes and redo) or None)
     )
+    job.is_new = not resumes
     try:
         if resumes:
             _resume(job)

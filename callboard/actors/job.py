@@ -12,7 +12,7 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
-from callboard.actors.user_code import describe
+from callboard.actors.user_code import consult, describe
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.entry_store import result_id
@@ -33,7 +33,7 @@ from callboard.messages.steps import (
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
-from callboard.team.agent import without_tools
+from callboard.team.agent import check_tool_names, without_tools
 from callboard.team.context import Context
 from callboard.team.edges import Edge
 from callboard.team.model import Model
@@ -69,6 +69,8 @@ class JobContext:
         self.id, self.conversation, self.assignment = frame.job, frame.conversation, frame.assignment
         self.attempt = self.id if frame.attempt == 1 else f"{self.id}/{frame.attempt}"
         """To its session, each attempt at an assignment is a job of its own."""
+        self.is_new = False
+        """Whether it has only now been given its message or task."""
         self.task: str | None = None
         """A new job's task or typed input, as the guardrails left it."""
         self.session = session
@@ -188,6 +190,18 @@ class JobContext:
             resources=self.replica.resources,
             _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
         )
+
+    async def refresh_toolset(self) -> None:
+        agent, tools = self.agent, list(self.agent.tools)
+        if agent.tool_sources:
+            for server in agent.tool_sources:
+                tools += await self.replica.mcp_tools(server)
+            check_tool_names(agent, tools)
+        toolset: Toolset = {tool.name: tool for tool in tools}
+        for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
+            if edge.when is None or await consult("condition", edge.when, self.context()):
+                toolset[edge.tool_name] = edge
+        self.toolset = toolset
 
     async def obtain_permit(self) -> None:
         """Before a model call. If the turn's budget is spent, the supervisor stops the job here."""

@@ -6,7 +6,6 @@ from callboard.actors import inbox, user_code
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.job import JobContext
 from callboard.actors.tools.calls import CallRunner
-from callboard.actors.tools.toolset import current_toolset
 from callboard.actors.transfers import FilterFailed
 from callboard.messages.errors import CallboardError, Problem, TurnFailed
 from callboard.messages.steps import Fail, Finish, Then
@@ -21,7 +20,7 @@ async def run_job(job: JobContext, driver: Driver) -> Then:
         await job.load_session()
         await inbox.receive(job)
         if job.session.exchange:
-            job.toolset = await current_toolset(job)
+            await job.refresh_toolset()
         while True:
             if ending := await calls.answer(driver) or await driver.next_step(job):
                 return await _finish(job, ending) if isinstance(ending, Finish) else ending

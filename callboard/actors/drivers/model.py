@@ -7,9 +7,8 @@ from callboard.actors import prompts, user_code
 from callboard.actors.drivers.model_response import take_response
 from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.job import JobContext
-from callboard.actors.tools.toolset import current_toolset
 from callboard.actors.transfers import Task
-from callboard.messages.errors import TurnFailed
+from callboard.messages.errors import Diverged, TurnFailed
 from callboard.messages.steps import Finish
 from callboard.messages.values import well_formed
 from callboard.models.view import Completer, Completion, ModelError, OutputSpec, ToolSpec
@@ -37,11 +36,14 @@ class ModelDriver:
         self._specs = declared_tools(role)
 
     def has_news(self, job: JobContext) -> bool:
-        return False  # A model is shown a response's results all together.
+        # A model is shown a response's results all together. A workflow's calls must not go on under it.
+        return job.session.run is not None
 
     async def next_step(self, job: JobContext) -> Finish | None:
+        if job.session.run:
+            raise Diverged(f"{job.agent.name!r} was a workflow when this turn began, and is now an agent.")
         await job.obtain_permit()  # First, since it also brings the newest data, which conditions read.
-        job.toolset = await current_toolset(job)
+        await job.refresh_toolset()
         tools = [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
         output = self._output if job.agent.output else None
         step = ModelStep(job, self._models, await _instructions(job), tools, output)

@@ -13,9 +13,8 @@ from callboard.actors.drivers.workflow_context import RunContext
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
-from callboard.actors.tools.toolset import current_toolset
 from callboard.messages import bounds
-from callboard.messages.errors import CallboardError, InvalidInput, TurnFailed, WorkerFailed
+from callboard.messages.errors import CallboardError, Diverged, InvalidInput, TurnFailed, WorkerFailed
 from callboard.messages.steps import Finish, HandOver, Said
 from callboard.messages.transcript import Entry
 from callboard.messages.values import well_formed
@@ -66,10 +65,15 @@ class WorkflowDriver:
     async def _replay(self, job: JobContext) -> _Function:
         session = job.session
         if not session.run:
+            if not job.is_new:
+                raise Diverged(
+                    f"{job.agent.name!r} was an agent when this turn began, and is now a workflow."
+                )
             said = (entry.text for entry in reversed(session.transcript) if entry.role == "user")
             job.change(c.RunStarted(input=next(said, "") if job.task is None else job.task))
         assert session.run
-        job.toolset = job.toolset or await current_toolset(job)
+        if job.is_new:
+            await job.refresh_toolset()
         argument = self._argument(session.run.input)
         function = session.function = _Function(WorkflowRun(job, session.run))
 

@@ -185,6 +185,8 @@ def _park(state: State, job: JobState, calls: Sequence[str]) -> None:
     bodies = [envelope.body for envelope in state.session(job.session).inbox]
     job.awaited = set(calls) - {body.call for body in bodies if isinstance(body, ReturnBody)}
     state.current.release(job)
+    if not calls:  # A workflow may run for weeks, and must not add up crashes that it has got past.
+        job.crashes = 0
     has_news = not job.awaited or any(isinstance(body, VerdictBody) for body in bodies)
     if has_news and bodies:
         state.current.make_ready(job)

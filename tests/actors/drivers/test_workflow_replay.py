@@ -189,6 +189,28 @@ async def test_an_edit_fails_the_turn_before_any_effect_and_the_old_code_goes_on
     assert (runs, workers.tasks) == (["did plan", "refund"], ["plan"])
 
 
+@pytest.mark.parametrize("first", ["agent", "workflow"])
+async def test_a_member_that_changes_its_kind_fails_only_the_open_turn(start, runs, first):
+    gated = effect(runs, "gated", approval=True)
+
+    async def flow(ctx, message):
+        return await ctx.call(gated, what=message) if message == "Refund" else "Hello."
+
+    def play(request):
+        return call("gated", what="x") if request.last.text == "Refund" else "Hello."
+
+    members = {"agent": Agent("flow", tools=[gated]), "workflow": workflow(flow, tools=[gated])}
+    before = members.pop(first)
+    await (await start(before, play=play)).conversation("case").send("Refund")
+    chat = (await start(*members.values())).conversation("case")
+    for attempt in (lambda: approve(chat), chat.retry):
+        with pytest.raises(Diverged, match="when this turn began"):
+            await attempt()
+    assert (await chat.send("Hi")).text == "Hello."
+    assert (await (await start(before)).conversation("case").send("Hi")).text == "Hello."
+    assert runs == []
+
+
 async def test_steps_that_are_added_at_the_end_or_behind_a_patch_go_through(restart, runs):
     async def edited(ctx, message):
         await ctx.call("act", what=await ctx.assign("w", "plan"))
