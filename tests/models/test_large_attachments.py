@@ -9,7 +9,7 @@ from aiohttp import web
 from model_kit import every_api, sse, user
 
 from callboard.messages.transcript import Attachment
-from callboard.models.transport.encoding import Body, by_reference
+from callboard.models.transport.encoding import JsonBody, by_reference
 from callboard.models.view import ModelError
 
 
@@ -30,7 +30,7 @@ async def test_it_arrives_whole_with_its_length_declared(emulate, talk, api):
 
 async def test_any_text_survives_being_sliced():
     text = 'é"\\\n😀' * 30_001
-    body = Body.of({"first": by_reference(text), "between": "é", "second": [by_reference(text, 3)]})
+    body = JsonBody.of({"first": by_reference(text), "between": "é", "second": [by_reference(text, 3)]})
     whole = b"".join([chunk async for chunk in body.chunks()])
     assert json.loads(whole) == {"first": text, "between": "é", "second": [text[3:]]}
     assert await body.length() == len(whole)

@@ -41,14 +41,14 @@ def by_reference(text: str, start: int = 0) -> object:
 
 
 @dataclass(frozen=True, slots=True)
-class Body:
+class JsonBody:
     """A request's JSON, cut where its long strings belong."""
 
     pieces: list[bytes]
     long_strings: list[_LongString]
 
     @classmethod
-    def of(cls, value: Json) -> "Body":
+    def of(cls, value: Json) -> "JsonBody":
         found: list[_LongString] = []
 
         def set_aside(long: _LongString) -> str:

@@ -13,7 +13,7 @@ import aiohttp
 from callboard.models.failures import AttemptFailed, Kind, json_or_text, reported
 from callboard.models.stream_reader import StreamReader
 from callboard.models.transport.address import Address
-from callboard.models.transport.encoding import Body, EventSplitter, Json
+from callboard.models.transport.encoding import EventSplitter, Json, JsonBody
 from callboard.models.transport.http import Route, Sender
 from callboard.models.vendors import Vendor
 from callboard.team.model import Model, is_header_value
@@ -104,7 +104,7 @@ class EndpointClient:
             headers["idempotency-key"] = key
         response = None
         try:
-            response = await self._sdk.open(route, headers, None if body is None else Body.of(body))
+            response = await self._sdk.open(route, headers, None if body is None else JsonBody.of(body))
             self.has_answered = True
             if response.status >= 300:
                 raise reported(await _complaint(response), response.status).heed(response.headers)

@@ -12,7 +12,7 @@ import httpx2
 from yarl import URL
 
 from callboard.models.transport.address import Site
-from callboard.models.transport.encoding import Body
+from callboard.models.transport.encoding import JsonBody
 
 _KEEP_ALIVE_SECONDS = 15
 # An SDK adds others from the environment, such as OpenAI's organisation and project.
@@ -33,7 +33,7 @@ class Route:
 class _Transit:
     route: Route
     headers: dict[str, str]
-    body: Body | None
+    body: JsonBody | None
     response: aiohttp.ClientResponse | None = None
 
 
@@ -47,7 +47,7 @@ class PreparedOnce:
     stream_class: ClassVar[type]
 
     async def open(
-        self: Any, route: Route, headers: dict[str, str], body: Body | None
+        self: Any, route: Route, headers: dict[str, str], body: JsonBody | None
     ) -> aiohttp.ClientResponse:
         """POST the body, or GET. Gives the response unread, whatever its status. Release it."""
         token = _TRANSIT.set(transit := _Transit(route, headers, body))
