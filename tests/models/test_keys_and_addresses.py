@@ -207,6 +207,12 @@ async def test_https_needs_a_certificate_that_is_trusted(talk, serve, monkeypatc
     [
         ("10.1.2.3:8000", "localhost, 10.1.2.3", True),
         ("11.1.2.3:8000", "10.1.2.3,", False),
+        ("10.1.2.3:8000", "localhost, 10.0.0.0/8", True),
+        ("11.1.2.3:8000", "10.0.0.0/8,", False),
+        ("[fd00::1]", "fd00::/8", True),
+        ("llm.corp", "a.example,*", True),
+        ("llm.corp", "*.CORP", True),
+        ("llm.corp:81", "http://llm.corp:81", True),
         ("llm.corp", "*", True),
         ("llm.corp", "a.example,CORP", True),
         ("llm.corp:81", ".corp", True),
@@ -354,3 +360,20 @@ def test_a_model_that_was_pickled_without_the_newer_fields_still_works():
     old = Model("big", base_url="http://localhost/v1")
     del old.__dict__["headers"], old.__dict__["token_provider"]
     assert address_of(pickle.loads(pickle.dumps(old))).headers(None) == {"authorization": "Bearer no-key"}
+
+
+@pytest.mark.parametrize(
+    ("base_url", "header", "is_forwarded"),
+    [
+        ("https://desk.openai.azure.com", "api-key", False),
+        ("https://api.anthropic.com/v1", "x-api-key", False),
+        ("https://api.groq.com/openai/v1", "authorization", False),
+        ("https://gateway.example/v1", "x-api-key", True),  # It may want a key of its own, and the vendor's.
+    ],
+)
+def test_a_key_in_the_headers_is_the_only_one_that_a_vendor_gets(monkeypatch, base_url, header, is_forwarded):
+    model = Model("big", base_url=base_url, headers={header: "own"})
+    assert address_of(model).headers(None) == {header: "own"}
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    forwarded = {"authorization": f"Bearer {KEY}"} if is_forwarded else {}
+    assert address_of(model).headers(None) == {header: "own", **forwarded}

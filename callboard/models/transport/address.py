@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import getproxies
 
 from callboard.models.apis import APIS, Sdk
 from callboard.models.vendors import VENDORS, Vendor, vendor_of_host
@@ -40,9 +40,10 @@ class Site:
 
     def proxy(self) -> str | None:
         """The one that the environment names. A proxy has a loopback of its own, so that goes direct."""
-        parts, named = urlsplit(self.url), getproxies()
-        proxy = named.get(parts.scheme) or named.get("all")
-        if not proxy or self.is_loopback or proxy_bypass(parts.netloc):
+        named = getproxies()
+        proxy = named.get(urlsplit(self.url).scheme) or named.get("all")
+        exempt = named.get("no", "").lower().replace(",", " ").split()
+        if not proxy or self.is_loopback or any(_covers(entry, self.url) for entry in exempt):
             return None
         return proxy if "://" in proxy else f"http://{proxy}"
 
@@ -69,8 +70,10 @@ class Address:
         # A JSON web token, unlike a key, is a bearer token everywhere.
         if self.key and key_header and not self.key.startswith("eyJ"):
             headers = {key_header: self.key}
-        else:
+        elif token or self.key or not _holds_a_key(self.own_headers):
             headers = {"authorization": f"Bearer {token or self.key or _PLACEHOLDER_KEY}"}
+        else:
+            headers = {}
         if self.site.login:
             headers["authorization"] = f"Basic {_base64(self.site.login)}"
         headers.update(self.own_headers)
@@ -97,13 +100,13 @@ def address_of(model: Model) -> Address:
     url = model.base_url or os.environ.get(sdk.url_variable, "").strip() or sdk.url
     site = _site(url, sdk, model.vendor, is_default=model.base_url is None)
     headers = tuple((name.lower(), value) for name, value in model.headers.items()) if model.headers else ()
-    if model.token_provider:
+    if model.token_provider or (site.is_hosted and not model.api_key_env and _holds_a_key(headers)):
         return Address(site, "", None, headers)
     variable = model.api_key_env or site.vendor.key_variable or sdk.key_variable
     key = os.environ.get(variable, "").strip()
     if not key and model.api_key_env is None and (key := os.environ.get(sdk.key_variable, "").strip()):
         variable = sdk.key_variable
-    if not key and (model.api_key_env or (site.is_hosted and not _KEY_HEADERS & dict(headers).keys())):
+    if not key and (model.api_key_env or site.is_hosted):
         raise ModelError(
             f"Model {model.name!r} at {site.url} needs an API key, but {variable} is not set. Set it, or "
             "name another variable with Model(api_key_env=...), or another server with Model(base_url=...).",
@@ -113,6 +116,10 @@ def address_of(model: Model) -> Address:
         problem = f"{variable} holds a line break or another character that no key has. Set it again."
         raise ModelError(problem, code="auth")
     return Address(site, variable, key or None, headers)
+
+
+def _holds_a_key(headers: tuple[tuple[str, str], ...]) -> bool:
+    return any(name in _KEY_HEADERS for name, _ in headers)
 
 
 @lru_cache(maxsize=256)
@@ -149,6 +156,17 @@ def _deployment_base(base: str, path: str, model: str, *, is_dated: bool) -> str
     if path == "/chat/completions":
         return f"{resource}/openai/deployments/{deployment or quote(model, safe='')}"
     return f"{resource}/openai"
+
+
+def _covers(entry: str, url: str) -> bool:
+    """For an entry of NO_PROXY. The standard library knows no ranges, and `requests` none of IPv6."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        domain = entry.removeprefix(f"{parts.scheme}://").lstrip("*.")
+        return not domain or any(f".{name}".endswith(f".{domain}") for name in (host, parts.netloc))
 
 
 def _is_loopback(host: str) -> bool:
