@@ -37,8 +37,7 @@ class ModelClient:
         try:
             return await call.run()
         except AttemptFailed as failure:
-            first = explain(failure, model, endpoint.address)
-            first.usage = call.usage
+            first = explain(failure, model, endpoint.address, call.usage)
             if model.fallback is None or failure.kind not in OUTAGES:
                 raise first from None
         log.warning("Falling back to model %r. %s", model.fallback.name, first)

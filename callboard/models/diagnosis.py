@@ -1,6 +1,7 @@
 """A call's last failure as an error for the user: what happened, what to do, and a code."""
 
 from callboard.messages.errors import FailureCode
+from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 from callboard.models.failures import AttemptFailed, Kind
 from callboard.models.transport.address import Address
@@ -23,6 +24,7 @@ _TYPES: dict[Kind, type[ModelError]] = {
     Kind.EMPTY: EmptyAnswer,
 }
 _MAY_LIE_IN_VIEW = frozenset({*_TYPES, Kind.REJECTED, Kind.MALFORMED_CALL})
+_ANSWER_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 
 
 def detail_of(failure: AttemptFailed, address: Address) -> str:
@@ -32,14 +34,29 @@ def detail_of(failure: AttemptFailed, address: Address) -> str:
     return f"HTTP {failure.status}: {detail}" if failure.status else detail
 
 
-def explain(failure: AttemptFailed, model: Model, address: Address) -> ModelError:
+def explain(failure: AttemptFailed, model: Model, address: Address, usage: Usage) -> ModelError:
     code, what, advice = _diagnosis(failure, model, address)
     message = f"Model {model.name!r} at {address.site.url} {what} ({detail_of(failure, address)}). {advice}"
     error = _TYPES.get(failure.kind, ModelError)(message.rstrip(), code=code)
-    # Local servers answer 500 when their chat template cannot render a history.
-    is_crash = failure.status == 500 and failure.should_retry
-    error.may_lie_in_view = failure.kind in _MAY_LIE_IN_VIEW or is_crash
+    error.usage, error.may_lie_in_view = usage, _may_lie_in_view(failure, model, usage)
     return error
+
+
+def _may_lie_in_view(failure: AttemptFailed, model: Model, usage: Usage) -> bool:
+    match failure.kind:
+        case Kind.OVERLOADED:
+            # Local servers answer 500 when their chat template cannot render a history, and some gateways
+            # put every error into the stream, without a status.
+            is_unexplained = failure.status in (500, None) and "overloaded" not in failure.complaint.lower()
+            return is_unexplained and failure.should_retry
+        case Kind.BAD_KEY:
+            return failure.status == 403  # A firewall's answer to text that looks like an attack.
+        case Kind.CUT_OFF:
+            # An answer that stopped short of its limit has filled the window, as the next would.
+            limit = next(filter(None, map(model.settings.get, _ANSWER_LIMITS)), None)
+            return not isinstance(limit, int) or 0 < usage.output_tokens < limit
+        case _:
+            return failure.kind in _MAY_LIE_IN_VIEW
 
 
 def _diagnosis(failure: AttemptFailed, model: Model, address: Address) -> tuple[FailureCode, str, str]:
@@ -53,6 +70,8 @@ def _diagnosis(failure: AttemptFailed, model: Model, address: Address) -> tuple[
             return "auth", "got no token from its token_provider", ""
         case Kind.BAD_KEY if model.token_provider:
             return "auth", "refused the token", "Check the token_provider's scope, and what it may access."
+        case Kind.BAD_KEY if not address.key_variable:
+            return "auth", "refused the API key", "Check the key in Model(headers=...)."
         case Kind.BAD_KEY if address.key is None:
             return "auth", "needs an API key", f"Set {address.key_variable}."
         case Kind.BAD_KEY:

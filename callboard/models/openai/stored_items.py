@@ -6,6 +6,7 @@ from itertools import count
 from urllib.parse import quote, urlencode
 
 from callboard.messages.errors import InvalidInput, NotFound
+from callboard.messages.usage import Usage
 from callboard.models.diagnosis import detail_of, explain
 from callboard.models.failures import AttemptFailed
 from callboard.models.transport.address import address_of
@@ -29,7 +30,7 @@ async def read_items(model: Model, stored_id: str, *, is_conversation: bool, age
         return await (store.conversation(stored_id) if is_conversation else store.chain(stored_id))
     except AttemptFailed as failure:
         if failure.status != 404:
-            raise explain(failure, model, endpoint.address) from None
+            raise explain(failure, model, endpoint.address, Usage()) from None
         raise NotFound(
             f"{endpoint.address.site.url} holds no {'conversation' if is_conversation else 'response'} "
             f"{stored_id!r} ({detail_of(failure, endpoint.address)}). "

@@ -5,7 +5,7 @@ import re
 import pytest
 from helpers import asked, collect, everything, outline
 
-from callboard import Agent, Attachment, Handoff, Limits, TurnFailed, filters
+from callboard import Agent, Attachment, Handoff, Limits, Retries, TurnFailed, filters
 from callboard.cli.event_formatter import EventFormatter
 from callboard.server.requester import Requester
 from callboard.testing import Emulator, assign, call, faults, script, transfer
@@ -259,11 +259,19 @@ def is_summariser(request):
     return "condense" in request.instructions
 
 
-@pytest.mark.parametrize("status", [400, 500])
-async def test_a_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, status):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(faults.HttpError(status, "Trop long.") for status in (400, 403, 500)),
+        faults.error_event("", after=0, code="api_error", message="Trop long."),
+        faults.incomplete("The window is full, so th"),
+    ],
+    ids=["400", "firewall", "500", "in the stream", "cut off"],
+)
+async def test_a_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, fault):
     def play(request):
         if len(everything(request)) > 2_500:
-            return faults.HttpError(status, "Trop long.")
+            return fault
         return "Gist." if is_summariser(request) else "ok"
 
     agent = Agent("a")
@@ -306,3 +314,17 @@ async def test_an_outage_that_ends_during_the_search_costs_no_history(start, emu
         await chat.send("two")
     assert (await chat.send("three")).text == "Back."
     assert emulator.requests[-1].texts() == ["one", "ok", "two", "three"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [faults.incomplete("word " * 40), faults.error_event("", after=0, code="overloaded_error")],
+    ids=["cut off at the limit in the settings", "overloaded"],
+)
+async def test_a_failure_with_another_known_cause_leads_to_no_summary(start, emulator, fault):
+    model = emulator.model(settings={"max_output_tokens": 20}, retries=Retries(attempts=1))
+    chat = (await start(Agent("a"), model=model, play=lambda request: fault)).conversation()
+    for text in ("one", "two"):
+        with pytest.raises(TurnFailed):
+            await chat.send(text)
+    assert len(emulator.requests) == 2
