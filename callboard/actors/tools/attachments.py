@@ -1,10 +1,13 @@
 """The images and files in what a tool returns. The model gets them beside the result's text."""
 
+from collections import deque
+from collections.abc import Iterator, ValuesView
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
+from callboard.actors.tools.results import listed
 from callboard.messages import bounds
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import well_formed_json
@@ -14,12 +17,20 @@ from callboard.models.view import attachment_label
 def separate(value: object) -> tuple[object, tuple[Attachment, ...]]:
     """The value with a label in place of each attachment, and those. Raises if they are too large."""
     found: list[Attachment] = []
+    value = _unrolled(value)
     labelled = _labelled(value, found)
     if not found:
         return value, ()
     bounds.check_entry(Entry(role="note", text="", attachments=tuple(found)))
     is_prose = isinstance(labelled, list) and all(isinstance(part, str) for part in labelled)
     return "\n".join(labelled) if is_prose else labelled, tuple(found)
+
+
+def _unrolled(value: Any) -> Any:
+    """A generator can be read only once, so it becomes a list before it is searched."""
+    if isinstance(value, Iterator | ValuesView | deque) or type(value) in (list, tuple):
+        return [_unrolled(item) for item in listed(value)]
+    return {name: _unrolled(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
 def _labelled(value: Any, found: list[Attachment]) -> Any:

@@ -36,6 +36,13 @@ def as_text(value: object) -> str:
         raise ValueError(str(error).removeprefix("Error serializing to JSON: ")) from None
 
 
+def listed(values: Iterable[Any]) -> list[Any]:
+    items = list(islice(values, _MOST_ITEMS + 1))
+    if len(items) > _MOST_ITEMS:
+        raise ValueError(f"It has more than {_MOST_ITEMS:,} items")
+    return items
+
+
 class _Converter:
     def __init__(self) -> None:
         self._expanded: dict[int, object] = {}
@@ -99,10 +106,7 @@ class _Converter:
         raise TypeError(f"{type(value).__name__} has no JSON form. Return text, a dict or a pydantic model")
 
     def _items(self, values: Iterable[Any]) -> list[Any]:
-        items = list(islice(values, _MOST_ITEMS + 1))
-        if len(items) > _MOST_ITEMS:
-            raise ValueError(f"It has more than {_MOST_ITEMS:,} items")
-        return [self.plain(item) for item in items]
+        return [self.plain(item) for item in listed(values)]
 
     def _record(self, fields: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
         record: dict[str, Any] = {}

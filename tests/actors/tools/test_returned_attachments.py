@@ -1,6 +1,7 @@
 """Tools that return images and files."""
 
 import json
+from collections import deque
 from dataclasses import dataclass
 
 import pytest
@@ -75,6 +76,21 @@ async def test_they_are_found_inside_structured_results(start, emulator):
         "bill": BILL_LABEL,
     }
     assert result.attachments == (CHART.url, BILL.url)
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: (part for part in ("Here.", BILL)), f"Here.\n{BILL_LABEL}"),
+        (lambda: {"bill": BILL}.values(), BILL_LABEL),
+        (lambda: {"n": iter([1]), "files": deque([BILL])}, f'{{"n":[1],"files":["{BILL_LABEL}"]}}'),
+        (lambda: [Folder(iter([1])), iter([BILL])], f'[{{"report":[1]}},["{BILL_LABEL}"]]'),
+    ],
+)
+async def test_they_are_found_in_generators_and_other_collections(start, emulator, make, text):
+    agent = Agent("a", tools=[tool(make, name="files")])
+    await (await start(agent, play=script(a=[call("files"), "Seen."]))).conversation().send("Go")
+    assert (emulator.requests[-1].last.text, emulator.requests[-1].last.attachments) == (text, (BILL.url,))
 
 
 @pytest.mark.parametrize("share", [False, True])
