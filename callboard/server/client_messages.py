@@ -1,8 +1,8 @@
 """A request's messages, split into the history that the team should already have and the new message."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from typing import Any, Self
 
 from callboard.messages.errors import InvalidInput
@@ -12,6 +12,7 @@ from callboard.server.requester import Requester
 
 BETWEEN_MESSAGES = "\n\n"
 MOST_MESSAGES = 10_000
+_UNANSWERED_SEARCHED = 5
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class ClientMessages:
     history: Sequence[Entry]
     text: str
     attachments: tuple[Attachment, ...]
+    parts: Sequence[Entry] = ()
+    """The user's messages that the new one was merged from."""
 
     @classmethod
     def read(cls, messages: Sequence[dict[str, Any]], requester: Requester) -> Self:
@@ -30,7 +33,14 @@ class ClientMessages:
             raise InvalidInput("The messages must end with one from the user.")
         *history, new = _merged(entries)
         end = max((n + 1 for n, message in enumerate(messages) if _is_answer(message)), default=0)
-        return cls(messages[:end], history, new.text, new.attachments)
+        parts = list(takewhile(lambda entry: entry.role == "user", reversed(entries)))[::-1]
+        return cls(messages[:end], history, new.text, new.attachments, parts)
+
+    def earlier_requests(self) -> Iterator[Self]:
+        """What the client sent before, newest first, if it has added messages that got no answer."""
+        for end in range(len(self.parts) - 1, 0, -1)[:_UNANSWERED_SEARCHED]:
+            (message,) = _merged(self.parts[:end])
+            yield replace(self, text=message.text, attachments=message.attachments)
 
     def digest(self, requester: Requester, scope: str, answer: str | None = None) -> str:
         """Names the history, or with the `answer`, the history that the client will send next."""

@@ -119,6 +119,22 @@ async def test_a_failed_turn_is_not_asked_for_again(front, billing, relay, way, 
 
 
 @every_way
+@pytest.mark.parametrize("failures", [1, 2])
+async def test_the_message_after_a_failed_first_turn_finds_its_refund(
+    front, billing, emulator, way, failures
+):
+    chat = await front(way)
+    billing.afterwards = faults.HttpError(400, "No.")
+    emulator.play = lambda request: billing.afterwards if request.texts("result") else call("refund")
+    for text in ("Refund me", "Well?")[:failures]:
+        with pytest.raises(TurnFailed):
+            await chat.send(text)
+    billing.afterwards = "Refunded."
+    assert ((await chat.send("Hello?")).text, billing.refunds) == ("Refunded.", 1)
+    assert ((await chat.send("Thanks")).text, billing.refunds) == ("Refunded.", 1)
+
+
+@every_way
 async def test_a_broken_connection_leads_back_to_the_same_turn(front, billing, relay, way):
     chat = await front(way)
     await chat.send("Hi")

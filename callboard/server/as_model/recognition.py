@@ -1,7 +1,9 @@
 """Knowing a history again, by the bookmark that was left when its last answer was given."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from callboard.messages.errors import CallboardError
 from callboard.messages.requests import Place
 from callboard.runtime import bookmarks
 from callboard.runtime.runtime import Runtime
@@ -20,22 +22,35 @@ class Recognition:
     scope: str
 
     async def find(self, request: str | None) -> Place | None:
-        """The turn that gave the history's last answer. For a named `request` it is always the same one."""
-        if not self.prompt.history:
+        """The turn that the messages follow. For a named `request` it is always the same one."""
+        if not self.prompt.history and len(self.prompt.parts) < 2:
             return None
         if request and (at := await bookmarks.find(self.runtime, request)):
             return at
         # A history's bookmark moves when another conversation comes to have the same text.
-        if (at := await self._find_history()) and request:
+        if (at := await self._find_history() or await self._find_unanswered()) and request:
             await bookmarks.mark(self.runtime, request, at)
         return at
 
     async def _find_history(self) -> Place | None:
+        if not self.prompt.history:
+            return None
         if at := await bookmarks.find(self.runtime, self.prompt.digest(self.requester, self.scope)):
             return at
         *before, answer = self.prompt.history
         question = replace(self.prompt, history=before).digest(self.requester, self.scope)
         return await bookmarks.find(self.runtime, _fetched(self.requester, question, answer.text))
+
+    async def _find_unanswered(self) -> Place | None:
+        for prompt in self.prompt.earlier_requests():
+            if at := await bookmarks.find(self.runtime, prompt.question_digest(self.requester, self.scope)):
+                return at
+        return None
+
+    async def mark_unanswered(self, place: Place) -> None:
+        """If it is a conversation's first turn, no answer leads back to what its tools did."""
+        with suppress(CallboardError):
+            await bookmarks.mark(self.runtime, self.prompt.question_digest(self.requester, self.scope), place)
 
     async def mark(self, place: Place, answer: str, *, waiting: bool) -> None:
         await bookmarks.mark(self.runtime, self.prompt.digest(self.requester, self.scope, answer), place)

@@ -1,7 +1,7 @@
 """A turn's events as the text of one answer."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,7 +56,7 @@ class Turn:
         """The text of the agents in control. Afterwards, `text` and `reply` are set."""
         drafting = False
         self.reply = self.first.reply if self.first else None
-        async with aclosing(self.events):
+        async with self._noting_a_failure(), aclosing(self.events):
             async for event in self.events:
                 if event.assignment:
                     continue
@@ -70,11 +70,20 @@ class Turn:
                     drafting = False
                 elif event.reply:
                     self.reply = event.reply
-        assert self.reply
-        if self.reply.status == "cancelled":
-            raise HttpRefusal(409, "Cancelled", "The turn was cancelled.")
+            assert self.reply
+            if self.reply.status == "cancelled":
+                raise HttpRefusal(409, "Cancelled", "The turn was cancelled.")
         if self.reply.status == "waiting":
             yield BETWEEN_MESSAGES + WAITING_NOTICE if self.said else WAITING_NOTICE
             self.said.append(WAITING_NOTICE)
         if self.recognition:
             await self.recognition.mark(self.place, self.text, waiting=self.reply.status == "waiting")
+
+    @asynccontextmanager
+    async def _noting_a_failure(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.recognition:
+                await self.recognition.mark_unanswered(self.place)
+            raise
