@@ -77,6 +77,7 @@ class ReplicaContext:
         return made
 
     async def close(self) -> None:
+        self.blobs.close()
         try:
             await self._exits.aclose()
         except Exception:

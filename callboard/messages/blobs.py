@@ -127,6 +127,10 @@ class BlobClient:
             raise StoreError(f"An attachment of conversation {conversation!r} has been altered in the store.")
         return self._remember(Blob(reference, text))
 
+    def close(self) -> None:
+        for task in self._downloads.values():
+            task.cancel()
+
     def _remember(self, blob: Blob) -> Blob:
         blob = self._by_reference.setdefault(blob.reference, blob)
         self._by_text[blob.text] = blob

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 
 from callboard.messages.codec import Codec
+from callboard.messages.errors import StoreError
 from callboard.supervisor.journal.base import Journal, Texts
 from callboard.supervisor.journal.writes import SnapshotRow
 from callboard.supervisor.routing.apply import apply
@@ -40,7 +41,7 @@ def load(journal: Journal, conversation: str) -> Loaded:
                 _STATE.unpack(snapshot.data, partial(journal.blob, conversation, texts)),
                 snapshot.covered,
             )
-        except ValueError as error:
+        except (ValueError, TypeError, StoreError) as error:
             log.warning(
                 "The snapshot of conversation %r is passed over: %s", conversation, type(error).__name__
             )

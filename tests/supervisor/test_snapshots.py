@@ -1,6 +1,7 @@
 """A conversation loads from its newest snapshot and the records after it, and is the same for it."""
 
 import sqlite3
+import zlib
 from contextlib import closing
 from dataclasses import fields
 
@@ -77,6 +78,13 @@ async def test_a_snapshot_that_cannot_be_used_is_passed_over_and_replaced(
     for _ in range(2):
         assert await (await start(Agent("a", tools=[refund]))).conversation("long").export() == export
     assert rows_read == [execute(store, "SELECT count(*) FROM records")[0][0], 0]
+
+
+async def test_a_snapshot_that_names_a_lost_blob_is_passed_over(export, start, store):
+    ((data,),) = execute(store, "SELECT data FROM snapshots")
+    data = data.replace(b"callboard-blob:", b"callboard-lost:")
+    execute(store, f"UPDATE snapshots SET data = X'{data.hex()}', checksum = {zlib.crc32(data)}")
+    assert await (await start(Agent("a", tools=[refund]))).conversation("long").export() == export
 
 
 async def test_deleting_takes_the_snapshot_and_the_blobs_along(export, start, store):

@@ -185,10 +185,12 @@ class Journal(ABC):
         )
         # In order, as any shard may write any bookmark, and two must not wait for each other.
         bookmarks = sorted({w.digest: w.place for w in writes if isinstance(w, BookmarkRow)}.items())
+        # One that comes after its conversation was erased is dropped.
         each(
-            """INSERT INTO @bookmarks VALUES (?, ?, ?) ON CONFLICT (digest) DO UPDATE SET
+            """INSERT INTO @bookmarks SELECT ?, id, ? FROM @conversations WHERE id = ?
+               ON CONFLICT (digest) DO UPDATE SET
                conversation = excluded.conversation, place = excluded.place""",
-            [(digest, place.conversation, PLACE.pack(place)) for digest, place in bookmarks],
+            [(digest, PLACE.pack(place), place.conversation) for digest, place in bookmarks],
         )
 
     def _read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:

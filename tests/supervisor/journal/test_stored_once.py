@@ -15,8 +15,10 @@ from helpers import asked, collect, until
 
 from callboard import Agent, Attachment, Context, Handoff, Limits, StoreError, Worker, filters, tool
 from callboard.messages import blobs
-from callboard.messages.requests import PutBlob
+from callboard.messages.requests import Place, PutBlob
+from callboard.runtime import bookmarks
 from callboard.supervisor import request_handler
+from callboard.supervisor.blob_store import BlobStore
 from callboard.testing import assign, call, script, transfer
 
 only_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -194,6 +196,28 @@ async def test_a_delete_during_an_upload_leaves_no_message_without_its_attachmen
 
 
 @only_sqlite
+async def test_closing_the_runtime_ends_a_download(start, monkeypatch):
+    asked_for = asyncio.Event()
+
+    async def never(*_):
+        asked_for.set()
+        await asyncio.Future()
+
+    await (
+        (await start(Agent("a"), play=lambda _: "Seen."))
+        .conversation("c")
+        .send("Look", attachments=[picture()])
+    )
+    monkeypatch.setattr(BlobStore, "get", never)
+    await (await start(Agent("a"))).conversation("c").post("Again")
+    await asked_for.wait()
+    downloads = [task for task in asyncio.all_tasks() if task.get_coro().__name__ == "_download"]
+    monkeypatch.undo()
+    await start(Agent("a"))
+    assert [task.done() for task in downloads] == [True]
+
+
+@only_sqlite
 async def test_an_upload_that_no_message_followed_goes_at_the_next_start(start, store):
     runtime = await start(Agent("a"), play=lambda _: "Seen.")
     await runtime.conversation("kept").send("Look", attachments=[picture(100_000)])
@@ -238,3 +262,13 @@ async def test_a_delete_that_waits_for_a_reader_holds_up_no_other_conversation(s
             await runtime.conversation("other").delete()
     await deleting
     assert b"secret" not in b"".join(file.read_bytes() for file in Path(store).parent.glob("store.db*"))
+
+
+async def test_a_bookmark_that_comes_after_a_delete_is_not_kept(start):
+    runtime = await start(Agent("a"), play=lambda _: "Hello.")
+    for id in ("kept", "gone"):
+        await runtime.conversation(id).send("Hi")
+    await runtime.conversation("gone").delete()
+    for id in ("kept", "gone"):
+        await bookmarks.mark(runtime, id, Place(id, "turn"))
+    assert [await bookmarks.find(runtime, id) for id in ("kept", "gone")] == [Place("kept", "turn"), None]
