@@ -1,7 +1,7 @@
 """The images and files in what a tool returns. The model gets them beside the result's text."""
 
 from collections import deque
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -28,9 +28,9 @@ def separate(value: object) -> tuple[object, tuple[Attachment, ...]]:
 
 def _unrolled(value: Any) -> Any:
     """A generator can be read only once, so it becomes a list before it is searched."""
-    if isinstance(value, Iterator | ValuesView | deque) or type(value) in (list, tuple):
+    if isinstance(value, Iterator | ValuesView | deque | set | frozenset) or type(value) in (list, tuple):
         return [_unrolled(item) for item in listed(value)]
-    return {name: _unrolled(item) for name, item in value.items()} if isinstance(value, dict) else value
+    return {name: _unrolled(item) for name, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def _labelled(value: Any, found: list[Attachment]) -> Any:

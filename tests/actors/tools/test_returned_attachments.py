@@ -1,7 +1,7 @@
 """Tools that return images and files."""
 
 import json
-from collections import deque
+from collections import ChainMap, deque
 from dataclasses import dataclass
 
 import pytest
@@ -83,6 +83,7 @@ async def test_they_are_found_inside_structured_results(start, emulator):
     [
         (lambda: (part for part in ("Here.", BILL)), f"Here.\n{BILL_LABEL}"),
         (lambda: {"bill": BILL}.values(), BILL_LABEL),
+        (lambda: ChainMap({"files": {BILL}}), f'{{"files":["{BILL_LABEL}"]}}'),
         (lambda: {"n": iter([1]), "files": deque([BILL])}, f'{{"n":[1],"files":["{BILL_LABEL}"]}}'),
         (lambda: [Folder(iter([1])), iter([BILL])], f'[{{"report":[1]}},["{BILL_LABEL}"]]'),
     ],
