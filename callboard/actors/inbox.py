@@ -106,7 +106,7 @@ def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str
 
 def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:
     if verdict.outcome == "approved":
-        job.change(c.Staged(ref=call.ref, stage="approved", arguments=verdict.arguments))
+        job.stage(call, "approved", verdict.arguments)
     elif call.key:
         job.answer(
             call, "unknown", prompts.unknown("a crash interrupted it, and a second attempt was not approved")

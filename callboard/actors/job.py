@@ -9,7 +9,7 @@ from typing import Any
 
 from callboard.actors.channel import Channel
 from callboard.actors.replica import ReplicaContext
-from callboard.actors.session.changes import CHANGES, Change, Resolved
+from callboard.actors.session.changes import CHANGES, Change, Resolved, Stage, Staged
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.user_code import consult, describe
@@ -147,6 +147,11 @@ class JobContext:
         # What an earlier job left open, the supervisor has already reported.
         if self.session.job == self.attempt:
             self.unsaved.reports.append(report)
+
+    def stage(
+        self, call: CallState, stage: Stage, arguments: str | None = None, key: str | None = None
+    ) -> None:
+        self.change(Staged(ref=call.ref, stage=stage, arguments=arguments, key=key))
 
     def answer(
         self,

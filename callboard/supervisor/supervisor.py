@@ -25,6 +25,7 @@ from callboard.messages.steps import (
 from callboard.supervisor.blob_store import BlobStore
 from callboard.supervisor.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.dispatch import Dispatcher
+from callboard.supervisor.eviction import Eviction
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.journal.records import Ended, Withdrawn
 from callboard.supervisor.membership import Load, Membership
@@ -36,13 +37,6 @@ from callboard.supervisor.subscribers import Subscribers
 from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
-
-IDLE_CONVERSATIONS = 1_000
-IDLE_SECONDS = 120
-WAITING_SECONDS = 5
-"""A waiting, sleeping or closed conversation stays in memory only long enough for a burst of requests."""
-_SNAPSHOT_ROWS_A_SECOND = 5_000
-"""Bounds the pause when many conversations leave memory at once. The rest get a snapshot when next loaded."""
 
 
 class Supervisor:
@@ -71,8 +65,7 @@ class Supervisor:
         self._rate_limiter = RateLimiter(restarted=restarted)
         self._owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
-        self._idle: dict[str, float] = {}
-        """When each conversation that is not running is to leave memory, the least recently used first."""
+        self._eviction = Eviction(self.cache, clock)
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         self._recovered = False
         self._tracer = open_tracer()
@@ -256,7 +249,8 @@ class Supervisor:
             await asyncio.sleep(1)
             if self.dispatcher.tick():
                 self._review()
-            self._evict_idle()
+            for id in self._eviction.due():
+                self._evict(id)
             try:
                 if not self._recovered:
                     await self._open_unfinished()
@@ -281,30 +275,10 @@ class Supervisor:
             self._follow_up(cached)
 
     def _after_flush(self, cached: CachedConversation) -> None:
-        id, status = cached.state.id, cached.state.status
-        self._idle.pop(id, None)
-        if not cached.state.exists:
-            self._evict(id)
-        elif status == "idle":
-            self._idle[id] = self.clock() + IDLE_SECONDS
-        elif status != "running" or self._is_asleep(cached):
-            self._idle[id] = self.clock() + WAITING_SECONDS
-            self.dispatcher.forget(id)
-
-    def _is_asleep(self, cached: CachedConversation) -> bool:
-        """The sweep of what is due will load it again."""
-        turn = cached.state.current
-        return not (turn.held or turn.ready) and (self._due(cached) or 0) > self.clock() + WAITING_SECONDS
-
-    def _evict_idle(self) -> None:
-        now, allowance = self.clock(), _SNAPSHOT_ROWS_A_SECOND
-        for id, until in list(self._idle.items()):
-            cached = self.cache.conversations[id]
-            if (until <= now or len(self._idle) > IDLE_CONVERSATIONS) and self.cache.is_clean(cached):
-                if allowance > 0 and self.cache.snapshot(cached):
-                    allowance -= cached.rows
-                del self._idle[id]
-                self._evict(id)
+        if self._eviction.used(cached.state):
+            self.dispatcher.forget(cached.state.id)
+        elif not cached.state.exists:
+            self._evict(cached.state.id)
 
     def _evict(self, conversation: str) -> None:
         del self.cache.conversations[conversation]
@@ -322,7 +296,8 @@ class Supervisor:
             peer.send(CallerResponse(id=request, problem=Problem.of(error)))
         for _, timer in self._timers.values():
             timer.cancel()
-        self._timers, self._idle, self.running, self._recovered = {}, {}, {}, False
+        self._timers, self.running, self._recovered = {}, {}, False
+        self._eviction.reset()
         self.dispatcher.reset()
         self.blobs.forget()
         for peer in list(self.dispatcher.peers.values()):

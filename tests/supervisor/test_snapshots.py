@@ -10,7 +10,7 @@ from helpers import until
 
 from callboard import Agent, tool
 from callboard.messages.entry_store import EntryStore
-from callboard.supervisor import cache, snapshots, supervisor
+from callboard.supervisor import cache, eviction, snapshots
 from callboard.supervisor.journal.base import Journal
 from callboard.supervisor.routing.state import SessionState, State
 from callboard.supervisor.routing.turn_state import JobState, TurnState
@@ -49,7 +49,7 @@ def rows_read(monkeypatch):
 async def export(start, store, monkeypatch):
     """Of a long conversation that waits, and has left memory."""
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor, "WAITING_SECONDS", 0)
+        patch.setattr(eviction, "WAITING_SECONDS", 0)
         chat = (await start(Agent("a", tools=[refund]), play=play)).conversation("long")
         for _ in range(cache.SNAPSHOT_ROWS // 2):
             await chat.send("Go on")

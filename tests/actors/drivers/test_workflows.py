@@ -27,7 +27,7 @@ from callboard import (
     tool,
     workflow,
 )
-from callboard.supervisor import supervisor
+from callboard.supervisor import eviction
 from callboard.testing import assign, faults, script, transfer
 
 
@@ -260,7 +260,7 @@ async def test_a_sleep_costs_no_time_and_no_memory_and_outlives_the_runtime(star
     async def is_forgotten():
         return not any(actor.sessions for actor in (await runtime.status()).actors)
 
-    monkeypatch.setattr(supervisor, "WAITING_SECONDS", 0)
+    monkeypatch.setattr(eviction, "WAITING_SECONDS", 0)
     runtime, before = await start(flow, limits=Limits(seconds=2)), time.time()
     await runtime.conversation("case").post("Go")
     await until(is_forgotten)
