@@ -129,7 +129,11 @@ async def _decide(runtime: Runtime, approval: Approval, decision: _Decision) -> 
                 )
             except TurnFailed as failure:
                 # Shown only the error, a person might well do by hand what the tool has already done.
-                raise TurnFailed(f"{await _fate(chat, approval)} Then the turn failed. {failure}") from None
+                fate, again = (
+                    await _fate(chat, approval),
+                    f"Retry conversation {chat.id!r} to go on from there.",
+                )
+                raise TurnFailed(f"{fate} Then the turn failed. {failure}\n  {again}") from None
     except InUse:
         raise InUse(
             "Nothing was decided, because the team is running elsewhere. Decide there (a server has the "

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from callboard.cli.event_formatter import user_message
 from callboard.cli.line_reader import LineReader
+from callboard.cli.replies import retry_events
 from callboard.cli.text import as_json, call_text, counted, one_line, plain
 from callboard.cli.text_input import parse_object
 from callboard.cli.turn_printer import TurnPrinter
@@ -16,6 +17,7 @@ from callboard.messages.values import new_id
 from callboard.runtime.blocking import BlockingConversation
 
 _HISTORY_SHOWN = 10
+_RETRY = "/retry"
 KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
 
 
@@ -42,6 +44,8 @@ class ChatLoop:
             self._printer.console.print(
                 user_message(text) if is_users else self._printer.formatter.message(entry["author"], text)
             )
+        if past["error"]:
+            self._show_failure(past["error"]["message"])
         self._follow(self._chat.events(self._printer.seq))
 
     def run(self) -> None:
@@ -54,8 +58,10 @@ class ChatLoop:
                 except KeyboardInterrupt:
                     self._printer.note(KEYS)
                     continue
-                if message.strip():
-                    turn = new_id("turn")
+                turn = new_id("turn")
+                if message.strip() == _RETRY:
+                    self._follow(retry_events(self._chat, turn, self._printer.seq), turn)
+                elif message.strip():
                     self._follow(self._chat.stream(message, id=turn), turn)
 
     def summary(self) -> Summary | None:
@@ -69,13 +75,19 @@ class ChatLoop:
             ending = self._printer.show(events)
         except KeyboardInterrupt:
             self._cancel(turn)
-        except (TurnFailed, InvalidInput, Busy) as error:
+        except TurnFailed as error:
+            self._show_failure(str(error))
+        except (InvalidInput, Busy, Conflict) as error:
             self._printer.note(f"Error: {plain(str(error))}", "red")
         else:
             if ending and ending.error:
-                self._printer.note(f"Error: {plain(ending.error.message)}", "red")
+                self._show_failure(ending.error.message)
             elif ending and ending.reply and ending.reply.status == "cancelled":
                 self._printer.note("The turn is cancelled.", "yellow")
+
+    def _show_failure(self, message: str) -> None:
+        self._printer.note(f"Error: {plain(message)}", "red")
+        self._printer.note(f"To go on from where the turn failed, type {_RETRY}")
 
     def _cancel(self, turn: str | None) -> None:
         with suppress(NotFound):  # Ctrl-C came before the message was stored.

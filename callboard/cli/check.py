@@ -1,7 +1,9 @@
 """`callboard check`."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -10,8 +12,10 @@ from callboard.cli.options import TeamArgument
 from callboard.cli.teams import load_team
 from callboard.cli.text import counted, one_line
 from callboard.team.agent import Agent
-from callboard.team.edges import Edge
-from callboard.team.team import Team, role_of
+from callboard.team.edges import Edge, Worker
+from callboard.team.limits import Limits
+from callboard.team.team import Team, chart_of, role_of
+from callboard.team.workflow import Workflow
 
 
 def check(
@@ -38,11 +42,12 @@ def check(
 
 
 def _outline(team: Team) -> Iterator[str]:
-    yield f"Team {team.name} is valid: {counted(len(team.agents), 'agent')}."
+    kinds = Counter(member.kind for member in chart_of(team).agents)
+    yield f"Team {team.name} is valid: {' and '.join(counted(kinds[kind], kind) for kind in sorted(kinds))}."
     first, reached = next(iter(team.agents)), _reached(team)
-    for name, agent in team.agents.items():
+    for name in team.agents:
         role = ", takes each new conversation" if name == first else ""
-        model = role_of(team, name).model
+        agent, model = role_of(team, name).agent, role_of(team, name).model
         yield f"\n{name} ({one_line(model.name) if model else 'a workflow'}{role})"
         if name not in reached:
             yield f"  Warning: no handoff or assignment leads here from {first}."
@@ -67,8 +72,22 @@ def _terms(edge: Edge) -> str:
         edge.filter_name and f"filter: {edge.filter_name}",
         edge.input and f"input: {edge.input.__name__}",
         edge.when and "conditional",
+        *(_supervision(edge) if isinstance(edge, Worker) else ()),
     )
     return one_line("; ".join(term for term in terms if isinstance(term, str)))
+
+
+def _supervision(worker: Worker) -> Iterator[str]:
+    if worker.retries:
+        yield f"retries: {worker.retries}"
+    if worker.timeout:
+        yield f"timeout: {worker.timeout:g} s"
+    if worker.limits:
+        usual = asdict(Limits())
+        own = [f"{name}={value}" for name, value in asdict(worker.limits).items() if value != usual[name]]
+        yield f"limits: {', '.join(own) or 'the defaults'}"
+    if worker.share_result:
+        yield "shares its result"
 
 
 def _reached(team: Team) -> set[str]:
@@ -86,8 +105,10 @@ def _flowchart(team: Team) -> Iterator[str]:
     yield "flowchart LR"
     yield "    user((user)) --> a0"
     for name, node in nodes.items():
-        yield f"    {node}[{_label(name)}]"
-    for name, agent in team.agents.items():
+        box = f"[{_label(name)}]"
+        yield f"    {node}[{box}]" if isinstance(team.agents[name], Workflow) else f"    {node}{box}"
+    for name in team.agents:
+        agent = role_of(team, name).agent
         for kind, arrow, edges in (("handoff", "-->", agent.handoffs), ("assignment", "-.->", agent.workers)):
             for edge in edges:
                 label = ", ".join(filter(None, (kind, _terms(edge))))

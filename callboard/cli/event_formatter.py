@@ -34,6 +34,11 @@ class EventFormatter:
             files = event.entry.attachments if event.entry else ()
             attached = "".join(f" [{one.filename or one.kind}]" for one in files)
             return user_message((event.text or "") + attached)
+        if event.is_progress:
+            speaker = self.name(event.agent, event.assignment)
+            return Text.assemble(
+                self.indent(event.assignment), speaker, ": ", (one_line(event.text or ""), "italic")
+            )
         if event.type == "message" and not event.assignment:
             return self.message(event.agent, event.text or "")
         if not (action := self._action(event)):
@@ -56,6 +61,10 @@ class EventFormatter:
                 return Text.assemble(("returns to ", "dim"), self.name(event.target or ""))
             case "return":
                 return Text(f"returns {event.outcome}{detail}", "red")
+            case "retry" if event.assignment:
+                return Text(f"failed, and will try again{detail}", "yellow")
+            case "retry":
+                return Text("goes on from where the turn failed", "dim")
             case "tool_call":
                 return Text(f"calls {one_line(call_text(tool, event.arguments), self._longest)}", "dim")
             case "tool_result" if event.outcome == "ok":

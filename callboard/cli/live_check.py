@@ -16,6 +16,8 @@ async def check_models(team: Team) -> bool:
         while model:
             users.setdefault(model, []).append(role)
             model = model.fallback
+    if not users:
+        print("\nThe team has only workflows, so there is no model to check.")
     return all([await _check(model, roles) for model, roles in users.items()])
 
 

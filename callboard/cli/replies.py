@@ -1,16 +1,23 @@
 """How a command that takes one turn ends: the answer on standard output, and an exit status."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import typer
 
 from callboard.cli.text import as_json, call_text, one_line, plain
 from callboard.messages.errors import TurnFailed
-from callboard.messages.events import Reply
+from callboard.messages.events import Event, Reply
+from callboard.runtime.blocking import BlockingConversation
 
 WAITING = 3
 """The exit status of a turn that waits for an approval. 2 is a wrong command line."""
+
+
+def retry_events(chat: BlockingConversation, turn: str, after: int = 0) -> Iterator[Event]:
+    """Retries the newest turn under the id `turn`, once iteration begins."""
+    chat.retry(id=turn, wait=False)
+    yield from (event for event in chat.events(after) if event.turn == turn)
 
 
 def print_reply(reply: Reply, conversation: str, *, json: bool) -> None:

@@ -17,12 +17,12 @@ from callboard.cli.options import (
     TeamArgument,
     WrongUsage,
 )
-from callboard.cli.replies import exit_unless_done, print_reply
+from callboard.cli.replies import exit_unless_done, print_reply, retry_events
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
 from callboard.cli.text_input import parse_object, piped_lines
 from callboard.cli.turn_printer import TurnPrinter
-from callboard.messages.errors import NotFound
+from callboard.messages.errors import NotFound, TurnFailed
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.blocking import BlockingRuntime
@@ -40,6 +40,9 @@ def run(
     data: Annotated[
         str | None, typer.Option(metavar="JSON", help="Keys for the conversation's data.")
     ] = None,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="With -c, in place of a message: go on from a failed turn.")
+    ] = False,
     json: JsonOption = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not show transfers and tools.")] = False,
     store: StoreOption = None,
@@ -47,10 +50,16 @@ def run(
     local: LocalOption = False,
 ) -> None:
     """Send a team one message and print its answer."""
-    text, turn = _message(message), new_id("turn")
+    if retry and (conversation is None or message is not None or attach or data is not None):
+        raise WrongUsage("--retry needs -c ID, and takes no message, attachment or data.")
+    text, turn = "" if retry else _message(message), new_id("turn")
     given = None if data is None else parse_object("--data", data)
     # Refused now, a bad message costs no start-up.
-    attachments = inputs.message(text, attachments=map(str, attach or ()), data=given).entry.attachments
+    attachments = (
+        ()
+        if retry
+        else inputs.message(text, attachments=map(str, attach or ()), data=given).entry.attachments
+    )
     is_watched = sys.stdout.isatty() and sys.stderr.isatty() and not (json or quiet)
     printer = TurnPrinter(console(stderr=True), messages=is_watched)
     printer.console.quiet = quiet
@@ -61,12 +70,21 @@ def run(
     ):
         chat = runtime.conversation(conversation)
         try:
-            printer.show(chat.stream(text, id=turn, attachments=attachments, data=given))
+            printer.show(
+                retry_events(chat, turn)
+                if retry
+                else chat.stream(text, id=turn, attachments=attachments, data=given)
+            )
+            reply = chat.wait(turn)
+        except TurnFailed as failure:
+            again = command_line(
+                "run", team, "-c", chat.id, "--retry", store=store, address=address, local=local
+            )
+            raise TurnFailed(f"{failure}\n  To go on from there: {again}") from None
         except KeyboardInterrupt:
             with suppress(NotFound):  # Left open, the turn would be finished unseen by the next runtime.
                 chat.cancel(turn)
             raise
-        reply = chat.wait(turn)
     if not is_watched:
         print_reply(reply, chat.id, json=json)
     exit_unless_done(

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
+from callboard.cli.assignment_tree import assignment_tree
 from callboard.cli.event_formatter import EventFormatter
-from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
+from callboard.cli.options import JsonOption, OptionalTeam, StoreOption, WrongUsage
 from callboard.cli.stores import local_time, reading
-from callboard.cli.text import as_json, console, counted, one_line, usage_text
+from callboard.cli.text import aligned, as_json, console, counted, one_line, usage_text
 from callboard.messages import bounds
 from callboard.messages.blobs import with_urls
 from callboard.messages.errors import NotFound
@@ -19,6 +19,7 @@ from callboard.messages.requests import Browse
 from callboard.runtime.export import exported
 from callboard.supervisor import snapshots
 from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.routing import queries
 from callboard.supervisor.routing.state import State
 
 
@@ -28,10 +29,15 @@ def show(
         str | None, typer.Option("--conversation", "-c", metavar="ID", help="Show this one's timeline.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many to list.")] = 50,
+    assignments: Annotated[
+        bool, typer.Option("--assignments", help="With -c: show only the assignments, and all of them.")
+    ] = False,
     json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
-    """List stored conversations, or show one's transfers, tools and tokens."""
+    """List stored conversations, or show one's transfers, tools, assignments and tokens."""
+    if assignments and conversation is None:
+        raise WrongUsage("--assignments needs -c ID.")
     with reading(team, store) as journal:
         if conversation is None:
             _list(journal.browse(Browse(limit=limit + 1)), limit, json=json)
@@ -42,11 +48,13 @@ def show(
                 f"There is no conversation {conversation!r}. Leave out -c to list those that there are."
             )
         if json:
-            print(as_json(_exported(journal, state), indent=2))
+            whole = _exported(journal, state)
+            print(as_json(whole["assignments"] if assignments else whole, indent=2))
             return
-    out = console()
-    for line in _timeline(state):
-        out.print(line)
+    if not assignments:
+        console().print(Text("\n").join(_timeline(state)), end="\n\n" if state.assignments else "\n")
+    if assignments or state.assignments:
+        print(*assignment_tree(queries.assignments(state), whole=assignments), sep="\n")
 
 
 def _exported(journal: Journal, state: State) -> dict[str, Any]:
@@ -55,7 +63,11 @@ def _exported(journal: Journal, state: State) -> dict[str, Any]:
         e.model_copy(update={"entry": with_urls(e.entry, urls)}) if e.entry else e for e in state.events
     )
     return exported(
-        state.summary(), (with_urls(entry, urls) for entry in state.transcript), state.data, events
+        state.summary(),
+        (with_urls(entry, urls) for entry in state.transcript),
+        state.data,
+        events,
+        queries.assignments(state),
     )
 
 
@@ -66,12 +78,9 @@ def _list(found: Sequence[Summary], limit: int, *, json: bool) -> None:
     if not found:
         print("There are no conversations.")
         return
-    # Not a table that fits the terminal: it would cut the ids, which are there to be copied.
     rows = [("CONVERSATION", "UPDATED", "STATUS", "AGENT", "TURNS", "TOKENS", "FIRST MESSAGE")]
     rows += map(_row, found[:limit])
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+    print(*aligned(rows), sep="\n")
     if len(found) > limit:
         print(f"These are the newest {limit}. For more, raise --limit.")
 
@@ -93,7 +102,7 @@ def _timeline(state: State) -> Iterator[Text]:
     yield Text(f"{one_line(state.id)}: {state.status}, {counted(len(state.turns), 'turn')}", "bold")
     for event in state.events:
         at = event.at or began
-        if event.type == "input":
+        if event.type in ("input", "retry") and not event.assignment:
             began = at
             yield Text(f"\n{local_time(at)}  {one_line(event.turn)}", "dim")
         if line := lines.of(event) or _ending(event):

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from callboard.messages.usage import Usage
@@ -21,6 +22,12 @@ def plain(text: str) -> str:
 def one_line(text: str, longest: int | None = None) -> str:
     line = " ".join(plain(text).split())
     return line if longest is None or len(line) <= longest else line[: longest - 1] + "…"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Not a table that fits the terminal: it would cut the ids, which are there to be copied."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

@@ -55,7 +55,7 @@ class TurnPrinter:
             return
         self._drafts.pop(event.assignment, None)
         self.seq = event.seq or self.seq
-        is_answer = event.type == "message" and not event.assignment
+        is_answer = event.type == "message" and not (event.assignment or event.is_progress)
         if event.type != "input" and (self._messages or not is_answer) and (line := self.formatter.of(event)):
             self.console.print(line, soft_wrap=not self.console.is_terminal)  # There, break between words.
 

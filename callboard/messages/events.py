@@ -81,6 +81,11 @@ class Event(Value):
     error: Problem | None = None
     usage: Usage | None = None
 
+    @property
+    def is_progress(self) -> bool:
+        """Whether this `message` or `text` is from a workflow's `ctx.say`, and so no part of an answer."""
+        return self.outcome == "progress"
+
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
         return [(name, value) for name, value in super().__repr_args__() if value is not None]
 

@@ -218,6 +218,7 @@ class TurnOutline(Value):
     waited: bool
     ending: Literal["done", "cancelled", "failed"] | None = None
     last_seq: int
+    is_retry: bool = False
 
 
 class CallerResponse(Value):

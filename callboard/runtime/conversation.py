@@ -181,10 +181,12 @@ class Conversation:
         return found.delivery
 
     async def export(self) -> dict[str, Any]:
-        """The summary, transcript, data and events, ready for `json.dump`."""
+        """The summary, transcript, data, events and assignments, ready for `json.dump`."""
         whole = await self._caller.ask(self.id, q.Read(part="all"))
         (summary,) = whole.summaries or ()
-        return exported(summary, whole.entries or (), whole.data or {}, whole.events or ())
+        return exported(
+            summary, whole.entries or (), whole.data or {}, whole.events or (), whole.assignments or ()
+        )
 
     # The conversation as a whole
 

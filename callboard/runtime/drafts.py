@@ -61,5 +61,10 @@ def _bring_to(draft: _Draft, text: str) -> Iterator[Event]:
         shown = ""
     if rest := text[len(shown) :]:
         yield Event(
-            type="text", turn=source.turn, agent=source.agent, assignment=source.assignment, delta=rest
+            type="text",
+            turn=source.turn,
+            agent=source.agent,
+            assignment=source.assignment,
+            delta=rest,
+            outcome=source.outcome,
         )

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
-from callboard.messages.errors import CallboardError, Problem
+from callboard.messages.errors import CallboardError, FailureCode, Problem
 from callboard.server.requester import Forbidden, Requester
 
 log = logging.getLogger("callboard")
@@ -27,6 +27,7 @@ _STATUS = {
     "LimitReached": 422,
     "Busy": 429,
     "TurnFailed": 502,
+    "Diverged": 502,
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -38,6 +39,7 @@ class HttpRefusal(Exception):
     message: str
     param: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    code: FailureCode | None = None
 
     def for_openai(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"
@@ -50,7 +52,9 @@ class HttpRefusal(Exception):
         return {"type": "RUN_ERROR", "message": self.message, "code": self.kind}
 
     def for_api(self) -> dict[str, Any]:
-        return {"error": {"kind": self.kind, "message": self.message}}
+        return {
+            "error": {"kind": self.kind, "message": self.message} | ({"code": self.code} if self.code else {})
+        }
 
     def response(self, path: str) -> Response:
         if path.startswith("/v1/"):
@@ -72,7 +76,9 @@ def refusal_of(error: Exception, requester: Requester | None) -> HttpRefusal:
             if problem.kind not in _STATUS:
                 log.error("%r", error)
             problem = requester.view_problem(problem) if requester else problem
-            return HttpRefusal(_STATUS.get(problem.kind, 503), problem.kind, problem.message)
+            return HttpRefusal(
+                _STATUS.get(problem.kind, 503), problem.kind, problem.message, code=problem.code
+            )
         case ValidationError() if error.error_count() > 1000:  # Listing them would hold up the server.
             return HttpRefusal(400, "InvalidInput", f"The body has {error.error_count():,} wrong values.")
         case ValidationError() | RequestValidationError():

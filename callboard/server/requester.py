@@ -23,9 +23,11 @@ SECRET_CHARACTERS = 32
 _Holder = TypeVar("_Holder", Reply, Summary)
 _NONCE = 24
 _SIGNATURE = 12
-_MESSAGE_EVENTS = frozenset({"text", "text_reset", "input", "message", "closed"})
+_MESSAGE_EVENTS = frozenset({"text", "text_reset", "input", "retry", "message", "closed"})
 # These can quote an endpoint, a path or a tool's exception.
-_INTERNAL_ERRORS = frozenset({"CallboardError", "TeamError", "TurnFailed", "StoreError", "ClusterError"})
+_INTERNAL_ERRORS = frozenset(
+    {"CallboardError", "TeamError", "TurnFailed", "Diverged", "StoreError", "ClusterError"}
+)
 
 
 class Forbidden(CallboardError):
@@ -92,16 +94,17 @@ class Requester:
             return event
         if event.reply:
             return event.model_copy(update={"reply": self.view_of(event.reply)})
-        if event.error:
+        if event.error and not event.assignment:
             problem = self.view_problem(event.error)
             return event.model_copy(update={"error": problem, "text": problem.message})
-        if event.outcome == "failed":
-            event = event.model_copy(update={"text": "The worker failed."})
+        if event.outcome == "failed" or event.error:
+            event = event.model_copy(update={"text": "The worker failed.", "error": None})
         if self.sees_tools or (event.type in _MESSAGE_EVENTS and event.assignment is None):
             return event
         if event.type == "handoff":
             return event.model_copy(update={"text": None, "envelope": None})
-        if event.approval and self.may_decide(event.approval):
+        # A workflow's progress is written for the user, also where the workflow is a worker.
+        if event.is_progress or (event.approval and self.may_decide(event.approval)):
             return event.model_copy(update={"assignment": None})
         return None
 

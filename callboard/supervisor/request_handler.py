@@ -216,5 +216,10 @@ def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
         case _:
             entries, events = tuple(state.transcript), tuple(state.events)
             return q.CallerResponse(
-                id=request, summaries=(state.summary(),), entries=entries, events=events, data=state.data
+                id=request,
+                summaries=(state.summary(),),
+                entries=entries,
+                events=events,
+                data=state.data,
+                assignments=queries.assignments(state),
             )

@@ -23,6 +23,8 @@ def write_spans(tracer: "Tracer", state: State, record: r.Record, team: str) -> 
                 job,
                 body.outcome if isinstance(body, ReturnBody) and body.outcome != "done" else None,
             )
+    elif isinstance(record, r.AttemptEnded):
+        _write_retry(tracer, state, state.current.jobs[record.job], record)
     elif isinstance(record, r.Ended):
         turn = state.current
         error = record.problem.kind if record.problem else None if record.status == "done" else record.status
@@ -53,11 +55,16 @@ def _turn_span(state: State) -> str:
 
 
 def _write_job(tracer: "Tracer", state: State, job: JobState, error: str | None) -> None:
-    attributes = {
+    attributes: dict[str, str | int] = {
         "gen_ai.operation.name": "invoke_agent",
         "gen_ai.agent.name": job.agent,
         "gen_ai.conversation.id": state.id,
     }
+    if job.assignment:
+        attributes |= {
+            "callboard.assignment": job.id,
+            "callboard.attempts": state.assignments[job.id].attempts,
+        }
     parent = job.parent or _turn_span(state)
     tracer.write(
         state.current.origin,
@@ -67,4 +74,17 @@ def _write_job(tracer: "Tracer", state: State, job: JobState, error: str | None)
         (job.began, state.now),
         attributes,
         error,
+    )
+
+
+def _write_retry(tracer: "Tracer", state: State, job: JobState, ended: r.AttemptEnded) -> None:
+    """Marks the moment at which an attempt failed. The worker's own span goes on."""
+    attributes = {
+        "gen_ai.agent.name": job.agent,
+        "gen_ai.conversation.id": state.id,
+        "callboard.attempts": job.attempt,
+    }
+    id, error = f"retry {job.attempt} of {job.id}", ended.problem.code or ended.problem.kind
+    tracer.write(
+        state.current.origin, id, job.id, f"retry {job.agent}", (state.now, state.now), attributes, error
     )

@@ -30,7 +30,7 @@ def rehearse(
 ) -> Iterator[Rehearse]:
     """`rehearse(team, agent=[replies], ...)` gives a conversation with the team, in this process.
 
-    An unused reply or a failed tool call is a warning, or with `strict=True` a failure.
+    An unused reply, or a tool call or worker that failed, is a warning, or with `strict=True` a failure.
     `resources={name: ...}` replaces the agents' resources of that name.
     """
 

@@ -31,7 +31,7 @@ class Rehearse(Protocol):
 
 
 class RehearsalWarning(UserWarning):
-    """A test passed, although a reply was never asked for or a tool call failed."""
+    """A test passed, although a reply was never asked for or a tool call or a worker failed."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Rehearsal:
             for event in self.runtime.conversation(summary.id).export()["events"]:
                 if event["type"] == "tool_result" and event["outcome"] == "error":
                     yield f"The call of agent {event['agent']!r} to {event['tool']!r} failed. {event['text']}"
+                elif event["type"] == "return" and event["outcome"] == "failed":
+                    yield f"An assignment to {event['agent']!r} failed. {event['text']}"
 
 
 def replace_resources(team: Team, replacements: Mapping[str, Any]) -> None:

@@ -155,7 +155,10 @@ def test_all_that_is_pinned_still_works():
 
 
 PROGRAM = """
+from typing import assert_type
+from pydantic import BaseModel
 from callboard import Agent, BlockingRuntime, Context, Handoff, Runtime, Team, filters, tool
+from callboard import WorkflowContext, workflow
 
 @tool(approval=True)
 async def refund(ctx: Context, cents: int) -> str:
@@ -175,6 +178,35 @@ async def main() -> str:
 with BlockingRuntime(team) as blocking:
     text: str = blocking.conversation().decide("id", approve=True).text
     number: int = blocking.conversation().send("hi").text  # wrong
+
+class Plan(BaseModel):
+    steps: list[str]
+
+planner, writer = Agent("planner", output=Plan), Agent("writer")
+
+@tool
+def count(text: str) -> int:
+    return len(text)
+
+async def fetch(url: str) -> list[float]:
+    return []
+
+@workflow
+async def draft(ctx: WorkflowContext, topic: str) -> Plan:
+    return Plan(steps=[topic])
+
+@workflow(workers=["planner", "writer", "draft"], tools=[refund, count, fetch])
+async def research(ctx: WorkflowContext, question: str) -> str:
+    assert_type(await ctx.assign(planner, question), Plan)
+    text: str = await ctx.assign(writer, question)
+    assert_type(await ctx.assign(draft, question), Plan)
+    assert_type(await ctx.call(refund, cents=5), str)
+    assert_type(await ctx.call(count, text=question), int)
+    assert_type(await ctx.call(fetch, url=question), list[float])
+    await ctx.assign(planner, 5)  # wrong
+    return await ctx.assign(planner, question)  # wrong
+
+Team(research, draft, planner, writer, model="m")
 """
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import shutil
 
 import pytest
@@ -9,8 +10,8 @@ from helpers import missing, until
 from playwright.async_api import async_playwright, expect
 from server_kit import CLIENT, STAFF, serving, with_tokens
 
-from callboard import Agent, Handoff, filters, tool
-from callboard.testing import Answer, call, faults, script, transfer
+from callboard import Agent, Handoff, Limits, Retries, Worker, filters, tool, workflow
+from callboard.testing import Answer, Emulator, call, faults, script, transfer
 
 OFFLINE = [
     "--disable-gpu",
@@ -295,3 +296,77 @@ async def test_loaded_history_is_rendered_too(serve, page):
     await chat.send("hi")
     await page.goto(f"{served.url}/#/c/c")
     await expect(page.locator("#messages em")).to_have_text(["old"])
+
+
+async def test_many_assignments_are_a_tree_in_which_staff_cancel_one(serve, page, workers, emulator):
+    @workflow(workers=[Worker("reader", retries=1)])
+    async def pipeline(ctx, message):
+        await ctx.say("Reading the files.")
+        tasks = (
+            ctx.assign("reader", task) for task in ["flaky", "?stuck", *(f"?file {n}" for n in range(60))]
+        )
+        read = await asyncio.gather(*tasks, return_exceptions=True)
+        return f"Read {sum(isinstance(one, str) for one in read)}."
+
+    workers.replies["flaky"] = [faults.server_error(503)]
+    workers.replies["?file 59"] = [faults.error_event(message=HTML)] * 2
+
+    @workflow(workers=["pipeline"])
+    async def desk(ctx, message):
+        return await ctx.assign("pipeline", message)
+
+    model, limits = emulator.model(retries=Retries(attempts=1)), Limits(model_calls=200, fan_out=4)
+    served = await serve(desk, pipeline, Agent("reader"), play=workers, model=model, limits=limits)
+    await page.goto(served.url)
+    await expect(page.locator("#welcome")).to_contain_text("A team of 2 workflows and 1 agent.")
+    await expect(agent_node(page, "pipeline")).to_have_attribute("data-kind", "workflow")
+    await say(page, "Read them all")
+    rows = page.locator("#assignment-tree li")
+    await expect(page.locator("#assignment-filters button")).to_have_text(
+        ["5 running", "57 queued", "1 done"]
+    )
+    await expect(page.locator(".progress")).to_have_text("pipeline Reading the files.")
+    await expect(rows).to_have_count(25)
+    await expect(rows.filter(has_text="flaky")).to_contain_text(
+        re.compile(r"2 attempts · [\d.]+ s · [1-9]\d* tokens")
+    )
+    await expect(rows.filter(has_text="flaky")).to_have_attribute("aria-level", "2")
+    await expect(page.locator(".worker .worker")).to_have_count(5)
+    await expect(page.locator(".warning")).to_contain_text("reader failed, and will try again")
+
+    await rows.filter(has_text="?stuck").get_by_role("button", name="Cancel").click()
+    await button(page, "Cancel it").click()
+    await expect(rows.filter(has_text="?stuck")).to_contain_text("cancelled")
+    workers.release(*(f"?file {n}" for n in range(60)))
+    await expect(page.locator("#messages > .by-agent")).to_have_text("ddeskRead 60.")
+    await button(page, "1 failed").click()
+    await expect(rows).to_contain_text(["pipeline", HTML])
+    await page.locator("#messages > .worker > summary").click()
+    await button(page, "Show 56 more steps").click()
+    await expect(page.locator(".worker .worker")).to_have_count(62)
+    await expect(page.locator("#timeline li")).to_have_count(40)
+    await button(page, "Show earlier").click()
+    await expect(page.locator("#timeline li")).to_have_count(127)
+
+
+async def test_a_failed_turn_is_retried(serve, page):
+    served = await serve(Agent("a"), play=script(a=[faults.quota(), faults.quota(), "At last."]))
+    await page.goto(served.url)
+    await say(page, "Hello")
+    await button(page, "Retry").click()
+    await expect(page.locator(".failure")).to_have_count(2)
+    await page.reload()
+    await expect(page.locator(".failure").last).to_contain_text("Retry")
+    await button(page, "Retry").click()
+    await expect(page.locator(".by-agent")).to_contain_text("At last.")
+    await expect(page.locator("#state")).to_contain_text("idle")
+    await expect(button(page, "Retry")).to_have_count(0)
+
+
+async def test_a_warning_is_shown(serve, page):
+    with Emulator(lambda request: "ok", vendor="ollama", context_window=3_000) as small:
+        served = await serve(Agent("a"), model=small.model())
+        for _ in range(4):
+            await served.runtime.conversation("long").send("some ordinary words " * 500)
+    await page.goto(f"{served.url}/#/c/long")
+    await expect(page.locator(".warning")).to_contain_text("seems to cut long prompts")

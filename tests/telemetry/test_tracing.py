@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from callboard import Agent
-from callboard.testing import call, script
+from callboard.testing import call, faults, script
 
 PROGRAM = """
 import sys
@@ -55,3 +55,38 @@ async def test_a_wrong_setting_turns_tracing_off_and_not_the_team(start, monkeyp
     runtime = await start(Agent("a"), play=lambda request: "ok")
     assert (await runtime.conversation().send("hi")).text == "ok"
     assert "an OTEL_* setting is wrong" in caplog.text
+
+
+WORKFLOW = """
+import sys
+from callboard import Agent, Model, Retries, Team, Worker, workflow
+
+def publish(text: str):
+    return "published"
+
+@workflow(workers=[Worker("writer", retries=1)], tools=[publish])
+async def report(ctx, topic):
+    return await ctx.call(publish, text=await ctx.assign("writer", topic))
+
+model = Model("m", base_url=sys.argv[1], retries=Retries(attempts=1))
+Team(report, Agent("writer"), model=model).run("news", address="inline")
+"""
+
+
+def test_a_workflow_its_tool_and_its_retried_worker_are_one_tree(emulator, tmp_path):
+    emulator.play = script(writer=[faults.server_error(503), "A draft."])
+    command, env = [sys.executable, "-c", WORKFLOW, emulator.base_url], {"OTEL_TRACES_EXPORTER": "console"}
+    out = subprocess.check_output(command, env=os.environ | env, cwd=tmp_path, text=True)
+    spans = json.loads("[" + out.replace("\n}\n{", "},{") + "]")
+    names = {span["context"]["span_id"]: span["name"] for span in spans}
+    assert {span["name"]: names.get(span["parent_id"]) for span in spans} == {
+        "invoke_workflow report": None,
+        "invoke_agent report": "invoke_workflow report",
+        "execute_tool publish": "invoke_agent report",
+        "invoke_agent writer": "invoke_agent report",
+        "chat m": "invoke_agent writer",
+        "retry writer": "invoke_agent writer",
+    }
+    attributes = {span["name"]: span["attributes"] for span in spans}
+    assert attributes["invoke_agent writer"]["callboard.attempts"] == 2
+    assert attributes["retry writer"]["error.type"] == "unavailable"

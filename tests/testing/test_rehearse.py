@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from callboard import Agent, Context, Team, TeamError
+from callboard import Agent, Context, Team, TeamError, workflow
 from callboard.testing import call
 
 TESTS = """
@@ -81,3 +81,51 @@ def test_a_resource_is_replaced_by_an_object_or_by_a_factory(rehearse):
 @pytest.mark.parametrize("name", ["strict", "resources"])
 def test_an_agent_may_have_an_options_name(rehearse, name):
     assert rehearse(Team(Agent(name), model="m"), **{name: ["Hello."]}).send("Hi").text == "Hello."
+
+
+WORKFLOW_TESTS = """
+import asyncio
+import pytest
+from callboard import Agent, Team, workflow
+from callboard.testing import faults
+
+def share(cents: int) -> float:
+    return 1 / cents
+
+@workflow(workers=["clerk"], tools=[share])
+async def split(ctx, cents):
+    await asyncio.gather(ctx.assign("clerk", "Note it"), ctx.call(share, cents=cents), return_exceptions=True)
+    return "Done."
+
+CASES = {
+    "fine": ("5", ["Noted."]),
+    "unused": ("5", ["Noted.", "Never said."]),
+    "crashed": ("0", ["Noted."]),
+    "worker": ("5", [faults.quota()]),
+}
+
+@pytest.mark.parametrize("name", CASES)
+def test_it(rehearse, name):
+    chat = rehearse(Team(split, Agent("clerk"), model="m"), strict=True, clerk=CASES[name][1])
+    assert chat.send(CASES[name][0]).text == "Done."
+"""
+
+
+def test_strict_finds_what_a_workflow_swallowed(tmp_path):
+    (tmp_path / "test_split.py").write_text(WORKFLOW_TESTS)
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert re.findall(r"FAILED \S+\[(\w+)\]", out) == ["unused", "crashed", "worker"]
+    assert "An assignment to 'clerk' failed." in out
+
+
+def test_a_workflows_resource_is_replaced(rehearse):
+    def balance(ctx: Context) -> int:
+        return ctx.resources["db"].balance()
+
+    @workflow(tools=[balance], resources={"db": lambda: 1 / 0})
+    async def report(ctx, message):
+        return f"{await ctx.call(balance) + 1}"
+
+    fake = MagicMock(**{"balance.return_value": 41})
+    assert rehearse(Team(report), strict=True, resources={"db": fake}).send("Go").text == "42"

@@ -18,6 +18,7 @@ from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
 from callboard.server.requester import Requester
+from callboard.server.retries import retries_of, with_retries
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import replay
 
@@ -57,7 +58,7 @@ async def _frames(
         translator = Translator(requester, run, thread.last_seq)
         for data in translator.catch_up(_missed(thread, turn)):
             yield data
-        async with aclosing(events):
+        async with aclosing(with_retries(thread.chat, events)) as events:
             async for event in events:
                 for data in translator.take(event):
                     yield data
@@ -103,7 +104,10 @@ async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.R
 
 
 def _missed(thread: Thread, current: str) -> list[Event]:
-    """The events of the client's earlier turns that waited, and so went on while no run was open."""
+    """The events of the client's earlier turns that went on after a wait or a retry, with no run open."""
     waited = {turn.id for turn in thread.outlines.values() if turn.waited}
-    turns = waited.intersection(thread.sent) - {current}
+    turns = waited.intersection(thread.sent)
+    if any(turn.is_retry for turn in thread.outlines.values()):
+        turns.update(retry.id for turn in thread.sent for retry in retries_of(thread.outlines, turn))
+    turns -= {current, *(retry.id for retry in retries_of(thread.outlines, current))}
     return [one for one in thread.interrupted if one.turn in turns and one.type not in ("done", "failed")]

@@ -14,9 +14,12 @@ from callboard.runtime import bookmarks
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.requester import SECRET_CHARACTERS, Requester
+from callboard.server.retries import retries_of
 from callboard.server.stored_events import Outlines, check_ended, outlines, stored_events
 
 _TURN_PREFIX = "agui_"
+PROGRESS_SUFFIX = ":progress"
+"""Ends the id of a message that is no part of the history."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Thread:
     chat: Conversation
     outlines: Outlines
     interrupted: Sequence[Event]
-    """The events of the turns that waited or asked for an approval. A run needs no others."""
+    """The events of the turns that waited, asked for an approval or are retries. A run needs no others."""
     sent: Sequence[str]
     """For each of the user's messages in the request, the id of the turn that it began or will begin."""
 
@@ -45,7 +48,8 @@ class Thread:
         if last := thread._last_shared():
             if last in (sent[-1], next(reversed(thread.turns))):
                 return thread
-            check_ended(thread.turns, last)
+            last = [last, *(retry.id for retry in retries_of(thread.outlines, last))][-1]
+            check_ended(thread.outlines, last)
             chat = await chat.fork(requester.new_id(), after=last)
         elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
             # The edit is in history that was loaded, or just after it, so no turn is left to fork from.
@@ -58,7 +62,9 @@ class Thread:
     @classmethod
     async def _read(cls, chat: Conversation, sent: Sequence[str]) -> Self:
         turns = await outlines(chat)
-        interrupted = (turn.id for turn in turns.values() if turn.waited or turn.asked_approval)
+        interrupted = (
+            turn.id for turn in turns.values() if turn.waited or turn.asked_approval or turn.is_retry
+        )
         return cls(chat, turns, await stored_events(chat, interrupted), sent)
 
     @property
@@ -101,7 +107,9 @@ def as_openai(messages: Sequence[core.Message]) -> list[dict[str, Any]]:
     return [
         {"role": message.role, "content": _content(message.content or "")}
         for message in messages
-        if isinstance(message, core.UserMessage | core.AssistantMessage) and not message.subagent_run_id
+        if isinstance(message, core.UserMessage | core.AssistantMessage)
+        and not message.subagent_run_id
+        and not (message.role == "assistant" and message.id.endswith(PROGRESS_SUFFIX))
     ]
 
 

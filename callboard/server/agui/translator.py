@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from callboard.messages.events import Event, Reply
 from callboard.server.agui.interrupts import interrupt_for
+from callboard.server.agui.thread import PROGRESS_SUFFIX
 from callboard.server.context import WAITING_NOTICE
 from callboard.server.requester import Requester
 
@@ -70,6 +71,10 @@ class Translator:
             case "handoff" if is_news:
                 value = {"from": event.agent, "to": event.target}
                 yield encode(core.CustomEvent(name="handoff", value=value))
+            case "retry" if event.assignment and is_news:
+                yield from self._enter(event.assignment)
+                value = {"agent": event.agent, "reason": event.text}
+                yield encode(core.CustomEvent(name="retry", value=value, subagent_run_id=event.assignment))
             case "approval" if event.approval:
                 self._askers[event.approval.id] = event.assignment
             case "done" if event.reply:
@@ -78,7 +83,8 @@ class Translator:
     # Text
 
     def _message_id(self, event: Event) -> str:
-        return f"{event.assignment or event.turn}:{self._counts[event.turn, event.assignment]}"
+        id = f"{event.assignment or event.turn}:{self._counts[event.turn, event.assignment]}"
+        return id + PROGRESS_SUFFIX if event.is_progress else id
 
     def _text(self, event: Event, id: str) -> Frames:
         if not event.delta or id in self._held:

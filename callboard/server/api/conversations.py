@@ -13,7 +13,7 @@ from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Entry
 from callboard.runtime.conversation import Sending
 from callboard.server.api import shapes
-from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId
+from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId, Retrying
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
 from callboard.server.markdown import html_of
@@ -124,6 +124,15 @@ async def decide_approval(
         return requester.view_of(reply)
     await chat.decide(approval, approve=approve, reason=reason, arguments=arguments, wait=False)
     return JSONResponse({"id": approval}, 202)
+
+
+@router.post("/{conversation}/retry", response_model=Reply, responses={202: {"model": Named}})
+async def retry_turn(request: Request, chat: Chat, how: Retrying | None = None) -> Reply | Response:
+    """Go on from where the newest turn failed, in a new turn. If it has not failed, the answer is 409."""
+    how = how or Retrying()
+    if how.wait:
+        return requester_of(request).view_of(await chat.retry(id=how.id))
+    return JSONResponse({"id": await chat.retry(id=how.id, wait=False)}, 202)
 
 
 @router.post("/{conversation}/cancel", status_code=204)

@@ -56,6 +56,13 @@ class Decision(Body):
     """If false, the answer is 202 with the approval's id as soon as the decision is stored."""
 
 
+class Retrying(Body):
+    id: Id | None = None
+    """Names the new turn. Repeating it gives that turn's reply and starts nothing."""
+    wait: bool = Field(default=True, strict=True)
+    """If false, the answer is 202 with the turn's id as soon as the turn has begun."""
+
+
 class Cancellation(Body):
     turn: Id | None = None
     """By default, the current one."""

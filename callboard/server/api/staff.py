@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 
 from callboard.cluster.lifecycle.status import Status
-from callboard.messages.events import Approval, Delivery, Event, Summary
+from callboard.messages.events import Approval, Assignment, Delivery, Event, Summary
 from callboard.runtime.runtime import Standing
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat, Forking, Named, PathId
@@ -59,6 +59,24 @@ async def list_conversations(
     return await context_of(request).runtime.conversations(status=status, before=before, limit=limit)
 
 
+@router.get("/conversations/{conversation}/assignments")
+async def list_assignments(
+    chat: Chat,
+    longest: Annotated[int | None, Query(ge=1, description="Cut tasks and results to this length.")] = None,
+) -> list[Assignment]:
+    """Those of all turns, in the order in which they were given."""
+    return [
+        one.model_copy(update={"task": one.task[:longest], "result": one.result and one.result[:longest]})
+        for one in await chat.assignments()
+    ]
+
+
+@router.post("/conversations/{conversation}/assignments/{assignment}/cancel", status_code=204)
+async def cancel_assignment(chat: Chat, assignment: PathId) -> None:
+    """Ends it and those below it. Its assigner is told, and the turn goes on."""
+    await chat.cancel(assignment=shapes.unescaped(assignment))
+
+
 @router.get("/conversations/{conversation}/deliveries/{envelope}")
 async def get_delivery(chat: Chat, envelope: PathId) -> Delivery:
     """What a transfer carried, and what cleaning or a filter kept back."""
@@ -73,7 +91,7 @@ async def get_approval(chat: Chat, approval: PathId) -> Event:
 
 @router.get("/conversations/{conversation}/export")
 async def export_conversation(chat: Chat) -> dict[str, Any]:
-    """The summary, transcript, data and events."""
+    """The summary, transcript, data, events and assignments."""
     return await chat.export()
 
 

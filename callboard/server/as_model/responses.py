@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from callboard.messages.errors import CallboardError, InvalidInput, NotFound
+from callboard.messages.errors import CallboardError, InvalidInput, NotFound, TurnFailed
 from callboard.messages.requests import Place
 from callboard.server.as_model.models import allows_tools
 from callboard.server.as_model.recognition import mark_fetched
@@ -23,6 +23,7 @@ from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import HttpRefusal, refusal_of
 from callboard.server.requester import PREFIX, Requester
+from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import replay
 
@@ -63,8 +64,9 @@ async def retrieve(request: Request) -> Response:
     runtime, requester = context_of(request).runtime, requester_of(request)
     place = _place(requester, request.path_params["id"])
     chat = runtime.conversation(place.conversation)
-    await chat.wait(place.turn)
-    turn = Turn(requester, place, replay(chat, place.turn))
+    with suppress(TurnFailed):  # It may have been retried.
+        await chat.wait(place.turn)
+    turn = Turn(requester, place, with_retries(chat, replay(chat, place.turn)))
     await turn.finish()
     await mark_fetched(runtime, requester, place, turn.text)
     return JSONResponse(_completed(turn, _head(place, _ResponsesBody(model=runtime.chart.name, input=""))))

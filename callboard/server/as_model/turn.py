@@ -58,7 +58,7 @@ class Turn:
         self.reply = self.first.reply if self.first else None
         async with self._noting_a_failure(), aclosing(self.events):
             async for event in self.events:
-                if event.assignment:
+                if event.assignment or event.is_progress:
                     continue
                 if event.delta:
                     yield event.delta if drafting or not self.said else BETWEEN_MESSAGES + event.delta

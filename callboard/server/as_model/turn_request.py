@@ -14,7 +14,7 @@ from typing import Self
 from starlette.requests import Request
 
 from callboard.messages.bounds import NO_TOOLS
-from callboard.messages.errors import Conflict, ConversationClosed, NotFound
+from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput, NotFound
 from callboard.messages.events import Event
 from callboard.messages.requests import Place, TurnOutline
 from callboard.runtime import inputs
@@ -26,6 +26,7 @@ from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.client_messages import ClientMessages
 from callboard.server.context import context_of, requester_of
 from callboard.server.requester import Requester
+from callboard.server.retries import retries_of, with_retries
 from callboard.server.stored_events import Outlines, check_ended, outlines
 
 _FORKS_SEARCHED = 100
@@ -51,6 +52,8 @@ class TurnRequest:
     async def begin(self, *, with_tools: bool) -> Turn:
         if with_tools and not _is_open_webui_task(self.prompt):
             return await self._begin_with_history()
+        if (chart := self.runtime.chart).first in chart.workflows:
+            raise InvalidInput("This team begins with a workflow, which cannot answer without its tools.")
         place = Place(self.requester.new_id(), self._new_turn_id())
         events = self._answer_without_tools(place)
         return Turn(self.requester, place, events, await anext(events))
@@ -99,7 +102,7 @@ class TurnRequest:
             with suppress(Conflict):
                 return await self._send(chat, after=at.turn)
             turns = await outlines(chat)
-            if begun := next(filter(self._answers_this, turns.values()), None):
+            if begun := next((turn for turn in turns.values() if self._answers_this(turns, turn)), None):
                 return await self._send(chat, id=begun.id)
             fork = self._fork(at, next(forks))
             if not await outlines(fork) and (turn := await self._go_on(chat, turns, at.turn, fork)):
@@ -124,14 +127,20 @@ class TurnRequest:
         for turn in list(dropwhile(lambda turn: turn.id != last, turns.values()))[1:]:
             # The notice that a turn waits is an answer.
             has_failed = turn.ending in ("failed", "cancelled") and not turn.waited
-            if not (has_failed or (_has_effects(turn) and await was_cut_off(self.runtime, turn.id))):
+            if not (
+                has_failed
+                or turn.is_retry
+                or (_has_effects(turn) and await was_cut_off(self.runtime, turn.id))
+            ):
                 break
             unanswered.append(turn)
         return unanswered
 
-    def _answers_this(self, turn: TurnOutline) -> bool:
+    def _answers_this(self, turns: Outlines, turn: TurnOutline) -> bool:
         """Without a key, a retry looks like a wish for another answer. That must not run tools again."""
-        return turn.id.startswith(self._turn_prefix) and _has_effects(turn)
+        return turn.id.startswith(self._turn_prefix) and (
+            _has_effects(turn) or any(retry.ending in (None, "done") for retry in retries_of(turns, turn.id))
+        )
 
     def _fork(self, at: Place, number: int) -> Conversation:
         name = f"{self.name} {at.conversation} {number}" if number < _FORKS_SEARCHED else None
@@ -150,7 +159,7 @@ class TurnRequest:
         events = chat.stream(
             self.prompt.text, id=place.turn, after=after, attachments=self.prompt.attachments
         )
-        events = noting_a_cut(self.runtime, place, events)
+        events = noting_a_cut(self.runtime, place, with_retries(chat, events))
         # With the first event in hand, a refusal has had its chance to be an HTTP status.
         return Turn(self.requester, place, events, await anext(events))
 

@@ -1,4 +1,4 @@
-// A conversation as the console shows it. It is made from the events alone, so a reload changes nothing.
+// A conversation as the console shows it. It is made from what is stored, so a reload changes nothing.
 
 export class ConversationState {
   /** What the chat shows, in order. An item's `version` rises when it changes. */
@@ -10,10 +10,15 @@ export class ConversationState {
   /** Unfinished text, by assignment. The agent in control has the key "". */
   drafts = new Map();
   usage = new Map();
+  /** As the server lists them. No event tells when one leaves the queue, or what it has spent. */
+  assignments = [];
+  /** The keys of the long lists that the person has asked to see whole. */
+  unfolded = new Set();
   status = "new";
   title = "";
   #byKey = new Map();
   #turn = null;
+  #failure = null;
 
   constructor(firstAgent) {
     this.control = firstAgent;
@@ -24,6 +29,13 @@ export class ConversationState {
     const items = entries.map((entry) => ({ kind: "message", key: entry.id, version: 0, entry, html: entry.html }));
     this.items.unshift(...items);
     this.title = entries[0]?.text ?? this.title;
+  }
+
+  list(assignments) {
+    this.assignments = assignments;
+    for (const { id, status } of assignments) {
+      if (this.workers.has(id) && this.workers.get(id).status !== status) this.#change(id, { status });
+    }
   }
 
   take(event) {
@@ -41,11 +53,18 @@ export class ConversationState {
     const within = this.workers.get(event.assignment)?.items ?? this.items;
     switch (event.type) {
       case "input":
-        Object.assign(this, { status: "running", control: event.agent, title: this.title || event.text });
-        this.#turn = event.turn;
+        this.title ||= event.text;
+        this.#beginTurn(event);
       // Falls through: it is a message too.
       case "message":
+        if (event.outcome === "progress") return this.#add(this.items, event.seq, { kind: "progress", event });
         return this.#add(within, event.seq, { kind: "message", entry: event.entry, html: event.html });
+      case "retry":
+        if (event.assignment) return this.#warn(within, event, `${event.agent} failed, and will try again: ${event.text}`);
+        this.#beginTurn(event);
+        return this.#add(within, event.seq, { kind: "notice", text: "The turn goes on from where it failed." });
+      case "warning":
+        return this.#warn(within, event, event.text);
       case "tool_call":
         this.calls.push(event);
         return this.#add(within, event.call, { kind: "tool", call: event });
@@ -66,11 +85,22 @@ export class ConversationState {
         // The version stays, since a card shows its decision in place.
         return Object.assign(this.#byKey.get(event.approval.id) ?? {}, { decision: event });
       case "closed":
+        this.#change(this.#failure, { canRetry: false });
         return (this.status = "closed");
       case "done":
       case "failed":
         return this.#end(event);
     }
+  }
+
+  #beginTurn(event) {
+    Object.assign(this, { status: "running", control: event.agent });
+    this.#change(this.#failure, { canRetry: false });
+    [this.#turn, this.#failure] = [event.turn, null];
+  }
+
+  #warn(items, event, text) {
+    this.#add(items, event.seq, { kind: "warning", text });
   }
 
   #end(event) {
@@ -85,8 +115,11 @@ export class ConversationState {
       const [calls, input, output] = this.usage.get(agent) ?? [0, 0, 0];
       this.usage.set(agent, [calls + usage.model_calls, input + usage.input_tokens, output + usage.output_tokens]);
     }
-    const text = status === "failed" ? event.text : "The turn was cancelled.";
-    if (status !== "done") this.#add(this.items, event.seq, { kind: "notice", text, bad: status === "failed" });
+    if (status === "cancelled") this.#add(this.items, event.seq, { kind: "notice", text: "The turn was cancelled." });
+    if (status !== "failed") return;
+    const canRetry = event.turn === this.#turn;
+    this.#add(this.items, event.seq, { kind: "failure", text: event.text, canRetry });
+    if (canRetry) this.#failure = event.seq;
   }
 
   #add(items, key, fields) {

@@ -1,7 +1,8 @@
-// The open conversation: its chat, and beside it the graph, the envelopes and the tokens.
+// The open conversation: its chat, and beside it the graph, the assignments, the envelopes and the tokens.
 
 import { api, conversationLink, conversationPath, follow } from "./api.js";
 import { pauseDecisions } from "./approval.js";
+import { AssignmentPanel } from "./assignments.js";
 import { setUpComposer } from "./composer.js";
 import { byId, confirmFirst, el, guarded, toast } from "./dom.js";
 import { agentName, badge, counted, number, table } from "./format.js";
@@ -26,9 +27,10 @@ export class ConversationView {
     this.highlight = drawGraph(byId("graph"), team.agents);
     setUpComposer((text, attachments) => this.#send(text, attachments));
     const suggestion = (text) => el("button", { onclick: guarded(() => this.#send(text, [])) }, text);
+    const members = [...Map.groupBy(team.agents, (agent) => agent.kind)].map(([kind, all]) => counted(all.length, kind));
     byId("welcome").append(
       el("h2", null, `Talk to ${team.name}`),
-      el("p", { class: "muted" }, `A team of ${counted(team.agents.length, "agent")}. `, agentName(team.agents[0].name), " answers first."),
+      el("p", { class: "muted" }, `A team of ${members.join(" and ")}. `, agentName(team.agents[0].name), " answers first."),
       ...suggestions.map(suggestion),
     );
     this.#wireActions();
@@ -49,6 +51,11 @@ export class ConversationView {
       delete: () => confirmFirst("Delete this conversation?", "It is erased from the store for good.", "Delete it", erase),
     };
     for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", guarded(action));
+    const onclick = async ({ target }) => {
+      if (target.matches("[data-retry]")) await api(`${conversationPath(this.id)}/retry`, "POST", { wait: false });
+      if (target.matches("[data-unfold]")) this.state.unfolded.add(target.dataset.unfold), this.#drawSoon();
+    };
+    byId("conversation-view").addEventListener("click", guarded(onclick));
   }
 
   /** With null, a new conversation, which gets its id with its first message. */
@@ -58,6 +65,7 @@ export class ConversationView {
     const { signal } = (this.#following = new AbortController());
     const state = (this.state = new ConversationState(this.team.agents[0].name));
     this.id = id;
+    const panel = (this.panel = new AssignmentPanel(id, state, signal, () => this.#drawSoon()));
     byId("messages").replaceChildren();
     this.#draw();
     if (!id) return;
@@ -66,6 +74,7 @@ export class ConversationView {
       events.forEach((event) => state.take(event));
       const first = events.find((event) => event.seq === 1);
       if (first?.entry?.position > 1) this.#loadEarlier(state, first.entry.position - 1);
+      if (events.some((event) => event.seq && (event.assignment || event.type === "assignment"))) panel.refresh();
       if (state.status !== before) this.onChange();
       this.#drawSoon();
     };
@@ -105,6 +114,7 @@ export class ConversationView {
       line.replaceChildren(badge(state.status), ...(closed ? [] : [agentName(state.control), " is in control"]));
     }
     showTimeline(byId("timeline"), this.id, state);
+    this.panel.draw();
     this.highlight(state);
     const usage = [...state.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
     byId("usage").replaceChildren(...(usage.length ? [table(["Agent", "Calls", "In", "Out"], usage)] : []));

@@ -34,13 +34,16 @@ function curve(from, to) {
 }
 
 function box(agent, { x, y }) {
+  const isWorkflow = agent.kind === "workflow";
   const letters = [...agent.name];
-  const about = [agent.name, agent.description, agent.model, agent.tools.join(", ")].filter(Boolean).join("\n");
+  const about = [agent.name, agent.description, agent.model || agent.kind, agent.tools.join(", ")].filter(Boolean).join("\n");
   const node = svg(
     "g",
-    { class: "agent-node", "data-agent": agent.name, transform: `translate(${x} ${y})` },
+    { class: "agent-node", "data-agent": agent.name, "data-kind": agent.kind, transform: `translate(${x} ${y})` },
     svg("title", null, about),
-    svg("rect", { x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: 10 }),
+    svg("rect", { x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: isWorkflow ? 2 : 10 }),
+    // The flowchart's sign for a subroutine.
+    isWorkflow && svg("path", { d: [-1, 1].map((side) => `M${side * (WIDTH / 2 - 5)} ${-HEIGHT / 2} v${HEIGHT}`).join("") }),
     svg("text", { y: -2 }, letters.length > 14 ? `${letters.slice(0, 13).join("")}…` : agent.name),
     svg("text", { y: 13, class: "doing" }),
   );
@@ -80,11 +83,12 @@ export function drawGraph(parent, agents) {
     for (const { kind, from, target, node } of edges) {
       node.classList.toggle("active", active.some((one) => one?.type === kind && one.agent === from && one.target === target));
     }
-    agents.forEach(({ name }, n) => {
+    agents.forEach(({ name, kind }, n) => {
       const tasks = assigned.filter((event) => event.target === name).length;
       const inControl = state.control === name && state.status !== "closed";
       boxes[n].dataset.state = inControl ? "control" : tasks ? "working" : "idle";
-      boxes[n].lastChild.textContent = inControl ? "in control" : tasks > 1 ? `${tasks} tasks` : tasks ? "working" : "idle";
+      const doing = inControl ? "in control" : tasks > 1 ? `${tasks} tasks` : tasks ? "working" : "idle";
+      boxes[n].lastChild.textContent = kind === "workflow" ? `code · ${doing}` : doing;
     });
   };
 }

@@ -2,11 +2,28 @@
 
 import { approvalCard, showDecision } from "./approval.js";
 import { el, icon, showList } from "./dom.js";
-import { agentName, asJson, attachment, badge, callText, link, tinted } from "./format.js";
+import { agentName, asJson, attachment, badge, callText, counted, link, tinted } from "./format.js";
+
+const MOST_STEPS = 12;
+
+/** Of a long run of tool calls and workers, only the newest that have started are drawn, until the person asks. */
+function folded(items, unfolded) {
+  const isStep = (item) => item?.kind === "tool" || item?.kind === "worker";
+  const runs = [];
+  items.forEach((item, n) => (isStep(item) && isStep(items[n - 1]) ? runs.at(-1).push(item) : runs.push([item])));
+  return runs.flatMap((run) => {
+    const key = `steps ${run[0].key}`;
+    if (run.length <= MOST_STEPS || unfolded.has(key)) return run;
+    const shown = run.filter((item) => item.result || item.status !== "queued").slice(-MOST_STEPS / 2);
+    const count = run.length - shown.length;
+    return [{ kind: "fold", key, version: count, count }, ...shown];
+  });
+}
 
 export function showMessages(parent, items, state, assignment = "") {
   const draft = state.drafts.get(assignment);
-  const all = draft ? [...items, { kind: "message", key: "draft", version: draft.text, entry: draft }] : items;
+  const all = folded(items, state.unfolded);
+  if (draft) all.push({ kind: "message", key: "draft", version: draft.text, entry: draft });
   showList(parent, all, (item) => `${item.key}:${item.version}`, (item) => BUILDERS[item.kind](item));
   all.forEach((item, n) => {
     if (item.kind === "worker") showMessages(parent.children[n].querySelector(".work"), item.items, state, item.key);
@@ -45,11 +62,11 @@ function tool({ call, result }) {
 
 const outcome = (result, otherwise) => (result ? badge(result.outcome, result.outcome.replace("_", " ")) : badge(otherwise));
 
-function worker({ event, result }) {
+function worker({ event, result, status = "running" }) {
   return el(
     "details",
     { class: "step worker", open: !result },
-    el("summary", null, icon("assignment"), agentName(event.target), el("span", null, event.text), outcome(result, "running")),
+    el("summary", null, icon("assignment"), agentName(event.target), el("span", null, event.text), outcome(result, status)),
     el("div", { class: "work" }),
     result && result.outcome !== "done" && el("pre", null, result.text),
   );
@@ -61,5 +78,10 @@ const BUILDERS = {
   worker,
   approval: ({ approval, decision }) => approvalCard(approval, { decision }),
   handoff: ({ event }) => el("p", { class: "divider handoff" }, agentName(event.agent), " handed off to ", agentName(event.target)),
-  notice: ({ text, bad }) => el("p", { class: bad ? "failure" : "divider" }, text),
+  notice: ({ text }) => el("p", { class: "divider" }, text),
+  progress: ({ event }) => el("p", { class: "progress" }, agentName(event.agent), " ", el("bdi", null, event.text)),
+  warning: ({ text }) => el("p", { class: "warning" }, text),
+  failure: ({ text, canRetry }) =>
+    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { "data-retry": true }, "Retry")),
+  fold: ({ key, count }) => el("button", { class: "quiet fold", "data-unfold": key }, `Show ${counted(count, "more step")}`),
 };

@@ -49,11 +49,12 @@ export async function refreshActors(team) {
     el("div", { class: "card" }, el("span", null, label), el("strong", null, value), el("span", null, about));
   showList(byId("figures"), figures, String, figure);
 
+  const modelOf = (name) => team.agents.filter((agent) => agent.name === name).map((agent) => agent.model || "a workflow");
   const row = (actor) => [
     actor.role === "agent" ? agentName(actor.name) : el("strong", null, "supervisor"),
     actor.replica,
     [badge(actor.state), actor.problem && el("p", { class: "bad" }, actor.problem)],
-    actor.role === "agent" ? team.agents.find((agent) => agent.name === actor.name)?.model : "–",
+    actor.role === "agent" ? modelOf(actor.name) : "–",
     actor.restarts,
     actor.sessions,
     actor.jobs,

@@ -1,10 +1,11 @@
 // The envelopes of a conversation, and what was inside each.
 
 import { api, conversationPath } from "./api.js";
-import { el, guarded, icon, openDialog, showList } from "./dom.js";
+import { byId, el, guarded, icon, openDialog, showList } from "./dom.js";
 import { agentName, attachment, callText, clock, counted } from "./format.js";
 
 const KINDS = { input: "Message", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Decision" };
+const MOST_SHOWN = 40;
 const TEXTS = { handoff: "Input", assignment: "Task", return: "Result" };
 
 const ends = (event) => {
@@ -12,7 +13,7 @@ const ends = (event) => {
   return [agentName(from), " → ", agentName(to)];
 };
 
-export function showTimeline(parent, conversation, { envelopes, calls }) {
+export function showTimeline(parent, conversation, { envelopes, calls, unfolded }) {
   const row = (event) =>
     el(
       "button",
@@ -21,7 +22,9 @@ export function showTimeline(parent, conversation, { envelopes, calls }) {
       el("span", null, el("strong", null, KINDS[event.type]), el("span", null, ends(event))),
       el("time", null, clock(event.at)),
     );
-  showList(parent, envelopes, (event) => `${conversation}:${event.seq}`, (event) => el("li", null, row(event)));
+  const shown = unfolded.has("envelopes") ? envelopes : envelopes.slice(-MOST_SHOWN);
+  byId("earlier-envelopes").hidden = shown.length === envelopes.length;
+  showList(parent, shown, (event) => `${conversation}:${event.seq}`, (event) => el("li", null, row(event)));
 }
 
 async function open(conversation, event, calls) {

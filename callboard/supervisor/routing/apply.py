@@ -229,7 +229,8 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
         case Said():
             entry = state.entries[report.entry]
             state.transcript_ids += () if job.assignment or report.is_progress else (entry.id,)
-            state.tell("message", job, text=entry.text, entry=entry, usage=usage)
+            outcome = "progress" if report.is_progress else None
+            state.tell("message", job, text=entry.text, entry=entry, usage=usage, outcome=outcome)
         case Called():
             job.calls[report.call] = OpenCall(report.tool)
             state.tell(

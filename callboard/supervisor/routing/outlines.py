@@ -22,4 +22,5 @@ def _outline(turn: str, seen: dict[str, int]) -> TurnOutline:
         waited="waiting" in seen,
         ending=next((ending for ending in ("done", "cancelled", "failed") if ending in seen), None),
         last_seq=max(seen.values(), default=0),
+        is_retry="retry" in seen and "input" not in seen,
     )

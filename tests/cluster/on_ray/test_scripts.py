@@ -152,3 +152,45 @@ def test_an_everyday_script_works_from_threads_and_on_a_second_ray_and_a_fork_is
     assert threads == second_ray == expected
     assert "is a fork of one that had already used Ray" in fork
     assert launch.survivors() == []
+
+
+def test_a_workflow_of_the_main_script_runs_with_its_models_and_cached_tools(launch):
+    with Emulator(lambda request: '{"steps": [{"n": 20}, {"n": 1}]}') as emulator:
+        process = launch(
+            """
+            from __future__ import annotations
+            import asyncio, functools, sys
+            from pydantic import BaseModel
+            from callboard import Agent, Model, Team, WorkflowContext, workflow
+
+            class Plan(BaseModel):
+                steps: list[Step]
+
+            class Step(BaseModel):
+                n: int
+
+            @functools.cache
+            def twice(n):
+                return 2 * n
+
+            def double(step: Step) -> Step:
+                return Step(n=twice(step.n))
+
+            planner = Agent("planner", output=Plan)
+
+            @workflow(tools=[double])
+            async def add(ctx: WorkflowContext, plan: Plan) -> Step:
+                steps = await asyncio.gather(*(ctx.call(double, step=step) for step in plan.steps))
+                assert all(isinstance(step, Step) for step in steps)
+                return Step(n=sum(step.n for step in steps))
+
+            @workflow(workers=["planner", "add"])
+            async def solve(ctx: WorkflowContext, question: str) -> Step:
+                return await ctx.assign(add, await ctx.assign(planner, question))
+
+            output = Team(solve, add, planner, model=Model("m", base_url=sys.argv[1])).run("Go").output
+            print(isinstance(output, Step), output.n)
+            """,
+            emulator.base_url,
+        )
+        assert process.communicate(timeout=180) == ("True 42\n", "")
