@@ -23,6 +23,7 @@ class AgentActor:
         self._replica = replica
         self._driver = driver
         self._rate_limits = rate_limits
+        self._is_closed = False
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
         self._resting: dict[Key, tuple[Session, Uplink]] = {}
@@ -70,6 +71,8 @@ class AgentActor:
             self._jobs.pop(key)[1].cancel()
 
     def _start(self, frame: Job, uplink: Uplink) -> None:
+        if self._is_closed:  # Its links outlast it by a moment. The job goes on elsewhere.
+            return
         key = (frame.conversation, frame.job)
         if earlier := self._jobs.get(key):
             if earlier[0].frame.epoch == frame.epoch:
@@ -114,6 +117,7 @@ class AgentActor:
                         if job.channel.finished:  # A last step is acknowledged at leisure, a repeat at once.
                             job.channel.repeat()
                     await asyncio.sleep(0.02)
+        self._is_closed = True
         tasks = [task for _, task in self._jobs.values()]
         for task in tasks:
             task.cancel()

@@ -325,3 +325,16 @@ async def test_a_bug_in_beginning_a_queued_turn_costs_no_restart(start, monkeypa
         await chat.wait("cursed")
     assert (await chat.send("Third")).text == "Two."
     assert not any(actor.restarts for actor in (await runtime.status()).actors)
+
+
+async def test_a_job_that_reaches_a_replica_as_it_closes_is_left_for_the_next(start, emulator):
+    runtime = await start(Agent("a"), play=lambda _: "Hello.")
+    actor = runtime._open.manager.replicas[0].handle._actor._actor
+    await runtime.conversation().send("Warm up")
+    await actor.stop(0)
+    given, take = [], actor._start
+    actor._start = lambda frame, uplink: given.append(take(frame, uplink))
+    await runtime.conversation("case").post("Hi")
+    await until(lambda: given)
+    assert not any(conversation == "case" for conversation, _ in actor._jobs)
+    assert (await (await start(Agent("a"))).conversation("case").wait()).text == "Hello."
