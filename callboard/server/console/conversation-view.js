@@ -74,7 +74,7 @@ export class ConversationView {
       events.forEach((event) => state.take(event));
       const first = events.find((event) => event.seq === 1);
       if (first?.entry?.position > 1) this.#loadEarlier(state, first.entry.position - 1);
-      if (events.some((event) => event.seq && (event.assignment || event.type === "assignment"))) panel.refresh();
+      if (events.some((event) => event.seq && (event.assignment || state.workers.size))) panel.refresh();
       if (state.status !== before) this.onChange();
       this.#drawSoon();
     };
