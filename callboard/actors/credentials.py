@@ -1,4 +1,4 @@
-"""Hiding the credentials that an exception from the user's code may quote."""
+"""Hiding the credentials that the user's exceptions may quote, and their objects may hold."""
 
 import logging
 import os
@@ -7,28 +7,39 @@ from urllib.parse import quote
 
 _SECRET_NAME = r"(?:password|passwd|secret|token|(?:api|access|account|secret|private)[_-]?key|signature)"
 _SECRET_VARIABLE = re.compile(rf"({_SECRET_NAME}|_key|_pass|_pwd)$", re.IGNORECASE)
+_SECRET_FIELD = re.compile(rf"{_SECRET_NAME}(_hash|_digest)?$", re.IGNORECASE)
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\{[^}]{0,500}\})"""
 _SHORTEST_SECRET = 8
+HIDDEN = "[hidden]"
 # In each, the first group stays and the rest of the match is hidden.
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(://[^\s:/@]{0,200}:)(?!\d+/)\S{1,500}(?=@)",  # A URL's password, which may hold @ and /.
+        # A URL's password, which may hold @ and /. The user's name may be a mail address.
+        r"(://[^\s:/]{0,200}:)(?!\d+[/?])\S{1,500}(?=@)",
         r"(://)[^\s:/@]{20,500}(?=@)",  # A token in place of the user's name.
-        rf"((?:{_SECRET_NAME}|\bpwd|[?&](?:key|sig))=)(?:'[^']*'|\"[^\"]*\"|[^\s&;,'\")]+)",
-        rf"({_SECRET_NAME}['\"]: b?['\"])[^'\"]+",
+        rf"((?:{_SECRET_NAME}|\bpwd|[?&](?:key|sig))=)(?:{_QUOTED}|[^\s&;,'\")]+)",
+        rf"({_SECRET_NAME}['\"] ?: ?b?['\"])[^'\"]+",
+        # As in a header or a settings file. Without quotes or a digit, it is taken for a word of a sentence.
+        rf"({_SECRET_NAME}(?:: | = ))(?:(?=[^\s,;]{{0,500}}\d)[^\s,;'\"]{{6,}}|(?<=[^:] ){_QUOTED})",
         r"(\bbearer |authorization\W{1,5}(?:basic|token) )[\w.~+/=-]{16,}",
-        r"(\b)sk[-_][\w-]{16,}",
+        r"(\b)(?:sk[-_]|rk_live_|gh[opsur]_|github_pat_|glpat-|xox[abp]-)[\w-]{16,}",
+        r"(/bot)\d{6,}:[\w-]{20,}",  # Telegram has its token in each URL's path.
     )
 ]
+
+
+def is_secret_field(name: str) -> bool:
+    return bool(_SECRET_FIELD.search(name))
 
 
 def masked(text: str) -> str:
     secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "[hidden]").replace(quote(os.fsencode(secret), safe=""), "[hidden]")
+            text = text.replace(secret, HIDDEN).replace(quote(os.fsencode(secret), safe=""), HIDDEN)
     for pattern in _PATTERNS:
-        text = pattern.sub(r"\1[hidden]", text)
+        text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
 
 

@@ -18,7 +18,12 @@ _PARAMETERS = re.compile(
 
 def split_docstring(text: str) -> tuple[str, dict[str, str]]:
     """All but its list of parameters, and what that list says of each."""
-    notes = {one.arg_name: one.description for one in docstring_parser.parse(text).params if one.description}
+    notes = {
+        name.strip(): one.description
+        for one in docstring_parser.parse(text).params
+        for name in one.arg_name.split(",")  # NumPy's style lets several share an entry.
+        if one.description
+    }
     rest = _PARAMETERS.sub("", f"{text}\n") if notes else text
     return re.sub(r"\n{3,}", "\n\n", rest).strip(), notes
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from callboard.messages.errors import TeamError
@@ -47,6 +48,8 @@ class Signature:
                 raise TeamError(f"Tool {name!r}: write `ctx: Context`, or the model would be asked for ctx.")
             # An alias, so that a parameter may be named `json` or `_id`, which a pydantic field may not.
             note = "\n".join(filter(None, dict.fromkeys([notes.get(key), *notes_in(hint)])))
+            if note and (own := FieldInfo.from_annotation(hint).description) and own not in note:
+                note = f"{own}\n{note}"
             naming = Field(alias=key, description=note) if note else Field(alias=key)
             self._fields[key] = (
                 Annotated[hint, naming],
@@ -98,7 +101,9 @@ def _hint(tool: str, function: Any, key: str) -> Any:
 def is_unbound(function: Any) -> bool:
     """Whether this is a method as it stands in its class, which still lacks its `self` or `cls`."""
     owner = getattr(function, "__qualname__", "").rpartition(".")[0]
-    in_class = inspect.isfunction(function) and owner and not owner.endswith("<locals>")
+    # Unwrapped, since what `functools.cache` makes is no function.
+    is_function = inspect.isfunction(inspect.unwrap(function)) and not inspect.ismethod(function)
+    in_class = is_function and owner and not owner.endswith("<locals>")
     return bool(in_class) and next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
 
 
@@ -134,6 +139,20 @@ class _SchemaForModels(GenerateJsonSchema):
             if note := "\n".join(notes_in(field.annotation, field.metadata)):
                 shown.setdefault("description", note)
         return generated
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_notes(super().dataclass_schema(schema), schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_notes(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+def _with_notes(generated: dict[str, Any], kind: type | None) -> dict[str, Any]:
+    with suppress(NameError, TypeError):  # Pydantic may know names that are out of reach here.
+        for name, hint in typing.get_type_hints(kind, include_extras=True).items():
+            if note := "\n".join(notes_in(hint)):
+                generated.get("properties", {}).get(name, {}).setdefault("description", note)
+    return generated
 
 
 def schema_of(model: type[BaseModel]) -> dict[str, Any]:

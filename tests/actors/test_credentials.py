@@ -1,4 +1,7 @@
+from typing import Annotated
+
 import pytest
+from pydantic import AfterValidator
 
 from callboard import Agent, OutcomeUnknown, TurnFailed
 from callboard.actors.credentials import masked
@@ -22,6 +25,10 @@ URL = "postgresql://app:" + "hunter2@db:5432/shop"
         "Authorization: Bearer {}",
         "{{'Authorization': 'Basic {}'}}",
         "Incorrect API key: {}.",
+        '{{"user":"app","password":"{}"}}',
+        "x-api-key: {}",
+        "PASSWORD = {}",
+        "postgresql://ada@shop.invalid:{}@db/shop",
     ],
 )
 def test_a_credential_is_hidden_and_the_rest_stays(template):
@@ -33,6 +40,27 @@ def test_a_credential_is_hidden_and_the_rest_stays(template):
 def test_a_password_that_nobody_encoded_is_hidden_whole():
     assert masked("mysql://app:p@ss/w:rd@db/shop") == "mysql://app:[hidden]@db/shop"
     assert masked("password='two words' host=db") == "password=[hidden] host=db"
+    assert (
+        masked(r"password='it\'s me' Pwd={a;b}; SECRET = 'open'")
+        == "password=[hidden] Pwd=[hidden]; SECRET = [hidden]"
+    )
+
+
+@pytest.mark.parametrize("start", ["ghp_", "xoxb-", "rk_live_", "https://chat.invalid/bot123456:"])
+def test_a_well_known_kind_of_token_is_hidden_without_its_name(start):
+    assert "Zq81" not in masked(f"Refused {start}Zq81xw0pLm3vTr7Ya2Bc/send")
+
+
+async def test_a_validators_error_is_masked_too(start, emulator):
+    def known(order):
+        raise ValueError(f"cannot reach {URL}")
+
+    def look_up(order: Annotated[str, AfterValidator(known)]):
+        pass
+
+    runtime = await start(Agent("a", tools=[look_up]), play=script(a=[call("look_up", order="7"), "ok"]))
+    await runtime.conversation().send("go")
+    assert "app:[hidden]@db" in emulator.requests[-1].last.text
 
 
 def test_the_value_of_a_secret_variable_is_hidden_wherever_it_stands(monkeypatch):
@@ -46,6 +74,7 @@ def test_the_value_of_a_secret_variable_is_hidden_wherever_it_stands(monkeypatch
     [
         "No order 7 for ada@shop.invalid at http://shop.invalid:8080/users/ada@shop.invalid",
         "Invalid token: expected a number. The password is too short. key=order-7 max_tokens=5",
+        "Unexpected token: 'from' at http://shop.invalid:8080?user=ada@shop.invalid",
     ],
 )
 def test_ordinary_words_stay(text):

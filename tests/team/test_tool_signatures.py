@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pickle
 import threading
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
-from typing_extensions import Doc
+from typing_extensions import Doc, TypedDict
 
 from callboard import Agent, Team, TeamError, tool
 from callboard.testing import call
@@ -136,3 +137,42 @@ async def test_a_method_travels_by_name_with_its_instance_and_its_terms():
 def test_a_method_without_an_instance_is_refused():
     with pytest.raises(TeamError, match="'order' is a method, so take it from an instance"):
         Agent("a", tools=[Shop.order])
+
+
+@dataclasses.dataclass
+class Box:
+    grams: Annotated[int, "When empty"]
+
+
+class Label(TypedDict):
+    street: Annotated[str, "With its number"]
+
+
+def test_no_description_of_a_parameter_or_a_field_is_lost():
+    @tool
+    def pack(box: Box, label: Label, x: int, y: Annotated[int, Field(description="Upwards")]):
+        """Pack.
+
+        Parameters
+        ----------
+        x, y : int
+            In centimetres.
+        """
+
+    schema = pack.parameters.schema
+    assert schema["$defs"]["Box"]["properties"]["grams"]["description"] == "When empty"
+    assert schema["$defs"]["Label"]["properties"]["street"]["description"] == "With its number"
+    assert [schema["properties"][name]["description"] for name in "xy"] == [
+        "In centimetres.",
+        "Upwards\nIn centimetres.",
+    ]
+
+
+def test_a_cached_method_does_not_ask_the_model_for_self():
+    class Rates:
+        @tool
+        @functools.cache  # noqa: B019
+        def rate(self, currency: str) -> str:
+            return currency
+
+    assert (Rates().rate.parameters.names, Rates().rate(currency="EUR")) == (["currency"], "EUR")

@@ -147,14 +147,24 @@ class RunContext(WorkflowContext):
     def _tool(self, wanted: Callable[..., Any] | str) -> Tool[..., Any]:
         tools = {name: one for name, one in self._run.job.toolset.items() if isinstance(one, Tool)}
         function = wanted.function if isinstance(wanted, Tool) else wanted
-        name = wanted if isinstance(wanted, str) else wanted.name if isinstance(wanted, Tool) else None
-        if (
-            tool := tools.get(name)
-            if name
-            else next((t for t in tools.values() if t.function == function), None)
-        ):
-            return tool
-        name = name or name_of(wanted)
+        name = (
+            wanted
+            if isinstance(wanted, str)
+            else wanted.name
+            if isinstance(wanted, Tool)
+            else name_of(wanted)
+        )
+        if same := [tool for tool in tools.values() if tool.function == function]:
+            return next((tool for tool in same if tool.name == name), same[0])
+        if method := getattr(function, "__func__", None):
+            # An actor has copies of the instances, so it may not be able to tell which one is meant.
+            twins = [
+                tool.name for tool in tools.values() if getattr(tool.function, "__func__", None) is method
+            ]
+            if len(twins) > 1:
+                raise TeamError(
+                    f"{self._agent} has {name!r} of several instances. Call one by name: {twins}."
+                )
         if name in tools:  # A function of the main script may have reached this process as two copies.
             return tools[name]
         raise TeamError(

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from callboard.actors import prompts, user_code
+from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Stage
 from callboard.actors.session.exchanges import CallState
@@ -133,4 +134,4 @@ def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], stage: Stage, r
 
 
 def _why(error: Exception) -> str:
-    return complaints(error) if isinstance(error, ValidationError) else user_code.describe(error)
+    return masked(complaints(error)) if isinstance(error, ValidationError) else user_code.describe(error)

@@ -5,16 +5,20 @@ Libraries are recognised by their attributes, so that none is imported here.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from email.message import Message
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from callboard.actors.credentials import HIDDEN, is_secret_field, masked
 from callboard.messages import bounds
 from callboard.messages.values import well_formed
 
 _MOST_ITEMS = bounds.RESULT_CHARACTERS // 2
 _ABRIDGED = re.compile(r"^<.*>$| at 0x[0-9a-f]+|\.\.\.|…", re.DOTALL | re.IGNORECASE)
+_DOTS_AFTER_A_WORD = re.compile(r"(?<=\w)(\.\.\.|…)")
 
 
 def is_plain(value: object) -> bool:
@@ -57,6 +61,8 @@ class _Converter:
             return {well_formed(k) if isinstance(k, str) else k: self.plain(v) for k, v in value.items()}
         if isinstance(value, tuple) and not hasattr(value, "_fields"):
             return self._items(value)
+        if hasattr(type(value), "render_as_string"):  # SQLAlchemy's URL, a named tuple with a password.
+            return str(value)
         if hasattr(type(value), "_asdict") and hasattr(value, "_fields"):  # Named tuples, SQLAlchemy's rows.
             return self._record(zip(value._fields, value, strict=True))
         if isinstance(value, list | Iterator):
@@ -78,7 +84,7 @@ class _Converter:
         if hasattr(value, "__array_interface__") and hasattr(value, "dtype"):
             return self._numpy(value)
         if fields := getattr(getattr(value, "_meta", None), "concrete_fields", None):  # A Django model.
-            return self._record((field.attname, getattr(value, field.attname)) for field in fields)
+            return self._attributes(value, (field.attname for field in fields))
         for method in ("tolist", "to_list", "to_pylist", "to_dicts", "to_dict"):
             if hasattr(type(value), method):
                 return self.plain(getattr(value, method)())
@@ -92,16 +98,23 @@ class _Converter:
         text = str(value)
         is_whole = not _ABRIDGED.search(text)
         has_own_text = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
-        if is_whole and has_own_text:
+        if (is_whole and has_own_text) or isinstance(value, Message):  # As a mapping, a mail has no body.
             return well_formed(text)
         if isinstance(value, Iterable):
             keyed = hasattr(value, "keys") and hasattr(value, "__getitem__")
             return self.plain(dict(value)) if keyed else self._items(value)
-        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        slots = [
+            name
+            for kind in type(value).__mro__
+            for name, one in vars(kind).items()
+            if isinstance(one, MemberDescriptorType) and hasattr(value, name)
+        ]
         names = [name for name in (*slots, *getattr(value, "__dict__", ())) if not name.startswith("__")]
         if names and not any(name.startswith("_") for name in names):
-            return self._record((name, getattr(value, name)) for name in names)
-        if is_whole:
+            record = self._attributes(value, names)
+            return {name: masked(one) if isinstance(one, str) else one for name, one in record.items()}
+        # People write "Please wait..." too.
+        if is_whole or (has_own_text and not _ABRIDGED.search(_DOTS_AFTER_A_WORD.sub("", text))):
             return well_formed(text)
         raise TypeError(f"{type(value).__name__} has no JSON form. Return text, a dict or a pydantic model")
 
@@ -116,6 +129,14 @@ class _Converter:
                 key += "_"
             record[key] = self.plain(value)
         return record
+
+    def _attributes(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
+        """Nobody chose these for the model, so those that look secret are named but not shown."""
+        unshown = {field.name for field in getattr(value, "__attrs_attrs__", ()) if not field.repr}
+        return self._record(
+            (name, HIDDEN if name in unshown or is_secret_field(name) else getattr(value, name))
+            for name in names
+        )
 
     def _pandas(self, table: Any) -> list[Any]:
         _check_cells(table)
@@ -143,7 +164,7 @@ class _Converter:
         if id(value) not in self._expanded:
             self._expanded[id(value)] = value
             names = [*names, *(one.key for one in state.mapper.relationships if one.key in state.dict)]
-        return self._record((name, getattr(value, name)) for name in names)
+        return self._attributes(value, names)
 
 
 def _check_cells(table: Any) -> None:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import importlib
 import inspect
 import io
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pickle import Unpickler
 from typing import Any
@@ -19,9 +20,13 @@ from ray import cloudpickle
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-def dumps(value: object) -> bytes:
-    """The value, and after it the script's globals that annotations name, which a library may look up."""
+def dumps(value: object, imported: Iterable[object] = ()) -> bytes:
+    """The value, and after it the script's globals that annotations name, which a library may look up.
+
+    Each of `imported` that is a global of a module is sent as that name.
+    """
     pickler = _Pickler(file := io.BytesIO())
+    pickler.places = {id(one): place for one in imported if (place := _place_of(one))}
     pickler.dump(value)
     script, sent = vars(sys.modules["__main__"]), set[str]()
     while names := (pickler.annotated & script.keys()) - sent:
@@ -51,8 +56,11 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)  # type: ignore[no-untyped-call]
         self.annotated: set[str] = set()
+        self.places: dict[int, tuple[str, str]] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if place := self.places.get(id(value)):
+            return _imported, place
         if value is dataclasses.MISSING:  # Libraries know it by its identity.
             return getattr, (dataclasses, "MISSING")
         if isinstance(value, functools.cached_property):  # It holds a lock.
@@ -69,6 +77,20 @@ class _Pickler(cloudpickle.Pickler):
             for annotation in vars(value).get("__annotations__", {}).values():
                 self.annotated.update(re.findall(r"\w+", str(annotation)))
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+def _place_of(value: object) -> tuple[str, str] | None:
+    """Its class's module is tried first."""
+    for module in (type(value).__module__, *list(sys.modules)):
+        if module not in ("__main__", "__mp_main__", "builtins"):
+            for name, one in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+                if one is value:
+                    return module, name
+    return None
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def _is_importable(value: Any) -> bool:

@@ -30,8 +30,11 @@ class PickledCode:
 
 
 def ship(role: Role) -> PickledCode:
+    instances = [getattr(tool.function, "__self__", None) for tool in role.agent.tools]
     try:
-        return PickledCode(role.agent.name, main_script.dumps(role))
+        # An instance that holds a client or a lock cannot be copied, but its module can make it again.
+        imported = [one for one in instances if one is not None and not main_script.can_pickle(one)]
+        return PickledCode(role.agent.name, main_script.dumps(role, imported))
     except Exception as error:
         culprit = next(
             (what for what, part in _parts(role) if not main_script.can_pickle(part)), "definition"

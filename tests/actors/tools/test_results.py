@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import decimal
+import email
 import ipaddress
 import itertools
 import json
@@ -13,6 +14,7 @@ from contextlib import closing
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
+import attrs
 import numpy
 import pandas
 import pytest
@@ -56,7 +58,7 @@ class Order:
 
 
 class Slotted:
-    __slots__ = ("cents",)
+    __slots__ = ("cents", "unset")
 
     def __init__(self):
         self.cents = 5
@@ -70,6 +72,25 @@ class Guarded:
 class Exporting(Guarded):
     def to_dict(self):
         return {"cents": self._cents}
+
+
+class Account:
+    def __init__(self):
+        self.name, self.api_key, self.dsn, self.tokens = "Ada", "hunter2", "redis://:" + "hunter2@cache", 5
+
+    def __repr__(self):
+        return "Account('Ada')"
+
+
+@attrs.define
+class Card:
+    brand: str
+    number: str = attrs.field(repr=False)
+
+
+class Notice(Guarded):
+    def __str__(self):
+        return "Please wait... it is on its way"
 
 
 class Report(BaseModel):
@@ -122,6 +143,24 @@ VALUES = {
     "objects": (
         [Order(), Slotted(), Exporting(), SimpleNamespace(a=1)],
         [{"id": 7, "lines": ["tea"]}, {"cents": 5}, {"cents": 5}, {"a": 1}],
+    ),
+    "secrets": (
+        [
+            Account(),
+            Card("Visa", "4242"),
+            sqlalchemy.make_url("mysql://app:" + "hunter2@db"),
+            {"token": "mine"},
+        ],
+        [
+            {"name": "Ada", "api_key": "[hidden]", "dsn": "redis://:[hidden]@cache", "tokens": 5},
+            {"brand": "Visa", "number": "[hidden]"},
+            "mysql://app:***@db",
+            {"token": "mine"},
+        ],
+    ),
+    "dots that people wrote": (
+        [Notice(), email.message_from_string("Subject: Late\n\nWell ... where is it?")],
+        ["Please wait... it is on its way", "Subject: Late\n\nWell ... where is it?"],
     ),
     "with a text of their own": (
         [
@@ -215,6 +254,7 @@ async def test_a_django_query_set_keeps_its_rows_and_fields(sent, tmp_path):
 
     class Parcel(models.Model):
         grams = models.IntegerField()
+        password = models.TextField(default="a hash")
 
         class Meta:
             app_label = "shop"
@@ -228,7 +268,7 @@ async def test_a_django_query_set_keeps_its_rows_and_fields(sent, tmp_path):
         Parcel.objects.bulk_create(Parcel(grams=n) for n in range(30))
         return Parcel.objects.all()
 
-    assert await sent(act) == [{"id": n + 1, "grams": n} for n in range(30)]
+    assert await sent(act) == [{"id": n + 1, "grams": n, "password": "[hidden]"} for n in range(30)]
 
 
 def circular():
