@@ -19,6 +19,8 @@ ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""
 STRANDED_SECONDS = 300
 """A job that no replica takes for so long fails."""
+_MOVES = r.Dispatched | r.Lost | r.Parked | r.Opened | r.Admitted | r.AttemptEnded
+_ENDINGS = r.Posted | r.AttemptEnded | r.Ended
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Dispatcher:
 
     def observe(self, state: State, record: r.Record) -> None:
         """Call before the record is applied."""
-        if isinstance(record, r.Dispatched | r.Lost | r.Parked | r.Opened | r.Admitted | r.AttemptEnded):
+        if isinstance(record, _MOVES):
             self._locations(state).moved[record.job] = None
         elif isinstance(record, r.Posted):
             self._observe_envelope(state, record.envelope, record.job)
@@ -81,9 +83,7 @@ class Dispatcher:
 
     def charges(self, state: State, record: r.Record) -> list[r.Charged]:
         """The model calls that the record would cut short. A provider gives no token count for those."""
-        if not isinstance(record, r.Posted | r.AttemptEnded | r.Ended) or not (
-            calling := self.calling(state)
-        ):
+        if not (calling := self.calling(state)) or not isinstance(record, _ENDINGS):
             return []
         if isinstance(record, r.Ended):
             cut_short = [id for id in state.current.jobs if id in calling]

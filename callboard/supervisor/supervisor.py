@@ -145,22 +145,26 @@ class Supervisor:
     def from_agent(self, peer: Peer, frame: FromAgent) -> None:
         if isinstance(frame, AcquireSlot | ReleaseSlot):
             self._rate_limiter.receive(peer, frame)
+        elif isinstance(frame, Calling):  # Nothing is stored, so the journal need not be woken.
+            cached = self.running.get(frame.conversation)
+            if (
+                cached
+                and (job := cached.state.job(frame.job))
+                and (job.holder, job.epoch) == (peer.id, frame.epoch)
+            ):
+                self.dispatcher.calling(cached.state).add(job.id)
         elif not self.fenced:
             self.cache.open(
                 frame.conversation, partial(self._on_job_frame, peer, frame), lambda _: peer.drop()
             )
 
-    def _on_job_frame(
-        self, peer: Peer, frame: Step | Text | Calling | Missing, cached: CachedConversation
-    ) -> None:
+    def _on_job_frame(self, peer: Peer, frame: Step | Text | Missing, cached: CachedConversation) -> None:
         state = cached.state
         job = state.job(frame.job)
         if not job or (job.holder, job.epoch) != (peer.id, frame.epoch):
             self.cache.send(peer, Stop(conversation=state.id, job=frame.job, epoch=frame.epoch))
         elif isinstance(frame, Text):
             self.subscribers.relay(state, job, frame)
-        elif isinstance(frame, Calling):
-            self.dispatcher.calling(state).add(job.id)
         elif isinstance(frame, Missing):
             self.dispatcher.resend(state, job, peer)
             self._follow_up(cached)

@@ -13,7 +13,6 @@ from model_kit import every_api
 from callboard import Agent, TurnFailed
 from callboard.messages.errors import TeamError
 from callboard.models.transport.address import address_of
-from callboard.models.transport.http import PreparedOnce
 from callboard.models.view import ModelError
 from callboard.team.model import Model
 from callboard.testing import faults, script
@@ -245,8 +244,7 @@ async def test_a_page_that_never_ends_is_an_error(talk, serve, status):
     assert not finished
 
 
-async def test_calls_work_without_the_private_part_of_the_client(emulate, talk, monkeypatch):
-    monkeypatch.delattr(PreparedOnce, "_build_request")
+async def test_later_requests_are_authorised_like_the_first(emulate, talk, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     session = talk(emulate(api_key=KEY))
     assert [(await session.say()).output.text for _ in range(3)] == ["Fine."] * 3

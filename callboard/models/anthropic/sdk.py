@@ -2,10 +2,10 @@
 
 import anthropic
 
-from callboard.models.transport.http import PreparedOnce, Sender
+from callboard.models.transport.http import SdkClient, Sender
 
 
-class AnthropicClient(PreparedOnce, anthropic.AsyncAnthropic):
+class AnthropicClient(SdkClient, anthropic.AsyncAnthropic):
     stream_class = anthropic.AsyncStream
 
 

@@ -2,10 +2,10 @@
 
 import openai
 
-from callboard.models.transport.http import PreparedOnce, Sender
+from callboard.models.transport.http import SdkClient, Sender
 
 
-class OpenAIClient(PreparedOnce, openai.AsyncOpenAI):
+class OpenAIClient(SdkClient, openai.AsyncOpenAI):
     stream_class = openai.AsyncStream
 
 

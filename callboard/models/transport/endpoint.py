@@ -40,6 +40,7 @@ class EndpointClient:
         """Each model and state mode for which the server was seen to keep history."""
         self.proving = asyncio.Lock()
         self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
+        self._sender = Sender(address.site)
         self._sdk: Any = None
         self._routes: dict[tuple[str, str, float, bool], Route] = {}
 
@@ -55,7 +56,7 @@ class EndpointClient:
             site = self.address.site
             # The import takes seconds, in which the replica must go on answering its heartbeat.
             module = await asyncio.to_thread(importlib.import_module, f"callboard.models.{site.sdk.name}.sdk")
-            self._sdk = self._sdk or module.client(site.url, Sender(site))
+            self._sdk = self._sdk or module.client(site.url, self._sender)
         await self._starts.acquire()
         asyncio.get_running_loop().call_soon(self._starts.release)
 
@@ -84,8 +85,7 @@ class EndpointClient:
         return content
 
     async def close(self) -> None:
-        if self._sdk:
-            await self._sdk.close()
+        await self._sender.aclose()
 
     def _route(self, path: str, model: Model) -> Route:
         patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
@@ -104,7 +104,9 @@ class EndpointClient:
             headers["idempotency-key"] = key
         response = None
         try:
-            response = await self._sdk.open(route, headers, None if body is None else JsonBody.of(body))
+            response = await self._sender.open(
+                self._sdk, route, headers, None if body is None else JsonBody.of(body)
+            )
             self.has_answered = True
             if response.status >= 300:
                 raise reported(await _complaint(response), response.status).heed(response.headers)

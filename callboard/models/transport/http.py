@@ -1,4 +1,4 @@
-"""A vendor's SDK on aiohttp, without the work that it would otherwise repeat for every call.
+"""Requests on aiohttp. A vendor's SDK makes the first of each kind, and later ones are modelled on it.
 
 No cookie is kept, and no redirect followed: that would carry a conversation to a host never named.
 """
@@ -25,8 +25,7 @@ class Route:
 
     url: str
     timeout: aiohttp.ClientTimeout
-    options: Any = None
-    prepared: tuple[httpx2.Request, URL, dict[str, str]] | None = None
+    prepared: tuple[URL, dict[str, str]] | None = None
 
 
 @dataclass(slots=True, repr=False)
@@ -41,40 +40,14 @@ _TRANSIT: ContextVar[_Transit] = ContextVar("transit")
 """Goes around the SDK, which would copy or convert all of it."""
 
 
-class PreparedOnce:
+class SdkClient:
     """Mixed into an SDK's client."""
 
     stream_class: ClassVar[type]
 
-    async def open(
-        self: Any, route: Route, headers: dict[str, str], body: JsonBody | None
-    ) -> aiohttp.ClientResponse:
-        """POST the body, or GET. Gives the response unread, whatever its status. Release it."""
-        token = _TRANSIT.set(transit := _Transit(route, headers, body))
-        try:
-            # With this `cast_to` and `stream`, the SDK leaves the response alone.
-            unread = {"cast_to": httpx2.Response, "stream": True, "stream_cls": self.stream_class}
-            if route.options:
-                await self.request(options=route.options, **unread)
-            else:
-                await (self.post if body else self.get)(route.url, **unread)
-            assert transit.response
-            return transit.response
-        finally:
-            _TRANSIT.reset(token)
-            transit.body = transit.response = None  # A new connection keeps this context while it lasts.
-
     def platform_headers(self) -> dict[str, str]:
         """None, as they describe this machine."""
         return {}
-
-    def _build_request(self, options: Any, **more: Any) -> Any:
-        # Private to the SDKs. If a later version no longer calls it, only time is lost.
-        route = _TRANSIT.get().route
-        if route.prepared:
-            return route.prepared[0]
-        route.options = options
-        return super()._build_request(options, **more)  # type: ignore[misc]
 
 
 class Sender(httpx2.AsyncClient):
@@ -91,28 +64,50 @@ class Sender(httpx2.AsyncClient):
             proxy=site.proxy(),  # Not `trust_env`, which would also send the passwords in ~/.netrc.
         )
 
+    async def open(
+        self, sdk: Any, route: Route, headers: dict[str, str], body: JsonBody | None
+    ) -> aiohttp.ClientResponse:
+        """POST the body, or GET. Gives the response unread, whatever its status. Release it."""
+        if route.prepared:
+            return await self._request(route, headers, body)
+        token = _TRANSIT.set(transit := _Transit(route, headers, body))
+        try:
+            # With this `cast_to` and `stream`, the SDK leaves the response alone.
+            unread = {"cast_to": httpx2.Response, "stream": True, "stream_cls": sdk.stream_class}
+            await (sdk.post if body else sdk.get)(route.url, **unread)
+            assert transit.response
+            return transit.response
+        finally:
+            _TRANSIT.reset(token)
+            transit.body = transit.response = None  # A new connection keeps this context while it lasts.
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         transit = _TRANSIT.get()
-        route, body = transit.route, transit.body
-        _, url, headers = route.prepared = route.prepared or self._prepare(request)
-        headers = headers | transit.headers
+        transit.route.prepared = self._prepare(request)
+        transit.response = await self._request(transit.route, transit.headers, transit.body)
+        # The caller judges the true status, and reads the body.
+        return httpx2.Response(200, request=request, stream=httpx2.AsyncByteStream())
+
+    async def _request(
+        self, route: Route, headers: dict[str, str], body: JsonBody | None
+    ) -> aiohttp.ClientResponse:
+        assert route.prepared
+        url, headers = route.prepared[0], route.prepared[1] | headers
         if body and body.long_strings:
             headers["content-length"] = str(await body.length())
-        transit.response = await self._session.request(
-            request.method,
+        return await self._session.request(
+            "POST" if body else "GET",
             url,
             headers=headers,
             data=body and (body.chunks() if body.long_strings else body.pieces[0]),
             timeout=route.timeout,
             allow_redirects=False,
         )
-        # The caller judges the true status, and reads the body.
-        return httpx2.Response(200, request=request, stream=httpx2.AsyncByteStream())
 
     async def aclose(self) -> None:
         await self._session.close()
 
-    def _prepare(self, request: httpx2.Request) -> tuple[httpx2.Request, URL, dict[str, str]]:
+    def _prepare(self, request: httpx2.Request) -> tuple[URL, dict[str, str]]:
         headers = {
             name: value
             for name, value in request.headers.items()
@@ -120,4 +115,4 @@ class Sender(httpx2.AsyncClient):
             or (self._site.gets_account_headers and name not in ("authorization", "content-length"))
         }
         headers["accept-encoding"] = "identity"  # Compression holds back a stream's events.
-        return request, URL(str(request.url), encoded=True), headers
+        return URL(str(request.url), encoded=True), headers
