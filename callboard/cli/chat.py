@@ -25,7 +25,7 @@ def chat(
     ):
         opened = runtime.conversation(conversation)
         printer.note(f"Team {loaded.name}. {KEYS}")
-        loop = ChatLoop(opened, printer)
+        loop = ChatLoop(opened, printer, asks_at_once=bool(runtime.chart.workflows))
         loop.show_history()
         loop.run()
         if (summary := loop.summary()) and summary.status != "closed":

@@ -1,6 +1,6 @@
 """A person's side of one conversation: their messages, their decisions, and Ctrl-C."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from rich.text import Text
@@ -22,7 +22,14 @@ KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
 
 
 class ChatLoop:
-    def __init__(self, chat: BlockingConversation, printer: TurnPrinter) -> None:
+    def __init__(
+        self, chat: BlockingConversation, printer: TurnPrinter, *, asks_at_once: bool = False
+    ) -> None:
+        """With `asks_at_once`, an approval is put to the person while its turn still runs.
+
+        A workflow that races an approval against a timer keeps its turn running until the timer ends.
+        """
+        self._asks_at_once = asks_at_once
         self._chat = chat
         self._printer = printer
         self._reader = LineReader(printer.console)
@@ -46,7 +53,8 @@ class ChatLoop:
             )
         if past["error"]:
             self._show_failure(past["error"]["message"])
-        self._follow(self._chat.events(self._printer.seq))
+        if not (self._asks_at_once and past["approvals"]):
+            self._follow(self._chat.events(self._printer.seq))
 
     def run(self) -> None:
         """Until the person leaves or the conversation closes."""
@@ -72,7 +80,7 @@ class ChatLoop:
 
     def _follow(self, events: Iterable[Event], turn: str | None = None) -> None:
         try:
-            ending = self._printer.show(events)
+            ending = self._printer.show(self._until_asked(events) if self._asks_at_once else events)
         except KeyboardInterrupt:
             self._cancel(turn)
         except TurnFailed as error:
@@ -84,6 +92,12 @@ class ChatLoop:
                 self._show_failure(ending.error.message)
             elif ending and ending.reply and ending.reply.status == "cancelled":
                 self._printer.note("The turn is cancelled.", "yellow")
+
+    def _until_asked(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            yield event
+            if event.type in ("approval", "decision") and self._chat.summary().approvals:
+                return
 
     def _show_failure(self, message: str) -> None:
         self._printer.note(f"Error: {plain(message)}", "red")
@@ -105,6 +119,8 @@ class ChatLoop:
                 continue
             except (Conflict, InvalidInput) as error:
                 self._printer.note(plain(str(error)), "red")
+                if self._asks_at_once and self._chat.summary().approvals:
+                    continue
             self._follow(self._chat.events(self._printer.seq))
         if summary and summary.status == "closed":
             self._printer.note("The conversation is closed.")

@@ -106,3 +106,27 @@ def test_chat_retries_a_turn_that_failed_before_it_was_opened(callboard, emulato
     out = callboard("chat", "shop.py", "-c", "case", stdin=b"/retry\n" * 3).out
     assert (out.count("type /retry"), out.count("triage: Hello."), out.count("nothing to retry")) == (2, 1, 1)
     assert emulator.requests[-1].texts("user") == ["Hi"]
+
+
+RACE = """
+import asyncio
+from callboard import Team, tool, workflow
+
+@tool(approval=True)
+def publish(title: str) -> str:
+    return title
+
+@workflow(tools=[publish])
+async def release(ctx, message):
+    both = asyncio.gather(ctx.call(publish, title="one"), ctx.call(publish, title="two"))
+    await asyncio.wait([both, asyncio.create_task(ctx.sleep(60))], return_when="FIRST_COMPLETED")
+    return f"Published {both.result()}." if both.done() else "Nobody answered."
+
+team = Team(release)
+"""
+
+
+def test_chat_asks_for_approvals_that_race_a_timer(callboard, folder):
+    (folder / "race.py").write_text(RACE)
+    assert "Published" not in callboard("chat", "race.py", "-c", "case", stdin=b"Go\n").out
+    assert "Published ['one', 'two']." in callboard("chat", "race.py", "-c", "case", stdin=b"y\ny\n").out
