@@ -69,6 +69,9 @@ class _Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, typing.NewType) and not _is_importable(value):
             return typing.NewType, (value.__name__, value.__supertype__)
+        if type(value).__name__ == "TypeAliasType" and value.__module__ == "__main__":  # `type X = ...`
+            alias = functools.partial(type(value), type_params=value.__type_params__)
+            return alias, (value.__name__, value.__value__)
         if inspect.isfunction(value) and "dispatch" in (parts := vars(value)) and not _is_importable(value):
             registry = dict(parts["registry"])
             return functools.singledispatch, (parts["__wrapped__"],), registry, None, None, _register

@@ -161,13 +161,16 @@ def test_a_workflow_of_the_main_script_runs_with_its_models_and_cached_tools(lau
             from __future__ import annotations
             import asyncio, functools, sys
             from pydantic import BaseModel
+            from typing_extensions import TypeAliasType
             from callboard import Agent, Model, Team, WorkflowContext, workflow
+
+            Number = TypeAliasType("Number", int)
 
             class Plan(BaseModel):
                 steps: list[Step]
 
             class Step(BaseModel):
-                n: int
+                n: Number
 
             @functools.cache
             def twice(n):
