@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import sys
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,9 +33,8 @@ class Signature:
             raise TeamError(f"Tool {name!r}: its parameters cannot be read: {error}.") from None
         for bound in getattr(function, "keywords", ()):  # What a partial has fixed is not the model's to set.
             parameters.pop(bound, None)
-        with suppress(TeamError):  # The return type is no part of the schema.
-            if returned := " ".join(notes_in(_hint(name, described, "return"))):
-                self.description = f"{self.description}\n\nReturns: {returned}".lstrip()
+        if returned := " ".join(notes_in(return_type(function))):
+            self.description = f"{self.description}\n\nReturns: {returned}".lstrip()
         for key, parameter in list(parameters.items())[is_unbound(function) :]:
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TeamError(
@@ -88,7 +88,9 @@ def _hint(tool: str, function: Any, key: str) -> Any:
         if inspect.isclass(function):
             return typing.get_type_hints(function, include_extras=True).get(key, Any)
         alone = SimpleNamespace(__annotations__={key: getattr(function, "__annotations__", {}).get(key, Any)})
-        names = getattr(inspect.unwrap(function), "__globals__", {})
+        # A function that was copied from the main script has only the globals that its code uses.
+        module = getattr(sys.modules.get(getattr(function, "__module__", "")), "__dict__", {})
+        names = {**module, **getattr(inspect.unwrap(function), "__globals__", {})}
         ours = {} if "Context" in names else {"Context": Context}
         return typing.get_type_hints(alone, names, ours, include_extras=True)[key]
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
@@ -96,6 +98,13 @@ def _hint(tool: str, function: Any, key: str) -> Any:
             f"Tool {tool!r}: its annotations cannot be read: {error}. The type of {key!r} is part of the "
             "schema, so define or import it at the top of the module, outside `if TYPE_CHECKING:`."
         ) from None
+
+
+def return_type(function: Any) -> Any:
+    """`Any`, if it names what does not exist at run time."""
+    with suppress(TeamError):
+        return _hint("", underlying(function), "return")
+    return Any
 
 
 def is_unbound(function: Any) -> bool:

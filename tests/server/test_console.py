@@ -303,13 +303,14 @@ async def test_many_assignments_are_a_tree_in_which_staff_cancel_one(serve, page
     async def pipeline(ctx, message):
         await ctx.say("Reading the files.")
         tasks = (
-            ctx.assign("reader", task) for task in ["flaky", "?stuck", *(f"?file {n}" for n in range(60))]
+            ctx.assign("reader", task)
+            for task in ["flaky", "?stuck", *(f"?file {n}" for n in range(59)), HTML]
         )
         read = await asyncio.gather(*tasks, return_exceptions=True)
         return f"Read {sum(isinstance(one, str) for one in read)}."
 
     workers.replies["flaky"] = [faults.server_error(503)]
-    workers.replies["?file 59"] = [faults.error_event(message=HTML)] * 2
+    workers.replies[HTML] = [faults.quota()] * 2
 
     @workflow(workers=["pipeline"])
     async def desk(ctx, message):
@@ -337,7 +338,7 @@ async def test_many_assignments_are_a_tree_in_which_staff_cancel_one(serve, page
     await rows.filter(has_text="?stuck").get_by_role("button", name="Cancel").click()
     await button(page, "Cancel it").click()
     await expect(rows.filter(has_text="?stuck")).to_contain_text("cancelled")
-    workers.release(*(f"?file {n}" for n in range(60)))
+    workers.release(*(f"?file {n}" for n in range(59)))
     await expect(page.locator("#messages > .by-agent")).to_have_text("ddeskRead 60.")
     await button(page, "1 failed").click()
     await expect(rows).to_contain_text(["pipeline", HTML])

@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 from typing_extensions import Doc, TypedDict
 
-from callboard import Agent, Team, TeamError, tool
+from callboard import Agent, Team, TeamError, tool, workflow
 from callboard.testing import call
 
 if TYPE_CHECKING:
@@ -176,3 +176,15 @@ def test_a_cached_method_does_not_ask_the_model_for_self():
             return currency
 
     assert (Rates().rate.parameters.names, Rates().rate(currency="EUR")) == (["currency"], "EUR")
+
+
+def weigh(ctx: Context) -> Parcel:
+    return Parcel(grams=5)
+
+
+def test_a_workflow_gets_a_typed_result_although_context_is_imported_only_for_type_checkers(rehearse):
+    @workflow(tools=[weigh])
+    async def ship(ctx, message):
+        return repr(await ctx.call(weigh))
+
+    assert rehearse(Team(ship)).send("Go").text == "Parcel(grams=5)"

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import time
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.agent import Agent
 from callboard.team.edges import Edge, Handoff
 from callboard.team.names import suggestion
-from callboard.team.signatures import complaints, name_of, underlying
+from callboard.team.signatures import complaints, name_of, return_type
 from callboard.team.tools import Tool
 from callboard.team.workflow_context import WorkflowContext
 
@@ -189,8 +188,6 @@ def _cause(result: Resolved) -> str:
 def _result_type(tool: Tool[..., Any]) -> TypeAdapter[Any]:
     """A type that pydantic cannot build again, such as a data frame, comes as its JSON data."""
     try:
-        return TypeAdapter(
-            typing.get_type_hints(underlying(tool.function), include_extras=True).get("return", Any)
-        )
+        return TypeAdapter(return_type(tool.function))
     except Exception:
         return TypeAdapter(Any)

@@ -70,11 +70,14 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, typing.NewType) and not _is_importable(value):
             return typing.NewType, (value.__name__, value.__supertype__)
         if type(value).__name__ == "TypeAliasType" and value.__module__ == "__main__":  # `type X = ...`
-            alias = functools.partial(type(value), type_params=value.__type_params__)
+            kind: Callable[..., Any] = type(value)
+            alias = functools.partial(kind, type_params=value.__type_params__)
             return alias, (value.__name__, value.__value__)
         if inspect.isfunction(value) and "dispatch" in (parts := vars(value)) and not _is_importable(value):
             registry = dict(parts["registry"])
             return functools.singledispatch, (parts["__wrapped__"],), registry, None, None, _register
+        if inspect.isfunction(value) and not _is_importable(value):  # Workflows need a result's type.
+            self.annotated.update(re.findall(r"\w+", str(value.__annotations__.get("return", ""))))
         if isinstance(value, type) and not _is_importable(value):
             _resolve_forward_references(value)
             for annotation in vars(value).get("__annotations__", {}).values():

@@ -176,15 +176,17 @@ def test_a_workflow_of_the_main_script_runs_with_its_models_and_cached_tools(lau
             def twice(n):
                 return 2 * n
 
-            def double(step: Step) -> Step:
-                return Step(n=twice(step.n))
+            class Doubled(BaseModel):  # Only an annotation names it.
+                n: int
+
+            def double(step: Step) -> Doubled:
+                return {"n": twice(step.n)}
 
             planner = Agent("planner", output=Plan)
 
             @workflow(tools=[double])
             async def add(ctx: WorkflowContext, plan: Plan) -> Step:
                 steps = await asyncio.gather(*(ctx.call(double, step=step) for step in plan.steps))
-                assert all(isinstance(step, Step) for step in steps)
                 return Step(n=sum(step.n for step in steps))
 
             @workflow(workers=["planner", "add"])
