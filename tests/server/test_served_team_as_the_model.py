@@ -7,7 +7,7 @@ import pytest
 from helpers import until
 from server_kit import serving
 
-from callboard import Agent, Blocked, Model, Retries, Runtime, Team, TurnFailed
+from callboard import Agent, Blocked, Model, Retries, Runtime, Team, TurnFailed, workflow
 from callboard.testing import call, faults
 
 QUICK = Retries(first_wait=0.001)
@@ -170,3 +170,23 @@ async def test_a_message_that_the_served_team_blocks_fails_one_turn(front, way, 
     with pytest.raises(TurnFailed, match="Not that"):
         await chat.send("forbidden")
     assert (await chat.send("Sorry")).text == "Hello."
+
+
+@every_way
+@pytest.mark.parametrize("is_worker", [False, True])
+async def test_a_retry_after_a_lost_answer_fetches_it(start, billing, relay, emulator, way, is_worker):
+    @workflow(workers=["front"])
+    async def flow(ctx, message):
+        return await ctx.assign("front", message)
+
+    emulator.play = lambda request: "Refunded." if request.results else call("refund")
+    model = Model("billing", base_url=relay.url, retries=Retries(attempts=1), **way)
+    chat = (await start(*[flow] * is_worker, Agent("front"), model=model)).conversation()
+    billing.may_answer.clear()
+    turn = asyncio.create_task(chat.send("Refund me"))
+    await until(lambda: billing.refunds)
+    relay.cut()
+    with pytest.raises(TurnFailed):
+        await turn
+    billing.may_answer.set()
+    assert ((await chat.retry()).text, billing.refunds) == ("Refunded.", 1)

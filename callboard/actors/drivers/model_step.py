@@ -135,9 +135,10 @@ class ModelStep:
         return summary
 
     def _key(self, *request: object) -> str:
-        """Made of what a resumed job has too. `request` tells apart the calls at one position."""
-        job = self.job
-        place = f"{job.conversation} {job.frame.origin} {job.id} {job.session.position} {request}"
+        """Made of what a resumed or retried job has too. `request` tells apart the calls at one position."""
+        job, session = self.job, self.job.session
+        cause = session.task or (session.transcript[-1].originals if session.transcript else job.id)
+        place = f"{job.conversation} {job.agent.name} {cause} {session.position} {request}"
         return hashlib.sha256(place.encode()).hexdigest()[:40]
 
     def _call(self, model: Model, prompt: Prompt, listener: Listener) -> Awaitable[Completion]:
