@@ -37,15 +37,16 @@ async def receive(job: JobContext) -> None:
     assignment = frame.assignment.body if frame.assignment else None
     if isinstance(assignment, AssignmentBody):
         task = assignment.task_id or frame.job
-        resumes = session.task == task and not session.is_blocked
+        resumes = (session.task == task and not session.is_blocked) or task in session.unfinished
+        asked_by = assignment.call if assignment.session is not None else None
     else:
-        task, resumes = None, not transcripts
+        task, resumes, asked_by = None, not transcripts, None
     redo = tuple(
         call.ref for call in left_open if call.result and call.result.outcome not in ("ok", "denied")
     )
     held = list(session.transcript) if assignment and session.job else []
     job.change(
-        c.JobStarted(job=job.attempt, task=task, resumes=resumes or None, redo=(resumes and redo) or None)
+        c.JobStarted(job=job.attempt, task=task, resumes=resumes or None, redo=redo or None, call=asked_by)
     )
     job.is_new = not resumes
     try:
@@ -137,6 +138,8 @@ async def _take_assignment(
 ) -> None:
     """`held` is what an earlier assignment left in the same session."""
     task, transcript = assignment.task, _merged(job, envelope) if job.frame.inbox else job.session.transcript
+    if own := job.session.own_answers:  # It has them already, as its own words.
+        transcript = [entry for entry in transcript if not own.issuperset(entry.originals)]
     if job.agent.input_guardrails:
         transcript, _ = await _screen(job, transcript, held=held)
     set_transcript(job, transcript)

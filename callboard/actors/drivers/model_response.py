@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
+from callboard.actors.typed_json import readable
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Finish, Said
 from callboard.messages.transcript import Entry
@@ -26,10 +27,12 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
         completion = await _guard_output(job, completion)
         output = completion.output
     value: Any = None
+    answer = None
     text = completion.final if spec and completion.final is not None else output.text
     if agent.output and spec and not output.calls:
         try:
-            value = parse_answer(agent.output, text).model_dump(mode="json", by_alias=True)
+            answer = parse_answer(agent.output, text)
+            value = answer.model_dump(mode="json", by_alias=True)
         except ValidationError as error:
             _send_back_for_repair(job, completion, spec, complaints(error))
             return None
@@ -39,8 +42,9 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
     if job.session.answers < agent.rounds:
         job.change(c.ReminderAdded(text=prompts.GO_ON))
         return None
-    typed_return = agent.output and job.assignment
-    return Finish(text=json.dumps(value, ensure_ascii=False) if typed_return else text, output=value)
+    if agent.output and job.assignment:
+        text = json.dumps(readable(answer, value), ensure_ascii=False)
+    return Finish(text=text, output=value)
 
 
 async def _guard_output(job: JobContext, completion: Completion) -> Completion:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, to_json
 
 from callboard.actors import transfers, user_code
 from callboard.actors.drivers.workflow_context import RunContext
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
+from callboard.actors.session.run_record import ANSWERED
+from callboard.actors.typed_json import readable
 from callboard.messages import bounds
 from callboard.messages.errors import CallboardError, Diverged, InvalidInput, TurnFailed, WorkerFailed
 from callboard.messages.steps import Finish, HandOver, Said
@@ -29,6 +31,18 @@ class _Function:
 
     def __init__(self, run: WorkflowRun) -> None:
         self.run, self.ctx, self.close = run, RunContext(run), run.close
+
+    def causes_of(self, error: BaseException) -> tuple[str, ...]:
+        """The calls whose results ended the function, which a retry makes again."""
+        record, failed = self.run.record, self.ctx.failed_calls
+        raised = list(_chain(error, with_context=False))
+        causes = [failed[one] for one in raised if one in failed]
+        # An error that was only being handled does not count if the handler has acted on it.
+        handled = (failed[one] for one in _chain(error, with_context=True) if one in failed)
+        causes += filter(record.is_last_news, handled)
+        if any(isinstance(one, TimeoutError) for one in raised):
+            causes += self.run.timeouts()
+        return tuple(dict.fromkeys([*causes, *record.failed_at_the_end()]))
 
 
 class WorkflowDriver:
@@ -99,10 +113,7 @@ class WorkflowDriver:
     ) -> Finish | HandOver:
         record = function.run.record
         if error := asyncio.CancelledError() if task.cancelled() else task.exception():
-            causes = [
-                function.ctx.failed_calls[one] for one in _chain(error) if one in function.ctx.failed_calls
-            ]
-            job.change(c.RunFailed(causes=tuple(dict.fromkeys([*causes, *record.failed_at_the_end()]))))
+            job.change(c.RunFailed(causes=function.causes_of(error)))
             raise self._failure(error)
         value = task.result()
         text = await self._guarded(job, self._as_text(value))
@@ -114,15 +125,15 @@ class WorkflowDriver:
                 raise self._bad_answer(
                     f"does not fit {type(value).__name__}: {complaints(invalid)}"
                 ) from None
-        if text.strip() and "answered" not in record.marks:  # A retry may come here a second time.
-            job.change(c.Marked(key="answered"))
-            _say(job, text, is_progress=False)
+        if ANSWERED not in record.marks:  # A retry may come here a second time.
+            job.change(c.Marked(key=ANSWERED))
+            if text.strip():
+                _say(job, text, is_progress=False)
         asked = (call.result.handoff for call in record.results.values() if call.result)
-        by_tool = next(
-            ((edge, "{}") for target in asked for edge in job.agent.handoffs if edge.target == target), None
-        )
-        if chosen := function.ctx.chosen_handoff or by_tool:
+        if chosen := function.ctx.chosen_handoff:
             return HandOver(envelope=await transfers.handoff(job, chosen[0], transfers.parse_input(*chosen)))
+        for edge in (edge for target in asked for edge in job.agent.handoffs if edge.target == target):
+            return HandOver(envelope=await transfers.handoff(job, edge, None))
         return Finish(text=text, output=output)
 
     def _as_text(self, value: object) -> str:
@@ -131,7 +142,9 @@ class WorkflowDriver:
             expected = wanted.__name__ if wanted else "text or a pydantic model"
             raise self._bad_answer(f"is {type(value).__name__}, not {expected}")
         try:
-            text = value.model_dump_json(by_alias=True) if isinstance(value, BaseModel) else str(value or "")
+            if isinstance(value, BaseModel):
+                value = to_json(readable(value, value.model_dump(mode="json", by_alias=True))).decode()
+            text = str(value or "")
             bounds.check_size("It", len(text), bounds.MESSAGE_CHARACTERS)
         except (PydanticSerializationError, InvalidInput) as error:
             raise self._bad_answer(f"cannot be stored. {str(error).rstrip('.')}") from None
@@ -168,14 +181,15 @@ def _say(job: JobContext, text: str, *, is_progress: bool) -> None:
     job.report(Said(entry=entry.id, is_progress=is_progress or None))
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The error, and all that led to it."""
+def _chain(error: BaseException, *, with_context: bool) -> Iterator[BaseException]:
+    """The error and those it was raised from. `with_context` adds those that were being handled."""
     seen, ahead = set[BaseException](), [error]
     while ahead:
         if (one := ahead.pop()) not in seen:
             seen.add(one)
             yield one
-            ahead += filter(None, (one.__cause__, one.__context__, *getattr(one, "exceptions", ())))
+            context = one.__context__ if with_context else None
+            ahead += filter(None, (one.__cause__, context, *getattr(one, "exceptions", ())))
 
 
 def _outside_any_task(work: Callable[[], None]) -> "asyncio.Future[None]":

@@ -15,6 +15,8 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from callboard.actors import prompts
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.session.changes import Resolved
+from callboard.actors.tools.attachments import put_back
+from callboard.actors.typed_json import readable
 from callboard.messages import bounds
 from callboard.messages.errors import TeamError, ToolFailed, WorkerFailed
 from callboard.messages.transcript import Entry
@@ -70,6 +72,9 @@ class RunContext(WorkflowContext):
             raise self._failed(result, ToolFailed(message, tool=found.name, outcome=result.outcome))
         adapter = _result_type(found)
         try:
+            if call.attachments:
+                value = json.loads(result.text) if result.form == "json" else result.text
+                return adapter.validate_python(put_back(value, call.attachments), strict=False, by_name=True)
             if result.form == "json":
                 return adapter.validate_json(result.text, by_name=True)
             return adapter.validate_python(None if result.form == "none" else result.text)
@@ -110,10 +115,8 @@ class RunContext(WorkflowContext):
 
     @property
     def transcript(self) -> tuple[Entry, ...]:
-        notes, given = self._run.record.notes, self._run.given_notes
-        return tuple(
-            one for one in self._run.job.session.transcript if one.id not in notes or one.id in given
-        )
+        notes = (self._run.job.session.entries[id] for id in self._run.given_notes)
+        return (*self._run.record.transcript, *sorted(notes, key=lambda note: note.position))
 
     @property
     def data(self) -> Mapping[str, Any]:
@@ -173,7 +176,8 @@ class RunContext(WorkflowContext):
 
 def _as_json(what: str, value: object) -> str:
     try:
-        text = json.dumps(well_formed_json(to_jsonable_python(well_formed_json(value))), ensure_ascii=False)
+        data = readable(value, to_jsonable_python(well_formed_json(value)), refuse_secrets=True)
+        text = json.dumps(well_formed_json(data), ensure_ascii=False)
     except (PydanticSerializationError, ValueError, RecursionError) as error:
         raise TeamError(f"{what} cannot be stored as JSON: {error}") from None
     bounds.check_size(what, len(text), bounds.MESSAGE_CHARACTERS)

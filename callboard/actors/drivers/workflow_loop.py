@@ -46,6 +46,7 @@ class WorkflowLoop(asyncio.BaseEventLoop):
         self._callbacks: deque[asyncio.Handle] = deque()
         self._timers: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
+        self._time = 0.0
         self.set_debug(False)
 
     def run_until_blocked(self) -> None:
@@ -77,16 +78,22 @@ class WorkflowLoop(asyncio.BaseEventLoop):
         return handle
 
     def time(self) -> float:
-        return 0.0
+        """Only timers move it, so that a replay reads the same."""
+        return self._time
+
+    def advance_to(self, time: float) -> None:
+        self._time = max(self._time, time)
 
     def call_at(  # type: ignore[override]
         self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
         handle = asyncio.TimerHandle(when, callback, args, self, context)
-        timer = self._timers[id(handle)] = self._start_timer(when)
+        timer = self._timers[id(handle)] = self._start_timer(round(when - self._time, 4))
 
         def ring(_: object) -> None:
             del self._timers[id(handle)]
+            if not timer.cancelled():
+                self.advance_to(when)
             self._run_one(handle)
 
         timer.add_done_callback(ring)

@@ -42,6 +42,7 @@ class WorkflowRun:
         self._passed_over: set[str] = set()
         self._recorded_results = 0
         self._last_result = ""
+        self._last_timeout: str | None = None
         self._data: Data | None = None
         self._is_closed = False
 
@@ -72,7 +73,9 @@ class WorkflowRun:
     def sleep(self, seconds: float) -> Answer:
         if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds <= _LONGEST_SLEEP:
             raise TeamError(f"A workflow sleeps for a number of seconds, up to 100 years, not {seconds!r}.")
-        return self.call(SLEEP, json.dumps(float(max(seconds, 0))))
+        timer, end = self.call(SLEEP, json.dumps(float(max(seconds, 0)))), self._loop.time() + seconds
+        timer.add_done_callback(lambda _: None if timer.cancelled() else self._loop.advance_to(end))
+        return timer
 
     def mark(self, key: str, value: str = "") -> bool:
         """Says whether the mark is new."""
@@ -130,6 +133,11 @@ class WorkflowRun:
                 "It can wait only for ctx, and for tasks of its own."
             )
 
+    def timeouts(self) -> list[str]:
+        """The timers that no call has followed, or else the last one that cancelled a call."""
+        timers = (ref for ref, call in self.record.results.items() if call.call.name == SLEEP)
+        return [*filter(self.record.is_last_news, timers)] or [*filter(None, [self._last_timeout])]
+
     def close(self) -> None:
         """End its tasks. Whatever their `finally` blocks ask for is never started."""
 
@@ -164,7 +172,10 @@ class WorkflowRun:
             self.given_notes.add(call.result.note)
         if not (answer := self._awaited.pop(call.ref)).done():
             answer.set_result(call)
+        cancelled = len(self._cancelled)
         self._loop.run_until_blocked()
+        if call.call.name == SLEEP and len(self._cancelled) > cancelled:
+            self._last_timeout = call.ref
 
     def _restore_data(self, result: str) -> None:
         self._last_result = result

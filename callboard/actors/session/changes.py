@@ -38,6 +38,8 @@ class JobStarted(Value):
     """The job goes on where the last one stopped, and has no new message or task."""
     redo: tuple[str, ...] | None = None
     """The calls of a workflow that the end of the last job cut short."""
+    call: str | None = None
+    """In a named session: the assigner's call, after which a shared answer is named."""
 
 
 class InputBlocked(Value):

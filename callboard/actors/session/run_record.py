@@ -6,10 +6,13 @@ from typing import NamedTuple, assert_never
 
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState, Exchange
+from callboard.messages.transcript import Entry
 from callboard.models.view import FunctionCall, Output
 
 SLEEP = "ctx.sleep"
 """The name of a timer's call, which no tool can have."""
+ANSWERED = "answered"
+"""The mark of a function that has returned."""
 
 
 class CallKey(NamedTuple):
@@ -20,8 +23,10 @@ class CallKey(NamedTuple):
 
 
 class RunRecord:
-    def __init__(self, input: str) -> None:
+    def __init__(self, input: str, transcript: tuple[Entry, ...]) -> None:
         self.input = input
+        self.transcript = transcript
+        """As it was when the run began."""
         self.exchange = Exchange(0, Output(), None, [])
         """A run is one exchange that keeps growing, so its calls are answered as a model's are."""
         self.calls: dict[CallKey, CallState] = {}
@@ -29,8 +34,6 @@ class RunRecord:
         """By ref, in the order in which the function is given them."""
         self.undelivered: deque[CallState] = deque()
         self.marks: dict[str, str] = {}
-        self.notes: set[str] = set()
-        """The entries that results have added to the transcript."""
         self.void: set[str] = set()
         """Calls whose result does not stand after a retry."""
         self.optional: set[str] = set()
@@ -40,7 +43,7 @@ class RunRecord:
         # When each call was made and answered, on one count.
         self._made_at: dict[str, int] = {}
         self._answered_at: dict[str, int] = {}
-        self._time = 0
+        self._time = self._last_made_at = 0
 
     def apply(self, change: c.RunChange) -> None:
         match change:
@@ -65,7 +68,7 @@ class RunRecord:
         made = FunctionCall(id=change.ref, name=change.name, arguments=change.arguments)
         call = CallState(change.ref, made, change.position, change.arguments, session=change.session)
         if earlier := self.calls.get(key):
-            call.first_ref = earlier.first_ref or earlier.ref
+            call.first_ref = earlier.key or earlier.first_ref or earlier.ref
             in_doubt = earlier.result and earlier.result.outcome == "unknown"
             if earlier.stage == "approved" or in_doubt:
                 call.begins_as = "approved" if earlier.stage == "approved" else "started"
@@ -76,13 +79,12 @@ class RunRecord:
                 )
         self._time += 1
         self.calls[key], self._by_ref[call.ref], self._made_at[call.ref] = call, call, self._time
+        self._last_made_at = self._time
         self.exchange.add(call)
 
     def answered(self, call: CallState) -> None:
         self._time += 1
         self._answered_at[call.ref] = self._time
-        if call.result and call.result.note:
-            self.notes.add(call.result.note)
         if not call.is_cancelled:
             self.results[call.ref] = call
             self.undelivered.append(call)
@@ -101,11 +103,14 @@ class RunRecord:
             return call.result is not None and call.result.outcome == "ok"
         return call.ref not in self.void
 
+    def is_last_news(self, ref: str) -> bool:
+        """Whether no call has followed this one's result."""
+        return self._answered_at[ref] > self._last_made_at
+
     def failed_at_the_end(self) -> list[str]:
         """The failed assignments that no call has followed."""
-        last = max(self._made_at.values(), default=0)
         return [
             ref
             for ref, call in self.results.items()
-            if call.result and call.result.form == "failed" and self._answered_at[ref] > last
+            if call.result and call.result.form == "failed" and self.is_last_news(ref)
         ]

@@ -12,10 +12,10 @@ from callboard.actors import prompts
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.hidden import HiddenContent
-from callboard.actors.session.run_record import RunRecord
+from callboard.actors.session.run_record import ANSWERED, RunRecord
 from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
-from callboard.messages.entry_store import EntryStore
+from callboard.messages.entry_store import EntryStore, note_id
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
 from callboard.models.view import Cursor, Reminder, ViewItem
@@ -63,6 +63,10 @@ class Session:
         self.run: RunRecord | None = None
         self.function: Suspended | None = None
         """A workflow's function, while it is in memory. It is no part of the log."""
+        self.unfinished: dict[str | None, tuple[RunRecord, str | None]] = {}
+        """In a named session: the run and the input of each task that another took over from, for a retry."""
+        self.own_answers: set[str] = set()
+        """The ids that its answers have as notes, if its assigner shares them."""
 
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
@@ -86,7 +90,7 @@ class Session:
             case c.InputBlocked():
                 self.is_blocked = True
             case c.RunStarted():
-                self.run = RunRecord(change.input)
+                self.run = RunRecord(change.input, tuple(self.transcript))
                 self.exchange = self.run.exchange
             case c.CallMade() | c.CallCancelled() | c.ResultReused() | c.Marked() | c.RunFailed():
                 assert self.run
@@ -130,14 +134,17 @@ class Session:
                 assert_never(change)
 
     def _start_job(self, change: c.JobStarted) -> None:
-        self.job, self.task, self.answers = change.job, change.task, 0
         self.drop_function()
-        if not change.resumes:
-            self.input, self.run, self.is_blocked = None, None, False
         if self.run:
             self.run.resume(change.redo or ())
-        else:
-            self.exchange = None
+        if not change.resumes or change.task != self.task:
+            if self.task and self.run and ANSWERED not in self.run.marks:
+                self.unfinished[self.task] = (self.run, self.input)
+            (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, None)), False
+        self.job, self.task, self.answers = change.job, change.task, 0
+        self.exchange = self.run.exchange if self.run else None
+        if change.call:
+            self.own_answers.add(note_id(change.call))
 
     def drop_function(self) -> None:
         if self.function:

@@ -1,7 +1,7 @@
 """The images and files in what a tool returns. The model gets them beside the result's text."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, ValuesView
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from callboard.messages.values import well_formed_json
 from callboard.models.view import attachment_label
 
 
-def separate(value: object) -> tuple[object, tuple[Attachment, ...]]:
+def separate(value: object, keep_shape: bool = False) -> tuple[object, tuple[Attachment, ...]]:
     """The value with a label in place of each attachment, and those. Raises if they are too large."""
     found: list[Attachment] = []
     value = _unrolled(value)
@@ -23,7 +23,25 @@ def separate(value: object) -> tuple[object, tuple[Attachment, ...]]:
         return value, ()
     bounds.check_entry(Entry(role="note", text="", attachments=tuple(found)))
     is_prose = isinstance(labelled, list) and all(isinstance(part, str) for part in labelled)
-    return "\n".join(labelled) if is_prose else labelled, tuple(found)
+    return "\n".join(labelled) if is_prose and not keep_shape else labelled, tuple(found)
+
+
+def put_back(data: object, attachments: Sequence[Attachment]) -> object:
+    """Undoes `separate` in the JSON data of what it left."""
+    waiting = deque(attachments)
+
+    def restore(part: object) -> object:
+        if isinstance(part, list):
+            return [restore(item) for item in part]
+        if isinstance(part, dict):
+            return {name: restore(item) for name, item in part.items()}
+        return waiting.popleft() if waiting and part == _label(waiting[0]) else part
+
+    return restore(data)
+
+
+def _label(attachment: Attachment) -> str:
+    return f"[Attached {attachment.kind}: {attachment_label(attachment)}]"
 
 
 def _unrolled(value: Any) -> Any:
@@ -39,7 +57,7 @@ def _labelled(value: Any, found: list[Attachment]) -> Any:
     labelled: Any = None
     if isinstance(value, Attachment):
         found.append(Attachment(**well_formed_json(dict(value))))
-        labelled = f"[Attached {value.kind}: {attachment_label(value)}]"
+        labelled = _label(found[-1])
     elif isinstance(value, list | tuple):
         labelled = [_labelled(item, found) for item in value]
     elif isinstance(value, dict):

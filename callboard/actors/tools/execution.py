@@ -16,6 +16,7 @@ from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.results import as_text, is_plain
+from callboard.actors.typed_json import readable
 from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, Outcome
@@ -74,7 +75,7 @@ async def _run(
         log.exception("Tool %r of agent %r raised", tool.name, ctx.agent)
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
-        text, attachments = await _content_of(value, tool.timeout)
+        text, attachments, form = await _content_of(value, tool.timeout, for_code=bool(job.session.run))
         bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
@@ -84,9 +85,7 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
     written = {key: value for key, value in after.items() if before.get(key) != value}
-    return ToolResult(
-        "ok", text, ctx, written, frozenset(before.keys() - after.keys()), attachments, _form_of(value)
-    )
+    return ToolResult("ok", text, ctx, written, frozenset(before.keys() - after.keys()), attachments, form)
 
 
 def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:
@@ -109,13 +108,21 @@ async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> 
     return await user_code.timing_steps(user_code.call(tool.function, **arguments), check)
 
 
-async def _content_of(value: object, seconds: float) -> tuple[str, tuple[Attachment, ...]]:
+async def _content_of(
+    value: object, seconds: float, *, for_code: bool
+) -> tuple[str, tuple[Attachment, ...], ResultForm | None]:
     if is_plain(value):
-        return as_text(value), ()
+        return as_text(value), (), _form_of(value)
     # On a thread, since a table takes time, and a lazy query is only run now.
     async with asyncio.timeout(seconds):
-        rest, attachments = await user_code.call(separate, value)
-        return await user_code.call(as_text, rest), attachments
+        rest, attachments = await user_code.call(separate, value, for_code)
+        text = await user_code.call(_as_typed_json if for_code else as_text, rest)
+        return text, attachments, _form_of(rest)
+
+
+def _as_typed_json(value: object) -> str:
+    text = as_text(value)
+    return text if isinstance(value, str) else to_json(readable(value, json.loads(text))).decode()
 
 
 def _form_of(value: object) -> ResultForm | None:
