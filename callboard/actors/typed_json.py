@@ -22,9 +22,9 @@ def readable(value: object, data: Any, *, refuse_secrets: bool = False) -> Any:
         if isinstance(value, RootModel):
             return convert(value.root, data)
         if isinstance(data, dict) and (isinstance(value, BaseModel) or is_dataclass(value)):
-            fields = getattr(type(value), "__pydantic_fields__", {})
+            fields: dict[str, FieldInfo] = getattr(type(value), "__pydantic_fields__", {})
             names = {field.serialization_alias or name: name for name, field in fields.items()}
-            by_name: dict[str, Any] = {names.get(key, key): item for key, item in data.items()}
+            by_name = {names.get(key, str(key)): item for key, item in data.items()}
             return {
                 _key(name, fields.get(name)): convert(getattr(value, name, None), item)
                 for name, item in by_name.items()

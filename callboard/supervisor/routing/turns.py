@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from callboard.messages.envelopes import USER, Envelope, MessageBody
-from callboard.messages.errors import ConversationClosed, Problem
+from callboard.messages.errors import ConversationClosed, Diverged, Problem
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import budgets, transfers
 from callboard.supervisor.routing.state import State
@@ -25,6 +25,9 @@ def settle(state: State, chart: Chart) -> Iterator[r.Record]:
         for job in sorted((state.turn.jobs[id] for id in gone), key=lambda job: not job.assignment):
             if state.job(job.id):
                 yield from _replace(state, job, chart)
+        if not state.turn:
+            yield from settle(state, chart)
+            return
         yield from _admit(state, chart)
     if not (state.turn.held or state.turn.ready or state.turn.timers):
         untold = any(queued.turn not in state.endings for queued in state.queue)
@@ -72,10 +75,20 @@ def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
 def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
     if job.assignment:
         yield from transfers.send_back(state, job, "failed", f"{job.agent} is no longer in the team.")
+    elif chart.first in chart.workflows and not _has_unread_message(state, job):
+        # A workflow would start on the same message from the top, and repeat what the turn has done.
+        gone = f"{job.agent!r} was working on this turn, and is no longer in the team. Nothing new was done."
+        yield from fail(
+            state, Problem.of(Diverged(f"{gone} Bring it back under that name, and retry the turn."))
+        )
     else:
         yield from transfers.take_over(state, job, chart.first)
         # Without a permit: the successor asks for one, and any limit is met there.
         yield r.Opened(job=f"{job.id}.takeover")
+
+
+def _has_unread_message(state: State, job: JobState) -> bool:
+    return any(isinstance(envelope.body, MessageBody) for envelope in state.sessions[job.session].inbox)
 
 
 def _end(state: State, ending: r.Ended) -> Iterator[r.Record]:

@@ -7,7 +7,7 @@ from helpers import everything
 from pydantic import BaseModel
 from workflow_kit import effect
 
-from callboard import Agent, Context, Handoff, Retries, ToolFailed, TurnFailed, Worker, workflow
+from callboard import Agent, Context, Diverged, Handoff, Retries, ToolFailed, TurnFailed, Worker, workflow
 from callboard.testing import faults
 
 
@@ -176,3 +176,35 @@ async def test_a_tool_hands_off_over_an_edge_with_an_input_as_it_does_for_a_mode
 
     reply = await (await restart(flow, last)).send("Go")
     assert (reply.agent, reply.text) == ("last", "Go")
+
+
+async def test_a_renamed_workflow_does_not_start_an_open_turn_again(restart):
+    runs = []
+
+    def named(name):
+        async def flow(ctx, message):
+            await ctx.call("act", what=f"charge {message}")
+            return await ctx.call("gated", what="ship") if message == "first" else name
+
+        return workflow(flow, name=name, tools=[effect(runs), effect(runs, "gated", approval=True)])
+
+    (approval,) = (await (await restart(named("old"))).send("first")).approvals
+    with pytest.raises(Diverged, match="'old' was working on this turn"):
+        await (await restart(named("new"))).decide(approval.id, approve=True)
+    assert (await (await restart(named("old"))).retry()).text == "acted ship"
+    assert (await (await restart(named("new"))).send("second")).text == "new"
+    assert runs == ["charge first", "ship", "charge second"]
+
+
+async def test_a_queued_message_is_taken_after_a_renamed_workflows_turn_has_failed(restart):
+    async def flow(ctx, message):
+        return await ctx.call("gated", what="ship") if message == "first" else message
+
+    tools = [effect([], "gated", approval=True)]
+    chat = await restart(workflow(flow, name="old", tools=tools))
+    (approval,) = (await chat.send("first")).approvals
+    queued = await chat.post("second")
+    chat = await restart(workflow(flow, name="new", tools=tools))
+    with pytest.raises(Diverged):
+        await chat.decide(approval.id, approve=True)
+    assert (await chat.wait(queued)).text == "second"
