@@ -64,7 +64,7 @@ async def receive(job: JobContext) -> None:
 def _resume(job: JobContext) -> None:
     if job.session.is_blocked:
         raise Blocked(
-            "A guardrail blocked the input of the turn that failed, so there is nothing to go on from."
+            "The input of the turn that failed was blocked or refused, so there is nothing to go on from."
         )
     ending = job.session.view()[-1:]
     if not ending or isinstance(ending[0], Output) or getattr(ending[0], "role", None) == "assistant":

@@ -226,3 +226,26 @@ async def test_a_retry_never_shows_a_model_a_history_that_ends_on_its_own_words(
     assert emulator.requests[-1].last.kind != "assistant"
     with pytest.raises(TurnFailed):
         await chat.wait(turn)
+
+
+async def test_a_model_never_goes_on_without_the_message_that_its_server_refused(desk, emulator):
+    chat = await desk(Agent("a"))
+    emulator.play = lambda request: faults.content_filter() if "rude" in request.last.text else "Hello."
+    await chat.send("Hi")
+    with pytest.raises(TurnFailed):
+        await chat.send("Something rude")
+    before = len(emulator.requests)
+    with pytest.raises(Blocked, match="nothing to go on from"):
+        await chat.retry()
+    assert len(emulator.requests) == before
+    assert (await chat.send("Sorry")).text == "Hello."
+
+
+async def test_a_block_that_format_1_stored_is_not_retried(desk, emulator, monkeypatch):
+    monkeypatch.setattr(Blocked, "code", None)  # Format 1 has no codes.
+    chat = await desk(Agent("a", input_guardrails=[lambda ctx, text: False]))
+    with pytest.raises(Blocked):
+        await chat.send("Hi")
+    with pytest.raises(Conflict, match="Send a new message"):
+        await chat.retry()
+    assert not emulator.requests

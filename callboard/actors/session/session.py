@@ -127,6 +127,7 @@ class Session:
                 self._withhold(change)
             case c.MessageRejected():
                 self.rejected.update(change.originals)
+                self.is_blocked = self.task is None  # A worker still has its task.
             case c.ResultsClipped():
                 self._hidden.clips[change.position] = change.characters
                 self.cursor, self._settled = None, None

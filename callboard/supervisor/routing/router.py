@@ -11,7 +11,15 @@ from typing import assert_never
 
 from callboard.messages import bounds
 from callboard.messages.envelopes import USER, Envelope, MessageBody
-from callboard.messages.errors import Busy, Conflict, ConversationClosed, NotFound, Problem, TurnFailed
+from callboard.messages.errors import (
+    Blocked,
+    Busy,
+    Conflict,
+    ConversationClosed,
+    NotFound,
+    Problem,
+    TurnFailed,
+)
 from callboard.messages.requests import Cancel, Change, Close, Decide, Import, Retry, Send, SetData
 from callboard.messages.steps import Dropped, Fail, Finish, HandOver, Park, RequestPermit, Step
 from callboard.supervisor.journal import records as r
@@ -178,6 +186,11 @@ def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
     if not (ending and ending.error):
         raise Conflict(
             f"There is nothing to retry: the newest turn of conversation {state.id!r} has not failed."
+        )
+    if ending.error.kind == Blocked.__name__ and not ending.error.code:
+        # Format 1 does not say whether it was the message, without which the model must not go on.
+        raise Conflict(
+            f"A guardrail blocked the newest turn of conversation {state.id!r}. Send a new message."
         )
     yield r.Reopened(turn=retry.turn, origin=retry.traceparent or retry.job)
     yield from turns.open_job(state, retry.job, chart)
