@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from callboard.actors.tools.results import listed
+from callboard.actors.tools.results import listed, pairs
 from callboard.messages import bounds
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import well_formed_json
@@ -48,7 +48,7 @@ def _unrolled(value: Any) -> Any:
     """A generator can be read only once, so it becomes a list before it is searched."""
     if isinstance(value, Iterator | ValuesView | deque | set | frozenset) or type(value) in (list, tuple):
         return [_unrolled(item) for item in listed(value)]
-    return {name: _unrolled(item) for name, item in value.items()} if isinstance(value, Mapping) else value
+    return {name: _unrolled(item) for name, item in pairs(value)} if isinstance(value, Mapping) else value
 
 
 def _labelled(value: Any, found: list[Attachment]) -> Any:

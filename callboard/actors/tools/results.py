@@ -58,7 +58,7 @@ class _Converter:
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, Mapping):
-            return {well_formed(k) if isinstance(k, str) else k: self.plain(v) for k, v in value.items()}
+            return {well_formed(k) if isinstance(k, str) else k: self.plain(v) for k, v in pairs(value)}
         if isinstance(value, tuple) and not hasattr(value, "_fields"):
             return self._items(value)
         if hasattr(type(value), "render_as_string"):  # SQLAlchemy's URL, a named tuple with a password.
@@ -69,6 +69,9 @@ class _Converter:
             return self._items(value)
         if type(value).__name__ in ("NaTType", "NAType"):
             return None
+        if type(value).__name__ in ("Timestamp", "Timedelta") and hasattr(value, "asm8"):
+            nanoseconds = getattr(value, "nanosecond", None) or getattr(value, "nanoseconds", None)
+            return value.isoformat() if nanoseconds else value
         if hasattr(type(value), "_sa_class_manager"):
             return self._sqlalchemy_object(value)
         return value
@@ -165,6 +168,20 @@ class _Converter:
             self._expanded[id(value)] = value
             names = [*names, *(one.key for one in state.mapper.relationships if one.key in state.dict)]
         return self._attributes(value, names)
+
+
+def pairs(mapping: Any) -> Iterable[tuple[Any, Any]]:
+    """A form or a set of headers may have several values for one key. Those become a list."""
+    kind = type(mapping)
+    if not any(hasattr(kind, method) for method in ("multi_items", "getall", "getlist")):
+        return list(mapping.items())
+    groups: dict[Any, list[Any]] = {}
+    if hasattr(kind, "lists"):  # Django's and Werkzeug's.
+        groups.update(mapping.lists())
+    else:
+        for key, value in getattr(mapping, "multi_items", mapping.items)():
+            groups.setdefault(key, []).append(value)
+    return [(key, values[0] if len(values) == 1 else values) for key, values in groups.items()]
 
 
 def _check_cells(table: Any) -> None:

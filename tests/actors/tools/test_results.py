@@ -20,8 +20,10 @@ import pandas
 import pytest
 import sqlalchemy
 from helpers import collect
+from multidict import MultiDict
 from pydantic import BaseModel, SecretStr
 from sqlalchemy import orm
+from starlette.datastructures import Headers, QueryParams
 
 from callboard import Agent, tool
 from callboard.testing import call, script
@@ -134,6 +136,18 @@ VALUES = {
     "nested": (
         Report(table=[Reading(numpy.arange(2000))]),
         {"table": [{"values": list(range(2000))}]},
+    ),
+    "nanoseconds": (
+        [pandas.Timestamp("2026-03-01T00:00:00.000000001"), pandas.Timedelta(1)],
+        ["2026-03-01T00:00:00.000000001", "P0DT0H0M0.000000001S"],
+    ),
+    "several values for a key": (
+        [
+            QueryParams("tag=a&tag=b&page=1"),
+            Headers(raw=[(b"tag", b"a"), (b"tag", b"b"), (b"page", b"1")]),
+            MultiDict([("tag", "a"), ("tag", "b"), ("page", "1")]),
+        ],
+        [{"tag": ["a", "b"], "page": "1"}] * 3,
     ),
     "named tuple": (namedtuple("Point", "x y")(1, 2), {"x": 1, "y": 2}),
     "collections": (
