@@ -164,7 +164,7 @@ async def test_client_is_told_of_a_release_by_another_version(runtime_of):
             with pytest.raises(ClusterError, match="deployed by another version"):
                 await request()
     finally:
-        newer.take_down()
+        newer.clear_current()
 
 
 async def test_manager_that_cannot_open_answers_with_the_cause(runtime_of, monkeypatch):
