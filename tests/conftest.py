@@ -21,6 +21,11 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    # The longest file goes first, so that it does not run alone at the end.
+    items.sort(key=lambda item: item.path.parent.name != "simulation")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not (os.environ.get("CI") or item.config.option.markexpr):
         pytest.skip('Left to CI, to keep this run short. Run it with: make test ARGS="-m slow"')
