@@ -47,6 +47,9 @@ def folder(tmp_path, monkeypatch, emulator):
     monkeypatch.setattr(sys, "path", list(sys.path))
     with mock.patch.dict(os.environ, OPENAI_BASE_URL=emulator.base_url):
         yield tmp_path
+        of_ray = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    # An embedded Ray that started here outlasts the test, and later tests' programs need its token.
+    os.environ.update(of_ray)
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
             del sys.modules[name]
