@@ -20,9 +20,10 @@ from callboard.messages.errors import (
     TurnFailed,
     WorkerFailed,
 )
-from callboard.messages.events import Approval, Assignment, Delivery, Event, Reply, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Usage
+from callboard.messages.waits import Approval, Pending
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
@@ -33,6 +34,7 @@ from callboard.team.edges import Handoff, Worker
 from callboard.team.limits import Limits
 from callboard.team.mcp import MCPServer
 from callboard.team.model import Model, Retries
+from callboard.team.person import Person
 from callboard.team.team import Team
 from callboard.team.tools import OutcomeUnknown, Tool, tool
 from callboard.team.workflow import Workflow, workflow
@@ -70,6 +72,8 @@ __all__ = [
     "ModelCall",
     "NotFound",
     "OutcomeUnknown",
+    "Pending",
+    "Person",
     "Placement",
     "Reply",
     "Retries",

@@ -3,6 +3,7 @@ import signal
 from contextlib import AsyncExitStack
 
 import pytest
+from later_kit import Desk
 from workflow_kit import Workers
 
 from callboard import Agent, Retries, Runtime, Team
@@ -40,6 +41,12 @@ def mode(request):
 @pytest.fixture
 def workers(emulator):
     emulator.play = Workers()
+    return emulator.play
+
+
+@pytest.fixture
+def desk(emulator):
+    emulator.play = Desk()
     return emulator.play
 
 

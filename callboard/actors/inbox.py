@@ -1,21 +1,19 @@
 """How an agent takes in its envelopes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 
-from callboard.actors import prompts, transfers, user_code
+from callboard.actors import answers, prompts, user_code
+from callboard.actors.drivers import background_call
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
-from callboard.actors.session.exchanges import CallState
 from callboard.messages import cleaning
 from callboard.messages.envelopes import (
-    AlarmBody,
     AssignmentBody,
     Envelope,
     HandoffBody,
     MessageBody,
-    ReturnBody,
-    VerdictBody,
 )
 from callboard.messages.errors import Blocked
 from callboard.messages.transcript import Entry
@@ -27,14 +25,17 @@ async def receive(job: JobContext) -> None:
     frame, session = job.frame, job.session
     if frame.interrupted and session.cursor and not session.cursor.forks:
         job.change(c.CursorDropped())
+    assignment = frame.assignment.body if frame.assignment else None
+    if isinstance(assignment, AssignmentBody) and assignment.tool_call and not session.job:
+        background_call.open_call(job, assignment)
     is_new = session.job != job.attempt
     left_open = session.run.exchange.unanswered if is_new and session.run else []
-    _take_answers(job, frame.inbox)
-    if not is_new:
-        return
+    answers.take(job, frame.inbox)
     transcripts = [one for one in frame.inbox if isinstance(one.body, MessageBody | HandoffBody)]
+    if not is_new:
+        await _take_joined(job, transcripts)
+        return
     _answer_leftovers(job, handed_back=bool(transcripts) and isinstance(transcripts[0].body, HandoffBody))
-    assignment = frame.assignment.body if frame.assignment else None
     if isinstance(assignment, AssignmentBody):
         task = assignment.task_id or frame.job
         resumes = (session.task == task and not session.is_blocked) or task in session.unfinished
@@ -49,16 +50,13 @@ async def receive(job: JobContext) -> None:
         c.JobStarted(job=job.attempt, task=task, resumes=resumes or None, redo=redo or None, call=asked_by)
     )
     job.is_new = not resumes
-    try:
+    with _noting_a_block(job):
         if resumes:
             _resume(job)
         elif frame.assignment and isinstance(assignment, AssignmentBody):
             await _take_assignment(job, frame.assignment, assignment, held)
         for envelope in transcripts:
             await _take_transcript(job, envelope, newest=envelope is transcripts[-1])
-    except Blocked:
-        job.change(c.InputBlocked())
-        raise
 
 
 def _resume(job: JobContext) -> None:
@@ -71,53 +69,26 @@ def _resume(job: JobContext) -> None:
         job.change(c.ReminderAdded(text=prompts.reminder(job.agent.name)))
 
 
-def receive_arrivals(job: JobContext) -> None:
-    arrivals, job.arrivals = job.arrivals, []
-    _take_answers(job, arrivals)
+async def receive_messages(job: JobContext) -> None:
+    """Those that have joined the turn. Every call must have been answered."""
+    messages, job.messages = job.messages, []
+    job.unsaved.taken += len(messages)
+    await _take_joined(job, messages)
 
 
-def _take_answers(job: JobContext, envelopes: Sequence[Envelope]) -> None:
-    job.unsaved.taken += len(envelopes)
-    exchange = job.session.exchange
-    for envelope in envelopes:
-        body = envelope.body
-        # A workflow may have cancelled the call while its answer was on the way.
-        if (
-            isinstance(body, ReturnBody | AlarmBody | VerdictBody)
-            and exchange
-            and (call := exchange.find(body.call))
-        ):
-            if isinstance(body, ReturnBody):
-                _take_return(job, call, body, envelope.sender)
-            elif isinstance(body, VerdictBody):
-                _take_verdict(job, call, body)
-            else:
-                job.answer(call, "ok", "")
+async def _take_joined(job: JobContext, messages: Sequence[Envelope]) -> None:
+    with _noting_a_block(job):
+        for envelope in messages:
+            await _take_transcript(job, envelope, newest=envelope is messages[-1])
 
 
-def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str) -> None:
-    if back.outcome != "done":
-        job.answer(call, "error", prompts.error(back.text), form=back.outcome, code=back.code)
-    elif any(edge.share_result for edge in job.agent.workers if edge.target == worker):
-        note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
-        job.answer(call, "ok", back.text, note)
-    else:
-        job.answer(call, "ok", back.text)
-
-
-def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:
-    if verdict.outcome == "approved":
-        job.stage(call, "approved", verdict.arguments)
-    elif call.key:
-        job.answer(
-            call, "unknown", prompts.unknown("a crash interrupted it, and a second attempt was not approved")
-        )
-    else:
-        job.answer(
-            call,
-            "denied",
-            prompts.EXPIRED if verdict.outcome == "expired" else prompts.denied(verdict.reason),
-        )
+@contextmanager
+def _noting_a_block(job: JobContext) -> Iterator[None]:
+    try:
+        yield
+    except Blocked:
+        job.change(c.InputBlocked())
+        raise
 
 
 def _answer_leftovers(job: JobContext, *, handed_back: bool) -> None:
@@ -160,10 +131,15 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
         transcript = [entry for entry in transcript if not session.rejected.issuperset(entry.originals)]
     blocked = None
     if job.agent.input_guardrails:
-        transcript, blocked = await _screen(job, transcript, held=session.transcript)
+        notes = () if handoff else envelope.transcript
+        transcript, blocked = await _screen(job, transcript, held=session.transcript, notes=notes)
     set_transcript(job, transcript)
     if blocked and newest:
         raise blocked
+    if not handoff and transcript and transcript[-1].role == "note":
+        job.task = transcript[-1].text
+    elif not handoff:
+        job.task = None
     if handoff and handoff.input:
         await _take_input(job, envelope.sender, handoff.input, newest=newest)
     elif handoff and newest:
@@ -215,27 +191,29 @@ def set_transcript(job: JobContext, transcript: list[Entry]) -> None:
 
 
 async def _screen(
-    job: JobContext, transcript: Sequence[Entry], held: Sequence[Entry]
+    job: JobContext, transcript: Sequence[Entry], held: Sequence[Entry], notes: Container[str] = ()
 ) -> tuple[list[Entry], Blocked | None]:
     """Put the user's words that are new here through the guardrails. What they block is left out.
 
-    Also gives the block of the user's newest message, which alone fails the turn.
+    Also gives the block of the user's newest message, which alone fails the turn. The `notes` have started
+    a turn, and count as such messages.
     """
     known, ctx = {entry.id for entry in held}, job.context()
     passed: list[Entry] = []
     blocked: Blocked | None = None
     for entry in transcript:
         # A note that replaces entries, as a nested history does, may quote the user.
-        if entry.id in known or not (entry.role == "user" or (entry.role == "note" and entry.replaces)):
+        is_message = entry.role == "user" or (entry.id in notes and entry.role == "note")
+        if entry.id in known or not (is_message or (entry.role == "note" and entry.replaces)):
             passed.append(entry)
-            blocked = None if entry.role == "user" else blocked
+            blocked = None if is_message else blocked
             continue
         try:
             text = await user_code.guard(job.agent.input_guardrails, ctx, entry.text)
         except Blocked as block:
             job.unsaved.barred.append(entry.id)
-            blocked = block if entry.role == "user" else blocked
+            blocked = block if is_message else blocked
         else:
             passed.append(entry if text == entry.text else _replace_entry(job, entry, entry.with_text(text)))
-            blocked = None if entry.role == "user" else blocked
+            blocked = None if is_message else blocked
     return passed, blocked

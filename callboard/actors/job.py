@@ -12,18 +12,19 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved, Stage, Staged
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
+from callboard.actors.tools import built_in
 from callboard.actors.user_code import consult, describe
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.entry_store import result_id
-from callboard.messages.envelopes import Envelope
+from callboard.messages.envelopes import Answer, AssignmentBody, Envelope, Outcome
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
+    Ack,
     Answered,
     Data,
     Fail,
     Job,
-    Outcome,
     Progress,
     Report,
     RequestPermit,
@@ -43,6 +44,9 @@ log = logging.getLogger("callboard")
 
 _LONG_RESULT = 200
 """Characters. From here on a result is stored once, as an entry that the event and the session both name."""
+
+_UNREPORTED = ("assigned", "chosen", "sleeping", "cancelling", "questioned")
+"""The stages of calls that are no tool's, or that the supervisor answers itself."""
 
 Toolset = dict[str, Tool[..., Any] | Edge]
 
@@ -67,12 +71,16 @@ class JobContext:
     def __init__(self, frame: Job, session: Session, channel: Channel, replica: ReplicaContext) -> None:
         self.frame = frame
         self.id, self.conversation, self.assignment = frame.job, frame.conversation, frame.assignment
+        body = self.assignment and self.assignment.body
+        self.background_call = body.tool_call if isinstance(body, AssignmentBody) else None
+        """Set if making that call is all that the job does."""
+        self.timers = frame.timers or 0
         self.attempt = self.id if frame.attempt == 1 else f"{self.id}/{frame.attempt}"
         """To its session, each attempt at an assignment is a job of its own."""
         self.is_new = False
         """Whether it has only now been given its message or task."""
         self.task: str | None = None
-        """A new job's task or typed input, as the guardrails left it."""
+        """A new job's task, typed input or note, as the guardrails left it."""
         self.session = session
         self.channel = channel
         self.replica = replica
@@ -83,7 +91,9 @@ class JobContext:
         self.toolset: Toolset = {}
         """What the newest response may call."""
         self.arrivals: list[Envelope] = []
-        """Returns, alarms and verdicts that came after the job did, and are yet to be taken."""
+        """The answers that came after the job did, and are yet to be taken."""
+        self.messages: list[Envelope] = []
+        """Likewise, the messages that have joined the turn."""
         self.wakeup = asyncio.Event()
         """Set when one arrives, or a tool ends."""
         self._received = {envelope.id for envelope in frame.inbox}
@@ -91,23 +101,26 @@ class JobContext:
         self._is_loaded = False
 
     async def load_session(self) -> None:
-        frame, session, whole = self.frame, self.session, self.replica.blobs.whole
-        entries = [
-            await whole(self.conversation, one, session.blobs) if one.attachments else one
-            for one in frame.entries
-        ]
+        frame, session = self.frame, self.session
         if frame.log is None:
-            for entry in entries:
-                session.entries.add(*session.entries.shortened([entry]))
+            await self._add_entries(frame.entries)
         else:
-            session.entries.add(entries, frame.splices)
+            session.entries.add(await self._whole(frame.entries), frame.splices)
             session.restore(frame.opening, frame.log)
         self._is_loaded = True
+
+    async def _whole(self, entries: Iterable[Entry]) -> list[Entry]:
+        whole, blobs = self.replica.blobs.whole, self.session.blobs
+        return [await whole(self.conversation, one, blobs) if one.attachments else one for one in entries]
+
+    async def _add_entries(self, entries: Iterable[Entry]) -> None:
+        for entry in await self._whole(entries):
+            self.session.entries.add(*self.session.entries.shortened([entry]))
 
     def receive(self, envelopes: Iterable[Envelope]) -> None:
         """After a broken link the whole inbox comes again."""
         for envelope in envelopes:
-            if envelope.id not in self._received:
+            if envelope.id not in self._received and isinstance(envelope.body, Answer):
                 self._received.add(envelope.id)
                 self.arrivals.append(envelope)
                 self.wakeup.set()
@@ -149,9 +162,22 @@ class JobContext:
             self.unsaved.reports.append(report)
 
     def stage(
-        self, call: CallState, stage: Stage, arguments: str | None = None, key: str | None = None
+        self, call: CallState, stage: Stage, arguments: str | None = None, **details: str | None
     ) -> None:
-        self.change(Staged(ref=call.ref, stage=stage, arguments=arguments, key=key))
+        self.change(
+            Staged.model_validate({"ref": call.ref, "stage": stage, "arguments": arguments, **details})
+        )
+
+    def key_for(self, call: CallState) -> str:
+        """A call that repeats one whose outcome is unknown has that one's key."""
+        session, earlier = self.session, None
+        if session.doubts or self.frame.doubts:
+            unknown = {
+                like: key for like, key in session.detached.items() if key in (self.frame.doubts or ())
+            }
+            earlier = next(filter(None, map((unknown | session.doubts).get, call.likenesses)), None)
+        own = self.background_call.key if self.background_call else call.ref
+        return call.key or call.first_ref or earlier or own
 
     def answer(
         self,
@@ -174,7 +200,7 @@ class JobContext:
             )
             text, entry = "", self.store(result)
             self.unsaved.results.append(entry)
-        if call.stage not in ("assigned", "chosen", "sleeping", "cancelling"):  # These are no tool's calls.
+        if call.stage not in _UNREPORTED:
             self.report(Answered(call=call.ref, outcome=outcome, text=text, entry=entry))
         self.change(
             Resolved(
@@ -194,6 +220,8 @@ class JobContext:
             data={name: json.loads(value) for name, value in self.data.items()},
             resources=self.replica.resources,
             _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
+            _timers=self.timers,
+            _unprompted=self.frame.unprompted or 0,
         )
 
     async def refresh_toolset(self) -> None:
@@ -206,21 +234,27 @@ class JobContext:
         for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
             if edge.when is None or await consult("condition", edge.when, self.context()):
                 toolset[edge.tool_name] = edge
+        for extra in built_in.tools_for(agent, self.frame.client_tools) if self.role.model else ():
+            toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
         self.toolset = toolset
 
-    async def obtain_permit(self) -> None:
+    async def obtain_permit(self, *, between_steps: bool = False) -> None:
         """Before a model call. If the turn's budget is spent, the supervisor stops the job here."""
         if not self._permit:
-            await self.save(RequestPermit())
+            ack = await self.save(RequestPermit(between_steps=between_steps or None))
             self._permit = True
+            if ack.messages:
+                await self._add_entries(ack.entries or ())
+                self.messages += ack.messages
 
     def spend(self, usage: Usage) -> None:
         self.unsaved.usage, self._permit = usage, False
 
-    async def save(self, then: RequestPermit | None = None) -> None:
+    async def save(self, then: RequestPermit | None = None) -> Ack:
         acknowledged = self.channel.save(await self._step(then))
         self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
-        self.data = dict((await acknowledged).data or {})
+        self.data = dict((ack := await acknowledged).data or {})
+        return ack
 
     async def finish(self, then: Then) -> bool:
         """Send the job's last step. Says whether the session is as the journal will have it."""

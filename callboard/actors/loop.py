@@ -3,6 +3,7 @@
 import logging
 
 from callboard.actors import inbox, user_code
+from callboard.actors.drivers.background_call import BackgroundCallDriver
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.job import JobContext
 from callboard.actors.tools.calls import CallRunner
@@ -15,7 +16,7 @@ log = logging.getLogger("callboard")
 
 async def run_job(job: JobContext, driver: Driver) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
-    calls = CallRunner(job)
+    calls, driver = CallRunner(job), BackgroundCallDriver() if job.background_call else driver
     try:
         await job.load_session()
         await inbox.receive(job)

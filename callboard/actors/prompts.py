@@ -24,6 +24,14 @@ def worker_description(target: str, about: str) -> str:
     return f"Give {target} a task and get its result back. {about}".strip()
 
 
+def in_background(description: str) -> str:
+    return f"{description} It goes on in the background, and its outcome comes later, as a note.".strip()
+
+
+def unanswered(person: str) -> str:
+    return f"{person} did not answer in time."
+
+
 def reminder(receiver: str) -> str:
     """Follows a handoff when the view would not otherwise end on the user's words.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
-from callboard.messages.steps import Outcome
+from callboard.messages.envelopes import Outcome
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, Output, Prompt, Result, ViewItem
 from callboard.team.model import Model

@@ -76,8 +76,9 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) 
             filter=edge.filter_name,
             timeout=edge.timeout,
             retries=edge.retries or None,
-            limits=_limits_of(edge),
-            task_id=(call.first_ref or call.ref) if job.session.run else None,
+            limits=envelopes.AssignmentLimits.of(edge.limits) if edge.limits else None,
+            task_id=(call.first_ref or call.ref) if job.session.run and not edge.background else None,
+            background=edge.background or None,
             session=call.session,
             cleaned=job.session.cleaned(),
         )
@@ -85,12 +86,16 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) 
     return await _address(job, Transfer("assignment", edge.target), body)
 
 
-def _limits_of(edge: Worker) -> envelopes.AssignmentLimits | None:
-    if not edge.limits:
-        return None
-    return envelopes.AssignmentLimits(
-        **{name: getattr(edge.limits, name) for name in envelopes.AssignmentLimits.model_fields}
+def background_call(job: JobContext, call: CallState, tool_call: envelopes.BackgroundCall) -> Envelope:
+    """The agent assigns the call to itself. No edge is crossed, so no filter or hook runs."""
+    body = envelopes.AssignmentBody(
+        transcript=tuple(entry.id for entry in job.session.transcript),
+        call=call.ref,
+        task=call.arguments,
+        background=True,
+        tool_call=tool_call,
     )
+    return _envelope(job, "assignment", job.agent.name, body)
 
 
 def shared_note(job: JobContext, call: CallState, result: str) -> Entry:
@@ -105,19 +110,23 @@ async def _address(
     job: JobContext, transfer: Transfer, body: Callable[[], Awaitable[envelopes.Body]]
 ) -> Envelope:
     async def envelope() -> Envelope:
-        return Envelope(
-            id=new_id(transfer.kind),
-            cause=job.id,
-            conversation=job.conversation,
-            sender=job.agent.name,
-            recipient=transfer.target,
-            body=await body(),
-        )
+        return _envelope(job, transfer.kind, transfer.target, await body())
 
     return await (
         user_code.observed(job.role.hooks, job.context(), transfer, envelope)
         if job.role.hooks
         else envelope()
+    )
+
+
+def _envelope(job: JobContext, kind: str, recipient: str, body: envelopes.Body) -> Envelope:
+    return Envelope(
+        id=new_id(kind),
+        cause=job.id,
+        conversation=job.conversation,
+        sender=job.agent.name,
+        recipient=recipient,
+        body=body,
     )
 
 

@@ -26,8 +26,9 @@ from callboard.cli.teams import opened_team
 from callboard.cli.text import as_json, call_text, one_line
 from callboard.cli.text_input import parse_object
 from callboard.messages.errors import NotFound, TurnFailed
-from callboard.messages.events import Approval, Reply
+from callboard.messages.events import Reply
 from callboard.messages.requests import Browse
+from callboard.messages.waits import Approval
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.supervisor.journal.sqlite import InUse

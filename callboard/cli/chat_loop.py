@@ -12,8 +12,9 @@ from callboard.cli.text import as_json, call_text, counted, one_line, plain
 from callboard.cli.text_input import parse_object
 from callboard.cli.turn_printer import TurnPrinter
 from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
-from callboard.messages.events import Approval, Event, Summary
+from callboard.messages.events import Event, Summary
 from callboard.messages.values import new_id
+from callboard.messages.waits import Approval
 from callboard.runtime.blocking import BlockingConversation
 
 _HISTORY_SHOWN = 10

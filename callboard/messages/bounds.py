@@ -1,13 +1,14 @@
 """Fixed limits on what is accepted. Input past one is refused at once."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from callboard.messages.errors import InvalidInput
+from callboard.messages.errors import Busy, InvalidInput
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
-from callboard.messages.values import well_formed_json
+from callboard.messages.values import well_formed, well_formed_json
 
 ID_CHARACTERS = 200
 MESSAGE_CHARACTERS = 1_000_000
@@ -15,6 +16,13 @@ ATTACHMENT_CHARACTERS = 32_000_000
 RESULT_CHARACTERS = 1_000_000
 DATA_CHARACTERS = 256_000
 QUEUED_MESSAGES = 32
+BACKGROUND_WORK = 32
+TIMERS = 100
+"""Notes that are yet to be taken. This and the two above are for each conversation."""
+UNPROMPTED_TURNS = 50
+"""After so many turns that no user and no application began, no more can be set going."""
+LONGEST_DELAY = 100 * 365 * 86_400
+CLIENT_TOOLS = 128
 RUNNING_TURNS = 10_000
 """For each supervisor shard."""
 UNLISTED = "callboard:"
@@ -34,6 +42,29 @@ def check_id(kind: str, id: object) -> str:
 def check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise InvalidInput(f"{what} has {size:,} characters, and the limit is {limit:,}.")
+
+
+def check_note(text: object, delay: object) -> tuple[str, float]:
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidInput(f"A note must be text that is not empty, not {text!r:.80}.")
+    check_size("The note", len(text), MESSAGE_CHARACTERS)
+    delay = delay.total_seconds() if isinstance(delay, timedelta) else delay
+    if isinstance(delay, bool) or not isinstance(delay, int | float) or not 0 <= delay <= LONGEST_DELAY:
+        raise InvalidInput(f"delay must be a number of seconds from 0 up to 100 years, not {delay!r:.80}.")
+    return well_formed(text), float(delay)
+
+
+def check_timers(timers: int) -> None:
+    if timers >= TIMERS:
+        raise Busy(f"A conversation may have only {TIMERS} notes that are yet to be taken. Cancel one first.")
+
+
+def check_unprompted(turns: int) -> None:
+    if turns >= UNPROMPTED_TURNS:
+        raise Busy(
+            f"{UNPROMPTED_TURNS} turns have started one another with no user, which is the limit. "
+            "No more can be set going until the user writes."
+        )
 
 
 def check_entry(entry: Entry, text_limit: int = MESSAGE_CHARACTERS) -> None:

@@ -4,15 +4,17 @@ A `transcript` here is a sequence of entry ids. The entries are stored once, and
 envelope only to a party that lacks them.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from callboard.messages.errors import FailureCode
 from callboard.messages.values import Value
+from callboard.messages.waits import Approval
 
 USER = "user"
-"""The sender of messages and verdicts."""
+"""The sender of messages, verdicts and resolutions."""
+Outcome = Literal["ok", "error", "denied", "unknown", "not_run"]
 
 
 class Cleaned(Value):
@@ -24,7 +26,7 @@ class Cleaned(Value):
 
 
 class MessageBody(Value):
-    """The user's words, or imported history, for the agent in control."""
+    """The user's words, a note or imported history, for the agent in control."""
 
     kind: Literal["message"] = "message"
     transcript: tuple[str, ...]
@@ -49,6 +51,23 @@ class AssignmentLimits(Value):
     seconds: float
     tokens: int | None = None
 
+    @classmethod
+    def of(cls, limits: object) -> Self:
+        return cls(**{name: getattr(limits, name) for name in cls.model_fields})
+
+
+class BackgroundCall(Value):
+    """A call that has passed its checks, and goes on in a job of its own."""
+
+    tool: str
+    key: str
+    input: str | None = None
+    """The tool's `ctx.input`."""
+    original: str | None = None
+    """The arguments that the model gave, if a guardrail has changed them."""
+    approval: Approval | None = None
+    expires: float | None = None
+
 
 class AssignmentBody(Value):
     """A task for a worker. The envelope's id is the assignment's."""
@@ -67,6 +86,9 @@ class AssignmentBody(Value):
     """Set by a workflow. Such an assignment waits for room, and a repeat goes on where it stopped."""
     session: str | None = None
     """Assignments with the same name share one session. Without one, each has its own."""
+    background: bool | None = None
+    tool_call: BackgroundCall | None = None
+    """With this, the recipient only makes that call, and `task` is its arguments."""
     cleaned: Cleaned = Cleaned()
 
 
@@ -96,10 +118,38 @@ class VerdictBody(Value):
     outcome: Literal["approved", "denied", "expired"]
     reason: str | None = None
     arguments: str | None = None
+    by: str | None = None
 
+
+class ResolutionBody(Value):
+    """The answer to a pending call, or its expiry."""
+
+    kind: Literal["resolution"] = "resolution"
+    call: str
+    pending: str
+    outcome: Literal["ok", "error", "expired"]
+    text: str = ""
+    """The error, or the result as JSON."""
+    handoff: str | None = None
+    by: str | None = None
+
+
+class ReceiptBody(Value):
+    """The supervisor's own answer to a call that starts, lists or cancels background work."""
+
+    kind: Literal["receipt"] = "receipt"
+    call: str
+    outcome: Outcome
+    text: str
+    started: str | None = None
+    """The id of the work that the call began."""
+
+
+Answer = ReturnBody | AlarmBody | VerdictBody | ResolutionBody | ReceiptBody
+"""What a call that waits is answered with."""
 
 Body = Annotated[
-    MessageBody | HandoffBody | AssignmentBody | ReturnBody | AlarmBody | VerdictBody,
+    MessageBody | HandoffBody | AssignmentBody | Answer,
     Field(discriminator="kind"),
 ]
 
@@ -116,7 +166,7 @@ class Envelope(Value):
 
     @property
     def transcript(self) -> tuple[str, ...]:
-        return () if isinstance(self.body, ReturnBody | AlarmBody | VerdictBody) else self.body.transcript
+        return () if isinstance(self.body, Answer) else self.body.transcript
 
     def with_transcript(self, ids: tuple[str, ...]) -> "Envelope":
         return self.model_copy(update={"body": self.body.model_copy(update={"transcript": ids})})

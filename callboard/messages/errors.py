@@ -103,7 +103,7 @@ class InvalidInput(CallboardError, ValueError):
 
 
 class NotFound(CallboardError, LookupError):
-    """There is no such conversation, turn or approval."""
+    """There is no such conversation, turn, approval or pending call."""
 
 
 class Conflict(CallboardError):

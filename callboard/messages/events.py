@@ -9,21 +9,7 @@ from callboard.messages.errors import Problem
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
-
-
-class Approval(Value):
-    """A tool call that waits for a person."""
-
-    id: str
-    conversation: str
-    agent: str
-    tool: str
-    arguments: dict[str, Any]
-    call: str
-    reason: str | None = None
-    """Set when this is not the first request: the call was interrupted, or an edit was invalid."""
-    approver: Literal["staff", "user"] = "staff"
-    expires_at: float | None = None
+from callboard.messages.waits import Approval, Pending
 
 
 class Reply(Value):
@@ -33,14 +19,20 @@ class Reply(Value):
     text: str = ""
     output: Any = None
     approvals: tuple[Approval, ...] = ()
+    pending: tuple[Pending, ...] = ()
+    """Like `approvals`, it includes those of the background work that this turn began."""
     usage: Usage = Usage()
     usage_by_agent: dict[str, Usage] = Field(default_factory=dict)
+    started_by: Literal["user", "note"] = "user"
 
 
 EventType = Literal[
     "text",
     "text_reset",
+    "queued",
+    "scheduled",
     "input",
+    "note",
     "message",
     "tool_call",
     "tool_result",
@@ -50,6 +42,8 @@ EventType = Literal[
     "retry",
     "approval",
     "decision",
+    "pending",
+    "resolution",
     "failed",
     "done",
     "closed",
@@ -62,6 +56,7 @@ class Event(Value):
 
     type: EventType
     turn: str
+    """In background work, the id of that work, which the turn that its outcome starts has too."""
     agent: str
     assignment: str | None = None
     seq: int | None = None
@@ -77,9 +72,15 @@ class Event(Value):
     target: str | None = None
     envelope: str | None = None
     approval: Approval | None = None
+    pending: Pending | None = None
+    by: str | None = None
+    due_at: float | None = None
     reply: Reply | None = None
     error: Problem | None = None
     usage: Usage | None = None
+    conversation: str | None = None
+    cursor: str | None = None
+    """These two are set by `runtime.events`."""
 
     @property
     def is_progress(self) -> bool:
@@ -102,6 +103,11 @@ class Summary(Value):
     updated_at: float
     usage: Usage = Usage()
     approvals: tuple[Approval, ...] = ()
+    pending: tuple[Pending, ...] = ()
+    background: int = 0
+    """How many assignments and calls go on in the background. They do not count for `status`."""
+    timers: int = 0
+    """How many notes are not yet due."""
     error: Problem | None = None
     """Why the newest turn failed, if it did."""
 
@@ -124,6 +130,9 @@ class Assignment(Value):
     result: str | None = None
     """The worker's answer, or why there is none."""
     turn: str
+    background: bool = False
+    tool: str | None = None
+    """Set for a background tool call, whose `task` is its arguments."""
 
 
 class Delivery(Value):

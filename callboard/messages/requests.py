@@ -12,7 +12,7 @@ from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
 
-WhenBusy = Literal["queue", "interrupt", "reject"]
+WhenBusy = Literal["queue", "interrupt", "reject", "steer"]
 
 
 class Send(Value):
@@ -23,6 +23,16 @@ class Send(Value):
     after: str | None = None
     data: Data | None = None
     traceparent: str | None = None
+    client_tools: str | None = None
+    """As JSON."""
+
+
+class Note(Value):
+    kind: Literal["note"] = "note"
+    turn: str
+    entry: Entry
+    delay: float
+    traceparent: str | None = None
 
 
 class Decide(Value):
@@ -31,6 +41,18 @@ class Decide(Value):
     approve: bool
     reason: str | None = None
     arguments: str | None = None
+    by: str | None = None
+
+
+class Resolve(Value):
+    kind: Literal["resolve"] = "resolve"
+    pending: str
+    """Its id or its reference."""
+    result: str
+    """As JSON."""
+    error: str | None = None
+    handoff: str | None = None
+    by: str | None = None
 
 
 class Cancel(Value):
@@ -79,6 +101,10 @@ class Read(Value):
     part: Literal["summary", "transcript", "data", "outlines", "events", "assignments", "all"]
     turns: tuple[str, ...] | None = None
     """The turns whose `events` are wanted."""
+    seqs: tuple[int, ...] | None = None
+    """Or those events themselves."""
+    pending: str | None = None
+    """For the `transcript` that a person was sent."""
 
 
 class Inspect(Value):
@@ -107,6 +133,35 @@ class Browse(Value):
     with_approvals: bool = False
     before: float | None = None
     limit: int | None = None
+
+
+class FindPending(Value):
+    """Which conversations have had a pending call with this id or reference. Any shard can answer."""
+
+    kind: Literal["find_pending"] = "find_pending"
+    name: str
+
+
+class PendingPlace(Value):
+    conversation: str
+    id: str
+    is_open: bool
+
+
+class ReadFeed(Value):
+    """The next items of all conversations' feed. Any shard can answer."""
+
+    kind: Literal["read_feed"] = "read_feed"
+    after: tuple[int, ...]
+    """For each shard, the number of the last item that was read."""
+
+
+class FeedItem(Value):
+    shard: int
+    number: int
+    conversation: str
+    seq: int
+    at: float
 
 
 class PutBlob(Value):
@@ -145,7 +200,7 @@ class GetBookmark(Value):
     digest: str
 
 
-Change = Send | Retry | Decide | Cancel | Close | Import | SetData
+Change = Send | Note | Retry | Decide | Resolve | Cancel | Close | Import | SetData
 Ask = (
     Change
     | Wait
@@ -155,6 +210,8 @@ Ask = (
     | Fork
     | Delete
     | Browse
+    | FindPending
+    | ReadFeed
     | PutBlob
     | GetBlob
     | SetBookmark
@@ -168,12 +225,16 @@ PROTOCOL = 2
 
 def is_in_protocol_1(ask: Ask) -> bool:
     if isinstance(ask, Send):
-        return NO_TOOLS not in (ask.data or ())
+        return NO_TOOLS not in (ask.data or ()) and ask.when_busy != "steer" and not ask.client_tools
+    if isinstance(ask, Decide):
+        return ask.by is None
     if isinstance(ask, Read):
-        return ask.part in ("summary", "transcript", "data", "all")
+        return ask.part in ("summary", "transcript", "data", "all") and ask.pending is None
     if isinstance(ask, Cancel):
         return ask.assignment is None
-    return not isinstance(ask, Retry | PutBlob | GetBlob | SetBookmark | GetBookmark)
+    return not isinstance(
+        ask, Note | Resolve | FindPending | ReadFeed | Retry | PutBlob | GetBlob | SetBookmark | GetBookmark
+    )
 
 
 class CallerRequest(Value):
@@ -219,6 +280,7 @@ class TurnOutline(Value):
     ending: Literal["done", "cancelled", "failed"] | None = None
     last_seq: int
     is_retry: bool = False
+    is_note: bool = False
 
 
 class CallerResponse(Value):
@@ -237,6 +299,8 @@ class CallerResponse(Value):
     data: Data | None = None
     text: str | None = None
     place: Place | None = None
+    found: tuple[PendingPlace, ...] | None = None
+    feed: tuple[FeedItem, ...] | None = None
     lacks: tuple[str, ...] | None = None
     """Nothing was done. The caller is to upload these blobs, and ask again."""
 

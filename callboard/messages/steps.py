@@ -9,14 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from callboard.messages.entry_store import Splices
-from callboard.messages.envelopes import Envelope
+from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
-from callboard.messages.events import Approval
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
+from callboard.messages.waits import Approval, Pending
 
-Outcome = Literal["ok", "error", "denied", "unknown", "not_run"]
 Data = dict[str, str]
 """A conversation's data: each key's value as JSON."""
 
@@ -56,6 +55,32 @@ class Asked(Value):
     """In seconds, since only the supervisor's clock counts."""
 
 
+class Deferred(Value):
+    """A call now waits for a result from outside, or for a person's answer."""
+
+    kind: Literal["deferred"] = "deferred"
+    pending: Pending
+    expires: float | None = None
+    keep: int = 0
+    shown: tuple[str, ...] | None = None
+    """A person may read the first `keep` entries that they were last shown, and then these."""
+
+
+class Scheduled(Value):
+    kind: Literal["scheduled"] = "scheduled"
+    turn: str
+    text: str
+    delay: float
+
+
+class Queried(Value):
+    """A model's call to list its background work, or to `cancel` some of it."""
+
+    kind: Literal["queried"] = "queried"
+    call: str
+    cancel: str | None = None
+
+
 class Slept(Value):
     kind: Literal["slept"] = "slept"
     call: str
@@ -78,7 +103,8 @@ class Warned(Value):
 
 
 Report = Annotated[
-    Said | Called | Started | Answered | Asked | Slept | Dropped | Warned, Field(discriminator="kind")
+    Said | Called | Started | Answered | Asked | Deferred | Scheduled | Queried | Slept | Dropped | Warned,
+    Field(discriminator="kind"),
 ]
 
 
@@ -108,6 +134,8 @@ class RequestPermit(Value):
     """Asks for the permit for one model call."""
 
     kind: Literal["think"] = "think"
+    between_steps: bool | None = None
+    """The agent can take in messages now."""
 
 
 class Park(Value):
@@ -201,10 +229,17 @@ class Job(About):
     """An earlier holder of the session may have acted without saving a step."""
     suspect: bool = False
     """The job was there at several crashes, so it must not run beside another suspect."""
+    client_tools: str | None = None
+    timers: int | None = None
+    """How many notes the conversation has that are yet to be taken."""
+    unprompted: int | None = None
+    """How many turns have followed one another with no user."""
+    doubts: tuple[str, ...] | None = None
+    """The keys of the background calls whose outcome is unknown."""
 
 
 class Arrived(About):
-    """A return, an alarm or a verdict has joined the inbox of a job that is with its replica."""
+    """The answer to a call has joined the inbox of a job that is with its replica."""
 
     kind: Literal["arrived"] = "arrived"
     envelope: Envelope
@@ -214,6 +249,9 @@ class Ack(About):
     kind: Literal["ack"] = "ack"
     index: int
     data: Data | None = None
+    messages: tuple[Envelope, ...] | None = None
+    """Those that have joined the turn, with their `entries`."""
+    entries: tuple[Entry, ...] | None = None
 
 
 class Stop(About):

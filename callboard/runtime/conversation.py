@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import logging
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
+from datetime import timedelta
 from typing import Any, Literal, TypedDict, Unpack, overload
-
-from pydantic import ValidationError
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
@@ -19,19 +17,12 @@ from callboard.runtime import inputs
 from callboard.runtime.caller import Caller
 from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
+from callboard.runtime.typed_output import with_typed_output
 from callboard.team.agent import as_model
 from callboard.team.chart import Chart
 from callboard.team.model import Model
-from callboard.team.signatures import complaints, parse_answer
 from callboard.team.team import Team, role_of
 from callboard.telemetry.switch import current_traceparent
-
-log = logging.getLogger("callboard")
-
-_OUTDATED = (
-    "The answer of turn %r in conversation %r no longer fits %s (%s), so reply.output is a dict. "
-    "Give each new field a default."
-)
 
 
 class Sending(TypedDict, total=False):
@@ -43,6 +34,16 @@ class Sending(TypedDict, total=False):
     attachments: Iterable[inputs.Attachable]
     data: Mapping[str, Any] | None
     """Merged into the conversation's data when the turn begins."""
+    client_tools: Iterable[Mapping[str, Any]]
+    """For this turn: each has a `name`, a `description` and `parameters`. Their calls become pending."""
+
+
+class Resolving(TypedDict, total=False):
+    error: str | None
+    """In place of a result."""
+    handoff: str | None
+    """Gives control to one of the member's `handoffs`."""
+    by: str | None
 
 
 class Conversation:
@@ -80,6 +81,14 @@ class Conversation:
         await self._caller.ask(self.id, send, wait=False)
         return send.turn
 
+    async def note(self, text: str, *, delay: float | timedelta = 0, id: str | None = None) -> str:
+        """Tell the team something that is not the user's words. After `delay` seconds it starts a turn.
+
+        Gives that turn's id as soon as the note is stored. Repeating an `id` sets nothing.
+        """
+        await self._caller.ask(self.id, note := inputs.note(text, delay, id))
+        return note.turn
+
     async def wait(self, id: str | None = None) -> Reply:
         """A turn's reply, the newest by default, once it ends or waits for a person."""
         return self._reply((await self._caller.ask(self.id, q.Wait(turn=_turn(id)))).ending)
@@ -92,6 +101,7 @@ class Conversation:
         approve: bool,
         reason: str | None = None,
         arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
         wait: Literal[True] = True,
     ) -> Reply: ...
     @overload
@@ -102,6 +112,7 @@ class Conversation:
         approve: bool,
         reason: str | None = None,
         arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
         wait: Literal[False],
     ) -> None: ...
     async def decide(
@@ -111,10 +122,28 @@ class Conversation:
         approve: bool,
         reason: str | None = None,
         arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
         wait: bool = True,
     ) -> Reply | None:
         """Decide an approval, and give the reply of its turn. `arguments` replace all of the call's."""
-        response = await self._caller.ask(self.id, inputs.decision(id, approve, reason, arguments), wait=wait)
+        response = await self._caller.ask(
+            self.id, inputs.decision(id, approve, reason, arguments, by), wait=wait
+        )
+        return self._reply(response.ending) if wait else None
+
+    @overload
+    async def resolve(
+        self, id: str, result: Any = None, *, wait: Literal[True] = True, **options: Unpack[Resolving]
+    ) -> Reply: ...
+    @overload
+    async def resolve(
+        self, id: str, result: Any = None, *, wait: Literal[False], **options: Unpack[Resolving]
+    ) -> None: ...
+    async def resolve(
+        self, id: str, result: Any = None, *, wait: bool = True, **options: Unpack[Resolving]
+    ) -> Reply | None:
+        """Answer a pending call, named by its id or its reference, and give the reply of its turn."""
+        response = await self._caller.ask(self.id, inputs.resolution(id, result, **options), wait=wait)
         return self._reply(response.ending) if wait else None
 
     @overload
@@ -135,6 +164,7 @@ class Conversation:
     async def cancel(self, id: str | None = None, *, assignment: str | None = None) -> None:
         """End the current turn, or the named one, with all its workers. Queued messages go on.
 
+        The id of a note or of background work withdraws that, and no turn follows.
         With `assignment`, end only that and those below it. Its assigner is told, and the turn goes on.
         """
         if assignment is not None:
@@ -144,7 +174,7 @@ class Conversation:
         await self._caller.ask(self.id, q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment))
 
     async def close(self) -> None:
-        """Cancel the current turn and refuse all further input. The conversation can still be read."""
+        """End the turn, background work and timers, and refuse further input. It can still be read."""
         await self._caller.ask(self.id, q.Close())
 
     # Reading
@@ -158,9 +188,15 @@ class Conversation:
             async for event in events:
                 yield self._typed(event)
 
-    async def transcript(self) -> tuple[Entry, ...]:
-        """All that the user and the agents in control have said."""
-        return (await self._caller.ask(self.id, q.Read(part="transcript"))).entries or ()
+    async def transcript(self, *, pending: str | None = None) -> tuple[Entry, ...]:
+        """All that the user and the agents in control have said.
+
+        With the id of a person's `pending` answer, only what that person was sent.
+        """
+        read = q.Read(
+            part="transcript", pending=None if pending is None else bounds.check_id("pending", pending)
+        )
+        return (await self._caller.ask(self.id, read)).entries or ()
 
     async def summary(self) -> Summary:
         (summary,) = (await self._caller.ask(self.id, q.Read(part="summary"))).summaries or ()
@@ -246,22 +282,7 @@ class Conversation:
         return reply
 
     def _typed(self, event: Event) -> Event:
-        """Turn a structured answer back into its model, if this process has the team and it still fits."""
-        reply = event.reply
-        if (
-            reply
-            and reply.output is not None
-            and self._team
-            and (agent := self._team.agents.get(reply.agent))
-            and agent.output
-        ):
-            try:
-                output = parse_answer(agent.output, reply.text)
-            except ValidationError as error:
-                log.warning(_OUTDATED, reply.id, self.id, agent.output.__name__, complaints(error))
-            else:
-                return event.model_copy(update={"reply": reply.model_copy(update={"output": output})})
-        return event
+        return with_typed_output(event, self._team, self.id)
 
 
 async def _send(message: str, options: Sending) -> q.Send:

@@ -3,13 +3,17 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any, get_args
+
+from pydantic_core import to_json
 
 from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
-from callboard.messages.requests import Decide, Send, WhenBusy
+from callboard.messages.requests import Decide, Note, Resolve, Send, WhenBusy
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id, well_formed, well_formed_json
+from callboard.team.names import LONGEST_NAME, TOOL_NAME
 from callboard.telemetry.switch import current_traceparent
 
 Attachable = Attachment | str | os.PathLike[str]
@@ -31,13 +35,16 @@ def message(
     after: str | None = None,
     attachments: Iterable[Attachable] = (),
     data: Mapping[str, Any] | None = None,
+    client_tools: Iterable[Mapping[str, Any]] = (),
 ) -> Send:
     if not isinstance(text, str):
         raise InvalidInput(
             f"A message must be text, not {type(text).__name__}. Images and files go in `attachments`."
         )
     if when_busy not in get_args(WhenBusy):
-        raise InvalidInput(f"when_busy must be one of 'queue', 'interrupt', 'reject', not {when_busy!r}.")
+        raise InvalidInput(
+            f"when_busy must be one of 'queue', 'interrupt', 'reject', 'steer', not {when_busy!r}."
+        )
     bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
     given = [attachments] if isinstance(attachments, Attachment | str | os.PathLike) else attachments or ()
     if isinstance(given, bytes) or not isinstance(given, Iterable):
@@ -53,7 +60,69 @@ def message(
         after=None if after is None else bounds.check_id("turn", after),
         data=None if data is None else bounds.encode_data(data),
         traceparent=current_traceparent(),
+        client_tools=_client_tools(client_tools) if client_tools else None,
     )
+
+
+def _client_tools(given: Iterable[Mapping[str, Any]]) -> str:
+    tools: dict[str, dict[str, Any]] = {}
+    for one in given:
+        name = one.get("name") if isinstance(one, Mapping) else None
+        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name) or name in tools:
+            raise InvalidInput(
+                f"Each client tool needs a name of its own, of up to {LONGEST_NAME} ASCII letters, digits, "
+                f"_ and -. This one has none: {one!r:.80}."
+            )
+        description, parameters = one.get("description") or "", one.get("parameters") or {}
+        if not (isinstance(description, str) and isinstance(parameters, Mapping)):
+            raise InvalidInput(
+                f"The client tool {name!r} needs text as its description, and a schema as its parameters."
+            )
+        tools[name] = {"name": name, "description": description, "parameters": parameters}
+        if len(tools) > bounds.CLIENT_TOOLS:
+            raise InvalidInput(f"A client may declare only {bounds.CLIENT_TOOLS} tools.")
+    return _as_json("The client's tools", [*tools.values()], bounds.DATA_CHARACTERS)
+
+
+def _as_json(what: str, value: object, limit: int) -> str:
+    try:
+        text = to_json(well_formed_json(value), inf_nan_mode="strings").decode()
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    bounds.check_size(what, len(text), limit)
+    return text
+
+
+def note(text: str, delay: float | timedelta, id: str | None) -> Note:
+    text, seconds = bounds.check_note(text, delay)
+    return Note(
+        turn=new_id("note") if id is None else bounds.check_id("note", id),
+        entry=Entry(role="note", author="application", text=text),
+        delay=seconds,
+        traceparent=current_traceparent(),
+    )
+
+
+def resolution(
+    id: str, result: object, *, error: str | None = None, handoff: str | None = None, by: str | None = None
+) -> Resolve:
+    if not isinstance(id, str) or not id:
+        raise InvalidInput(f"A pending call is named by its id or its reference, as text, not by {id!r:.80}.")
+    if error is not None and (not isinstance(error, str) or result is not None):
+        raise InvalidInput("Give either a result, or an error as text.")
+    bounds.check_size("The reference", len(id), bounds.RESULT_CHARACTERS)
+    bounds.check_size("The error", len(error or ""), bounds.RESULT_CHARACTERS)
+    return Resolve(
+        pending=well_formed(id),
+        result=_as_json("The result", result, bounds.RESULT_CHARACTERS),
+        error=error and well_formed(error),
+        handoff=None if handoff is None else bounds.check_id("agent", handoff),
+        by=name_of_person(by),
+    )
+
+
+def name_of_person(by: str | None) -> str | None:
+    return None if by is None else bounds.check_id("person's", by)
 
 
 def _attachment(given: Attachable) -> Attachment:
@@ -73,7 +142,9 @@ def _attachment(given: Attachable) -> Attachment:
         ) from None
 
 
-def decision(id: str, approve: bool, reason: str | None, arguments: Mapping[str, Any] | None) -> Decide:
+def decision(
+    id: str, approve: bool, reason: str | None, arguments: Mapping[str, Any] | None, by: str | None
+) -> Decide:
     if not isinstance(approve, bool):
         raise InvalidInput(f"approve must be True or False, not {approve!r}.")
     if reason is not None and not isinstance(reason, str):
@@ -92,4 +163,5 @@ def decision(id: str, approve: bool, reason: str | None, arguments: Mapping[str,
         approve=approve,
         reason=reason and well_formed(reason),
         arguments=edited,
+        by=name_of_person(by),
     )

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, Self, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpack, get_args, overload
 
 from pydantic import ValidationError
 
@@ -15,12 +15,22 @@ from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import AgentPlan, Cluster, Plan
 from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.lifecycle.supervision import Supervision
-from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, TeamError
-from callboard.messages.events import Approval, Summary
-from callboard.messages.requests import Browse
+from callboard.messages.errors import (
+    CallboardError,
+    ClusterError,
+    Conflict,
+    InvalidInput,
+    NotFound,
+    TeamError,
+)
+from callboard.messages.events import Event, Reply, Summary
+from callboard.messages.requests import Browse, FindPending
+from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
 from callboard.runtime.caller import Caller
-from callboard.runtime.conversation import Conversation
+from callboard.runtime.conversation import Conversation, Resolving
+from callboard.runtime.feed import read_feed
+from callboard.runtime.typed_output import with_typed_output
 from callboard.supervisor.journal.store import Store
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
@@ -202,6 +212,44 @@ class Runtime:
         """Every undecided approval, in all conversations, oldest conversation first."""
         summaries = await self._browse(Browse(with_approvals=True))
         return [approval for summary in reversed(summaries) for approval in summary.approvals]
+
+    async def pending(self) -> list[Pending]:
+        """Every call that waits for a result or for a person, in all conversations, oldest first."""
+        summaries = await self._browse(Browse(with_approvals=True))
+        return sorted(
+            (one for summary in summaries for one in summary.pending), key=lambda one: one.created_at
+        )
+
+    @overload
+    async def resolve(
+        self, id: str, result: Any = None, *, wait: Literal[True] = True, **options: Unpack[Resolving]
+    ) -> Reply: ...
+    @overload
+    async def resolve(
+        self, id: str, result: Any = None, *, wait: Literal[False], **options: Unpack[Resolving]
+    ) -> None: ...
+    async def resolve(
+        self, id: str, result: Any = None, *, wait: Any = True, **options: Unpack[Resolving]
+    ) -> Reply | None:
+        """`Conversation.resolve`, for a webhook that knows only the call's reference or id."""
+        name = inputs.resolution(id, result, **options).pending
+        found = (await self._open.caller.ask("", FindPending(name=name))).found
+        if not found:
+            raise NotFound(f"No pending call has the id or reference {name!r:.80}.")
+        if len(found) > 1 and found[1].is_open:
+            raise Conflict(f"Several pending calls have the reference {name!r:.80}. Name one by its id.")
+        chat = self.conversation(found[0].conversation)
+        reply: Reply | None = await chat.resolve(found[0].id, result, wait=wait, **options)
+        return reply
+
+    async def events(self, after: str | None = None, *, follow: bool = True) -> AsyncGenerator[Event]:
+        """The approvals, pending calls and ended turns of all conversations, and then those to come.
+
+        Each has its `conversation`, and a `cursor`. Pass that as `after` to go on from there.
+        """
+        async with aclosing(read_feed(self._open.caller, after, follow=follow)) as events:
+            async for event in events:
+                yield with_typed_output(event, self.team, event.conversation or "")
 
     async def _browse(self, wanted: Browse) -> list[Summary]:
         return list((await self._open.caller.ask("", wanted)).summaries or ())

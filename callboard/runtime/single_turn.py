@@ -78,6 +78,12 @@ def run_once(
             with suppress(CallboardError):
                 chat.cancel()
             raise
+    if reply.status == "waiting" and not reply.approvals:
+        raise TurnFailed(
+            f"The turn waits for {reply.pending[0].tool or reply.pending[0].agent!r}, and team.run cannot "
+            f"bring that answer. Conversation {chat.id!r} waits in the store: "
+            "use a Runtime and `resolve`, or `callboard pending`."
+        )
     if reply.status == "waiting":
         raise TurnFailed(
             f"The tool {reply.approvals[0].tool!r} needs an approval, which team.run cannot ask for. "

@@ -13,8 +13,9 @@ from typing import TypeVar
 from pydantic_core import to_json
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound, Problem
-from callboard.messages.events import Approval, Event, Reply, Summary
+from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Attachment
+from callboard.messages.waits import Approval
 
 PREFIX = "web_"
 SECRET_CHARACTERS = 32

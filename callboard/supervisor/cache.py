@@ -19,6 +19,7 @@ from callboard.messages.errors import StoreError
 from callboard.messages.peers import Peer
 from callboard.messages.values import Value
 from callboard.supervisor import snapshots
+from callboard.supervisor.indexes import index_rows
 from callboard.supervisor.journal.base import Journal, Replaced
 from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.writes import BlobRow, Erasure, RecordsRow, Write
@@ -45,6 +46,8 @@ class CachedConversation:
     references: dict[str, str] = field(default_factory=dict)
     """For each long string that the journal already has."""
     unwritten: list[Record] = field(default_factory=list)
+    indexed: int = 0
+    """How many of its events the feed and the index of pending calls have been through."""
     listed_as: object = None
     """Changes whenever the conversation's summary is worth writing again."""
 
@@ -116,6 +119,7 @@ class ConversationCache:
             return
         references = {text: reference for reference, text in loaded.texts.items()}
         cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
+        cached.indexed = len(loaded.state.events)
         self.snapshot(cached)
         self.conversations[conversation] = cached
         self._touch(cached)
@@ -153,7 +157,7 @@ class ConversationCache:
     def erase(self, cached: CachedConversation) -> None:
         id = cached.state.id
         cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
-        cached.references, cached.unwritten = {}, []
+        cached.references, cached.unwritten, cached.indexed = {}, [], 0
         self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
         self._touch(cached)
 
@@ -189,11 +193,15 @@ class ConversationCache:
             state.control,
             len(state.turns),
             len(state.endings),
-            state.turn and [*state.turn.approvals],
+            [(tree.id, *tree.waits) for tree in state.trees],
+            len(state.timers),
+            is_active := state.is_active,
             due := next_due(state),
         )
         summary = None if listed_as == cached.listed_as else state.summary()
-        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due))
+        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active))
+        self._writes += index_rows(state, cached.indexed)
+        cached.indexed = len(state.events)
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
     def send(self, peer: Peer, frame: Value, *, urgent: bool = True) -> None:

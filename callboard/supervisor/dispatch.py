@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from callboard.messages.envelopes import AlarmBody, Envelope, ReturnBody, VerdictBody
+from callboard.messages.envelopes import Answer, Envelope, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.membership import Membership
+from callboard.supervisor.routing import answers, queueing
+from callboard.supervisor.routing.job_tree import Ids, JobState
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.turn_state import Ids, JobState
 
 ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""
@@ -37,7 +38,7 @@ class JobLocations:
     """The jobs that may have begun, ended or changed hands since the last delivery. No other is looked at."""
     check_holders: bool = False
     arrivals: list[tuple[str, Envelope]] = field(default_factory=list)
-    """Returns, alarms and verdicts since the last delivery, each with the job that it is for."""
+    """The answers to calls since the last delivery, each with the job that it is for."""
     finished: list[str] = field(default_factory=list)
     """The workers' sessions that have ended since the last delivery."""
     calling: set[str] = field(default_factory=set)
@@ -69,14 +70,12 @@ class Dispatcher:
         if job:
             locations.moved |= {job: None, envelope.id: None}
         if isinstance(body, ReturnBody):
-            worker = state.current.jobs[job or ""]
+            worker = state.open_job(job)
             locations.arrivals.append((worker.parent or "", envelope))
             if worker.task and worker.task.session is None:
                 locations.finished.append(worker.session)
-        elif isinstance(body, AlarmBody):
-            locations.arrivals.append((state.current.timers[body.call][1], envelope))
-        elif isinstance(body, VerdictBody):
-            locations.arrivals.append((state.current.approvals[body.approval][1], envelope))
+        elif isinstance(body, Answer):
+            locations.arrivals.append((answers.addressee(state, envelope, job).id, envelope))
 
     def calling(self, state: State) -> set[str]:
         return self._locations(state).calling
@@ -95,7 +94,7 @@ class Dispatcher:
     def review(self, state: State) -> None:
         """Have every job looked at again, as the replicas or their links may have changed."""
         locations = self._locations(state)
-        locations.moved |= dict.fromkeys([*locations.sent, *(state.turn.jobs if state.turn else ())])
+        locations.moved |= dict.fromkeys([*locations.sent, *(id for tree in state.trees for id in tree.jobs)])
         locations.check_holders = True
 
     def commands(self, state: State) -> Iterator[Command]:
@@ -106,8 +105,7 @@ class Dispatcher:
             for id in list(locations.moved):
                 if (job := state.job(id)) and job.holder and not self._is_alive(job.holder):
                     yield Reclaim(id, crashed=job.holder in self.membership.crashed)
-        while state.turn and state.turn.ready:
-            firsts = (state.turn.jobs[next(iter(ids))] for ids in state.turn.ready.values())
+        while firsts := [tree.jobs[next(iter(ids))] for tree in state.trees for ids in tree.ready.values()]:
             if not (command := next(filter(None, (self._place(state, job) for job in firsts)), None)):
                 return
             yield command
@@ -159,7 +157,7 @@ class Dispatcher:
                 held.append(job)
             else:
                 self._stop_if_sent(state, id)
-            if job and id in state.current.ready.get(job.agent, ()):
+            if job and id in state.tree_of(job).ready.get(job.agent, ()):
                 locations.stranded.setdefault(id, self._seconds)
             else:
                 locations.stranded.pop(id, None)
@@ -234,7 +232,7 @@ class Dispatcher:
 
 
 def _describe(state: State, job: JobState, *, warm: bool) -> Job:
-    session = state.session(job.session)
+    session, tree = state.session(job.session), state.tree_of(job)
     arriving = {
         id: None for envelope in session.inbox for id in envelope.transcript if id not in session.held
     }
@@ -246,8 +244,8 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         conversation=state.id,
         job=job.id,
         epoch=job.epoch,
-        turn=state.current.id,
-        origin=state.current.origin,
+        turn=tree.id,
+        origin=tree.origin,
         session=job.session,
         opening=() if warm else session.opening,
         attempt=job.attempt,
@@ -259,7 +257,11 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         splices=splices or None,
         position=state.position,
         data=state.data,
-        permit=job.permit,
+        permit=job.permit and not queueing.steering_for(state, job),  # Asking for it brings those.
         interrupted=session.interrupted,
         suspect=job.suspect,
+        client_tools=None if job.background else state.client_tools,
+        timers=state.open_notes or None,
+        unprompted=state.unprompted or None,
+        doubts=tuple(state.doubts) or None,
     )

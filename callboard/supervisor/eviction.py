@@ -24,22 +24,23 @@ class Eviction:
     def used(self, state: State) -> bool:
         """Says whether the replicas should forget its sessions at once."""
         self._until.pop(state.id, None)
-        if not state.exists or (state.status == "running" and not self._is_asleep(state)):
+        if not state.exists or state.is_active or (state.status == "running" and self._is_due_soon(state)):
             return False
         self._until[state.id] = self._clock() + (IDLE_SECONDS if state.status == "idle" else WAITING_SECONDS)
         return state.status != "idle"
 
-    def _is_asleep(self, state: State) -> bool:
-        """The sweep of what is due will load it again."""
-        is_soon = (timers.next_due(state) or 0) <= self._clock() + WAITING_SECONDS
-        return not (state.current.held or state.current.ready or is_soon)
+    def _is_due_soon(self, state: State) -> bool:
+        """Otherwise the sweep of what is due loads it again in time."""
+        due = timers.next_due(state)
+        return due is not None and due <= self._clock() + WAITING_SECONDS
 
     def due(self) -> Iterator[str]:
         """The conversations that are to leave now. Each gets a snapshot first, if that is worth it."""
         now, allowance = self._clock(), _SNAPSHOT_ROWS_A_SECOND
         for id, until in list(self._until.items()):
             cached = self._cache.conversations[id]
-            if (until <= now or len(self._until) > IDLE_CONVERSATIONS) and self._cache.is_clean(cached):
+            is_over = until <= now or len(self._until) > IDLE_CONVERSATIONS
+            if is_over and self._cache.is_clean(cached) and not self._is_due_soon(cached.state):
                 if allowance > 0 and self._cache.snapshot(cached):
                     allowance -= cached.rows
                 del self._until[id]

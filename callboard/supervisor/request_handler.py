@@ -14,12 +14,14 @@ from callboard.messages.peers import Peer
 from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
-from callboard.supervisor.routing import queries
+from callboard.supervisor.routing import background, queries, waits
 from callboard.supervisor.routing.outlines import outlines
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
+_Lookup = q.Browse | q.FindPending | q.ReadFeed | q.GetBlob | q.GetBookmark
+"""These need no conversation in memory."""
 _SCRUB_TRIES = 40
 _SCRUB_PAUSE = 0.25
 
@@ -44,7 +46,7 @@ class RequestHandler:
             )
         elif self._supervisor.fenced:
             self._refuse(peer, frame.id, self._supervisor.fenced)
-        elif isinstance(frame.ask, q.Browse | q.GetBlob | q.GetBookmark):
+        elif isinstance(frame.ask, _Lookup):
             self._later(peer, frame, self._look_up(peer, frame, frame.ask))
         elif isinstance(frame.ask, q.SetBookmark):
             self._cache.write(BookmarkRow(frame.ask.digest, frame.ask.place))
@@ -97,13 +99,17 @@ class RequestHandler:
                 self._follow(peer, request, state, ask.turn)
             case q.Decide():
                 self._supervisor.execute(cached, ask)
-                self._follow(peer, request, state, state.decided[ask.approval].turn)
-            case q.Cancel() | q.Close() | q.Import() | q.SetData():
+                self._follow(peer, request, state, state.settled[ask.approval].turn)
+            case q.Resolve():
+                id = waits.pending_id(state, ask.pending)
+                self._supervisor.execute(cached, ask.model_copy(update={"pending": id}))
+                self._follow(peer, request, state, state.settled[id].turn)
+            case q.Note() | q.Cancel() | q.Close() | q.Import() | q.SetData():
                 self._supervisor.execute(cached, ask)
                 self._cache.send(peer, q.CallerResponse(id=request.id))
             case q.Wait():
                 turn = next(reversed(state.turns), None) if ask.turn is None else ask.turn
-                if turn is None or turn not in state.turns:
+                if turn is None or not state.knows(turn):
                     raise NotFound(
                         f"Conversation {state.id!r} has no turn{'' if turn is None else f' {turn!r}'}."
                     )
@@ -121,7 +127,9 @@ class RequestHandler:
             case q.Delete():
                 self._erase(cached)
                 self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
-            case q.Browse() | q.GetBlob() | q.GetBookmark() | q.SetBookmark():
+            case (
+                q.Browse() | q.FindPending() | q.ReadFeed() | q.GetBlob() | q.GetBookmark() | q.SetBookmark()
+            ):
                 raise AssertionError("these need no conversation in memory")
             case _:
                 assert_never(ask)
@@ -138,12 +146,16 @@ class RequestHandler:
         else:
             self._cache.send(peer, q.CallerResponse(id=request.id))
 
-    async def _look_up(
-        self, peer: Peer, request: q.CallerRequest, ask: q.Browse | q.GetBlob | q.GetBookmark
-    ) -> None:
+    async def _look_up(self, peer: Peer, request: q.CallerRequest, ask: _Lookup) -> None:
         journal, blocking = self._cache.journal, self._cache.blocking
         if isinstance(ask, q.Browse):
             response = q.CallerResponse(id=request.id, summaries=tuple(await blocking(journal.browse, ask)))
+        elif isinstance(ask, q.FindPending):
+            response = q.CallerResponse(
+                id=request.id, found=tuple(await blocking(journal.find_pending, ask.name))
+            )
+        elif isinstance(ask, q.ReadFeed):
+            response = q.CallerResponse(id=request.id, feed=tuple(await blocking(journal.feed, ask.after)))
         elif isinstance(ask, q.GetBookmark):
             response = q.CallerResponse(id=request.id, place=await blocking(journal.bookmark, ask.digest))
         else:
@@ -189,8 +201,10 @@ class RequestHandler:
                     error = Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
                     return self._refuse(peer, request.id, error)
                 now = r.Clock(at=self._supervisor.clock())
-                for record in (*copied, now, r.Forked(source=fork.source), r.Handled(request=fork.id)):
+                own = (r.Forked(source=fork.source), r.Handled(request=fork.id))
+                for record in chain(copied, [now], background.end_all(state), own):
                     self._cache.record(cached, record)
+                cached.indexed = len(state.events)
             return self._cache.send(peer, q.CallerResponse(id=request.id))
 
         self._cache.open(request.conversation, fill, partial(self._refuse, peer, request.id))
@@ -198,6 +212,8 @@ class RequestHandler:
 
 def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
     match read.part:
+        case "transcript" if read.pending:
+            return q.CallerResponse(id=request, entries=queries.shown_to_person(state, read.pending))
         case "transcript":
             return q.CallerResponse(id=request, entries=tuple(state.transcript))
         case "data":
@@ -206,6 +222,9 @@ def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
             return q.CallerResponse(id=request, assignments=queries.assignments(state))
         case "outlines":
             return q.CallerResponse(id=request, outlines=outlines(state))
+        case "events" if read.seqs:
+            found = (state.events.at(seq) for seq in read.seqs if 0 < seq <= len(state.events))
+            return q.CallerResponse(id=request, events=tuple(found))
         case "events":
             turns = set(read.turns or ())
             return q.CallerResponse(id=request, events=tuple(e for e in state.events if e.turn in turns))

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from callboard.messages.envelopes import HandoffBody, ReturnBody
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.turn_state import JobState
 
 if TYPE_CHECKING:
     from callboard.telemetry.tracer import Tracer
@@ -24,7 +24,7 @@ def write_spans(tracer: "Tracer", state: State, record: r.Record, team: str) -> 
                 body.outcome if isinstance(body, ReturnBody) and body.outcome != "done" else None,
             )
     elif isinstance(record, r.AttemptEnded):
-        _write_retry(tracer, state, state.current.jobs[record.job], record)
+        _write_retry(tracer, state, state.open_job(record.job), record)
     elif isinstance(record, r.Ended):
         turn = state.current
         error = record.problem.kind if record.problem else None if record.status == "done" else record.status
@@ -65,9 +65,9 @@ def _write_job(tracer: "Tracer", state: State, job: JobState, error: str | None)
             "callboard.assignment": job.id,
             "callboard.attempts": state.assignments[job.id].attempts,
         }
-    parent = job.parent or _turn_span(state)
+    parent = job.parent or (job.assignment.cause if job.assignment else _turn_span(state))
     tracer.write(
-        state.current.origin,
+        state.tree_of(job).origin,
         job.id,
         parent,
         f"invoke_agent {job.agent}",
@@ -86,5 +86,5 @@ def _write_retry(tracer: "Tracer", state: State, job: JobState, ended: r.Attempt
     }
     id, error = f"retry {job.attempt} of {job.id}", ended.problem.code or ended.problem.kind
     tracer.write(
-        state.current.origin, id, job.id, f"retry {job.agent}", (state.now, state.now), attributes, error
+        state.tree_of(job).origin, id, job.id, f"retry {job.agent}", (state.now, state.now), attributes, error
     )

@@ -7,8 +7,8 @@ from callboard.messages.events import Event
 from callboard.messages.peers import Peer
 from callboard.messages.requests import CallerResponse, Notice
 from callboard.messages.steps import Text
+from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.turn_state import JobState
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Subscribers:
 
     def join(self, state: State, subscriber: Subscriber) -> None:
         if subscriber.turn is not None and subscriber.after is not None:
-            subscriber.after = max(subscriber.after, state.turns[subscriber.turn])
+            subscriber.after = max(subscriber.after, state.turns.get(subscriber.turn, 0))
         if self._update(state, subscriber):
             self._subscribers.setdefault(state.id, []).append(subscriber)
             for _, start, parts in self._drafts.get(state.id, {}).values():
@@ -55,6 +55,9 @@ class Subscribers:
 
     def _update(self, state: State, subscriber: Subscriber) -> bool:
         """Tell the subscriber what is new. Says whether there is more to come."""
+        own = subscriber.turn
+        if own in state.joined:
+            subscriber.turn = state.joined[own]
         if subscriber.after is not None and subscriber.after < len(state.events):
             events = state.events.after(subscriber.after)
             subscriber.after = len(state.events)
@@ -63,7 +66,7 @@ class Subscribers:
                 events = [
                     e
                     for e in events
-                    if e.turn == subscriber.turn and e.type not in ("done", "failed", "closed")
+                    if e.turn in (own, subscriber.turn) and e.type not in ("done", "failed", "closed")
                 ]
             if events:
                 self._send(subscriber.peer, Notice(id=subscriber.request, events=tuple(events)))
@@ -79,7 +82,7 @@ class Subscribers:
         if text.delta:
             event = Event(
                 type="text",
-                turn=state.current.id,
+                turn=state.tree_of(job).id,
                 agent=job.agent,
                 assignment=job.assignment_id,
                 delta=text.delta,

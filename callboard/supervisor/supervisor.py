@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
+from itertools import islice
 
+from callboard.messages.bounds import RUNNING_TURNS
+from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed
 from callboard.messages.peers import Peer, shard_of
 from callboard.messages.requests import CallerResponse, Change
@@ -37,6 +40,10 @@ from callboard.supervisor.subscribers import Subscribers
 from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
+
+_LOOK_AHEAD = 2
+"""Seconds. A conversation is loaded so long before something in it is due, for a timer of its own."""
+_LOADS_A_SECOND = 1_000
 
 
 class Supervisor:
@@ -103,7 +110,9 @@ class Supervisor:
             problem = Problem.of(TurnFailed(f"The turn was ended by {cause}"))
             for queued in list(cached.state.queue):  # The bug may lie in beginning one of these.
                 self.cache.record(cached, Withdrawn(turn=queued.turn, problem=problem))
-            self._record(cached, Abandon(next(iter(cached.state.current.jobs)), problem))
+            for tree in cached.state.trees:
+                if tree.jobs:
+                    self._record(cached, Abandon(tree.root.id, problem))
 
     def _record(self, cached: CachedConversation, command: Command) -> None:
         chart = self.dispatcher.membership.chart
@@ -122,10 +131,12 @@ class Supervisor:
         for command in self.dispatcher.commands(state):
             self._decide(cached, command)
         self.subscribers.publish(state, self.dispatcher.deliver(state))
-        if state.status == "running":
+        if state.is_active:
             self.running[state.id] = cached
-            if not self._demanded.issuperset(state.current.ready):
-                self._demanded.update(state.current.ready)
+            if wanted := [
+                agent for tree in state.trees for agent in tree.ready if agent not in self._demanded
+            ]:
+                self._demanded.update(wanted)
                 self._on_demand()  # So that the manager starts these agents before the others.
         else:
             self.running.pop(state.id, None)
@@ -177,13 +188,23 @@ class Supervisor:
             self._follow_up(cached)
 
     def _acknowledge(self, peer: Peer, step: Step, cached: CachedConversation) -> None:
+        state, messages = cached.state, []
         last = not (step.then is None or isinstance(step.then, RequestPermit))
         if last:
-            self.dispatcher.given_back(cached.state, step.job)
-        elif not cached.state.job(step.job):
+            self.dispatcher.given_back(state, step.job)
+        elif not (job := state.job(step.job)):
             return  # A limit ended the job, and its holder is about to be stopped.
-        data = None if last else cached.state.data
-        ack = Ack(conversation=step.conversation, job=step.job, epoch=step.epoch, index=step.index, data=data)
+        elif isinstance(step.then, RequestPermit) and step.then.between_steps:
+            messages = [one for one in state.session(job.session).inbox if isinstance(one.body, MessageBody)]
+        ack = Ack(
+            conversation=step.conversation,
+            job=step.job,
+            epoch=step.epoch,
+            index=step.index,
+            data=None if last else state.data,
+            messages=tuple(messages) or None,
+            entries=tuple(state.entries[id] for one in messages for id in one.transcript) or None,
+        )
         self.cache.send(peer, ack, urgent=not last)
 
     def set_membership(self, membership: Membership) -> None:
@@ -204,14 +225,13 @@ class Supervisor:
 
     def load(self) -> Load:
         states = [cached.state for cached in self.running.values()]
-        jobs = [job for state in states for job in state.current.jobs.values()]
+        trees = [tree for state in states for tree in state.trees]
+        jobs = [job for tree in trees for job in tree.jobs.values()]
         return Load(
             # Until the unfinished turns are known, no replica may be taken for drained.
             membership=self.dispatcher.membership.version if self._recovered else -1,
             held=Counter(job.holder for job in jobs if job.holder),
-            waiting=Counter(
-                agent for state in states for agent, ids in state.current.ready.items() for _ in ids
-            ),
+            waiting=Counter(agent for tree in trees for agent, ids in tree.ready.items() for _ in ids),
             conversations=len(self.cache.conversations),
             running=len(states),
             queued=sum(len(state.queue) for state in states) + self._rate_limiter.queued,
@@ -229,12 +249,12 @@ class Supervisor:
     def _set_timer(self, cached: CachedConversation) -> None:
         id = cached.state.id
         due, (armed, timer) = self._due(cached), self._timers.get(id, (None, None))
-        if due is not None and armed is not None and armed <= due + 0.01 and id in self.running:
+        if due is not None and armed is not None and armed <= due + 0.01:
             return
         if timer:
             timer.cancel()
             del self._timers[id]
-        if due is not None and id in self.running:
+        if due is not None:
             delay = max(due - self.clock(), 0) + 0.001
             self._timers[id] = (due, asyncio.get_running_loop().call_later(delay, self._on_timer, cached))
 
@@ -258,12 +278,18 @@ class Supervisor:
             try:
                 if not self._recovered:
                     await self._open_unfinished()
-                for id in filter(self._owns, await self.cache.blocking(self.cache.journal.due, self.clock())):
-                    self.cache.open(id, self.catch_up, _report)
+                await self._open_due()
             except StoreError as error:
                 _report(error)
 
     # Memory
+
+    async def _open_due(self) -> None:
+        """The earliest first, and no more than can run, as a long outage may leave very many."""
+        due = await self.cache.blocking(self.cache.journal.due, self.clock() + _LOOK_AHEAD)
+        stored = (id for id in due if id not in self.cache.conversations and self._owns(id))
+        for id in islice(stored, max(min(RUNNING_TURNS - len(self.running), _LOADS_A_SECOND), 0)):
+            self.cache.open(id, lambda _: None, _report)
 
     async def _open_unfinished(self) -> None:
         for id in filter(self._owns, await self.cache.blocking(self.cache.journal.running)):
@@ -272,11 +298,11 @@ class Supervisor:
         self._recovered = True
 
     def _recover(self, cached: CachedConversation) -> None:
-        if cached.state.status == "running":
+        if cached.state.is_active:
             self.dispatcher.review(cached.state)
-            if cached.state.current.held or cached.state.current.ready:  # Otherwise it only sleeps.
-                self._decide(cached, Tick(counted=False))
-            self._follow_up(cached)
+            self.execute(cached, Tick(counted=False))
+        else:
+            self._set_timer(cached)
 
     def _after_flush(self, cached: CachedConversation) -> None:
         if self._eviction.used(cached.state):

@@ -54,7 +54,10 @@ class Agent(Generic[Output]):
         replicas: How many actors serve this agent, or `(low, high)` to follow the load.
         rounds: Above 1, the agent goes on without the user until it hands off or has answered so often.
         resources: Factories, each called once in a replica. What they make is in `ctx.resources`.
+        client_tools: Offer the model the tools that a client declares, too. The client answers their calls.
     """
+
+    client_tools = False
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class Agent(Generic[Output]):
         output_guardrails: Iterable[Guardrail] = (),
         tool_guardrails: Iterable[Guardrail] = (),
         hooks: Iterable[Hook] = (),
+        client_tools: bool = False,
     ) -> None:
         check_name("An agent", name)
         self.name = name
@@ -96,6 +100,7 @@ class Agent(Generic[Output]):
         self.output_guardrails = functions(f"{self}: output_guardrails", output_guardrails)
         self.tool_guardrails = functions(f"{self}: tool_guardrails", tool_guardrails)
         self.hooks = checked_hooks(f"{self}", hooks)
+        self.client_tools = client_tools
         self._check()
 
     def __repr__(self) -> str:
@@ -153,7 +158,7 @@ def without_tools(agent: Agent) -> Agent:
     """A copy that gives one answer in words. Its instructions, guardrails and hooks stay."""
     bare = copy.copy(agent)
     bare.tools = bare.tool_sources = bare.hosted_tools = bare.handoffs = bare.workers = ()
-    bare.output, bare.rounds = None, 1
+    bare.output, bare.rounds, bare.client_tools = None, 1, False
     return bare
 
 

@@ -16,11 +16,11 @@ class ChartAgent(Value):
     name: str
     description: str = ""
     model: str
-    """Empty for a workflow."""
+    """Empty for a workflow or a person."""
     tools: tuple[str, ...] = ()
     handoffs: tuple[ChartEdge, ...] = ()
     workers: tuple[ChartEdge, ...] = ()
-    kind: Literal["agent", "workflow"] = "agent"
+    kind: Literal["agent", "workflow", "person"] = "agent"
 
 
 class Chart(Value):
@@ -35,6 +35,10 @@ class Chart(Value):
     @cached_property
     def names(self) -> frozenset[str]:
         return frozenset(agent.name for agent in self.agents)
+
+    @cached_property
+    def with_model(self) -> frozenset[str]:
+        return frozenset(agent.name for agent in self.agents if agent.kind == "agent")
 
     @cached_property
     def workflows(self) -> frozenset[str]:

@@ -1,9 +1,14 @@
 """What user code is given while it runs in an agent."""
 
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Literal
 
+from callboard.messages import bounds
+from callboard.messages.errors import TeamError
+from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Entry
 from callboard.team.names import suggestion
 
@@ -29,11 +34,18 @@ class Context:
     _targets: Sequence[str] = field(default=(), repr=False)
     _handoff: str | None = field(default=None, repr=False)
     _close: bool = field(default=False, repr=False)
+    _scheduled: list[Scheduled] = field(default_factory=list, repr=False)
+    _timers: int = field(default=0, repr=False)
+    _unprompted: int = field(default=0, repr=False)
 
     def handoff(self, target: str) -> None:
         """From a tool: once this response's calls are answered, hand over to one of the agent's targets."""
         if target not in self._targets:
-            hint = "A worker cannot hand off." if self.assignment else suggestion(target, self._targets)
+            hint = (
+                "A worker or a background call cannot hand off."
+                if self.assignment
+                else suggestion(target, self._targets)
+            )
             raise ValueError(f"{self.agent!r} has no handoff to {target!r}. {hint}")
         self._handoff = target
 
@@ -41,10 +53,25 @@ class Context:
         """From a tool: close the conversation when this turn ends."""
         self._close = True
 
+    def schedule(self, text: str, *, delay: float | timedelta = 0) -> str:
+        """From a tool: a note that starts a turn after `delay` seconds. It is set if the tool succeeds.
 
-def wishes_of(ctx: Context | None) -> tuple[str | None, bool]:
-    """The handoff that a tool asked for, and whether it asked to close. A method would be public."""
-    return (ctx._handoff, ctx._close) if ctx else (None, False)
+        Gives an id for `chat.wait` and `chat.cancel`.
+        """
+        if self.conversation_id and not self.key:
+            raise TeamError("ctx.schedule works only in a tool.")
+        text, seconds = bounds.check_note(text, delay)
+        bounds.check_timers(self._timers + len(self._scheduled))
+        bounds.check_unprompted(self._unprompted)
+        # The same in every attempt at the call, as the tool may have given it to another service.
+        digest = hashlib.sha256(f"{self.key} {len(self._scheduled)}".encode()).hexdigest()
+        self._scheduled.append(Scheduled(turn=f"note_{digest[:20]}", text=text, delay=seconds))
+        return self._scheduled[-1].turn
+
+
+def wishes_of(ctx: Context | None) -> tuple[str | None, bool, Sequence[Scheduled]]:
+    """The handoff that a tool asked for, its wish to close, and its notes. A method would be public."""
+    return (ctx._handoff, ctx._close, ctx._scheduled) if ctx else (None, False, ())
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class Worker(Edge):
     """Bounds one assignment and those below it, within the turn's own limits."""
     share_result: bool = False
     """Puts the answer into the assigner's transcript as a note, so that it travels with later transfers."""
+    background: bool = False
+    """The call is answered at once, and the worker's answer comes later, as a note."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

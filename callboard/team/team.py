@@ -19,6 +19,7 @@ from callboard.team.edges import Edge
 from callboard.team.limits import Limits
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion, tool_name
+from callboard.team.person import Person
 from callboard.team.workflow import Workflow
 
 
@@ -28,7 +29,7 @@ class Role:
 
     agent: Agent
     model: Model | None
-    """None for a workflow."""
+    """None for a workflow or a person."""
     descriptions: Mapping[str, str]
     hooks: tuple[Hook, ...]
     close_when: Condition | None
@@ -88,7 +89,7 @@ class Team:
         address: str | None = None,
         store: str | os.PathLike[str] | None = None,
     ) -> Reply:
-        """Take one turn of a new conversation, and block until it ends. Raises if it needs an approval."""
+        """Take one turn of a new conversation, and block until it ends. Raises if it has to wait."""
         return Team._run_once(self, message, attachments=attachments, data=data, address=address, store=store)
 
     def with_model(self, model: Model | str) -> "Team":
@@ -144,6 +145,8 @@ def role_of(team: Team, name: str) -> Role:
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)
         }
         return replace(role, model=None, outputs=outputs)
+    if isinstance(agent, Person):
+        return replace(role, model=None)
     if role.model is None:
         raise TeamError(f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'.")
     return role
@@ -175,7 +178,7 @@ def _charted(team: Team, agent: Agent) -> ChartAgent:
         name=agent.name,
         description=agent.description,
         model=model.name if model else "",
-        kind="agent" if model else "workflow",
+        kind="agent" if model else "person" if isinstance(agent, Person) else "workflow",
         tools=tuple(one.name for one in agent.tools),
         handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
         workers=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.workers),

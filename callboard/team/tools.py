@@ -21,10 +21,12 @@ from typing import (
     overload,
 )
 
+from pydantic import BaseModel
+
 from callboard.messages.errors import TeamError
 from callboard.team.checks import check_choice, check_seconds
 from callboard.team.names import LONGEST_NAME, TOOL_NAME, tool_name
-from callboard.team.signatures import Signature, is_unbound, name_of, underlying
+from callboard.team.signatures import Signature, check_schema, is_unbound, name_of, underlying
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -62,6 +64,9 @@ class Tool(Generic[P, R]):
     on_crash: OnCrash = "report"
     share: bool = False
     timeout: float = 300.0
+    background: bool = False
+    deferred: bool = False
+    result: type[BaseModel] | None = None
     binds_to: Literal["instance", "class"] | None = None
     """Set on a method that has yet to be taken from its instance or its class."""
 
@@ -74,6 +79,12 @@ class Tool(Generic[P, R]):
         check_seconds(f"{what}: timeout", self.timeout)
         if self.expires is not None:
             check_seconds(f"{what}: expires", self.expires)
+        if self.result is not None:
+            check_schema(f"{what}: result", self.result)
+            if not self.deferred:
+                raise TeamError(
+                    f"{what}: `result` is the type of a result from outside, so it needs deferred=True."
+                )
         if not isinstance(self.approval, bool):
             self._check_predicate(what)
 
@@ -135,6 +146,9 @@ class Terms(TypedDict, total=False):
     on_crash: OnCrash
     share: bool
     timeout: float
+    background: bool
+    deferred: bool
+    result: type[BaseModel] | None
 
 
 @overload
@@ -148,10 +162,14 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
         approval: Whether a person must approve each call, or a function that takes any of the tool's
             arguments (and `ctx`) by name and says so.
         approver: Over HTTP, whether the end `"user"` may approve, or only `"staff"`.
-        expires: Seconds after which an undecided approval counts as denied.
+        expires: Seconds after which an undecided approval counts as denied, and the outcome of a deferred
+            call as unknown.
         on_crash: What follows a call that a crash interrupted: `"report"`, `"retry"` or `"ask"`.
         share: Put each result into the transcript, for later agents to see.
         timeout: Seconds after which the call's outcome counts as unknown.
+        background: Answer the call at once, and bring its outcome later, as a note.
+        deferred: The function starts outside work and returns its reference. The result comes by `resolve`.
+        result: A pydantic model that a deferred call's result must fit.
     """
     if function is None:
         return lambda function: tool(function, **terms)

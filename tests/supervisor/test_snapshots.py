@@ -12,8 +12,8 @@ from callboard import Agent, tool
 from callboard.messages.entry_store import EntryStore
 from callboard.supervisor import cache, eviction, snapshots
 from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import SessionState, State
-from callboard.supervisor.routing.turn_state import JobState, TurnState
 from callboard.testing import call
 
 LONG = "A long answer. " * 400
@@ -98,5 +98,5 @@ async def test_deleting_takes_the_snapshot_and_the_blobs_along(export, start, st
 
 def test_a_change_to_the_state_comes_with_a_new_version():
     """An old snapshot would load without a new field, and be wrong. Raise VERSION, then update this."""
-    counts = [len(fields(kind)) for kind in (State, SessionState, TurnState, JobState, EntryStore)]
-    assert (snapshots.VERSION, counts) == (1, [23, 9, 16, 24, 3])
+    counts = [len(fields(kind)) for kind in (State, SessionState, JobTree, JobState, EntryStore)]
+    assert (snapshots.VERSION, counts) == (2, [30, 10, 18, 25, 3])

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from callboard.actors import prompts, user_code
+from callboard.actors import inbox, prompts, user_code
 from callboard.actors.drivers.model_response import take_response
 from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.job import JobContext
@@ -12,7 +12,7 @@ from callboard.messages.errors import Diverged, TurnFailed
 from callboard.messages.steps import Finish
 from callboard.messages.values import well_formed
 from callboard.models.view import Completer, Completion, ModelError, OutputSpec, ToolSpec
-from callboard.team.edges import Edge, Handoff
+from callboard.team.edges import Edge, Handoff, Worker
 from callboard.team.names import tool_name
 from callboard.team.signatures import schema_of
 from callboard.team.team import Role
@@ -42,7 +42,9 @@ class ModelDriver:
     async def next_step(self, job: JobContext) -> Finish | None:
         if job.session.run:
             raise Diverged(f"{job.agent.name!r} was a workflow when this turn began, and is now an agent.")
-        await job.obtain_permit()  # First, since it also brings the newest data, which conditions read.
+        # First, since it also brings new messages, and the newest data, which conditions read.
+        await job.obtain_permit(between_steps=True)
+        await inbox.receive_messages(job)
         await job.refresh_toolset()
         tools = [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
         output = self._output if job.agent.output else None
@@ -81,10 +83,14 @@ def declared_tools(role: Role) -> dict[int, ToolSpec]:
 
 def _describe(role: Role, offered: Tool[..., Any] | Edge) -> ToolSpec:
     if isinstance(offered, Tool):
-        return ToolSpec(offered.name, well_formed(offered.description), offered.parameters.schema)
+        about = well_formed(offered.description)
+        about = prompts.in_background(about) if offered.background else about
+        return ToolSpec(offered.name, about, offered.parameters.schema)
     about = well_formed(role.descriptions[offered.target])
     if isinstance(offered, Handoff):
         parameters = schema_of(offered.input) if offered.input else _NO_ARGUMENTS
         return ToolSpec(offered.tool_name, prompts.handoff_description(offered.target, about), parameters)
     description = prompts.worker_description(offered.target, about)
+    if isinstance(offered, Worker) and offered.background:
+        description = prompts.in_background(description)
     return ToolSpec(offered.tool_name, description, schema_of(offered.input or Task))

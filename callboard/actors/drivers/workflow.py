@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 
 from callboard.actors import transfers, user_code
+from callboard.actors.drivers.speech import say
 from callboard.actors.drivers.workflow_context import RunContext
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
@@ -17,8 +18,7 @@ from callboard.actors.session.run_record import ANSWERED
 from callboard.actors.typed_json import readable
 from callboard.messages import bounds
 from callboard.messages.errors import CallboardError, Diverged, InvalidInput, TurnFailed, WorkerFailed
-from callboard.messages.steps import Finish, HandOver, Said
-from callboard.messages.transcript import Entry
+from callboard.messages.steps import Finish, HandOver
 from callboard.messages.values import well_formed
 from callboard.team.signatures import complaints
 from callboard.team.workflow import Workflow
@@ -64,7 +64,7 @@ class WorkflowDriver:
             await _outside_any_task(run.go_on)
             messages, run.messages = run.messages, []
             for text in messages:
-                _say(job, await self._guarded(job, text), is_progress=True)
+                say(job, await self._guarded(job, text), is_progress=True)
             if not run.task or not run.task.done():
                 return None
             job.session.drop_function()
@@ -128,7 +128,7 @@ class WorkflowDriver:
         if ANSWERED not in record.marks:  # A retry may come here a second time.
             job.change(c.Marked(key=ANSWERED))
             if text.strip():
-                _say(job, text, is_progress=False)
+                say(job, text)
         asked = (call.result.handoff for call in record.results.values() if call.result)
         if chosen := function.ctx.chosen_handoff:
             return HandOver(envelope=await transfers.handoff(job, chosen[0], transfers.parse_input(*chosen)))
@@ -169,16 +169,6 @@ class WorkflowDriver:
         if not (text and self._workflow.output_guardrails):
             return text
         return well_formed(await user_code.guard(self._workflow.output_guardrails, job.context(), text))
-
-
-def _say(job: JobContext, text: str, *, is_progress: bool) -> None:
-    position = max(job.frame.position, job.session.position) + 1
-    entry = Entry(role="assistant", author=job.agent.name, text=text, position=position)
-    if is_progress:
-        job.store(entry)
-    else:
-        job.change(c.TranscriptSet(keep=len(job.session.transcript), ids=(job.keep(entry),)))
-    job.report(Said(entry=entry.id, is_progress=is_progress or None))
 
 
 def _chain(error: BaseException, *, with_context: bool) -> Iterator[BaseException]:

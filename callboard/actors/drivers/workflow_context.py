@@ -44,6 +44,8 @@ class RunContext(WorkflowContext):
         edge = self._edge(self._agent.workers, worker, "workers")
         if session is not None:
             bounds.check_id("session", session)
+            if edge.background:
+                raise TeamError(f"A background assignment to {edge.target!r} cannot share a session.")
         call = await self._run.call(edge.tool_name, self._input(edge, task), session)
         result = call.result
         assert result
@@ -53,7 +55,7 @@ class RunContext(WorkflowContext):
             raise self._failed(
                 result, WorkerFailed(message, worker=edge.target, outcome=outcome, code=result.code)
             )
-        output = (self._run.job.role.outputs or {}).get(edge.target)
+        output = None if edge.background else (self._run.job.role.outputs or {}).get(edge.target)
         try:
             return output.model_validate_json(result.text) if output else result.text
         except ValidationError as error:  # The model was edited after the answer was given.
@@ -191,6 +193,8 @@ def _cause(result: Resolved) -> str:
 @functools.lru_cache(1_024)
 def _result_type(tool: Tool[..., Any]) -> TypeAdapter[Any]:
     """A type that pydantic cannot build again, such as a data frame, comes as its JSON data."""
+    if tool.background or tool.deferred:  # The function's own type is not that of the answer.
+        return TypeAdapter(str if tool.background else tool.result or Any)
     try:
         return TypeAdapter(return_type(tool.function))
     except Exception:

@@ -12,6 +12,7 @@ from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.run_record import SLEEP, CallKey, RunRecord
+from callboard.messages.bounds import LONGEST_DELAY
 from callboard.messages.errors import Diverged, TeamError, TurnFailed
 from callboard.messages.steps import Data
 from callboard.messages.values import new_id
@@ -19,7 +20,6 @@ from callboard.messages.values import new_id
 Answer = asyncio.Future[CallState]
 
 _CANCEL_ROUNDS = 10
-_LONGEST_SLEEP = 100 * 365 * 86_400
 
 
 class WorkflowRun:
@@ -71,7 +71,7 @@ class WorkflowRun:
         return answer
 
     def sleep(self, seconds: float) -> Answer:
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds <= _LONGEST_SLEEP:
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds <= LONGEST_DELAY:
             raise TeamError(f"A workflow sleeps for a number of seconds, up to 100 years, not {seconds!r}.")
         timer, end = self.call(SLEEP, json.dumps(float(max(seconds, 0)))), self._loop.time() + seconds
         timer.add_done_callback(lambda _: None if timer.cancelled() else self._loop.advance_to(end))

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from callboard.messages.codec import Codec
+from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import FailureCode
-from callboard.messages.steps import Outcome
 from callboard.messages.values import Value
 from callboard.models.view import Cursor, Output
 
@@ -17,12 +17,19 @@ Stage = Literal[
     "approved",
     "started",
     "doubted",
+    "cleared",
+    "deferred",
+    "questioned",
     "assigned",
     "chosen",
     "sleeping",
     "cancelling",
 ]
-"""Where an unanswered call stands. `doubted` asks a person after a crash; `chosen` is the winning handoff."""
+"""Where an unanswered call stands.
+
+`doubted` asks a person after a crash, `cleared` passed its checks before it went to the background,
+`questioned` waits for a `Person`, and `chosen` is the winning handoff.
+"""
 ResultForm = Literal["json", "none", "lost", "failed", "cancelled"]
 """What a result's text stands for, unless it is plain text. A `lost` one is of a tool that did its work."""
 
@@ -93,6 +100,26 @@ class Staged(Value):
     stage: Stage
     arguments: str | None = None
     key: str | None = None
+    handoff: str | None = None
+    """What a deferred call's function asked for."""
+
+
+class CallOpened(Value):
+    """The one call of a job that no model drives: a background call, or the question to a person."""
+
+    kind: Literal["call_opened"] = "call_opened"
+    ref: str
+    name: str
+    arguments: str = ""
+    input: str | None = None
+
+
+class Detached(Value):
+    """A call goes to the background under this key."""
+
+    kind: Literal["detached"] = "detached"
+    ref: str
+    key: str
 
 
 class Resolved(Value):
@@ -202,6 +229,8 @@ Change = (
     | ReminderAdded
     | Responded
     | Staged
+    | CallOpened
+    | Detached
     | Resolved
     | CursorDropped
     | Compacted

@@ -8,7 +8,7 @@ from callboard.actors.session.changes import Resolved, Stage, Staged
 from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import FunctionCall, Output, Result, ViewItem
 
-_WAITING = ("asked", "doubted", "assigned", "chosen", "sleeping", "cancelling")
+_WAITING = ("asked", "doubted", "deferred", "questioned", "assigned", "chosen", "sleeping", "cancelling")
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +24,7 @@ class CallState:
     asked_about: str | None = None
     """The arguments that a person was last shown."""
     key: str | None = None
+    handoff: str | None = None
     result: Resolved | None = None
     attachments: tuple[Attachment, ...] = ()
     """Of its result."""
@@ -90,7 +91,7 @@ class Exchange:
     def stage(self, change: Staged) -> None:
         call = self._open[change.ref]
         call.stage, call.key = change.stage, change.key or call.key
-        call.arguments = change.arguments or call.arguments
+        call.arguments, call.handoff = change.arguments or call.arguments, change.handoff
         if change.stage in ("asked", "doubted"):
             call.asked_about = call.arguments or "{}"
         if change.stage in _WAITING:

@@ -18,7 +18,7 @@ from callboard.messages.cleaning import insert_in_place
 from callboard.messages.entry_store import EntryStore, note_id
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
-from callboard.models.view import Cursor, Reminder, ViewItem
+from callboard.models.view import Cursor, FunctionCall, Output, Reminder, ViewItem
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,10 @@ class Session:
         self.summary: PrivateItem | None = None
         self.doubts: dict[tuple[str, str], str] = {}
         """The keys of calls whose outcome is unknown, by likeness."""
+        self.detached: dict[tuple[str, str], str] = {}
+        """Those of the calls that went to the background, whose outcome only the supervisor knows."""
+        self.shown: list[str] = []
+        """The entries that a person was last given to read."""
         self.untried: set[str] = set()
         """The entries that have been in no request that was answered."""
         self.rejected: set[str] = set()
@@ -109,6 +113,15 @@ class Session:
             case c.Staged():
                 assert self.exchange
                 self.exchange.stage(change)
+            case c.CallOpened():
+                made = FunctionCall(id=change.ref, name=change.name, arguments=change.arguments)
+                call = CallState(change.ref, made, self.position, change.arguments)
+                self.exchange, self.input = Exchange(0, Output(), None, [call]), change.input or self.input
+                self.shown = [entry.id for entry in self.transcript]
+            case c.Detached():
+                assert self.exchange
+                if found := self.exchange.find(change.ref):
+                    self.detached |= dict.fromkeys(found.likenesses, change.key)
             case c.Resolved():
                 self._resolve(change)
             case c.CursorDropped():
@@ -225,7 +238,7 @@ class Session:
             self._shared.add(result.note)
         if self.run:
             self.run.answered(call)
-        elif self.exchange.is_answered:
+        elif self.exchange.is_answered and self.exchange.output.calls:
             self._extend(self.exchange.items(with_text=True))
 
     def view(self) -> list[ViewItem]:

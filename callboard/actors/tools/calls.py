@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from callboard.actors import inbox, prompts, transfers
+from callboard.actors import answers, prompts, transfers
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.run_record import SLEEP
-from callboard.actors.tools import checks, execution
+from callboard.actors.tools import checks, execution, outcomes
 from callboard.actors.tools.execution import ToolResult, arguments_of
 from callboard.messages.steps import Called, Dropped, HandOver, Park, Slept, Started
 from callboard.team.edges import Edge, Handoff, Worker
@@ -35,7 +35,7 @@ class CallRunner:
         while True:
             job.wakeup.clear()
             self._collect()
-            inbox.receive_arrivals(job)
+            answers.take_arrivals(job)
             if driver.has_news(job):
                 return None
             starts = await self._advance_all()
@@ -46,9 +46,7 @@ class CallRunner:
                 await job.wakeup.wait()
         if job.session.run:
             return Park(calls=())
-        if awaited := [
-            call.ref for call in self._exchange.unanswered if call.stage in ("asked", "doubted", "assigned")
-        ]:
+        if awaited := [call.ref for call in self._exchange.unanswered if call.stage != "chosen"]:
             return Park(calls=tuple(awaited))
         return await self._hand_over()
 
@@ -122,9 +120,7 @@ class CallRunner:
         self._job.report(Called(call=call.ref, tool=call.call.name, arguments=arguments_of(call.arguments)))
 
     def _mark_started(self, call: CallState) -> None:
-        doubts = self._job.session.doubts
-        earlier = next((doubts[like] for like in call.likenesses if like in doubts), None) if doubts else None
-        self._job.stage(call, "started", key=call.key or call.first_ref or earlier or call.ref)
+        self._job.stage(call, "started", key=self._job.key_for(call))
         self._job.report(Started(call=call.ref))
 
     def _collect(self) -> None:
@@ -136,7 +132,7 @@ class CallRunner:
                     if task.cancelled()
                     else task.result()
                 )
-                execution.record(self._job, tool, call, result)
+                outcomes.record(self._job, tool, call, result)
 
     async def _transfer(self, call: CallState, edge: Edge) -> None:
         try:

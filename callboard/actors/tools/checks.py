@@ -6,17 +6,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from callboard.actors import prompts, user_code
+from callboard.actors import prompts, transfers, user_code
 from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
-from callboard.actors.session.changes import Stage
+from callboard.actors.session.changes import Detached, Stage
 from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import rewrite, shown
 from callboard.actors.tools.execution import arguments_of
+from callboard.messages.envelopes import BackgroundCall
 from callboard.messages.errors import Blocked
-from callboard.messages.events import Approval
-from callboard.messages.steps import Asked
+from callboard.messages.steps import Asked, Queried
 from callboard.messages.values import new_id
+from callboard.messages.waits import Approval
 from callboard.team.context import ToolCall
 from callboard.team.edges import Edge
 from callboard.team.signatures import complaints
@@ -56,10 +58,10 @@ def after_crash(job: JobContext, call: CallState, tool: Tool[..., Any] | Edge | 
 
 
 async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start | None:
-    """Check a call's arguments, guardrails and approval."""
+    """Check a call's arguments, guardrails and approval. Gives it if it is to start here and now."""
     try:
         arguments = tool.parameters.parse(call.arguments or "{}")
-        if call.stage != "started" and job.agent.tool_guardrails:
+        if call.stage not in ("started", "cleared") and job.agent.tool_guardrails:
             arguments = await _guard(job, call, tool, arguments)
     except Blocked as block:
         refuse(job, call, prompts.error(str(block)))
@@ -76,10 +78,31 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
         else:
             refuse_arguments(job, call, error)
     else:
-        if call.stage != "announced" or not await _needs_approval(job, tool, arguments):
+        needs_approval = call.stage == "announced" and await _needs_approval(job, tool, arguments)
+        if tool.background and call.stage == "announced":
+            _detach(job, call, tool, _approval(job, call, tool, None) if needs_approval else None)
+        elif needs_approval:
+            _ask(job, call, tool, "asked", None)
+        elif tool.function in built_in.QUERIES:
+            job.report(Queried(call=call.ref, cancel=arguments.get("id")))
+            job.stage(call, "assigned")
+        else:
             return call, tool, arguments
-        _ask(job, call, tool, "asked", None)
     return None
+
+
+def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Approval | None) -> None:
+    detached = BackgroundCall(
+        tool=tool.name,
+        key=job.key_for(call),
+        input=job.session.input,
+        original=call.call.arguments if call.call.arguments != call.arguments else None,
+        approval=approval,
+        expires=tool.expires,
+    )
+    job.unsaved.assignments.append(transfers.background_call(job, call, detached))
+    job.change(Detached(ref=call.ref, key=detached.key))
+    job.stage(call, "assigned")
 
 
 async def _guard(
@@ -120,7 +143,11 @@ async def _needs_approval(job: JobContext, tool: Tool[..., Any], arguments: dict
 
 def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], stage: Stage, reason: str | None) -> None:
     job.stage(call, stage)
-    approval = Approval(
+    job.report(Asked(approval=_approval(job, call, tool, reason), expires=tool.expires))
+
+
+def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: str | None) -> Approval:
+    return Approval(
         id=new_id("approval"),
         conversation=job.conversation,
         agent=job.agent.name,
@@ -130,7 +157,6 @@ def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], stage: Stage, r
         reason=reason,
         approver=tool.approver,
     )
-    job.report(Asked(approval=approval, expires=tool.expires))
 
 
 def _why(error: Exception) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from callboard.actors import prompts, spans, transfers, user_code
+from callboard.actors import prompts, spans, user_code
 from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import ResultForm
@@ -18,11 +18,12 @@ from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.results import as_text, is_plain
 from callboard.actors.typed_json import readable
 from callboard.messages import bounds
+from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import InvalidInput
-from callboard.messages.steps import Data, Outcome
+from callboard.messages.steps import Data
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed, well_formed_json
-from callboard.team.context import Context, ToolCall, wishes_of
+from callboard.team.context import Context, ToolCall
 from callboard.team.signatures import underlying
 from callboard.team.tools import OutcomeUnknown, Tool
 
@@ -75,7 +76,9 @@ async def _run(
         log.exception("Tool %r of agent %r raised", tool.name, ctx.agent)
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
-        text, attachments, form = await _content_of(value, tool.timeout, for_code=bool(job.session.run))
+        text, attachments, form = await _content_of(
+            value, tool.timeout, for_code=bool(job.session.run) and not tool.deferred
+        )
         bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
@@ -127,28 +130,6 @@ def _as_typed_json(value: object) -> str:
 
 def _form_of(value: object) -> ResultForm | None:
     return None if isinstance(value, str) else "none" if value is None else "json"
-
-
-def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
-    note = (
-        job.keep(transfers.shared_note(job, call, result.text))
-        if tool.share and result.outcome == "ok"
-        else None
-    )
-    handoff, close = wishes_of(result.ctx)
-    if job.session.run:  # Code takes the result as it is. A model is told what else happened.
-        job.answer(call, result.outcome, result.text, note, handoff, result.attachments, form=result.form)
-    else:
-        changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
-        text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
-        if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
-            text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
-        job.answer(call, result.outcome, text, note, handoff, result.attachments)
-    unsaved = job.unsaved
-    unsaved.close |= close
-    unsaved.data |= result.written
-    unsaved.erased = (unsaved.erased - result.written.keys()) | result.erased
-    job.data = {key: value for key, value in (job.data | result.written).items() if key not in result.erased}
 
 
 def arguments_of(text: str) -> dict[str, Any]:

@@ -8,15 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import httpx2
-import referencing
-from jsonschema import Draft202012Validator, exceptions, validators  # type: ignore[import-untyped]
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from callboard.actors.tools.mcp_connection import MCPConnection
+from callboard.actors.tools.schema_parameters import SchemaParameters
 from callboard.messages.errors import TeamError, TurnFailed
 from callboard.messages.transcript import Attachment
-from callboard.messages.values import well_formed, well_formed_json
+from callboard.messages.values import well_formed
 from callboard.team.names import TOOL_NAME, suggestion, tool_name
 from callboard.team.tools import OutcomeUnknown, Tool
 
@@ -33,32 +32,6 @@ _INCONCLUSIVE = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_
 
 class MCPToolError(Exception):
     """The call failed, and is known to have."""
-
-
-class SchemaParameters:
-    context: str | None = _CONTEXT
-
-    def __init__(self, schema: dict[str, Any]) -> None:
-        self.schema = {"type": "object", "properties": {}, **schema}
-        # With a registry of its own, a validator fetches no `$ref` from the network.
-        kind = validators.validator_for(self.schema, Draft202012Validator)
-        self._validator = kind(self.schema, registry=referencing.Registry())
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.schema["properties"])
-
-    def parse(self, arguments: str) -> dict[str, Any]:
-        values = well_formed_json(json.loads(arguments))
-        if not isinstance(values, dict):
-            raise ValueError("they must be a JSON object")
-        try:
-            worst = exceptions.best_match(self._validator.iter_errors(values))
-        except Exception:  # The schema is at fault, so the server has to judge.
-            return values
-        if worst:
-            raise ValueError(f"{'.'.join(map(str, worst.absolute_path))}: {worst.message}".lstrip(": "))
-        return values
 
 
 class MCPClient:
@@ -122,7 +95,9 @@ class MCPClient:
             **server.per_tool.get(listed.name, {}),
         }
         return Tool(
-            partial(self._call, listed.name), parameters=SchemaParameters(listed.input_schema), **terms
+            partial(self._call, listed.name),
+            parameters=SchemaParameters(listed.input_schema, _CONTEXT),
+            **terms,
         )
 
     async def _call(self, name: str, /, **arguments: Any) -> object:

@@ -17,6 +17,7 @@ from typing import Any, Literal, TypeVar
 from callboard.actors.agent import AgentActor
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.model import ModelDriver
+from callboard.actors.drivers.person import PersonDriver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.drivers.workflow import WorkflowDriver
 from callboard.actors.replica import ReplicaContext
@@ -37,6 +38,7 @@ from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Limiter
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.supervisor import Supervisor
+from callboard.team.person import Person
 from callboard.team.workflow import Workflow
 
 T = TypeVar("T")
@@ -133,6 +135,8 @@ class AgentProcess(ActorProcess):
         driver: Driver = (
             WorkflowDriver(member)
             if isinstance(member, Workflow)
+            else PersonDriver(member)
+            if isinstance(member, Person)
             else ModelDriver(replica.role, self.models(rate_limits))
         )
         await replica.open()

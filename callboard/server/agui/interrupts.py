@@ -6,7 +6,7 @@ from typing import Any, Self
 from ag_ui import core
 from pydantic import BaseModel, Field
 
-from callboard.messages.events import Approval
+from callboard.messages.waits import Approval
 
 
 class InterruptAnswer(BaseModel):

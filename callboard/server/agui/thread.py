@@ -8,8 +8,9 @@ from typing import Any, Self
 from ag_ui import core
 
 from callboard.messages.errors import InvalidInput
-from callboard.messages.events import Approval, Event
+from callboard.messages.events import Event
 from callboard.messages.requests import Place
+from callboard.messages.waits import Approval
 from callboard.runtime import bookmarks
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 
 from callboard.cluster.lifecycle.status import Status
-from callboard.messages.events import Approval, Assignment, Delivery, Event, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Summary
+from callboard.messages.waits import Approval
 from callboard.runtime.runtime import Standing
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat, Forking, Named, PathId

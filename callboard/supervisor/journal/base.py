@@ -3,10 +3,13 @@
 In a query, `@` before a table's name stands for the team's schema, and `?` for a parameter.
 """
 
+import hashlib
+import heapq
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from callboard.messages import blobs
@@ -14,11 +17,20 @@ from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary
-from callboard.messages.requests import Browse, Place
+from callboard.messages.requests import Browse, FeedItem, PendingPlace, Place
 from callboard.messages.values import Value
 from callboard.supervisor.journal.formats import FORMAT, PLACE, migrate
 from callboard.supervisor.journal.records import RECORDS, Record
-from callboard.supervisor.journal.writes import BlobRow, BookmarkRow, Erasure, RecordsRow, SnapshotRow, Write
+from callboard.supervisor.journal.writes import (
+    BlobRow,
+    BookmarkRow,
+    Erasure,
+    FeedRow,
+    PendingRow,
+    RecordsRow,
+    SnapshotRow,
+    Write,
+)
 
 T = TypeVar("T")
 
@@ -26,6 +38,8 @@ SUMMARY: Codec[Summary] = Codec(Summary)
 
 Texts = dict[str, str]
 """The long strings that reading has met, by reference. Each is then one object, however often it occurs."""
+
+_FEED_PAGE = 100
 
 ONE_RUNTIME = (
     "To share a team among several workers, run `callboard deploy` once, and use Runtime.attach(name) or "
@@ -147,20 +161,30 @@ class Journal(ABC):
                 self._each(sql, rows)
 
         erased = [(w.conversation,) for w in writes if isinstance(w, Erasure)]
-        for table in ("records", "blobs", "snapshots", "bookmarks") if erased else ():
+        for table in ("records", "blobs", "snapshots", "bookmarks", "pending") if erased else ():
             each(f"DELETE FROM @{table} WHERE conversation = ?", erased)
         each("DELETE FROM @conversations WHERE id = ?", erased)
+        # Its numbers stay taken, or a reader's cursor would pass over the items that got them next.
+        each("UPDATE @feed SET conversation = '' WHERE conversation = ?", erased)
         rows = [w for w in writes if isinstance(w, RecordsRow)]
         each(
             "INSERT INTO @records VALUES (?, ?, ?, ?)",
             [(w.conversation, w.number, zlib.crc32(w.data), w.data) for w in rows],
         )
         each(
-            """INSERT INTO @conversations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+            """INSERT INTO @conversations VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
                status = excluded.status, approvals = excluded.approvals, due = excluded.due,
-               updated = excluded.updated, summary = excluded.summary""",
+               updated = excluded.updated, summary = excluded.summary, active = excluded.active""",
             [
-                (w.conversation, s.status, len(s.approvals), w.due, s.updated_at, SUMMARY.pack(s))
+                (
+                    w.conversation,
+                    s.status,
+                    len(s.approvals + s.pending),
+                    w.due,
+                    s.updated_at,
+                    SUMMARY.pack(s),
+                    int(w.is_active),
+                )
                 for w in rows
                 if (s := w.summary)
             ],
@@ -181,6 +205,21 @@ class Journal(ABC):
                 (w.conversation, w.version, w.covered, zlib.crc32(w.data), w.data)
                 for w in writes
                 if isinstance(w, SnapshotRow)
+            ],
+        )
+        # Each shard numbers its own items, since commits of different shards become visible in any order.
+        shard = self._owner.shard if self._owner else 0
+        each(
+            "INSERT INTO @feed SELECT ?, COALESCE(MAX(number), 0) + 1, ?, ?, ? FROM @feed WHERE shard = ?",
+            [(shard, w.conversation, w.seq, w.at, shard) for w in writes if isinstance(w, FeedRow)],
+        )
+        each(
+            """INSERT INTO @pending VALUES (?, ?, ?, ?, ?)
+               ON CONFLICT (digest, id) DO UPDATE SET is_open = excluded.is_open""",
+            [
+                (_digest(w.name), w.conversation, w.id, int(w.is_open), w.created)
+                for w in writes
+                if isinstance(w, PendingRow)
             ],
         )
         # In order, as any shard may write any bookmark, and two must not wait for each other.
@@ -247,11 +286,35 @@ class Journal(ABC):
         return StoreError(f"The store {self.name} is corrupt in {part} ({cause}). Restore it from a backup.")
 
     def running(self) -> list[str]:
-        return [id for (id,) in self._read("SELECT id FROM @conversations WHERE status = 'running'")]
+        return [id for (id,) in self._read("SELECT id FROM @conversations WHERE active = 1")]
 
     def due(self, now: float) -> list[str]:
-        """The conversations with a timer that is due or an approval that has expired."""
-        return [id for (id,) in self._read("SELECT id FROM @conversations WHERE due <= ?", (now,))]
+        """The conversations with a timer or an expiry at or before `now`, the earliest first."""
+        return [
+            id for (id,) in self._read("SELECT id FROM @conversations WHERE due <= ? ORDER BY due", (now,))
+        ]
+
+    def feed(self, after: Sequence[int]) -> list[FeedItem]:
+        """The next items after these numbers of each shard. Each shard's stay in their order."""
+        ((last,),) = self._read("SELECT MAX(shard) FROM @feed")
+        query = f"""SELECT shard, number, conversation, seq, at FROM @feed
+                    WHERE shard = ? AND number > ? AND conversation <> ''
+                    ORDER BY number LIMIT {_FEED_PAGE}"""
+        pages = [
+            self._read(query, (shard, after[shard] if shard < len(after) else 0))
+            for shard in range((last or 0) + 1)
+        ]
+        rows = islice(heapq.merge(*pages, key=lambda row: row[4]), _FEED_PAGE)
+        return [FeedItem(**dict(zip(FeedItem.model_fields, row, strict=True))) for row in rows]
+
+    def find_pending(self, name: str) -> list[PendingPlace]:
+        """Open ones first, and then the newest. Two are enough to tell whether a reference is ambiguous."""
+        rows = self._read(
+            """SELECT conversation, id, is_open FROM @pending WHERE digest = ?
+               ORDER BY is_open DESC, created DESC LIMIT 2""",
+            (_digest(name),),
+        )
+        return [PendingPlace(conversation=place, id=id, is_open=is_open) for place, id, is_open in rows]
 
     def browse(self, wanted: Browse) -> list[Summary]:
         tests = {"status = ?": wanted.status, "updated < ?": wanted.before}
@@ -275,3 +338,8 @@ class Journal(ABC):
                 f"this release reads format {FORMAT}). Upgrade Callboard."
             )
         return version
+
+
+def _digest(name: str) -> str:
+    """A reference may be of any length, which an index may not."""
+    return hashlib.sha256(name.encode()).hexdigest()

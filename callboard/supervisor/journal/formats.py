@@ -48,6 +48,17 @@ def _migrate_to_format_2(query: Query) -> None:
             checksum BIGINT NOT NULL, data BLOB NOT NULL)""",
         "CREATE TABLE @bookmarks (digest TEXT PRIMARY KEY, conversation TEXT NOT NULL, place BLOB NOT NULL)",
         "CREATE INDEX by_conversation ON @bookmarks (conversation)",
+        "ALTER TABLE @conversations ADD COLUMN active INTEGER NOT NULL DEFAULT 0",
+        "UPDATE @conversations SET active = 1 WHERE status = 'running'",
+        "CREATE INDEX active ON @conversations (id) WHERE active = 1",
+        """CREATE TABLE @feed (
+            shard INTEGER NOT NULL, number BIGINT NOT NULL, conversation TEXT NOT NULL, seq BIGINT NOT NULL,
+            at DOUBLE PRECISION NOT NULL, PRIMARY KEY (shard, number))""",
+        "CREATE INDEX feed_by_conversation ON @feed (conversation)",
+        """CREATE TABLE @pending (
+            digest TEXT NOT NULL, conversation TEXT NOT NULL, id TEXT NOT NULL, is_open INTEGER NOT NULL,
+            created DOUBLE PRECISION NOT NULL, PRIMARY KEY (digest, id))""",
+        "CREATE INDEX pending_by_conversation ON @pending (conversation)",
     ):
         query(statement, ())
     for (id,) in query("SELECT id FROM @conversations WHERE substr(id, 1, ?) = ?", (len(UNLISTED), UNLISTED)):

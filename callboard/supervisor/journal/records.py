@@ -23,11 +23,34 @@ class Clock(Value):
 
 
 class Queued(Value):
+    """A user's message or a note, for a turn of its own. One that is `due` later waits as a timer."""
+
     kind: Literal["queued"] = "queued"
     turn: str
     entry: Entry
     data: Data | None = None
     traceparent: str | None = None
+    client_tools: str | None = None
+    due: float | None = None
+    steers: bool | None = None
+    is_unprompted: bool | None = None
+    """It comes from the team's own work, and not from a user or an application."""
+    is_told: bool | None = None
+    """It has to wait, and an event says so. Format 1 had no such event, and its events keep their `seq`."""
+
+
+class FellDue(Value):
+    """A timer's note joins the queue."""
+
+    kind: Literal["fell_due"] = "fell_due"
+    turn: str
+
+
+class Joined(Value):
+    """A queued message becomes part of the open turn."""
+
+    kind: Literal["joined"] = "joined"
+    turn: str
 
 
 class Began(Value):
@@ -46,7 +69,7 @@ class Reopened(Value):
 
 
 class Withdrawn(Value):
-    """A queued message will never be taken: it was cancelled, or with a `problem`, refused."""
+    """A queued message or a note will never be taken: it was cancelled, or with a `problem`, refused."""
 
     kind: Literal["withdrawn"] = "withdrawn"
     turn: str
@@ -67,7 +90,7 @@ class Posted(Value):
     envelope: Envelope
     keep: int = 0
     job: str | None = None
-    """The job that sent a handoff or an assignment, or that a return ends."""
+    """The job that sent a handoff or an assignment, that a return ends, or that a receipt answers."""
 
 
 class Opened(Value):
@@ -138,7 +161,7 @@ class Parked(Value):
 
 
 class Paused(Value):
-    """Nothing in the turn can go on without a person."""
+    """Nothing in the turn can go on without an answer from outside."""
 
     kind: Literal["paused"] = "paused"
 
@@ -177,6 +200,8 @@ class Forked(Value):
 Record = (
     Clock
     | Queued
+    | FellDue
+    | Joined
     | Began
     | Reopened
     | Withdrawn

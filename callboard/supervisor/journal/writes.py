@@ -20,6 +20,27 @@ class RecordsRow:
     data: bytes
     summary: Summary | None = None
     due: float | None = None
+    is_active: bool = False
+    """Whether a job must go on after a restart."""
+
+
+@dataclass(frozen=True, slots=True)
+class FeedRow:
+    """Names an event that `runtime.events` gives."""
+
+    conversation: str
+    seq: int
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class PendingRow:
+    name: str
+    """The call's id or its reference."""
+    conversation: str
+    id: str
+    is_open: bool
+    created: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,4 +70,4 @@ class BookmarkRow:
         return self.place.conversation
 
 
-Write = Erasure | RecordsRow | BlobRow | SnapshotRow | BookmarkRow
+Write = Erasure | RecordsRow | BlobRow | SnapshotRow | BookmarkRow | FeedRow | PendingRow

@@ -5,29 +5,31 @@ make a long conversation quadratic.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, assert_never
+from typing import assert_never
 
 from callboard.messages.blobs import references_in
 from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import (
     AlarmBody,
     AssignmentBody,
-    Envelope,
     HandoffBody,
     MessageBody,
+    ReceiptBody,
+    ResolutionBody,
     ReturnBody,
     VerdictBody,
 )
-from callboard.messages.errors import Problem
-from callboard.messages.events import Reply
 from callboard.messages.steps import (
     Answered,
     Asked,
     Called,
+    Deferred,
     Dropped,
     Progress,
+    Queried,
     Report,
     Said,
+    Scheduled,
     Slept,
     Started,
     Warned,
@@ -35,9 +37,9 @@ from callboard.messages.steps import (
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import jobs
-from callboard.supervisor.routing.state import Decided, State, edge_of
-from callboard.supervisor.routing.turn_state import JobState, OpenCall, TurnState
+from callboard.supervisor.routing import answers, arrivals, jobs
+from callboard.supervisor.routing.job_tree import JobState, JobTree, OpenCall
+from callboard.supervisor.routing.state import State, edge_of
 
 
 def replay(conversation: str, records: Iterable[r.Record]) -> State:
@@ -52,68 +54,68 @@ def apply(state: State, record: r.Record) -> None:
         case r.Clock():
             _advance(state, record)
         case r.Saved():
-            _save(state, state.current.jobs[record.job], record.progress)
+            _save(state, state.open_job(record.job), record.progress)
         case r.Permitted():
-            jobs.permit(state, state.current.jobs[record.job])
+            jobs.permit(state, state.open_job(record.job))
         case r.Dispatched():
-            job = state.current.jobs[record.job]
-            state.current.hold(job, record.holder)
+            job = state.open_job(record.job)
+            state.tree_of(job).hold(job, record.holder)
             job.epoch, job.stepped = job.epoch + 1, False
         case r.Posted():
             _post(state, record)
         case r.Opened():
             assert state.control
-            state.current.add(JobState(record.job, state.control, state.now, session=state.control))
+            state.current.add(job := JobState(record.job, state.control, state.now, session=state.control))
+            state.current.make_ready(job)
         case r.Stored():
             _store(state, record.entries, record.splices)
             state.transcript_ids += [entry.id for entry in record.entries if record.imported]
         case r.Queued():
-            state.queue.append(record)
-            state.blobs.update(references_in(record.entry))
-            state.turns[record.turn] = len(state.events)
+            arrivals.accept(state, record)
+        case r.FellDue():
+            arrivals.fall_due(state, record.turn)
+        case r.Joined():
+            arrivals.join(state, record.turn)
         case r.Began():
-            _begin(state, record.agent)
+            arrivals.begin(state, record.agent)
         case r.Reopened():
             state.turns[record.turn] = len(state.events)
-            state.turn = TurnState(record.turn, state.now, record.origin)
+            state.turn = JobTree(record.turn, state.now, record.origin)
             state.tell("retry", None)
         case r.Admitted():
-            state.current.leave_queue(state.current.jobs[record.job])
-            jobs.start_assignment(state, state.current.jobs[record.job])
+            job = state.open_job(record.job)
+            state.tree_of(job).leave_queue(job)
+            jobs.start_assignment(state, job)
         case r.AttemptEnded():
-            jobs.end_attempt(state, state.current.jobs[record.job], record)
+            jobs.end_attempt(state, state.open_job(record.job), record)
         case r.AttemptBegan():
-            jobs.begin_attempt(state, state.current.jobs[record.job])
+            jobs.begin_attempt(state, state.open_job(record.job))
         case r.Ended():
-            _end(state, record)
+            arrivals.end(state, record)
         case r.Parked():
-            _park(state, state.current.jobs[record.job], record.calls)
+            _park(state, state.open_job(record.job), record.calls)
         case r.Charged():
-            jobs.charge(state, state.current.jobs[record.job], record.usage)
+            jobs.charge(state, state.open_job(record.job), record.usage)
         case r.Paused():
-            _pause(state)
+            arrivals.pause(state)
         case r.Lost():
-            job = state.current.jobs[record.job]
-            state.current.release(job)
-            state.current.make_ready(job)
+            job = state.open_job(record.job)
+            state.tree_of(job).release(job)
+            state.tree_of(job).make_ready(job)
             job.crashes += record.crashed
             state.session(job.session).interrupted = True
         case r.Withdrawn():
-            state.queue = [queued for queued in state.queue if queued.turn != record.turn]
-            reply = Reply(id=record.turn, status="cancelled", agent=state.control or "")
-            _conclude(state, reply, record.problem)
+            arrivals.withdraw(state, record.turn, record.problem)
         case r.Closed():
             state.closed = True
-            state.tell("closed", None, turn=next(reversed(state.turns), ""))
+            state.tell("closed", None, next(reversed(state.turns), ""))
         case r.Handled():
             state.handled.add(record.request)
         case r.DataSet():
             state.data |= record.data
         case r.Forked():
-            for queued in state.queue:
-                del state.turns[queued.turn]
-                state.endings.pop(queued.turn, None)
-            state.queue, state.closing, state.created = [], False, state.now
+            arrivals.leave_behind(state)
+            state.closing, state.created = False, state.now
             for session in state.sessions.values():
                 session.interrupted = True
         case _:
@@ -121,8 +123,9 @@ def apply(state: State, record: r.Record) -> None:
 
 
 def _advance(state: State, clock: r.Clock) -> None:
-    if clock.counted and state.turn and state.turn.held:
-        state.turn.seconds += clock.at - state.now
+    for tree in state.trees if clock.counted else ():
+        if tree.held:
+            tree.seconds += clock.at - state.now
     state.created, state.now = state.created or clock.at, clock.at
 
 
@@ -131,18 +134,6 @@ def _store(state: State, entries: Sequence[Entry], splices: Splices | None = Non
     for entry in entries:
         state.blobs.update(references_in(entry))
         state.position = max(state.position, entry.position)
-
-
-def _begin(state: State, agent: str) -> None:
-    queued = state.queue.pop(0)
-    state.turn = TurnState(queued.turn, state.now, queued.traceparent or queued.entry.id)
-    state.control = agent
-    jobs.forget_unfinished(state)
-    state.data |= queued.data or {}
-    entry = queued.entry.model_copy(update={"position": state.position + 1})
-    _store(state, [entry])
-    state.transcript_ids.append(entry.id)
-    state.tell("input", None, text=entry.text, entry=entry)
 
 
 def _post(state: State, record: r.Posted) -> None:
@@ -166,16 +157,11 @@ def _post(state: State, record: r.Posted) -> None:
             state.current.handoffs += 1
             state.session(envelope.recipient).inbox.append(envelope)
         case AssignmentBody():
-            jobs.assign(state, state.current.jobs[record.job or ""], envelope, body)
+            jobs.assign(state, state.open_job(record.job), envelope, body)
         case ReturnBody():
-            jobs.end_assignment(state, state.current.jobs[record.job or ""], envelope, body)
-        case AlarmBody():
-            sleeper = state.current.jobs[state.current.timers[body.call][1]]
-            state.current.remove_timer(body.call)
-            state.session(sleeper.session).inbox.append(envelope)
-            state.current.make_ready(sleeper)
-        case VerdictBody():
-            _decide(state, envelope, body)
+            jobs.end_assignment(state, state.open_job(record.job), envelope, body)
+        case AlarmBody() | VerdictBody() | ResolutionBody() | ReceiptBody():
+            answers.deliver(state, answers.addressee(state, envelope, record.job), envelope)
         case _:
             assert_never(body)
 
@@ -184,23 +170,14 @@ def _park(state: State, job: JobState, calls: Sequence[str]) -> None:
     """Answers may have come while the job was still with its replica."""
     bodies = [envelope.body for envelope in state.session(job.session).inbox]
     job.awaited = set(calls) - {body.call for body in bodies if isinstance(body, ReturnBody)}
-    state.current.release(job)
+    state.tree_of(job).release(job)
     if not calls:  # A workflow may run for weeks, and must not add up crashes that it has got past.
         job.crashes = 0
-    has_news = not job.awaited or any(isinstance(body, VerdictBody) for body in bodies)
+    has_news = not job.awaited or any(
+        isinstance(body, VerdictBody | ResolutionBody | ReceiptBody) for body in bodies
+    )
     if has_news and bodies:
-        state.current.make_ready(job)
-
-
-def _decide(state: State, envelope: Envelope, verdict: VerdictBody) -> None:
-    turn = state.current
-    approval, asker = turn.approvals.pop(verdict.approval)
-    job = turn.jobs[asker]
-    turn.make_ready(job)
-    state.decided[approval.id] = Decided(turn.id, verdict.outcome, verdict.arguments)
-    state.session(job.session).inbox.append(envelope)
-    state.resume()
-    state.tell("decision", job, approval=approval, outcome=verdict.outcome, text=verdict.reason)
+        state.tree_of(job).make_ready(job)
 
 
 def _save(state: State, job: JobState, progress: Progress) -> None:
@@ -245,7 +222,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             job.calls[report.call].started = True
         case Answered():
             call = job.calls.pop(report.call)
-            jobs.lapse_approvals(state, job, report.call)
+            answers.lapse(state, job, report.call)
             jobs.note_run(state, job, call, report.outcome)
             state.tell(
                 "tool_result",
@@ -256,52 +233,19 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 text=state.entries[report.entry].text if report.entry else report.text,
             )
         case Slept():
-            state.current.add_timer(report.call, state.now + report.seconds, job)
+            state.tree_of(job).add_timer(report.call, state.now + report.seconds, job)
         case Dropped():
-            state.current.remove_timer(report.call)
+            state.tree_of(job).remove_timer(report.call)
         case Asked():
-            expiry = report.expires and state.now + report.expires
-            approval = report.approval.model_copy(update={"expires_at": expiry})
-            state.current.approvals[approval.id] = (approval, job.id)
-            state.tell("approval", job, approval=approval)
+            answers.open_wait(state, job, report.approval, report.expires)
+        case Deferred():
+            if report.shown is not None:
+                session = state.session(job.session)
+                session.shown = session.shown[: report.keep] + report.shown
+            answers.open_wait(state, job, report.pending, report.expires)
+        case Scheduled() | Queried():
+            pass  # The records that follow say what came of it.
         case Warned():
             state.tell("warning", job, outcome=report.outcome, text=report.text, usage=usage)
         case _:
             assert_never(report)
-
-
-def _reply(state: State, **details: Any) -> Reply:
-    turn = state.current
-    usage = sum(turn.usage.values(), Usage())
-    return Reply(id=turn.id, agent=state.control or "", usage=usage, usage_by_agent=turn.usage, **details)
-
-
-def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
-    details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
-    state.tell("failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
-    state.endings[reply.id] = len(state.events)
-
-
-def _pause(state: State) -> None:
-    turn = state.current
-    if not turn.paused:
-        _conclude(state, _reply(state, status="waiting", approvals=turn.pending))
-    turn.paused = True
-    for queued in state.queue:
-        if queued.turn not in state.endings:
-            _conclude(
-                state,
-                Reply(id=queued.turn, status="waiting", agent=state.control or "", approvals=turn.pending),
-            )
-
-
-def _end(state: State, record: r.Ended) -> None:
-    state.resume()
-    for job in reversed(list(state.current.jobs.values())):
-        jobs.drop(state, job)
-        state.session(job.session).interrupted |= record.status != "done"
-    status = "done" if record.status == "done" else "cancelled"
-    reply = _reply(state, status=status, text=record.text, output=record.output)
-    _conclude(state, reply, record.problem)
-    state.usage += reply.usage
-    state.turn = None

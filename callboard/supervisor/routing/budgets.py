@@ -6,8 +6,8 @@ from callboard.messages.envelopes import AssignmentLimits, Envelope
 from callboard.messages.errors import LimitReached, Problem, TurnFailed
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import transfers
+from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.turn_state import JobState, TurnState
 from callboard.team.chart import Chart
 from callboard.team.limits import Limits
 
@@ -35,8 +35,8 @@ def permit(state: State, job: JobState, limits: Limits) -> r.Permitted:
 
 
 def first_permit(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
-    """Saves a job the trouble of asking. A workflow calls no model."""
-    if job.agent not in chart.workflows and not job.permit:
+    """Saves a job the trouble of asking. Not every job calls a model."""
+    if job.agent in chart.with_model and not job.permit and not (job.task and job.task.tool_call):
         yield permit(state, job, chart.limits)
 
 
@@ -47,11 +47,12 @@ def first_permit_if_any(state: State, job: JobState, chart: Chart) -> Iterator[r
 
 
 def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
-    turn = state.current
-    if turn.permits >= limits.model_calls:
-        return BudgetSpent("model_calls", limits.model_calls)
-    if limits.tokens and sum(usage.total_tokens for usage in turn.usage.values()) >= limits.tokens:
-        return BudgetSpent("tokens", limits.tokens)
+    turn = state.tree_of(job)
+    if not job.background:  # Background work has all its limits in its assignment.
+        if turn.permits >= limits.model_calls:
+            return BudgetSpent("model_calls", limits.model_calls)
+        if limits.tokens and sum(usage.total_tokens for usage in turn.usage.values()) >= limits.tokens:
+            return BudgetSpent("tokens", limits.tokens)
     for _, above, own in reversed(list(_limited(turn, job))):
         if above.permits >= own.model_calls:
             return BudgetSpent("model_calls", own.model_calls, assignment=above)
@@ -60,27 +61,28 @@ def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
     return None
 
 
-def _limited(turn: TurnState, job: JobState) -> Iterator[tuple[int, JobState, AssignmentLimits]]:
+def _limited(turn: JobTree, job: JobState) -> Iterator[tuple[int, JobState, AssignmentLimits]]:
     """The assignments with limits of their own that the job is part of, each with how far above it is."""
     for distance, above in enumerate(turn.lineage(job)):
         if (task := above.task) and task.limits:
             yield distance, above, task.limits
 
 
-def check_handoff(turn: TurnState, handoff: Envelope, limits: Limits) -> None:
+def check_handoff(turn: JobTree, handoff: Envelope, limits: Limits) -> None:
     if turn.handoffs >= limits.handoffs:
         raise BudgetSpent(
             "handoffs", limits.handoffs, f" when {handoff.sender!r} handed off to {handoff.recipient!r}"
         )
 
 
-def fan_out(turn: TurnState, assigner: JobState, limits: Limits) -> int:
-    return min([limits.fan_out, *(own.fan_out for _, _, own in _limited(turn, assigner))])
+def fan_out(turn: JobTree, assigner: JobState, limits: Limits) -> int:
+    bounds = [own.fan_out for _, _, own in _limited(turn, assigner)]
+    return min(bounds if assigner.background else [limits.fan_out, *bounds])
 
 
-def refuse_assignment(turn: TurnState, assigner: JobState, limits: Limits) -> str | None:
+def refuse_assignment(turn: JobTree, assigner: JobState, limits: Limits) -> str | None:
     """Why the assigner's newest worker may not run, in words for its model."""
-    depths = [(len(list(turn.lineage(assigner))), limits.depth)]
+    depths = [] if assigner.background else [(len(list(turn.lineage(assigner))), limits.depth)]
     depths += [(distance + 1, own.depth) for distance, _, own in _limited(turn, assigner)]
     for depth, most in depths:
         if depth > most:
@@ -92,13 +94,18 @@ def refuse_assignment(turn: TurnState, assigner: JobState, limits: Limits) -> st
 
 
 def check_time(state: State, limits: Limits) -> Iterator[r.Record]:
-    if not state.turn:
-        return
-    if state.turn.seconds >= limits.seconds - _SLACK:
-        raise BudgetSpent("seconds", limits.seconds)
-    for job in list(state.turn.jobs.values()):
-        left = job.seconds_left if job.deadline is None else job.deadline - state.turn.seconds
-        if not job.task or left is None or left > _SLACK or not state.job(job.id):
+    for work in list(state.background.values()):
+        yield from _check_assignments(state, work)
+    if state.turn:
+        if state.turn.seconds >= limits.seconds - _SLACK:
+            raise BudgetSpent("seconds", limits.seconds)
+        yield from _check_assignments(state, state.turn)
+
+
+def _check_assignments(state: State, tree: JobTree) -> Iterator[r.Record]:
+    for job in list(tree.jobs.values()):
+        left = job.seconds_left if job.deadline is None else job.deadline - tree.seconds
+        if not job.task or left is None or left > _SLACK or job.id not in tree.jobs:
             continue
         if job.task.limits and job.seconds_beyond == 0:
             problem = BudgetSpent("seconds", job.task.limits.seconds, assignment=job).problem
@@ -110,7 +117,7 @@ def check_time(state: State, limits: Limits) -> Iterator[r.Record]:
 
 def deadline(state: State, limits: Limits) -> float | None:
     """When time next runs out, if the same jobs go on running."""
-    if not (turn := state.turn) or not turn.held:
-        return None
-    limit = min(limits.seconds, turn.deadlines[0][0]) if turn.deadlines else limits.seconds
-    return state.now + limit - turn.seconds
+    left = [tree.deadlines[0][0] - tree.seconds for tree in state.trees if tree.held and tree.deadlines]
+    if state.turn and state.turn.held:
+        left.append(limits.seconds - state.turn.seconds)
+    return state.now + min(left) if left else None

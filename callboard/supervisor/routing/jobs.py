@@ -2,23 +2,31 @@
 
 from typing import Any
 
-from callboard.messages.envelopes import AssignmentBody, Envelope, ReturnBody
+from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome, ReturnBody
 from callboard.messages.events import Assignment
-from callboard.messages.steps import Outcome
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal.records import AttemptEnded
-from callboard.supervisor.routing.state import Decided, SessionState, State
-from callboard.supervisor.routing.turn_state import JobState, OpenCall
+from callboard.supervisor.routing import answers
+from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree, OpenCall
+from callboard.supervisor.routing.state import SessionState, State
 
 
 def assign(state: State, assigner: JobState, envelope: Envelope, task: AssignmentBody) -> None:
-    session = task.task_id or envelope.id
+    tree, session = state.tree_of(assigner), task.task_id or envelope.id
     if task.session is not None:
         session = f"{assigner.session} {envelope.recipient!r} {task.session!r}"
         state.session(assigner.session).named[session] = None
-    worker = JobState(envelope.id, envelope.recipient, state.now, session, envelope, assigner.id)
+    worker = JobState(
+        envelope.id, envelope.recipient, state.now, session, envelope, assigner.id, assigner.background
+    )
     _set_clock(worker, task.limits.seconds if task.limits else None)
-    state.current.add(worker, queued=bool(task.task_id))
+    turn, call = tree.started_in or tree.id, task.tool_call
+    tool = call.tool if call else None
+    if task.background:
+        state.unprompted += bool(assigner.background)
+        worker.parent, worker.background = None, worker.id
+        tree = state.background[worker.id] = JobTree(worker.id, state.now, tree.origin, started_in=turn)
+    tree.add(worker, queued=bool(task.task_id))
     state.assignments[worker.id] = Assignment(
         id=worker.id,
         parent=assigner.assignment_id,
@@ -26,11 +34,21 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
         worker=worker.agent,
         task=task.task,
         status="queued",
-        turn=state.current.id,
+        turn=turn,
+        background=bool(task.background),
+        tool=tool,
     )
-    state.tell("assignment", assigner, target=worker.agent, envelope=envelope.id, text=task.task)
+    details = {"outcome": "background", "tool": tool} if task.background else {}
+    state.tell(
+        "assignment", assigner, None, target=worker.agent, envelope=envelope.id, text=task.task, **details
+    )
     if not task.task_id:
         start_assignment(state, worker)
+    if call:
+        worker.calls[task.call] = assigner.calls.pop(task.call)
+    if call and call.approval:  # No replica is needed until that is decided.
+        tree.stop(worker)
+        answers.open_wait(state, worker, call.approval, call.expires)
 
 
 def start_assignment(state: State, worker: JobState) -> None:
@@ -41,38 +59,48 @@ def start_assignment(state: State, worker: JobState) -> None:
         opening = worker.assignment.transcript
         session = state.sessions[worker.session] = SessionState(opening=opening, held=set(opening))
     session.busy, worker.began = True, state.now
-    state.unfinished.pop(worker.session, None)
-    state.current.make_ready(worker)
+    _unfinished(state, worker).pop(worker.session, None)
+    state.tree_of(worker).make_ready(worker)
     _update(state, worker, status="running", attempts=1, started_at=state.now)
 
 
 def end_assignment(state: State, worker: JobState, envelope: Envelope, back: ReturnBody) -> None:
-    turn, task = state.current, worker.task
-    assert worker.parent and task
-    assigner, has_started = turn.jobs[worker.parent], not turn.is_queued(worker)
+    tree, task = state.tree_of(worker), worker.task
+    assert task
+    has_started = not tree.is_queued(worker)
     drop(state, worker)
     if has_started:
         session = state.sessions[worker.session]
         session.busy, session.interrupted = False, session.interrupted or back.outcome != "done"
         if task.session is None and task.task_id and back.outcome != "done":
-            state.unfinished[worker.session] = None
+            _unfinished(state, worker)[worker.session] = None
         elif task.session is None:
             _forget(state, worker.session)
-    state.session(assigner.session).inbox.append(envelope)
-    state.resume()  # A cancelled assignment may have been all that the turn waited for.
-    assigner.awaited.discard(back.call)
-    if not assigner.awaited:
-        turn.make_ready(assigner)
+    if worker.parent:
+        assigner = tree.jobs[worker.parent]
+        state.session(assigner.session).inbox.append(envelope)
+        state.resume(tree)  # A cancelled assignment may have been all that the turn waited for.
+        assigner.awaited.discard(back.call)
+        if not assigner.awaited:
+            tree.make_ready(assigner)
+    else:
+        forget_all(state, tree.unfinished)
+        state.usage = sum(state.background.pop(tree.id).usage.values(), state.usage)
     _update(state, worker, status=back.outcome, ended_at=state.now, result=back.text)
     state.tell(
-        "return", worker, target=assigner.agent, outcome=back.outcome, text=back.text, envelope=envelope.id
+        "return",
+        worker,
+        target=envelope.recipient,
+        outcome=back.outcome,
+        text=back.text,
+        envelope=envelope.id,
     )
 
 
 def end_attempt(state: State, worker: JobState, record: AttemptEnded) -> None:
     _close_calls(state, worker)
-    state.current.stop(worker)
-    state.current.add_timer(worker.id, state.now + record.pause, worker)
+    state.tree_of(worker).stop(worker)
+    state.tree_of(worker).add_timer(worker.id, state.now + record.pause, worker)
     state.sessions[worker.session].interrupted = True
     beyond = worker.seconds_beyond
     _set_clock(worker, None if beyond is None else beyond + max(worker.seconds_left or 0, 0))
@@ -80,8 +108,8 @@ def end_attempt(state: State, worker: JobState, record: AttemptEnded) -> None:
 
 
 def begin_attempt(state: State, worker: JobState) -> None:
-    state.current.remove_timer(worker.id)
-    state.current.make_ready(worker)
+    state.tree_of(worker).remove_timer(worker.id)
+    state.tree_of(worker).make_ready(worker)
     worker.attempt += 1
     _update(state, worker, attempts=worker.attempt)
 
@@ -97,10 +125,14 @@ def _update(state: State, worker: JobState, **changes: Any) -> None:
     state.assignments[worker.id] = state.assignments[worker.id].model_copy(update=changes)
 
 
-def forget_unfinished(state: State) -> None:
-    for session in state.unfinished:
+def _unfinished(state: State, worker: JobState) -> Ids:
+    return state.tree_of(worker).unfinished if worker.background else state.unfinished
+
+
+def forget_all(state: State, sessions: Ids) -> None:
+    for session in sessions:
         _forget(state, session)
-    state.unfinished = {}
+    sessions.clear()
 
 
 def _forget(state: State, key: str) -> None:
@@ -110,38 +142,35 @@ def _forget(state: State, key: str) -> None:
 
 
 def permit(state: State, job: JobState) -> None:
-    job.permit = True
-    state.current.permits += 1
-    for above in state.current.lineage(job):
+    tree, job.permit = state.tree_of(job), True
+    tree.permits += 1
+    for above in tree.lineage(job):
         above.permits += 1
 
 
 def charge(state: State, job: JobState, usage: Usage) -> None:
-    job.permit = False
-    before = state.current.usage.get(job.agent)
-    state.current.usage[job.agent] = before + usage if before else usage
-    for above in state.current.lineage(job):
+    tree, job.permit = state.tree_of(job), False
+    before = tree.usage.get(job.agent)
+    tree.usage[job.agent] = before + usage if before else usage
+    for above in tree.lineage(job):
         if above.assignment:
             _update(state, above, usage=state.assignments[above.id].usage + usage)
 
 
 def note_run(state: State, job: JobState, call: OpenCall, outcome: Outcome) -> None:
-    for above in state.current.lineage(job):
-        if call.started and above.assignment:
+    if not (call.started and job.task):
+        return
+    for above in state.tree_of(job).lineage(job):
+        if above.assignment:
             above.ran.append((call.tool, outcome))
-
-
-def lapse_approvals(state: State, job: JobState, call: str | None = None) -> None:
-    turn = state.current
-    for approval, asker in list(turn.approvals.values()):
-        if asker == job.id and call in (None, approval.call):
-            del turn.approvals[approval.id]
-            state.decided[approval.id] = Decided(turn.id, "lapsed")
-            state.tell("decision", job, approval=approval, outcome="lapsed")
+    if job.task.tool_call and outcome == "unknown":
+        state.doubts[job.task.tool_call.key] = None
+    elif job.task.tool_call and outcome == "ok":
+        state.doubts.pop(job.task.tool_call.key, None)
 
 
 def _close_calls(state: State, job: JobState) -> None:
-    lapse_approvals(state, job)
+    answers.lapse(state, job)
     for id, call in job.calls.items():
         note_run(state, job, call, "unknown")
         state.tell(
@@ -153,4 +182,4 @@ def _close_calls(state: State, job: JobState) -> None:
 def drop(state: State, job: JobState) -> None:
     """End a job, and account for whatever it left open."""
     _close_calls(state, job)
-    state.current.remove(job)
+    state.tree_of(job).remove(job)

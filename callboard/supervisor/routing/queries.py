@@ -16,7 +16,7 @@ def up_to_end_of_turn(conversation: str, records: Iterable[r.Record], turn: str 
     state, seen, end = State(conversation), [], 0
     for record in records:
         seen.append(record)
-        if isinstance(record, r.Ended) and turn in (None, state.current.id):
+        if isinstance(record, r.Ended) and (turn is None or state.joined.get(turn, turn) == state.current.id):
             end = len(seen)
         apply(state, record)
     if not end:
@@ -26,14 +26,22 @@ def up_to_end_of_turn(conversation: str, records: Iterable[r.Record], turn: str 
 
 
 def assignments(state: State) -> tuple[Assignment, ...]:
-    """One is waiting if a person must decide something in it, and nothing in it is with a replica."""
-    turn = state.turn
-    asking = [turn.lineage(turn.jobs[asker]) for _, asker in turn.approvals.values()] if turn else []
+    """One is waiting if something in it needs an answer from outside, and nothing is with a replica."""
+    asking = [tree.lineage(tree.jobs[asker]) for tree in state.trees for _, asker in tree.waits.values()]
     waiting = {job.id for lineage in asking for job in lineage if not job.held}
     return tuple(
         one.model_copy(update={"status": "waiting"}) if one.id in waiting else one
         for one in state.assignments.values()
     )
+
+
+def shown_to_person(state: State, pending: str) -> tuple[Entry, ...]:
+    """What they were sent, and then the messages that have joined the turn."""
+    if not (job := state.waiting_for(pending)):
+        raise NotFound(f"Conversation {state.id!r} has no open pending call {pending!r}.")
+    session = state.session(job.session)
+    joined = (id for envelope in session.inbox for id in envelope.transcript)
+    return tuple(state.entries[id] for id in (*session.shown, *joined))
 
 
 def blobs_of(records: Iterable[r.Record]) -> set[str]:
@@ -49,10 +57,14 @@ def blobs_of(records: Iterable[r.Record]) -> set[str]:
 def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Delivery:
     state = State(conversation)
     for record in records:
-        if isinstance(record, r.Posted) and record.envelope.id == id and record.job:
+        if isinstance(record, r.Posted) and record.envelope.id == id and _is_transfer(record):
             return _describe(state, record)
         apply(state, record)
     raise NotFound(f"Conversation {conversation!r} has no transfer {id!r}.")
+
+
+def _is_transfer(posted: r.Posted) -> bool:
+    return bool(posted.job) and isinstance(posted.envelope.body, HandoffBody | AssignmentBody | ReturnBody)
 
 
 def _describe(state: State, posted: r.Posted) -> Delivery:
@@ -62,7 +74,7 @@ def _describe(state: State, posted: r.Posted) -> Delivery:
         return Delivery.model_validate({**ends, "text": body.text})
     assert isinstance(body, HandoffBody | AssignmentBody)
     sent = state.edges.get(edge_of(envelope), ())[: posted.keep] + body.transcript
-    seen = state.sessions[state.current.jobs[posted.job or ""].session].held
+    seen = state.sessions[state.open_job(posted.job).session].held
     # What the sender's own filters made on other occasions is no news.
     left = [
         state.entries[id] for id in seen.difference(sent) if not seen.intersection(state.entries[id].replaces)

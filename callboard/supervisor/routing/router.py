@@ -10,7 +10,7 @@ from itertools import chain
 from typing import assert_never
 
 from callboard.messages import bounds
-from callboard.messages.envelopes import USER, Envelope, MessageBody
+from callboard.messages.envelopes import USER, AssignmentBody, Envelope, MessageBody
 from callboard.messages.errors import (
     Blocked,
     Busy,
@@ -20,12 +20,33 @@ from callboard.messages.errors import (
     Problem,
     TurnFailed,
 )
-from callboard.messages.requests import Cancel, Change, Close, Decide, Import, Retry, Send, SetData
-from callboard.messages.steps import Dropped, Fail, Finish, HandOver, Park, RequestPermit, Step
+from callboard.messages.requests import (
+    Cancel,
+    Change,
+    Close,
+    Decide,
+    Import,
+    Note,
+    Resolve,
+    Retry,
+    Send,
+    SetData,
+)
+from callboard.messages.steps import (
+    Dropped,
+    Fail,
+    Finish,
+    HandOver,
+    Park,
+    Queried,
+    RequestPermit,
+    Scheduled,
+    Step,
+)
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import approvals, budgets, timers, transfers, turns
+from callboard.supervisor.routing import background, budgets, queueing, timers, transfers, turns, waits
+from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.turn_state import JobState
 from callboard.team.chart import Chart
 
 FATAL_CRASHES = 5
@@ -67,13 +88,15 @@ def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator
     counted = command.counted if isinstance(command, Tick) else not isinstance(command, Reclaim)
     clock = r.Clock(at=max(now, state.now), counted=counted)
     try:
-        records = _route(state, command, chart)
+        records = _route(state, command, chart, clock.at)
         if not isinstance(command, Tick):
             if (first := next(records, None)) is None:
                 return
             records = chain([first], records)
         # A cancel that finds nothing to end does not count as an update.
-        if clock.at > state.now and (state.turn or not isinstance(command, Cancel)):
+        if clock.at > state.now and (
+            state.turn or not isinstance(command, Cancel) or command.turn or command.assignment
+        ):
             yield clock
         yield from records
     except budgets.BudgetSpent as spent:
@@ -82,18 +105,22 @@ def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator
     yield from turns.settle(state, chart)
 
 
-def _route(state: State, command: Command, chart: Chart) -> Iterator[r.Record]:
+def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator[r.Record]:
     match command:
         case Step():
-            yield from _step(state, state.current.jobs[command.job], command, chart)
+            yield from _step(state, state.open_job(command.job), command, chart)
         case Dispatch():
             yield r.Dispatched(job=command.job, holder=command.holder)
         case Send():
             yield from _send(state, command)
+        case Note():
+            yield from _note(state, command, now)
         case Retry():
             yield from _retry(state, command, chart)
         case Decide():
-            yield from approvals.decide(state, command)
+            yield from waits.decide(state, command)
+        case Resolve():
+            yield from waits.resolve(state, command)
         case Cancel():
             yield from _cancel(state, command)
         case Close():
@@ -107,9 +134,9 @@ def _route(state: State, command: Command, chart: Chart) -> Iterator[r.Record]:
                 yield r.Handled(request=command.id)
                 yield r.DataSet(data=command.data)
         case Reclaim():
-            yield from _reclaim(state, state.current.jobs[command.job], command.crashed)
+            yield from _reclaim(state, state.open_job(command.job), command.crashed)
         case Abandon():
-            yield from turns.fail_job(state, state.current.jobs[command.job], command.problem)
+            yield from turns.fail_job(state, state.open_job(command.job), command.problem)
         case Tick():
             yield from timers.fire(state, chart)
             yield from budgets.check_time(state, chart.limits)
@@ -124,19 +151,19 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
     yield r.Saved(job=job.id, progress=step.progress)
     for report in step.progress.reports:
         if isinstance(report, Dropped) and report.call in job.children:
-            yield from transfers.cancel(state, state.current.jobs[job.children[report.call]])
+            yield from transfers.cancel(state, state.open_job(job.children[report.call]))
+        elif isinstance(report, Scheduled):
+            yield from queueing.schedule(state, job, report)
+        elif isinstance(report, Queried):
+            yield from background.query(state, job, report)
     for envelope in step.assignments:
-        yield transfers.post(state, envelope, job)
-        worker = state.current.jobs[envelope.id]
-        if refusal := budgets.refuse_assignment(state.current, job, chart.limits):
-            yield from transfers.send_back(state, worker, "failed", refusal, "limit")
-        elif not state.current.is_queued(worker):
-            yield from budgets.first_permit(state, worker, chart)
+        yield from _assign(state, job, envelope, chart)
     match step.then:
         case None:
             pass
-        case RequestPermit():
+        case RequestPermit(between_steps=between_steps):
             yield from () if job.permit else [budgets.permit(state, job, chart.limits)]
+            yield from queueing.steer(state, job) if between_steps else ()
         case Park(calls=calls):
             yield r.Parked(job=job.id, calls=calls)
         case HandOver(envelope=envelope):
@@ -150,9 +177,22 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             yield from transfers.cancel_workers(state, job)
             yield r.Ended(status="done", text=text, output=output)
         case Fail(problem=problem, whole_turn=whole_turn):
-            yield from turns.fail(state, problem) if whole_turn else turns.fail_job(state, job, problem)
+            yield from turns.fail_job(state, state.tree_of(job).root if whole_turn else job, problem)
         case _:
             assert_never(step.then)
+
+
+def _assign(state: State, job: JobState, envelope: Envelope, chart: Chart) -> Iterator[r.Record]:
+    if isinstance(envelope.body, AssignmentBody) and envelope.body.background:
+        yield from background.start(state, job, envelope, envelope.body, chart)
+        return
+    yield transfers.post(state, envelope, job)
+    tree = state.tree_of(job)
+    worker = tree.jobs[envelope.id]
+    if refusal := budgets.refuse_assignment(tree, job, chart.limits):
+        yield from transfers.send_back(state, worker, "failed", refusal, "limit")
+    elif not tree.is_queued(worker):
+        yield from budgets.first_permit(state, worker, chart)
 
 
 def _check_open(state: State) -> None:
@@ -161,25 +201,44 @@ def _check_open(state: State) -> None:
 
 
 def _send(state: State, send: Send) -> Iterator[r.Record]:
-    if send.turn in state.turns:
+    if state.knows(send.turn):
         return
     if send.after is not None and send.after != next(reversed(state.turns), None):
         raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
     _check_open(state)
     if state.turn and send.when_busy == "reject":
         raise Busy(f"Conversation {state.id!r} is in the middle of a turn.")
-    if len(state.queue) >= bounds.QUEUED_MESSAGES:
+    if sum(queued.entry.role == "user" for queued in state.queue) >= bounds.QUEUED_MESSAGES:
         raise Busy(f"Conversation {state.id!r} already has {bounds.QUEUED_MESSAGES} messages in its queue.")
     if send.data:
         queued = {key: value for one in state.queue for key, value in (one.data or {}).items()}
         bounds.check_data(state.data | queued | send.data)
-    yield r.Queued(turn=send.turn, entry=send.entry, data=send.data, traceparent=send.traceparent)
+    yield queueing.enqueue(
+        state,
+        send.turn,
+        send.entry,
+        data=send.data,
+        traceparent=send.traceparent,
+        client_tools=send.client_tools,
+        steers=send.when_busy == "steer" or None,
+    )
     if state.turn and send.when_busy == "interrupt":
         yield from turns.cancel(state)
 
 
+def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
+    if state.knows(note.turn):
+        return
+    if not state.exists:
+        raise NotFound(f"There is no conversation {state.id!r}. A note needs one that has begun.")
+    _check_open(state)
+    bounds.check_timers(state.open_notes)
+    due = now + note.delay if note.delay else None
+    yield queueing.enqueue(state, note.turn, note.entry, due=due, traceparent=note.traceparent)
+
+
 def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
-    if retry.turn in state.turns:
+    if state.knows(retry.turn):
         return
     _check_open(state)
     ending = None if state.turn else state.ending(next(reversed(state.turns), ""))
@@ -203,18 +262,20 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
         if worker := state.job(cancel.assignment):
             yield from transfers.cancel(state, worker)
         return
-    if cancel.turn is not None and cancel.turn not in state.turns:
+    if cancel.turn is not None and not state.knows(cancel.turn):
         raise NotFound(f"Conversation {state.id!r} has no turn {cancel.turn!r}.")
     if cancel.id in state.handled:
         return
-    if not state.turn:
-        if cancel.turn is None and state.exists and not state.closed:
+    if cancel.turn is None:
+        if state.exists and not state.closed:
             yield r.Handled(request=cancel.id)  # Or a repeat of this frame would end the next turn.
-    elif cancel.turn in (None, state.turn.id):
-        yield r.Handled(request=cancel.id)
+            yield from turns.cancel(state) if state.turn else ()
+    elif state.turn and state.turn.id == state.joined.get(cancel.turn, cancel.turn):
         yield from turns.cancel(state)
-    elif any(queued.turn == cancel.turn for queued in state.queue):
-        yield r.Withdrawn(turn=str(cancel.turn))
+    elif cancel.turn in state.background:
+        yield from transfers.cancel(state, state.background[cancel.turn].root, with_note=False)
+    elif cancel.turn in state.timers or any(queued.turn == cancel.turn for queued in state.queue):
+        yield r.Withdrawn(turn=cancel.turn)
 
 
 def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:

@@ -3,18 +3,20 @@
 It is plain data, which a snapshot stores as it is. A change to its fields needs a new `snapshots.VERSION`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Envelope
-from callboard.messages.events import Assignment, Event, EventType, Summary
+from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
+from callboard.messages.waits import Approval, Pending
 from callboard.supervisor.journal.records import Queued
 from callboard.supervisor.routing.event_log import EventLog
-from callboard.supervisor.routing.turn_state import Ids, JobState, TurnState
+from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
 
 
 @dataclass(slots=True)
@@ -34,13 +36,20 @@ class SessionState:
     """Whether an assignment is running in it."""
     named: Ids = field(default_factory=dict)
     """The named sessions of its workers, which last as long as it does."""
+    shown: tuple[str, ...] = ()
+    """In a person's: the entries that they were last given to read."""
 
 
 @dataclass(frozen=True, slots=True)
-class Decided:
+class Settled:
+    """How an approval or a pending call ended."""
+
     turn: str
-    outcome: Literal["approved", "denied", "expired", "lapsed"]
-    arguments: str | None = None
+    outcome: Literal["approved", "denied", "ok", "error", "expired", "lapsed"]
+    detail: str | None = None
+    """What a repeat must agree with: the edited arguments, or a digest of the result."""
+    is_pending: bool = False
+    reference: str | None = None
 
 
 @dataclass(slots=True)
@@ -66,13 +75,25 @@ class State:
     """The sessions of workflows' assignments that failed or were cancelled, kept for a retry."""
     assignments: dict[str, Assignment] = field(default_factory=dict)
 
-    turn: TurnState | None = None
+    turn: JobTree | None = None
+    background: dict[str, JobTree] = field(default_factory=dict)
     queue: list[Queued] = field(default_factory=list)
+    timers: dict[str, Queued] = field(default_factory=dict)
+    """The notes that are not yet due."""
+    unprompted: int = 0
+    """Turns, and background work begun in the background, since a user or an application last wrote."""
+    doubts: Ids = field(default_factory=dict)
+    """The keys of the background calls whose outcome is unknown."""
+    client_tools: str | None = None
     turns: dict[str, int] = field(default_factory=dict)
     """Every accepted message's id, with the number of events before it."""
+    notes: set[str] = field(default_factory=set)
+    """Those of them that are notes."""
+    joined: dict[str, str] = field(default_factory=dict)
+    """For each message that got no turn of its own: the turn that it joined."""
     endings: dict[str, int] = field(default_factory=dict)
     """The `seq` of the last event of each turn that has ended or waits."""
-    decided: dict[str, Decided] = field(default_factory=dict)
+    settled: dict[str, Settled] = field(default_factory=dict)
     handled: set[str] = field(default_factory=set)
     events: EventLog = field(default_factory=EventLog)
 
@@ -81,9 +102,24 @@ class State:
         return self.created > 0
 
     @property
-    def current(self) -> TurnState:
+    def current(self) -> JobTree:
         assert self.turn, "no turn is open"
         return self.turn
+
+    @property
+    def trees(self) -> list[JobTree]:
+        return [self.turn, *self.background.values()] if self.turn else [*self.background.values()]
+
+    @property
+    def is_active(self) -> bool:
+        """Whether any job is with a replica, or needs one."""
+        if self.turn and self.turn.is_active:
+            return True
+        return any(work.is_active for work in self.background.values())
+
+    @property
+    def open_notes(self) -> int:
+        return len(self.timers) + sum(queued.entry.role == "note" for queued in self.queue)
 
     @property
     def status(self) -> Literal["idle", "running", "waiting", "closed"]:
@@ -95,20 +131,28 @@ class State:
     def transcript(self) -> list[Entry]:
         return [self.entries[id] for id in self.transcript_ids]
 
+    def knows(self, turn: str) -> bool:
+        """A timer and background work have the id of the turn that they will start."""
+        return turn in self.turns or turn in self.timers or turn in self.background or turn in self.endings
+
     def ending(self, turn: str) -> Event | None:
+        if (work := self.background.get(turn)) and work.is_waiting:
+            reply = Reply(id=turn, status="waiting", agent=self.control or "", **waits_of([work]))
+            return Event(type="done", turn=turn, agent=reply.agent, reply=reply)
+        turn = self.joined.get(turn, turn)
         return self.events.at(self.endings[turn]) if turn in self.endings else None
 
-    def resume(self) -> None:
-        """The turn no longer waits for a person, so what was told to those who wait for it is void."""
-        if self.current.paused:
-            self.current.paused = False
-            for turn in (self.current.id, *(queued.turn for queued in self.queue)):
+    def resume(self, tree: JobTree) -> None:
+        """The turn no longer waits as it did, so what was told to those who wait for it is void."""
+        if tree.paused:
+            tree.paused = False
+            for turn in (tree.id, *(queued.turn for queued in self.queue)):
                 self.endings.pop(turn, None)
 
     def tell(self, type: EventType, job: JobState | None, turn: str | None = None, **details: Any) -> None:
         event = Event(
             type=type,
-            turn=self.current.id if turn is None else turn,
+            turn=(job and job.background) or self.current.id if turn is None else turn,
             agent=job.agent if job else self.control or "",
             assignment=job.assignment_id if job else None,
             seq=len(self.events) + 1,
@@ -121,7 +165,24 @@ class State:
         return self.sessions.get(key) or self.sessions.setdefault(key, SessionState())
 
     def job(self, id: str) -> JobState | None:
-        return self.turn.jobs.get(id) if self.turn else None
+        if self.turn and id in self.turn.jobs:
+            return self.turn.jobs[id]
+        return next((work.jobs[id] for work in self.background.values() if id in work.jobs), None)
+
+    def open_job(self, id: str | None) -> JobState:
+        job = self.job(id or "")
+        assert job, f"no job {id!r} is open"
+        return job
+
+    def tree_of(self, job: JobState) -> JobTree:
+        return self.background[job.background] if job.background else self.current
+
+    def waiting_for(self, id: str) -> JobState | None:
+        """The job with this open approval, pending call or sleep."""
+        for tree in self.trees:
+            if found := tree.waits.get(id) or tree.timers.get(id):
+                return tree.jobs[found[1]]
+        return None
 
     def summary(self) -> Summary:
         ending = None if self.turn else self.ending(next(reversed(self.turns), ""))
@@ -130,13 +191,24 @@ class State:
             status=self.status,
             agent=self.control,
             title=self.entries[self.transcript_ids[0]].text[:80] if self.transcript_ids else "",
-            turns=len(self.turns),
+            turns=len(self.turns) - len(self.joined),
             created_at=self.created,
             updated_at=self.now,
-            usage=sum(self.turn.usage.values(), self.usage) if self.turn else self.usage,
-            approvals=self.turn.pending if self.turn else (),
+            usage=sum((usage for tree in self.trees for usage in tree.usage.values()), self.usage),
+            **waits_of(self.trees),
+            background=len(self.background),
+            timers=len(self.timers),
             error=ending.error if ending else None,
         )
+
+
+def waits_of(trees: Iterable[JobTree]) -> dict[str, Any]:
+    """As the fields of a reply or a summary."""
+    waits = [awaited for tree in trees for awaited, _ in tree.waits.values()]
+    return {
+        "approvals": tuple(one for one in waits if isinstance(one, Approval)),
+        "pending": tuple(one for one in waits if isinstance(one, Pending)),
+    }
 
 
 def edge_of(envelope: Envelope) -> str:

@@ -1,27 +1,38 @@
-"""What falls due by the clock: a workflow's sleep, the pause before a retry, and an approval's expiry."""
+"""What falls due by the clock: a note, a workflow's sleep, the pause before a retry, and an expiry."""
 
 from collections.abc import Iterator
 
 from callboard.messages.envelopes import AlarmBody, Envelope
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import approvals, budgets
+from callboard.supervisor.routing import budgets, waits
+from callboard.supervisor.routing.job_tree import JobTree
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 
 
 def next_due(state: State) -> float | None:
-    expiry, timer = (
-        approvals.next_expiry(state),
-        state.turn.due[0][0] if state.turn and state.turn.due else None,
-    )
-    return min(expiry, timer) if expiry and timer else expiry or timer
+    times = [note.due for note in state.timers.values()]
+    for tree in state.trees:
+        if tree.due:
+            times.append(tree.due[0][0])
+        if tree.waits:
+            times += (awaited.expires_at for awaited, _ in tree.waits.values())
+    return min(filter(None, times), default=None)
 
 
 def fire(state: State, chart: Chart) -> Iterator[r.Record]:
-    yield from approvals.expire(state)
-    while (turn := state.turn) and turn.due and turn.due[0][0] <= state.now:
-        id = turn.due[0][1]
-        job = turn.jobs[turn.timers[id][1]]
+    yield from waits.expire(state)
+    for tree in state.trees:
+        yield from _wake_jobs(state, tree, chart)
+    for note in sorted(state.timers.values(), key=lambda note: note.due or 0):
+        if (note.due or 0) <= state.now:
+            yield r.FellDue(turn=note.turn)
+
+
+def _wake_jobs(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
+    while tree.due and tree.due[0][0] <= state.now:
+        id = tree.due[0][1]
+        job = tree.jobs[tree.timers[id][1]]
         if id == job.id:
             yield r.AttemptBegan(job=id)
             yield from budgets.first_permit_if_any(state, job, chart)

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Literal
 
 from callboard.messages.cleaning import common_prefix, merge
+from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
 from callboard.messages.errors import FailureCode, Problem
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing import queueing
+from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State, edge_of
-from callboard.supervisor.routing.turn_state import JobState
 
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
@@ -29,21 +31,44 @@ def send_back(
     outcome: Literal["done", "failed", "cancelled"],
     text: str,
     code: FailureCode | None = None,
+    *,
+    with_note: bool = True,
 ) -> Iterator[r.Record]:
-    """End an assignment, and first those below it."""
-    assert worker.parent and worker.task
+    """End an assignment, and first those below it. A background one's outcome then comes as a note."""
+    assert worker.assignment and worker.task
     yield from cancel_workers(state, worker)
-    if outcome != "done":
+    if outcome != "done" and (worker.calls or not worker.task.tool_call):
         text += _effects(worker)
     envelope = Envelope(
         id=f"{worker.id}.return",
         cause=worker.id,
         conversation=state.id,
         sender=worker.agent,
-        recipient=state.current.jobs[worker.parent].agent,
+        recipient=worker.assignment.sender,
         body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code),
     )
+    origin = state.tree_of(worker).origin
     yield r.Posted(envelope=envelope, job=worker.id)
+    if worker.task.background and with_note:
+        note = _outcome_note(state, worker, outcome, text)
+        yield queueing.enqueue(state, worker.id, note, traceparent=origin, is_unprompted=True)
+    elif worker.task.background:
+        yield r.Withdrawn(turn=worker.id)
+
+
+def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> Entry:
+    """It leaves out the task, since it goes to whoever is in control by then."""
+    assert worker.task
+    call, result = worker.task.tool_call, result_id(worker.task.call)
+    what = f"call to {call.tool}" if call else f"assignment to {worker.agent}"
+    ended = {"done": "is done", "failed": "did not succeed", "cancelled": "was cancelled"}[outcome]
+    return Entry(
+        id=f"{worker.id}.entry",
+        role="note",
+        author=worker.agent,
+        text=f"The background {what} ({worker.id}) {ended}: {text}",
+        attachments=state.entries[result].attachments if call and result in state.entries else (),
+    )
 
 
 def fail_attempt(state: State, worker: JobState, problem: Problem) -> Iterator[r.Record]:
@@ -68,13 +93,14 @@ def _effects(worker: JobState) -> str:
     return text
 
 
-def cancel(state: State, worker: JobState) -> Iterator[r.Record]:
-    return send_back(state, worker, "cancelled", "The assignment was cancelled before it finished.")
+def cancel(state: State, worker: JobState, *, with_note: bool = True) -> Iterator[r.Record]:
+    text = "The assignment was cancelled before it finished."
+    return send_back(state, worker, "cancelled", text, with_note=with_note)
 
 
 def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:
     for id in list(assigner.children.values()):
-        yield from cancel(state, state.current.jobs[id])
+        yield from cancel(state, state.open_job(id))
 
 
 def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]:

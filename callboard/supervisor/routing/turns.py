@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from callboard.messages.envelopes import USER, Envelope, MessageBody
+from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import ConversationClosed, Diverged, Problem
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import budgets, transfers
+from callboard.supervisor.routing import background, budgets, queueing, transfers
+from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.turn_state import JobState
 from callboard.team.chart import Chart
 
 
@@ -15,30 +15,36 @@ def settle(state: State, chart: Chart) -> Iterator[r.Record]:
     """Whatever follows from the state alone: closing, the next turn, queued work, a changed team, a pause."""
     if state.closing and not state.turn and not state.closed:
         yield from close(state)
+    for work in list(state.background.values()):
+        yield from _find_work(state, work, chart)
     if not state.turn and state.queue:
         yield from _begin(state, chart)
-    if not state.turn:
+    if not (turn := state.turn):
         return
-    yield from _admit(state, chart)
-    while gone := [id for agent, ids in state.turn.ready.items() if agent not in chart.names for id in ids]:
-        # Workers first, since a return makes its assigner ready.
-        for job in sorted((state.turn.jobs[id] for id in gone), key=lambda job: not job.assignment):
-            if state.job(job.id):
-                yield from _replace(state, job, chart)
-        if not state.turn:
-            yield from settle(state, chart)
-            return
-        yield from _admit(state, chart)
-    if not (state.turn.held or state.turn.ready or state.turn.timers):
+    yield from _find_work(state, turn, chart)
+    if not state.turn:
+        yield from settle(state, chart)
+        return
+    yield from queueing.pass_to_person(state)
+    if turn.is_waiting:
         untold = any(queued.turn not in state.endings for queued in state.queue)
-        yield from [r.Paused()] if untold or not state.turn.paused else ()
+        yield from [r.Paused()] if untold or not turn.paused else ()
 
 
-def _admit(state: State, chart: Chart) -> Iterator[r.Record]:
+def _find_work(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
+    yield from _admit(state, tree, chart)
+    while gone := [id for agent, ids in tree.ready.items() if agent not in chart.names for id in ids]:
+        # Workers first, since a return makes its assigner ready.
+        for job in sorted((tree.jobs[id] for id in gone), key=lambda job: not job.parent):
+            if job.id in tree.jobs:
+                yield from _replace(state, job, chart)
+        yield from _admit(state, tree, chart)
+
+
+def _admit(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
     """Start the queued assignments for which there is room, and whose session is free."""
-    turn = state.current
-    for assigner in [turn.jobs[id] for id in turn.queueing]:
-        room = max(budgets.fan_out(turn, assigner, chart.limits), 1)  # An edit may have made it 0.
+    for assigner in [tree.jobs[id] for id in tree.queueing]:
+        room = max(budgets.fan_out(tree, assigner, chart.limits), 1)  # An edit may have made it 0.
         while len(assigner.children) - assigner.queued < room:
             free = (
                 ids
@@ -47,7 +53,7 @@ def _admit(state: State, chart: Chart) -> Iterator[r.Record]:
             )
             if not (ids := next(free, None)):
                 break
-            worker = turn.jobs[next(iter(ids))]
+            worker = tree.jobs[next(iter(ids))]
             yield r.Admitted(job=worker.id)
             yield from budgets.first_permit_if_any(state, worker, chart)
 
@@ -55,16 +61,8 @@ def _admit(state: State, chart: Chart) -> Iterator[r.Record]:
 def _begin(state: State, chart: Chart) -> Iterator[r.Record]:
     queued, agent = state.queue[0], state.control or chart.first
     yield r.Began(agent=agent)
-    envelope = Envelope(
-        id=f"{queued.entry.id}.message",
-        cause=queued.turn,
-        conversation=state.id,
-        sender=USER,
-        recipient=agent,
-        body=MessageBody(transcript=(queued.entry.id,)),
-    )
-    yield r.Posted(envelope=envelope)
-    yield from open_job(state, envelope.id, chart)
+    yield (posted := queueing.post(state, queued, agent))
+    yield from open_job(state, posted.envelope.id, chart)
 
 
 def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
@@ -112,9 +110,10 @@ def fail_job(state: State, job: JobState, problem: Problem) -> Iterator[r.Record
 def close(state: State) -> Iterator[r.Record]:
     if state.turn:
         yield from cancel(state)
+    yield from background.end_all(state)
     problem = Problem.of(
         ConversationClosed(f"Conversation {state.id!r} closed before this message was taken.")
     )
     for queued in list(state.queue):
-        yield r.Withdrawn(turn=queued.turn, problem=problem)
+        yield r.Withdrawn(turn=queued.turn, problem=problem if queued.entry.role == "user" else None)
     yield r.Closed()

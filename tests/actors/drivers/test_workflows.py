@@ -254,7 +254,7 @@ async def test_a_sleep_costs_no_time_and_no_memory_and_outlives_the_runtime(star
     @workflow
     async def flow(ctx, message):
         began = await ctx.now()
-        await ctx.sleep(3)
+        await ctx.sleep(6)  # The last two seconds are spent in memory again.
         return f"{began} {await ctx.now()}"
 
     async def is_forgotten():
@@ -269,7 +269,7 @@ async def test_a_sleep_costs_no_time_and_no_memory_and_outlives_the_runtime(star
     began, ended = map(
         float, (await (await start(flow, limits=Limits(seconds=2))).conversation("case").wait()).text.split()
     )
-    assert before <= began <= restarted and ended >= began + 3
+    assert before <= began <= restarted and ended >= began + 6
 
 
 async def test_while_it_is_in_memory_the_function_runs_once(start, workers):

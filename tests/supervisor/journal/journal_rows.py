@@ -8,7 +8,9 @@ def row(conversation, number, mark="x", *, status="idle", updated=1.0, waits=Fal
     summary = Summary(
         id=conversation, status=status, created_at=0, updated_at=updated, approvals=(approval,) * waits
     )
-    return RecordsRow(conversation, number, RECORDS.pack([Handled(request=mark)]), summary, due)
+    return RecordsRow(
+        conversation, number, RECORDS.pack([Handled(request=mark)]), summary, due, status == "running"
+    )
 
 
 def marks(journal, conversation):

@@ -1,4 +1,4 @@
-"""An open turn: its tree of jobs, which of them need a replica, how long each has run, and its timers.
+"""The jobs of an open turn, or of one piece of background work, which share a budget and a clock.
 
 The indexes here keep the cost of a step the same however many jobs there are. Only `apply` calls the
 methods that change anything.
@@ -8,10 +8,9 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from callboard.messages.envelopes import AssignmentBody, Envelope
-from callboard.messages.events import Approval
-from callboard.messages.steps import Outcome
+from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome
 from callboard.messages.usage import Usage
+from callboard.messages.waits import Awaited
 
 SUSPECT_CRASHES = 2
 """After so many crashes a job runs apart from other suspects, so that the next crash has one culprit."""
@@ -34,6 +33,8 @@ class JobState:
     session: str
     assignment: Envelope | None = None
     parent: str | None = None
+    background: str | None = None
+    """The id of the background work that it is part of."""
     children: dict[str, str] = field(default_factory=dict)
     """The jobs of its open assignments, by call."""
     queue: dict[str, Ids] = field(default_factory=dict)
@@ -78,11 +79,14 @@ class JobState:
 
 
 @dataclass(slots=True)
-class TurnState:
+class JobTree:
     id: str
+    """The turn's, or that of the background assignment at its root."""
     began: float
     origin: str
     """Names the turn's trace: the caller's traceparent, or else the id of the user's entry."""
+    started_in: str | None = None
+    """For background work: the turn that it goes back to."""
     jobs: dict[str, JobState] = field(default_factory=dict)
     ready: dict[str, Ids] = field(default_factory=dict)
     """The jobs that need a replica now, by agent."""
@@ -97,16 +101,28 @@ class TurnState:
     """When each falls due, and its job. A sleep's id is its call's, and a pause's is its job's."""
     due: list[tuple[float, str]] = field(default_factory=list)
     """A heap of the timers. Those below the first may be gone."""
-    approvals: dict[str, tuple[Approval, str]] = field(default_factory=dict)
-    """Each undecided approval, with the id of the job that asked."""
+    waits: dict[str, tuple[Awaited, str]] = field(default_factory=dict)
+    """Each open approval and pending call, with the id of its job."""
+    unfinished: Ids = field(default_factory=dict)
+    """For background work: as `State.unfinished`."""
     permits: int = 0
     handoffs: int = 0
     usage: dict[str, Usage] = field(default_factory=dict)
     paused: bool = False
 
     @property
-    def pending(self) -> tuple[Approval, ...]:
-        return tuple(approval for approval, _ in self.approvals.values())
+    def is_active(self) -> bool:
+        return bool(self.held or self.ready)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether nothing in it can go on without an answer from outside."""
+        return not (self.held or self.ready or self.timers)
+
+    @property
+    def root(self) -> JobState:
+        """The job in control, or the background assignment itself."""
+        return next(iter(self.jobs.values()))
 
     def lineage(self, job: JobState) -> Iterator[JobState]:
         yield job
@@ -121,8 +137,6 @@ class TurnState:
             if queued:
                 parent.queue.setdefault(job.session, {})[job.id] = self.queueing[parent.id] = None
                 parent.queued += 1
-        if not queued:
-            self.make_ready(job)
 
     def is_queued(self, job: JobState) -> bool:
         return job.parent is not None and job.id in self.jobs[job.parent].queue.get(job.session, ())

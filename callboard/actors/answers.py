@@ -1,0 +1,86 @@
+"""How an agent takes in the answers to its calls: returns, alarms, verdicts, resolutions and receipts."""
+
+import json
+from collections.abc import Sequence
+from typing import assert_never
+
+from callboard.actors import prompts, transfers
+from callboard.actors.job import JobContext
+from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools import outcomes
+from callboard.messages.envelopes import (
+    AlarmBody,
+    Answer,
+    Envelope,
+    ReceiptBody,
+    ResolutionBody,
+    ReturnBody,
+    VerdictBody,
+)
+
+
+def take_arrivals(job: JobContext) -> None:
+    arrivals, job.arrivals = job.arrivals, []
+    take(job, arrivals)
+
+
+def take(job: JobContext, envelopes: Sequence[Envelope]) -> None:
+    """Counts them all as taken, so the caller must deal with those that are no answers."""
+    job.unsaved.taken += len(envelopes)
+    exchange = job.session.exchange
+    for envelope in envelopes:
+        # A workflow may have cancelled the call while its answer was on the way.
+        if isinstance(body := envelope.body, Answer) and exchange and (call := exchange.find(body.call)):
+            _take(job, call, body, envelope.sender)
+
+
+def _take(job: JobContext, call: CallState, answer: Answer, sender: str) -> None:
+    match answer:
+        case ReturnBody():
+            _take_return(job, call, answer, sender)
+        case VerdictBody():
+            _take_verdict(job, call, answer)
+        case ResolutionBody() if call.stage == "questioned":
+            _take_persons_answer(job, call, answer)
+        case ResolutionBody():
+            outcomes.resolve(job, call, answer)
+        case ReceiptBody():  # Code is given the id of the work, and a model is told more.
+            job.answer(call, answer.outcome, (job.session.run and answer.started) or answer.text)
+        case AlarmBody():
+            job.answer(call, "ok", "")
+        case _:
+            assert_never(answer)
+
+
+def _take_persons_answer(job: JobContext, call: CallState, answer: ResolutionBody) -> None:
+    if answer.outcome == "ok":
+        job.answer(call, "ok", json.loads(answer.text) or "", handoff=answer.handoff)
+    else:
+        job.answer(
+            call, "error" if answer.outcome == "error" else "unknown", answer.text, handoff=answer.handoff
+        )
+
+
+def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str) -> None:
+    if back.outcome != "done":
+        job.answer(call, "error", prompts.error(back.text), form=back.outcome, code=back.code)
+    elif any(edge.share_result for edge in job.agent.workers if edge.target == worker):
+        note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
+        job.answer(call, "ok", back.text, note)
+    else:
+        job.answer(call, "ok", back.text)
+
+
+def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:
+    if verdict.outcome == "approved":
+        job.stage(call, "approved", verdict.arguments)
+    elif call.key:
+        job.answer(
+            call, "unknown", prompts.unknown("a crash interrupted it, and a second attempt was not approved")
+        )
+    else:
+        job.answer(
+            call,
+            "denied",
+            prompts.EXPIRED if verdict.outcome == "expired" else prompts.denied(verdict.reason),
+        )

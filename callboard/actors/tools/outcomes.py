@@ -1,0 +1,88 @@
+"""Putting what came of a call into the session: its result, or that it now waits for one from outside."""
+
+import json
+from typing import Any
+
+from callboard.actors import prompts, transfers
+from callboard.actors.job import JobContext
+from callboard.actors.session.changes import ResultForm
+from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools import built_in
+from callboard.actors.tools.execution import ToolResult, arguments_of
+from callboard.actors.tools.results import as_text
+from callboard.messages.envelopes import ResolutionBody
+from callboard.messages.steps import Deferred
+from callboard.messages.values import new_id
+from callboard.messages.waits import Pending
+from callboard.team.context import wishes_of
+from callboard.team.signatures import schema_of
+from callboard.team.tools import Tool
+
+
+def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
+    """The tool's function has ended."""
+    handoff, close, notes = wishes_of(result.ctx)
+    if tool.deferred and result.outcome == "ok":
+        job.stage(call, "deferred", handoff=handoff)
+        reference = None if result.form == "none" else result.text
+        if result.form == "json" and isinstance(written := json.loads(result.text), str):
+            reference = written  # Such as a UUID.
+        job.report(Deferred(pending=_pending(job, tool, call, reference), expires=tool.expires))
+    else:
+        _answer(job, call, result, handoff, is_shared=tool.share)
+    unsaved = job.unsaved
+    unsaved.reports += notes
+    job.timers += len(notes)
+    unsaved.close |= close
+    unsaved.data |= result.written
+    unsaved.erased = (unsaved.erased - result.written.keys()) | result.erased
+    job.data = {key: value for key, value in (job.data | result.written).items() if key not in result.erased}
+
+
+def _pending(job: JobContext, tool: Tool[..., Any], call: CallState, reference: str | None) -> Pending:
+    is_clients = tool.function is built_in.ask_client
+    return Pending(
+        id=new_id("pending"),
+        reference=reference or None,
+        conversation=job.conversation,
+        agent=job.agent.name,
+        tool=tool.name,
+        arguments=arguments_of(call.arguments),
+        call=call.ref,
+        handoffs=() if job.assignment or is_clients else tuple(edge.target for edge in job.agent.handoffs),
+        result_schema=schema_of(tool.result) if tool.result else None,
+        resolver="client" if is_clients else "staff",
+    )
+
+
+def resolve(job: JobContext, call: CallState, resolution: ResolutionBody) -> None:
+    if resolution.outcome == "expired":
+        result = ToolResult("unknown", prompts.unknown("no result came in time"))
+    elif resolution.outcome == "error":
+        result = ToolResult("error", prompts.error(resolution.text))
+    elif isinstance(value := json.loads(resolution.text), str | None):
+        form: ResultForm | None = "none" if value is None else None
+        result = ToolResult("ok", as_text(value), form=form)
+    else:
+        result = ToolResult("ok", resolution.text, form="json")
+    handoff = resolution.handoff or (call.handoff if result.outcome == "ok" else None)
+    is_shared = any(tool.share for tool in job.agent.tools if tool.name == call.call.name)
+    _answer(job, call, result, handoff, is_shared=is_shared)
+
+
+def _answer(
+    job: JobContext, call: CallState, result: ToolResult, handoff: str | None, *, is_shared: bool
+) -> None:
+    note = (
+        job.keep(transfers.shared_note(job, call, result.text))
+        if is_shared and result.outcome == "ok"
+        else None
+    )
+    if job.session.run:  # Code takes the result as it is. A model is told what else happened.
+        job.answer(call, result.outcome, result.text, note, handoff, result.attachments, form=result.form)
+        return
+    changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
+    text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
+    if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
+        text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
+    job.answer(call, result.outcome, text, note, handoff, result.attachments)

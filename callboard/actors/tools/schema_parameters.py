@@ -1,0 +1,25 @@
+"""The parameters of a tool that has a JSON Schema in place of a signature."""
+
+import json
+from typing import Any
+
+from callboard.messages.json_schema import complaint_about
+from callboard.messages.values import well_formed_json
+
+
+class SchemaParameters:
+    def __init__(self, schema: dict[str, Any], context: str | None = None) -> None:
+        self.schema = {"type": "object", "properties": {}, **schema}
+        self.context = context
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.schema["properties"])
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        values = well_formed_json(json.loads(arguments))
+        if not isinstance(values, dict):
+            raise ValueError("they must be a JSON object")
+        if complaint := complaint_about(self.schema, values):
+            raise ValueError(complaint)
+        return values

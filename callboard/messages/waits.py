@@ -1,0 +1,46 @@
+"""What waits for an answer from outside the team."""
+
+from typing import Any, Literal
+
+from callboard.messages.values import Value
+
+
+class Approval(Value):
+    """A tool call that waits for a person."""
+
+    id: str
+    conversation: str
+    agent: str
+    tool: str
+    arguments: dict[str, Any]
+    call: str
+    reason: str | None = None
+    """Set when this is not the first request: the call was interrupted, or an edit was invalid."""
+    approver: Literal["staff", "user"] = "staff"
+    expires_at: float | None = None
+
+
+class Pending(Value):
+    """A deferred call that waits for its result, or without a `tool`, a `Person`'s turn to answer."""
+
+    id: str
+    reference: str | None = None
+    """What the tool's function returned, by which a webhook can name the call."""
+    conversation: str
+    agent: str
+    tool: str | None = None
+    arguments: dict[str, Any]
+    """A person's are the `task`, or the edge's typed input."""
+    call: str
+    created_at: float = 0.0
+    expires_at: float | None = None
+    message: str | None = None
+    """For a person: the start of the task, or of the newest message that they were sent."""
+    handoffs: tuple[str, ...] = ()
+    """The members that its answer may give control to."""
+    result_schema: dict[str, Any] | None = None
+    resolver: Literal["staff", "client"] = "staff"
+    """A `client` answers the calls of the tools that it declared."""
+
+
+Awaited = Approval | Pending

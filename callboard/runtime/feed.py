@@ -1,0 +1,49 @@
+"""Reading the approvals, pending calls and ended turns of all conversations."""
+
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+
+from callboard.messages import requests as q
+from callboard.messages.errors import InvalidInput
+from callboard.messages.events import Event
+from callboard.runtime.caller import Caller
+
+_POLL_SECONDS = 0.2
+_CURSOR = re.compile(r"[0-9]{1,18}(-[0-9]{1,18}){0,1023}")
+"""For each shard, the number of the last item that was read."""
+
+
+async def read_feed(caller: Caller, after: str | None, *, follow: bool) -> AsyncGenerator[Event]:
+    if after is not None and not (isinstance(after, str) and _CURSOR.fullmatch(after)):
+        raise InvalidInput(f"after must be an event's cursor, or None for all events, not {after!r:.80}.")
+    numbers = [int(number) for number in (after or "0").split("-")]
+    while True:
+        items = (await caller.ask("", q.ReadFeed(after=tuple(numbers)))).feed or ()
+        events = await _events_of(caller, items)
+        for item in items:
+            numbers += [0] * (item.shard + 1 - len(numbers))
+            numbers[item.shard] = item.number
+            # Its conversation may have been deleted since, and even begun again.
+            if (event := events.get((item.conversation, item.seq))) and event.at == item.at:
+                cursor = "-".join(map(str, numbers))
+                yield event.model_copy(update={"conversation": item.conversation, "cursor": cursor})
+        if not items and not follow:
+            return
+        if not items:
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _events_of(caller: Caller, items: Sequence[q.FeedItem]) -> dict[tuple[str, int | None], Event]:
+    wanted: defaultdict[str, list[int]] = defaultdict(list)
+    for item in items:
+        wanted[item.conversation].append(item.seq)
+    responses = await asyncio.gather(
+        *(caller.ask(id, q.Read(part="events", seqs=tuple(seqs))) for id, seqs in wanted.items())
+    )
+    return {
+        (id, event.seq): event
+        for id, response in zip(wanted, responses, strict=True)
+        for event in response.events or ()
+    }

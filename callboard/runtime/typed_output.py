@@ -1,0 +1,35 @@
+"""A structured answer is stored as data. The caller's process has the model that it was made from."""
+
+import logging
+
+from pydantic import ValidationError
+
+from callboard.messages.events import Event
+from callboard.team.signatures import complaints, parse_answer
+from callboard.team.team import Team
+
+log = logging.getLogger("callboard")
+
+_OUTDATED = (
+    "The answer of turn %r in conversation %r no longer fits %s (%s), so reply.output is a dict. "
+    "Give each new field a default."
+)
+
+
+def with_typed_output(event: Event, team: Team | None, conversation: str) -> Event:
+    """Turn a structured answer back into its model, if this process has the team and it still fits."""
+    reply = event.reply
+    if (
+        reply
+        and reply.output is not None
+        and team
+        and (agent := team.agents.get(reply.agent))
+        and agent.output
+    ):
+        try:
+            output = parse_answer(agent.output, reply.text)
+        except ValidationError as error:
+            log.warning(_OUTDATED, reply.id, conversation, agent.output.__name__, complaints(error))
+        else:
+            return event.model_copy(update={"reply": reply.model_copy(update={"output": output})})
+    return event

@@ -1,0 +1,120 @@
+"""The part of `apply` that takes a message or a note through the queue into a turn, and ends that turn."""
+
+from typing import Any
+
+from callboard.messages.blobs import references_in
+from callboard.messages.errors import Problem
+from callboard.messages.events import Reply
+from callboard.messages.usage import Usage
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing import jobs
+from callboard.supervisor.routing.job_tree import JobTree
+from callboard.supervisor.routing.state import State, waits_of
+
+
+def accept(state: State, queued: r.Queued) -> None:
+    state.blobs.update(references_in(queued.entry))
+    if queued.due is None:
+        _enqueue(state, queued, is_told=bool(queued.is_told))
+    else:
+        state.timers[queued.turn] = queued
+        state.tell("scheduled", None, queued.turn, text=queued.entry.text, due_at=queued.due)
+
+
+def fall_due(state: State, turn: str) -> None:
+    _enqueue(state, state.timers.pop(turn), is_told=bool(state.turn or state.queue))
+
+
+def _enqueue(state: State, queued: r.Queued, *, is_told: bool) -> None:
+    state.queue.append(queued)
+    state.turns[queued.turn] = len(state.events)
+    if queued.entry.role == "note":
+        state.notes.add(queued.turn)
+    if is_told:
+        state.tell("queued", None, queued.turn, text=queued.entry.text, entry=queued.entry)
+
+
+def withdraw(state: State, turn: str, problem: Problem | None) -> None:
+    state.queue = [queued for queued in state.queue if queued.turn != turn]
+    state.timers.pop(turn, None)
+    _conclude(state, Reply(id=turn, status="cancelled", agent=state.control or ""), problem)
+
+
+def leave_behind(state: State) -> None:
+    """A fork takes none of what was queued in its parent."""
+    for queued in state.queue:
+        if queued.is_told or queued.due:
+            _conclude(state, Reply(id=queued.turn, status="cancelled", agent=state.control or ""))
+        del state.turns[queued.turn]
+        state.notes.discard(queued.turn)
+        state.endings.pop(queued.turn, None)
+    state.queue = []
+
+
+def begin(state: State, agent: str) -> None:
+    queued = state.queue.pop(0)
+    origin = queued.traceparent or queued.entry.id
+    state.turn = JobTree(queued.turn, state.now, origin)
+    state.control, state.client_tools = agent, queued.client_tools
+    jobs.forget_all(state, state.unfinished)
+    _take(state, queued)
+
+
+def join(state: State, turn: str) -> None:
+    queued = state.queue.pop(next(n for n, one in enumerate(state.queue) if one.turn == turn))
+    state.joined[turn] = state.current.id
+    state.endings.pop(turn, None)
+    _take(state, queued)
+
+
+def _take(state: State, queued: r.Queued) -> None:
+    state.unprompted = state.unprompted + 1 if queued.is_unprompted else 0
+    state.data |= queued.data or {}
+    state.position += 1
+    entry = queued.entry.model_copy(update={"position": state.position})
+    state.entries.add([entry])
+    if entry.role == "user":
+        state.transcript_ids.append(entry.id)
+    state.tell("input" if entry.role == "user" else "note", None, text=entry.text, entry=entry)
+
+
+def pause(state: State) -> None:
+    turn = state.current
+    if not turn.paused:
+        _conclude(state, _reply(state, status="waiting"))
+    turn.paused = True
+    for queued in state.queue:
+        if queued.turn not in state.endings:
+            reply = Reply(id=queued.turn, status="waiting", agent=state.control or "", **waits_of([turn]))
+            _conclude(state, reply)
+
+
+def end(state: State, record: r.Ended) -> None:
+    state.resume(state.current)
+    for job in reversed(list(state.current.jobs.values())):
+        jobs.drop(state, job)
+        state.session(job.session).interrupted |= record.status != "done"
+    status = "done" if record.status == "done" else "cancelled"
+    reply = _reply(state, status=status, text=record.text, output=record.output)
+    _conclude(state, reply, record.problem)
+    state.usage += reply.usage
+    state.turn = None
+
+
+def _reply(state: State, **details: Any) -> Reply:
+    turn = state.current
+    return Reply(
+        id=turn.id,
+        agent=state.control or "",
+        usage=sum(turn.usage.values(), Usage()),
+        usage_by_agent=turn.usage,
+        started_by="note" if turn.id in state.notes else "user",
+        **waits_of(tree for tree in state.trees if turn.id in (tree.id, tree.started_in)),
+        **details,
+    )
+
+
+def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
+    details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
+    state.tell("failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
+    state.endings[reply.id] = len(state.events)

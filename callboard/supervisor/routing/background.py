@@ -1,0 +1,104 @@
+"""Work that goes on beside the turns: starting it, and what its agent may ask about it."""
+
+from collections.abc import Iterator
+
+from callboard.messages import bounds
+from callboard.messages.envelopes import (
+    AssignmentBody,
+    AssignmentLimits,
+    Envelope,
+    Outcome,
+    ReceiptBody,
+)
+from callboard.messages.errors import Busy
+from callboard.messages.steps import Queried
+from callboard.messages.waits import Approval
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing import budgets, transfers
+from callboard.supervisor.routing.job_tree import JobState, JobTree
+from callboard.supervisor.routing.state import State
+from callboard.team.chart import Chart
+
+
+def start(
+    state: State, job: JobState, envelope: Envelope, task: AssignmentBody, chart: Chart
+) -> Iterator[r.Record]:
+    try:
+        bounds.check_unprompted(state.unprompted)
+        if len(state.background) >= bounds.BACKGROUND_WORK:
+            raise Busy(
+                f"A conversation may have only {bounds.BACKGROUND_WORK} pieces of background work at once."
+            )
+    except Busy as refusal:
+        yield _receipt(state, job, task.call, "not_run", f"Not run: {refusal}")
+        return
+    if not (task.limits or task.tool_call):  # A tool has its own timeout.
+        limits = AssignmentLimits.of(chart.limits)
+        envelope = envelope.model_copy(update={"body": task.model_copy(update={"limits": limits})})
+    yield transfers.post(state, envelope, job)
+    yield from budgets.first_permit_if_any(state, state.open_job(envelope.id), chart)
+    stands = "Not run yet: it waits for approval" if task.tool_call and task.tool_call.approval else "Started"
+    text = f"{stands} in the background, as {envelope.id}. Its outcome will come later, as a note."
+    yield _receipt(state, job, task.call, "ok", text, started=envelope.id)
+
+
+def query(state: State, job: JobState, asked: Queried) -> Iterator[r.Record]:
+    """An agent is told only of what it began itself."""
+    works = {id: work for id, work in state.background.items() if state.assignments[id].assigner == job.agent}
+    works.pop(job.background or "", None)  # It cannot end the work that it is part of.
+    notes = {
+        id: note for id, note in state.timers.items() if note.is_unprompted and note.entry.author == job.agent
+    }
+    if asked.cancel is None:
+        lines = [_describe(state, work) for work in works.values()]
+        lines += (
+            f"{id}: a note, due in {(note.due or 0) - state.now:.0f} seconds: {note.entry.text:.200}"
+            for id, note in notes.items()
+        )
+        yield _receipt(
+            state, job, asked.call, "ok", "\n".join(lines) or "You have no work in the background."
+        )
+    elif asked.cancel in works:
+        yield from transfers.cancel(state, works[asked.cancel].root, with_note=False)
+        yield _receipt(state, job, asked.call, "ok", state.assignments[asked.cancel].result or "")
+    elif asked.cancel in notes:
+        yield r.Withdrawn(turn=asked.cancel)
+        yield _receipt(state, job, asked.call, "ok", "The note was cancelled.")
+    else:
+        text = f"Error: you have no background work {asked.cancel!r:.80}. It may have ended already."
+        yield _receipt(state, job, asked.call, "error", text)
+
+
+def _describe(state: State, work: JobTree) -> str:
+    assignment = state.assignments[work.id]
+    awaited = [
+        "approval"
+        if isinstance(one, Approval)
+        else f"a result for {one.reference or one.tool or one.agent:.200}"
+        for one, job in work.waits.values()
+        if job == work.id
+    ]
+    stands = f"waits for {', '.join(awaited)}" if awaited else "waits" if work.is_waiting else "is running"
+    return f"{work.id}: {assignment.tool or assignment.worker} ({assignment.task:.200}) {stands}"
+
+
+def end_all(state: State) -> Iterator[r.Record]:
+    """For a conversation that closes, and for a fork, which must repeat none of it."""
+    for work in list(state.background.values()):
+        yield from transfers.cancel(state, work.root, with_note=False)
+    for turn in list(state.timers):
+        yield r.Withdrawn(turn=turn)
+
+
+def _receipt(
+    state: State, job: JobState, call: str, outcome: Outcome, text: str, started: str | None = None
+) -> r.Posted:
+    envelope = Envelope(
+        id=f"{call}.receipt",
+        cause=job.id,
+        conversation=state.id,
+        sender=job.agent,
+        recipient=job.agent,
+        body=ReceiptBody(call=call, outcome=outcome, text=text, started=started),
+    )
+    return r.Posted(envelope=envelope, job=job.id)

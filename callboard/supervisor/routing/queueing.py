@@ -1,0 +1,65 @@
+"""The one way to start a turn. A message, a note and a background outcome all enter the same queue."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from callboard.messages import bounds
+from callboard.messages.envelopes import USER, Envelope, MessageBody
+from callboard.messages.errors import Busy, Problem
+from callboard.messages.steps import Scheduled
+from callboard.messages.transcript import Entry
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.job_tree import JobState
+from callboard.supervisor.routing.state import State
+
+
+def enqueue(state: State, turn: str, entry: Entry, *, due: float | None = None, **details: Any) -> r.Queued:
+    has_to_wait = due is None and bool(state.turn or state.queue)
+    return r.Queued(turn=turn, entry=entry, due=due, is_told=has_to_wait or None, **details)
+
+
+def schedule(state: State, job: JobState, wanted: Scheduled) -> Iterator[r.Record]:
+    """A tool's note. The agent has checked the bounds, but could not know of the jobs beside it."""
+    if state.knows(wanted.turn):
+        return
+    try:
+        bounds.check_timers(state.open_notes)
+    except Busy as refusal:
+        yield r.Withdrawn(turn=wanted.turn, problem=Problem.of(refusal))
+    else:
+        entry = Entry(id=f"{wanted.turn}.entry", role="note", author=job.agent, text=wanted.text)
+        due = state.now + wanted.delay if wanted.delay else None
+        yield enqueue(state, wanted.turn, entry, due=due, is_unprompted=True)
+
+
+def post(state: State, queued: r.Queued, agent: str) -> r.Posted:
+    envelope = Envelope(
+        id=f"{queued.entry.id}.message",
+        cause=queued.turn,
+        conversation=state.id,
+        sender=USER,
+        recipient=agent,
+        body=MessageBody(transcript=(queued.entry.id,)),
+    )
+    return r.Posted(envelope=envelope)
+
+
+def steering_for(state: State, job: JobState) -> list[r.Queued]:
+    return [] if job.assignment else [queued for queued in state.queue if queued.steers]
+
+
+def steer(state: State, job: JobState) -> Iterator[r.Record]:
+    """While the job waits for its permit, so that the messages come after all that its model has said."""
+    for queued in steering_for(state, job):
+        yield r.Joined(turn=queued.turn)
+        yield post(state, queued, job.agent)
+
+
+def pass_to_person(state: State) -> Iterator[r.Record]:
+    """While a person is to answer, all that arrives is theirs to read. Past the bound it waits as usual."""
+    turn = state.current
+    if state.queue and any(one.tool is None and job == turn.root.id for one, job in turn.waits.values()):
+        room = bounds.QUEUED_MESSAGES - len(state.session(turn.root.session).inbox)
+        for queued in state.queue[: max(room, 0)]:
+            yield r.Joined(turn=queued.turn)
+            yield post(state, queued, turn.root.agent)

@@ -1,0 +1,119 @@
+"""An approval or a pending call counts once: the first answer stands, and a later one must agree with it."""
+
+import json
+from collections.abc import Iterator
+
+from callboard.messages.envelopes import USER, Envelope, ResolutionBody, VerdictBody
+from callboard.messages.errors import Conflict, InvalidInput, NotFound
+from callboard.messages.json_schema import complaint_about
+from callboard.messages.requests import Decide, Resolve
+from callboard.messages.waits import Approval, Awaited, Pending
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.routing.answers import digest_of
+from callboard.supervisor.routing.state import State
+from callboard.team.names import suggestion
+
+_FATES = {
+    "approved": "was already approved",
+    "denied": "was already denied",
+    "ok": "was already resolved with another result",
+    "error": "was already resolved with an error",
+    "expired": "has expired",
+    "lapsed": "lapsed when its turn or assignment ended",
+}
+
+
+def open_waits(state: State) -> dict[str, Awaited]:
+    return {id: awaited for tree in state.trees for id, (awaited, _) in tree.waits.items()}
+
+
+def decide(state: State, decision: Decide) -> Iterator[r.Record]:
+    if (earlier := state.settled.get(decision.approval)) and not earlier.is_pending:
+        if decision.approve != (earlier.outcome == "approved"):
+            raise Conflict(f"Approval {decision.approval} {_FATES[earlier.outcome]}.")
+        if decision.arguments != earlier.detail:
+            raise Conflict(f"Approval {decision.approval} was already approved with other arguments.")
+        return
+    if not isinstance(approval := open_waits(state).get(decision.approval), Approval):
+        raise NotFound(f"Conversation {state.id!r} has no approval {decision.approval!r}.")
+    verdict = VerdictBody(
+        call=approval.call,
+        approval=approval.id,
+        outcome="approved" if decision.approve else "denied",
+        reason=decision.reason,
+        arguments=decision.arguments,
+        by=decision.by,
+    )
+    yield _post(approval, verdict)
+
+
+def pending_id(state: State, name: str) -> str:
+    """`name` is an id, or the reference of an open call, or else that of the newest settled one."""
+    pending = [one for one in open_waits(state).values() if isinstance(one, Pending)]
+    found = [one.id for one in pending if name in (one.id, one.reference)]
+    if len(found) > 1:
+        raise Conflict(f"{len(found)} pending calls have the reference {name!r:.80}. Name one by its id.")
+    found += (
+        id for id, one in reversed(state.settled.items()) if one.is_pending and name in (id, one.reference)
+    )
+    if not found:
+        raise NotFound(f"Conversation {state.id!r} has no pending call {name!r:.80}.")
+    return found[0]
+
+
+def resolve(state: State, resolve: Resolve) -> Iterator[r.Record]:
+    """The call is named by its id."""
+    pending = open_waits(state).get(resolve.pending)
+    resolution = ResolutionBody(
+        call=pending.call if pending else "",
+        pending=resolve.pending,
+        outcome="ok" if resolve.error is None else "error",
+        text=resolve.result if resolve.error is None else resolve.error,
+        handoff=resolve.handoff,
+        by=resolve.by,
+    )
+    if isinstance(pending, Pending):
+        _check(pending, resolve)
+        yield _post(pending, resolution)
+        return
+    earlier = state.settled[resolve.pending]
+    if (earlier.outcome, earlier.detail) != (resolution.outcome, digest_of(resolution)):
+        raise Conflict(f"Pending call {resolve.pending} {_FATES[earlier.outcome]}.")
+
+
+def _check(pending: Pending, resolve: Resolve) -> None:
+    if resolve.handoff is not None and resolve.handoff not in pending.handoffs:
+        hint = suggestion(resolve.handoff, pending.handoffs)
+        raise InvalidInput(f"This answer of {pending.agent!r} cannot hand off to {resolve.handoff!r}. {hint}")
+    if resolve.error is not None:
+        return
+    result = json.loads(resolve.result)
+    if pending.tool is None:
+        if not isinstance(result, str | None):
+            raise InvalidInput(f"The answer of {pending.agent!r} must be text, not {type(result).__name__}.")
+        if not (result or "").strip() and not resolve.handoff:
+            raise InvalidInput(f"The answer of {pending.agent!r} is empty.")
+    elif pending.result_schema and (complaint := complaint_about(pending.result_schema, result)):
+        raise InvalidInput(f"The result does not fit the tool {pending.tool!r}: {complaint:.500}.")
+
+
+def expire(state: State) -> Iterator[r.Record]:
+    for one in open_waits(state).values():
+        if one.expires_at is None or one.expires_at > state.now:
+            continue
+        if isinstance(one, Approval):
+            yield _post(one, VerdictBody(call=one.call, approval=one.id, outcome="expired"))
+        else:
+            yield _post(one, ResolutionBody(call=one.call, pending=one.id, outcome="expired"))
+
+
+def _post(awaited: Awaited, answer: VerdictBody | ResolutionBody) -> r.Posted:
+    envelope = Envelope(
+        id=f"{awaited.id}.{answer.kind}",
+        cause=awaited.id,
+        conversation=awaited.conversation,
+        sender=USER,
+        recipient=awaited.agent,
+        body=answer,
+    )
+    return r.Posted(envelope=envelope)
