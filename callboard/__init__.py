@@ -22,8 +22,9 @@ from callboard.messages.errors import (
 )
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.transcript import Attachment, Citation, Entry
-from callboard.messages.usage import Usage
+from callboard.messages.usage import Spending, Usage
 from callboard.messages.waits import Approval, Pending
+from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
@@ -33,7 +34,7 @@ from callboard.team.context import Context, ModelCall, ToolCall, Transfer
 from callboard.team.edges import Handoff, Worker
 from callboard.team.limits import Limits
 from callboard.team.mcp import MCPServer
-from callboard.team.model import Model, Retries
+from callboard.team.model import Model, Price, Retries
 from callboard.team.person import Person
 from callboard.team.team import Team
 from callboard.team.tools import OutcomeUnknown, Tool, tool
@@ -65,19 +66,23 @@ __all__ = [
     "Event",
     "Handoff",
     "InvalidInput",
+    "Item",
     "LimitReached",
     "Limits",
     "MCPServer",
     "Model",
     "ModelCall",
     "NotFound",
+    "Outcome",
     "OutcomeUnknown",
     "Pending",
     "Person",
     "Placement",
+    "Price",
     "Reply",
     "Retries",
     "Runtime",
+    "Spending",
     "Status",
     "StoreError",
     "Summary",

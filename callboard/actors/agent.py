@@ -13,7 +13,7 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.session import Session
 from callboard.messages.peers import Uplink
 from callboard.messages.requests import CallerResponse
-from callboard.messages.steps import Ack, Arrived, Forget, GrantSlot, Job, Missing, Stop, ToAgent
+from callboard.messages.steps import Ack, Arrived, Forget, GrantSlot, Job, Missing, Stop, Throttled, ToAgent
 
 Key = tuple[str, str]
 
@@ -50,7 +50,7 @@ class AgentActor:
                 self._on_job_frame(frame)
             case Forget():
                 self._forget((frame.conversation, frame.session))
-            case GrantSlot():
+            case GrantSlot() | Throttled():
                 self._rate_limits.receive(frame)
             case CallerResponse():
                 self._replica.requests.receive(frame)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from callboard.messages.peers import Uplink
-from callboard.messages.steps import Ack, Calling, Job, Step, Text
+from callboard.messages.steps import Ack, Calling, Job, Queueing, Step, Text
 
 
 class Channel:
@@ -18,6 +18,7 @@ class Channel:
         self._draft: list[str] = []
         self._sent = 0
         self._is_calling = False
+        self._queueing: Queueing | None = None
 
     @property
     def is_saving(self) -> bool:
@@ -26,6 +27,10 @@ class Channel:
     def calling(self) -> None:
         self._is_calling = True
         self.uplink.send(Calling(**self.about))
+
+    def queueing(self, is_waiting: bool) -> None:
+        self._queueing = Queueing(**self.about, is_waiting=is_waiting)
+        self.uplink.send(self._queueing)
 
     def text(self, delta: str) -> None:
         # Deltas that arrive in one read go out as one frame.
@@ -72,3 +77,5 @@ class Channel:
         self._sent = len(self._draft)
         if self._is_calling:
             self.calling()
+        if self._queueing:
+            self.uplink.send(self._queueing)

@@ -62,6 +62,7 @@ class UnsavedStep:
     assignments: list[Envelope] = field(default_factory=list)
     taken: int = 0
     usage: Usage | None = None
+    spent: dict[str, Usage] | None = None
     data: Data = field(default_factory=dict)
     erased: set[str] = field(default_factory=set)
     close: bool = False
@@ -247,8 +248,8 @@ class JobContext:
                 await self._add_entries(ack.entries or ())
                 self.messages += ack.messages
 
-    def spend(self, usage: Usage) -> None:
-        self.unsaved.usage, self._permit = usage, False
+    def spend(self, usage: Usage, by_model: dict[str, Usage]) -> None:
+        self.unsaved.usage, self.unsaved.spent, self._permit = usage, by_model, False
 
     async def save(self, then: RequestPermit | None = None) -> Ack:
         acknowledged = self.channel.save(await self._step(then))
@@ -263,7 +264,7 @@ class JobContext:
         except Exception as error:
             log.exception("A step of agent %r cannot be stored", self.agent.name)
             failure = TurnFailed(f"A step of agent {self.agent.name!r} cannot be stored: {describe(error)}")
-            self.unsaved = UnsavedStep(usage=self.unsaved.usage)
+            self.unsaved = UnsavedStep(usage=self.unsaved.usage, spent=self.unsaved.spent)
             self.channel.finish(await self._step(Fail(problem=Problem.of(failure))))
             return False
         self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
@@ -301,4 +302,5 @@ class JobContext:
             ),
             assignments=tuple(unsaved.assignments),
             then=then,
+            spent=unsaved.spent,
         )

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from callboard.cli.approvals import approvals
+from callboard.cli.batch import batch
 from callboard.cli.chat import chat
 from callboard.cli.check import check
 from callboard.cli.cluster import deploy, down, scale, status
@@ -21,6 +22,7 @@ from callboard.cli.run import run
 from callboard.cli.serve import serve
 from callboard.cli.show import show
 from callboard.cli.text import plain
+from callboard.cli.usage import usage
 from callboard.messages.errors import CallboardError
 
 app = typer.Typer(
@@ -34,9 +36,11 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(chat)
 app.command()(run)
+app.command()(batch)
 app.command()(serve)
 app.command()(check)
 app.command()(show)
+app.command()(usage)
 app.command()(approvals)
 app.command()(deploy)
 app.command()(status)

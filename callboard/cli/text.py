@@ -50,7 +50,15 @@ def usage_text(usage: Usage) -> str:
     return (
         f"{counted(usage.model_calls, 'model call')}, "
         f"{counted(usage.input_tokens, 'token')} in{cached}, {usage.output_tokens:,} out"
+        + (f", {dollars(usage.cost)}" if usage.cost else "")
     )
+
+
+def dollars(cost: float | None) -> str:
+    """One call often costs less than a cent, so small amounts get more digits."""
+    if cost is None:
+        return "-"
+    return f"${cost:,.{2 if cost >= 1 or not cost else 4 if cost >= 0.001 else 6}f}"
 
 
 def console(*, stderr: bool = False) -> Console:

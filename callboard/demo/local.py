@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from callboard.demo.llama import CONTEXT_TOKENS, find_server, serve
 from callboard.demo.weights import MODEL_NAME, ensure_weights
-from callboard.team.model import Model
+from callboard.team.model import Model, Price
 
 # A model this small sometimes repeats itself for ever.
 OUTPUT_TOKENS = 512
@@ -20,6 +20,7 @@ def local_model() -> Iterator[Model]:
             MODEL_NAME,
             # On its Responses API, llama.cpp ignores output schemas and reports a cut-off reply as whole.
             api="chat",
+            price=Price(0, 0),
             base_url=base_url,
             vendor="llama.cpp",
             settings={"temperature": 0, "max_tokens": OUTPUT_TOKENS},

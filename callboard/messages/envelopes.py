@@ -50,6 +50,7 @@ class AssignmentLimits(Value):
     fan_out: int
     seconds: float
     tokens: int | None = None
+    cost: float | None = None
 
     @classmethod
     def of(cls, limits: object) -> Self:

@@ -55,6 +55,12 @@ class LimitReached(TurnFailed):
     code = "limit"
 
 
+def batch_spent(name: str, max_cost: float) -> LimitReached:
+    return LimitReached(
+        f"The batch {name!r} reached its limit of max_cost={max_cost:g}. Run it with a higher one to go on."
+    )
+
+
 class Blocked(TurnFailed):
     """A guardrail stopped the turn. A guardrail raises this to give its reason."""
 

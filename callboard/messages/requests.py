@@ -10,6 +10,7 @@ from callboard.messages.errors import Problem
 from callboard.messages.events import Assignment, Delivery, Event, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
+from callboard.messages.usage import BatchTag, Grouping, Spending
 from callboard.messages.values import Value
 
 WhenBusy = Literal["queue", "interrupt", "reject", "steer"]
@@ -25,6 +26,7 @@ class Send(Value):
     traceparent: str | None = None
     client_tools: str | None = None
     """As JSON."""
+    batch: BatchTag | None = None
 
 
 class Note(Value):
@@ -67,6 +69,7 @@ class Retry(Value):
     turn: str
     job: str
     traceparent: str | None = None
+    batch: BatchTag | None = None
 
 
 class Close(Value):
@@ -164,6 +167,30 @@ class FeedItem(Value):
     at: float
 
 
+class GetSpending(Value):
+    """Totals the store's spending. Any shard can answer."""
+
+    kind: Literal["get_spending"] = "get_spending"
+    by: tuple[Grouping, ...] = ()
+    since: str | None = None
+    until: str | None = None
+    batch: str | None = None
+
+
+class GetRecords(Value):
+    """All of a conversation's records, as the journal packs them."""
+
+    kind: Literal["get_records"] = "get_records"
+
+
+class GetSetups(Value):
+    kind: Literal["get_setups"] = "get_setups"
+    digests: tuple[str, ...]
+
+
+StoreQuery = GetSpending | GetRecords | GetSetups
+
+
 class PutBlob(Value):
     kind: Literal["put_blob"] = "put_blob"
     reference: str
@@ -212,6 +239,7 @@ Ask = (
     | Browse
     | FindPending
     | ReadFeed
+    | StoreQuery
     | PutBlob
     | GetBlob
     | SetBookmark
@@ -225,14 +253,18 @@ PROTOCOL = 2
 
 def is_in_protocol_1(ask: Ask) -> bool:
     if isinstance(ask, Send):
-        return NO_TOOLS not in (ask.data or ()) and ask.when_busy != "steer" and not ask.client_tools
+        return (
+            NO_TOOLS not in (ask.data or ())
+            and ask.when_busy != "steer"
+            and not (ask.client_tools or ask.batch)
+        )
     if isinstance(ask, Decide):
         return ask.by is None
     if isinstance(ask, Read):
         return ask.part in ("summary", "transcript", "data", "all") and ask.pending is None
     if isinstance(ask, Cancel):
         return ask.assignment is None
-    return not isinstance(
+    return not isinstance(ask, StoreQuery) and not isinstance(
         ask, Note | Resolve | FindPending | ReadFeed | Retry | PutBlob | GetBlob | SetBookmark | GetBookmark
     )
 
@@ -301,6 +333,9 @@ class CallerResponse(Value):
     place: Place | None = None
     found: tuple[PendingPlace, ...] | None = None
     feed: tuple[FeedItem, ...] | None = None
+    spending: tuple[Spending, ...] | None = None
+    records: bytes | None = None
+    setups: dict[str, bytes] | None = None
     lacks: tuple[str, ...] | None = None
     """Nothing was done. The caller is to upload these blobs, and ask again."""
 

@@ -184,6 +184,10 @@ class Step(About):
     entries: tuple[Entry, ...] = ()
     assignments: tuple[Envelope, ...] = ()
     then: Then | None = None
+    spent: dict[str, Usage] | None = None
+    """The step's usage by model, for the store's totals."""
+    setups: dict[str, bytes] | None = None
+    """By digest: those that the step's model call names, and that the store may lack."""
 
 
 class Text(About):
@@ -198,6 +202,13 @@ class Calling(About):
     """A model call begins. If the job is ended before its next step, the call still counts."""
 
     kind: Literal["calling"] = "calling"
+
+
+class Queueing(About):
+    """The job begins or ends a wait for a model's limits. Its time does not run meanwhile."""
+
+    kind: Literal["queueing"] = "queueing"
+    is_waiting: bool
 
 
 class Missing(About):
@@ -236,6 +247,7 @@ class Job(About):
     """How many turns have followed one another with no user."""
     doubts: tuple[str, ...] | None = None
     """The keys of the background calls whose outcome is unknown."""
+    is_batch: bool | None = None
 
 
 class Arrived(About):
@@ -277,12 +289,32 @@ class AcquireSlot(Value):
     held: bool = False
     age: float = 0
     """With `held`: the seconds since the slot was granted, for the count of requests per minute."""
+    is_batch: bool = False
+
+
+class Throttle(Value):
+    """The endpoint answered a request with 429."""
+
+    longest_wait: float
+    first_wait: float
+    retry_after: float | None = None
+    is_batch: bool = False
 
 
 class ReleaseSlot(Value):
     kind: Literal["release"] = "release"
     slot: str
     endpoint: str
+    succeeded: bool = False
+    throttle: Throttle | None = None
+
+
+class Throttled(Value):
+    """Whether all requests to the endpoint now need a slot, also where the model declares no limit."""
+
+    kind: Literal["throttled"] = "throttled"
+    endpoint: str
+    is_on: bool
 
 
 class GrantSlot(Value):
@@ -291,5 +323,5 @@ class GrantSlot(Value):
     refusal: Problem | None = None
 
 
-FromAgent = Step | Text | Calling | Missing | AcquireSlot | ReleaseSlot
-ToAgent = Job | Arrived | Ack | Stop | Forget | GrantSlot
+FromAgent = Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot
+ToAgent = Job | Arrived | Ack | Stop | Forget | GrantSlot | Throttled

@@ -20,15 +20,18 @@ from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import ParsedResponse, StreamReader
 from callboard.models.transport.encoding import dump
 from callboard.models.transport.endpoint import EndpointClient
-from callboard.models.transport.retries import wait_after
+from callboard.models.transport.retries import slows_everyone, wait_after
 from callboard.models.truncation import was_truncated
 from callboard.models.vendors import adapted
 from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, Result
 from callboard.team.model import Model
+from callboard.team.prices import listing_of, priced
 
 log = logging.getLogger(__name__)
 
 _REFUSALS = (Kind.REJECTED, Kind.BAD_ATTACHMENT, Kind.NO_SUCH_API, Kind.HISTORY_IGNORED)
+_BATCH_PATIENCE = 100
+"""How many 429s a batch's call sits out before they count against its `retries`."""
 
 
 class RetryingCall:
@@ -45,7 +48,7 @@ class RetryingCall:
         self._api = APIS[model.api]
         self._prompt = prompt
         self._listener = listener
-        self._limiter = limiter if model.max_concurrent or model.requests_per_minute else None
+        self._limiter = limiter
         maker = f" {model.name}" if self._api.reasoning_is_per_model else ""
         self._origin = f"{model.api} {endpoint.address.site.url}{maker}"
         self._state = ServerState(endpoint, model, prompt)
@@ -56,7 +59,7 @@ class RetryingCall:
         self._is_nudged = False
         self._version = 0
         """Counts the changes to the request, each of which needs an idempotency key of its own."""
-        self.usage = Usage(model_calls=1)
+        self.usage = Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
         self.spoilt_cursor = False
         """Whether a failed attempt has left the prompt's cursor void."""
 
@@ -66,10 +69,13 @@ class RetryingCall:
         # With a fallback at hand, callers need not sit through the retries of a model known to be down.
         is_down = model.fallback is not None and model.name in endpoint.models_down
         failures = 0
+        patience = _BATCH_PATIENCE if self._limiter and self._prompt.is_batch else 0
         while True:
             try:
                 async with (
-                    self._limiter(endpoint.address.site.url, model) if self._limiter else nullcontext()
+                    self._limiter(endpoint.address.site.url, model, self._prompt)
+                    if self._limiter
+                    else nullcontext()
                 ):
                     completion = await self._attempt()
             except AttemptFailed as failure:
@@ -78,6 +84,10 @@ class RetryingCall:
                     self._version += failure.kind is not Kind.HUNG_UP
                     self._log("Sending again at once", failure)
                     continue
+                if patience and slows_everyone(failure, model):
+                    patience -= 1
+                    self._version += failure.is_cached
+                    continue  # The limiter holds the next attempt back.
                 failures += 1
                 wait = wait_after(failure, failures, model.retries, has_answered=endpoint.has_answered)
                 if wait is None or (is_down and failure.kind in OUTAGES):
@@ -109,7 +119,7 @@ class RetryingCall:
             raise
         finally:
             if reader.usage:
-                self.usage += reader.usage
+                self.usage += priced(model, reader.usage, reader.cache_writes)
         return await self._completion(request, reader, answer)
 
     async def _request(self) -> ModelRequest:

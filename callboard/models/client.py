@@ -1,5 +1,6 @@
 """The way from an agent to its models."""
 
+import asyncio
 import logging
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from callboard.models.transport.address import Address, address_of
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.view import Completion, Limiter, Listener, ModelError, Prompt
 from callboard.team.model import Model
+from callboard.team.prices import listing_of
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ class ModelClient:
     def __init__(self, limiter: Limiter | None = None) -> None:
         self._limiter = limiter
         self._endpoints: dict[Address, EndpointClient] = {}
+        self._looked_up: set[str] = set()
 
     async def complete(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
         """A whole response, or a `ModelError` with all streamed text withdrawn."""
@@ -33,6 +36,9 @@ class ModelClient:
                 code="rejected",
             )
         endpoint = self.endpoint(model)
+        if model.name not in self._looked_up:
+            await asyncio.to_thread(listing_of, model)  # The replica must go on answering its heartbeat.
+            self._looked_up.add(model.name)
         call = RetryingCall(endpoint, model, prompt, listener, self._limiter)
         try:
             return await call.run()
@@ -46,9 +52,12 @@ class ModelClient:
             completion = await self.complete(model.fallback, prompt, listener)
         except ModelError as second:
             second.args = (f"{first} Its fallback failed too: {second}",)
-            second.usage = _as_one_call(first.usage + second.usage)
+            second.model = second.model or model.fallback.name
+            second.usage = second.usage.model_copy(update={"model_calls": 1})
+            second.usage, second.by_model = _after(first, second)
             raise
-        return replace(completion, usage=_as_one_call(first.usage + completion.usage))
+        usage, by_model = _after(first, completion)
+        return replace(completion, usage=usage, by_model=by_model)
 
     def endpoint(self, model: Model) -> EndpointClient:
         address = address_of(model)
@@ -59,5 +68,11 @@ class ModelClient:
             await self._endpoints.popitem()[1].close()
 
 
-def _as_one_call(usage: Usage) -> Usage:
-    return usage.model_copy(update={"model_calls": 1})
+def _after(first: ModelError, then: Completion | ModelError) -> tuple[Usage, dict[str, Usage] | None]:
+    """The usage of a call that fell back: in all, and by model. The call counts for the last model."""
+    if not first.usage.total_tokens:  # Then that model's price does not matter.
+        return then.usage, then.by_model
+    wasted = first.usage.model_copy(update={"model_calls": 0})
+    by_model = dict(then.by_model or {then.model: then.usage})
+    by_model[first.model] = by_model.get(first.model, Usage()) + wasted
+    return then.usage + wasted, by_model

@@ -39,6 +39,7 @@ def explain(failure: AttemptFailed, model: Model, address: Address, usage: Usage
     message = f"Model {model.name!r} at {address.site.url} {what} ({detail_of(failure, address)}). {advice}"
     error = _TYPES.get(failure.kind, ModelError)(message.rstrip(), code=code)
     error.usage, error.may_lie_in_view = usage, _may_lie_in_view(failure, model, usage)
+    error.model = model.name
     return error
 
 

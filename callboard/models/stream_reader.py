@@ -48,6 +48,8 @@ class StreamReader(ABC):
     def __init__(self, request: ModelRequest, listener: Listener) -> None:
         self.ended = False
         self.usage: Usage | None = None
+        self.cache_writes = 0
+        """How many of the input tokens were written to a cache, for which some vendors charge more."""
         self.lesson: Json = {}
         """What the response gave away about its vendor."""
         self._request = request

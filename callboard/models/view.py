@@ -1,6 +1,6 @@
 """What an agent shows a model and what it gets back, in terms that belong to no API."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -95,6 +95,10 @@ class Prompt:
     """The same whenever this very call is made again, also after a crash."""
     must_fit: bool = False
     """This is the last try at `output`, so enforcing its schema matters more than offering the tools."""
+    is_batch: bool = False
+    """The call gives way to others at the model's limits, and sits out its rate limit."""
+    on_queue: Callable[[bool], None] | None = None
+    """Told when the call begins, and when it ends, a wait for the model's limits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +116,8 @@ class Completion:
     phase: Phase | None = None
     is_truncated: bool = False
     """The server seems to have cut the prompt. Each process says so once for each model."""
+    by_model: dict[str, Usage] | None = None
+    """`usage`, divided, if some of it went to a model that failed."""
 
 
 class ModelError(TurnFailed):
@@ -119,6 +125,9 @@ class ModelError(TurnFailed):
 
     may_lie_in_view = False
     """Whether the cause may be something in the view, which would fail every later turn too."""
+    model = ""
+    """The name of the last model that was tried."""
+    by_model: dict[str, Usage] | None = None
 
 
 class ContextOverflow(ModelError):
@@ -163,7 +172,7 @@ class NullListener:
 class Limiter(Protocol):
     """Holds each HTTP request to a model's server until the model's limits let it through."""
 
-    def __call__(self, url: str, model: Model) -> AbstractAsyncContextManager[None]: ...
+    def __call__(self, url: str, model: Model, prompt: Prompt) -> AbstractAsyncContextManager[None]: ...
 
 
 class Completer(Protocol):

@@ -1,7 +1,7 @@
 """The same runtime for programs that are not async. Its event loop runs on a thread of its own."""
 
 import functools
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -9,6 +9,8 @@ from callboard.cluster.background import Background
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.errors import CallboardError, ClusterError
 from callboard.messages.events import Event
+from callboard.runtime.batch import check_items
+from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Options, Runtime
 from callboard.team.chart import Chart
@@ -158,11 +160,34 @@ class BlockingRuntime(_Blocking):
         self._check_open()
         return BlockingConversation(self._inner.conversation(id), self._background)
 
+    def map(
+        self, items: Iterable[str | Item], *, name: str, concurrency: int = 50, max_cost: float | None = None
+    ) -> Generator[Outcome]:
+        """`Runtime.map`. The items are read on the calling thread, as a database's cursor may need."""
+        check_items(items, Iterable)
+        source, batch = iter(items), self._wait(self._inner._batch(name, concurrency, max_cost))
+        try:
+            while True:
+                for item in source if batch.has_room else ():
+                    self._wait(batch.add(item))
+                    if not batch.has_room:
+                        break
+                if batch.is_idle:
+                    break
+                if outcome := self._wait(batch.take()):
+                    yield outcome
+            if batch.stop:
+                raise batch.stop
+        finally:
+            if not self._background.is_closed:
+                self._wait(batch.close())
+
     conversations = _blocking(Runtime.conversations)
     approvals = _blocking(Runtime.approvals)
     pending = _blocking(Runtime.pending)
     resolve = _blocking(Runtime.resolve)
     events = _iterating(Runtime.events)
+    usage = _blocking(Runtime.usage)
     ready = _blocking(Runtime.ready)
     scale = _blocking(Runtime.scale)
     status = _blocking(Runtime.status)

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
+from datetime import date
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpack, get_args, overload
 
 from pydantic import ValidationError
@@ -25,11 +26,15 @@ from callboard.messages.errors import (
 )
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.requests import Browse, FindPending
+from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
+from callboard.runtime.batch import Batch, check_batch, check_items, outcomes
+from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.feed import read_feed
+from callboard.runtime.spending import spending_query
 from callboard.runtime.typed_output import with_typed_output
 from callboard.supervisor.journal.store import Store
 from callboard.team.chart import Chart
@@ -192,6 +197,28 @@ class Runtime:
         """The conversation with this id, or a new one. It is stored with its first message."""
         return Conversation(inputs.conversation_id(id), self._open.caller, self.chart, self.team)
 
+    async def map(
+        self,
+        items: Iterable[str | Item] | AsyncIterable[str | Item],
+        *,
+        name: str,
+        concurrency: int = 50,
+        max_cost: float | None = None,
+    ) -> AsyncGenerator[Outcome]:
+        """Give each item a conversation of its own, and yield the outcomes as they come.
+
+        With the same `name` again, finished items cost nothing, and open and failed ones go on.
+        `max_cost` is in US dollars, over all runs of that name.
+        """
+        check_items(items, Iterable, AsyncIterable)
+        async with aclosing(outcomes(await self._batch(name, concurrency, max_cost), items)) as ended:
+            async for outcome in ended:
+                yield outcome
+
+    async def _batch(self, name: str, concurrency: int, max_cost: float | None) -> Batch:
+        check_batch(self.team, name, concurrency, max_cost)
+        return Batch(self._open.caller, self.conversation, name, concurrency, max_cost)
+
     async def conversations(
         self, *, status: Standing | None = None, before: float | None = None, limit: int | None = 100
     ) -> list[Summary]:
@@ -253,6 +280,18 @@ class Runtime:
 
     async def _browse(self, wanted: Browse) -> list[Summary]:
         return list((await self._open.caller.ask("", wanted)).summaries or ())
+
+    async def usage(
+        self,
+        *,
+        by: Iterable[Grouping] = ("day", "agent", "model"),
+        since: date | str | None = None,
+        until: date | str | None = None,
+        batch: str | None = None,
+    ) -> list[Spending]:
+        """What the store's conversations have spent, deleted ones too. Days are in UTC, and both count."""
+        wanted = spending_query(by, since, until, batch)
+        return list((await self._open.caller.ask("", wanted)).spending or ())
 
     async def ready(self) -> None:
         """Wait until every agent serves. No turn needs this: agents that a turn waits for start first."""

@@ -89,7 +89,7 @@ class Dispatcher:
         else:
             cut_short = [record.job] if record.job in calling else []
         calling.difference_update(cut_short)
-        return [r.Charged(job=id, usage=Usage(model_calls=1)) for id in cut_short]
+        return [r.Charged(job=id, usage=Usage(model_calls=1, cost=0.0)) for id in cut_short]
 
     def review(self, state: State) -> None:
         """Have every job looked at again, as the replicas or their links may have changed."""
@@ -264,4 +264,5 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         timers=state.open_notes or None,
         unprompted=state.unprompted or None,
         doubts=tuple(state.doubts) or None,
+        is_batch=bool(state.batch) or None,
     )

@@ -1,26 +1,46 @@
-"""Limits on a model at a server. One shard counts for the whole team, so they hold over a cluster."""
+"""Limits on a model at a server. One shard counts for the whole team, so they hold over a cluster.
+
+Live conversations go before batches, which also leave a share of each limit free for them.
+"""
 
 import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from callboard.messages.errors import Busy, Problem
+from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttled
+from callboard.supervisor import backoff
+from callboard.supervisor.backoff import Backoff
 
 QUEUED_CALLS = 1_000
+"""Of live conversations, at a declared limit. Other queues are bounded by the number of running turns."""
 MINUTE = 60.0
 _RECONNECT_SECONDS = 1.0
 """How long replicas get to declare the slots that they hold, after a restart or a broken link."""
+_LIVE_SHARE = 0.1
+_LIVE_SECONDS = 3_600.0
+"""Slots are kept free for so long after a live call. A batch that runs alone gets them all."""
+
+Queue = OrderedDict[str, tuple[Peer, AcquireSlot]]
 
 
 @dataclass(slots=True)
 class _Endpoint:
+    name: str
     granted: dict[str, Peer] = field(default_factory=dict)
-    waiting: dict[str, tuple[Peer, AcquireSlot]] = field(default_factory=dict)
+    batch_slots: set[str] = field(default_factory=set)
+    live: Queue = field(default_factory=Queue)
+    batch: Queue = field(default_factory=Queue)
     starts: dict[str, float] = field(default_factory=dict)
     """When each slot of the last minute was granted, oldest first."""
     is_sorted: bool = True
+    last_live: float = -math.inf
+    last_batch: float = -math.inf
+    backoff: Backoff | None = None
     timer: asyncio.TimerHandle | None = None
 
     def forget_before(self, time: float) -> None:
@@ -29,40 +49,102 @@ class _Endpoint:
         for slot in list(takewhile(lambda slot: self.starts[slot] <= time, self.starts)):
             del self.starts[slot]
 
+    def hold(self, peer: Peer, wish: AcquireSlot) -> None:
+        self.granted[wish.slot] = peer
+        if wish.is_batch:
+            self.batch_slots.add(wish.slot)
+
+    def drop(self, slot: str) -> None:
+        self.batch_slots.discard(slot)
+        for slots in (self.granted, self.live, self.batch):
+            slots.pop(slot, None)
+
+    def has_room(self, wish: AcquireSlot, now: float) -> bool:
+        for most in filter(None, (wish.max_concurrent, self.backoff.window if self.backoff else None)):
+            share = _batch_share(most) if now - self.last_live < _LIVE_SECONDS else most
+            if len(self.granted) >= most or (wish.is_batch and len(self.batch_slots) >= share):
+                return False
+        return True
+
+    def not_before(self, wish: AcquireSlot) -> float:
+        times = [-math.inf]
+        if self.backoff:
+            times.append(self.backoff.paused_until if wish.is_batch else self.backoff.live_paused_until)
+        if most := wish.requests_per_minute:
+            if len(self.starts) >= most:
+                times.append(next(iter(self.starts.values())) + MINUTE)
+            if wish.is_batch:  # Evenly, since a burst would leave nothing for the rest of the minute.
+                times.append(self.last_batch + MINUTE / _batch_share(most))
+        return max(times)
+
+
+def _batch_share(most: int) -> int:
+    return max(most - math.ceil(most * _LIVE_SHARE), 1)
+
 
 class RateLimiter:
-    def __init__(self, *, restarted: bool) -> None:
+    def __init__(self, replicas: Mapping[str, Peer], *, restarted: bool) -> None:
+        self._replicas = replicas
         self._endpoints: dict[str, _Endpoint] = {}
         self._loop = asyncio.get_running_loop()
         self._hold_until = self._loop.time() + _RECONNECT_SECONDS * restarted
 
     @property
     def queued(self) -> int:
-        return sum(len(endpoint.waiting) for endpoint in self._endpoints.values())
+        return sum(len(endpoint.live) + len(endpoint.batch) for endpoint in self._endpoints.values())
 
     def receive(self, peer: Peer, frame: AcquireSlot | ReleaseSlot) -> None:
-        endpoint = self._endpoints.setdefault(frame.endpoint, _Endpoint())
+        if frame.endpoint not in self._endpoints:
+            self._endpoints[frame.endpoint] = _Endpoint(frame.endpoint)
+        endpoint, now = self._endpoints[frame.endpoint], self._loop.time()
         if isinstance(frame, ReleaseSlot):
-            endpoint.granted.pop(frame.slot, None)
-            endpoint.waiting.pop(frame.slot, None)
-        elif frame.held:
-            endpoint.granted[frame.slot] = peer
-            if frame.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
-                endpoint.starts[frame.slot], endpoint.is_sorted = self._loop.time() - frame.age, False
-        elif len(endpoint.waiting) >= QUEUED_CALLS:
-            error = Busy(f"{QUEUED_CALLS:,} model calls already wait for {frame.endpoint}. Try again later.")
-            peer.send(GrantSlot(slot=frame.slot, refusal=Problem.of(error)))
+            self._release(endpoint, frame, now)
         else:
-            endpoint.waiting[frame.slot] = (peer, frame)
+            self._acquire(endpoint, peer, frame, now)
         self._admit(endpoint)
+
+    def _acquire(self, endpoint: _Endpoint, peer: Peer, wish: AcquireSlot, now: float) -> None:
+        is_declared = wish.max_concurrent or wish.requests_per_minute
+        endpoint.last_live = endpoint.last_live if wish.is_batch else now
+        if wish.held:
+            endpoint.hold(peer, wish)
+            if endpoint.backoff:  # The server has taken this one too.
+                endpoint.backoff.window = max(endpoint.backoff.window, len(endpoint.granted))
+            if wish.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
+                endpoint.starts[wish.slot], endpoint.is_sorted = now - wish.age, False
+        elif is_declared and not wish.is_batch and len(endpoint.live) >= QUEUED_CALLS:
+            error = Busy(f"{QUEUED_CALLS:,} model calls already wait for {wish.endpoint}. Try again later.")
+            peer.send(GrantSlot(slot=wish.slot, refusal=Problem.of(error)))
+        else:
+            (endpoint.batch if wish.is_batch else endpoint.live)[wish.slot] = (peer, wish)
+
+    def _release(self, endpoint: _Endpoint, release: ReleaseSlot, now: float) -> None:
+        endpoint.drop(release.slot)
+        if release.throttle:
+            if not endpoint.backoff:
+                endpoint.backoff = Backoff()
+                self._announce(endpoint)
+            endpoint.backoff.refused(release.throttle, now, len(endpoint.granted))
+        elif endpoint.backoff and release.succeeded:
+            is_pressed = len(endpoint.granted) + 1 >= _batch_share(endpoint.backoff.window)
+            endpoint.backoff.succeeded(now, is_full=is_pressed)
+
+    def _announce(self, endpoint: _Endpoint) -> None:
+        for peer in self._replicas.values():
+            peer.send(Throttled(endpoint=endpoint.name, is_on=endpoint.backoff is not None))
+
+    def join(self, peer: Peer) -> None:
+        for endpoint in self._endpoints.values():
+            if endpoint.backoff:
+                peer.send(Throttled(endpoint=endpoint.name, is_on=True))
 
     def leave(self, peer: Peer) -> None:
         self._hold_until = self._loop.time() + _RECONNECT_SECONDS
         for endpoint in self._endpoints.values():
-            endpoint.granted = {
-                slot: holder for slot, holder in endpoint.granted.items() if holder is not peer
-            }
-            endpoint.waiting = {slot: wish for slot, wish in endpoint.waiting.items() if wish[0] is not peer}
+            waiting = {slot: wish[0] for slot, wish in (endpoint.live | endpoint.batch).items()}
+            for slot, holder in (endpoint.granted | waiting).items():
+                if holder is peer:
+                    endpoint.drop(slot)
             self._admit(endpoint)
 
     def _admit(self, endpoint: _Endpoint) -> None:
@@ -71,19 +153,36 @@ class RateLimiter:
         now = self._loop.time()
         if now >= self._hold_until:
             endpoint.forget_before(now - MINUTE)
-        while endpoint.waiting:
-            peer, wish = next(iter(endpoint.waiting.values()))
-            if wish.max_concurrent and len(endpoint.granted) >= wish.max_concurrent:
-                return
-            not_before = self._hold_until
-            is_spent = wish.requests_per_minute and len(endpoint.starts) >= wish.requests_per_minute
-            if is_spent and not_before <= now:
-                not_before = next(iter(endpoint.starts.values())) + MINUTE
+        if endpoint.backoff and now >= endpoint.backoff.calm_at:
+            endpoint.backoff = None
+            self._announce(endpoint)
+        wake = endpoint.backoff.calm_at if endpoint.backoff else math.inf
+        while queue := endpoint.live or endpoint.batch:
+            peer, wish = next(iter(queue.values()))
+            not_before = max(self._hold_until, endpoint.not_before(wish))
+            if not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now):
+                del queue[wish.slot]
+                peer.send(GrantSlot(slot=wish.slot, refusal=Problem.of(_hopeless(endpoint))))
+                continue
+            if not endpoint.has_room(wish, now):
+                break
             if not_before > now:
-                endpoint.timer = self._loop.call_at(not_before + 0.001, self._admit, endpoint)
-                return
-            del endpoint.waiting[wish.slot]
-            endpoint.granted[wish.slot] = peer
+                wake = min(wake, not_before)
+                break
+            del queue[wish.slot]
+            endpoint.hold(peer, wish)
             endpoint.starts.pop(wish.slot, None)  # A grant that was lost on its way counts once.
             endpoint.starts[wish.slot] = now
+            if wish.is_batch:  # A timer that is a little late must not lower the rate.
+                endpoint.last_batch = max(not_before, now - 0.01)
             peer.send(GrantSlot(slot=wish.slot))
+        if wake < math.inf:
+            endpoint.timer = self._loop.call_at(wake + 0.001, self._admit, endpoint)
+
+
+def _hopeless(endpoint: _Endpoint) -> CallboardError:
+    return TurnFailed(
+        f"Model {endpoint.name} has answered nothing but 429 for {backoff.HOPELESS_SECONDS:g} seconds. "
+        "Try later, or give the model a fallback.",
+        code="rate_limit",
+    )

@@ -11,6 +11,7 @@ from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
 from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, Problem, StoreError
 from callboard.messages.peers import Peer
+from callboard.supervisor import store_queries
 from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
@@ -20,7 +21,7 @@ from callboard.supervisor.routing.state import State
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
-_Lookup = q.Browse | q.FindPending | q.ReadFeed | q.GetBlob | q.GetBookmark
+_Lookup = q.Browse | q.FindPending | q.ReadFeed | q.GetBlob | q.GetBookmark | q.StoreQuery
 """These need no conversation in memory."""
 _SCRUB_TRIES = 40
 _SCRUB_PAUSE = 0.25
@@ -131,6 +132,8 @@ class RequestHandler:
                 q.Browse() | q.FindPending() | q.ReadFeed() | q.GetBlob() | q.GetBookmark() | q.SetBookmark()
             ):
                 raise AssertionError("these need no conversation in memory")
+            case q.GetSpending() | q.GetRecords() | q.GetSetups():
+                raise AssertionError("the journal answers these")
             case _:
                 assert_never(ask)
 
@@ -156,6 +159,8 @@ class RequestHandler:
             )
         elif isinstance(ask, q.ReadFeed):
             response = q.CallerResponse(id=request.id, feed=tuple(await blocking(journal.feed, ask.after)))
+        elif isinstance(ask, q.StoreQuery):
+            response = await blocking(store_queries.answer, journal, request, ask)
         elif isinstance(ask, q.GetBookmark):
             response = q.CallerResponse(id=request.id, place=await blocking(journal.bookmark, ask.digest))
         else:
@@ -201,7 +206,7 @@ class RequestHandler:
                     error = Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
                     return self._refuse(peer, request.id, error)
                 now = r.Clock(at=self._supervisor.clock())
-                own = (r.Forked(source=fork.source), r.Handled(request=fork.id))
+                own = (r.Forked(source=fork.source, resets_usage=True), r.Handled(request=fork.id))
                 for record in chain(copied, [now], background.end_all(state), own):
                     self._cache.record(cached, record)
                 cached.indexed = len(state.events)

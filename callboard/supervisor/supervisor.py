@@ -19,6 +19,7 @@ from callboard.messages.steps import (
     Calling,
     FromAgent,
     Missing,
+    Queueing,
     ReleaseSlot,
     RequestPermit,
     Step,
@@ -31,6 +32,7 @@ from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.eviction import Eviction
 from callboard.supervisor.journal.base import Fenced, Journal
 from callboard.supervisor.journal.records import Ended, Withdrawn
+from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.routing import budgets, timers
@@ -69,7 +71,8 @@ class Supervisor:
         self.fenced: Fenced | None = None
         self._on_demand = on_demand
         self._demanded: set[str] = set()
-        self._rate_limiter = RateLimiter(restarted=restarted)
+        self._rate_limiter = RateLimiter(self.dispatcher.peers, restarted=restarted)
+        self._ledger = Ledger(self.cache)
         self._owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
         self._eviction = Eviction(self.cache, clock)
@@ -118,6 +121,7 @@ class Supervisor:
         chart = self.dispatcher.membership.chart
         for record in decide(cached.state, command, chart, self.clock()):
             for charge in self.dispatcher.charges(cached.state, record):
+                self._ledger.cut_short(cached.state, charge, chart)
                 self.cache.record(cached, charge)
             if self._tracer:
                 write_spans(self._tracer, cached.state, record, chart.name)
@@ -146,6 +150,7 @@ class Supervisor:
 
     def agent_joined(self, peer: Peer) -> None:
         self.dispatcher.joined(peer)
+        self._rate_limiter.join(peer)
         self._review()
 
     def agent_left(self, peer: Peer) -> None:
@@ -169,13 +174,17 @@ class Supervisor:
                 frame.conversation, partial(self._on_job_frame, peer, frame), lambda _: peer.drop()
             )
 
-    def _on_job_frame(self, peer: Peer, frame: Step | Text | Missing, cached: CachedConversation) -> None:
+    def _on_job_frame(
+        self, peer: Peer, frame: Step | Text | Queueing | Missing, cached: CachedConversation
+    ) -> None:
         state = cached.state
         job = state.job(frame.job)
         if not job or (job.holder, job.epoch) != (peer.id, frame.epoch):
             self.cache.send(peer, Stop(conversation=state.id, job=frame.job, epoch=frame.epoch))
         elif isinstance(frame, Text):
             self.subscribers.relay(state, job, frame)
+        elif isinstance(frame, Queueing):
+            self.execute(cached, frame)
         elif isinstance(frame, Missing):
             self.dispatcher.resend(state, job, peer)
             self._follow_up(cached)
@@ -183,6 +192,7 @@ class Supervisor:
             if frame.index == len(state.session(job.session).log):
                 self.subscribers.settle_draft(state.id, job.id)
                 self.dispatcher.calling(state).discard(job.id)
+                self._ledger.before_step(cached, frame, self.clock())
                 self._decide(cached, frame)
             self._acknowledge(peer, frame, cached)
             self._follow_up(cached)
@@ -279,6 +289,7 @@ class Supervisor:
                 if not self._recovered:
                     await self._open_unfinished()
                 await self._open_due()
+                await self._ledger.refresh(self.running.values())
             except StoreError as error:
                 _report(error)
 
@@ -328,6 +339,7 @@ class Supervisor:
             timer.cancel()
         self._timers, self.running, self._recovered = {}, {}, False
         self._eviction.reset()
+        self._ledger.reset()
         self.dispatcher.reset()
         self.blobs.forget()
         for peer in list(self.dispatcher.peers.values()):

@@ -19,6 +19,11 @@ def check_seconds(what: str, value: object) -> None:
         raise TeamError(f"{what} must be a finite number of seconds above 0, not {value!r}.")
 
 
+def check_dollars(what: str, value: object) -> None:
+    if not _is_amount(value) or value == 0:
+        raise TeamError(f"{what} must be a finite number of US dollars above 0, not {value!r}.")
+
+
 def check_amount(what: str, value: object) -> None:
     if not _is_amount(value):
         raise TeamError(f"{what} must be a finite number of at least 0, not {value!r}.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from callboard.team.checks import check_count, check_seconds
+from callboard.team.checks import check_count, check_dollars, check_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +18,17 @@ class Limits:
     tokens: int | None = None
     """Checked before each model call, so the last call may go past it."""
     seconds: float = 600.0
-    """Time spent down, or waiting for a person, is not counted."""
+    """Time spent down, waiting for a person, or queued for a model's limits, is not counted."""
+    cost: float | None = None
+    """In US dollars. Checked before each model call, as `tokens` is."""
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
             value = getattr(self, name)
             if name == "seconds":
                 check_seconds("Limits: seconds", value)
+            elif name == "cost":
+                if value is not None:
+                    check_dollars("Limits: cost", value)
             elif value is not None or name != "tokens":
                 check_count(f"Limits: {name}", value, least=1 if name in ("model_calls", "tokens") else 0)

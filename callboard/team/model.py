@@ -69,6 +69,22 @@ class Retries:
 
 
 @dataclass(frozen=True)
+class Price:
+    """US dollars for a million tokens."""
+
+    input: float
+    output: float
+    cached: float | None = None
+    """For input that is read from the vendor's cache. By default, the same as other input."""
+
+    def __post_init__(self) -> None:
+        check_amount("Price: input", self.input)
+        check_amount("Price: output", self.output)
+        if self.cached is not None:
+            check_amount("Price: cached", self.cached)
+
+
+@dataclass(frozen=True)
 class Model:
     """A model at an endpoint. Holds the name of a key's variable, never the key."""
 
@@ -95,6 +111,8 @@ class Model:
     """Sent with each request. Their values are kept out of errors and logs."""
     token_provider: Callable[[], str | Awaitable[str]] | None = field(default=None, repr=False)
     """Gives a bearer token before each request, in place of a key."""
+    price: Price | None = None
+    """For a model that the bundled price table lacks, or for your own rate."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -161,6 +179,8 @@ class Model:
             if (value := getattr(self, name)) is not None:
                 check_count(self._about(name), value, least=1)
         check_seconds(self._about("timeout"), self.timeout)
+        if not isinstance(self.price, Price | None):
+            raise self._wrong(f"price must be a Price, such as Price(0.25, 2.00), not {self.price!r}.")
         if not isinstance(self.retries, Retries):
             raise self._wrong(
                 f"retries must be a Retries, such as Retries(attempts=2), not {self.retries!r}."

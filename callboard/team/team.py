@@ -20,6 +20,7 @@ from callboard.team.limits import Limits
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion, tool_name
 from callboard.team.person import Person
+from callboard.team.prices import check_priced
 from callboard.team.workflow import Workflow
 
 
@@ -76,6 +77,7 @@ class Team:
             raise TeamError(f"Team: close_when must be a function, not {close_when!r}.")
         for agent in agents:
             self._check(agent)
+        self._check_cost_limits()
 
     def __repr__(self) -> str:
         return f"Team({', '.join(map(repr, self.agents))})"
@@ -100,6 +102,7 @@ class Team:
         for agent in team.agents.values():
             agent.model = None
             team._check(agent)
+        team._check_cost_limits()
         return team
 
     def _add(self, agent: Agent) -> None:
@@ -130,6 +133,21 @@ class Team:
             raise TeamError(
                 f"{agent} has hosted tools, which need a model with api='responses' or 'messages'."
             )
+
+    def _check_cost_limits(self) -> None:
+        if self.limits.cost:
+            check_prices(self, "Limits(cost=...)")
+        for edge in (edge for agent in self.agents.values() for edge in agent.workers):
+            if edge.limits and edge.limits.cost:
+                check_prices(self, f"The cost limit of worker {edge.target!r}", edge.target)
+
+
+def check_prices(team: Team, limit: str, worker: str | None = None) -> None:
+    """Raises unless every model has a price, or with `worker`, every model that its assignments can call."""
+    names = [worker] if worker else list(team.agents)
+    for name in names:
+        names += {edge.target for edge in team.agents[name].workers}.difference(names)
+        check_priced(role_of(team, name).model, limit)
 
 
 def role_of(team: Team, name: str) -> Role:

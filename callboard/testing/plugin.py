@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
+from callboard.team.model import Price
 from callboard.team.team import Team
 from callboard.testing.emulator import Emulator
 from callboard.testing.rehearsal import Rehearsal, RehearsalWarning, Rehearse, replace_resources
@@ -38,7 +39,7 @@ def rehearse(
         # An agent may have either name. Its replies are neither a bool nor a mapping.
         strict = isinstance(replies.get("strict"), bool) and replies.pop("strict")
         is_option = isinstance(replies.get("resources"), Mapping | None)
-        team = team.with_model(emulator.model())
+        team = team.with_model(emulator.model(price=Price(0, 0)))  # The team may have a cost limit.
         replace_resources(team, (is_option and replies.pop("resources", None)) or {})
         emulator.play = play = play or script(replies)
         store: Path = tmp_path_factory.mktemp("callboard") / "store.db"

@@ -60,7 +60,7 @@ def callboard(folder, monkeypatch, capsys):
     """Runs the command in this process, by default with its actors inline."""
 
     def run(*words, stdin=b"", inline=True):
-        runs_a_team = inline and words[0] in ("run", "chat", "demo", "approvals")
+        runs_a_team = inline and words[0] in ("run", "chat", "demo", "approvals", "batch")
         monkeypatch.setattr(sys, "argv", ["callboard", *words, *(["--address", "inline"] * runs_a_team)])
         monkeypatch.setattr(
             sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), encoding="utf-8")

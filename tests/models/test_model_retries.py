@@ -167,7 +167,7 @@ async def test_each_attempt_at_a_limited_model_passes_the_limiter(emulate):
     passes = []
 
     @asynccontextmanager
-    async def limiter(endpoint, model):
+    async def limiter(endpoint, model, prompt):
         if len(passes) == 2:
             raise Busy("The queue is full.")
         before = len(server.requests)
@@ -176,9 +176,8 @@ async def test_each_attempt_at_a_limited_model_passes_the_limiter(emulate):
         finally:
             passes.append((endpoint, len(server.requests) - before))
 
-    server = emulate(in_order("Free.", faults.server_error(), "Gated."))
+    server = emulate(in_order(faults.server_error(), "Gated."))
     client = ModelClient(limiter)
-    await Session(client, server.model()).say()
     limited = Session(client, server.model(max_concurrent=1, retries=QUICK))
     await limited.say()
     with pytest.raises(Busy):

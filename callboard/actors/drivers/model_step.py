@@ -152,14 +152,16 @@ class ModelStep:
     async def _counted_call(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
         job = self.job
         job.channel.calling()
+        prompt = replace(prompt, is_batch=bool(job.frame.is_batch), on_queue=job.channel.queueing)
         with spans.model_call(job, model, prompt) as describe:
             try:
                 completion = await self.models.complete(model, prompt, listener)
             except ModelError as error:
-                job.spend(error.usage.model_copy(update={"model_calls": 1}))
+                usage = error.usage.model_copy(update={"model_calls": 1})
+                job.spend(usage, error.by_model or {error.model or model.name: usage})
                 raise
             describe(completion)
-        job.spend(completion.usage)
+        job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
         return completion
 
 

@@ -1,62 +1,141 @@
-"""The agent's side of a model's limits: each request waits for a slot from the shard that counts."""
+"""The agent's side of a model's limits: each request waits for a slot from the shard that counts.
+
+A model without declared limits needs no slot, until that shard says that its endpoint answers 429.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
 from callboard.messages.values import new_id
+from callboard.models.failures import AttemptFailed
+from callboard.models.transport.retries import slows_everyone
+from callboard.models.view import Prompt
 from callboard.team.model import Model
 
 _MINUTE = 60.0
+_NOTICEABLE_WAIT = 0.05
+"""Seconds. Stopping a job's time takes two records, which a shorter wait is not worth."""
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    endpoint: str
+    model: Model
+    is_batch: bool
+    wish: AcquireSlot | None = None
+    """None while the shard has not heard of the request."""
+    granted: "asyncio.Future[GrantSlot] | None" = None
 
 
 class RateLimitClient:
     def __init__(self) -> None:
         self.uplinks: Sequence[Uplink] = ()
-        self._wishes: dict[str, tuple[Uplink, AcquireSlot, asyncio.Future[GrantSlot]]] = {}
+        self._requests: dict[_Request, None] = {}
+        self._grants: dict[str, tuple[AcquireSlot, asyncio.Future[GrantSlot]]] = {}
+        self._throttled: set[str] = set()
         # The last minute's requests, which a shard that restarts must hear of again to keep its count.
-        self._recent: deque[tuple[float, Uplink, AcquireSlot]] = deque()
+        self._recent: deque[tuple[float, AcquireSlot]] = deque()
 
     @asynccontextmanager
-    async def __call__(self, url: str, model: Model) -> AsyncIterator[None]:
-        endpoint = f"{model.name} at {url}"  # Vendors count for each model.
-        uplink = self.uplinks[shard_of(endpoint, len(self.uplinks))]
-        wish = AcquireSlot(
-            slot=new_id("slot"),
-            endpoint=endpoint,
-            max_concurrent=model.max_concurrent,
-            requests_per_minute=model.requests_per_minute,
-        )
-        granted: asyncio.Future[GrantSlot] = asyncio.get_running_loop().create_future()
-        self._wishes[wish.slot] = (uplink, wish, granted)
-        uplink.send(wish)
+    async def __call__(self, url: str, model: Model, prompt: Prompt) -> AsyncIterator[None]:
+        request = _Request(f"{model.name} at {url}", model, prompt.is_batch)  # Vendors count for each model.
+        self._requests[request] = None
+        succeeded, throttle = False, None
         try:
-            if refusal := (await granted).refusal:
-                raise refusal.error()
+            if model.max_concurrent or model.requests_per_minute or request.endpoint in self._throttled:
+                await self._wait_for_slot(request, prompt)
             yield
+            succeeded = True
+        except AttemptFailed as failure:
+            if slows_everyone(failure, model):
+                self._throttled.add(request.endpoint)
+                throttle = Throttle(
+                    first_wait=model.retries.first_wait,
+                    longest_wait=model.retries.longest_wait,
+                    retry_after=failure.retry_after,
+                    is_batch=request.is_batch,
+                )
+            raise
         finally:
-            del self._wishes[wish.slot]
-            uplink.send(ReleaseSlot(slot=wish.slot, endpoint=endpoint))
+            del self._requests[request]
+            if request.wish or throttle:
+                slot = request.wish.slot if request.wish else ""
+                self._send(
+                    ReleaseSlot(slot=slot, endpoint=request.endpoint, succeeded=succeeded, throttle=throttle)
+                )
 
-    def receive(self, grant: GrantSlot) -> None:
-        if (wish := self._wishes.get(grant.slot)) and not wish[2].done():
-            wish[2].set_result(grant)
-            if not grant.refusal:
+    async def _wait_for_slot(self, request: _Request, prompt: Prompt) -> None:
+        loop, wish = asyncio.get_running_loop(), _wish(request)
+        granted = request.granted = loop.create_future()
+        self._grants[wish.slot] = (wish, granted)
+        self._send(wish)
+        is_told = False
+
+        def tell(is_waiting: bool) -> None:
+            nonlocal is_told
+            is_told = True
+            if prompt.on_queue:
+                prompt.on_queue(is_waiting)
+
+        timer = loop.call_later(_NOTICEABLE_WAIT, partial(tell, True))
+        try:
+            refusal = (await granted).refusal
+        finally:
+            timer.cancel()
+            del self._grants[wish.slot]
+        if is_told:
+            tell(False)
+        if refusal:
+            raise refusal.error()
+
+    def _uplink(self, endpoint: str) -> Uplink:
+        return self.uplinks[shard_of(endpoint, len(self.uplinks))]
+
+    def _send(self, frame: AcquireSlot | ReleaseSlot) -> None:
+        self._uplink(frame.endpoint).send(frame)
+
+    def receive(self, frame: GrantSlot | Throttled) -> None:
+        if isinstance(frame, Throttled):
+            (self._throttled.add if frame.is_on else self._throttled.discard)(frame.endpoint)
+            for request in self._requests if frame.is_on else ():
+                if request.endpoint == frame.endpoint and not request.wish:
+                    self._send(_wish(request).model_copy(update={"held": True}))
+        elif (found := self._grants.get(frame.slot)) and not found[1].done():
+            found[1].set_result(frame)
+            if found[0].requests_per_minute and not frame.refusal:
                 now = asyncio.get_running_loop().time()
-                self._recent.append((now, wish[0], wish[1]))
+                self._recent.append((now, found[0]))
                 while self._recent[0][0] <= now - _MINUTE:
                     self._recent.popleft()
 
     def repeat(self, uplink: Uplink) -> None:
+        # The shard says again which of its endpoints are throttled.
+        self._throttled = {endpoint for endpoint in self._throttled if self._uplink(endpoint) is not uplink}
         now = asyncio.get_running_loop().time()
-        for granted_at, way, wish in self._recent:
-            if way is uplink and wish.requests_per_minute:
+        open_slots = {request.wish.slot for request in self._requests if request.wish}
+        for granted_at, wish in self._recent:
+            if self._uplink(wish.endpoint) is uplink:
                 uplink.send(wish.model_copy(update={"held": True, "age": now - granted_at}))
-                if wish.slot not in self._wishes:
+                if wish.slot not in open_slots:
                     uplink.send(ReleaseSlot(slot=wish.slot, endpoint=wish.endpoint))
-        for way, wish, granted in self._wishes.values():
-            if way is uplink:
-                uplink.send(wish.model_copy(update={"held": granted.done()}))
+        for request in self._requests:
+            if request.wish and self._uplink(request.endpoint) is uplink:
+                is_held = not request.granted or request.granted.done()
+                uplink.send(request.wish.model_copy(update={"held": is_held}))
+
+
+def _wish(request: _Request) -> AcquireSlot:
+    request.wish = AcquireSlot(
+        slot=new_id("slot"),
+        endpoint=request.endpoint,
+        max_concurrent=request.model.max_concurrent,
+        requests_per_minute=request.model.requests_per_minute,
+        is_batch=request.is_batch,
+    )
+    return request.wish

@@ -24,6 +24,7 @@ class MessagesReader(StreamReader):
         self._ending: Json = {}
         self._pauses = 0
         self._used_before_pause = Usage()
+        self._written_before_pause = 0
 
     def _take(self, event: Json) -> str | None:
         match event.get("type"):
@@ -60,6 +61,7 @@ class MessagesReader(StreamReader):
         self._counts |= without_nulls(counts or {})
         count = self._counts.get
         cached = count("cache_read_input_tokens", 0)
+        self.cache_writes = self._written_before_pause + count("cache_creation_input_tokens", 0)
         self.usage = self._used_before_pause + Usage(
             input_tokens=count("input_tokens", 0) + count("cache_creation_input_tokens", 0) + cached,
             output_tokens=count("output_tokens", 0),
@@ -77,7 +79,7 @@ class MessagesReader(StreamReader):
             raise cut_off(f"the server paused it {pauses} times")
         container = {"container": self._ending["container"]["id"]} if "container" in self._ending else {}
         self.ended, self._pauses, self._counts, self._ending = False, pauses, {}, {}
-        self._used_before_pause = self.usage or Usage()
+        self._used_before_pause, self._written_before_pause = self.usage or Usage(), self.cache_writes
         so_far = {"role": "assistant", "content": well_formed_json(self._items())}
         return {**body, **container, "messages": [*body["messages"], so_far]}
 

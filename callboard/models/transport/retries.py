@@ -3,10 +3,16 @@
 import random
 
 from callboard.models.failures import AttemptFailed, Kind
-from callboard.team.model import Retries
+from callboard.team.model import Model, Retries
 
 # Each timeout takes seconds, and an address that has never answered is more likely wrong than busy.
 _ATTEMPTS_AT_A_SILENT_ADDRESS = 2
+
+
+def slows_everyone(failure: AttemptFailed, model: Model) -> bool:
+    """Whether it is a rate limit to sit out, which all callers of the model then do together."""
+    is_worth_waiting = failure.should_retry and (failure.retry_after or 0) <= model.retries.longest_wait
+    return failure.kind is Kind.RATE_LIMITED and is_worth_waiting and model.fallback is None
 
 
 def wait_after(

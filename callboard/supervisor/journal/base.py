@@ -17,8 +17,10 @@ from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary
-from callboard.messages.requests import Browse, FeedItem, PendingPlace, Place
+from callboard.messages.requests import Browse, FeedItem, GetSpending, PendingPlace, Place
+from callboard.messages.usage import Spending
 from callboard.messages.values import Value
+from callboard.supervisor.journal import spending
 from callboard.supervisor.journal.formats import FORMAT, PLACE, migrate
 from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.writes import (
@@ -28,7 +30,9 @@ from callboard.supervisor.journal.writes import (
     FeedRow,
     PendingRow,
     RecordsRow,
+    SetupRow,
     SnapshotRow,
+    SpendingRow,
     Write,
 )
 
@@ -222,6 +226,12 @@ class Journal(ABC):
                 if isinstance(w, PendingRow)
             ],
         )
+        each(
+            "INSERT INTO @setups VALUES (?, ?) ON CONFLICT DO NOTHING",
+            sorted({(w.digest, w.data) for w in writes if isinstance(w, SetupRow)}),
+        )
+        spent = (w for w in writes if isinstance(w, SpendingRow))
+        each(spending.ADD, spending.additions(spent, shard))
         # In order, as any shard may write any bookmark, and two must not wait for each other.
         bookmarks = sorted({w.digest: w.place for w in writes if isinstance(w, BookmarkRow)}.items())
         # One that comes after its conversation was erased is dropped.
@@ -280,6 +290,15 @@ class Journal(ABC):
             return PLACE.unpack(rows[0][0]) if rows else None
         except (ValueError, TypeError) as error:
             raise self._damaged("a bookmark", error) from None
+
+    def setups(self, digests: Sequence[str]) -> dict[str, bytes]:
+        query = "SELECT digest, data FROM @setups WHERE digest = ?"
+        return {digest: data for wanted in digests for digest, data in self._read(query, (wanted,))}
+
+    def spending(self, wanted: GetSpending) -> list[Spending]:
+        if self.format > 1:
+            return spending.totals(self._read, wanted)
+        return spending.totals_in_format_1(self._read, wanted)
 
     def _damaged(self, part: str, error: Exception) -> StoreError:
         cause = str(error).partition("\n")[0]

@@ -12,6 +12,7 @@ from typing import Any
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
 from callboard.messages.requests import Place
+from callboard.supervisor.journal import spending
 from callboard.supervisor.journal.records import RECORDS, DataSet
 
 Query = Callable[[str, Sequence[Any]], list[Any]]
@@ -59,10 +60,15 @@ def _migrate_to_format_2(query: Query) -> None:
             digest TEXT NOT NULL, conversation TEXT NOT NULL, id TEXT NOT NULL, is_open INTEGER NOT NULL,
             created DOUBLE PRECISION NOT NULL, PRIMARY KEY (digest, id))""",
         "CREATE INDEX pending_by_conversation ON @pending (conversation)",
+        "CREATE TABLE @setups (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        spending.CREATE,
+        "CREATE INDEX by_batch ON @spending (batch)",
     ):
         query(statement, ())
     for (id,) in query("SELECT id FROM @conversations WHERE substr(id, 1, ?) = ?", (len(UNLISTED), UNLISTED)):
         _move_bookmark(query, id)
+    for row in spending.of_format_1(query):
+        query(spending.ADD, row)
 
 
 def _move_bookmark(query: Query, id: str) -> None:

@@ -10,7 +10,7 @@ from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import Problem
 from callboard.messages.steps import Data, Progress
 from callboard.messages.transcript import Entry
-from callboard.messages.usage import Usage
+from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.values import Value
 
 
@@ -37,6 +37,7 @@ class Queued(Value):
     """It comes from the team's own work, and not from a user or an application."""
     is_told: bool | None = None
     """It has to wait, and an event says so. Format 1 had no such event, and its events keep their `seq`."""
+    batch: BatchTag | None = None
 
 
 class FellDue(Value):
@@ -66,6 +67,7 @@ class Reopened(Value):
     kind: Literal["reopened"] = "reopened"
     turn: str
     origin: str
+    batch: BatchTag | None = None
 
 
 class Withdrawn(Value):
@@ -154,6 +156,20 @@ class Charged(Value):
     usage: Usage
 
 
+class Stalled(Value):
+    """The job begins or ends a wait for a model's limits."""
+
+    kind: Literal["stalled"] = "stalled"
+    job: str
+    is_waiting: bool
+
+
+class BatchSpent(Value):
+    """The turn's batch has reached its `max_cost`, so the turn gets no further permit."""
+
+    kind: Literal["batch_spent"] = "batch_spent"
+
+
 class Parked(Value):
     kind: Literal["parked"] = "parked"
     job: str
@@ -195,6 +211,8 @@ class Forked(Value):
 
     kind: Literal["forked"] = "forked"
     source: str
+    resets_usage: bool = False
+    """A fork that was stored in format 1 goes on counting what its source had spent."""
 
 
 Record = (
@@ -216,6 +234,8 @@ Record = (
     | Lost
     | Saved
     | Charged
+    | Stalled
+    | BatchSpent
     | Parked
     | Paused
     | Ended

@@ -1,9 +1,11 @@
 """What a commit is made of."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from callboard.messages.events import Summary
 from callboard.messages.requests import Place
+from callboard.messages.usage import Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,4 +72,28 @@ class BookmarkRow:
         return self.place.conversation
 
 
-Write = Erasure | RecordsRow | BlobRow | SnapshotRow | BookmarkRow | FeedRow | PendingRow
+@dataclass(frozen=True, slots=True)
+class SpendingRow:
+    """Is added to the store's totals, which belong to no conversation and so outlive each."""
+
+    at: float
+    agent: str
+    model: str
+    usage: Usage
+    batch: str = ""
+    owner: str = ""
+    conversation: ClassVar[None] = None
+
+
+@dataclass(frozen=True, slots=True)
+class SetupRow:
+    """What a team's code gives its model calls, such as tool schemas. All conversations share it."""
+
+    digest: str
+    data: bytes
+    conversation: ClassVar[None] = None
+
+
+Write = (
+    SpendingRow | SetupRow | Erasure | RecordsRow | BlobRow | SnapshotRow | BookmarkRow | FeedRow | PendingRow
+)

@@ -81,6 +81,7 @@ def apply(state: State, record: r.Record) -> None:
         case r.Reopened():
             state.turns[record.turn] = len(state.events)
             state.turn = JobTree(record.turn, state.now, record.origin)
+            state.batch, state.is_batch_spent = record.batch, False
             state.tell("retry", None)
         case r.Admitted():
             job = state.open_job(record.job)
@@ -96,6 +97,11 @@ def apply(state: State, record: r.Record) -> None:
             _park(state, state.open_job(record.job), record.calls)
         case r.Charged():
             jobs.charge(state, state.open_job(record.job), record.usage)
+        case r.Stalled():
+            job = state.open_job(record.job)
+            state.tree_of(job).stall(job, record.is_waiting)
+        case r.BatchSpent():
+            state.is_batch_spent = True
         case r.Paused():
             arrivals.pause(state)
         case r.Lost():
@@ -116,6 +122,7 @@ def apply(state: State, record: r.Record) -> None:
         case r.Forked():
             arrivals.leave_behind(state)
             state.closing, state.created = False, state.now
+            state.usage = Usage() if record.resets_usage else state.usage
             for session in state.sessions.values():
                 session.interrupted = True
         case _:
@@ -124,7 +131,7 @@ def apply(state: State, record: r.Record) -> None:
 
 def _advance(state: State, clock: r.Clock) -> None:
     for tree in state.trees if clock.counted else ():
-        if tree.held:
+        if tree.is_timed:
             tree.seconds += clock.at - state.now
     state.created, state.now = state.created or clock.at, clock.at
 

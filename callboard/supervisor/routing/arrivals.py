@@ -56,6 +56,8 @@ def begin(state: State, agent: str) -> None:
     origin = queued.traceparent or queued.entry.id
     state.turn = JobTree(queued.turn, state.now, origin)
     state.control, state.client_tools = agent, queued.client_tools
+    # What an item's background work or timer brings back is still the batch's.
+    state.batch, state.is_batch_spent = state.batch if queued.is_unprompted else queued.batch, False
     jobs.forget_all(state, state.unfinished)
     _take(state, queued)
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from callboard.messages.envelopes import AssignmentLimits, Envelope
-from callboard.messages.errors import LimitReached, Problem, TurnFailed
+from callboard.messages.errors import LimitReached, Problem, TurnFailed, batch_spent
+from callboard.messages.usage import BatchTag, rounded
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
@@ -26,6 +27,11 @@ class BudgetSpent(Exception):
         )
         message = f"{whose} reached its limit of {limit}={value:g}{detail}. It is set in {where}(limits=...)."
         self.problem, self.assignment = Problem.of(LimitReached(message)), assignment
+
+
+class BatchBudgetSpent(BudgetSpent):
+    def __init__(self, batch: BatchTag, work: JobState | None) -> None:
+        self.problem, self.assignment = Problem.of(batch_spent(batch.name, batch.max_cost or 0)), work
 
 
 def permit(state: State, job: JobState, limits: Limits) -> r.Permitted:
@@ -53,11 +59,17 @@ def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
             return BudgetSpent("model_calls", limits.model_calls)
         if limits.tokens and sum(usage.total_tokens for usage in turn.usage.values()) >= limits.tokens:
             return BudgetSpent("tokens", limits.tokens)
+        if limits.cost and rounded(sum(usage.cost or 0 for usage in turn.usage.values())) >= limits.cost:
+            return BudgetSpent("cost", limits.cost)
+    if state.is_batch_spent and state.batch:
+        return BatchBudgetSpent(state.batch, turn.root if job.background else None)
     for _, above, own in reversed(list(_limited(turn, job))):
         if above.permits >= own.model_calls:
             return BudgetSpent("model_calls", own.model_calls, assignment=above)
         if own.tokens and state.assignments[above.id].usage.total_tokens >= own.tokens:
             return BudgetSpent("tokens", own.tokens, assignment=above)
+        if own.cost and (state.assignments[above.id].usage.cost or 0) >= own.cost:
+            return BudgetSpent("cost", own.cost, assignment=above)
     return None
 
 
@@ -117,7 +129,7 @@ def _check_assignments(state: State, tree: JobTree) -> Iterator[r.Record]:
 
 def deadline(state: State, limits: Limits) -> float | None:
     """When time next runs out, if the same jobs go on running."""
-    left = [tree.deadlines[0][0] - tree.seconds for tree in state.trees if tree.held and tree.deadlines]
-    if state.turn and state.turn.held:
+    left = [tree.deadlines[0][0] - tree.seconds for tree in state.trees if tree.is_timed and tree.deadlines]
+    if state.turn and state.turn.is_timed:
         left.append(limits.seconds - state.turn.seconds)
     return state.now + min(left) if left else None

@@ -55,8 +55,10 @@ class JobState:
     crashes: int = 0
     stepped: bool = False
     """Whether the present holder has saved a step."""
+    is_stalled: bool = False
+    """It is with a replica, but waits for a model's limits."""
     held: int = 0
-    """How many of this job and those below it are with a replica. Its time runs while any is."""
+    """How many of this job and those below it are with a replica, and not stalled. Its time runs then."""
     seconds_left: float | None = None
     """Of its timeout or its limit, whichever is nearer, when its time last stopped."""
     seconds_beyond: float | None = None
@@ -91,7 +93,8 @@ class JobTree:
     ready: dict[str, Ids] = field(default_factory=dict)
     """The jobs that need a replica now, by agent."""
     held: int = 0
-    """How many jobs are with a replica. The turn's time runs while any is."""
+    """How many jobs are with a replica."""
+    stalled: int = 0
     seconds: float = 0.0
     deadlines: list[tuple[float, str]] = field(default_factory=list)
     """A heap of jobs' deadlines. Those below the first may be out of date."""
@@ -123,6 +126,11 @@ class JobTree:
     def root(self) -> JobState:
         """The job in control, or the background assignment itself."""
         return next(iter(self.jobs.values()))
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the turn's time runs."""
+        return self.held > self.stalled
 
     def lineage(self, job: JobState) -> Iterator[JobState]:
         yield job
@@ -180,6 +188,15 @@ class JobTree:
     def hold(self, job: JobState, holder: str) -> None:
         _discard(self.ready, job.agent, job.id)
         job.holder, self.held = holder, self.held + 1
+        self._start_time(job)
+
+    def stall(self, job: JobState, is_stalled: bool) -> None:
+        if job.is_stalled != is_stalled:
+            job.is_stalled = is_stalled
+            self.stalled += 1 if is_stalled else -1
+            (self._stop_time if is_stalled else self._start_time)(job)
+
+    def _start_time(self, job: JobState) -> None:
         for above in self.lineage(job):
             above.held += 1
             if above.held == 1 and above.seconds_left is not None:
@@ -189,7 +206,11 @@ class JobTree:
     def release(self, job: JobState) -> None:
         if not job.holder:
             return
+        self.stall(job, False)
         job.holder, self.held = None, self.held - 1
+        self._stop_time(job)
+
+    def _stop_time(self, job: JobState) -> None:
         for above in self.lineage(job):
             above.held -= 1
             if not above.held and above.deadline is not None:

@@ -39,6 +39,7 @@ from callboard.messages.steps import (
     HandOver,
     Park,
     Queried,
+    Queueing,
     RequestPermit,
     Scheduled,
     Step,
@@ -81,7 +82,7 @@ class Tick:
     counted: bool = True
 
 
-Command = Change | Step | Dispatch | Reclaim | Abandon | Tick
+Command = Change | Step | Queueing | Dispatch | Reclaim | Abandon | Tick
 
 
 def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator[r.Record]:
@@ -109,6 +110,9 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
     match command:
         case Step():
             yield from _step(state, state.open_job(command.job), command, chart)
+        case Queueing():
+            if state.open_job(command.job).is_stalled != command.is_waiting:
+                yield r.Stalled(job=command.job, is_waiting=command.is_waiting)
         case Dispatch():
             yield r.Dispatched(job=command.job, holder=command.holder)
         case Send():
@@ -221,6 +225,7 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
         traceparent=send.traceparent,
         client_tools=send.client_tools,
         steers=send.when_busy == "steer" or None,
+        batch=send.batch,
     )
     if state.turn and send.when_busy == "interrupt":
         yield from turns.cancel(state)
@@ -251,7 +256,7 @@ def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
         raise Conflict(
             f"A guardrail blocked the newest turn of conversation {state.id!r}. Send a new message."
         )
-    yield r.Reopened(turn=retry.turn, origin=retry.traceparent or retry.job)
+    yield r.Reopened(turn=retry.turn, origin=retry.traceparent or retry.job, batch=retry.batch)
     yield from turns.open_job(state, retry.job, chart)
 
 

@@ -12,7 +12,7 @@ from callboard.messages.envelopes import Envelope
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
-from callboard.messages.usage import Usage
+from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.waits import Approval, Pending
 from callboard.supervisor.journal.records import Queued
 from callboard.supervisor.routing.event_log import EventLog
@@ -62,6 +62,9 @@ class State:
     closed: bool = False
     data: Data = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
+    batch: BatchTag | None = None
+    """That of the newest turn."""
+    is_batch_spent: bool = False
 
     entries: EntryStore = field(default_factory=EntryStore)
     blobs: set[str] = field(default_factory=set)

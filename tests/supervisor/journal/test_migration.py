@@ -13,7 +13,7 @@ import pytest
 from released import unpack_release
 
 from callboard import Agent, Handoff, StoreError, filters, tool
-from callboard.messages.requests import Browse
+from callboard.messages.requests import Browse, GetSpending
 from callboard.server import create_app
 from callboard.supervisor import snapshots
 from callboard.supervisor.journal.store import Store
@@ -152,8 +152,17 @@ def take_over(start):
 
 
 async def test_everything_is_there_and_goes_on(exports, store, take_over, emulator):
+    with closing(Store.locate(store, "desk").open(read_only=True)) as journal:
+        spent = journal.spending(GetSpending(by=("agent", "model")))
     assert contents(store)[0] == 1
     runtime = await take_over()
+    assert await runtime.usage(by=["agent", "model"]) == spent
+    assert [(row.agent, row.model, row.usage.cost) for row in spent] == [
+        ("billing", "", None),
+        ("desk", "", None),
+    ]
+    originals = [export["usage"] for export in exports.values() if export["id"] != "fork"]
+    assert sum(row.usage.input_tokens for row in spent) == sum(usage["input_tokens"] for usage in originals)
     assert {one.id for one in await runtime.conversations()} == set(exports) and len(exports) == 3
     for id, export in exports.items():
         assert is_within(export, await runtime.conversation(id).export())

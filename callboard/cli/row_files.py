@@ -1,0 +1,165 @@
+"""The rows of a CSV or JSON Lines file, as people save them. The file is read as it goes, never whole."""
+
+import csv
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from callboard.messages.errors import InvalidInput
+
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"
+"""As the delimiter of a file with one column, so that a comma in its text stays text."""
+_HEADER_LINES = 20
+"""A title may stand above the header."""
+_USUAL_COLUMNS = ("message", "text", "prompt")
+_LONGEST_CELL = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: Sequence[str]
+    """One for each column that was asked for."""
+
+
+def read_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
+    """A column of None is the message's, where it was not named: the only one, or one with a usual name."""
+    first = next((line.lstrip() for line in _lines(path) if line.strip()), "")
+    if not first:
+        raise InvalidInput(f"{path} is empty.")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or first.startswith("{")
+    return _json_rows(path, columns) if is_json else _csv_rows(path, columns)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    if not path.is_file():
+        raise InvalidInput(f"There is no file {path}." if not path.exists() else f"{path} is not a file.")
+    try:
+        with path.open("rb") as raw:
+            start = raw.read(4)
+        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise InvalidInput(f"{path} is a spreadsheet or an archive. Save it as CSV in UTF-8.")
+        with path.open(encoding=json.detect_encoding(start), errors="surrogateescape") as text:
+            for number, line in enumerate(text, 1):
+                if re.search("[\x00\udc80-\udcff]", line):
+                    raise InvalidInput(f"Line {number} of {path} is not UTF-8 text. Save the file as UTF-8.")
+                yield line
+    except (OSError, UnicodeError) as error:
+        raise InvalidInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def _places(names: Sequence[str], column: str | None) -> list[int]:
+    """Where the column may be. An exact name wins over one in another letter case."""
+    if column is None:
+        named = [place for place, name in enumerate(names) if name.strip()]
+        usual = (_places(names, name) for name in _USUAL_COLUMNS)
+        return next(filter(None, usual), named if len(named) == 1 else [])
+    exact = [place for place, name in enumerate(names) if name == column]
+    return exact or [place for place, name in enumerate(names) if _plain(name) == _plain(column)]
+
+
+def _find(where: str, names: Sequence[str], columns: Sequence[str | None]) -> list[int]:
+    for column in columns:
+        if len(places := _places(names, column)) > 1:
+            raise InvalidInput(f"{where} has the column {names[places[0]]!r} twice. Rename one.")
+        if not places:
+            listed = ", ".join(repr(name[:40]) for name in names[:30] if name.strip()) or "none"
+            if column is None:
+                raise InvalidInput(
+                    f"{where} has the columns {listed}. Name the message's with --column, or use --template."
+                )
+            raise InvalidInput(f"{where} has no column {column!r}. It has {listed}.")
+    return [_places(names, column)[0] for column in columns]
+
+
+def _json_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
+    for number, line in enumerate(_lines(path), 1):
+        if not line.strip():
+            continue
+        where, advice = f"Line {number} of {path}", "JSON Lines has one whole object on each line."
+        try:
+            value = json.loads(line.strip().removeprefix("\ufeff"))  # Joined files have a mark each.
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"{where} is not JSON ({getattr(error, 'msg', error)}). {advice}") from None
+        fields = {"message": value} if isinstance(value, str) else value
+        if not isinstance(fields, dict):
+            raise InvalidInput(f"{where} is not an object. {advice}")
+        values = list(fields.values())
+        yield Row(number, [_as_text(values[place]) for place in _find(where, list(fields), columns)])
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cells(path: Path, delimiter: str, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line on which it begins."""
+    csv.field_size_limit(_LONGEST_CELL)
+    lines = (line.removeprefix("\ufeff") for line in islice(_lines(path), skipped, None))
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InvalidInput(
+            f"The row on line {line} of {path} has a quotation mark that is not closed, or text after the "
+            f'closing one ({error}). Inside a quoted cell, write "" for each.'
+        ) from None
+
+
+def _header(path: Path, columns: Sequence[str | None]) -> tuple[int, str, list[str]]:
+    """Its line, the delimiter and the names. It is the first row that has the columns, or else the first."""
+    rows: list[tuple[int, str, list[str]]] = []
+    for delimiter in _DELIMITERS:
+        with suppress(InvalidInput):  # With the right delimiter, it is met again when the rows are read.
+            for line, cells in islice(_cells(path, delimiter), _HEADER_LINES):
+                rows += [] if re.fullmatch("sep=.?", cells[0]) else [(line, delimiter, cells)]
+    rows.sort(key=lambda row: (row[0], -len(row[2])))
+    widest = {line: (line, delimiter, cells) for line, delimiter, cells in reversed(rows)}
+    if not widest:
+        next(_cells(path, ","), None)
+        raise InvalidInput(f"{path} has no header.")
+    ordered = [widest[line] for line in sorted(widest)]
+    for line, delimiter, names in ordered:
+        # Only the first line can be a lone name. Further down, it would be one of the messages.
+        is_wide = sum(map(bool, names)) > 1
+        wanted = ([column] if column else _USUAL_COLUMNS for column in columns)
+        if (is_wide or line == ordered[0][0] or all(columns)) and all(
+            any(_places(names, name) for name in choices) for choices in wanted
+        ):
+            return line, delimiter, names
+    return ordered[0]
+
+
+def _csv_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
+    header, delimiter, names = _header(path, columns)
+    if len(names) == 1 and None in columns and not any(_places(names, name) for name in _USUAL_COLUMNS):
+        raise InvalidInput(
+            f"Line {header} of {path} is {names[0][:60]!r}. If that is the header, name it with --column. "
+            "If it is not, add a header such as 'message'."
+        )
+    places = _find(f"The header on line {header} of {path}", names, columns)
+    rows = _cells(path, delimiter if len(names) > 1 else _ONE_COLUMN, header - 1)
+    for line, cells in islice(rows, 1, None):
+        if any(cells[len(names) :]) or len(cells) <= max(places):
+            raise InvalidInput(
+                f"Line {line} of {path} has {len(cells)} cells, and the header has {len(names)}. A cell "
+                f"that holds {delimiter!r} or a line break needs quotation marks around it."
+            )
+        if cells != names or len(names) == 1:  # Joined files have a header each.
+            yield Row(line, [cells[place] for place in places])

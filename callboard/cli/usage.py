@@ -1,0 +1,49 @@
+"""`callboard usage`."""
+
+from typing import Annotated
+
+import typer
+
+from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
+from callboard.cli.stores import reading
+from callboard.cli.text import aligned, as_json, counted, dollars, one_line
+from callboard.messages.usage import Spending
+from callboard.runtime.spending import spending_query
+
+
+def usage(
+    team: OptionalTeam = None,
+    by: Annotated[
+        str, typer.Option(metavar="NAMES", help="Any of day, agent, model and batch, with commas between.")
+    ] = "day,agent,model",
+    since: Annotated[str | None, typer.Option(metavar="DAY", help="The first day, as 2026-03-01.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DAY", help="The last day. Days are in UTC.")] = None,
+    batch: Annotated[str | None, typer.Option(metavar="NAME", help="Count only this batch.")] = None,
+    json: JsonOption = False,
+    store: StoreOption = None,
+) -> None:
+    """Total a store's model calls, tokens and cost. Deleted conversations still count."""
+    wanted = spending_query(by.replace(",", " ").lower().split(), since, until, batch)
+    with reading(team, store) as journal:
+        rows = journal.spending(wanted)
+        (total,) = journal.spending(wanted.model_copy(update={"by": ()}))
+    if json:
+        print(as_json([row.model_dump(mode="json") for row in rows], indent=2))
+        return
+    groups = wanted.by or ("",)
+    table = [[*map(str.upper, groups), "CALLS", "TOKENS IN", "CACHED", "TOKENS OUT", "COST"]]
+    for row in rows if wanted.by else ():
+        table.append([*(one_line(getattr(row, group)) or "-" for group in groups), *_figures(row)])
+    table.append(["total", *[""] * (len(groups) - 1), *_figures(total)])
+    print(*aligned(table), sep="\n")
+    if total.unpriced_calls:
+        print(
+            f"The cost leaves out {counted(total.unpriced_calls, 'call')} with no known price. "
+            "For later calls, give it with Model(price=...)."
+        )
+
+
+def _figures(row: Spending) -> list[str]:
+    used = row.usage
+    counts = (used.model_calls, used.input_tokens, used.cached_tokens, used.output_tokens)
+    return [*(f"{count:,}" for count in counts), dollars(row.known_cost or used.cost)]

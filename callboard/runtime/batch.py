@@ -1,0 +1,225 @@
+"""Many conversations at once. The store is a batch's only state: each item's conversation has a fixed id."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from callboard.messages import bounds
+from callboard.messages import requests as q
+from callboard.messages.errors import (
+    Busy,
+    CallboardError,
+    ClusterError,
+    Conflict,
+    InvalidInput,
+    NotFound,
+    StoreError,
+    TeamError,
+    TurnFailed,
+    batch_spent,
+)
+from callboard.messages.events import Reply
+from callboard.messages.usage import Usage
+from callboard.messages.values import new_id
+from callboard.runtime import inputs
+from callboard.runtime.batch_budget import BatchBudget
+from callboard.runtime.batch_items import Item, Occurrences, Outcome, content_of, conversation_of
+from callboard.runtime.caller import Caller
+from callboard.runtime.conversation import Conversation
+from callboard.team.checks import check_count, check_dollars
+from callboard.team.team import Team, check_prices
+
+MOST_CONCURRENT = bounds.RUNNING_TURNS // 2
+"""Leaves room for live conversations."""
+_BUSY_SECONDS = 300
+_STOPPING_CODES = ("auth", "quota", "rate_limit")
+
+
+def check_batch(team: Team | None, name: str, concurrency: int, max_cost: float | None) -> None:
+    bounds.check_id("batch", name)
+    try:
+        check_count("concurrency", concurrency, least=1)
+        if max_cost is not None:
+            check_dollars("max_cost", max_cost)
+    except TeamError as error:
+        raise InvalidInput(str(error)) from None
+    if concurrency > MOST_CONCURRENT:
+        raise InvalidInput(f"concurrency is at most {MOST_CONCURRENT:,}, not {concurrency:,}.")
+    if max_cost and team:
+        check_prices(team, "max_cost")
+
+
+def check_items(items: Any, *kinds: type) -> None:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
+        raise InvalidInput(f"A batch takes a list or an iterator of items, not a {type(items).__name__}.")
+
+
+class Batch:
+    """One run. Its owner adds an item whenever it `has_room`, and takes the outcomes."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        conversation: Callable[[str], Conversation],
+        name: str,
+        concurrency: int,
+        max_cost: float | None,
+    ) -> None:
+        self._caller = caller
+        self._conversation = conversation
+        self._name, self._concurrency = name, concurrency
+        self._budget = BatchBudget(caller, name, max_cost)
+        self._over_budget = str(batch_spent(name, max_cost)) if max_cost else None
+        self._occurrences = Occurrences()
+        self._added = 0
+        self._tasks: set[asyncio.Future[Outcome | None]] = set()
+        self._ended: asyncio.Queue[asyncio.Future[Outcome | None] | None] = asyncio.Queue()
+        self.stop: CallboardError | None = None
+        """What the batch ends with, once the items under way have ended."""
+
+    @property
+    def has_room(self) -> bool:
+        return not self.stop and len(self._tasks) < self._concurrency
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks
+
+    async def add(self, given: str | Item) -> None:
+        item = given if isinstance(given, Item) else Item(given)
+        outcome, self._added = partial(Outcome, self._added, item.key), self._added + 1
+        task: asyncio.Future[Outcome | None]
+        try:
+            task = asyncio.create_task(self._run(outcome, *await self._identify(item)))
+        except InvalidInput as error:
+            task = asyncio.get_running_loop().create_future()
+            task.set_result(outcome(None, None, error, Usage()))
+        self._tasks.add(task)
+        task.add_done_callback(self._ended.put_nowait)
+
+    async def take(self) -> Outcome | None:
+        """Waits for an item to end. None if the batch's stop ended it, or after `wake`."""
+        if not (task := await self._ended.get()):
+            return None
+        self._tasks.remove(task)
+        return task.result()
+
+    def wake(self, _: object) -> None:
+        self._ended.put_nowait(None)
+
+    async def close(self) -> None:
+        """The turns under way go on in the team, and a later run finds them."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._occurrences.close()
+
+    async def _identify(self, item: Item) -> tuple[Conversation, q.Send]:
+        if isinstance(item.key, bool) or not isinstance(item.key, str | int | None) or item.key == "":
+            raise InvalidInput(f"An item's key must be text or a whole number, not {item.key!r:.80}.")
+        make = partial(inputs.message, item.message, attachments=item.attachments, data=item.data)
+        send = await asyncio.to_thread(make) if item.attachments else make()
+        content = content_of(send)
+        identity = content if item.key is None else f"key {item.key}"
+        if (equals := self._occurrences.add(identity)) and item.key is not None:
+            raise InvalidInput(f"An earlier item has the key {item.key!r:.80} too. Each needs its own.")
+        chat = self._conversation(conversation_of(self._name, identity, equals))
+        return chat, send.model_copy(update={"turn": f"item_{content}"})
+
+    async def _run(self, outcome: Callable[..., Outcome], chat: Conversation, send: q.Send) -> Outcome | None:
+        reply, error, usage, turns = None, None, Usage(), [send.turn]
+        try:
+            try:
+                reply = await self._reply(chat, send, turns)
+                usage = reply.usage
+            except CallboardError as failure:
+                if self._stops_all(failure):
+                    raise
+                error, usage = failure, failure.usage if isinstance(failure, TurnFailed) else usage
+            if len(turns) > 1:
+                with suppress(NotFound):
+                    usage = (await chat.summary()).usage
+        except CallboardError as failure:
+            self.stop = self.stop or failure
+            return None
+        return outcome(chat.id, reply, error, usage)
+
+    async def _reply(self, chat: Conversation, send: q.Send, turns: list[str]) -> Reply:
+        """`turns` holds the item's first turn, and gains its retries."""
+        ask: q.Send | q.Retry = send
+        if known := (await self._caller.ask(chat.id, q.Read(part="outlines"))).outlines:
+            if known[0].id != send.turn:
+                raise Conflict(
+                    f"In batch {self._name!r}, this key has already been used with other content. "
+                    "To run the item again, give it a new key, or give the batch a new name."
+                )
+            turns += [turn.id for turn in takewhile(lambda turn: turn.is_retry, known[1:])]
+            try:
+                return await chat.wait(turns[-1])
+            except TurnFailed:
+                if len(turns) < len(known):  # Someone has talked on since, so it cannot be retried.
+                    raise
+            turns.append(f"{send.turn}_{len(turns) + 1}")
+            ask = q.Retry(turn=turns[-1], job=new_id("retry"), traceparent=send.traceparent)
+        async with self._budget.admitted() as tag:
+            if self.stop:
+                raise self.stop
+            await self._post(chat.id, ask.model_copy(update={"batch": tag}))
+            return await chat.wait(ask.turn)
+
+    async def _post(self, conversation: str, ask: q.Send | q.Retry) -> None:
+        for _ in range(_BUSY_SECONDS):
+            with suppress(Busy):
+                await self._caller.ask(conversation, ask, wait=False)
+                return
+            await asyncio.sleep(1)
+        await self._caller.ask(conversation, ask, wait=False)
+
+    def _stops_all(self, error: CallboardError) -> bool:
+        """Whether the next item would fail in the same way."""
+        if isinstance(error, TurnFailed):
+            return error.code in _STOPPING_CODES or str(error) == self._over_budget
+        return isinstance(error, Busy | ClusterError | StoreError | TeamError)
+
+
+async def outcomes(
+    batch: Batch, items: Iterable[str | Item] | AsyncIterable[str | Item]
+) -> AsyncGenerator[Outcome]:
+    source = aiter(items) if isinstance(items, AsyncIterable) else _as_async(items)
+
+    async def fill() -> bool:
+        """Says whether the input has more."""
+        while batch.has_room:
+            try:
+                await batch.add(await anext(source))
+            except StopAsyncIteration:
+                return False
+        return True
+
+    # A task, so that an input that waits for its next item holds back no outcome.
+    filling = asyncio.create_task(fill())
+    filling.add_done_callback(batch.wake)
+    try:
+        while True:
+            has_more = not batch.stop and (not filling.done() or filling.result())
+            if has_more and filling.done() and batch.has_room:
+                filling = asyncio.create_task(fill())
+                filling.add_done_callback(batch.wake)
+            if batch.is_idle and not has_more:
+                break
+            if outcome := await batch.take():
+                yield outcome
+        if batch.stop:
+            raise batch.stop
+    finally:
+        filling.cancel()
+        await asyncio.gather(filling, return_exceptions=True)
+        await batch.close()
+
+
+async def _as_async(items: Iterable[str | Item]) -> AsyncIterator[str | Item]:
+    for item in items:
+        yield item

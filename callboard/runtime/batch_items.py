@@ -1,0 +1,75 @@
+"""What goes into a batch and what comes out, and how an item is known again in a later run."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from callboard.messages.errors import CallboardError
+from callboard.messages.events import Reply
+from callboard.messages.requests import Send
+from callboard.messages.usage import Usage
+from callboard.runtime.inputs import Attachable
+from callboard.team.names import tool_name
+
+
+@dataclass(frozen=True)
+class Item:
+    """One message of a batch. Without a `key`, it is known by its content."""
+
+    message: str
+    key: str | int | None = None
+    data: Mapping[str, Any] | None = None
+    attachments: Iterable[Attachable] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one item ended. It has a `reply` or an `error`."""
+
+    index: int
+    """The item's place in the input, from 0."""
+    key: str | int | None
+    conversation: str | None
+    """None if the item was refused before it became one."""
+    reply: Reply | None
+    error: CallboardError | None
+    usage: Usage
+    """Of all runs of the item."""
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def content_of(send: Send) -> str:
+    data = {key: json.loads(value) for key, value in (send.data or {}).items()}
+    return _digest(
+        send.entry.text, data, [one.model_dump(exclude_none=True) for one in send.entry.attachments]
+    )
+
+
+def conversation_prefix(batch: str) -> str:
+    return f"{tool_name('batch', batch)[:40]}_{_digest(batch)[:6]}_"
+
+
+def conversation_of(batch: str, identity: str, equals_before: int) -> str:
+    return conversation_prefix(batch) + _digest(batch, identity, equals_before)
+
+
+class Occurrences:
+    """Counts equal items in a temporary file, so that memory does not grow with the input."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.execute("CREATE TABLE seen (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID")
+
+    def add(self, identity: str) -> int:
+        """Gives the number of equal ones before it."""
+        add = "INSERT INTO seen VALUES (?, 0) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
+        return int(self._db.execute(add, (_digest(identity),)).fetchone()[0])
+
+    def close(self) -> None:
+        self._db.close()

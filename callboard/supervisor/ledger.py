@@ -1,0 +1,56 @@
+"""Adds each model call to the store's totals, in the commit that records it, and holds batches to theirs."""
+
+from collections.abc import Iterable, Mapping
+
+from callboard.messages.requests import GetSpending
+from callboard.messages.steps import Step
+from callboard.messages.usage import Usage, rounded
+from callboard.supervisor.cache import CachedConversation, ConversationCache
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.journal.writes import SetupRow, SpendingRow
+from callboard.supervisor.routing.state import State
+from callboard.team.chart import Chart
+
+
+class Ledger:
+    def __init__(self, cache: ConversationCache) -> None:
+        self._cache = cache
+        self._batches: dict[str, float] = {}
+        """The least that each running batch with a `max_cost` has cost. Other shards' part comes late."""
+
+    def before_step(self, cached: CachedConversation, step: Step, now: float) -> None:
+        state = cached.state
+        for digest, data in (step.setups or {}).items():
+            self._cache.write(SetupRow(digest, data))
+        if step.spent:
+            self._add(state, step.job, step.spent, now)
+        batch = state.batch
+        if batch and batch.max_cost and not state.is_batch_spent and self._total(state) >= batch.max_cost:
+            self._cache.record(cached, r.BatchSpent())
+
+    def cut_short(self, state: State, charge: r.Charged, chart: Chart) -> None:
+        agent = state.open_job(charge.job).agent
+        model = next((one.model for one in chart.agents if one.name == agent), "")
+        self._add(state, charge.job, {model: charge.usage}, state.now)
+
+    def _add(self, state: State, job: str, by_model: Mapping[str, Usage], now: float) -> None:
+        agent, batch = state.open_job(job).agent, state.batch
+        for model, usage in by_model.items():
+            self._cache.write(SpendingRow(now, agent, model, usage, batch.name if batch else ""))
+            if batch and batch.max_cost:
+                self._batches[batch.name] = rounded(self._total(state) + (usage.cost or 0))
+
+    def _total(self, state: State) -> float:
+        assert state.batch
+        return max(self._batches.get(state.batch.name, 0), state.batch.spent)
+
+    async def refresh(self, running: Iterable[CachedConversation]) -> None:
+        """Learn what other shards, and earlier runs, have spent on the batches that run here."""
+        names = {batch.name for cached in running if (batch := cached.state.batch) and batch.max_cost}
+        self._batches = {name: cost for name, cost in self._batches.items() if name in names}
+        for name in names:
+            (stored,) = await self._cache.blocking(self._cache.journal.spending, GetSpending(batch=name))
+            self._batches[name] = max(self._batches.get(name, 0), stored.known_cost)
+
+    def reset(self) -> None:
+        self._batches.clear()
