@@ -13,7 +13,18 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.session import Session
 from callboard.messages.peers import Uplink
 from callboard.messages.requests import CallerResponse
-from callboard.messages.steps import Ack, Arrived, Forget, GrantSlot, Job, Missing, Stop, Throttled, ToAgent
+from callboard.messages.steps import (
+    Ack,
+    Arrived,
+    Forget,
+    GrantSlot,
+    Job,
+    Missing,
+    Mute,
+    Stop,
+    Throttled,
+    ToAgent,
+)
 
 Key = tuple[str, str]
 
@@ -46,7 +57,7 @@ class AgentActor:
         match frame:
             case Job():
                 self._start(frame, uplink)
-            case Arrived() | Ack() | Stop():
+            case Arrived() | Ack() | Stop() | Mute():
                 self._on_job_frame(frame)
             case Forget():
                 self._forget((frame.conversation, frame.session))
@@ -61,12 +72,14 @@ class AgentActor:
         if rest := self._resting.pop(key, None):
             rest[0].drop_function()
 
-    def _on_job_frame(self, frame: Arrived | Ack | Stop) -> None:
+    def _on_job_frame(self, frame: Arrived | Ack | Stop | Mute) -> None:
         key = (frame.conversation, frame.job)
         if key not in self._jobs or self._jobs[key][0].frame.epoch != frame.epoch:
             return
         if isinstance(frame, Arrived):
             self._jobs[key][0].receive([frame.envelope])
+        elif isinstance(frame, Mute):
+            self._jobs[key][0].channel.mute(frame.muted)
         elif isinstance(frame, Stop) or self._jobs[key][0].channel.acknowledge(frame):
             self._jobs.pop(key)[1].cancel()
 

@@ -17,7 +17,7 @@ class Channel:
         self._acknowledged: asyncio.Future[Ack] | None = None
         self._draft: list[str] = []
         self._sent = 0
-        self._is_calling = False
+        self._is_calling = self._is_muted = False
         self._queueing: Queueing | None = None
 
     @property
@@ -34,12 +34,16 @@ class Channel:
 
     def text(self, delta: str) -> None:
         # Deltas that arrive in one read go out as one frame.
-        if self._sent == len(self._draft):
+        if self._sent == len(self._draft) and not self._is_muted:
             asyncio.get_running_loop().call_soon(self._flush)
         self._draft.append(delta)
 
+    def mute(self, muted: bool) -> None:
+        self._is_muted = muted
+        self._flush()
+
     def _flush(self) -> None:
-        if self._sent < len(self._draft):
+        if self._sent < len(self._draft) and not self._is_muted:
             self.uplink.send(Text(**self.about, delta="".join(self._draft[self._sent :])))
             self._sent = len(self._draft)
 
@@ -74,7 +78,7 @@ class Channel:
     def repeat(self) -> None:
         # Even empty text gets an answer if the job ended while the link was down.
         self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
-        self._sent = len(self._draft)
+        self._sent, self._is_muted = len(self._draft), False
         if self._is_calling:
             self.calling()
         if self._queueing:

@@ -272,6 +272,13 @@ class Stop(About):
     kind: Literal["stop"] = "stop"
 
 
+class Mute(About):
+    """While nobody listens, the replica keeps the job's text to itself. A new connection ends that."""
+
+    kind: Literal["mute"] = "mute"
+    muted: bool
+
+
 class Forget(Value):
     kind: Literal["forget"] = "forget"
     conversation: str
@@ -324,4 +331,4 @@ class GrantSlot(Value):
 
 
 FromAgent = Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot
-ToAgent = Job | Arrived | Ack | Stop | Forget | GrantSlot | Throttled
+ToAgent = Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled

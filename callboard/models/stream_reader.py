@@ -58,6 +58,10 @@ class StreamReader(ABC):
         self._told: list[str] = []
         self._half_character = ""
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self._told)
+
     @abstractmethod
     def _take(self, event: Json) -> str | None:
         """Note an event, and return the text that it adds."""

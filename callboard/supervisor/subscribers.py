@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
 from callboard.messages.requests import CallerResponse, Notice
-from callboard.messages.steps import Text
+from callboard.messages.steps import Mute, Text
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 
@@ -31,6 +31,8 @@ class Subscribers:
         self._subscribers: dict[str, list[Subscriber]] = {}
         # Text that has run ahead of the journal, by conversation and job, for those who join late.
         self._drafts: dict[str, dict[str, tuple[int, Event, list[str]]]] = {}
+        # The replicas that have been told to send no text, and the epoch, by conversation and job.
+        self._muted: dict[str, dict[str, tuple[Peer, int]]] = {}
 
     def join(self, state: State, subscriber: Subscriber) -> None:
         if subscriber.turn is not None and subscriber.after is not None:
@@ -41,16 +43,24 @@ class Subscribers:
                 if subscriber.hears(start.turn):
                     draft = start.model_copy(update={"delta": "".join(parts)})
                     self._send(subscriber.peer, Notice(id=subscriber.request, events=(draft,)))
+            if state.id in self._muted and state.turn and subscriber.hears(state.turn.id):
+                for job, (replica, epoch) in self._muted.pop(state.id).items():
+                    self._send(replica, Mute(conversation=state.id, job=job, epoch=epoch, muted=False))
 
     def follows(self, conversation: str) -> bool:
         return conversation in self._subscribers
 
     def publish(self, state: State, moved: Iterable[str]) -> None:
         """`moved` are the jobs that may have left their replica, and with it their draft."""
-        drafts = self._drafts.get(state.id, {})
-        for id in moved:
-            if id in drafts and not ((job := state.job(id)) and job.holder and job.epoch == drafts[id][0]):
+        drafts, muted = self._drafts.get(state.id, {}), self._muted.get(state.id, {})
+        for id in moved if drafts or muted else ():
+            epoch = job.epoch if (job := state.job(id)) and job.holder else None
+            if id in drafts and drafts[id][0] != epoch:
                 self._withdraw(state, id)
+            if id in muted and muted[id][1] != epoch:
+                del muted[id]
+        if not muted:
+            self._muted.pop(state.id, None)
         self._keep(state.id, lambda subscriber: self._update(state, subscriber))
 
     def _update(self, state: State, subscriber: Subscriber) -> bool:
@@ -76,7 +86,7 @@ class Subscribers:
             return False
         return True
 
-    def relay(self, state: State, job: JobState, text: Text) -> None:
+    def relay(self, state: State, job: JobState, text: Text, replica: Peer) -> None:
         if text.reset:
             self._withdraw(state, job.id)
         if text.delta:
@@ -90,7 +100,16 @@ class Subscribers:
             self._drafts.setdefault(state.id, {}).setdefault(job.id, (job.epoch, event, []))[2].append(
                 text.delta
             )
-            self._announce(state, event)
+            if not self._announce(state, event):
+                self._mute(text, replica)
+
+    def _mute(self, text: Text, replica: Peer) -> None:
+        muted = self._muted.setdefault(text.conversation, {})
+        if muted.get(text.job) != (replica, text.epoch):
+            muted[text.job] = (replica, text.epoch)
+            self._send(
+                replica, Mute(conversation=text.conversation, job=text.job, epoch=text.epoch, muted=True)
+            )
 
     def settle_draft(self, conversation: str, job: str) -> Event | None:
         """Forget a job's draft, as when a saved message has taken its place."""
@@ -104,10 +123,14 @@ class Subscribers:
         if start := self.settle_draft(state.id, job):
             self._announce(state, start.model_copy(update={"type": "text_reset", "delta": None}))
 
-    def _announce(self, state: State, event: Event) -> None:
+    def _announce(self, state: State, event: Event) -> bool:
+        """Says whether anyone heard."""
+        is_heard = False
         for subscriber in self._subscribers.get(state.id, ()):
             if subscriber.hears(event.turn):
                 self._send(subscriber.peer, Notice(id=subscriber.request, events=(event,)))
+                is_heard = True
+        return is_heard
 
     def _keep(self, conversation: str, test: Callable[[Subscriber], bool]) -> None:
         if remaining := [
@@ -127,6 +150,7 @@ class Subscribers:
 
     def dismiss_all(self) -> list[Subscriber]:
         self._drafts.clear()
+        self._muted.clear()
         return [
             subscriber
             for conversation in list(self._subscribers)

@@ -182,7 +182,7 @@ class Supervisor:
         if not job or (job.holder, job.epoch) != (peer.id, frame.epoch):
             self.cache.send(peer, Stop(conversation=state.id, job=frame.job, epoch=frame.epoch))
         elif isinstance(frame, Text):
-            self.subscribers.relay(state, job, frame)
+            self.subscribers.relay(state, job, frame, peer)
         elif isinstance(frame, Queueing):
             self.execute(cached, frame)
         elif isinstance(frame, Missing):

@@ -15,6 +15,7 @@ from callboard.models.stream_reader import StreamReader
 from callboard.models.transport.address import Address
 from callboard.models.transport.encoding import EventSplitter, Json, JsonBody
 from callboard.models.transport.http import Route, Sender
+from callboard.models.transport.pacing import ReadPacer
 from callboard.models.vendors import Vendor
 from callboard.team.model import Model, is_header_value
 
@@ -41,6 +42,7 @@ class EndpointClient:
         self.proving = asyncio.Lock()
         self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
         self._sender = Sender(address.site)
+        self._pacer = ReadPacer()
         self._sdk: Any = None
         self._routes: dict[tuple[str, str, float, bool], Route] = {}
 
@@ -69,11 +71,14 @@ class EndpointClient:
         async with self._response(route, body, model, agent, key) as response:
             if response.headers.get("Content-Type", "").startswith(("application/json", "text/html")):
                 raise _not_a_stream(await _complaint(response))
+            self._pacer.streams += 1
             try:
-                await _read_events(response.content, reader)
+                await _read_events(response, reader, self._pacer)
             except AttemptFailed as failure:
                 failure.heed(response.headers)
                 raise
+            finally:
+                self._pacer.streams -= 1
 
     async def fetch(self, path: str, model: Model, agent: str, body: Json | None = None) -> Json:
         """GET a JSON object, or POST `body` for one."""
@@ -134,8 +139,8 @@ async def _token(model: Model) -> str:
     return token
 
 
-async def _read_events(stream: aiohttp.StreamReader, reader: StreamReader) -> None:
-    splitter = EventSplitter()
+async def _read_events(response: aiohttp.ClientResponse, reader: StreamReader, pacer: ReadPacer) -> None:
+    stream, splitter = response.content, EventSplitter()
     while chunk := await stream.readany():
         for event in splitter.feed(chunk):
             reader.feed(event)
@@ -143,6 +148,9 @@ async def _read_events(stream: aiohttp.StreamReader, reader: StreamReader) -> No
                 if not stream.is_eof():
                     await _drain(stream)
                 return
+        # Only after the first text, so that neither it nor a response of calls alone ever waits.
+        if reader.has_text and (connection := response.connection) and connection.transport:
+            pacer.pause(connection.transport)
     for event in splitter.finish():
         reader.feed(event)
 

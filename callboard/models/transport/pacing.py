@@ -1,0 +1,35 @@
+"""Reads many trickling streams together. Waking for a token costs several times as much as handling it.
+
+The tokens wait in the kernel meanwhile. What one pass reads also travels on as one batch, so the
+supervisor and the caller wake less often too.
+"""
+
+import asyncio
+
+TICK_SECONDS = 0.035
+_BUSY_STREAMS = 4
+"""Fewer than this are read as their tokens come."""
+
+
+class ReadPacer:
+    def __init__(self) -> None:
+        self.streams = 0
+        """How many responses are being read."""
+        self._paused: list[asyncio.Transport] = []
+
+    def pause(self, transport: asyncio.Transport) -> None:
+        """If many streams are open, read no more of this one until the next tick."""
+        if self.streams < _BUSY_STREAMS or transport.is_closing():
+            return
+        if not self._paused:
+            loop = asyncio.get_running_loop()
+            # By the clock, so that all replicas on a machine wake their supervisor at one time.
+            loop.call_later(TICK_SECONDS - loop.time() % TICK_SECONDS, self._resume)
+        self._paused.append(transport)
+        transport.pause_reading()
+
+    def _resume(self) -> None:
+        paused, self._paused = self._paused, []
+        for transport in paused:
+            if not transport.is_closing():
+                transport.resume_reading()
