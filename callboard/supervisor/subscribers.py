@@ -43,9 +43,7 @@ class Subscribers:
                 if subscriber.hears(start.turn):
                     draft = start.model_copy(update={"delta": "".join(parts)})
                     self._send(subscriber.peer, Notice(id=subscriber.request, events=(draft,)))
-            if state.id in self._muted and state.turn and subscriber.hears(state.turn.id):
-                for job, (replica, epoch) in self._muted.pop(state.id).items():
-                    self._send(replica, Mute(conversation=state.id, job=job, epoch=epoch, muted=False))
+            self._unmute(state, subscriber)
 
     def follows(self, conversation: str) -> bool:
         return conversation in self._subscribers
@@ -68,6 +66,7 @@ class Subscribers:
         own = subscriber.turn
         if own in state.joined:
             subscriber.turn = state.joined[own]
+            self._unmute(state, subscriber)
         if subscriber.after is not None and subscriber.after < len(state.events):
             events = state.events.after(subscriber.after)
             subscriber.after = len(state.events)
@@ -110,6 +109,13 @@ class Subscribers:
             self._send(
                 replica, Mute(conversation=text.conversation, job=text.job, epoch=text.epoch, muted=True)
             )
+
+    def _unmute(self, state: State, subscriber: Subscriber) -> None:
+        muted = self._muted.get(state.id, {})
+        for id in list(muted) if subscriber.after is not None else ():
+            if (job := state.job(id)) and subscriber.hears(state.tree_of(job).id):
+                replica, epoch = muted.pop(id)
+                self._send(replica, Mute(conversation=state.id, job=id, epoch=epoch, muted=False))
 
     def settle_draft(self, conversation: str, job: str) -> Event | None:
         """Forget a job's draft, as when a saved message has taken its place."""
