@@ -10,15 +10,17 @@ import logging
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, worker
+from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from callboard.cluster.on_ray import helper_stand_in
 from callboard.messages.errors import ClusterError
 
 _SETTINGS = {
@@ -36,12 +38,30 @@ _QUICK_DEATHS = {
     "timeout_ms_task_wait_for_death_info": 0,  # Else a death takes a second to show.
     "kill_worker_timeout_milliseconds": 500,  # Else a stopped process is given five seconds to exit.
 }
+# Statistics that nothing here reads, and chores that matter between nodes or for large objects.
+_QUIET_IDLING = {
+    "event_stats": False,
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+    "report_worker_backlog_interval_ms": 10_000,
+    "raylet_report_resources_period_milliseconds": 1_000,
+    "raylet_check_gc_period_milliseconds": 1_000,
+    "object_manager_timer_freq_ms": 1_000,
+    "local_fs_monitor_interval_ms": 2_000,
+    "memory_monitor_refresh_ms": 1_000,
+    "kill_idle_workers_interval_ms": 1_000,
+}
+_PYTHON_FOR = "_build_python_executable_command_memory_profileable"
+_HELPERS = (ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT)
 
 
 def start() -> None:
     """Call from a thread that lasts as long as the process: Ray's processes die with that thread."""
     missing = [name for name in _UNWANTED if not hasattr(Node, name)]
     missing += [name for name in _READ_AT_IMPORT if not hasattr(ray_constants, name)]
+    missing += [] if hasattr(services, _PYTHON_FOR) else [_PYTHON_FOR]
     if missing:
         raise ClusterError(
             f"Ray {ray.__version__} lacks {', '.join(missing)}, so it cannot be started privately. "
@@ -54,16 +74,24 @@ def start() -> None:
     folder = _private_folder()
     atexit.register(_clean_up, folder, os.getpid())
     try:
-        with mock.patch.multiple(Node, **dict.fromkeys(_UNWANTED, lambda *_, **__: None)):  # type: ignore[call-overload]
+        with (
+            mock.patch.multiple(Node, **dict.fromkeys(_UNWANTED, lambda *_, **__: None)),  # type: ignore[call-overload]
+            mock.patch.object(services, _PYTHON_FOR, _python_for),
+        ):
             init(
                 address="local",
                 include_dashboard=False,
                 object_store_memory=256 << 20,
                 _temp_dir=os.path.join(folder, "ray"),  # Ray opens its own folder to everyone.
-                _system_config=_QUICK_DEATHS,
+                _system_config=_QUICK_DEATHS | _QUIET_IDLING,
             )
     except Exception as error:
         raise ClusterError(f"The embedded Ray did not start: {error}") from None
+
+
+def _python_for(component: str, *_: object) -> list[str]:
+    """How the command of one of Ray's own Python processes begins."""
+    return [sys.executable, *(("-I", "-S", helper_stand_in.__file__) if component in _HELPERS else ("-u",))]
 
 
 @functools.cache

@@ -289,3 +289,11 @@ def test_approvals_queues_limits_guardrails_and_cancel(desk):
         chat.send("rude")
     with pytest.raises(LimitReached, match="handoffs=4"):
         chat.send("loop")
+
+
+def test_rays_helper_for_runtime_environments_starts_when_user_code_first_needs_it(desk):
+    @ray.remote(num_cpus=0, runtime_env={"env_vars": {"FLAVOUR": "mint"}})
+    def flavour():
+        return os.environ["FLAVOUR"]
+
+    assert ray.get(flavour.remote(), timeout=60) == "mint"
