@@ -1,6 +1,7 @@
 """The detached actor that runs a deployment's actor manager. After a restart it adopts the same actors.
 
-It retires the earlier releases by itself, so a deployment goes on if its launcher dies halfway.
+It retires the earlier releases by itself, so a deployment goes on if its launcher dies halfway. If its own
+release then cannot start, it also brings the last good one back.
 """
 
 import asyncio
@@ -9,18 +10,20 @@ import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
-from callboard.cluster.deploy.registry import CurrentRelease, Registry
+from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release
 from callboard.cluster.deploy.watchdog import keep_watched
-from callboard.cluster.hosts import Gone, Unreachable
+from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.lifecycle.heartbeats import HEARTBEAT_SECONDS
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.status import Status
+from callboard.cluster.on_ray.cluster_state import on_node
 from callboard.cluster.on_ray.host import RayHost
 from callboard.messages.codec import Codec
-from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
+from callboard.messages.errors import Busy, CallboardError, ClusterError, Problem, StoreError
 from callboard.messages.requests import PROTOCOL
-from callboard.messages.values import Value
+from callboard.messages.values import Value, new_id
 from callboard.supervisor.journal.store import Store
 
 log = logging.getLogger("callboard")
@@ -31,6 +34,8 @@ RETIRE_SECONDS = 120.0
 """For the jobs under way. Well below the time for which a job may wait for a replica."""
 _STOP_SECONDS = 30.0
 _LOCK_TRIES = 20
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
+"""A cluster does not outlive its head node, so the manager is safest there."""
 
 
 class ControllerReply(Value):
@@ -50,6 +55,7 @@ class DeploymentController:
         self._exits = ExitStack()
         self._manager: ActorManager | None = None
         self._opening = asyncio.create_task(self._open())
+        self._trial = asyncio.create_task(self._run_trial())
 
     async def _open(self) -> ActorManager:
         registry, id = self._registry, self._release
@@ -67,8 +73,6 @@ class DeploymentController:
         else:
             manager.on_trial = True
             await manager.start()
-        if manager.on_trial:
-            manager.spawn(self._end_trial(manager))
         registry.set_current(
             CurrentRelease(release=id, chart=plan.chart, shards=plan.shards, protocol=PROTOCOL)
         )
@@ -81,11 +85,38 @@ class DeploymentController:
             await asyncio.sleep(0.25)
         return self._exits.enter_context(store.owned())
 
-    async def _end_trial(self, manager: ActorManager) -> None:
-        with suppress(CallboardError):
+    async def _run_trial(self) -> None:
+        try:
+            manager = await asyncio.shield(self._opening)
             await manager.ready(hurry=False)
-            manager.on_trial = False
-            manager.publish()
+            self._end_trial(manager)
+        except Exception as failure:
+            while self._registry.trial(self._release):
+                # A launcher that is still there holds the lock, and will retire this release itself.
+                await asyncio.sleep(1)
+                with suppress(Busy), self._registry.lock():
+                    log.error("The release cannot start, and its launcher is gone. %s", failure)
+                    return await self._roll_back()
+
+    def _end_trial(self, manager: ActorManager) -> None:
+        if not self._trial.cancelling():  # Stopping the actors also ends the wait for them.
+            self._registry.end_trial(self._release)
+            if manager.on_trial:
+                manager.on_trial = False
+                manager.publish()
+
+    async def _roll_back(self) -> None:
+        registry, id = self._registry, self._release
+        if not (trial := registry.trial(id)) or registry.actors().keys() - {id, *self._earlier}:
+            return  # A later release is taking this one's place.
+        if trial.fallback:
+            launch(registry, trial.fallback, None)
+            return
+        if self._manager:
+            await self._manager.retire(RETIRE_SECONDS)
+        registry.clear_current()
+        registry.forget(id)
+        registry.namespace(id).handle(NAME).kill()
 
     async def _answer(self, work: Callable[[ActorManager], Awaitable[Status | None]]) -> bytes:
         await asyncio.wait([self._opening])
@@ -104,7 +135,11 @@ class DeploymentController:
             )
 
     async def ready(self) -> bytes:
-        return await self._answer(lambda manager: manager.ready(hurry=False))
+        async def proven(manager: ActorManager) -> None:
+            await manager.ready(hurry=False)
+            self._end_trial(manager)  # Before the launcher hears of it, and may deploy the next.
+
+        return await self._answer(proven)
 
     async def scale(self, agent: str, replicas: int) -> bytes:
         return await self._answer(lambda manager: manager.scale(agent, replicas))
@@ -123,12 +158,26 @@ class DeploymentController:
         return await self._answer(check)
 
     async def retire(self) -> None:
+        self._trial.cancel()
         # A release that has just come back from a crash may have jobs to finish.
         await asyncio.wait([self._opening], timeout=1)
         self._opening.cancel()
         with self._exits:
             if self._manager:
                 await self._manager.retire(RETIRE_SECONDS)
+
+
+def launch(registry: Registry, release: Release, fallback: Release | None) -> Handle:
+    """Start a controller, which takes the place of all others. Call with the registry's lock."""
+    id, earlier = new_id("release"), registry.releases()
+    registry.add(id, release)
+    registry.begin_trial(id, fallback)
+    where: dict[str, Any] = (
+        {"scheduling_strategy": on_node(release.node)} if release.node else {"resources": _ON_THE_HEAD}
+    )
+    return registry.namespace(id).create(
+        NAME, DeploymentController, registry.team, id, earlier, num_cpus=0, **where
+    )
 
 
 async def retire(registry: Registry, releases: Iterable[str]) -> None:

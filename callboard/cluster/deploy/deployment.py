@@ -1,6 +1,9 @@
 """A team that outlives its launcher, from the outside: deploying it, finding it, and taking it down."""
 
 import asyncio
+import logging
+import os
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,16 +12,15 @@ from typing import Any
 from callboard.cluster.deploy import controller
 from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release, deployed_teams
 from callboard.cluster.hosts import Gone, Handle, Unreachable
+from callboard.cluster.lifecycle.environment import ENVIRONMENT
 from callboard.cluster.lifecycle.plan import Plan, shard_name
 from callboard.cluster.lifecycle.scaling import DRAIN_SECONDS
 from callboard.cluster.lifecycle.status import Status
-from callboard.cluster.on_ray.cluster_state import on_node
 from callboard.messages.errors import CallboardError, ClusterError, NotFound
-from callboard.messages.values import new_id
 from callboard.team.names import suggestion
 
-_ON_THE_HEAD = {"node:__internal_head__": 0.001}
-"""A cluster does not outlive its head node, so the manager is safest there."""
+log = logging.getLogger("callboard")
+
 _CHECK_SECONDS = 2.0
 _STATUS_SECONDS = 60.0
 _LONGEST_SECONDS = DRAIN_SECONDS + 300
@@ -28,22 +30,30 @@ async def deploy(plan: Plan, bundle_uri: str | None) -> None:
     """Returns once every agent serves. If one cannot, the earlier release is brought back."""
     registry = Registry(plan.chart.name)
     with registry.lock():
-        earlier = registry.release(current.release) if (current := registry.current()) else None
+        _warn_of_secrets(plan)
+        earlier = registry.last_good()
         try:
-            await _launch(registry, Release.of(plan, bundle_uri))
+            await _launch(registry, Release.of(plan, bundle_uri), earlier)
         except CallboardError as error:
             raise type(error)(f"{error} {await _undo(registry, earlier)}") from None
 
 
-async def _launch(registry: Registry, release: Release) -> None:
-    id, earlier = new_id("release"), registry.releases()
-    registry.add(id, release)
-    where: dict[str, Any] = (
-        {"scheduling_strategy": on_node(release.node)} if release.node else {"resources": _ON_THE_HEAD}
-    )
-    manager = registry.namespace(id).create(
-        controller.NAME, controller.DeploymentController, registry.team, id, earlier, num_cpus=0, **where
-    )
+def _warn_of_secrets(plan: Plan) -> None:
+    """Actors that restart need them again. Encrypting them would not help, as a key would be kept too."""
+    names = ENVIRONMENT.unpack(plan.environment).environment if plan.environment else ()
+    secrets = [f"the value of {os.fsdecode(name)}" for name in names]
+    if re.search(r"://[^/@]*:[^/@]+@|[?&]password=", plan.store.location):
+        secrets.append("the store's password")
+    if secrets:
+        log.warning(
+            "Until the team is taken down, any client of this Ray cluster can read %s in Ray's key-value "
+            "store. To avoid that, set secrets in the nodes' environment instead.",
+            " and ".join(secrets),
+        )
+
+
+async def _launch(registry: Registry, release: Release, fallback: Release | None = None) -> None:
+    manager = controller.launch(registry, release, fallback)
     try:
         async with asyncio.timeout(_LONGEST_SECONDS):
             _checked(await controller.call_through_restarts(partial(manager.call, "ready")))

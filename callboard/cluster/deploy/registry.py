@@ -27,6 +27,7 @@ T = TypeVar("T")
 _CURRENT_KEY = "sign"
 _RELEASE_KEY = "plan of "
 _CHECKPOINT_KEY = "notes of "
+_TRIAL_KEY = "trial of "
 
 
 class CurrentRelease(Value):
@@ -69,6 +70,13 @@ class Release(Value):
         return Plan(self.chart, agents, self.store, self.shards, self.supervision, self.environment)
 
 
+class Trial(Value):
+    """Kept for a release until all its agents have served."""
+
+    fallback: Release | None = None
+
+
+_TRIAL: Codec[Trial] = Codec(Trial)
 _CURRENT: Codec[CurrentRelease] = Codec(CurrentRelease)
 _RELEASE: Codec[Release] = Codec(Release)
 _CHECKPOINT: Codec[Checkpoint] = Codec(Checkpoint)
@@ -121,6 +129,24 @@ class Registry:
     def add(self, id: str, release: Release) -> None:
         cluster_state.put(self._key(_RELEASE_KEY + id), _RELEASE.pack(release))
 
+    def trial(self, id: str) -> Trial | None:
+        return self._get(_TRIAL_KEY + id, _TRIAL)
+
+    def begin_trial(self, id: str, fallback: Release | None) -> None:
+        cluster_state.put(self._key(_TRIAL_KEY + id), _TRIAL.pack(Trial(fallback=fallback)))
+
+    def end_trial(self, id: str) -> None:
+        cluster_state.delete(self._key(_TRIAL_KEY + id))
+
+    def last_good(self) -> Release | None:
+        """The current release, unless that is gone or has yet to prove itself."""
+        current = self.current()
+        if current and not self.trial(current.release) and (release := self.release(current.release)):
+            return release
+        return next(
+            (trial.fallback for id in self.releases() if (trial := self.trial(id)) and trial.fallback), None
+        )
+
     def checkpoint(self, id: str) -> Checkpoint | None:
         return self._get(_CHECKPOINT_KEY + id, _CHECKPOINT)
 
@@ -128,6 +154,7 @@ class Registry:
         cluster_state.put(self._key(_CHECKPOINT_KEY + id), _CHECKPOINT.pack(checkpoint))
 
     def forget(self, id: str) -> None:
+        self.end_trial(id)
         cluster_state.delete(self._key(_RELEASE_KEY + id))
         cluster_state.delete(self._key(_CHECKPOINT_KEY + id))
 

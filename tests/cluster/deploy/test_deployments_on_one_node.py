@@ -32,9 +32,11 @@ async def runtime_of(tmp_path_factory):
     await RayHost(None).open()
     with Emulator(lambda request: f"{request.instructions} heard {len(request.texts('user'))}") as emulator:
 
-        def make(name, address=None, supervision=None, **options):
+        def make(name, address=None, supervision=None, pass_env=(), **options):
             team = Team(Agent("clerk", instructions=name, **options), name=name, model=emulator.model())
-            return Runtime(team, address=address, store=folder / f"{name}.db", supervision=supervision)
+            return Runtime(
+                team, address=address, store=folder / f"{name}.db", supervision=supervision, pass_env=pass_env
+            )
 
         async def launch(name):
             try:
@@ -120,6 +122,40 @@ async def test_frozen_manager_is_replaced(runtime_of):
         os.kill(frozen, signal.SIGSTOP)
         assert (await support.conversation().send("Hello")).text == "support heard 1"
         assert (await support.status()).keeper_pid != frozen
+
+
+async def abandon(runtime):
+    """Interrupts the launcher as soon as the release has an actor. Gives the release's id."""
+    registry = Registry(runtime.chart.name)
+    before = registry.releases()
+    launcher = asyncio.create_task(runtime.deploy())
+    (release,) = await until(lambda: registry.actors().keys() - before)
+    launcher.cancel()
+    await asyncio.wait([launcher])
+    return release
+
+
+@pytest.mark.slow
+async def test_abandoned_release_that_cannot_start_brings_back_the_earlier_by_itself(runtime_of):
+    registry = Registry("sales")
+    earlier = registry.current().release
+    flawed = await abandon(runtime_of("sales", resources={"pool": lambda: 1 / 0}))
+    await until(lambda: registry.current().release not in (earlier, flawed), seconds=120)
+    async with Runtime.attach("sales") as sales:
+        assert (await sales.conversation("case").send("Hello")).text == "sales heard 3"
+        await sales.ready()
+    (restored,) = registry.releases()
+    assert registry.trial(restored) is registry.trial(flawed) is None
+
+
+@pytest.mark.slow
+async def test_abandoned_first_release_that_cannot_start_leaves_nothing(runtime_of, monkeypatch, caplog):
+    monkeypatch.setenv("DESK_KEY", "the-key")
+    await abandon(runtime_of("first", pass_env=["DESK_KEY"], resources={"pool": lambda: 1 / 0}))
+    assert "any client of this Ray cluster can read the value of DESK_KEY" in caplog.text
+    assert "the-key" not in caplog.text
+    await until(lambda: not Registry("first").releases(), seconds=120)
+    assert not [key for key in cluster_state.keys_after("") if key.endswith(":first")]
 
 
 async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
