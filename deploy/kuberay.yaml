@@ -7,6 +7,17 @@ metadata:
   name: callboard
 spec:
   rayVersion: "2.61.0"
+  # Workers are added for replicas whose Placement finds no room, and removed once they are idle.
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    idleTimeoutSeconds: 120
+    # KubeRay gives a worker's init container its `env`, but not its `envFrom`. So the token is named here.
+    env: &token
+      - &auth_mode { name: RAY_AUTH_MODE, value: token }
+      - &auth_token
+        name: RAY_AUTH_TOKEN
+        valueFrom:
+          secretKeyRef: { name: callboard, key: RAY_AUTH_TOKEN }
   headGroupSpec:
     rayStartParams:
       # With no CPU on offer, the head holds each team's actor manager, and agents go to the workers.
@@ -22,7 +33,8 @@ spec:
               - secretRef:
                   name: callboard
             env:
-              - { name: RAY_AUTH_MODE, value: token }
+              - *auth_mode
+              - *auth_token
               # Ray's defaults take a minute to give up a node that has gone silent. These take about 20 s.
               - { name: RAY_health_check_period_ms, value: "1000" }
               - { name: RAY_health_check_timeout_ms, value: "5000" }
@@ -49,8 +61,7 @@ spec:
               image: *image
               imagePullPolicy: IfNotPresent
               envFrom: *secrets
-              env:
-                - { name: RAY_AUTH_MODE, value: token }
+              env: *token
               resources:
                 requests: { cpu: "2", memory: 4Gi }
                 limits: { cpu: "2", memory: 4Gi }

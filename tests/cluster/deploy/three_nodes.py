@@ -4,6 +4,8 @@ import asyncio
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import yaml
 from ray_nodes import Nodes, callboard, wait_until
 from samples import run, samples
 
@@ -267,6 +270,23 @@ def test_status_command(desk):
     assert ["NODE", "ACTORS", "SESSIONS", "JOBS"] in lines
     (billing,) = (line for line in lines if line[:1] == ["billing/0"])
     assert (billing[1], billing[-1]) == ("serving", "1")
+
+
+def test_a_kuberay_workers_init_container_gets_past_its_health_check(desk):
+    """KubeRay gives it the worker's `env` alone, and has it run this command until that succeeds."""
+
+    def passes(variables):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        for variable in variables:
+            secret = variable.get("valueFrom", {}).get("secretKeyRef")
+            environment[variable["name"]] = os.environ[secret["key"]] if secret else variable["value"]
+        command = [sys.executable, "-m", "ray.scripts.scripts", "health-check", *desk.at]
+        return subprocess.run(command, env=environment, capture_output=True).returncode == 0
+
+    manifest = yaml.safe_load((Path(__file__).parents[3] / "deploy/kuberay.yaml").read_text())["spec"]
+    variables = manifest["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["env"]
+    assert passes(variables) and manifest["autoscalerOptions"]["env"] == variables
+    assert not passes([variable for variable in variables if "value" in variable])
 
 
 def test_wrong_address_token_and_version_are_named(desk):
