@@ -35,6 +35,7 @@ class AgentActor:
         self._driver = driver
         self._rate_limits = rate_limits
         self._is_closed = False
+        self.jobs_taken = 0
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
         self._resting: dict[Key, tuple[Session, Uplink]] = {}
@@ -93,6 +94,7 @@ class AgentActor:
             if earlier[0].frame.epoch >= frame.epoch:
                 return
             self._jobs.pop(key)[1].cancel()
+        self.jobs_taken += 1
         channel = Channel(frame, uplink)
         if session := self._session(frame):
             job = JobContext(frame, session, channel, self._replica)

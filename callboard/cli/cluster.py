@@ -79,7 +79,7 @@ def status(
 def scale(
     name: NameArgument,
     agent: Annotated[str, typer.Argument(metavar="AGENT")],
-    replicas: Annotated[int, typer.Argument(metavar="N", min=1)],
+    replicas: Annotated[int, typer.Argument(metavar="N", min=0)],
     address: ClusterOption = None,
 ) -> None:
     """Give an agent of a deployed team N replicas. Those that go finish their jobs first."""
@@ -107,8 +107,10 @@ def _overview(status: Status) -> Group:
         totals = (len(there), sum(one.sessions for one in there), sum(one.jobs for one in there))
         nodes.add_row(node, *map(str, totals))
     headline = f"{one_line(status.team)}: {counted(status.running, 'turn')} running, {status.queued:,} queued"
-    problems = [Text(f"{_label(one)}: {one_line(one.problem)}") for one in status.actors if one.problem]
-    return Group(Text(headline), Text(), actors, Text(), nodes, *problems)
+    notes = [Text(f"{_label(one)}: {one_line(one.problem)}") for one in status.actors if one.problem]
+    if status.scaled_to_zero:
+        notes.append(Text(f"No actor until there is work: {one_line(', '.join(status.scaled_to_zero))}"))
+    return Group(Text(headline), Text(), actors, Text(), nodes, *notes)
 
 
 def _label(actor: ActorStatus) -> str:

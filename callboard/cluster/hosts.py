@@ -1,12 +1,14 @@
 """What the rest of the cluster code needs of a place that runs actors: Ray, or this process."""
 
 from collections.abc import Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from callboard.team.agent import Placement
 from callboard.team.team import Role
 
 T = TypeVar("T")
+
+LOOPBACK = "127.0.0.1"
 
 
 class Unreachable(Exception):
@@ -17,13 +19,20 @@ class Gone(Unreachable):
     """The actor will not come back by itself."""
 
 
+class SocketAddress(NamedTuple):
+    port: int
+    secret: bytes
+    host: str = LOOPBACK
+    """Deployments of earlier versions give none."""
+
+
 class Handle(Protocol):
     """An actor that comes back blank whenever it dies, until it is killed."""
 
     async def call(self, method: str, *args: Any) -> Any: ...
 
-    async def socket_address(self) -> tuple[int, bytes] | None:
-        """The port and the secret of a shard's socket, if the shard is on this node."""
+    async def socket_address(self) -> SocketAddress | None:
+        """A shard's socket, if it has one that is meant for this node."""
 
     def restart(self) -> None: ...
 
@@ -39,7 +48,7 @@ class Host(Protocol):
     def spawn(
         self, name: str, kind: type, placement: Placement, *, replicas: int = 1, beside_store: bool = False
     ) -> Handle:
-        """The name ends in `-` and the replica's number. Raises `ClusterError` if so many do not fit."""
+        """The name ends in `-` and the replica's number. Raises `ClusterError` if so many cannot fit."""
 
     def ship(self, role: Role) -> "AgentCode":
         """Raises `TeamError` for code that cannot reach an actor."""

@@ -299,8 +299,8 @@ class Runtime:
 
     async def scale(self, agent: str, n: int) -> None:
         """Returns once the new replicas serve, or the surplus ones have finished their jobs."""
-        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-            raise InvalidInput(f"The number of replicas must be a whole number of at least 1, not {n!r}.")
+        if isinstance(n, bool) or not isinstance(n, int) or n < 0:
+            raise InvalidInput(f"The number of replicas must be a whole number, 0 or more, not {n!r}.")
         await self._open.host.run(self._open.manager.scale(agent, n))
 
     async def status(self) -> Status:

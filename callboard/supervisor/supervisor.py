@@ -221,6 +221,7 @@ class Supervisor:
         if membership.version > self.dispatcher.membership.version:
             edited = membership.chart != self.dispatcher.membership.chart
             self.dispatcher.membership = membership
+            self._demanded.clear()  # An agent may have lost its last replica.
             for id, peer in list(self.dispatcher.peers.items()):
                 if id in membership.crashed:
                     peer.drop()

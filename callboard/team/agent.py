@@ -52,6 +52,7 @@ class Agent(Generic[Output]):
         tools: Functions, MCP servers, and dicts that declare the provider's hosted tools.
         output: A pydantic model that the final answer must fit.
         replicas: How many actors serve this agent, or `(low, high)` to follow the load.
+            With `(0, high)` it has no process while it has no work.
         rounds: Above 1, the agent goes on without the user until it hands off or has answered so often.
         resources: Factories, each called once in a replica. What they make is in `ctx.resources`.
         client_tools: Offer the model the tools that a client declares, too. The client answers their calls.
@@ -185,9 +186,9 @@ def replica_range(owner: str, replicas: int | tuple[int, int]) -> tuple[int, int
     low, high = (
         replicas if isinstance(replicas, tuple | list) and len(replicas) == 2 else (replicas, replicas)
     )
-    check_count(f"{owner}: replicas", low, least=1)
+    check_count(f"{owner}: replicas", low, least=0 if isinstance(replicas, tuple | list) else 1)
     assert isinstance(low, int)
-    check_count(f"{owner}: the most replicas", high, least=low)
+    check_count(f"{owner}: the most replicas", high, least=max(low, 1))
     assert isinstance(high, int)
     return low, high
 

@@ -22,10 +22,13 @@ class Demand:
         self.least = replicas
         self._needs.clear()
 
-    def replicas(self, now: float, jobs: int, present: int) -> int:
-        """Grows once the load has lasted a moment, and shrinks once it has been lower for a long while."""
+    def note(self, now: float, jobs: int) -> None:
         need = max(self.least, min(math.ceil(jobs / self._policy.jobs_per_replica), self.most))
         self._needs.append((now, need))
+
+    def replicas(self, now: float, jobs: int, present: int) -> int:
+        """Grows once the load has lasted a moment, and shrinks once it has been lower for a long while."""
+        self.note(now, jobs)
         longest = max(_BURST_SECONDS, self._policy.shrink_after)
         while len(self._needs) > 1 and self._needs[1][0] <= now - longest:
             self._needs.popleft()

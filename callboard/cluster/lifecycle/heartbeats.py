@@ -8,6 +8,8 @@ from callboard.supervisor.journal.store import Store
 from callboard.supervisor.membership import Load, Membership
 
 HEARTBEAT_SECONDS = 1.0
+QUIET_HEARTBEAT_SECONDS = 5
+"""While an actor has nothing new to tell. Ray calls are much of what an idle team costs."""
 
 
 class ShardConfig(Value):
@@ -35,6 +37,8 @@ class Heartbeat(Value):
     warning: str | None = None
     """What is wrong although a restart would not mend it."""
     sessions: int = 0
+    jobs_taken: int = 0
+    """Ever. A short job may come and go between two heartbeats."""
     load: Load | None = None
     lines: tuple[LogLine, ...] = ()
 

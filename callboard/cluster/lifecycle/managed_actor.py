@@ -2,14 +2,20 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
 from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.lifecycle import environment
-from callboard.cluster.lifecycle.heartbeats import HEARTBEAT, HEARTBEAT_SECONDS, Heartbeat
-from callboard.cluster.lifecycle.plan import ActorCheckpoint
+from callboard.cluster.lifecycle.heartbeats import (
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    QUIET_HEARTBEAT_SECONDS,
+    Heartbeat,
+)
+from callboard.cluster.lifecycle.plan import ActorCheckpoint, Shortage
 from callboard.cluster.lifecycle.status import ActorState, ActorStatus
 from callboard.cluster.lifecycle.supervision import Restarts, Supervision
 from callboard.messages.errors import CallboardError, ClusterError, Problem
@@ -18,6 +24,8 @@ from callboard.messages.values import new_id
 log = logging.getLogger("callboard")
 
 _START_SECONDS = 180.0
+_NEW_NODE_SECONDS = 600.0
+_SHORTAGE_CHECK_SECONDS = 3.0
 _RETRY_AFTER_REFUSAL = 10.0
 _TICK = 0.25
 _SPAWNS = 3
@@ -42,6 +50,7 @@ class ManagedActor:
         on_change: Callable[["ManagedActor"], None],
         on_heartbeat: Callable[["ManagedActor", Heartbeat], None],
         spare: Callable[[], Handle | None] | None = None,
+        shortage: Callable[[], Shortage | None] | None = None,
     ) -> None:
         self.role, self.name, self.replica = role, name, replica
         self.state: ActorState = "pending"
@@ -62,7 +71,10 @@ class ManagedActor:
             on_change,
             on_heartbeat,
         )
-        self._spare = spare
+        self._spare, self._find_shortage = spare, shortage
+        self._shortage: Shortage | None = None
+        """Why it has no process yet."""
+        self._took_job_at = -math.inf
         self._false_starts = 0
         self._handle: Handle | None = None
         self._task: asyncio.Task[None] | None = None
@@ -74,6 +86,11 @@ class ManagedActor:
     def handle(self) -> Handle:
         self._handle = self._handle or self._spawn()
         return self._handle
+
+    @property
+    def is_working(self) -> bool:
+        """Whether it has just taken a job, which may be over already."""
+        return asyncio.get_running_loop().time() < self._took_job_at + 2 * HEARTBEAT_SECONDS
 
     def start(self) -> None:
         if not self._task:
@@ -129,12 +146,13 @@ class ManagedActor:
 
     async def _await_blank(self) -> None:
         """Wait for a process that has not been started."""
-        spawns = 1
+        clock = asyncio.get_running_loop().time
+        spawns, began = 1, clock()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_START_SECONDS):
+            async with asyncio.timeout(_START_SECONDS) as limit:
                 while True:
                     try:
-                        if not HEARTBEAT.unpack(await self.handle.call("heartbeat", False)).incarnation:
+                        if not (await self._first_heartbeat(limit)).incarnation:
                             return
                         self.handle.restart()
                         await asyncio.sleep(_TICK)
@@ -146,16 +164,32 @@ class ManagedActor:
                     except Unreachable:
                         await asyncio.sleep(0.05)
         self.handle.restart()
-        raise ClusterError(
-            f"{self} got no process from Ray within {_START_SECONDS:g} seconds. "
-            "Other work may be holding the resources that it needs."
-        )
+        reason = self._shortage.reason if self._shortage else "Other work may be holding what it needs."
+        raise ClusterError(f"{self} got no process from Ray within {clock() - began:.0f} seconds. {reason}")
+
+    async def _first_heartbeat(self, limit: asyncio.Timeout) -> Heartbeat:
+        """While Ray has no room for the actor, this notes why, and allows for a new node."""
+        latest = asyncio.get_running_loop().time() + _NEW_NODE_SECONDS
+        call = asyncio.ensure_future(self.handle.call("heartbeat", 0))
+        try:
+            while not (await asyncio.wait([call], timeout=_SHORTAGE_CHECK_SECONDS))[0]:
+                self._shortage = shortage = self._find_shortage() if self._find_shortage else None
+                if shortage and shortage.outlook == "refused":
+                    raise ClusterError(f"{self} cannot be started. {shortage.reason}")
+                if shortage and shortage.outlook == "growing":
+                    limit.reschedule(latest)
+        finally:
+            call.cancel()
+        return HEARTBEAT.unpack(call.result())
 
     async def _watch(self) -> None:
+        policy, periods, earlier = self._policy, 1, None
+        quiet = int(min(QUIET_HEARTBEAT_SECONDS, policy.frozen_after / 3, policy.shrink_after / 3)) or 1
         while True:
             heartbeat = await self._ask(
-                "heartbeat", True, patience=HEARTBEAT_SECONDS + self._policy.frozen_after
+                "heartbeat", periods, patience=periods * HEARTBEAT_SECONDS + policy.frozen_after
             )
+            periods, earlier = quiet if heartbeat == earlier else 1, heartbeat
             if heartbeat.incarnation != self.incarnation or heartbeat.problem:
                 raise Unreachable
 
@@ -163,15 +197,18 @@ class ManagedActor:
         # Patience is counted in ticks, so a pause of this process, or of the whole machine, is not held
         # against the actor.
         call = asyncio.ensure_future(self.handle.call(method, *args))
+        tick = min(max(_TICK, patience / 16), HEARTBEAT_SECONDS)
         try:
-            while not (await asyncio.wait([call], timeout=_TICK))[0]:
-                if (patience := patience - _TICK) <= 0:
+            while not (await asyncio.wait([call], timeout=tick))[0]:
+                if (patience := patience - tick) <= 0:
                     raise Frozen
         finally:
             call.cancel()
         heartbeat = HEARTBEAT.unpack(call.result())
         environment.replay(heartbeat.lines, self.name)
         if heartbeat.incarnation == self.incarnation:
+            if self.heartbeat and heartbeat.jobs_taken > self.heartbeat.jobs_taken:
+                self._took_job_at = asyncio.get_running_loop().time()
             self.heartbeat = heartbeat
             self._on_heartbeat(self, heartbeat)
         return heartbeat
@@ -204,6 +241,7 @@ class ManagedActor:
         self, state: ActorState, incarnation: str | None = None, problem: Problem | None = None
     ) -> None:
         self.state, self.incarnation, self.problem = state, incarnation, problem
+        self._shortage = None
         if not incarnation:
             self.heartbeat = None
         if state == "starting":
@@ -215,7 +253,7 @@ class ManagedActor:
     async def refresh(self) -> None:
         if self.state == "serving":
             with suppress(Unreachable):
-                await self._ask("heartbeat", False, patience=HEARTBEAT_SECONDS)
+                await self._ask("heartbeat", 0, patience=HEARTBEAT_SECONDS)
 
     async def stop(self, grace: float) -> None:
         """The watch goes on meanwhile, so that a long grace is not spent on a frozen actor."""
@@ -233,21 +271,22 @@ class ManagedActor:
             await asyncio.wait([self._task])
 
     def status(self, jobs: int) -> ActorStatus:
+        state, problem = self.state, self.heartbeat.warning if self.heartbeat else None
+        if self.problem:
+            problem = self.problem.message
+        elif self._shortage:
+            state, problem = "pending", self._shortage.reason
         return ActorStatus(
             role=self.role,
             name=self.name,
             replica=self.replica,
-            state="draining" if self.draining else self.state,
+            state="draining" if self.draining else state,
             pid=self.heartbeat.pid if self.heartbeat else None,
             node=self.heartbeat.node if self.heartbeat else None,
             restarts=self.restarts.count,
             sessions=self.heartbeat.sessions if self.heartbeat else 0,
             jobs=jobs,
-            problem=self.problem.message
-            if self.problem
-            else self.heartbeat.warning
-            if self.heartbeat
-            else None,
+            problem=problem,
         )
 
 

@@ -41,11 +41,12 @@ class ActorManager:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> Sequence[Handle]:
-        """Returns the shards once they and the first agent serve. The other agents follow."""
+        """Returns the shards once they serve, and the first agent if it has a replica. The others follow."""
         for name, agent in self.plan.agents.items():
             for _ in range(agent.replicas[0]):
                 self.add_replica(name)
-        needed = [*self.shards, self.replicas[0]]
+        first = next(iter(self.plan.agents))
+        needed = [*self.shards, *(actor for actor in self.replicas[:1] if actor.name == first)]
         for actor in needed:
             actor.start()
         await serving(needed)
@@ -72,7 +73,10 @@ class ActorManager:
             self.spawn(self._start_the_rest())
         self._scaler.follow_the_load()
         if isinstance(self._host, Cluster):
-            self.spawn(self._host.keep_a_spare())
+            self.spawn(self._host.keep_a_spare(self._is_busy, self.plan.supervision.shrink_after))
+
+    def _is_busy(self) -> bool:
+        return any(load.held for load in self.loads()) or any(actor.is_working for actor in self.replicas)
 
     async def _start_the_rest(self) -> None:
         while pending := [
@@ -150,6 +154,8 @@ class ActorManager:
         host, agent = self._host, self.plan.agents[name]
 
         def spawn() -> Handle:
+            if isinstance(host, Cluster) and (spare := host.take_spare(agent.placement)):
+                return spare
             # Those that are draining will give their room up.
             before = self.replicas[: self.replicas.index(actor)]
             ahead = sum(other.name == name and not other.draining for other in before)
@@ -164,6 +170,7 @@ class ActorManager:
             config=lambda _: (self.plan.environment, agent.code, [shard.handle for shard in self.shards]),
             on_change=self.publish,
             on_heartbeat=lambda *_: None,
+            shortage=partial(host.shortage, agent.placement) if isinstance(host, Cluster) else None,
             spare=partial(host.take_spare, agent.placement) if isinstance(host, Cluster) else None,
         )
         self.replicas.append(actor)
@@ -222,9 +229,8 @@ class ActorManager:
         if heartbeat.load:
             if heartbeat.load.membership < self.membership.version:
                 self._inform(shard)
-            for actor in self.replicas:
-                if actor.name in heartbeat.load.waiting and not actor.draining:
-                    actor.start()
+            for agent in heartbeat.load.waiting:
+                self._scaler.start_for_work(agent)
 
     def loads(self) -> list[Load]:
         return [shard.heartbeat.load for shard in self.shards if shard.heartbeat and shard.heartbeat.load]
@@ -234,14 +240,15 @@ class ActorManager:
         return sum((Counter(load.held) for load in self.loads()), Counter())
 
     async def status(self) -> Status:
+        await asyncio.gather(*(actor.refresh() for actor in (*self.shards, *self.replicas)))
         actors = [*self.shards, *self.replicas]
-        await asyncio.gather(*(actor.refresh() for actor in actors))
-        held, loads = self.held(), self.loads()
+        held, loads, present = self.held(), self.loads(), {actor.name for actor in self.replicas}
         return Status(
             team=self.plan.chart.name,
             actors=tuple(actor.status(jobs=held[actor.incarnation or ""]) for actor in actors),
             running=sum(load.running for load in loads),
             queued=sum(load.queued + sum(load.waiting.values()) for load in loads),
+            scaled_to_zero=tuple(name for name in self.plan.agents if name not in present),
         )
 
     async def check_shard(self, number: int) -> None:

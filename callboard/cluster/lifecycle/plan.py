@@ -1,9 +1,9 @@
 """What an actor manager is told to run, and the checkpoint from which a successor takes over."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -34,15 +34,26 @@ class Plan:
     environment: bytes | None
 
 
+@dataclass(frozen=True)
+class Shortage:
+    """No node has room for a replica now."""
+
+    reason: str
+    outlook: Literal["fixed", "growing", "refused"]
+    """The cluster has no autoscaler, its autoscaler may add a node, or it has said that it will not."""
+
+
 @runtime_checkable
 class Cluster(Protocol):
     """A host that has nodes."""
 
     async def prepare(self, agents: Mapping[str, AgentPlan], files: Iterable[str | os.PathLike[str]]) -> None:
-        """Check that the agents fit on the nodes, and make their code available there."""
+        """Check that the agents fit on the nodes or may get new ones, and make their code available there."""
 
-    async def keep_a_spare(self) -> None:
-        """Until cancelled, keep a blank agent actor ready."""
+    def shortage(self, placement: Placement) -> Shortage | None: ...
+
+    async def keep_a_spare(self, is_busy: Callable[[], bool], idle_seconds: float) -> None:
+        """Until cancelled, keep a blank agent actor ready, except while the team is idle."""
 
     def take_spare(self, placement: Placement) -> Handle | None:
         """That actor, if there is one and it will do."""

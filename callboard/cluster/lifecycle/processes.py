@@ -21,7 +21,7 @@ from callboard.actors.drivers.person import PersonDriver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.drivers.workflow import WorkflowDriver
 from callboard.actors.replica import ReplicaContext
-from callboard.cluster.hosts import AgentCode, Handle
+from callboard.cluster.hosts import LOOPBACK, AgentCode, Handle
 from callboard.cluster.lifecycle.environment import ENVIRONMENT, LogForwarder
 from callboard.cluster.lifecycle.heartbeats import (
     HEARTBEAT,
@@ -51,10 +51,15 @@ class ActorProcess:
     def __init__(self) -> None:
         self._incarnation: str | None = None
         self._wake = asyncio.Event()
+        self._told: dict[str, Any] = {}
         self._logs: LogForwarder | None = None
 
     def node(self) -> str:
         return socket.gethostname()
+
+    def interface(self) -> str:
+        """The address at which other actors can reach this one's socket."""
+        return LOOPBACK
 
     async def start(self, incarnation: str, environment: bytes | None, *config: Any) -> bytes:
         if self._incarnation:
@@ -72,13 +77,16 @@ class ActorProcess:
             _tune_gc()
         return self._heartbeat(**self._health())
 
-    async def heartbeat(self, wait: bool) -> bytes:
-        """With `wait`, answers after a while or when there is news. A death in between is noticed at once."""
-        if wait:
+    async def heartbeat(self, periods: int) -> bytes:
+        """Answers after so many periods, or sooner with news. A death in between is noticed at once."""
+        for _ in range(periods):
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._wake.wait()
-            self._wake.clear()
+            if (health := self._health()) != self._told or self._wake.is_set():
+                self._wake.clear()
+                self._told = health
+                return self._heartbeat(**health)
         return self._heartbeat(**self._health())
 
     async def stop(self, grace: float) -> bytes:
@@ -151,7 +159,7 @@ class AgentProcess(ActorProcess):
         for link in self._links:
             if bug := link.bug:
                 return _broken(bug)
-        return {"sessions": self._actor.sessions if self._actor else 0}
+        return {"sessions": self._actor.sessions, "jobs_taken": self._actor.jobs_taken} if self._actor else {}
 
     async def _stop(self, grace: float) -> None:
         if self._actor:
@@ -207,7 +215,7 @@ class SupervisorProcess(ActorProcess):
         await supervisor.start()
         if self._logs:  # In a process of its own.
             self.socket_server = SocketServer(self._take, self.pull)
-            await self.socket_server.open()
+            await self.socket_server.open(self.interface())
         self._links = LinkServer(supervisor)
         supervisor.cache.spawn(self._links.drop_silent_peers())
 

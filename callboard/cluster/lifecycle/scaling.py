@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from callboard.cluster.lifecycle.demand import Demand
 from callboard.cluster.lifecycle.heartbeats import HEARTBEAT_SECONDS
 from callboard.cluster.lifecycle.managed_actor import ManagedActor, serving
-from callboard.messages.errors import CallboardError, ClusterError, NotFound
+from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, NotFound
 from callboard.team.names import suggestion
 
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ class Scaler:
     async def scale(self, agent: str, replicas: int) -> None:
         if agent not in self.demands:
             raise NotFound(f"The team has no agent {agent!r}. {suggestion(agent, self.demands)}")
+        if not replicas and self._manager.plan.agents[agent].replicas[0]:
+            raise InvalidInput(
+                f"Agent {agent!r} needs at least 1 replica. To let it have none, declare replicas=(0, n)."
+            )
         # In a task of the manager's, so that a caller who leaves does not leave it half done.
         scaling = self._manager.spawn(self._set(agent, replicas))
         await asyncio.wait([scaling])
@@ -105,6 +109,15 @@ class Scaler:
         manager.replicas = [actor for actor in manager.replicas if actor not in actors]
         manager.publish()
 
+    def start_for_work(self, agent: str) -> None:
+        """A job waits for the agent, so its replicas start at once, and it gets one if it has none."""
+        if agent in self.demands and not self._staying(agent) and not self._halted:
+            log.info("Agent %r has work, and gets a replica.", agent)
+            self.demands[agent].note(asyncio.get_running_loop().time(), jobs=1)
+            self._manager.add_replica(agent)
+        for actor in self._staying(agent):
+            actor.start()
+
     def follow_the_load(self) -> None:
         for agent, demand in self.demands.items():
             if demand.is_elastic:
@@ -131,6 +144,8 @@ class Scaler:
     def _jobs(self, agent: str) -> int:
         held = self._manager.held()
         at_work = sum(
-            held[actor.incarnation or ""] for actor in self._manager.replicas if actor.name == agent
+            held[actor.incarnation or ""] or actor.is_working
+            for actor in self._manager.replicas
+            if actor.name == agent
         )
         return at_work + sum(load.waiting.get(agent, 0) for load in self._manager.loads())

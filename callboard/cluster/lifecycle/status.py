@@ -30,3 +30,5 @@ class Status(Value):
     """Messages behind a running turn, jobs without a replica, and model calls at an endpoint's limit."""
     keeper_pid: int | None = None
     """Of the actor that watches a deployment. A plain runtime watches its actors itself."""
+    scaled_to_zero: tuple[str, ...] = ()
+    """The agents that have no actor until there is work for them."""

@@ -5,14 +5,17 @@ breaks the connection; the link makes a new one, and its owner repeats whatever 
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from itertools import count
 from typing import Any
 
-from callboard.cluster.hosts import Handle, Unreachable
+from callboard.cluster.hosts import LOOPBACK, Handle, SocketAddress, Unreachable
 from callboard.cluster.links.batches import DOWN, UP, Outbox, Party, pace
 from callboard.cluster.links.sockets import SocketClient
 from callboard.messages.values import Value
+
+log = logging.getLogger("callboard")
 
 _CALL_SECONDS = 20.0
 _LONGEST_PAUSE = 0.25
@@ -69,16 +72,29 @@ class Link:
             except (Unreachable, TimeoutError):
                 await asyncio.sleep(pause)
 
-    async def _exchange(self, attempt: int, address: tuple[int, bytes] | None) -> None:
+    async def _exchange(self, attempt: int, address: SocketAddress | None) -> None:
         self._outbox = Outbox()
         try:
             self._on_connect(self)
+            client = SocketClient(self._deliver)
+            if address and await client.connect(address):
+                return await client.run(address.secret, self._id, attempt, self._outbox)
             if address:
-                await SocketClient(self._deliver).run(address, self._id, attempt, self._outbox)
-            else:
-                await _together(self._push(attempt, self._outbox), self._pull(attempt))
+                await self._check_port(address)
+            await _together(self._push(attempt, self._outbox), self._pull(attempt))
         finally:
             self._outbox = None
+
+    async def _check_port(self, address: SocketAddress) -> None:
+        """A port that cannot be reached belongs to a shard that has died, or lies behind a firewall."""
+        async with asyncio.timeout(_CALL_SECONDS):
+            if address.host == LOOPBACK or await self._shard.socket_address() != address:
+                raise Unreachable
+        log.warning(
+            "A supervisor's port %d at %s cannot be reached, so Ray's calls are used, which cost more.",
+            address.port,
+            address.host,
+        )
 
     async def _push(self, attempt: int, outbox: Outbox) -> None:
         for number in count():

@@ -1,22 +1,25 @@
-"""A link's batches over a plain socket, when both ends are on one node. A Ray call costs ten times as much.
+"""A link's batches over a plain socket. A Ray call costs ten times as much.
 
-The shard listens on loopback. Its port and its secret are learnt through Ray, so only those whom Ray
-lets in can use it. A socket keeps order and tells of a break, so no batch is asked for or acknowledged.
+The shard listens where its Ray node does. Its port and its secret are learnt through Ray, so only those
+whom Ray lets in can use it. A socket keeps order and tells of a break, so no batch is asked for or
+acknowledged.
 """
 
 import asyncio
 import hmac
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
 import msgpack
 
-from callboard.cluster.hosts import Unreachable
+from callboard.cluster.hosts import LOOPBACK, SocketAddress, Unreachable
 from callboard.cluster.links.batches import Outbox, pace
 
-_HOST = "127.0.0.1"
+_CONNECT_SECONDS = 5.0
+_GREETING_SECONDS = 60.0
 _SECRET_BYTES = 32
 _TICK = 1.0
 _SILENT_TICKS = 20
@@ -58,11 +61,15 @@ class SocketServer:
     def __init__(self, push: Push, pull: Pull) -> None:
         self.push, self.pull = push, pull
         self.secret = secrets.token_bytes(_SECRET_BYTES)
-        self.port = 0
+        self.host, self.port = LOOPBACK, 0
 
-    async def open(self) -> None:
-        # It lasts as long as the actor's process.
-        self._server = await asyncio.get_running_loop().create_server(lambda: _AcceptedSocket(self), _HOST, 0)
+    async def open(self, host: str) -> None:
+        """It lasts as long as the actor's process."""
+        listen = partial(asyncio.get_running_loop().create_server, lambda: _AcceptedSocket(self), port=0)
+        try:
+            self._server, self.host = await listen(host), host
+        except OSError:  # The node is known by an address that is not its own, as behind NAT.
+            self._server = await listen(LOOPBACK)
         self.port = self._server.sockets[0].getsockname()[1]
 
 
@@ -75,6 +82,10 @@ class _AcceptedSocket(_BatchProtocol):
         self._pushes = count()
         self._pulling: asyncio.Task[None] | None = None
 
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._ungreeted = asyncio.get_running_loop().call_later(_GREETING_SECONDS, transport.abort)
+
     def data_received(self, data: bytes) -> None:
         if missing := _SECRET_BYTES - len(self._offered):
             self._offered, data = self._offered + data[:missing], data[missing:]
@@ -86,6 +97,7 @@ class _AcceptedSocket(_BatchProtocol):
 
     def receive(self, message: Any) -> None:
         if not self._pulling:
+            self._ungreeted.cancel()
             self._id, self._attempt = message
             self._pulling = asyncio.create_task(self._pull())
         elif not self._socket_server.push(self._id, self._attempt, next(self._pushes), message):
@@ -101,6 +113,7 @@ class _AcceptedSocket(_BatchProtocol):
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._ungreeted.cancel()
         if self._pulling:
             self._pulling.cancel()
 
@@ -113,14 +126,18 @@ class SocketClient(_BatchProtocol):
         self._silence = 0
         self._ending: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
-    async def run(self, address: tuple[int, bytes], id: str, attempt: int, outbox: Outbox) -> None:
-        """Raises `Unreachable` when the socket breaks or falls silent, or else what `on_batch` raised."""
-        port, secret = address
+    async def connect(self, address: SocketAddress) -> bool:
         try:
-            await asyncio.get_running_loop().create_connection(lambda: self, _HOST, port)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await asyncio.get_running_loop().create_connection(lambda: self, address.host, address.port)
         except OSError:
-            raise Unreachable from None
-        self.transport.write(secret + msgpack.packb((id, attempt)))
+            return False
+        return True
+
+    async def run(self, secret: bytes, id: str, attempt: int, outbox: Outbox) -> None:
+        """Raises `Unreachable` when the socket breaks or falls silent, or else what `on_batch` raised."""
+        if not self.transport.is_closing():
+            self.transport.write(secret + msgpack.packb((id, attempt)))
         pushing = asyncio.create_task(self._push(outbox))
         try:
             while not (await asyncio.wait([self._ending], timeout=_TICK))[0]:

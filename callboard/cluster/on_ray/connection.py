@@ -39,6 +39,10 @@ def join(address: str) -> None:
         raise ClusterError(f"The Ray cluster at {head} cannot be joined. {_cause(error)}") from None
 
 
+def uses_tls() -> bool:
+    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
+
+
 def _locate(address: str) -> str:
     wanted = "A Ray cluster's address is the head node's host:port, such as 10.0.0.5:6379, or 'auto'."
     if address == "auto" and ray.is_initialized():
@@ -81,7 +85,7 @@ def _probe(head: str) -> None:
             "Check the address, and that the head node is up."
         ) from None
     with connection:
-        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        if uses_tls():
             return
         try:
             connection.sendall(_GREETING)

@@ -7,26 +7,27 @@ import inspect
 import logging
 import os
 import threading
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
+from ray._private import state
 from ray._private.runtime_env import packaging
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from callboard.cluster.background import Background
 from callboard.cluster.deploy.bundle import bundle
-from callboard.cluster.hosts import AgentCode, Gone, Handle, Unreachable
+from callboard.cluster.hosts import LOOPBACK, AgentCode, Gone, Handle, SocketAddress, Unreachable
 from callboard.cluster.lifecycle.environment import ENVIRONMENT, Environment
-from callboard.cluster.lifecycle.plan import AgentPlan
+from callboard.cluster.lifecycle.plan import AgentPlan, Shortage
 from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.cluster.links.sockets import SocketServer
-from callboard.cluster.on_ray import connection, embedded, forks, pickles
+from callboard.cluster.on_ray import autoscaler, connection, embedded, forks, pickles
 from callboard.cluster.on_ray.cluster_state import on_node, this_node
-from callboard.cluster.on_ray.nodes import Node, Spread, check_room
+from callboard.cluster.on_ray.nodes import Node, Spread, check_room, has_room, needs, wishes
 from callboard.messages.errors import ClusterError
 from callboard.messages.values import new_id
 from callboard.team.agent import Placement
@@ -37,10 +38,11 @@ T = TypeVar("T")
 _CODE_KEPT_SECONDS = 365 * 86_400
 """Ray would drop the code after ten minutes, and a node that joins later needs it too."""
 _SPARE_AFTER_SECONDS = 10
-"""So that a short program never pays for one."""
+"""Of work without a pause, so that neither a short program nor a quiet team pays for one."""
 _ANY_ARGUMENTS = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
 _TOKEN_MEMORY = 1 << 20
-"""Ray ignores the wishes of an actor that reserves nothing at all."""
+"""Ray ignores the wishes of an actor that reserves nothing at all. Others ask for none, since an
+autoscaler adds no node whose declared resources lack memory."""
 
 
 _starting = threading.Lock()
@@ -115,7 +117,7 @@ class RayHost:
     async def prepare(self, agents: Mapping[str, AgentPlan], files: Iterable[str | os.PathLike[str]]) -> None:
         nodes = _nodes()
         for name, agent in agents.items():
-            check_room(nodes, name, agent.placement, agent.replicas[0])
+            _fits_already(nodes, name, agent.placement, max(agent.replicas[0], 1))
         if self.same_machine:
             return
         if unset := [name for name in self._pass_env if name not in os.environ]:
@@ -124,19 +126,35 @@ class RayHost:
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
             self.bundle_uri = await asyncio.to_thread(_upload, files)
 
-    async def keep_a_spare(self) -> None:
-        # Most of a restart is imports. On a cluster, the node is not known ahead, and replicas fill the gap.
-        await asyncio.sleep(_SPARE_AFTER_SECONDS)
+    def shortage(self, placement: Placement) -> Shortage | None:
+        if not (wanted := wishes(placement)) or has_room(_nodes(free=True), placement):
+            return None
+        reason = f"It needs {wanted}, which no node has free"
+        if not autoscaler.is_present():
+            return Shortage(f"{reason}.", "fixed")
+        if autoscaler.refuses(needs(placement) or {"memory": _TOKEN_MEMORY}):
+            return Shortage(f"{reason}, and Ray's autoscaler can add no such node.", "refused")
+        return Shortage(f"{reason}. It waits for Ray's autoscaler to add one.", "growing")
+
+    async def keep_a_spare(self, is_busy: Callable[[], bool], idle_seconds: float) -> None:
+        # Most of a start is imports. On a cluster, the node is not known ahead, and replicas fill the gap.
+        busy = idle = 0
         try:
             while self.same_machine:
-                if not self._spare:
+                await asyncio.sleep(1)
+                busy, idle = (busy + 1, 0) if is_busy() else (0, idle + 1)
+                if busy >= _SPARE_AFTER_SECONDS and not self._spare:
                     self._spare = self._namespace.create(new_id("spare"), AgentProcess, num_cpus=0)
                     with suppress(Unreachable):
                         await self._spare.call("warm_up")
-                await asyncio.sleep(0.25)
+                elif idle >= idle_seconds:
+                    self._drop_spare()
         finally:
-            if spare := self.take_spare(Placement()):
-                spare.kill()
+            self._drop_spare()
+
+    def _drop_spare(self) -> None:
+        if spare := self.take_spare(Placement()):
+            spare.kill()
 
     def take_spare(self, placement: Placement) -> Handle | None:
         if placement != Placement():
@@ -148,18 +166,18 @@ class RayHost:
         self, name: str, kind: type, placement: Placement, *, replicas: int = 1, beside_store: bool = False
     ) -> Handle:
         group, _, replica = name.removeprefix("agent-").rpartition("-")
-        nodes = _nodes()
-        check_room(nodes, group, placement, replicas)
-        node = self._spread.place(nodes, group, int(replica), placement)
-        # Softly, so that Ray restarts the actor elsewhere when its node is lost.
-        there = NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
+        nodes, there = _nodes(), None
+        if _fits_already(nodes, group, placement, replicas):
+            node = self._spread.place(nodes, group, int(replica), placement)
+            # Softly, so that Ray restarts the actor elsewhere when its node is lost.
+            there = NodeAffinitySchedulingStrategy(node.id, soft=True, _spill_on_unavailable=True)
         try:
             return self._namespace.create(
                 name,
                 kind,
                 num_cpus=placement.cpus,
                 num_gpus=placement.gpus,
-                memory=_TOKEN_MEMORY,
+                memory=None if needs(placement) else _TOKEN_MEMORY,
                 resources=dict(placement.resources),
                 label_selector=dict(placement.labels),
                 scheduling_strategy=on_node(this_node()) if beside_store else there,
@@ -180,9 +198,25 @@ class RayHost:
         return await asyncio.wrap_future(_background().submit(work))
 
 
-def _nodes() -> list[Node]:
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
-    return [Node(node["NodeID"], node["Resources"], node["Labels"]) for node in nodes if node["Alive"]]
+def _nodes(*, free: bool = False) -> list[Node]:
+    """With `free`, each has only the resources that nothing holds."""
+    left = state.available_resources_per_node() if free else None  # type: ignore[no-untyped-call]
+    return [
+        Node(
+            node["NodeID"],
+            node["Resources"] if left is None else left.get(node["NodeID"], {}),
+            node["Labels"],
+        )
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        if node["Alive"]
+    ]
+
+
+def _fits_already(nodes: Sequence[Node], agent: str, placement: Placement, replicas: int) -> bool:
+    """Raises if the present nodes are too few, and no autoscaler could add one."""
+    if not (fits := has_room(nodes, placement, replicas)) and not autoscaler.is_present():
+        check_room(nodes, agent, placement, replicas)
+    return fits
 
 
 def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
@@ -198,13 +232,17 @@ def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
 class _OnRay:
     socket_server: SocketServer | None
 
-    async def whereabouts(self) -> tuple[str, tuple[int, bytes] | None]:
+    async def whereabouts(self) -> tuple[str, tuple[int, bytes, str] | None]:
         """This actor's node and socket. Deployments of earlier versions answer to this name too."""
         server = self.socket_server
-        return this_node(), (server.port, server.secret) if server else None
+        return this_node(), (server.port, server.secret, server.host) if server else None
 
     def node(self) -> str:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+    def interface(self) -> str:
+        # The socket is not encrypted, so where Ray's traffic is, other nodes keep to Ray's calls.
+        return LOOPBACK if connection.uses_tls() else self.node()
 
 
 @functools.cache
@@ -235,9 +273,10 @@ class RayHandle:
         except RayError as error:
             raise Unreachable(str(error)) from None
 
-    async def socket_address(self) -> tuple[int, bytes] | None:
-        node, socket_server = await self.call("whereabouts")
-        return socket_server if node == this_node() else None
+    async def socket_address(self) -> SocketAddress | None:
+        node, parts = await self.call("whereabouts")
+        address = SocketAddress(*parts) if parts else None
+        return address if address and (address.host != LOOPBACK or node == this_node()) else None
 
     def _find(self) -> Any:
         # The class of an actor that an earlier version deployed cannot be loaded here. Ray then logs a

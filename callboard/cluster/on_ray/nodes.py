@@ -19,13 +19,15 @@ class Node:
         """How many such replicas the node could hold if it held nothing else."""
         if not all(_matches(self.labels.get(key), test) for key, test in placement.labels.items()):
             return 0
-        needs = _needs(placement).items()
-        return min((int(self.resources.get(name, 0) / need + 1e-9) for name, need in needs), default=math.inf)
+        wanted = needs(placement).items()
+        return min(
+            (int(self.resources.get(name, 0) / need + 1e-9) for name, need in wanted), default=math.inf
+        )
 
 
-def _needs(placement: Placement) -> dict[str, float]:
-    needs = {"CPU": placement.cpus, "GPU": placement.gpus, **placement.resources}
-    return {name: need for name, need in needs.items() if need}
+def needs(placement: Placement) -> dict[str, float]:
+    amounts = {"CPU": placement.cpus, "GPU": placement.gpus, **placement.resources}
+    return {name: need for name, need in amounts.items() if need}
 
 
 def _matches(value: str | None, test: str) -> bool:
@@ -36,14 +38,21 @@ def _matches(value: str | None, test: str) -> bool:
     return (value in values) != test.startswith("!")
 
 
+def wishes(placement: Placement) -> str:
+    resources = [f"{need:g} {name}" for name, need in needs(placement).items()]
+    return " and ".join([*resources, *(f"the label {key}={test}" for key, test in placement.labels.items())])
+
+
+def has_room(nodes: Sequence[Node], placement: Placement, replicas: int = 1) -> bool:
+    return sum(node.room(placement) for node in nodes) >= replicas
+
+
 def check_room(nodes: Sequence[Node], agent: str, placement: Placement, replicas: int) -> None:
     room = sum(node.room(placement) for node in nodes)
     if room < replicas:
-        wishes = [f"{need:g} {name}" for name, need in _needs(placement).items()]
-        wishes += [f"the label {key}={test}" for key, test in placement.labels.items()]
         lack = f"the cluster has room for {room:g} of them, not {replicas}" if room else "no node has that"
         raise ClusterError(
-            f"Each replica of agent {agent!r} needs {' and '.join(wishes)}, and {lack}. "
+            f"Each replica of agent {agent!r} needs {wishes(placement)}, and {lack}. "
             "Add a node, or change the agent's placement."
         )
 

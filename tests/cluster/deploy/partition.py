@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 from ray_nodes import Nodes, wait_until
@@ -55,6 +56,12 @@ def relayed(emulator):
     return f"http://{HEAD}:8000/v1"
 
 
+def sockets_to_shard(runtime):
+    """This process's connections to the port on which the supervisor takes links."""
+    shard = asyncio.run(runtime._inner._open.manager.shards[0].handle.socket_address())
+    return [one for one in psutil.Process().net_connections() if one.raddr == (STALE, shard.port)]
+
+
 def query(sql):
     with psycopg.connect(os.environ["SEALED_STORE"]) as connection:
         return connection.execute(sql).fetchall()
@@ -85,6 +92,7 @@ def test_stale_actors_change_nothing_in_the_journal():
         with BlockingRuntime(team, address=nodes.address, store=os.environ["SEALED_STORE"]) as runtime:
             stale = runtime.status().actors
             assert {actor.node for actor in stale} == {STALE}
+            assert runtime.conversations() == [] and sockets_to_shard(runtime)
             nodes.add(FRESH)
             chat = runtime.conversation()
             chat.post("Pay")

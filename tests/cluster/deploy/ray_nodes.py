@@ -25,14 +25,16 @@ def wait_until(condition):
 
 
 class Nodes:
-    def __init__(self, head: str) -> None:
+    def __init__(self, head: str, autoscaling: Path | None = None) -> None:
         assert "SEALED_STORE" in os.environ, "Run this file through sealing.py."
         assert [name for _, name in socket.if_nameindex() if not name.startswith("cable")] == ["lo"]
         self.address = f"{head}:6379"
         self._processes: dict[str, subprocess.Popen] = {}
         settings = f"--system-config={json.dumps(_QUICK_HEALTH_CHECKS)}"
-        unused = ["--include-dashboard=false", "--no-monitor"]
-        self._start(head, ["--head", "--port=6379", "--num-cpus=0", *unused, settings])
+        monitor = f"--autoscaling-config={autoscaling}" if autoscaling else "--no-monitor"
+        self._start(
+            head, ["--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false", monitor, settings]
+        )
 
     def add(self, ip: str, *options: str, inside: tuple[str, ...] = ()) -> None:
         self._start(ip, [f"--address={self.address}", "--num-cpus=2", *options], inside)

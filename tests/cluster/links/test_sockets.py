@@ -1,11 +1,13 @@
 import asyncio
+import socket
 
 import pytest
 from helpers import until
 
-from callboard.cluster.hosts import Unreachable
+from callboard.cluster.hosts import LOOPBACK, SocketAddress, Unreachable
 from callboard.cluster.links import sockets
 from callboard.cluster.links.batches import Outbox
+from callboard.cluster.links.link import Link
 from callboard.cluster.links.sockets import SocketClient, SocketServer
 
 
@@ -27,14 +29,19 @@ class Echo:
     def visit(self, on_batch, first, secret=None):
         outbox = Outbox()
         outbox.put(first)
-        door = (self.door.port, secret or self.door.secret)
-        return outbox, asyncio.create_task(SocketClient(on_batch).run(door, "peer", 3, outbox))
+
+        async def run():
+            client = SocketClient(on_batch)
+            assert await client.connect(SocketAddress(self.door.port, b"", self.door.host))
+            await client.run(secret or self.door.secret, "peer", 3, outbox)
+
+        return outbox, asyncio.create_task(run())
 
 
 @pytest.fixture
 async def shard():
     shard = Echo()
-    await shard.door.open()
+    await shard.door.open(LOOPBACK)
     return shard
 
 
@@ -65,3 +72,38 @@ async def test_a_shard_that_falls_silent_counts_as_unreachable(shard, monkeypatc
     monkeypatch.setattr(sockets, "_TICK", 0.001)
     with pytest.raises(Unreachable):
         await shard.visit(lambda batch: None, b"hello")[1]
+
+
+async def test_a_visitor_who_never_gives_the_secret_is_sent_away(shard, monkeypatch):
+    monkeypatch.setattr(sockets, "_GREETING_SECONDS", 0.05)
+    reader, writer = await asyncio.open_connection(LOOPBACK, shard.door.port)
+    assert await reader.read() == b""
+    writer.close()
+
+
+async def test_a_node_that_is_known_by_a_foreign_address_listens_on_loopback():
+    shard, back = Echo(), []
+    await shard.door.open("192.0.2.1")  # Only bound, which sends nothing.
+    assert shard.door.host == LOOPBACK
+    _, visit = shard.visit(back.append, b"hello")
+    await until(lambda: back)
+    visit.cancel()
+
+
+async def test_a_link_whose_port_is_blocked_goes_through_ray_and_says_so(caplog):
+    calls = []
+
+    class Shard:
+        async def socket_address(self):
+            return SocketAddress(closed.getsockname()[1], bytes(32), "localhost")
+
+        async def call(self, method, *args):
+            calls.append(method)
+            return True if method == "connect" else await asyncio.Event().wait()
+
+    with socket.socket() as closed:
+        closed.bind((LOOPBACK, 0))
+        link = Link(Shard(), "peer", "caller", on_connect=lambda _: None, on_frame=print)
+        await until(lambda: "pull" in calls)
+        await link.close()
+    assert calls == ["connect", "pull"] and "cannot be reached, so Ray's calls are used" in caplog.text
