@@ -9,7 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -18,8 +18,13 @@ import uvloop
 
 from benchmarks.overhead import workload
 
-Talk = Callable[[str], Awaitable[str]]
-"""Takes one streamed turn, and gives the text that was streamed."""
+Talk = Callable[[str], AsyncIterator[str]]
+"""Takes one streamed turn, and gives its text as it comes."""
+
+_TIMED_TURNS = 500
+"""So many turns of a run have their tokens timed."""
+_ARRIVAL_SECONDS = 1.3
+"""About one lifelike turn. Users who all began at once would be served in step, which costs less."""
 
 
 def family() -> list[psutil.Process]:
@@ -43,34 +48,60 @@ def megabytes() -> float:
     return total / 1e6
 
 
-class Load:
-    def __init__(self, begin: Callable[[], Talk], turns: int) -> None:
-        self._begin, self._turns, self._numbers = begin, turns, itertools.count()
-        self.seconds: list[float] = []
+async def whole(text: AsyncIterator[str]) -> str:
+    return "".join([delta async for delta in text])
 
-    async def converse(self, turns: int) -> None:
+
+def _percentile(values: list[float], percent: int) -> float:
+    return statistics.quantiles(values, n=100)[percent - 1]
+
+
+class Load:
+    def __init__(self, begin: Callable[[], Talk]) -> None:
+        self._begin, self._numbers = begin, itertools.count()
+        self._seconds: list[float] = []
+        self._timed: list[list[tuple[float, str]]] = []
+
+    async def _converse(self, turns: int) -> None:
         number, talk = next(self._numbers), self._begin()
         for turn in range(turns):
-            began = time.perf_counter()
-            workload.check(number, turn, await talk(workload.question(number, turn)))
-            self.seconds.append(time.perf_counter() - began)
+            began = time.monotonic()
+            deltas = [(time.monotonic(), delta) async for delta in talk(workload.question(number, turn))]
+            self._seconds.append(time.monotonic() - began)
+            workload.check(number, turn, "".join([delta for _, delta in deltas]))
+            if len(self._timed) < _TIMED_TURNS:
+                self._timed.append(deltas)
 
-    async def run(self, concurrency: int, conversations: int) -> dict[str, Any]:
-        async def user() -> None:
-            while left:
-                left.pop()
-                await self.converse(self._turns)
+    async def warm_up(self, seconds: float) -> None:
+        """Every agent takes turns, for at least so long."""
+        until = time.monotonic() + seconds
+        await self._converse(2)
+        while time.monotonic() < until:
+            await self._converse(2)
+            await asyncio.sleep(0.2)
 
-        left, self.seconds = list(range(conversations)), []
-        before, began = cpu_seconds(), time.perf_counter()
-        await asyncio.gather(*(user() for _ in range(concurrency)))
-        elapsed, turns = time.perf_counter() - began, len(self.seconds)
-        spent = {pid: 1000 * (seconds - before.get(pid, 0)) / turns for pid, seconds in cpu_seconds().items()}
+    async def run(self, concurrency: int, conversations: int, turns: int = 6) -> dict[str, Any]:
+        async def user(number: int) -> None:
+            await asyncio.sleep(_ARRIVAL_SECONDS * number / concurrency)
+            for _ in range(number, conversations, concurrency):
+                await self._converse(turns)
+
+        self._seconds, self._timed = [], []
+        before, began = cpu_seconds(), time.monotonic()
+        await asyncio.gather(*map(user, range(concurrency)))
+        elapsed, taken = time.monotonic() - began, len(self._seconds)
+        spent = {pid: 1000 * (seconds - before.get(pid, 0)) / taken for pid, seconds in cpu_seconds().items()}
+        delays = [
+            [1000 * (at - sent) for at, delta in deltas for sent in workload.sent_at(delta)]
+            for deltas in self._timed
+        ]
         return {
-            "turns_per_second": turns / elapsed,
+            "turns_per_second": taken / elapsed,
             "cpu_ms_per_turn": sum(spent.values()),
             "cpu_ms_by_process": sorted((round(ms, 2) for ms in spent.values() if ms >= 0.01), reverse=True),
-            "median_turn_ms": 1000 * statistics.median(self.seconds),
+            "median_turn_ms": 1000 * statistics.median(self._seconds),
+            "token_delay_ms": _percentile([delay for turn in delays for delay in turn], 95),
+            "first_token_delay_ms": _percentile([turn[0] for turn in delays], 95),
             "megabytes": megabytes(),
         }
 
@@ -80,15 +111,10 @@ async def main(options: argparse.Namespace) -> None:
     system = importlib.import_module(f"benchmarks.overhead.systems.{module}")
     with tempfile.TemporaryDirectory() as folder:
         async with system.running(options.url, folder, variant) as begin:
-            load = Load(begin, turns=6)
-            await load.run(5, 5)  # Warms every agent up.
-            await asyncio.sleep(getattr(system, "SETTLE_SECONDS", 0))
+            load = Load(begin)
+            await load.warm_up(getattr(system, "SETTLE_SECONDS", 0))
             for shape in options.shapes:
-                concurrency, conversations = map(int, shape.split("x"))
-                print(
-                    json.dumps({"concurrency": concurrency, **await load.run(concurrency, conversations)}),
-                    flush=True,
-                )
+                print(json.dumps(await load.run(*map(int, shape.split("x")))), flush=True)
 
 
 def allow_many_sockets() -> None:
@@ -100,6 +126,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("system")
     parser.add_argument("url")
-    parser.add_argument("shapes", nargs="+", help="200x600 is 600 conversations, 200 at a time")
+    parser.add_argument(
+        "shapes", nargs="+", help="200x600 is 600 conversations, 200 at a time; 200x600x2 gives each 2 turns"
+    )
     allow_many_sockets()
     uvloop.run(main(parser.parse_args()))

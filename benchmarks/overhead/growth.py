@@ -1,7 +1,6 @@
 """What a long conversation costs, and a full journal's making. Prints a line of JSON."""
 
 import argparse
-import asyncio
 import json
 import os
 import sqlite3
@@ -13,7 +12,7 @@ from typing import Any
 import uvloop
 
 from benchmarks.overhead import workload
-from benchmarks.overhead.drive import cpu_seconds
+from benchmarks.overhead.drive import Load, cpu_seconds, whole
 from benchmarks.overhead.systems import direct
 from callboard import Runtime
 from callboard.supervisor.journal.base import SUMMARY
@@ -28,13 +27,13 @@ async def long_conversation(url: str) -> dict[str, Any]:
         store = os.path.join(folder, "bench.db")
         async with Runtime(direct.team(url, "chain"), store=store) as runtime:
             await runtime.ready()
-            await asyncio.sleep(direct.SETTLE_SECONDS)
+            await Load(lambda: partial(direct.talk, runtime.conversation())).warm_up(direct.SETTLE_SECONDS)
             talk, turn = partial(direct.talk, runtime.conversation()), 0
             for middle in (50, 500):
                 marks = []
                 for end in (middle - _WINDOW // 2, middle + _WINDOW // 2):
                     while turn < end:
-                        workload.check(0, turn, await talk(workload.question(0, turn)))
+                        workload.check(0, turn, await whole(talk(workload.question(0, turn))))
                         turn += 1
                     marks.append((1000 * sum(cpu_seconds().values()), _journal_bytes(store)))
                 cpu, stored = ((after - before) / _WINDOW for before, after in zip(*marks, strict=True))
@@ -50,7 +49,7 @@ def _journal_bytes(store: str) -> int:
 async def fill(url: str, store: str, conversations: int) -> dict[str, Any]:
     """Takes one real turn, and copies its rows under so many ids."""
     async with Runtime(direct.team(url), address="inline", store=store) as runtime:
-        await direct.talk(runtime.conversation("original"), workload.question(0, 0))
+        await runtime.conversation("original").send(workload.question(0, 0))
     with closing(sqlite3.connect(store)) as db, db:
         rows = db.execute("SELECT number, checksum, data FROM records").fetchall()
         summary = SUMMARY.unpack(db.execute("SELECT summary FROM conversations").fetchone()[0])

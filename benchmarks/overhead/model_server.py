@@ -1,7 +1,8 @@
-"""A Responses server that costs almost nothing: `python -m benchmarks.overhead.model_server [delay]`.
+"""A Responses server that costs almost nothing: `python -m benchmarks.overhead.model_server [pause [host]]`.
 
-It reads requests with regular expressions and answers from templates. Each event is a chunk of its own,
-but a response's chunks are written together, as from a model that is never the bottleneck.
+It reads requests with regular expressions and answers from templates. Each event is a chunk of its own.
+With a pause, each stream waits that many seconds before each token, on a clock of its own. Without one,
+a response's chunks are written together, as from a model that is never the bottleneck.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import itertools
 import json
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import uvloop
@@ -19,17 +21,19 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _QUESTION = re.compile(rb"QUESTION ([\d-]+) for (\w+)")
 _AGENT = re.compile(rb"AGENT_(\w+)")
 _PREVIOUS = re.compile(rb'"previous_response_id": ?"(\w+)"')
+_DELTA = re.compile(rb'"delta":"(.*?)"')
 _STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_END = b"0\r\n\r\n"
 _STORED = b'{"output": [{"type": "message"}]}'
 
 
 def _template(item: dict[str, Any], start: dict[str, Any], middle: list[dict[str, Any]]) -> list[bytes]:
     usage = {
-        "input_tokens": 100,
+        "input_tokens": 2_000,
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
         "output_tokens": 60,
         "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": 160,
+        "total_tokens": 2_060,
     }
     response = {"id": "resp_@ID", "object": "response", "created_at": 1, "model": "fast", "tools": []}
     response |= {"parallel_tool_calls": True, "tool_choice": "auto", "previous_response_id": "@PREVIOUS"}
@@ -69,8 +73,8 @@ def _call_template() -> bytes:
 
 
 def _answer_template() -> bytes:
-    deltas = ["@ORDER ", "@SEEN ", *workload.words("", 0)[2:]]
-    part = {"type": "output_text", "text": "".join(deltas), "annotations": []}
+    deltas = workload.words("@ORDER", "@SEEN")
+    part = {"type": "output_text", "text": "@TEXT", "annotations": []}
     item = {"type": "message", "id": "msg_@ID", "role": "assistant", "status": "completed", "content": [part]}
     middle: list[dict[str, Any]] = [
         {"type": "response.content_part.added", "part": part | {"text": ""}},
@@ -87,7 +91,7 @@ class Model:
         self._ids = itertools.count()
         self._chains: dict[bytes, tuple[int, tuple[bytes, bytes]]] = {}
 
-    def respond(self, body: bytes) -> bytes:
+    def respond(self, body: bytes) -> list[bytes]:
         id, previous = b"%09d" % next(self._ids), _PREVIOUS.search(body)
         seen, newest = self._chains[previous[1]] if previous else (0, (b"", b""))
         questions = list(dict.fromkeys(_QUESTION.findall(body)))
@@ -109,14 +113,27 @@ class Model:
         stream = stream.replace(b"@ID", id).replace(
             b'"@PREVIOUS"', b'"%s"' % previous[1] if previous else b"null"
         )
-        return b"".join(
-            [_STREAM, *(b"%x\r\n%s\r\n" % (len(e), e) for e in stream.split(b"\0")), b"0\r\n\r\n"]
-        )
+        return stream.split(b"\0")
+
+
+def _writes(events: list[bytes]) -> Iterator[bytes]:
+    """Each ends with a token, which is stamped as it is taken. The closing events go with the last token."""
+    tokens, chunks, text = sum(b'"delta":' in event for event in events), [_STREAM], b""
+    for event in events:
+        if b"@NOW" in event:
+            event = event.replace(b"@NOW", workload.stamp())
+            text += _DELTA.search(event)[1]
+        event = event.replace(b"@TEXT", text)
+        chunks.append(b"%x\r\n%s\r\n" % (len(event), event))
+        if b'"delta":' in event and (tokens := tokens - 1):
+            yield b"".join(chunks)
+            chunks = []
+    yield b"".join([*chunks, _END])
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, model: Model, delay: float) -> None:
-        self._model, self._delay, self._received = model, delay, b""
+    def __init__(self, model: Model, pause: float) -> None:
+        self._model, self._pause, self._received = model, pause, b""
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -131,22 +148,29 @@ class Connection(asyncio.Protocol):
             self._transport.write(
                 b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(_STORED), _STORED)
             )
-        elif self._delay:
-            asyncio.get_running_loop().call_later(
-                self._delay, self._transport.write, self._model.respond(body)
-            )
+        elif self._pause:
+            self._later(_writes(self._model.respond(body)))
         else:
-            self._transport.write(self._model.respond(body))
+            self._transport.write(b"".join(_writes(self._model.respond(body))))
+
+    def _later(self, writes: Iterator[bytes]) -> None:
+        asyncio.get_running_loop().call_later(self._pause, self._trickle, writes)
+
+    def _trickle(self, writes: Iterator[bytes]) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(write := next(writes))
+            if not write.endswith(_END):
+                self._later(writes)
 
 
-async def serve(delay: float) -> None:
+async def serve(pause: str = "0", host: str = "127.0.0.1") -> None:
     model = Model()
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(model, delay), "127.0.0.1", 0, backlog=4096
+        lambda: Connection(model, float(pause)), host, 0, backlog=4096
     )
-    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
+    print(f"http://{host}:{server.sockets[0].getsockname()[1]}/v1", flush=True)
     await asyncio.to_thread(sys.stdin.read)  # Until whoever started it is gone.
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(float(sys.argv[1]) if sys.argv[1:] else 0))
+    uvloop.run(serve(*sys.argv[1:]))

@@ -56,7 +56,7 @@ def on_bare_ray(url: str) -> dict[str, float]:
 
     embedded.start()
     asker = ray.remote(num_cpus=0)(Asker).remote()
-    assert ray.get(asker.first_token.remote()) == "0-0 "
+    assert " 0-0 " in ray.get(asker.first_token.remote())
     return {"seconds": age()}
 
 

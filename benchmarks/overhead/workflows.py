@@ -55,8 +55,9 @@ async def main(url: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         async with Runtime(team, store=f"{folder}/bench.db") as runtime:
             await runtime.ready()
-            await runtime.conversation().send("200")
-            await asyncio.sleep(SETTLE_SECONDS)
+            settled = time.perf_counter() + SETTLE_SECONDS
+            while time.perf_counter() < settled:
+                await runtime.conversation().send("200")
             for width in (10, 200, 1_000):
                 spent, began = sum(cpu_seconds().values()), time.perf_counter()
                 for _ in range(_ASSIGNMENTS // width):

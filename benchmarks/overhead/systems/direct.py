@@ -9,25 +9,30 @@ from typing import Any
 from benchmarks.overhead import workload
 from callboard import Agent, Conversation, Model, Runtime, Team
 
-SETTLE_SECONDS = 14
-"""A runtime starts a spare process after ten seconds. That is a cost of starting, not of a turn."""
+SETTLE_SECONDS = 17
+"""A runtime starts a spare process after ten seconds of work. That is a cost of starting, not of a turn."""
 
 
-def team(url: str, state: Any = "local") -> Team:
+def team(url: str, state: Any = "local", sleepers: int = 0) -> Team:
+    replicas = (0, 1) if sleepers else 1
+    others = [Agent(f"other_{number}", replicas=replicas) for number in range(sleepers)]
     agents = [
         Agent(
             name,
             instructions=workload.instructions(name),
             tools=[workload.lookup] if name in workload.SPECIALISTS else [],
-            handoffs=workload.others(name),
+            handoffs=workload.others(name) + [other.name for other in others if name == "triage"],
+            replicas=replicas,
         )
         for name in ("triage", *workload.SPECIALISTS)
     ]
-    return Team(*agents, model=Model("fast", base_url=url, state=state))
+    return Team(*agents, *others, model=Model("fast", base_url=url, state=state))
 
 
-async def talk(chat: Conversation, message: str) -> str:
-    return "".join([event.delta or "" async for event in chat.stream(message)])
+async def talk(chat: Conversation, message: str) -> AsyncIterator[str]:
+    async for event in chat.stream(message):
+        if event.delta:
+            yield event.delta
 
 
 @asynccontextmanager

@@ -34,7 +34,7 @@ async def running(url: str, folder: str, variant: str) -> AsyncIterator[Callable
                 builder.add_handoff(agent, [agents[other] for other in workload.others(name)])
             workflow, request = builder.build(), None
 
-            async def talk(message: str) -> str:
+            async def talk(message: str) -> AsyncIterator[str]:
                 nonlocal request
                 if request:
                     events = workflow.run(
@@ -42,15 +42,14 @@ async def running(url: str, folder: str, variant: str) -> AsyncIterator[Callable
                     )
                 else:
                     events = workflow.run(message, stream=True)
-                deltas = []
                 async for event in events:
                     if event.type == "request_info":
                         request = event.request_id
                     elif event.type == "output" and isinstance(event.data, AgentResponseUpdate):
                         # It gives the text once more when it is complete, which is no delta.
                         raw = getattr(event.data.raw_representation, "raw_representation", None)
-                        deltas += [event.data.text] if getattr(raw, "type", "").endswith("text.delta") else []
-                return "".join(deltas)
+                        if getattr(raw, "type", "").endswith("text.delta"):
+                            yield event.data.text
 
             return talk
 

@@ -35,17 +35,14 @@ async def running(url: str, folder: str, variant: str) -> AsyncIterator[Callable
             )
             agent, history = agents["triage"], []
 
-            async def talk(message: str) -> str:
+            async def talk(message: str) -> AsyncIterator[str]:
                 nonlocal agent, history
                 given = message if session else [*history, {"role": "user", "content": message}]
                 run = Runner.run_streamed(agent, given, session=session)
-                deltas = [
-                    event.data.delta
-                    async for event in run.stream_events()
-                    if event.type == "raw_response_event" and event.data.type == "response.output_text.delta"
-                ]
+                async for event in run.stream_events():
+                    if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
+                        yield event.data.delta
                 agent, history = run.last_agent, [] if session else run.to_input_list()
-                return "".join(deltas)
 
             return talk
 

@@ -13,16 +13,17 @@ from typing import Any
 
 import aiohttp
 
-SETTLE_SECONDS = 14
+SETTLE_SECONDS = 17
 """As in `direct`."""
 
 
-async def talk(http: aiohttp.ClientSession, conversation: str, message: str) -> str:
+async def talk(http: aiohttp.ClientSession, conversation: str, message: str) -> AsyncIterator[str]:
     async with http.post(
         f"/api/conversations/{conversation}/messages", json={"text": message, "stream": True}
     ) as response:
-        lines = (await response.read()).splitlines()
-    return "".join(json.loads(line[6:]).get("delta") or "" for line in lines if line.startswith(b"data: "))
+        async for line in response.content:
+            if line.startswith(b"data: ") and (delta := json.loads(line[6:]).get("delta")):
+                yield delta
 
 
 @asynccontextmanager

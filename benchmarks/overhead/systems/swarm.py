@@ -16,13 +16,14 @@ from openai import DefaultAioHttpClient
 from benchmarks.overhead import workload
 
 
-async def talk(app: Any, thread: str, message: str) -> str:
+async def talk(app: Any, thread: str, message: str) -> AsyncIterator[str]:
     given, config = (
         {"messages": [{"role": "user", "content": message}]},
         {"configurable": {"thread_id": thread}},
     )
-    chunks = app.astream(given, config, stream_mode="messages", subgraphs=True)
-    return "".join([chunk.text async for _, (chunk, _) in chunks if isinstance(chunk, AIMessageChunk)])
+    async for _, (chunk, _) in app.astream(given, config, stream_mode="messages", subgraphs=True):
+        if isinstance(chunk, AIMessageChunk):
+            yield chunk.text
 
 
 @asynccontextmanager
