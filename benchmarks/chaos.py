@@ -3,7 +3,8 @@
     python -m benchmarks.chaos [--conversations 1000] [--kills 50] [--shards 1] [--seed 0]
 
 The conversations come in waves, and in the midst of each an actor gets SIGKILL. Every agent has one
-replica, so nothing can stand in for the victim. A third of them go through a workflow.
+replica, so nothing can stand in for the victim. A quarter of them go through a workflow, and a quarter
+begin background work, a timer and a deferred call, whose result a reader of `runtime.events` brings.
 A conversation that starts just after the kill measures
 the time to progress: until the victim's first step for it is in the journal.
 """
@@ -19,8 +20,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, fields
 from itertools import count
 from pathlib import Path
 
@@ -32,16 +33,24 @@ from callboard import (
     Runtime,
     Team,
     ToolFailed,
+    Worker,
     WorkflowContext,
     tool,
     workflow,
 )
 from callboard.messages.peers import shard_of
-from callboard.testing import Answer, Emulator, Request, call, transfer
+from callboard.testing import Answer, Emulator, Request, assign, call, transfer
 
 _LOST_AFTER_SECONDS = 120
-_FIRST_STEP = {"supervisor": "input", "triage": "handoff", "billing": "tool_call", "checkout": "assignment"}
+_FIRST_STEP = {
+    "supervisor": "input",
+    "triage": "handoff",
+    "billing": "tool_call",
+    "checkout": "assignment",
+    "cases": "tool_call",
+}
 _STEPS_OF_A_TURN = 6
+_NOTES = ("call to charge", "The timer is due", "is done: delivered", "assignment to billing")
 
 
 @dataclass
@@ -50,6 +59,8 @@ class Report:
     turns_lost: int = 0
     effects_repeated: int = 0
     results_invented: int = 0
+    notes_lost_or_repeated: int = 0
+    """Background outcomes, timers and outside results that the model did not see exactly once."""
     outcomes_unknown: int = 0
     """Calls that a kill interrupted and that were reported so, as `on_crash="report"` asks."""
     calls_retried: int = 0
@@ -58,7 +69,9 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not (self.turns_lost or self.effects_repeated or self.results_invented)
+        return not (
+            self.turns_lost or self.effects_repeated or self.results_invented or self.notes_lost_or_repeated
+        )
 
 
 def build_team(emulator: Emulator, ledger: Path) -> Team:
@@ -92,8 +105,21 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
             await ctx.call(charge)
         return "checked out"
 
+    @tool(on_crash="retry")
+    def remind(ctx: Context) -> str:
+        return ctx.schedule("The timer is due.", delay=0.2)
+
+    @tool(deferred=True, background=True, on_crash="retry")
+    def ship(ctx: Context) -> str:
+        return ctx.key
+
     return Team(
-        Agent("triage", handoffs=["billing", "checkout"]),
+        Agent("triage", handoffs=["billing", "checkout", "cases"]),
+        Agent(
+            "cases",
+            tools=[tool(charge, background=True), remind, ship],
+            workers=[Worker("billing", background=True)],
+        ),
         checkout,
         Agent("billing", tools=[charge, charge_by_key]),
         model=emulator.model(),
@@ -101,12 +127,20 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
 
 
 def play(request: Request) -> Answer:
+    if request.agent == "cases" and len(request.texts("call")) == 0:
+        return Answer(
+            calls=[call("charge"), call("remind"), call("ship"), assign("billing", "audit")], delay=0.05
+        )
+    if request.agent == "cases":  # Says what it has been shown, for the audit.
+        return Answer(
+            " ".join(text.split("\n")[1] for text in request.texts("user")[1:]) or "On it.", delay=0.02
+        )
     if request.results:
         return Answer(request.results[0].text, chunk_delay=0.01)
     wanted = request.texts("user")[0].split()[0]
     if request.agent == "triage":
-        step = transfer("checkout" if wanted == "checkout" else "billing")
-    elif wanted == "checkout":
+        step = transfer(wanted if wanted in ("checkout", "cases") else "billing")
+    elif wanted in ("checkout", "cases"):
         return Answer(request.last.text[-7:], delay=random.uniform(0.02, 0.08))
     else:
         step = call(wanted)
@@ -137,21 +171,41 @@ class Storm:
         shard = victim.replica if victim.role == "supervisor" else 0
         probe = next(id for id in self._ids if shard_of(id, self._shards) == shard)
         await asyncio.gather(
-            self._converse(probe, 0, "checkout" if victim.name == "checkout" else "charge"), *turns
+            self._converse(probe, 0, victim.name if victim.name in ("checkout", "cases") else "charge"),
+            *turns,
         )
         steps = (event.at for event in self.turns[probe] if event.type == _FIRST_STEP[victim.name])
         self.recoveries.append((victim.name, (next(steps, None) or float("inf")) - killed))
 
     async def _converse(self, id: str, delay: float, wanted: str | None = None) -> None:
         events = self.turns[id] = []
-        wanted = wanted or self._random.choice(["charge", "charge_by_key", "checkout"])
+        wanted = wanted or self._random.choice(["charge", "charge_by_key", "checkout", "cases"])
         await asyncio.sleep(delay)
         with suppress(CallboardError, TimeoutError):  # The audit finds the turn without an ending.
             async with asyncio.timeout(_LOST_AFTER_SECONDS):
-                async for event in self._runtime.conversation(id).stream(f"{wanted} please"):
-                    if event.seq:
-                        events.append(event)
-                        self._steps += 1
+                chat = self._runtime.conversation(id)
+                await chat.post(f"{wanted} please")
+                async with aclosing(chat.events(follow=True)) as followed:
+                    async for event in followed:
+                        if event.seq:
+                            events.append(event)
+                            self._steps += 1
+                        if event.type in ("done", "failed") and _notes_in(events) >= _notes_owed(events):
+                            break
+
+    async def bring_results(self) -> None:
+        """Twice each, as a webhook may."""
+        async for event in self._runtime.events():
+            for _ in range(2) if event.pending and event.pending.reference else ():
+                await self._runtime.resolve(event.pending.reference, "delivered", wait=False)
+
+
+def _notes_in(events: list[Event]) -> int:
+    return sum(event.type == "note" for event in events)
+
+
+def _notes_owed(events: list[Event]) -> int:
+    return len(_NOTES) * any(event.target == "cases" for event in events)
 
 
 def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
@@ -161,7 +215,11 @@ def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
     report = Report(conversations=len(turns))
     for id, events in turns.items():
         reply = events[-1].reply if events else None
-        outcomes = [event.outcome for event in events if event.type == "tool_result"]
+        outcomes = [
+            event.outcome for event in events if event.type == "tool_result" and "charge" in event.tool
+        ]
+        if _notes_owed(events):
+            report.notes_lost_or_repeated += sum(not reply or reply.text.count(note) != 1 for note in _NOTES)
         is_whole = [event.seq for event in events] == list(range(1, len(events) + 1))
         report.turns_lost += not (reply and reply.status == "done" and is_whole and len(outcomes) == 1)
         report.effects_repeated += max(len(set(keys[id])) - 1, 0)
@@ -179,9 +237,11 @@ async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, 
     with Emulator(play) as emulator:
         async with Runtime(build_team(emulator, ledger), store=folder / "store.db", shards=shards) as runtime:
             storm = Storm(runtime, shards, seed)
+            webhook = asyncio.create_task(storm.bring_results())
             for wave in range(kills):
                 await storm.wave(len(range(wave, conversations, kills)))
                 emulator.requests.clear()
+            webhook.cancel()
     report = audit(storm.turns, ledger.read_text())
     report.recoveries = storm.recoveries
     return report
@@ -189,8 +249,8 @@ async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, 
 
 def show(report: Report) -> None:
     print(f"{report.conversations:,} conversations, {len(report.recoveries)} actors killed")
-    for name in ("turns_lost", "effects_repeated", "results_invented", "outcomes_unknown", "calls_retried"):
-        print(f"  {name.replace('_', ' '):<18}{getattr(report, name):>5}")
+    for name in (one.name for one in fields(report)[1:-1]):
+        print(f"  {name.replace('_', ' '):<24}{getattr(report, name):>5}")
     print("Seconds from a kill to progress (the aim is a median under 3):")
     for victim in (*_FIRST_STEP, "all"):
         if times := [seconds for name, seconds in report.recoveries if victim in (name, "all")]:

@@ -3,7 +3,7 @@ import signal
 from contextlib import AsyncExitStack
 
 import pytest
-from later_kit import Desk
+from later_kit import Planner
 from workflow_kit import Workers
 
 from callboard import Agent, Retries, Runtime, Team
@@ -45,8 +45,8 @@ def workers(emulator):
 
 
 @pytest.fixture
-def desk(emulator):
-    emulator.play = Desk()
+def planner(emulator):
+    emulator.play = Planner()
     return emulator.play
 
 

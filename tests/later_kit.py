@@ -4,7 +4,7 @@ from helpers import collect, until
 from workflow_kit import Workers
 
 
-class Desk(Workers):
+class Planner(Workers):
     """Does what `plans` has for a message, and repeats results and notes. Tasks go as with `Workers`."""
 
     def __init__(self):

@@ -2,6 +2,7 @@
 
 from callboard.cli.hints import command_line
 from callboard.cli.options import AddressOption, ConversationOption, LocalOption, StoreOption, TeamArgument
+from callboard.cli.replies import unfinished_text
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
 from callboard.cli.turn_printer import TurnPrinter
@@ -29,5 +30,7 @@ def chat(
         loop.show_history()
         loop.run()
         if (summary := loop.summary()) and summary.status != "closed":
+            if left := unfinished_text(summary):
+                printer.note(left)
             again = command_line("chat", team, "-c", opened.id, store=store, address=address, local=local)
             printer.note(f"To go on: {again}")

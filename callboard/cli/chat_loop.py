@@ -1,17 +1,16 @@
 """A person's side of one conversation: their messages, their decisions, and Ctrl-C."""
 
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import suppress
-
-from rich.text import Text
 
 from callboard.cli.event_formatter import user_message
 from callboard.cli.line_reader import LineReader
-from callboard.cli.replies import retry_events
-from callboard.cli.text import as_json, call_text, counted, one_line, plain
-from callboard.cli.text_input import parse_object
+from callboard.cli.staff_prompts import ask_decision, ask_resolution
+from callboard.cli.text import counted, plain
 from callboard.cli.turn_printer import TurnPrinter
-from callboard.messages.errors import Busy, Conflict, InvalidInput, NotFound, TurnFailed
+from callboard.messages.errors import Busy, CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.events import Event, Summary
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval
@@ -19,6 +18,7 @@ from callboard.runtime.blocking import BlockingConversation
 
 _HISTORY_SHOWN = 10
 _RETRY = "/retry"
+_STAFF = "/staff"
 KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
 
 
@@ -34,6 +34,8 @@ class ChatLoop:
         self._chat = chat
         self._printer = printer
         self._reader = LineReader(printer.console)
+        self._newest = 0
+        """The `seq` of the newest stored event, shown or not."""
 
     def show_history(self) -> None:
         """Show where an existing conversation stands, and follow a turn that it has under way."""
@@ -54,24 +56,43 @@ class ChatLoop:
             )
         if past["error"]:
             self._show_failure(past["error"]["message"])
-        if not (self._asks_at_once and past["approvals"]):
+        if not (self._asks_at_once and self._blocking()):
             self._follow(self._chat.events(self._printer.seq))
 
     def run(self) -> None:
         """Until the person leaves or the conversation closes."""
+        threading.Thread(target=self._watch, daemon=True).start()
+        message: str | None = ""
         with suppress(EOFError):
             while self._ask_approvals():
-                self._printer.console.print()
+                if message is not None:
+                    self._printer.console.print()
                 try:
-                    message = self._reader.message()
+                    message = self._reader.message(lambda: self._newest > self._printer.seq)
                 except KeyboardInterrupt:
                     self._printer.note(KEYS)
                     continue
                 turn = new_id("turn")
-                if message.strip() == _RETRY:
-                    self._follow(retry_events(self._chat, turn, self._printer.seq), turn)
+                if message is None:
+                    self._follow(self._chat.events(self._printer.seq))
+                elif message.strip() == _STAFF:
+                    self._answer_as_staff()
                 elif message.strip():
-                    self._follow(self._chat.stream(message, id=turn), turn)
+                    self._follow(self._take_turn(message, turn), turn)
+
+    def _watch(self) -> None:
+        """Notices what happens while the person types. It ends with the runtime."""
+        with suppress(CallboardError, CancelledError):
+            for event in self._chat.events(self._printer.seq, follow=True):
+                self._newest = event.seq or self._newest
+
+    def _take_turn(self, message: str, turn: str) -> Iterator[Event]:
+        """With the events of all that runs ahead of it or beside it."""
+        if message.strip() == _RETRY:
+            self._chat.retry(id=turn, wait=False)
+        else:
+            self._chat.post(message, id=turn)
+        yield from self._chat.events(self._printer.seq)
 
     def summary(self) -> Summary | None:
         """None until the first message."""
@@ -81,24 +102,31 @@ class ChatLoop:
 
     def _follow(self, events: Iterable[Event], turn: str | None = None) -> None:
         try:
-            ending = self._printer.show(self._until_asked(events) if self._asks_at_once else events)
+            self._printer.show(self._with_remarks(events))
         except KeyboardInterrupt:
             self._cancel(turn)
-        except TurnFailed as error:
-            self._show_failure(str(error))
         except (InvalidInput, Busy, Conflict) as error:
             self._printer.note(f"Error: {plain(str(error))}", "red")
-        else:
-            if ending and ending.error:
-                self._show_failure(ending.error.message)
-            elif ending and ending.reply and ending.reply.status == "cancelled":
-                self._printer.note("The turn is cancelled.", "yellow")
 
-    def _until_asked(self, events: Iterable[Event]) -> Iterator[Event]:
+    def _with_remarks(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
             yield event
-            if event.type in ("approval", "decision") and self._chat.summary().approvals:
+            if event.type == "failed":
+                self._show_failure(event.text or "")
+            elif event.reply and event.reply.status == "cancelled":
+                what = "turn" if event.reply.started_by == "user" else "work"
+                self._printer.note(f"The {what} is cancelled.", "yellow")
+            elif event.type == "pending" or (
+                event.type == "approval" and event.approval and event.approval.background
+            ):
+                self._printer.note(f"  To answer as staff, type {_STAFF}")
+            elif self._asks_at_once and event.type in ("approval", "decision") and self._blocking():
                 return
+
+    def _blocking(self) -> list[Approval]:
+        """The approvals that hold up the turn."""
+        summary = self.summary()
+        return [one for one in summary.approvals if not one.background] if summary else []
 
     def _show_failure(self, message: str) -> None:
         self._printer.note(f"Error: {plain(message)}", "red")
@@ -112,36 +140,33 @@ class ChatLoop:
 
     def _ask_approvals(self) -> bool:
         """Ask for every approval that the conversation waits for. Says whether it takes another message."""
-        while (summary := self.summary()) and summary.approvals:
+        while approvals := self._blocking():
             try:
-                self._decide(summary.approvals[0])
+                ask_decision(self._chat, self._printer, self._reader, approvals[0])
             except KeyboardInterrupt:
                 self._cancel(None)
                 continue
             except (Conflict, InvalidInput) as error:
                 self._printer.note(plain(str(error)), "red")
-                if self._asks_at_once and self._chat.summary().approvals:
+                if self._asks_at_once and self._blocking():
                     continue
             self._follow(self._chat.events(self._printer.seq))
-        if summary and summary.status == "closed":
+        if (summary := self.summary()) and summary.status == "closed":
             self._printer.note("The conversation is closed.")
             return False
         return True
 
-    def _decide(self, approval: Approval) -> None:
-        call = call_text(approval.tool, approval.arguments)  # Never shortened: this is what will run.
-        self._printer.console.print(Text(f"{one_line(approval.agent)} wants to call {call}", "bold yellow"))
-        if approval.reason:
-            self._printer.note(one_line(approval.reason), "yellow")
-        choice = ""
-        while choice not in ("y", "yes", "n", "no", "e", "edit"):
-            choice = self._reader.answer("Approve? [y]es, [n]o, [e]dit: ").lower()
-        reason, arguments = None, None
-        if choice[0] == "n":
-            reason = self._reader.answer("Reason (optional): ") or None
-        elif choice[0] == "e":
-            edited = self._reader.answer("Arguments: ", as_json(approval.arguments))
-            arguments = parse_object("The arguments", edited)
-        self._chat.decide(
-            approval.id, approve=choice[0] != "n", reason=reason, arguments=arguments, wait=False
-        )
+    def _answer_as_staff(self) -> None:
+        if not ((summary := self.summary()) and (summary.approvals or summary.pending)):
+            self._printer.note("Nothing waits for staff.")
+            return
+        try:
+            for approval in summary.approvals:
+                ask_decision(self._chat, self._printer, self._reader, approval)
+            for pending in summary.pending:
+                ask_resolution(self._chat, self._printer, self._reader, pending)
+        except KeyboardInterrupt:
+            self._printer.note("The rest goes on waiting.")
+        except (Conflict, InvalidInput) as error:
+            self._printer.note(plain(str(error)), "red")
+        self._follow(self._chat.events(self._printer.seq))

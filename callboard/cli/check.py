@@ -14,6 +14,7 @@ from callboard.cli.text import counted, one_line
 from callboard.team.agent import Agent
 from callboard.team.edges import Edge, Worker
 from callboard.team.limits import Limits
+from callboard.team.person import Person
 from callboard.team.team import Team, chart_of, role_of
 from callboard.team.workflow import Workflow
 
@@ -105,8 +106,8 @@ def _flowchart(team: Team) -> Iterator[str]:
     yield "flowchart LR"
     yield "    user((user)) --> a0"
     for name, node in nodes.items():
-        box = f"[{_label(name)}]"
-        yield f"    {node}[{box}]" if isinstance(team.agents[name], Workflow) else f"    {node}{box}"
+        shape = {Workflow: "[[{}]]", Person: "([{}])"}.get(type(team.agents[name]), "[{}]")
+        yield f"    {node}{shape.format(_label(name))}"
     for name in team.agents:
         agent = role_of(team, name).agent
         for kind, arrow, edges in (("handoff", "-->", agent.handoffs), ("assignment", "-.->", agent.workers)):

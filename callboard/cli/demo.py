@@ -1,6 +1,7 @@
 """`callboard demo`."""
 
 import tempfile
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -12,8 +13,8 @@ from callboard.cli.options import AddressOption, PortOption, WrongUsage
 from callboard.cli.serve import need_server_extra, open_console
 from callboard.cli.text import console, one_line
 from callboard.cli.turn_printer import TurnPrinter
-from callboard.demo.desk import FURTHER_QUESTIONS, QUESTIONS, Demo, open_demo
-from callboard.runtime.blocking import BlockingRuntime
+from callboard.demo.desk import BACKGROUND_QUESTIONS, FURTHER_QUESTIONS, QUESTIONS, Demo, open_demo
+from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.runtime import Runtime
 
 
@@ -25,6 +26,9 @@ def demo(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The model to ask for at the environment's endpoint.")
     ] = None,
+    background: Annotated[
+        bool, typer.Option("--background", help="Show background work, a follow-up and a takeover by staff.")
+    ] = False,
     chat: Annotated[bool, typer.Option(help="In a terminal, go on as a chat.")] = True,
     web: Annotated[bool, typer.Option("--web", help="Open the desk in the web console instead.")] = False,
     port: PortOption = 0,
@@ -40,20 +44,19 @@ def demo(
         need_server_extra()
     load_env(Path.cwd())
     with (
-        open_demo(scripted=scripted, local=local, model=model) as demo,
+        open_demo(scripted=scripted, local=local, model=model, background=background) as demo,
         tempfile.TemporaryDirectory(prefix="callboard-demo-") as folder,
     ):
         store = Path(folder, "demo.db")
         if web:
             print(one_line(demo.note))
-            open_console(
-                Runtime(demo.team, address=address, store=store), port, QUESTIONS + FURTHER_QUESTIONS
-            )
+            suggestions = BACKGROUND_QUESTIONS if background else QUESTIONS + FURTHER_QUESTIONS
+            open_console(Runtime(demo.team, address=address, store=store), port, suggestions)
         else:
-            _play(demo, store, address, chat=chat)
+            _play(demo, store, address, chat=chat, background=background)
 
 
-def _play(demo: Demo, store: Path, address: str | None, *, chat: bool) -> None:
+def _play(demo: Demo, store: Path, address: str | None, *, chat: bool, background: bool) -> None:
     from callboard.cli.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
     from callboard.cli.line_reader import is_interactive
 
@@ -65,11 +68,43 @@ def _play(demo: Demo, store: Path, address: str | None, *, chat: bool) -> None:
     printer.note(one_line(demo.note))
     with BlockingRuntime(demo.team, address=address, store=store) as runtime:
         opened = runtime.conversation()
-        for question in QUESTIONS:
-            printer.console.print()
-            printer.console.print(user_message(question))
-            printer.show(opened.stream(question))
+        if background:
+            _play_background(opened, printer)
+        else:
+            for question in QUESTIONS:
+                _ask(opened, printer, question)
         if chat and is_interactive():
             printer.note("\nYour turn. Try " + " or ".join(f'"{one}"' for one in FURTHER_QUESTIONS))
             printer.note(KEYS)
             ChatLoop(opened, printer).run()
+
+
+def _ask(chat: BlockingConversation, printer: TurnPrinter, question: str) -> None:
+    printer.console.print()
+    printer.console.print(user_message(question))
+    turn = chat.post(question)
+    printer.show(chat.events(printer.seq))
+    chat.wait(turn)  # Raises if it has failed.
+
+
+def _play_background(chat: BlockingConversation, printer: TurnPrinter) -> None:
+    """The demo stands in for staff too."""
+    audit, refund, invoice, follow_up, person = BACKGROUND_QUESTIONS
+    for question in (audit, refund, invoice):
+        _ask(chat, printer, question)
+    for approval in chat.summary().approvals:
+        printer.note("\nStaff approve the refund.")
+        chat.decide(approval.id, approve=True)
+        printer.show(chat.events(printer.seq))
+    _ask(chat, printer, follow_up)
+    for event in list(chat.events()):
+        if event.type == "scheduled" and (event.due_at or 0) < time.time() + 60:  # A model may ask for days.
+            chat.wait(event.turn)
+            printer.show(chat.events(printer.seq))
+    _ask(chat, printer, person)
+    for pending in chat.summary().pending:
+        printer.note("\nStaff answer, and hand back.")
+        chat.resolve(
+            pending.id, "I have read your case, and the refund stands.", handoff="billing", wait=False
+        )
+        printer.show(chat.events(printer.seq))

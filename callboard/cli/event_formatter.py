@@ -2,7 +2,8 @@
 
 from rich.text import Text
 
-from callboard.cli.text import call_text, one_line, plain
+from callboard.cli.stores import local_time
+from callboard.cli.text import call_text, one_line, pending_text, plain
 from callboard.messages.events import Event
 
 _BRIEF = 160
@@ -49,14 +50,20 @@ class EventFormatter:
 
     def _action(self, event: Event) -> Text | None:
         text, tool = one_line(event.text or "", self._longest), one_line(event.tool or "")
-        detail = f": {text}" if text else ""
+        detail, by = f": {text}" if text else "", f" by {one_line(event.by)}" if event.by else ""
         match event.type:
             case "message":
                 return Text(f"says{detail}", "dim")
             case "handoff":
                 return Text.assemble(("hands off to ", "dim"), self.name(event.target or ""), (detail, "dim"))
+            case "assignment" if event.outcome == "background":
+                worker = self._new_worker(event)
+                what = Text(tool, "dim") if tool else Text.assemble(worker, (detail, "dim"))
+                return Text.assemble(("leaves to the background: ", "dim"), what)
             case "assignment":
                 return Text.assemble(("assigns ", "dim"), self._new_worker(event), (detail, "dim"))
+            case "return" if event.outcome == "done" and event.assignment == event.turn:
+                return Text("is done in the background", "dim")
             case "return" if event.outcome == "done":
                 return Text.assemble(("returns to ", "dim"), self.name(event.target or ""))
             case "return":
@@ -77,7 +84,21 @@ class EventFormatter:
             case "approval" if event.approval:
                 return Text(f"needs approval for {one_line(event.approval.tool)}", "yellow")
             case "decision" if event.approval:
-                return Text(f"hears that {one_line(event.approval.tool)} is {event.outcome}{detail}", "dim")
+                return Text(
+                    f"hears that {one_line(event.approval.tool)} is {event.outcome}{by}{detail}", "dim"
+                )
+            case "pending" if event.pending:
+                return Text(one_line(pending_text(event.pending), self._longest), "yellow")
+            case "resolution" if event.outcome in ("expired", "lapsed"):
+                return Text(f"waits no longer: the call has {event.outcome}", "yellow")
+            case "resolution" if by:
+                return Text(f"is answered{by}", "dim")
+            case "scheduled" if event.due_at:
+                return Text(f"will get a note at {local_time(event.due_at)}{detail}", "dim")
+            case "note" if event.entry:
+                return Text(f"gets a note from {one_line(event.entry.author)}{detail}", "dim")
+            case "queued" if event.entry and event.entry.role == "user":
+                return Text(f"has a message in the queue{detail}", "dim")
         return None
 
     def _new_worker(self, event: Event) -> Text:

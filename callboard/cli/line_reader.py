@@ -1,15 +1,21 @@
 """What the person types: with line editing in a terminal, and line by line from a pipe."""
 
+import asyncio
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.document import Document
 from prompt_toolkit.history import InMemoryHistory
 from rich.console import Console
 from rich.text import Text
 
 from callboard.cli.text import plain
 from callboard.cli.text_input import piped_lines
+
+_LOOK_SECONDS = 0.1
 
 
 def is_interactive() -> bool:
@@ -23,18 +29,49 @@ class LineReader:
         self._console = console
         self._history = InMemoryHistory(list(earlier))
         self._piped = piped_lines()
+        self._next_line: Future[str | None] | None = None
+        self._draft = Document()
 
-    def message(self) -> str:
-        return self._read("you: ", "", self._history)
+    def message(self, has_news: Callable[[], bool]) -> str | None:
+        """None as soon as there is news to show. What was typed so far is there again at the next call."""
+        if not is_interactive():
+            return self._read_piped("you: ", has_news)
+        session = PromptSession[str | None](history=self._history)
+
+        async def watch() -> None:
+            while not has_news():
+                await asyncio.sleep(_LOOK_SECONDS)
+            if not session.app.is_done:
+                self._draft, session.app.erase_when_done = session.default_buffer.document, True
+                session.app.exit(result=None)
+
+        def start_watching() -> None:
+            session.app.create_background_task(watch())
+
+        draft, self._draft = self._draft, Document()
+        return session.prompt([("bold", "you: ")], default=draft, pre_run=start_watching)
 
     def answer(self, question: str, draft: str = "") -> str:
         """Kept out of the history of messages."""
-        return self._read(question, draft, InMemoryHistory()).strip()
-
-    def _read(self, prompt: str, draft: str, history: InMemoryHistory) -> str:
         if is_interactive():
-            return PromptSession[str](history=history).prompt([("bold", prompt)], default=draft)
-        if (line := next(self._piped, None)) is None:
+            return PromptSession[str]().prompt([("bold", question)], default=draft).strip()
+        return (self._read_piped(question, lambda: False) or "").strip()
+
+    def _read_piped(self, prompt: str, has_news: Callable[[], bool]) -> str | None:
+        if not self._next_line:
+            self._next_line = Future()
+            threading.Thread(target=self._fetch, args=(self._next_line,), daemon=True).start()
+        while not wait([self._next_line], _LOOK_SECONDS).done:
+            if has_news():
+                return None
+        coming, self._next_line = self._next_line, None
+        if (line := coming.result()) is None:
             raise EOFError
         self._console.print(Text.assemble((prompt, "bold"), plain(line)))
         return line
+
+    def _fetch(self, line: "Future[str | None]") -> None:
+        try:
+            line.set_result(next(self._piped, None))
+        except Exception as error:
+            line.set_exception(error)

@@ -44,6 +44,7 @@ ConversationOption = Annotated[
     str | None,
     typer.Option("--conversation", "-c", metavar="ID", help="Continue this conversation, or start it."),
 ]
+ByOption = Annotated[str | None, typer.Option(metavar="NAME", help="Who answers, for the record.")]
 DeployedOption = Annotated[
     str | None,
     typer.Option(

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 
 import typer
 
-from callboard.cli.text import as_json, call_text, one_line, plain
+from callboard.cli.text import as_json, call_text, counted, one_line, pending_text, plain
 from callboard.messages.errors import TurnFailed
-from callboard.messages.events import Event, Reply
+from callboard.messages.events import Event, Reply, Summary
 from callboard.runtime.blocking import BlockingConversation
 
 WAITING = 3
-"""The exit status of a turn that waits for an approval. 2 is a wrong command line."""
+"""The exit status of a turn that waits for an answer from outside. 2 is a wrong command line."""
 
 
 def retry_events(chat: BlockingConversation, turn: str, after: int = 0) -> Iterator[Event]:
@@ -27,14 +27,28 @@ def print_reply(reply: Reply, conversation: str, *, json: bool) -> None:
         print(plain(reply.text))
 
 
-def exit_unless_done(reply: Reply, approve_command: Callable[[str], str]) -> None:
+def exit_unless_done(reply: Reply, command: Callable[..., str]) -> None:
+    """`command` takes a command's name and options, and gives the whole line for this team."""
     if reply.status == "cancelled":
         raise TurnFailed("The turn was cancelled.")
+    for approval in reply.approvals:
+        call = call_text(approval.tool, approval.arguments)
+        print(f"{one_line(approval.agent)} waits for approval of {call}", file=sys.stderr)
+        if approval.reason:
+            print(f"  {one_line(approval.reason)}", file=sys.stderr)
+        print(f"  To approve: {command('approvals', '--approve', approval.id)}", file=sys.stderr)
+    for pending in reply.pending:
+        print(f"{one_line(pending.agent)} {pending_text(pending)}", file=sys.stderr)
+        print(
+            f"  To answer: {command('pending', '--resolve', pending.id, '--text', 'TEXT')}", file=sys.stderr
+        )
     if reply.status == "waiting":
-        for approval in reply.approvals:
-            call = call_text(approval.tool, approval.arguments)
-            print(f"{one_line(approval.agent)} waits for approval of {call}", file=sys.stderr)
-            if approval.reason:
-                print(f"  {one_line(approval.reason)}", file=sys.stderr)
-            print(f"  To approve: {approve_command(approval.id)}", file=sys.stderr)
         raise typer.Exit(WAITING)
+
+
+def unfinished_text(summary: Summary) -> str | None:
+    """For a command that is about to end, and with it the runtime."""
+    counts = ((summary.background, "background task"), (summary.timers, "timer"))
+    if left := [counted(count, what) for count, what in counts if count]:
+        return f"Left in the store, to go on when the team next runs: {' and '.join(left)}."
+    return None

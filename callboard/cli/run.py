@@ -17,7 +17,7 @@ from callboard.cli.options import (
     TeamArgument,
     WrongUsage,
 )
-from callboard.cli.replies import exit_unless_done, print_reply, retry_events
+from callboard.cli.replies import exit_unless_done, print_reply, retry_events, unfinished_text
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
 from callboard.cli.text_input import parse_object, piped_lines
@@ -76,6 +76,8 @@ def run(
                 else chat.stream(text, id=turn, attachments=attachments, data=given)
             )
             reply = chat.wait(turn)
+            if left := unfinished_text(chat.summary()):
+                printer.note(left)
         except TurnFailed as failure:
             again = command_line(
                 "run", team, "-c", chat.id, "--retry", store=store, address=address, local=local
@@ -89,9 +91,7 @@ def run(
         print_reply(reply, chat.id, json=json)
     exit_unless_done(
         reply,
-        lambda id: command_line(
-            "approvals", team, "--approve", id, store=store, address=address, local=local
-        ),
+        lambda name, *options: command_line(name, team, *options, store=store, address=address, local=local),
     )
 
 

@@ -21,6 +21,7 @@ from callboard.messages.errors import CallboardError, TeamError
 from callboard.runtime.keys import check_keys
 from callboard.team.import_guard import importing
 from callboard.team.names import suggestion
+from callboard.team.person import Person
 from callboard.team.team import Team
 from callboard.team.workflow import Workflow
 
@@ -42,7 +43,7 @@ def load_team(spec: str) -> Team:
 def opened_team(spec: str, address: str | None, *, local: bool) -> Iterator[Team]:
     """The team, and with `local`, the local model that it uses until the block ends."""
     team = load_team(spec)
-    if not local or all(isinstance(member, Workflow) for member in team.agents.values()):
+    if not local or all(isinstance(member, Workflow | Person) for member in team.agents.values()):
         if address in (None, "inline"):  # A cluster's nodes may have keys of their own.
             _check_keys(team)
         yield team

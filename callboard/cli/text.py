@@ -9,6 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from callboard.messages.usage import Usage
+from callboard.messages.waits import Pending
 
 # Control characters, lone surrogates, and the overrides that reorder what a person is asked to approve.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -64,3 +65,11 @@ def dollars(cost: float | None) -> str:
 def console(*, stderr: bool = False) -> Console:
     """A console that reads no markup and leaves wrapping to the terminal."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def pending_text(pending: Pending) -> str:
+    """Follows the member's name."""
+    if pending.tool is None:
+        return f"is to answer: {one_line(pending.message or '')}"
+    reference = f", with the reference {one_line(pending.reference)}" if pending.reference else ""
+    return f"waits for the result of {call_text(pending.tool, pending.arguments)}{reference}"

@@ -28,6 +28,13 @@ def piped_lines() -> Iterator[str]:
         yield line.removesuffix("\n")
 
 
+def parse_json(what: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{what} must be JSON: {error}.") from None
+
+
 def parse_object(what: str, text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -32,9 +32,7 @@ class TurnPrinter:
     def note(self, text: str, style: str = "dim") -> None:
         self.console.print(Text(text, style))
 
-    def show(self, events: Iterable[Event]) -> Event | None:
-        """Gives the last event that ended a turn or made it wait."""
-        ending = None
+    def show(self, events: Iterable[Event]) -> None:
         self._drafts = {}
         with Live(
             console=self.console,
@@ -45,18 +43,21 @@ class TurnPrinter:
         ):
             for event in events:
                 self._take(event)
-                ending = event if event.type in ("done", "failed") else ending
-        return ending
 
     def _take(self, event: Event) -> None:
         if event.type == "text":
             _, so_far = self._drafts.get(event.assignment, ("", ""))
             self._drafts[event.assignment] = (event.agent, so_far + (event.delta or ""))
             return
-        self._drafts.pop(event.assignment, None)
+        if event.type not in ("queued", "scheduled"):  # These are of other turns, and end no text.
+            self._drafts.pop(event.assignment, None)
         self.seq = event.seq or self.seq
         is_answer = event.type == "message" and not (event.assignment or event.is_progress)
-        if event.type != "input" and (self._messages or not is_answer) and (line := self.formatter.of(event)):
+        if (
+            event.type not in ("input", "queued")
+            and (self._messages or not is_answer)
+            and (line := self.formatter.of(event))
+        ):
             self.console.print(line, soft_wrap=not self.console.is_terminal)  # There, break between words.
 
     def _under_way(self) -> RenderableType:

@@ -8,12 +8,15 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from callboard.messages.errors import CallboardError
 from callboard.team.agent import Agent
 from callboard.team.context import Context
+from callboard.team.edges import Worker
 from callboard.team.limits import Limits
 from callboard.team.model import Model
+from callboard.team.person import Person
 from callboard.team.team import Team
 from callboard.team.tools import tool
 
@@ -25,6 +28,14 @@ QUESTIONS = (
 )
 """Between them: a handoff, a tool, and an assignment that returns."""
 FURTHER_QUESTIONS = ("Please refund 49 dollars on invoice 1042.", "Where is my parcel 7731?")
+BACKGROUND_QUESTIONS = (
+    QUESTIONS[1],
+    "Please refund 49 dollars on invoice 1042.",
+    "Has my invoice 1043 been paid?",
+    "Please follow up with me in 3 seconds.",
+    "Transfer me to a person on your staff.",
+)
+"""For the desk whose work outlives a turn."""
 
 _INVOICES = {"1042": "Pro plan, $49, paid on 3 March", "1043": "Extra seats, $18, not paid yet"}
 _PAYMENTS = {"1042": "charged twice, $49 at 09:14 and $49 at 09:15", "1043": "no payment so far"}
@@ -60,7 +71,17 @@ def refund(ctx: Context, invoice: str, dollars: int) -> str:
     return f"Refunded ${dollars} on invoice {invoice}."
 
 
-def desk_team(model: Model | str) -> Team:
+def follow_up(ctx: Context, seconds: int) -> str:
+    """Come back to the customer after some seconds."""
+    ctx.schedule("Ask the customer whether all is well now.", delay=seconds)
+    return f"I will follow up in {seconds} seconds."
+
+
+def desk_team(model: Model | str, *, background: bool = False) -> Team:
+    """With `background`, audits and refunds hold up no turn, and billing can follow up and call on staff."""
+    staff = (
+        [Person("staff", description="A person, for hard cases.", handoffs=["billing"])] if background else []
+    )
     return Team(
         Agent(
             "triage",
@@ -74,9 +95,12 @@ def desk_team(model: Model | str) -> Team:
             description="Handles invoices, payments and refunds.",
             instructions="You are the billing agent. "
             "Use your tools, then tell the customer the result in one short sentence.",
-            tools=[look_up_invoice, refund],
-            handoffs=["shipping"],
-            workers=["auditor"],
+            tools=[
+                look_up_invoice,
+                *([tool(refund, background=True), follow_up] if background else [refund]),
+            ],
+            handoffs=["shipping", *(person.name for person in staff)],
+            workers=[Worker("auditor", background=background)],
         ),
         Agent(
             "shipping",
@@ -91,6 +115,7 @@ def desk_team(model: Model | str) -> Team:
             instructions="You are the auditor. Call list_payments, then report in one short sentence.",
             tools=[list_payments],
         ),
+        *staff,
         name="demo",
         model=model,
         limits=Limits(model_calls=12, handoffs=3),
@@ -105,22 +130,23 @@ class Demo:
 
 
 @contextmanager
-def open_demo(*, scripted: bool = False, local: bool = False, model: str | None = None) -> Iterator[Demo]:
+def open_demo(
+    *, scripted: bool = False, local: bool = False, model: str | None = None, background: bool = False
+) -> Iterator[Demo]:
     """The desk on the environment's endpoint if there is one, and otherwise on the local model."""
     base_url, key = (os.environ.get(name, "").strip() for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY"))
+    desk = partial(desk_team, background=background)
     if scripted:
         from callboard.demo.scripted import play
         from callboard.testing.emulator import Emulator
 
         with Emulator(play) as emulator:
-            yield Demo(
-                desk_team(emulator.model("scripted")), "The replies are scripted: no model is running."
-            )
+            yield Demo(desk(emulator.model("scripted")), "The replies are scripted: no model is running.")
     elif not local and (base_url or key or model):
         # Every compatible server speaks Chat Completions, and only some the Responses API.
         chosen = Model(model or DEFAULT_MODEL, api="chat" if base_url else "responses")
         where = "OPENAI_BASE_URL" if base_url else "OpenAI"
-        yield Demo(desk_team(chosen), f"The replies come from {chosen.name} at {where}.")
+        yield Demo(desk(chosen), f"The replies come from {chosen.name} at {where}.")
     else:
         from callboard.demo.local import local_model
 
@@ -131,6 +157,4 @@ def open_demo(*, scripted: bool = False, local: bool = False, model: str | None 
                 raise CallboardError(
                     f"{error}\nOr set OPENAI_API_KEY, or run: callboard demo --scripted"
                 ) from None
-            yield Demo(
-                desk_team(chosen), f"The replies come from {chosen.name}, a small model on this machine."
-            )
+            yield Demo(desk(chosen), f"The replies come from {chosen.name}, a small model on this machine.")

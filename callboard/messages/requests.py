@@ -62,6 +62,8 @@ class Cancel(Value):
     id: str
     turn: str | None = None
     assignment: str | None = None
+    only_messages: bool | None = None
+    """For an end user, who may not withdraw a note or background work."""
 
 
 class Retry(Value):
@@ -101,13 +103,13 @@ class Watch(Value):
 
 class Read(Value):
     kind: Literal["read"] = "read"
-    part: Literal["summary", "transcript", "data", "outlines", "events", "assignments", "all"]
+    part: Literal["summary", "transcript", "data", "outlines", "events", "missed", "assignments", "all"]
     turns: tuple[str, ...] | None = None
-    """The turns whose `events` are wanted."""
+    """The turns whose `events` are wanted, or the one before which messages were `missed`."""
     seqs: tuple[int, ...] | None = None
     """Or those events themselves."""
-    pending: str | None = None
-    """For the `transcript` that a person was sent."""
+    awaited: str | None = None
+    """An approval or a pending call: for its `events`, or for the `transcript` that a person was sent."""
 
 
 class Inspect(Value):
@@ -261,7 +263,7 @@ def is_in_protocol_1(ask: Ask) -> bool:
     if isinstance(ask, Decide):
         return ask.by is None
     if isinstance(ask, Read):
-        return ask.part in ("summary", "transcript", "data", "all") and ask.pending is None
+        return ask.part in ("summary", "transcript", "data", "all") and ask.awaited is None
     if isinstance(ask, Cancel):
         return ask.assignment is None
     return not isinstance(ask, StoreQuery) and not isinstance(
@@ -309,10 +311,14 @@ class TurnOutline(Value):
     called_tools: bool
     asked_approval: bool
     waited: bool
+    waits_for_client: bool = False
     ending: Literal["done", "cancelled", "failed"] | None = None
     last_seq: int
     is_retry: bool = False
     is_note: bool = False
+    joined: str | None = None
+    accepted_seq: int = 0
+    """That of the last event before its message came."""
 
 
 class CallerResponse(Value):

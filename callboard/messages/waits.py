@@ -18,6 +18,8 @@ class Approval(Value):
     """Set when this is not the first request: the call was interrupted, or an edit was invalid."""
     approver: Literal["staff", "user"] = "staff"
     expires_at: float | None = None
+    background: bool = False
+    """Then it holds up no turn."""
 
 
 class Pending(Value):
@@ -41,6 +43,7 @@ class Pending(Value):
     result_schema: dict[str, Any] | None = None
     resolver: Literal["staff", "client"] = "staff"
     """A `client` answers the calls of the tools that it declared."""
+    background: bool = False
 
 
 Awaited = Approval | Pending

@@ -194,7 +194,7 @@ class Conversation:
         With the id of a person's `pending` answer, only what that person was sent.
         """
         read = q.Read(
-            part="transcript", pending=None if pending is None else bounds.check_id("pending", pending)
+            part="transcript", awaited=None if pending is None else bounds.check_id("pending", pending)
         )
         return (await self._caller.ask(self.id, read)).entries or ()
 
@@ -283,6 +283,14 @@ class Conversation:
 
     def _typed(self, event: Event) -> Event:
         return with_typed_output(event, self._team, self.id)
+
+
+async def cancel_message(chat: Conversation, turn: str) -> None:
+    """`cancel` for an end user, who must not withdraw a note or background work. A method would be public."""
+    only_messages = chat._caller.protocol > 1 or None
+    await chat._caller.ask(
+        chat.id, q.Cancel(id=new_id("cancel"), turn=_turn(turn), only_messages=only_messages)
+    )
 
 
 async def _send(message: str, options: Sending) -> q.Send:

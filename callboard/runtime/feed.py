@@ -11,12 +11,12 @@ from callboard.messages.events import Event
 from callboard.runtime.caller import Caller
 
 _POLL_SECONDS = 0.2
-_CURSOR = re.compile(r"[0-9]{1,18}(-[0-9]{1,18}){0,1023}")
+CURSOR = r"^[0-9]{1,18}(-[0-9]{1,18}){0,255}$"
 """For each shard, the number of the last item that was read."""
 
 
 async def read_feed(caller: Caller, after: str | None, *, follow: bool) -> AsyncGenerator[Event]:
-    if after is not None and not (isinstance(after, str) and _CURSOR.fullmatch(after)):
+    if after is not None and not (isinstance(after, str) and re.fullmatch(CURSOR, after)):
         raise InvalidInput(f"after must be an event's cursor, or None for all events, not {after!r:.80}.")
     numbers = [int(number) for number in (after or "0").split("-")]
     while True:

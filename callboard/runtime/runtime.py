@@ -19,13 +19,11 @@ from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.messages.errors import (
     CallboardError,
     ClusterError,
-    Conflict,
     InvalidInput,
-    NotFound,
     TeamError,
 )
 from callboard.messages.events import Event, Reply, Summary
-from callboard.messages.requests import Browse, FindPending
+from callboard.messages.requests import Browse
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
@@ -34,6 +32,7 @@ from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.feed import read_feed
+from callboard.runtime.references import find_pending
 from callboard.runtime.spending import spending_query
 from callboard.runtime.typed_output import with_typed_output
 from callboard.supervisor.journal.store import Store
@@ -259,14 +258,9 @@ class Runtime:
         self, id: str, result: Any = None, *, wait: Any = True, **options: Unpack[Resolving]
     ) -> Reply | None:
         """`Conversation.resolve`, for a webhook that knows only the call's reference or id."""
-        name = inputs.resolution(id, result, **options).pending
-        found = (await self._open.caller.ask("", FindPending(name=name))).found
-        if not found:
-            raise NotFound(f"No pending call has the id or reference {name!r:.80}.")
-        if len(found) > 1 and found[1].is_open:
-            raise Conflict(f"Several pending calls have the reference {name!r:.80}. Name one by its id.")
-        chat = self.conversation(found[0].conversation)
-        reply: Reply | None = await chat.resolve(found[0].id, result, wait=wait, **options)
+        found = await find_pending(self._open.caller, inputs.resolution(id, result, **options).pending)
+        chat = self.conversation(found.conversation)
+        reply: Reply | None = await chat.resolve(found.id, result, wait=wait, **options)
         return reply
 
     async def events(self, after: str | None = None, *, follow: bool = True) -> AsyncGenerator[Event]:

@@ -79,5 +79,8 @@ async def _health(request: Request) -> Response:
 async def _metrics(request: Request) -> Response:
     requester_of(request).need_staff()
     context = context_of(request)
-    body = context.metrics.render(await context.runtime.status(), len(await context.runtime.approvals()))
+    runtime = context.runtime
+    body = context.metrics.render(
+        await runtime.status(), len(await runtime.approvals()), len(await runtime.pending())
+    )
     return Response(body, media_type=CONTENT_TYPE_LATEST)

@@ -64,6 +64,20 @@ class ClientMessages:
         return ClientMessages((), (), text, files + self.attachments)
 
 
+def text_of(content: object) -> str:
+    """Of a tool's result, which may come in parts."""
+    if isinstance(content, list):
+        parts = (
+            part.get("text") if isinstance(part, dict) else getattr(part, "text", None) for part in content
+        )
+        texts = list(parts)
+    else:
+        texts = [content or ""]
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidInput("The result of a client's tool must be text.")
+    return "\n".join(map(str, texts))
+
+
 def _paragraphs(entries: Iterable[Entry]) -> set[tuple[str, ...]]:
     """Each paragraph, and each pair of neighbours."""
     parts = [part for entry in entries for part in entry.text.strip().split(BETWEEN_MESSAGES)]

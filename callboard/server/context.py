@@ -6,13 +6,23 @@ from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
+from callboard.messages.events import Reply
 from callboard.runtime.runtime import Runtime
 from callboard.server.metrics import Metrics
 from callboard.server.requester import Requester
 from callboard.server.stream_limit import StreamLimit
 
 WAITING_NOTICE = "This needs a person's approval before I can go on."
-"""Said in the team's place where a protocol has no other way to tell that a turn waits."""
+PERSON_NOTICE = "A person will answer you here."
+RESULT_NOTICE = "I am waiting for an answer before I can go on."
+NOTICES = (WAITING_NOTICE, PERSON_NOTICE, RESULT_NOTICE)
+
+
+def notice_for(reply: Reply) -> str:
+    """Said in the team's place where a protocol has no other way to tell that a turn waits."""
+    if any(one.tool is None and one.agent == reply.agent for one in reply.pending):
+        return PERSON_NOTICE
+    return WAITING_NOTICE if any(not one.background for one in reply.approvals) else RESULT_NOTICE
 
 
 @dataclass(frozen=True)

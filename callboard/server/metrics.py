@@ -28,19 +28,21 @@ class Metrics:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def render(self, status: Status, approvals: int) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Snapshot(status, approvals))
+    def render(self, status: Status, approvals: int, pending: int) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Snapshot(status, approvals, pending))
 
 
 class _Snapshot:
-    def __init__(self, status: Status, approvals: int) -> None:
+    def __init__(self, status: Status, approvals: int, pending: int) -> None:
         self._status = status
         self._approvals = approvals
+        self._pending = pending
 
     def collect(self) -> Iterable[Metric]:
         yield GaugeMetricFamily("callboard_turns_running", "Turns under way.", self._status.running)
         yield GaugeMetricFamily("callboard_queued", "Messages, jobs and calls waiting.", self._status.queued)
         yield GaugeMetricFamily("callboard_approvals_pending", "Undecided approvals.", self._approvals)
+        yield GaugeMetricFamily("callboard_calls_pending", "Calls that wait for an answer.", self._pending)
         actors = GaugeMetricFamily("callboard_actors", "Actors.", labels=["role", "name", "state"])
         for kind, number in Tally((one.role, one.name, one.state) for one in self._status.actors).items():
             actors.add_metric(kind, number)

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound, Problem
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Attachment
-from callboard.messages.waits import Approval
+from callboard.messages.waits import Approval, Pending
 
 PREFIX = "web_"
 SECRET_CHARACTERS = 32
@@ -24,7 +24,7 @@ SECRET_CHARACTERS = 32
 _Holder = TypeVar("_Holder", Reply, Summary)
 _NONCE = 24
 _SIGNATURE = 12
-_MESSAGE_EVENTS = frozenset({"text", "text_reset", "input", "retry", "message", "closed"})
+_MESSAGE_EVENTS = frozenset({"text", "text_reset", "queued", "input", "retry", "message", "closed"})
 # These can quote an endpoint, a path or a tool's exception.
 _INTERNAL_ERRORS = frozenset(
     {"CallboardError", "TeamError", "TurnFailed", "Diverged", "StoreError", "ClusterError"}
@@ -78,6 +78,9 @@ class Requester:
     def may_decide(self, approval: Approval) -> bool:
         return self.is_staff or approval.approver == "user"
 
+    def may_resolve(self, pending: Pending) -> bool:
+        return self.is_staff or pending.resolver == "client"
+
     def check_attachments(self, attachments: Iterable[Attachment]) -> None:
         for attachment in attachments:
             if attachment.url is None:
@@ -93,6 +96,10 @@ class Requester:
     def view(self, event: Event) -> Event | None:
         if self.is_staff:
             return event
+        if event.type == "scheduled" or (event.entry and event.entry.role == "note"):
+            return None
+        if event.by:
+            event = event.model_copy(update={"by": None})
         if event.reply:
             return event.model_copy(update={"reply": self.view_of(event.reply)})
         if event.error and not event.assignment:
@@ -105,7 +112,8 @@ class Requester:
         if event.type == "handoff":
             return event.model_copy(update={"text": None, "envelope": None})
         # A workflow's progress is written for the user, also where the workflow is a worker.
-        if event.is_progress or (event.approval and self.may_decide(event.approval)):
+        is_asked = event.approval and self.may_decide(event.approval)
+        if event.is_progress or is_asked or (event.pending and self.may_resolve(event.pending)):
             return event.model_copy(update={"assignment": None})
         return None
 
@@ -114,7 +122,10 @@ class Requester:
             holder = holder.model_copy(update={"error": self.view_problem(holder.error)})
         if self.sees_tools:
             return holder
-        told: dict[str, object] = {"approvals": tuple(filter(self.may_decide, holder.approvals))}
+        told: dict[str, object] = {
+            "approvals": tuple(filter(self.may_decide, holder.approvals)),
+            "pending": tuple(filter(self.may_resolve, holder.pending)),
+        }
         if isinstance(holder, Reply):
             told["usage_by_agent"] = {}  # It names the workers.
         return holder.model_copy(update=told)

@@ -2,17 +2,16 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from itertools import dropwhile, islice, takewhile
+from itertools import takewhile
 
 from callboard.messages.events import Event
 from callboard.messages.requests import TurnOutline
 from callboard.runtime.conversation import Conversation
-from callboard.server.stored_events import Outlines, outlines, replay
+from callboard.server.stored_events import Outlines, outlines, replay, unprompted_after
 
 
 def retries_of(turns: Outlines, turn: str) -> list[TurnOutline]:
-    later = islice(dropwhile(lambda one: one.id != turn, turns.values()), 1, None)
-    return list(takewhile(lambda one: one.is_retry, later))
+    return list(takewhile(lambda one: one.is_retry, unprompted_after(turns, turn)))
 
 
 async def with_retries(chat: Conversation, events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:

@@ -1,6 +1,8 @@
 """Reading again the part of a conversation that a request needs. No read here waits for a running turn."""
 
 from collections.abc import AsyncGenerator, Iterable
+from itertools import dropwhile, islice, takewhile
+from typing import Literal
 
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event
@@ -21,13 +23,23 @@ async def stored_events(chat: Conversation, turns: Iterable[str]) -> tuple[Event
     return (await chat._caller.ask(chat.id, Read(part="events", turns=wanted))).events or ()
 
 
-async def approval_event(chat: Conversation, id: str) -> Event:
-    """The approval's `decision`, or while it has none, the event that asked for it."""
-    turns = (turn.id for turn in (await outlines(chat)).values() if turn.asked_approval)
-    for event in reversed(await stored_events(chat, turns)):
-        if event.approval and event.approval.id == id:
-            return event
-    raise NotFound(f"Conversation {chat.id!r} has no approval {id!r}.")
+async def newest_event_about(chat: Conversation, id: str, kind: Literal["approval", "pending"]) -> Event:
+    """How the approval or the pending call ended, or while it is open, the event that began it."""
+    events = (await chat._caller.ask(chat.id, Read(part="events", awaited=id))).events
+    if not events or not getattr(events[-1], kind):
+        what = "pending call" if kind == "pending" else kind
+        raise NotFound(f"Conversation {chat.id!r} has no {what} {id!r}.")
+    return events[-1]
+
+
+async def missed_before(chat: Conversation, turn: str) -> tuple[Event, ...]:
+    return (await chat._caller.ask(chat.id, Read(part="missed", turns=(turn,)))).events or ()
+
+
+def unprompted_after(turns: Outlines, turn: str) -> list[TurnOutline]:
+    """The retries and the notes' turns that come between this turn and the user's next."""
+    later = islice(dropwhile(lambda one: one.id != turn, turns.values()), 1, None)
+    return list(takewhile(lambda one: one.is_retry or one.is_note, later))
 
 
 def replay(chat: Conversation, turn: str) -> AsyncGenerator[Event]:
@@ -39,6 +51,6 @@ def check_ended(turns: Outlines, turn: str) -> None:
     """Before a fork, which would answer for an open turn as for one that does not exist."""
     if turn in turns and not turns[turn].ending:
         raise Conflict(
-            "The turn to go on from is still waiting for an approval or running, and another message is "
+            "The turn to go on from is still waiting or running, and another message is "
             "queued behind it. Go on from the newest message, or try again when the turn has ended."
         )

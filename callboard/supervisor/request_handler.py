@@ -15,8 +15,8 @@ from callboard.supervisor import store_queries
 from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
+from callboard.supervisor.reads import answer_read
 from callboard.supervisor.routing import background, queries, waits
-from callboard.supervisor.routing.outlines import outlines
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
@@ -120,7 +120,7 @@ class RequestHandler:
                     state, Subscriber(peer, request.id, None, request.after or 0, ask.forever)
                 )
             case q.Read():
-                self._cache.send(peer, _read(state, request.id, ask))
+                self._cache.send(peer, answer_read(state, request.id, ask))
             case q.Inspect():
                 self._later(peer, request, self._inspect(peer, request, ask))
             case q.Fork():
@@ -213,37 +213,3 @@ class RequestHandler:
             return self._cache.send(peer, q.CallerResponse(id=request.id))
 
         self._cache.open(request.conversation, fill, partial(self._refuse, peer, request.id))
-
-
-def _read(state: State, request: int, read: q.Read) -> q.CallerResponse:
-    match read.part:
-        case "transcript" if read.pending:
-            return q.CallerResponse(id=request, entries=queries.shown_to_person(state, read.pending))
-        case "transcript":
-            return q.CallerResponse(id=request, entries=tuple(state.transcript))
-        case "data":
-            return q.CallerResponse(id=request, data=state.data)
-        case "assignments":
-            return q.CallerResponse(id=request, assignments=queries.assignments(state))
-        case "outlines":
-            return q.CallerResponse(id=request, outlines=outlines(state))
-        case "events" if read.seqs:
-            found = (state.events.at(seq) for seq in read.seqs if 0 < seq <= len(state.events))
-            return q.CallerResponse(id=request, events=tuple(found))
-        case "events":
-            turns = set(read.turns or ())
-            return q.CallerResponse(id=request, events=tuple(e for e in state.events if e.turn in turns))
-        case "summary" | "all" if not state.exists:
-            raise NotFound(f"There is no conversation {state.id!r}.")
-        case "summary":
-            return q.CallerResponse(id=request, summaries=(state.summary(),))
-        case _:
-            entries, events = tuple(state.transcript), tuple(state.events)
-            return q.CallerResponse(
-                id=request,
-                summaries=(state.summary(),),
-                entries=entries,
-                events=events,
-                data=state.data,
-                assignments=queries.assignments(state),
-            )

@@ -21,6 +21,7 @@ class ChartAgent(Value):
     handoffs: tuple[ChartEdge, ...] = ()
     workers: tuple[ChartEdge, ...] = ()
     kind: Literal["agent", "workflow", "person"] = "agent"
+    client_tools: bool = False
 
 
 class Chart(Value):

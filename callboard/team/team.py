@@ -197,6 +197,7 @@ def _charted(team: Team, agent: Agent) -> ChartAgent:
         description=agent.description,
         model=model.name if model else "",
         kind="agent" if model else "person" if isinstance(agent, Person) else "workflow",
+        client_tools=bool(agent.client_tools),
         tools=tuple(one.name for one in agent.tools),
         handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
         workers=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.workers),

@@ -7,9 +7,12 @@ const { HttpAgent } = createRequire(`${packages}/`)("@ag-ui/client");
 const agent = new HttpAgent({ url, headers: { authorization: `Bearer ${token}` } });
 
 for await (const line of createInterface({ input: process.stdin })) {
-  const { say, resume } = JSON.parse(line);
+  const { say, resume, tools, results = {} } = JSON.parse(line);
   const events = [];
+  for (const [toolCallId, content] of Object.entries(results)) {
+    agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content });
+  }
   if (say) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: say });
-  await agent.runAgent({ resume }, { onEvent: ({ event }) => void events.push(event) });
+  await agent.runAgent({ resume, tools }, { onEvent: ({ event }) => void events.push(event) });
   console.log(JSON.stringify({ events, messages: agent.messages }));
 }

@@ -282,12 +282,15 @@ class World:
         outcomes = {event.call: event.outcome for _, event in self.events("tool_result")}
         approved = Counter(e.approval.call for _, e in self.events("decision") if e.outcome == "approved")
         calls = {
-            (id, event.tool, event.arguments["label"]): event.call for id, event in self.events("tool_call")
+            (id, event.tool, event.arguments["label"]): event.call
+            for id, event in self.events("tool_call")
+            if not event.tool.endswith("_background_work")
         }
         assert self.effects.keys() <= calls.keys(), "a tool ran whose call is not in the journal"
         for (id, name, label), call in calls.items():
             keys = self.effects[id, name, label]
-            allowed = {"report": 1, "retry": 99, "ask": 1 + approved[call], "gated": approved[call]}[name]
+            most = {"retry": 99, "remind": 99, "ask": 1 + approved[call], "gated": approved[call]}
+            allowed = most.get(name, 1)
             assert len(keys) <= allowed, f"{name} ran {len(keys)} times"
             assert len(set(keys)) <= 1, "attempts at one call had different keys"
             if outcomes[call] != "unknown":

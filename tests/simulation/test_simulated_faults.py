@@ -3,12 +3,14 @@
 import logging
 import os
 import random
+from collections import Counter
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 from helpers import slow
 from simulated_desk import World
+from simulated_later_work import LaterWorld
 from simulated_workflow import WorkflowWorld
 
 from callboard.messages import blobs
@@ -66,6 +68,19 @@ def test_promises_hold_under_a_bad_network_and_crashes(kind, first, tmp_path):
         compared += check_against(undisturbed, rough) and bool(faults or noise)
     # A cancel, a limit or an unknown outcome rightly changes a run, but must not excuse them all.
     assert compared >= 2
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS // 2, BATCH // 2))
+def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
+    seen = Counter()
+    for seed in range(first, first + BATCH // 2):
+        print("seed", seed)
+        dice = random.Random(seed)
+        faults = {dice.randint(1, 150): dice.choice(FAULTS) for _ in range(dice.randint(0, 6))}
+        world = LaterWorld(seed, tmp_path / f"{seed}.db", noise=dice.choice([0, 0.005, 0.02]), faults=faults)
+        world.run().check()
+        seen.update(event.type for state in world.states.values() for event in state.events)
+    assert all(seen[type] for type in ("scheduled", "note", "queued", "resolution", "return", "decision"))
 
 
 @pytest.mark.parametrize("kind", [World, *slow(WorkflowWorld)])

@@ -26,9 +26,9 @@ AUDIT = Worker("audit", background=True)
 
 
 @pytest.fixture
-def auditing(start, desk):
+def auditing(start, planner):
     async def open_chat(edge=AUDIT, task="?books", worker=None, **options):
-        desk.plans["audit"] = assign("audit", task)
+        planner.plans["audit"] = assign("audit", task)
         front = Agent("front", workers=[edge], handoffs=["back"])
         runtime = await start(front, Agent("back"), worker or Agent("audit"), **options)
         return runtime.conversation("case")
@@ -36,7 +36,7 @@ def auditing(start, desk):
     return open_chat
 
 
-async def test_the_user_talks_on_and_the_outcome_starts_a_turn(auditing, desk, emulator, mode):
+async def test_the_user_talks_on_and_the_outcome_starts_a_turn(auditing, planner, emulator, mode):
     chat = await auditing(mode=mode)
     first = await chat.send("audit")
     (work,) = await chat.assignments()
@@ -45,7 +45,7 @@ async def test_the_user_talks_on_and_the_outcome_starts_a_turn(auditing, desk, e
     assert (await chat.send("hello")).text == "re hello"
     summary = await chat.summary()
     assert (summary.status, summary.background) == ("idle", 1)
-    desk.release("?books")
+    planner.release("?books")
     reply = await chat.wait(work.id)
     note = f"The background assignment to audit ({work.id}) is done: did ?books"
     assert (reply.text, reply.started_by, first.started_by) == (f"heard {note}", "note", "user")
@@ -61,13 +61,13 @@ async def test_the_user_talks_on_and_the_outcome_starts_a_turn(auditing, desk, e
     assert (await chat.summary()).usage.model_calls == 5 and reply.usage.model_calls == 1
 
 
-async def test_an_outcome_waits_for_a_tool_loop_and_an_open_approval(start, desk, emulator, mode):
-    desk.plans = {"audit": assign("audit", "?books"), "pay": call("act", what="pay")}
+async def test_an_outcome_waits_for_a_tool_loop_and_an_open_approval(start, planner, emulator, mode):
+    planner.plans = {"audit": assign("audit", "?books"), "pay": call("act", what="pay")}
     front = Agent("front", workers=[AUDIT], tools=[effect([], approval=True)])
     chat = (await start(front, Agent("audit"), mode=mode)).conversation()
     await chat.send("audit")
     (approval,) = (await chat.send("pay")).approvals
-    desk.release("?books")
+    planner.release("?books")
     await reach(chat, done=1)
     (work,) = await chat.assignments()
     assert (await chat.wait(work.id)).status == "waiting"
@@ -78,21 +78,21 @@ async def test_an_outcome_waits_for_a_tool_loop_and_an_open_approval(start, desk
 
 
 async def test_after_a_handoff_the_member_in_control_hears_it_without_the_task(
-    auditing, desk, emulator, mode
+    auditing, planner, emulator, mode
 ):
-    desk.plans["front", "move"] = transfer("back")
-    desk.replies["?secret"] = ["all is well"]
+    planner.plans["front", "move"] = transfer("back")
+    planner.replies["?secret"] = ["all is well"]
     chat = await auditing(task="?secret", mode=mode)
     await chat.send("audit")
     await chat.send("move")
-    desk.release("?secret")
+    planner.release("?secret")
     reply = await chat.wait((await chat.assignments())[0].id)
     assert reply.agent == "back" and reply.text.endswith("is done: all is well")
     assert "secret" not in everything(asked(emulator, "back")[-1])
 
 
-async def test_it_has_a_budget_of_its_own(auditing, desk):
-    desk.replies["many"] = [call("act", what="once")]
+async def test_it_has_a_budget_of_its_own(auditing, planner):
+    planner.replies["many"] = [call("act", what="once")]
     worker = Agent("audit", tools=[effect([])])
     chat = await auditing(task="many", worker=worker, limits=Limits(model_calls=2))
     await chat.send("audit")
@@ -107,31 +107,31 @@ async def test_it_has_a_budget_of_its_own(auditing, desk):
         (None, Limits(tokens=1, model_calls=9), "tokens=1"),
     ],
 )
-async def test_a_limit_fails_only_the_work(start, desk, own, team, words):
+async def test_a_limit_fails_only_the_work(start, planner, own, team, words):
     @workflow(workers=[Worker("audit", background=True, limits=own)])
     async def front(ctx, message):
         return await ctx.assign("audit", task) if message == "go" else message
 
     task = "?slow" if "seconds" in words else "many"
-    desk.replies["many"] = [call("act", what="once")]
+    planner.replies["many"] = [call("act", what="once")]
     chat = (await start(front, Agent("audit", tools=[effect([])]), limits=team)).conversation()
     work = (await chat.send("go")).text
     assert "did not succeed" in (text := (await chat.wait(work)).text) and words in text
 
 
-async def test_its_own_limits_may_be_wider_than_the_teams(auditing, desk):
+async def test_its_own_limits_may_be_wider_than_the_teams(auditing, planner):
     edge = Worker("audit", background=True, limits=Limits(depth=2, seconds=60))
-    desk.replies["deep"] = [assign("back", "?below")]
+    planner.replies["deep"] = [assign("back", "?below")]
     worker = Agent("audit", workers=["back"])
     chat = await auditing(edge, "deep", worker, limits=Limits(depth=1, seconds=1.5))
     await chat.send("audit")
-    await desk.asked("?below")
+    await planner.asked("?below")
     await asyncio.sleep(1.7)
-    desk.release("?below")
+    planner.release("?below")
     assert (await at_rest(chat))[-1].endswith("is done: did ?below")
 
 
-async def test_cancelling_a_turn_leaves_it_running_and_cancelling_it_is_heard(auditing, desk):
+async def test_cancelling_a_turn_leaves_it_running_and_cancelling_it_is_heard(auditing, planner):
     chat = await auditing()
     turn = await chat.send("audit")
     await chat.cancel()
@@ -143,13 +143,13 @@ async def test_cancelling_a_turn_leaves_it_running_and_cancelling_it_is_heard(au
 
 
 @pytest.mark.parametrize("end", ["close", "delete", "cancel"])
-async def test_ending_it_from_outside_starts_no_turn(auditing, desk, emulator, end):
+async def test_ending_it_from_outside_starts_no_turn(auditing, planner, emulator, end):
     chat = await auditing()
     await chat.send("audit")
-    await desk.asked("?books")
+    await planner.asked("?books")
     (work,) = await chat.assignments()
     await (chat.cancel(work.id) if end == "cancel" else getattr(chat, end)())
-    desk.release("?books")
+    planner.release("?books")
     if end != "delete":
         assert (await chat.wait(work.id)).status == "cancelled"
         assert [one.status for one in await chat.assignments()] == ["cancelled"]
@@ -157,14 +157,14 @@ async def test_ending_it_from_outside_starts_no_turn(auditing, desk, emulator, e
     assert len(asked(emulator, "front")) == 2
 
 
-async def test_the_model_lists_and_cancels_its_own_work_alone(start, desk, emulator):
-    desk.plans = {"audit": assign("audit", "?books"), "list": call("list_background_work")}
-    desk.plans["front", "move"], desk.plans["back", "return"] = transfer("back"), transfer("front")
+async def test_the_model_lists_and_cancels_its_own_work_alone(start, planner, emulator):
+    planner.plans = {"audit": assign("audit", "?books"), "list": call("list_background_work")}
+    planner.plans["front", "move"], planner.plans["back", "return"] = transfer("back"), transfer("front")
     agents = [Agent(a, workers=[AUDIT], handoffs=[b]) for a, b in (("front", "back"), ("back", "front"))]
     chat = (await start(*agents, Agent("audit"))).conversation()
     await chat.send("audit")
     (work,) = await chat.assignments()
-    desk.plans["stop"] = call("cancel_background_work", id=work.id)
+    planner.plans["stop"] = call("cancel_background_work", id=work.id)
     assert (await chat.send("list")).text == f"{work.id}: audit (?books) is running"
     await chat.send("move")
     assert (await chat.send("list")).text == "You have no work in the background."
@@ -176,9 +176,9 @@ async def test_the_model_lists_and_cancels_its_own_work_alone(start, desk, emula
     assert "list_background_work" not in asked(emulator, "audit")[0].tools
 
 
-async def test_past_the_bound_the_model_is_refused(start, desk):
+async def test_past_the_bound_the_model_is_refused(start, planner):
     runs, most = [], bounds.BACKGROUND_WORK
-    desk.plans["go"] = [call("act", what=str(n)) for n in range(most + 1)]
+    planner.plans["go"] = [call("act", what=str(n)) for n in range(most + 1)]
     runtime = await start(Agent("a", tools=[effect(runs, background=True, approval=True)]))
     chat = runtime.conversation()
     *started, refused = (await chat.send("go")).text.split(" | ")
@@ -212,9 +212,9 @@ async def test_background_work_that_only_begets_more_is_stopped_too(start, monke
     assert 3 <= len(await chat.assignments()) <= 7
 
 
-async def test_a_fork_repeats_none_of_it(start, desk):
+async def test_a_fork_repeats_none_of_it(start, planner):
     runs = []
-    desk.plans["go"] = [assign("audit", "?books"), call("act", what="pay")]
+    planner.plans["go"] = [assign("audit", "?books"), call("act", what="pay")]
     front = Agent("front", workers=[AUDIT], tools=[effect(runs, background=True, approval=True)])
     runtime = await start(front, Agent("audit"))
     chat = runtime.conversation()
@@ -227,29 +227,29 @@ async def test_a_fork_repeats_none_of_it(start, desk):
     assert await runtime.approvals() == [approval]
     with pytest.raises(Conflict, match="lapsed"):
         await fork.decide(approval.id, approve=True)
-    desk.release("?books")
+    planner.release("?books")
     await chat.decide(approval.id, approve=True)
     assert len(await at_rest(chat)) == 5 and len(await at_rest(fork)) == 2
-    assert (runs, desk.tasks) == (["pay"], ["?books"])
+    assert (runs, planner.tasks) == (["pay"], ["?books"])
     assert {event.conversation for event in await collect(runtime.events(follow=False))} == {chat.id}
 
 
-async def test_the_next_runtime_goes_on_with_it_unasked(auditing, desk, emulator):
+async def test_the_next_runtime_goes_on_with_it_unasked(auditing, planner, emulator):
     await (await auditing()).send("audit")
-    await desk.asked("?books")
+    await planner.asked("?books")
     await auditing()
-    desk.release("?books")
+    planner.release("?books")
     await until(lambda: len(asked(emulator, "front")) == 3)
 
 
-async def test_a_worker_that_has_left_the_team_fails_it(auditing, start, desk):
+async def test_a_worker_that_has_left_the_team_fails_it(auditing, start, planner):
     await (await auditing()).send("audit")
     chat = (await start(Agent("front"))).conversation("case")
     assert "audit is no longer in the team" in (await at_rest(chat))[-1]
 
 
-async def test_a_filter_that_fails_in_the_background_fails_that_work_and_no_turn(auditing, desk):
-    desk.replies["deep"] = [assign("back", "below")]
+async def test_a_filter_that_fails_in_the_background_fails_that_work_and_no_turn(auditing, planner):
+    planner.replies["deep"] = [assign("back", "below")]
     worker = Agent("audit", workers=[Worker("back", filter=lambda entries: 1 / 0)])
     chat = await auditing(task="deep", worker=worker)
     await chat.send("audit")
@@ -257,7 +257,7 @@ async def test_a_filter_that_fails_in_the_background_fails_that_work_and_no_turn
     assert not await events_of(chat, "failed")
 
 
-async def test_a_retry_in_the_background_keeps_its_session_across_other_turns(start, desk):
+async def test_a_retry_in_the_background_keeps_its_session_across_other_turns(start, planner):
     @workflow(workers=["w"])
     async def audit(ctx, task):
         return await ctx.assign("w", "step")
@@ -266,10 +266,10 @@ async def test_a_retry_in_the_background_keeps_its_session_across_other_turns(st
         return call("act", what="once") if not request.texts("result") else "" if broken else "mended"
 
     async def play(request):
-        return play_w(request) if request.agent == "w" else await desk(request)
+        return play_w(request) if request.agent == "w" else await planner(request)
 
     runs, broken = [], True
-    desk.plans["audit"] = assign("audit", "books")
+    planner.plans["audit"] = assign("audit", "books")
     front = Agent("front", workers=[Worker("audit", background=True, retries=5)])
 
     async def act(what: str):
@@ -289,7 +289,7 @@ async def test_a_retry_in_the_background_keeps_its_session_across_other_turns(st
 # Tools
 
 
-async def test_a_tool_runs_beside_the_turn_with_its_context(start, desk):
+async def test_a_tool_runs_beside_the_turn_with_its_context(start, planner):
     gate, seen = asyncio.Event(), []
 
     @tool(background=True, timeout=60)
@@ -299,7 +299,7 @@ async def test_a_tool_runs_beside_the_turn_with_its_context(start, desk):
         ctx.data["rows"] = rows
         return ["ready", Attachment(kind="image", url="https://example.com/chart.png")]
 
-    desk.plans = {"go": call("export", rows=3), "bad": call("export", rows="many")}
+    planner.plans = {"go": call("export", rows=3), "bad": call("export", rows="many")}
     chat = (await start(Agent("a", tools=[export]), limits=Limits(seconds=1))).conversation()
     assert (await chat.send("go")).text.startswith("Started in the background")
     assert "invalid arguments" in (await chat.send("bad")).text
@@ -323,9 +323,9 @@ async def test_a_tool_runs_beside_the_turn_with_its_context(start, desk):
         ({"approve": False, "reason": "no"}, [], "did not succeed: Not run: a person denied the call."),
     ],
 )
-async def test_an_approval_holds_up_no_chat_and_outlives_the_runtime(start, desk, decision, ran, heard):
+async def test_an_approval_holds_up_no_chat_and_outlives_the_runtime(start, planner, decision, ran, heard):
     runs = []
-    desk.plans["go"] = call("act", what="pay")
+    planner.plans["go"] = call("act", what="pay")
     agent = Agent("a", tools=[effect(runs, background=True, approval=True)])
     reply = await (await start(agent)).conversation("case").send("go")
     (approval,) = reply.approvals
@@ -340,9 +340,9 @@ async def test_an_approval_holds_up_no_chat_and_outlives_the_runtime(start, desk
     assert heard in first.text and first == second and runs == ran
 
 
-async def test_an_approval_expires_and_an_invalid_edit_is_asked_again(start, desk):
+async def test_an_approval_expires_and_an_invalid_edit_is_asked_again(start, planner):
     runs = []
-    desk.plans["go"] = call("act", what="pay")
+    planner.plans["go"] = call("act", what="pay")
     chat = (
         await start(Agent("a", tools=[effect(runs, background=True, approval=True, expires=1)]))
     ).conversation()
@@ -352,9 +352,9 @@ async def test_an_approval_expires_and_an_invalid_edit_is_asked_again(start, des
     assert "nobody approved the call in time" in (await at_rest(chat))[-1] and not runs
 
 
-async def test_a_guardrail_rewrites_its_arguments_once(start, desk):
+async def test_a_guardrail_rewrites_its_arguments_once(start, planner):
     runs = []
-    desk.plans["go"] = call("act", what="pay")
+    planner.plans["go"] = call("act", what="pay")
 
     def mark(ctx, made):
         return ToolCall(made.tool, {"what": made.arguments["what"] + "!"})
@@ -366,7 +366,7 @@ async def test_a_guardrail_rewrites_its_arguments_once(start, desk):
     assert "The arguments were changed" in (await at_rest(chat))[-1] and runs == ["pay!"]
 
 
-async def test_the_same_call_after_an_unknown_outcome_has_the_same_key(start, desk):
+async def test_the_same_call_after_an_unknown_outcome_has_the_same_key(start, planner):
     keys = []
 
     @tool(background=True)
@@ -375,7 +375,7 @@ async def test_the_same_call_after_an_unknown_outcome_has_the_same_key(start, de
         if len(keys) == 1:
             raise OutcomeUnknown("the line dropped")
 
-    desk.plans["go"] = call("pay")
+    planner.plans["go"] = call("pay")
     chat = (await start(Agent("a", tools=[pay]))).conversation()
     for _ in range(3):
         await chat.send("go")
@@ -383,9 +383,9 @@ async def test_the_same_call_after_an_unknown_outcome_has_the_same_key(start, de
     assert keys[0] == keys[1] != keys[2]
 
 
-async def test_it_starts_beside_a_filtered_handoff(start, desk):
+async def test_it_starts_beside_a_filtered_handoff(start, planner):
     runs = []
-    desk.plans["a", "go"] = [call("act", what="pay"), transfer("b")]
+    planner.plans["a", "go"] = [call("act", what="pay"), transfer("b")]
     edge = Handoff("b", filter=filters.last(1))
     chat = (
         await start(Agent("a", tools=[effect(runs, background=True)], handoffs=[edge]), Agent("b"))

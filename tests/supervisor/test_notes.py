@@ -30,13 +30,13 @@ def remind(ctx: Context, text: str, delay: float = 0, fail: bool = False) -> str
 
 
 @pytest.fixture
-async def chat(start, desk):
+async def chat(start, planner):
     chat = (await start(Agent("a", tools=[remind, effect([], approval=True)]))).conversation("case")
     await chat.send("hello")
     return chat
 
 
-async def test_a_note_starts_one_turn_and_is_never_the_users_words(start, desk, emulator, mode):
+async def test_a_note_starts_one_turn_and_is_never_the_users_words(start, planner, emulator, mode):
     chat = (await start(Agent("a"), mode=mode)).conversation()
     await chat.send("hello")
     assert [await chat.note("Parcel 7 arrived.", id="hook-1") for _ in range(2)] == ["hook-1"] * 2
@@ -57,7 +57,7 @@ async def test_timers_fire_in_the_order_of_their_times_and_not_before(chat):
     ]
 
 
-async def test_a_timer_is_in_no_memory_until_its_time(start, desk, emulator, monkeypatch):
+async def test_a_timer_is_in_no_memory_until_its_time(start, planner, emulator, monkeypatch):
     async def is_forgotten():
         return not any(actor.sessions for actor in (await runtime.status()).actors)
 
@@ -71,8 +71,8 @@ async def test_a_timer_is_in_no_memory_until_its_time(start, desk, emulator, mon
     await until(lambda: len(emulator.requests) == 2)
 
 
-async def test_a_note_waits_behind_an_open_approval(chat, desk):
-    desk.plans["pay"] = call("act", what="pay")
+async def test_a_note_waits_behind_an_open_approval(chat, planner):
+    planner.plans["pay"] = call("act", what="pay")
     (approval,) = (await chat.send("pay")).approvals
     note = await chat.note("meanwhile", delay=0.05)
     assert (await chat.wait(note)).status == "waiting"
@@ -95,35 +95,35 @@ async def test_a_cancelled_timer_never_fires_and_closing_ends_the_rest(chat):
         await chat.note("more")
 
 
-async def test_a_tool_schedules_only_if_it_succeeds(chat, desk):
-    desk.plans = {"ok": call("remind", text="ping", delay=0.2), "bad": call("remind", text="x", fail=True)}
+async def test_a_tool_schedules_only_if_it_succeeds(chat, planner):
+    planner.plans = {"ok": call("remind", text="ping", delay=0.2), "bad": call("remind", text="x", fail=True)}
     await chat.send("bad")
     id = (await chat.send("ok")).text
     assert (await chat.wait(id)).text == "heard ping"
     assert [(event.entry.author, event.text) for event in await events_of(chat, "note")] == [("a", "ping")]
 
 
-async def test_only_a_tool_may_schedule(start, desk):
+async def test_only_a_tool_may_schedule(start, planner):
     chat = (await start(Agent("a", instructions=lambda ctx: ctx.schedule("again")))).conversation()
     with pytest.raises(TurnFailed, match="works only in a tool"):
         await chat.send("hello")
 
 
-async def test_the_model_lists_and_cancels_its_notes_and_not_the_applications(start, desk):
-    desk.plans = {"set": call("remind", text="ping", delay=600), "list": call("list_background_work")}
+async def test_the_model_lists_and_cancels_its_notes_and_not_the_applications(start, planner):
+    planner.plans = {"set": call("remind", text="ping", delay=600), "list": call("list_background_work")}
     chat = (await start(Agent("a", tools=[remind, effect([], background=True)]))).conversation()
     id = (await chat.send("set")).text
     await chat.note("private", delay=600)
     listed = (await chat.send("list")).text
     assert listed.startswith(f"{id}: a note, due in") and "private" not in listed
-    desk.plans["stop"] = call("cancel_background_work", id=id)
+    planner.plans["stop"] = call("cancel_background_work", id=id)
     await chat.send("stop")
     assert (await chat.wait(id)).status == "cancelled" and (await chat.summary()).timers == 1
 
 
-async def test_past_the_bound_a_note_is_refused_and_the_user_is_not(chat, desk, monkeypatch):
+async def test_past_the_bound_a_note_is_refused_and_the_user_is_not(chat, planner, monkeypatch):
     monkeypatch.setattr(bounds, "TIMERS", 3)
-    desk.plans["two"] = [call("remind", text=text, delay=600) for text in "ab"]
+    planner.plans["two"] = [call("remind", text=text, delay=600) for text in "ab"]
     for text in "ab":
         await chat.note(text, delay=600)
     _, refused = (await chat.send("two")).text.split(" | ")  # Neither call knew of the other.
@@ -148,7 +148,7 @@ async def test_a_tool_that_keeps_scheduling_is_stopped(start, monkeypatch):
     assert len(await at_rest(chat)) == 10
 
 
-async def test_a_note_goes_through_the_input_guardrails(start, desk, emulator):
+async def test_a_note_goes_through_the_input_guardrails(start, planner, emulator):
     def guard(ctx, text):
         return False if "evil" in text else text.replace("4111", "####")
 

@@ -40,9 +40,9 @@ def inspect(runs):
 
 
 @pytest.fixture
-def returns(start, desk, inspect):
+def returns(start, planner, inspect):
     async def open_runtime(mode=None, **terms):
-        desk.plans["go"] = call("inspect", order="7")
+        planner.plans["go"] = call("inspect", order="7")
         return await start(Agent("a", tools=[inspect(**terms)], handoffs=["b"]), Agent("b"), mode=mode)
 
     return open_runtime
@@ -130,9 +130,9 @@ async def test_a_cancel_lapses_it_and_a_delete_forgets_its_reference(returns, em
         await runtime.resolve("R-7", "late")
 
 
-async def test_two_calls_and_an_approval_are_answered_in_any_order(returns, desk, runs):
+async def test_two_calls_and_an_approval_are_answered_in_any_order(returns, planner, runs):
     runtime = await returns(approval=lambda order: order == "8")
-    desk.plans["go"] = [call("inspect", order=order) for order in "78"]
+    planner.plans["go"] = [call("inspect", order=order) for order in "78"]
     chat = runtime.conversation()
     reply = await chat.send("go")
     reply = await chat.decide(reply.approvals[0].id, approve=True)
@@ -142,9 +142,9 @@ async def test_two_calls_and_an_approval_are_answered_in_any_order(returns, desk
     assert (await chat.resolve("R-7")).text == "Done. | eight"
 
 
-async def test_in_the_background_it_holds_up_nothing(returns, desk):
+async def test_in_the_background_it_holds_up_nothing(returns, planner):
     runtime = await returns(background=True)
-    desk.plans["list"] = call("list_background_work")
+    planner.plans["list"] = call("list_background_work")
     chat = runtime.conversation()
     assert (await chat.send("go")).status == "done"
     (pending,) = await until(runtime.pending)
@@ -153,8 +153,8 @@ async def test_in_the_background_it_holds_up_nothing(returns, desk):
     assert (await runtime.resolve("R-7", "as new")).text.endswith("is done: as new")
 
 
-async def test_a_workers_call_makes_its_assignment_wait(start, desk, inspect):
-    desk.plans["go"], desk.replies["look"] = assign("w", "look"), [call("inspect", order="7")]
+async def test_a_workers_call_makes_its_assignment_wait(start, planner, inspect):
+    planner.plans["go"], planner.replies["look"] = assign("w", "look"), [call("inspect", order="7")]
     runtime = await start(Agent("a", workers=["w"]), Agent("w", tools=[inspect()]))
     chat = runtime.conversation()
     assert (await chat.send("go")).pending[0].agent == "w"
@@ -162,7 +162,7 @@ async def test_a_workers_call_makes_its_assignment_wait(start, desk, inspect):
     assert (await chat.resolve("R-7", "fine")).text == "fine"
 
 
-async def test_what_the_function_asked_for_waits_for_the_result(start, desk, emulator):
+async def test_what_the_function_asked_for_waits_for_the_result(start, planner, emulator):
     reference = uuid.uuid4()
 
     @tool(deferred=True, share=True)
@@ -170,19 +170,19 @@ async def test_what_the_function_asked_for_waits_for_the_result(start, desk, emu
         ctx.handoff("b")
         return reference
 
-    desk.plans["a", "go"] = call("verify")
+    planner.plans["a", "go"] = call("verify")
     runtime = await start(Agent("a", tools=[verify], handoffs=["b"]), Agent("b"))
     assert (await runtime.conversation().send("go")).agent == "a"
     assert (await runtime.resolve(str(reference), "verified")).agent == "b"
     assert "returned: verified" in everything(asked(emulator, "b")[0])
 
 
-async def test_a_function_that_fails_leaves_nothing_pending(start, desk):
+async def test_a_function_that_fails_leaves_nothing_pending(start, planner):
     @tool(deferred=True)
     def ship():
         raise ValueError("no courier")
 
-    desk.plans["go"] = call("ship")
+    planner.plans["go"] = call("ship")
     reply = await (await start(Agent("a", tools=[ship]))).conversation().send("go")
     assert (reply.text, reply.pending) == ("Error: ValueError: no courier", ())
 
@@ -208,13 +208,13 @@ async def test_a_workflow_gets_the_typed_result_after_a_replay_or_gives_up(start
     assert (runs, await runtime.pending()) == (["impatient", "1", "2"], [])
 
 
-async def test_a_clients_tools_last_one_turn_and_replace_none_of_the_agents(start, desk, emulator, runs):
+async def test_a_clients_tools_last_one_turn_and_replace_none_of_the_agents(start, planner, emulator, runs):
     def act():
         runs.append("own")
 
     schema = {"type": "object", "properties": {"to": {"type": "string"}}, "required": ["to"]}
     declared = [{"name": "navigate", "description": "Opens a page.", "parameters": schema}, {"name": "act"}]
-    desk.plans["go"] = [call("navigate", to="/cart"), call("navigate"), call("act")]
+    planner.plans["go"] = [call("navigate", to="/cart"), call("navigate"), call("act")]
     runtime = await start(Agent("a", tools=[act], client_tools=True))
     chat = runtime.conversation()
     (pending,) = (await chat.send("go", client_tools=declared)).pending

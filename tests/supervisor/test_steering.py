@@ -11,7 +11,7 @@ from callboard.testing import Answer, assign, call, transfer
 
 
 @pytest.fixture
-def slow(desk):
+def slow(planner):
     """A tool that runs until it is let go."""
 
     async def work():
@@ -20,7 +20,7 @@ def slow(desk):
         return "worked"
 
     work.began, work.let_go = asyncio.Event(), asyncio.Event()
-    desk.plans["go"] = call("work")
+    planner.plans["go"] = call("work")
     return work
 
 
@@ -73,8 +73,8 @@ async def test_it_goes_ahead_of_a_message_that_only_queues(start, slow):
     assert await at_rest(chat) == ["re now", "re later"]
 
 
-async def test_if_the_turn_ends_first_it_starts_the_next(start, desk, emulator):
-    desk.plans["go"] = Answer("done", delay=0.5)
+async def test_if_the_turn_ends_first_it_starts_the_next(start, planner, emulator):
+    planner.plans["go"] = Answer("done", delay=0.5)
     chat = (await start(Agent("a"))).conversation()
     await chat.post("go")
     await until(lambda: emulator.requests)
@@ -82,8 +82,8 @@ async def test_if_the_turn_ends_first_it_starts_the_next(start, desk, emulator):
     assert await at_rest(chat) == ["done", "re more"] and (await chat.summary()).turns == 2
 
 
-async def test_beside_an_open_approval_it_waits_for_the_result(start, desk, emulator, mode):
-    desk.plans["go"] = call("act", what="pay")
+async def test_beside_an_open_approval_it_waits_for_the_result(start, planner, emulator, mode):
+    planner.plans["go"] = call("act", what="pay")
     agent = Agent("a", tools=[effect([], approval=True)])
     chat = (await start(agent, mode=mode)).conversation("case")
     (approval,) = (await chat.send("go")).approvals
@@ -94,8 +94,10 @@ async def test_beside_an_open_approval_it_waits_for_the_result(start, desk, emul
     assert outline(emulator.requests[-1])[2:] == [("result", "acted pay"), ("user", "hurry")]
 
 
-async def test_after_a_handoff_the_receiver_sees_it_before_its_first_step(start, slow, desk, emulator, mode):
-    desk.plans["a", "go"] = [call("work"), transfer("b")]
+async def test_after_a_handoff_the_receiver_sees_it_before_its_first_step(
+    start, slow, planner, emulator, mode
+):
+    planner.plans["a", "go"] = [call("work"), transfer("b")]
     chat = (await start(Agent("a", tools=[slow], handoffs=["b"]), Agent("b"), mode=mode)).conversation()
     await steer(chat, slow)
     assert await at_rest(chat) == ["re shorter"]
@@ -103,13 +105,13 @@ async def test_after_a_handoff_the_receiver_sees_it_before_its_first_step(start,
     assert outline(request) == [("user", "go"), ("user", "shorter")]
 
 
-async def test_a_worker_does_not_see_it_and_its_assigner_does(start, desk, emulator):
-    desk.plans["go"], desk.replies["?task"] = assign("w", "?task"), [call("act", what="step")]
+async def test_a_worker_does_not_see_it_and_its_assigner_does(start, planner, emulator):
+    planner.plans["go"], planner.replies["?task"] = assign("w", "?task"), [call("act", what="step")]
     chat = (await start(Agent("a", workers=["w"]), Agent("w", tools=[effect([])]))).conversation()
     await chat.post("go")
-    await desk.asked("?task")
+    await planner.asked("?task")
     await chat.post("shorter", when_busy="steer")
-    desk.release("?task")
+    planner.release("?task")
     assert await at_rest(chat) == ["re shorter"]
     assert "shorter" not in everything(asked(emulator, "w")[-1])
 
@@ -141,13 +143,13 @@ async def test_it_does_not_join_a_turn_whose_budget_is_spent(start, slow):
 
 
 async def test_a_runtime_that_stops_just_after_it_joined_loses_and_doubles_nothing(
-    start, slow, desk, emulator
+    start, slow, planner, emulator
 ):
-    desk.plans["shorter"] = Answer("never", delay=60)
+    planner.plans["shorter"] = Answer("never", delay=60)
     agent = Agent("a", tools=[slow])
     await steer((await start(agent)).conversation("case"), slow)
     await until(lambda: len(emulator.requests) == 2)
-    del desk.plans["shorter"]
+    del planner.plans["shorter"]
     assert await at_rest((await start(agent)).conversation("case")) == ["re shorter"]
     assert emulator.requests[-1].texts("user") == ["go", "shorter"]
 

@@ -1,5 +1,6 @@
 """One run: new input or a resumption goes in, and whatever the client lacks comes out."""
 
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
@@ -14,11 +15,12 @@ from callboard.runtime.runtime import Runtime
 from callboard.server.agui.interrupts import InterruptAnswer
 from callboard.server.agui.thread import Thread, as_openai
 from callboard.server.agui.translator import Translator, encode
-from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
+from callboard.server.client_messages import MOST_MESSAGES, ClientMessages, text_of
+from callboard.server.client_tools import ClientResult, ClientTools, stream_with, takes_client_tools
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
 from callboard.server.requester import Requester
-from callboard.server.retries import retries_of, with_retries
+from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import replay
 
@@ -50,24 +52,41 @@ async def _frames(
     ids = {"thread_id": run.thread_id, "run_id": run.run_id}
     yield encode(core.RunStartedEvent.model_validate({**ids, "protocol_version": core.PROTOCOL_VERSION}))
     try:
+        tools = _client_tools(run) if takes_client_tools(runtime.chart) else None
         if prompt:
-            turn, events = thread.sent[-1], await _send(requester, run, thread, prompt)
+            turn, events = thread.sent[-1], await _send(requester, run, thread, prompt, tools)
         else:
             turn = await _resume(requester, thread, run.resume or ())
             events = replay(thread.chat, turn)
-        translator = Translator(requester, run, thread.last_seq)
-        for data in translator.catch_up(_missed(thread, turn)):
-            yield data
         async with aclosing(with_retries(thread.chat, events)) as events:
-            async for event in events:
-                for data in translator.take(event):
-                    yield data
+            async for data in _translated(Translator(requester, run, thread.last_seq), thread, turn, events):
+                yield data
     except (CallboardError, ValidationError) as error:
         yield frame(refusal_of(error, requester).for_agui())
 
 
+async def _translated(
+    translator: Translator, thread: Thread, turn: str, events: AsyncGenerator[Event]
+) -> AsyncGenerator[bytes]:
+    """The turn's events, with those that the client has missed in their places."""
+    missed, was_queued = deque(thread.missed(turn)), False
+    async for event in events:
+        if was_queued:  # What ran ahead of it is news too.
+            missed = deque((await Thread.read(thread.chat, thread.sent)).missed(turn))
+        was_queued, is_last = event.type == "queued", event.type in ("done", "failed")
+        while missed and (is_last or (missed[0].seq or 0) < (event.seq or 0)):
+            for data in translator.catch_up(missed.popleft()):
+                yield data
+        for data in translator.take(event):
+            yield data
+
+
 async def _send(
-    requester: Requester, run: core.RunAgentInput, thread: Thread, prompt: ClientMessages
+    requester: Requester,
+    run: core.RunAgentInput,
+    thread: Thread,
+    prompt: ClientMessages,
+    tools: ClientTools | None,
 ) -> AsyncGenerator[Event]:
     turn, known = thread.sent[-1], thread.turns
     if turn not in known and any(map(requester.may_decide, thread.undecided)):
@@ -79,7 +98,7 @@ async def _send(
     if taken := [n for n, earlier in zip(users[:-1], thread.sent, strict=False) if earlier in known]:
         # From the first message that began no turn here. Whatever lies between is told with the new one.
         prompt = _prompt(requester, run.messages[users[users.index(taken[-1]) + 1] :]).beyond(())
-    return thread.chat.stream(prompt.text, id=turn, attachments=prompt.attachments)
+    return stream_with(tools, thread.chat, prompt.text, id=turn, attachments=prompt.attachments)
 
 
 async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.ResumeEntry]) -> str:
@@ -103,11 +122,12 @@ async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.R
     return asked[entries[0].interrupt_id].turn
 
 
-def _missed(thread: Thread, current: str) -> list[Event]:
-    """The events of the client's earlier turns that went on after a wait or a retry, with no run open."""
-    waited = {turn.id for turn in thread.outlines.values() if turn.waited}
-    turns = waited.intersection(thread.sent)
-    if any(turn.is_retry for turn in thread.outlines.values()):
-        turns.update(retry.id for turn in thread.sent for retry in retries_of(thread.outlines, turn))
-    turns -= {current, *(retry.id for retry in retries_of(thread.outlines, current))}
-    return [one for one in thread.interrupted if one.turn in turns and one.type not in ("done", "failed")]
+def _client_tools(run: core.RunAgentInput) -> ClientTools:
+    results = {
+        message.tool_call_id: ClientResult(error=message.error)
+        if message.error
+        else ClientResult(text_of(message.content))
+        for message in run.messages
+        if isinstance(message, core.ToolMessage)
+    }
+    return ClientTools([one.model_dump() for one in run.tools or ()], results)

@@ -16,7 +16,7 @@ from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.requester import SECRET_CHARACTERS, Requester
 from callboard.server.retries import retries_of
-from callboard.server.stored_events import Outlines, check_ended, outlines, stored_events
+from callboard.server.stored_events import Outlines, check_ended, outlines, stored_events, unprompted_after
 
 _TURN_PREFIX = "agui_"
 PROGRESS_SUFFIX = ":progress"
@@ -28,7 +28,7 @@ class Thread:
     chat: Conversation
     outlines: Outlines
     interrupted: Sequence[Event]
-    """The events of the turns that waited, asked for an approval or are retries. A run needs no others."""
+    """The events of the turns that waited, asked for an approval or had no message. A run needs no others."""
     sent: Sequence[str]
     """For each of the user's messages in the request, the id of the turn that it began or will begin."""
 
@@ -43,13 +43,14 @@ class Thread:
         moved = await bookmarks.find(runtime, name)
         chat = runtime.conversation(moved.conversation if moved else requester.new_id(name))
         sent = [turn_of(requester, message) for message in run.messages if message.role == "user"]
-        thread = await cls._read(chat, sent)
+        thread = await cls.read(chat, sent)
         if run.resume or not thread.turns:
             return thread
         if last := thread._last_shared():
             if last in (sent[-1], next(reversed(thread.turns))):
                 return thread
-            last = [last, *(retry.id for retry in retries_of(thread.outlines, last))][-1]
+            later = unprompted_after(thread.outlines, last)
+            last = [last, *(one.id for one in later if one.began and (one.is_retry or one.ending))][-1]
             check_ended(thread.outlines, last)
             chat = await chat.fork(requester.new_id(), after=last)
         elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
@@ -58,19 +59,38 @@ class Thread:
         else:
             return thread
         await bookmarks.mark(runtime, name, Place(chat.id, last or ""))
-        return await cls._read(chat, sent)
+        return await cls.read(chat, sent)
 
     @classmethod
-    async def _read(cls, chat: Conversation, sent: Sequence[str]) -> Self:
+    async def read(cls, chat: Conversation, sent: Sequence[str]) -> Self:
         turns = await outlines(chat)
         interrupted = (
-            turn.id for turn in turns.values() if turn.waited or turn.asked_approval or turn.is_retry
+            turn.id
+            for turn in turns.values()
+            if turn.waited or turn.asked_approval or turn.is_retry or turn.is_note
         )
         return cls(chat, turns, await stored_events(chat, interrupted), sent)
 
     @property
     def last_seq(self) -> int:
         return max((turn.last_seq for turn in self.outlines.values()), default=0)
+
+    def missed(self, current: str) -> list[Event]:
+        """The events that came with no run open: after a wait, in a retry, or in a turn that a note began."""
+        own = self.outlines.get(current)
+        ours = {current, own and own.joined, *(retry.id for retry in retries_of(self.outlines, current))}
+        sent, turns, is_held = set(self.sent), set(), False
+        for turn in self.outlines.values():
+            is_held = turn.id in sent or (is_held and (turn.is_retry or turn.is_note))
+            if is_held and (turn.is_retry or turn.is_note or (turn.waited and turn.id in sent)):
+                turns.add(turn.id)
+        return [
+            event
+            for event in self.interrupted
+            if event.turn in turns
+            and event.type not in ("done", "failed")
+            and not (own and event.turn in ours and (event.seq or 0) > own.accepted_seq)
+        ]
 
     def _last_shared(self) -> str | None:
         """The end of the first stretch of turns that the client still has. It may leave out the oldest."""

@@ -5,7 +5,7 @@ already holds is recognised and left out.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ag_ui import core
 from ag_ui.encoder import EventEncoder
@@ -14,7 +14,8 @@ from pydantic_core import to_json
 from callboard.messages.events import Event, Reply
 from callboard.server.agui.interrupts import interrupt_for
 from callboard.server.agui.thread import PROGRESS_SUFFIX
-from callboard.server.context import WAITING_NOTICE
+from callboard.server.client_tools import calls_for_client
+from callboard.server.context import notice_for
 from callboard.server.requester import Requester
 
 Frames = Iterator[bytes]
@@ -37,11 +38,14 @@ class Translator:
         # By assignment: an unfinished message, and its content frame on either side of the delta.
         self._drafts: dict[str | None, tuple[core.AssistantMessage, list[str], bytes, bytes]] = {}
         self._assignments: dict[str, Event] = {}
+        self._caught_up: set[int | None] = set()
+        self._answered = {one.tool_call_id for one in run.messages if isinstance(one, core.ToolMessage)}
         self._open: dict[str, None] = {}
         self._askers: dict[str, str | None] = {}
 
-    def catch_up(self, events: Iterable[Event]) -> Frames:
-        for event in events:
+    def catch_up(self, event: Event) -> Frames:
+        if event.seq not in self._caught_up:
+            self._caught_up.add(event.seq)
             if event.type == "message":  # Stored events have no deltas.
                 yield from self.take(event.model_copy(update={"type": "text", "delta": event.text}))
             yield from self.take(event)
@@ -63,6 +67,19 @@ class Translator:
                 yield from self._call(event)
             case "tool_result":
                 yield from self._result(event)
+            case "pending" if (pending := event.pending) and pending.resolver == "client":
+                asked = {"call": pending.call, "tool": pending.tool, "arguments": pending.arguments}
+                yield from self._call(event.model_copy(update=asked))
+            case "assignment" if (
+                event.outcome == "background"
+            ):  # It outlasts the run, which no sub-agent may.
+                if event.tool:
+                    yield from self._result(
+                        event.model_copy(update={"text": "It goes on in the background."})
+                    )
+                if is_news:
+                    value = {"id": event.envelope, "agent": event.target, "tool": event.tool}
+                    yield encode(core.CustomEvent(name="background", value=value))
             case "assignment" if event.envelope:
                 self._assignments[event.envelope] = event
                 yield from self._enter(event.envelope if is_news else None)
@@ -77,8 +94,8 @@ class Translator:
                 yield encode(core.CustomEvent(name="retry", value=value, subagent_run_id=event.assignment))
             case "approval" if event.approval:
                 self._askers[event.approval.id] = event.assignment
-            case "done" if event.reply:
-                yield from self._finish(event, event.reply)
+            case "done" if stored.reply:
+                yield from self._finish(event, stored.reply)
 
     # Text
 
@@ -150,7 +167,7 @@ class Translator:
 
     def _result(self, event: Event) -> Frames:
         call, text, subagent = event.call or "", event.text or event.outcome or "", event.assignment
-        if (id := f"{call}:result") in self._held:
+        if (id := f"{call}:result") in self._held or call in self._answered:
             return
         self._held[id] = core.ToolMessage(id=id, tool_call_id=call, content=text, subagent_run_id=subagent)
         yield from self._enter(subagent)
@@ -195,8 +212,11 @@ class Translator:
         interrupts = [
             interrupt_for(one, call_was_shown=self._requester.sees_tools, subagent=self._askers.get(one.id))
             for one in reply.approvals
-            if self._requester.may_decide(one)
+            if self._requester.may_decide(one) and not one.background
         ]
+        for one in filter(self._requester.may_decide, reply.approvals):
+            if one.background:  # An interrupt would hold up the chat.
+                yield encode(core.CustomEvent(name="approval", value=one.model_dump(mode="json")))
         for interrupt in interrupts:
             yield from self._enter(interrupt.subagent_run_id)
         for subagent in reversed(self._open):
@@ -208,10 +228,14 @@ class Translator:
             outcome = core.RunFinishedInterruptOutcome(interrupts=interrupts)
         elif reply.status == "cancelled":
             outcome = core.RunFinishedCancelledOutcome()
+        elif calls := calls_for_client(reply):
+            outcome = core.RunFinishedSuccessOutcome(pending_tool_call_ids=[one.call for one in calls])
         elif reply.status == "waiting":
             # An interrupt would ask the customer for what only staff may give.
             yield encode(core.CustomEvent(name="waiting", value={"agent": reply.agent}))
-            yield from self._text(event.model_copy(update={"delta": WAITING_NOTICE}), f"{event.turn}:waiting")
+            yield from self._text(
+                event.model_copy(update={"delta": notice_for(reply)}), f"{event.turn}:waiting"
+            )
             yield from self._end_text(None)
         run = self._run
         yield encode(

@@ -11,16 +11,25 @@ from starlette.responses import JSONResponse, Response
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Entry
-from callboard.runtime.conversation import Sending
-from callboard.server.api import shapes
-from callboard.server.api.shapes import Cancellation, Chat, Decision, Named, NewMessage, PathId, Retrying
+from callboard.runtime.conversation import Sending, cancel_message
+from callboard.server.api import resolutions, shapes
+from callboard.server.api.shapes import (
+    Cancellation,
+    Chat,
+    Decision,
+    Named,
+    NewMessage,
+    PathId,
+    Resolution,
+    Retrying,
+)
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
 from callboard.server.markdown import html_of
 from callboard.server.middleware import address_of
 from callboard.server.requester import Requester
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import approval_event
+from callboard.server.stored_events import newest_event_about
 
 router = APIRouter(
     prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES
@@ -54,6 +63,7 @@ async def send_message(request: Request, chat: Chat, message: NewMessage) -> Rep
         after=message.after,
         attachments=message.attachments,
         data=message.data,
+        client_tools=[dict(one) for one in message.client_tools],
     )
     if message.stream:
         events = chat.stream(message.text, **options)
@@ -113,7 +123,7 @@ async def decide_approval(
     requester = requester_of(request)
     if not requester.is_staff:
         # From the past and not the summary, so that a decision can be repeated.
-        asked = (await approval_event(chat, approval)).approval
+        asked = (await newest_event_about(chat, approval, "approval")).approval
         if not (asked and requester.may_decide(asked)):
             requester.need_staff("Deciding this approval")
         if decision.arguments is not None:
@@ -126,6 +136,19 @@ async def decide_approval(
     return JSONResponse({"id": approval}, 202)
 
 
+@router.post("/{conversation}/pending/{pending}", response_model=Reply, responses={202: {"model": Named}})
+async def resolve_call(
+    request: Request, chat: Chat, pending: PathId, resolution: Resolution
+) -> Reply | Response:
+    """Repeating a result is harmless, and another is a 409. A client may answer only its own tools' calls."""
+    requester, id = requester_of(request), shapes.unescaped(pending)
+    if not requester.is_staff:
+        asked = (await newest_event_about(chat, id, "pending")).pending
+        if not (asked and requester.may_resolve(asked)):
+            requester.need_staff("Resolving this call")
+    return await resolutions.resolve(chat, requester, id, resolution)
+
+
 @router.post("/{conversation}/retry", response_model=Reply, responses={202: {"model": Named}})
 async def retry_turn(request: Request, chat: Chat, how: Retrying | None = None) -> Reply | Response:
     """Go on from where the newest turn failed, in a new turn. If it has not failed, the answer is 409."""
@@ -136,13 +159,17 @@ async def retry_turn(request: Request, chat: Chat, how: Retrying | None = None) 
 
 
 @router.post("/{conversation}/cancel", status_code=204)
-async def cancel_turn(chat: Chat, which: Cancellation | None = None) -> None:
-    await chat.cancel(which.turn if which else None)
+async def cancel_turn(request: Request, chat: Chat, which: Cancellation | None = None) -> None:
+    turn = which.turn if which else None
+    if turn and not requester_of(request).is_staff:
+        await cancel_message(chat, turn)
+    else:
+        await chat.cancel(turn)
 
 
 @router.post("/{conversation}/close", status_code=204)
 async def close_conversation(chat: Chat) -> None:
-    """Cancel the current turn and refuse all further input."""
+    """End the turn, background work and timers, and refuse all further input."""
     await chat.close()
 
 

@@ -31,6 +31,13 @@ class Body(BaseModel):
         return given
 
 
+class ClientTool(Body):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    """A JSON Schema."""
+
+
 class NewMessage(Body):
     text: str = Field(max_length=bounds.MESSAGE_CHARACTERS)
     id: Id | None = None
@@ -41,6 +48,8 @@ class NewMessage(Body):
     attachments: list[Attachment] = Field(default=[], max_length=100)
     data: dict[str, Any] | None = None
     """Staff only. Merged into the data that tools see."""
+    client_tools: list[ClientTool] = Field(default=[], max_length=bounds.CLIENT_TOOLS)
+    """Offered in this turn to the agents that allow it. Their calls become pending."""
     wait: bool = Field(default=True, strict=True)
     """If false, the answer is 202 with the turn's id as soon as the message is stored."""
     stream: bool = Field(default=False, strict=True)
@@ -56,6 +65,30 @@ class Decision(Body):
     """If false, the answer is 202 with the approval's id as soon as the decision is stored."""
 
 
+class NewNote(Body):
+    text: str = Field(max_length=bounds.MESSAGE_CHARACTERS)
+    delay: float = Field(default=0, ge=0, le=bounds.LONGEST_DELAY, strict=True)
+    """Seconds until it starts a turn."""
+    id: Id | None = None
+    """Names that turn. Repeating it sets nothing."""
+
+
+class Resolution(Body):
+    result: Any = None
+    """A person's answer is text."""
+    error: str | None = None
+    """In place of a result."""
+    handoff: Id | None = None
+    """Gives control to one of the call's `handoffs`."""
+    wait: bool = Field(default=True, strict=True)
+    """If false, the answer is 202 as soon as the result is stored."""
+
+
+class ResolutionByName(Resolution):
+    id: str = Field(min_length=1)
+    """The call's id or its reference."""
+
+
 class Retrying(Body):
     id: Id | None = None
     """Names the new turn. Repeating it gives that turn's reply and starts nothing."""
@@ -65,7 +98,7 @@ class Retrying(Body):
 
 class Cancellation(Body):
     turn: Id | None = None
-    """By default, the current one."""
+    """By default, the current one. Staff may also name a note or background work."""
 
 
 class Forking(Body):

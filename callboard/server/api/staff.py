@@ -1,17 +1,27 @@
 """The routes that need the staff token."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request
+from pydantic_core import to_json
+from starlette.responses import Response
 
 from callboard.cluster.lifecycle.status import Status
-from callboard.messages.events import Assignment, Delivery, Event, Summary
-from callboard.messages.waits import Approval
+from callboard.messages.errors import CallboardError
+from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
+from callboard.messages.transcript import Entry
+from callboard.messages.waits import Approval, Pending
+from callboard.runtime.feed import CURSOR
 from callboard.runtime.runtime import Standing
-from callboard.server.api import shapes
-from callboard.server.api.shapes import Chat, Forking, Named, PathId
+from callboard.server.api import resolutions, shapes
+from callboard.server.api.shapes import Chat, Forking, Named, NewNote, PathId, ResolutionByName
 from callboard.server.context import context_of, requester_of
-from callboard.server.stored_events import approval_event
+from callboard.server.errors import refusal_of
+from callboard.server.middleware import address_of
+from callboard.server.sse import EventStream, frame
+from callboard.server.stored_events import newest_event_about
 from callboard.team.chart import Chart
 
 
@@ -47,6 +57,43 @@ async def get_status(request: Request) -> Status:
 async def list_approvals(request: Request) -> list[Approval]:
     """Every undecided approval, oldest conversation first."""
     return await context_of(request).runtime.approvals()
+
+
+@router.get("/pending")
+async def list_pending(request: Request) -> list[Pending]:
+    """Every call that waits for a result or for a person, oldest first."""
+    return await context_of(request).runtime.pending()
+
+
+@router.post("/resolve", response_model=Reply, responses={202: {"model": Named}})
+async def resolve_by_name(request: Request, resolution: ResolutionByName) -> Reply | Response:
+    """For a webhook that knows only a pending call's reference."""
+    return await resolutions.resolve(
+        context_of(request).runtime, requester_of(request), resolution.id, resolution
+    )
+
+
+@router.get("/events", response_class=Response, responses={200: {"content": shapes.EVENTS}})
+async def stream_all_events(
+    request: Request,
+    after: Annotated[str | None, Query(pattern=CURSOR)] = None,
+    follow: Annotated[bool, Query(description="Stay open for those to come.")] = False,
+    last_event_id: Annotated[str | None, Header(pattern=CURSOR)] = None,
+) -> Response:
+    """The approvals, pending calls and ended turns of all conversations, past a cursor."""
+    context, requester = context_of(request), requester_of(request)
+
+    async def frames() -> AsyncGenerator[bytes]:
+        try:
+            async with aclosing(context.runtime.events(last_event_id or after, follow=follow)) as events:
+                async for event in events:
+                    data = to_json(event, exclude_none=True, inf_nan_mode="null")
+                    yield b"id: %s\ndata: %s\n\n" % ((event.cursor or "").encode(), data)
+        except CallboardError as error:
+            yield frame(refusal_of(error, requester).for_api(), "error")
+
+    held = context.stream_limit.admitting(requester, address_of(request.scope)) if follow else None
+    return EventStream(frames(), until=context.draining, holding=held)
 
 
 @router.get("/conversations")
@@ -87,7 +134,25 @@ async def get_delivery(chat: Chat, envelope: PathId) -> Delivery:
 @router.get("/conversations/{conversation}/approvals/{approval}")
 async def get_approval(chat: Chat, approval: PathId) -> Event:
     """The approval's `decision` event, or while it is undecided, its `approval` event."""
-    return await approval_event(chat, approval)
+    return await newest_event_about(chat, approval, "approval")
+
+
+@router.get("/conversations/{conversation}/pending/{pending}")
+async def get_pending(chat: Chat, pending: PathId) -> Event:
+    """The call's `resolution` event, or while it is open, its `pending` event."""
+    return await newest_event_about(chat, pending, "pending")
+
+
+@router.get("/conversations/{conversation}/pending/{pending}/transcript")
+async def get_pending_transcript(chat: Chat, pending: PathId) -> list[Entry]:
+    """What a person was sent, and the messages that have come since."""
+    return list(await chat.transcript(pending=pending))
+
+
+@router.post("/conversations/{conversation}/notes", status_code=202)
+async def add_note(chat: Chat, note: NewNote) -> Named:
+    """Tell the team something that is not the user's words. It starts a turn when it is due."""
+    return Named(id=await chat.note(note.text, delay=note.delay, id=note.id))
 
 
 @router.get("/conversations/{conversation}/export")

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError
 from callboard.server.as_model.models import allows_tools
+from callboard.server.as_model.tool_results import go_on_with_results, read_tools
 from callboard.server.as_model.turn import Turn
 from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
@@ -32,31 +33,59 @@ class _ChatBody(BaseModel):
     n: Literal[1] | None = None
     user: str | None = None
     prompt_cache_key: str | None = None
+    tools: Any = None
+    tool_choice: Any = None
 
 
 async def create(request: Request) -> Response:
-    body, requester = _ChatBody.model_validate_json(await request.body()), requester_of(request)
-    with_tools = allows_tools(request, body.model)
-    prompt, scope = ClientMessages.read(body.messages, requester), body.prompt_cache_key or body.user or ""
-    turn = await TurnRequest.read(request, prompt, scope).begin(with_tools=with_tools)
+    body = _ChatBody.model_validate_json(await request.body())
+    turn = await _begin(request, body)
     head = {"id": f"chatcmpl-{turn.place.turn}", "created": int(time.time()), "model": body.model}
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         chunks = _chunks(turn, {**head, "object": "chat.completion.chunk"}, with_usage)
         return EventStream(chunks, turn.headers)
     await turn.finish()
-    message = {"role": "assistant", "content": turn.text, "refusal": None}
+    message: dict[str, Any] = {"role": "assistant", "content": turn.text, "refusal": None}
+    if turn.calls:
+        message |= {"content": turn.text or None, "tool_calls": _calls(turn)}
     rest = {
         "object": "chat.completion",
-        "choices": [{"index": 0, "message": message, "finish_reason": "stop", "logprobs": None}],
+        "choices": [
+            {"index": 0, "message": message, "finish_reason": _finish_reason(turn), "logprobs": None}
+        ],
         "usage": _usage(turn),
         "callboard": turn.details(),
     }
     return JSONResponse(head | rest, headers=turn.headers)
 
 
+async def _begin(request: Request, body: _ChatBody) -> Turn:
+    with_tools, scope = allows_tools(request, body.model), body.prompt_cache_key or body.user or ""
+    tools = read_tools(request, body.tools, body.tool_choice, body.messages) if with_tools else None
+    if tools and (turn := await go_on_with_results(request, body.messages, scope)):
+        return turn
+    prompt = ClientMessages.read(body.messages, requester_of(request))
+    return await TurnRequest.read(request, prompt, scope, tools).begin(with_tools=with_tools)
+
+
+def _calls(turn: Turn) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": one.id,
+            "type": "function",
+            "function": {"name": one.tool, "arguments": to_json(one.arguments).decode()},
+        }
+        for one in turn.calls
+    ]
+
+
+def _finish_reason(turn: Turn) -> str:
+    return "tool_calls" if turn.calls else "stop"
+
+
 async def _chunks(turn: Turn, head: dict[str, Any], with_usage: bool) -> AsyncGenerator[bytes]:
-    def chunk(delta: dict[str, str], finish: str | None = None, **more: Any) -> bytes:
+    def chunk(delta: dict[str, Any], finish: str | None = None, **more: Any) -> bytes:
         return frame({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **more})
 
     before, _, after = chunk({"content": ""}).rpartition(b'""')
@@ -68,7 +97,9 @@ async def _chunks(turn: Turn, head: dict[str, Any], with_usage: bool) -> AsyncGe
     except (CallboardError, HttpRefusal) as error:
         yield frame({"error": refusal_of(error, turn.requester).for_openai()})
         return
-    yield chunk({}, "stop", callboard=turn.details())
+    for index, call in enumerate(_calls(turn)):
+        yield chunk({"tool_calls": [{"index": index, **call}]})
+    yield chunk({}, _finish_reason(turn), callboard=turn.details())
     if with_usage:
         yield frame({**head, "choices": [], "usage": _usage(turn)})
     yield b"data: [DONE]\n\n"

@@ -8,7 +8,7 @@ from callboard.messages.requests import Place
 from callboard.runtime import bookmarks
 from callboard.runtime.runtime import Runtime
 from callboard.server.client_messages import ClientMessages
-from callboard.server.context import WAITING_NOTICE
+from callboard.server.context import NOTICES
 from callboard.server.requester import Requester
 
 
@@ -73,5 +73,9 @@ def _waited(requester: Requester, place: Place) -> str:
 
 def _fetched(requester: Requester, question: str, answer: str) -> str:
     # A client may put the answer after the notice that it got first, or in its place.
-    newest = answer.strip().removesuffix(WAITING_NOTICE).rpartition(WAITING_NOTICE)[2]
+    newest = answer.strip()
+    for notice in NOTICES:
+        newest = newest.removesuffix(notice)
+    for notice in NOTICES:
+        newest = newest.rpartition(notice)[2]
     return requester.digest("fetched", question, newest.strip())

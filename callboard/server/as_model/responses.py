@@ -1,4 +1,4 @@
-"""`/v1/responses`. The id of a response, and of its one item, spells out its conversation and its turn."""
+"""`/v1/responses`. The ids of a response and of its items spell out its conversation and its turn."""
 
 import re
 import time
@@ -15,8 +15,11 @@ from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound, TurnFailed
 from callboard.messages.requests import Place
+from callboard.messages.waits import Pending
+from callboard.server.as_model.missed import with_missed
 from callboard.server.as_model.models import allows_tools
 from callboard.server.as_model.recognition import mark_fetched
+from callboard.server.as_model.tool_results import go_on_with_results, read_tools
 from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
@@ -29,7 +32,7 @@ from callboard.server.stored_events import replay
 
 Json = dict[str, Any]
 
-_ID = re.compile(r"(?:resp|msg)_([0-9a-f]{36})([0-9a-f]{16})")
+_ID = re.compile(r"(?:resp|msg|fc)_([0-9a-f]{36})([0-9a-f]{16})(?:[0-9a-f]{8})?")
 _DELTA = (
     b"event: response.output_text.delta\n"
     b'data: {"type":"response.output_text.delta","item_id":"%s","output_index":0,"content_index":0,'
@@ -47,12 +50,14 @@ class _ResponsesBody(BaseModel):
     metadata: dict[str, str] | None = Field(default=None, max_length=16)
     user: str | None = None
     prompt_cache_key: str | None = None
+    tools: Any = None
+    tool_choice: Any = None
 
 
 async def create(request: Request) -> Response:
     body = _ResponsesBody.model_validate_json(await request.body())
     turn = await _begin(request, body)
-    head = _head(turn.place, body)
+    head = _head(turn, body)
     if body.stream:
         return EventStream(_events(turn, head), turn.headers)
     await turn.finish()
@@ -66,10 +71,11 @@ async def retrieve(request: Request) -> Response:
     chat = runtime.conversation(place.conversation)
     with suppress(TurnFailed):  # It may have been retried.
         await chat.wait(place.turn)
-    turn = Turn(requester, place, with_retries(chat, replay(chat, place.turn)))
+    events = with_retries(chat, replay(chat, place.turn))
+    turn = Turn(requester, place, with_missed(runtime, requester, place, events))
     await turn.finish()
     await mark_fetched(runtime, requester, place, turn.text)
-    return JSONResponse(_completed(turn, _head(place, _ResponsesBody(model=runtime.chart.name, input=""))))
+    return JSONResponse(_completed(turn, _head(turn, _ResponsesBody(model=runtime.chart.name, input=""))))
 
 
 async def _begin(request: Request, body: _ResponsesBody) -> Turn:
@@ -79,8 +85,12 @@ async def _begin(request: Request, body: _ResponsesBody) -> Turn:
         message = "This server has no Conversations API. Use previous_response_id."
         raise HttpRefusal(400, "UnsupportedParameter", message, "conversation")
     previous, messages = _split_at_reference(body)
-    prompt, scope = ClientMessages.read(messages, requester), body.prompt_cache_key or body.user or ""
-    wanted = TurnRequest.read(request, prompt, scope, previous)
+    scope = body.prompt_cache_key or body.user or ""
+    tools = read_tools(request, body.tools, body.tool_choice, messages) if with_tools else None
+    if tools and (turn := await go_on_with_results(request, messages, scope)):
+        return turn
+    prompt = ClientMessages.read(messages, requester)
+    wanted = TurnRequest.read(request, prompt, scope, tools, previous)
     if previous is None:
         return await wanted.begin(with_tools=with_tools)
     if not with_tools:
@@ -114,13 +124,18 @@ def _place(requester: Requester, id: str) -> Place:
     return Place(requester.own(PREFIX + found[1]), TURN_PREFIX + found[2])
 
 
-def _id(kind: str, place: Place) -> str:
-    return f"{kind}_{place.conversation.removeprefix(PREFIX)}{place.turn.removeprefix(TURN_PREFIX)}"
+def _id(kind: str, turn: Turn, call: str = "") -> str:
+    """Where a client's tools split a turn into several responses, a call's id tells them apart."""
+    conversation, own = (
+        turn.place.conversation.removeprefix(PREFIX),
+        turn.place.turn.removeprefix(TURN_PREFIX),
+    )
+    return f"{kind}_{conversation}{own}{(call or min(turn.results, default=''))[-8:]}"
 
 
-def _head(place: Place, body: _ResponsesBody) -> Json:
+def _head(turn: Turn, body: _ResponsesBody) -> Json:
     return {
-        "id": _id("resp", place),
+        "id": _id("resp", turn),
         "object": "response",
         "created_at": int(time.time()),
         "model": body.model,
@@ -141,16 +156,28 @@ def _part(text: str) -> Json:
 
 
 def _item(turn: Turn, status: str, *parts: Json) -> Json:
-    id = _id("msg", turn.place)
+    id = _id("msg", turn)
     return {"id": id, "type": "message", "role": "assistant", "status": status, "content": parts}
+
+
+def _call(turn: Turn, call: Pending) -> Json:
+    return {
+        "id": _id("fc", turn, call.id),
+        "type": "function_call",
+        "status": "completed",
+        "call_id": call.id,
+        "name": call.tool,
+        "arguments": to_json(call.arguments).decode(),
+    }
 
 
 def _completed(turn: Turn, head: Json) -> Json:
     assert turn.reply
     usage = turn.reply.usage
+    message = [_item(turn, "completed", _part(turn.text))] if turn.text or not turn.calls else []
     return head | {
         "status": "completed",
-        "output": [_item(turn, "completed", _part(turn.text))],
+        "output": [*message, *(_call(turn, call) for call in turn.calls)],
         "usage": {
             "input_tokens": usage.input_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -171,13 +198,20 @@ async def _events(turn: Turn, head: Json) -> AsyncGenerator[bytes]:
     item = _item(turn, "in_progress")
     item_id = item["id"].encode()
     within = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+
+    def begin_message() -> bytes:
+        added = event("response.output_item.added", output_index=0, item=item)
+        return added + event("response.content_part.added", part=_part(""), **within)
+
     yield event("response.created", response=head)
     yield event("response.in_progress", response=head)
-    yield event("response.output_item.added", output_index=0, item=item)
-    yield event("response.content_part.added", part=_part(""), **within)
+    has_message = False
     try:
         async with aclosing(turn.deltas()) as deltas:
             async for delta in deltas:
+                if not has_message:
+                    has_message = True
+                    yield begin_message()
                 yield _DELTA % (item_id, next(numbers), to_json(delta))
     except (CallboardError, HttpRefusal) as error:
         problem = refusal_of(error, turn.requester).for_openai()
@@ -187,7 +221,16 @@ async def _events(turn: Turn, head: Json) -> AsyncGenerator[bytes]:
         yield event("response.failed", response=head | {"status": "failed", "error": failure})
         return
     response = _completed(turn, head)
-    yield event("response.output_text.done", text=turn.text, logprobs=[], **within)
-    yield event("response.content_part.done", part=_part(turn.text), **within)
-    yield event("response.output_item.done", output_index=0, item=response["output"][0])
+    for index, done in enumerate(response["output"]):
+        if done["type"] == "message":
+            yield b"" if has_message else begin_message()
+            yield event("response.output_text.done", text=turn.text, logprobs=[], **within)
+            yield event("response.content_part.done", part=_part(turn.text), **within)
+        else:
+            at, arguments = {"item_id": done["id"], "output_index": index}, done["arguments"]
+            begun = done | {"status": "in_progress", "arguments": ""}
+            yield event("response.output_item.added", output_index=index, item=begun)
+            yield event("response.function_call_arguments.delta", delta=arguments, **at)
+            yield event("response.function_call_arguments.done", name=done["name"], arguments=arguments, **at)
+        yield event("response.output_item.done", output_index=index, item=done)
     yield event("response.completed", response=response)

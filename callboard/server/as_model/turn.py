@@ -8,9 +8,11 @@ from typing import Any
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply
 from callboard.messages.requests import Place
+from callboard.messages.waits import Pending
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.client_messages import BETWEEN_MESSAGES
-from callboard.server.context import WAITING_NOTICE
+from callboard.server.client_tools import calls_for_client
+from callboard.server.context import notice_for
 from callboard.server.errors import HttpRefusal, refusal_of
 from callboard.server.requester import Requester
 
@@ -25,12 +27,19 @@ class Turn:
     first: Event | None = None
     recognition: Recognition | None = None
     """Set if the client can come back with this turn in its history."""
+    results: set[str] = field(default_factory=set)
+    """The pending calls that this request has answered. What was said before, the client has already."""
     said: list[str] = field(default_factory=list)
     reply: Reply | None = None
 
     @property
     def text(self) -> str:
         return BETWEEN_MESSAGES.join(self.said)
+
+    @property
+    def calls(self) -> list[Pending]:
+        """For the client to answer."""
+        return calls_for_client(self.reply) if self.reply else []
 
     @property
     def headers(self) -> dict[str, str]:
@@ -42,7 +51,7 @@ class Turn:
         reply = self.requester.view_of(self.reply)
         return {
             "conversation": self.place.conversation,
-            **reply.model_dump(mode="json", include={"status", "agent", "approvals"}),
+            **reply.model_dump(mode="json", include={"status", "agent", "approvals", "pending"}),
         }
 
     async def finish(self) -> None:
@@ -54,13 +63,15 @@ class Turn:
 
     async def deltas(self, *, streamed: bool = True) -> AsyncGenerator[str]:
         """The text of the agents in control. Afterwards, `text` and `reply` are set."""
-        drafting = False
-        self.reply = self.first.reply if self.first else None
+        drafting, unseen, earlier = False, set(self.results), list[str]()
         async with self._noting_a_failure(), aclosing(self.events):
-            async for event in self.events:
+            async for event in self._all_events():
+                if event.type == "resolution" and event.pending and event.pending.id in unseen:
+                    unseen.remove(event.pending.id)
+                    earlier, self.said = [*earlier, *self.said], []
                 if event.assignment or event.is_progress:
                     continue
-                if event.delta:
+                if event.delta and not unseen:
                     yield event.delta if drafting or not self.said else BETWEEN_MESSAGES + event.delta
                     drafting = True
                 elif event.type == "text_reset" and drafting and streamed:
@@ -73,11 +84,21 @@ class Turn:
             assert self.reply
             if self.reply.status == "cancelled":
                 raise HttpRefusal(409, "Cancelled", "The turn was cancelled.")
-        if self.reply.status == "waiting":
-            yield BETWEEN_MESSAGES + WAITING_NOTICE if self.said else WAITING_NOTICE
-            self.said.append(WAITING_NOTICE)
+        if is_waiting := self.reply.status == "waiting" and not self.calls:
+            notice = notice_for(self.reply)
+            yield BETWEEN_MESSAGES + notice if self.said else notice
+            self.said.append(notice)
         if self.recognition:
-            await self.recognition.mark(self.place, self.text, waiting=self.reply.status == "waiting")
+            whole = BETWEEN_MESSAGES.join([*earlier, *self.said])
+            await self.recognition.mark(self.place, whole, waiting=is_waiting)
+            if self.calls and not whole:  # The client may write again with no answer in its history.
+                await self.recognition.mark_unanswered(self.place)
+
+    async def _all_events(self) -> AsyncIterator[Event]:
+        if self.first:
+            yield self.first
+        async for event in self.events:
+            yield event
 
     @asynccontextmanager
     async def _noting_a_failure(self) -> AsyncIterator[None]:

@@ -21,9 +21,11 @@ from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.cut_streams import noting_a_cut, was_cut_off
+from callboard.server.as_model.missed import with_missed
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.client_messages import ClientMessages
+from callboard.server.client_tools import ClientTools, stream_with
 from callboard.server.context import context_of, requester_of
 from callboard.server.requester import Requester
 from callboard.server.retries import retries_of, with_retries
@@ -40,20 +42,29 @@ class TurnRequest:
     scope: str
     name: str
     has_key: bool
+    tools: ClientTools | None = None
 
     @classmethod
-    def read(cls, request: Request, prompt: ClientMessages, scope: str, previous: str | None = None) -> Self:
+    def read(
+        cls,
+        request: Request,
+        prompt: ClientMessages,
+        scope: str,
+        tools: ClientTools | None,
+        previous: str | None = None,
+    ) -> Self:
         requester, key = requester_of(request), request.headers.get("idempotency-key", "")
         # Others with the same token could guess a short key, and would then be given the conversation.
         key = key if requester.can_keep_apart(key) or requester.can_keep_apart(scope) else ""
         name = requester.digest("request", key, previous, prompt.question_digest(requester, scope))
-        return cls(context_of(request).runtime, requester, prompt, scope, name, bool(key))
+        return cls(context_of(request).runtime, requester, prompt, scope, name, bool(key), tools)
 
     async def begin(self, *, with_tools: bool) -> Turn:
         if with_tools and not _is_open_webui_task(self.prompt):
             return await self._begin_with_history()
-        if (chart := self.runtime.chart).first in chart.workflows:
-            raise InvalidInput("This team begins with a workflow, which cannot answer without its tools.")
+        if (chart := self.runtime.chart).first not in chart.with_model:
+            kind = chart.agents[0].kind
+            raise InvalidInput(f"This team begins with a {kind}, which cannot answer without its tools.")
         place = Place(self.requester.new_id(), self._new_turn_id())
         events = self._answer_without_tools(place)
         return Turn(self.requester, place, events, await anext(events))
@@ -114,7 +125,7 @@ class TurnRequest:
         if unanswered := await self._unanswered_after(turns, last):
             with suppress(Conflict):
                 return await self._send(chat, after=unanswered[-1].id)
-            last = next((turn.id for turn in reversed(unanswered) if turn.began), last)
+            last = next((turn.id for turn in reversed(unanswered) if _can_fork_after(turn)), last)
         check_ended(turns, last)
         try:
             await chat.fork(fork.id, after=last)
@@ -130,6 +141,8 @@ class TurnRequest:
             if not (
                 has_failed
                 or turn.is_retry
+                or turn.is_note
+                or turn.waits_for_client
                 or (_has_effects(turn) and await was_cut_off(self.runtime, turn.id))
             ):
                 break
@@ -156,12 +169,16 @@ class TurnRequest:
     async def _send(self, chat: Conversation, *, id: str | None = None, after: str | None = None) -> Turn:
         """Sending a known id again starts nothing, and gives that turn's events from its start."""
         place = Place(chat.id, id or self._new_turn_id())
-        events = chat.stream(
-            self.prompt.text, id=place.turn, after=after, attachments=self.prompt.attachments
-        )
-        events = noting_a_cut(self.runtime, place, with_retries(chat, events))
+        text, attachments = self.prompt.text, self.prompt.attachments
+        events = stream_with(self.tools, chat, text, id=place.turn, after=after, attachments=attachments)
+        events = with_missed(self.runtime, self.requester, place, with_retries(chat, events))
+        events = noting_a_cut(self.runtime, place, events)
         # With the first event in hand, a refusal has had its chance to be an HTTP status.
         return Turn(self.requester, place, events, await anext(events))
+
+
+def _can_fork_after(turn: TurnOutline) -> bool:
+    return turn.began and (turn.ending is not None or not turn.is_note)
 
 
 def _has_effects(turn: TurnOutline) -> bool:

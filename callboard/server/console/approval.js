@@ -11,11 +11,6 @@ export const approvalPath = ({ conversation, id }) =>
   `${conversationPath(conversation)}/approvals/${encodeURIComponent(id)}`;
 
 export function approvalCard(approval, { decision, footer, onDecided } = {}) {
-  const rows = Object.entries(approval.arguments).map(([name, value]) => [
-    el("dt", null, asJson(name).slice(1, -1)),
-    el("dd", null, asJson(value)),
-  ]);
-  const expiry = approval.expires_at && `Expires ${new Date(approval.expires_at * 1000).toLocaleString()}`;
   const card = el(
     "article",
     { class: "card approval", "data-open": !decision },
@@ -25,13 +20,20 @@ export function approvalCard(approval, { decision, footer, onDecided } = {}) {
       el("h3", null, agentName(approval.agent), " asks to run ", el("code", null, approval.tool)),
       decision ? badge(decision.outcome) : badge("waiting", "needs approval"),
     ),
-    [approval.reason, !decision && expiry, decision?.text].map((text) => text && el("p", { class: "muted" }, text)),
-    rows.length > 0 && el("dl", null, rows),
+    [approval.reason, !decision && expiry(approval), decision?.text].map((text) => text && el("p", { class: "muted" }, text)),
+    argumentList(approval.arguments),
     !decision && controls(approval, (made) => (showDecision(card, made), onDecided?.())),
     footer,
   );
   pauseDecisions(card);
   return card;
+}
+
+export const expiry = ({ expires_at }) => expires_at && `Expires ${new Date(expires_at * 1000).toLocaleString()}`;
+
+export function argumentList(given) {
+  const rows = Object.entries(given).map(([name, value]) => [el("dt", null, asJson(name).slice(1, -1)), el("dd", null, asJson(value))]);
+  return rows.length > 0 && el("dl", null, rows);
 }
 
 export const isOpen = (card) => card.hasAttribute("data-open");
@@ -41,7 +43,7 @@ export function showDecision(card, { outcome, text }) {
   card.removeAttribute("data-open");
   card.querySelector(".badge").replaceWith(badge(outcome));
   card.querySelector("fieldset").disabled = true;
-  Object.assign(card.querySelector("input"), { value: text ?? "", placeholder: "" });
+  Object.assign(card.querySelector("input") ?? {}, { value: text ?? "", placeholder: "" });
 }
 
 /** For a card that has just appeared or moved: a click at this moment was aimed at something else. */

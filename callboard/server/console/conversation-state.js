@@ -52,6 +52,15 @@ export class ConversationState {
   #apply(event) {
     const within = this.workers.get(event.assignment)?.items ?? this.items;
     switch (event.type) {
+      case "queued":
+        return this.#addWaiting(event, event.entry.role === "user" ? { kind: "message", mark: "queued" } : { kind: "note", label: "Queued note" });
+      case "scheduled": {
+        const entry = { author: event.agent, text: event.text };
+        return this.#addWaiting({ ...event, entry }, { kind: "note", label: `Due ${new Date(event.due_at * 1000).toLocaleString()}: a note` });
+      }
+      case "note":
+        this.#beginTurn(event);
+        return this.#add(this.items, event.seq, { kind: "note", label: "Note", entry: event.entry });
       case "input":
         this.title ||= event.text;
         this.#beginTurn(event);
@@ -80,10 +89,13 @@ export class ConversationState {
         return this.#change(event.assignment, { result: event });
       case "approval": // At the top, where a folded worker cannot hide it.
         return this.#add(this.items, event.approval.id, { kind: "approval", approval: event.approval });
+      case "pending":
+        return this.#add(this.items, event.pending.id, { kind: "pending", pending: event.pending });
       case "decision":
-        this.status = "running";
+      case "resolution":
+        if (event.turn === this.#turn) this.status = "running";
         // The version stays, since a card shows its decision in place.
-        return Object.assign(this.#byKey.get(event.approval.id) ?? {}, { decision: event });
+        return Object.assign(this.#byKey.get((event.approval ?? event.pending).id) ?? {}, { decision: event });
       case "closed":
         this.#change(this.#failure, { canRetry: false });
         return (this.status = "closed");
@@ -93,7 +105,18 @@ export class ConversationState {
     }
   }
 
+  /** A message or a note that has yet to be taken. */
+  #addWaiting(event, fields) {
+    this.#dropWaiting((item) => item.turn === event.turn);
+    this.#add(this.items, event.seq, { ...fields, entry: event.entry, turn: event.turn });
+  }
+
+  #dropWaiting(test) {
+    this.items = this.items.filter((item) => !(item.turn && test(item)));
+  }
+
   #beginTurn(event) {
+    this.#dropWaiting((item) => item.turn === event.turn || (event.entry && item.entry.id === event.entry.id));
     Object.assign(this, { status: "running", control: event.agent });
     this.#change(this.#failure, { canRetry: false });
     [this.#turn, this.#failure] = [event.turn, null];
@@ -106,9 +129,11 @@ export class ConversationState {
   #end(event) {
     const status = event.reply?.status ?? "failed";
     if (event.turn === this.#turn) this.status = status === "waiting" ? "waiting" : "idle";
-    if (status === "waiting") {
-      if (event.turn === this.#turn) return;
-      return this.#add(this.items, event.seq, { kind: "notice", text: "A message is queued behind the approval." });
+    if (status === "waiting") return;
+    if (event.turn !== this.#turn) {
+      const withdrawn = this.items.find((item) => item.turn === event.turn);
+      if (withdrawn) this.#change(withdrawn.key, { mark: "withdrawn", label: "Withdrawn note" });
+      if (status !== "failed") return;
     }
     const byAgent = event.reply?.usage_by_agent ?? { "(failed turns)": event.usage };
     for (const [agent, usage] of Object.entries(byAgent)) {

@@ -88,9 +88,7 @@ export class ConversationView {
 
   async #send(text, attachments) {
     const id = this.id ?? (await api("conversations", "POST")).id;
-    const queued = this.state.status === "running";
     await api(`${conversationPath(id)}/messages`, "POST", { text, attachments, wait: false });
-    if (queued) toast("Your message is queued behind the turn that is running.");
     location.hash = conversationLink(id);
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
   }

@@ -68,3 +68,15 @@ export function attachment({ kind, url, filename, file_id }) {
   if (url?.startsWith("data:")) return el("a", { class: "chip", href: url, download: label }, label);
   return el("span", { class: "chip" }, label);
 }
+
+export function entryList(list) {
+  const line = (entry) =>
+    el(
+      "li",
+      null,
+      el("span", null, agentName(entry.author), entry.role === "note" && el("span", { class: "chip" }, "note")),
+      el("p", { dir: "auto" }, entry.text),
+      entry.attachments.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment)),
+    );
+  return list.length ? el("ol", { class: "entries" }, list.map(line)) : el("p", { class: "muted" }, "Nothing.");
+}

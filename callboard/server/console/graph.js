@@ -88,7 +88,7 @@ export function drawGraph(parent, agents) {
       const inControl = state.control === name && state.status !== "closed";
       boxes[n].dataset.state = inControl ? "control" : tasks ? "working" : "idle";
       const doing = inControl ? "in control" : tasks > 1 ? `${tasks} tasks` : tasks ? "working" : "idle";
-      boxes[n].lastChild.textContent = kind === "workflow" ? `code · ${doing}` : doing;
+      boxes[n].lastChild.textContent = { workflow: `code · ${doing}`, person: `person · ${doing}` }[kind] ?? doing;
     });
   };
 }

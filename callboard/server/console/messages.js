@@ -1,6 +1,7 @@
 // The chat's items: messages, tool calls, handoffs, workers, approvals and notices.
 
 import { approvalCard, showDecision } from "./approval.js";
+import { pendingCard } from "./pending.js";
 import { el, icon, showList } from "./dom.js";
 import { agentName, asJson, attachment, badge, callText, counted, link, tinted } from "./format.js";
 
@@ -31,10 +32,10 @@ export function showMessages(parent, items, state, assignment = "") {
   });
 }
 
-function message({ entry, html, key }) {
+function message({ entry, html, key, mark }) {
   const files = entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment));
   if (entry.role === "user") {
-    return el("article", { class: "message by-user" }, files, entry.text && el("p", { dir: "auto" }, entry.text));
+    return el("article", { class: "message by-user" }, files, entry.text && el("p", { dir: "auto" }, entry.text), mark && badge(mark));
   }
   const sources = (entry.citations ?? []).map((cited) => {
     const label = cited.title ?? cited.filename ?? cited.url ?? cited.file_id;
@@ -66,7 +67,7 @@ function worker({ event, result, status = "running" }) {
   return el(
     "details",
     { class: "step worker", open: !result },
-    el("summary", null, icon("assignment"), agentName(event.target), el("span", null, event.text), outcome(result, status)),
+    el("summary", null, icon("assignment"), agentName(event.target), el("span", null, event.tool ?? event.text), event.outcome && badge("background"), outcome(result, status)),
     el("div", { class: "work" }),
     result && result.outcome !== "done" && el("pre", null, result.text),
   );
@@ -77,6 +78,8 @@ const BUILDERS = {
   tool,
   worker,
   approval: ({ approval, decision }) => approvalCard(approval, { decision }),
+  pending: ({ pending, decision }) => pendingCard(pending, { decision }),
+  note: ({ entry, label }) => el("p", { class: "progress note" }, `${label} from `, agentName(entry.author), ": ", el("bdi", null, entry.text)),
   handoff: ({ event }) => el("p", { class: "divider handoff" }, agentName(event.agent), " handed off to ", agentName(event.target)),
   notice: ({ text }) => el("p", { class: "divider" }, text),
   progress: ({ event }) => el("p", { class: "progress" }, agentName(event.agent), " ", el("bdi", null, event.text)),

@@ -49,7 +49,7 @@ export async function refreshActors(team) {
     el("div", { class: "card" }, el("span", null, label), el("strong", null, value), el("span", null, about));
   showList(byId("figures"), figures, String, figure);
 
-  const modelOf = (name) => team.agents.filter((agent) => agent.name === name).map((agent) => agent.model || "a workflow");
+  const modelOf = (name) => team.agents.filter((agent) => agent.name === name).map((agent) => agent.model || `a ${agent.kind}`);
   const row = (actor) => [
     actor.role === "agent" ? agentName(actor.name) : el("strong", null, "supervisor"),
     actor.replica,

@@ -2,7 +2,7 @@
 
 import { api, conversationPath } from "./api.js";
 import { byId, el, guarded, icon, openDialog, showList } from "./dom.js";
-import { agentName, attachment, callText, clock, counted } from "./format.js";
+import { agentName, callText, clock, counted, entryList } from "./format.js";
 
 const KINDS = { input: "Message", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Decision" };
 const MOST_SHOWN = 40;
@@ -29,7 +29,7 @@ export function showTimeline(parent, conversation, { envelopes, calls, unfolded 
 
 async function open(conversation, event, calls) {
   const title = [`${KINDS[event.type]}: `, ends(event)];
-  if (event.entry) return openDialog(title, section(`What ${event.agent} got`, entries([event.entry])));
+  if (event.entry) return openDialog(title, section(`What ${event.agent} got`, entryList([event.entry])));
   if (event.approval) {
     const verdict = `${event.approval.tool}: ${event.outcome}${event.text ? ` (${event.text})` : ""}`;
     return openDialog(title, section(`What ${event.agent} got`, el("pre", null, verdict)));
@@ -46,8 +46,8 @@ async function open(conversation, event, calls) {
   openDialog(
     title,
     text,
-    section(`What ${delivery.recipient} got`, entries(delivery.entries), "got"),
-    delivery.filter && section(["Removed by the filter ", el("code", null, delivery.filter)], entries(delivery.withheld), "withheld"),
+    section(`What ${delivery.recipient} got`, entryList(delivery.entries), "got"),
+    delivery.filter && section(["Removed by the filter ", el("code", null, delivery.filter)], entryList(delivery.withheld), "withheld"),
     section("Removed by cleaning", [note(cleaned(delivery.cleaned)), el("ol", { class: "entries" }, sendersCalls)], "cleaned"),
   );
 }
@@ -63,15 +63,3 @@ function cleaned({ tool_calls: calls, provider_items: items }) {
 const section = (title, content, kind) => el("section", { class: kind }, el("h3", null, title), content);
 
 const note = (text) => el("p", { class: "muted" }, text);
-
-function entries(list) {
-  const line = (entry) =>
-    el(
-      "li",
-      null,
-      el("span", null, agentName(entry.author), entry.role === "note" && el("span", { class: "chip" }, "note")),
-      el("p", { dir: "auto" }, entry.text),
-      entry.attachments.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment)),
-    );
-  return list.length ? el("ol", { class: "entries" }, list.map(line)) : note("Nothing.");
-}

@@ -11,7 +11,8 @@ from callboard.supervisor.routing.state import Settled, State
 
 
 def open_wait(state: State, job: JobState, awaited: Awaited, expires: float | None) -> None:
-    awaited = awaited.model_copy(update={"expires_at": expires and state.now + expires})
+    known = {"expires_at": expires and state.now + expires, "background": bool(job.background)}
+    awaited = awaited.model_copy(update=known)
     if isinstance(awaited, Approval):
         state.tell("approval", job, approval=awaited)
     else:

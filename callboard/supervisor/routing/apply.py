@@ -80,6 +80,7 @@ def apply(state: State, record: r.Record) -> None:
             arrivals.begin(state, record.agent)
         case r.Reopened():
             state.turns[record.turn] = len(state.events)
+            state.retries.add(record.turn)
             state.turn = JobTree(record.turn, state.now, record.origin)
             state.batch, state.is_batch_spent = record.batch, False
             state.tell("retry", None)

@@ -14,6 +14,8 @@ from callboard.supervisor.routing.state import State, waits_of
 
 def accept(state: State, queued: r.Queued) -> None:
     state.blobs.update(references_in(queued.entry))
+    if queued.entry.role == "note":
+        state.notes.add(queued.turn)
     if queued.due is None:
         _enqueue(state, queued, is_told=bool(queued.is_told))
     else:
@@ -28,8 +30,6 @@ def fall_due(state: State, turn: str) -> None:
 def _enqueue(state: State, queued: r.Queued, *, is_told: bool) -> None:
     state.queue.append(queued)
     state.turns[queued.turn] = len(state.events)
-    if queued.entry.role == "note":
-        state.notes.add(queued.turn)
     if is_told:
         state.tell("queued", None, queued.turn, text=queued.entry.text, entry=queued.entry)
 
@@ -65,6 +65,7 @@ def begin(state: State, agent: str) -> None:
 def join(state: State, turn: str) -> None:
     queued = state.queue.pop(next(n for n, one in enumerate(state.queue) if one.turn == turn))
     state.joined[turn] = state.current.id
+    state.resume(state.current)  # If it still waits, that is said again.
     state.endings.pop(turn, None)
     _take(state, queued)
 
@@ -110,13 +111,14 @@ def _reply(state: State, **details: Any) -> Reply:
         agent=state.control or "",
         usage=sum(turn.usage.values(), Usage()),
         usage_by_agent=turn.usage,
-        started_by="note" if turn.id in state.notes else "user",
         **waits_of(tree for tree in state.trees if turn.id in (tree.id, tree.started_in)),
         **details,
     )
 
 
 def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
+    if reply.id in state.notes:
+        reply = reply.model_copy(update={"started_by": "note"})
     details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
     state.tell("failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
     state.endings[reply.id] = len(state.events)

@@ -24,6 +24,7 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
     tool = call.tool if call else None
     if task.background:
         state.unprompted += bool(assigner.background)
+        state.notes.add(worker.id)
         worker.parent, worker.background = None, worker.id
         tree = state.background[worker.id] = JobTree(worker.id, state.now, tree.origin, started_in=turn)
     tree.add(worker, queued=bool(task.task_id))
@@ -38,7 +39,7 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
         background=bool(task.background),
         tool=tool,
     )
-    details = {"outcome": "background", "tool": tool} if task.background else {}
+    details = {"outcome": "background", "tool": tool, "call": task.call} if task.background else {}
     state.tell(
         "assignment", assigner, None, target=worker.agent, envelope=envelope.id, text=task.task, **details
     )

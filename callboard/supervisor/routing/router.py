@@ -232,6 +232,8 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
 
 
 def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
+    if note.turn in state.turns and note.turn not in state.notes:
+        raise Conflict(f"{note.turn!r} is the id of a message in conversation {state.id!r}. Choose another.")
     if state.knows(note.turn):
         return
     if not state.exists:
@@ -267,7 +269,9 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
         if worker := state.job(cancel.assignment):
             yield from transfers.cancel(state, worker)
         return
-    if cancel.turn is not None and not state.knows(cancel.turn):
+    is_open = state.turn is not None and state.turn.id == state.joined.get(cancel.turn or "", cancel.turn)
+    is_hidden = cancel.only_messages and cancel.turn in state.notes and not is_open
+    if cancel.turn is not None and (is_hidden or not state.knows(cancel.turn)):
         raise NotFound(f"Conversation {state.id!r} has no turn {cancel.turn!r}.")
     if cancel.id in state.handled:
         return
@@ -275,7 +279,7 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
         if state.exists and not state.closed:
             yield r.Handled(request=cancel.id)  # Or a repeat of this frame would end the next turn.
             yield from turns.cancel(state) if state.turn else ()
-    elif state.turn and state.turn.id == state.joined.get(cancel.turn, cancel.turn):
+    elif is_open:
         yield from turns.cancel(state)
     elif cancel.turn in state.background:
         yield from transfers.cancel(state, state.background[cancel.turn].root, with_note=False)

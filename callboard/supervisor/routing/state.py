@@ -91,7 +91,8 @@ class State:
     turns: dict[str, int] = field(default_factory=dict)
     """Every accepted message's id, with the number of events before it."""
     notes: set[str] = field(default_factory=set)
-    """Those of them that are notes."""
+    """The ids of notes, and of background work, whose outcome will be one."""
+    retries: set[str] = field(default_factory=set)
     joined: dict[str, str] = field(default_factory=dict)
     """For each message that got no turn of its own: the turn that it joined."""
     endings: dict[str, int] = field(default_factory=dict)

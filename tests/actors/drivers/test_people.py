@@ -22,9 +22,9 @@ from callboard.testing import assign, transfer
 
 
 @pytest.fixture
-def office(start, desk):
+def office(start, planner):
     async def open_runtime(edge="staff", back=("bot",), mode=None, **terms):
-        desk.plans |= {"human": transfer("staff"), "ask": assign("staff", "May I?")}
+        planner.plans |= {"human": transfer("staff"), "ask": assign("staff", "May I?")}
         bot = Agent("bot", handoffs=[edge], workers=["staff"])
         return await start(bot, Person("staff", handoffs=back, **terms), mode=mode)
 
@@ -70,13 +70,13 @@ async def test_a_takeover_from_the_handoff_to_the_hand_back(office, emulator, mo
         await shown(chat, pending)
 
 
-async def test_a_person_reads_only_what_the_filter_let_through(office, desk):
+async def test_a_person_reads_only_what_the_filter_let_through(office, planner):
     class Why(BaseModel):
         reason: str
 
     edge = Handoff("staff", filter=[filters.last(1), filters.redact(r"\d{4}")], input=Why)
     runtime = await office(edge)
-    desk.plans["card 4111"] = transfer("staff", reason="lost 4111")
+    planner.plans["card 4111"] = transfer("staff", reason="lost 4111")
     chat = runtime.conversation()
     await chat.send("a secret")
     await chat.send("card 4111")
@@ -123,7 +123,7 @@ async def test_a_wrong_answer_leaves_the_question_open(office, given, words):
     assert await runtime.pending() == [pending]
 
 
-async def test_if_nobody_answers_in_time_control_goes_back_and_a_question_fails(office, desk):
+async def test_if_nobody_answers_in_time_control_goes_back_and_a_question_fails(office, planner):
     runtime = await office(expires=0.2)
     for message, said in (("human", "heard staff"), ("ask", "Error: staff")):
         chat = runtime.conversation()

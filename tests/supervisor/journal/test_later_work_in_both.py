@@ -24,8 +24,8 @@ async def read(runtime, after=None):
     return await collect(runtime.events(after, follow=False))
 
 
-async def test_what_fell_due_while_nothing_ran_is_taken_once_and_unasked(emulator, desk, store):
-    desk.plans["go"] = call("ship", parcel="P\0" + "1" * 5_000)
+async def test_what_fell_due_while_nothing_ran_is_taken_once_and_unasked(emulator, planner, store):
+    planner.plans["go"] = call("ship", parcel="P\0" + "1" * 5_000)
     team = Team(Agent("a", tools=[tool(ship, background=True, expires=1)]), model=emulator.model())
     async with Runtime(team, address="inline", store=store) as runtime:
         await runtime.conversation("case").send("go")
@@ -39,8 +39,8 @@ async def test_what_fell_due_while_nothing_ran_is_taken_once_and_unasked(emulato
     assert len(said) == 3 and said[1] == "heard wake" and "no result came in time" in said[2]
 
 
-async def test_a_reader_misses_nothing_over_restarts_deletes_and_other_shards(start, desk):
-    desk.plans = {"pay": call("act", what="pay"), "ship": call("ship", parcel="P1"), "fail": ""}
+async def test_a_reader_misses_nothing_over_restarts_deletes_and_other_shards(start, planner):
+    planner.plans = {"pay": call("act", what="pay"), "ship": call("ship", parcel="P1"), "fail": ""}
     runtime = await start(AGENT, runtime={"shards": 3})
     await asyncio.gather(*(runtime.conversation(f"c{n}").send("hello") for n in range(110)))
     first = await read(runtime)

@@ -1,0 +1,42 @@
+"""What the team said while no request was open comes in front of the next answer."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from callboard.messages.events import Event
+from callboard.messages.requests import Place
+from callboard.runtime import bookmarks
+from callboard.runtime.runtime import Runtime
+from callboard.server.requester import Requester
+from callboard.server.stored_events import missed_before
+
+
+async def with_missed(
+    runtime: Runtime, requester: Requester, place: Place, events: AsyncGenerator[Event]
+) -> AsyncGenerator[Event]:
+    """The turn's events, and once it has left the queue, the missed messages in front of them."""
+    has_begun = has_waited = False
+    async with aclosing(events):
+        async for event in events:
+            if not has_begun and event.type != "queued":
+                has_begun = True
+                if event.seq != 1:
+                    for message in await _missed(runtime, requester, place):
+                        yield message.model_copy(update={"type": "text", "delta": message.text, "seq": None})
+                        yield message
+            has_waited |= event.type in ("queued", "resolution")
+            if has_waited and event.reply and event.reply.status == "done":
+                await bookmarks.mark(runtime, _heard(requester, place, event.turn), place)
+            yield event
+
+
+async def _missed(runtime: Runtime, requester: Requester, place: Place) -> list[Event]:
+    messages = await missed_before(runtime.conversation(place.conversation), place.turn)
+    turns = {message.turn for message in messages}
+    heard = {turn for turn in turns if await bookmarks.find(runtime, _heard(requester, place, turn))}
+    return [message for message in messages if message.turn not in heard]
+
+
+def _heard(requester: Requester, place: Place, turn: str) -> str:
+    """Marks a turn that waited, and whose end the client has fetched since."""
+    return requester.digest("heard", place.conversation, turn)
