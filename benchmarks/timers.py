@@ -80,9 +80,7 @@ async def run(folder: Path, timers: int, conversations: int, seconds: float) -> 
     rounds = [(await idle(none, seconds), await idle(many, seconds)) for _ in range(2)]
     for name, part, unit in (("processor", 0, "cores"), ("memory", 1, "MB")):
         without, among = (statistics.mean(one[side][part] for one in rounds) for side in (0, 1))
-        print(
-            f"idle {name}: {among:.3f} against {without:.3f} {unit} without, {among / without:.2f} times"
-        )
+        print(f"idle {name}: {among:.3f} against {without:.3f} {unit} without, {among / without:.2f} times")
     late = await lateness(many, conversations)
     print(f"lateness of {len(late)} timers: median {statistics.median(late):.3f} s, worst {max(late):.3f} s")
 

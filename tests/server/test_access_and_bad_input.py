@@ -93,7 +93,9 @@ async def test_every_route_needs_its_token(serve):
     await served.post(f"/api/conversations/{own}/messages", CLIENT, text="hi")
     paths = (await served.get("/api/openapi.json")).json()["paths"]
     for template, methods in paths.items():
-        path = template.format(conversation=own, turn="t", approval="a", envelope="e", assignment="w")
+        path = template.format(
+            conversation=own, turn="t", approval="a", envelope="e", assignment="w", pending="p"
+        )
         for method, operation in methods.items():
             assert_refused(await served.http.request(method, path), 401)
             if operation["tags"] == ["staff"]:

@@ -112,7 +112,8 @@ export class ConversationState {
   }
 
   #dropWaiting(test) {
-    this.items = this.items.filter((item) => !(item.turn && test(item)));
+    const at = this.items.findIndex((item) => item.turn && test(item));
+    if (at >= 0) this.items.splice(at, 1);
   }
 
   #beginTurn(event) {
