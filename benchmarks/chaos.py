@@ -223,7 +223,7 @@ def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
         is_whole = [event.seq for event in events] == list(range(1, len(events) + 1))
         report.turns_lost += not (reply and reply.status == "done" and is_whole and len(outcomes) == 1)
         report.effects_repeated += max(len(set(keys[id])) - 1, 0)
-        tasks = [event.text for event in events if event.type == "assignment"]
+        tasks = [(event.tool, event.text) for event in events if event.type == "assignment"]
         report.effects_repeated += len(tasks) - len(set(tasks))
         report.results_invented += "ok" in outcomes and not keys[id]
         report.outcomes_unknown += "unknown" in outcomes
