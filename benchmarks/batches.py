@@ -115,7 +115,7 @@ async def turn_seconds(runtime: Runtime, turns: int) -> list[float]:
 
 
 async def beside_a_batch(runtime: Runtime, limit: str, turns: int) -> None:
-    """The batch comes first, so that the first turn finds no slot kept for it."""
+    """The batch comes first, so that the limiter has seen no live call before the first turn."""
     errors = []
 
     async def run_batch() -> None:

@@ -21,6 +21,7 @@ from callboard.messages.errors import (
     WorkerFailed,
 )
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
+from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Spending, Usage
 from callboard.messages.waits import Approval, Pending
@@ -72,6 +73,7 @@ __all__ = [
     "MCPServer",
     "Model",
     "ModelCall",
+    "ModelItem",
     "NotFound",
     "Outcome",
     "OutcomeUnknown",
@@ -79,6 +81,7 @@ __all__ = [
     "Person",
     "Placement",
     "Price",
+    "RecordedCall",
     "Reply",
     "Retries",
     "Runtime",

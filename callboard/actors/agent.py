@@ -36,6 +36,7 @@ class AgentActor:
         self._rate_limits = rate_limits
         self._is_closed = False
         self.jobs_taken = 0
+        self._stored_setups: set[str] = set()
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
         self._resting: dict[Key, tuple[Session, Uplink]] = {}
@@ -95,7 +96,7 @@ class AgentActor:
                 return
             self._jobs.pop(key)[1].cancel()
         self.jobs_taken += 1
-        channel = Channel(frame, uplink)
+        channel = Channel(frame, uplink, self._stored_setups)
         if session := self._session(frame):
             job = JobContext(frame, session, channel, self._replica)
             self._jobs[key] = (job, asyncio.create_task(self._run(job)))

@@ -9,8 +9,10 @@ from callboard.messages.steps import Ack, Calling, Job, Queueing, Step, Text
 
 
 class Channel:
-    def __init__(self, job: Job, uplink: Uplink) -> None:
+    def __init__(self, job: Job, uplink: Uplink, stored_setups: set[str]) -> None:
         self.uplink = uplink
+        self.stored_setups = stored_setups
+        """The digests of those that the store is known to have. The replica's jobs share the set."""
         self.about: dict[str, Any] = {"conversation": job.conversation, "job": job.job, "epoch": job.epoch}
         self.finished = False
         self._step: Step | None = None
@@ -70,6 +72,7 @@ class Channel:
         """Says whether that was the job's last step."""
         if not self._step or ack.index != self._step.index:
             return False
+        self.stored_setups.update(self._step.setups or ())
         self._step = None
         if self._acknowledged and not self._acknowledged.done():
             self._acknowledged.set_result(ack)

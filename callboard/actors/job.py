@@ -63,6 +63,7 @@ class UnsavedStep:
     taken: int = 0
     usage: Usage | None = None
     spent: dict[str, Usage] | None = None
+    setups: dict[str, bytes] = field(default_factory=dict)
     data: Data = field(default_factory=dict)
     erased: set[str] = field(default_factory=set)
     close: bool = False
@@ -303,4 +304,5 @@ class JobContext:
             assignments=tuple(unsaved.assignments),
             then=then,
             spent=unsaved.spent,
+            setups=unsaved.setups or None,
         )

@@ -44,6 +44,8 @@ def model_call(job: JobContext, model: Model, prompt: Prompt) -> Iterator[Callab
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
             }
         )
+        if usage.cost is not None:
+            span.set_attribute("callboard.cost", usage.cost)
         if tracer.with_content:
             message = _message(completion.output) | {"finish_reason": reason}
             span.set_attribute("gen_ai.output.messages", json.dumps([message]))

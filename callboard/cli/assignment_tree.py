@@ -4,11 +4,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from callboard.cli.text import aligned, counted, one_line
+from callboard.cli.text import aligned, counted, dollars, one_line
 from callboard.messages.events import Assignment
 
 _MOST_SIBLINGS = 20
-_HEADS = ("WORKER", "STATUS", "ATTEMPTS", "TIME", "TOKENS", "TASK")
+_HEADS = ("WORKER", "STATUS", "ATTEMPTS", "TIME", "TOKENS", "COST", "TASK")
 
 
 def assignment_tree(assignments: Sequence[Assignment], *, whole: bool) -> Iterator[str]:
@@ -27,7 +27,7 @@ def assignment_tree(assignments: Sequence[Assignment], *, whole: bool) -> Iterat
                 yield from rows(one.id, indent + "  ")
         if left_out:
             rest = f"{_tally(left_out)}. To list them, add --assignments."
-            yield (f"{indent}{len(left_out):,} more", "", "", "", "", rest)
+            yield (f"{indent}{len(left_out):,} more", "", "", "", "", "", rest)
 
     yield f"{counted(len(assignments), 'assignment')}: {_tally(assignments) or 'none was given'}"
     if assignments:
@@ -45,5 +45,5 @@ def _tally(assignments: Iterable[Assignment]) -> str:
 def _row(one: Assignment, indent: str) -> tuple[str, ...]:
     seconds = "" if one.started_at is None else f"{(one.ended_at or time.time()) - one.started_at:,.2f}s"
     why = f" ({one_line(one.result or '', 120)})" if one.status == "failed" else ""
-    figures = (str(one.attempts), seconds, f"{one.usage.total_tokens:,}")
+    figures = (str(one.attempts), seconds, f"{one.usage.total_tokens:,}", dollars(one.usage.cost))
     return (indent + one_line(one.worker), one.status, *figures, one_line(one.task, 60) + why)

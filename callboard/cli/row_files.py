@@ -48,7 +48,9 @@ def _lines(path: Path) -> Iterator[str]:
             raise InvalidInput(f"{path} is a spreadsheet or an archive. Save it as CSV in UTF-8.")
         with path.open(encoding=json.detect_encoding(start), errors="surrogateescape") as text:
             for number, line in enumerate(text, 1):
-                if re.search("[\x00\udc80-\udcff]", line):
+                if "\x00" in line:
+                    raise InvalidInput(f"Line {number} of {path} has a NUL character, which text has not.")
+                if re.search("[\udc80-\udcff]", line):
                     raise InvalidInput(f"Line {number} of {path} is not UTF-8 text. Save the file as UTF-8.")
                 yield line
     except (OSError, UnicodeError) as error:

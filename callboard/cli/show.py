@@ -7,10 +7,11 @@ import typer
 from rich.text import Text
 
 from callboard.cli.assignment_tree import assignment_tree
+from callboard.cli.call_listing import call_listing
 from callboard.cli.event_formatter import EventFormatter
 from callboard.cli.options import JsonOption, OptionalTeam, StoreOption, WrongUsage
 from callboard.cli.stores import local_time, reading
-from callboard.cli.text import aligned, as_json, console, counted, one_line, usage_text
+from callboard.cli.text import aligned, as_json, console, counted, dollars, one_line, usage_text
 from callboard.messages import bounds
 from callboard.messages.blobs import with_urls
 from callboard.messages.errors import NotFound
@@ -32,12 +33,17 @@ def show(
     assignments: Annotated[
         bool, typer.Option("--assignments", help="With -c: show only the assignments, and all of them.")
     ] = False,
+    calls: Annotated[
+        bool, typer.Option("--calls", help="With -c: show what each model call was sent, and its response.")
+    ] = False,
     json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
-    """List stored conversations, or show one's transfers, tools, assignments and tokens."""
-    if assignments and conversation is None:
-        raise WrongUsage("--assignments needs -c ID.")
+    """List stored conversations, or show one's transfers, tools, assignments and cost."""
+    if (assignments or calls) and conversation is None:
+        raise WrongUsage(f"{'--calls' if calls else '--assignments'} needs -c ID.")
+    if assignments and calls:
+        raise WrongUsage("Give --assignments or --calls, not both.")
     with reading(team, store) as journal:
         if conversation is None:
             _list(journal.browse(Browse(limit=limit + 1)), limit, json=json)
@@ -47,6 +53,9 @@ def show(
             raise NotFound(
                 f"There is no conversation {conversation!r}. Leave out -c to list those that there are."
             )
+        if calls:
+            _show_calls(journal, state.id, json=json)
+            return
         if json:
             whole = _exported(journal, state)
             print(as_json(whole["assignments"] if assignments else whole, indent=2))
@@ -55,6 +64,16 @@ def show(
         console().print(Text("\n").join(_timeline(state)), end="\n\n" if state.assignments else "\n")
     if assignments or state.assignments:
         print(*assignment_tree(queries.assignments(state), whole=assignments), sep="\n")
+
+
+def _show_calls(journal: Journal, conversation: str, *, json: bool) -> None:
+    from callboard.runtime.model_calls import read_calls
+
+    calls = read_calls(journal, conversation)
+    if json:
+        print(as_json([call.model_dump(mode="json") for call in calls], indent=2))
+    else:
+        print("\n".join(call_listing(calls)) or "No model has been called.")
 
 
 def _exported(journal: Journal, state: State) -> dict[str, Any]:
@@ -78,14 +97,16 @@ def _list(found: Sequence[Summary], limit: int, *, json: bool) -> None:
     if not found:
         print("There are no conversations.")
         return
-    rows = [("CONVERSATION", "UPDATED", "STATUS", "AGENT", "TURNS", "TOKENS", "FIRST MESSAGE")]
+    rows: list[tuple[str, ...]] = [
+        ("CONVERSATION", "UPDATED", "STATUS", "AGENT", "TURNS", "TOKENS", "COST", "FIRST MESSAGE")
+    ]
     rows += map(_row, found[:limit])
     print(*aligned(rows), sep="\n")
     if len(found) > limit:
         print(f"These are the newest {limit}. For more, raise --limit.")
 
 
-def _row(summary: Summary) -> tuple[str, str, str, str, str, str, str]:
+def _row(summary: Summary) -> tuple[str, ...]:
     return (
         one_line(summary.id),
         local_time(summary.updated_at),
@@ -93,6 +114,7 @@ def _row(summary: Summary) -> tuple[str, str, str, str, str, str, str]:
         one_line(summary.agent or ""),
         str(summary.turns),
         f"{summary.usage.total_tokens:,}",
+        dollars(summary.usage.cost),
         one_line(summary.title, 40),
     )
 

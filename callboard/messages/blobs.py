@@ -107,6 +107,9 @@ class BlobClient:
             held[reference], texts[reference] = blob, blob.text
         return with_urls(entry, texts)
 
+    async def text(self, conversation: str, reference: str) -> str:
+        return (await self._shared_download(conversation, reference)).text
+
     def _shared_download(self, conversation: str, reference: str) -> Awaitable[Blob]:
         key = (conversation, reference)
         if not (task := self._downloads.get(key)):

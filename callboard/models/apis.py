@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from callboard.messages.transcript import Attachment
 from callboard.models.anthropic import messages_body, messages_reader
 from callboard.models.openai import chat_api, responses_api
 from callboard.models.request import ModelRequest
@@ -37,6 +38,9 @@ class ApiSpec:
     results_carry_attachments: bool = True
     reasoning_is_per_model: bool = False
     """Otherwise any model at the same server takes it back."""
+    shows: Callable[[Attachment], bool] = lambda _: True
+    """Whether it can carry an attachment. If not, a remark stands in."""
+    user_speaks_first: bool = False
 
 
 _OPENAI = Sdk("openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
@@ -53,6 +57,7 @@ APIS: Mapping[Api, ApiSpec] = {
         chat_api.ChatReader,
         re.compile(r".{1,40}"),
         results_carry_attachments=False,
+        shows=chat_api.shows,
     ),
     "messages": ApiSpec(
         _ANTHROPIC,
@@ -61,5 +66,7 @@ APIS: Mapping[Api, ApiSpec] = {
         messages_reader.MessagesReader,
         re.compile(r"[a-zA-Z0-9_-]{1,64}"),
         reasoning_is_per_model=True,
+        shows=messages_body.shows,
+        user_speaks_first=True,
     ),
 }

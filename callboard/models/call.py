@@ -23,7 +23,7 @@ from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import slows_everyone, wait_after
 from callboard.models.truncation import was_truncated
 from callboard.models.vendors import adapted
-from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, Result
+from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, RequestForm, Result
 from callboard.team.model import Model
 from callboard.team.prices import listing_of, priced
 
@@ -62,6 +62,7 @@ class RetryingCall:
         self.usage = Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
         self.spoilt_cursor = False
         """Whether a failed attempt has left the prompt's cursor void."""
+        self.form: RequestForm | None = None
 
     async def run(self) -> Completion:
         """Raises the last attempt's `AttemptFailed`."""
@@ -107,6 +108,7 @@ class RetryingCall:
         request = await self._request()
         reader = self._api.reader(request, self._listener)
         body = first = self._api.body(request)
+        self.form = self._form_of(request)
         try:
             while True:
                 await endpoint.stream(self._api.path, body, model, self._prompt.agent, reader, self._key())
@@ -138,6 +140,21 @@ class RetryingCall:
             prompt = replace(prompt, tools=(), hosted_tools=())
         return ModelRequest(model, vendor, prompt, messages, state, cursor)
 
+    def _form_of(self, request: ModelRequest) -> RequestForm:
+        vendor = request.vendor
+        return RequestForm(
+            model=self._model.name,
+            api=self._model.api,
+            cue_role=vendor.cue_role,
+            alternates=vendor.alternates,
+            user_may_follow_tool=vendor.user_may_follow_tool,
+            nine_character_call_ids=vendor.nine_character_call_ids,
+            is_nudged=self._is_nudged,
+            offers_tools=request.prompt is self._prompt,
+            schema_demand=request.schema_demand,
+            origin=self._origin if self._may_replay else None,
+        )
+
     def _key(self) -> str | None:
         """Hosted vendors get none: it buys nothing there, and one that kept a failure would repeat it."""
         is_wanted = self._prompt.key and not self._endpoint.address.site.is_hosted
@@ -161,7 +178,9 @@ class RetryingCall:
         if answer.stored and not self._is_nudged and replays_unchanged(answer.calls, self._api):
             cursor = await self._state.next_cursor(answer.stored)
         is_truncated = self._is_newly_truncated(request, reader.usage)
-        return Completion(output, self.usage, model.name, cursor, answer.final, answer.phase, is_truncated)
+        return Completion(
+            output, self.usage, model.name, cursor, answer.final, answer.phase, is_truncated, form=self.form
+        )
 
     def _is_newly_truncated(self, request: ModelRequest, usage: Usage | None) -> bool:
         known = self._endpoint.models_truncating

@@ -44,6 +44,7 @@ class ModelClient:
             return await call.run()
         except AttemptFailed as failure:
             first = explain(failure, model, endpoint.address, call.usage)
+            first.form = call.form
             if model.fallback is None or failure.kind not in OUTAGES:
                 raise first from None
         log.warning("Falling back to model %r. %s", model.fallback.name, first)

@@ -12,6 +12,10 @@ from callboard.team.model import Model
 _NEED_TOOLS = ("tool_choice", "parallel_tool_calls", "max_tool_calls")
 
 
+def with_demand(instructions: str, demand: str) -> str:
+    return f"{instructions}\n\n{demand}".lstrip() if demand else instructions
+
+
 @dataclass(slots=True)
 class ModelRequest:
     model: Model
@@ -22,6 +26,8 @@ class ModelRequest:
     """The fields that say who keeps the history."""
     cursor: Cursor | None
     """The server-held history that the messages continue."""
+    schema_demand: str = ""
+    """Set once the body is made, if that put the output's schema into the instructions."""
 
     @property
     def enforces_schema(self) -> bool:
@@ -35,8 +41,8 @@ class ModelRequest:
         if not (with_schema and self.prompt.output):
             return self.prompt.instructions
         schema = dump(for_the_wire(self.prompt.output.schema)[0]).decode()
-        demand = f"Give your final answer as JSON alone, valid under this schema: {schema}"
-        return f"{self.prompt.instructions}\n\n{demand}".lstrip()
+        self.schema_demand = f"Give your final answer as JSON alone, valid under this schema: {schema}"
+        return with_demand(self.prompt.instructions, self.schema_demand)
 
     def finished(self, body: Json, tools: list[Json]) -> Json:
         """The body with its tools, and without the fields that the server would refuse."""

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from callboard.messages.errors import TurnFailed
 from callboard.messages.transcript import Attachment, Citation, Entry, Phase
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
-from callboard.team.model import Model
+from callboard.team.model import Api, Model
 
 
 class FunctionCall(Value):
@@ -102,6 +102,24 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class RequestForm:
+    """How a call's last request was made of its prompt. With this, that can be done again. It is stored."""
+
+    model: str
+    api: Api
+    cue_role: Literal["user", "system", "developer"]
+    alternates: bool
+    user_may_follow_tool: bool
+    nine_character_call_ids: bool
+    is_nudged: bool
+    offers_tools: bool
+    schema_demand: str
+    """What was added to the instructions."""
+    origin: str | None = None
+    """Whose native parts were sent back."""
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """A whole, successful response: it has text, calls or both."""
 
@@ -118,6 +136,7 @@ class Completion:
     """The server seems to have cut the prompt. Each process says so once for each model."""
     by_model: dict[str, Usage] | None = None
     """`usage`, divided, if some of it went to a model that failed."""
+    form: RequestForm | None = None
 
 
 class ModelError(TurnFailed):
@@ -127,6 +146,8 @@ class ModelError(TurnFailed):
     """Whether the cause may be something in the view, which would fail every later turn too."""
     model = ""
     """The name of the last model that was tried."""
+    form: RequestForm | None = None
+    """None if no request was made."""
     by_model: dict[str, Usage] | None = None
 
 

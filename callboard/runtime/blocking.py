@@ -98,6 +98,7 @@ class BlockingConversation(_Blocking):
     transcript = _blocking(Conversation.transcript)
     summary = _blocking(Conversation.summary)
     assignments = _blocking(Conversation.assignments)
+    model_calls = _blocking(Conversation.model_calls)
     data = _blocking(Conversation.data)
     delivery = _blocking(Conversation.delivery)
     export = _blocking(Conversation.export)

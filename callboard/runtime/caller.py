@@ -114,6 +114,9 @@ class Caller:
         for event in drafts.finish(_checked(pending.response).ending):
             yield event
 
+    async def download(self, conversation: str, reference: str) -> str:
+        return await self._blobs.text(conversation, reference)
+
     async def _prepare(self, conversation: str, ask: Ask, after: int | None, wait: bool) -> _Pending:
         pending = _Pending(self._link(conversation), conversation, ask, after, wait)
         if self.protocol > 1:

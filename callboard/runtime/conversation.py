@@ -11,6 +11,7 @@ from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
+from callboard.messages.model_calls import RecordedCall
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
@@ -205,6 +206,12 @@ class Conversation:
     async def assignments(self) -> tuple[Assignment, ...]:
         """Those of all turns, in the order in which they were given."""
         return (await self._caller.ask(self.id, q.Read(part="assignments"))).assignments or ()
+
+    async def model_calls(self, *, start: int = 0, limit: int | None = None) -> tuple[RecordedCall, ...]:
+        """What each model was shown, and what it answered, in the order in which the calls ended."""
+        from callboard.runtime.model_calls import fetch_calls
+
+        return await fetch_calls(self._caller, self.id, start, limit)
 
     async def data(self) -> dict[str, Any]:
         stored = (await self._caller.ask(self.id, q.Read(part="data"))).data or {}

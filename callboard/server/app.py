@@ -1,6 +1,7 @@
 """The ASGI app: the middleware, and behind it each protocol's routes and the console."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
+from callboard.messages.errors import ClusterError
 from callboard.runtime.runtime import Runtime
 from callboard.server import errors
 from callboard.server.access import Access
@@ -79,8 +81,9 @@ async def _health(request: Request) -> Response:
 async def _metrics(request: Request) -> Response:
     requester_of(request).need_staff()
     context = context_of(request)
-    runtime = context.runtime
-    body = context.metrics.render(
-        await runtime.status(), len(await runtime.approvals()), len(await runtime.pending())
-    )
+    runtime, spending = context.runtime, []
+    status, approvals = await runtime.status(), await runtime.approvals()
+    with suppress(ClusterError):  # A deployment of an earlier version keeps no totals.
+        spending = await runtime.usage(by=("agent", "model"))
+    body = context.metrics.render(status, len(approvals), len(await runtime.pending()), spending)
     return Response(body, media_type=CONTENT_TYPE_LATEST)

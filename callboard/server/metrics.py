@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from callboard.cluster.lifecycle.status import Status
+from callboard.messages.usage import Spending
 
 
 class Metrics:
@@ -28,8 +29,35 @@ class Metrics:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def render(self, status: Status, approvals: int, pending: int) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Snapshot(status, approvals, pending))
+    def render(self, status: Status, approvals: int, pending: int, spending: Iterable[Spending]) -> bytes:
+        of_the_team = generate_latest(_Snapshot(status, approvals, pending)) + generate_latest(
+            _Totals(spending)
+        )
+        return generate_latest(self._registry) + of_the_team
+
+
+class _Totals:
+    """From the store, so every server of a deployment reports the same, and a restart resets nothing."""
+
+    def __init__(self, spending: Iterable[Spending]) -> None:
+        self._spending = spending
+
+    def collect(self) -> Iterable[Metric]:
+        labels = ["agent", "model"]
+        calls = CounterMetricFamily("callboard_model_calls", "Model calls.", labels=labels)
+        unpriced = CounterMetricFamily(
+            "callboard_unpriced_calls", "Calls with no known price.", labels=labels
+        )
+        cost = CounterMetricFamily("callboard_cost_dollars", "What the other calls cost.", labels=labels)
+        tokens = CounterMetricFamily("callboard_tokens", "Tokens.", labels=[*labels, "kind"])
+        for row in self._spending:
+            names = [row.agent or "", row.model or ""]
+            calls.add_metric(names, row.usage.model_calls)
+            unpriced.add_metric(names, row.unpriced_calls)
+            cost.add_metric(names, row.known_cost)
+            for kind in ("input", "cached", "output", "reasoning"):
+                tokens.add_metric([*names, kind], getattr(row.usage, f"{kind}_tokens"))
+        yield from (calls, unpriced, cost, tokens)
 
 
 class _Snapshot:

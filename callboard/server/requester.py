@@ -15,6 +15,7 @@ from pydantic_core import to_json
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound, Problem
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Attachment
+from callboard.messages.usage import Usage
 from callboard.messages.waits import Approval, Pending
 
 PREFIX = "web_"
@@ -100,6 +101,8 @@ class Requester:
             return None
         if event.by:
             event = event.model_copy(update={"by": None})
+        if event.usage:
+            event = event.model_copy(update={"usage": _without_cost(event.usage)})
         if event.reply:
             return event.model_copy(update={"reply": self.view_of(event.reply)})
         if event.error and not event.assignment:
@@ -120,6 +123,13 @@ class Requester:
     def view_of(self, holder: _Holder) -> _Holder:
         if isinstance(holder, Summary) and holder.error:
             holder = holder.model_copy(update={"error": self.view_problem(holder.error)})
+        if not self.is_staff:
+            costs: dict[str, object] = {"usage": _without_cost(holder.usage)}
+            if isinstance(holder, Reply):
+                costs["usage_by_agent"] = {
+                    name: _without_cost(one) for name, one in holder.usage_by_agent.items()
+                }
+            holder = holder.model_copy(update=costs)
         if self.sees_tools:
             return holder
         told: dict[str, object] = {
@@ -134,3 +144,8 @@ class Requester:
         if self.is_staff or problem.kind not in _INTERNAL_ERRORS:
             return problem
         return problem.model_copy(update={"message": "The team could not answer. Please try again."})
+
+
+def _without_cost(usage: Usage) -> Usage:
+    """What the operator pays is not the client's business."""
+    return usage.model_copy(update={"cost": None})

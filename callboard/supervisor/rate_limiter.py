@@ -22,8 +22,9 @@ MINUTE = 60.0
 _RECONNECT_SECONDS = 1.0
 """How long replicas get to declare the slots that they hold, after a restart or a broken link."""
 _LIVE_SHARE = 0.1
+_FEW_SLOTS = 4
 _LIVE_SECONDS = 3_600.0
-"""Slots are kept free for so long after a live call. A batch that runs alone gets them all."""
+"""One of few slots is dear, so it is kept free only for so long after a live call."""
 
 Queue = OrderedDict[str, tuple[Peer, AcquireSlot]]
 
@@ -61,7 +62,8 @@ class _Endpoint:
 
     def has_room(self, wish: AcquireSlot, now: float) -> bool:
         for most in filter(None, (wish.max_concurrent, self.backoff.window if self.backoff else None)):
-            share = _batch_share(most) if now - self.last_live < _LIVE_SECONDS else most
+            is_shared = most > _FEW_SLOTS or now - self.last_live < _LIVE_SECONDS
+            share = _batch_share(most) if is_shared else most
             if len(self.granted) >= most or (wish.is_batch and len(self.batch_slots) >= share):
                 return False
         return True

@@ -38,6 +38,7 @@ def write_spans(tracer: "Tracer", state: State, record: r.Record, team: str) -> 
             "gen_ai.usage.input_tokens": usage.input_tokens,
             "gen_ai.usage.output_tokens": usage.output_tokens,
             "callboard.turn": turn.id,
+            **({} if usage.cost is None else {"callboard.cost": usage.cost}),
         }
         tracer.write(
             turn.origin,

@@ -265,3 +265,19 @@ def test_show_reads_a_store_that_a_runtime_owns(callboard, emulator):
     ):
         assert part in timeline
     assert "There is no conversation 'absent'" in callboard("show", "-c", "absent").err
+
+
+def test_show_lists_the_model_calls_without_repeating_itself(callboard, emulator):
+    emulator.play = script(triage=[transfer("billing")], billing=[call("look_up", order="7"), "Paid.\x1b[2J"])
+    callboard("run", "shop.py", "Is it paid?", "-c", "case")
+    last = callboard("show", "-c", "case", "--calls").out.partition("Call 2: billing  emulated")[2]
+    assert [line.strip() for line in last.splitlines()[1:-1]] == [
+        "tools: as in call 1",
+        "the first 1 item: as in call 1",
+        'assistant: look_up({"order": "7"})',
+        "tool: order 7 is paid",
+        "response: Paid.\\x1b[2J",
+    ]
+    listed = json.loads(callboard("show", "-c", "case", "--calls", "--json").out)
+    assert [len(one["items"]) for one in listed] == [1, 1, 3]
+    assert callboard("show", "--calls").status == 2

@@ -66,7 +66,7 @@ def test_run_keeps_progress_off_the_answer_and_show_gives_the_tree(callboard, re
 
     shown = callboard("show", "-c", "case").out
     assert "31 assignments: 30 done, 1 failed" in shown
-    assert re.search(r"^search +done +1 +[\d.]+s +[1-9][\d,]* +30$", shown, re.M)
+    assert re.search(r"^search +done +1 +[\d.]+s +[1-9][\d,]* +- +30$", shown, re.M)
     assert re.search(r"^  searcher +done +2 .* topic 27$", shown, re.M)
     assert re.search(r"^  searcher +failed .* topic 28 \(.+\)$", shown, re.M)
     assert re.search(r"^  10 more +10 done\.", shown, re.M)

@@ -10,7 +10,7 @@ from helpers import missing, until
 from playwright.async_api import async_playwright, expect
 from server_kit import CLIENT, STAFF, serving, with_tokens
 
-from callboard import Agent, Handoff, Limits, Retries, Worker, filters, tool, workflow
+from callboard import Agent, Handoff, Limits, Price, Retries, Worker, filters, tool, workflow
 from callboard.testing import Answer, Emulator, call, faults, script, transfer
 
 OFFLINE = [
@@ -371,3 +371,25 @@ async def test_a_warning_is_shown(serve, page):
             await served.runtime.conversation("long").send("some ordinary words " * 500)
     await page.goto(f"{served.url}/#/c/long")
     await expect(page.locator(".warning")).to_contain_text("seems to cut long prompts")
+
+
+async def test_cost_and_what_the_model_saw(serve, page, emulator):
+    answer = Answer("Hello.", usage={"input_tokens": 1_000_000, "output_tokens": 0})
+    desk = Agent("desk", instructions=HTML, model=emulator.model(price=Price(2, 0)))
+    served = await serve(desk, play=lambda _: answer)
+    await page.goto(served.url)
+    await say(page, "Hi there")
+    await expect(page.locator("#spent")).to_contain_text("1 model call, for $2.00")
+    await button(page, "Show model calls").click()
+    await page.locator(".model-calls summary").click()
+    for text in (HTML, "Hi there", "Hello."):
+        await expect(page.locator(".model-calls")).to_contain_text(text)
+    await button(page, "Close").click()
+
+    (original,) = await served.runtime.conversations()
+    await button(page, "Fork").click()
+    await expect(page.locator("#spent")).to_contain_text("0 model calls")
+    await served.runtime.conversation(original.id).delete()
+    await page.get_by_role("link", name="Actors").click()
+    await expect(page.locator("#figures")).to_contain_text("Cost$2.00")
+    await expect(page.locator("#spending")).to_contain_text("deskemulated11,000,000")

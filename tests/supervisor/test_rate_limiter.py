@@ -62,6 +62,11 @@ async def test_a_live_call_takes_the_next_slot_and_one_then_stays_free(replica):
     assert replica.granted[3:] == ["live2", "b3"]
 
 
+async def test_of_many_slots_a_share_is_free_from_the_start(replica):
+    replica.ask(*(f"b{n}" for n in range(30)), "live1", "live2", "live3", max_concurrent=20)
+    assert replica.granted[17:] == ["b17", "live1", "live2"]
+
+
 async def test_a_batch_spreads_over_the_minute_and_leaves_a_share(replica):
     replica.now = 100
     replica.ask(*(f"b{n}" for n in range(30)), requests_per_minute=10)

@@ -9,12 +9,12 @@ from callboard.testing import call, faults, script
 PROGRAM = """
 import sys
 from opentelemetry.sdk.trace import TracerProvider
-from callboard import Agent, Model, Team
+from callboard import Agent, Model, Price, Team
 
 def lookup(order: str):
     return "paid"
 
-team = Team(Agent("a", tools=[lookup]), model=Model("m", base_url=sys.argv[1]))
+team = Team(Agent("a", tools=[lookup]), model=Model("m", base_url=sys.argv[1], price=Price(1e6, 0)))
 with TracerProvider().get_tracer("app").start_as_current_span("request") as span:
     team.run("question", address="inline")
     ids = span.get_span_context()
@@ -41,6 +41,8 @@ def test_a_turn_hangs_under_the_callers_span_and_holds_content_when_asked(emulat
     assert spans["invoke_workflow a"]["parent_id"] == parent
     assert spans["execute_tool lookup"]["attributes"]["gen_ai.tool.call.result"] == "paid"
     chat = spans["chat m"]["attributes"]
+    for priced in (chat, spans["invoke_workflow a"]["attributes"]):
+        assert priced["callboard.cost"] == priced["gen_ai.usage.input_tokens"] > 0
     assert [message["role"] for message in json.loads(chat["gen_ai.input.messages"])] == [
         "user",
         "assistant",

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from callboard.actors import inbox, prompts, user_code
+from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.model_response import take_response
 from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.job import JobContext
@@ -34,6 +35,7 @@ class ModelDriver:
             else None
         )
         self._specs = declared_tools(role)
+        self._recorder = CallRecorder(self._specs.values())
 
     def has_news(self, job: JobContext) -> bool:
         # A model is shown a response's results all together. A workflow's calls must not go on under it.
@@ -48,7 +50,7 @@ class ModelDriver:
         await job.refresh_toolset()
         tools = [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
         output = self._output if job.agent.output else None
-        step = ModelStep(job, self._models, await _instructions(job), tools, output)
+        step = ModelStep(job, self._models, self._recorder, await _instructions(job), tools, output)
         try:
             try:
                 completion: Completion | None = await step.complete()

@@ -1,12 +1,14 @@
 """Getting one response from a model, and mending a view that its server will not take."""
 
 import hashlib
+import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from callboard.actors import prompts, spans, user_code
 from callboard.actors.drivers import refusals
+from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.encoded_arguments import decoded
 from callboard.actors.drivers.model_response import REPAIRS
 from callboard.actors.job import JobContext
@@ -47,6 +49,7 @@ class ModelStep:
 
     job: JobContext
     models: Completer
+    recorder: CallRecorder
     instructions: str
     tools: list[ToolSpec]
     output: OutputSpec | None
@@ -117,7 +120,7 @@ class ModelStep:
         )
         listener = NullListener() if agent.output_guardrails else job.channel
         await job.obtain_permit()
-        completion = await self._call(job.model, prompt, listener)
+        completion = await self._call(job.model, prompt, listener, session)
         if completion.is_truncated:
             self.warnings.append(_TRUNCATED)
         output = completion.output
@@ -130,7 +133,7 @@ class ModelStep:
         prompt = Prompt(self.job.agent.name, prompts.SUMMARISER, view, key=self._key(text))
         model = replace(self.job.model, state="local")
         await self.job.obtain_permit()
-        if not (summary := (await self._call(model, prompt, NullListener())).output.text):
+        if not (summary := (await self._call(model, prompt, NullListener(), None)).output.text):
             raise ModelError(f"Model {model.name!r} gave a call in place of a summary.", code="bad_answer")
         return summary
 
@@ -141,16 +144,20 @@ class ModelStep:
         place = f"{job.conversation} {job.agent.name} {cause} {session.position} {request}"
         return hashlib.sha256(place.encode()).hexdigest()[:40]
 
-    def _call(self, model: Model, prompt: Prompt, listener: Listener) -> Awaitable[Completion]:
+    def _call(
+        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None
+    ) -> Awaitable[Completion]:
         """One model call, inside the user's hooks. The job must hold a permit."""
-        job, call = self.job, partial(self._counted_call, model, prompt, listener)
+        job, call = self.job, partial(self._counted_call, model, prompt, listener, shown)
         if not job.role.hooks:
             return call()
         action = ModelCall(model.name, prompt.instructions, tuple(tool.name for tool in prompt.tools))
         return user_code.observed(job.role.hooks, job.context(), action, call)
 
-    async def _counted_call(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
-        job = self.job
+    async def _counted_call(
+        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None
+    ) -> Completion:
+        job, began = self.job, time.monotonic()
         job.channel.calling()
         prompt = replace(prompt, is_batch=bool(job.frame.is_batch), on_queue=job.channel.queueing)
         with spans.model_call(job, model, prompt) as describe:
@@ -159,9 +166,11 @@ class ModelStep:
             except ModelError as error:
                 usage = error.usage.model_copy(update={"model_calls": 1})
                 job.spend(usage, error.by_model or {error.model or model.name: usage})
+                self.recorder.record(job, prompt, shown, error, time.monotonic() - began)
                 raise
             describe(completion)
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
+        self.recorder.record(job, prompt, shown, completion, time.monotonic() - began)
         return completion
 
 

@@ -117,7 +117,8 @@ def blame_newest_message(job: JobContext, error: ModelError) -> Warned | None:
 
 def _with(session: Session, changes: Iterable[Change]) -> Session:
     trial = copy.deepcopy(session)  # Strings are shared, so no attachment is copied.
-    for change in changes:
+    trial.trial = tuple(changes)
+    for change in trial.trial:
         trial.apply(change)
     return trial
 

@@ -80,6 +80,38 @@ class ReminderAdded(Value):
     text: str
 
 
+class Excerpt(Value):
+    """`text`, followed by the part `start:end` of a known text."""
+
+    text: str = ""
+    start: int = 0
+    end: int = 0
+
+    def whole(self, known: str) -> str:
+        return self.text + known[self.start : self.end]
+
+
+class Prompted(Value):
+    """A model was called, and shown the view as it stands. What is None is as in the session's last call."""
+
+    kind: Literal["prompted"] = "prompted"
+    ms: int
+    setup: str | None = None
+    """The digest of a `Setup`."""
+    private: tuple[int, str, int] | None = None
+    """A `PrivateSetup` as JSON: so many characters of the last one, new text, and so many of its end."""
+    error: FailureCode | None = None
+    trial: bytes | None = None
+    """Further changes, which were made for this call alone."""
+    summarised: Excerpt | None = None
+    """In place of the view: the text to be summarised, against that of the view."""
+    summary: str | None = None
+
+    def private_setup(self, last: str) -> str:
+        head, text, tail = self.private or (len(last), "", 0)
+        return last[:head] + text + last[len(last) - tail :]
+
+
 class Responded(Value):
     """The model's response. If it has an `entry`, that holds its text and citations."""
 
@@ -227,6 +259,7 @@ Change = (
     | TranscriptSet
     | NoteAdded
     | ReminderAdded
+    | Prompted
     | Responded
     | Staged
     | CallOpened

@@ -114,6 +114,11 @@ def _blocks(session: Session) -> Blocks:
     return sorted(texts.items())
 
 
+def as_text(session: Session) -> str:
+    """The view as a summariser is given it, in pieces."""
+    return "".join(text for _, text in _blocks(session))
+
+
 def _piece(job: JobContext, size: int) -> int:
     window = job.model.context_window
     return max((window * _CHARACTERS_PER_TOKEN if window else size) // 2, _SMALLEST_PIECE)

@@ -71,6 +71,10 @@ class Session:
         """In a named session: the run and the input of each task that another took over from, for a retry."""
         self.own_answers: set[str] = set()
         """The ids that its answers have as notes, if its assigner shares them."""
+        self.setup = self.private_setup = ""
+        """Those of its last model call."""
+        self.trial: tuple[c.Change, ...] = ()
+        """In a copy for trying a remedy: the changes that set it apart."""
 
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
@@ -108,6 +112,9 @@ class Session:
                 self._add_private(Entry(id="brief", role="note", author=change.author, text=change.text))
             case c.ReminderAdded():
                 self._add_private(Reminder(text=change.text))
+            case c.Prompted():
+                self.setup = change.setup or self.setup
+                self.private_setup = change.private_setup(self.private_setup)
             case c.Responded():
                 self._respond(change)
             case c.Staged():

@@ -118,6 +118,10 @@ def _call(call: FunctionCall) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": load(call.arguments)}
 
 
+def shows(attachment: Attachment) -> bool:
+    return _source(attachment) is not None
+
+
 def _attached(attachment: Attachment) -> Json:
     if not (source := _source(attachment)):
         return {"type": "text", "text": unshown(attachment)}

@@ -65,6 +65,10 @@ def _from_assistant(message: Message, request: ModelRequest) -> Json:
     return encoded | {"tool_calls": calls}
 
 
+def shows(attachment: Attachment) -> bool:
+    return bool(_attached(attachment)["type"] != "text")
+
+
 def _attached(attachment: Attachment) -> Json:
     url = attachment.url
     if attachment.kind == "image" and url:

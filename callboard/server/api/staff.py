@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import date
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request
@@ -11,7 +12,9 @@ from starlette.responses import Response
 from callboard.cluster.lifecycle.status import Status
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
+from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.transcript import Entry
+from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime.feed import CURSOR
 from callboard.runtime.runtime import Standing
@@ -51,6 +54,19 @@ async def list_suggestions(request: Request) -> list[str]:
 @router.get("/status")
 async def get_status(request: Request) -> Status:
     return await context_of(request).runtime.status()
+
+
+@router.get("/usage")
+async def get_usage(
+    request: Request,
+    by: Annotated[list[Grouping] | None, Query(description="By default: day, agent and model.")] = None,
+    since: date | None = None,
+    until: date | None = None,
+    batch: str | None = None,
+) -> list[Spending]:
+    """What all conversations have spent, deleted ones too. Days are in UTC, and both count."""
+    runtime = context_of(request).runtime
+    return await runtime.usage(by=by or ("day", "agent", "model"), since=since, until=until, batch=batch)
 
 
 @router.get("/approvals")
@@ -117,6 +133,26 @@ async def list_assignments(
         one.model_copy(update={"task": one.task[:longest], "result": one.result and one.result[:longest]})
         for one in await chat.assignments()
     ]
+
+
+@router.get("/conversations/{conversation}/model-calls")
+async def list_model_calls(
+    chat: Chat, start: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> list[RecordedCall]:
+    """What each model was shown, and what it answered. Embedded attachments come without their content."""
+    return [
+        call.model_copy(update={"items": call.items and tuple(map(_without_content, call.items))})
+        for call in await chat.model_calls(start=start, limit=limit)
+    ]
+
+
+def _without_content(item: ModelItem) -> ModelItem:
+    """Each later call would repeat it."""
+    attachments = (
+        one.model_copy(update={"url": "data:,"}) if one.url and one.url.startswith("data:") else one
+        for one in item.attachments
+    )
+    return item.model_copy(update={"attachments": tuple(attachments)})
 
 
 @router.post("/conversations/{conversation}/assignments/{assignment}/cancel", status_code=204)

@@ -2,7 +2,7 @@
 
 import { api, conversationPath } from "./api.js";
 import { byId, confirmFirst, el, showList, toast } from "./dom.js";
-import { agentName, badge, counted, number } from "./format.js";
+import { agentName, badge, counted, dollars, number } from "./format.js";
 
 const PAGE = 25;
 const REFRESH_MILLISECONDS = 1000;
@@ -25,7 +25,8 @@ function figures({ attempts, started_at, ended_at, usage }) {
   if (started_at === null) return "Not started";
   const seconds = Math.max((ended_at ?? Date.now() / 1000) - started_at, 0);
   const time = seconds < 120 ? `${seconds.toFixed(1)} s` : `${number(Math.round(seconds / 60))} min`;
-  return [counted(attempts, "attempt"), time, counted(usage.input_tokens + usage.output_tokens, "token")].join(" · ");
+  const tokens = counted(usage.input_tokens + usage.output_tokens, "token");
+  return [counted(attempts, "attempt"), time, tokens, usage.cost && dollars(usage.cost)].filter(Boolean).join(" · ");
 }
 
 export class AssignmentPanel {

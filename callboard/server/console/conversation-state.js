@@ -138,8 +138,9 @@ export class ConversationState {
     }
     const byAgent = event.reply?.usage_by_agent ?? { "(failed turns)": event.usage };
     for (const [agent, usage] of Object.entries(byAgent)) {
-      const [calls, input, output] = this.usage.get(agent) ?? [0, 0, 0];
-      this.usage.set(agent, [calls + usage.model_calls, input + usage.input_tokens, output + usage.output_tokens]);
+      const [calls, input, output, cost] = this.usage.get(agent) ?? [0, 0, 0, 0];
+      const sum = cost === null || usage.cost == null ? null : cost + usage.cost;
+      this.usage.set(agent, [calls + usage.model_calls, input + usage.input_tokens, output + usage.output_tokens, sum]);
     }
     if (status === "cancelled") this.#add(this.items, event.seq, { kind: "notice", text: "The turn was cancelled." });
     if (status !== "failed") return;

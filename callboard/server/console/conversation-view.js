@@ -5,9 +5,10 @@ import { pauseDecisions } from "./approval.js";
 import { AssignmentPanel } from "./assignments.js";
 import { setUpComposer } from "./composer.js";
 import { byId, confirmFirst, el, guarded, toast } from "./dom.js";
-import { agentName, badge, counted, number, table } from "./format.js";
+import { agentName, badge, counted, dollars, number, table } from "./format.js";
 import { drawGraph } from "./graph.js";
 import { showMessages } from "./messages.js";
+import { openModelCalls } from "./model-calls.js";
 import { ConversationState } from "./conversation-state.js";
 import { showTimeline } from "./timeline.js";
 
@@ -45,6 +46,7 @@ export class ConversationView {
       location.hash = "#/";
     };
     const actions = {
+      "model-calls": () => openModelCalls(this.id),
       stop: () => post("cancel"),
       fork: async () => (location.hash = conversationLink((await post("fork")).id)),
       close: () => confirmFirst("Close this case?", "It will take no more messages.", "Close the case", () => post("close")),
@@ -75,10 +77,20 @@ export class ConversationView {
       const first = events.find((event) => event.seq === 1);
       if (first?.entry?.position > 1) this.#loadEarlier(state, first.entry.position - 1);
       if (events.some((event) => event.seq && (event.assignment || state.workers.size))) panel.refresh();
+      if (events.some((event) => ["done", "failed"].includes(event.type))) this.#loadSpent(state, id);
       if (state.status !== before) this.onChange();
       this.#drawSoon();
     };
     follow(id, signal, () => state.drafts.clear(), take).catch((error) => toast(error.message));
+  }
+
+  /** Unlike the turns' sum, this has background work, and not what a fork's source spent. */
+  async #loadSpent(state, id) {
+    const usage = (await api(conversationPath(id)).catch(() => null))?.usage;
+    if (!usage) return;
+    const cost = usage.cost == null ? "at an unknown price" : `for ${dollars(usage.cost)}`;
+    state.spent = `This conversation has made ${counted(usage.model_calls, "model call")}, ${cost}.`;
+    this.#drawSoon();
   }
 
   async #loadEarlier(state, count) {
@@ -114,8 +126,10 @@ export class ConversationView {
     showTimeline(byId("timeline"), this.id, state);
     this.panel.draw();
     this.highlight(state);
-    const usage = [...state.usage].map(([agent, figures]) => [agentName(agent), ...figures.map(number)]);
-    byId("usage").replaceChildren(...(usage.length ? [table(["Agent", "Calls", "In", "Out"], usage)] : []));
+    const usage = [...state.usage].map(([agent, figures]) => [agentName(agent), ...figures.slice(0, 3).map(number), dollars(figures[3])]);
+    byId("usage").replaceChildren(...(usage.length ? [table(["Agent", "Calls", "In", "Out", "Cost"], usage)] : []));
+    byId("spent").textContent = state.spent ?? "";
+    byId("model-calls").hidden = !this.id;
   }
 
   /** Follows the end of the chat, except that an approval under the pointer stays where it is. */

@@ -20,6 +20,13 @@ export const number = (value) => value.toLocaleString("en");
 
 export const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/** One call often costs less than a cent, so small amounts get more digits. Null is an unknown price. */
+export function dollars(cost) {
+  if (cost == null) return "–";
+  const digits = cost >= 1 || !cost ? 2 : cost >= 0.001 ? 4 : 6;
+  return `$${cost.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
+
 export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { timeStyle: "medium", hourCycle: "h23" });
 
 export function ago(at) {

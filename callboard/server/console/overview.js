@@ -2,7 +2,7 @@
 
 import { api, conversationLink } from "./api.js";
 import { byId, el, showList } from "./dom.js";
-import { agentName, ago, badge, counted, number, table } from "./format.js";
+import { agentName, ago, badge, counted, dollars, number, table } from "./format.js";
 
 const PAGE = 50;
 const MOST = 1000;
@@ -34,16 +34,20 @@ export async function refreshList(openId) {
 }
 
 export async function refreshActors(team) {
-  const [status, recent] = await Promise.all([api("status"), api(`conversations?limit=${MOST}`)]);
-  const sum = (items, valueOf) => number(items.reduce((total, item) => total + valueOf(item), 0));
-  const scope = `${recent.length === MOST ? "newest " : ""}${counted(recent.length, "conversation")}`;
+  // A deployment of an earlier version keeps no totals.
+  const [status, spending] = await Promise.all([api("status"), api("usage?by=agent&by=model").catch(() => [])]);
+  const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0).toLocaleString("en", { notation: "compact" });
+  const scope = "in the whole store";
+  const cost = spending.reduce((total, one) => total + one.known_cost, 0);
+  const unpriced = spending.reduce((total, one) => total + one.unpriced_calls, 0);
   const serving = status.actors.filter((actor) => actor.state === "serving").length;
   const figures = [
     ["Serving", `${serving} of ${status.actors.length}`, "actors"],
     ["Running", number(status.running), `turns, ${number(status.queued)} queued`],
     ["Restarts", sum(status.actors, (actor) => actor.restarts), "since the start"],
-    ["Tokens in", sum(recent, (one) => one.usage.input_tokens), scope],
-    ["Tokens out", sum(recent, (one) => one.usage.output_tokens), scope],
+    ["Tokens in", sum(spending, (one) => one.usage.input_tokens), scope],
+    ["Tokens out", sum(spending, (one) => one.usage.output_tokens), scope],
+    ["Cost", dollars(cost || !unpriced ? cost : null), unpriced ? `${counted(unpriced, "call")} without a price` : scope],
   ];
   const figure = ([label, value, about]) =>
     el("div", { class: "card" }, el("span", null, label), el("strong", null, value), el("span", null, about));
@@ -63,4 +67,14 @@ export async function refreshActors(team) {
   ];
   const heads = ["Actor", "Replica", "State", "Model", "Restarts", "Sessions", "Jobs", "Process", "Node"];
   showList(byId("actor-table"), [status.actors], JSON.stringify, (actors) => table(heads, actors.map(row)));
+
+  const spent = ({ agent, model, usage, known_cost }) => [
+    agentName(agent),
+    model || "–",
+    ...[usage.model_calls, usage.input_tokens, usage.cached_tokens, usage.output_tokens].map(number),
+    dollars(known_cost || usage.cost),
+  ];
+  const columns = ["Agent", "Model", "Calls", "Tokens in", "Cached", "Tokens out", "Cost"];
+  byId("spending").hidden = !spending.length;
+  showList(byId("spending"), [spending], JSON.stringify, (rows) => table(columns, rows.map(spent)));
 }

@@ -172,6 +172,16 @@ async def test_everything_is_there_and_goes_on(exports, store, take_over, emulat
     assert emulator.requests[-1].texts("result") == ["A long result. " * 1_000, "refunded"]
     assert [len(url) for seen in emulator.requests[-1].seen for url in seen.attachments] == [100_022]
 
+    *old, new = await runtime.conversation("case").model_calls()
+    assert {one.not_recorded for one in old} == {
+        ("model", "instructions", "tools", "output_schema", "seconds")
+    }
+    assert (old[0].items[0].text, old[-1].response.calls[0].name, new.model) == (
+        "Hello",
+        "refund",
+        "emulated",
+    )
+
     said = [("user", "Served"), ("assistant", "Done."), ("user", "More")]
     body = {"model": "desk", "messages": [{"role": role, "content": text} for role, text in said]}
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(runtime))) as http:

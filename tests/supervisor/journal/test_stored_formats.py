@@ -46,10 +46,14 @@ def store(tmp_path):
 
 
 @pytest.fixture
-async def runtime(start, store):
+def sample(store):
     with closing(sqlite3.connect(store)) as db:
-        for sample in ("format_1.sql", "format_1_refused.sql"):
-            db.executescript((Path(__file__).parent / sample).read_text())
+        for name in ("format_1.sql", "format_1_refused.sql"):
+            db.executescript((Path(__file__).parent / name).read_text())
+
+
+@pytest.fixture
+async def runtime(start, sample):
     opened = await start(*AGENTS, play=lambda request: request.last.text)
     await opened.conversation("running").wait()  # It goes on by itself, and would mix in its request.
     return opened
@@ -113,7 +117,7 @@ async def test_open_turns_go_on(runtime):
     assert (await chat.wait("queued")).text == "Are you there?"
 
 
-async def test_the_sample_has_every_kind_of_record_and_change(runtime, store):
+def test_the_sample_has_every_kind_of_record_and_change(sample, store):
     with closing(sqlite3.connect(store)) as db:
         records = [
             record for (data,) in db.execute("SELECT data FROM records") for record in msgpack.unpackb(data)
