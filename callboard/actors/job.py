@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.actors.channel import Channel
+from callboard.actors.playback import Playback
 from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved, Stage, Staged
 from callboard.actors.session.exchanges import CallState
@@ -87,6 +88,7 @@ class JobContext:
         self.channel = channel
         self.replica = replica
         self.role = replica.role
+        self.playback: Playback | None = self.role.playback
         self.agent = without_tools(self.role.agent) if NO_TOOLS in frame.data else self.role.agent
         self.unsaved = UnsavedStep()
         self.data = dict(frame.data)

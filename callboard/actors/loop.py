@@ -18,6 +18,8 @@ async def run_job(job: JobContext, driver: Driver) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
     calls, driver = CallRunner(job), BackgroundCallDriver() if job.background_call else driver
     try:
+        if job.playback:
+            await job.playback.before_job(job)
         await job.load_session()
         await inbox.receive(job)
         if job.session.exchange:

@@ -19,6 +19,7 @@ from callboard.cli.cluster import deploy, down, scale, status
 from callboard.cli.demo import demo
 from callboard.cli.options import WrongUsage
 from callboard.cli.pending import pending
+from callboard.cli.replay import replay
 from callboard.cli.run import run
 from callboard.cli.serve import serve
 from callboard.cli.show import show
@@ -42,6 +43,7 @@ app.command()(serve)
 app.command()(check)
 app.command()(show)
 app.command()(usage)
+app.command()(replay)
 app.command()(approvals)
 app.command()(pending)
 app.command()(deploy)

@@ -74,6 +74,16 @@ class Retry(Value):
     batch: BatchTag | None = None
 
 
+class Skip(Value):
+    """So that a replay need not wait: an approval or pending call expires, or else a timer rings."""
+
+    kind: Literal["skip"] = "skip"
+    turn: str
+    expire: str | None = None
+    unanswered: tuple[str, ...] = ()
+    """The timer rings only if nothing in the turn runs, and it waits for no other answers than these."""
+
+
 class Close(Value):
     kind: Literal["close"] = "close"
 
@@ -229,7 +239,7 @@ class GetBookmark(Value):
     digest: str
 
 
-Change = Send | Note | Retry | Decide | Resolve | Cancel | Close | Import | SetData
+Change = Send | Note | Retry | Decide | Resolve | Cancel | Skip | Close | Import | SetData
 Ask = (
     Change
     | Wait

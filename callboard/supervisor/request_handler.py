@@ -105,7 +105,7 @@ class RequestHandler:
                 id = waits.pending_id(state, ask.pending)
                 self._supervisor.execute(cached, ask.model_copy(update={"pending": id}))
                 self._follow(peer, request, state, state.settled[id].turn)
-            case q.Note() | q.Cancel() | q.Close() | q.Import() | q.SetData():
+            case q.Note() | q.Cancel() | q.Skip() | q.Close() | q.Import() | q.SetData():
                 self._supervisor.execute(cached, ask)
                 self._cache.send(peer, q.CallerResponse(id=request.id))
             case q.Wait():

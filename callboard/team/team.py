@@ -36,6 +36,7 @@ class Role:
     close_when: Condition | None
     outputs: Mapping[str, type[BaseModel]] | None = None
     """For a workflow: what its workers answer with, unless that is text."""
+    playback: Any = None
 
 
 class Team:
@@ -50,6 +51,9 @@ class Team:
 
     _run_once: ClassVar[Callable[..., Reply]]
     """Supplied by the runtime, so that declarations depend on nothing that runs."""
+
+    _playback: Any = None
+    """Set on the copy that a replay runs."""
 
     def __init__(
         self,
@@ -157,7 +161,8 @@ def role_of(team: Team, name: str) -> Role:
         agent.handoffs = tuple(_with_input(team, agent, edge) for edge in agent.handoffs)
         agent.workers = tuple(_with_input(team, agent, edge) for edge in agent.workers)
     descriptions = {edge.target: team.agents[edge.target].description for edge in _edges(agent)}
-    role = Role(agent, agent.model or team.model, descriptions, (*team.hooks, *agent.hooks), team.close_when)
+    hooks = (*team.hooks, *agent.hooks)
+    role = Role(agent, agent.model or team.model, descriptions, hooks, team.close_when, None, team._playback)
     if isinstance(agent, Workflow):
         outputs = {
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)

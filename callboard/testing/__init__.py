@@ -3,6 +3,8 @@
 from callboard.testing import faults
 from callboard.testing.answers import Answer, Call, assign, call, transfer
 from callboard.testing.emulator import Emulator
+from callboard.testing.playback.replays import replay
+from callboard.testing.playback.report import ReplayReport
 from callboard.testing.rehearsal import RehearsalWarning, Rehearse
 from callboard.testing.request import Refusal, Request, Seen
 from callboard.testing.scripts import script
@@ -14,11 +16,13 @@ __all__ = [
     "Refusal",
     "RehearsalWarning",
     "Rehearse",
+    "ReplayReport",
     "Request",
     "Seen",
     "assign",
     "call",
     "faults",
+    "replay",
     "script",
     "transfer",
 ]

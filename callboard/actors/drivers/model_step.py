@@ -157,7 +157,10 @@ class ModelStep:
     async def _counted_call(
         self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None
     ) -> Completion:
-        job, began = self.job, time.monotonic()
+        job = self.job
+        if job.playback:
+            await job.playback.before_model_call(job)
+        began = time.monotonic()
         job.channel.calling()
         prompt = replace(prompt, is_batch=bool(job.frame.is_batch), on_queue=job.channel.queueing)
         with spans.model_call(job, model, prompt) as describe:

@@ -88,7 +88,9 @@ class RunContext(WorkflowContext):
         await self._run.sleep(seconds)
 
     async def now(self) -> float:
-        key, now = f"now {self._run.count('now')}", repr(time.time())
+        job, key = self._run.job, f"now {self._run.count('now')}"
+        recorded = job.playback.now(job) if job.playback and key not in self._run.record.marks else None
+        now = repr(recorded or time.time())
         self._run.mark(key, now)
         await asyncio.sleep(0)  # So that a loop that only watches the clock is found out.
         return float(self._run.record.marks.get(key, now))

@@ -51,6 +51,8 @@ class ToolResult:
 async def run_tool(
     job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
 ) -> ToolResult:
+    if job.playback:
+        return await job.playback.result(job, call)
     with spans.tool_call(job, call) as describe:
         result = await _run(job, tool, call, arguments)
         describe(result.outcome, result.text)

@@ -31,6 +31,7 @@ from callboard.messages.requests import (
     Retry,
     Send,
     SetData,
+    Skip,
 )
 from callboard.messages.steps import (
     Dropped,
@@ -127,6 +128,8 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
             yield from waits.resolve(state, command)
         case Cancel():
             yield from _cancel(state, command)
+        case Skip():
+            yield from timers.skip(state, command, chart)
         case Close():
             yield from () if state.closed else turns.close(state)
         case Import():

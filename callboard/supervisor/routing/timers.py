@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from callboard.messages.envelopes import AlarmBody, Envelope
+from callboard.messages.requests import Skip
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import budgets, waits
 from callboard.supervisor.routing.job_tree import JobTree
@@ -23,14 +24,27 @@ def next_due(state: State) -> float | None:
 def fire(state: State, chart: Chart) -> Iterator[r.Record]:
     yield from waits.expire(state)
     for tree in state.trees:
-        yield from _wake_jobs(state, tree, chart)
+        yield from _wake_jobs(state, tree, chart, state.now)
     for note in sorted(state.timers.values(), key=lambda note: note.due or 0):
         if (note.due or 0) <= state.now:
             yield r.FellDue(turn=note.turn)
 
 
-def _wake_jobs(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
-    while tree.due and tree.due[0][0] <= state.now:
+def skip(state: State, wanted: Skip, chart: Chart) -> Iterator[r.Record]:
+    for tree in [tree for tree in state.trees if tree.id == wanted.turn]:
+        if wanted.expire in tree.waits:
+            yield waits.expiry(tree.waits[wanted.expire][0])
+        elif (
+            not wanted.expire
+            and tree.due
+            and not tree.is_active
+            and tree.waits.keys() <= {*wanted.unanswered}
+        ):
+            yield from _wake_jobs(state, tree, chart, tree.due[0][0])
+
+
+def _wake_jobs(state: State, tree: JobTree, chart: Chart, until: float) -> Iterator[r.Record]:
+    while tree.due and tree.due[0][0] <= until:
         id = tree.due[0][1]
         job = tree.jobs[tree.timers[id][1]]
         if id == job.id:

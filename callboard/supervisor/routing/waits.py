@@ -99,12 +99,14 @@ def _check(pending: Pending, resolve: Resolve) -> None:
 
 def expire(state: State) -> Iterator[r.Record]:
     for one in open_waits(state).values():
-        if one.expires_at is None or one.expires_at > state.now:
-            continue
-        if isinstance(one, Approval):
-            yield _post(one, VerdictBody(call=one.call, approval=one.id, outcome="expired"))
-        else:
-            yield _post(one, ResolutionBody(call=one.call, pending=one.id, outcome="expired"))
+        if one.expires_at is not None and one.expires_at <= state.now:
+            yield expiry(one)
+
+
+def expiry(awaited: Awaited) -> r.Posted:
+    if isinstance(awaited, Approval):
+        return _post(awaited, VerdictBody(call=awaited.call, approval=awaited.id, outcome="expired"))
+    return _post(awaited, ResolutionBody(call=awaited.call, pending=awaited.id, outcome="expired"))
 
 
 def _post(awaited: Awaited, answer: VerdictBody | ResolutionBody) -> r.Posted:

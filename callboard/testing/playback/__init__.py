@@ -1,0 +1,1 @@
+"""Playing stored conversations to an edited team."""
