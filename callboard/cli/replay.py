@@ -4,15 +4,12 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
 from callboard.cli.options import JsonOption, LocalOption, StoreOption, TeamArgument, WrongUsage
 from callboard.cli.teams import load_team, opened_team
 from callboard.cli.text import as_json, plain
-from callboard.messages.errors import InvalidInput
-from callboard.supervisor.journal.store import Store
 
 CHANGED = 4
 """The exit status if a conversation has changed. 1 means that the replay itself failed."""
@@ -45,7 +42,12 @@ def replay(
     if saved and (conversation or store or save):
         raise WrongUsage("Saved files take the place of a store. Leave out --store, -c and --save.")
     if save:
-        return _save(Store.locate(store, load_team(team).name), conversation or None, limit, save)
+        wanted = conversation or None
+        for path in testing.save_conversations(
+            load_team(team), save, store=store, conversations=wanted, limit=limit
+        ):
+            print(plain(str(path)))
+        return
     with redirect_stdout(sys.stderr), opened_team(team, "inline", local=local) as loaded:
         report = testing.replay(
             loaded,
@@ -57,16 +59,3 @@ def replay(
         )
     print(as_json(report.model_dump(mode="json"), indent=2) if json else plain(str(report)))
     raise typer.Exit(CHANGED if report.changed else 0)
-
-
-def _save(store: Store, conversations: list[str] | None, limit: int, folder: Path) -> None:
-    from callboard.testing.playback.replays import stored_recordings
-
-    for recording in stored_recordings(store, conversations, limit):
-        path = folder / f"{quote(recording.conversation, safe='')}.json"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            recording.save(path)
-        except OSError as error:
-            raise InvalidInput(f"{path} cannot be written: {error.strerror}.") from None
-        print(plain(str(path)))

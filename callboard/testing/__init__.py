@@ -3,7 +3,7 @@
 from callboard.testing import faults
 from callboard.testing.answers import Answer, Call, assign, call, transfer
 from callboard.testing.emulator import Emulator
-from callboard.testing.playback.replays import replay
+from callboard.testing.playback.replays import replay, save_conversations
 from callboard.testing.playback.report import ReplayReport
 from callboard.testing.rehearsal import RehearsalWarning, Rehearse
 from callboard.testing.request import Refusal, Request, Seen
@@ -23,6 +23,7 @@ __all__ = [
     "call",
     "faults",
     "replay",
+    "save_conversations",
     "script",
     "transfer",
 ]

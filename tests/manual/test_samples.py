@@ -19,6 +19,8 @@ from callboard.testing import call, transfer
 def play(request):
     if request.results:
         return "Done."
+    if "final_result" in request.tools:  # The judge of pydantic-evals.
+        return call("final_result", reason="It says the same.", score=1, **{"pass": True})
     if "refund" in request.tools and "refund order" in request.last.text:
         return call("refund", order="7", cents=9_900)
     return transfer("billing") if request.agent == "triage" else "Hello."
@@ -43,6 +45,8 @@ def test_the_samples_of_a_page_run(page, emulator, monkeypatch, tmp_path, reques
             if inspect.iscoroutine(outcome):
                 asyncio.run(outcome)
     assert emulator.refusals == []
+    if page == "docs/replay.md":
+        assert [case.assertions["LLMJudge"].value for case in names["verdicts"].cases] == [True]
     if page == "docs/tools.md":
         assert "Refunded 9900 cents" in emulator.requests[-1].last.text
 

@@ -55,6 +55,7 @@ class Replayer:
         self._results = [(turn.id, result) for turn in recording.turns for result in turn.results]
         self._answers = [(turn.id, answer) for turn in recording.turns for answer in turn.answers]
         self._releases: dict[str, asyncio.Event] = {}
+        self._turn_of_wait: dict[str, str] = {}
         self._calls = 0
         self._begin(RecordedTurn(id=""))
 
@@ -144,9 +145,11 @@ class Replayer:
                 await self._ask(q.Skip(turn=turn, unanswered=tuple(unanswered)))
 
     async def _of_turn(self, turn: str, waits: list[Awaited]) -> list[Awaited]:
-        events = (await self._ask(q.Read(part="events", turns=(turn,)))).events if waits else ()
-        ids = {awaited.id for event in events or () if (awaited := event.approval or event.pending)}
-        return [one for one in waits if one.id in ids]
+        if any(one.id not in self._turn_of_wait for one in waits):
+            for event in (await self._ask(q.Read(part="all"))).events or ():
+                if event.type in ("approval", "pending") and (awaited := event.approval or event.pending):
+                    self._turn_of_wait[awaited.id] = event.turn
+        return [one for one in waits if self._turn_of_wait[one.id] == turn]
 
     async def _answer(self, turn: str, awaited: Awaited) -> bool:
         """Says whether there was an answer to give."""

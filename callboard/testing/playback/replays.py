@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from callboard.cluster.background import Background
 from callboard.messages import bounds
@@ -45,7 +46,7 @@ def replay(
     """Play past conversations to a team, and report what changed. No tool runs, and the store is only read.
 
     Args:
-        saved: Files that `callboard replay --save` wrote, or folders of them, in place of a store.
+        saved: Files that `save_conversations` wrote, or folders of them, in place of a store.
         conversations: The ids of those to take from the store. By default, the newest `limit`.
         resources: Replaces the agents' resources of these names.
     """
@@ -58,12 +59,32 @@ def replay(
     recordings = (
         [load_recording(path) for path in _files(saved)]
         if saved
-        else stored_recordings(Store.locate(store, team.name), conversations, limit)
+        else _stored(Store.locate(store, team.name), conversations, limit)
     )
     with closing(Background("callboard-replay")) as background, tempfile.TemporaryDirectory() as folder:
         return background.wait(
             _replay_all(team, iter(recordings), Path(folder), concurrency, resources or {})
         )
+
+
+def save_conversations(
+    team: Team,
+    folder: Location,
+    *,
+    store: Location | None = None,
+    conversations: Iterable[str] | None = None,
+    limit: int = 100,
+) -> list[Path]:
+    """Write each to a file in the folder, from which `replay` can play it without the store."""
+    paths = []
+    for recording in _stored(Store.locate(store, team.name), conversations, limit):
+        paths.append(path := Path(folder, f"{quote(recording.conversation, safe='')}.json"))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            recording.save(path)
+        except OSError as error:
+            raise InvalidInput(f"{path} cannot be written: {error.strerror}.") from None
+    return paths
 
 
 def _files(saved: Iterable[Location]) -> Iterator[Path]:
@@ -73,7 +94,7 @@ def _files(saved: Iterable[Location]) -> Iterator[Path]:
         yield from files
 
 
-def stored_recordings(store: Store, conversations: Iterable[str] | None, limit: int) -> Iterator[Recording]:
+def _stored(store: Store, conversations: Iterable[str] | None, limit: int) -> Iterator[Recording]:
     check_count("replay: limit", limit, least=1)
     with closing(store.open(read_only=True)) as journal:
         if conversations is None:
