@@ -169,6 +169,8 @@ class Supervisor:
                 and (job.holder, job.epoch) == (peer.id, frame.epoch)
             ):
                 self.dispatcher.calling(cached.state).add(job.id)
+        elif isinstance(frame, Text) and (cached := self.running.get(frame.conversation)):
+            self._on_job_frame(peer, frame, cached)  # Nothing is stored for text either.
         elif not self.fenced:
             self.cache.open(
                 frame.conversation, partial(self._on_job_frame, peer, frame), lambda _: peer.drop()

@@ -16,11 +16,12 @@ from typing import Any
 import msgpack
 
 from callboard.cluster.hosts import LOOPBACK, SocketAddress, Unreachable
-from callboard.cluster.links.batches import Outbox, pace
+from callboard.cluster.links.batches import Outbox
 
 _CONNECT_SECONDS = 5.0
 _GREETING_SECONDS = 60.0
 _SECRET_BYTES = 32
+_BYTES_PER_PASS = 32_000
 _TICK = 1.0
 _SILENT_TICKS = 20
 """A shard that is well sends a batch every `POLL_SECONDS`, if only an empty one."""
@@ -44,8 +45,22 @@ class _BatchProtocol(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unpacker.feed(data)
+        self._take_some()
+
+    def _take_some(self) -> None:
+        """A backlog is spread over passes of the event loop, or a busy actor would pass for a frozen one."""
+        enough = self._unpacker.tell() + _BYTES_PER_PASS
         for message in self._unpacker:
             self.receive(message)
+            if self._unpacker.tell() > enough and not self.transport.is_closing():
+                self.transport.pause_reading()
+                asyncio.get_running_loop().call_soon(self._take_more)
+                return
+
+    def _take_more(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self._take_some()
 
     def receive(self, message: Any) -> None: ...
 
@@ -151,9 +166,7 @@ class SocketClient(_BatchProtocol):
 
     async def _push(self, outbox: Outbox) -> None:
         while await outbox.ready.wait():
-            batch, frames = outbox.take()
-            await self.send(batch)
-            await pace(batch, frames)
+            await self.send(outbox.take()[0])
 
     def receive(self, message: Any) -> None:
         self._silence = 0

@@ -9,12 +9,16 @@ import asyncio
 TICK_SECONDS = 0.035
 _BUSY_STREAMS = 4
 """Fewer than this are read as their tokens come."""
+_CROWDED_STREAMS = 50
+_LONGEST_PAUSE = 0.25
+"""With so many streams, a tick that comes late shows a machine that is behind. It then reads less often."""
 
 
 class ReadPacer:
     def __init__(self) -> None:
         self.streams = 0
         """How many responses are being read."""
+        self._due = self._lateness = 0.0
         self._paused: list[asyncio.Transport] = []
 
     def pause(self, transport: asyncio.Transport) -> None:
@@ -24,11 +28,16 @@ class ReadPacer:
         if not self._paused:
             loop = asyncio.get_running_loop()
             # By the clock, so that all replicas on a machine wake their supervisor at one time.
-            loop.call_later(TICK_SECONDS - loop.time() % TICK_SECONDS, self._resume)
+            pause = TICK_SECONDS - loop.time() % TICK_SECONDS
+            if self.streams >= _CROWDED_STREAMS:
+                pause += min(8 * self._lateness, _LONGEST_PAUSE) // TICK_SECONDS * TICK_SECONDS
+            self._due = loop.time() + pause
+            loop.call_later(pause, self._resume)
         self._paused.append(transport)
         transport.pause_reading()
 
     def _resume(self) -> None:
+        self._lateness += (max(asyncio.get_running_loop().time() - self._due, 0) - self._lateness) / 4
         paused, self._paused = self._paused, []
         for transport in paused:
             if not transport.is_closing():

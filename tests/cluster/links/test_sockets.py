@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from itertools import pairwise
 
 import pytest
 from helpers import until
@@ -107,3 +108,15 @@ async def test_a_link_whose_port_is_blocked_goes_through_ray_and_says_so(caplog)
         await until(lambda: "pull" in calls)
         await link.close()
     assert calls == ["connect", "pull"] and "cannot be reached, so Ray's calls are used" in caplog.text
+
+
+async def test_a_backlog_leaves_the_event_loop_time_for_other_work(shard):
+    outbox, visit = shard.visit(lambda batch: None, bytes(50_000))
+    for _ in range(99):
+        outbox.put(bytes(50_000))
+    counts = [0]
+    while counts[-1] < 100:
+        await asyncio.sleep(0)
+        counts.append(len(shard.heard))
+    visit.cancel()
+    assert max(after - before for before, after in pairwise(counts)) <= 2
