@@ -15,11 +15,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.overhead import plot
+from benchmarks.overhead import plot, workload
 from benchmarks.overhead.drive import allow_many_sockets
 
 Figures = dict[str, Any]
 
+RELEASE = "312731a"
+ARRIVAL = "--arrival=1.3"
+"""About one lifelike turn. Users who all began at once would be served in step, which costs less."""
 OURS = {"Callboard": "direct", "Callboard, served": "served"}
 PEERS = {
     "openai-agents": "openai_agents",
@@ -30,15 +33,19 @@ PEERS = {
 
 
 @contextmanager
-def model_server(delay: float = 0, module: str = "model_server") -> Iterator[str]:
-    command = [sys.executable, "-m", f"benchmarks.overhead.{module}", str(delay)]
+def model_server(*arguments: object, module: str = "model_server") -> Iterator[str]:
+    command = [sys.executable, "-m", f"benchmarks.overhead.{module}", *map(str, arguments)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout
         yield server.stdout.readline().strip()
 
 
-def measure(module: str, *arguments: str, python: str = sys.executable) -> list[Figures]:
-    printed = subprocess.check_output([python, "-m", f"benchmarks.overhead.{module}", *arguments], text=True)
+def measure(
+    module: str, *arguments: str, python: str = sys.executable, cwd: str | None = None
+) -> list[Figures]:
+    printed = subprocess.check_output(
+        [python, "-m", f"benchmarks.overhead.{module}", *arguments], text=True, cwd=cwd
+    )
     return [json.loads(line) for line in printed.splitlines()]
 
 
@@ -54,48 +61,109 @@ def _ratio(what: str, figure: float, base: float) -> None:
     print(f"{what}: {figure:.2f} / {base:.2f} = {figure / base:.2f}")
 
 
-def compare(options: argparse.Namespace) -> None:
-    peers = {name: PEERS[name] for name in options.peer or PEERS}
-    runs: dict[str, list[list[Figures]]] = {name: [] for name in OURS | peers}
-    systems = OURS | peers
+def _rounds(
+    options: argparse.Namespace, systems: dict[str, str], pause: float, *arguments: str
+) -> list[dict[str, Figures]]:
+    """For each shape of load, each system's figures. They take turns, as the machine's speed drifts."""
+    runs: dict[str, list[list[Figures]]] = {name: [] for name in systems}
     for _ in range(options.rounds):
         for name, system in systems.items():
-            # Ours gets more conversations, so that its run is not too short to measure.
-            python, load = (sys.executable, "200x400") if name in OURS else (options.python, "200x200")
-            with model_server() as url:
-                runs[name].append(measure("drive", system, url, "1x10", load, python=python))
-            print(name, runs[name][-1], file=sys.stderr, flush=True)
+            with model_server(pause, "0.0.0.0" if system.startswith("nodes") else "127.0.0.1") as url:
+                python = options.python if name in PEERS else sys.executable
+                runs[name].append(measure("drive", system, url, *arguments, python=python))
+            print(name, runs[name][-1], f"load {os.getloadavg()[0]:.1f}", file=sys.stderr, flush=True)
         # The slower peers take minutes and enter no ratio, so they run once.
-        fastest = max(peers, key=lambda name: runs[name][0][1]["turns_per_second"])
-        systems = OURS | {fastest: peers[fastest]}
-    alone, busy = (
-        {name: medians([run[shape] for run in rounds]) for name, rounds in runs.items()} for shape in (0, 1)
-    )
-    panels = {
-        "Turns a second, 200 at once": {name: one["turns_per_second"] for name, one in busy.items()},
-        "CPU ms a turn, 200 at once": {name: one["cpu_ms_per_turn"] for name, one in busy.items()},
-        "ms a turn, 1 conversation": {name: one["median_turn_ms"] for name, one in alone.items()},
-        "MB, 200 at once": {name: one["megabytes"] for name, one in busy.items()},
-    }
+        peers = sorted(systems.keys() & PEERS, key=lambda name: runs[name][0][-1]["cpu_ms_per_turn"])
+        systems = {name: system for name, system in systems.items() if name not in peers[1:]}
+    shapes = range(len(next(iter(runs.values()))[0]))
+    return [
+        {name: medians([run[shape] for run in rounds]) for name, rounds in runs.items()} for shape in shapes
+    ]
+
+
+def _panel(shape: dict[str, Figures], key: str) -> dict[str, float]:
+    return {name: figures[key] for name, figures in shape.items()}
+
+
+def _table(panels: dict[str, dict[str, float]]) -> None:
     print("| |", " | ".join(panels), "|\n|" + "---|" * (len(panels) + 1))
-    for name in runs:
+    for name in next(iter(panels.values())):
         print(f"| {name} |", " | ".join(f"{panel[name]:.1f}" for panel in panels.values()), "|")
-    rate, cpu, latency, _ = panels.values()
-    _ratio("Turns a second, to the fastest peer's", rate["Callboard"], max(rate[name] for name in peers))
-    _ratio("CPU ms a turn, to the leanest peer's", cpu["Callboard"], min(cpu[name] for name in peers))
+
+
+def _against_peers(what: str, panel: dict[str, float], best: Callable[..., float]) -> None:
     _ratio(
-        "ms a lone turn, to the fastest peer's", latency["Callboard"], min(latency[name] for name in peers)
+        f"{what}, to the best peer's", panel["Callboard"], best(panel[name] for name in panel.keys() & PEERS)
     )
-    _ratio("Turns a second, served to direct", rate["Callboard, served"], rate["Callboard"])
+
+
+def compare(options: argparse.Namespace) -> None:
+    """The lifelike workload."""
+    systems = OURS | {name: PEERS[name] for name in options.peer or PEERS}
+    calm, busy = _rounds(options, systems, workload.TOKEN_SECONDS, ARRIVAL, "20x40", "400x400x2")
+    panels = {
+        "CPU ms a turn, 20 at once": _panel(calm, "cpu_ms_per_turn"),
+        "CPU ms a turn, 400 at once": _panel(busy, "cpu_ms_per_turn"),
+        "Turns a second, 400 at once": _panel(busy, "turns_per_second"),
+        "MB, 400 at once": _panel(busy, "megabytes"),
+    }
+    delays = {
+        "95% of tokens within ms, 20 at once": _panel(calm, "token_delay_ms"),
+        "95% of first tokens within ms": _panel(calm, "first_token_delay_ms"),
+    }
+    _table(panels | delays)
+    for what, panel in panels.items():
+        _against_peers(what, panel, max if what.startswith("Turns") else min)
     if options.plot:
         Path(options.plot).write_text(plot.svg(panels))
 
 
+def instant(options: argparse.Namespace) -> None:
+    """A model that sends its whole answer at once."""
+    systems = {"Callboard": "direct"} | {name: PEERS[name] for name in options.peer or ["openai-agents"]}
+    alone, busy = _rounds(options, systems, 0, "1x10", "200x200")
+    panels = {
+        "Turns a second, 200 at once": _panel(busy, "turns_per_second"),
+        "CPU ms a turn, 200 at once": _panel(busy, "cpu_ms_per_turn"),
+        "ms a turn, 1 conversation": _panel(alone, "median_turn_ms"),
+    }
+    _table(panels)
+    for what, panel in panels.items():
+        _against_peers(what, panel, max if what.startswith("Turns") else min)
+
+
+def idle(options: argparse.Namespace) -> None:
+    with model_server() as url, tempfile.TemporaryDirectory() as release:
+        code = subprocess.check_output(["git", "archive", RELEASE, "callboard"])
+        subprocess.run(["tar", "-x", "-C", release], input=code, check=True)
+        os.symlink(Path(__file__).parents[1], Path(release, "benchmarks"))
+        rounds = [
+            (measure("idle", url, cwd=release)[0], measure("idle", url)[0], measure("idle", url, "27")[0])
+            for _ in range(options.rounds)
+        ]
+    released, three, thirty = (medians(list(runs)) for runs in zip(*rounds, strict=True))
+    for what, key in (("Percent of a core", "percent_of_a_core"), ("MB", "megabytes")):
+        _ratio(f"{what} for an idle team of three, to the first release's", three[key], released[key])
+        _ratio(
+            f"{what} for 30 agents with replicas=(0, 1) and three in use, to three", thirty[key], three[key]
+        )
+
+
 def crowd(options: argparse.Namespace) -> None:
-    with model_server(delay=1) as url:
-        (run,) = measure("drive", "direct", url, "2000x2000")
-    rate, size = run["turns_per_second"], run["megabytes"]
-    print(f"2,000 at once, 1 s a call: {rate:.0f} turns a second, {size:.0f} MB, no error or restart")
+    with model_server(workload.TOKEN_SECONDS) as url:
+        (run,) = measure("drive", "direct", url, "--peak", "10000x10000x1")
+    rate, size = run["turns_per_second"], run["peak_megabytes"]
+    print(f"10,000 at once: {rate:.0f} turns a second, at most {size:.0f} MB, no error or restart")
+
+
+def nodes(options: argparse.Namespace) -> None:
+    systems = {"One node": "nodes:1", "Three nodes": "nodes:3"}
+    shapes = _rounds(options, systems, workload.TOKEN_SECONDS, ARRIVAL, "20x40", "200x200x3")
+    for count, shape in zip((20, 200), shapes, strict=True):
+        cpu = _panel(shape, "cpu_ms_per_turn")
+        _ratio(
+            f"CPU ms a turn with {count} at once, on three nodes to one", cpu["Three nodes"], cpu["One node"]
+        )
 
 
 def growth(options: argparse.Namespace) -> None:
@@ -143,7 +211,7 @@ def workflows(options: argparse.Namespace) -> None:
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
-    part.__name__: part for part in (compare, crowd, growth, startup, large, workflows)
+    part.__name__: part for part in (compare, instant, idle, crowd, nodes, growth, startup, large, workflows)
 }
 
 if __name__ == "__main__":

@@ -23,8 +23,6 @@ Talk = Callable[[str], AsyncIterator[str]]
 
 _TIMED_TURNS = 500
 """So many turns of a run have their tokens timed."""
-_ARRIVAL_SECONDS = 1.3
-"""About one lifelike turn. Users who all began at once would be served in step, which costs less."""
 
 
 def family() -> list[psutil.Process]:
@@ -57,8 +55,8 @@ def _percentile(values: list[float], percent: int) -> float:
 
 
 class Load:
-    def __init__(self, begin: Callable[[], Talk]) -> None:
-        self._begin, self._numbers = begin, itertools.count()
+    def __init__(self, begin: Callable[[], Talk], arrival_seconds: float = 0) -> None:
+        self._begin, self._arrival_seconds, self._numbers = begin, arrival_seconds, itertools.count()
         self._seconds: list[float] = []
         self._timed: list[list[tuple[float, str]]] = []
 
@@ -82,7 +80,7 @@ class Load:
 
     async def run(self, concurrency: int, conversations: int, turns: int = 6) -> dict[str, Any]:
         async def user(number: int) -> None:
-            await asyncio.sleep(_ARRIVAL_SECONDS * number / concurrency)
+            await asyncio.sleep(self._arrival_seconds * number / concurrency)
             for _ in range(number, conversations, concurrency):
                 await self._converse(turns)
 
@@ -106,15 +104,24 @@ class Load:
         }
 
 
+async def _peak_megabytes(run: asyncio.Task[Any]) -> float:
+    peak = 0.0
+    while not (await asyncio.wait([run], timeout=2))[0]:
+        peak = max(peak, await asyncio.to_thread(megabytes))
+    return peak
+
+
 async def main(options: argparse.Namespace) -> None:
     module, _, variant = options.system.partition(":")
     system = importlib.import_module(f"benchmarks.overhead.systems.{module}")
     with tempfile.TemporaryDirectory() as folder:
         async with system.running(options.url, folder, variant) as begin:
-            load = Load(begin)
+            load = Load(begin, options.arrival)
             await load.warm_up(getattr(system, "SETTLE_SECONDS", 0))
             for shape in options.shapes:
-                print(json.dumps(await load.run(*map(int, shape.split("x")))), flush=True)
+                run = asyncio.create_task(load.run(*map(int, shape.split("x"))))
+                peak = {"peak_megabytes": await _peak_megabytes(run)} if options.peak else {}
+                print(json.dumps(await run | peak), flush=True)
 
 
 def allow_many_sockets() -> None:
@@ -129,5 +136,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "shapes", nargs="+", help="200x600 is 600 conversations, 200 at a time; 200x600x2 gives each 2 turns"
     )
+    parser.add_argument("--arrival", type=float, default=0, help="the seconds over which users begin")
+    parser.add_argument("--peak", action="store_true", help="sample memory all along, which costs time")
     allow_many_sockets()
     uvloop.run(main(parser.parse_args()))
