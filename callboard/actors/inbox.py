@@ -1,12 +1,13 @@
 """How an agent takes in its envelopes."""
 
 import json
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from callboard.actors import answers, prompts, user_code
+from callboard.actors import answers, prompts
 from callboard.actors.drivers import background_call
 from callboard.actors.job import JobContext
+from callboard.actors.screening import screen_entries, screen_text
 from callboard.actors.session import changes as c
 from callboard.messages import cleaning
 from callboard.messages.envelopes import (
@@ -17,7 +18,6 @@ from callboard.messages.envelopes import (
 )
 from callboard.messages.errors import Blocked
 from callboard.messages.transcript import Entry
-from callboard.messages.values import well_formed
 from callboard.models.view import Output
 
 
@@ -111,12 +111,9 @@ async def _take_assignment(
     task, transcript = assignment.task, _merged(job, envelope) if job.frame.inbox else job.session.transcript
     if own := job.session.own_answers:  # It has them already, as its own words.
         transcript = [entry for entry in transcript if not own.issuperset(entry.originals)]
-    if job.agent.input_guardrails:
-        transcript, _ = await _screen(job, transcript, held=held)
+    transcript, _ = await screen_entries(job, envelope, transcript, held)
     set_transcript(job, transcript)
-    if job.agent.input_guardrails:
-        task = well_formed(await user_code.guard(job.agent.input_guardrails, job.context(), task))
-    job.task = task
+    task = job.task = await screen_text(job, envelope, task)
     input = _if_json(task) if assignment.typed else None
     job.change(c.NoteAdded(author=envelope.sender, text=prompts.task(task), input=input))
 
@@ -129,10 +126,7 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
         transcript = _merged(job, envelope)
     if session.rejected:
         transcript = [entry for entry in transcript if not session.rejected.issuperset(entry.originals)]
-    blocked = None
-    if job.agent.input_guardrails:
-        notes = () if handoff else envelope.transcript
-        transcript, blocked = await _screen(job, transcript, held=session.transcript, notes=notes)
+    transcript, blocked = await screen_entries(job, envelope, transcript, session.transcript)
     set_transcript(job, transcript)
     if blocked and newest:
         raise blocked
@@ -141,7 +135,7 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
     elif not handoff:
         job.task = None
     if handoff and handoff.input:
-        await _take_input(job, envelope.sender, handoff.input, newest=newest)
+        await _take_input(job, envelope, handoff.input, newest=newest)
     elif handoff and newest:
         ending = session.view()[-1:]
         if not (ending and isinstance(ending[0], Entry) and ending[0].role == "user"):
@@ -156,9 +150,10 @@ def _merged(job: JobContext, envelope: Envelope) -> list[Entry]:
     )
 
 
-async def _take_input(job: JobContext, sender: str, input: str, *, newest: bool) -> None:
+async def _take_input(job: JobContext, envelope: Envelope, input: str, *, newest: bool) -> None:
+    sender = envelope.sender
     try:
-        text = well_formed(await user_code.guard(job.agent.input_guardrails, job.context(), input))
+        text = await screen_text(job, envelope, input)
     except Blocked:
         if newest:
             raise
@@ -175,45 +170,8 @@ def _if_json(input: str) -> str | None:
         return None
 
 
-def _replace_entry(job: JobContext, entry: Entry, changed: Entry) -> Entry:
-    """The entry that stands for another in this session, and in all that it passes on."""
-    (sealed,) = cleaning.seal([entry], [changed])
-    job.unsaved.barred.append(entry.id)
-    job.keep(sealed)
-    return sealed
-
-
 def set_transcript(job: JobContext, transcript: list[Entry]) -> None:
     old, new = [entry.id for entry in job.session.transcript], [entry.id for entry in transcript]
     keep = cleaning.common_prefix(old, new)
     if keep < max(len(old), len(new)):
         job.change(c.TranscriptSet(keep=keep, ids=tuple(new[keep:])))
-
-
-async def _screen(
-    job: JobContext, transcript: Sequence[Entry], held: Sequence[Entry], notes: Container[str] = ()
-) -> tuple[list[Entry], Blocked | None]:
-    """Put the user's words that are new here through the guardrails. What they block is left out.
-
-    Also gives the block of the user's newest message, which alone fails the turn. The `notes` have started
-    a turn, and count as such messages.
-    """
-    known, ctx = {entry.id for entry in held}, job.context()
-    passed: list[Entry] = []
-    blocked: Blocked | None = None
-    for entry in transcript:
-        # A note that replaces entries, as a nested history does, may quote the user.
-        is_message = entry.role == "user" or (entry.id in notes and entry.role == "note")
-        if entry.id in known or not (is_message or (entry.role == "note" and entry.replaces)):
-            passed.append(entry)
-            blocked = None if is_message else blocked
-            continue
-        try:
-            text = await user_code.guard(job.agent.input_guardrails, ctx, entry.text)
-        except Blocked as block:
-            job.unsaved.barred.append(entry.id)
-            blocked = block if is_message else blocked
-        else:
-            passed.append(entry if text == entry.text else _replace_entry(job, entry, entry.with_text(text)))
-            blocked = None if is_message else blocked
-    return passed, blocked

@@ -215,6 +215,7 @@ class JobContext:
     def context(self, key: str = "") -> Context:
         return Context(
             conversation_id=self.conversation,
+            owner=self.frame.owner,
             turn=self.frame.turn,
             agent=self.agent.name,
             assignment=self.assignment.id if self.assignment else None,

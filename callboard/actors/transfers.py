@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -31,33 +32,38 @@ class FilterFailed(TurnFailed):
     """Ends the whole turn, even from a worker: a filter's failure is nothing for a model to work around."""
 
 
-def parse_input(edge: Edge, arguments: str) -> str | None:
-    """The task, or the input as JSON, as the receiver gets it. Raises `ValidationError`."""
-    redactions = [one for one in edge.filters if isinstance(one, Redact)]
-    if edge.input:
-        value = edge.input.model_validate_json(arguments or "{}").model_dump(mode="json")
-        for redaction in redactions:
-            value = redaction.json(value)
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(edge, Handoff):
+class Input(NamedTuple):
+    text: str
+    """The task, or the typed input as JSON, as the receiver gets it."""
+    is_redacted: bool
+
+
+def parse_input(edge: Edge, arguments: str) -> Input | None:
+    """Raises `ValidationError`."""
+    if isinstance(edge, Handoff) and not edge.input:
         return None
-    task = Task.model_validate_json(arguments or "{}").task
-    for redaction in redactions:
-        task = redaction.text(task)
-    return task
+    parsed = (edge.input or Task).model_validate_json(arguments or "{}").model_dump(mode="json")
+    value: Any
+    given = value = parsed if edge.input else parsed["task"]
+    for redaction in edge.filters:
+        value = redaction.json(value) if isinstance(redaction, Redact) else value
+    return Input(json.dumps(value, ensure_ascii=False) if edge.input else value, value != given)
 
 
-async def handoff(job: JobContext, edge: Handoff, input: str | None) -> Envelope:
+async def handoff(job: JobContext, edge: Handoff, input: Input | None) -> Envelope:
     async def body() -> envelopes.Body:
-        transcript = await _cross(job, edge, tuple(job.session.transcript))
         return envelopes.HandoffBody(
-            transcript=transcript, filter=edge.filter_name, input=input, cleaned=job.session.cleaned()
+            transcript=await _cross(job, edge, tuple(job.session.transcript)),
+            filter=edge.filter_name,
+            input=input.text if input else None,
+            redacted=(input and input.is_redacted) or None,
+            cleaned=job.session.cleaned(),
         )
 
     return await _address(job, Transfer("handoff", edge.target), body)
 
 
-async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) -> Envelope:
+async def assignment(job: JobContext, edge: Worker, call: CallState, task: Input) -> Envelope:
     async def body() -> envelopes.Body:
         entries = list(job.session.transcript)
         for earlier in job.session.calls() if edge.share else ():
@@ -71,7 +77,8 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: str) 
         return envelopes.AssignmentBody(
             transcript=await _cross(job, edge, tuple(entries)),
             call=call.ref,
-            task=task,
+            task=task.text,
+            redacted=task.is_redacted or None,
             typed=edge.input is not None,
             filter=edge.filter_name,
             timeout=edge.timeout,

@@ -19,6 +19,7 @@ from callboard.cli.cluster import deploy, down, scale, status
 from callboard.cli.demo import demo
 from callboard.cli.options import WrongUsage
 from callboard.cli.pending import pending
+from callboard.cli.purge import purge
 from callboard.cli.replay import replay
 from callboard.cli.run import run
 from callboard.cli.serve import serve
@@ -46,6 +47,7 @@ app.command()(usage)
 app.command()(replay)
 app.command()(approvals)
 app.command()(pending)
+app.command()(purge)
 app.command()(deploy)
 app.command()(status)
 app.command()(scale)

@@ -26,7 +26,7 @@ from callboard.cli.options import (
     WrongUsage,
     check_deployed,
 )
-from callboard.cli.teams import opened_team
+from callboard.cli.teams import load_function, opened_team
 from callboard.cli.text import one_line
 from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
@@ -56,6 +56,12 @@ def serve(
     show_tools: Annotated[
         bool, typer.Option("--show-tools", help="Let clients see tool calls, results and workers.")
     ] = False,
+    authenticate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:NAME", help="Your own sign-in: a function from a request to a Principal."
+        ),
+    ] = None,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A name under which the server is reached. Repeatable."),
@@ -80,7 +86,8 @@ def serve(
 ) -> None:
     """Serve a team over HTTP: as an OpenAI model, over AG-UI, by its own API, and in a console.
 
-    Tokens come from CALLBOARD_STAFF_TOKEN and CALLBOARD_CLIENT_TOKENS (separated by commas).
+    Tokens come from CALLBOARD_STAFF_TOKEN, CALLBOARD_STAFF_TOKENS (name=token, separated by commas) and
+    CALLBOARD_CLIENT_TOKENS (separated by commas).
     """
     check_deployed(deployed, team, store, local, shards > 1, pass_env, ship)
     need_server_extra()
@@ -97,10 +104,11 @@ def serve(
             )
         else:
             raise WrongUsage("Name the team to serve, or give --deployed NAME.")
-        client_tokens = os.environ.get("CALLBOARD_CLIENT_TOKENS", "").split(",")
         access = Access(
             staff_token=os.environ.get("CALLBOARD_STAFF_TOKEN", "").strip() or None,
-            client_tokens=[token.strip() for token in client_tokens if token.strip()],
+            client_tokens=_listed("CALLBOARD_CLIENT_TOKENS"),
+            staff_tokens=_named_tokens(),
+            authenticate=None if authenticate is None else load_function(authenticate),
             show_tools=show_tools,
             hosts=allow_host or (),
             origins=allow_origin or (),
@@ -111,6 +119,18 @@ def serve(
         )
         listener = exits.enter_context(http_server.listen(host, port, access))
         _run(http_server.serve(runtime, listener, access, drain, lambda url: _announce(runtime, access, url)))
+
+
+def _listed(variable: str) -> list[str]:
+    return [part.strip() for part in os.environ.get(variable, "").split(",") if part.strip()]
+
+
+def _named_tokens() -> dict[str, str]:
+    pairs = [part.partition("=") for part in _listed("CALLBOARD_STAFF_TOKENS")]
+    tokens = {name.strip(): token.strip() for name, _, token in pairs}
+    if len(tokens) < len(pairs) or not all(tokens.values()):  # A part may be a bare token, so none is quoted.
+        raise CallboardError("CALLBOARD_STAFF_TOKENS is written as ann=TOKEN,bob=TOKEN, with each name once.")
+    return tokens
 
 
 def open_console(runtime: Runtime, port: int, questions: tuple[str, ...]) -> None:
@@ -136,9 +156,10 @@ def _announce(runtime: Runtime, access: "Access", url: str) -> None:
     print(f"Serving {one_line(runtime.chart.name)} at {url}")
     print(f"  Console  {url}/\n  OpenAI   {url}/v1\n  AG-UI    {url}/ag-ui")
     print(f"  API      {url}/api/openapi.json")
-    if not (access.staff_token or access.client_tokens):
+    has_staff = access.staff_token or access.staff_tokens or access.authenticate
+    if not (has_staff or access.client_tokens):
         print("No token is set, so everyone on this machine is staff.")
-    elif not access.staff_token:
+    elif not has_staff:
         print("CALLBOARD_STAFF_TOKEN is not set, so nobody can use the console or give staff's approvals.")
     sys.stdout.flush()
 

@@ -11,6 +11,10 @@ from callboard.supervisor.journal.store import DEFAULT_FOLDER, Store
 
 
 def reading(team: str | None, store: str | None) -> AbstractContextManager[Journal]:
+    return closing(locate(team, store).open(read_only=True))
+
+
+def locate(team: str | None, store: str | None) -> Store:
     """The team only serves to find the store, so it may be left out where there is no doubt."""
     if team is not None:
         found = Store.locate(store, load_team(team).name)
@@ -18,7 +22,7 @@ def reading(team: str | None, store: str | None) -> AbstractContextManager[Journ
         found = Store.locate(_only_store() if store is None else store, "")
         if not found.is_file:
             raise InvalidInput("PostgreSQL holds the conversations of many teams. Name the team too.")
-    return closing(found.open(read_only=True))
+    return found
 
 
 def _only_store() -> Path:

@@ -11,10 +11,11 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from callboard.cli.environment import load_env
 from callboard.messages.errors import CallboardError, TeamError
@@ -28,6 +29,18 @@ from callboard.team.workflow import Workflow
 
 def load_team(spec: str) -> Team:
     """`file.py[:name]` or `module[:name]`. Reads `.env` here, and then beside the file."""
+    return _team_in(*_load(spec))
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    module, source, name = _load(spec)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise TeamError(f"{source} has no function {name!r}. Name one as in {source}:authenticate.")
+    return function
+
+
+def _load(spec: str) -> tuple[ModuleType, str, str]:
     source, colon, name = spec.rpartition(":")
     if not colon or not name.isidentifier():  # A path may have a colon of its own.
         source, name = spec, ""
@@ -36,7 +49,7 @@ def load_team(spec: str) -> Team:
         module = _import_file(Path(source).expanduser())
     else:
         module = _import_module(source)
-    return _team_in(module, source, name)
+    return module, source, name
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from callboard.runtime.spending import spending_query
 def usage(
     team: OptionalTeam = None,
     by: Annotated[
-        str, typer.Option(metavar="NAMES", help="Any of day, agent, model and batch, with commas between.")
+        str,
+        typer.Option(metavar="NAMES", help="Any of day, agent, model, batch and owner, with commas between."),
     ] = "day,agent,model",
     since: Annotated[str | None, typer.Option(metavar="DAY", help="The first day, as 2026-03-01.")] = None,
     until: Annotated[str | None, typer.Option(metavar="DAY", help="The last day. Days are in UTC.")] = None,

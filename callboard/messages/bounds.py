@@ -23,6 +23,7 @@ UNPROMPTED_TURNS = 50
 """After so many turns that no user and no application began, no more can be set going."""
 LONGEST_DELAY = 100 * 365 * 86_400
 CLIENT_TOOLS = 128
+SEARCH_CHARACTERS = 500
 RUNNING_TURNS = 10_000
 """For each supervisor shard."""
 UNLISTED = "callboard:"
@@ -37,6 +38,15 @@ def check_id(kind: str, id: object) -> str:
             f"The {kind} id must be text of 1 to {ID_CHARACTERS} printable characters, not {id!r:.80}."
         )
     return id
+
+
+def check_name(what: str, name: object) -> str:
+    """Of an owner or of a person. A missing one must never stand for everyone."""
+    if not isinstance(name, str) or not name.strip() or len(name) > ID_CHARACTERS or not name.isprintable():
+        raise InvalidInput(
+            f"{what} must be text of 1 to {ID_CHARACTERS} printable characters, not {name!r:.80}."
+        )
+    return name
 
 
 def check_size(what: str, size: int, limit: int) -> None:

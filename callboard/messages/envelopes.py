@@ -39,6 +39,8 @@ class HandoffBody(Value):
     transcript: tuple[str, ...]
     filter: str | None = None
     input: str | None = None
+    redacted: bool | None = None
+    """Whether a filter changed the input."""
     cleaned: Cleaned = Cleaned()
 
 
@@ -80,6 +82,7 @@ class AssignmentBody(Value):
     typed: bool = False
     """Whether `task` is the JSON of the edge's `input` model."""
     filter: str | None = None
+    redacted: bool | None = None
     timeout: float | None = None
     retries: int | None = None
     limits: AssignmentLimits | None = None
@@ -101,6 +104,8 @@ class ReturnBody(Value):
     outcome: Literal["done", "failed", "cancelled"]
     text: str
     code: FailureCode | None = None
+    by: str | None = None
+    """Who cancelled it."""
 
 
 class AlarmBody(Value):

@@ -68,6 +68,8 @@ class Event(Value):
     tool: str | None = None
     call: str | None = None
     arguments: dict[str, Any] | None = None
+    exact_arguments: str | None = None
+    """In a `decision`: the edited arguments as JSON text."""
     outcome: str | None = None
     target: str | None = None
     envelope: str | None = None
@@ -78,6 +80,7 @@ class Event(Value):
     reply: Reply | None = None
     error: Problem | None = None
     usage: Usage | None = None
+    usage_by_agent: dict[str, Usage] | None = None
     conversation: str | None = None
     cursor: str | None = None
     """These two are set by `runtime.events`."""
@@ -96,6 +99,7 @@ class Summary(Value):
 
     id: str
     status: Literal["idle", "running", "waiting", "closed"]
+    owner: str | None = None
     agent: str | None = None
     title: str = ""
     turns: int = 0
@@ -135,17 +139,28 @@ class Assignment(Value):
     """Set for a background tool call, whose `task` is its arguments."""
 
 
+class Received(Value):
+    """A delivery as the recipient's input guardrails left it."""
+
+    text: str | None = None
+    """None if they blocked it."""
+    entries: tuple[Entry, ...] = ()
+
+
 class Delivery(Value):
     """What one transfer carried, and what it left behind."""
 
     id: str
-    kind: Literal["handoff", "assignment", "return"]
+    kind: Literal["handoff", "assignment", "return", "message"]
     sender: str
     recipient: str
     text: str | None = None
     """The handoff's input, the assignment's task or the return's result."""
     filter: str | None = None
+    is_text_redacted: bool = False
     entries: tuple[Entry, ...] = ()
     withheld: tuple[Entry, ...] = ()
     """Entries that the sender has seen, and that were left out or sent in another form."""
     cleaned: Cleaned = Cleaned()
+    received: Received | None = None
+    """Set if the recipient's guardrails changed or blocked anything."""

@@ -64,6 +64,9 @@ class Cancel(Value):
     assignment: str | None = None
     only_messages: bool | None = None
     """For an end user, who may not withdraw a note or background work."""
+    by: str | None = None
+    draft: str | None = None
+    """Filled in by the supervisor: the text of the agent in control that has run ahead of the journal."""
 
 
 class Retry(Value):
@@ -86,6 +89,7 @@ class Skip(Value):
 
 class Close(Value):
     kind: Literal["close"] = "close"
+    by: str | None = None
 
 
 class Import(Value):
@@ -113,13 +117,17 @@ class Watch(Value):
 
 class Read(Value):
     kind: Literal["read"] = "read"
-    part: Literal["summary", "transcript", "data", "outlines", "events", "missed", "assignments", "all"]
+    part: Literal[
+        "summary", "transcript", "data", "outlines", "events", "missed", "call", "assignments", "all"
+    ]
     turns: tuple[str, ...] | None = None
     """The turns whose `events` are wanted, or the one before which messages were `missed`."""
     seqs: tuple[int, ...] | None = None
     """Or those events themselves."""
+    after: int | None = None
+    """Or all those past this `seq`."""
     awaited: str | None = None
-    """An approval or a pending call: for its `events`, or for the `transcript` that a person was sent."""
+    """An approval or a pending call: for its `events`, its `call`, or a person's `transcript`."""
 
 
 class Inspect(Value):
@@ -138,6 +146,23 @@ class Fork(Value):
 
 class Delete(Value):
     kind: Literal["delete"] = "delete"
+    in_purge: bool | None = None
+    """The store is scrubbed once, by the `EndPurge` that follows."""
+    idle_before: float | None = None
+    """It is a `Conflict` if the conversation has open work, or has changed since."""
+
+
+class EndPurge(Value):
+    """Removes what the store still keeps of erased conversations, and any `owner` from its totals."""
+
+    kind: Literal["end_purge"] = "end_purge"
+    owner: str | None = None
+
+
+class UpdateSearch(Value):
+    """The shard adds to the search index what its conversations have gained."""
+
+    kind: Literal["update_search"] = "update_search"
 
 
 class Browse(Value):
@@ -148,6 +173,9 @@ class Browse(Value):
     with_approvals: bool = False
     before: float | None = None
     limit: int | None = None
+    owner: str | None = None
+    search: str | None = None
+    without_open_work: bool | None = None
 
 
 class FindPending(Value):
@@ -248,6 +276,8 @@ Ask = (
     | Inspect
     | Fork
     | Delete
+    | EndPurge
+    | UpdateSearch
     | Browse
     | FindPending
     | ReadFeed
@@ -270,13 +300,15 @@ def is_in_protocol_1(ask: Ask) -> bool:
             and ask.when_busy != "steer"
             and not (ask.client_tools or ask.batch)
         )
-    if isinstance(ask, Decide):
+    if isinstance(ask, Decide | Close):
         return ask.by is None
+    if isinstance(ask, Browse):
+        return not (ask.owner or ask.search or ask.without_open_work)
     if isinstance(ask, Read):
         return ask.part in ("summary", "transcript", "data", "all") and ask.awaited is None
     if isinstance(ask, Cancel):
-        return ask.assignment is None
-    return not isinstance(ask, StoreQuery) and not isinstance(
+        return ask.assignment is None and ask.by is None
+    return not isinstance(ask, StoreQuery | EndPurge | UpdateSearch) and not isinstance(
         ask, Note | Resolve | FindPending | ReadFeed | Retry | PutBlob | GetBlob | SetBookmark | GetBookmark
     )
 
@@ -288,6 +320,8 @@ class CallerRequest(Value):
     ask: Annotated[Ask, Field(discriminator="kind")]
     after: int | None = None
     """When set, the caller also wants events: the stored ones past this `seq`, then the live ones."""
+    owner: str | None = None
+    """Becomes that of a new conversation. One that exists without this owner is not found."""
     wait: bool = True
     """Whether the response waits for the end of the turn that the request concerns."""
 

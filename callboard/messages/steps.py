@@ -94,6 +94,17 @@ class Dropped(Value):
     call: str
 
 
+class Screened(Value):
+    """What the input guardrails changed of an envelope."""
+
+    kind: Literal["screened"] = "screened"
+    envelope: str
+    entries: dict[str, str] = Field(default_factory=dict)
+    """For each entry's id, that of its rewrite, which is empty if it was blocked."""
+    text: str | None = None
+    is_text_blocked: bool = False
+
+
 class Warned(Value):
     """The model did not see all of its view."""
 
@@ -103,7 +114,18 @@ class Warned(Value):
 
 
 Report = Annotated[
-    Said | Called | Started | Answered | Asked | Deferred | Scheduled | Queried | Slept | Dropped | Warned,
+    Said
+    | Called
+    | Started
+    | Answered
+    | Asked
+    | Deferred
+    | Scheduled
+    | Queried
+    | Slept
+    | Dropped
+    | Screened
+    | Warned,
     Field(discriminator="kind"),
 ]
 
@@ -240,6 +262,7 @@ class Job(About):
     """An earlier holder of the session may have acted without saving a step."""
     suspect: bool = False
     """The job was there at several crashes, so it must not run beside another suspect."""
+    owner: str | None = None
     client_tools: str | None = None
     timers: int | None = None
     """How many notes the conversation has that are yet to be taken."""

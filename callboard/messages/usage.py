@@ -44,7 +44,7 @@ def rounded(dollars: float) -> float:
     return round(dollars, _DIGITS)
 
 
-Grouping = Literal["day", "agent", "model", "batch"]
+Grouping = Literal["day", "agent", "model", "batch", "owner"]
 
 
 class Spending(Value):
@@ -57,6 +57,8 @@ class Spending(Value):
     """Empty for calls that were stored in format 1."""
     batch: str | None = None
     """Empty for calls outside any batch."""
+    owner: str | None = None
+    """Empty for conversations without one, and for owners who were purged."""
     usage: Usage
     known_cost: float
     """Of the calls that have a price."""

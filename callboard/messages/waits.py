@@ -13,10 +13,13 @@ class Approval(Value):
     agent: str
     tool: str
     arguments: dict[str, Any]
+    exact_arguments: str | None = None
+    """The arguments as JSON text, where `arguments` may have rounded a long decimal."""
     call: str
     reason: str | None = None
     """Set when this is not the first request: the call was interrupted, or an edit was invalid."""
     approver: Literal["staff", "user"] = "staff"
+    created_at: float | None = None
     expires_at: float | None = None
     background: bool = False
     """Then it holds up no turn."""

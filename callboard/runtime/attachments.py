@@ -31,7 +31,9 @@ async def in_response(response: CallerResponse, swap: Swap) -> CallerResponse:
         changes["events"] = tuple([await in_event(event, swap) for event in response.events])
     if delivery := response.delivery:
         parts = {name: await _in_entries(getattr(delivery, name), swap) for name in ("entries", "withheld")}
-        changes["delivery"] = delivery.model_copy(update=parts)
+        if received := delivery.received:
+            received = received.model_copy(update={"entries": await _in_entries(received.entries, swap)})
+        changes["delivery"] = delivery.model_copy(update={**parts, "received": received})
     return response.model_copy(update=changes) if changes else response
 
 

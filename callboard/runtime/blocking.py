@@ -12,6 +12,7 @@ from callboard.messages.events import Event
 from callboard.runtime.batch import check_items
 from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.conversation import Conversation
+from callboard.runtime.inputs import ANYONE
 from callboard.runtime.runtime import Options, Runtime
 from callboard.team.chart import Chart
 from callboard.team.team import Team
@@ -157,9 +158,9 @@ class BlockingRuntime(_Blocking):
         finally:
             self._background.close()
 
-    def conversation(self, id: str | None = None) -> BlockingConversation:
+    def conversation(self, id: str | None = None, *, owner: str = ANYONE) -> BlockingConversation:
         self._check_open()
-        return BlockingConversation(self._inner.conversation(id), self._background)
+        return BlockingConversation(self._inner.conversation(id, owner=owner), self._background)
 
     def map(
         self, items: Iterable[str | Item], *, name: str, concurrency: int = 50, max_cost: float | None = None
@@ -184,6 +185,7 @@ class BlockingRuntime(_Blocking):
                 self._wait(batch.close())
 
     conversations = _blocking(Runtime.conversations)
+    purge = _blocking(Runtime.purge)
     approvals = _blocking(Runtime.approvals)
     pending = _blocking(Runtime.pending)
     resolve = _blocking(Runtime.resolve)

@@ -48,6 +48,7 @@ class _Pending:
     ask: Ask
     after: int | None = None
     wait: bool = True
+    owner: str | None = None
     id: int = -1
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     events: deque[Event | None] = field(default_factory=deque)
@@ -85,8 +86,10 @@ class Caller:
             pending.link = self._link(pending.conversation)
         await asyncio.gather(*(link.close() for link in old))
 
-    async def ask(self, conversation: str, ask: Ask, *, wait: bool = True) -> CallerResponse:
-        pending = await self._prepare(conversation, ask, None, wait)
+    async def ask(
+        self, conversation: str, ask: Ask, *, wait: bool = True, owner: str | None = None
+    ) -> CallerResponse:
+        pending = await self._prepare(conversation, ask, None, wait, owner)
         try:
             while not pending.response:
                 await self._wait_for_news(pending)
@@ -95,9 +98,17 @@ class Caller:
         whole = partial(self._blobs.whole, conversation, held=pending.blobs)
         return await attachments.in_response(_checked(pending.response), whole)
 
-    async def follow(self, conversation: str, ask: Ask, after: int, drafts: Drafts) -> AsyncGenerator[Event]:
+    async def ask_every_shard(self, ask: Ask) -> None:
+        shards = len(self._links)
+        # A request goes to the shard of its conversation, so each is named by an id that it would own.
+        ids = (next(id for id in map(str, count()) if shard_of(id, shards) == n) for n in range(shards))
+        await asyncio.gather(*(self.ask(id, ask) for id in ids))
+
+    async def follow(
+        self, conversation: str, ask: Ask, after: int, drafts: Drafts, owner: str | None = None
+    ) -> AsyncGenerator[Event]:
         """The events past `after`, and last the turn's ending, if the request concerns one turn."""
-        pending = await self._prepare(conversation, ask, after, True)
+        pending = await self._prepare(conversation, ask, after, True, owner)
         try:
             while pending.events or not pending.response:
                 if not pending.events:
@@ -117,11 +128,13 @@ class Caller:
     async def download(self, conversation: str, reference: str) -> str:
         return await self._blobs.text(conversation, reference)
 
-    async def _prepare(self, conversation: str, ask: Ask, after: int | None, wait: bool) -> _Pending:
-        pending = _Pending(self._link(conversation), conversation, ask, after, wait)
+    async def _prepare(
+        self, conversation: str, ask: Ask, after: int | None, wait: bool, owner: str | None
+    ) -> _Pending:
+        pending = _Pending(self._link(conversation), conversation, ask, after, wait, owner)
         if self.protocol > 1:
             pending.ask = await attachments.in_ask(ask, partial(self._blobs.by_reference, held=pending.blobs))
-        elif not is_in_protocol_1(ask):
+        elif owner or not is_in_protocol_1(ask):
             raise ClusterError(
                 "An earlier version of Callboard deployed this team. Deploy it again to do this."
             )
@@ -167,6 +180,7 @@ class Caller:
             ask=pending.ask,
             after=pending.after,
             wait=pending.wait,
+            owner=pending.owner,
         )
         pending.link.send(request)
 

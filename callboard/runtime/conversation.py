@@ -19,6 +19,7 @@ from callboard.runtime.caller import Caller
 from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
 from callboard.runtime.typed_output import with_typed_output
+from callboard.runtime.views import View, viewer_for
 from callboard.team.agent import as_model
 from callboard.team.chart import Chart
 from callboard.team.model import Model
@@ -48,11 +49,14 @@ class Resolving(TypedDict, total=False):
 
 
 class Conversation:
-    def __init__(self, id: str, caller: Caller, chart: Chart, team: Team | None) -> None:
+    def __init__(
+        self, id: str, caller: Caller, chart: Chart, team: Team | None, owner: str | None = None
+    ) -> None:
         self.id = bounds.check_id("conversation", id)
         self._caller = caller
         self._chart = chart
         self._team = team
+        self._owner = owner
 
     def __repr__(self) -> str:
         return f"Conversation({self.id!r})"
@@ -61,25 +65,30 @@ class Conversation:
 
     async def send(self, message: str, **options: Unpack[Sending]) -> Reply:
         """Take a turn. Returns when it ends or waits for a person, and raises if it fails."""
-        return self._reply((await self._caller.ask(self.id, await _send(message, options))).ending)
+        return self._reply((await self._ask(await _send(message, options))).ending)
 
-    async def stream(self, message: str, **options: Unpack[Sending]) -> AsyncGenerator[Event]:
+    async def stream(
+        self, message: str, *, view: View = "staff", **options: Unpack[Sending]
+    ) -> AsyncGenerator[Event]:
         """Like `send`, as events. The last is `done`, or else `failed`, after which this raises.
 
         The message is sent when iteration begins. Leaving the loop early does not end the turn.
+        With `view="user"` it gives only what is fit to show the user.
         """
-        events = self._caller.follow(self.id, await _send(message, options), 0, Drafts(always_text=True))
+        viewer, send = viewer_for(view), await _send(message, options)
+        events = self._caller.follow(self.id, send, 0, Drafts(always_text=True), self._owner)
         ending = None
         async with aclosing(events):
             async for event in events:
                 ending = event if event.type in ("done", "failed") else None
-                yield self._typed(event)
+                if seen := viewer.view(event):
+                    yield self._typed(seen)
         self._reply(ending)
 
     async def post(self, message: str, **options: Unpack[Sending]) -> str:
         """Start or queue a turn, and give its id as soon as the message is stored."""
         send = await _send(message, options)
-        await self._caller.ask(self.id, send, wait=False)
+        await self._ask(send, wait=False)
         return send.turn
 
     async def note(self, text: str, *, delay: float | timedelta = 0, id: str | None = None) -> str:
@@ -87,12 +96,12 @@ class Conversation:
 
         Gives that turn's id as soon as the note is stored. Repeating an `id` sets nothing.
         """
-        await self._caller.ask(self.id, note := inputs.note(text, delay, id))
+        await self._ask(note := inputs.note(text, delay, id))
         return note.turn
 
     async def wait(self, id: str | None = None) -> Reply:
         """A turn's reply, the newest by default, once it ends or waits for a person."""
-        return self._reply((await self._caller.ask(self.id, q.Wait(turn=_turn(id)))).ending)
+        return self._reply((await self._ask(q.Wait(turn=_turn(id)))).ending)
 
     @overload
     async def decide(
@@ -101,7 +110,7 @@ class Conversation:
         *,
         approve: bool,
         reason: str | None = None,
-        arguments: Mapping[str, Any] | None = None,
+        arguments: Mapping[str, Any] | str | None = None,
         by: str | None = None,
         wait: Literal[True] = True,
     ) -> Reply: ...
@@ -112,7 +121,7 @@ class Conversation:
         *,
         approve: bool,
         reason: str | None = None,
-        arguments: Mapping[str, Any] | None = None,
+        arguments: Mapping[str, Any] | str | None = None,
         by: str | None = None,
         wait: Literal[False],
     ) -> None: ...
@@ -122,14 +131,12 @@ class Conversation:
         *,
         approve: bool,
         reason: str | None = None,
-        arguments: Mapping[str, Any] | None = None,
+        arguments: Mapping[str, Any] | str | None = None,
         by: str | None = None,
         wait: bool = True,
     ) -> Reply | None:
         """Decide an approval, and give the reply of its turn. `arguments` replace all of the call's."""
-        response = await self._caller.ask(
-            self.id, inputs.decision(id, approve, reason, arguments, by), wait=wait
-        )
+        response = await self._ask(inputs.decision(id, approve, reason, arguments, by), wait=wait)
         return self._reply(response.ending) if wait else None
 
     @overload
@@ -144,7 +151,7 @@ class Conversation:
         self, id: str, result: Any = None, *, wait: bool = True, **options: Unpack[Resolving]
     ) -> Reply | None:
         """Answer a pending call, named by its id or its reference, and give the reply of its turn."""
-        response = await self._caller.ask(self.id, inputs.resolution(id, result, **options), wait=wait)
+        response = await self._ask(inputs.resolution(id, result, **options), wait=wait)
         return self._reply(response.ending) if wait else None
 
     @overload
@@ -159,10 +166,12 @@ class Conversation:
         retry = q.Retry(
             turn=_turn(id) or new_id("turn"), job=new_id("retry"), traceparent=current_traceparent()
         )
-        response = await self._caller.ask(self.id, retry, wait=wait)
+        response = await self._ask(retry, wait=wait)
         return self._reply(response.ending) if wait else retry.turn
 
-    async def cancel(self, id: str | None = None, *, assignment: str | None = None) -> None:
+    async def cancel(
+        self, id: str | None = None, *, assignment: str | None = None, by: str | None = None
+    ) -> None:
         """End the current turn, or the named one, with all its workers. Queued messages go on.
 
         The id of a note or of background work withdraws that, and no turn follows.
@@ -172,22 +181,28 @@ class Conversation:
             if id is not None:
                 raise InvalidInput("Name a turn or an assignment to cancel, not both.")
             bounds.check_id("assignment", assignment)
-        await self._caller.ask(self.id, q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment))
+        await self._ask(
+            q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment, by=inputs.name_of_person(by))
+        )
 
-    async def close(self) -> None:
+    async def close(self, *, by: str | None = None) -> None:
         """End the turn, background work and timers, and refuse further input. It can still be read."""
-        await self._caller.ask(self.id, q.Close())
+        await self._ask(q.Close(by=inputs.name_of_person(by)))
 
     # Reading
 
-    async def events(self, after: int = 0, *, follow: bool = False) -> AsyncGenerator[Event]:
+    async def events(
+        self, after: int = 0, *, follow: bool = False, view: View = "staff"
+    ) -> AsyncGenerator[Event]:
         """The stored events past `after`, then live ones while a turn runs, or with `follow`, for good."""
         if isinstance(after, bool) or not isinstance(after, int) or after < 0:
             raise InvalidInput(f"after must be an event's seq, or 0 for all events, not {after!r}.")
-        events = self._caller.follow(self.id, q.Watch(forever=follow), after, Drafts(always_text=False))
+        viewer, watch = viewer_for(view), q.Watch(forever=follow)
+        events = self._caller.follow(self.id, watch, after, Drafts(always_text=False), self._owner)
         async with aclosing(events):
             async for event in events:
-                yield self._typed(event)
+                if seen := viewer.view(event):
+                    yield self._typed(seen)
 
     async def transcript(self, *, pending: str | None = None) -> tuple[Entry, ...]:
         """All that the user and the agents in control have said.
@@ -197,15 +212,15 @@ class Conversation:
         read = q.Read(
             part="transcript", awaited=None if pending is None else bounds.check_id("pending", pending)
         )
-        return (await self._caller.ask(self.id, read)).entries or ()
+        return (await self._ask(read)).entries or ()
 
     async def summary(self) -> Summary:
-        (summary,) = (await self._caller.ask(self.id, q.Read(part="summary"))).summaries or ()
+        (summary,) = (await self._ask(q.Read(part="summary"))).summaries or ()
         return summary
 
     async def assignments(self) -> tuple[Assignment, ...]:
         """Those of all turns, in the order in which they were given."""
-        return (await self._caller.ask(self.id, q.Read(part="assignments"))).assignments or ()
+        return (await self._ask(q.Read(part="assignments"))).assignments or ()
 
     async def model_calls(self, *, start: int = 0, limit: int | None = None) -> tuple[RecordedCall, ...]:
         """What each model was shown, and what it answered, in the order in which the calls ended."""
@@ -214,18 +229,18 @@ class Conversation:
         return await fetch_calls(self._caller, self.id, start, limit)
 
     async def data(self) -> dict[str, Any]:
-        stored = (await self._caller.ask(self.id, q.Read(part="data"))).data or {}
+        stored = (await self._ask(q.Read(part="data"))).data or {}
         return {key: json.loads(value) for key, value in stored.items()}
 
     async def delivery(self, envelope: str) -> Delivery:
         """What a transfer carried and what it left behind. Its event has the envelope's id."""
-        found = await self._caller.ask(self.id, q.Inspect(envelope=bounds.check_id("envelope", envelope)))
+        found = await self._ask(q.Inspect(envelope=bounds.check_id("envelope", envelope)))
         assert found.delivery
         return found.delivery
 
     async def export(self) -> dict[str, Any]:
         """The summary, transcript, data, events and assignments, ready for `json.dump`."""
-        whole = await self._caller.ask(self.id, q.Read(part="all"))
+        whole = await self._ask(q.Read(part="all"))
         (summary,) = whole.summaries or ()
         return exported(
             summary, whole.entries or (), whole.data or {}, whole.events or (), whole.assignments or ()
@@ -235,7 +250,7 @@ class Conversation:
 
     async def set_data(self, data: Mapping[str, Any]) -> None:
         """Merge keys into the data that tools and instructions see. The model does not see it."""
-        await self._caller.ask(self.id, q.SetData(id=new_id("data"), data=bounds.encode_data(data)))
+        await self._ask(q.SetData(id=new_id("data"), data=bounds.encode_data(data)))
 
     async def load(
         self,
@@ -267,17 +282,20 @@ class Conversation:
         for entry in entries:
             bounds.check_entry(entry)
         if entries:
-            await self._caller.ask(self.id, q.Import(entries=tuple(entries)))
+            await self._ask(q.Import(entries=tuple(entries)))
 
     async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
         """A new conversation that is this one as it stood after a finished turn, the newest by default."""
-        fork = Conversation(inputs.conversation_id(id), self._caller, self._chart, self._team)
-        await self._caller.ask(fork.id, q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
+        fork = Conversation(inputs.conversation_id(id), self._caller, self._chart, self._team, self._owner)
+        await fork._ask(q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
         return fork
 
     async def delete(self) -> None:
         """Erase the conversation from the store. Its forks and a provider's copies stay."""
-        await self._caller.ask(self.id, q.Delete())
+        await self._ask(q.Delete())
+
+    async def _ask(self, ask: q.Ask, *, wait: bool = True) -> q.CallerResponse:
+        return await self._caller.ask(self.id, ask, wait=wait, owner=self._owner)
 
     def _reply(self, ending: Event | None) -> Reply:
         if ending is None:
@@ -292,12 +310,10 @@ class Conversation:
         return with_typed_output(event, self._team, self.id)
 
 
-async def cancel_message(chat: Conversation, turn: str) -> None:
+async def cancel_message(chat: Conversation, turn: str, by: str | None) -> None:
     """`cancel` for an end user, who must not withdraw a note or background work. A method would be public."""
     only_messages = chat._caller.protocol > 1 or None
-    await chat._caller.ask(
-        chat.id, q.Cancel(id=new_id("cancel"), turn=_turn(turn), only_messages=only_messages)
-    )
+    await chat._ask(q.Cancel(id=new_id("cancel"), turn=_turn(turn), only_messages=only_messages, by=by))
 
 
 async def _send(message: str, options: Sending) -> q.Send:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, get_args
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
@@ -17,6 +17,14 @@ from callboard.team.names import LONGEST_NAME, TOOL_NAME
 from callboard.telemetry.switch import current_traceparent
 
 Attachable = Attachment | str | os.PathLike[str]
+
+
+ANYONE: Any = object()
+"""The default of an `owner`. It is not None, which a missing user would be."""
+
+
+def owner(given: str) -> str | None:
+    return None if given is ANYONE else bounds.check_name("An owner", given)
 
 
 def conversation_id(id: str | None) -> str:
@@ -122,7 +130,7 @@ def resolution(
 
 
 def name_of_person(by: str | None) -> str | None:
-    return None if by is None else bounds.check_id("person's", by)
+    return None if by is None else bounds.check_name("by", by)
 
 
 def _attachment(given: Attachable) -> Attachment:
@@ -142,15 +150,29 @@ def _attachment(given: Attachable) -> Attachment:
         ) from None
 
 
+def _checked_object(text: str) -> str:
+    """Kept as it is, since parsing would round a long decimal."""
+    bounds.check_size("The arguments", len(text), bounds.DATA_CHARACTERS)
+    try:
+        value = from_json(well_formed(text), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidInput(f"The edited arguments are not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidInput("Edited arguments are a JSON object, with all the tool's arguments by name.")
+    return well_formed(text).strip()
+
+
 def decision(
-    id: str, approve: bool, reason: str | None, arguments: Mapping[str, Any] | None, by: str | None
+    id: str, approve: bool, reason: str | None, arguments: Mapping[str, Any] | str | None, by: str | None
 ) -> Decide:
     if not isinstance(approve, bool):
         raise InvalidInput(f"approve must be True or False, not {approve!r}.")
     if reason is not None and not isinstance(reason, str):
         raise InvalidInput(f"reason must be text, not {type(reason).__name__}.")
     edited = None
-    if arguments is not None:
+    if isinstance(arguments, str) and approve:
+        edited = _checked_object(arguments)
+    elif arguments is not None:
         if not approve or not isinstance(arguments, Mapping):
             raise InvalidInput(
                 "Edited arguments are a mapping of all the tool's arguments, and go with approve=True."

@@ -6,9 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from datetime import date
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpack, get_args, overload
-
-from pydantic import ValidationError
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpack, overload
 
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
@@ -32,6 +30,7 @@ from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.feed import read_feed
+from callboard.runtime.listing import Standing, browse, listing, purge, purgeable
 from callboard.runtime.references import find_pending
 from callboard.runtime.spending import spending_query
 from callboard.runtime.typed_output import with_typed_output
@@ -44,8 +43,6 @@ from callboard.team.team import Team, chart_of, role_of
 
 if TYPE_CHECKING:
     from callboard.cluster.on_ray.host import RayHost
-
-Standing = Literal["idle", "running", "waiting", "closed"]
 
 
 class Options(TypedDict, total=False):
@@ -192,9 +189,14 @@ class Runtime:
             )
         return self._state
 
-    def conversation(self, id: str | None = None) -> Conversation:
-        """The conversation with this id, or a new one. It is stored with its first message."""
-        return Conversation(inputs.conversation_id(id), self._open.caller, self.chart, self.team)
+    def conversation(self, id: str | None = None, *, owner: str = inputs.ANYONE) -> Conversation:
+        """The conversation with this id, or a new one. It and its `owner` are stored with its first message.
+
+        If it exists without that owner, each of its methods raises `NotFound`.
+        """
+        return Conversation(
+            inputs.conversation_id(id), self._open.caller, self.chart, self.team, inputs.owner(owner)
+        )
 
     async def map(
         self,
@@ -219,20 +221,26 @@ class Runtime:
         return Batch(self._open.caller, self.conversation, name, concurrency, max_cost)
 
     async def conversations(
-        self, *, status: Standing | None = None, before: float | None = None, limit: int | None = 100
+        self,
+        *,
+        status: Standing | None = None,
+        before: float | None = None,
+        limit: int | None = 100,
+        owner: str = inputs.ANYONE,
+        search: str | None = None,
     ) -> list[Summary]:
-        """Newest first. For the next page, pass the last one's `updated_at` as `before`."""
-        if status is not None and status not in get_args(Standing):
-            raise InvalidInput(f"status is one of {', '.join(get_args(Standing))}, not {status!r}.")
-        if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**31):
-            raise InvalidInput(f"limit is a whole number above 0, or None for all, not {limit!r}.")
-        try:
-            wanted = Browse(status=status, before=before, limit=limit)
-        except ValidationError:
-            raise InvalidInput(
-                f"before is seconds since 1970, such as a summary's updated_at, not {before!r:.80}."
-            ) from None
-        return await self._browse(wanted)
+        """Newest first. For the next page, pass the last one's `updated_at` as `before`.
+
+        `search` finds those that have all its words in their messages, their id or their owner's name.
+        """
+        return await self._browse(listing(status, before, limit, inputs.owner(owner), search))
+
+    async def purge(self, *, owner: str = inputs.ANYONE, older_than: float | None = None) -> int:
+        """Delete an owner's conversations, or those unchanged for so many seconds, and give their number.
+
+        `older_than` spares those with open work.
+        """
+        return await purge(self._open.caller, purgeable(inputs.owner(owner), older_than))
 
     async def approvals(self) -> list[Approval]:
         """Every undecided approval, in all conversations, oldest conversation first."""
@@ -273,7 +281,7 @@ class Runtime:
                 yield with_typed_output(event, self.team, event.conversation or "")
 
     async def _browse(self, wanted: Browse) -> list[Summary]:
-        return list((await self._open.caller.ask("", wanted)).summaries or ())
+        return await browse(self._open.caller, wanted)
 
     async def usage(
         self,

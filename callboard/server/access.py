@@ -1,22 +1,52 @@
 """Who may use a server, from where, and how much."""
 
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 from urllib.parse import urlsplit
 
+from starlette.requests import Request
+
+from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
 
 SHORTEST_TOKEN = 16
 
 
+@dataclass(frozen=True)
+class Principal:
+    """Someone who has signed in.
+
+    Args:
+        name: A client's is the owner of their conversations. A staff member's is recorded with what they do.
+        data: Merged into the data of a client's conversation with each of their messages.
+    """
+
+    name: str
+    staff: bool = False
+    data: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        bounds.check_name("A principal's name", self.name)
+        if not isinstance(self.staff, bool):  # A claim such as "false" must not make anyone staff.
+            raise InvalidInput(f"staff must be True or False, not {self.staff!r:.80}.")
+        if self.data is not None:
+            bounds.encode_data(self.data)
+
+
+Authenticate = Callable[[Request], Principal | Awaitable[Principal | None] | None]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """Without any token, only this machine is served, and everyone on it is staff.
+    """Without any token or `authenticate`, only this machine is served, and everyone on it is staff.
 
     Args:
         staff_token: May use the console, see every conversation and decide any approval.
+        staff_tokens: The same, by name. What is done with one is recorded under that name.
+        authenticate: For a request without one of the tokens: who sent it, or None. It may be async.
         client_tokens: Each may only talk, in conversations that were started with it.
         show_tools: Whether clients see tool calls, their results and workers.
         hosts: The names, besides loopback's, under which the server is reached. With a token, any by default.
@@ -28,6 +58,8 @@ class Access:
 
     staff_token: str | None = field(default=None, repr=False)
     client_tokens: Sequence[str] = field(default=(), repr=False)
+    staff_tokens: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    authenticate: Authenticate | None = None
     show_tools: bool = False
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
@@ -40,14 +72,29 @@ class Access:
         for name in ("client_tokens", "hosts", "origins"):
             if isinstance(getattr(self, name), str):
                 raise InvalidInput(f"{name} must be a list, not one string.")
+        if not isinstance(self.staff_tokens, Mapping):
+            raise InvalidInput("staff_tokens must be a dict from names to tokens.")
+        for name in self.staff_tokens:
+            bounds.check_name("The name of a staff token", name)
+        if not (self.authenticate is None or callable(self.authenticate)):
+            raise InvalidInput("authenticate must be a function that takes the request.")
         for token in tokens_of(self):
-            if len(token) < SHORTEST_TOKEN or not all("!" <= character <= "~" for character in token):
+            if (
+                not isinstance(token, str)
+                or len(token) < SHORTEST_TOKEN
+                or not all("!" <= character <= "~" for character in token)
+            ):
                 raise InvalidInput(
                     f"A token has at least {SHORTEST_TOKEN} ASCII characters and no spaces. "
                     "Make one with `openssl rand -hex 24`."
                 )
-        if self.staff_token in self.client_tokens:
-            raise InvalidInput("The staff token must differ from every client token.")
+        if any(
+            tokens_of(self).count(token) > 1
+            for token in (self.staff_token or "", *self.staff_tokens.values())
+        ):
+            raise InvalidInput(
+                "A staff token must differ from every client token, and from the other staff's."
+            )
         for origin in self.origins:
             scheme, _, place = origin.partition("://")
             if scheme not in ("http", "https") or not host_name(place):
@@ -61,7 +108,12 @@ class Access:
 
 
 def tokens_of(access: Access) -> list[str]:
-    return [*([] if access.staff_token is None else [access.staff_token]), *access.client_tokens]
+    shared = [] if access.staff_token is None else [access.staff_token]
+    return [*shared, *access.staff_tokens.values(), *access.client_tokens]
+
+
+def is_guarded(access: Access) -> bool:
+    return bool(access.authenticate or tokens_of(access))
 
 
 @lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 from callboard.messages.errors import ClusterError
 from callboard.runtime.runtime import Runtime
 from callboard.server import errors
-from callboard.server.access import Access
+from callboard.server.access import Access, is_guarded
 from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, staff
 from callboard.server.as_model import chat, models, responses
@@ -41,7 +41,9 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         generate_unique_id_function=lambda route: route.name,
     )
     access = access or Access()
-    context = app.state.context = ServerContext(runtime, suggestions, StreamLimit(access.max_followers))
+    context = app.state.context = ServerContext(
+        runtime, suggestions, StreamLimit(access.max_followers), is_guarded(access)
+    )
     app.add_middleware(AccessMiddleware, access=access, metrics=context.metrics)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.answer_error)

@@ -30,6 +30,7 @@ class ServerContext:
     runtime: Runtime
     suggestions: Sequence[str]
     stream_limit: StreamLimit
+    is_guarded: bool
     metrics: Metrics = field(default_factory=Metrics)
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the server begins to stop. It ends the streams that would otherwise go on for good."""

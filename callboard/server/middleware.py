@@ -7,10 +7,11 @@ import asyncio
 import time
 from urllib.parse import unquote
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from callboard.server.access import Access, is_loopback, tokens_of
+from callboard.server.access import Access, is_guarded, is_loopback
 from callboard.server.admission import admits_host, identify
 from callboard.server.errors import HttpRefusal, route_path
 from callboard.server.json_body import checked_json
@@ -67,7 +68,7 @@ class AccessMiddleware:
                 self._check_source(scope, headers, None if allowed_origin else origin)
             if allowed_origin and scope["method"] == "OPTIONS":
                 return await _preflight(headers)(scope, receive, respond)
-            self._admit(scope, headers, path, began)
+            await self._admit(scope, path, began)
             if scope["method"] == "POST":
                 receive = _replaying(await self._read_json(headers, receive), receive)
         except HttpRefusal as refusal:
@@ -76,7 +77,7 @@ class AccessMiddleware:
 
     def _check_source(self, scope: Scope, headers: Headers, origin: bytes | None) -> None:
         # A mounted app does not choose where its host listens.
-        if not tokens_of(self._access) and scope.get("client") and not is_loopback(scope["client"][0]):
+        if not is_guarded(self._access) and scope.get("client") and not is_loopback(scope["client"][0]):
             raise HttpRefusal(
                 403, "Forbidden", "This server has no token, so it only serves its own machine."
             )
@@ -86,13 +87,16 @@ class AccessMiddleware:
         if origin is not None and origin not in (b"http://" + host, b"https://" + host):
             raise HttpRefusal(403, "Forbidden", "Pages from that Origin may not call. See --allow-origin.")
 
-    def _admit(self, scope: Scope, headers: Headers, path: str, now: float) -> None:
-        requester = scope["requester"] = identify(self._access, headers.get(b"authorization", b""))
+    async def _admit(self, scope: Scope, path: str, now: float) -> None:
+        is_public = path in _PUBLIC or path.startswith("/console/")
+        requester = scope["requester"] = (
+            None if path == "/healthz" else await identify(self._access, Request(scope))
+        )
         throttle = self._staff_throttle if requester and requester.is_staff else self._client_throttle
         if path != "/healthz" and (seconds := throttle.wait((requester, address_of(scope)), now)):
             message = f"Too many requests. Try again in {seconds} s."
             raise HttpRefusal(429, "RateLimitExceeded", message, headers={"retry-after": str(seconds)})
-        if not requester and path not in _PUBLIC and not path.startswith("/console/"):
+        if not requester and not is_public:
             message = "Send a valid token as `Authorization: Bearer <token>`."
             raise HttpRefusal(401, "Unauthorized", message, headers={"www-authenticate": "Bearer"})
 

@@ -7,6 +7,7 @@ from typing import Literal
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event
 from callboard.messages.requests import Read, TurnOutline
+from callboard.messages.transcript import Entry
 from callboard.runtime.conversation import Conversation
 
 Outlines = dict[str, TurnOutline]
@@ -14,26 +15,36 @@ Outlines = dict[str, TurnOutline]
 
 async def outlines(chat: Conversation) -> Outlines:
     """By turn, in order of arrival. Empty if there is no such conversation."""
-    return {turn.id: turn for turn in (await chat._caller.ask(chat.id, Read(part="outlines"))).outlines or ()}
+    return {turn.id: turn for turn in (await chat._ask(Read(part="outlines"))).outlines or ()}
 
 
 async def stored_events(chat: Conversation, turns: Iterable[str]) -> tuple[Event, ...]:
     if not (wanted := tuple(turns)):
         return ()
-    return (await chat._caller.ask(chat.id, Read(part="events", turns=wanted))).events or ()
+    return (await chat._ask(Read(part="events", turns=wanted))).events or ()
 
 
 async def newest_event_about(chat: Conversation, id: str, kind: Literal["approval", "pending"]) -> Event:
     """How the approval or the pending call ended, or while it is open, the event that began it."""
-    events = (await chat._caller.ask(chat.id, Read(part="events", awaited=id))).events
+    events = (await chat._ask(Read(part="events", awaited=id))).events
     if not events or not getattr(events[-1], kind):
         what = "pending call" if kind == "pending" else kind
         raise NotFound(f"Conversation {chat.id!r} has no {what} {id!r}.")
     return events[-1]
 
 
+async def events_after(chat: Conversation, seq: int) -> AsyncGenerator[Event]:
+    for event in (await chat._ask(Read(part="events", after=seq))).events or ():
+        yield event
+
+
+async def around_call(chat: Conversation, awaited: str) -> tuple[tuple[Entry, ...], tuple[Event, ...]]:
+    found = await chat._ask(Read(part="call", awaited=awaited))
+    return found.entries or (), found.events or ()
+
+
 async def missed_before(chat: Conversation, turn: str) -> tuple[Event, ...]:
-    return (await chat._caller.ask(chat.id, Read(part="missed", turns=(turn,)))).events or ()
+    return (await chat._ask(Read(part="missed", turns=(turn,)))).events or ()
 
 
 def unprompted_after(turns: Outlines, turn: str) -> list[TurnOutline]:

@@ -46,8 +46,10 @@ class CachedConversation:
     references: dict[str, str] = field(default_factory=dict)
     """For each long string that the journal already has."""
     unwritten: list[Record] = field(default_factory=list)
-    indexed: int = 0
+    fed: int = 0
     """How many of its events the feed and the index of pending calls have been through."""
+    is_unindexed: bool = False
+    """Whether it has changed in memory since the search index had it."""
     listed_as: object = None
     """Changes whenever the conversation's summary is worth writing again."""
 
@@ -119,7 +121,7 @@ class ConversationCache:
             return
         references = {text: reference for reference, text in loaded.texts.items()}
         cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
-        cached.indexed = len(loaded.state.events)
+        cached.fed = len(loaded.state.events)
         self.snapshot(cached)
         self.conversations[conversation] = cached
         self._touch(cached)
@@ -157,7 +159,7 @@ class ConversationCache:
     def erase(self, cached: CachedConversation) -> None:
         id = cached.state.id
         cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
-        cached.references, cached.unwritten, cached.indexed = {}, [], 0
+        cached.references, cached.unwritten, cached.fed = {}, [], 0
         self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
         self._touch(cached)
 
@@ -195,13 +197,14 @@ class ConversationCache:
             len(state.endings),
             [(tree.id, *tree.waits) for tree in state.trees],
             len(state.timers),
+            len(state.handled),
             is_active := state.is_active,
             due := next_due(state),
         )
         summary = None if listed_as == cached.listed_as else state.summary()
         self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active))
-        self._writes += index_rows(state, cached.indexed)
-        cached.indexed = len(state.events)
+        self._writes += index_rows(state, cached.fed)
+        cached.fed, cached.is_unindexed = len(state.events), True
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
     def send(self, peer: Peer, frame: Value, *, urgent: bool = True) -> None:

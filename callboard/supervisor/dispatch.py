@@ -260,6 +260,7 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         permit=job.permit and not queueing.steering_for(state, job),  # Asking for it brings those.
         interrupted=session.interrupted,
         suspect=job.suspect,
+        owner=state.owner,
         client_tools=None if job.background else state.client_tools,
         timers=state.open_notes or None,
         unprompted=state.unprompted or None,

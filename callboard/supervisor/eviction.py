@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from callboard.supervisor.cache import ConversationCache
 from callboard.supervisor.routing import timers
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.search_updates import search_row
 
 IDLE_CONVERSATIONS = 1_000
 IDLE_SECONDS = 120
@@ -43,6 +44,8 @@ class Eviction:
             if is_over and self._cache.is_clean(cached) and not self._is_due_soon(cached.state):
                 if allowance > 0 and self._cache.snapshot(cached):
                     allowance -= cached.rows
+                if cached.is_unindexed:
+                    self._cache.write(search_row(cached.state))
                 del self._until[id]
                 yield id
 

@@ -36,7 +36,9 @@ class Ledger:
     def _add(self, state: State, job: str, by_model: Mapping[str, Usage], now: float) -> None:
         agent, batch = state.open_job(job).agent, state.batch
         for model, usage in by_model.items():
-            self._cache.write(SpendingRow(now, agent, model, usage, batch.name if batch else ""))
+            self._cache.write(
+                SpendingRow(now, agent, model, usage, batch.name if batch else "", state.owner or "")
+            )
             if batch and batch.max_cost:
                 self._batches[batch.name] = rounded(self._total(state) + (usage.cost or 0))
 

@@ -25,6 +25,11 @@ def answer_read(state: State, request: int, read: q.Read) -> q.CallerResponse:
         case "events" if read.awaited:
             about = (e for e in state.events if (one := e.approval or e.pending) and one.id == read.awaited)
             return q.CallerResponse(id=request, events=tuple(about))
+        case "events" if read.after is not None:
+            return q.CallerResponse(id=request, events=tuple(state.events.after(read.after)))
+        case "call":
+            messages, about_call = queries.around_call(state, read.awaited or "")
+            return q.CallerResponse(id=request, entries=messages, events=about_call)
         case "events":
             return q.CallerResponse(id=request, events=tuple(events_of_turns(state, set(read.turns or ()))))
         case "missed":

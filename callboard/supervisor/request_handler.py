@@ -1,6 +1,5 @@
 """Answers callers' requests on behalf of one supervisor shard."""
 
-import asyncio
 from collections.abc import Awaitable, Coroutine
 from functools import partial
 from itertools import chain
@@ -13,18 +12,19 @@ from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, 
 from callboard.messages.peers import Peer
 from callboard.supervisor import store_queries
 from callboard.supervisor.cache import CachedConversation
+from callboard.supervisor.eraser import Eraser
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
 from callboard.supervisor.reads import answer_read
 from callboard.supervisor.routing import background, queries, waits
+from callboard.supervisor.routing.deliveries import delivery
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.search_updates import update_search
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
 _Lookup = q.Browse | q.FindPending | q.ReadFeed | q.GetBlob | q.GetBookmark | q.StoreQuery
 """These need no conversation in memory."""
-_SCRUB_TRIES = 40
-_SCRUB_PAUSE = 0.25
 
 
 class RequestHandler:
@@ -33,6 +33,7 @@ class RequestHandler:
         self._cache = supervisor.cache
         self._blobs = supervisor.blobs
         self._subscribers = supervisor.subscribers
+        self._eraser = Eraser(supervisor)
 
     def caller_left(self, peer: Peer) -> None:
         self._subscribers.leave_all(peer)
@@ -49,6 +50,11 @@ class RequestHandler:
             self._refuse(peer, frame.id, self._supervisor.fenced)
         elif isinstance(frame.ask, _Lookup):
             self._later(peer, frame, self._look_up(peer, frame, frame.ask))
+        elif isinstance(frame.ask, q.EndPurge):
+            self._later(peer, frame, self._answer_after(peer, frame, self._eraser.end_purge(frame.ask.owner)))
+        elif isinstance(frame.ask, q.UpdateSearch):
+            updating = update_search(self._cache, self._supervisor.owns, self._supervisor.clock())
+            self._later(peer, frame, self._answer_after(peer, frame, updating))
         elif isinstance(frame.ask, q.SetBookmark):
             self._cache.write(BookmarkRow(frame.ask.digest, frame.ask.place))
             self._cache.send(peer, q.CallerResponse(id=frame.id))
@@ -58,7 +64,8 @@ class RequestHandler:
             )
 
     def _unloadable(self, peer: Peer, request: q.CallerRequest, error: StoreError) -> None:
-        if isinstance(request.ask, q.Delete):  # What cannot be read can still be erased.
+        # What cannot be read can still be erased, though not for an owner whom nothing vouches for.
+        if isinstance(request.ask, q.Delete) and (request.ask.in_purge or not request.owner):
             self._serve(peer, request, self._cache.blank(request.conversation))
         else:
             self._refuse(peer, request.id, error)
@@ -77,6 +84,7 @@ class RequestHandler:
 
     def _serve(self, peer: Peer, request: q.CallerRequest, cached: CachedConversation) -> None:
         try:
+            cached.state.check_owner(request.owner)
             self._supervisor.catch_up(cached)
             self._answer(peer, request, cached)
         except CallboardError as error:
@@ -94,19 +102,23 @@ class RequestHandler:
             case q.Send() | q.Retry():
                 if len(self._supervisor.running) >= bounds.RUNNING_TURNS and ask.turn not in state.turns:
                     raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
-                self._supervisor.execute(cached, ask)
+                self._supervisor.execute(cached, ask, request.owner)
                 if request.wait:
                     self._cache.send(peer, q.Accepted(id=request.id))
                 self._follow(peer, request, state, ask.turn)
             case q.Decide():
-                self._supervisor.execute(cached, ask)
+                self._supervisor.execute(cached, ask, request.owner)
                 self._follow(peer, request, state, state.settled[ask.approval].turn)
             case q.Resolve():
                 id = waits.pending_id(state, ask.pending)
                 self._supervisor.execute(cached, ask.model_copy(update={"pending": id}))
                 self._follow(peer, request, state, state.settled[id].turn)
-            case q.Note() | q.Cancel() | q.Skip() | q.Close() | q.Import() | q.SetData():
-                self._supervisor.execute(cached, ask)
+            case q.Cancel():
+                draft = self._subscribers.draft_of_turn(state)
+                self._supervisor.execute(cached, ask.model_copy(update={"draft": draft}))
+                self._cache.send(peer, q.CallerResponse(id=request.id))
+            case q.Note() | q.Skip() | q.Close() | q.Import() | q.SetData():
+                self._supervisor.execute(cached, ask, request.owner)
                 self._cache.send(peer, q.CallerResponse(id=request.id))
             case q.Wait():
                 turn = next(reversed(state.turns), None) if ask.turn is None else ask.turn
@@ -117,7 +129,7 @@ class RequestHandler:
                 self._follow(peer, request, state, turn)
             case q.Watch():
                 self._subscribers.join(
-                    state, Subscriber(peer, request.id, None, request.after or 0, ask.forever)
+                    state, Subscriber(peer, request.id, None, request.after or 0, ask.forever, request.owner)
                 )
             case q.Read():
                 self._cache.send(peer, answer_read(state, request.id, ask))
@@ -126,13 +138,16 @@ class RequestHandler:
             case q.Fork():
                 self._later(peer, request, self._fork(peer, request, ask, is_taken=state.exists))
             case q.Delete():
-                self._erase(cached)
-                self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
+                self._eraser.erase(cached, ask)
+                if ask.in_purge:
+                    self._cache.send(peer, q.CallerResponse(id=request.id))
+                else:
+                    self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
             case (
                 q.Browse() | q.FindPending() | q.ReadFeed() | q.GetBlob() | q.GetBookmark() | q.SetBookmark()
             ):
                 raise AssertionError("these need no conversation in memory")
-            case q.GetSpending() | q.GetRecords() | q.GetSetups():
+            case q.EndPurge() | q.UpdateSearch() | q.GetSpending() | q.GetRecords() | q.GetSetups():
                 raise AssertionError("the journal answers these")
             case _:
                 assert_never(ask)
@@ -170,31 +185,20 @@ class RequestHandler:
 
     async def _inspect(self, peer: Peer, request: q.CallerRequest, wanted: q.Inspect) -> None:
         rows = await self._cache.blocking(self._cache.journal.read, request.conversation)
-        delivery = queries.delivery(request.conversation, chain.from_iterable(rows), wanted.envelope)
-        self._cache.send(peer, q.CallerResponse(id=request.id, delivery=delivery))
+        found = delivery(request.conversation, chain.from_iterable(rows), wanted.envelope)
+        self._cache.send(peer, q.CallerResponse(id=request.id, delivery=found))
 
-    def _erase(self, cached: CachedConversation) -> None:
-        self._supervisor.execute(cached, q.Close())
-        for subscriber in self._subscribers.dismiss(cached.state.id):
-            self._cache.send(subscriber.peer, q.CallerResponse(id=subscriber.request))
-        self._supervisor.dispatcher.forget(cached.state.id)
-        self._blobs.forget(cached.state.id)
-        self._cache.erase(cached)
+    async def _answer_after(self, peer: Peer, request: q.CallerRequest, work: Awaitable[None]) -> None:
+        await work
+        self._cache.send(peer, q.CallerResponse(id=request.id))
 
     async def _scrub(self, peer: Peer, request: q.CallerRequest, erased: Awaitable[None]) -> None:
         await erased
-        for _ in range(_SCRUB_TRIES):
-            if await self._cache.blocking(self._cache.journal.scrub):
-                return self._cache.send(peer, q.CallerResponse(id=request.id))
-            await asyncio.sleep(_SCRUB_PAUSE)
-        raise StoreError(
-            f"The conversation is deleted, but a reader of {self._cache.journal.name} keeps its write-ahead "
-            "log from being emptied. Close the reader and delete again."
-        )
+        await self._answer_after(peer, request, self._eraser.scrub())
 
     async def _fork(self, peer: Peer, request: q.CallerRequest, fork: q.Fork, *, is_taken: bool) -> None:
         rows = await self._cache.blocking(self._cache.journal.read, fork.source)
-        copied = queries.up_to_end_of_turn(fork.source, chain.from_iterable(rows), fork.turn)
+        copied = queries.up_to_end_of_turn(fork.source, chain.from_iterable(rows), fork.turn, request.owner)
         references = queries.blobs_of(copied)
         await self._blobs.copy(fork.source, request.conversation, () if is_taken else references)
 
@@ -209,7 +213,7 @@ class RequestHandler:
                 own = (r.Forked(source=fork.source, resets_usage=True), r.Handled(request=fork.id))
                 for record in chain(copied, [now], background.end_all(state), own):
                     self._cache.record(cached, record)
-                cached.indexed = len(state.events)
+                cached.fed = len(state.events)
             return self._cache.send(peer, q.CallerResponse(id=request.id))
 
         self._cache.open(request.conversation, fill, partial(self._refuse, peer, request.id))

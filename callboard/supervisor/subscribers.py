@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
 from callboard.messages.requests import CallerResponse, Notice
@@ -20,6 +21,8 @@ class Subscriber:
     after: int | None
     """None to hear only the ending."""
     forever: bool = False
+    owner: str | None = None
+    """A conversation that is followed before it exists may turn out to be another's."""
 
     def hears(self, turn: str) -> bool:
         return self.after is not None and self.turn in (None, turn)
@@ -63,6 +66,11 @@ class Subscribers:
 
     def _update(self, state: State, subscriber: Subscriber) -> bool:
         """Tell the subscriber what is new. Says whether there is more to come."""
+        try:
+            state.check_owner(subscriber.owner)
+        except NotFound as error:
+            self._send(subscriber.peer, CallerResponse(id=subscriber.request, problem=Problem.of(error)))
+            return False
         own = subscriber.turn
         if own in state.joined:
             subscriber.turn = state.joined[own]
@@ -116,6 +124,10 @@ class Subscribers:
             if (job := state.job(id)) and subscriber.hears(state.tree_of(job).id):
                 replica, epoch = muted.pop(id)
                 self._send(replica, Mute(conversation=state.id, job=id, epoch=epoch, muted=False))
+
+    def draft_of_turn(self, state: State) -> str | None:
+        draft = self._drafts.get(state.id, {}).get(state.turn.root.id) if state.turn else None
+        return "".join(draft[2]) if draft else None
 
     def settle_draft(self, conversation: str, job: str) -> Event | None:
         """Forget a job's draft, as when a saved message has taken its place."""

@@ -73,7 +73,7 @@ class Supervisor:
         self._demanded: set[str] = set()
         self._rate_limiter = RateLimiter(self.dispatcher.peers, restarted=restarted)
         self._ledger = Ledger(self.cache)
-        self._owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
+        self.owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
         self._eviction = Eviction(self.cache, clock)
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
@@ -92,16 +92,16 @@ class Supervisor:
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
 
-    def execute(self, cached: CachedConversation, command: Command) -> None:
+    def execute(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
         """Decide one command and all that follows from it. Raises if it is refused."""
-        self._decide(cached, command)
+        self._decide(cached, command, owner)
         self._follow_up(cached)
 
-    def _decide(self, cached: CachedConversation, command: Command) -> None:
+    def _decide(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
         """A bug that one conversation meets ends its turn. A restart would only meet it again."""
         kept = len(cached.unwritten)
         try:
-            self._record(cached, command)
+            self._record(cached, command, owner)
         except CallboardError:
             raise
         except Exception as bug:
@@ -117,9 +117,9 @@ class Supervisor:
                 if tree.jobs:
                     self._record(cached, Abandon(tree.root.id, problem))
 
-    def _record(self, cached: CachedConversation, command: Command) -> None:
+    def _record(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
         chart = self.dispatcher.membership.chart
-        for record in decide(cached.state, command, chart, self.clock()):
+        for record in decide(cached.state, command, chart, self.clock(), owner):
             for charge in self.dispatcher.charges(cached.state, record):
                 self._ledger.cut_short(cached.state, charge, chart)
                 self.cache.record(cached, charge)
@@ -301,12 +301,12 @@ class Supervisor:
     async def _open_due(self) -> None:
         """The earliest first, and no more than can run, as a long outage may leave very many."""
         due = await self.cache.blocking(self.cache.journal.due, self.clock() + _LOOK_AHEAD)
-        stored = (id for id in due if id not in self.cache.conversations and self._owns(id))
+        stored = (id for id in due if id not in self.cache.conversations and self.owns(id))
         for id in islice(stored, max(min(RUNNING_TURNS - len(self.running), _LOADS_A_SECOND), 0)):
             self.cache.open(id, lambda _: None, _report)
 
     async def _open_unfinished(self) -> None:
-        for id in filter(self._owns, await self.cache.blocking(self.cache.journal.running)):
+        for id in filter(self.owns, await self.cache.blocking(self.cache.journal.running)):
             self.cache.open(id, lambda _: None, _report)
         await self.cache.loaded()
         self._recovered = True

@@ -18,6 +18,8 @@ class Context:
     """Passed to tools that ask for it, and to instructions, conditions, guardrails and hooks."""
 
     conversation_id: str = ""
+    owner: str | None = None
+    """Whose conversation it is. A tool should look up that customer's records alone."""
     turn: str = ""
     agent: str = ""
     assignment: str | None = None

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import json
 import re
 import sys
 import typing
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar
 
@@ -75,11 +77,32 @@ class Signature:
 
     def parse(self, arguments: str) -> dict[str, Any]:
         """Raises `ValidationError`."""
-        values = self._model.model_validate_json(arguments)
+        values = self._model.model_validate_json(self._with_exact_decimals(arguments))
         return dict(zip(self._fields, values.__dict__.values(), strict=True))
+
+    @functools.cached_property
+    def _decimals(self) -> list[str]:
+        return [name for name, (hint, _) in self._fields.items() if _has_decimal(hint)]
+
+    def _with_exact_decimals(self, arguments: str) -> str:
+        """Pydantic reads a JSON number as a float, even for a `Decimal`. It reads a string exactly."""
+        with suppress(ValueError, RecursionError):  # Pydantic says better what is wrong.
+            if self._decimals and isinstance(exact := json.loads(arguments, parse_float=str), dict):
+                return json.dumps(
+                    json.loads(arguments) | {name: exact[name] for name in self._decimals if name in exact}
+                )
+        return arguments
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key != "_model"}
+
+
+def _has_decimal(hint: Any) -> bool:
+    """Whether it is a `Decimal`, perhaps optional or in a list, and nothing else."""
+    parts = [part for part in typing.get_args(hint) if part not in (type(None), ...)]
+    if typing.get_origin(hint) is Annotated:
+        return _has_decimal(parts[0])
+    return all(map(_has_decimal, parts)) if parts else hint is Decimal
 
 
 def _hint(tool: str, function: Any, key: str) -> Any:

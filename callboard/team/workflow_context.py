@@ -16,6 +16,7 @@ class WorkflowContext(ABC):
     """All that a workflow does goes through here, so that it is recorded and never done twice."""
 
     conversation_id: str
+    owner: str | None
 
     @overload
     async def assign(self, worker: Agent[T], task: str | BaseModel, *, session: str | None = None) -> T: ...

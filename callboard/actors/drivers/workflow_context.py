@@ -33,7 +33,7 @@ E = TypeVar("E", bound=Edge)
 
 class RunContext(WorkflowContext):
     def __init__(self, run: WorkflowRun) -> None:
-        self.conversation_id = run.job.conversation
+        self.conversation_id, self.owner = run.job.conversation, run.job.frame.owner
         self.chosen_handoff: tuple[Handoff, str] | None = None
         """With the arguments that a model would have given."""
         self.failed_calls: dict[BaseException, str] = {}

@@ -146,14 +146,13 @@ class CallRunner:
         elif not (
             edge.share and any(sibling.call.name in edge.share for sibling in self._exchange.unanswered)
         ):
-            self._job.unsaved.assignments.append(
-                await transfers.assignment(self._job, edge, call, input or "")
-            )
+            assert input
+            self._job.unsaved.assignments.append(await transfers.assignment(self._job, edge, call, input))
             self._job.stage(call, "assigned")
 
     async def _hand_over(self) -> HandOver | None:
         """The first handoff wins, whether the model called it or a tool asked for it."""
-        winner: tuple[Handoff, str | None] | None = None
+        winner: tuple[Handoff, transfers.Input | None] | None = None
         for call in self._exchange.calls:
             if call.result:
                 edge = next(

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,6 +26,8 @@ from callboard.team.signatures import complaints
 from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
+
+_LONG_DECIMAL = re.compile(r"[\d.]{17}")
 
 Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
 
@@ -153,6 +156,7 @@ def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: st
         agent=job.agent.name,
         tool=tool.name,
         arguments=arguments_of(call.arguments),
+        exact_arguments=call.arguments if _LONG_DECIMAL.search(call.arguments) else None,
         call=call.ref,
         reason=reason,
         approver=tool.approver,

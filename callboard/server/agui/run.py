@@ -98,7 +98,9 @@ async def _send(
     if taken := [n for n, earlier in zip(users[:-1], thread.sent, strict=False) if earlier in known]:
         # From the first message that began no turn here. Whatever lies between is told with the new one.
         prompt = _prompt(requester, run.messages[users[users.index(taken[-1]) + 1] :]).beyond(())
-    return stream_with(tools, thread.chat, prompt.text, id=turn, attachments=prompt.attachments)
+    return stream_with(
+        tools, thread.chat, prompt.text, id=turn, attachments=prompt.attachments, data=requester.data
+    )
 
 
 async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.ResumeEntry]) -> str:
@@ -117,7 +119,12 @@ async def _resume(requester: Requester, thread: Thread, entries: Sequence[core.R
         # Cancelling is how a client gets past an interrupt that someone else has decided.
         if entry.status == "resolved" or asked[id].type == "approval":
             await thread.chat.decide(
-                id, approve=answer.approved, reason=answer.reason, arguments=answer.edited_args, wait=False
+                id,
+                approve=answer.approved,
+                reason=answer.reason,
+                arguments=answer.edited_args,
+                by=requester.name,
+                wait=False,
             )
     return asked[entries[0].interrupt_id].turn
 

@@ -41,7 +41,7 @@ class Thread:
             )
         name = requester.digest("thread", run.thread_id)
         moved = await bookmarks.find(runtime, name)
-        chat = runtime.conversation(moved.conversation if moved else requester.new_id(name))
+        chat = requester.conversation(runtime, moved.conversation if moved else requester.new_id(name))
         sent = [turn_of(requester, message) for message in run.messages if message.role == "user"]
         thread = await cls.read(chat, sent)
         if run.resume or not thread.turns:
@@ -55,7 +55,7 @@ class Thread:
             chat = await chat.fork(requester.new_id(), after=last)
         elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
             # The edit is in history that was loaded, or just after it, so no turn is left to fork from.
-            chat = runtime.conversation(requester.new_id())
+            chat = requester.conversation(runtime, requester.new_id())
         else:
             return thread
         await bookmarks.mark(runtime, name, Place(chat.id, last or ""))

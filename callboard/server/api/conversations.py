@@ -12,6 +12,8 @@ from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Entry
 from callboard.runtime.conversation import Sending, cancel_message
+from callboard.runtime.inputs import ANYONE
+from callboard.runtime.listing import Standing
 from callboard.server.api import resolutions, shapes
 from callboard.server.api.shapes import (
     Cancellation,
@@ -29,7 +31,7 @@ from callboard.server.markdown import html_of
 from callboard.server.middleware import address_of
 from callboard.server.requester import Requester
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import newest_event_about
+from callboard.server.stored_events import events_after, newest_event_about
 
 router = APIRouter(
     prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES
@@ -57,12 +59,15 @@ async def send_message(request: Request, chat: Chat, message: NewMessage) -> Rep
     requester.check_attachments(message.attachments)
     if message.data is not None:
         requester.need_staff("Setting data, which tools trust,")
+    if message.owner is not None:
+        requester.need_staff("Naming an owner")
+        chat = context_of(request).runtime.conversation(chat.id, owner=message.owner)
     options = Sending(
         id=message.id,
         when_busy=message.when_busy,
         after=message.after,
         attachments=message.attachments,
-        data=message.data,
+        data=requester.data or message.data,
         client_tools=[dict(one) for one in message.client_tools],
     )
     if message.stream:
@@ -78,6 +83,29 @@ async def send_message(request: Request, chat: Chat, message: NewMessage) -> Rep
 async def start_conversation(request: Request) -> Named:
     """An id for a new conversation, which is stored with its first message. Keep a client's id secret."""
     return Named(id=requester_of(request).new_id())
+
+
+@router.get("")
+async def list_conversations(
+    request: Request,
+    status: Standing | None = None,
+    before: Annotated[float | None, Query(allow_inf_nan=False)] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    owner: str | None = None,
+    search: Annotated[str | None, Query(description="Words in its messages, its id or its owner.")] = None,
+) -> list[Summary]:
+    """Newest first. For the next page, pass the last one's `updated_at` as `before`.
+
+    A client who has signed in gets their own. A client token has none to list.
+    """
+    requester = requester_of(request)
+    if not requester.owner or owner not in (None, requester.owner):
+        requester.need_staff("Listing these conversations")
+    owner = requester.owner or owner
+    found = await context_of(request).runtime.conversations(
+        status=status, before=before, limit=limit, search=search, owner=ANYONE if owner is None else owner
+    )
+    return [requester.view_of(summary) for summary in found]
 
 
 @router.get("/{conversation}")
@@ -106,10 +134,12 @@ async def stream_events(
     html: WantsHtml,
     after: Annotated[int, Query(ge=0, le=_LAST_SEQ)] = 0,
     follow: Annotated[bool, Query(description="Stay open when no turn runs.")] = False,
+    live: Annotated[bool, Query(description="If false, end after the stored events.")] = True,
     last_event_id: Annotated[int, Header(ge=0, le=_LAST_SEQ)] = 0,
 ) -> Response:
     """Stored events past `after` or `Last-Event-ID`, then live ones. Unfinished text comes from its start."""
-    events = chat.events(max(after, last_event_id), follow=follow)
+    after = max(after, last_event_id)
+    events = chat.events(after, follow=follow) if live else events_after(chat, after)
     context, requester = context_of(request), requester_of(request)
     held = context.stream_limit.admitting(requester, address_of(request.scope)) if follow else None
     return EventStream(_frames(requester, events, html=html), until=context.draining, holding=held)
@@ -128,11 +158,11 @@ async def decide_approval(
             requester.need_staff("Deciding this approval")
         if decision.arguments is not None:
             requester.need_staff("Editing a call's arguments")
-    approve, reason, arguments = decision.approve, decision.reason, decision.arguments
+    approve, reason, arguments, by = decision.approve, decision.reason, decision.arguments, requester.name
     if decision.wait:
-        reply = await chat.decide(approval, approve=approve, reason=reason, arguments=arguments)
+        reply = await chat.decide(approval, approve=approve, reason=reason, arguments=arguments, by=by)
         return requester.view_of(reply)
-    await chat.decide(approval, approve=approve, reason=reason, arguments=arguments, wait=False)
+    await chat.decide(approval, approve=approve, reason=reason, arguments=arguments, by=by, wait=False)
     return JSONResponse({"id": approval}, 202)
 
 
@@ -160,17 +190,17 @@ async def retry_turn(request: Request, chat: Chat, how: Retrying | None = None) 
 
 @router.post("/{conversation}/cancel", status_code=204)
 async def cancel_turn(request: Request, chat: Chat, which: Cancellation | None = None) -> None:
-    turn = which.turn if which else None
-    if turn and not requester_of(request).is_staff:
-        await cancel_message(chat, turn)
+    turn, requester = which.turn if which else None, requester_of(request)
+    if turn and not requester.is_staff:
+        await cancel_message(chat, turn, requester.name)
     else:
-        await chat.cancel(turn)
+        await chat.cancel(turn, by=requester.name)
 
 
 @router.post("/{conversation}/close", status_code=204)
-async def close_conversation(chat: Chat) -> None:
+async def close_conversation(request: Request, chat: Chat) -> None:
     """End the turn, background work and timers, and refuse all further input."""
-    await chat.close()
+    await chat.close(by=requester_of(request).name)
 
 
 async def _frames(

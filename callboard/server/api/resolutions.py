@@ -12,7 +12,7 @@ from callboard.server.requester import Requester
 async def resolve(
     within: Conversation | Runtime, requester: Requester, id: str, body: Resolution
 ) -> Reply | Response:
-    options = Resolving(error=body.error, handoff=body.handoff)
+    options = Resolving(error=body.error, handoff=body.handoff, by=requester.name)
     if body.wait:
         return requester.view_of(await within.resolve(id, body.result, **options))
     await within.resolve(id, body.result, wait=False, **options)

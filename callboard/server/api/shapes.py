@@ -9,8 +9,9 @@ from starlette.requests import HTTPConnection
 
 from callboard.messages import bounds
 from callboard.messages.errors import Problem
+from callboard.messages.events import Event
 from callboard.messages.requests import WhenBusy
-from callboard.messages.transcript import Attachment
+from callboard.messages.transcript import Attachment, Entry
 from callboard.runtime.conversation import Conversation
 from callboard.server.context import context_of, requester_of
 from callboard.server.middleware import ESCAPED_SLASH
@@ -48,6 +49,8 @@ class NewMessage(Body):
     attachments: list[Attachment] = Field(default=[], max_length=100)
     data: dict[str, Any] | None = None
     """Staff only. Merged into the data that tools see."""
+    owner: Id | None = None
+    """Staff only. The owner of the conversation, which this message may begin."""
     client_tools: list[ClientTool] = Field(default=[], max_length=bounds.CLIENT_TOOLS)
     """Offered in this turn to the agents that allow it. Their calls become pending."""
     wait: bool = Field(default=True, strict=True)
@@ -59,8 +62,8 @@ class NewMessage(Body):
 class Decision(Body):
     approve: bool = Field(strict=True)
     reason: str | None = None
-    arguments: dict[str, Any] | None = None
-    """Staff only. Replaces all of the call's arguments."""
+    arguments: dict[str, Any] | str | None = None
+    """Staff only. Replaces all of the call's arguments. As JSON text, its numbers keep all their digits."""
     wait: bool = Field(default=True, strict=True)
     """If false, the answer is 202 with the approval's id as soon as the decision is stored."""
 
@@ -107,6 +110,30 @@ class Forking(Body):
     """A finished turn. By default, the newest."""
 
 
+class Purging(Body):
+    owner: Id = Field(default=None)  # type: ignore[assignment]  # It may be left out, but not null.
+    older_than: float | None = Field(default=None, ge=0, strict=True)
+    """Seconds. Conversations with open work are spared."""
+
+
+class Purged(Body):
+    count: int
+
+
+class Identity(Body):
+    name: str | None
+    signed_in: bool
+    """False on a server that asks nobody who they are."""
+
+
+class CallContext(Body):
+    messages: list[Entry]
+    """The last ones, cut short. For a person, of those that they were sent."""
+    queued: list[Entry]
+    events: list[Event]
+    """Of the call, from when it was made to its result."""
+
+
 class Named(Body):
     id: str
 
@@ -146,8 +173,13 @@ def unreserved(id: str) -> str:
 
 
 async def _chat(request: Request, conversation: PathId) -> Conversation:
-    id = requester_of(request).own(unescaped(conversation))
-    return context_of(request).runtime.conversation(unreserved(id))
+    requester, id = requester_of(request), unescaped(conversation)
+    chat = requester.conversation(context_of(request).runtime, unreserved(id) if requester.is_staff else id)
+    if requester.owner and not requester.was_given(id):
+        await (
+            chat.summary()
+        )  # It must be theirs already, or they could take an id that the application needs.
+    return chat
 
 
 Chat = Annotated[Conversation, Depends(_chat)]

@@ -13,18 +13,30 @@ from callboard.cluster.lifecycle.status import Status
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.model_calls import ModelItem, RecordedCall
+from callboard.messages.requests import Browse
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime.feed import CURSOR
-from callboard.runtime.runtime import Standing
+from callboard.runtime.inputs import ANYONE
 from callboard.server.api import resolutions, shapes
-from callboard.server.api.shapes import Chat, Forking, Named, NewNote, PathId, ResolutionByName
+from callboard.server.api.shapes import (
+    CallContext,
+    Chat,
+    Forking,
+    Identity,
+    Named,
+    NewNote,
+    PathId,
+    Purged,
+    Purging,
+    ResolutionByName,
+)
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
 from callboard.server.middleware import address_of
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import newest_event_about
+from callboard.server.stored_events import around_call, newest_event_about
 from callboard.team.chart import Chart
 
 
@@ -38,6 +50,11 @@ router = APIRouter(
     dependencies=[shapes.TOKEN, Depends(_only_staff)],
     responses=shapes.FAILURES,
 )
+
+
+@router.get("/me")
+async def get_identity(request: Request) -> Identity:
+    return Identity(name=requester_of(request).name, signed_in=context_of(request).is_guarded)
 
 
 @router.get("/team")
@@ -112,15 +129,17 @@ async def stream_all_events(
     return EventStream(frames(), until=context.draining, holding=held)
 
 
-@router.get("/conversations")
-async def list_conversations(
-    request: Request,
-    status: Standing | None = None,
-    before: Annotated[float | None, Query(allow_inf_nan=False)] = None,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-) -> list[Summary]:
-    """Newest first. For the next page, pass the last one's `updated_at` as `before`."""
-    return await context_of(request).runtime.conversations(status=status, before=before, limit=limit)
+@router.get("/inbox")
+async def list_waiting(request: Request) -> list[Summary]:
+    """The conversations with an approval or a pending call."""
+    return await context_of(request).runtime._browse(Browse(with_approvals=True))
+
+
+@router.post("/purge")
+async def purge_conversations(request: Request, which: Purging) -> Purged:
+    """Erase an owner's conversations, or those that are old."""
+    runtime = context_of(request).runtime
+    return Purged(count=await runtime.purge(owner=which.owner or ANYONE, older_than=which.older_than))
 
 
 @router.get("/conversations/{conversation}/assignments")
@@ -156,9 +175,9 @@ def _without_content(item: ModelItem) -> ModelItem:
 
 
 @router.post("/conversations/{conversation}/assignments/{assignment}/cancel", status_code=204)
-async def cancel_assignment(chat: Chat, assignment: PathId) -> None:
+async def cancel_assignment(request: Request, chat: Chat, assignment: PathId) -> None:
     """Ends it and those below it. Its assigner is told, and the turn goes on."""
-    await chat.cancel(assignment=shapes.unescaped(assignment))
+    await chat.cancel(assignment=shapes.unescaped(assignment), by=requester_of(request).name)
 
 
 @router.get("/conversations/{conversation}/deliveries/{envelope}")
@@ -183,6 +202,15 @@ async def get_pending(chat: Chat, pending: PathId) -> Event:
 async def get_pending_transcript(chat: Chat, pending: PathId) -> list[Entry]:
     """What a person was sent, and the messages that have come since."""
     return list(await chat.transcript(pending=pending))
+
+
+@router.get("/conversations/{conversation}/context/{awaited}")
+async def get_context(chat: Chat, awaited: PathId) -> CallContext:
+    """What to read before answering an approval or a pending call, and what came of it."""
+    entries, events = await around_call(chat, awaited)
+    # An entry gets its position when its turn takes it.
+    said, queued = [one for one in entries if one.position], [one for one in entries if not one.position]
+    return CallContext(messages=said, queued=queued, events=list(events))
 
 
 @router.post("/conversations/{conversation}/notes", status_code=202)

@@ -31,7 +31,7 @@ async def with_missed(
 
 
 async def _missed(runtime: Runtime, requester: Requester, place: Place) -> list[Event]:
-    messages = await missed_before(runtime.conversation(place.conversation), place.turn)
+    messages = await missed_before(requester.conversation(runtime, place.conversation), place.turn)
     turns = {message.turn for message in messages}
     heard = {turn for turn in turns if await bookmarks.find(runtime, _heard(requester, place, turn))}
     return [message for message in messages if message.turn not in heard]

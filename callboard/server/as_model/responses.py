@@ -25,7 +25,7 @@ from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import HttpRefusal, refusal_of
-from callboard.server.requester import PREFIX, Requester
+from callboard.server.requester import PREFIX
 from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import replay
@@ -67,8 +67,8 @@ async def create(request: Request) -> Response:
 async def retrieve(request: Request) -> Response:
     """A turn's text as it stands now, which is how a client hears what followed an approval."""
     runtime, requester = context_of(request).runtime, requester_of(request)
-    place = _place(requester, request.path_params["id"])
-    chat = runtime.conversation(place.conversation)
+    place = _place(request.path_params["id"])
+    chat = requester.conversation(runtime, place.conversation)
     with suppress(TurnFailed):  # It may have been retried.
         await chat.wait(place.turn)
     events = with_retries(chat, replay(chat, place.turn))
@@ -96,9 +96,9 @@ async def _begin(request: Request, body: _ResponsesBody) -> Turn:
     if not with_tools:
         raise InvalidInput(f"{body.model!r} goes on from no stored response. Send the messages themselves.")
     try:
-        place = _place(requester, previous)
+        place = _place(previous)
         if prompt.history:
-            prompt = prompt.beyond(await runtime.conversation(place.conversation).transcript())
+            prompt = prompt.beyond(await requester.conversation(runtime, place.conversation).transcript())
         return await replace(wanted, prompt=prompt).begin_after(place)
     except NotFound:
         if previous != body.previous_response_id:
@@ -118,10 +118,10 @@ def _split_at_reference(body: _ResponsesBody) -> tuple[str | None, list[Json]]:
     return body.previous_response_id, items
 
 
-def _place(requester: Requester, id: str) -> Place:
+def _place(id: str) -> Place:
     if not (found := _ID.fullmatch(id)):
         raise NotFound(f"There is no response {id!r:.80}.")
-    return Place(requester.own(PREFIX + found[1]), TURN_PREFIX + found[2])
+    return Place(PREFIX + found[1], TURN_PREFIX + found[2])
 
 
 def _id(kind: str, turn: Turn, call: str = "") -> str:

@@ -54,7 +54,7 @@ async def go_on_with_results(request: Request, messages: Sequence[Json], scope: 
         return None
     try:
         found = await find_pending(runtime._open.caller, well_formed(results[0][0]))
-        chat = runtime.conversation(requester.own(found.conversation))
+        chat = requester.conversation(runtime, found.conversation)
         asked = [await newest_event_about(chat, id, "pending") for id, _ in results]
         if not all(event.pending and event.pending.resolver == "client" for event in asked):
             raise NotFound

@@ -71,9 +71,12 @@ class TurnRequest:
 
     async def _answer_without_tools(self, place: Place) -> AsyncGenerator[Event]:
         """Nothing is kept, since such a prompt quotes a conversation and would outlive its deletion."""
-        chat, prompt = self.runtime.conversation(place.conversation), self.prompt
+        chat, prompt = self.requester.conversation(self.runtime, place.conversation), self.prompt
         events = chat.stream(
-            prompt.text, id=place.turn, attachments=prompt.attachments, data={NO_TOOLS: True}
+            prompt.text,
+            id=place.turn,
+            attachments=prompt.attachments,
+            data={**(self.requester.data or {}), NO_TOOLS: True},
         )
         try:
             await chat.load(prompt.earlier)
@@ -85,7 +88,9 @@ class TurnRequest:
 
     async def _begin_with_history(self) -> Turn:
         """Goes on where this history was answered before, or else in a new conversation that holds it."""
-        chat = self.runtime.conversation(self.requester.new_id(self.name if self.has_key else None))
+        chat = self.requester.conversation(
+            self.runtime, self.requester.new_id(self.name if self.has_key else None)
+        )
         # Text can be guessed. A client is only recognised by it together with a secret of its own.
         if not self.requester.can_keep_apart(self.scope):
             return await self._begin_anew(chat)
@@ -108,7 +113,7 @@ class TurnRequest:
 
     async def begin_after(self, at: Place) -> Turn:
         """Goes on from a turn: in its conversation if it gave the newest answer, and otherwise in a fork."""
-        chat, forks = self.runtime.conversation(at.conversation), count()
+        chat, forks = self.requester.conversation(self.runtime, at.conversation), count()
         while True:
             with suppress(Conflict):
                 return await self._send(chat, after=at.turn)
@@ -157,7 +162,7 @@ class TurnRequest:
 
     def _fork(self, at: Place, number: int) -> Conversation:
         name = f"{self.name} {at.conversation} {number}" if number < _FORKS_SEARCHED else None
-        return self.runtime.conversation(self.requester.new_id(name))
+        return self.requester.conversation(self.runtime, self.requester.new_id(name))
 
     @property
     def _turn_prefix(self) -> str:
@@ -170,7 +175,15 @@ class TurnRequest:
         """Sending a known id again starts nothing, and gives that turn's events from its start."""
         place = Place(chat.id, id or self._new_turn_id())
         text, attachments = self.prompt.text, self.prompt.attachments
-        events = stream_with(self.tools, chat, text, id=place.turn, after=after, attachments=attachments)
+        events = stream_with(
+            self.tools,
+            chat,
+            text,
+            id=place.turn,
+            after=after,
+            attachments=attachments,
+            data=self.requester.data,
+        )
         events = with_missed(self.runtime, self.requester, place, with_retries(chat, events))
         events = noting_a_cut(self.runtime, place, events)
         # With the first event in hand, a refusal has had its chance to be an HTTP status.

@@ -3,42 +3,35 @@
 In a query, `@` before a table's name stands for the team's schema, and `?` for a parameter.
 """
 
-import hashlib
 import heapq
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
-from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary
 from callboard.messages.requests import Browse, FeedItem, GetSpending, PendingPlace, Place
 from callboard.messages.usage import Spending
 from callboard.messages.values import Value
-from callboard.supervisor.journal import spending
+from callboard.supervisor.journal import commit, spending
+from callboard.supervisor.journal.commit import SUMMARY
 from callboard.supervisor.journal.formats import FORMAT, PLACE, migrate
 from callboard.supervisor.journal.records import RECORDS, Record
+from callboard.supervisor.journal.search_terms import terms, words_of
 from callboard.supervisor.journal.writes import (
-    BlobRow,
-    BookmarkRow,
     Erasure,
-    FeedRow,
-    PendingRow,
-    RecordsRow,
-    SetupRow,
+    SearchRow,
     SnapshotRow,
-    SpendingRow,
     Write,
 )
 
 T = TypeVar("T")
 
-SUMMARY: Codec[Summary] = Codec(Summary)
 
 Texts = dict[str, str]
 """The long strings that reading has met, by reference. Each is then one object, however often it occurs."""
@@ -73,6 +66,7 @@ class Journal(ABC):
     format: int
     """An older one than `FORMAT` can be read, and is migrated by `claim`."""
     _owner: Owner | None = None
+    _search_tables: ClassVar[Sequence[str]]
 
     @abstractmethod
     def _run(self, work: Callable[[], T], *, writing: bool) -> T:
@@ -95,6 +89,20 @@ class Journal(ABC):
     @abstractmethod
     def _store_format(self) -> None:
         """Record that the store now has `FORMAT`."""
+
+    @abstractmethod
+    def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _unindex(self, conversations: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
+        """The tests on the table `search` that find all the terms, and its column for the order in time."""
+
+    @abstractmethod
+    def compact_search(self, is_first: bool) -> bool:
+        """One step of removing what the index keeps of erased conversations. Says whether more are needed."""
 
     @abstractmethod
     def scrub(self) -> bool:
@@ -130,7 +138,7 @@ class Journal(ABC):
 
     def _migrate(self) -> None:
         if (present := self._checked_format()) < FORMAT:
-            migrate(self._query, present)
+            migrate(self._query, present, self._search_tables)
             self._store_format()
 
     def write(self, writes: Sequence[Write]) -> None:
@@ -164,83 +172,21 @@ class Journal(ABC):
             if rows:
                 self._each(sql, rows)
 
-        erased = [(w.conversation,) for w in writes if isinstance(w, Erasure)]
-        for table in ("records", "blobs", "snapshots", "bookmarks", "pending") if erased else ():
-            each(f"DELETE FROM @{table} WHERE conversation = ?", erased)
-        each("DELETE FROM @conversations WHERE id = ?", erased)
-        # Its numbers stay taken, or a reader's cursor would pass over the items that got them next.
-        each("UPDATE @feed SET conversation = '' WHERE conversation = ?", erased)
-        rows = [w for w in writes if isinstance(w, RecordsRow)]
-        each(
-            "INSERT INTO @records VALUES (?, ?, ?, ?)",
-            [(w.conversation, w.number, zlib.crc32(w.data), w.data) for w in rows],
-        )
-        each(
-            """INSERT INTO @conversations VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
-               status = excluded.status, approvals = excluded.approvals, due = excluded.due,
-               updated = excluded.updated, summary = excluded.summary, active = excluded.active""",
-            [
-                (
-                    w.conversation,
-                    s.status,
-                    len(s.approvals + s.pending),
-                    w.due,
-                    s.updated_at,
-                    SUMMARY.pack(s),
-                    int(w.is_active),
-                )
-                for w in rows
-                if (s := w.summary)
-            ],
-        )
-        each(
-            "INSERT INTO @blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            [
-                (w.conversation, w.reference, w.part, w.text.encode())
-                for w in writes
-                if isinstance(w, BlobRow)
-            ],
-        )
-        each(
-            """INSERT INTO @snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (conversation) DO UPDATE SET
-               version = excluded.version, covered = excluded.covered, checksum = excluded.checksum,
-               data = excluded.data""",
-            [
-                (w.conversation, w.version, w.covered, zlib.crc32(w.data), w.data)
-                for w in writes
-                if isinstance(w, SnapshotRow)
-            ],
-        )
-        # Each shard numbers its own items, since commits of different shards become visible in any order.
-        shard = self._owner.shard if self._owner else 0
-        each(
-            "INSERT INTO @feed SELECT ?, COALESCE(MAX(number), 0) + 1, ?, ?, ? FROM @feed WHERE shard = ?",
-            [(shard, w.conversation, w.seq, w.at, shard) for w in writes if isinstance(w, FeedRow)],
-        )
-        each(
-            """INSERT INTO @pending VALUES (?, ?, ?, ?, ?)
-               ON CONFLICT (digest, id) DO UPDATE SET is_open = excluded.is_open""",
-            [
-                (_digest(w.name), w.conversation, w.id, int(w.is_open), w.created)
-                for w in writes
-                if isinstance(w, PendingRow)
-            ],
-        )
-        each(
-            "INSERT INTO @setups VALUES (?, ?) ON CONFLICT DO NOTHING",
-            sorted({(w.digest, w.data) for w in writes if isinstance(w, SetupRow)}),
-        )
-        spent = (w for w in writes if isinstance(w, SpendingRow))
-        each(spending.ADD, spending.additions(spent, shard))
-        # In order, as any shard may write any bookmark, and two must not wait for each other.
-        bookmarks = sorted({w.digest: w.place for w in writes if isinstance(w, BookmarkRow)}.items())
-        # One that comes after its conversation was erased is dropped.
-        each(
-            """INSERT INTO @bookmarks SELECT ?, id, ? FROM @conversations WHERE id = ?
-               ON CONFLICT (digest) DO UPDATE SET
-               conversation = excluded.conversation, place = excluded.place""",
-            [(digest, PLACE.pack(place), place.conversation) for digest, place in bookmarks],
-        )
+        self._unindex([w.conversation for w in writes if isinstance(w, Erasure)])
+        commit.insert(each, writes, self._owner.shard if self._owner else 0)
+        self._update_search({w.conversation: w for w in writes if isinstance(w, SearchRow)}.values())
+
+    def _update_search(self, rows: Iterable[SearchRow]) -> None:
+        documents = []
+        for row in rows:
+            query = """UPDATE @conversations SET indexed = 1 WHERE id = ? AND updated <= ?
+                       RETURNING updated, owner, status"""
+            for updated, owner, status in self._query(query, (row.conversation, row.at)):
+                texts = (row.conversation, owner or "", *row.texts)
+                documents.append((updated, row.conversation, terms(texts, owner=owner, status=status)))
+        self._unindex([conversation for _, conversation, _ in documents])
+        for document in sorted(documents):
+            self._index(*document)
 
     def _read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._run(lambda: self._query(sql, parameters), writing=False)
@@ -331,18 +277,34 @@ class Journal(ABC):
         rows = self._read(
             """SELECT conversation, id, is_open FROM @pending WHERE digest = ?
                ORDER BY is_open DESC, created DESC LIMIT 2""",
-            (_digest(name),),
+            (commit.digest_of(name),),
         )
         return [PendingPlace(conversation=place, id=id, is_open=is_open) for place, id, is_open in rows]
 
+    def unindexed(self) -> list[str]:
+        return [id for (id,) in self._read("SELECT id FROM @conversations WHERE indexed = 0")]
+
     def browse(self, wanted: Browse) -> list[Summary]:
-        tests = {"status = ?": wanted.status, "updated < ?": wanted.before}
+        tests = {"status = ?": wanted.status, "c.updated < ?": wanted.before, "owner = ?": wanted.owner}
         tests[f"substr(id, 1, {len(UNLISTED)}) <> ?"] = UNLISTED
+        tables, order, fixed = "@conversations AS c", "c.updated", []
+        if wanted.with_approvals:
+            fixed.append("approvals > 0")
+        if wanted.without_open_work:
+            fixed.append("approvals = 0 AND active = 0 AND due IS NULL")
+        if wanted.search:
+            if not any(words_of(wanted.search)):
+                return []
+            found = terms([wanted.search], owner=wanted.owner, status=wanted.status)
+            matching, order = self._matching(found, wanted.before)
+            # In SQLite a cross join is one whose order is kept, so the index is read first.
+            tables, tests = f"@search CROSS JOIN {tables}", tests | matching
+            fixed.append("search.conversation = c.id")
         given = {test: value for test, value in tests.items() if value is not None}
-        where = " AND ".join(["approvals > 0" if wanted.with_approvals else "TRUE", *given])
         limit = "" if wanted.limit is None else f"LIMIT {int(wanted.limit)}"
+        where = " AND ".join([*fixed, *given])
         rows = self._read(
-            f"SELECT summary FROM @conversations WHERE {where} ORDER BY updated DESC {limit}",
+            f"SELECT summary FROM {tables} WHERE {where} ORDER BY {order} DESC {limit}",
             list(given.values()),
         )
         try:
@@ -357,8 +319,3 @@ class Journal(ABC):
                 f"this release reads format {FORMAT}). Upgrade Callboard."
             )
         return version
-
-
-def _digest(name: str) -> str:
-    """A reference may be of any length, which an index may not."""
-    return hashlib.sha256(name.encode()).hexdigest()

@@ -20,7 +20,7 @@ Query = Callable[[str, Sequence[Any]], list[Any]]
 PLACE: Codec[Place] = Codec(Place)
 
 
-def _create_format_1(query: Query) -> None:
+def _create_format_1(query: Query, search_tables: Sequence[str]) -> None:
     for statement in (
         """CREATE TABLE @records (
             conversation TEXT NOT NULL, number INTEGER NOT NULL, checksum BIGINT NOT NULL, data BLOB NOT NULL,
@@ -38,7 +38,7 @@ def _create_format_1(query: Query) -> None:
         query(statement, ())
 
 
-def _migrate_to_format_2(query: Query) -> None:
+def _migrate_to_format_2(query: Query, search_tables: Sequence[str]) -> None:
     """Every record of format 1 is also one of format 2, so conversations' rows are not touched."""
     for statement in (
         """CREATE TABLE @blobs (
@@ -51,6 +51,13 @@ def _migrate_to_format_2(query: Query) -> None:
         "CREATE INDEX by_conversation ON @bookmarks (conversation)",
         "ALTER TABLE @conversations ADD COLUMN active INTEGER NOT NULL DEFAULT 0",
         "UPDATE @conversations SET active = 1 WHERE status = 'running'",
+        "ALTER TABLE @conversations ADD COLUMN owner TEXT",
+        "ALTER TABLE @conversations ADD COLUMN indexed INTEGER NOT NULL DEFAULT 0",
+        "DROP INDEX @running",
+        "CREATE INDEX by_status ON @conversations (status, updated)",
+        "CREATE INDEX by_owner ON @conversations (owner, updated) WHERE owner IS NOT NULL",
+        "CREATE INDEX unindexed ON @conversations (id) WHERE indexed = 0",
+        *search_tables,
         "CREATE INDEX active ON @conversations (id) WHERE active = 1",
         """CREATE TABLE @feed (
             shard INTEGER NOT NULL, number BIGINT NOT NULL, conversation TEXT NOT NULL, seq BIGINT NOT NULL,
@@ -97,7 +104,10 @@ _STEPS = (_create_format_1, _migrate_to_format_2)
 FORMAT = len(_STEPS)
 
 
-def migrate(query: Query, present: int) -> None:
-    """Bring a store to `FORMAT`, inside the caller's transaction. An empty one has format 0."""
+def migrate(query: Query, present: int, search_tables: Sequence[str]) -> None:
+    """Bring a store to `FORMAT`, inside the caller's transaction. An empty one has format 0.
+
+    Each database has its own statements for the search index.
+    """
     for step in _STEPS[present:]:
-        step(query)
+        step(query, search_tables)

@@ -5,6 +5,7 @@ relies on session state: every table is named with its schema, no statement is p
 locks end with their transaction.
 """
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from callboard.supervisor.journal.writes import Write
 
 T = TypeVar("T")
 
+_BEFORE_TABLE = re.compile(r"@(?=\w)")
 _OUTAGE_SECONDS = 60
 _CONNECTION_DEFAULTS = {
     "connect_timeout": "5",
@@ -31,6 +33,13 @@ _CONNECTION_DEFAULTS = {
 
 
 class PostgresJournal(Journal):
+    _search_tables = (
+        """CREATE TABLE @search (
+            conversation TEXT PRIMARY KEY, updated DOUBLE PRECISION NOT NULL, terms TSVECTOR NOT NULL)""",
+        "CREATE INDEX by_term ON @search USING GIN (terms)",
+        "CREATE INDEX search_by_update ON @search (updated)",
+    )
+
     def __init__(self, url: str, schema: str, *, read_only: bool = False) -> None:
         try:
             self._settings: dict[str, Any] = {**_CONNECTION_DEFAULTS, **conninfo.conninfo_to_dict(url)}
@@ -122,12 +131,8 @@ class PostgresJournal(Journal):
         self._connection().cursor().executemany(self._translated(sql), rows)
 
     def _translated(self, sql: str) -> bytes:
-        return (
-            sql.replace("?", "%s")
-            .replace(" BLOB ", " BYTEA ")
-            .replace("@", f"{self._quoted_schema}.")
-            .encode()
-        )
+        sql = sql.replace("?", "%s").replace(" BLOB ", " BYTEA ")
+        return _BEFORE_TABLE.sub(lambda _: f"{self._quoted_schema}.", sql).encode()
 
     def _lock_owners(self) -> None:
         self._query("LOCK TABLE @owners IN EXCLUSIVE MODE")
@@ -142,6 +147,22 @@ class PostgresJournal(Journal):
             assert self._owner
             self._query("UPDATE @owners SET batch = ? WHERE shard = ?", (self._batch, self._owner.shard))
             self._insert(writes)
+
+    def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
+        self._query(
+            "INSERT INTO @search VALUES (?, ?, ?::tsvector)", (conversation, updated, " ".join(terms))
+        )
+
+    def _unindex(self, conversations: Sequence[str]) -> None:
+        if conversations:
+            self._query("DELETE FROM @search WHERE conversation = ANY(?)", (list(conversations),))
+
+    def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
+        return {"terms @@ ?::tsquery": " & ".join(terms), "search.updated < ?": before}, "search.updated"
+
+    def compact_search(self, is_first: bool) -> bool:
+        """That is left to the server's vacuum."""
+        return False
 
     def scrub(self) -> bool:
         """Dead rows and the write-ahead log are the server's, and go with its vacuum and its retention."""

@@ -76,6 +76,7 @@ class Withdrawn(Value):
     kind: Literal["withdrawn"] = "withdrawn"
     turn: str
     problem: Problem | None = None
+    by: str | None = None
 
 
 class Stored(Value):
@@ -188,10 +189,19 @@ class Ended(Value):
     text: str = ""
     output: Any = None
     problem: Problem | None = None
+    by: str | None = None
+    draft: str | None = None
+    """What had been streamed of the answer that a cancel cut short."""
 
 
 class Closed(Value):
     kind: Literal["closed"] = "closed"
+    by: str | None = None
+
+
+class Owned(Value):
+    kind: Literal["owned"] = "owned"
+    owner: str
 
 
 class Handled(Value):
@@ -240,6 +250,7 @@ Record = (
     | Paused
     | Ended
     | Closed
+    | Owned
     | Handled
     | DataSet
     | Forked

@@ -28,9 +28,12 @@ CREATE = """CREATE TABLE @spending (
     output_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL, reasoning_tokens BIGINT NOT NULL,
     unpriced_calls BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (day, agent, model, batch, owner, shard))"""
-ADD = f"""INSERT INTO @spending AS s VALUES ({", ".join("?" * len(_KEYS + _SUMS))})
-    ON CONFLICT ({", ".join(_KEYS)}) DO UPDATE SET
+_OR_ADD = f"""ON CONFLICT ({", ".join(_KEYS)}) DO UPDATE SET
     {", ".join(f"{name} = s.{name} + excluded.{name}" for name in _SUMS)}"""
+ADD = f"INSERT INTO @spending AS s VALUES ({', '.join('?' * len(_KEYS + _SUMS))}) {_OR_ADD}"
+ADD_WITHOUT_OWNER = f"""INSERT INTO @spending AS s
+    SELECT day, agent, model, batch, '', ?, {", ".join(f"sum({name})" for name in _SUMS)}
+    FROM @spending WHERE owner = ? GROUP BY day, agent, model, batch {_OR_ADD}"""
 _MOST = 2**40
 """A server may report any count, and one that no column holds would fail every commit."""
 

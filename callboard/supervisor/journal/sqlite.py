@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"Call")
 _BUSY_SECONDS = 10
+_MERGED_PAGES = 200
 _ADVICE = {
     "SQLITE_FULL": "cannot be written because the disk is full. Free some space",
     "SQLITE_IOERR": "cannot be read or written. Check that the disk is not full or failing",
@@ -33,6 +34,11 @@ class InUse(StoreError):
 
 
 class SqliteJournal(Journal):
+    _search_tables = (
+        "CREATE VIRTUAL TABLE search USING fts5(terms, conversation UNINDEXED, detail=none, columnsize=0)",
+        "ALTER TABLE conversations ADD COLUMN search_row INTEGER",
+    )
+
     def __init__(self, path: str, *, read_only: bool = False) -> None:
         self.name = path
         if read_only and not os.path.isfile(path):
@@ -98,6 +104,38 @@ class SqliteJournal(Journal):
     def _lock_owners(self) -> None:
         """A writing transaction already has the whole file."""
 
+    def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
+        # FTS5 gives its rows in the order of their numbers, so a search stops at the end of its page.
+        row = _row_at(updated)
+        while self._query("SELECT 1 FROM search WHERE rowid = ?", (row,)):
+            row += 1
+        self._query(
+            "INSERT INTO search (rowid, terms, conversation) VALUES (?, ?, ?)",
+            (row, " ".join(terms), conversation),
+        )
+        self._query("UPDATE conversations SET search_row = ? WHERE id = ?", (row, conversation))
+
+    def _unindex(self, conversations: Sequence[str]) -> None:
+        query = "DELETE FROM search WHERE rowid = (SELECT search_row FROM conversations WHERE id = ?)"
+        if conversations:
+            self._each(query, [(conversation,) for conversation in conversations])
+
+    def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
+        last = None if before is None else _row_at(before + 1e-5)
+        return {"search MATCH ?": " ".join(terms), "search.rowid < ?": last}, "search.rowid"
+
+    def compact_search(self, is_first: bool) -> bool:
+        def merge() -> bool:
+            # Until its segments are merged, FTS5 only notes that a row is gone. A negative count begins that.
+            before = self._db.total_changes
+            self._query(
+                "INSERT INTO search (search, rank) VALUES ('merge', ?)",
+                (-_MERGED_PAGES if is_first else _MERGED_PAGES,),
+            )
+            return self._db.total_changes - before > 1
+
+        return self._run(merge, writing=True)
+
     def scrub(self) -> bool:
         self._read("PRAGMA busy_timeout = 0")  # Waiting here would hold up every commit.
         try:
@@ -107,6 +145,11 @@ class SqliteJournal(Journal):
 
     def close(self) -> None:
         self._db.close()
+
+
+def _row_at(time: float) -> int:
+    """In nanoseconds, which leaves room for conversations that changed at the same moment."""
+    return int(min(max(time, 0), 9e9) * 1e6) * 1_000
 
 
 def _create(path: Path) -> None:

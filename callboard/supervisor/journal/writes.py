@@ -1,5 +1,6 @@
 """What a commit is made of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,6 +14,23 @@ class Erasure:
     """Removes all that earlier commits stored for the conversation."""
 
     conversation: str
+
+
+@dataclass(frozen=True, slots=True)
+class OwnerErasure:
+    """Takes an owner's name out of the totals. What they spent still counts."""
+
+    owner: str
+    conversation: ClassVar[None] = None
+
+
+@dataclass(frozen=True, slots=True)
+class SearchRow:
+    """All of a conversation's messages. It is dropped if the conversation has gone or changed since `at`."""
+
+    conversation: str
+    at: float
+    texts: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,5 +113,15 @@ class SetupRow:
 
 
 Write = (
-    SpendingRow | SetupRow | Erasure | RecordsRow | BlobRow | SnapshotRow | BookmarkRow | FeedRow | PendingRow
+    SpendingRow
+    | SetupRow
+    | Erasure
+    | OwnerErasure
+    | SearchRow
+    | RecordsRow
+    | BlobRow
+    | SnapshotRow
+    | BookmarkRow
+    | FeedRow
+    | PendingRow
 )

@@ -11,12 +11,11 @@ from callboard.supervisor.routing.state import Settled, State
 
 
 def open_wait(state: State, job: JobState, awaited: Awaited, expires: float | None) -> None:
-    known = {"expires_at": expires and state.now + expires, "background": bool(job.background)}
-    awaited = awaited.model_copy(update=known)
+    times = {"created_at": state.now, "expires_at": expires and state.now + expires}
+    awaited = awaited.model_copy(update={**times, "background": bool(job.background)})
     if isinstance(awaited, Approval):
         state.tell("approval", job, approval=awaited)
     else:
-        awaited = awaited.model_copy(update={"created_at": state.now})
         state.tell("pending", job, pending=awaited)
     state.tree_of(job).waits[awaited.id] = (awaited, job.id)
 
@@ -46,7 +45,12 @@ def deliver(state: State, job: JobState, envelope: Envelope) -> None:
             tree.remove_timer(body.call)
         case VerdictBody():
             edited = json.loads(body.arguments) if body.arguments else None
-            details = {"text": body.reason, "by": body.by, "arguments": edited}
+            details = {
+                "text": body.reason,
+                "by": body.by,
+                "arguments": edited,
+                "exact_arguments": body.arguments,
+            }
             _close(state, job, body.approval, body.outcome, body.arguments, **details)
         case ResolutionBody():
             _close(state, job, body.pending, body.outcome, digest_of(body), by=body.by, target=body.handoff)

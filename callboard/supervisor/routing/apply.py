@@ -30,6 +30,7 @@ from callboard.messages.steps import (
     Report,
     Said,
     Scheduled,
+    Screened,
     Slept,
     Started,
     Warned,
@@ -112,10 +113,12 @@ def apply(state: State, record: r.Record) -> None:
             job.crashes += record.crashed
             state.session(job.session).interrupted = True
         case r.Withdrawn():
-            arrivals.withdraw(state, record.turn, record.problem)
+            arrivals.withdraw(state, record)
         case r.Closed():
             state.closed = True
-            state.tell("closed", None, next(reversed(state.turns), ""))
+            state.tell("closed", None, next(reversed(state.turns), ""), by=record.by)
+        case r.Owned():
+            state.owner = record.owner
         case r.Handled():
             state.handled.add(record.request)
         case r.DataSet():
@@ -253,6 +256,8 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             answers.open_wait(state, job, report.pending, report.expires)
         case Scheduled() | Queried():
             pass  # The records that follow say what came of it.
+        case Screened():
+            pass  # Only a question about that delivery reads it.
         case Warned():
             state.tell("warning", job, outcome=report.outcome, text=report.text, usage=usage)
         case _:

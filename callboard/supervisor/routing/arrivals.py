@@ -34,10 +34,13 @@ def _enqueue(state: State, queued: r.Queued, *, is_told: bool) -> None:
         state.tell("queued", None, queued.turn, text=queued.entry.text, entry=queued.entry)
 
 
-def withdraw(state: State, turn: str, problem: Problem | None) -> None:
+def withdraw(state: State, record: r.Withdrawn) -> None:
+    turn = record.turn
     state.queue = [queued for queued in state.queue if queued.turn != turn]
     state.timers.pop(turn, None)
-    _conclude(state, Reply(id=turn, status="cancelled", agent=state.control or ""), problem)
+    _conclude(
+        state, Reply(id=turn, status="cancelled", agent=state.control or ""), record.problem, by=record.by
+    )
 
 
 def leave_behind(state: State) -> None:
@@ -99,7 +102,7 @@ def end(state: State, record: r.Ended) -> None:
         state.session(job.session).interrupted |= record.status != "done"
     status = "done" if record.status == "done" else "cancelled"
     reply = _reply(state, status=status, text=record.text, output=record.output)
-    _conclude(state, reply, record.problem)
+    _conclude(state, reply, record.problem, by=record.by, text=record.draft)
     state.usage += reply.usage
     state.turn = None
 
@@ -116,9 +119,12 @@ def _reply(state: State, **details: Any) -> Reply:
     )
 
 
-def _conclude(state: State, reply: Reply, problem: Problem | None = None) -> None:
+def _conclude(state: State, reply: Reply, problem: Problem | None = None, **details: Any) -> None:
     if reply.id in state.notes:
         reply = reply.model_copy(update={"started_by": "note"})
-    details: dict[str, Any] = {"error": problem, "text": problem.message} if problem else {"reply": reply}
+    if problem:
+        details |= {"error": problem, "text": problem.message, "usage_by_agent": reply.usage_by_agent}
+    else:
+        details["reply"] = reply
     state.tell("failed" if problem else "done", None, reply.id, usage=reply.usage, **details)
     state.endings[reply.id] = len(state.events)

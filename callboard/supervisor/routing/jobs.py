@@ -95,6 +95,7 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
         outcome=back.outcome,
         text=back.text,
         envelope=envelope.id,
+        by=back.by,
     )
 
 

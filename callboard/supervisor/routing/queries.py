@@ -3,22 +3,27 @@
 from collections.abc import Iterable
 
 from callboard.messages.blobs import references_in
-from callboard.messages.envelopes import AssignmentBody, HandoffBody, ReturnBody
 from callboard.messages.errors import NotFound
-from callboard.messages.events import Assignment, Delivery
+from callboard.messages.events import Assignment, Event
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.apply import apply
-from callboard.supervisor.routing.state import State, edge_of
+from callboard.supervisor.routing.state import State
+
+_LAST_MESSAGES = 3
+_PREVIEW = 1_000
 
 
-def up_to_end_of_turn(conversation: str, records: Iterable[r.Record], turn: str | None) -> list[r.Record]:
+def up_to_end_of_turn(
+    conversation: str, records: Iterable[r.Record], turn: str | None, owner: str | None
+) -> list[r.Record]:
     state, seen, end = State(conversation), [], 0
     for record in records:
         seen.append(record)
         if isinstance(record, r.Ended) and (turn is None or state.joined.get(turn, turn) == state.current.id):
             end = len(seen)
         apply(state, record)
+    state.check_owner(owner)
     if not end:
         which = "" if turn is None else f" {turn!r}"
         raise NotFound(f"Conversation {conversation!r} has no finished turn{which} to fork after.")
@@ -44,6 +49,25 @@ def shown_to_person(state: State, pending: str) -> tuple[Entry, ...]:
     return tuple(state.entries[id] for id in (*session.shown, *joined))
 
 
+def around_call(state: State, awaited: str) -> tuple[tuple[Entry, ...], tuple[Event, ...]]:
+    """For staff, beside what waits: the last and the queued messages, and the events of its call."""
+    asked = (one for event in state.events if (one := event.approval or event.pending) and one.id == awaited)
+    if not (found := next(asked, None)):
+        raise NotFound(f"Conversation {state.id!r} has no approval or pending call {awaited!r}.")
+    if found.tool:
+        said = [state.entries[id] for id in state.transcript_ids[-_LAST_MESSAGES:]]
+    else:
+        said = list(shown_to_person(state, awaited)[-_LAST_MESSAGES:]) if state.waiting_for(awaited) else []
+    entries = (*said, *(queued.entry for queued in state.queue if queued.entry.role == "user"))
+    events = (
+        e for e in state.events if ((e.approval or e.pending or e).call == found.call) and not e.envelope
+    )
+    return (
+        tuple(one.model_copy(update={"text": one.text[:_PREVIEW], "attachments": ()}) for one in entries),
+        tuple(one.model_copy(update={"text": one.text and one.text[:_PREVIEW]}) for one in events),
+    )
+
+
 def blobs_of(records: Iterable[r.Record]) -> set[str]:
     entries: list[Entry] = []
     for record in records:
@@ -52,38 +76,3 @@ def blobs_of(records: Iterable[r.Record]) -> set[str]:
         elif isinstance(record, r.Queued):
             entries.append(record.entry)
     return {reference for entry in entries for reference in references_in(entry)}
-
-
-def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Delivery:
-    state = State(conversation)
-    for record in records:
-        if isinstance(record, r.Posted) and record.envelope.id == id and _is_transfer(record):
-            return _describe(state, record)
-        apply(state, record)
-    raise NotFound(f"Conversation {conversation!r} has no transfer {id!r}.")
-
-
-def _is_transfer(posted: r.Posted) -> bool:
-    return bool(posted.job) and isinstance(posted.envelope.body, HandoffBody | AssignmentBody | ReturnBody)
-
-
-def _describe(state: State, posted: r.Posted) -> Delivery:
-    envelope, body = posted.envelope, posted.envelope.body
-    ends = {"id": envelope.id, "kind": body.kind, "sender": envelope.sender, "recipient": envelope.recipient}
-    if isinstance(body, ReturnBody):
-        return Delivery.model_validate({**ends, "text": body.text})
-    assert isinstance(body, HandoffBody | AssignmentBody)
-    sent = state.edges.get(edge_of(envelope), ())[: posted.keep] + body.transcript
-    seen = state.sessions[state.open_job(posted.job).session].held
-    # What the sender's own filters made on other occasions is no news.
-    left = [
-        state.entries[id] for id in seen.difference(sent) if not seen.intersection(state.entries[id].replaces)
-    ]
-    contents = {
-        "text": body.input if isinstance(body, HandoffBody) else body.task,
-        "filter": body.filter,
-        "entries": [state.entries[id] for id in sent],
-        "withheld": sorted(left, key=lambda entry: (entry.position, entry.id)) if body.filter else (),
-        "cleaned": body.cleaned,
-    }
-    return Delivery.model_validate(ends | contents)

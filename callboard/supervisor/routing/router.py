@@ -86,7 +86,10 @@ class Tick:
 Command = Change | Step | Queueing | Dispatch | Reclaim | Abandon | Tick
 
 
-def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator[r.Record]:
+def decide(
+    state: State, command: Command, chart: Chart, now: float, owner: str | None = None
+) -> Iterator[r.Record]:
+    """The `owner` is that of the conversation, should this command begin it."""
     counted = command.counted if isinstance(command, Tick) else not isinstance(command, Reclaim)
     clock = r.Clock(at=max(now, state.now), counted=counted)
     try:
@@ -94,7 +97,7 @@ def decide(state: State, command: Command, chart: Chart, now: float) -> Iterator
         if not isinstance(command, Tick):
             if (first := next(records, None)) is None:
                 return
-            records = chain([first], records)
+            records = chain([r.Owned(owner=owner)] if owner and not state.exists else [], [first], records)
         # A cancel that finds nothing to end does not count as an update.
         if clock.at > state.now and (
             state.turn or not isinstance(command, Cancel) or command.turn or command.assignment
@@ -131,7 +134,7 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
         case Skip():
             yield from timers.skip(state, command, chart)
         case Close():
-            yield from () if state.closed else turns.close(state)
+            yield from () if state.closed else turns.close(state, command.by)
         case Import():
             yield from _import(state, command, chart)
         case SetData():
@@ -270,7 +273,7 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
         if cancel.assignment not in state.assignments:
             raise NotFound(f"Conversation {state.id!r} has no assignment {cancel.assignment!r}.")
         if worker := state.job(cancel.assignment):
-            yield from transfers.cancel(state, worker)
+            yield from transfers.cancel(state, worker, by=cancel.by)
         return
     is_open = state.turn is not None and state.turn.id == state.joined.get(cancel.turn or "", cancel.turn)
     is_hidden = cancel.only_messages and cancel.turn in state.notes and not is_open
@@ -281,13 +284,13 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
     if cancel.turn is None:
         if state.exists and not state.closed:
             yield r.Handled(request=cancel.id)  # Or a repeat of this frame would end the next turn.
-            yield from turns.cancel(state) if state.turn else ()
+            yield from turns.cancel(state, cancel.by, cancel.draft) if state.turn else ()
     elif is_open:
-        yield from turns.cancel(state)
+        yield from turns.cancel(state, cancel.by, cancel.draft)
     elif cancel.turn in state.background:
-        yield from transfers.cancel(state, state.background[cancel.turn].root, with_note=False)
+        yield from transfers.cancel(state, state.background[cancel.turn].root, with_note=False, by=cancel.by)
     elif cancel.turn in state.timers or any(queued.turn == cancel.turn for queued in state.queue):
-        yield r.Withdrawn(turn=cancel.turn)
+        yield r.Withdrawn(turn=cancel.turn, by=cancel.by)
 
 
 def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:

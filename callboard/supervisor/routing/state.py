@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Envelope
+from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
@@ -57,6 +58,7 @@ class State:
     id: str
     created: float = 0.0
     now: float = 0.0
+    owner: str | None = None
     control: str | None = None
     closing: bool = False
     closed: bool = False
@@ -135,6 +137,11 @@ class State:
     def transcript(self) -> list[Entry]:
         return [self.entries[id] for id in self.transcript_ids]
 
+    def check_owner(self, owner: str | None) -> None:
+        """Another's conversation is answered for as one that does not exist."""
+        if owner is not None and self.exists and owner != self.owner:
+            raise NotFound(f"There is no conversation {self.id!r}.")
+
     def knows(self, turn: str) -> bool:
         """A timer and background work have the id of the turn that they will start."""
         return turn in self.turns or turn in self.timers or turn in self.background or turn in self.endings
@@ -193,6 +200,7 @@ class State:
         return Summary(
             id=self.id,
             status=self.status,
+            owner=self.owner,
             agent=self.control,
             title=self.entries[self.transcript_ids[0]].text[:80] if self.transcript_ids else "",
             turns=len(self.turns) - len(self.joined),

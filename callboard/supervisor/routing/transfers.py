@@ -33,6 +33,7 @@ def send_back(
     code: FailureCode | None = None,
     *,
     with_note: bool = True,
+    by: str | None = None,
 ) -> Iterator[r.Record]:
     """End an assignment, and first those below it. A background one's outcome then comes as a note."""
     assert worker.assignment and worker.task
@@ -45,7 +46,7 @@ def send_back(
         conversation=state.id,
         sender=worker.agent,
         recipient=worker.assignment.sender,
-        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code),
+        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code, by=by),
     )
     origin = state.tree_of(worker).origin
     yield r.Posted(envelope=envelope, job=worker.id)
@@ -53,7 +54,7 @@ def send_back(
         note = _outcome_note(state, worker, outcome, text)
         yield queueing.enqueue(state, worker.id, note, traceparent=origin, is_unprompted=True)
     elif worker.task.background:
-        yield r.Withdrawn(turn=worker.id)
+        yield r.Withdrawn(turn=worker.id, by=by)
 
 
 def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> Entry:
@@ -93,9 +94,11 @@ def _effects(worker: JobState) -> str:
     return text
 
 
-def cancel(state: State, worker: JobState, *, with_note: bool = True) -> Iterator[r.Record]:
+def cancel(
+    state: State, worker: JobState, *, with_note: bool = True, by: str | None = None
+) -> Iterator[r.Record]:
     text = "The assignment was cancelled before it finished."
-    return send_back(state, worker, "cancelled", text, with_note=with_note)
+    return send_back(state, worker, "cancelled", text, with_note=with_note, by=by)
 
 
 def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:

@@ -95,8 +95,8 @@ def _end(state: State, ending: r.Ended) -> Iterator[r.Record]:
     yield ending
 
 
-def cancel(state: State) -> Iterator[r.Record]:
-    return _end(state, r.Ended(status="cancelled"))
+def cancel(state: State, by: str | None = None, draft: str | None = None) -> Iterator[r.Record]:
+    return _end(state, r.Ended(status="cancelled", by=by, draft=draft))
 
 
 def fail(state: State, problem: Problem) -> Iterator[r.Record]:
@@ -107,13 +107,13 @@ def fail_job(state: State, job: JobState, problem: Problem) -> Iterator[r.Record
     return transfers.fail_attempt(state, job, problem) if job.assignment else fail(state, problem)
 
 
-def close(state: State) -> Iterator[r.Record]:
+def close(state: State, by: str | None = None) -> Iterator[r.Record]:
     if state.turn:
-        yield from cancel(state)
+        yield from cancel(state, by)
     yield from background.end_all(state)
     problem = Problem.of(
         ConversationClosed(f"Conversation {state.id!r} closed before this message was taken.")
     )
     for queued in list(state.queue):
         yield r.Withdrawn(turn=queued.turn, problem=problem if queued.entry.role == "user" else None)
-    yield r.Closed()
+    yield r.Closed(by=by)

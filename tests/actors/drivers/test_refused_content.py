@@ -7,7 +7,7 @@ from helpers import asked, collect, everything, outline
 
 from callboard import Agent, Attachment, Handoff, Limits, Retries, TurnFailed, filters
 from callboard.cli.event_formatter import EventFormatter
-from callboard.server.requester import Requester
+from callboard.runtime.views import viewer_for
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")
@@ -213,7 +213,7 @@ async def test_the_caller_is_told_what_was_left_out_and_its_text_is_not_withdraw
     assert (stored.agent, stored.outcome) == ("a", "hidden")
     assert "earlier messages" in stored.text and emulator.base_url not in stored.text
     assert "warns: " in EventFormatter().of(stored).plain
-    assert Requester(b"client", sees_tools=False).view(stored) is None
+    assert viewer_for("user").view(stored) is None
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""Putting what arrives through an agent's input guardrails, and reporting what they change."""
+
+from collections.abc import Sequence
+
+from callboard.actors import user_code
+from callboard.actors.job import JobContext
+from callboard.messages import cleaning
+from callboard.messages.envelopes import Envelope, MessageBody
+from callboard.messages.errors import Blocked
+from callboard.messages.steps import Screened
+from callboard.messages.transcript import Entry
+from callboard.messages.values import well_formed
+
+
+async def screen_text(job: JobContext, envelope: Envelope, text: str) -> str:
+    """A task or a typed input. Raises `Blocked`."""
+    if not job.agent.input_guardrails:
+        return text
+    try:
+        passed = well_formed(await user_code.guard(job.agent.input_guardrails, job.context(), text))
+    except Blocked:
+        job.report(Screened(envelope=envelope.id, is_text_blocked=True))
+        raise
+    if passed != text:
+        job.report(Screened(envelope=envelope.id, text=passed))
+    return passed
+
+
+async def screen_entries(
+    job: JobContext, envelope: Envelope, transcript: list[Entry], held: Sequence[Entry]
+) -> tuple[list[Entry], Blocked | None]:
+    """Screens the user's words that are new here, and a note that starts a turn. What is blocked is left out.
+
+    Also gives the block of the newest such message, which alone fails the turn.
+    """
+    if not job.agent.input_guardrails:
+        return transcript, None
+    known, ctx = {entry.id for entry in held}, job.context()
+    notes = envelope.transcript if isinstance(envelope.body, MessageBody) else ()
+    passed: list[Entry] = []
+    changed: dict[str, str] = {}
+    blocked: Blocked | None = None
+    for entry in transcript:
+        is_message = entry.role == "user" or (entry.role == "note" and entry.id in notes)
+        blocked = None if is_message else blocked
+        # A note that replaces entries, as a nested history does, may quote the user.
+        if entry.id in known or not (is_message or (entry.role == "note" and entry.replaces)):
+            passed.append(entry)
+            continue
+        try:
+            text = await user_code.guard(job.agent.input_guardrails, ctx, entry.text)
+        except Blocked as block:
+            changed[entry.id], blocked = "", block if is_message else blocked
+            continue
+        if text != entry.text:  # The rewrite stands for it in this session, and in all that it passes on.
+            (rewrite,) = cleaning.seal([entry], [entry.with_text(text)])
+            changed[entry.id] = job.keep(rewrite)
+            entry = rewrite
+        passed.append(entry)
+    if changed:
+        job.unsaved.barred += changed
+        job.report(Screened(envelope=envelope.id, entries=changed))
+    return passed, blocked

@@ -1,0 +1,50 @@
+"""Deleting a conversation, and making sure that the store's files keep nothing of it."""
+
+import asyncio
+
+from callboard.messages import requests as q
+from callboard.messages.errors import Conflict, StoreError
+from callboard.supervisor.cache import CachedConversation
+from callboard.supervisor.journal.writes import OwnerErasure
+from callboard.supervisor.supervisor import Supervisor
+
+_SCRUB_TRIES = 40
+_SCRUB_PAUSE = 0.25
+
+
+class Eraser:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._cache = supervisor.cache
+
+    def erase(self, cached: CachedConversation, delete: q.Delete) -> None:
+        supervisor, state = self._supervisor, cached.state
+        if delete.idle_before is not None and (
+            state.trees or state.timers or state.now >= delete.idle_before
+        ):
+            raise Conflict(f"Conversation {state.id!r} is in use.")
+        supervisor.execute(cached, q.Close())
+        for subscriber in supervisor.subscribers.dismiss(state.id):
+            self._cache.send(subscriber.peer, q.CallerResponse(id=subscriber.request))
+        supervisor.dispatcher.forget(state.id)
+        supervisor.blobs.forget(state.id)
+        self._cache.erase(cached)
+
+    async def end_purge(self, owner: str | None) -> None:
+        if owner:
+            self._cache.write(OwnerErasure(owner))
+        await self._cache.committed()
+        is_first = True
+        while await self._cache.blocking(self._cache.journal.compact_search, is_first):
+            is_first = False  # In small pieces, between which other conversations commit.
+        await self.scrub()
+
+    async def scrub(self) -> None:
+        for _ in range(_SCRUB_TRIES):
+            if await self._cache.blocking(self._cache.journal.scrub):
+                return
+            await asyncio.sleep(_SCRUB_PAUSE)
+        raise StoreError(
+            f"The conversation is deleted, but a reader of {self._cache.journal.name} keeps its write-ahead "
+            "log from being emptied. Close the reader and delete again."
+        )

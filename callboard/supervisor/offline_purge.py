@@ -1,0 +1,30 @@
+"""Purging a store that no runtime has open. No agent starts, so no open turn goes on and no key is needed."""
+
+from contextlib import closing
+
+from callboard.messages.errors import StoreError
+from callboard.messages.requests import Browse
+from callboard.messages.values import new_id
+from callboard.supervisor.journal.base import Owner
+from callboard.supervisor.journal.store import Store
+from callboard.supervisor.journal.writes import Erasure, OwnerErasure
+
+
+def purge_store(store: Store, wanted: Browse) -> int:
+    with store.owned(), closing(store.open()) as journal:
+        journal.claim(Owner(shard=0, run=new_id("purge"), attempt=0), take_over=True)
+        count = 0
+        while summaries := journal.browse(wanted):
+            journal.write([Erasure(summary.id) for summary in summaries])
+            count += len(summaries)
+        if wanted.owner and not wanted.without_open_work:
+            journal.write([OwnerErasure(wanted.owner)])
+        is_first = True
+        while journal.compact_search(is_first):
+            is_first = False
+        if not journal.scrub():
+            raise StoreError(
+                f"The conversations are erased, but a reader of {journal.name} keeps its write-ahead log "
+                "from being emptied. Close the reader and purge again."
+            )
+    return count
