@@ -226,6 +226,8 @@ class Conversation:
         """What each model was shown, and what it answered, in the order in which the calls ended."""
         from callboard.runtime.model_calls import fetch_calls
 
+        if self._owner:
+            await self.summary()  # The records are read past the check of the owner.
         return await fetch_calls(self._caller, self.id, start, limit)
 
     async def data(self) -> dict[str, Any]:

@@ -113,7 +113,7 @@ async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve
     await page.locator("#inbox textarea").fill('{"cents": 9007199254740993}')
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
     await button(page, "Approve").press("Enter")
-    await expect(page.locator("#inbox .badge")).to_have_text("approved")
+    await expect(page.locator("#inbox header .badge")).to_have_text("approved")
     await page.go_forward()
     await expect(page.locator("#messages .approval .badge")).to_have_text("approved")
     await expect(agent_node(page, "auditor")).to_have_attribute("data-state", "idle")
@@ -252,7 +252,7 @@ async def test_cards_in_the_inbox_keep_their_places_whatever_becomes_of_them(ser
     await chats[2].cancel()
     await chats[3].delete()
     outcomes = ["approved", "denied", "lapsed", "deleted", "needs approval", "needs approval"]
-    await expect(cards.locator(".badge")).to_have_text(outcomes)
+    await expect(cards.locator("header .badge")).to_have_text(outcomes)
     await expect(cards.nth(1).get_by_label("Reason")).to_have_value("A duplicate")
     assert (await places(cards))[:5] == before
     assert paid == [1]
@@ -339,7 +339,7 @@ async def test_many_assignments_are_a_tree_in_which_staff_cancel_one(serve, page
     await button(page, "Cancel it").click()
     await expect(rows.filter(has_text="?stuck")).to_contain_text("cancelled")
     workers.release(*(f"?file {n}" for n in range(59)))
-    await expect(page.locator("#messages > .by-agent")).to_have_text("ddeskRead 60.")
+    await expect(page.locator("#messages > .by-agent")).to_contain_text("ddeskRead 60.")
     await button(page, "1 failed").click()
     await expect(rows).to_contain_text(["pipeline", HTML])
     await page.locator("#messages > .worker > summary").click()

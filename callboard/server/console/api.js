@@ -3,14 +3,20 @@
 import { fromJson } from "./format.js";
 
 const TOKEN = "callboard.token";
+const READ_MILLISECONDS = 15_000;
+const WRITE_MILLISECONDS = 60_000;
 
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
+
+export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
 export const conversationPath = (id) => `conversations/${encodeURIComponent(id)}`;
 
 export const conversationLink = (id) => `#/c/${encodeURIComponent(id)}`;
 
-async function request(path, { method, body, headers, signal }) {
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+export async function request(path, { method, body, headers, signal }) {
   const token = sessionStorage.getItem(TOKEN);
   const response = await fetch(`api/${path}`, {
     method,
@@ -21,48 +27,16 @@ async function request(path, { method, body, headers, signal }) {
       ...(body && { "content-type": "application/json" }),
       ...(token && { authorization: `Bearer ${token}` }),
     },
+  }).catch(() => {
+    throw new Error("The server did not answer. Trying again is safe.");
   });
   if (response.ok) return response;
   const problem = (await response.json().catch(() => null))?.error;
-  throw Object.assign(new Error(problem?.message ?? `The server answered ${response.status}.`), {
-    status: response.status,
-  });
+  throw Object.assign(new Error(problem?.message ?? `The server answered ${response.status}.`), { status: response.status });
 }
 
 export async function api(path, method = "GET", body = undefined) {
-  const response = await request(path, { method, body });
+  const signal = AbortSignal.timeout(method === "GET" ? READ_MILLISECONDS : WRITE_MILLISECONDS);
+  const response = await request(path, { method, body, signal });
   return response.status === 204 ? null : fromJson(await response.text());
-}
-
-/** Follows a conversation until `signal` aborts. After `onConnect`, unfinished text comes from its start. */
-export async function follow(id, signal, onConnect, onEvents) {
-  let last = 0;
-  while (!signal.aborted) {
-    try {
-      const headers = { "last-event-id": String(last) };
-      const response = await request(`${conversationPath(id)}/events?follow=true&html=true`, { headers, signal });
-      onConnect();
-      for await (const events of batches(response)) {
-        if (signal.aborted) return;
-        last = events.findLast((event) => event.seq)?.seq ?? last;
-        onEvents(events);
-      }
-    } catch (error) {
-      // A broken connection is made again below. A refusal would only be repeated.
-      if (error.status < 500 && error.status !== 429) throw error;
-    }
-    await new Promise((resolve) => setTimeout(resolve, 1000));
-  }
-}
-
-async function* batches(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const lines = chunk.value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    const data = lines.filter((line) => line.startsWith("data: ")).map((line) => fromJson(line.slice(6)));
-    yield data.filter((event) => event.type);
-  }
 }

@@ -1,7 +1,8 @@
 // The tree of a conversation's assignments, where staff can cancel one.
 
-import { api, conversationPath } from "./api.js";
-import { byId, confirmFirst, el, showList, toast } from "./dom.js";
+import { api, conversationPath, pause } from "./api.js";
+import { confirmFirst } from "./dialog.js";
+import { el, redraw, toast } from "./dom.js";
 import { agentName, badge, counted, dollars, number } from "./format.js";
 
 const PAGE = 25;
@@ -37,17 +38,16 @@ export class AssignmentPanel {
   #loading = false;
 
   /** One panel serves one conversation, until `signal` aborts. */
-  constructor(conversation, state, signal, onChange) {
-    Object.assign(this, { conversation, state, signal, onChange });
-    byId("more-assignments").onclick = () => ((this.#limit *= 4), this.draw());
+  constructor(conversation, state, signal) {
+    Object.assign(this, { conversation, state, signal });
   }
 
   async refresh() {
     this.#stale = true;
     if (this.#loading) return;
     this.#loading = true;
-    // A model call that ends in no event still spends tokens, so a running turn is asked about regardless.
-    while (!this.signal.aborted && (this.#stale || (this.state.workers.size && this.state.status === "running"))) {
+    // A model call that ends in no event still spends tokens, so running work is asked about regardless.
+    while (!this.signal.aborted && (this.#stale || this.state.assignments.some((one) => one.status === "running"))) {
       this.#stale = false;
       try {
         if (document.hidden) this.#stale = true;
@@ -56,50 +56,43 @@ export class AssignmentPanel {
         if (error.status < 500 && error.status !== 429) return toast(error.message);
         this.#stale = true;
       }
-      this.onChange();
-      await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
+      redraw();
+      await pause(REFRESH_MILLISECONDS);
     }
     this.#loading = false;
   }
 
-  draw() {
+  view() {
     const { assignments } = this.state;
     const groups = Map.groupBy(assignments, (one) => one.status);
     if (!groups.has(this.#status)) this.#status = null;
-    byId("assignments").hidden = !assignments.length;
-
-    const statuses = STATUSES.filter((status) => groups.has(status));
-    const filters = byId("assignment-filters");
-    showList(filters, statuses, (status) => `${this.conversation}:${status}`, (status) => this.#filter(status));
-    statuses.forEach((status, n) => {
-      filters.children[n].textContent = `${number(groups.get(status).length)} ${status}`;
-      filters.children[n].ariaPressed = status === this.#status;
-    });
-
+    const filter = (status) => {
+      const onclick = () => (this.#status = this.#status === status ? null : status);
+      const props = { key: status, class: "badge", "data-state": status, "aria-pressed": `${status === this.#status}`, onclick };
+      return groups.has(status) && el("button", props, `${number(groups.get(status).length)} ${status}`);
+    };
     const rows = treeOf(assignments, this.#status);
-    const [tree, shown] = [byId("assignment-tree"), rows.slice(0, this.#limit)];
-    showList(tree, shown, (one) => `${this.conversation}:${one.id}:${one.status}`, (one) => this.#row(one));
-    shown.forEach((one, n) => (tree.children[n].querySelector(".figures").textContent = figures(one)));
-    byId("more-assignments").hidden = shown.length === rows.length;
-  }
-
-  #filter(status) {
-    const onclick = () => ((this.#status = this.#status === status ? null : status), this.draw());
-    return el("button", { class: "badge", "data-state": status, onclick });
+    return (
+      assignments.length > 0 && [
+        el("h2", null, "Assignments"),
+        el("div", { id: "assignment-filters", role: "group", "aria-label": "Show only" }, STATUSES.map(filter)),
+        el("ol", { id: "assignment-tree", tabindex: 0 }, rows.slice(0, this.#limit).map((one) => this.#row(one))),
+        rows.length > this.#limit && el("button", { class: "quiet fold", onclick: () => (this.#limit *= 4) }, "Show more"),
+      ]
+    );
   }
 
   #row(one) {
     const path = `${conversationPath(this.conversation)}/assignments/${encodeURIComponent(one.id)}/cancel`;
-    const consequence = `${one.worker} stops work on “${one.task}”, as do its own workers. ${one.assigner} is told.`;
+    const task = one.tool ? `${one.tool} ${one.task}` : one.task;
+    const consequence = `${one.worker} stops work on “${task}”, as do its own workers. The team is told.`;
     const onclick = () => confirmFirst("Cancel this assignment?", consequence, "Cancel it", () => api(path, "POST"));
-    const row = el(
+    return el(
       "li",
-      { "aria-level": one.depth + 1 },
-      el("p", null, agentName(one.worker), el("bdi", { class: "task", title: one.task }, one.task), badge(one.status)),
-      el("p", null, el("span", { class: "figures" }), isOpen(one) && el("button", { class: "quiet", onclick }, "Cancel")),
+      { key: one.id, "aria-level": one.depth + 1, style: { "--depth": one.depth } },
+      el("p", null, agentName(one.worker), el("bdi", { class: "task", title: task }, task), badge(one.status)),
+      el("p", null, el("span", { class: "figures" }, figures(one)), isOpen(one) && el("button", { class: "quiet", onclick }, "Cancel")),
       one.status === "failed" && el("p", { class: "bad" }, one.result),
     );
-    row.style.setProperty("--depth", one.depth);
-    return row;
   }
 }

@@ -1,5 +1,9 @@
 // A conversation as the console shows it. It is made from what is stored, so a reload changes nothing.
 
+import { awaitedOf } from "./call-state.js";
+
+const ENVELOPES = ["input", "note", "handoff", "assignment", "return", "decision"];
+
 export class ConversationState {
   /** What the chat shows, in order. An item's `version` rises when it changes. */
   items = [];
@@ -9,6 +13,7 @@ export class ConversationState {
   workers = new Map();
   /** Unfinished text, by assignment. The agent in control has the key "". */
   drafts = new Map();
+  /** What each agent has spent, by turn. A turn that waits has its figures so far. */
   usage = new Map();
   /** As the server lists them. No event tells when one leaves the queue, or what it has spent. */
   assignments = [];
@@ -45,29 +50,25 @@ export class ConversationState {
       return void this.drafts.set(speaker, { author: event.agent, role: "assistant", text });
     }
     if (event.type === "text_reset" || event.type === "message") this.drafts.delete(speaker);
-    if (["input", "handoff", "assignment", "return", "decision"].includes(event.type)) this.envelopes.push(event);
-    this.#apply(event);
+    if (ENVELOPES.includes(event.type)) this.envelopes.push(event);
+    this.#apply(event, this.workers.get(event.assignment)?.items ?? this.items);
   }
 
-  #apply(event) {
-    const within = this.workers.get(event.assignment)?.items ?? this.items;
+  #apply(event, within) {
+    const said = { kind: event.entry?.role === "note" ? "note" : "message", entry: event.entry, html: event.html, at: event.at };
     switch (event.type) {
+      case "scheduled":
+        return this.#addWaiting(event, { ...said, kind: "note", entry: { text: event.text }, at: event.due_at, mark: "scheduled" });
       case "queued":
-        return this.#addWaiting(event, event.entry.role === "user" ? { kind: "message", mark: "queued" } : { kind: "note", label: "Queued note" });
-      case "scheduled": {
-        const entry = { author: event.agent, text: event.text };
-        return this.#addWaiting({ ...event, entry }, { kind: "note", label: `Due ${new Date(event.due_at * 1000).toLocaleString()}: a note` });
-      }
-      case "note":
-        this.#beginTurn(event);
-        return this.#add(this.items, event.seq, { kind: "note", label: "Note", entry: event.entry });
+        return this.#addWaiting(event, { ...said, mark: "queued" });
       case "input":
+      case "note":
         this.title ||= event.text;
         this.#beginTurn(event);
-      // Falls through: it is a message too.
+        return this.#add(within, event.seq, said);
       case "message":
         if (event.outcome === "progress") return this.#add(this.items, event.seq, { kind: "progress", event });
-        return this.#add(within, event.seq, { kind: "message", entry: event.entry, html: event.html });
+        return this.#add(within, event.seq, said);
       case "retry":
         if (event.assignment) return this.#warn(within, event, `${event.agent} failed, and will try again: ${event.text}`);
         this.#beginTurn(event);
@@ -78,6 +79,7 @@ export class ConversationState {
         this.calls.push(event);
         return this.#add(within, event.call, { kind: "tool", call: event });
       case "tool_result":
+        this.#byKey.get(`card ${event.call}`)?.events.push(event);
         return this.#change(event.call, { result: event });
       case "handoff":
         this.control = event.target;
@@ -86,67 +88,64 @@ export class ConversationState {
         return this.workers.set(event.envelope, this.#add(within, event.envelope, { kind: "worker", event, items: [] }));
       case "return":
         this.workers.delete(event.assignment);
+        if (event.turn === this.#turn) this.status = "running";
         return this.#change(event.assignment, { result: event });
-      case "approval": // At the top, where a folded worker cannot hide it.
-        return this.#add(this.items, event.approval.id, { kind: "approval", approval: event.approval });
-      case "pending":
-        return this.#add(this.items, event.pending.id, { kind: "pending", pending: event.pending });
       case "decision":
       case "resolution":
         if (event.turn === this.#turn) this.status = "running";
-        // The version stays, since a card shows its decision in place.
-        return Object.assign(this.#byKey.get((event.approval ?? event.pending).id) ?? {}, { decision: event });
+      // Falls through.
+      case "approval":
+      case "pending": {
+        const key = `card ${awaitedOf(event).call}`; // At the top, where a folded worker cannot hide it.
+        return (this.#byKey.get(key) ?? this.#add(this.items, key, { kind: "card", events: [] })).events.push(event);
+      }
       case "closed":
         this.#change(this.#failure, { canRetry: false });
-        return (this.status = "closed");
+        return Object.assign(this, { status: "closed", closing: event });
       case "done":
       case "failed":
-        return this.#end(event);
+        return event.turn === this.#turn ? this.#endTurn(event) : this.#withdraw(event);
     }
   }
 
-  /** A message or a note that has yet to be taken. */
+  /** A message or a note that has yet to be taken. A timer's comes here again when it joins the queue. */
   #addWaiting(event, fields) {
-    this.#dropWaiting((item) => item.turn === event.turn);
-    this.#add(this.items, event.seq, { ...fields, entry: event.entry, turn: event.turn });
+    this.#remove((item) => item.awaits === event.turn);
+    this.#add(this.items, event.seq, { ...fields, awaits: event.turn });
   }
 
-  #dropWaiting(test) {
-    const at = this.items.findIndex((item) => item.turn && test(item));
-    if (at >= 0) this.items.splice(at, 1);
+  #withdraw(event) {
+    const item = this.items.findLast((item) => item.awaits === event.turn);
+    if (event.reply?.status === "waiting") return;
+    if (item) this.#change(item.key, { mark: "withdrawn", by: event.by });
+    else if (event.error) this.#warn(this.items, event, event.text);
   }
 
   #beginTurn(event) {
-    this.#dropWaiting((item) => item.turn === event.turn || (event.entry && item.entry.id === event.entry.id));
-    Object.assign(this, { status: "running", control: event.agent });
+    // A message that joins a turn had another turn's id while it waited.
+    this.#remove((item) => item.awaits && (item.awaits === event.turn || (event.entry && item.entry.id === event.entry.id)));
     this.#change(this.#failure, { canRetry: false });
+    Object.assign(this, { status: "running", control: event.agent });
     [this.#turn, this.#failure] = [event.turn, null];
+  }
+
+  #endTurn(event) {
+    const status = event.reply?.status ?? "failed";
+    this.status = status === "waiting" ? "waiting" : "idle";
+    this.usage.set(event.turn, event.reply?.usage_by_agent ?? event.usage_by_agent ?? {});
+    if (status === "cancelled" && event.text) {
+      const entry = { role: "assistant", author: event.agent, text: event.text };
+      this.#add(this.items, `stopped ${event.seq}`, { kind: "message", entry, at: event.at, mark: "stopped" });
+    }
+    if (status === "failed") {
+      this.#add(this.items, (this.#failure = `failure ${event.seq}`), { kind: "failure", text: event.text, canRetry: true });
+    }
+    this.#remove((item) => item.kind === "ending" && item.event.turn === event.turn);
+    this.#add(this.items, event.seq, { kind: "ending", event, status });
   }
 
   #warn(items, event, text) {
     this.#add(items, event.seq, { kind: "warning", text });
-  }
-
-  #end(event) {
-    const status = event.reply?.status ?? "failed";
-    if (event.turn === this.#turn) this.status = status === "waiting" ? "waiting" : "idle";
-    if (status === "waiting") return;
-    if (event.turn !== this.#turn) {
-      const withdrawn = this.items.find((item) => item.turn === event.turn);
-      if (withdrawn) this.#change(withdrawn.key, { mark: "withdrawn", label: "Withdrawn note" });
-      if (status !== "failed") return;
-    }
-    const byAgent = event.reply?.usage_by_agent ?? { "(failed turns)": event.usage };
-    for (const [agent, usage] of Object.entries(byAgent)) {
-      const [calls, input, output, cost] = this.usage.get(agent) ?? [0, 0, 0, 0];
-      const sum = cost === null || usage.cost == null ? null : cost + usage.cost;
-      this.usage.set(agent, [calls + usage.model_calls, input + usage.input_tokens, output + usage.output_tokens, sum]);
-    }
-    if (status === "cancelled") this.#add(this.items, event.seq, { kind: "notice", text: "The turn was cancelled." });
-    if (status !== "failed") return;
-    const canRetry = event.turn === this.#turn;
-    this.#add(this.items, event.seq, { kind: "failure", text: event.text, canRetry });
-    if (canRetry) this.#failure = event.seq;
   }
 
   #add(items, key, fields) {
@@ -159,5 +158,10 @@ export class ConversationState {
   #change(key, fields) {
     const item = this.#byKey.get(key);
     if (item) Object.assign(item, fields, { version: item.version + 1 });
+  }
+
+  #remove(test) {
+    const at = this.items.findLastIndex(test);
+    if (at >= 0) this.items.splice(at, 1);
   }
 }

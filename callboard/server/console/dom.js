@@ -1,45 +1,97 @@
-// The page is built from nodes, so no text can become markup. The only HTML is the Markdown that the server renders.
+// Views describe what they show with `el`, and `render` changes only what differs. So no refresh takes the focus,
+// the selection or what was typed. No text can become markup: the only HTML is the Markdown that the server renders.
+
+const SVG = "http://www.w3.org/2000/svg";
 
 export const byId = (id) => document.getElementById(id);
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes ?? {})) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
+/** Besides attributes, `props` may have `key`, handlers, `value`, `style` as an object, and `html`. */
+export const el = (tag, props, ...children) => ({ tag, props: props ?? {}, children });
+
+/** Like the `el` that `build` gives, which is only called when `version` changes. */
+export const cached = (key, version, build) => ({ props: { key }, version, build });
+
+export function render(parent, ...children) {
+  const wanted = keyed(children);
+  const keys = new Set(wanted.map(([key]) => key));
+  const nodes = new Map();
+  for (const node of [...parent.childNodes]) keys.has(node.key) ? nodes.set(node.key, node) : node.remove();
+  let next = parent.firstChild;
+  for (const [key, child] of wanted) {
+    const node = Object.assign(update(nodes.get(key), child, parent), { key });
+    // Moving a node would take its focus, so the others move around that one.
+    if (node === next || (node.parentNode && node.contains(document.activeElement))) next = node.nextSibling;
+    else parent.insertBefore(node, next);
   }
-  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
+}
+
+/** A child without a key is known by its tag, its class, and how many such came before it. */
+function keyed(children) {
+  const counts = new Map();
+  return children
+    .flat(Infinity)
+    .filter((child) => child || child === 0)
+    .map((child) => {
+      const kind = typeof child === "object" ? (child.props.key ?? `${child.tag}.${child.props.class}`) : "text";
+      counts.set(kind, (counts.get(kind) ?? 0) + 1);
+      return [`${kind} ${counts.get(kind)}`, child];
+    });
+}
+
+function update(node, child, parent) {
+  if (typeof child !== "object") {
+    node ??= document.createTextNode("");
+    if (node.data !== String(child)) node.data = child;
+    return node;
+  }
+  if (child.build) {
+    if (node?.version === child.version) return node;
+    return Object.assign(update(node, child.build(), parent), { version: child.version });
+  }
+  const { tag, props, children } = child;
+  node ??= tag === "svg" || parent.namespaceURI === SVG ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  const before = node.props ?? {};
+  for (const name of new Set([...Object.keys(before), ...Object.keys(props)])) {
+    if (name === "value" ? node.value !== props.value : before[name] !== props[name]) set(node, name, props[name]);
+  }
+  node.props = props;
+  if (!props.html) render(node, children);
   return node;
 }
 
-export const el = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-
-export const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
-const ICONS = {
-  theme: "M20 14.5A8 8 0 1 1 9.5 4a6.5 6.5 0 0 0 10.5 10.5z",
-  clip: "M19 11l-7.5 7.5a4.6 4.6 0 0 1-6.5-6.5l8-8a3.1 3.1 0 0 1 4.4 4.4l-8 8a1.5 1.5 0 0 1-2.2-2.2L14.5 7",
-  handoff: "M4 12h15M13 6l6 6-6 6",
-  assignment: "M6 4v8a3 3 0 0 0 3 3h10M14 10l5 5-5 5",
-  return: "M19 19v-7a3 3 0 0 0-3-3H5M10 4L5 9l5 5",
-  input: "M5 5h14v11H10l-5 4z",
-  decision: "M5 13l4 4L19 7",
-};
-
-export const icon = (name) =>
-  svg("svg", { viewBox: "0 0 24 24", class: "glyph", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
-
-/** Makes `parent` show `items`. A node whose item is unchanged stays, with its focus and whatever was typed. */
-export function showList(parent, items, keyOf, build) {
-  const old = new Map([...parent.children].map((node) => [node.listKey, node]));
-  const nodes = items.map((item) => {
-    const listKey = keyOf(item);
-    return old.get(listKey) ?? Object.assign(build(item), { listKey });
-  });
-  const wanted = new Set(nodes);
-  for (const node of [...parent.children]) if (!wanted.has(node)) node.remove();
-  nodes.forEach((node, n) => parent.children[n] === node || parent.insertBefore(node, parent.children[n] ?? null));
+function set(node, name, value) {
+  if (name === "key") return;
+  if (name === "value") node.value = value;
+  else if (name === "html") node.innerHTML = value ?? "";
+  else if (name === "style") Object.entries(value ?? {}).forEach((property) => node.style.setProperty(...property));
+  else if (name.startsWith("on")) node[name] = value && guarded(value);
+  else if (value === false || value == null) node.removeAttribute(name);
+  else node.setAttribute(name, value === true ? "" : value);
 }
+
+const views = [];
+let frame = 0;
+
+export const onRedraw = (draw) => views.push(draw);
+
+/** Call after any change to what the views show. */
+export function redraw() {
+  frame ||= requestAnimationFrame(() => {
+    frame = 0;
+    for (const draw of views) draw();
+  });
+}
+
+/** An event handler whose effects are drawn, and whose failure is shown to the person. */
+export const guarded = (action) => async (event) => {
+  try {
+    redraw();
+    await action(event);
+  } catch (error) {
+    toast(error.message);
+  }
+  redraw();
+};
 
 let toastTimer;
 
@@ -47,28 +99,4 @@ export function toast(message) {
   Object.assign(byId("toast"), { textContent: message, hidden: false });
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => (byId("toast").hidden = true), 8000);
-}
-
-/** An event handler whose failure is shown to the person. */
-export const guarded = (action) => async (event) => {
-  try {
-    await action(event);
-  } catch (error) {
-    toast(error.message);
-  }
-};
-
-export function openDialog(title, ...content) {
-  const dialog = byId("dialog");
-  const close = el("button", { class: "quiet", onclick: () => dialog.close() }, "Close");
-  dialog.replaceChildren(
-    el("header", null, el("h2", { id: "dialog-title" }, title), close),
-    el("div", { class: "dialog-body" }, content),
-  );
-  if (!dialog.open) dialog.showModal();
-}
-
-export function confirmFirst(title, consequence, label, action) {
-  const onclick = guarded(() => (byId("dialog").close(), action()));
-  openDialog(title, el("p", null, consequence), el("button", { class: "danger", onclick }, label));
 }

@@ -7,14 +7,11 @@ let agents = [];
 
 export const useAgents = (given) => (agents = given.map((agent) => agent.name));
 
-/** Gives a node an agent's colour, which is the same everywhere. */
-export function tinted(node, agent) {
-  node.style.setProperty("--hue", HUES[Math.max(agents.indexOf(agent), 0) % HUES.length]);
-  return node;
-}
+/** The style that gives an agent's colour, which is the same everywhere. */
+export const tint = (agent) => ({ "--hue": HUES[Math.max(agents.indexOf(agent), 0) % HUES.length] });
 
 export const agentName = (agent) =>
-  agent === "user" ? el("span", { class: "name user" }, agent) : tinted(el("bdi", { class: "name" }, agent), agent);
+  agent === "user" ? el("span", { class: "name user" }, agent) : el("bdi", { class: "name", style: tint(agent) }, agent);
 
 export const number = (value) => value.toLocaleString("en");
 
@@ -27,7 +24,23 @@ export function dollars(cost) {
   return `$${cost.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
-export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { timeStyle: "medium", hourCycle: "h23" });
+/** With the day, unless that is today. */
+export function clock(at) {
+  const date = new Date(at * 1000);
+  const day = date.toDateString() === new Date().toDateString() ? {} : { dateStyle: "medium" };
+  return date.toLocaleString([], { ...day, timeStyle: "medium", hourCycle: "h23" });
+}
+
+export const time = (at, text = clock(at)) => el("time", { datetime: new Date(at * 1000).toISOString(), title: clock(at) }, text);
+
+export const usageText = (usage) =>
+  [counted(usage.model_calls, "model call"), counted(usage.input_tokens + usage.output_tokens, "token"), usage.cost && dollars(usage.cost)]
+    .filter(Boolean)
+    .join(" · ");
+
+export const muted = (...text) => el("p", { class: "muted" }, text);
+
+export const section = (title, content, kind) => el("section", { class: kind }, el("h3", null, title), content);
 
 export function ago(at) {
   const minutes = Math.floor((Date.now() / 1000 - at) / 60);
@@ -58,6 +71,10 @@ export const fromJson = (text) =>
     Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
   );
 
+/** Keeps every number as it is written. The result is only for `asJson`. */
+export const exactJson = (text) =>
+  JSON.parse(text, (_, value, context) => (typeof value === "number" && context ? JSON.rawJSON(context.source) : value));
+
 export function table(heads, rows) {
   const row = (tag, cells) => el("tr", null, cells.map((cell) => el(tag, null, cell)));
   return el("table", null, el("thead", null, row("th", heads)), el("tbody", null, rows.map((cells) => row("td", cells))));
@@ -76,14 +93,15 @@ export function attachment({ kind, url, filename, file_id }) {
   return el("span", { class: "chip" }, label);
 }
 
-export function entryList(list) {
+/** `markOf` may give a word to show on an entry. */
+export function entryList(list, markOf = () => null) {
   const line = (entry) =>
     el(
       "li",
       null,
-      el("span", null, agentName(entry.author), entry.role === "note" && el("span", { class: "chip" }, "note")),
+      el("span", null, agentName(entry.author), entry.role === "note" && el("span", { class: "chip" }, "note"), markOf(entry) && badge(markOf(entry))),
       el("p", { dir: "auto" }, entry.text),
-      entry.attachments.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment)),
+      entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment)),
     );
-  return list.length ? el("ol", { class: "entries" }, list.map(line)) : el("p", { class: "muted" }, "Nothing.");
+  return list.length ? el("ol", { class: "entries" }, list.map(line)) : muted("Nothing.");
 }

@@ -1,94 +1,86 @@
-// The team as a graph. Each agent stands in the row of its distance from the first.
+// The team as a graph. Its members stand in one column, and each has a lane for its edges: handoffs on the right, and
+// assignments on the left. So no edge passes behind a box, however many there are.
 
-import { svg } from "./dom.js";
-import { tinted } from "./format.js";
+import { el } from "./dom.js";
+import { tint } from "./format.js";
 
-const [WIDTH, HEIGHT, ACROSS, DOWN, MOST_IN_A_ROW] = [112, 44, 156, 84, 3];
+const [WIDTH, HEIGHT, DOWN, LANE, CORNER, MARGIN] = [132, 36, 46, 9, 7, 16];
+const CORNERS = { agent: 9, workflow: 2, person: HEIGHT / 2 };
 
-function rowsOf(agents) {
-  const unplaced = new Map(agents.map((agent) => [agent.name, agent]));
-  const rows = [];
-  for (let next = []; unplaced.size; ) {
-    const names = [...new Set(next)].filter((name) => unplaced.has(name));
-    const row = (names.length ? names : [unplaced.keys().next().value]).map((name) => unplaced.get(name));
-    row.forEach((agent) => unplaced.delete(agent.name));
-    for (let n = 0; n < row.length; n += MOST_IN_A_ROW) rows.push(row.slice(n, n + MOST_IN_A_ROW));
-    next = row.flatMap((agent) => [...agent.handoffs, ...agent.workers].map((arrow) => arrow.target));
-  }
-  return rows;
-}
-
-/** A curve between two boxes. It bows to one side, clear of the way back and of any box between. */
-function curve(from, to) {
-  if (from === to) return `M${from.x + WIDTH / 2} ${from.y - 8} c26 -16 26 32 3 16`;
-  const [dx, dy] = [to.x - from.x, to.y - from.y];
-  const length = Math.hypot(dx, dy);
-  const skips = Math.abs(dy) > DOWN || (!dy && Math.abs(dx) > ACROSS);
-  const bow = skips ? (dy ? 130 : 70) : dy && dx ? 6 : 20;
-  const bend = { x: from.x + dx / 2 + (dy / length) * bow, y: from.y + dy / 2 - (dx / length) * bow };
-  const rim = ({ x, y }) => {
-    const share = Math.min((WIDTH / 2 + 3) / Math.abs(bend.x - x), (HEIGHT / 2 + 3) / Math.abs(bend.y - y));
-    return `${x + (bend.x - x) * share} ${y + (bend.y - y) * share}`;
+/** Each member comes soon after the first one that leads to it. */
+function ordered(agents) {
+  const byName = new Map(agents.map((agent) => [agent.name, agent]));
+  const seen = new Set();
+  const visit = (agent) => {
+    if (seen.has(agent)) return;
+    seen.add(agent);
+    for (const { target } of [...agent.workers, ...agent.handoffs]) visit(byName.get(target));
   };
-  return `M${rim(from)} Q${bend.x} ${bend.y} ${rim(to)}`;
+  agents.forEach(visit);
+  return [...seen];
 }
 
-function box(agent, { x, y }) {
-  const isWorkflow = agent.kind === "workflow";
-  const letters = [...agent.name];
-  const about = [agent.name, agent.description, agent.model || agent.kind, agent.tools.join(", ")].filter(Boolean).join("\n");
-  const node = svg(
+/** The members with short edges get the inner lanes, so that few edges cross. */
+function edgesOf(members, kind, option, side) {
+  const yOf = (name) => members.findIndex((member) => member.name === name) * DOWN;
+  const reach = (member) => Math.max(...member[option].map(({ target }) => Math.abs(yOf(target) - yOf(member.name))));
+  const senders = members.filter((member) => member[option].length).sort((one, other) => reach(one) - reach(other));
+  const edges = senders.flatMap((sender, lane) =>
+    sender[option].map(({ target }) => {
+      const [rim, x] = [(side * WIDTH) / 2, side * (WIDTH / 2 + MARGIN + lane * LANE)];
+      const [from, to] = [yOf(sender.name) - CORNER, yOf(target) + CORNER];
+      const [across, along] = [x - side * CORNER, Math.sign(to - from) * CORNER];
+      const d = `M${rim} ${from} H${across} Q${x} ${from} ${x} ${from + along} V${to - along} Q${x} ${to} ${across} ${to} H${rim + side}`;
+      return { kind, from: sender.name, target, d };
+    }),
+  );
+  return { edges, width: MARGIN + senders.length * LANE };
+}
+
+function box(member, row, state, doing, point) {
+  const letters = [...member.name];
+  const targets = (label, edges) => edges.length > 0 && `${label} ${edges.map((edge) => edge.target).join(", ")}`;
+  const about = [member.name, member.description, member.model || member.kind, member.tools.join(", ")];
+  const props = { class: "agent-node", "data-agent": member.name, "data-kind": member.kind, "data-state": state, style: tint(member.name) };
+  return el(
     "g",
-    { class: "agent-node", "data-agent": agent.name, "data-kind": agent.kind, transform: `translate(${x} ${y})` },
-    svg("title", null, about),
-    svg("rect", { x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: isWorkflow ? 2 : 10 }),
-    // The flowchart's sign for a subroutine.
-    isWorkflow && svg("path", { d: [-1, 1].map((side) => `M${side * (WIDTH / 2 - 5)} ${-HEIGHT / 2} v${HEIGHT}`).join("") }),
-    svg("text", { y: -2 }, letters.length > 14 ? `${letters.slice(0, 13).join("")}…` : agent.name),
-    svg("text", { y: 13, class: "doing" }),
+    { ...props, key: member.name, transform: `translate(0 ${row * DOWN})`, onpointerenter: () => point(member.name), onpointerleave: () => point(null) },
+    el("title", null, [...about, targets("Hands off to", member.handoffs), targets("Assigns to", member.workers)].filter(Boolean).join("\n")),
+    el("rect", { x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: CORNERS[member.kind] }),
+    el("text", { y: -2 }, letters.length > 16 ? `${letters.slice(0, 15).join("")}…` : member.name),
+    el("text", { y: 12, class: "doing" }, { workflow: "code · ", person: "person · " }[member.kind], doing),
   );
-  return tinted(node, agent.name);
 }
 
-/** Draws the team once, and gives a function that highlights it for a conversation. */
-export function drawGraph(parent, agents) {
-  const rows = rowsOf(agents);
-  const places = new Map(
-    rows.flatMap((row, r) => row.map((agent, n) => [agent.name, { x: (n - (row.length - 1) / 2) * ACROSS, y: r * DOWN }])),
-  );
-  const edges = agents.flatMap((agent) =>
-    [["handoff", agent.handoffs], ["assignment", agent.workers]].flatMap(([kind, arrows]) =>
-      arrows.map(({ target }) => {
-        const d = curve(places.get(agent.name), places.get(target));
-        return { kind, from: agent.name, target, node: svg("path", { d, class: `edge ${kind}` }) };
-      }),
-    ),
-  );
-  const boxes = agents.map((agent) => box(agent, places.get(agent.name)));
-  const head = { id: "head", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8 };
-  const width = Math.max(2, ...rows.map((row) => row.length)) * ACROSS;
-  parent.replaceChildren(
-    svg(
-      "svg",
-      { viewBox: `${-width / 2} -28 ${width} ${(rows.length - 1) * DOWN + 56}`, role: "group", "aria-label": "Agents" },
-      svg("marker", { ...head, orient: "auto", markerUnits: "userSpaceOnUse" }, svg("path", { d: "M0 0L8 4L0 8z" })),
-      edges.map((edge) => edge.node),
-      boxes,
-    ),
-  );
+/** Lays the team out once, and gives a function that shows it for a conversation. */
+export function graphOf(agents) {
+  const members = ordered(agents);
+  const [left, right] = [edgesOf(members, "assignment", "workers", -1), edgesOf(members, "handoff", "handoffs", 1)];
+  const width = Math.max(WIDTH + left.width + right.width, 300);
+  const viewBox = `${(right.width - left.width - width) / 2} ${-DOWN / 2} ${width} ${members.length * DOWN}`;
+  const head = { id: "head", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 7, markerHeight: 7, orient: "auto", markerUnits: "userSpaceOnUse" };
+  let pointedAt = null;
 
   return (state) => {
     const assigned = [...state.workers.values()].map((worker) => worker.event);
     const active = [...assigned, state.envelopes.findLast((event) => event.type === "handoff")];
-    for (const { kind, from, target, node } of edges) {
-      node.classList.toggle("active", active.some((one) => one?.type === kind && one.agent === from && one.target === target));
-    }
-    agents.forEach(({ name, kind }, n) => {
-      const tasks = assigned.filter((event) => event.target === name).length;
-      const inControl = state.control === name && state.status !== "closed";
-      boxes[n].dataset.state = inControl ? "control" : tasks ? "working" : "idle";
+    const edge = ({ kind, from, target, d }) => {
+      const isActive = active.some((one) => one?.type === kind && one.agent === from && one.target === target);
+      const isFaded = pointedAt !== null && pointedAt !== from;
+      return el("path", { d, class: `edge ${kind}`, "data-active": isActive, "data-faded": isFaded, style: tint(from) });
+    };
+    const node = (member, row) => {
+      const tasks = assigned.filter((event) => event.target === member.name).length;
+      const inControl = state.control === member.name && state.status !== "closed";
       const doing = inControl ? "in control" : tasks > 1 ? `${tasks} tasks` : tasks ? "working" : "idle";
-      boxes[n].lastChild.textContent = { workflow: `code · ${doing}`, person: `person · ${doing}` }[kind] ?? doing;
-    });
+      return box(member, row, inControl ? "control" : tasks ? "working" : "idle", doing, (name) => (pointedAt = name));
+    };
+    return el(
+      "svg",
+      { viewBox, role: "group", "aria-label": "Agents" },
+      el("marker", head, el("path", { d: "M0 0L8 4L0 8z" })),
+      [...left.edges, ...right.edges].map(edge),
+      members.map(node),
+    );
   };
 }

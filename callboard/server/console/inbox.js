@@ -1,41 +1,79 @@
-// The approvals and pending calls of all conversations. Cards are only added at the end, and only the person removes any.
+// All that waits for staff, in every conversation. Cards are only added at the end, and only the person removes any.
 
-import { api, conversationLink } from "./api.js";
-import { approvalCard, approvalPath, isOpen, pauseDecisions, showDecision } from "./approval.js";
-import { pendingCard, pendingPath } from "./pending.js";
-import { byId, el } from "./dom.js";
+import { api, conversationLink, conversationPath } from "./api.js";
+import { standingOf } from "./call-state.js";
+import { card, pausingMovedCards } from "./card.js";
+import { byId, el, guarded, onRedraw, render } from "./dom.js";
+import { ago, entryList, number, time } from "./format.js";
 
-const pathOf = (awaited) => (awaited.approver ? approvalPath : pendingPath)(awaited);
-const cards = () => [...byId("inbox").children];
+const PAGE = 50;
+
+/** By call, in the order shown. Each has its `awaited`, its conversation's `summary`, and its `context`. */
+const rows = new Map();
+let waiting = [];
+let limit = PAGE;
+
+const keyOf = (awaited) => `${awaited.conversation} ${awaited.call}`;
+const isOpen = (row) => !row.isDeleted && !standingOf(row.context.events).answer;
 
 export async function refreshInbox() {
-  const approvals = (await Promise.all([api("approvals"), api("pending")])).flat();
-  Object.assign(byId("pending"), { textContent: approvals.length, hidden: !approvals.length });
-  if (byId("approvals").hidden) return byId("inbox").replaceChildren();
-  const pending = new Set(approvals.map(pathOf));
-  const shown = new Set(cards().map((card) => card.path));
-  byId("inbox").append(...approvals.filter((approval) => !shown.has(pathOf(approval))).map(newCard));
-  await Promise.all(cards().filter((card) => isOpen(card) && !pending.has(card.path)).map(fetchDecision));
-  byId("clear").disabled = cards().every(isOpen);
-}
-
-export function clearDecided() {
-  cards().forEach((card) => (isOpen(card) ? pauseDecisions(card) : card.remove()));
-  byId("clear").disabled = true;
-}
-
-function newCard(approval) {
-  const footer = el("a", { href: conversationLink(approval.conversation) }, "Open the conversation");
-  return Object.assign((approval.approver ? approvalCard : pendingCard)(approval, { footer, onDecided: refreshInbox }), { path: pathOf(approval) });
-}
-
-/** For a card that someone else has decided, or that has expired. */
-async function fetchDecision(card) {
-  try {
-    const event = await api(card.path);
-    if (event.outcome) showDecision(card, event);
-  } catch (error) {
-    if (error.status !== 404) throw error;
-    showDecision(card, { outcome: "deleted" });
+  const summaries = await api("inbox");
+  waiting = summaries
+    .flatMap((summary) => [...summary.approvals, ...(summary.pending ?? [])].map((awaited) => ({ awaited, summary })))
+    .filter(({ awaited }) => awaited.resolver !== "client")
+    .sort((one, other) => (one.awaited.created_at ?? one.summary.updated_at) - (other.awaited.created_at ?? other.summary.updated_at));
+  if (byId("approvals").hidden) return;
+  const listed = new Map(waiting.map((one) => [keyOf(one.awaited), one]));
+  const isCurrent = (row, now) =>
+    row.isDeleted || (now ? now.summary.updated_at === row.summary.updated_at : standingOf(row.context.events).isOver);
+  const outdated = [...rows].filter(([key, row]) => !isCurrent(row, listed.get(key))).map(([key, row]) => ({ ...row, ...listed.get(key) }));
+  const room = Math.max(limit - [...rows.values()].filter(isOpen).length, 0);
+  const added = waiting.filter((one) => !rows.has(keyOf(one.awaited))).slice(0, room);
+  for (const row of await Promise.all([...outdated, ...added].map(withContext))) {
+    const key = keyOf(row.awaited);
+    const isNewer = row.isDeleted || row.context.events.length >= (rows.get(key)?.context.events.length ?? 0);
+    if (row.context && isNewer && (rows.has(key) || isOpen(row))) rows.set(key, row);
   }
 }
+
+async function withContext(row) {
+  const { conversation, id } = row.awaited;
+  try {
+    const context = await api(`${conversationPath(conversation)}/context/${encodeURIComponent(id)}`);
+    // Once it is answered, the messages stay as they were then, and so does the card's size.
+    const isAnswered = row.context && standingOf(context.events).answer;
+    return { ...row, context: isAnswered ? { ...row.context, events: context.events } : context };
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    return { ...row, isDeleted: true };
+  }
+}
+
+function cardOf({ awaited, summary, context: { messages, queued, events }, isDeleted }) {
+  const { since } = standingOf(events);
+  const whose = el(
+    "p",
+    { class: "whose" },
+    el("bdi", { class: "chip" }, summary.owner ?? "no owner"),
+    el("bdi", { class: "title" }, summary.title || summary.id),
+    time(since, ago(since)),
+  );
+  const said = [...messages, ...queued];
+  return card(events, {
+    context: [whose, said.length > 0 && entryList(said, (entry) => queued.includes(entry) && "queued")],
+    footer: el("a", { href: conversationLink(awaited.conversation) }, "Open the conversation"),
+    isDeleted,
+    onSent: refreshInbox,
+  });
+}
+
+byId("clear").onclick = guarded(() => rows.forEach((row, key) => isOpen(row) || rows.delete(key)));
+byId("more-waiting").onclick = guarded(() => ((limit += PAGE), refreshInbox()));
+
+onRedraw(() => {
+  Object.assign(byId("pending"), { textContent: number(waiting.length), hidden: !waiting.length });
+  if (byId("approvals").hidden) return;
+  pausingMovedCards(byId("inbox"), () => render(byId("inbox"), [...rows.values()].map(cardOf)));
+  byId("clear").disabled = [...rows.values()].every(isOpen);
+  byId("more-waiting").hidden = waiting.length <= limit;
+});

@@ -1,19 +1,25 @@
-// Starts the console: signing in, the theme, and the view that the address names.
+// Starts the console: the theme, the view that the address names, and keeping it up to date.
 
-import { api, setToken } from "./api.js";
-import { byId, icon } from "./dom.js";
-import { useAgents } from "./format.js";
-import { clearDecided, refreshInbox } from "./inbox.js";
-import { refreshActors, refreshList, showMore } from "./overview.js";
+import { refreshActors } from "./actors.js";
+import { api, pause } from "./api.js";
+import { markOpen, refreshList } from "./conversation-list.js";
 import { ConversationView } from "./conversation-view.js";
+import { byId, redraw, render } from "./dom.js";
+import { clock, useAgents } from "./format.js";
+import { icon } from "./icons.js";
+import { refreshInbox } from "./inbox.js";
+import { isRefusal, signIn } from "./sign-in.js";
 
 const REFRESH_MILLISECONDS = 2000;
+const STALE_MILLISECONDS = 5000;
 const THEME = "callboard.theme";
+
+let freshAt = null;
 
 function setUpTheme() {
   const root = document.documentElement;
   root.style.colorScheme = localStorage.getItem(THEME) ?? "";
-  byId("theme").append(icon("theme"));
+  render(byId("theme"), icon("theme"));
   byId("theme").addEventListener("click", () => {
     const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
     root.style.colorScheme = (root.style.colorScheme || system) === "dark" ? "light" : "dark";
@@ -22,8 +28,13 @@ function setUpTheme() {
 }
 
 function showView(name) {
-  for (const view of document.querySelectorAll("main")) view.hidden = view.id !== name;
+  for (const view of document.querySelectorAll("main")) {
+    if (!view.hidden) view.scrolledTo = view.scrollTop; // Hiding it would lose that.
+    view.hidden = view.id !== name;
+    view.scrollTop = view.scrolledTo ?? 0;
+  }
   for (const link of document.querySelectorAll("[data-view]")) link.ariaCurrent = link.dataset.view === name ? "page" : null;
+  byId("skip").hidden = name !== "conversation-view";
 }
 
 function showPane(name) {
@@ -31,49 +42,36 @@ function showPane(name) {
   for (const button of document.querySelectorAll(".panes button")) button.ariaPressed = button.dataset.pane === name;
 }
 
-const isRefusal = (error) => error.status === 401 || error.status === 403;
-
-async function signIn() {
-  const form = document.querySelector("#sign-in form");
-  form.addEventListener("submit", (event) => event.preventDefault());
-  for (let asked = false; ; ) {
-    try {
-      return await Promise.all([api("team"), api("suggestions")]);
-    } catch (error) {
-      byId("offline").hidden = isRefusal(error);
-      if (!isRefusal(error)) {
-        await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
-        continue;
-      }
-    }
-    showView("sign-in");
-    byId("refused").textContent = asked ? "That is not the staff token." : "";
-    byId("token").select();
-    await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
-    setToken(byId("token").value.replace(/[^!-~]/g, ""));
-    asked = true;
-  }
+function setOffline(isOffline) {
+  const since = freshAt ? ` What you see is stale: it is from ${clock(freshAt / 1000)}.` : "";
+  render(byId("offline"), `The server is not answering.${since} Trying again…`);
+  byId("offline").hidden = !isOffline;
 }
 
 setUpTheme();
-const [team, suggestions] = await signIn();
+await signIn(() => showView("sign-in"), setOffline);
+const [team, suggestions] = await Promise.all([api("team"), api("suggestions")]);
 useAgents(team.agents);
 byId("team-name").textContent = team.name;
 document.title = `${team.name} · Callboard`;
 const conversationView = new ConversationView(team, suggestions, refresh);
 
 async function refresh() {
+  // A server that hangs gives no error.
+  const overdue = setTimeout(() => setOffline(true), STALE_MILLISECONDS);
   try {
     await Promise.all([
       refreshInbox(),
-      !byId("conversation-view").hidden && refreshList(() => conversationView.id),
+      ...(byId("conversation-view").hidden ? [] : [refreshList(), conversationView.refresh()]),
       !byId("actors").hidden && refreshActors(team),
-    ]);
-    byId("offline").hidden = true;
+    ].map((work) => work && work.finally(redraw)));
+    freshAt = Date.now();
+    setOffline(false);
   } catch (error) {
-    if (isRefusal(error)) location.reload(); // The token has been changed.
-    byId("offline").hidden = false;
+    if (isRefusal(error)) location.reload(); // The token has been changed, or has expired.
+    setOffline(true);
   }
+  clearTimeout(overdue);
 }
 
 function route() {
@@ -82,22 +80,21 @@ function route() {
   showView(isConversation ? "conversation-view" : view);
   if (isConversation) {
     conversationView.open(view === "c" && id ? decodeURIComponent(id) : null);
+    markOpen(conversationView.id);
     showPane("chat");
-    if (!conversationView.id) byId("text").focus();
+    if (!conversationView.id) requestAnimationFrame(() => byId("text").focus());
   }
+  redraw();
   refresh();
 }
 
-for (const button of document.querySelectorAll(".panes button")) {
-  button.addEventListener("click", () => showPane(button.dataset.pane));
-}
+for (const button of document.querySelectorAll(".panes button")) button.onclick = () => showPane(button.dataset.pane);
 document.querySelector(".list").addEventListener("click", (event) => event.target.closest("a") && showPane("chat"));
-byId("status-filter").addEventListener("change", refresh);
-byId("older").addEventListener("click", () => (showMore(), refresh()));
-byId("clear").addEventListener("click", clearDecided);
+byId("skip").onclick = () => (showPane("chat"), byId("text").focus());
 addEventListener("hashchange", route);
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
 route();
 for (;;) {
-  await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
+  await pause(REFRESH_MILLISECONDS);
   if (!document.hidden) await refresh();
 }

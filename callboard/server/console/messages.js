@@ -1,11 +1,12 @@
-// The chat's items: messages, tool calls, handoffs, workers, approvals and notices.
+// The chat's items: messages, notes, tool calls, handoffs, workers, cards and the ends of turns.
 
-import { approvalCard, showDecision } from "./approval.js";
-import { pendingCard } from "./pending.js";
-import { el, icon, showList } from "./dom.js";
-import { agentName, asJson, attachment, badge, callText, counted, link, tinted } from "./format.js";
+import { card } from "./card.js";
+import { cached, el } from "./dom.js";
+import { agentName, asJson, attachment, badge, callText, counted, link, time, tint, usageText } from "./format.js";
+import { icon } from "./icons.js";
 
 const MOST_STEPS = 12;
+const ENDINGS = { done: "", waiting: "The turn waits.", cancelled: "The turn was cancelled.", failed: "The turn failed." };
 
 /** Of a long run of tool calls and workers, only the newest that have started are drawn, until the person asks. */
 function folded(items, unfolded) {
@@ -21,34 +22,42 @@ function folded(items, unfolded) {
   });
 }
 
-export function showMessages(parent, items, state, assignment = "") {
-  const draft = state.drafts.get(assignment);
-  const all = folded(items, state.unfolded);
+/** `chat` has the conversation's `state`, and `retry`. */
+export function messages(items, chat, assignment = "") {
+  const draft = chat.state.drafts.get(assignment);
+  const all = folded(items, chat.state.unfolded);
   if (draft) all.push({ kind: "message", key: "draft", version: draft.text, entry: draft });
-  showList(parent, all, (item) => `${item.key}:${item.version}`, (item) => BUILDERS[item.kind](item));
-  all.forEach((item, n) => {
-    if (item.kind === "worker") showMessages(parent.children[n].querySelector(".work"), item.items, state, item.key);
-    if (item.decision) showDecision(parent.children[n], item.decision);
+  return all.map((item) => {
+    if (item.kind === "card") return card(item.events);
+    return item.kind === "worker" ? worker(item, chat) : cached(item.key, item.version, () => VIEWS[item.kind](item, chat));
   });
 }
 
-function message({ entry, html, key, mark }) {
-  const files = entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment));
+const footnote = ({ at, mark, by }) => el("footer", null, mark && badge(mark, by ? `${mark} by ${by}` : mark), at && time(at));
+
+function message(item) {
+  const { entry, html, key } = item;
   if (entry.role === "user") {
-    return el("article", { class: "message by-user" }, files, entry.text && el("p", { dir: "auto" }, entry.text), mark && badge(mark));
+    const files = entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment));
+    const text = entry.text && el("p", { dir: "auto" }, entry.text);
+    return el("article", { class: "message by-user", "data-mark": item.mark }, files, text, footnote(item));
   }
   const sources = (entry.citations ?? []).map((cited) => {
     const label = cited.title ?? cited.filename ?? cited.url ?? cited.file_id;
     return el("span", { class: "chip" }, link(cited.url, label) ?? label);
   });
-  const prose = el("div", { class: "prose", dir: "auto" }, !html && el("p", { class: "plain" }, entry.text));
-  if (html) prose.innerHTML = html;
+  const prose = el("div", { class: "prose", dir: "auto", html }, el("p", { class: "plain" }, entry.text));
   return el(
     "article",
     { class: "message by-agent", "aria-busy": key === "draft" && "true" },
-    tinted(el("span", { class: "avatar", "aria-hidden": "true" }, [...entry.author][0]), entry.author),
-    el("div", null, agentName(entry.author), prose, sources),
+    el("span", { class: "avatar", "aria-hidden": "true", style: tint(entry.author) }, [...entry.author][0]),
+    el("div", null, agentName(entry.author), prose, sources, footnote(item)),
   );
+}
+
+function note(item) {
+  const { author, text } = item.entry;
+  return el("div", { class: "note" }, el("p", null, "Note", author && [" from ", agentName(author)], ": ", el("bdi", null, text)), footnote(item));
 }
 
 function tool({ call, result }) {
@@ -56,35 +65,40 @@ function tool({ call, result }) {
     "details",
     { class: "step" },
     el("summary", null, el("code", null, callText(call)), outcome(result, "pending")),
-    el("pre", null, asJson(call.arguments ?? {}, 2)),
-    result?.text && el("pre", null, result.text),
+    el("pre", { tabindex: 0 }, asJson(call.arguments ?? {}, 2)),
+    result?.text && el("pre", { tabindex: 0 }, result.text),
   );
 }
 
 const outcome = (result, otherwise) => (result ? badge(result.outcome, result.outcome.replace("_", " ")) : badge(otherwise));
 
-function worker({ event, result, status = "running" }) {
+function worker({ key, event, items, result, status = "running" }, chat) {
+  const task = el("span", null, event.tool ?? event.text);
   return el(
     "details",
-    { class: "step worker", open: !result },
-    el("summary", null, icon("assignment"), agentName(event.target), el("span", null, event.tool ?? event.text), event.outcome && badge("background"), outcome(result, status)),
-    el("div", { class: "work" }),
-    result && result.outcome !== "done" && el("pre", null, result.text),
+    { key, class: "step worker", open: !result },
+    el("summary", null, icon("assignment"), agentName(event.target), task, event.outcome && badge("background"), outcome(result, status)),
+    el("div", { class: "work" }, messages(items, chat, key)),
+    result && result.outcome !== "done" && el("pre", { tabindex: 0 }, result.text, result.by && ` Cancelled by ${result.by}.`),
   );
 }
 
-const BUILDERS = {
+function ending({ event, status }) {
+  const said = status === "cancelled" && event.by ? `The turn was cancelled by ${event.by}.` : ENDINGS[status];
+  return el("p", { class: "ending" }, said && el("strong", null, said), " ", usageText(event.usage), " · ", time(event.at));
+}
+
+const VIEWS = {
   message,
+  note,
   tool,
-  worker,
-  approval: ({ approval, decision }) => approvalCard(approval, { decision }),
-  pending: ({ pending, decision }) => pendingCard(pending, { decision }),
-  note: ({ entry, label }) => el("p", { class: "progress note" }, `${label} from `, agentName(entry.author), ": ", el("bdi", null, entry.text)),
+  ending,
   handoff: ({ event }) => el("p", { class: "divider handoff" }, agentName(event.agent), " handed off to ", agentName(event.target)),
   notice: ({ text }) => el("p", { class: "divider" }, text),
   progress: ({ event }) => el("p", { class: "progress" }, agentName(event.agent), " ", el("bdi", null, event.text)),
   warning: ({ text }) => el("p", { class: "warning" }, text),
-  failure: ({ text, canRetry }) =>
-    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { "data-retry": true }, "Retry")),
-  fold: ({ key, count }) => el("button", { class: "quiet fold", "data-unfold": key }, `Show ${counted(count, "more step")}`),
+  failure: ({ text, canRetry }, { retry }) =>
+    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { onclick: retry }, "Retry")),
+  fold: ({ key, count }, { state }) =>
+    el("button", { class: "quiet fold", onclick: () => state.unfolded.add(key) }, `Show ${counted(count, "more step")}`),
 };

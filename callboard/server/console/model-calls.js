@@ -1,21 +1,26 @@
 // What each of a conversation's model calls was shown, and what it answered.
 
 import { api, conversationPath } from "./api.js";
-import { el, guarded, openDialog } from "./dom.js";
-import { agentName, asJson, counted, dollars } from "./format.js";
+import { openDialog } from "./dialog.js";
+import { el } from "./dom.js";
+import { agentName, asJson, counted, dollars, muted, section } from "./format.js";
 
 const PAGE = 20;
 
 export async function openModelCalls(conversation) {
-  const list = el("div", { class: "model-calls" });
+  const calls = [];
+  let hasMore;
   const load = async () => {
-    const calls = await api(`${conversationPath(conversation)}/model-calls?start=${list.children.length}&limit=${PAGE}`);
-    list.append(...calls.map(row));
-    more.hidden = calls.length < PAGE;
+    const start = calls.length;
+    const page = await api(`${conversationPath(conversation)}/model-calls?start=${start}&limit=${PAGE}`);
+    calls.splice(start, PAGE, ...page);
+    hasMore = page.length === PAGE;
   };
-  const more = el("button", { class: "quiet", onclick: guarded(load) }, "Show more");
   await load();
-  openDialog("Model calls", list.children.length ? list : el("p", { class: "muted" }, "None yet."), more);
+  openDialog("Model calls", () => [
+    calls.length ? el("div", { class: "model-calls" }, calls.map(row)) : muted("None yet."),
+    hasMore && el("button", { class: "quiet", onclick: load }, "Show more"),
+  ]);
 }
 
 function row(call) {
@@ -28,20 +33,16 @@ function row(call) {
     call.error && `failed: ${call.error}`,
   ];
   const head = el("summary", null, `${call.number}. `, agentName(call.agent), ` ${facts.filter(Boolean).join(" · ")}`);
-  const details = el("details", null, head);
-  details.addEventListener("toggle", () => details.append(...parts(call).filter(Boolean)), { once: true });
-  return details;
+  return el("details", { ontoggle: () => (call.wasOpened = true) }, head, call.wasOpened && parts(call));
 }
 
 const parts = (call) => [
-  call.not_recorded.length && el("p", { class: "muted" }, `Not recorded: ${call.not_recorded.join(", ")}.`),
+  call.not_recorded.length > 0 && muted(`Not recorded: ${call.not_recorded.join(", ")}.`),
   call.instructions && section("Instructions", el("pre", { dir: "auto" }, call.instructions)),
-  call.tools?.length && section("Tools", call.tools.map(tool)),
+  call.tools?.length > 0 && section("Tools", call.tools.map(tool)),
   call.items && section("Items", el("ol", { class: "entries" }, call.items.map(item))),
   call.response && section("Response", el("ol", { class: "entries" }, item(call.response))),
 ];
-
-const section = (title, content) => el("section", null, el("h3", null, title), content);
 
 const tool = ({ name, description, parameters }) =>
   el("details", null, el("summary", null, el("code", null, name), ` ${description}`), el("pre", null, asJson(parameters, 2)));

@@ -1,0 +1,45 @@
+// Where a call that needed an answer from outside stands, as its events tell it.
+
+import { clock, exactJson } from "./format.js";
+
+const RESULTS = { ok: "It gave", error: "It failed", unknown: "Its outcome is unknown", not_run: "It did not run" };
+
+export const awaitedOf = (event) => event.approval ?? event.pending;
+
+/** One call may be asked about several times, as after an invalid edit. `awaited` is the newest request. */
+export function standingOf(events) {
+  const asked = events.findLast((event) => event.type === "approval" || event.type === "pending");
+  const awaited = awaitedOf(asked);
+  const answers = events.filter((event) => event.type === "decision" || event.type === "resolution");
+  const answer = answers.find((event) => awaitedOf(event).id === awaited.id);
+  const result = events.find((event) => event.type === "tool_result");
+  const exact = answer?.exact_arguments ?? awaited.exact_arguments;
+  return {
+    awaited,
+    answer,
+    result,
+    since: asked.at,
+    isApproval: asked.type === "approval",
+    lastAnswer: answers.at(-1),
+    shownArguments: exact ? exactJson(exact) : awaited.arguments,
+    isOver: Boolean(result || (answer && !awaited.tool)),
+  };
+}
+
+/** The badge's state and label. An edit counts as approved only once the tool has taken it. */
+export function verdictOf({ awaited, answer, result, isApproval }) {
+  if (!answer) return ["waiting", isApproval ? "needs approval" : awaited.tool ? "needs a result" : "needs an answer"];
+  if (answer.exact_arguments && !result) return ["running", "edit sent"];
+  return [answer.outcome, { ok: "answered", error: "failed" }[answer.outcome] ?? answer.outcome];
+}
+
+/** Who answered and when, and what came of it. */
+export function outcomeOf({ awaited, answer, lastAnswer, result }) {
+  if (!lastAnswer || (!answer && awaited.reason)) return "";
+  const edited = lastAnswer.exact_arguments ? "Edited and approved" : "Approved";
+  const what = { approved: edited, denied: "Denied", ok: "Answered", error: "Reported as failed", expired: "Expired", lapsed: "Lapsed" };
+  const by = lastAnswer.by ? ` by ${lastAnswer.by}` : "";
+  const handedBack = lastAnswer.target ? `, with a handoff to ${lastAnswer.target}` : "";
+  const came = result && RESULTS[result.outcome] && ` ${RESULTS[result.outcome]}${result.text ? `: ${result.text}` : "."}`;
+  return `${what[lastAnswer.outcome]}${by} at ${clock(lastAnswer.at)}${handedBack}.${came || ""}`;
+}

@@ -1,0 +1,41 @@
+// Signing in and out.
+
+import { api, hasToken, pause, setToken } from "./api.js";
+import { byId } from "./dom.js";
+
+export const isRefusal = (error) => error.status === 401 || error.status === 403;
+
+/** Asks for a token until the server takes one. `showForm` and `setOffline` change the page meanwhile. */
+export async function signIn(showForm, setOffline) {
+  const form = document.querySelector("#sign-in form");
+  form.addEventListener("submit", (event) => event.preventDefault());
+  for (let asked = false; ; ) {
+    try {
+      return showIdentity(await api("me"));
+    } catch (error) {
+      setOffline(!isRefusal(error));
+      if (!isRefusal(error)) {
+        await pause(2000);
+        continue;
+      }
+    }
+    showForm();
+    byId("refused").textContent = asked ? "That is not the staff token." : "";
+    byId("token").select();
+    await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
+    setToken(byId("token").value.replace(/[^!-~]/g, ""));
+    asked = true;
+  }
+}
+
+function showIdentity({ name, signed_in: isSignedIn }) {
+  byId("token").value = "";
+  byId("me").textContent = name ?? "";
+  // A sign-in by the application's own cookie is the application's to end.
+  byId("sign-out").hidden = !(isSignedIn && hasToken());
+  byId("sign-out").onclick = () => {
+    for (const key of Object.keys(sessionStorage)) if (key.startsWith("callboard.")) sessionStorage.removeItem(key);
+    location.hash = "#/";
+    location.reload();
+  };
+}
