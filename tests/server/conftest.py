@@ -1,12 +1,19 @@
 from contextlib import AsyncExitStack
 
 import pytest
+from console_kit import open_page
 from server_kit import Desk, serving
 
 
 @pytest.fixture
 def desk():
     return Desk()
+
+
+@pytest.fixture
+async def page():
+    async with open_page() as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -3,52 +3,18 @@
 import asyncio
 import base64
 import re
-import shutil
 
 import pytest
-from helpers import missing, until
-from playwright.async_api import async_playwright, expect
+from console_kit import button, say
+from helpers import until
+from playwright.async_api import expect
 from server_kit import CLIENT, STAFF, serving, with_tokens
 
 from callboard import Agent, Handoff, Limits, Price, Retries, Worker, filters, tool, workflow
 from callboard.testing import Answer, Emulator, call, faults, script, transfer
 
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
 HTML = '<img src=x onerror="document.title=1"><script>alert(1)</script><b>b</b> &amp;'
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-async def page():
-    if not (chromium := shutil.which("chromium")):
-        missing("Chromium is not on PATH. Run .ci/browser.")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = await browser.new_page(viewport={"width": 1360, "height": 800})
-        problems = []
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
-        yield page
-        await browser.close()
-    assert not problems
-
-
-async def say(page, text):
-    await page.get_by_role("textbox", name="Message").fill(text)
-    await page.keyboard.press("Enter")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def agent_node(page, agent):

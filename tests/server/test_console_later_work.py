@@ -1,14 +1,14 @@
 """Takeovers, pending calls, notes and queued messages in the console, in Chromium."""
 
+from console_kit import button, say
 from playwright.async_api import expect
-from test_console import button, page, say  # noqa: F401
 from test_served_later_work import office  # noqa: F401
 
 from callboard import Agent, Handoff, Person, filters
 from callboard.testing import transfer
 
 
-async def test_staff_read_what_was_handed_over_answer_and_hand_back(serve, planner, page):  # noqa: F811
+async def test_staff_read_what_was_handed_over_answer_and_hand_back(serve, planner, page):
     planner.plans["card 4111"] = transfer("staff")
     bot = Agent("bot", handoffs=[Handoff("staff", filter=filters.redact("4111"))])
     served = await serve(bot, Person("staff", handoffs=["bot"]), play=planner)
