@@ -55,7 +55,7 @@ ROUTES = {
     ("GET", "/v1/models"): (200, 200, 200),
     ("GET", "/v1/models/{id}"): (200, 200, 200),
     ("GET", "/v1/responses/{id}"): (200, 404, 200),
-    ("POST", "/v1/responses"): (200, 400, 200),
+    ("POST", "/v1/responses"): (200, 400, 409),  # By then the owner has gone on from that open turn.
     ("POST", "/v1/chat/completions"): (200, 200, 200),
     ("POST", "/ag-ui"): (200, 200, 200),
     ("GET", "/api/conversations"): (200, 200, 200),
