@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 from helpers import collect, until
+from later_kit import at_rest
 from pydantic import BaseModel
 
 from callboard import (
@@ -18,10 +19,12 @@ from callboard import (
     Team,
     TeamError,
     TurnFailed,
+    Worker,
     tool,
+    workflow,
 )
 from callboard.messages import bounds
-from callboard.testing import Answer, call, faults
+from callboard.testing import Answer, assign, call, faults
 
 DOLLAR = {"input_tokens": 1_000_000, "output_tokens": 0}
 
@@ -242,3 +245,31 @@ def test_the_blocking_runtime_reads_items_on_the_callers_thread(emulator, store)
         next(abandoned)
     abandoned.close()
     db.close()
+
+
+async def test_a_workflows_worker_stops_the_batch_too_and_finished_assignments_stand(start, emulator):
+    @workflow(workers=["worker"])
+    async def flow(ctx, text):
+        return await ctx.assign("worker", "second " + await ctx.assign("worker", text))
+
+    def play(request):
+        return faults.quota() if "second" in request.last.text else "Done."
+
+    runtime = await start(flow, Agent("worker"), play=play)
+    with pytest.raises(TurnFailed, match="quota"):
+        await collect(runtime.map(["a", "b"], name="n", concurrency=1))
+    emulator.play = lambda _: "Done."
+    assert texts(await collect(runtime.map(["a", "b"], name="n"))) == ["Done."] * 2
+    assert len(emulator.requests) == 5
+
+
+async def test_an_items_background_work_counts_towards_its_batch(start, emulator, planner):
+    planner.plans = {"Go": assign("worker", "task")}
+    agents = Agent("desk", workers=[Worker("worker", background=True)]), Agent("worker")
+    runtime = await start(*agents, model=emulator.model(price=Price(1, 1)))
+    (outcome,) = await collect(runtime.map(["Go"], name="n"))
+    await at_rest(chat := runtime.conversation(outcome.conversation))
+    of_the_item = (await chat.summary()).usage
+    await chat.send("A person talks on")
+    assert [row.usage for row in await runtime.usage(by=(), batch="n")] == [of_the_item]
+    assert of_the_item.model_calls == 4

@@ -25,6 +25,7 @@ from callboard import (
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import AgentPlan, Plan
 from callboard.messages import blobs
+from callboard.messages.requests import GetSpending
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.runtime.caller import Caller
@@ -160,6 +161,8 @@ class World:
         journal = self.store.open(read_only=True)
         self.states = {id: replay(id, (r for row in journal.read(id) for r in row)) for id in ("a", "b")}
         assert self.states == {id: snapshots.load(journal, id).state for id in self.states}
+        (spent,) = journal.spending(GetSpending())
+        assert spent.usage.model_calls == sum(one.summary().usage.model_calls for one in self.states.values())
         journal.close()
         return self
 

@@ -13,7 +13,7 @@ from helpers import collect, outline
 
 from callboard import Agent, Handoff, Limits, Retries, Runtime, Team, Worker, filters, tool
 from callboard.models.rendering import ANSWER_NOW
-from callboard.testing import Answer, Emulator, call, faults
+from callboard.testing import Answer, Emulator, call, faults, replay
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 30 if os.environ.get("CI") else 4))
 NAMES = ["ann", "bob", "cy", "dee"]
@@ -259,3 +259,13 @@ async def test_the_promises_on_history_hold_and_all_modes_show_the_same(seed, tm
         assert sum(oracle.check(request, answer) for request, answer in answered) >= 5
         conversations.append(sorted((request.agent, outline(request)) for request, _ in answered))
     assert all(conversation == conversations[0] for conversation in conversations)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+async def test_a_replay_to_the_same_team_shows_its_models_the_same(seed, tmp_path):
+    scenario = Scenario(seed)
+    answered, _ = await scenario.run(tmp_path / "store.db", lambda _: {}, 0)
+    with Emulator(scenario.respond, reasoning=True) as server:
+        report = replay(scenario.team(lambda _: server.model()), store=tmp_path / "store.db")
+    assert not report.changed, str(report)
+    assert sorted(map(outline, server.requests)) == sorted(outline(request) for request, _ in answered)

@@ -9,9 +9,10 @@ import msgpack
 import pytest
 from helpers import asked, collect, everything, outline
 
-from callboard import Agent, Context, ConversationClosed, Handoff, Worker, filters, tool
+from callboard import Agent, Context, ConversationClosed, Handoff, Team, Worker, filters, tool
 from callboard.actors.session.changes import Change
 from callboard.supervisor.journal.records import Record
+from callboard.testing import replay
 
 
 def lookup(ctx: Context, order: str):
@@ -115,6 +116,14 @@ async def test_open_turns_go_on(runtime):
     chat = runtime.conversation("waiting")
     assert (await chat.decide(approval.id, approve=True)).text == "refunded 500 to Ada"
     assert (await chat.wait("queued")).text == "Are you there?"
+
+
+def test_its_conversations_can_be_replayed_without_a_migration(sample, store, emulator):
+    before, emulator.play = store.read_bytes(), lambda _: "Hello!"
+    report = replay(Team(*AGENTS, model=emulator.model()), store=store)
+    (finished,) = (one for one in report.changed if one.conversation == "finished")
+    assert (finished.difference.before, finished.turns[0].after) == ("triage hands off to billing", "Hello!")
+    assert store.read_bytes() == before
 
 
 def test_the_sample_has_every_kind_of_record_and_change(sample, store):
