@@ -56,7 +56,7 @@ def escalate(ctx: Context):
 
 
 def desk_of(*tools, **options):
-    return Agent("desk", instructions=lambda ctx: f"Data: {ctx.data}", tools=tools, **options)
+    return Agent("desk", instructions=lambda ctx: f"Data of {ctx.owner}: {ctx.data}", tools=tools, **options)
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ async def test_an_unchanged_team_is_shown_the_same_and_nothing_is_reported(
     for id, decision in enumerate(
         [{"approve": True, "arguments": {"cents": 5}}, {"approve": False, "reason": "No"}]
     ):
-        chat = runtime.conversation(f"c{id}")
+        chat = runtime.conversation(f"c{id}", owner=f"user {id}")
         await chat.load([{"role": "user", "content": "Earlier"}, {"role": "assistant", "content": "Yes?"}])
         await chat.send("Look", data={"customer": id}, attachments=[picture])
         await chat.set_data({"tier": "gold"})

@@ -75,7 +75,8 @@ class LaterWorld(World):
             await asyncio.sleep(0.4)
         for turn in ("one", "note", "two"):
             with suppress(TurnFailed):
-                self.replies[chat.id, turn].add((await chat.wait(turn)).text)
+                reply = await chat.wait(turn)  # First, or a failure would leave an empty set.
+                self.replies[chat.id, turn].add(reply.text)
 
     async def _answer(self, chat, event):
         """Twice, as a webhook may."""

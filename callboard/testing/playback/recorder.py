@@ -53,7 +53,10 @@ class _Recorder:
             self._take(record)
         self._trace()
         self._name_works()
-        return Recording(format=1, conversation=self._state.id, history=self._history, turns=self._taken)
+        state = self._state
+        return Recording(
+            format=1, conversation=state.id, owner=state.owner, history=self._history, turns=self._taken
+        )
 
     def _turn(self, id: str) -> RecordedTurn:
         return self._turns.get(id) or self._turns.setdefault(id, RecordedTurn(id=id))

@@ -128,6 +128,7 @@ class RecordedTurn(_Part):
 class Recording(_Part):
     format: Literal[1]
     conversation: str
+    owner: str | None = None
     history: tuple[Entry, ...] = ()
     turns: list[RecordedTurn]
 

@@ -95,7 +95,7 @@ class Replayer:
                     id = await self._chat.retry(wait=False)
 
     async def _ask(self, ask: q.Ask) -> q.CallerResponse:
-        return await self._caller.ask(self._chat.id, ask, wait=False)
+        return await self._caller.ask(self._chat.id, ask, wait=False, owner=self._recording.owner)
 
     async def _post(self, given: RecordedInput, when_busy: q.WhenBusy = "queue") -> str:
         turn, entry = given.turn, given.entry
