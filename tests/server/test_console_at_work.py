@@ -231,7 +231,7 @@ async def test_queued_withdrawn_and_stopped_are_shown_with_times_and_tokens(shop
     await expect(page.get_by_text("Case closed")).to_be_visible()
     await page.reload()
     await expect(page.locator(".by-user").last).to_have_text(re.compile(r"never mindwithdrawn\d\d:\d\d"))
-    await expect(page.locator(".by-agent")).to_have_text(re.compile("bbotHalf of stopped"))
+    await expect(page.locator(".by-agent")).to_have_text(re.compile("bbotHalf ofstopped"))
     await check_accessibility(page)
 
 
@@ -289,7 +289,6 @@ async def test_a_team_of_twelve_reads_in_either_theme(serve, page, planner, sche
     await expect(page.locator(".by-agent")).to_have_count(1)
     edges, behind, narrowest = await page.evaluate(CROSSINGS)
     assert (edges, behind) == (33, 0) and narrowest > 100
-    await page.screenshot(path=f"/tmp/w/twelve-{scheme}.png")
     await check_accessibility(page)
     await page.get_by_role("link", name="Actors").click()
     await expect(page.locator("#actor-table tbody tr")).to_have_count(13)
