@@ -23,8 +23,8 @@ DOWN: dict[Party, Codec[Any]] = {
 }
 
 POLL_SECONDS = 2.0
-_BATCH_BYTES = 90_000
-"""Ray passes anything over 100 KB through its object store, at three times the cost."""
+_BATCH_BYTES = 16_000
+"""A batch is handled in one pass of the event loop, and a heartbeat takes about ten passes."""
 _BUSY_FRAMES = 6
 _BUSY_PAUSE = 0.01
 

@@ -21,7 +21,7 @@ from callboard.cluster.links.batches import Outbox
 _CONNECT_SECONDS = 5.0
 _GREETING_SECONDS = 60.0
 _SECRET_BYTES = 32
-_BYTES_PER_PASS = 32_000
+_BYTES_PER_PASS = 8_000
 _TICK = 1.0
 _SILENT_TICKS = 20
 """A shard that is well sends a batch every `POLL_SECONDS`, if only an empty one."""

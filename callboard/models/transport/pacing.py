@@ -7,6 +7,7 @@ supervisor and the caller wake less often too.
 import asyncio
 
 TICK_SECONDS = 0.035
+_STREAMS_PER_PASS = 200
 _BUSY_STREAMS = 4
 """Fewer than this are read as their tokens come."""
 _CROWDED_STREAMS = 50
@@ -39,6 +40,13 @@ class ReadPacer:
     def _resume(self) -> None:
         self._lateness += (max(asyncio.get_running_loop().time() - self._due, 0) - self._lateness) / 4
         paused, self._paused = self._paused, []
-        for transport in paused:
-            if not transport.is_closing():
-                transport.resume_reading()
+        _resume_in_slices(paused)
+
+
+def _resume_in_slices(paused: list[asyncio.Transport]) -> None:
+    """Thousands read in one pass of the event loop would hold up the replica's heartbeat."""
+    for transport in paused[:_STREAMS_PER_PASS]:
+        if not transport.is_closing():
+            transport.resume_reading()
+    if rest := paused[_STREAMS_PER_PASS:]:
+        asyncio.get_running_loop().call_soon(_resume_in_slices, rest)
