@@ -4,4 +4,5 @@ from openai import AsyncOpenAI, DefaultAioHttpClient
 
 
 def client(url: str) -> AsyncOpenAI:
-    return AsyncOpenAI(base_url=url, api_key="unused", http_client=DefaultAioHttpClient())
+    # By default a connection gets five seconds, which a peer that is far behind does not always meet.
+    return AsyncOpenAI(base_url=url, api_key="unused", timeout=600, http_client=DefaultAioHttpClient())

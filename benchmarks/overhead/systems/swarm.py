@@ -30,7 +30,12 @@ async def talk(app: Any, thread: str, message: str) -> AsyncIterator[str]:
 async def running(url: str, folder: str, variant: str) -> AsyncIterator[Callable[[], Any]]:
     async with DefaultAioHttpClient() as http:
         model = ChatOpenAI(
-            model="fast", base_url=url, api_key="unused", use_responses_api=True, http_async_client=http
+            model="fast",
+            base_url=url,
+            api_key="unused",
+            use_responses_api=True,
+            timeout=600,
+            http_async_client=http,
         )
         agents = [
             create_agent(
