@@ -16,6 +16,7 @@ from callboard import (
     CallboardError,
     InvalidInput,
     MCPServer,
+    Person,
     Runtime,
     Supervision,
     Team,
@@ -160,6 +161,25 @@ async def test_a_sleeping_workflow_has_no_process_until_its_timer(start):
     await at_zero(runtime, "remind")
     assert not turn.done()
     assert ((await turn).text, starts, effects) == ("noted", ["remind", "remind"], ["noted"])
+
+
+async def test_a_note_that_falls_due_starts_the_member_in_control(start):
+    starts = []
+    runtime = await start(counting(starts), play=lambda request: request.last.text, runtime=QUICK)
+    chat = runtime.conversation()
+    await chat.send("Hi")
+    note = await chat.note("The parcel has come.", delay=2)
+    await at_zero(runtime, "clerk")
+    assert "The parcel has come." in (await chat.wait(note)).text and starts == ["clerk", "clerk"]
+
+
+async def test_a_person_has_no_process_while_the_conversation_waits_for_them(start):
+    team = Agent("triage", handoffs=["staff"]), Person("staff", description="Staff.", replicas=(0, 1))
+    runtime = await start(*team, play=lambda _: transfer("staff"), runtime=QUICK)
+    chat = runtime.conversation()
+    (pending,) = (await chat.send("Help")).pending
+    await at_zero(runtime, "staff")
+    assert (await chat.resolve(pending.id, "Here I am.")).text == "Here I am."
 
 
 async def test_a_member_that_cannot_start_fails_its_turn_and_is_tried_for_the_next(start):
