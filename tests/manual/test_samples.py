@@ -47,7 +47,7 @@ def test_the_samples_of_a_page_run(page, emulator, monkeypatch, tmp_path, reques
     assert emulator.refusals == []
     if page == "docs/replay.md":
         assert [case.assertions["LLMJudge"].value for case in names["verdicts"].cases] == [True]
-    if page == "docs/tools.md":
+    if page in ("docs/tools.md", "docs/tutorial.md"):
         assert "Refunded 9900 cents" in emulator.requests[-1].last.text
 
 

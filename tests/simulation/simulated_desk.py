@@ -75,6 +75,8 @@ async def last_three(entries):
 
 
 class World:
+    ids = ("a", "b")
+
     def __init__(self, seed, path, *, noise=0.0, faults=None, cancels=False):
         """`faults` maps the number of a step boundary to what happens there."""
         self.seed, self.noise, self.faults, self.cancels = seed, noise, faults or {}, cancels
@@ -92,7 +94,7 @@ class World:
     def _tools(self):
         def effect(name, **terms):
             async def act(ctx: Context, label: str):
-                self.effects[ctx.conversation_id, name, label].append(ctx.key)
+                self.on_effect(ctx, name, label)
                 await self.moment(boundary=True, slow=0.2)
                 return f"{name} {label} done" * (1 if label[0] < "8" else 300)
 
@@ -125,6 +127,12 @@ class World:
             model="simulated",
             limits=self.limits,
         )
+
+    def on_effect(self, ctx, name, label):
+        self.effects[ctx.conversation_id, name, label].append(ctx.key)
+
+    def on_commit(self):
+        pass
 
     def later(self, delay, action):
         asyncio.get_running_loop().call_later(delay, action, context=contextvars.Context())
@@ -159,7 +167,7 @@ class World:
             loop.dispose()
             del loop.tasks[:]
         journal = self.store.open(read_only=True)
-        self.states = {id: replay(id, (r for row in journal.read(id) for r in row)) for id in ("a", "b")}
+        self.states = {id: replay(id, (r for row in journal.read(id) for r in row)) for id in self.ids}
         assert self.states == {id: snapshots.load(journal, id).state for id in self.states}
         (spent,) = journal.spending(GetSpending())
         assert spent.usage.model_calls == sum(one.summary().usage.model_calls for one in self.states.values())
@@ -187,9 +195,7 @@ class World:
             host, Plan(chart_of(team), agents, self.store, self.shards, Supervision(frozen_after=2), None)
         )
         caller = Caller(await manager.start(), manager.check_shard)
-        await asyncio.gather(
-            *(self._talk(Conversation(id, caller, chart_of(team), team)) for id in ("a", "b"))
-        )
+        await asyncio.gather(*(self._talk(Conversation(id, caller, chart_of(team), team)) for id in self.ids))
 
     async def _talk(self, chat):
         # After a restart of the program it all begins again, under the same ids.
@@ -282,7 +288,7 @@ class World:
         )
 
     def _check_effects(self):
-        outcomes = {event.call: event.outcome for _, event in self.events("tool_result")}
+        outcomes = {(id, event.call): event.outcome for id, event in self.events("tool_result")}
         approved = Counter(e.approval.call for _, e in self.events("decision") if e.outcome == "approved")
         calls = {
             (id, event.tool, event.arguments["label"]): event.call
@@ -296,5 +302,5 @@ class World:
             allowed = most.get(name, 1)
             assert len(keys) <= allowed, f"{name} ran {len(keys)} times"
             assert len(set(keys)) <= 1, "attempts at one call had different keys"
-            if outcomes[call] != "unknown":
-                assert bool(keys) == (outcomes[call] == "ok"), f"{name} was reported {outcomes[call]}"
+            if outcomes[id, call] != "unknown":
+                assert bool(keys) == (outcomes[id, call] == "ok"), f"{name} {label} was {outcomes[id, call]}"

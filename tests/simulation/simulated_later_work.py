@@ -28,25 +28,28 @@ class LaterWorld(World):
         # What an application would keep in its own database.
         self.cursors, self.heard = {}, Counter()
 
-    def _team(self):
-        report, retry, ask, gated = self._tools()
-
+    def _later_tools(self):
         async def deferred(ctx: Context, label: str):
-            self.effects[ctx.conversation_id, "deferred", label].append(ctx.key)
+            self.on_effect(ctx, "deferred", label)
             await self.moment(boundary=True)
             return label
 
         async def remind(ctx: Context, label: str):
-            self.effects[ctx.conversation_id, "remind", label].append(ctx.key)
+            self.on_effect(ctx, "remind", label)
             return ctx.schedule(f"due {label}", delay=self.random.choice([0, 0.3, 9]))
 
+        return deferred, tool(remind, on_crash="retry")
+
+    def _team(self):
+        report, retry, ask, gated = self._tools()
+        deferred, remind = self._later_tools()
         outside = tool(deferred, deferred=True, background=self.seed % 2 == 0)
         later = [tool(one, background=True) for one in (report, retry, gated)]
         self.limits = replace(self.limits, model_calls=40)
         return Team(
             Agent(
                 "front",
-                tools=[*later, outside, tool(remind, on_crash="retry")],
+                tools=[*later, outside, remind],
                 handoffs=["staff"],
                 workers=[Worker("helper", background=True)],
                 replicas=2,
@@ -63,6 +66,14 @@ class LaterWorld(World):
         await chat.note("from outside", id="note", delay=self.seed % 3)
         await self.moment(slow=0.3)
         await chat.post(f"{chat.id} two", id="two", when_busy="steer")
+        await self._attend(chat)
+        for turn in ("one", "note", "two"):
+            with suppress(TurnFailed):
+                reply = await chat.wait(turn)  # First, or a failure would leave an empty set.
+                self.replies[chat.id, turn].add(reply.text)
+
+    async def _attend(self, chat):
+        """Answers all that waits for staff, until the conversation has nothing left to do."""
         while True:
             summary = await chat.summary()
             async for event in read_feed(chat._caller, self.cursors.get(chat.id), follow=False):
@@ -73,10 +84,6 @@ class LaterWorld(World):
             if summary.status == "idle" and not (summary.background or summary.timers):
                 break
             await asyncio.sleep(0.4)
-        for turn in ("one", "note", "two"):
-            with suppress(TurnFailed):
-                reply = await chat.wait(turn)  # First, or a failure would leave an empty set.
-                self.replies[chat.id, turn].add(reply.text)
 
     async def _answer(self, chat, event):
         """Twice, as a webhook may."""
@@ -96,12 +103,16 @@ class LaterWorld(World):
         assert not self.errors
         assert all(len(seen) == 1 for seen in self.replies.values()), "a repeated id gave another reply"
         assert all(event.error.kind == "LimitReached" for _, event in self.events("failed"))
+        said = self._count("input", lambda event: event.text)
+        assert said == {(id, f"{id} {turn}"): 1 for id in self.states for turn in ("one", "two")}
+        given = self._count("assignment", lambda e: e.envelope)
+        assert given == self._count("return", lambda e: e.assignment)
         self._check_notes()
         self._check_answers()
         self._check_effects()
 
     def _check_notes(self):
-        owed = Counter((id, "from outside") for id in self.states)
+        owed = Counter((id, "from outside") for id in ("a", "b"))
         for id, event in self.events("tool_result"):
             if event.tool == "remind" and event.outcome == "ok":
                 owed[id, event.text] += 1
@@ -109,11 +120,6 @@ class LaterWorld(World):
         named = lambda entry: entry.text if entry.author == "application" else entry.id.removesuffix(".entry")  # noqa: E731
         assert self._count("note", lambda event: named(event.entry)) == owed
         assert set(owed.values()) == {1}
-        said = self._count("input", lambda event: event.text)
-        assert said == {(id, f"{id} {turn}"): 1 for id in self.states for turn in ("one", "two")}
-        assert self._count("assignment", lambda e: e.envelope) == self._count(
-            "return", lambda e: e.assignment
-        )
 
     def _check_answers(self):
         asked = self._count("pending", lambda event: event.pending.id)

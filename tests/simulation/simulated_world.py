@@ -121,6 +121,8 @@ class Disk(Executor):
                 outcome = function(*args)
             except Exception as error:
                 outcome = error
+            if commits:
+                self.world.on_commit()
             await self.world.moment(boundary=commits)
             self.queue.popleft()
             settle(future, outcome)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import slow
 from simulated_desk import World
+from simulated_everything import CrossedWorld
 from simulated_later_work import LaterWorld
 from simulated_workflow import WorkflowWorld
 
@@ -30,7 +31,8 @@ both_kinds = pytest.mark.parametrize("kind", [World, WorkflowWorld])
 def nothing_unexpected_is_logged(caplog):
     yield
     errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
-    assert [record.getMessage() for record in errors if "has taken over" not in record.getMessage()] == []
+    messages = [f"{record.getMessage()} {record.exc_info or ''}" for record in errors]
+    assert [message for message in messages if "has taken over" not in message] == []
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +83,21 @@ def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
         world.run().check()
         seen.update(event.type for state in world.states.values() for event in state.events)
     assert all(seen[type] for type in ("scheduled", "note", "queued", "resolution", "return", "decision"))
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS // 4, 5))
+def test_promises_hold_where_all_features_meet(first, tmp_path, monkeypatch):
+    seen = set()
+    for seed in range(first, first + 5):
+        print("seed", seed)
+        dice = random.Random(seed)
+        monkeypatch.setattr(os, "urandom", random.Random(seed).randbytes)  # Ids decide some orders.
+        faults = {dice.randint(1, 250): dice.choice(FAULTS) for _ in range(dice.randint(0, 6))}
+        noise = dice.choice([0, 0.005, 0.02])
+        world = CrossedWorld(seed, tmp_path / f"{seed}.db", noise=noise, faults=faults, cancels=seed % 7 > 4)
+        world.run().check()
+        seen.update(event.type for state in world.states.values() for event in state.events)
+    assert seen >= {"handoff", "return", "note", "resolution", "decision"}
 
 
 @pytest.mark.parametrize("kind", [World, *slow(WorkflowWorld)])
