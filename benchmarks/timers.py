@@ -12,6 +12,7 @@ import random
 import shutil
 import statistics
 import tempfile
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ from callboard import Runtime, Team, WorkflowContext, workflow
 _DAY = 86_400
 _SETTLE_SECONDS = 10
 _PROBES = 200
+_LEAD_SECONDS = 45
 
 
 @workflow
@@ -59,9 +61,14 @@ async def lateness(store: Path, conversations: int) -> list[float]:
     """The timers are set by one runtime and fire in the next, so no conversation is in memory."""
     ids = [str(n) for n in random.sample(range(conversations), min(_PROBES, conversations))]
     async with Runtime(Team(desk), address="inline", store=store) as runtime:
-        notes = {id: await runtime.conversation(id).note("Now.", delay=random.uniform(20, 30)) for id in ids}
+        first = time.monotonic() + _LEAD_SECONDS
+        delays = {id: _LEAD_SECONDS + random.uniform(0, 10) for id in ids}
+        notes = {id: await runtime.conversation(id).note("Now.", delay=delays[id]) for id in ids}
     async with Runtime(Team(desk), store=store) as runtime:
-        await asyncio.sleep(32)
+        await runtime.ready()
+        if time.monotonic() > first:
+            raise SystemExit("The team started after the first timer was due. The machine is too busy.")
+        await asyncio.sleep(first + 25 - time.monotonic())
         late = []
         for id, note in notes.items():
             events = {e.type: e async for e in runtime.conversation(id).events() if e.turn == note}

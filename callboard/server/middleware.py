@@ -16,7 +16,7 @@ from callboard.server.admission import admits_host, identify
 from callboard.server.errors import HttpRefusal, route_path
 from callboard.server.json_body import checked_json
 from callboard.server.metrics import Metrics
-from callboard.server.throttle import Throttle
+from callboard.server.throttle import RequestThrottle
 
 ESCAPED_SLASH = "\0"
 """Stands for %2F during routing, so that an id may hold a slash. No id can hold this character."""
@@ -43,8 +43,8 @@ class AccessMiddleware:
         self._app = app
         self._access = access
         self._metrics = metrics
-        self._staff_throttle = Throttle(access.staff_rate)
-        self._client_throttle = Throttle(access.client_rate)
+        self._staff_throttle = RequestThrottle(access.staff_rate)
+        self._client_throttle = RequestThrottle(access.client_rate)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -7,7 +7,7 @@ _BURST_SECONDS = 10
 _CALLERS = 50_000
 
 
-class Throttle:
+class RequestThrottle:
     def __init__(self, per_minute: int) -> None:
         self._per_second = per_minute / 60
         self._burst = max(self._per_second * _BURST_SECONDS, 1)

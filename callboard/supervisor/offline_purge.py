@@ -5,14 +5,14 @@ from contextlib import closing
 from callboard.messages.errors import StoreError
 from callboard.messages.requests import Browse
 from callboard.messages.values import new_id
-from callboard.supervisor.journal.base import Owner
+from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.journal.store import Store
 from callboard.supervisor.journal.writes import Erasure, OwnerErasure
 
 
 def purge_store(store: Store, wanted: Browse) -> int:
     with store.owned(), closing(store.open()) as journal:
-        journal.claim(Owner(shard=0, run=new_id("purge"), attempt=0), take_over=True)
+        journal.claim(Claimant(shard=0, run=new_id("purge"), attempt=0), take_over=True)
         count = 0
         while summaries := journal.browse(wanted):
             journal.write([Erasure(summary.id) for summary in summaries])

@@ -12,7 +12,7 @@ from starlette.routing import Mount
 from callboard import Agent, InvalidInput
 from callboard.server import Access, create_app, json_body, stream_limit
 from callboard.server.admission import check_listening
-from callboard.server.throttle import Throttle
+from callboard.server.throttle import RequestThrottle
 
 JSON = {"content-type": "application/json"}
 MESSAGES = "/api/conversations/c/messages"
@@ -212,7 +212,7 @@ async def test_too_many_requests_hold_up_only_their_sender(serve):
 
 
 def test_a_bucket_refills_but_holds_only_a_burst():
-    throttle = Throttle(per_minute=12)
+    throttle = RequestThrottle(per_minute=12)
     assert [throttle.wait("a", now) for now in (0, 0, 0, 4, 6)] == [0, 0, 5, 1, 0]
     assert [throttle.wait("a", 1000) for _ in range(3)] == [0, 0, 5]
 

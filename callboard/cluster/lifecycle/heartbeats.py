@@ -3,7 +3,7 @@
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Problem
 from callboard.messages.values import Value
-from callboard.supervisor.journal.base import Owner
+from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.journal.store import Store
 from callboard.supervisor.membership import Load, Membership
 
@@ -14,7 +14,7 @@ QUIET_HEARTBEAT_SECONDS = 5
 
 class ShardConfig(Value):
     store: Store
-    owner: Owner
+    claimant: Claimant
     shards: int
     first_incarnation: bool
     membership: Membership

@@ -19,7 +19,7 @@ from callboard.cluster.lifecycle.processes import AgentProcess, SupervisorProces
 from callboard.cluster.lifecycle.scaling import STOP_GRACE_SECONDS, Scaler
 from callboard.cluster.lifecycle.status import Status
 from callboard.messages.values import new_id
-from callboard.supervisor.journal.base import Owner
+from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.membership import Load, Membership
 from callboard.team.agent import Placement
 
@@ -140,7 +140,7 @@ class ActorManager:
         self._save_checkpoint()
         config = ShardConfig(
             store=self.plan.store,
-            owner=Owner(shard=shard.replica, run=self._run, attempt=self._attempts),
+            claimant=Claimant(shard=shard.replica, run=self._run, attempt=self._attempts),
             shards=self.plan.shards,
             first_incarnation=not shard.has_served,
             membership=self.membership,

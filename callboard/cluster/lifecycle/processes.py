@@ -185,7 +185,7 @@ class SupervisorProcess(ActorProcess):
         def claim() -> Journal:
             journal = config.store.open()
             try:
-                journal.claim(config.owner, take_over=config.first_incarnation)
+                journal.claim(config.claimant, take_over=config.first_incarnation)
             except CallboardError:
                 journal.close()
                 raise
@@ -206,7 +206,7 @@ class SupervisorProcess(ActorProcess):
             journal,
             thread,
             config.membership,
-            shard=config.owner.shard,
+            shard=config.claimant.shard,
             shards=config.shards,
             restarted=not config.first_incarnation,
             clock=self.clock,

@@ -52,8 +52,8 @@ class Replaced(Fenced):
     """A later incarnation of the same shard has. Callers need not know, as it will answer them."""
 
 
-class Owner(Value):
-    """One incarnation of one shard. Only the owner that claimed a shard last can write its conversations."""
+class Claimant(Value):
+    """One incarnation of one shard. Only the one that claimed a shard last can write its conversations."""
 
     shard: int
     run: str
@@ -65,7 +65,7 @@ class Journal(ABC):
     """For messages. Holds no password."""
     format: int
     """An older one than `FORMAT` can be read, and is migrated by `claim`."""
-    _owner: Owner | None = None
+    _claimant: Claimant | None = None
     _search_tables: ClassVar[Sequence[str]]
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Journal(ABC):
     def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None: ...
 
     @abstractmethod
-    def _lock_owners(self) -> None:
+    def _lock_claimants(self) -> None:
         """Keep every other claim and commit out until this transaction ends."""
 
     @abstractmethod
@@ -111,30 +111,36 @@ class Journal(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def claim(self, owner: Owner, *, take_over: bool) -> None:
+    def claim(self, claimant: Claimant, *, take_over: bool) -> None:
         """Fence off this shard's earlier incarnations and, with `take_over`, every shard of another run.
 
-        The same transaction migrates an older store, so its earlier owner never writes to the new format.
+        The same transaction migrates an older store, so its earlier claimant never writes to the new format.
         """
 
         def work() -> None:
-            self._lock_owners()
-            owners = self._query("SELECT shard, run, attempt FROM @owners")
-            for shard, run, attempt in owners:
-                if (shard == owner.shard and attempt > owner.attempt) if run == owner.run else not take_over:
+            self._lock_claimants()
+            claimants = self._query("SELECT shard, run, attempt FROM @owners")
+            for shard, run, attempt in claimants:
+                if (
+                    (shard == claimant.shard and attempt > claimant.attempt)
+                    if run == claimant.run
+                    else not take_over
+                ):
                     raise self._fenced()
             self._migrate()
-            if any(run != owner.run for _, run, _ in owners):
+            if any(run != claimant.run for _, run, _ in claimants):
                 # The parts of an upload whose message, the first of its conversation, never followed.
                 self._query(
                     """DELETE FROM @blobs AS b
                        WHERE NOT EXISTS (SELECT 1 FROM @conversations WHERE id = b.conversation)"""
                 )
-            self._query("DELETE FROM @owners WHERE run <> ? OR shard = ?", (owner.run, owner.shard))
-            self._query("INSERT INTO @owners VALUES (?, ?, ?, 0)", (owner.shard, owner.run, owner.attempt))
+            self._query("DELETE FROM @owners WHERE run <> ? OR shard = ?", (claimant.run, claimant.shard))
+            self._query(
+                "INSERT INTO @owners VALUES (?, ?, ?, 0)", (claimant.shard, claimant.run, claimant.attempt)
+            )
 
         self._run(work, writing=True)
-        self._owner, self.format = owner, FORMAT
+        self._claimant, self.format = claimant, FORMAT
 
     def _migrate(self) -> None:
         if (present := self._checked_format()) < FORMAT:
@@ -146,14 +152,14 @@ class Journal(ABC):
         self._run(lambda: self._write(writes), writing=True)
 
     def _owned_batch(self, locking: str = "") -> int:
-        assert self._owner, "claim a shard before writing"
-        identity = (self._owner.shard, self._owner.run, self._owner.attempt)
+        assert self._claimant, "claim a shard before writing"
+        identity = (self._claimant.shard, self._claimant.run, self._claimant.attempt)
         found = self._query(
             f"SELECT batch FROM @owners WHERE shard = ? AND run = ? AND attempt = ? {locking}", identity
         )
         if not found:
             if self._query("SELECT 1 FROM @owners WHERE shard = ? AND run = ?", identity[:2]):
-                raise Replaced(f"A new supervisor has taken over shard {self._owner.shard} from this one.")
+                raise Replaced(f"A new supervisor has taken over shard {self._claimant.shard} from this one.")
             raise self._fenced()
         return int(found[0][0])
 
@@ -173,7 +179,7 @@ class Journal(ABC):
                 self._each(sql, rows)
 
         self._unindex([w.conversation for w in writes if isinstance(w, Erasure)])
-        commit.insert(each, writes, self._owner.shard if self._owner else 0)
+        commit.insert(each, writes, self._claimant.shard if self._claimant else 0)
         self._update_search({w.conversation: w for w in writes if isinstance(w, SearchRow)}.values())
 
     def _update_search(self, rows: Iterable[SearchRow]) -> None:

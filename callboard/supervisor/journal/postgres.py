@@ -112,7 +112,7 @@ class PostgresJournal(Journal):
                 if not writing:
                     return work()
                 with self._connection().transaction():
-                    # An owner that is cut off in mid-commit must not keep its successor waiting for a lock.
+                    # A claimant that is cut off in mid-commit must not keep its successor waiting for a lock.
                     self._query("SET LOCAL idle_in_transaction_session_timeout = '5s'")
                     return work()
             except psycopg.Error as error:
@@ -134,7 +134,7 @@ class PostgresJournal(Journal):
         sql = sql.replace("?", "%s").replace(" BLOB ", " BYTEA ")
         return _BEFORE_TABLE.sub(lambda _: f"{self._quoted_schema}.", sql).encode()
 
-    def _lock_owners(self) -> None:
+    def _lock_claimants(self) -> None:
         self._query("LOCK TABLE @owners IN EXCLUSIVE MODE")
 
     def write(self, writes: Sequence[Write]) -> None:
@@ -144,8 +144,8 @@ class PostgresJournal(Journal):
     def _write(self, writes: Sequence[Write]) -> None:
         # A connection can break after the commit and before its answer. The batch number tells.
         if self._owned_batch("FOR UPDATE") < self._batch:
-            assert self._owner
-            self._query("UPDATE @owners SET batch = ? WHERE shard = ?", (self._batch, self._owner.shard))
+            assert self._claimant
+            self._query("UPDATE @owners SET batch = ? WHERE shard = ?", (self._batch, self._claimant.shard))
             self._insert(writes)
 
     def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:

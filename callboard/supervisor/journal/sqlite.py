@@ -101,7 +101,7 @@ class SqliteJournal(Journal):
     def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         self._db.executemany(sql.replace("@", ""), rows)
 
-    def _lock_owners(self) -> None:
+    def _lock_claimants(self) -> None:
         """A writing transaction already has the whole file."""
 
     def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from callboard.testing.wire.errors import refused
-from callboard.testing.wire.store import HistoryStore, Item
+from callboard.testing.wire.store import HistoryStore, WireItem
 
 
-def check_unique_ids(items: Sequence[Item]) -> None:
+def check_unique_ids(items: Sequence[WireItem]) -> None:
     ids = set()
     for item in items:
         if (id := item.wire["id"]) in ids:
@@ -17,7 +17,7 @@ def check_unique_ids(items: Sequence[Item]) -> None:
         ids.add(id)
 
 
-def check_reasoning_pairs(held: Sequence[Item], sent: Sequence[Item], store: HistoryStore) -> None:
+def check_reasoning_pairs(held: Sequence[WireItem], sent: Sequence[WireItem], store: HistoryStore) -> None:
     """Reasoning and what was generated after it are replayed together or not at all."""
     present = {item.wire["id"] for item in held if item.seen.kind == "reasoning"}
     for index, item in enumerate(sent):
@@ -35,7 +35,7 @@ def check_reasoning_pairs(held: Sequence[Item], sent: Sequence[Item], store: His
             raise refused("item_without_reasoning", message, param="input")
 
 
-def check_calls_answered(items: Sequence[Item]) -> None:
+def check_calls_answered(items: Sequence[WireItem]) -> None:
     called = set()
     unanswered = []
     for item in items:
@@ -54,7 +54,7 @@ def check_calls_answered(items: Sequence[Item]) -> None:
         raise refused("call_without_output", message, param="input")
 
 
-def _follows(item: Item, reasoning_id: str, store: HistoryStore) -> bool:
+def _follows(item: WireItem, reasoning_id: str, store: HistoryStore) -> bool:
     if reasoning_id in store.item_after_reasoning:
         return bool(item.wire["id"] == store.item_after_reasoning[reasoning_id])
     return item.seen.kind in ("assistant", "call", "hosted")

@@ -5,7 +5,7 @@ from typing import Any
 
 from callboard.testing.request import Kind, Seen
 from callboard.testing.wire.errors import Json
-from callboard.testing.wire.store import Item, new_id
+from callboard.testing.wire.store import WireItem, new_id
 
 ID_PREFIXES = {"message": "msg", "function_call": "fc", "function_call_output": "fc", "reasoning": "rs"}
 _ROLES: dict[str, Kind] = {"user": "user", "assistant": "assistant"}
@@ -15,7 +15,7 @@ def item_type(item: Json) -> str:
     return str(item.get("type") or ("message" if "role" in item else "item_reference"))
 
 
-def read_items(items: Iterable[Json], earlier: Sequence[Item]) -> list[Item]:
+def read_items(items: Iterable[Json], earlier: Sequence[WireItem]) -> list[WireItem]:
     """Items of the Responses API, in the form in which the server would list them."""
     tools = {item.seen.call_id: item.seen.name for item in earlier if item.seen.kind == "call"}
     read = []
@@ -23,7 +23,7 @@ def read_items(items: Iterable[Json], earlier: Sequence[Item]) -> list[Item]:
         seen = _read_item(item, tools)
         if seen.kind == "call":
             tools[seen.call_id] = seen.name
-        read.append(Item(_listed(item), seen))
+        read.append(WireItem(_listed(item), seen))
     return read
 
 

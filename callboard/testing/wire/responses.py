@@ -14,7 +14,7 @@ from callboard.testing.wire.output_items import output_items
 from callboard.testing.wire.reading import read_items
 from callboard.testing.wire.response_events import stream_response
 from callboard.testing.wire.service import Service
-from callboard.testing.wire.store import History, Item, StoredConversation, StoredResponse, new_id
+from callboard.testing.wire.store import History, StoredConversation, StoredResponse, WireItem, new_id
 from callboard.testing.wire.tool_rules import check_function, check_output_format
 
 
@@ -26,12 +26,12 @@ class ResponsesExchange(ApiExchange):
         self._conversation_id: str | None = None
         self._conversation: StoredConversation | None = None
         self._history: History | None = None
-        self._held: list[Item] = []
-        self._sent: list[Item] = []
+        self._held: list[WireItem] = []
+        self._sent: list[WireItem] = []
         self._response: Json = {}
 
     @property
-    def items(self) -> list[Item]:
+    def items(self) -> list[WireItem]:
         return self._held + self._sent
 
     def read(self) -> None:

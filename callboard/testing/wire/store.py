@@ -15,7 +15,7 @@ def new_id(prefix: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class WireItem:
     """An item of the Responses API. It is read once, and shared by every later request that sees it."""
 
     wire: Json
@@ -27,9 +27,9 @@ class History:
     """Some items after an earlier history. A chain of responses, forks included, holds each item once."""
 
     earlier: "History | None" = None
-    added: tuple[Item, ...] = ()
+    added: tuple[WireItem, ...] = ()
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[WireItem]:
         links = []
         link: History | None = self
         while link is not None:
@@ -84,7 +84,7 @@ class HistoryStore:
             raise refused("response_not_found", f"Response with id '{id}' not found.", status=404)
         return found
 
-    def extend(self, history: History, items: list[Item]) -> History:
+    def extend(self, history: History, items: list[WireItem]) -> History:
         self.items.update((item.wire["id"], item.wire) for item in items)
         return History(history, tuple(items))
 

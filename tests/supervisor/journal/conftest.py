@@ -1,7 +1,7 @@
 import pytest
 from postgres_server import Postgres
 
-from callboard.supervisor.journal.base import Owner
+from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.journal.store import Store
 
 
@@ -26,7 +26,7 @@ def claim(store):
 
     def open_as(run="run", shard=0, attempt=0, *, take_over=True, team="desk"):
         opened.append(Store.locate(store, team).open())
-        opened[-1].claim(Owner(shard=shard, run=run, attempt=attempt), take_over=take_over)
+        opened[-1].claim(Claimant(shard=shard, run=run, attempt=attempt), take_over=take_over)
         return opened[-1]
 
     yield open_as

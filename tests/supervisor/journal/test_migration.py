@@ -59,7 +59,7 @@ asyncio.run(main(*sys.argv[1:]))
 
 KILLED_MIGRATIONS = """
 import itertools, os, signal, sys
-from callboard.supervisor.journal.base import Owner
+from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.journal.store import Store
 
 def migrate(statements):
@@ -73,7 +73,7 @@ def migrate(statements):
         return rows
 
     journal._query = dying
-    journal.claim(Owner(shard=0, run="next", attempt=0), take_over=True)
+    journal.claim(Claimant(shard=0, run="next", attempt=0), take_over=True)
 
 for statements in itertools.count():
     if not (child := os.fork()):
