@@ -53,14 +53,16 @@ async def fill(url: str, store: str, conversations: int) -> dict[str, Any]:
     with closing(sqlite3.connect(store)) as db, db:
         rows = db.execute("SELECT number, checksum, data FROM records").fetchall()
         summary = SUMMARY.unpack(db.execute("SELECT summary FROM conversations").fetchone()[0])
+        db.execute("CREATE TEMP TABLE template AS SELECT * FROM conversations")
         for number in range(conversations - 1):
             id = f"copy-{number:06}"
             db.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", [(id, *row) for row in rows])
             packed = SUMMARY.pack(summary.model_copy(update={"id": id}))
             db.execute(
-                "INSERT INTO conversations VALUES (?, 'idle', 0, NULL, ?, ?)",
+                "UPDATE template SET id = ?, updated = ?, summary = ?",
                 (id, summary.updated_at - number, packed),
             )
+            db.execute("INSERT INTO conversations SELECT * FROM template")
     return {"megabytes": os.path.getsize(store) / 1e6}
 
 
