@@ -10,6 +10,7 @@ from callboard import (
     Agent,
     Blocked,
     Busy,
+    Conflict,
     Context,
     ConversationClosed,
     InvalidInput,
@@ -44,6 +45,13 @@ async def test_a_note_starts_one_turn_and_is_never_the_users_words(start, planne
     assert outline(emulator.requests[-1])[-1] == ("user", "[Note from application]\nParcel 7 arrived.")
     assert [entry.role for entry in await chat.transcript()] == ["user", "assistant", "assistant"]
     assert [event.text for event in await events_of(chat, "input")] == ["hello"]
+
+
+@pytest.mark.parametrize("delay", [0, 60])
+async def test_a_message_with_a_notes_id_is_refused_and_not_taken_for_a_repeat(chat, delay):
+    await chat.note("Parcel 7 arrived.", id="event-2", delay=delay)
+    with pytest.raises(Conflict, match="'event-2' is the id of a note"):
+        await chat.post("Where is it?", id="event-2")
 
 
 async def test_timers_fire_in_the_order_of_their_times_and_not_before(chat):

@@ -211,6 +211,12 @@ def _check_open(state: State) -> None:
 
 
 def _send(state: State, send: Send) -> Iterator[r.Record]:
+    # A replay names its own turn as `after`, and has no words to lose.
+    if (send.turn in state.notes or send.turn in state.background) and send.after != send.turn:
+        raise Conflict(
+            f"{send.turn!r} is the id of a note or of background work in conversation {state.id!r}. "
+            "Choose another."
+        )
     if state.knows(send.turn):
         return
     if send.after is not None and send.after != next(reversed(state.turns), None):
