@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from callboard.messages.errors import TeamError
 from callboard.team.agent import Agent
 from callboard.team.checks import check_seconds
 from callboard.team.edges import Handoff
@@ -26,6 +27,8 @@ class Person(Agent[str]):
         replicas: int | tuple[int, int] = 1,
     ) -> None:
         super().__init__(name, description=description, handoffs=handoffs, replicas=replicas)
+        if edge := next((edge for edge in self.handoffs if edge.input), None):
+            raise TeamError(f"{self}: the handoff to {edge.target!r} has an input, which staff cannot give.")
         if expires is not None:
             check_seconds(f"{self}: expires", expires)
         self.expires = expires

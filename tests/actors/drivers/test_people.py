@@ -191,3 +191,11 @@ async def test_a_workflow_asks_a_person_in_front_and_in_the_background(start):
 def test_a_person_is_declared_with_a_valid_expiry():
     with pytest.raises(TeamError, match=r"Person\('staff'\): expires"):
         Person("staff", expires=-1)
+
+
+def test_a_person_has_no_handoff_that_needs_an_input():
+    class Case(BaseModel):
+        order: str
+
+    with pytest.raises(TeamError, match="the handoff to 'bot' has an input, which staff cannot give"):
+        Person("staff", handoffs=[Handoff("bot", input=Case)])
