@@ -19,6 +19,7 @@ from callboard.runtime.caller import Caller
 from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
 from callboard.runtime.typed_output import with_typed_output
+from callboard.runtime.typed_results import check_result, result_types
 from callboard.runtime.views import View, viewer_for
 from callboard.team.agent import as_model
 from callboard.team.chart import Chart
@@ -151,7 +152,12 @@ class Conversation:
         self, id: str, result: Any = None, *, wait: bool = True, **options: Unpack[Resolving]
     ) -> Reply | None:
         """Answer a pending call, named by its id or its reference, and give the reply of its turn."""
-        response = await self._ask(inputs.resolution(id, result, **options), wait=wait)
+        resolve = inputs.resolution(id, result, **options)
+        if resolve.error is None and (types := result_types(self._team)):
+            named = [one for one in (await self.summary()).pending if id in (one.id, one.reference)]
+            if len(named) == 1:
+                check_result(types, named[0], resolve.result)
+        response = await self._ask(resolve, wait=wait)
         return self._reply(response.ending) if wait else None
 
     @overload

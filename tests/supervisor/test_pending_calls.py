@@ -1,10 +1,12 @@
 import asyncio
 import uuid
+from datetime import date
+from decimal import Decimal
 
 import pytest
 from helpers import asked, everything, outline, until
 from later_kit import at_rest, events_of
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from callboard import (
     Agent,
@@ -93,6 +95,22 @@ async def test_a_wrong_answer_is_refused_and_the_call_stays(returns, given, erro
         await chat.decide(pending.id, approve=True)
     assert await runtime.pending() == [pending]
     assert (await chat.resolve("R-7", Inspection(damaged=False))).text == '{"damaged":false}'
+
+
+class Payment(BaseModel):
+    amount: Decimal = Field(gt=0)
+    day: date
+
+
+@pytest.mark.parametrize("wrong", [{"amount": "12,50"}, {"amount": "-1"}, {"day": "31.12.2026"}])
+async def test_a_result_that_fits_the_schema_but_not_the_type_is_refused(returns, wrong):
+    runtime = await returns(result=Payment)
+    (pending,) = (await runtime.conversation().send("go")).pending
+    right = {"amount": "12.50", "day": "2026-12-31"}
+    with pytest.raises(InvalidInput, match=f"does not fit the tool 'inspect': {next(iter(wrong))}: "):
+        await runtime.resolve("R-7", right | wrong)
+    assert await runtime.pending() == [pending]
+    assert await runtime.resolve("R-7", right) == await runtime.resolve("R-7", right)
 
 
 async def test_an_error_and_a_handoff(returns):
