@@ -194,6 +194,15 @@ async def test_a_customer_lists_and_uses_their_own_and_takes_no_id_of_the_applic
     assert len(await served.runtime.conversations()) == 2
 
 
+async def test_a_message_for_a_missing_owner_enters_no_conversation(served):
+    chat = served.runtime.conversation("ticket-1", owner="ann")
+    await chat.send("hello")
+    for id in ("ticket-1", "ticket-2"):
+        refused = await served.post(f"/api/conversations/{id}/messages", STAFF, text="who", owner=None)
+        assert (refused.status_code, "owner" in refused.text) == (400, True)
+    assert [one.turns for one in await served.runtime.conversations()] == [1]
+
+
 async def test_what_staff_do_is_recorded_under_their_names(served):
     ids, _ = await private_case(served)
     path = CHAT.format(**ids)

@@ -21,7 +21,7 @@ parameters = { "path.conversation" = "doomed" }
 """
 
 
-async def test_made_up_requests_get_the_documented_answers(serve, tmp_path):
+async def test_made_up_requests_get_the_documented_answers(serve, emulator, tmp_path):
     served = await serve(Agent("solo"), play=lambda _: "ok")
     await served.runtime.conversation("known").send("hi")
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
@@ -37,4 +37,4 @@ async def test_made_up_requests_get_the_documented_answers(serve, tmp_path):
     )
     output, _ = await process.communicate()
     assert process.returncode == 0, output.decode()
-    assert (await served.runtime.conversation("known").summary()).turns > 1
+    assert len(emulator.requests) > 1  # Made-up messages took turns, which a made-up purge may have erased.

@@ -49,7 +49,7 @@ class NewMessage(Body):
     attachments: list[Attachment] = Field(default=[], max_length=100)
     data: dict[str, Any] | None = None
     """Staff only. Merged into the data that tools see."""
-    owner: Id | None = None
+    owner: Id = Field(default=None)  # type: ignore[assignment]  # It may be left out, but not null.
     """Staff only. The owner of the conversation, which this message may begin."""
     client_tools: list[ClientTool] = Field(default=[], max_length=bounds.CLIENT_TOOLS)
     """Offered in this turn to the agents that allow it. Their calls become pending."""
