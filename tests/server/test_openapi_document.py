@@ -6,14 +6,14 @@ import sys
 from callboard import Agent
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-# A stream that follows never ends, and most made-up ids would name no conversation.
+# A stream that follows never ends, most made-up ids would name no conversation, and most texts are empty.
 CONFIG = """
 [parameters]
 "query.follow" = false
 
 [[operations]]
 include-path-regex = "messages|approvals|export|transcript|fork"
-parameters = { "path.conversation" = "known" }
+parameters = { "path.conversation" = "known", "body.text" = "hi" }
 
 [[operations]]
 include-operation-id = ["close_conversation", "delete_conversation"]
