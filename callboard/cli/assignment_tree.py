@@ -46,4 +46,5 @@ def _row(one: Assignment, indent: str) -> tuple[str, ...]:
     seconds = "" if one.started_at is None else f"{(one.ended_at or time.time()) - one.started_at:,.2f}s"
     why = f" ({one_line(one.result or '', 120)})" if one.status == "failed" else ""
     figures = (str(one.attempts), seconds, f"{one.usage.total_tokens:,}", dollars(one.usage.cost))
-    return (indent + one_line(one.worker), one.status, *figures, one_line(one.task, 60) + why)
+    task = f"{one.tool} {one.task}" if one.tool else one.task
+    return (indent + one_line(one.worker), one.status, *figures, one_line(task, 60) + why)

@@ -39,9 +39,8 @@ def exit_unless_done(reply: Reply, command: Callable[..., str]) -> None:
         print(f"  To approve: {command('approvals', '--approve', approval.id)}", file=sys.stderr)
     for pending in reply.pending:
         print(f"{one_line(pending.agent)} {pending_text(pending)}", file=sys.stderr)
-        print(
-            f"  To answer: {command('pending', '--resolve', pending.id, '--text', 'TEXT')}", file=sys.stderr
-        )
+        answer = ("--result", "JSON") if pending.result_schema else ("--text", "TEXT")
+        print(f"  To answer: {command('pending', '--resolve', pending.id, *answer)}", file=sys.stderr)
     if reply.status == "waiting":
         raise typer.Exit(WAITING)
 

@@ -65,6 +65,17 @@ def test_pending_lists_and_resolves(callboard):
     assert callboard("pending").out == "No call is pending.\n"
 
 
+def test_the_hint_for_a_typed_result_asks_for_json(callboard, folder):
+    typed = TEAM.replace("deferred=True", "deferred=True, result=create_model('Parcel', kg=(int, ...))")
+    (folder / "typed.py").write_text(f"from pydantic import create_model\n{typed}")
+    assert "--result JSON" in callboard("run", "typed.py", "ship").err
+
+
+def test_show_names_the_tool_of_a_background_call(callboard):
+    callboard("run", "office.py", "refund", "-c", "case")
+    assert callboard("show", "-c", "case", "--assignments").out.endswith("refund {}\n")
+
+
 def test_run_says_what_it_leaves_in_the_store(callboard):
     done = callboard("run", "office.py", "refund", "-c", "case")
     assert done.status == 0 and "To approve: callboard approvals" in done.err
