@@ -1,7 +1,7 @@
 """Listing, searching and purging conversations."""
 
 import asyncio
-import math
+import sys
 import time
 from typing import Literal, get_args
 
@@ -54,7 +54,7 @@ def purgeable(owner: str | None, older_than: float | None) -> q.Browse:
     if (
         isinstance(older_than, bool)
         or not isinstance(older_than, int | float)
-        or not 0 <= older_than < math.inf
+        or not 0 <= older_than <= sys.float_info.max
     ):
         raise InvalidInput(f"older_than must be a number of seconds, 0 or more, not {older_than!r:.80}.")
     return q.Browse(

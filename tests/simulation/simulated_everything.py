@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 from simulated_desk import PICTURE, World
 from simulated_later_work import LaterWorld
@@ -224,7 +225,8 @@ class CrossedWorld(LaterWorld):
     def events(self, type):
         """Without those that the fork has from its source."""
         pairs = zip(self.states["a"].events, self.states["fork"].events, strict=False)
-        shared = {copy.seq for one, copy in pairs if (one.type, one.at) == (copy.type, copy.at)}
+        alike = takewhile(lambda pair: len({(one.type, one.turn, one.at) for one in pair}) == 1, pairs)
+        shared = {copy.seq for _, copy in alike}
         return [(id, e) for id, e in World.events(self, type) if id != "fork" or e.seq not in shared]
 
     def check(self):
