@@ -1,6 +1,7 @@
 """Listing, searching and purging conversations."""
 
 import asyncio
+import math
 import sys
 import time
 from typing import Literal, get_args

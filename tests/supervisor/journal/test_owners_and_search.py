@@ -81,6 +81,12 @@ async def test_loaded_history_and_a_workflow_have_the_owner_too(start):
     assert (await runtime.conversation("case").send("hi")).text == "ann"
 
 
+@pytest.mark.parametrize("age", [-1, True, "90d", float("nan"), 10**400])
+async def test_an_age_that_is_no_number_of_seconds_is_refused(start, age):
+    with pytest.raises(InvalidInput, match="older_than must be a number of seconds"):
+        await (await start(AGENT)).purge(older_than=age)
+
+
 @pytest.mark.parametrize("owner", [None, "", " ", 7])
 async def test_a_missing_owner_never_means_everyone(start, planner, owner):
     runtime = await start(AGENT)
