@@ -360,7 +360,8 @@ async def test_usage_is_counted_by_agent_and_by_turn(start):
     )
     chat = (await start(Agent("a", handoffs=["b"]), Agent("b"), play=play)).conversation()
     first, second = await chat.send("1"), await chat.send("2")
-    assert first.usage_by_agent["a"].model_dump() == second.usage.model_dump() == {"model_calls": 1, **usage}
+    expected = {"model_calls": 1, "cost": None, **usage}
+    assert first.usage_by_agent["a"].model_dump() == second.usage.model_dump() == expected
     assert (first.usage.cached_tokens, (await chat.summary()).usage.reasoning_tokens) == (120, 60)
 
 
