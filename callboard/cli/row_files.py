@@ -137,7 +137,10 @@ def _header(path: Path, columns: Sequence[str | None]) -> tuple[int, str, list[s
         next(_cells(path, ","), None)
         raise InvalidInput(f"{path} has no header.")
     ordered = [widest[line] for line in sorted(widest)]
-    for line, delimiter, names in ordered:
+    for place, (line, delimiter, names) in enumerate(ordered):
+        # Below a row of the same shape, a cell that says "text" is more likely data than a name.
+        if not any(columns) and any(_is_header_for(above, delimiter, names) for above in ordered[:place]):
+            continue
         # Only the first line can be a lone name. Further down, it would be one of the messages.
         is_wide = sum(map(bool, names)) > 1
         wanted = ([column] if column else _USUAL_COLUMNS for column in columns)
@@ -146,6 +149,11 @@ def _header(path: Path, columns: Sequence[str | None]) -> tuple[int, str, list[s
         ):
             return line, delimiter, names
     return ordered[0]
+
+
+def _is_header_for(above: tuple[int, str, list[str]], delimiter: str, cells: list[str]) -> bool:
+    _, its_delimiter, names = above
+    return its_delimiter == delimiter and len(names) == len(cells) and sum(map(bool, names)) > 1
 
 
 def _csv_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
