@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release
+from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release, Trial
 from callboard.cluster.deploy.watchdog import keep_watched
 from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.lifecycle.heartbeats import HEARTBEAT_SECONDS
@@ -110,7 +110,7 @@ class DeploymentController:
         if not (trial := registry.trial(id)) or registry.actors().keys() - {id, *self._earlier}:
             return  # A later release is taking this one's place.
         if trial.fallback:
-            launch(registry, trial.fallback, None)
+            launch(registry, trial.fallback, Trial(is_restored=True))
             return
         if self._manager:
             await self._manager.retire(RETIRE_SECONDS)
@@ -167,11 +167,11 @@ class DeploymentController:
                 await self._manager.retire(RETIRE_SECONDS)
 
 
-def launch(registry: Registry, release: Release, fallback: Release | None) -> Handle:
+def launch(registry: Registry, release: Release, trial: Trial) -> Handle:
     """Start a controller, which takes the place of all others. Call with the registry's lock."""
     id, earlier = new_id("release"), registry.releases()
     registry.add(id, release)
-    registry.begin_trial(id, fallback)
+    registry.begin_trial(id, trial)
     where: dict[str, Any] = (
         {"scheduling_strategy": on_node(release.node)} if release.node else {"resources": _ON_THE_HEAD}
     )

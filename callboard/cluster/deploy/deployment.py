@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from callboard.cluster.deploy import controller
-from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release, deployed_teams
+from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release, Trial, deployed_teams
 from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.lifecycle.environment import ENVIRONMENT
 from callboard.cluster.lifecycle.plan import Plan, shard_name
@@ -33,9 +33,16 @@ async def deploy(plan: Plan, bundle_uri: str | None) -> None:
         _warn_of_secrets(plan)
         earlier = registry.last_good()
         try:
-            await _launch(registry, Release.of(plan, bundle_uri), earlier)
+            await _launch(registry, Release.of(plan, bundle_uri), Trial(fallback=earlier))
         except CallboardError as error:
             raise type(error)(f"{error} {await _undo(registry, earlier)}") from None
+        except asyncio.CancelledError:
+            log.warning(
+                "The new release of %r goes on starting, and is rolled back if it cannot. "
+                "`callboard status` shows how it stands.",
+                registry.team,
+            )
+            raise
 
 
 def _warn_of_secrets(plan: Plan) -> None:
@@ -52,8 +59,8 @@ def _warn_of_secrets(plan: Plan) -> None:
         )
 
 
-async def _launch(registry: Registry, release: Release, fallback: Release | None = None) -> None:
-    manager = controller.launch(registry, release, fallback)
+async def _launch(registry: Registry, release: Release, trial: Trial) -> None:
+    manager = controller.launch(registry, release, trial)
     try:
         async with asyncio.timeout(_LONGEST_SECONDS):
             _checked(await controller.call_through_restarts(partial(manager.call, "ready")))
@@ -68,7 +75,7 @@ async def _undo(registry: Registry, earlier: Release | None) -> str:
         await _remove(registry)
         return "Nothing was deployed."
     try:
-        await _launch(registry, earlier)
+        await _launch(registry, earlier, Trial(is_restored=True))
     except CallboardError as error:
         await _remove(registry)
         return f"The team is down, as its earlier release did not come back: {error}"

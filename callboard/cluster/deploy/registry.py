@@ -74,6 +74,8 @@ class Trial(Value):
     """Kept for a release until all its agents have served."""
 
     fallback: Release | None = None
+    is_restored: bool = False
+    """It has served before, and is being brought back."""
 
 
 _TRIAL: Codec[Trial] = Codec(Trial)
@@ -132,8 +134,8 @@ class Registry:
     def trial(self, id: str) -> Trial | None:
         return self._get(_TRIAL_KEY + id, _TRIAL)
 
-    def begin_trial(self, id: str, fallback: Release | None) -> None:
-        cluster_state.put(self._key(_TRIAL_KEY + id), _TRIAL.pack(Trial(fallback=fallback)))
+    def begin_trial(self, id: str, trial: Trial) -> None:
+        cluster_state.put(self._key(_TRIAL_KEY + id), _TRIAL.pack(trial))
 
     def end_trial(self, id: str) -> None:
         cluster_state.delete(self._key(_TRIAL_KEY + id))
@@ -143,9 +145,12 @@ class Registry:
         current = self.current()
         if current and not self.trial(current.release) and (release := self.release(current.release)):
             return release
-        return next(
-            (trial.fallback for id in self.releases() if (trial := self.trial(id)) and trial.fallback), None
-        )
+        for id in self.releases():
+            if (trial := self.trial(id)) and (
+                good := self.release(id) if trial.is_restored else trial.fallback
+            ):
+                return good
+        return None
 
     def checkpoint(self, id: str) -> Checkpoint | None:
         return self._get(_CHECKPOINT_KEY + id, _CHECKPOINT)

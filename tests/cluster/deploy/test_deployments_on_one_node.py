@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,18 @@ import pytest_asyncio
 import ray
 from helpers import until
 
-from callboard import Agent, Busy, ClusterError, NotFound, Placement, Runtime, StoreError, Supervision, Team
+from callboard import (
+    Agent,
+    Busy,
+    ClusterError,
+    NotFound,
+    Placement,
+    Runtime,
+    StoreError,
+    Supervision,
+    Team,
+    TeamError,
+)
 from callboard.cli import cluster as commands
 from callboard.cluster.deploy.controller import REPLY, DeploymentController
 from callboard.cluster.deploy.deployment import Deployment
@@ -146,6 +158,30 @@ async def test_abandoned_release_that_cannot_start_brings_back_the_earlier_by_it
         await sales.ready()
     (restored,) = registry.releases()
     assert registry.trial(restored) is registry.trial(flawed) is None
+
+
+@pytest.mark.slow
+async def test_a_failed_deploy_during_a_roll_back_still_brings_back_the_earlier(runtime_of, tmp_path, caplog):
+    def pool():
+        while (tmp_path / "held").exists():
+            time.sleep(0.05)
+
+    registry, flaw = Registry("twice"), {"pool": lambda: 1 / 0}
+    await runtime_of("twice", resources={"pool": pool}).deploy()
+    try:
+        (tmp_path / "held").touch()  # Keeps the release that is brought back on trial.
+        flawed = await abandon(runtime_of("twice", resources=flaw))
+        assert "goes on starting" in caplog.text
+        await until(lambda: flawed not in registry.releases(), seconds=120)
+        (restored,) = registry.releases()
+        again = asyncio.create_task(runtime_of("twice", resources=flaw).deploy())
+        await until(lambda: restored not in registry.releases() or again.done(), seconds=120)
+        (tmp_path / "held").unlink()
+        with pytest.raises(TeamError, match="The earlier release serves again"):
+            await again
+    finally:
+        if registry.releases():
+            await Runtime.down("twice")
 
 
 @pytest.mark.slow
