@@ -16,7 +16,7 @@ from callboard.messages.envelopes import (
     HandoffBody,
     MessageBody,
 )
-from callboard.messages.errors import Blocked
+from callboard.messages.errors import NOTHING_TO_RETRY, Blocked
 from callboard.messages.transcript import Entry
 from callboard.models.view import Output
 
@@ -61,9 +61,7 @@ async def receive(job: JobContext) -> None:
 
 def _resume(job: JobContext) -> None:
     if job.session.is_blocked:
-        raise Blocked(
-            "The input of the turn that failed was blocked or refused, so there is nothing to go on from."
-        )
+        raise Blocked(NOTHING_TO_RETRY)
     ending = job.session.view()[-1:]
     if not ending or isinstance(ending[0], Output) or getattr(ending[0], "role", None) == "assistant":
         job.change(c.ReminderAdded(text=prompts.reminder(job.agent.name)))

@@ -55,6 +55,10 @@ class LimitReached(TurnFailed):
     code = "limit"
 
 
+BATCH_STOPPING_CODES = ("auth", "quota", "rate_limit")
+"""The next item would fail in the same way."""
+
+
 def batch_spent(name: str, max_cost: float) -> LimitReached:
     return LimitReached(
         f"The batch {name!r} reached its limit of max_cost={max_cost:g}. Run it with a higher one to go on."
@@ -65,6 +69,11 @@ class Blocked(TurnFailed):
     """A guardrail stopped the turn. A guardrail raises this to give its reason."""
 
     code = "blocked"
+
+
+NOTHING_TO_RETRY = (
+    "The input of the turn that failed was blocked or refused, so there is nothing to go on from."
+)
 
 
 class Diverged(TurnFailed):

@@ -1,15 +1,24 @@
 """Many conversations at once. The store is a batch's only state: each item's conversation has a fixed id."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import (
+    BATCH_STOPPING_CODES,
+    NOTHING_TO_RETRY,
     Busy,
     CallboardError,
     ClusterError,
@@ -35,7 +44,6 @@ from callboard.team.team import Team, check_prices
 MOST_CONCURRENT = bounds.RUNNING_TURNS // 2
 """Leaves room for live conversations."""
 _BUSY_SECONDS = 300
-_STOPPING_CODES = ("auth", "quota", "rate_limit")
 
 
 def check_batch(team: Team | None, name: str, concurrency: int, max_cost: float | None) -> None:
@@ -148,22 +156,36 @@ class Batch:
         return outcome(chat.id, reply, error, usage)
 
     async def _reply(self, chat: Conversation, send: q.Send, turns: list[str]) -> Reply:
-        """`turns` holds the item's first turn, and gains its retries."""
-        ask: q.Send | q.Retry = send
-        if known := (await self._caller.ask(chat.id, q.Read(part="outlines"))).outlines:
-            if known[0].id != send.turn:
-                raise Conflict(
-                    f"In batch {self._name!r}, this key has already been used with other content. "
-                    "To run the item again, give it a new key, or give the batch a new name."
-                )
-            turns += [turn.id for turn in takewhile(lambda turn: turn.is_retry, known[1:])]
+        """`turns` holds the item's first turn, and gains those that have gone on from its failure."""
+        if not (known := await self._outlines(chat)):
+            return await self._take_turn(chat, send)
+        if known[0].id != send.turn:
+            raise Conflict(
+                f"In batch {self._name!r}, this key has already been used with other content. "
+                "To run the item again, give it a new key, or give the batch a new name."
+            )
+        cause: TurnFailed | None = None
+        while True:
             try:
                 return await chat.wait(turns[-1])
-            except TurnFailed:
-                if len(turns) < len(known):  # Someone has talked on since, so it cannot be retried.
-                    raise
-            turns.append(f"{send.turn}_{len(turns) + 1}")
-            ask = q.Retry(turn=turns[-1], job=new_id("retry"), traceparent=send.traceparent)
+            except TurnFailed as failure:
+                cause = _cause(failure, cause)
+            if not (later := (await self._outlines(chat))[len(turns) :]):
+                break
+            if not await _goes_on_from_failure(chat, later[0]):
+                raise _overtaken(cause)
+            turns.append(later[0].id)
+        turns.append(f"{send.turn}_{len(turns) + 1}")
+        retry = q.Retry(turn=turns[-1], job=new_id("retry"), traceparent=send.traceparent)
+        try:
+            return await self._take_turn(chat, retry)
+        except TurnFailed as failure:
+            raise _cause(failure, cause) from None
+
+    async def _outlines(self, chat: Conversation) -> Sequence[q.TurnOutline]:
+        return (await self._caller.ask(chat.id, q.Read(part="outlines"))).outlines or ()
+
+    async def _take_turn(self, chat: Conversation, ask: q.Send | q.Retry) -> Reply:
         async with self._budget.admitted() as tag:
             if self.stop:
                 raise self.stop
@@ -181,8 +203,31 @@ class Batch:
     def _stops_all(self, error: CallboardError) -> bool:
         """Whether the next item would fail in the same way."""
         if isinstance(error, TurnFailed):
-            return error.code in _STOPPING_CODES or str(error) == self._over_budget
+            return error.code in BATCH_STOPPING_CODES or str(error) == self._over_budget
         return isinstance(error, Busy | ClusterError | StoreError | TeamError)
+
+
+def _cause(failure: TurnFailed, earlier: TurnFailed | None) -> TurnFailed:
+    """The retry of a message that was blocked or refused does not say why it was."""
+    return earlier if earlier and str(failure) == NOTHING_TO_RETRY else failure
+
+
+async def _goes_on_from_failure(chat: Conversation, turn: q.TurnOutline) -> bool:
+    """Background work's outcome does, for a model: it still sees the item. A workflow would start afresh."""
+    if turn.is_retry or not turn.is_note:
+        return turn.is_retry
+    is_outcome = any(work.id == turn.id for work in await chat.assignments())
+    return is_outcome and (await chat.summary()).agent in chat._chart.with_model
+
+
+def _overtaken(cause: TurnFailed) -> TurnFailed:
+    """Without the cause's code, since a quota that ran out in an earlier run must not stop this one."""
+    error = TurnFailed(
+        "The item cannot be retried, because its conversation has gone on since it failed. To run it again, "
+        f"give it a new key, or give the batch a new name. It failed with: {cause}"
+    )
+    error.turn, error.usage = cause.turn, cause.usage
+    return error
 
 
 async def outcomes(

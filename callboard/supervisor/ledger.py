@@ -16,7 +16,10 @@ class Ledger:
     def __init__(self, cache: ConversationCache) -> None:
         self._cache = cache
         self._batches: dict[str, float] = {}
-        """The least that each running batch with a `max_cost` has cost. Other shards' part comes late."""
+        """The least that each batch with a `max_cost` has cost. Other shards' part comes late.
+
+        It is kept while no item runs, since an item's timer may yet start a turn.
+        """
 
     def before_step(self, cached: CachedConversation, step: Step, now: float) -> None:
         state = cached.state
@@ -49,7 +52,6 @@ class Ledger:
     async def refresh(self, running: Iterable[CachedConversation]) -> None:
         """Learn what other shards, and earlier runs, have spent on the batches that run here."""
         names = {batch.name for cached in running if (batch := cached.state.batch) and batch.max_cost}
-        self._batches = {name: cost for name, cost in self._batches.items() if name in names}
         for name in names:
             (stored,) = await self._cache.blocking(self._cache.journal.spending, GetSpending(batch=name))
             self._batches[name] = max(self._batches.get(name, 0), stored.known_cost)

@@ -10,8 +10,10 @@ from pydantic import BaseModel
 
 from callboard import (
     Agent,
+    Blocked,
     BlockingRuntime,
     Conflict,
+    Context,
     InvalidInput,
     Item,
     LimitReached,
@@ -20,6 +22,7 @@ from callboard import (
     TeamError,
     TurnFailed,
     Worker,
+    WorkerFailed,
     tool,
     workflow,
 )
@@ -273,3 +276,99 @@ async def test_an_items_background_work_counts_towards_its_batch(start, emulator
     await chat.send("A person talks on")
     assert [row.usage for row in await runtime.usage(by=(), batch="n")] == [of_the_item]
     assert of_the_item.model_calls == 4
+
+
+async def test_an_old_failure_that_cannot_be_retried_stops_no_later_run(start, emulator):
+    runtime = await start(Agent("clerk"), play=lambda _: faults.quota())
+    with pytest.raises(TurnFailed, match="quota"):
+        await collect(runtime.map(["a", "b"], name="n", concurrency=1))
+    emulator.play = shout
+    (failed,) = await runtime.conversations()
+    await runtime.conversation(failed.id).send("A person talks on")
+    first, second = await collect(runtime.map(["a", "b"], name="n", concurrency=1))
+    assert "cannot be retried" in str(first.error) and "out of quota" in str(first.error)
+    assert second.reply.text == "B"
+
+
+@pytest.mark.parametrize("quota_is_back", [False, True])
+async def test_a_failed_item_goes_on_after_its_background_work_has_come_back(start, emulator, quota_is_back):
+    has_quota, release = False, asyncio.Event()
+
+    async def play(request):
+        if request.agent == "worker":
+            await release.wait()
+            return "Found."
+        if len(request.seen) == 1:
+            return assign("worker", "task")
+        return "Done." if has_quota else faults.quota()
+
+    agents = Agent("desk", workers=[Worker("worker", background=True)]), Agent("worker")
+    runtime = await start(*agents, play=play)
+    with pytest.raises(TurnFailed, match="quota"):
+        await collect(runtime.map(["Go"], name="n"))
+    has_quota = quota_is_back
+    release.set()
+    await at_rest(runtime.conversation((await runtime.conversations())[0].id))
+    has_quota = True
+    for _ in range(2):
+        (outcome,) = await collect(runtime.map(["Go"], name="n"))
+        assert outcome.reply.text == "Done."
+        assert outcome.usage.model_calls == len(emulator.requests) == (4 if quota_is_back else 5)
+
+
+async def test_a_blocked_or_refused_item_keeps_its_cause_in_later_runs(start):
+    def polite(ctx, text):
+        if text == "rude":
+            raise Blocked("Too rude.")
+
+    runtime = await start(Agent("clerk", input_guardrails=[polite]), play=lambda _: faults.content_filter())
+    for _ in range(3):
+        blocked, refused = await collect(runtime.map(["rude", "odd"], name="n", concurrency=1))
+        assert "Too rude." in str(blocked.error) and "management policy" in str(refused.error)
+
+
+async def test_a_workers_exhausted_quota_stops_the_batch_and_no_item_is_done_without_it(start, emulator):
+    has_quota = False
+
+    def play(request):
+        if request.agent == "worker":
+            return "Found." if has_quota else faults.quota()
+        if request.results and "quota" in request.last.text:
+            return "Sorry."
+        return "Done." if "Found." in request.last.text else assign("worker", "task")
+
+    runtime = await start(Agent("lead", workers=["worker"]), Agent("worker"), play=play)
+    with pytest.raises(TurnFailed, match="quota"):
+        await collect(runtime.map(["a", "b"], name="n", concurrency=1))
+    assert (await runtime.conversation().send("A live turn")).text == "Sorry."
+    has_quota = True
+    assert texts(await collect(runtime.map(["a", "b"], name="n"))) == ["Done."] * 2
+
+
+async def test_a_workflow_may_still_do_without_a_worker_that_has_no_quota(start):
+    @workflow(workers=["worker"])
+    async def flow(ctx, text):
+        try:
+            return await ctx.assign("worker", text)
+        except WorkerFailed as failure:
+            return failure.code
+
+    runtime = await start(flow, Agent("worker"), play=lambda _: faults.quota())
+    assert texts(await collect(runtime.map(["a"], name="n"))) == ["quota"]
+
+
+async def test_an_items_timer_calls_no_model_once_the_budget_is_spent(start, emulator):
+    def remind(ctx: Context):
+        ctx.schedule("Look again.", delay=3)
+
+    def play(request):
+        if request.last.text == "a":
+            return Answer(calls=[call("remind")], usage=DOLLAR)
+        return Answer("Done.", usage=DOLLAR)
+
+    runtime = await start(Agent("clerk", tools=[remind]), play=play, model=emulator.model(price=Price(1, 1)))
+    first, _ = await collect(runtime.map(["a", "b"], name="n", max_cost=3))
+    await at_rest(chat := runtime.conversation(first.conversation))
+    assert len(emulator.requests) == 3
+    with pytest.raises(LimitReached, match="max_cost=3"):
+        await chat.wait()

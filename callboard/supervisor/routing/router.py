@@ -12,6 +12,7 @@ from typing import assert_never
 from callboard.messages import bounds
 from callboard.messages.envelopes import USER, AssignmentBody, Envelope, MessageBody
 from callboard.messages.errors import (
+    BATCH_STOPPING_CODES,
     Blocked,
     Busy,
     Conflict,
@@ -187,9 +188,18 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             yield from transfers.cancel_workers(state, job)
             yield r.Ended(status="done", text=text, output=output)
         case Fail(problem=problem, whole_turn=whole_turn):
+            whole_turn = whole_turn or _stops_batch(state, job, problem, chart)
             yield from turns.fail_job(state, state.tree_of(job).root if whole_turn else job, problem)
         case _:
             assert_never(step.then)
+
+
+def _stops_batch(state: State, job: JobState, problem: Problem, chart: Chart) -> bool:
+    """A model would answer without its worker, and every item would be done for good with that answer."""
+    if not (state.batch and job.task and problem.code in BATCH_STOPPING_CODES) or job.background:
+        return False
+    assigner = state.open_job(job.parent)
+    return job.attempt > (job.task.retries or 0) and assigner.agent in chart.with_model
 
 
 def _assign(state: State, job: JobState, envelope: Envelope, chart: Chart) -> Iterator[r.Record]:
