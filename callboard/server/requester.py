@@ -44,7 +44,7 @@ class Requester(Viewer):
 
     def need_staff(self, what: str = "This") -> None:
         if not self.is_staff:
-            raise Forbidden(f"{what} needs the staff token.")
+            raise Forbidden(f"{what} needs a staff token or a staff sign-in.")
 
     # Conversations
 

@@ -108,8 +108,12 @@ def init(**options: Any) -> None:
 
     # Ray would print a paragraph about every actor's death.
     worker.print_to_stdstream = log  # type: ignore[assignment]
-    # Its fault handler needs standard error to be a real file, which under Celery it is not.
-    with mock.patch.object(worker, "faulthandler"):
+    with (
+        # Its fault handler needs standard error to be a real file, which under Celery it is not.
+        mock.patch.object(worker, "faulthandler"),
+        # Else an orderly SIGTERM prints what looks like a crash.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 
 

@@ -110,8 +110,21 @@ def test_a_script_runs_teams_quietly_gets_clear_errors_and_leaves_no_process(lau
     assert unreachable.startswith("TurnFailed") and "127.0.0.1" in unreachable
 
 
-def test_ctrl_c_cancels_the_turn_and_leaves_no_process(launch):
+def test_a_programs_own_sigterm_handler_runs_and_nothing_is_printed(launch):
+    process = launch(
+        """
+        import signal
+        from callboard import Agent, BlockingRuntime, Team
 
+        signal.signal(signal.SIGTERM, lambda *_: print("stopping"))
+        with BlockingRuntime(Team(Agent("a"), model="m")):
+            signal.raise_signal(signal.SIGTERM)
+        """
+    )
+    assert process.communicate() == ("stopping\n", "")
+
+
+def test_ctrl_c_cancels_the_turn_and_leaves_no_process(launch):
     asked = threading.Event()
     with Emulator(lambda request: asked.set() or faults.hang()) as emulator:
         process = launch(
