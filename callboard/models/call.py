@@ -6,7 +6,6 @@ twice; a retry waits and counts against the model's `retries`. So every call end
 
 import asyncio
 import logging
-from contextlib import nullcontext
 from dataclasses import replace
 
 from callboard.messages.usage import Usage
@@ -73,12 +72,7 @@ class RetryingCall:
         patience = _BATCH_PATIENCE if self._limiter and self._prompt.is_batch else 0
         while True:
             try:
-                async with (
-                    self._limiter(endpoint.address.site.url, model, self._prompt)
-                    if self._limiter
-                    else nullcontext()
-                ):
-                    completion = await self._attempt()
+                completion = await self._limited_attempt()
             except AttemptFailed as failure:
                 if self._repair(failure):
                     # After a hang-up the request is the same, and the server may be at work on it.
@@ -101,6 +95,17 @@ class RetryingCall:
             else:
                 endpoint.models_down.discard(model.name)
                 return completion
+
+    async def _limited_attempt(self) -> Completion:
+        if not self._limiter:
+            return await self._attempt()
+        async with self._limiter(self._endpoint.address.site.url, self._model, self._prompt) as slow_down:
+            try:
+                return await self._attempt()
+            except AttemptFailed as failure:
+                if slows_everyone(failure, self._model):
+                    slow_down(failure.retry_after)
+                raise
 
     async def _attempt(self) -> Completion:
         endpoint, model = self._endpoint, self._model

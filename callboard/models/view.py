@@ -190,10 +190,14 @@ class NullListener:
         pass
 
 
+SlowDown = Callable[[float | None], None]
+"""Tells a limiter that the server answered 429, and how many seconds it asked for."""
+
+
 class Limiter(Protocol):
     """Holds each HTTP request to a model's server until the model's limits let it through."""
 
-    def __call__(self, url: str, model: Model, prompt: Prompt) -> AbstractAsyncContextManager[None]: ...
+    def __call__(self, url: str, model: Model, prompt: Prompt) -> AbstractAsyncContextManager[SlowDown]: ...
 
 
 class Completer(Protocol):

@@ -244,6 +244,8 @@ async def test_the_chat_does_not_scroll_the_next_approval_under_the_pointer(serv
     await served.runtime.conversation("c").send("1" + "\n" * 40 + "2")
     await page.goto(f"{served.url}/#/c/c")
     cards = page.locator("#messages .approval")
+    # While a new card ignores the pointer, Playwright would scroll about to reach it.
+    await expect(page.locator(".approval:not(.paused)")).to_have_count(1)
     await button(cards.first, "Approve").hover()
     before = await places(cards)
     await click_again_and_again(page)

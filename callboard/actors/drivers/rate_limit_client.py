@@ -13,9 +13,7 @@ from functools import partial
 from callboard.messages.peers import Uplink, shard_of
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
 from callboard.messages.values import new_id
-from callboard.models.failures import AttemptFailed
-from callboard.models.transport.retries import slows_everyone
-from callboard.models.view import Prompt
+from callboard.models.view import Prompt, SlowDown
 from callboard.team.model import Model
 
 _MINUTE = 60.0
@@ -43,25 +41,26 @@ class RateLimitClient:
         self._recent: deque[tuple[float, AcquireSlot]] = deque()
 
     @asynccontextmanager
-    async def __call__(self, url: str, model: Model, prompt: Prompt) -> AsyncIterator[None]:
+    async def __call__(self, url: str, model: Model, prompt: Prompt) -> AsyncIterator[SlowDown]:
         request = _Request(f"{model.name} at {url}", model, prompt.is_batch)  # Vendors count for each model.
         self._requests[request] = None
         succeeded, throttle = False, None
+
+        def slow_down(retry_after: float | None) -> None:
+            nonlocal throttle
+            self._throttled.add(request.endpoint)
+            throttle = Throttle(
+                first_wait=model.retries.first_wait,
+                longest_wait=model.retries.longest_wait,
+                retry_after=retry_after,
+                is_batch=request.is_batch,
+            )
+
         try:
             if model.max_concurrent or model.requests_per_minute or request.endpoint in self._throttled:
                 await self._wait_for_slot(request, prompt)
-            yield
+            yield slow_down
             succeeded = True
-        except AttemptFailed as failure:
-            if slows_everyone(failure, model):
-                self._throttled.add(request.endpoint)
-                throttle = Throttle(
-                    first_wait=model.retries.first_wait,
-                    longest_wait=model.retries.longest_wait,
-                    retry_after=failure.retry_after,
-                    is_batch=request.is_batch,
-                )
-            raise
         finally:
             del self._requests[request]
             if request.wish or throttle:

@@ -95,7 +95,10 @@ def test_a_released_deployment_is_shown_used_and_replaced(at, deploy):
             "postgres", resources="{'db': broken}", fails=True
         )
         assert stored_format() == 2
-        assert chat.export() == before
+        # Only the present code tells when an approval was asked for.
+        timed = {"created_at": before["updated_at"]}
+        expected = json.loads(json.dumps(before), object_hook=lambda d: d | timed if "approver" in d else d)
+        assert chat.export() == expected
         assert chat.decide(approval.id, approve=True).text == "refunded"
         assert "/released/" not in runtime.conversation().send("Please whose_code").text
 

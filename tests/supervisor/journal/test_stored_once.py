@@ -17,7 +17,7 @@ from callboard import Agent, Attachment, Context, Handoff, Limits, StoreError, W
 from callboard.messages import blobs
 from callboard.messages.requests import Place, PutBlob
 from callboard.runtime import bookmarks
-from callboard.supervisor import request_handler
+from callboard.supervisor import eraser
 from callboard.supervisor.blob_store import BlobStore
 from callboard.testing import assign, call, script, transfer
 
@@ -257,7 +257,7 @@ async def test_a_delete_that_waits_for_a_reader_holds_up_no_other_conversation(s
         await until(is_gone)
         assert (await runtime.conversation("other").send("Hi")).text == "Hello."
         assert not deleting.done()
-        monkeypatch.setattr(request_handler, "_SCRUB_TRIES", 1)
+        monkeypatch.setattr(eraser, "_SCRUB_TRIES", 1)
         with pytest.raises(StoreError, match="Close the reader"):
             await runtime.conversation("other").delete()
     await deleting
