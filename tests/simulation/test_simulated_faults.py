@@ -1,4 +1,4 @@
-"""A failing test names its seed. CI tries hundreds, and CALLBOARD_SEEDS sets any other number."""
+"""A failing test names its seed. CALLBOARD_SEEDS sets how many, and CALLBOARD_FIRST_SEED where they begin."""
 
 import logging
 import os
@@ -20,6 +20,7 @@ from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 200 if os.environ.get("CI") else 20))
+FIRST = int(os.environ.get("CALLBOARD_FIRST_SEED", "0"))
 BATCH = 20
 FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]
 CRASHES = ["program", "kill agents", "kill supervisors"]
@@ -52,7 +53,7 @@ def check_against(undisturbed, world):
 
 
 @both_kinds
-@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
 def test_promises_hold_under_a_bad_network_and_crashes(kind, first, tmp_path):
     compared = 0
     for seed in range(first, first + BATCH):
@@ -72,7 +73,7 @@ def test_promises_hold_under_a_bad_network_and_crashes(kind, first, tmp_path):
     assert compared >= 2
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS // 2, BATCH // 2))
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 2, BATCH // 2))
 def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
     seen = Counter()
     for seed in range(first, first + BATCH // 2):
@@ -85,7 +86,7 @@ def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
     assert all(seen[type] for type in ("scheduled", "note", "queued", "resolution", "return", "decision"))
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS // 4, 5))
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 4, 5))
 def test_promises_hold_where_all_features_meet(first, tmp_path, monkeypatch):
     seen = set()
     for seed in range(first, first + 5):
@@ -126,7 +127,7 @@ def test_a_crash_at_every_step_boundary(kind, fault, tmp_path):
 
 
 @both_kinds
-@pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS // 4))
 def test_a_snapshot_after_any_commit_and_the_records_after_it_give_the_same_state(kind, seed, tmp_path):
     dice = random.Random(seed)
     faults = {dice.randint(1, 60): dice.choice(FAULTS) for _ in range(2)}
