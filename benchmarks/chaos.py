@@ -5,8 +5,8 @@
 The conversations come in waves, and in the midst of each an actor gets SIGKILL. Every agent has one
 replica, so nothing can stand in for the victim. A quarter of them go through a workflow, and a quarter
 begin background work, a timer and a deferred call, whose result a reader of `runtime.events` brings.
-A conversation that starts just after the kill measures
-the time to progress: until the victim's first step for it is in the journal.
+A conversation that starts just after the kill measures the time to progress: until the victim's first
+step for it is in the journal.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from callboard import (
     Context,
     Event,
     Runtime,
+    Supervision,
     Team,
     ToolFailed,
     Worker,
@@ -234,8 +235,11 @@ def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
 async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, seed: int = 0) -> Report:
     ledger = folder / "ledger"
     ledger.touch()
+    # A long run kills an actor more often than the default bound allows, which would leave it down.
+    policy = Supervision(restarts=Supervision().restarts + kills)
     with Emulator(play) as emulator:
-        async with Runtime(build_team(emulator, ledger), store=folder / "store.db", shards=shards) as runtime:
+        team = build_team(emulator, ledger)
+        async with Runtime(team, store=folder / "store.db", shards=shards, supervision=policy) as runtime:
             storm = Storm(runtime, shards, seed)
             webhook = asyncio.create_task(storm.bring_results())
             for wave in range(kills):
