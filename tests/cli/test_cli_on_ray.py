@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 
+import pytest
 import ray
 
 from callboard import Runtime
@@ -23,6 +24,7 @@ team = Team(Agent("till", tools=[pay]), model="emulated")
 """
 
 
+@pytest.mark.slow
 def test_a_turn_begun_by_run_is_finished_through_a_deployment(callboard, emulator, folder):
     (folder / "ma boutique é").mkdir()
     (folder / "ma boutique é/till.py").write_text(TILL)

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin, is_typeddict
 
+import pytest
 from compatibility import breaks
 from pydantic import BaseModel
 from typer.main import get_command
@@ -210,6 +211,7 @@ Team(research, draft, planner, writer, model="m")
 """
 
 
+@pytest.mark.slow
 def test_a_users_program_is_type_checked(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     checked = subprocess.run(

@@ -292,11 +292,11 @@ async def test_an_old_failure_that_cannot_be_retried_stops_no_later_run(start, e
 
 @pytest.mark.parametrize("quota_is_back", [False, True])
 async def test_a_failed_item_goes_on_after_its_background_work_has_come_back(start, emulator, quota_is_back):
-    has_quota, release = False, asyncio.Event()
+    has_quota, released = False, False
 
     async def play(request):
         if request.agent == "worker":
-            await release.wait()
+            await until(lambda: released)
             return "Found."
         if len(request.seen) == 1:
             return assign("worker", "task")
@@ -306,8 +306,7 @@ async def test_a_failed_item_goes_on_after_its_background_work_has_come_back(sta
     runtime = await start(*agents, play=play)
     with pytest.raises(TurnFailed, match="quota"):
         await collect(runtime.map(["Go"], name="n"))
-    has_quota = quota_is_back
-    release.set()
+    has_quota, released = quota_is_back, True
     await at_rest(runtime.conversation((await runtime.conversations())[0].id))
     has_quota = True
     for _ in range(2):

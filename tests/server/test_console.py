@@ -13,6 +13,8 @@ from server_kit import CLIENT, STAFF, serving, with_tokens
 from callboard import Agent, Handoff, Limits, Price, Retries, Worker, filters, tool, workflow
 from callboard.testing import Answer, Emulator, call, faults, script, transfer
 
+pytestmark = pytest.mark.slow
+
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
 HTML = '<img src=x onerror="document.title=1"><script>alert(1)</script><b>b</b> &amp;'
 

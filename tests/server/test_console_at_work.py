@@ -12,6 +12,8 @@ from server_kit import with_tokens
 from callboard import Agent, Person, Worker, filters, tool
 from callboard.testing import Call, assign, call, faults, transfer
 
+pytestmark = pytest.mark.slow
+
 ANN = "the-token-of-ann-from-staff"
 
 

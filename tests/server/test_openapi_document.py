@@ -3,6 +3,8 @@
 import asyncio
 import sys
 
+import pytest
+
 from callboard import Agent
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -21,6 +23,7 @@ parameters = { "path.conversation" = "doomed" }
 """
 
 
+@pytest.mark.slow
 async def test_made_up_requests_get_the_documented_answers(serve, emulator, tmp_path):
     served = await serve(Agent("solo"), play=lambda _: "ok")
     await served.runtime.conversation("known").send("hi")

@@ -8,7 +8,6 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from helpers import slow
 from simulated_desk import World
 from simulated_everything import CrossedWorld
 from simulated_later_work import LaterWorld
@@ -101,8 +100,9 @@ def test_promises_hold_where_all_features_meet(first, tmp_path, monkeypatch):
     assert seen >= {"handoff", "return", "note", "resolution", "decision"}
 
 
-@pytest.mark.parametrize("kind", [World, *slow(WorkflowWorld)])
-@pytest.mark.parametrize("fault", [CRASHES[0], *slow(*CRASHES[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [World, WorkflowWorld])
+@pytest.mark.parametrize("fault", CRASHES)
 def test_a_crash_at_every_step_boundary(kind, fault, tmp_path):
     seed = 25
     undisturbed = kind(seed, tmp_path / "calm.db").run()

@@ -161,6 +161,7 @@ async def test_an_http_server_that_is_down_gives_errors_until_it_is_back(start, 
     assert notes.noted("calls") == ["die", "add 2 0"]
 
 
+@pytest.mark.slow
 async def test_a_stuck_server_is_replaced_along_with_its_children(start, notes):
     server = notes.stdio(per_tool={"freeze": {"timeout": 1}})
     chat = (await start(Agent("clerk", tools=[server]), play=obey)).conversation()
@@ -279,6 +280,7 @@ def test_messages_name_a_command_without_its_arguments(command, label):
     assert repr(MCPServer(command)) == f"MCPServer({label!r})"
 
 
+@pytest.mark.slow
 async def test_on_ray_no_server_outlives_its_replica(start, notes):
     runtime = await start(Agent("clerk", tools=[notes.stdio()]), play=obey, address=None)
     chat = runtime.conversation()

@@ -163,6 +163,7 @@ async def test_busy_agent_is_left_alone(runtime, tmp_path):
     assert (after.pid, after.restarts) == (before.pid, before.restarts)
 
 
+@pytest.mark.slow
 async def test_conversation_that_always_crashes_its_agent_fails_alone(runtime, server, tmp_path):
     # The neighbours are in mid-call at the first two crashes, so they come under suspicion as well.
     def play(request):

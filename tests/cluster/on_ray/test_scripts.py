@@ -54,6 +54,7 @@ def launch(tmp_path, monkeypatch):
         process.kill()
 
 
+@pytest.mark.slow
 def test_a_script_runs_teams_quietly_gets_clear_errors_and_leaves_no_process(launch):
     def play(request):
         return " ".join(request.texts("user", "result")) if request.results else call("double", n=21)

@@ -19,6 +19,7 @@ async def kill_all(runtime):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 async def test_each_outcome_note_and_result_is_taken_once(planner, emulator, store, tmp_path):
     ledger = tmp_path / "ledger"
 

@@ -200,6 +200,7 @@ def test_a_reader_changes_nothing(exports, store):
     assert contents(store) == before
 
 
+@pytest.mark.slow
 def test_a_migration_that_is_killed_after_any_statement_leaves_the_store_as_it_was(exports, store):
     before, kills = contents(store), 0
     with run(KILLED_MIGRATIONS, store) as program:
