@@ -26,7 +26,8 @@ def authenticate(request):
     return Principal(claims["sub"], staff=claims["staff"], data={"plan": f"{claims['sub']}'s"})
 
 
-ACCESS = with_tokens(authenticate=authenticate, staff_tokens={"nina": NAMED})
+# Trying every route takes more requests than the default rate allows in one burst.
+ACCESS = with_tokens(authenticate=authenticate, staff_tokens={"nina": NAMED}, client_rate=60_000)
 
 
 def whose(ctx: Context):
