@@ -4,14 +4,17 @@ import asyncio
 import contextvars
 import json
 import random
+import traceback
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 
-from simulated_world import Host, Loop, Process
+from simulated_loop import Loop, Process, settle
+from simulated_tools import ask, current, gated, report, retry
+from simulated_world import Host
 
 from callboard import (
     Agent,
     Attachment,
-    Context,
     Conversation,
     Handoff,
     Limits,
@@ -20,7 +23,6 @@ from callboard import (
     TurnFailed,
     Usage,
     filters,
-    tool,
 )
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import AgentPlan, Plan
@@ -34,6 +36,7 @@ from callboard.supervisor.journal.store import Store
 from callboard.supervisor.routing.apply import replay
 from callboard.team.team import chart_of, role_of
 
+FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]
 PICTURE = Attachment(kind="image", url="data:image/png;base64," + "A" * blobs.LARGE_URL)
 
 
@@ -91,24 +94,8 @@ class World:
         self.shards = self.random.choice([1, 2])
         self.team = self._team()
 
-    def _tools(self):
-        def effect(name, **terms):
-            async def act(ctx: Context, label: str):
-                self.on_effect(ctx, name, label)
-                await self.moment(boundary=True, slow=0.2)
-                return f"{name} {label} done" * (1 if label[0] < "8" else 300)
-
-            return tool(act, name=name, **terms)
-
-        return [
-            effect("report"),
-            effect("retry", on_crash="retry", share=True),
-            effect("ask", on_crash="ask"),
-            effect("gated", approval=True),
-        ]
-
     def _team(self):
-        tools = self._tools()
+        tools = [report, retry, ask, gated]
         return Team(
             Agent(
                 "front",
@@ -131,18 +118,28 @@ class World:
     def on_effect(self, ctx, name, label):
         self.effects[ctx.conversation_id, name, label].append(ctx.key)
 
-    def on_commit(self):
+    def on_commit(self, writes):
         pass
+
+    @contextmanager
+    def noting_errors(self):
+        """For a check inside the runtime, which would make an ordinary failure of what it raises."""
+        try:
+            yield
+        except Exception as error:
+            self.errors.append(traceback.format_exception(error))
 
     def later(self, delay, action):
         asyncio.get_running_loop().call_later(delay, action, context=contextvars.Context())
 
-    async def moment(self, *, boundary=False, slow=0.0):
+    def moment(self, *, boundary=False, slow=0.0):
         if boundary:
             self.boundaries += 1
             if fault := self.faults.get(self.boundaries):
                 self.later(0, lambda: self._strike(fault))
-        await asyncio.sleep(self.random.uniform(0.0001, 0.5 if self.random.random() < slow else 0.003))
+        over, chance = self.loop.create_future(), self.random.random
+        self.loop.call_later(0.0001 + chance() * (0.5 if chance() < slow else 0.003), settle, over, None)
+        return over
 
     def _strike(self, fault):
         if fault == "program":
@@ -159,13 +156,12 @@ class World:
                 handle.process.freeze()
 
     def run(self):
-        loop = Loop()
-        loop.set_exception_handler(lambda _, context: self.errors.append(context))
+        current.world = self
+        loop = self.loop = Loop(on_error=self.errors.append)
         try:
             loop.run_until_complete(asyncio.wait_for(self._run_programs(), 900))
         finally:
-            loop.dispose()
-            del loop.tasks[:]
+            loop.close()
         journal = self.store.open(read_only=True)
         self.states = {id: replay(id, (r for row in journal.read(id) for r in row)) for id in self.ids}
         assert self.states == {id: snapshots.load(journal, id).state for id in self.states}

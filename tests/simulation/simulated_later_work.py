@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from simulated_desk import Model, World
+from simulated_tools import ask, deferred, gated, in_background, remind, report
 
-from callboard import Agent, Conflict, Context, Entry, Person, Team, TurnFailed, Worker, tool
+from callboard import Agent, Conflict, Entry, Person, Team, TurnFailed, Worker, tool
 from callboard.runtime.feed import read_feed
 
 
@@ -28,33 +29,18 @@ class LaterWorld(World):
         # What an application would keep in its own database.
         self.cursors, self.heard = {}, Counter()
 
-    def _later_tools(self):
-        async def deferred(ctx: Context, label: str):
-            self.on_effect(ctx, "deferred", label)
-            await self.moment(boundary=True)
-            return label
-
-        async def remind(ctx: Context, label: str):
-            self.on_effect(ctx, "remind", label)
-            return ctx.schedule(f"due {label}", delay=self.random.choice([0, 0.3, 9]))
-
-        return deferred, tool(remind, on_crash="retry")
-
     def _team(self):
-        report, retry, ask, gated = self._tools()
-        deferred, remind = self._later_tools()
-        outside = tool(deferred, deferred=True, background=self.seed % 2 == 0)
-        later = [tool(one, background=True) for one in (report, retry, gated)]
+        outside = tool(deferred, background=self.seed % 2 == 0)
         self.limits = replace(self.limits, model_calls=40)
         return Team(
             Agent(
                 "front",
-                tools=[*later, outside, remind],
+                tools=[*in_background, outside, remind],
                 handoffs=["staff"],
                 workers=[Worker("helper", background=True)],
                 replicas=2,
             ),
-            Agent("helper", tools=[report, ask, gated, tool(outside, background=False)], workers=["staff"]),
+            Agent("helper", tools=[report, ask, gated, deferred], workers=["staff"]),
             Person("staff", handoffs=["front"]),
             model="simulated",
             limits=self.limits,
@@ -75,7 +61,7 @@ class LaterWorld(World):
     async def _attend(self, chat):
         """Answers all that waits for staff, until the conversation has nothing left to do."""
         while True:
-            summary = await chat.summary()
+            progress, summary = self._progress(chat), await chat.summary()
             async for event in read_feed(chat._caller, self.cursors.get(chat.id), follow=False):
                 if event.conversation == chat.id:
                     await self._answer(chat, event)
@@ -84,6 +70,12 @@ class LaterWorld(World):
             if summary.status == "idle" and not (summary.background or summary.timers):
                 break
             await asyncio.sleep(0.4)
+            while progress == self._progress(chat):
+                await asyncio.sleep(0.4)
+
+    def _progress(self, chat):
+        """Changes when there may be news."""
+        return self.loop.time()
 
     async def _answer(self, chat, event):
         """Twice, as a webhook may."""
@@ -112,7 +104,7 @@ class LaterWorld(World):
         self._check_effects()
 
     def _check_notes(self):
-        owed = Counter((id, "from outside") for id in ("a", "b"))
+        owed = Counter((id, "from outside") for id in self.ids if id != "fork")
         for id, event in self.events("tool_result"):
             if event.tool == "remind" and event.outcome == "ok":
                 owed[id, event.text] += 1

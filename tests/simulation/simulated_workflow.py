@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from simulated_desk import Model, World
+from simulated_tools import ask, gated, report, retry
 
 from callboard import Agent, Team, ToolFailed, Worker, WorkerFailed, workflow
 from callboard.models.view import ModelError
@@ -27,7 +28,7 @@ class WorkflowWorld(World):
         self.model = FlakyModel(self)
 
     def _team(self):
-        tools = self._tools()
+        tools = [report, retry, ask, gated]
 
         @workflow(workers=[Worker("helper", retries=1), "stuck"], tools=tools)
         async def front(ctx, message):

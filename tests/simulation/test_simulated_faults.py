@@ -8,8 +8,9 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from simulated_desk import World
-from simulated_everything import CrossedWorld
+from many_seeds import run_seed
+from simulated_desk import FAULTS, World
+from simulated_everything import FEATURES
 from simulated_later_work import LaterWorld
 from simulated_workflow import WorkflowWorld
 
@@ -21,7 +22,6 @@ from callboard.supervisor.routing.state import State
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 200 if os.environ.get("CI") else 20))
 FIRST = int(os.environ.get("CALLBOARD_FIRST_SEED", "0"))
 BATCH = 20
-FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]
 CRASHES = ["program", "kill agents", "kill supervisors"]
 
 both_kinds = pytest.mark.parametrize("kind", [World, WorkflowWorld])
@@ -85,19 +85,13 @@ def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
     assert all(seen[type] for type in ("scheduled", "note", "queued", "resolution", "return", "decision"))
 
 
-@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 4, 5))
-def test_promises_hold_where_all_features_meet(first, tmp_path, monkeypatch):
-    seen = set()
-    for seed in range(first, first + 5):
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+def test_promises_hold_where_all_features_meet(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH):
         print("seed", seed)
-        dice = random.Random(seed)
-        monkeypatch.setattr(os, "urandom", random.Random(seed).randbytes)  # Ids decide some orders.
-        faults = {dice.randint(1, 250): dice.choice(FAULTS) for _ in range(dice.randint(0, 6))}
-        noise = dice.choice([0, 0.005, 0.02])
-        world = CrossedWorld(seed, tmp_path / f"{seed}.db", noise=noise, faults=faults, cancels=seed % 7 > 4)
-        world.run().check()
-        seen.update(event.type for state in world.states.values() for event in state.events)
-    assert seen >= {"handoff", "return", "note", "resolution", "decision"}
+        seen += run_seed(seed)
+    assert seen.keys() >= FEATURES
 
 
 @pytest.mark.slow

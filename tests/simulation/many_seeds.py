@@ -1,0 +1,75 @@
+"""Runs the simulation in which all features meet, on every core. `make simulate` calls this."""
+
+import argparse
+import gc
+import logging
+import os
+import random
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import pytest
+from simulated_everything import FEATURES, CrossedWorld
+
+from callboard.cluster.links import link
+from callboard.messages import blobs
+from callboard.supervisor import cache
+
+
+def run_seed(seed):
+    """Raises if a promise is broken, and otherwise tells what happened."""
+    logs = BufferingHandler(sys.maxsize)
+    logs.setLevel(logging.ERROR)
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setattr(os, "urandom", random.Random(seed).randbytes)  # Ids decide some orders.
+        patch.setattr(logging.getLogger(), "handlers", [*logging.getLogger().handlers, logs])
+        # So that snapshots, attachments in parts and retries come up in a short run.
+        patch.setattr(cache, "SNAPSHOT_ROWS", 2)
+        patch.setattr(blobs, "PART", blobs.LARGE_URL // 2)
+        patch.setattr(link, "_CALL_SECONDS", 3)
+        world = CrossedWorld(seed, Path(folder) / "store.db")
+        world.run().check()
+    errors = [text for text in map(logs.format, logs.buffer) if "has taken over" not in text]
+    assert not errors, errors
+    return world.tally()
+
+
+def _try_seed(seed):
+    try:
+        return run_seed(seed)
+    except Exception:
+        print(f"Seed {seed} failed.\n{traceback.format_exc()}", flush=True)
+        return Counter(runs=1, failed=1)
+    finally:
+        gc.collect()
+
+
+def _collect_only_between_runs():
+    gc.freeze()
+    gc.disable()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=1_000)
+    options, total = parser.parse_args(), Counter()
+    seeds = range(options.first, options.first + options.seeds)
+    with ProcessPoolExecutor(initializer=_collect_only_between_runs) as pool:
+        for tally in pool.map(_try_seed, seeds, chunksize=min(20, len(seeds) // 20 + 1)):
+            total += tally
+            if total["runs"] % 1_000 == 0 or total["runs"] == len(seeds):
+                counts = ", ".join(f"{total[name]} {name}" for name in ("failed", "commits", "faults"))
+                print(f"{total['runs']} seeds from {options.first}: {counts}", flush=True)
+    print("Runs with each feature:", ", ".join(f"{name} {total[name]}" for name in sorted(FEATURES)))
+    print(f"Features in a run: {sum(total[name] for name in FEATURES) / len(seeds):.1f} of {len(FEATURES)}")
+    return bool(total["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
