@@ -17,6 +17,8 @@ class ShardConfig(Value):
     claimant: Claimant
     shards: int
     first_incarnation: bool
+    predecessor: str = ""
+    """The only run from which it may take the store."""
     membership: Membership
 
 
@@ -34,6 +36,9 @@ class Heartbeat(Value):
     incarnation: str | None = None
     """None until the actor has been started."""
     problem: Problem | None = None
+    predecessor: str | None = None
+    """Set by a shard that has not started, as its store is this other run's. It must be started again to take
+    that over, so that the late claim of a program that has died cannot fence off its successor."""
     warning: str | None = None
     """What is wrong although a restart would not mend it."""
     sessions: int = 0

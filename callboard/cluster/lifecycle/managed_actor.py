@@ -58,6 +58,8 @@ class ManagedActor:
         self.crashed: str | None = None
         """The incarnation that has just ended, while `on_change` is being told so."""
         self.has_served = False
+        self.predecessor: str | None = None
+        """While a shard starts: the run whose store it has found."""
         self.draining = False
         self.problem: Problem | None = None
         self.heartbeat: Heartbeat | None = None
@@ -138,7 +140,12 @@ class ManagedActor:
     async def _bring_up(self) -> None:
         await self._await_blank()
         self._become("starting", incarnation=new_id(self.role), problem=self.problem)
-        heartbeat = await self._ask("start", self.incarnation, *self._config(self), patience=_START_SECONDS)
+        while True:
+            config = self._config(self)
+            heartbeat = await self._ask("start", self.incarnation, *config, patience=_START_SECONDS)
+            self.predecessor = heartbeat.predecessor
+            if not self.predecessor:
+                break
         if heartbeat.problem:
             raise heartbeat.problem.error()
         self.has_served, self._false_starts = True, 0

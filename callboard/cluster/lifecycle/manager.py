@@ -143,6 +143,7 @@ class ActorManager:
             claimant=Claimant(shard=shard.replica, run=self._run, attempt=self._attempts),
             shards=self.plan.shards,
             first_incarnation=not shard.has_served,
+            predecessor=shard.predecessor or "",
             membership=self.membership,
         )
         return self.plan.environment, SHARD_CONFIG.pack(config)

@@ -36,7 +36,7 @@ from callboard.cluster.links.server import LinkServer
 from callboard.cluster.links.sockets import SocketServer
 from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Limiter
-from callboard.supervisor.journal.base import Fenced, Journal
+from callboard.supervisor.journal.base import Fenced, HeldBy, Journal
 from callboard.supervisor.supervisor import Supervisor
 from callboard.team.person import Person
 from callboard.team.workflow import Workflow
@@ -65,12 +65,15 @@ class ActorProcess:
         if self._incarnation:
             return self._heartbeat()
         self._incarnation = incarnation
-        if environment:
+        if environment and not self._logs:
             ENVIRONMENT.unpack(environment).enter()
             self._logs = LogForwarder(self._wake)
             self._logs.install()
         try:
             await self._start(incarnation, *config)
+        except HeldBy as held:
+            self._incarnation = None
+            return self._heartbeat(predecessor=held.run)
         except CallboardError as error:
             return self._heartbeat(problem=Problem.of(error))
         if environment:
@@ -185,8 +188,10 @@ class SupervisorProcess(ActorProcess):
         def claim() -> Journal:
             journal = config.store.open()
             try:
-                journal.claim(config.claimant, take_over=config.first_incarnation)
-            except CallboardError:
+                journal.claim(
+                    config.claimant, take_over=config.first_incarnation, only_from=config.predecessor
+                )
+            except (CallboardError, HeldBy):
                 journal.close()
                 raise
             return journal
@@ -198,6 +203,9 @@ class SupervisorProcess(ActorProcess):
             try:
                 journal = await asyncio.get_running_loop().run_in_executor(thread, claim)
                 break
+            except HeldBy:
+                thread.shutdown(wait=False)
+                raise
             except StoreError as error:
                 if isinstance(error, Fenced) or not tries_left:
                     raise

@@ -48,6 +48,13 @@ class Fenced(StoreError):
     """Another runtime has claimed this supervisor's conversations."""
 
 
+class HeldBy(Exception):
+    """The store is another run's than the one that a claim meant to take it from."""
+
+    def __init__(self, run: str) -> None:
+        self.run = run
+
+
 class Replaced(Fenced):
     """A later incarnation of the same shard has. Callers need not know, as it will answer them."""
 
@@ -111,9 +118,10 @@ class Journal(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def claim(self, claimant: Claimant, *, take_over: bool) -> None:
+    def claim(self, claimant: Claimant, *, take_over: bool, only_from: str | None = None) -> None:
         """Fence off this shard's earlier incarnations and, with `take_over`, every shard of another run.
 
+        With `only_from`, it raises `HeldBy` and changes nothing if that is not the other run.
         The same transaction migrates an older store, so its earlier claimant never writes to the new format.
         """
 
@@ -127,6 +135,8 @@ class Journal(ABC):
                     else not take_over
                 ):
                     raise self._fenced()
+                if only_from is not None and run not in (claimant.run, only_from):
+                    raise HeldBy(run)
             self._migrate()
             if any(run != claimant.run for _, run, _ in claimants):
                 # The parts of an upload whose message, the first of its conversation, never followed.

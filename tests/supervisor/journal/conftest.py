@@ -24,9 +24,9 @@ def claim(store):
     """Opens the journal as one life of a shard."""
     opened = []
 
-    def open_as(run="run", shard=0, attempt=0, *, take_over=True, team="desk"):
+    def open_as(run="run", shard=0, attempt=0, *, take_over=True, team="desk", **terms):
         opened.append(Store.locate(store, team).open())
-        opened[-1].claim(Claimant(shard=shard, run=run, attempt=attempt), take_over=take_over)
+        opened[-1].claim(Claimant(shard=shard, run=run, attempt=attempt), take_over=take_over, **terms)
         return opened[-1]
 
     yield open_as

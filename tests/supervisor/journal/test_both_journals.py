@@ -10,7 +10,7 @@ from journal_rows import marks, row
 
 from callboard import Agent, NotFound, StoreError, tool
 from callboard.messages.requests import Browse
-from callboard.supervisor.journal.base import Fenced
+from callboard.supervisor.journal.base import Fenced, HeldBy
 from callboard.supervisor.journal.store import Store
 from callboard.supervisor.journal.writes import Erasure
 from callboard.testing import assign, call, faults, script, transfer
@@ -85,6 +85,17 @@ def test_new_life_fences_the_old_and_leaves_other_shards(claim):
     new.write([row("a", 0, "fresh")])
     neighbour.write([row("b", 0)])
     assert marks(new, "a") == ["fresh"]
+
+
+def test_a_claim_takes_the_store_only_from_the_run_that_it_names(claim):
+    claim("first", only_from="")
+    second = claim("second", only_from="first")
+    claim("second", shard=1, only_from="")
+    with pytest.raises(HeldBy) as refusal:
+        claim("held up", only_from="first")
+
+    assert refusal.value.run == "second"
+    second.write([row("a", 0)])
 
 
 def test_new_run_fences_every_shard_of_the_old_for_good(claim):
