@@ -42,7 +42,7 @@ def run_seed(seed):
 def _try_seed(seed):
     try:
         return run_seed(seed)
-    except Exception:
+    except (Exception, pytest.fail.Exception):
         print(f"Seed {seed} failed.\n{traceback.format_exc()}", flush=True)
         return Counter(runs=1, failed=1)
     finally:

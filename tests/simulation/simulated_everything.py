@@ -16,7 +16,7 @@ from itertools import takewhile
 
 from simulated_desk import FAULTS, PICTURE, World
 from simulated_later_work import LaterWorld
-from simulated_promises import BANNED, RUDE, SECRET, Committed, check_view
+from simulated_promises import BANNED, RUDE, SECRET, Committed, Views
 from simulated_team import team_with
 
 import callboard as cb
@@ -37,6 +37,14 @@ FEATURES = {
     "timer",
     "workflow",
 }
+_WORKER_MAY_FAIL = (
+    "a person denied the call",
+    "assignments may nest only",
+    "assignments may run at once",
+    "a crash interrupted it",
+    "timed out after",
+)
+_AFTER_AN_EDIT = ("there is no tool named 'report'",)
 _BRINGS_IN = {
     "transfer_to_back": "filter",
     "transfer_to_flow": "workflow",
@@ -49,10 +57,9 @@ _BRINGS_IN = {
 
 
 class CheckingModel:
-    """No two of its responses are alike, so a label names one call."""
-
     def __init__(self, world):
-        self.world, self.authors, self.used, self.summaries = world, {}, set(), 0
+        self.world, self.used, self.summaries = world, set(), 0
+        self.views = Views(is_nesting="nesting" in world.traits)
         self.responses_with_calls = 30 if world.is_long else 5  # So that the run comes to an end.
 
     def _call(self, prompt, label):
@@ -66,15 +73,14 @@ class CheckingModel:
         if name == "cancel_background_work" and self.world.cancels:
             work = re.findall(r"(?:assignment|note|timer)_\w{20}", " ".join(one.text for one in prompt.view))
             arguments = {"id": dice.choice(work or ["none"])}
-        self.authors[label] = prompt.agent
         return FunctionCall(id=label, name=name, arguments=json.dumps(arguments))
 
     async def complete(self, model, prompt, listener):
-        with self.world.noting_errors():
-            check_view(prompt, self.authors)
         dice, calls = self.world.random, []
         keenness = 0.45 if isinstance(prompt.view[-1], Result) else 0.8
         label = f"{dice.getrandbits(48):012x}"
+        with self.world.noting_errors():
+            self.views.check(prompt, label)
         self.summaries += not prompt.tools
         if prompt.tools and self.responses_with_calls and dice.random() < keenness:
             self.responses_with_calls -= 1
@@ -141,10 +147,13 @@ class CrossedWorld(LaterWorld):
         for turn in self.turns[chat.id]:
             await self.moment(slow=0.2 if turn == "two" else 0.6)
             text = f"{chat.id} {turn}" + f" {BANNED}" * (turn == "two" and self.says_banned)
-            await chat.post(text, id=f"{chat.id} {turn}", when_busy="steer" if turn == "two" else "queue")
+            options = {"id": f"{chat.id} {turn}", "when_busy": "steer" if turn == "two" else "queue"}
+            await chat.post(text, **options)
+        watching = asyncio.create_task(self._watch(chat, chat.stream(text, **options)))
         if self.cancels:
             await self._cancel_something(chat)
         await self._attend(chat)
+        await watching
 
     async def _fork(self, chat):
         source = cb.Conversation("a", chat._caller, chat._chart, chat._team)
@@ -167,6 +176,23 @@ class CrossedWorld(LaterWorld):
         return self.committed[chat.id].checked
 
     # What must hold
+
+    async def _watch(self, chat, stream):
+        """Only text runs ahead of the journal, and what is left of it is the message."""
+        drafts, seq = {}, 0
+        with suppress(cb.TurnFailed):
+            async for event in stream:
+                if event.type == "text":
+                    assert RUDE not in event.delta, "text ran ahead of its guardrail"
+                    drafts[event.assignment] = drafts.get(event.assignment, "") + event.delta
+                elif event.type == "text_reset":
+                    del drafts[event.assignment]
+                else:
+                    assert seq < event.seq <= self.committed[chat.id].checked, "an event came twice, or early"
+                    seq = event.seq
+                    if event.type == "message":
+                        assert drafts.pop(event.assignment) == event.text
+        assert not drafts, "text was neither finished nor withdrawn"
 
     async def _answer(self, chat, event):
         assert event.seq <= self.committed[chat.id].checked, "an event was told before its commit"
@@ -204,11 +230,25 @@ class CrossedWorld(LaterWorld):
             assert event.error.kind in ("LimitReached", "Blocked"), event.error
         for type, key in (("input", lambda e: e.text), ("note", lambda e: e.entry.id)):
             assert set(self._count(type, key).values()) <= {1}
-        heard = {event.text.removesuffix(f" {BANNED}") for _, event in self.events("input")}
-        assert self.cancels or heard >= {f"{id} {turn}" for id in self.ids for turn in self.turns[id]}
+        causes = _WORKER_MAY_FAIL + _AFTER_AN_EDIT * bool(self.edits)
+        for _, event in self.events("return"):
+            assert event.outcome != "failed" or any(cause in event.text for cause in causes), event.text
+        assert set(self.heard.values()) <= {1}, "the feed told an event twice"
+        for id in self.ids:
+            self._check_messages(id)
         if not self.cancels:
             self._check_notes()
         self._check_effects()
+
+    def _check_messages(self, id):
+        """Each was taken, in the order of arrival, unless its turn was cancelled."""
+        events = self.states[id].events.after(0)
+        cancelled = {e.turn for e in events if e.type == "done" and e.reply.status == "cancelled"}
+        sent = [f"{id} {turn}" for turn in self.turns[id]]
+        taken = [e.text.removesuffix(f" {BANNED}") for e in events if e.type == "input"]
+        assert [text for text in taken if text in sent] == [
+            text for text in sent if text in taken or text not in cancelled
+        ]
 
     def tally(self):
         """How much happened, and a 1 for each of the `FEATURES` that took part."""

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
+import pytest
 from simulated_desk import Model, World
 from simulated_tools import ask, deferred, gated, in_background, remind, report
 
@@ -78,15 +79,29 @@ class LaterWorld(World):
         return self.loop.time()
 
     async def _answer(self, chat, event):
-        """Twice, as a webhook may."""
-        with suppress(Conflict):  # It has lapsed.
-            for _ in range(2):
-                if approval := event.approval:
-                    await chat.decide(approval.id, approve=approval.arguments["label"][0] > "4", wait=False)
-                elif pending := event.pending:
-                    handoff = "front" if pending.handoffs and not pending.tool else None
-                    name = pending.reference or pending.id
-                    await chat.resolve(name, f"answer to {pending.id}", handoff=handoff, wait=False)
+        """Twice, as a webhook may, or once and then the opposite."""
+
+        async def answer(*, contrary=False):
+            if approval := event.approval:
+                approve = approval.arguments["label"][0] > "4"
+                await chat.decide(approval.id, approve=approve != contrary, wait=False)
+            else:
+                pending = event.pending
+                handoff = "front" if pending.handoffs and not pending.tool else None
+                text = "never mind" if contrary else f"answer to {pending.id}"
+                await chat.resolve(pending.reference or pending.id, text, handoff=handoff, wait=False)
+
+        if not (event.approval or event.pending):
+            return
+        try:
+            await answer()
+        except Conflict:  # It has lapsed.
+            return
+        if self.random.random() < 0.6:
+            await answer()
+        else:
+            with pytest.raises(Conflict):
+                await answer(contrary=True)
 
     def _count(self, type, key):
         return Counter((id, key(event)) for id, event in self.events(type))

@@ -132,6 +132,9 @@ class Loop(asyncio.AbstractEventLoop):
                     process.held_back.append(callback)
 
     def close(self):
+        for task in self.tasks:  # asyncio tells of these only when it collects them.
+            if task._log_traceback:
+                self.call_exception_handler({"message": "Nobody awaited it", "exception": task.exception()})
         self.call_exception_handler = lambda _: None
         for task in self.tasks:
             try:

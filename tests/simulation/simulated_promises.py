@@ -1,6 +1,7 @@
 """What must hold at each model call and each commit of a run in which all features meet."""
 
 import re
+from collections import Counter
 
 from callboard import Entry
 from callboard.models.view import Output, Reminder, Result
@@ -8,28 +9,75 @@ from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 
 SECRET, RUDE, BANNED = "4111-1111", "you-fool", "the-password"
-_UNSHARED_RESULT = re.compile(r"ask \w+-\d done")
+_UNSHARED_RESULT = re.compile(r"(?:ask|gated|report) (\w{12}-\d) done")
 
 
-def check_view(prompt, authors):
-    """`authors` has the agent whose model made each call."""
-    view, text = prompt.view, " ".join(item.text for item in prompt.view)
-    entries = [item for item in view if isinstance(item, Entry) and item.id != "brief"]
-    assert len(entries) == len({entry.id for entry in entries}), "a message stands twice"
-    ends_on_answer = isinstance(view[-1], Output) or getattr(view[-1], "role", None) == "assistant"
-    assert not ends_on_answer, "a request ends on an answer"
-    asked = [call.id for item in view if isinstance(item, Output) for call in item.calls]
-    assert asked == [item.call for item in view if isinstance(item, Result)], "a call has not one result"
-    assert all(authors[call] == prompt.agent for call in asked), "a call was passed to another agent"
-    for index, item in enumerate(view):
-        if isinstance(item, Output):
-            assert all(isinstance(one, Result) for one in view[index + 1 : index + 1 + len(item.calls)])
-        assert not isinstance(item, Reminder) or "says" not in item.text, "a reminder holds a model's text"
-    if prompt.tools:  # A summary is made of the agent's own view, as one message.
-        assert not any(_UNSHARED_RESULT.search(entry.text) for entry in entries), "a result was passed on"
-        assert prompt.agent != "front" or BANNED not in text, "a guardrail was passed"
-    assert prompt.agent != "back" or SECRET not in text, "a filter was passed"
-    assert RUDE not in text, "an answer was shown as it stood before its guardrail"
+class Views:
+    """Checks what each model call is shown. No two responses are alike, so a label names one."""
+
+    def __init__(self, *, is_nesting):
+        self.is_nesting = is_nesting
+        self.agents, self.shown = {}, {}
+        """By the label of a response: whose it was, and what it answered."""
+
+    def check(self, prompt, label):
+        view, text = prompt.view, " ".join(item.text for item in prompt.view)
+        self._check_form(view)
+        assert prompt.agent != "back" or SECRET not in text, "a filter was passed"
+        assert RUDE not in text, "an answer was shown as it stood before its guardrail"
+        if prompt.tools:  # A summary is asked for with the agent's own view as one message.
+            assert prompt.agent != "front" or BANNED not in text, "a guardrail was passed"
+            self._check_privacy(prompt)
+            self._check_memory(prompt, label)
+
+    def _check_form(self, view):
+        ends_on_answer = isinstance(view[-1], Output) or getattr(view[-1], "role", None) == "assistant"
+        assert not ends_on_answer, "a request ends on an answer"
+        entries = _entries(view)
+        assert len(entries) == len({entry.id for entry in entries}), "a message stands twice"
+        assert entries == sorted(entries, key=lambda entry: entry.position), "messages are out of order"
+        assert _calls(view) == [item.call for item in view if isinstance(item, Result)], (
+            "a call has no result"
+        )
+        for index, item in enumerate(view):
+            if isinstance(item, Output):
+                assert all(isinstance(one, Result) for one in view[index + 1 : index + 1 + len(item.calls)])
+            assert not isinstance(item, Reminder) or "says" not in item.text, "a reminder has a model's text"
+
+    def _check_privacy(self, prompt):
+        for call in _calls(prompt.view):
+            assert self.agents[call[:12]] == prompt.agent, "a call was passed to another agent"
+        for entry in _entries(prompt.view):
+            # Only front has tools in the background, whose results come as notes.
+            for call in _UNSHARED_RESULT.findall(entry.text):
+                assert self.agents[call[:12]] == "front", "a result was passed on"
+
+    def _check_memory(self, prompt, label):
+        """It sees again, in the same order, what it saw when it last responded, and what it then did."""
+        view = prompt.view
+        calls, messages = _calls(view), [entry.id for entry in _entries(view)]
+        self.agents[label], self.shown[label] = prompt.agent, (calls, messages)
+        is_summarised = any(isinstance(item, Entry) and item.id == "summary" for item in view)
+        may_be_filtered = prompt.agent == "back" or (prompt.agent == "front" and self.is_nesting)
+        if prompt.agent != "helper" and not is_summarised:
+            assert any(word in item.text for item in view for word in (" one ", "Hello")), "the start is lost"
+        if last := next((item for item in reversed(view) if isinstance(item, Output) and item.calls), None):
+            old_calls, old_messages = self.shown[last.calls[0].id[:12]]
+            assert _keeps(calls, old_calls, only_the_end=is_summarised), "an agent forgot its calls"
+            assert may_be_filtered or _keeps(messages, old_messages, only_the_end=is_summarised), "it forgot"
+
+
+def _entries(view):
+    return [item for item in view if isinstance(item, Entry) and item.id not in ("brief", "summary")]
+
+
+def _calls(view):
+    return [call.id for item in view if isinstance(item, Output) for call in item.calls]
+
+
+def _keeps(now, before, *, only_the_end):
+    kept = [one for one in now if one in before]
+    return kept == (before[len(before) - len(kept) :] if only_the_end else before)
 
 
 def _opened(event):
@@ -66,7 +114,7 @@ class Committed:
         self.rows = self.checked = 0
         self.open, self.closed = {}, set()
         """Calls, assignments, approvals and pending calls. Each open one has the turn that it holds up."""
-        self.turn, self.ended = None, set()
+        self.turn, self.ended, self.handoffs = None, set(), Counter()
 
     def add(self, row):
         self.rows += 1
@@ -77,7 +125,6 @@ class Committed:
         left = set()
         for event in self.state.events.after(self.checked):
             self.checked += 1
-            assert event.seq == self.checked
             self._check_pairs(event)
             self._check_turn(event)
             if event.type == "handoff":
@@ -106,6 +153,9 @@ class Committed:
             assert self.turn in (None, event.turn), "two turns run at once"
             assert event.turn not in self.ended, "a turn ran twice"
             self.turn = event.turn
+        if event.type == "handoff" and not event.envelope.endswith(".takeover"):
+            self.handoffs[event.turn] += 1
+            assert self.handoffs[event.turn] <= self.limits.handoffs, "a turn has too many handoffs"
         if ends:
             assert event.turn not in self.open.values(), "something outlasts its turn"
             assert event.turn not in self.ended, "a turn ended twice"
