@@ -6,7 +6,7 @@ from callboard import Agent
 from callboard.cluster.lifecycle.processes import SupervisorProcess
 
 
-async def test_the_shard_of_a_program_that_died_while_starting_leaves_the_store_to_the_next(
+async def test_a_shard_whose_program_died_while_it_started_leaves_the_store_alone(
     start, monkeypatch
 ):
     sent, real_start = asyncio.Queue(), SupervisorProcess.start
@@ -22,11 +22,11 @@ async def test_the_shard_of_a_program_that_died_while_starting_leaves_the_store_
     with pytest.raises(asyncio.CancelledError):
         await dying
     monkeypatch.setattr(SupervisorProcess, "start", real_start)
-    runtime = await start(Agent("desk"))
+    runtime = await start(Agent("desk"), play=lambda _: "Hi")
 
     orphan = SupervisorProcess()
     await orphan.start(*message)
     try:
-        assert (await runtime.conversation("a").send("Hello")).status == "done"
+        assert (await runtime.conversation("a").send("Hello")).text == "Hi"
     finally:
         await orphan.stop(0)
