@@ -117,6 +117,7 @@ async def test_a_limit_fails_only_the_work(start, planner, own, team, words):
     chat = (await start(front, Agent("audit", tools=[effect([])]), limits=team)).conversation()
     work = (await chat.send("go")).text
     assert "did not succeed" in (text := (await chat.wait(work)).text) and words in text
+    assert "Worker(limits=...), or else in Team(limits=...)" in text
 
 
 async def test_its_own_limits_may_be_wider_than_the_teams(auditing, planner):

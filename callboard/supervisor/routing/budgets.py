@@ -22,10 +22,12 @@ class BudgetSpent(Exception):
     def __init__(
         self, limit: str, value: float, detail: str = "", assignment: JobState | None = None
     ) -> None:
-        whose, where = (
-            (f"The assignment to {assignment.agent!r}", "Worker") if assignment else ("The turn", "Team")
-        )
-        message = f"{whose} reached its limit of {limit}={value:g}{detail}. It is set in {where}(limits=...)."
+        whose, where = "The turn", "Team(limits=...)"
+        if assignment:
+            whose, where = f"The assignment to {assignment.agent!r}", "Worker(limits=...)"
+            if assignment.background == assignment.id:
+                where += ", or else in Team(limits=...)"
+        message = f"{whose} reached its limit of {limit}={value:g}{detail}. It is set in {where}."
         self.problem, self.assignment = Problem.of(LimitReached(message)), assignment
 
 
