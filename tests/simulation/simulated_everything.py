@@ -43,6 +43,7 @@ _WORKER_MAY_FAIL = (
     "assignments may run at once",
     "a crash interrupted it",
     "timed out after",
+    "reached its limit of model_calls",
 )
 _AFTER_AN_EDIT = ("there is no tool named 'report'",)
 _BRINGS_IN = {
@@ -59,7 +60,7 @@ _BRINGS_IN = {
 class CheckingModel:
     def __init__(self, world):
         self.world, self.used, self.summaries = world, set(), 0
-        self.views = Views(is_nesting="nesting" in world.traits)
+        self.views = Views(is_nesting="nesting" in world.traits, says_banned=world.says_banned)
         self.responses_with_calls = 30 if world.is_long else 5  # So that the run comes to an end.
 
     def _call(self, prompt, label):

@@ -6,9 +6,7 @@ from callboard import Agent
 from callboard.cluster.lifecycle.processes import SupervisorProcess
 
 
-async def test_a_shard_whose_program_died_while_it_started_leaves_the_store_alone(
-    start, monkeypatch
-):
+async def test_a_shard_whose_program_died_while_it_started_leaves_the_store_alone(start, monkeypatch):
     sent, real_start = asyncio.Queue(), SupervisorProcess.start
 
     async def held_up(_, *message):
