@@ -59,8 +59,8 @@ class Views:
         self.agents[label], self.shown[label] = prompt.agent, (calls, messages)
         is_summarised = any(isinstance(item, Entry) and item.id == "summary" for item in view)
         may_be_filtered = prompt.agent == "back" or (prompt.agent == "front" and self.is_nesting)
-        # Front's guardrail keeps a nested history from it whole, for one banned word.
-        may_be_blocked = prompt.agent == "front" and self.is_nesting and self.says_banned
+        # One banned word keeps all of a nested history from front, and so from whom it hands off to.
+        may_be_blocked = self.is_nesting and self.says_banned
         if prompt.agent != "helper" and not (is_summarised or may_be_blocked):
             assert any(word in item.text for item in view for word in (" one ", "Hello")), "the start is lost"
         if last := next((item for item in reversed(view) if isinstance(item, Output) and item.calls), None):
