@@ -40,6 +40,8 @@ class AgentActor:
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
         self._resting: dict[Key, tuple[Session, Uplink]] = {}
+        # By session. A job whose `Stop` was lost may outlast the next, and its copy must not rest then.
+        self._newest: dict[Key, JobContext] = {}
 
     @property
     def sessions(self) -> int:
@@ -99,7 +101,10 @@ class AgentActor:
         channel = Channel(frame, uplink, self._stored_setups)
         if session := self._session(frame):
             job = JobContext(frame, session, channel, self._replica)
-            self._jobs[key] = (job, asyncio.create_task(self._run(job)))
+            self._newest[frame.conversation, frame.session] = job
+            task = asyncio.create_task(self._run(job))
+            task.add_done_callback(lambda _: self._release(job))  # Also if it is cancelled before it runs.
+            self._jobs[key] = (job, task)
         else:
             uplink.send(Missing(**channel.about))
 
@@ -110,15 +115,19 @@ class AgentActor:
         self._forget(key)
         return None if frame.log is None else Session(frame.conversation, frame.length)
 
+    def _release(self, job: JobContext) -> None:
+        if self._newest.get(key := (job.conversation, job.frame.session)) is job:
+            del self._newest[key]
+
     async def _run(self, job: JobContext) -> None:
-        is_kept = False
+        key, is_kept = (job.conversation, job.frame.session), False
         try:
             async with self._replica.quarantine if job.frame.suspect else nullcontext():
                 if job.frame.suspect:
                     await job.save()  # From here on, a crash counts against this job.
                 ending = await loop.run_job(job, self._driver)
-            if is_kept := await job.finish(ending):
-                self._resting[job.conversation, job.frame.session] = (job.session, job.channel.uplink)
+            if is_kept := await job.finish(ending) and self._newest.get(key) is job:
+                self._resting[key] = (job.session, job.channel.uplink)
         finally:
             if not is_kept:
                 job.session.drop_function()
