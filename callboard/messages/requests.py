@@ -55,6 +55,8 @@ class Resolve(Value):
     error: str | None = None
     handoff: str | None = None
     by: str | None = None
+    seen: str | None = None
+    """For a person's answer: the id of the newest entry that they have read."""
 
 
 class Cancel(Value):

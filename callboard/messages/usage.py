@@ -22,6 +22,8 @@ class Usage(Value):
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    estimated_calls: int = 0
+    """How many calls have token counts that are in part an estimate, as the server did not give them all."""
     cost: float | None = Field(default_factory=_cost_unless_given)
     """In US dollars. None if the price of any of the calls is unknown."""
 
@@ -36,6 +38,7 @@ class Usage(Value):
             output_tokens=self.output_tokens + other.output_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+            estimated_calls=self.estimated_calls + other.estimated_calls,
             cost=None if self.cost is None or other.cost is None else rounded(self.cost + other.cost),
         )
 

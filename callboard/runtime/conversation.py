@@ -47,6 +47,8 @@ class Resolving(TypedDict, total=False):
     handoff: str | None
     """Gives control to one of the member's `handoffs`."""
     by: str | None
+    seen: str | None
+    """For a person: the id of the newest entry that they have read. `Conflict` if another has come since."""
 
 
 class Conversation:

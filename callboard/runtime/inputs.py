@@ -112,7 +112,13 @@ def note(text: str, delay: float | timedelta, id: str | None) -> Note:
 
 
 def resolution(
-    id: str, result: object, *, error: str | None = None, handoff: str | None = None, by: str | None = None
+    id: str,
+    result: object,
+    *,
+    error: str | None = None,
+    handoff: str | None = None,
+    by: str | None = None,
+    seen: str | None = None,
 ) -> Resolve:
     if not isinstance(id, str) or not id:
         raise InvalidInput(f"A pending call is named by its id or its reference, as text, not by {id!r:.80}.")
@@ -126,6 +132,7 @@ def resolution(
         error=error and well_formed(error),
         handoff=None if handoff is None else bounds.check_id("agent", handoff),
         by=name_of_person(by),
+        seen=None if seen is None else bounds.check_id("entry", seen),
     )
 
 

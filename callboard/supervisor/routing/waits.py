@@ -10,6 +10,7 @@ from callboard.messages.requests import Decide, Resolve
 from callboard.messages.waits import Approval, Awaited, Pending
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.answers import digest_of
+from callboard.supervisor.routing.queries import shown_to_person
 from callboard.supervisor.routing.state import State
 from callboard.team.names import suggestion
 
@@ -74,6 +75,7 @@ def resolve(state: State, resolve: Resolve) -> Iterator[r.Record]:
     )
     if isinstance(pending, Pending):
         _check(pending, resolve)
+        _check_seen(state, pending, resolve.seen)
         yield _post(pending, resolution)
         return
     earlier = state.settled[resolve.pending]
@@ -95,6 +97,13 @@ def _check(pending: Pending, resolve: Resolve) -> None:
             raise InvalidInput(f"The answer of {pending.agent!r} is empty.")
     elif pending.result_schema and (complaint := complaint_about(pending.result_schema, result)):
         raise InvalidInput(f"The result does not fit the tool {pending.tool!r}: {complaint:.500}.")
+
+
+def _check_seen(state: State, pending: Pending, seen: str | None) -> None:
+    """The answer ends the turn, so a message that the person has not read would count as answered."""
+    sent = shown_to_person(state, pending.id) if seen and pending.tool is None else ()
+    if sent and seen not in (sent[-1].id, *sent[-1].originals):
+        raise Conflict("Another message has come since this answer was written. Read it, and answer again.")
 
 
 def expire(state: State) -> Iterator[r.Record]:
