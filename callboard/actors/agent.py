@@ -11,11 +11,13 @@ from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.session import Session
+from callboard.actors.tools.result_check import check_result
 from callboard.messages.peers import Uplink
 from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
     Ack,
     Arrived,
+    CheckResult,
     Forget,
     GrantSlot,
     Job,
@@ -37,6 +39,7 @@ class AgentActor:
         self._is_closed = False
         self.jobs_taken = 0
         self._stored_setups: set[str] = set()
+        self._checks: set[asyncio.Task[None]] = set()
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
         self._resting: dict[Key, tuple[Session, Uplink]] = {}
@@ -67,10 +70,16 @@ class AgentActor:
                 self._forget((frame.conversation, frame.session))
             case GrantSlot() | Throttled():
                 self._rate_limits.receive(frame)
+            case CheckResult():
+                self._checks.add(task := asyncio.create_task(self._check(frame, uplink)))
+                task.add_done_callback(self._checks.discard)
             case CallerResponse():
                 self._replica.requests.receive(frame)
             case _:
                 assert_never(frame)
+
+    async def _check(self, frame: CheckResult, uplink: Uplink) -> None:
+        uplink.send(await check_result(self._replica.role.agent, frame))
 
     def _forget(self, key: Key) -> None:
         if rest := self._resting.pop(key, None):
@@ -143,7 +152,7 @@ class AgentActor:
                             job.channel.repeat()
                     await asyncio.sleep(0.02)
         self._is_closed = True
-        tasks = [task for _, task in self._jobs.values()]
+        tasks = [*(task for _, task in self._jobs.values()), *self._checks]
         for task in tasks:
             task.cancel()
         if tasks:

@@ -66,9 +66,9 @@ def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str
         job.answer(call, "error", prompts.error(back.text), form=back.outcome, code=back.code)
     elif any(edge.share_result for edge in job.agent.workers if edge.target == worker):
         note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
-        job.answer(call, "ok", back.text, note)
+        job.answer(call, "ok", back.text, note, exact=back.exact)
     else:
-        job.answer(call, "ok", back.text)
+        job.answer(call, "ok", back.text, exact=back.exact)
 
 
 def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:

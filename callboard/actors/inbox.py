@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from callboard.actors import answers, prompts
 from callboard.actors.drivers import background_call
 from callboard.actors.job import JobContext
-from callboard.actors.screening import screen_entries, screen_text
+from callboard.actors.screening import Unjudged, screen_entries, screen_text
 from callboard.actors.session import changes as c
 from callboard.messages import cleaning
 from callboard.messages.envelopes import (
@@ -87,6 +87,10 @@ def _noting_a_block(job: JobContext) -> Iterator[None]:
     except Blocked:
         job.change(c.InputBlocked())
         raise
+    except Unjudged as failure:  # The envelopes stay in the inbox, for a retry or the next turn.
+        job.take_back()
+        job.change(c.GuardrailBroke(id=failure.id))
+        raise
 
 
 def _answer_leftovers(job: JobContext, *, handed_back: bool) -> None:
@@ -112,6 +116,7 @@ async def _take_assignment(
     transcript, _ = await screen_entries(job, envelope, transcript, held)
     set_transcript(job, transcript)
     task = job.task = await screen_text(job, envelope, task)
+    job.sent_input = (assignment.task, assignment.exact)
     input = _if_json(task) if assignment.typed else None
     job.change(c.NoteAdded(author=envelope.sender, text=prompts.task(task), input=input))
 
@@ -124,7 +129,9 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
         transcript = _merged(job, envelope)
     if session.rejected:
         transcript = [entry for entry in transcript if not session.rejected.issuperset(entry.originals)]
-    transcript, blocked = await screen_entries(job, envelope, transcript, session.transcript)
+    transcript, blocked = await screen_entries(
+        job, envelope, transcript, session.transcript, is_overtaken=not newest
+    )
     set_transcript(job, transcript)
     if blocked and newest:
         raise blocked
@@ -132,6 +139,7 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
         job.task = transcript[-1].text
     elif not handoff:
         job.task = None
+    job.sent_input = (handoff.input, handoff.exact) if handoff and handoff.input else None
     if handoff and handoff.input:
         await _take_input(job, envelope, handoff.input, newest=newest)
     elif handoff and newest:
@@ -151,7 +159,7 @@ def _merged(job: JobContext, envelope: Envelope) -> list[Entry]:
 async def _take_input(job: JobContext, envelope: Envelope, input: str, *, newest: bool) -> None:
     sender = envelope.sender
     try:
-        text = await screen_text(job, envelope, input)
+        text = await screen_text(job, envelope, input, is_overtaken=not newest)
     except Blocked:
         if newest:
             raise

@@ -1,7 +1,6 @@
 """What one job works with: its session, its team's declarations, and the step that it is building."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.tools import built_in
 from callboard.actors.user_code import consult, describe
+from callboard.messages import exact_json
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.entry_store import result_id
@@ -84,6 +84,8 @@ class JobContext:
         """Whether it has only now been given its message or task."""
         self.task: str | None = None
         """A new job's task, typed input or note, as the guardrails left it."""
+        self.sent_input: tuple[str, str | None] | None = None
+        """A typed input as it was sent, and its exact form."""
         self.session = session
         self.channel = channel
         self.replica = replica
@@ -147,6 +149,14 @@ class JobContext:
     def change(self, change: Change) -> None:
         self.session.apply(change)
         self.unsaved.changes.append(change)
+
+    def take_back(self, changes: Iterable[Change] | None = None) -> None:
+        """Leave these out of the next step, or else all that it has so far. The job must then end."""
+        if changes is None:
+            self.unsaved = UnsavedStep()
+        for change in changes or ():
+            self.unsaved.changes.remove(change)
+        self._is_loaded = False  # The session in memory has them, so it is not kept.
 
     def store(self, entry: Entry) -> str:
         """Have an entry that was made here stored with the next step."""
@@ -221,8 +231,8 @@ class JobContext:
             assignment=self.assignment.id if self.assignment else None,
             key=key,
             transcript=tuple(self.session.transcript),
-            input=json.loads(self.session.input) if self.session.input else None,
-            data={name: json.loads(value) for name, value in self.data.items()},
+            input=exact_json.loads(self.session.input) if self.session.input else None,
+            data={name: exact_json.loads(value) for name, value in self.data.items()},
             resources=self.replica.resources,
             _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
             _timers=self.timers,

@@ -4,20 +4,45 @@ from collections.abc import Sequence
 
 from callboard.actors import user_code
 from callboard.actors.job import JobContext
+from callboard.actors.user_code import GuardrailFailed
 from callboard.messages import cleaning
 from callboard.messages.envelopes import Envelope, MessageBody
 from callboard.messages.errors import Blocked
-from callboard.messages.steps import Screened
+from callboard.messages.steps import Screened, Warned
 from callboard.messages.transcript import Entry
 from callboard.messages.values import well_formed
+from callboard.team.context import Context
+
+_LEFT_OUT = Warned(
+    outcome="hidden",
+    text="An input guardrail keeps breaking on an earlier message, so the agent does not see it.",
+)
 
 
-async def screen_text(job: JobContext, envelope: Envelope, text: str) -> str:
+class Unjudged(GuardrailFailed):
+    def __init__(self, failure: GuardrailFailed, id: str) -> None:
+        super().__init__(*failure.args)
+        self.id = id
+
+
+async def _judge(job: JobContext, id: str, text: str, ctx: Context, *, is_overtaken: bool) -> str:
+    """`is_overtaken` says that a newer message has come since this text did."""
+    try:
+        return well_formed(await user_code.guard(job.agent.input_guardrails, ctx, text))
+    except GuardrailFailed as failure:
+        if not (is_overtaken and id in job.session.unjudged):
+            raise Unjudged(failure, id) from None
+        # It stands only if the newer message passes. Otherwise this text would fail every later turn.
+        job.report(_LEFT_OUT)
+        raise Blocked(str(failure)) from None
+
+
+async def screen_text(job: JobContext, envelope: Envelope, text: str, *, is_overtaken: bool = False) -> str:
     """A task or a typed input. Raises `Blocked`."""
     if not job.agent.input_guardrails:
         return text
     try:
-        passed = well_formed(await user_code.guard(job.agent.input_guardrails, job.context(), text))
+        passed = await _judge(job, envelope.id, text, job.context(), is_overtaken=is_overtaken)
     except Blocked:
         job.report(Screened(envelope=envelope.id, is_text_blocked=True))
         raise
@@ -27,9 +52,14 @@ async def screen_text(job: JobContext, envelope: Envelope, text: str) -> str:
 
 
 async def screen_entries(
-    job: JobContext, envelope: Envelope, transcript: list[Entry], held: Sequence[Entry]
+    job: JobContext,
+    envelope: Envelope,
+    transcript: list[Entry],
+    held: Sequence[Entry],
+    *,
+    is_overtaken: bool = False,
 ) -> tuple[list[Entry], Blocked | None]:
-    """Screens the user's words that are new here, and a note that starts a turn. What is blocked is left out.
+    """Screens the user's new words, loaded history and a note that starts a turn, less what is blocked.
 
     Also gives the block of the newest such message, which alone fails the turn.
     """
@@ -44,11 +74,13 @@ async def screen_entries(
         is_message = entry.role == "user" or (entry.role == "note" and entry.id in notes)
         blocked = None if is_message else blocked
         # A note that replaces entries, as a nested history does, may quote the user.
-        if entry.id in known or not (is_message or (entry.role == "note" and entry.replaces)):
+        if entry.id in known or not (
+            is_message or entry.is_imported or (entry.role == "note" and entry.replaces)
+        ):
             passed.append(entry)
             continue
         try:
-            text = await user_code.guard(job.agent.input_guardrails, ctx, entry.text)
+            text = await _judge(job, entry.id, entry.text, ctx, is_overtaken=is_overtaken)
         except Blocked as block:
             changed[entry.id], blocked = "", block if is_message else blocked
             continue

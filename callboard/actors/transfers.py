@@ -1,21 +1,24 @@
 """Making the envelopes that an agent sends. An edge's filter runs here, once, in the sender."""
 
-import json
 import logging
 from collections.abc import Awaitable, Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
-from callboard.messages import cleaning, envelopes
+from callboard.messages import cleaning, envelopes, exact_json
 from callboard.messages.entry_store import note_id
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import TurnFailed
 from callboard.messages.filters import Redact
 from callboard.messages.transcript import Entry
+from callboard.messages.typed.carrying import adapter_of, parse, read, readable
+from callboard.messages.typed.editing import edited, in_full
+from callboard.messages.typed.exact_form import form_of_parsed
 from callboard.messages.values import new_id
 from callboard.team.context import Transfer
 from callboard.team.edges import Edge, Handoff, Worker
@@ -36,18 +39,31 @@ class Input(NamedTuple):
     text: str
     """The task, or the typed input as JSON, as the receiver gets it."""
     is_redacted: bool
+    exact: str | None = None
 
 
-def parse_input(edge: Edge, arguments: str) -> Input | None:
+def parse_input(edge: Edge, arguments: str, exact: str | None = None) -> Input | None:
     """Raises `ValidationError`."""
     if isinstance(edge, Handoff) and not edge.input:
         return None
-    parsed = (edge.input or Task).model_validate_json(arguments or "{}").model_dump(mode="json")
-    value: Any
-    given = value = parsed if edge.input else parsed["task"]
-    for redaction in edge.filters:
-        value = redaction.json(value) if isinstance(redaction, Redact) else value
-    return Input(json.dumps(value, ensure_ascii=False) if edge.input else value, value != given)
+    adapter = adapter_of(edge.input or Task)
+    value = read(adapter, arguments, exact) if exact else parse(adapter, arguments or "{}")
+    redactions = [one for one in edge.filters if isinstance(one, Redact)]
+
+    def redacted(data: Any) -> Any:
+        return reduce(lambda data, redaction: redaction.json(data), redactions, data)
+
+    if not edge.input:
+        return Input(task := redacted(value.task), task != value.task)
+    given = readable(value, value.model_dump(mode="json", by_alias=True), by_name=True)
+    if (sent := redacted(given)) != given:
+        try:
+            value = edited(value, given, sent)
+        except ValidationError:  # As with "[redacted]" for a number. The receiver has the text.
+            return Input(exact_json.dumps(sent), True)
+    # A field that the text leaves out must not carry anything past the filter.
+    is_clean = not redactions or redacted(whole := in_full(value, None)) == whole
+    return Input(exact_json.dumps(sent), sent != given, form_of_parsed(value) if is_clean else None)
 
 
 async def handoff(job: JobContext, edge: Handoff, input: Input | None) -> Envelope:
@@ -56,6 +72,7 @@ async def handoff(job: JobContext, edge: Handoff, input: Input | None) -> Envelo
             transcript=await _cross(job, edge, tuple(job.session.transcript)),
             filter=edge.filter_name,
             input=input.text if input else None,
+            exact=input.exact if input else None,
             redacted=(input and input.is_redacted) or None,
             cleaned=job.session.cleaned(),
         )
@@ -78,6 +95,7 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: Input
             transcript=await _cross(job, edge, tuple(entries)),
             call=call.ref,
             task=task.text,
+            exact=task.exact,
             redacted=task.is_redacted or None,
             typed=edge.input is not None,
             filter=edge.filter_name,

@@ -93,24 +93,33 @@ async def consult(what: str, function: Callable[..., Any], ctx: Context) -> Any:
         ) from None
 
 
+class GuardrailFailed(TurnFailed):
+    """It has judged nothing. Its exception may quote what it was given, so only the log has that."""
+
+    code = "unavailable"
+
+
 async def guard(guardrails: Sequence[Guardrail], ctx: Context, value: T) -> T:
-    """The value as the guardrails leave it. One that raises, or returns nonsense, blocks."""
+    """The value as the guardrails leave it. Raises `Blocked`, or `GuardrailFailed` if one breaks."""
     for guardrail in guardrails:
-        blocked = f"The guardrail {name_of(guardrail)!r} of agent {ctx.agent!r} blocked this"
+        named = f"The guardrail {name_of(guardrail)!r} of agent {ctx.agent!r}"
         try:
             verdict = await call(guardrail, ctx, value)
         except Blocked as reason:
-            raise Blocked(f"{blocked}: {reason}") from None
-        except Exception as error:
+            raise Blocked(f"{named} blocked this: {reason}") from None
+        except Exception:
             log.exception("The guardrail %r of agent %r raised", name_of(guardrail), ctx.agent)
-            raise Blocked(f"{blocked}: it raised {describe(error)}") from None
+            raise GuardrailFailed(
+                f"{named} raised, so nothing passed it. The log has the traceback."
+            ) from None
         if verdict is False:
-            raise Blocked(f"{blocked}.")
+            raise Blocked(f"{named} blocked this.")
         if isinstance(verdict, type(value)):
             value = verdict
         elif verdict is not None and verdict is not True:
-            raise Blocked(
-                f"{blocked}: it returned {type(verdict).__name__}, not None or {type(value).__name__}."
+            wanted = f"None or {type(value).__name__}"
+            raise GuardrailFailed(
+                f"{named} returned {type(verdict).__name__}, not {wanted}, so nothing passed it."
             )
     return value
 

@@ -5,9 +5,11 @@ from datetime import timedelta
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from callboard.messages import exact_json
 from callboard.messages.errors import Busy, InvalidInput
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
+from callboard.messages.typed.carrying import as_json
 from callboard.messages.values import well_formed, well_formed_json
 
 ID_CHARACTERS = 200
@@ -91,6 +93,12 @@ def size_of(data: Data) -> int:
     return sum(len(key) + len(value) for key, value in data.items())
 
 
+def data_value(value: object) -> str:
+    if exact_json.has_number(value):
+        return as_json(value, separators=(",", ":"))
+    return to_json(well_formed_json(value)).decode()
+
+
 def encode_data(values: Mapping[str, object], limit: int = DATA_CHARACTERS) -> Data:
     """Write each value as JSON, or say which one cannot be."""
     if not isinstance(values, Mapping):
@@ -98,7 +106,7 @@ def encode_data(values: Mapping[str, object], limit: int = DATA_CHARACTERS) -> D
     data = {}
     for key, value in values.items():
         try:
-            data[check_id("data", key)] = to_json(well_formed_json(value)).decode()
+            data[check_id("data", key)] = data_value(value)
         except (PydanticSerializationError, RecursionError) as error:
             raise InvalidInput(f"data[{key!r}] cannot be stored as JSON: {error}") from None
     check_size("The conversation's data", size_of(data), limit)

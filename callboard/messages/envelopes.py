@@ -39,6 +39,8 @@ class HandoffBody(Value):
     transcript: tuple[str, ...]
     filter: str | None = None
     input: str | None = None
+    exact: str | None = None
+    """The input's exact form. Only a workflow reads it."""
     redacted: bool | None = None
     """Whether a filter changed the input."""
     cleaned: Cleaned = Cleaned()
@@ -68,6 +70,7 @@ class BackgroundCall(Value):
     """The tool's `ctx.input`."""
     original: str | None = None
     """The arguments that the model gave, if a guardrail has changed them."""
+    pinned: str | None = None
     approval: Approval | None = None
     expires: float | None = None
 
@@ -81,6 +84,7 @@ class AssignmentBody(Value):
     task: str
     typed: bool = False
     """Whether `task` is the JSON of the edge's `input` model."""
+    exact: str | None = None
     filter: str | None = None
     redacted: bool | None = None
     timeout: float | None = None
@@ -106,6 +110,8 @@ class ReturnBody(Value):
     code: FailureCode | None = None
     by: str | None = None
     """Who cancelled it."""
+    exact: str | None = None
+    """For a workflow: the exact form of a typed answer."""
 
 
 class AlarmBody(Value):
@@ -136,6 +142,7 @@ class ResolutionBody(Value):
     outcome: Literal["ok", "error", "expired"]
     text: str = ""
     """The error, or the result as JSON."""
+    exact: str | None = None
     handoff: str | None = None
     by: str | None = None
 

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.errors import Problem
@@ -78,6 +79,8 @@ class Event(Value):
     by: str | None = None
     due_at: float | None = None
     reply: Reply | None = None
+    exact_output: SkipJsonSchema[str | None] = None
+    """The exact form of the reply's output, until the caller's process has made the value of it."""
     error: Problem | None = None
     usage: Usage | None = None
     usage_by_agent: dict[str, Usage] | None = None

@@ -1,11 +1,11 @@
 """The ready-made filters, which users import from `callboard.filters`."""
 
-import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.messages import exact_json
 from callboard.messages.errors import TeamError
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
@@ -104,7 +104,7 @@ class Redact:
         if isinstance(value, list):
             return [self.json(item) for item in value]
         # A card number may well arrive as a number.
-        written = value if isinstance(value, str) else json.dumps(value)
+        written = value if isinstance(value, str) else exact_json.dumps(value)
         redacted = self.text(written)
         return value if redacted == written else redacted
 

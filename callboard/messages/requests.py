@@ -52,6 +52,7 @@ class Resolve(Value):
     """Its id or its reference."""
     result: str
     """As JSON."""
+    exact: str | None = None
     error: str | None = None
     handoff: str | None = None
     by: str | None = None
@@ -187,6 +188,12 @@ class FindPending(Value):
     name: str
 
 
+class ListDeferring(Value):
+    """The calls of a shard's deferred tools that run now, and so have yet to give their reference."""
+
+    kind: Literal["list_deferring"] = "list_deferring"
+
+
 class PendingPlace(Value):
     conversation: str
     id: str
@@ -282,6 +289,7 @@ Ask = (
     | UpdateSearch
     | Browse
     | FindPending
+    | ListDeferring
     | ReadFeed
     | StoreQuery
     | PutBlob
@@ -384,6 +392,7 @@ class CallerResponse(Value):
     text: str | None = None
     place: Place | None = None
     found: tuple[PendingPlace, ...] | None = None
+    calls: tuple[str, ...] | None = None
     feed: tuple[FeedItem, ...] | None = None
     spending: tuple[Spending, ...] | None = None
     records: bytes | None = None

@@ -37,6 +37,7 @@ class Called(Value):
 class Started(Value):
     kind: Literal["started"] = "started"
     call: str
+    is_deferred: bool | None = None
 
 
 class Answered(Value):
@@ -179,6 +180,8 @@ class Finish(Value):
     kind: Literal["finish"] = "finish"
     text: str
     output: Any = None
+    exact: str | None = None
+    """The output's exact form."""
 
 
 class Fail(Value):
@@ -353,5 +356,20 @@ class GrantSlot(Value):
     refusal: Problem | None = None
 
 
-FromAgent = Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot
-ToAgent = Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled
+class CheckResult(Value):
+    kind: Literal["check_result"] = "check_result"
+    id: str
+    tool: str
+    result_schema: dict[str, Any]
+    result: str
+    exact: str | None = None
+
+
+class ResultChecked(Value):
+    kind: Literal["result_checked"] = "result_checked"
+    id: str
+    complaint: str | None = None
+
+
+FromAgent = Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
+ToAgent = Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult

@@ -75,6 +75,9 @@ class Entry(Value):
     phase: Phase | None = None
     """Whether an agent said this in passing or as its answer, if its model tells them apart."""
 
+    is_imported: bool | None = None
+    """An answer in loaded history. Whoever loaded it may have written it, so guardrails take it for input."""
+
     @property
     def originals(self) -> tuple[str, ...]:
         return self.replaces or (self.id,)

@@ -13,11 +13,12 @@ class Approval(Value):
     agent: str
     tool: str
     arguments: dict[str, Any]
+    """Those that will run: validated, and with their defaults."""
     exact_arguments: str | None = None
-    """The arguments as JSON text, where `arguments` may have rounded a long decimal."""
+    """The same as JSON text, if a float would round one of its numbers."""
     call: str
     reason: str | None = None
-    """Set when this is not the first request: the call was interrupted, or an edit was invalid."""
+    """Set when this is not the first request: the call was interrupted, or its arguments changed."""
     approver: Literal["staff", "user"] = "staff"
     created_at: float | None = None
     expires_at: float | None = None

@@ -98,11 +98,11 @@ class Caller:
         whole = partial(self._blobs.whole, conversation, held=pending.blobs)
         return await attachments.in_response(_checked(pending.response), whole)
 
-    async def ask_every_shard(self, ask: Ask) -> None:
+    async def ask_every_shard(self, ask: Ask) -> list[CallerResponse]:
         shards = len(self._links)
         # A request goes to the shard of its conversation, so each is named by an id that it would own.
         ids = (next(id for id in map(str, count()) if shard_of(id, shards) == n) for n in range(shards))
-        await asyncio.gather(*(self.ask(id, ask) for id in ids))
+        return await asyncio.gather(*(self.ask(id, ask) for id in ids))
 
     async def follow(
         self, conversation: str, ask: Ask, after: int, drafts: Drafts, owner: str | None = None

@@ -1,13 +1,12 @@
 """A conversation, as its caller holds it: only an id. Everything else is in the journal."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from callboard.messages import bounds
+from callboard.messages import bounds, exact_json
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
@@ -19,7 +18,6 @@ from callboard.runtime.caller import Caller
 from callboard.runtime.drafts import Drafts
 from callboard.runtime.export import exported
 from callboard.runtime.typed_output import with_typed_output
-from callboard.runtime.typed_results import check_result, result_types
 from callboard.runtime.views import View, viewer_for
 from callboard.team.agent import as_model
 from callboard.team.chart import Chart
@@ -30,7 +28,7 @@ from callboard.telemetry.switch import current_traceparent
 
 class Sending(TypedDict, total=False):
     id: str | None
-    """Names the turn. Repeating it gives that turn's reply and starts nothing."""
+    """Names the turn. The same message under it gives that turn's reply, and another raises `Conflict`."""
     when_busy: q.WhenBusy
     after: str | None
     """The id of the turn that must be the newest. If it is not, nothing is sent and `Conflict` is raised."""
@@ -84,8 +82,8 @@ class Conversation:
         async with aclosing(events):
             async for event in events:
                 ending = event if event.type in ("done", "failed") else None
-                if seen := viewer.view(event):
-                    yield self._typed(seen)
+                if seen := viewer.view(self._typed(event)):
+                    yield seen
         self._reply(ending)
 
     async def post(self, message: str, **options: Unpack[Sending]) -> str:
@@ -97,7 +95,7 @@ class Conversation:
     async def note(self, text: str, *, delay: float | timedelta = 0, id: str | None = None) -> str:
         """Tell the team something that is not the user's words. After `delay` seconds it starts a turn.
 
-        Gives that turn's id as soon as the note is stored. Repeating an `id` sets nothing.
+        Gives that turn's id as soon as the note is stored. The same note under its `id` sets nothing.
         """
         await self._ask(note := inputs.note(text, delay, id))
         return note.turn
@@ -155,10 +153,6 @@ class Conversation:
     ) -> Reply | None:
         """Answer a pending call, named by its id or its reference, and give the reply of its turn."""
         resolve = inputs.resolution(id, result, **options)
-        if resolve.error is None and (types := result_types(self._team)):
-            named = [one for one in (await self.summary()).pending if id in (one.id, one.reference)]
-            if len(named) == 1:
-                check_result(types, named[0], resolve.result)
         response = await self._ask(resolve, wait=wait)
         return self._reply(response.ending) if wait else None
 
@@ -209,8 +203,8 @@ class Conversation:
         events = self._caller.follow(self.id, watch, after, Drafts(always_text=False), self._owner)
         async with aclosing(events):
             async for event in events:
-                if seen := viewer.view(event):
-                    yield self._typed(seen)
+                if seen := viewer.view(self._typed(event)):
+                    yield seen
 
     async def transcript(self, *, pending: str | None = None) -> tuple[Entry, ...]:
         """All that the user and the agents in control have said.
@@ -240,7 +234,7 @@ class Conversation:
 
     async def data(self) -> dict[str, Any]:
         stored = (await self._ask(q.Read(part="data"))).data or {}
-        return {key: json.loads(value) for key, value in stored.items()}
+        return {key: exact_json.loads(value) for key, value in stored.items()}
 
     async def delivery(self, envelope: str) -> Delivery:
         """What a transfer carried and what it left behind. Its event has the envelope's id."""

@@ -1,17 +1,19 @@
 """A caller's arguments as requests. What is wrong with them is refused here, before anything is sent."""
 
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, get_args
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from callboard.messages import bounds
+from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
 from callboard.messages.requests import Decide, Note, Resolve, Send, WhenBusy
 from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.typed.carrying import as_json
+from callboard.messages.typed.exact_form import exact_form
 from callboard.messages.values import new_id, well_formed, well_formed_json
 from callboard.team.names import LONGEST_NAME, TOOL_NAME
 from callboard.telemetry.switch import current_traceparent
@@ -93,12 +95,20 @@ def _client_tools(given: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _as_json(what: str, value: object, limit: int) -> str:
-    try:
-        text = to_json(well_formed_json(value), inf_nan_mode="strings").decode()
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    with _storing(what):
+        text = as_json(value, refuse_secrets=True, separators=(",", ":"))
+        # JSON has no word for these, so they are text, which pydantic reads back.
+        text = exact_json.dumps(exact_json.loads(text, parse_constant=str), separators=(",", ":"))
     bounds.check_size(what, len(text), limit)
     return text
+
+
+@contextmanager
+def _storing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
 
 
 def note(text: str, delay: float | timedelta, id: str | None) -> Note:
@@ -126,9 +136,13 @@ def resolution(
         raise InvalidInput("Give either a result, or an error as text.")
     bounds.check_size("The reference", len(id), bounds.RESULT_CHARACTERS)
     bounds.check_size("The error", len(error or ""), bounds.RESULT_CHARACTERS)
+    text = _as_json("The result", result, bounds.RESULT_CHARACTERS)
+    with _storing("The result"):
+        exact = exact_form(result)
     return Resolve(
         pending=well_formed(id),
-        result=_as_json("The result", result, bounds.RESULT_CHARACTERS),
+        result=text,
+        exact=exact,
         error=error and well_formed(error),
         handoff=None if handoff is None else bounds.check_id("agent", handoff),
         by=name_of_person(by),
@@ -184,8 +198,8 @@ def decision(
             raise InvalidInput(
                 "Edited arguments are a mapping of all the tool's arguments, and go with approve=True."
             )
-        plain = {name: json.loads(value) for name, value in bounds.encode_data(arguments).items()}
-        edited = json.dumps(plain, sort_keys=True, ensure_ascii=False)
+        plain = {name: exact_json.loads(value) for name, value in bounds.encode_data(arguments).items()}
+        edited = exact_json.dumps(plain, sort_keys=True)
     bounds.check_size("The reason", len(reason or ""), bounds.MESSAGE_CHARACTERS)
     return Decide(
         approval=bounds.check_id("approval", id),

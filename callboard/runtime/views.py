@@ -38,7 +38,7 @@ class Viewer:
             usage = event.usage and _without_cost(event.usage)
             event = event.model_copy(update={"by": None, "usage": usage, "usage_by_agent": None})
         if event.reply:
-            return event.model_copy(update={"reply": self.view_of(event.reply)})
+            return event.model_copy(update={"reply": self.view_of(event.reply), "exact_output": None})
         if event.error and not event.assignment:
             problem = self.view_problem(event.error)
             return event.model_copy(update={"error": problem, "text": problem.message})

@@ -115,7 +115,7 @@ class Dispatcher:
 
     def _place(self, state: State, job: JobState) -> Command | None:
         locations = self._locations(state)
-        if peer := self._choose(job.agent, locations.warm.get(job.session)):
+        if peer := self.choose(job.agent, locations.warm.get(job.session)):
             self.held[peer.id] += 1
             self._stop_if_sent(state, job.id)
             locations.sent[job.id] = (peer, -1, job.session)
@@ -137,7 +137,7 @@ class Dispatcher:
     def _serves(self, replica: str, agent: str) -> bool:
         return self.membership.replicas.get(replica) == agent and replica not in self.membership.draining
 
-    def _choose(self, agent: str, warm: Peer | None) -> Peer | None:
+    def choose(self, agent: str, warm: Peer | None) -> Peer | None:
         if warm and self.peers.get(warm.id) is warm and self._serves(warm.id, agent):
             return warm
         able = [peer for id, peer in self.peers.items() if self._serves(id, agent)]

@@ -1,6 +1,7 @@
 """Answers callers' requests on behalf of one supervisor shard."""
 
-from collections.abc import Awaitable, Coroutine
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from itertools import chain
 from typing import Any, assert_never
@@ -10,6 +11,7 @@ from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
 from callboard.messages.errors import Busy, CallboardError, Conflict, NotFound, Problem, StoreError
 from callboard.messages.peers import Peer
+from callboard.messages.waits import Pending
 from callboard.supervisor import store_queries
 from callboard.supervisor.cache import CachedConversation
 from callboard.supervisor.eraser import Eraser
@@ -25,6 +27,8 @@ from callboard.supervisor.supervisor import Supervisor
 
 _Lookup = q.Browse | q.FindPending | q.ReadFeed | q.GetBlob | q.GetBookmark | q.StoreQuery
 """These need no conversation in memory."""
+Answer = Callable[[CachedConversation], None]
+_PAUSE = 0.05
 
 
 class RequestHandler:
@@ -55,6 +59,9 @@ class RequestHandler:
         elif isinstance(frame.ask, q.UpdateSearch):
             updating = update_search(self._cache, self._supervisor.owns, self._supervisor.clock())
             self._later(peer, frame, self._answer_after(peer, frame, updating))
+        elif isinstance(frame.ask, q.ListDeferring):
+            calls = (waits.deferring(cached.state) for cached in self._supervisor.running.values())
+            self._cache.send(peer, q.CallerResponse(id=frame.id, calls=tuple(chain.from_iterable(calls))))
         elif isinstance(frame.ask, q.SetBookmark):
             self._cache.write(BookmarkRow(frame.ask.digest, frame.ask.place))
             self._cache.send(peer, q.CallerResponse(id=frame.id))
@@ -82,11 +89,23 @@ class RequestHandler:
 
         self._cache.spawn(guarded())
 
-    def _serve(self, peer: Peer, request: q.CallerRequest, cached: CachedConversation) -> None:
+    def _then(self, peer: Peer, request: q.CallerRequest, first: Awaitable[None], answer: Answer) -> None:
+        """Go on with a request once `first` is done. Its conversation may have changed, or left memory."""
+
+        async def go_on() -> None:
+            await first
+            serve = partial(self._serve, peer, request, answer=answer)
+            self._cache.open(request.conversation, serve, partial(self._refuse, peer, request.id))
+
+        self._later(peer, request, go_on())
+
+    def _serve(
+        self, peer: Peer, request: q.CallerRequest, cached: CachedConversation, answer: Answer | None = None
+    ) -> None:
         try:
             cached.state.check_owner(request.owner)
             self._supervisor.catch_up(cached)
-            self._answer(peer, request, cached)
+            (answer or partial(self._answer, peer, request))(cached)
         except CallboardError as error:
             self._refuse(peer, request.id, error)
 
@@ -110,9 +129,7 @@ class RequestHandler:
                 self._supervisor.execute(cached, ask, request.owner)
                 self._follow(peer, request, state, state.settled[ask.approval].turn)
             case q.Resolve():
-                id = waits.pending_id(state, ask.pending)
-                self._supervisor.execute(cached, ask.model_copy(update={"pending": id}))
-                self._follow(peer, request, state, state.settled[id].turn)
+                self._resolve(peer, request, ask, waits.deferring(state), cached)
             case q.Cancel():
                 draft = self._subscribers.draft_of_turn(state)
                 self._supervisor.execute(cached, ask.model_copy(update={"draft": draft}))
@@ -144,13 +161,45 @@ class RequestHandler:
                 else:
                     self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
             case (
-                q.Browse() | q.FindPending() | q.ReadFeed() | q.GetBlob() | q.GetBookmark() | q.SetBookmark()
+                q.Browse()
+                | q.FindPending()
+                | q.ListDeferring()
+                | q.ReadFeed()
+                | q.GetBlob()
+                | q.GetBookmark()
+                | q.SetBookmark()
             ):
                 raise AssertionError("these need no conversation in memory")
             case q.EndPurge() | q.UpdateSearch() | q.GetSpending() | q.GetRecords() | q.GetSetups():
                 raise AssertionError("the journal answers these")
             case _:
                 assert_never(ask)
+
+    def _resolve(
+        self,
+        peer: Peer,
+        request: q.CallerRequest,
+        ask: q.Resolve,
+        running: set[str],
+        cached: CachedConversation,
+    ) -> None:
+        """`running` are the deferred calls that had given no reference when the request came."""
+        state = cached.state
+        if running & waits.deferring(state) and not waits.is_known(state, ask.pending):
+            return self._then(
+                peer, request, asyncio.sleep(_PAUSE), partial(self._resolve, peer, request, ask, running)
+            )
+        ask = ask.model_copy(update={"pending": waits.pending_id(state, ask.pending)})
+
+        def store(cached: CachedConversation) -> None:
+            waits.pending_id(cached.state, ask.pending)  # It may have been deleted meanwhile.
+            self._supervisor.execute(cached, ask)
+            self._follow(peer, request, cached.state, cached.state.settled[ask.pending].turn)
+
+        pending = waits.open_waits(state).get(ask.pending)
+        if isinstance(pending, Pending) and pending.result_schema and ask.error is None:
+            return self._then(peer, request, self._supervisor.result_checks.check(pending, ask), store)
+        return store(cached)
 
     def _lacking(self, state: State, ask: q.Send | q.Import) -> tuple[str, ...]:
         entries = (

@@ -18,7 +18,7 @@ from callboard.supervisor.routing.state import State
 
 log = logging.getLogger("callboard")
 
-VERSION = 3
+VERSION = 4
 """Raise it in any release in which the same records give another `State`."""
 _STATE: Codec[State] = Codec(State)
 

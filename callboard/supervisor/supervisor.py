@@ -22,6 +22,7 @@ from callboard.messages.steps import (
     Queueing,
     ReleaseSlot,
     RequestPermit,
+    ResultChecked,
     Step,
     Stop,
     Text,
@@ -35,6 +36,7 @@ from callboard.supervisor.journal.records import Ended, Withdrawn
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.rate_limiter import RateLimiter
+from callboard.supervisor.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Tick, decide
 from callboard.supervisor.spans import write_spans
@@ -70,6 +72,7 @@ class Supervisor:
         self.running: dict[str, CachedConversation] = {}
         self.fenced: Fenced | None = None
         self._on_demand = on_demand
+        self.result_checks = ResultChecks(self.dispatcher, on_demand)
         self._demanded: set[str] = set()
         self._rate_limiter = RateLimiter(self.dispatcher.peers, restarted=restarted)
         self._ledger = Ledger(self.cache)
@@ -161,6 +164,8 @@ class Supervisor:
     def from_agent(self, peer: Peer, frame: FromAgent) -> None:
         if isinstance(frame, AcquireSlot | ReleaseSlot):
             self._rate_limiter.receive(peer, frame)
+        elif isinstance(frame, ResultChecked):
+            self.result_checks.receive(frame)
         elif isinstance(frame, Calling):  # Nothing is stored, so the journal need not be woken.
             cached = self.running.get(frame.conversation)
             if (
@@ -244,7 +249,8 @@ class Supervisor:
             # Until the unfinished turns are known, no replica may be taken for drained.
             membership=self.dispatcher.membership.version if self._recovered else -1,
             held=Counter(job.holder for job in jobs if job.holder),
-            waiting=Counter(agent for tree in trees for agent, ids in tree.ready.items() for _ in ids),
+            waiting=Counter(agent for tree in trees for agent, ids in tree.ready.items() for _ in ids)
+            + self.result_checks.waiting,
             conversations=len(self.cache.conversations),
             running=len(states),
             queued=sum(len(state.queue) for state in states) + self._rate_limiter.queued,

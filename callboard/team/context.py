@@ -99,5 +99,5 @@ Action = ModelCall | ToolCall | Transfer
 Hook = Callable[[Context, Action, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """`async def hook(ctx, action, proceed)`, which returns `await proceed()`."""
 Guardrail = Callable[[Context, Any], Any]
-"""Returns None to pass, or a replacement. Raising, or returning False, blocks."""
+"""Returns None to pass, or a replacement. Raising `Blocked`, or returning False, blocks."""
 Condition = Callable[[Context], bool | Awaitable[bool]]

@@ -2,13 +2,11 @@
 
 import functools
 import inspect
-import json
 import re
 import sys
 import typing
 from collections.abc import Callable
 from contextlib import suppress
-from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +15,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from callboard.messages.errors import TeamError
+from callboard.messages.typed import carrying
 from callboard.team.context import Context
 from callboard.team.docstrings import notes_in, split_docstring
 
@@ -75,34 +74,14 @@ class Signature:
     def _model(self) -> type[BaseModel]:
         return _model(self._fields)
 
-    def parse(self, arguments: str) -> dict[str, Any]:
+    def parse(self, arguments: str, exact: str | None = None) -> dict[str, Any]:
         """Raises `ValidationError`."""
-        values = self._model.model_validate_json(self._with_exact_decimals(arguments))
+        adapter = carrying.adapter_of(self._model)
+        values = carrying.read(adapter, arguments, exact) if exact else carrying.parse(adapter, arguments)
         return dict(zip(self._fields, values.__dict__.values(), strict=True))
-
-    @functools.cached_property
-    def _decimals(self) -> list[str]:
-        return [name for name, (hint, _) in self._fields.items() if _has_decimal(hint)]
-
-    def _with_exact_decimals(self, arguments: str) -> str:
-        """Pydantic reads a JSON number as a float, even for a `Decimal`. It reads a string exactly."""
-        with suppress(ValueError, RecursionError):  # Pydantic says better what is wrong.
-            if self._decimals and isinstance(exact := json.loads(arguments, parse_float=str), dict):
-                return json.dumps(
-                    json.loads(arguments) | {name: exact[name] for name in self._decimals if name in exact}
-                )
-        return arguments
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key != "_model"}
-
-
-def _has_decimal(hint: Any) -> bool:
-    """Whether it is a `Decimal`, perhaps optional or in a list, and nothing else."""
-    parts = [part for part in typing.get_args(hint) if part not in (type(None), ...)]
-    if typing.get_origin(hint) is Annotated:
-        return _has_decimal(parts[0])
-    return all(map(_has_decimal, parts)) if parts else hint is Decimal
 
 
 def _hint(tool: str, function: Any, key: str) -> Any:
@@ -205,7 +184,8 @@ def check_schema(what: str, model: object) -> None:
 def parse_answer(model: type[M], text: str) -> M:
     """A model's structured answer, with or without a code fence around it. Raises `ValidationError`."""
     fenced = re.fullmatch(r"\s*```(?:json)?(.*)```\s*", text, re.DOTALL)
-    return model.model_validate_json(fenced[1] if fenced else text)
+    answer: M = carrying.parse(carrying.adapter_of(model), fenced[1] if fenced else text)
+    return answer
 
 
 def complaints(error: ValidationError) -> str:

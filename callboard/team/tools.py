@@ -45,8 +45,8 @@ class Parameters(Protocol):
     @property
     def names(self) -> list[str]: ...
 
-    def parse(self, arguments: str) -> dict[str, Any]:
-        """Raises `ValueError`."""
+    def parse(self, arguments: str, exact: str | None = None) -> dict[str, Any]:
+        """`exact` is the exact form of arguments that code gave. Raises `ValueError`."""
 
 
 @dataclass(frozen=True, eq=False)

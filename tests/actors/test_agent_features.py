@@ -196,16 +196,22 @@ async def test_an_output_guardrail_holds_text_back_and_the_server_never_brings_t
 
 
 @pytest.mark.parametrize(
-    "broken", [lambda ctx, text: 1 / 0, lambda ctx, text: 42, lambda ctx, text: False], ids=range(3)
+    ("broken", "code"),
+    [
+        (lambda ctx, text: 1 / 0, "unavailable"),
+        (lambda ctx, text: 42, "unavailable"),
+        (lambda ctx, text: False, "blocked"),
+    ],
+    ids=range(3),
 )
-async def test_a_guardrail_that_raises_or_returns_nonsense_blocks(start, emulator, broken):
-    with pytest.raises(Blocked):
+async def test_a_guardrail_that_raises_or_returns_nonsense_passes_nothing(start, emulator, broken, code):
+    with pytest.raises(TurnFailed) as failure:
         await (
             (await start(Agent("a", input_guardrails=[broken]), play=lambda request: "ok"))
             .conversation()
             .send("hi")
         )
-    assert emulator.requests == []
+    assert emulator.requests == [] and failure.value.code == code
 
 
 async def test_a_tool_guardrail_blocks_or_rewrites_before_anyone_is_asked(start):
@@ -360,7 +366,7 @@ async def test_usage_is_counted_by_agent_and_by_turn(start):
     )
     chat = (await start(Agent("a", handoffs=["b"]), Agent("b"), play=play)).conversation()
     first, second = await chat.send("1"), await chat.send("2")
-    expected = {"model_calls": 1, "cost": None, **usage}
+    expected = {"model_calls": 1, "estimated_calls": 0, "cost": None, **usage}
     assert first.usage_by_agent["a"].model_dump() == second.usage.model_dump() == expected
     assert (first.usage.cached_tokens, (await chat.summary()).usage.reasoning_tokens) == (120, 60)
 

@@ -126,7 +126,7 @@ async def test_user_code_that_raises_a_base_exception_is_an_error_and_no_hang(st
     async def fails():
         pytest.fail("in a tool")
 
-    with pytest.raises(Blocked, match="CancelledError"):
+    with pytest.raises(TurnFailed, match="'cancelled' of agent 'a' raised"):
         await (await start(Agent("a", input_guardrails=[cancelled]))).conversation().send("hi")
     with pytest.raises(TurnFailed, match="CancelledError"):
         await (await start(Agent("a", hooks=[cancelled]))).conversation().send("hi")

@@ -77,7 +77,7 @@ async def test_a_full_queue_refuses_and_a_queued_message_can_be_cancelled(chat):
 async def test_a_repeated_id_gives_the_same_reply_and_starts_nothing(chat, emulator):
     first, twin = await asyncio.gather(chat.send("hi", id="m"), chat.send("hi", id="m"))
     await chat.send("later")
-    replayed = await collect(chat.stream("other words", id="m"))
+    replayed = await collect(chat.stream("hi", id="m"))
     assert first == twin == replayed[-1].reply
     assert [event.delta for event in replayed if event.type == "text"] == ["re: hi"]
     assert len(emulator.requests) == 2

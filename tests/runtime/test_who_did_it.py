@@ -79,7 +79,7 @@ async def test_long_numbers_stay_exact_from_the_model_and_from_an_edit(start, pl
     chat = (await start(Agent("a", tools=[pay]))).conversation()
     for edit in (None, asked.replace("0.1", "9.1")):
         (approval,) = (await chat.send("pay")).approvals
-        assert approval.exact_arguments == asked
+        assert approval.exact_arguments == asked.replace("}", ', "rate": 0.5}')
         for wrong in ("null", "[1]", "{", '{"amount": NaN}'):
             with pytest.raises(InvalidInput, match="arguments are"):
                 await chat.decide(approval.id, approve=True, arguments=wrong)

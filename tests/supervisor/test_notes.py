@@ -94,7 +94,7 @@ async def test_a_cancelled_timer_never_fires_and_closing_ends_the_rest(chat):
     waiting = asyncio.create_task(chat.wait(first))
     await chat.cancel(first)
     assert (await waiting).status == "cancelled"
-    assert await chat.note("a", id=first) == first
+    assert await chat.note("a", id=first, delay=600) == first and (await chat.summary()).timers == 2
     await chat.close()
     assert (await chat.wait(second)).status == "cancelled"
     summary = await chat.summary()

@@ -15,7 +15,12 @@ def open_call(job: JobContext, task: AssignmentBody) -> None:
     job.change(c.JobStarted(job=job.attempt))
     job.change(c.CallOpened(ref=task.call, name=detached.tool, arguments=arguments, input=detached.input))
     job.change(
-        c.Staged(ref=task.call, stage="asked" if detached.approval else "cleared", arguments=task.task)
+        c.Staged(
+            ref=task.call,
+            stage="asked" if detached.approval else "cleared",
+            arguments=task.task,
+            pinned=detached.pinned,
+        )
     )
 
 

@@ -1,13 +1,12 @@
 """Arguments that a model encoded twice: JSON inside a string, where the schema has no room for a string."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import from_json
-
+from callboard.messages import exact_json
+from callboard.messages.values import well_formed
 from callboard.models.view import FunctionCall, ToolSpec
 
 Schema = Mapping[str, Any]
@@ -21,9 +20,9 @@ def decoded(call: FunctionCall, tools: Sequence[ToolSpec]) -> FunctionCall:
     if schema is None or not _JSON_IN_A_STRING.search(call.arguments):
         return call
     with suppress(ValueError, RecursionError):
-        written = from_json(call.arguments)
+        written = exact_json.loads(call.arguments)
         if (meant := _decoded(written, [{"type": "object", **schema}], schema)) != written:
-            return call.model_copy(update={"arguments": json.dumps(meant, ensure_ascii=False)})
+            return call.model_copy(update={"arguments": well_formed(exact_json.dumps(meant))})
     return call
 
 
@@ -32,7 +31,7 @@ def _decoded(value: Any, schemas: list[Any], root: Schema) -> Any:
     options = [option for schema in schemas for option in _options(schema, root)]
     if isinstance(value, str) and options and not any(_allows(option, "string") for option in options):
         with suppress(ValueError):
-            inner = from_json(value)
+            inner = exact_json.loads(value)
             value = inner if isinstance(inner, dict | list) else value
     if isinstance(value, list):
         items = [option.get("items", {}) for option in options if _allows(option, "array")]

@@ -9,10 +9,12 @@ from pydantic import ValidationError
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
-from callboard.actors.typed_json import readable
+from callboard.messages import exact_json
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Finish, Said
 from callboard.messages.transcript import Entry
+from callboard.messages.typed.carrying import readable
+from callboard.messages.typed.exact_form import form_of_parsed, whole_form
 from callboard.messages.values import new_id, well_formed
 from callboard.models.view import Completion, OutputSpec
 from callboard.team.signatures import complaints, parse_answer
@@ -42,9 +44,11 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
     if job.session.answers < agent.rounds:
         job.change(c.ReminderAdded(text=prompts.GO_ON))
         return None
+    # A secret has no exact form. The caller reads it from the model's own words.
+    exact = form_of_parsed(answer) if job.assignment or whole_form(answer) else None
     if agent.output and job.assignment:
-        text = json.dumps(readable(answer, value), ensure_ascii=False)
-    return Finish(text=text, output=value)
+        text = exact_json.dumps(readable(answer, value))
+    return Finish(text=text, output=value, exact=exact)
 
 
 async def _guard_output(job: JobContext, completion: Completion) -> Completion:

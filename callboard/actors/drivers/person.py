@@ -4,7 +4,7 @@ from callboard.actors import prompts, transfers
 from callboard.actors.drivers.speech import say
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
-from callboard.actors.tools.execution import arguments_of
+from callboard.actors.tools.arguments import arguments_of
 from callboard.messages.cleaning import common_prefix
 from callboard.messages.errors import Diverged, TurnFailed
 from callboard.messages.steps import Deferred, Finish, HandOver

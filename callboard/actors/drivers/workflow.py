@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import PydanticSerializationError, to_json
 
 from callboard.actors import transfers, user_code
 from callboard.actors.drivers.speech import say
@@ -15,10 +14,12 @@ from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
 from callboard.actors.session.run_record import ANSWERED
-from callboard.actors.typed_json import readable
-from callboard.messages import bounds
-from callboard.messages.errors import CallboardError, Diverged, InvalidInput, TurnFailed, WorkerFailed
+from callboard.messages import bounds, exact_json
+from callboard.messages.errors import CallboardError, Diverged, TurnFailed, WorkerFailed
 from callboard.messages.steps import Finish, HandOver
+from callboard.messages.typed.carrying import adapter_of, as_json, read
+from callboard.messages.typed.editing import edited
+from callboard.messages.typed.exact_form import exact_form, form_of_parsed
 from callboard.messages.values import well_formed
 from callboard.team.signatures import complaints
 from callboard.team.workflow import Workflow
@@ -63,8 +64,7 @@ class WorkflowDriver:
             run, run.job = function.run, job
             await _outside_any_task(run.go_on)
             messages, run.messages = run.messages, []
-            for text in messages:
-                say(job, await self._guarded(job, text), is_progress=True)
+            await self._say(job, messages)
             if not run.task or not run.task.done():
                 return None
             job.session.drop_function()
@@ -76,6 +76,14 @@ class WorkflowDriver:
     async def close(self) -> None:
         pass
 
+    async def _say(self, job: JobContext, messages: list[tuple[str, str]]) -> None:
+        for number, (_, text) in enumerate(messages):
+            try:
+                say(job, await self._guarded(job, text), is_progress=True)
+            except user_code.GuardrailFailed:  # A retry is to say them.
+                job.take_back(c.Marked(key=mark) for mark, _ in messages[number:])
+                raise
+
     async def _replay(self, job: JobContext) -> _Function:
         session = job.session
         if not session.run:
@@ -84,11 +92,12 @@ class WorkflowDriver:
                     f"{job.agent.name!r} was an agent when this turn began, and is now a workflow."
                 )
             said = (entry.text for entry in reversed(session.transcript) if entry.role == "user")
-            job.change(c.RunStarted(input=next(said, "") if job.task is None else job.task))
+            text = next(said, "") if job.task is None else job.task
+            job.change(c.RunStarted(input=text, exact=self._exact_input(job, text)))
         assert session.run
         if job.is_new:
             await job.refresh_toolset()
-        argument = self._argument(session.run.input)
+        argument = self._argument(session.run.input, session.run.exact)
         function = session.function = _Function(WorkflowRun(job, session.run))
 
         async def start() -> Any:
@@ -97,11 +106,17 @@ class WorkflowDriver:
         await _outside_any_task(lambda: function.run.replay(start))
         return function
 
-    def _argument(self, text: str) -> object:
+    def _exact_input(self, job: JobContext, text: str) -> str | None:
+        if not (self._workflow.input and job.sent_input):
+            return None
+        sent, exact = job.sent_input
+        return exact if text == sent else _rewritten(self._workflow.input, sent, exact, text)
+
+    def _argument(self, text: str, exact: str | None) -> object:
         if not (model := self._workflow.input):
             return text
         try:
-            return model.model_validate_json(text, by_name=True)
+            return read(adapter_of(model), text, exact)
         except ValidationError as error:
             raise TurnFailed(
                 f"The workflow {self._workflow.name!r} takes {model.__name__} as JSON, "
@@ -116,11 +131,12 @@ class WorkflowDriver:
             job.change(c.RunFailed(causes=function.causes_of(error)))
             raise self._failure(error)
         value = task.result()
-        text = await self._guarded(job, self._as_text(value))
-        output = None
+        written, exact = self._carried(value)
+        text, output = await self._guarded(job, written), None
         if isinstance(value, BaseModel):
+            exact = exact if text == written else _rewritten(type(value), written, exact, text)
             try:
-                output = type(value).model_validate_json(text).model_dump(mode="json", by_alias=True)
+                output = read(adapter_of(type(value)), text, exact).model_dump(mode="json", by_alias=True)
             except ValidationError as invalid:
                 raise self._bad_answer(
                     f"does not fit {type(value).__name__}: {complaints(invalid)}"
@@ -134,21 +150,21 @@ class WorkflowDriver:
             return HandOver(envelope=await transfers.handoff(job, chosen[0], transfers.parse_input(*chosen)))
         for edge in (edge for target in asked for edge in job.agent.handoffs if edge.target == target):
             return HandOver(envelope=await transfers.handoff(job, edge, None))
-        return Finish(text=text, output=output)
+        return Finish(text=text, output=output, exact=exact)
 
-    def _as_text(self, value: object) -> str:
+    def _carried(self, value: object) -> tuple[str, str | None]:
         wanted = self._workflow.output
         if not isinstance(value, wanted or (str, BaseModel, type(None))):
             expected = wanted.__name__ if wanted else "text or a pydantic model"
             raise self._bad_answer(f"is {type(value).__name__}, not {expected}")
         try:
-            if isinstance(value, BaseModel):
-                value = to_json(readable(value, value.model_dump(mode="json", by_alias=True))).decode()
-            text = str(value or "")
+            is_typed = isinstance(value, BaseModel)
+            text = as_json(value, separators=(",", ":")) if is_typed else str(value or "")
+            exact = exact_form(value) if is_typed else None
             bounds.check_size("It", len(text), bounds.MESSAGE_CHARACTERS)
-        except (PydanticSerializationError, InvalidInput) as error:
+        except ValueError as error:
             raise self._bad_answer(f"cannot be stored. {str(error).rstrip('.')}") from None
-        return well_formed(text)
+        return well_formed(text), exact
 
     def _bad_answer(self, why: str) -> TurnFailed:
         return TurnFailed(f"The answer of the workflow {self._workflow.name!r} {why}.")
@@ -169,6 +185,17 @@ class WorkflowDriver:
         if not (text and self._workflow.output_guardrails):
             return text
         return well_formed(await user_code.guard(self._workflow.output_guardrails, job.context(), text))
+
+
+def _rewritten(model: type[BaseModel], text: str, exact: str | None, rewrite: str) -> str | None:
+    """The exact form after a guardrail's rewrite of the text. None if only the text can say what it is."""
+    try:
+        value = edited(
+            read(adapter_of(model), text, exact), exact_json.loads(text), exact_json.loads(rewrite)
+        )
+    except (ValueError, RecursionError):
+        return None
+    return form_of_parsed(value)
 
 
 def _chain(error: BaseException, *, with_context: bool) -> Iterator[BaseException]:

@@ -10,17 +10,17 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from callboard.actors import prompts
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.session.changes import Resolved
 from callboard.actors.tools.attachments import put_back
-from callboard.actors.typed_json import readable
-from callboard.messages import bounds
+from callboard.messages import bounds, exact_json
 from callboard.messages.errors import TeamError, ToolFailed, WorkerFailed
 from callboard.messages.transcript import Entry
-from callboard.messages.values import well_formed, well_formed_json
+from callboard.messages.typed.carrying import adapter_of, as_json, parse, read
+from callboard.messages.typed.exact_form import exact_form
+from callboard.messages.values import well_formed
 from callboard.team.agent import Agent
 from callboard.team.edges import Edge, Handoff
 from callboard.team.names import suggestion
@@ -34,8 +34,8 @@ E = TypeVar("E", bound=Edge)
 class RunContext(WorkflowContext):
     def __init__(self, run: WorkflowRun) -> None:
         self.conversation_id, self.owner = run.job.conversation, run.job.frame.owner
-        self.chosen_handoff: tuple[Handoff, str] | None = None
-        """With the arguments that a model would have given."""
+        self.chosen_handoff: tuple[Handoff, str, str | None] | None = None
+        """With the arguments that a model would have given, and their exact form."""
         self.failed_calls: dict[BaseException, str] = {}
         self._run = run
         self._agent = run.job.agent
@@ -46,7 +46,7 @@ class RunContext(WorkflowContext):
             bounds.check_id("session", session)
             if edge.background:
                 raise TeamError(f"A background assignment to {edge.target!r} cannot share a session.")
-        call = await self._run.call(edge.tool_name, self._input(edge, task), session)
+        call = await self._run.call(edge.tool_name, *self._input(edge, task), session)
         result = call.result
         assert result
         if result.outcome != "ok":
@@ -57,7 +57,7 @@ class RunContext(WorkflowContext):
             )
         output = None if edge.background else (self._run.job.role.outputs or {}).get(edge.target)
         try:
-            return output.model_validate_json(result.text) if output else result.text
+            return read(adapter_of(output), result.text, result.exact) if output else result.text
         except ValidationError as error:  # The model was edited after the answer was given.
             message = f"The stored answer of {edge.target!r} no longer fits its output: {complaints(error)}."
             raise WorkerFailed(message, worker=edge.target) from None
@@ -65,7 +65,7 @@ class RunContext(WorkflowContext):
     async def call(self, tool: Callable[..., Any] | str, /, **arguments: Any) -> Any:
         found = self._tool(tool)
         call = await self._run.call(
-            found.name, _as_json(f"The arguments of {found.name!r}", dict(sorted(arguments.items())))
+            found.name, *_carried(f"The arguments of {found.name!r}", dict(sorted(arguments.items())))
         )
         result = call.result
         assert result
@@ -74,11 +74,14 @@ class RunContext(WorkflowContext):
             raise self._failed(result, ToolFailed(message, tool=found.name, outcome=result.outcome))
         adapter = _result_type(found)
         try:
+            if result.exact:
+                text = result.text if result.form == "json" else json.dumps(result.text)
+                return read(adapter, text, result.exact, call.attachments)
             if call.attachments:
                 value = json.loads(result.text) if result.form == "json" else result.text
                 return adapter.validate_python(put_back(value, call.attachments), strict=False, by_name=True)
             if result.form == "json":
-                return adapter.validate_json(result.text, by_name=True)
+                return parse(adapter, result.text, by_name=True)
             return adapter.validate_python(None if result.form == "none" else result.text)
         except ValidationError as error:
             message = f"The tool {found.name!r} ran, but gave another type than it says: {complaints(error)}."
@@ -100,8 +103,8 @@ class RunContext(WorkflowContext):
             raise TeamError(f"ctx.say takes text, not {type(text).__name__}.")
         bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
         digest = hashlib.sha256((text := well_formed(text)).encode()).hexdigest()[:16]
-        if self._run.mark(f"say {digest} {self._run.count('say', digest)}"):
-            self._run.messages.append(text)
+        if self._run.mark(mark := f"say {digest} {self._run.count('say', digest)}"):
+            self._run.messages.append((mark, text))
         await asyncio.sleep(0)
 
     def patched(self, name: str) -> bool:
@@ -115,7 +118,10 @@ class RunContext(WorkflowContext):
         if self._run.job.assignment:
             raise TeamError(f"{self._agent} is working on an assignment, and a worker cannot hand off.")
         edge = self._edge(self._agent.handoffs, target, "handoffs")
-        self.chosen_handoff = (edge, self._input(edge, input) if edge.input or input is not None else "{}")
+        self.chosen_handoff = (
+            edge,
+            *(self._input(edge, input) if edge.input or input is not None else ("{}", None)),
+        )
 
     @property
     def transcript(self) -> tuple[Entry, ...]:
@@ -124,7 +130,7 @@ class RunContext(WorkflowContext):
 
     @property
     def data(self) -> Mapping[str, Any]:
-        return MappingProxyType({key: json.loads(value) for key, value in self._run.data().items()})
+        return MappingProxyType({key: exact_json.loads(value) for key, value in self._run.data().items()})
 
     def _failed(self, result: Resolved, error: Exception) -> Exception:
         # A retry neither asks a person a second time, nor runs a tool that has done its work.
@@ -139,12 +145,12 @@ class RunContext(WorkflowContext):
         hint = suggestion(str(name), [edge.target for edge in edges])
         raise TeamError(f"{self._agent} does not have {name!r} among its {option}=[...]. {hint}")
 
-    def _input(self, edge: Edge, given: object) -> str:
+    def _input(self, edge: Edge, given: object) -> tuple[str, str | None]:
         what = f"The input for {edge.target!r}"
         if edge.input and isinstance(given, edge.input):
-            return _as_json(what, given)
+            return _carried(what, given)
         if not edge.input and isinstance(given, str) and not isinstance(edge, Handoff):
-            return _as_json(what, {"task": given})
+            return _carried(what, {"task": given})
         wanted = edge.input.__name__ if edge.input else "left out" if isinstance(edge, Handoff) else "text"
         raise TeamError(
             f"{what} must be {wanted}, not {type(given).__name__}. The edge's `input` decides that."
@@ -178,14 +184,14 @@ class RunContext(WorkflowContext):
         )
 
 
-def _as_json(what: str, value: object) -> str:
+def _carried(what: str, value: object) -> tuple[str, str | None]:
+    """As JSON text, and in its exact form."""
     try:
-        data = readable(value, to_jsonable_python(well_formed_json(value)), refuse_secrets=True)
-        text = json.dumps(well_formed_json(data), ensure_ascii=False)
-    except (PydanticSerializationError, ValueError, RecursionError) as error:
+        text, exact = as_json(value, refuse_secrets=True), exact_form(value)
+    except (ValueError, RecursionError) as error:
         raise TeamError(f"{what} cannot be stored as JSON: {error}") from None
     bounds.check_size(what, len(text), bounds.MESSAGE_CHARACTERS)
-    return text
+    return text, exact
 
 
 def _cause(result: Resolved) -> str:

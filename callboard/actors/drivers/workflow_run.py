@@ -28,15 +28,15 @@ class WorkflowRun:
         """The present one. A run outlasts a job that is parked."""
         self.record = record
         self.task: asyncio.Task[Any] | None = None
-        self.messages: list[str] = []
-        """Said since the last step."""
+        self.messages: list[tuple[str, str]] = []
+        """Said since the last step, each with its mark."""
         self.given_notes: set[str] = set()
         self._actor_loop = asyncio.get_running_loop()
         self._loop = WorkflowLoop(self.sleep)
         self._loop.set_exception_handler(self._report)
         self._counts: Counter[object] = Counter()
         self._awaited: dict[str, Answer] = {}
-        self._new: list[tuple[CallKey, Answer]] = []
+        self._new: list[tuple[CallKey, str | None, Answer]] = []
         self._cancelled: list[CallState] = []
         self._unmade = {key: call for key, call in record.calls.items() if call.ref not in record.optional}
         self._passed_over: set[str] = set()
@@ -57,7 +57,7 @@ class WorkflowRun:
         self._counts[what] += 1
         return self._counts[what] - 1
 
-    def call(self, name: str, arguments: str, session: str | None = None) -> Answer:
+    def call(self, name: str, arguments: str, exact: str | None = None, session: str | None = None) -> Answer:
         if asyncio._get_running_loop() is not self._loop and not self._is_closed:
             raise TeamError("A workflow's ctx works only inside its own function, and not in a tool.")
         answer: Answer = self._loop.create_future()
@@ -67,7 +67,7 @@ class WorkflowRun:
         if call and self.record.stands(call) and not call.is_cancelled and call.ref not in self._passed_over:
             self._await(call, answer)
         else:
-            self._new.append((key, answer))
+            self._new.append((key, exact, answer))
         return answer
 
     def sleep(self, seconds: float) -> Answer:
@@ -123,9 +123,9 @@ class WorkflowRun:
         for call in self._cancelled:
             if not call.result and not call.is_cancelled:
                 self.job.change(c.CallCancelled(ref=call.ref))
-        for key, answer in self._new:
+        for key, exact, answer in self._new:
             if not answer.done():
-                self._await(self._make(key), answer)
+                self._await(self._make(key, exact), answer)
         self._new, self._cancelled = [], []
         if all(answer.done() for answer in reversed(self._awaited.values())):
             raise TurnFailed(
@@ -156,13 +156,13 @@ class WorkflowRun:
         self._awaited[call.ref] = answer
         answer.add_done_callback(lambda _: self._cancelled.append(call) if answer.cancelled() else None)
 
-    def _make(self, key: CallKey) -> CallState:
+    def _make(self, key: CallKey, exact: str | None) -> CallState:
         job, earlier = self.job, self.record.calls.get(key)
         if earlier and self.record.stands(earlier):
             job.change(c.ResultReused(ref=earlier.ref))
         else:
             position = max(job.frame.position, job.session.position) + 1
-            job.change(c.CallMade(ref=new_id("call"), position=position, **key._asdict()))
+            job.change(c.CallMade(ref=new_id("call"), position=position, exact=exact, **key._asdict()))
         return self.record.calls[key]
 
     def _give(self, call: CallState) -> None:

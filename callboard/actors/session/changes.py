@@ -55,6 +55,13 @@ class InputBlocked(Value):
     kind: Literal["input_blocked"] = "input_blocked"
 
 
+class GuardrailBroke(Value):
+    """On this entry or envelope. The job has failed, and has taken in nothing."""
+
+    kind: Literal["guardrail_broke"] = "guardrail_broke"
+    id: str
+
+
 class TranscriptSet(Value):
     """The transcript becomes its first `keep` entries, then `ids`.
 
@@ -134,6 +141,8 @@ class Staged(Value):
     key: str | None = None
     handoff: str | None = None
     """What a deferred call's function asked for."""
+    pinned: str | None = None
+    """The validated values of the arguments, which are the ones to run."""
 
 
 class CallOpened(Value):
@@ -165,6 +174,8 @@ class Resolved(Value):
     handoff: str | None = None
     form: ResultForm | None = None
     code: FailureCode | None = None
+    exact: str | None = None
+    """For a workflow: the result's exact form."""
 
 
 class CursorDropped(Value):
@@ -212,6 +223,7 @@ class RunStarted(Value):
 
     kind: Literal["run_started"] = "run_started"
     input: str
+    exact: str | None = None
 
 
 class CallMade(Value):
@@ -225,6 +237,7 @@ class CallMade(Value):
     number: int
     """How many equal calls came before it."""
     position: int
+    exact: str | None = None
 
 
 class CallCancelled(Value):
@@ -271,6 +284,7 @@ Change = (
     | MessageRejected
     | ResultsClipped
     | InputBlocked
+    | GuardrailBroke
     | RunStarted
     | RunChange
 )

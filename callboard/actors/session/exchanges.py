@@ -1,10 +1,10 @@
 """An agent's own responses, each with its calls and their results. These never enter a transcript."""
 
-import json
 from dataclasses import dataclass, field
 
 from callboard.actors import prompts
 from callboard.actors.session.changes import Resolved, Stage, Staged
+from callboard.messages import exact_json
 from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import FunctionCall, Output, Result, ViewItem
 
@@ -22,7 +22,8 @@ class CallState:
     """The call's, unless a person or a guardrail has changed them."""
     stage: Stage = "new"
     asked_about: str | None = None
-    """The arguments that a person was last shown."""
+    """The arguments as they were before any edit that is yet to be checked."""
+    pinned: str | None = None
     key: str | None = None
     handoff: str | None = None
     result: Resolved | None = None
@@ -31,6 +32,8 @@ class CallState:
 
     # The rest is for a workflow's calls.
     session: str | None = None
+    exact: str | None = None
+    """The exact form of the arguments as they were given."""
     is_cancelled: bool = False
     first_ref: str | None = None
     """That of the first call, where this one repeats it after a retry."""
@@ -48,7 +51,7 @@ class CallState:
 
 def _canonical(arguments: str) -> str:
     try:
-        return json.dumps(json.loads(arguments or "{}"), sort_keys=True)
+        return exact_json.canonical(exact_json.loads(arguments or "{}"))
     except (ValueError, RecursionError):
         return arguments
 
@@ -92,7 +95,8 @@ class Exchange:
         call = self._open[change.ref]
         call.stage, call.key = change.stage, change.key or call.key
         call.arguments, call.handoff = change.arguments or call.arguments, change.handoff
-        if change.stage in ("asked", "doubted"):
+        call.pinned = change.pinned or call.pinned
+        if change.pinned or change.stage in ("asked", "doubted"):
             call.asked_about = call.arguments or "{}"
         if change.stage in _WAITING:
             self._actionable.pop(call.ref, None)

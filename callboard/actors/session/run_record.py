@@ -23,8 +23,8 @@ class CallKey(NamedTuple):
 
 
 class RunRecord:
-    def __init__(self, input: str, transcript: tuple[Entry, ...]) -> None:
-        self.input = input
+    def __init__(self, input: str, exact: str | None, transcript: tuple[Entry, ...]) -> None:
+        self.input, self.exact = input, exact
         self.transcript = transcript
         """As it was when the run began."""
         self.exchange = Exchange(0, Output(), None, [])
@@ -67,16 +67,14 @@ class RunRecord:
         key = CallKey(change.name, change.arguments, change.session, change.number)
         made = FunctionCall(id=change.ref, name=change.name, arguments=change.arguments)
         call = CallState(change.ref, made, change.position, change.arguments, session=change.session)
+        call.exact = change.exact
         if earlier := self.calls.get(key):
             call.first_ref = earlier.key or earlier.first_ref or earlier.ref
             in_doubt = earlier.result and earlier.result.outcome == "unknown"
             if earlier.stage == "approved" or in_doubt:
                 call.begins_as = "approved" if earlier.stage == "approved" else "started"
-                call.arguments, call.asked_about, call.key = (
-                    earlier.arguments,
-                    earlier.asked_about,
-                    earlier.key,
-                )
+                call.arguments, call.asked_about = earlier.arguments, earlier.asked_about
+                call.key, call.pinned = earlier.key, earlier.pinned
         self._time += 1
         self.calls[key], self._by_ref[call.ref], self._made_at[call.ref] = call, call, self._time
         self._last_made_at = self._time

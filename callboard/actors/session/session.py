@@ -55,6 +55,8 @@ class Session:
         self.untried: set[str] = set()
         """The entries that have been in no request that was answered."""
         self.rejected: set[str] = set()
+        self.unjudged: set[str] = set()
+        """The entries and envelopes on which an input guardrail has broken."""
 
         self.job: str | None = None
         self.task: str | None = None
@@ -97,8 +99,10 @@ class Session:
                 self._start_job(change)
             case c.InputBlocked():
                 self.is_blocked = True
+            case c.GuardrailBroke():
+                self.unjudged.add(change.id)
             case c.RunStarted():
-                self.run = RunRecord(change.input, tuple(self.transcript))
+                self.run = RunRecord(change.input, change.exact, tuple(self.transcript))
                 self.exchange = self.run.exchange
             case c.CallMade() | c.CallCancelled() | c.ResultReused() | c.Marked() | c.RunFailed():
                 assert self.run

@@ -1,45 +1,117 @@
-"""A guardrail's rewrite of a call's arguments.
-
-It sees them validated and written as JSON again, which masks a secret and may rename a field.
-"""
+"""A call's arguments as validated values: loading them, pinning them, and taking in an edit."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_json
 
-from callboard.actors.tools.execution import arguments_of
+from callboard.actors.session.exchanges import CallState
+from callboard.messages import exact_json
 from callboard.messages.errors import Blocked
+from callboard.messages.typed.carrying import as_data, as_json
+from callboard.messages.typed.editing import agrees, edited, in_full, is_same
+from callboard.messages.typed.exact_form import exact_form, is_json_data, whole_form
+from callboard.messages.typed.restoring import Restorer
+from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.tools import Parameters
 
-
-def shown(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return arguments_of(to_json(arguments, fallback=str).decode())
+Values = dict[str, Any]
 
 
-def rewrite(parameters: Parameters, original: str, values: dict[str, Any], wanted: Mapping[str, Any]) -> str:
-    """`values` are the `original` arguments, parsed. What was not changed stays as the model wrote it."""
-    written, seen = arguments_of(original), shown(values)
+def arguments_of(text: str) -> dict[str, Any]:
+    """Arguments as callers are shown them, whatever the model wrote."""
+    try:
+        value = well_formed_json(exact_json.loads(text or "{}", parse_constant=str))
+        to_json(value)  # Refuses nesting too deep to be stored.
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def load(parameters: Parameters, call: CallState, text: str) -> Values:
+    """The values of `text`: the call's arguments, now or before an edit. Raises if they do not fit."""
+    values = parameters.parse(text or "{}", call.exact if text == call.call.arguments else None)
+    if not call.pinned:
+        return values
+    shown, forms = exact_json.loads(call.pinned)
+    fresh = in_full(values, arguments_of(text))
+    for name in values.keys() & shown.keys():
+        kept = [Restorer().restore(form) for form in forms[name]]
+        if kept and (isinstance(kept[0], type(values[name])) or kept[0] is None or values[name] is None):
+            values[name] = kept[0]
+        elif not forms[name] and not is_same(fresh[name], shown[name]):
+            values[name] = edited(values[name], fresh[name], shown[name])
+    return values
+
+
+def pin(values: Values, text: str) -> str:
+    """For the journal. Validating again may give other values: a default can be the time, or be edited."""
+    forms = {name: whole_form(value) for name, value in values.items()}
+    return well_formed(exact_json.dumps([in_full(values, arguments_of(text)), forms]))
+
+
+def for_approver(pinned: str | None, text: str) -> dict[str, Any]:
+    shown: dict[str, Any] = exact_json.loads(pinned)[0] if pinned else arguments_of(text)
+    return shown
+
+
+def is_as_approved(call: CallState, values: Values) -> bool:
+    written = arguments_of(call.arguments)
+    if not call.pinned:  # In format 2, a person was shown what the model wrote.
+        return agrees(written, values)
+    return is_same(well_formed_json(in_full(values, written)), for_approver(call.pinned, call.arguments))
+
+
+def for_guardrails(values: Values) -> dict[str, Any]:
+    """Validated and written as JSON again, which masks a secret and may rename a field."""
+    return arguments_of(to_json(values, fallback=str).decode())
+
+
+def rewrite(
+    parameters: Parameters,
+    original: str,
+    values: Values,
+    seen: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    *,
+    must_be_faithful: bool = False,
+) -> tuple[str, Values]:
+    """The text and the values after an edit of `seen`. What was not changed stays as it was in both.
+
+    `values` are those of the `original` text.
+    """
+    written, wanted = arguments_of(original), as_data(wanted)
+    result = dict(wanted)
 
     def read(name: str, value: Any) -> Any:
         try:
-            return parameters.parse(to_json(written | {name: value}).decode())[name]
+            return parameters.parse(_as_json(written | {name: value}))[name]
         except ValueError as error:
             return error
 
-    result = dict(wanted)
-    for name in wanted.keys() & seen.keys():
-        faithful = read(name, seen[name]) == values[name]
-        if wanted[name] != seen[name]:
-            if name in written and not faithful:
+    for name in wanted.keys() & seen.keys() & values.keys():
+        if not is_same(wanted[name], seen[name]):
+            if must_be_faithful and name in written and read(name, seen[name]) != values[name]:
                 raise Blocked(f"A guardrail cannot change {name!r}, as that would alter other parts of it.")
             lean = _without_defaults(wanted[name], seen[name], written.get(name))
             result[name] = lean if read(name, lean) == read(name, wanted[name]) else wanted[name]
         elif name not in written:
             del result[name]
-        elif not faithful or isinstance(seen[name], dict | list):
+        else:
             result[name] = written[name]
-    return to_json(result).decode()
+    text = _as_json(result)
+    new = parameters.parse(text)
+    for name in wanted.keys() & seen.keys() & values.keys():
+        value = edited(values[name], seen[name], wanted[name])
+        if value is values[name]:
+            new[name] = value
+        elif not is_json_data(value) and whole_form(value):
+            new[name] = parameters.parse(text, exact_form(arguments_of(text) | {name: value}))[name]
+    return text, new
+
+
+def _as_json(value: Any) -> str:
+    return as_json(value, separators=(",", ":"))
 
 
 def _without_defaults(wanted: Any, seen: Any, written: Any) -> Any:

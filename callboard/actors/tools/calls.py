@@ -11,7 +11,9 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.run_record import SLEEP
 from callboard.actors.tools import checks, execution, outcomes
-from callboard.actors.tools.execution import ToolResult, arguments_of
+from callboard.actors.tools.arguments import arguments_of
+from callboard.actors.tools.execution import ToolResult
+from callboard.actors.user_code import GuardrailFailed
 from callboard.messages.steps import Called, Dropped, HandOver, Park, Slept, Started
 from callboard.team.edges import Edge, Handoff, Worker
 from callboard.team.tools import Tool
@@ -38,7 +40,11 @@ class CallRunner:
             answers.take_arrivals(job)
             if driver.has_news(job):
                 return None
-            starts = await self._advance_all()
+            try:
+                starts = await self._advance_all()
+            except GuardrailFailed:
+                await self._let_running_end()
+                raise
             if not (starts or self._running or driver.has_news(job)):
                 break
             await self._start(starts)
@@ -49,6 +55,12 @@ class CallRunner:
         if awaited := [call.ref for call in self._exchange.unanswered if call.stage != "chosen"]:
             return Park(calls=tuple(awaited))
         return await self._hand_over()
+
+    async def _let_running_end(self) -> None:
+        """The job is about to fail, which would leave their outcomes unknown."""
+        if self._running:
+            await asyncio.wait([task for _, task in self._running.values()])
+            self._collect()
 
     def cancel_running(self) -> None:
         for _, task in self._running.values():
@@ -62,8 +74,8 @@ class CallRunner:
             if not self._running:
                 await job.save()
                 await asyncio.Future()
-        for call, _, _ in starts:
-            self._mark_started(call)
+        for call, tool, _ in starts:
+            self._mark_started(call, tool)
         await job.save()  # The start of a tool is durable before the tool runs.
         for call, tool, arguments in starts:
             task = asyncio.create_task(execution.run_tool(job, tool, call, arguments))
@@ -119,9 +131,9 @@ class CallRunner:
     def _announce(self, call: CallState) -> None:
         self._job.report(Called(call=call.ref, tool=call.call.name, arguments=arguments_of(call.arguments)))
 
-    def _mark_started(self, call: CallState) -> None:
+    def _mark_started(self, call: CallState, tool: Tool[..., Any]) -> None:
         self._job.stage(call, "started", key=self._job.key_for(call))
-        self._job.report(Started(call=call.ref))
+        self._job.report(Started(call=call.ref, is_deferred=tool.deferred or None))
 
     def _collect(self) -> None:
         for call, (tool, task) in list(self._running.items()):
@@ -136,7 +148,7 @@ class CallRunner:
 
     async def _transfer(self, call: CallState, edge: Edge) -> None:
         try:
-            input = transfers.parse_input(edge, call.arguments)
+            input = transfers.parse_input(edge, call.arguments, call.exact)
         except Exception as error:
             self._announce(call)
             checks.refuse_arguments(self._job, call, error)

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,12 +11,14 @@ from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Detached, Stage
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools import built_in
-from callboard.actors.tools.arguments import rewrite, shown
-from callboard.actors.tools.execution import arguments_of
+from callboard.actors.tools import arguments, built_in
+from callboard.actors.tools.arguments import Values, arguments_of
+from callboard.actors.user_code import GuardrailFailed
+from callboard.messages import exact_json
 from callboard.messages.envelopes import BackgroundCall
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Asked, Queried
+from callboard.messages.typed.editing import agrees, is_same
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval
 from callboard.team.context import ToolCall
@@ -27,7 +28,6 @@ from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
 
-_LONG_DECIMAL = re.compile(r"[\d.]{17}")
 
 Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
 
@@ -62,14 +62,11 @@ def after_crash(job: JobContext, call: CallState, tool: Tool[..., Any] | Edge | 
 
 async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start | None:
     """Check a call's arguments, guardrails and approval. Gives it if it is to start here and now."""
+    is_edited = call.stage == "approved" and (call.arguments or "{}") != call.asked_about
     try:
-        arguments = tool.parameters.parse(call.arguments or "{}")
-        if call.stage not in ("started", "cleared") and job.agent.tool_guardrails:
-            arguments = await _guard(job, call, tool, arguments)
-    except Blocked as block:
-        refuse(job, call, prompts.error(str(block)))
+        values, is_as_seen = _take_edit(job, call, tool) if is_edited else _load(call, tool)
     except Exception as error:  # A validator of the user's may raise anything.
-        if call.stage == "approved" and (call.arguments or "{}") != call.asked_about:
+        if is_edited:
             job.stage(call, "approved", arguments=call.asked_about)
             _ask(
                 job,
@@ -80,18 +77,64 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
             )
         else:
             refuse_arguments(job, call, error)
+        return None
+    if not is_as_seen:
+        _pin(job, call, values)
+        _ask(job, call, tool, "asked", "Validation changed the approved arguments to these, so nothing ran.")
+        return None
+    try:
+        if call.stage not in ("started", "cleared") and job.agent.tool_guardrails:
+            values = await _guard(job, call, tool, values)
+    except GuardrailFailed:
+        raise
+    except Blocked as block:
+        refuse(job, call, prompts.error(str(block)))
+    except Exception as error:
+        refuse_arguments(job, call, error)
     else:
-        needs_approval = call.stage == "announced" and await _needs_approval(job, tool, arguments)
-        if tool.background and call.stage == "announced":
-            _detach(job, call, tool, _approval(job, call, tool, None) if needs_approval else None)
-        elif needs_approval:
-            _ask(job, call, tool, "asked", None)
-        elif tool.function in built_in.QUERIES:
-            job.report(Queried(call=call.ref, cancel=arguments.get("id")))
-            job.stage(call, "assigned")
-        else:
-            return call, tool, arguments
+        return await _clear(job, call, tool, values)
     return None
+
+
+def _load(call: CallState, tool: Tool[..., Any]) -> tuple[Values, bool]:
+    """The values, and whether they are the ones that a person saw, if one has approved the call."""
+    values = arguments.load(tool.parameters, call, call.arguments)
+    return values, call.stage != "approved" or arguments.is_as_approved(call, values)
+
+
+def _take_edit(job: JobContext, call: CallState, tool: Tool[..., Any]) -> tuple[Values, bool]:
+    before, text, wanted = call.asked_about or "{}", call.arguments, arguments_of(call.arguments)
+    try:
+        old = arguments.load(tool.parameters, call, before)
+    except ValueError:  # The tool has been edited too.
+        values = tool.parameters.parse(text)
+    else:
+        seen = arguments.for_approver(call.pinned, before)
+        lean, values = arguments.rewrite(tool.parameters, before, old, seen, wanted)
+        text = text if is_same(arguments_of(lean), wanted) else lean
+    job.stage(call, "approved", text, pinned=arguments.pin(values, text))
+    return values, agrees(wanted, values)
+
+
+async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> Start | None:
+    is_new = call.stage == "announced"
+    needs_approval = is_new and await _needs_approval(job, tool, values)
+    if is_new and (needs_approval or tool.background or tool.on_crash != "report"):
+        _pin(job, call, values)
+    if tool.background and is_new:
+        _detach(job, call, tool, _approval(job, call, tool, None) if needs_approval else None)
+    elif needs_approval:
+        _ask(job, call, tool, "asked", None)
+    elif tool.function in built_in.QUERIES:
+        job.report(Queried(call=call.ref, cancel=values.get("id")))
+        job.stage(call, "assigned")
+    else:
+        return call, tool, values
+    return None
+
+
+def _pin(job: JobContext, call: CallState, values: Values) -> None:
+    job.stage(call, call.stage, pinned=arguments.pin(values, call.arguments))
 
 
 def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Approval | None) -> None:
@@ -100,6 +143,7 @@ def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Ap
         key=job.key_for(call),
         input=job.session.input,
         original=call.call.arguments if call.call.arguments != call.arguments else None,
+        pinned=call.pinned,
         approval=approval,
         expires=tool.expires,
     )
@@ -108,33 +152,28 @@ def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Ap
     job.stage(call, "assigned")
 
 
-async def _guard(
-    job: JobContext, call: CallState, tool: Tool[..., Any], arguments: dict[str, Any]
-) -> dict[str, Any]:
+async def _guard(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> Values:
     # Guardrails judge what the tool would get, with types coerced and defaults filled in.
-    allowed = await user_code.guard(
-        job.agent.tool_guardrails,
-        job.context(),
-        ToolCall(tool.name, shown(arguments)),
+    given = ToolCall(tool.name, arguments.for_guardrails(values))
+    wanted = (await user_code.guard(job.agent.tool_guardrails, job.context(), given)).arguments
+    if wanted == (seen := arguments.for_guardrails(values)):
+        return values
+    if call.stage == "approved":
+        # What runs must be what the person saw.
+        raise Blocked("A guardrail would change the arguments that a person approved.")
+    text, values = arguments.rewrite(
+        tool.parameters, call.arguments, values, seen, wanted, must_be_faithful=not call.exact
     )
-    if allowed.arguments != shown(arguments):
-        if call.stage == "approved":
-            # What runs must be what the person saw.
-            raise Blocked("A guardrail would change the arguments that a person approved.")
-        job.stage(
-            call,
-            call.stage,
-            rewrite(tool.parameters, call.arguments, arguments, allowed.arguments),
-        )
-    return tool.parameters.parse(call.arguments or "{}")
+    job.stage(call, call.stage, text, pinned=arguments.pin(values, text))
+    return values
 
 
-async def _needs_approval(job: JobContext, tool: Tool[..., Any], arguments: dict[str, Any]) -> bool:
+async def _needs_approval(job: JobContext, tool: Tool[..., Any], values: Values) -> bool:
     if isinstance(tool.approval, bool):
         return tool.approval
     parameters = inspect.signature(tool.approval).parameters
     takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    given = {name: value for name, value in arguments.items() if takes_all or name in parameters}
+    given = {name: value for name, value in values.items() if takes_all or name in parameters}
     if "ctx" in parameters and "ctx" not in given:
         given["ctx"] = job.context()
     try:
@@ -150,13 +189,14 @@ def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], stage: Stage, r
 
 
 def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: str | None) -> Approval:
+    shown = arguments.for_approver(call.pinned, call.arguments)
     return Approval(
         id=new_id("approval"),
         conversation=job.conversation,
         agent=job.agent.name,
         tool=tool.name,
-        arguments=arguments_of(call.arguments),
-        exact_arguments=call.arguments if _LONG_DECIMAL.search(call.arguments) else None,
+        arguments=shown,
+        exact_arguments=exact_json.dumps(shown) if exact_json.is_rounded_by_floats(shown) else None,
         call=call.ref,
         reason=reason,
         approver=tool.approver,

@@ -4,10 +4,9 @@ import asyncio
 import inspect
 import json
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from pydantic_core import to_json
 
 from callboard.actors import prompts, spans, user_code
 from callboard.actors.credentials import masked
@@ -15,14 +14,15 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
-from callboard.actors.tools.results import as_text, is_plain
-from callboard.actors.typed_json import readable
-from callboard.messages import bounds
+from callboard.actors.tools.results import as_text, listed
+from callboard.messages import bounds, exact_json
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Attachment
-from callboard.messages.values import well_formed, well_formed_json
+from callboard.messages.typed.carrying import readable
+from callboard.messages.typed.exact_form import exact_form, is_json_data
+from callboard.messages.values import well_formed
 from callboard.team.context import Context, ToolCall
 from callboard.team.signatures import underlying
 from callboard.team.tools import OutcomeUnknown, Tool
@@ -46,6 +46,7 @@ class ToolResult:
     erased: frozenset[str] = frozenset()
     attachments: tuple[Attachment, ...] = ()
     form: ResultForm | None = None
+    exact: str | None = None
 
 
 async def run_tool(
@@ -78,10 +79,8 @@ async def _run(
         log.exception("Tool %r of agent %r raised", tool.name, ctx.agent)
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
-        text, attachments, form = await _content_of(
-            value, tool.timeout, for_code=bool(job.session.run) and not tool.deferred
-        )
-        bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
+        result = await _content_of(value, tool.timeout, for_code=bool(job.session.run) and not tool.deferred)
+        bounds.check_size("Its result", len(result.text), bounds.RESULT_CHARACTERS)
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
     try:
@@ -90,7 +89,7 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
     written = {key: value for key, value in after.items() if before.get(key) != value}
-    return ToolResult("ok", text, ctx, written, frozenset(before.keys() - after.keys()), attachments, form)
+    return replace(result, ctx=ctx, written=written, erased=frozenset(before.keys() - after.keys()))
 
 
 def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:
@@ -113,32 +112,27 @@ async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> 
     return await user_code.timing_steps(user_code.call(tool.function, **arguments), check)
 
 
-async def _content_of(
-    value: object, seconds: float, *, for_code: bool
-) -> tuple[str, tuple[Attachment, ...], ResultForm | None]:
-    if is_plain(value):
-        return as_text(value), (), _form_of(value)
+async def _content_of(value: object, seconds: float, *, for_code: bool) -> ToolResult:
+    if is_json_data(value):
+        return ToolResult("ok", as_text(value), form=_form_of(value))
     # On a thread, since a table takes time, and a lazy query is only run now.
     async with asyncio.timeout(seconds):
-        rest, attachments = await user_code.call(separate, value, for_code)
-        text = await user_code.call(_as_typed_json if for_code else as_text, rest)
-        return text, attachments, _form_of(rest)
+        result: ToolResult = await user_code.call(_converted, value, for_code)
+        return result
 
 
-def _as_typed_json(value: object) -> str:
-    text = as_text(value)
-    return text if isinstance(value, str) else to_json(readable(value, json.loads(text))).decode()
+def _converted(value: object, for_code: bool) -> ToolResult:
+    value = listed(value) if isinstance(value, Iterator) else value
+    rest, attachments = separate(value, for_code)
+    text = as_text(rest)
+    if not isinstance(rest, str) and (for_code or exact_json.has_number(rest)):
+        text = exact_json.dumps(readable(rest, json.loads(text)), separators=(",", ":"))
+    bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
+    exact = (
+        exact_form(value, attachments, lambda other: json.loads(as_text([other]))[0]) if for_code else None
+    )
+    return ToolResult("ok", text, attachments=attachments, form=_form_of(rest), exact=exact)
 
 
 def _form_of(value: object) -> ResultForm | None:
     return None if isinstance(value, str) else "none" if value is None else "json"
-
-
-def arguments_of(text: str) -> dict[str, Any]:
-    """Arguments as callers are shown them, whatever the model wrote."""
-    try:
-        value = well_formed_json(json.loads(text or "{}", parse_constant=str))
-        to_json(value)  # Refuses nesting too deep to be stored.
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

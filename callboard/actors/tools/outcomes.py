@@ -1,6 +1,7 @@
 """Putting what came of a call into the session: its result, or that it now waits for one from outside."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from callboard.actors import prompts, transfers
@@ -8,7 +9,8 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
-from callboard.actors.tools.execution import ToolResult, arguments_of
+from callboard.actors.tools.arguments import arguments_of
+from callboard.actors.tools.execution import ToolResult
 from callboard.actors.tools.results import as_text
 from callboard.messages.envelopes import ResolutionBody
 from callboard.messages.steps import Deferred
@@ -65,6 +67,7 @@ def resolve(job: JobContext, call: CallState, resolution: ResolutionBody) -> Non
         result = ToolResult("ok", as_text(value), form=form)
     else:
         result = ToolResult("ok", resolution.text, form="json")
+    result = replace(result, exact=resolution.exact)
     handoff = resolution.handoff or (call.handoff if result.outcome == "ok" else None)
     is_shared = any(tool.share for tool in job.agent.tools if tool.name == call.call.name)
     _answer(job, call, result, handoff, is_shared=is_shared)
@@ -79,7 +82,16 @@ def _answer(
         else None
     )
     if job.session.run:  # Code takes the result as it is. A model is told what else happened.
-        job.answer(call, result.outcome, result.text, note, handoff, result.attachments, form=result.form)
+        job.answer(
+            call,
+            result.outcome,
+            result.text,
+            note,
+            handoff,
+            result.attachments,
+            form=result.form,
+            exact=result.exact,
+        )
         return
     changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
     text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text

@@ -1,8 +1,8 @@
 """The parameters of a tool that has a JSON Schema in place of a signature."""
 
-import json
 from typing import Any
 
+from callboard.messages import exact_json
 from callboard.messages.json_schema import complaint_about
 from callboard.messages.values import well_formed_json
 
@@ -16,8 +16,8 @@ class SchemaParameters:
     def names(self) -> list[str]:
         return list(self.schema["properties"])
 
-    def parse(self, arguments: str) -> dict[str, Any]:
-        values = well_formed_json(json.loads(arguments))
+    def parse(self, arguments: str, exact: str | None = None) -> dict[str, Any]:
+        values = well_formed_json(exact_json.loads(arguments))
         if not isinstance(values, dict):
             raise ValueError("they must be a JSON object")
         if complaint := complaint_about(self.schema, values):

@@ -188,6 +188,7 @@ class Ended(Value):
     status: Literal["done", "cancelled", "failed"]
     text: str = ""
     output: Any = None
+    exact: str | None = None
     problem: Problem | None = None
     by: str | None = None
     draft: str | None = None

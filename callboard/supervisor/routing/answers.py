@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+from callboard.messages import exact_json
 from callboard.messages.envelopes import AlarmBody, Envelope, ReceiptBody, ResolutionBody, VerdictBody
 from callboard.messages.waits import Approval, Awaited, Pending
 from callboard.supervisor.routing.job_tree import JobState
@@ -12,6 +13,8 @@ from callboard.supervisor.routing.state import Settled, State
 
 def open_wait(state: State, job: JobState, awaited: Awaited, expires: float | None) -> None:
     times = {"created_at": state.now, "expires_at": expires and state.now + expires}
+    if call := job.calls.get(awaited.call):
+        call.is_deferring = False
     awaited = awaited.model_copy(update={**times, "background": bool(job.background)})
     if isinstance(awaited, Approval):
         state.tell("approval", job, approval=awaited)
@@ -75,11 +78,11 @@ def _close(state: State, job: JobState, id: str, outcome: Any, detail: str | Non
     else:
         state.settled[id] = Settled(tree.id, outcome, detail)
         if outcome == "approved" and details["arguments"] is None:
-            details["arguments"] = awaited.arguments
+            details |= {"arguments": awaited.arguments, "exact_arguments": awaited.exact_arguments}
         state.tell("decision", job, approval=awaited, outcome=outcome, **details)
 
 
 def digest_of(resolution: ResolutionBody) -> str:
     """The same for two resolutions that say the same, in whatever order a result's keys come."""
-    said = json.loads(resolution.text) if resolution.outcome == "ok" else resolution.text
-    return hashlib.sha256(json.dumps([said, resolution.handoff], sort_keys=True).encode()).hexdigest()
+    said = exact_json.loads(resolution.text) if resolution.outcome == "ok" else resolution.text
+    return hashlib.sha256(exact_json.canonical([said, resolution.handoff]).encode()).hexdigest()

@@ -231,6 +231,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             )
         case Started():
             job.calls[report.call].started = True
+            job.calls[report.call].is_deferring = bool(report.is_deferred)
         case Answered():
             call = job.calls.pop(report.call)
             answers.lapse(state, job, report.call)

@@ -9,21 +9,28 @@ from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.job_tree import JobTree
+from callboard.supervisor.routing.repeats import digest_of
 from callboard.supervisor.routing.state import State, waits_of
 
 
 def accept(state: State, queued: r.Queued) -> None:
     state.blobs.update(references_in(queued.entry))
+    state.digests[queued.turn] = digest_of(queued.entry, queued.data)
     if queued.entry.role == "note":
         state.notes.add(queued.turn)
+    if queued.turn in state.withdrawn:
+        state.withdrawn.remove(queued.turn)
+        state.endings.pop(queued.turn, None)
+        state.turns.pop(queued.turn, None)
     if queued.due is None:
         _enqueue(state, queued, is_told=bool(queued.is_told))
     else:
-        state.timers[queued.turn] = queued
+        state.timers[queued.turn], state.scheduled_at[queued.turn] = queued, state.now
         state.tell("scheduled", None, queued.turn, text=queued.entry.text, due_at=queued.due)
 
 
 def fall_due(state: State, turn: str) -> None:
+    del state.scheduled_at[turn]
     _enqueue(state, state.timers.pop(turn), is_told=bool(state.turn or state.queue))
 
 
@@ -36,8 +43,12 @@ def _enqueue(state: State, queued: r.Queued, *, is_told: bool) -> None:
 
 def withdraw(state: State, record: r.Withdrawn) -> None:
     turn = record.turn
+    waiting = state.timers.pop(turn, None) or next((one for one in state.queue if one.turn == turn), None)
     state.queue = [queued for queued in state.queue if queued.turn != turn]
-    state.timers.pop(turn, None)
+    state.scheduled_at.pop(turn, None)
+    if waiting and turn in state.notes and turn not in state.assignments:
+        state.withdrawn.add(turn)
+        state.handled.add(waiting.entry.id)  # Or a repeat of its frame would set it again.
     _conclude(
         state, Reply(id=turn, status="cancelled", agent=state.control or ""), record.problem, by=record.by
     )
@@ -102,7 +113,7 @@ def end(state: State, record: r.Ended) -> None:
         state.session(job.session).interrupted |= record.status != "done"
     status = "done" if record.status == "done" else "cancelled"
     reply = _reply(state, status=status, text=record.text, output=record.output)
-    _conclude(state, reply, record.problem, by=record.by, text=record.draft)
+    _conclude(state, reply, record.problem, by=record.by, text=record.draft, exact_output=record.exact)
     state.usage += reply.usage
     state.turn = None
 

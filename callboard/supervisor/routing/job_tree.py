@@ -23,6 +23,8 @@ Ids = dict[str, None]
 class OpenCall:
     tool: str
     started: bool = False
+    is_deferring: bool = False
+    """A deferred tool runs, and has yet to give its reference."""
 
 
 @dataclass(slots=True)

@@ -47,7 +47,16 @@ from callboard.messages.steps import (
     Step,
 )
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import background, budgets, queueing, timers, transfers, turns, waits
+from callboard.supervisor.routing import (
+    background,
+    budgets,
+    queueing,
+    repeats,
+    timers,
+    transfers,
+    turns,
+    waits,
+)
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
@@ -182,11 +191,13 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             yield from transfers.cancel_workers(state, job)
             yield transfers.post(state, envelope, job)
             yield from turns.open_job(state, envelope.id, chart)
-        case Finish(text=text) if job.assignment:
-            yield from transfers.send_back(state, job, "done", text)
-        case Finish(text=text, output=output):
+        case Finish(text=text, exact=exact) if job.task:
+            yield from transfers.send_back(
+                state, job, "done", text, exact=exact if job.task.task_id else None
+            )
+        case Finish(text=text, output=output, exact=exact):
             yield from transfers.cancel_workers(state, job)
-            yield r.Ended(status="done", text=text, output=output)
+            yield r.Ended(status="done", text=text, output=output, exact=exact)
         case Fail(problem=problem, whole_turn=whole_turn):
             whole_turn = whole_turn or _stops_batch(state, job, problem, chart)
             yield from turns.fail_job(state, state.tree_of(job).root if whole_turn else job, problem)
@@ -221,13 +232,7 @@ def _check_open(state: State) -> None:
 
 
 def _send(state: State, send: Send) -> Iterator[r.Record]:
-    # A replay names its own turn as `after`, and has no words to lose.
-    if (send.turn in state.notes or send.turn in state.background) and send.after != send.turn:
-        raise Conflict(
-            f"{send.turn!r} is the id of a note or of background work in conversation {state.id!r}. "
-            "Choose another."
-        )
-    if state.knows(send.turn):
+    if repeats.is_repeated_message(state, send):
         return
     if send.after is not None and send.after != next(reversed(state.turns), None):
         raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
@@ -254,9 +259,7 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
 
 
 def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
-    if note.turn in state.turns and note.turn not in state.notes:
-        raise Conflict(f"{note.turn!r} is the id of a message in conversation {state.id!r}. Choose another.")
-    if state.knows(note.turn):
+    if repeats.is_repeated_note(state, note, now):
         return
     if not state.exists:
         raise NotFound(f"There is no conversation {state.id!r}. A note needs one that has begun.")
@@ -267,8 +270,10 @@ def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
 
 
 def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
-    if state.knows(retry.turn):
+    if retry.turn in state.retries:
         return
+    if state.knows(retry.turn):
+        raise Conflict(f"{retry.turn!r} is the id of a message in conversation {state.id!r}. Choose another.")
     _check_open(state)
     ending = None if state.turn else state.ending(next(reversed(state.turns), ""))
     if not (ending and ending.error):
@@ -315,7 +320,10 @@ def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:
     _check_open(state)
     if state.entries.stored:
         raise Conflict(f"Conversation {state.id!r} has begun. History can only be loaded into a new one.")
-    entries = tuple(entry.model_copy(update={"position": n}) for n, entry in enumerate(history.entries, 1))
+    entries = tuple(
+        entry.model_copy(update={"position": n, "is_imported": entry.role != "user" or None})
+        for n, entry in enumerate(history.entries, 1)
+    )
     yield r.Stored(entries=entries, imported=True)
     body = MessageBody(transcript=tuple(entry.id for entry in entries))
     yield r.Posted(

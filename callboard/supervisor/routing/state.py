@@ -94,6 +94,12 @@ class State:
     """Every accepted message's id, with the number of events before it."""
     notes: set[str] = field(default_factory=set)
     """The ids of notes, and of background work, whose outcome will be one."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of each message and note, by which a repeat is recognised."""
+    scheduled_at: dict[str, float] = field(default_factory=dict)
+    """For each timer."""
+    withdrawn: set[str] = field(default_factory=set)
+    """The ids of the notes that were cancelled, and have not been used again."""
     retries: set[str] = field(default_factory=set)
     joined: dict[str, str] = field(default_factory=dict)
     """For each message that got no turn of its own: the turn that it joined."""

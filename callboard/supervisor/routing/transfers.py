@@ -34,6 +34,7 @@ def send_back(
     *,
     with_note: bool = True,
     by: str | None = None,
+    exact: str | None = None,
 ) -> Iterator[r.Record]:
     """End an assignment, and first those below it. A background one's outcome then comes as a note."""
     assert worker.assignment and worker.task
@@ -46,7 +47,7 @@ def send_back(
         conversation=state.id,
         sender=worker.agent,
         recipient=worker.assignment.sender,
-        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code, by=by),
+        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code, by=by, exact=exact),
     )
     origin = state.tree_of(worker).origin
     yield r.Posted(envelope=envelope, job=worker.id)

@@ -48,6 +48,18 @@ def decide(state: State, decision: Decide) -> Iterator[r.Record]:
     yield _post(approval, verdict)
 
 
+def deferring(state: State) -> set[str]:
+    """The calls whose reference is yet to come."""
+    jobs = (job for tree in state.trees for job in tree.jobs.values())
+    return {id for job in jobs for id, call in job.calls.items() if call.is_deferring}
+
+
+def is_known(state: State, name: str) -> bool:
+    """Whether no call that is yet to give its reference can be meant."""
+    pending = (one for one in open_waits(state).values() if isinstance(one, Pending))
+    return name in state.settled or any(name in (one.id, one.reference) for one in pending)
+
+
 def pending_id(state: State, name: str) -> str:
     """`name` is an id, or the reference of an open call, or else that of the newest settled one."""
     pending = [one for one in open_waits(state).values() if isinstance(one, Pending)]
@@ -70,6 +82,7 @@ def resolve(state: State, resolve: Resolve) -> Iterator[r.Record]:
         pending=resolve.pending,
         outcome="ok" if resolve.error is None else "error",
         text=resolve.result if resolve.error is None else resolve.error,
+        exact=resolve.exact,
         handoff=resolve.handoff,
         by=resolve.by,
     )

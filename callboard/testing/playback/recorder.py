@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from callboard.actors import prompts
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools.execution import arguments_of
+from callboard.actors.tools.arguments import arguments_of
 from callboard.messages.envelopes import ResolutionBody, VerdictBody
 from callboard.messages.events import Event
 from callboard.messages.steps import Asked, Data, Deferred, Progress
@@ -88,7 +88,7 @@ class _Recorder:
             case r.Posted() if isinstance(body := record.envelope.body, ResolutionBody):
                 answer = self._answer(body.pending)
                 answer.outcome, answer.text, answer.handoff = body.outcome, body.text, body.handoff
-                answer.by = body.by
+                answer.by, answer.exact = body.by, body.exact
             case r.Ended():
                 turn, problem = self._turn(state.current.id), record.problem
                 turn.agent, turn.output, turn.code = (
@@ -160,7 +160,7 @@ class _Recorder:
             entry = self._state.entries[change.entry] if change.entry else None
             text = entry.text if entry else change.text
             result.text = text.removeprefix(prompts.with_changed_arguments(call.arguments, ""))
-            result.outcome, result.form = change.outcome, change.form
+            result.outcome, result.form, result.exact = change.outcome, change.form, change.exact
             result.attachments = entry.attachments if entry else ()
         elif change.stage == "deferred":
             waits = (report.pending for report in step.reports if isinstance(report, Deferred))

@@ -63,6 +63,7 @@ class RecordedResult(_Part):
     outcome: Outcome
     text: str
     form: ResultForm | None = None
+    exact: str | None = None
     attachments: tuple[Attachment, ...] = ()
     handoff: str | None = None
     written: Data = Field(default_factory=dict)
@@ -81,6 +82,7 @@ class RecordedAnswer(_Part):
     outcome: Literal["approved", "denied", "ok", "error", "expired"] | None = None
     text: str | None = None
     """The reason, the error, or the result as JSON."""
+    exact: str | None = None
     edited: str | None = None
     handoff: str | None = None
     by: str | None = None

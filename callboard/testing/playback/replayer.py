@@ -10,7 +10,8 @@ from typing import TypeVar
 from callboard.actors import prompts
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools.execution import ToolResult, arguments_of
+from callboard.actors.tools.arguments import arguments_of
+from callboard.actors.tools.execution import ToolResult
 from callboard.messages import requests as q
 from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
 from callboard.messages.values import new_id
@@ -214,7 +215,7 @@ class Replayer:
             ctx.close()
         erased = frozenset(found.erased)
         return ToolResult(
-            found.outcome, found.text, ctx, found.written, erased, found.attachments, found.form
+            found.outcome, found.text, ctx, found.written, erased, found.attachments, found.form, found.exact
         )
 
     def now(self) -> float | None:
@@ -256,4 +257,6 @@ def _request(turn: str, id: str, answer: RecordedAnswer) -> q.Ask:
             approval=id, approve=approve, reason=answer.text, arguments=answer.edited, by=answer.by
         )
     result, error = (answer.text or "null", None) if answer.outcome == "ok" else ("null", answer.text)
-    return q.Resolve(pending=id, result=result, error=error, handoff=answer.handoff, by=answer.by)
+    return q.Resolve(
+        pending=id, result=result, exact=answer.exact, error=error, handoff=answer.handoff, by=answer.by
+    )

@@ -1,0 +1,1 @@
+"""The one way that a typed value travels between a model, a tool, a workflow, a caller and the store."""
