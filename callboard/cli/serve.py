@@ -4,9 +4,11 @@ import asyncio
 import importlib.util
 import os
 import sys
+import tempfile
 import webbrowser
 from collections.abc import Coroutine
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING, Annotated, Any
@@ -44,7 +46,7 @@ def serve(
     ] = None,
     port: PortOption = 8000,
     host: Annotated[
-        str, typer.Option("--host", metavar="HOST", help="Any address but loopback needs a token.")
+        str, typer.Option("--host", metavar="HOST", help="Any address but loopback needs a token of yours.")
     ] = "127.0.0.1",
     deployed: DeployedOption = None,
     address: AddressOption = None,
@@ -87,11 +89,12 @@ def serve(
     """Serve a team over HTTP: as an OpenAI model, over AG-UI, by its own API, and in a console.
 
     Tokens come from CALLBOARD_STAFF_TOKEN, CALLBOARD_STAFF_TOKENS (name=token, separated by commas) and
-    CALLBOARD_CLIENT_TOKENS (separated by commas).
+    CALLBOARD_CLIENT_TOKENS (separated by commas). Without any, a staff token is made and printed.
     """
     check_deployed(deployed, team, store, local, shards > 1, pass_env, ship)
     need_server_extra()
     from callboard.server import Access, http_server
+    from callboard.server.access import is_guarded, with_new_token
 
     load_env(Path.cwd())
     with ExitStack() as exits:
@@ -118,7 +121,10 @@ def serve(
             max_followers=max_followers,
         )
         listener = exits.enter_context(http_server.listen(host, port, access))
-        _run(http_server.serve(runtime, listener, access, drain, lambda url: _announce(runtime, access, url)))
+        if makes_token := not is_guarded(access):
+            access = with_new_token(access)
+        announce = partial(_announce, runtime, access, access.staff_token if makes_token else None)
+        _run(http_server.serve(runtime, listener, access, drain, announce))
 
 
 def _listed(variable: str) -> list[str]:
@@ -136,15 +142,25 @@ def _named_tokens() -> dict[str, str]:
 def open_console(runtime: Runtime, port: int, questions: tuple[str, ...]) -> None:
     """Serves on loopback, and shows the console in a browser with some questions to try."""
     from callboard.server import Access, http_server
+    from callboard.server.access import console_address, with_new_token
+
+    access = with_new_token(Access())
 
     def show(url: str) -> None:
-        print(f"The console is at {url}/ until you press Ctrl-C.", flush=True)
+        address = console_address(url, access.staff_token)
+        print(f"The console is at {address} until you press Ctrl-C.", flush=True)
         if sys.stdout.isatty():
+            # Every user of the machine can read a browser's arguments, so the token goes in a private file.
+            page = Path(folder, "console.html")
+            page.write_text(f'<!doctype html><meta http-equiv="refresh" content="0; url={address}">')
             # On a thread, because a browser's launcher may not return.
-            Thread(target=webbrowser.open, args=[url], daemon=True).start()
+            Thread(target=webbrowser.open, args=[page.as_uri()], daemon=True).start()
 
-    with http_server.listen("127.0.0.1", port, Access()) as listener:
-        _run(http_server.serve(runtime, listener, Access(), 2, show, questions))
+    with (
+        tempfile.TemporaryDirectory(prefix="callboard-console-") as folder,
+        http_server.listen("127.0.0.1", port, access) as listener,
+    ):
+        _run(http_server.serve(runtime, listener, access, 2, show, questions))
 
 
 def need_server_extra() -> None:
@@ -152,14 +168,17 @@ def need_server_extra() -> None:
         raise CallboardError(f"Serving needs more packages. {install_extra('server')}")
 
 
-def _announce(runtime: Runtime, access: "Access", url: str) -> None:
+def _announce(runtime: Runtime, access: "Access", made_token: str | None, url: str) -> None:
+    from callboard.server.access import console_address
+
     print(f"Serving {one_line(runtime.chart.name)} at {url}")
-    print(f"  Console  {url}/\n  OpenAI   {url}/v1\n  AG-UI    {url}/ag-ui")
+    print(f"  Console  {console_address(url, made_token)}\n  OpenAI   {url}/v1\n  AG-UI    {url}/ag-ui")
     print(f"  API      {url}/api/openapi.json")
-    has_staff = access.staff_token or access.staff_tokens or access.authenticate
-    if not (has_staff or access.client_tokens):
-        print("No token is set, so everyone on this machine is staff.")
-    elif not has_staff:
+    if made_token:
+        print(
+            "The token in the console's address is also the API key. To keep one, set CALLBOARD_STAFF_TOKEN."
+        )
+    elif not (access.staff_token or access.staff_tokens or access.authenticate):
         print("CALLBOARD_STAFF_TOKEN is not set, so nobody can use the console or give staff's approvals.")
     sys.stdout.flush()
 

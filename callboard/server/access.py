@@ -1,8 +1,9 @@
 """Who may use a server, from where, and how much."""
 
 import ipaddress
+import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -41,7 +42,7 @@ Authenticate = Callable[[Request], Principal | Awaitable[Principal | None] | Non
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """Without any token or `authenticate`, only this machine is served, and everyone on it is staff.
+    """Without any token or `authenticate`, the server makes a staff token at its start, and prints it.
 
     Args:
         staff_token: May use the console, see every conversation and decide any approval.
@@ -49,7 +50,7 @@ class Access:
         authenticate: For a request without one of the tokens: who sent it, or None. It may be async.
         client_tokens: Each may only talk, in conversations that were started with it.
         show_tools: Whether clients see tool calls, their results and workers.
-        hosts: The names, besides loopback's, under which the server is reached. With a token, any by default.
+        hosts: The names, besides loopback's, under which the server is reached. By default, any.
         origins: Web pages elsewhere that may call the server, such as `https://shop.example`.
         client_rate, staff_rate: Requests a minute, for each token and address.
         max_body: The largest request, in bytes.
@@ -114,6 +115,15 @@ def tokens_of(access: Access) -> list[str]:
 
 def is_guarded(access: Access) -> bool:
     return bool(access.authenticate or tokens_of(access))
+
+
+def with_new_token(access: Access) -> Access:
+    return replace(access, staff_token=secrets.token_hex(24))
+
+
+def console_address(url: str, token: str | None) -> str:
+    """A browser sends no fragment, so the token reaches no log. The console takes it out of the address."""
+    return f"{url}/#token={token}" if token else f"{url}/"
 
 
 @lru_cache(maxsize=256)

@@ -14,8 +14,6 @@ log = logging.getLogger("callboard")
 
 
 async def identify(access: Access, request: Request) -> Requester | None:
-    if not is_guarded(access):
-        return Requester()
     scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
     for token in tokens_of(access) if scheme.lower() == b"bearer" else ():
         if hmac.compare_digest(token.encode(), given.strip()):
@@ -53,12 +51,12 @@ def admits_host(access: Access, host: str) -> bool:
         return False
     if is_loopback(name) or name in map(host_name, access.hosts):
         return True
-    return is_guarded(access) and not access.hosts
+    return not access.hosts
 
 
 def check_listening(access: Access, host: str) -> None:
     if not is_loopback(host) and not is_guarded(access):
         raise InvalidInput(
-            f"Listening on {host!r} would let others use the team without a token. "
+            f"Listening on {host!r} needs a token of your own. "
             "Set CALLBOARD_STAFF_TOKEN or CALLBOARD_CLIENT_TOKENS, or stay on 127.0.0.1."
         )

@@ -1,5 +1,6 @@
 """The ASGI app: the middleware, and behind it each protocol's routes and the console."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -14,7 +15,7 @@ from starlette.staticfiles import StaticFiles
 from callboard.messages.errors import ClusterError
 from callboard.runtime.runtime import Runtime
 from callboard.server import errors
-from callboard.server.access import Access, is_guarded
+from callboard.server.access import Access, console_address, is_guarded, with_new_token
 from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, staff
 from callboard.server.as_model import chat, models, responses
@@ -41,9 +42,12 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         generate_unique_id_function=lambda route: route.name,
     )
     access = access or Access()
-    context = app.state.context = ServerContext(
-        runtime, suggestions, StreamLimit(access.max_followers), is_guarded(access)
-    )
+    if not is_guarded(access):
+        access = with_new_token(access)
+        # Printed and not logged, since logs are kept and shipped.
+        address = console_address("<the app's address>", access.staff_token)
+        print(f"Callboard was given no token, so it made one. The console is at {address}", file=sys.stderr)
+    context = app.state.context = ServerContext(runtime, suggestions, StreamLimit(access.max_followers))
     app.add_middleware(AccessMiddleware, access=access, metrics=context.metrics)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.answer_error)

@@ -10,7 +10,7 @@ from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.waits import Pending
 from callboard.runtime.conversation import Conversation, Sending
 from callboard.server.client_messages import BETWEEN_MESSAGES
-from callboard.server.stored_events import outlines
+from callboard.server.stored_events import outlines, replay
 from callboard.team.chart import Chart
 
 
@@ -58,7 +58,21 @@ class ClientTools:
                 yield event
 
 
-def stream_with(
+async def stream_with(
     tools: ClientTools | None, chat: Conversation, text: str, **options: Unpack[Sending]
 ) -> AsyncGenerator[Event]:
-    return tools.stream(chat, text, **options) if tools else chat.stream(text, **options)
+    """The turn's id comes from the client's request, so a known id is a repeat.
+
+    Its text may differ all the same, since that depends on what the conversation lacked at the time.
+    """
+    events = tools.stream(chat, text, **options) if tools else chat.stream(text, **options)
+    try:
+        first = await anext(events)
+    except Conflict:
+        if not (turn := options.get("id")) or turn not in await outlines(chat):
+            raise
+        first = await anext(events := replay(chat, turn))
+    async with aclosing(events):
+        yield first
+        async for event in events:
+            yield event

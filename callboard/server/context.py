@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from starlette.requests import Request
 
@@ -30,8 +31,8 @@ class ServerContext:
     runtime: Runtime
     suggestions: Sequence[str]
     stream_limit: StreamLimit
-    is_guarded: bool
     metrics: Metrics = field(default_factory=Metrics)
+    attempt_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the server begins to stop. It ends the streams that would otherwise go on for good."""
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import Any
 
@@ -93,7 +93,11 @@ HANDLED = (HttpRefusal, CallboardError, ValidationError, RequestValidationError,
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
-    return refusal_of(error, request.scope.get("requester")).response(route_path(request.scope))
+    refusal = refusal_of(error, request.scope.get("requester"))
+    # The Vercel AI SDK repeats a 409 or a 5xx whatever the headers say, and does not mark the repeat.
+    if "ai-sdk" in request.headers.get("user-agent", "") and (refusal.status == 409 or refusal.status >= 500):
+        refusal = replace(refusal, status=HTTPStatus.FAILED_DEPENDENCY)
+    return refusal.response(route_path(request.scope))
 
 
 def route_path(scope: Scope) -> str:

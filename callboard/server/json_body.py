@@ -6,8 +6,14 @@ and is only parsed once it is known to hold few enough values.
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
+from fastapi.routing import APIRoute
+from starlette.requests import Request
+from starlette.responses import Response
+
+from callboard.messages import exact_json
 from callboard.messages.values import well_formed
 from callboard.server.errors import HttpRefusal
 
@@ -16,8 +22,30 @@ _DIGITS_FOR_A_VALUE = 10
 _SLICE = 100_000
 
 
+async def read_json(request: Request) -> Any:
+    """A body that has been checked. None if it is empty."""
+    return exact_json.loads(await request.body() or "null")
+
+
+class _ExactRequest(Request):
+    async def json(self) -> Any:
+        return await read_json(self)
+
+
+class ExactRoute(APIRoute):
+    """Reads its body without rounding a number."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_exactly(request: Request) -> Response:
+            return await handle(_ExactRequest(request.scope, request.receive))
+
+        return handle_exactly
+
+
 async def checked_json(body: bytes) -> bytes:
-    """Gives the body in UTF-8, with U+FFFD for each half of a surrogate pair."""
+    """Gives the body in UTF-8, with its numbers as written and U+FFFD for each half of a surrogate pair."""
     return _rewritten(body) if len(body) < _SLICE else await asyncio.to_thread(_rewritten, body)
 
 
@@ -26,7 +54,7 @@ def _rewritten(body: bytes) -> bytes:
         text = body.decode(json.detect_encoding(body))
         if len(text) > MOST_VALUES:
             _check_values(text)
-        text = json.dumps(json.loads(text, parse_constant=_refuse), ensure_ascii=False)
+        text = exact_json.dumps(exact_json.loads(text, parse_constant=_refuse))
     except (ValueError, RecursionError) as error:
         raise HttpRefusal(400, "InvalidInput", f"The body is not valid JSON in UTF-8: {error}.") from None
     return b"".join(well_formed(part).encode() for part in _slices(text))

@@ -1,4 +1,4 @@
-"""Every request passes here first: its address, Host, Origin, token, rate, size and syntax.
+"""Every request passes here first: its Host, Origin, token, rate, size and syntax.
 
 This is plain ASGI, and adds nothing to the cost of a streamed chunk but one call.
 """
@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from callboard.server.access import Access, is_guarded, is_loopback
+from callboard.server.access import Access
 from callboard.server.admission import admits_host, identify
 from callboard.server.errors import HttpRefusal, route_path
 from callboard.server.json_body import checked_json
@@ -26,7 +26,7 @@ _PUBLIC = ("/", "/healthz", "/api/openapi.json")
 _SAFETY = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
-    (b"cache-control", b"no-cache"),
+    (b"cache-control", b"no-store"),
     (b"vary", b"origin"),
     (
         b"content-security-policy",
@@ -65,7 +65,7 @@ class AccessMiddleware:
 
         try:
             if path != "/healthz":  # A probe comes by address, and learns nothing.
-                self._check_source(scope, headers, None if allowed_origin else origin)
+                self._check_source(headers, None if allowed_origin else origin)
             if allowed_origin and scope["method"] == "OPTIONS":
                 return await _preflight(headers)(scope, receive, respond)
             await self._admit(scope, path, began)
@@ -75,12 +75,7 @@ class AccessMiddleware:
             return await refusal.response(path)(scope, receive, respond)
         return await self._app(scope, receive, respond)
 
-    def _check_source(self, scope: Scope, headers: Headers, origin: bytes | None) -> None:
-        # A mounted app does not choose where its host listens.
-        if not is_guarded(self._access) and scope.get("client") and not is_loopback(scope["client"][0]):
-            raise HttpRefusal(
-                403, "Forbidden", "This server has no token, so it only serves its own machine."
-            )
+    def _check_source(self, headers: Headers, origin: bytes | None) -> None:
         host = headers.get(b"host", b"")
         if not admits_host(self._access, host.decode("latin-1")):
             raise HttpRefusal(403, "Forbidden", "This server does not answer to that Host. See --allow-host.")
@@ -88,11 +83,14 @@ class AccessMiddleware:
             raise HttpRefusal(403, "Forbidden", "Pages from that Origin may not call. See --allow-origin.")
 
     async def _admit(self, scope: Scope, path: str, now: float) -> None:
-        is_public = path in _PUBLIC or path.startswith("/console/")
+        is_file = path.startswith("/console/")
+        is_public = is_file or path in _PUBLIC
         requester = scope["requester"] = (
-            None if path == "/healthz" else await identify(self._access, Request(scope))
+            None if is_file or path == "/healthz" else await identify(self._access, Request(scope))
         )
-        throttle = self._staff_throttle if requester and requester.is_staff else self._client_throttle
+        # The console is dozens of files, which a browser fetches without the token.
+        is_ample = requester.is_staff if requester else is_file
+        throttle = self._staff_throttle if is_ample else self._client_throttle
         if path != "/healthz" and (seconds := throttle.wait((requester, address_of(scope)), now)):
             message = f"Too many requests. Try again in {seconds} s."
             raise HttpRefusal(429, "RateLimitExceeded", message, headers={"retry-after": str(seconds)})

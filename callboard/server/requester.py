@@ -14,6 +14,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound
+from callboard.messages.events import Event
 from callboard.messages.transcript import Attachment
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
@@ -23,6 +24,7 @@ PREFIX = "web_"
 SECRET_CHARACTERS = 32
 """A name that a client chooses is taken for a secret from this length on. A UUID will do."""
 
+_MISHAPS = {"error": "The tool failed.", "unknown": "The outcome is unknown."}
 _NONCE = 24
 _SIGNATURE = 12
 
@@ -45,6 +47,13 @@ class Requester(Viewer):
     def need_staff(self, what: str = "This") -> None:
         if not self.is_staff:
             raise Forbidden(f"{what} needs a staff token or a staff sign-in.")
+
+    def view(self, event: Event) -> Event | None:
+        """A client that is shown tools is still shown no exception, which may quote anything."""
+        seen = Viewer.view(self, event)
+        if seen and not self.is_staff and seen.type == "tool_result" and seen.outcome in _MISHAPS:
+            return seen.model_copy(update={"text": _MISHAPS[seen.outcome]})
+        return seen
 
     # Conversations
 

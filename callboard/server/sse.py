@@ -46,7 +46,7 @@ class EventStream(Response):
 
     async def _stream(self, receive: Receive, send: Send) -> None:
         filling = asyncio.create_task(self._fill())
-        tasks: list[asyncio.Task[Any]] = [filling, asyncio.create_task(_until_disconnect(receive))]
+        tasks: list[asyncio.Task[Any]] = [filling, asyncio.create_task(until_disconnect(receive))]
         tasks += [asyncio.create_task(self._until.wait())] if self._until else []
         for task in tasks:
             task.add_done_callback(lambda _: self._ready.set())
@@ -79,6 +79,6 @@ class EventStream(Response):
                     await self._room.wait()
 
 
-async def _until_disconnect(receive: Receive) -> None:
+async def until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

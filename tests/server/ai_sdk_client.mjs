@@ -11,7 +11,7 @@ const recording = (url, options) => (bodies.push(JSON.parse(options.body)), fetc
 const model = createOpenAI({ baseURL, apiKey, fetch: recording })[api]("desk");
 for (const content of texts) {
   messages.push({ role: "user", content });
-  const result = await ai[how]({ model, messages });
+  const result = await Promise.resolve(ai[how]({ model, messages })).catch((error) => ({ text: error.message, response: { messages: [] } }));
   answers.push(await result.text);
   messages.push(...(await result.response).messages);
 }

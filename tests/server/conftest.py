@@ -2,7 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 from console_kit import open_page
-from server_kit import Desk, serving
+from server_kit import STAFF, Desk, bearer, serving
 
 
 @pytest.fixture
@@ -11,9 +11,16 @@ def desk():
 
 
 @pytest.fixture
-async def page():
+async def stranger():
+    """A page that has not signed in."""
     async with open_page() as opened:
         yield opened
+
+
+@pytest.fixture
+async def page(stranger):
+    await stranger.context.set_extra_http_headers(bearer(STAFF))
+    return stranger
 
 
 @pytest.fixture

@@ -4,13 +4,14 @@ import asyncio
 import json
 import threading
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import httpx2
 from openai import AsyncOpenAI
 
 from callboard import Agent, Runtime, tool
 from callboard.server import Access
+from callboard.server.access import is_guarded
 from callboard.server.http_server import Server, listen, url_of
 from callboard.testing import assign, call, transfer
 
@@ -33,7 +34,7 @@ class Served:
     runtime: Runtime
     http: httpx2.AsyncClient
 
-    def openai(self, token="unused"):
+    def openai(self, token=STAFF):
         return AsyncOpenAI(base_url=f"{self.url}/v1", api_key=token, http_client=self.http)
 
     async def get(self, path, token=None, **options):
@@ -48,12 +49,17 @@ class Served:
 
 @asynccontextmanager
 async def serving(runtime, access=None, port=0):
-    access = access or Access()
+    """If `access` has no token, the server gets the staff's, and `http` sends it with every request."""
+    access, token = access or Access(), None
+    if not is_guarded(access):
+        access, token = replace(access, staff_token=STAFF), STAFF
     with listen("127.0.0.1", port, access) as listener:
         server, url = Server(runtime, access, drain=0), url_of(listener)
         running = asyncio.create_task(server.serve([listener]))
         try:
-            async with httpx2.AsyncClient(base_url=url, timeout=60, trust_env=False, verify=False) as http:
+            async with httpx2.AsyncClient(
+                base_url=url, headers=bearer(token), timeout=60, trust_env=False, verify=False
+            ) as http:
                 yield Served(url, runtime, http)
         finally:
             server.stop()

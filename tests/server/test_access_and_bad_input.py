@@ -59,16 +59,20 @@ def test_unsafe_settings_are_refused(options):
         Access(**options)
 
 
-async def test_a_mounted_app_works_and_still_serves_only_its_own_machine(start, desk):
+async def test_a_mounted_app_without_a_token_makes_one(start, desk, capsys, caplog):
     runtime = await start(*desk.agents, play=desk.play)
     app = Starlette(routes=[Mount("/desk", create_app(runtime))])
-    async with in_process(app) as near, in_process(app, client=("192.0.2.1", 1)) as far:
-        reply = await near.post("/desk/api/conversations/a%2Fb/messages", json={"text": "hi"})
+    token = capsys.readouterr().err.partition("/#token=")[2].strip()
+    async with in_process(app) as http:
+        assert_refused(await http.get("/desk/api/conversations"), 401)
+        assert (await http.post("/desk/v1/responses", json={})).status_code == 401
+        assert (await http.get("/desk/console/main.js")).status_code == 200
+        http.headers.update(bearer(token))
+        reply = await http.post("/desk/api/conversations/a%2Fb/messages", json={"text": "hi"})
         assert reply.json()["text"] == "You said hi"
-        assert (await near.get("/desk/console/main.js")).status_code == 200
-        assert (await near.post("/desk/v1/responses", json={})).json()["error"]["param"] == "model"
-        assert (await far.get("/desk/api/team")).status_code == 403
+        assert (await http.post("/desk/v1/responses", json={})).json()["error"]["param"] == "model"
     assert [one.id for one in await runtime.conversations()] == ["a/b"]
+    assert token not in caplog.text
 
 
 async def test_a_page_elsewhere_cannot_drive_the_server(serve):

@@ -125,7 +125,7 @@ async def test_a_run_without_a_new_message_brings_what_followed_an_approval(serv
 async def test_withdrawn_text_leaves_the_clients_messages(serve):
     broken = faults.drop(Answer("A false start that goes on", chunk_delay=0.05), after=2)
     served = await serve(Agent("solo"), play=script(solo=[broken, "Right."]))
-    async with official_client(served, "unused") as run:
+    async with official_client(served, STAFF) as run:
         events, messages = await run(say="hi")
     assert "MESSAGES_SNAPSHOT" in types(events)
     assert said(messages) == [("user", "hi"), ("solo", "Right.")]

@@ -61,7 +61,8 @@ async def test_a_handoff_its_envelope_and_a_closed_case(serve, page):
     await expect(page.locator("#conversations li")).to_contain_text(["Another case", "closed"])
 
 
-async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve, desk, page):
+async def test_staff_sign_in_and_approve_a_workers_call_in_a_narrow_window(serve, desk, stranger):
+    page = stranger
     served = await serve(access=with_tokens())
     await served.post(f"{await served.new_chat(CLIENT)}/messages", CLIENT, text="audit refund")
     await page.set_viewport_size({"width": 360, "height": 640})

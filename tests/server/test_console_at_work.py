@@ -46,7 +46,8 @@ async def after_two_refreshes(page):
             pass
 
 
-async def test_a_card_says_whose_and_why_and_then_who_decided_and_what_came_of_it(shop, page):
+async def test_a_card_says_whose_and_why_and_then_who_decided_and_what_came_of_it(shop, stranger):
+    page = stranger
     served = await shop(access=with_tokens(staff_tokens={"ann": ANN}))
     chat = served.runtime.conversation("case", owner="kim")
     for text in ("My kettle leaks", "refund"):

@@ -25,6 +25,7 @@ async def test_staff_read_what_was_handed_over_answer_and_hand_back(serve, plann
     assert (await chat.wait()).text == "Ann here."
 
     await page.get_by_role("link", name="Open the conversation").click()
+    await button(page, "Write as the customer").click()
     await say(page, "thanks")
     await button(page, "Hand back to bot").click()
     await expect(page.locator(".by-agent").last).to_contain_text("botre thanks")

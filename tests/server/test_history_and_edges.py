@@ -111,7 +111,7 @@ async def test_deleting_a_conversation_takes_its_bookmarks_along(serve, store):
     kept = await talk(served, "other")
     before = ids_in(store)
     doomed = await talk(served, *"abcde")
-    assert len(ids_in(store) - before) == 1 + 5
+    assert len(ids_in(store) - before) == 1 + 5 + 2  # Itself, its answers, and its first attempt.
     assert (await served.http.delete(f"/api/conversations/{doomed}")).status_code == 204
     assert ids_in(store) == before and kept in before
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 
 import pytest
+from server_kit import STAFF
 
 from callboard import Agent
 
@@ -35,6 +36,7 @@ async def test_made_up_requests_get_the_documented_answers(serve, emulator, tmp_
         *command,
         f"{served.url}/api/openapi.json",
         *options.split(),
+        f"--header=Authorization: Bearer {STAFF}",
         cwd=tmp_path,
         stdout=asyncio.subprocess.PIPE,
     )

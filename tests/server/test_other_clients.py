@@ -12,7 +12,7 @@ import pytest
 from helpers import missing, until
 from openai_kit import WAYS, assistant, by_chat, by_responses, transcripts, user
 from pydantic import BaseModel
-from server_kit import CLIENT, OTHER_CLIENT, with_tokens
+from server_kit import CLIENT, OTHER_CLIENT, STAFF, with_tokens
 
 from callboard import Agent
 from callboard.testing import call, faults
@@ -21,18 +21,32 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache"
 
 
+async def through_the_ai_sdk(served, *arguments):
+    if not shutil.which("node") or not (CACHE / "ai-sdk/node_modules/ai").is_dir():
+        missing("Node.js or the Vercel AI SDK is not installed. Run .ci/clients.")
+    program = ("node", HERE / "ai_sdk_client.mjs", CACHE / "ai-sdk", f"{served.url}/v1")
+    node = await asyncio.create_subprocess_exec(*program, *arguments, stdout=asyncio.subprocess.PIPE)
+    return json.loads((await node.communicate())[0])
+
+
+@pytest.mark.parametrize("api", ["responses", "chat"])
+async def test_the_vercel_ai_sdk_does_not_ask_again_for_a_failed_turn(serve, desk, api):
+    def play(request):
+        return faults.quota() if request.agent == "billing" and request.results else desk.play(request)
+
+    served = await serve(access=with_tokens(), play=play)
+    desk.gate.set()
+    result = await through_the_ai_sdk(served, CLIENT, api, "generateText", "dawdle")
+    assert "could not answer" in result["answers"][0]
+    assert (len(result["bodies"]), desk.ran) == (1, ["dawdle"])
+
+
 @pytest.mark.parametrize("how", ["generateText", "streamText"])
 @pytest.mark.parametrize("api", ["responses", "chat"])
 async def test_the_vercel_ai_sdk_holds_a_conversation(serve, emulator, api, how):
-    if not shutil.which("node") or not (CACHE / "ai-sdk/node_modules/ai").is_dir():
-        missing("Node.js or the Vercel AI SDK is not installed. Run .ci/clients.")
     # A reference is a secret, so it finds a client's conversation. Text alone finds only staff's.
-    served = await serve(access=with_tokens() if api == "responses" else None)
-    arguments = (HERE / "ai_sdk_client.mjs", CACHE / "ai-sdk", f"{served.url}/v1", CLIENT, api, how)
-    node = await asyncio.create_subprocess_exec(
-        "node", *arguments, "lookup", "two", "three", stdout=asyncio.subprocess.PIPE
-    )
-    result = json.loads((await node.communicate())[0])
+    served, token = await serve(access=with_tokens()), CLIENT if api == "responses" else STAFF
+    result = await through_the_ai_sdk(served, token, api, how, "lookup", "two", "three")
     assert result["answers"] == ["billing got internal ledger row", "You said two", "You said three"]
     assert json.dumps(result["bodies"][-1]).count("item_reference") == (2 if api == "responses" else 0)
     assert await transcripts(served.runtime) == [["lookup", "two", "three"]]

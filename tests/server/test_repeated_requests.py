@@ -8,11 +8,13 @@ from uuid import uuid4
 import openai
 import pytest
 from helpers import until
+from openai.types.responses import ResponseFailedEvent
 from openai_kit import (
     SECRET,
     WAYS,
     assistant,
     by_chat,
+    by_chat_stream,
     by_responses,
     by_responses_stream,
     go_on,
@@ -109,7 +111,16 @@ async def test_a_failed_turn_forbids_a_retry_in_its_header_and_in_its_stream(ser
     *_, error, failed = events_in(
         await served.post("/v1/responses", CLIENT, model="desk", input="pay", stream=True)
     )
-    assert {error["code"], error["error"]["code"], failed["response"]["error"]["code"]} == {"turn_failed"}
+    assert {error["code"], error["error"]["code"]} == {"turn_failed"}
+    assert ResponseFailedEvent.model_validate(failed).response.error.code == "server_error"
+
+
+@pytest.mark.parametrize("ask", [by_chat_stream, by_responses_stream])
+async def test_a_turn_that_fails_after_some_text_ends_its_stream_as_failed(served, emulator, ask):
+    emulator.play = lambda _: faults.incomplete("Half of this")
+    with pytest.raises(openai.APIError) as caught:
+        await ask(served.openai(CLIENT), [user("hi")])
+    assert caught.value.code == "turn_failed"
 
 
 async def test_a_key_with_a_previous_response_gives_the_same_response(served, payments):
@@ -139,7 +150,9 @@ async def test_a_key_gives_nobody_anothers_answer(served, payments):
     assert await by_chat(client, [user("hello")], **keyed(key)) == "ok"
     assert await by_chat(served.openai(OTHER_CLIENT), [user("pay")], **keyed(key)) == "payment 2"
     # A short key could be anybody's, unless a secret comes with it.
-    assert [await by_chat(client, [user("pay")], **keyed("1")) for _ in "ab"] == ["payment 3", "payment 4"]
+    assert [await by_chat(client, [user("pay")], **keyed(key)) for key in "12"] == ["payment 3", "payment 4"]
+    with pytest.raises(openai.ConflictError, match="nothing was run"):
+        await by_chat(client, [user("pay")], **keyed("1"))
     assert {await by_chat(client, [user("pay")], **keyed("1", user=SECRET)) for _ in "ab"} == {"payment 5"}
 
 

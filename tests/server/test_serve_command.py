@@ -52,8 +52,10 @@ async def running(folder, *arguments, **variables):
 
 async def client_of(process, token=None):
     async for line in process.stdout:
-        if found := re.search(r"http://127\.0\.0\.1:\d+", line.decode()):
-            return httpx2.AsyncClient(base_url=found[0], headers=bearer(token), timeout=120, trust_env=False)
+        if found := re.search(r"(http://127\.0\.0\.1:\d+)/(?:#token=(\w+))?\s", line.decode()):
+            assert bool(token) != bool(found[2])  # Only a token that the server has made is printed.
+            headers = bearer(token or found[2])
+            return httpx2.AsyncClient(base_url=found[1], headers=headers, timeout=120, trust_env=False)
     raise AssertionError((await process.stderr.read()).decode())
 
 
@@ -93,6 +95,20 @@ async def test_sigterm_lets_turns_on_ray_finish_and_leaves_no_process(tmp_path, 
         assert (await runtime.conversation("left").wait()).text == "Done."
 
 
+async def test_without_a_token_each_start_makes_its_own(tmp_path, emulator):
+    (tmp_path / "desk_team.py").write_text(TEAM)
+    arguments, earlier = ("serve", "desk_team.py", "--port", "0", "--address", "inline"), ""
+    for _ in range(2):
+        async with (
+            running(tmp_path, *arguments, OPENAI_BASE_URL=emulator.base_url) as process,
+            await client_of(process) as http,
+        ):
+            for path in ("/api/conversations", "/v1/models", "/metrics"):
+                assert (await http.get(path)).status_code == 200
+                assert (await http.get(path, headers={"authorization": earlier})).status_code == 401
+            earlier = http.headers["authorization"]
+
+
 async def test_a_port_in_use_is_one_clear_error(tmp_path, emulator, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", emulator.base_url)
     (tmp_path / "desk_team.py").write_text(TEAM)
@@ -111,6 +127,7 @@ async def test_the_demo_opens_the_console_on_its_desk(tmp_path):
         await client_of(process) as http,
     ):
         assert "<title>Callboard</title>" in (await http.get("/")).text
+        assert (await http.get("/api/team", headers={"authorization": ""})).status_code == 401
         question = (await http.get("/api/suggestions")).json()[0]
         reply = await http.post("/api/conversations/demo/messages", json={"text": question})
         assert reply.json()["agent"] == "billing"

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 from helpers import until
-from server_kit import serving
+from server_kit import STAFF, serving
 
 from callboard import Agent, Blocked, Model, Retries, Runtime, Team, TurnFailed, workflow
 from callboard.testing import call, faults
@@ -64,7 +64,7 @@ def billing():
 
 
 @pytest.fixture
-async def relay(emulator, billing, tmp_path):
+async def relay(emulator, billing, tmp_path, monkeypatch):
     """In front of the served team."""
 
     async def refund() -> str:
@@ -74,6 +74,7 @@ async def relay(emulator, billing, tmp_path):
         if "forbidden" in text:
             raise Blocked("Not that.")
 
+    monkeypatch.setenv("BILLING_TOKEN", STAFF)
     emulator.play = billing.play
     team = Team(
         Agent("billing", tools=[refund], input_guardrails=[guard]),
@@ -96,8 +97,15 @@ async def relay(emulator, billing, tmp_path):
 @pytest.fixture
 def front(relay, start):
     async def open_front(way):
-        fallback = Model("billing", base_url=relay.url, api="chat")
-        model = Model("billing", base_url=relay.url, retries=QUICK, fallback=fallback, **way)
+        fallback = Model("billing", base_url=relay.url, api_key_env="BILLING_TOKEN", api="chat")
+        model = Model(
+            "billing",
+            base_url=relay.url,
+            api_key_env="BILLING_TOKEN",
+            retries=QUICK,
+            fallback=fallback,
+            **way,
+        )
         return (await start(Agent("front"), model=model)).conversation("c")
 
     return open_front
@@ -180,7 +188,9 @@ async def test_a_retry_after_a_lost_answer_fetches_it(start, billing, relay, emu
         return await ctx.assign("front", message)
 
     emulator.play = lambda request: "Refunded." if request.results else call("refund")
-    model = Model("billing", base_url=relay.url, retries=Retries(attempts=1), **way)
+    model = Model(
+        "billing", base_url=relay.url, api_key_env="BILLING_TOKEN", retries=Retries(attempts=1), **way
+    )
     chat = (await start(*[flow] * is_worker, Agent("front"), model=model)).conversation()
     billing.may_answer.clear()
     turn = asyncio.create_task(chat.send("Refund me"))

@@ -265,9 +265,12 @@ async def test_usage_and_attachments_pass_through_chat(serve, emulator):
 
 
 @pytest.mark.parametrize("options", [{}, {"state": "chain"}, {"api": "chat"}], ids=str)
-async def test_one_team_is_the_model_of_another(serve, tmp_path, options):
+async def test_one_team_is_the_model_of_another(serve, tmp_path, monkeypatch, options):
+    monkeypatch.setenv("DESK_TOKEN", STAFF)
     inner = await serve()
-    outer = Team(Agent("front"), model=Model("desk", base_url=f"{inner.url}/v1", **options))
+    outer = Team(
+        Agent("front"), model=Model("desk", base_url=f"{inner.url}/v1", api_key_env="DESK_TOKEN", **options)
+    )
     async with Runtime(outer, address="inline", store=tmp_path / "outer.db") as runtime:
         chat = runtime.conversation()
         answers = [(await chat.send(text)).text for text in ("one", "two", "three")]

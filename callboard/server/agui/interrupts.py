@@ -24,6 +24,7 @@ _SCHEMA = InterruptAnswer.model_json_schema()
 
 def interrupt_for(approval: Approval, *, call_was_shown: bool, subagent: str | None) -> core.Interrupt:
     expiry = approval.expires_at
+    exact = {"exactArguments": approval.exact_arguments} if approval.exact_arguments else {}
     return core.Interrupt(
         id=approval.id,
         reason="tool_call" if call_was_shown else "confirmation",
@@ -32,5 +33,5 @@ def interrupt_for(approval: Approval, *, call_was_shown: bool, subagent: str | N
         subagent_run_id=subagent,
         response_schema=_SCHEMA,
         expires_at=None if expiry is None else datetime.fromtimestamp(expiry, UTC).isoformat(),
-        metadata={"agent": approval.agent, "tool": approval.tool, "arguments": approval.arguments},
+        metadata={"agent": approval.agent, "tool": approval.tool, "arguments": approval.arguments} | exact,
     )

@@ -19,6 +19,7 @@ from callboard.server.client_messages import MOST_MESSAGES, ClientMessages, text
 from callboard.server.client_tools import ClientResult, ClientTools, stream_with, takes_client_tools
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
+from callboard.server.json_body import read_json
 from callboard.server.requester import Requester
 from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
@@ -26,7 +27,8 @@ from callboard.server.stored_events import replay
 
 
 async def run_agent(request: Request) -> Response:
-    run, requester = core.RunAgentInput.model_validate_json(await request.body()), requester_of(request)
+    run = core.RunAgentInput.model_validate(await read_json(request))
+    requester = requester_of(request)
     if len(run.messages) > MOST_MESSAGES:
         raise InvalidInput(f"A run may have up to {MOST_MESSAGES:,} messages.")
     runtime = context_of(request).runtime

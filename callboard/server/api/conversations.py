@@ -27,6 +27,7 @@ from callboard.server.api.shapes import (
 )
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
+from callboard.server.json_body import ExactRoute
 from callboard.server.markdown import html_of
 from callboard.server.middleware import address_of
 from callboard.server.requester import Requester
@@ -34,7 +35,11 @@ from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import events_after, newest_event_about
 
 router = APIRouter(
-    prefix="/api/conversations", tags=["talk"], dependencies=[shapes.TOKEN], responses=shapes.FAILURES
+    prefix="/api/conversations",
+    tags=["talk"],
+    dependencies=[shapes.TOKEN],
+    responses=shapes.FAILURES,
+    route_class=ExactRoute,
 )
 
 _LAST_SEQ = 2**31
@@ -176,6 +181,8 @@ async def resolve_call(
         asked = (await newest_event_about(chat, id, "pending")).pending
         if not (asked and requester.may_resolve(asked)):
             requester.need_staff("Resolving this call")
+    if resolution.seen:
+        resolution.seen = await resolutions.as_the_person_has_it(chat, id, resolution.seen)
     return await resolutions.resolve(chat, requester, id, resolution)
 
 

@@ -42,7 +42,7 @@ class ClientTool(Body):
 class NewMessage(Body):
     text: str = Field(max_length=bounds.MESSAGE_CHARACTERS)
     id: Id | None = None
-    """Names the turn. Repeating it gives that turn's reply and starts nothing."""
+    """Names the turn. Repeating the message gives that turn's reply, and another under it is a 409."""
     when_busy: WhenBusy = "queue"
     after: Id | None = None
     """The turn that must be the newest. If it is not, nothing is sent and the answer is 409."""
@@ -63,7 +63,7 @@ class Decision(Body):
     approve: bool = Field(strict=True)
     reason: str | None = None
     arguments: dict[str, Any] | str | None = None
-    """Staff only. Replaces all of the call's arguments. As JSON text, its numbers keep all their digits."""
+    """Staff only. Replaces all of the call's arguments. It may be JSON text."""
     wait: bool = Field(default=True, strict=True)
     """If false, the answer is 202 with the approval's id as soon as the decision is stored."""
 
@@ -83,6 +83,8 @@ class Resolution(Body):
     """In place of a result."""
     handoff: Id | None = None
     """Gives control to one of the call's `handoffs`."""
+    seen: Id | None = None
+    """For a person: the id of the newest entry that they have read. A later one makes this a 409."""
     wait: bool = Field(default=True, strict=True)
     """If false, the answer is 202 as soon as the result is stored."""
 
@@ -123,12 +125,11 @@ class Purged(Body):
 class Identity(Body):
     name: str | None
     signed_in: bool
-    """False on a server that asks nobody who they are."""
 
 
 class CallContext(Body):
     messages: list[Entry]
-    """The last ones, cut short. For a person, of those that they were sent."""
+    """The last ones, cut short. For a person, whole, and with all that they have yet to answer."""
     queued: list[Entry]
     events: list[Event]
     """Of the call, from when it was made to its result."""

@@ -1,16 +1,17 @@
 """The routes that need the staff token."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic_core import to_json
 from starlette.responses import Response
 
 from callboard.cluster.lifecycle.status import Status
-from callboard.messages.errors import CallboardError
+from callboard.messages import exact_json
+from callboard.messages.errors import CallboardError, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.requests import Browse
@@ -34,10 +35,13 @@ from callboard.server.api.shapes import (
 )
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
+from callboard.server.json_body import ExactRoute
 from callboard.server.middleware import address_of
 from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import around_call, newest_event_about
 from callboard.team.chart import Chart
+
+_Item = TypeVar("_Item", ModelItem, Entry)
 
 
 async def _only_staff(request: Request) -> None:
@@ -49,12 +53,13 @@ router = APIRouter(
     tags=["staff"],
     dependencies=[shapes.TOKEN, Depends(_only_staff)],
     responses=shapes.FAILURES,
+    route_class=ExactRoute,
 )
 
 
 @router.get("/me")
 async def get_identity(request: Request) -> Identity:
-    return Identity(name=requester_of(request).name, signed_in=context_of(request).is_guarded)
+    return Identity(name=requester_of(request).name, signed_in=True)
 
 
 @router.get("/team")
@@ -165,8 +170,8 @@ async def list_model_calls(
     ]
 
 
-def _without_content(item: ModelItem) -> ModelItem:
-    """Each later call would repeat it."""
+def _without_content(item: _Item) -> _Item:
+    """Of its embedded attachments, which would be sent again and again."""
     attachments = (
         one.model_copy(update={"url": "data:,"}) if one.url and one.url.startswith("data:") else one
         for one in item.attachments
@@ -210,7 +215,16 @@ async def get_context(chat: Chat, awaited: PathId) -> CallContext:
     entries, events = await around_call(chat, awaited)
     # An entry gets its position when its turn takes it.
     said, queued = [one for one in entries if one.position], [one for one in entries if not one.position]
+    if (asked := events[-1].pending) and asked.tool is None and events[-1].type == "pending":
+        with suppress(NotFound):  # It has just been answered.
+            said = _with_all_unanswered(await chat.transcript(pending=awaited), len(said))
     return CallContext(messages=said, queued=queued, events=list(events))
+
+
+def _with_all_unanswered(entries: Sequence[Entry], least: int) -> list[Entry]:
+    """A person's answer counts for all that has come since the last, so none of it is left out or cut."""
+    answered = max((n + 1 for n, one in enumerate(entries) if one.role == "assistant"), default=0)
+    return [_without_content(one) for one in entries[max(min(answered, len(entries) - least), 0) :]]
 
 
 @router.post("/conversations/{conversation}/notes", status_code=202)
@@ -219,10 +233,10 @@ async def add_note(chat: Chat, note: NewNote) -> Named:
     return Named(id=await chat.note(note.text, delay=note.delay, id=note.id))
 
 
-@router.get("/conversations/{conversation}/export")
-async def export_conversation(chat: Chat) -> dict[str, Any]:
+@router.get("/conversations/{conversation}/export", response_model=dict[str, Any])
+async def export_conversation(chat: Chat) -> Response:
     """The summary, transcript, data, events and assignments."""
-    return await chat.export()
+    return Response(exact_json.dumps(await chat.export()), media_type="application/json")
 
 
 @router.post("/conversations/{conversation}/fork", status_code=201)

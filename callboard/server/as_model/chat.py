@@ -18,6 +18,7 @@ from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
 from callboard.server.context import requester_of
 from callboard.server.errors import HttpRefusal, refusal_of
+from callboard.server.json_body import read_json
 from callboard.server.sse import EventStream, frame
 
 
@@ -38,14 +39,14 @@ class _ChatBody(BaseModel):
 
 
 async def create(request: Request) -> Response:
-    body = _ChatBody.model_validate_json(await request.body())
+    body = _ChatBody.model_validate(await read_json(request))
     turn = await _begin(request, body)
     head = {"id": f"chatcmpl-{turn.place.turn}", "created": int(time.time()), "model": body.model}
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         chunks = _chunks(turn, {**head, "object": "chat.completion.chunk"}, with_usage)
         return EventStream(chunks, turn.headers)
-    await turn.finish()
+    await turn.finish(request)
     message: dict[str, Any] = {"role": "assistant", "content": turn.text, "refusal": None}
     if turn.calls:
         message |= {"content": turn.text or None, "tool_calls": _calls(turn)}
@@ -66,7 +67,8 @@ async def _begin(request: Request, body: _ChatBody) -> Turn:
     if tools and (turn := await go_on_with_results(request, body.messages, scope)):
         return turn
     prompt = ClientMessages.read(body.messages, requester_of(request))
-    return await TurnRequest.read(request, prompt, scope, tools).begin(with_tools=with_tools)
+    wanted = await TurnRequest.read(request, prompt, scope, tools, is_streamed=bool(body.stream))
+    return await wanted.begin(with_tools=with_tools)
 
 
 def _calls(turn: Turn) -> list[dict[str, Any]]:

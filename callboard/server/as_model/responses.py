@@ -25,6 +25,7 @@ from callboard.server.as_model.turn_request import TurnRequest
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import HttpRefusal, refusal_of
+from callboard.server.json_body import read_json
 from callboard.server.requester import PREFIX
 from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
@@ -55,12 +56,12 @@ class _ResponsesBody(BaseModel):
 
 
 async def create(request: Request) -> Response:
-    body = _ResponsesBody.model_validate_json(await request.body())
+    body = _ResponsesBody.model_validate(await read_json(request))
     turn = await _begin(request, body)
     head = _head(turn, body)
     if body.stream:
         return EventStream(_events(turn, head), turn.headers)
-    await turn.finish()
+    await turn.finish(request)
     return JSONResponse(_completed(turn, head), headers=turn.headers)
 
 
@@ -73,7 +74,7 @@ async def retrieve(request: Request) -> Response:
         await chat.wait(place.turn)
     events = with_retries(chat, replay(chat, place.turn))
     turn = Turn(requester, place, with_missed(runtime, requester, place, events))
-    await turn.finish()
+    await turn.finish(request)
     await mark_fetched(runtime, requester, place, turn.text)
     return JSONResponse(_completed(turn, _head(turn, _ResponsesBody(model=runtime.chart.name, input=""))))
 
@@ -90,7 +91,7 @@ async def _begin(request: Request, body: _ResponsesBody) -> Turn:
     if tools and (turn := await go_on_with_results(request, messages, scope)):
         return turn
     prompt = ClientMessages.read(messages, requester)
-    wanted = TurnRequest.read(request, prompt, scope, tools, previous)
+    wanted = await TurnRequest.read(request, prompt, scope, tools, previous, is_streamed=bool(body.stream))
     if previous is None:
         return await wanted.begin(with_tools=with_tools)
     if not with_tools:
@@ -217,7 +218,9 @@ async def _events(turn: Turn, head: Json) -> AsyncGenerator[bytes]:
         problem = refusal_of(error, turn.requester).for_openai()
         # The official client only raises on the nested form, and the documented form is the flat one.
         yield event("error", code=problem["code"], message=problem["message"], param=None, error=problem)
-        failure = {"code": problem["code"], "message": problem["message"]}
+        # Here only OpenAI's own codes are valid.
+        code = "server_error" if problem["type"] == "server_error" else "invalid_prompt"
+        failure = {"code": code, "message": problem["message"]}
         yield event("response.failed", response=head | {"status": "failed", "error": failure})
         return
     response = _completed(turn, head)

@@ -1,7 +1,8 @@
 """Finding the conversation that a request continues, and the turn that it began if it has come before.
 
 A request has a name, which is a hash of its content and its `Idempotency-Key`. The ids of its turn and of
-any conversation that it makes come from that name, so every server finds them again in the store.
+any conversation that it makes come from that name, so every server finds them again in the store. A new
+conversation without a key has a random id, which is found again through the request's `Attempts`.
 """
 
 import os
@@ -20,6 +21,7 @@ from callboard.messages.requests import Place, TurnOutline
 from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
+from callboard.server.as_model.attempts import Attempts
 from callboard.server.as_model.cut_streams import noting_a_cut, was_cut_off
 from callboard.server.as_model.missed import with_missed
 from callboard.server.as_model.recognition import Recognition
@@ -27,6 +29,7 @@ from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.client_messages import ClientMessages
 from callboard.server.client_tools import ClientTools, stream_with
 from callboard.server.context import context_of, requester_of
+from callboard.server.errors import HttpRefusal
 from callboard.server.requester import Requester
 from callboard.server.retries import retries_of, with_retries
 from callboard.server.stored_events import Outlines, check_ended, outlines
@@ -42,22 +45,26 @@ class TurnRequest:
     scope: str
     name: str
     has_key: bool
+    attempts: Attempts
     tools: ClientTools | None = None
 
     @classmethod
-    def read(
+    async def read(
         cls,
         request: Request,
         prompt: ClientMessages,
         scope: str,
         tools: ClientTools | None,
         previous: str | None = None,
+        *,
+        is_streamed: bool,
     ) -> Self:
         requester, key = requester_of(request), request.headers.get("idempotency-key", "")
         # Others with the same token could guess a short key, and would then be given the conversation.
         key = key if requester.can_keep_apart(key) or requester.can_keep_apart(scope) else ""
         name = requester.digest("request", key, previous, prompt.question_digest(requester, scope))
-        return cls(context_of(request).runtime, requester, prompt, scope, name, bool(key), tools)
+        attempts = await Attempts.read(request, is_streamed=is_streamed)
+        return cls(context_of(request).runtime, requester, prompt, scope, name, bool(key), attempts, tools)
 
     async def begin(self, *, with_tools: bool) -> Turn:
         if with_tools and not _is_open_webui_task(self.prompt):
@@ -88,28 +95,76 @@ class TurnRequest:
 
     async def _begin_with_history(self) -> Turn:
         """Goes on where this history was answered before, or else in a new conversation that holds it."""
-        chat = self.requester.conversation(
-            self.runtime, self.requester.new_id(self.name if self.has_key else None)
-        )
         # Text can be guessed. A client is only recognised by it together with a secret of its own.
-        if not self.requester.can_keep_apart(self.scope):
-            return await self._begin_anew(chat)
-        recognition = Recognition(self.runtime, self.requester, self.prompt, self.scope)
-        at = await recognition.find(self.name if self.has_key else None)
-        turn = None
-        # The history may have become known only after this request's first attempt.
-        if at and not (self.has_key and await outlines(chat)):
-            with suppress(NotFound):
-                turn = await self.begin_after(at)
-        return replace(turn or await self._begin_anew(chat), recognition=recognition)
+        recognition = at = None
+        if self.requester.can_keep_apart(self.scope):
+            recognition = Recognition(self.runtime, self.requester, self.prompt, self.scope)
+            at = await recognition.find(self.name if self.has_key else None)
+        turn = await (self._begin_with_key(at) if self.has_key else self._begin_without_key(at))
+        return replace(turn, recognition=recognition)
 
-    async def _begin_anew(self, chat: Conversation) -> Turn:
+    async def _begin_with_key(self, at: Place | None) -> Turn:
+        chat = self.requester.conversation(self.runtime, self.requester.new_id(self.name))
+        # The history may have become known only after this request's first attempt.
+        if at and not await outlines(chat):
+            with suppress(NotFound):
+                return await self.begin_after(at)
+        await self._load_history(chat)
+        return await self._send(chat)
+
+    async def _begin_without_key(self, at: Place | None) -> Turn:
+        async with self.attempts.lock:
+            if not (place := await self._first_attempt(at)):
+                if at and (turn := await self._attempt_after(at)):
+                    return turn
+                place = await self._attempt_anew()
+        try:
+            turn = await self._send(
+                self.requester.conversation(self.runtime, place.conversation), id=place.turn
+            )
+        except BaseException:
+            await self.attempts.end(place, "unanswered")
+            raise
+        return replace(turn, attempts=self.attempts)
+
+    async def _first_attempt(self, at: Place | None) -> Place | None:
+        """Asked even where the history is known, since it may lead elsewhere than it did at first."""
+        try:
+            return await self.attempts.find(is_kept_apart=self.requester.can_keep_apart(self.scope))
+        except HttpRefusal:
+            if at and await self._has_begun_after(at):
+                return None
+            raise
+
+    async def _has_begun_after(self, at: Place) -> bool:
+        turns = await outlines(self.requester.conversation(self.runtime, at.conversation))
+        return any(turn.startswith(self._turn_prefix) for turn in turns)
+
+    async def _attempt_after(self, at: Place) -> Turn | None:
+        try:
+            turn = await self.begin_after(at)
+        except NotFound:
+            return None
+        if self.attempts.retries is None:  # Its next request is judged by the conversation alone.
+            return turn
+        await self.attempts.add(turn.place)
+        return replace(turn, attempts=self.attempts)
+
+    async def _attempt_anew(self) -> Place:
+        """Recorded before the message is sent, so that no crash leaves a turn that a retry cannot find."""
+        chat = self.requester.conversation(self.runtime, self.requester.new_id())
+        await self._load_history(chat)
+        await chat.set_data(self.requester.data or {})  # This begins a conversation that has no history.
+        await self.attempts.add(place := Place(chat.id, self._new_turn_id()))
+        return place
+
+    async def _load_history(self, chat: Conversation) -> None:
+        # A message that will be refused must leave nothing in the store.
+        declared = self.tools.declared if self.tools else ()
+        inputs.message(self.prompt.text, attachments=self.prompt.attachments, client_tools=declared)
         if self.prompt.earlier:
-            # A message that will be refused must not leave its history in the store.
-            inputs.message(self.prompt.text, attachments=self.prompt.attachments)
             with suppress(Conflict, ConversationClosed):  # An earlier attempt has loaded it.
                 await chat.load(self.prompt.earlier)
-        return await self._send(chat)
 
     async def begin_after(self, at: Place) -> Turn:
         """Goes on from a turn: in its conversation if it gave the newest answer, and otherwise in a fork."""
@@ -118,7 +173,9 @@ class TurnRequest:
             with suppress(Conflict):
                 return await self._send(chat, after=at.turn)
             turns = await outlines(chat)
-            if begun := next((turn for turn in turns.values() if self._answers_this(turns, turn)), None):
+            if begun := next(
+                (one for one in reversed(turns.values()) if self._answers_this(turns, one)), None
+            ):
                 return await self._send(chat, id=begun.id)
             fork = self._fork(at, next(forks))
             if not await outlines(fork) and (turn := await self._go_on(chat, turns, at.turn, fork)):
@@ -157,7 +214,9 @@ class TurnRequest:
     def _answers_this(self, turns: Outlines, turn: TurnOutline) -> bool:
         """Without a key, a retry looks like a wish for another answer. That must not run tools again."""
         return turn.id.startswith(self._turn_prefix) and (
-            _has_effects(turn) or any(retry.ending in (None, "done") for retry in retries_of(turns, turn.id))
+            _has_effects(turn)
+            or (turn.called_tools and bool(self.attempts.retries))
+            or any(retry.ending in (None, "done") for retry in retries_of(turns, turn.id))
         )
 
     def _fork(self, at: Place, number: int) -> Conversation:

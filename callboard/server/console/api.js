@@ -1,14 +1,10 @@
 // Calls to /api. Addresses are relative, so the console also works where the app is mounted.
 
 import { fromJson } from "./format.js";
+import { token } from "./session.js";
 
-const TOKEN = "callboard.token";
 const READ_MILLISECONDS = 15_000;
 const WRITE_MILLISECONDS = 60_000;
-
-export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
-
-export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
 export const conversationPath = (id) => `conversations/${encodeURIComponent(id)}`;
 
@@ -17,7 +13,6 @@ export const conversationLink = (id) => `#/c/${encodeURIComponent(id)}`;
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 export async function request(path, { method, body, headers, signal }) {
-  const token = sessionStorage.getItem(TOKEN);
   const response = await fetch(`api/${path}`, {
     method,
     signal,
@@ -25,7 +20,7 @@ export async function request(path, { method, body, headers, signal }) {
     headers: {
       ...headers,
       ...(body && { "content-type": "application/json" }),
-      ...(token && { authorization: `Bearer ${token}` }),
+      ...(token() && { authorization: `Bearer ${token()}` }),
     },
   }).catch(() => {
     throw new Error("The server did not answer. Trying again is safe.");

@@ -86,7 +86,7 @@ export class AssignmentPanel {
     const path = `${conversationPath(this.conversation)}/assignments/${encodeURIComponent(one.id)}/cancel`;
     const task = one.tool ? `${one.tool} ${one.task}` : one.task;
     const consequence = `${one.worker} stops work on “${task}”, as do its own workers. The team is told.`;
-    const onclick = () => confirmFirst("Cancel this assignment?", consequence, "Cancel it", () => api(path, "POST"));
+    const onclick = () => confirmFirst(this.conversation, "Cancel this assignment?", consequence, "Cancel it", () => api(path, "POST"));
     return el(
       "li",
       { key: one.id, "aria-level": one.depth + 1, style: { "--depth": one.depth } },

@@ -1,8 +1,9 @@
 // Where a call that needed an answer from outside stands, as its events tell it.
 
-import { clock, exactJson } from "./format.js";
+import { argumentsOf, clock } from "./format.js";
 
 const RESULTS = { ok: "It gave", error: "It failed", unknown: "Its outcome is unknown", not_run: "It did not run" };
+const MISHAPS = { error: ["failed", "failed"], unknown: ["unknown", "unknown"], not_run: ["stopped", "not run"] };
 
 export const awaitedOf = (event) => event.approval ?? event.pending;
 
@@ -12,8 +13,7 @@ export function standingOf(events) {
   const awaited = awaitedOf(asked);
   const answers = events.filter((event) => event.type === "decision" || event.type === "resolution");
   const answer = answers.find((event) => awaitedOf(event).id === awaited.id);
-  const result = events.find((event) => event.type === "tool_result");
-  const exact = answer?.exact_arguments ?? awaited.exact_arguments;
+  const result = events.findLast((event) => event.type === "tool_result" && event.seq > asked.seq);
   return {
     awaited,
     answer,
@@ -21,15 +21,16 @@ export function standingOf(events) {
     since: asked.at,
     isApproval: asked.type === "approval",
     lastAnswer: answers.at(-1),
-    shownArguments: exact ? exactJson(exact) : awaited.arguments,
+    shownArguments: argumentsOf(answer?.exact_arguments ? answer : awaited),
     isOver: Boolean(result || (answer && !awaited.tool)),
   };
 }
 
-/** The badge's state and label. An edit counts as approved only once the tool has taken it. */
+/** The badge's state and label. An approval is green only once its tool has succeeded. */
 export function verdictOf({ awaited, answer, result, isApproval }) {
   if (!answer) return ["waiting", isApproval ? "needs approval" : awaited.tool ? "needs a result" : "needs an answer"];
-  if (answer.exact_arguments && !result) return ["running", "edit sent"];
+  if (answer.outcome === "approved" && !result) return ["running", answer.exact_arguments ? "edit sent" : "approved"];
+  if (["approved", "ok"].includes(answer.outcome) && MISHAPS[result?.outcome]) return MISHAPS[result.outcome];
   return [answer.outcome, { ok: "answered", error: "failed" }[answer.outcome] ?? answer.outcome];
 }
 

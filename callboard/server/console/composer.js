@@ -1,8 +1,10 @@
-// The box in which a message is written. Each conversation has its own draft and attachments.
+// The box in which the customer's message is written. Each conversation has its own draft and attachments.
+// Where a person is to answer, staff would take it for their own, so there it opens only if they ask.
 
 import { api, conversationPath } from "./api.js";
 import { byId, el, guarded, render } from "./dom.js";
 import { draftOf, setDraft } from "./drafts.js";
+import { holdsConversations, summaryOf } from "./erasures.js";
 import { icon } from "./icons.js";
 
 const read = (file) =>
@@ -23,19 +25,26 @@ export class Composer {
   #files = new Map();
   #sending = Promise.resolve();
   #sendingCount = 0;
+  /** The conversation whose next message staff have chosen to write as the customer. */
+  #chosen = null;
 
   /** `onSent` is given the conversation that was open, and the one that got the message. */
-  constructor(onSent) {
-    this.onSent = onSent;
+  constructor(team, onSent) {
+    Object.assign(this, { team, onSent });
     const [text, picker] = [byId("text"), byId("picker")];
     const submit = guarded((event) => (event.preventDefault(), this.#submit()));
     byId("composer").onsubmit = submit;
     text.onkeydown = (event) => void (event.key === "Enter" && !event.shiftKey && !event.isComposing && submit(event));
-    text.oninput = () => setDraft(`message ${this.#conversation}`, text.value);
+    text.oninput = () => setDraft(this.#conversation, "message", text.value || null);
     text.onpaste = guarded((event) => this.#attach(this.#conversation, event.clipboardData.files));
     picker.onchange = guarded(() => (this.#attach(this.#conversation, picker.files), (picker.value = "")));
     byId("attach").onclick = () => picker.click();
     render(byId("attach"), icon("clip"));
+    byId("as-customer").onclick = guarded(() => {
+      this.#chosen = this.#conversation;
+      requestAnimationFrame(() => text.focus());
+    });
+    holdsConversations(() => this.#files.keys(), (id) => (this.#files.delete(id), this.#write(id, "")));
   }
 
   get isSending() {
@@ -43,11 +52,20 @@ export class Composer {
   }
 
   open(conversation) {
-    this.#conversation = conversation;
-    byId("text").value = draftOf(`message ${conversation}`) ?? "";
+    [this.#conversation, this.#chosen] = [conversation, null];
+    byId("text").value = draftOf(conversation, "message") ?? "";
   }
 
-  draw() {
+  /** Of a summary. Nobody has taken over a conversation that has had no turn. */
+  #isForStaff({ agent, turns, pending = [] }) {
+    const isPerson = turns !== 0 && this.team.agents.some((one) => one.name === agent && one.kind === "person");
+    return isPerson || pending.some((one) => !one.tool && !one.background);
+  }
+
+  draw(standing) {
+    const isShut = this.#conversation !== this.#chosen && Boolean(this.#conversation) && this.#isForStaff(standing);
+    for (const id of ["files", "text", "attach", "send"]) byId(id).hidden = isShut;
+    for (const id of ["takeover", "as-customer"]) byId(id).hidden = !isShut;
     const files = this.#files.get(this.#conversation) ?? [];
     const chip = (file) => {
       const onclick = () => this.#files.set(this.#conversation, files.filter((other) => other !== file));
@@ -57,11 +75,11 @@ export class Composer {
   }
 
   #attach(conversation, files) {
-    this.#files.set(conversation, [...(this.#files.get(conversation) ?? []), ...files]);
+    if (files.length) this.#files.set(conversation, [...(this.#files.get(conversation) ?? []), ...files]);
   }
 
   #write(conversation, text) {
-    setDraft(`message ${conversation}`, text || null);
+    setDraft(conversation, "message", text || null);
     if (conversation === this.#conversation) byId("text").value = text;
   }
 
@@ -74,7 +92,7 @@ export class Composer {
     try {
       await this.send(text, files);
     } catch (error) {
-      this.#write(conversation, [text, draftOf(`message ${conversation}`)].filter(Boolean).join("\n"));
+      this.#write(conversation, [text, draftOf(conversation, "message")].filter(Boolean).join("\n"));
       this.#attach(conversation, files);
       throw error;
     }
@@ -83,29 +101,38 @@ export class Composer {
   /** One at a time and in order, so that two quick messages begin one conversation. */
   async send(text, files = []) {
     const conversation = this.#conversation;
-    const sent = this.#sending.then(() => this.#post(conversation, text, files));
+    const isChosen = this.#chosen === conversation;
+    const sent = this.#sending.then(() => conversation && this.#check(conversation, isChosen)).then(() => this.#post(conversation, text, files));
     this.#sending = sent.catch(() => {});
     this.#sendingCount += 1;
     try {
       const id = await sent;
-      if (this.#sendingCount === 1 && !conversation) setDraft("new conversation", null);
+      if (isChosen) this.#chosen = null;
+      if (this.#sendingCount === 1 && !conversation) setDraft(null, "id", null);
       this.onSent(conversation, id);
     } finally {
       this.#sendingCount -= 1;
     }
   }
 
+  /** The page may be behind. A message would also begin an erased conversation anew. */
+  async #check(conversation, isChosen) {
+    const summary = await summaryOf(conversation);
+    if (!summary) throw new Error("This conversation was deleted.");
+    if (!isChosen && this.#isForStaff(summary)) throw new Error("Nothing was sent. A person is to answer now, and this box writes as the customer.");
+  }
+
   /** A message that may have arrived keeps its id until that is known, so sending it again starts no second turn. */
   async #post(conversation, text, files) {
-    const target = conversation ?? draftOf("new conversation") ?? (await api("conversations", "POST")).id;
-    if (!conversation) setDraft("new conversation", target);
-    const [name, content] = [`unconfirmed ${target}`, JSON.stringify([text, files.map((file) => [file.name, file.size])])];
-    const earlier = JSON.parse(draftOf(name));
+    const target = conversation ?? draftOf(null, "id") ?? (await api("conversations", "POST")).id;
+    if (!conversation) setDraft(null, "id", target);
+    const content = JSON.stringify([text, files.map((file) => [file.name, file.size])]);
+    const earlier = JSON.parse(draftOf(conversation, "unconfirmed"));
     const id = earlier?.content === content ? earlier.id : newId();
-    setDraft(name, JSON.stringify({ id, content }));
+    setDraft(conversation, "unconfirmed", JSON.stringify({ id, content }));
     const attachments = await Promise.all(files.map(read));
     await api(`${conversationPath(target)}/messages`, "POST", { id, text, attachments, wait: false });
-    setDraft(name, null);
+    setDraft(conversation, "unconfirmed", null);
     return target;
   }
 }

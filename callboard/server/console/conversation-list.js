@@ -2,9 +2,11 @@
 
 import { api, conversationLink } from "./api.js";
 import { byId, el, guarded, onRedraw, redraw, render } from "./dom.js";
+import { holdsConversations } from "./erasures.js";
 import { agentName, ago, badge, time } from "./format.js";
 
 const PAGE = 50;
+const LARGEST_PAGE = 1000;
 const TYPING_MILLISECONDS = 250;
 const STILL_MILLISECONDS = 1500;
 
@@ -12,10 +14,15 @@ const [form, list] = [byId("filters"), byId("conversations")];
 /** Newest first, for the filters in `query`. */
 let summaries = [];
 let query = "";
+let wanted = PAGE;
 let hasOlder = false;
+/** Readings are numbered, because their answers may overtake each other. */
+let [readings, shownReading] = [0, 0];
 /** The ids as they are drawn. Their order stays while the person moves about in the list. */
 let order = [];
 let usedAt = 0;
+/** Whether the person has asked for other rows, which are then drawn at once. */
+let isReordered = false;
 let openId = null;
 let typing;
 
@@ -23,26 +30,29 @@ const queryNow = () => String(new URLSearchParams([...new FormData(form)].map(([
 
 export const markOpen = (id) => (openId = id);
 
-/** Reads the newest page, and keeps the older ones that have been loaded. */
+/** Reads all that is shown anew, older pages too, so that no row outlasts its conversation. */
 export async function refreshList() {
   const asked = queryNow();
-  const page = await api(`conversations?limit=${PAGE}&${asked}`);
-  if (asked !== queryNow()) return;
-  const fresh = new Set(page.map((one) => one.id));
-  const follows = asked === query && page.length === PAGE && summaries[0]?.updated_at >= page.at(-1).updated_at;
-  const older = follows ? summaries.filter((one) => one.updated_at < page.at(-1).updated_at && !fresh.has(one.id)) : [];
-  if (!follows) [hasOlder, usedAt] = [page.length === PAGE, asked === query ? usedAt : 0];
-  [summaries, query] = [[...page, ...older], asked];
+  if (asked !== query) [query, wanted, isReordered] = [asked, PAGE, true];
+  const [count, number, found] = [wanted, ++readings, new Map()];
+  let [before, hasMore] = ["", true];
+  while (hasMore && found.size < count) {
+    const limit = Math.min(count - found.size, LARGEST_PAGE);
+    const page = await api(`conversations?limit=${limit}&${before}${asked}`);
+    for (const one of page) found.set(one.id, one);
+    [before, hasMore] = [`before=${page.at(-1)?.updated_at}&`, page.length === limit];
+  }
+  if (asked !== query || number < shownReading) return;
+  if (isReordered && count === wanted) [usedAt, isReordered] = [0, false];
+  [summaries, hasOlder, shownReading] = [[...found.values()], hasMore, number];
 }
 
-export const forget = (id) => (summaries = summaries.filter((one) => one.id !== id));
-
-async function loadOlder() {
-  const [asked, last] = [query, summaries.at(-1)];
-  const page = await api(`conversations?limit=${PAGE}&before=${last.updated_at}&${asked}`);
-  if (asked !== query || last.id !== summaries.at(-1)?.id) return;
-  [summaries, hasOlder, usedAt] = [[...summaries, ...page], page.length === PAGE, 0];
+function loadOlder() {
+  [wanted, isReordered] = [summaries.length + PAGE, true];
+  return refreshList();
 }
+
+holdsConversations(() => [], (id) => (summaries = summaries.filter((one) => one.id !== id)));
 
 function row(summary, isTabStop) {
   const { id, title, owner, status, agent, updated_at } = summary;

@@ -21,12 +21,19 @@ export class ConversationState {
   unfolded = new Set();
   status = "new";
   title = "";
+  /** The id of the newest message or note that a turn has taken. */
+  newestEntry = undefined;
   #byKey = new Map();
   #turn = null;
   #failure = null;
 
   constructor(firstAgent) {
     this.control = firstAgent;
+  }
+
+  /** The id of the turn that runs or waits, if any. */
+  get openTurn() {
+    return ["running", "waiting"].includes(this.status) ? this.#turn : null;
   }
 
   /** Messages from before the first turn, which have no events. */
@@ -64,8 +71,10 @@ export class ConversationState {
       case "input":
       case "note":
         this.title ||= event.text;
+        this.newestEntry = event.entry?.id ?? this.newestEntry;
         this.#beginTurn(event);
-        return this.#add(within, event.seq, said);
+        this.#add(within, event.seq, said);
+        return this.#moveAnswersToTheEnd();
       case "message":
         if (event.outcome === "progress") return this.#add(this.items, event.seq, { kind: "progress", event });
         return this.#add(within, event.seq, said);
@@ -114,6 +123,13 @@ export class ConversationState {
     this.#add(this.items, event.seq, { ...fields, awaits: event.turn });
   }
 
+  /** A person answers all that is above their card. */
+  #moveAnswersToTheEnd() {
+    const isOwed = (item) => item.kind === "card" && item.events.length === 1 && item.events[0].pending && !item.events[0].pending.tool && !item.events[0].assignment;
+    const at = this.items.findLastIndex(isOwed);
+    if (at >= 0) this.items.push(...this.items.splice(at, 1));
+  }
+
   #withdraw(event) {
     const item = this.items.findLast((item) => item.awaits === event.turn);
     if (event.reply?.status === "waiting") return;
@@ -138,7 +154,7 @@ export class ConversationState {
       this.#add(this.items, `stopped ${event.seq}`, { kind: "message", entry, at: event.at, mark: "stopped" });
     }
     if (status === "failed") {
-      this.#add(this.items, (this.#failure = `failure ${event.seq}`), { kind: "failure", text: event.text, canRetry: true });
+      this.#add(this.items, (this.#failure = `failure ${event.seq}`), { kind: "failure", text: event.text, seq: event.seq, canRetry: true });
     }
     this.#remove((item) => item.kind === "ending" && item.event.turn === event.turn);
     this.#add(this.items, event.seq, { kind: "ending", event, status });

@@ -4,19 +4,22 @@ import { api, conversationLink, conversationPath } from "./api.js";
 import { AssignmentPanel } from "./assignments.js";
 import { pausingMovedCards } from "./card.js";
 import { Composer } from "./composer.js";
-import { forget } from "./conversation-list.js";
 import { ConversationState } from "./conversation-state.js";
 import { confirmFirst } from "./dialog.js";
 import { byId, el, guarded, onRedraw, redraw, render, toast } from "./dom.js";
+import { erased, holdsConversations, summaryOf } from "./erasures.js";
 import { follow } from "./following.js";
 import { agentName, badge, clock, counted, muted } from "./format.js";
 import { graphOf } from "./graph.js";
 import { messages } from "./messages.js";
 import { openModelCalls } from "./model-calls.js";
+import { offerStop } from "./stop-button.js";
 import { timeline } from "./timeline.js";
 import { spentText, usageTable } from "./usage.js";
 
 const NEAR_THE_END = 80;
+
+const post = (id, action, body) => api(`${conversationPath(id)}/${action}`, "POST", body);
 
 export class ConversationView {
   id = undefined;
@@ -30,33 +33,36 @@ export class ConversationView {
   /** `onChange` is called when what the server lists is likely to be out of date. */
   constructor(team, suggestions, onChange) {
     Object.assign(this, { team, suggestions, onChange, graph: graphOf(team.agents) });
-    this.composer = new Composer((from, id) => {
+    this.composer = new Composer(team, (from, id) => {
       if (from === this.id) [location.hash, this.#scrollOwed] = [conversationLink(id), true];
     });
     this.#wireActions();
     byId("scroller").addEventListener("pointerout", () => this.#scrollOwed && redraw());
     byId("scroller").addEventListener("wheel", () => (this.#scrollOwed = false), { passive: true });
-    onRedraw(() => byId("conversation-view").hidden || this.#draw());
+    onRedraw(() => (byId("conversation-view").hidden ? this.#missing && this.#drawAround() : this.#draw()));
+    holdsConversations(() => [], (id) => id === this.id && this.#drop());
   }
 
-  #post(action, body) {
-    return api(`${conversationPath(this.id)}/${action}`, "POST", body);
+  get #title() {
+    return (this.state.title || this.#summary?.title || this.id || "New conversation").slice(0, 200);
   }
 
+  /** Each action keeps the conversation that was open at its click, whatever is opened afterwards. */
   #wireActions() {
-    const erase = async () => {
-      await api(conversationPath(this.id), "DELETE");
-      forget(this.id);
-      location.hash = "#/";
+    const goOnTo = (from, link) => from === this.id && (location.hash = link);
+    const erase = async (id) => {
+      await api(conversationPath(id), "DELETE");
+      erased(id);
+      goOnTo(id, "#/");
     };
+    const named = () => ["“", el("bdi", null, this.#title), "”", this.#summary?.owner && [" of ", el("bdi", null, this.#summary.owner)]];
     const actions = {
-      stop: () => this.#post("cancel"),
-      "model-calls": () => openModelCalls(this.id),
-      fork: async () => (location.hash = conversationLink((await this.#post("fork")).id)),
-      close: () => confirmFirst("Close this case?", "It will take no more messages.", "Close the case", () => this.#post("close")),
-      delete: () => confirmFirst("Delete this conversation?", "It is erased from the store for good.", "Delete it", erase),
+      "model-calls": openModelCalls,
+      fork: async (id) => goOnTo(id, conversationLink((await post(id, "fork")).id)),
+      close: (id) => confirmFirst(id, "Close this case?", [named(), " will take no more messages."], "Close the case", () => post(id, "close")),
+      delete: (id) => confirmFirst(id, "Delete this conversation?", [named(), " is erased from the store for good."], "Delete it", () => erase(id)),
     };
-    for (const [id, action] of Object.entries(actions)) byId(id).onclick = guarded(action);
+    for (const [name, action] of Object.entries(actions)) byId(name).onclick = guarded(({ detail }) => detail > 1 || action(this.id));
   }
 
   /** With null, a new conversation, which gets its id with its first message. */
@@ -65,6 +71,7 @@ export class ConversationView {
     [this.id, this.#summary, this.#missing] = [id, null, null];
     this.composer.open(id);
     this.#start();
+    this.#drawAround(); // At once, so that no button is left that belongs to the one before.
   }
 
   #start() {
@@ -90,17 +97,19 @@ export class ConversationView {
     state.begin((await api(`${conversationPath(this.id)}/transcript?html=true`)).slice(0, count));
   }
 
-  /** No event says that a conversation is gone, or that it never was. */
   async refresh() {
     const { id } = this;
-    if (!id) return;
-    const summary = await api(conversationPath(id)).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
-    if (id !== this.id) return;
-    const isAnother = summary ? this.#missing || (this.#summary && summary.created_at !== this.#summary.created_at) : !this.#missing;
-    this.#missing = summary ? null : (this.#missing ?? (this.#summary ? "This conversation was deleted." : "There is no such conversation."));
-    this.#summary = summary;
-    if (!summary) forget(id);
-    if (isAnother) this.#start();
+    const summary = id && (await summaryOf(id));
+    if (!summary || id !== this.id) return;
+    const wasMissing = this.#missing;
+    [this.#summary, this.#missing] = [summary, null];
+    if (wasMissing) this.#start();
+  }
+
+  #drop() {
+    if (this.#missing) return;
+    [this.#missing, this.#summary] = [this.#summary ? "This conversation was deleted." : "There is no such conversation.", null];
+    this.#start();
   }
 
   #welcome() {
@@ -125,13 +134,12 @@ export class ConversationView {
       actions: id && !missing,
       composer: !closed && !missing,
       close: !closed,
-      stop: status === "running" || status === "waiting",
       "model-calls": id && !missing,
     };
     for (const [part, isShown] of Object.entries(shown)) byId(part).hidden = !isShown;
     const owner = summary?.owner && el("bdi", { class: "chip" }, summary.owner);
     const closing = state.closing && `Closed${state.closing.by ? ` by ${state.closing.by}` : ""} at ${clock(state.closing.at)}. `;
-    render(byId("title"), (state.title || summary?.title || id || "New conversation").slice(0, 200));
+    render(byId("title"), this.#title);
     render(byId("state"), !missing && [badge(status), owner, !closed && [agentName(state.control), " is in control"]]);
     render(byId("welcome"), this.#welcome());
     render(byId("why-missing"), missing);
@@ -141,18 +149,21 @@ export class ConversationView {
     render(byId("envelopes"), timeline(id, state));
     render(byId("usage"), usageTable(state.usage.values()));
     render(byId("spent"), summary && spentText(summary.usage));
-    this.composer.draw();
+    offerStop(id, state.openTurn);
+    this.composer.draw(state.status === "new" ? (summary ?? {}) : { agent: state.control, pending: summary?.pending });
   }
 
   /** Follows the end of the chat, except that a card under the pointer stays where it is. */
   #draw() {
-    const scroller = byId("scroller");
+    const [{ id, state }, scroller] = [this, byId("scroller")];
+    // Named after its failure, so that a second click starts nothing.
+    const retry = (seq) => post(id, "retry", { id: `retry_after_${seq}`, wait: false });
     const atEnd = this.#scrollOwed || scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
     const held = scroller.querySelector(".approval:hover") ?? scroller.querySelector(".approval:has(:is(input, textarea):focus)");
     const top = held?.getBoundingClientRect().top;
     pausingMovedCards(scroller, () => {
       this.#drawAround();
-      render(byId("messages"), messages(this.state.items, { state: this.state, retry: () => this.#post("retry", { wait: false }) }));
+      render(byId("messages"), messages(state.items, { state, retry }));
       this.#scrollOwed = atEnd && held !== null;
       if (held) scroller.scrollTop += held.getBoundingClientRect().top - top;
       else if (atEnd) scroller.scrollTop = scroller.scrollHeight;

@@ -1,22 +1,34 @@
-// The one dialog.
+// The one dialog. It is always about one conversation, which it names, and it closes when the view changes.
 
 import { byId, el, onRedraw, render } from "./dom.js";
+import { holdsConversations } from "./erasures.js";
 
-let draw = () => {};
+const dialog = byId("dialog");
+/** The conversation, and how to draw the dialog, while it is open. */
+let shown = null;
 
-onRedraw(() => byId("dialog").open && draw());
+onRedraw(() => shown?.draw());
+holdsConversations(() => [shown?.conversation], (id) => id === shown?.conversation && closeDialog());
+dialog.onclose = () => dialog.open || closeDialog();
+
+export function closeDialog() {
+  shown = null;
+  dialog.close();
+  dialog.replaceChildren();
+}
 
 /** `content` is a function, so that the dialog can change while it is open. */
-export function openDialog(title, content) {
-  const dialog = byId("dialog");
-  const close = el("button", { class: "quiet", onclick: () => dialog.close() }, "Close");
-  draw = () => render(dialog, el("header", null, el("h2", { id: "dialog-title" }, title), close), el("div", { class: "dialog-body" }, content()));
+export function openDialog(conversation, title, content) {
+  const close = el("button", { class: "quiet", onclick: closeDialog }, "Close");
+  const heading = el("div", null, el("h2", { id: "dialog-title" }, title), el("span", { class: "muted" }, "Conversation ", el("bdi", null, conversation)));
+  shown = { conversation, draw: () => render(dialog, el("header", null, heading, close), el("div", { class: "dialog-body" }, content())) };
   dialog.replaceChildren();
-  draw();
+  shown.draw();
   if (!dialog.open) dialog.showModal();
 }
 
-export function confirmFirst(title, consequence, label, action) {
-  const onclick = () => (byId("dialog").close(), action());
-  openDialog(title, () => [el("p", null, consequence), el("button", { class: "danger", onclick }, label)]);
+/** The second half of the double click that opened the dialog confirms nothing. */
+export function confirmFirst(conversation, title, consequence, label, action) {
+  const onclick = ({ detail }) => detail > 1 || (closeDialog(), action());
+  openDialog(conversation, title, () => [el("p", null, consequence), el("button", { class: "danger", onclick }, label)]);
 }

@@ -3,6 +3,9 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 
+/** How long a control ignores clicks after it has changed under the pointer. */
+export const PAUSE_MILLISECONDS = 700;
+
 export const byId = (id) => document.getElementById(id);
 
 /** Besides attributes, `props` may have `key`, handlers, `value`, `style` as an object, and `html`. */

@@ -1,24 +1,40 @@
-// What has been typed and not yet sent. It belongs to a conversation or a call, and not to the box that shows it,
-// so it is the same in every view and outlasts a reload.
+// What has been typed and not yet sent. It belongs to a conversation, and not to the box that shows it, so it is the
+// same in every view, outlasts a reload, and goes when the conversation is erased.
 
-const stored = (name) => `callboard.draft.${name}`;
-const drafts = new Map();
+import { holdsConversations } from "./erasures.js";
 
-export const draftOf = (name) => (drafts.has(name) ? drafts.get(name) : sessionStorage.getItem(stored(name)));
+const PREFIX = "callboard.drafts.";
+/** The drafts by name, for each conversation. One that has yet to begin is "". */
+const drafts = new Map(
+  Object.keys(sessionStorage)
+    .filter((key) => key.startsWith(PREFIX))
+    .map((key) => [key.slice(PREFIX.length), JSON.parse(sessionStorage.getItem(key))]),
+);
 
-export function setDraft(name, text) {
-  drafts.set(name, text);
+export const draftOf = (conversation, name) => drafts.get(conversation ?? "")?.[name] ?? null;
+
+export function setDraft(conversation, name, text) {
+  const own = { ...drafts.get(conversation ?? ""), [name]: text };
+  if (text === null) delete own[name];
+  store(conversation ?? "", own);
+}
+
+function store(conversation, own) {
+  sessionStorage.removeItem(PREFIX + conversation);
+  if (!Object.keys(own).length) return void drafts.delete(conversation);
+  drafts.set(conversation, own);
   try {
-    if (text === null) sessionStorage.removeItem(stored(name));
-    else sessionStorage.setItem(stored(name), text);
+    sessionStorage.setItem(PREFIX + conversation, JSON.stringify(own));
   } catch {
     // The storage is full. The draft still lasts as long as the page.
   }
 }
 
 /** The props of an input that shows a draft. */
-export const editing = (name) => ({
+export const editing = (conversation, name) => ({
   key: name,
-  value: draftOf(name) ?? "",
-  oninput: ({ target }) => setDraft(name, target.value),
+  value: draftOf(conversation, name) ?? "",
+  oninput: ({ target }) => setDraft(conversation, name, target.value),
 });
+
+holdsConversations(() => drafts.keys(), (id) => store(id, {}));

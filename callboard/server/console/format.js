@@ -61,19 +61,24 @@ export const asJson = (value, indent) =>
 const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
 
 export function callText(call) {
-  const given = Object.entries(call.arguments ?? {}).map(([name, value]) => `${name}=${asJson(value)}`);
+  const given = Object.entries(argumentsOf(call)).map(([name, value]) => `${name}=${asJson(value)}`);
   return `${call.tool}(${given.join(", ")})`;
 }
 
-/** Keeps every digit of an integer that is too large for a JavaScript number, such as an account's id. */
-export const fromJson = (text) =>
-  JSON.parse(text, (_, value, context) =>
-    Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
-  );
+const digitsOf = (number) => number.replace(/e.*|[-.]/gi, "").replace(/^0+|0+$/g, "");
 
-/** Keeps every number as it is written. The result is only for `asJson`. */
-export const exactJson = (text) =>
-  JSON.parse(text, (_, value, context) => (typeof value === "number" && context ? JSON.rawJSON(context.source) : value));
+const isRounded = (value, source) =>
+  (Number.isInteger(value) && !Number.isSafeInteger(value)) || (source !== String(value) && digitsOf(source) !== digitsOf(String(value)));
+
+/** A number that JavaScript would round, such as an account's id or a long decimal, stays as it is written. */
+export const fromJson = (text) =>
+  JSON.parse(text, (_, value, { source }) => (typeof value === "number" && isRounded(value, source) ? JSON.rawJSON(source) : value));
+
+/** Keeps every number as it is written. The result is only for `asJson` and for a request's body. */
+export const exactJson = (text) => JSON.parse(text, (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value));
+
+/** Of a call, an approval or a decision. */
+export const argumentsOf = (holder) => (holder.exact_arguments ? exactJson(holder.exact_arguments) : (holder.arguments ?? {}));
 
 export function table(heads, rows) {
   const row = (tag, cells) => el("tr", null, cells.map((cell) => el(tag, null, cell)));
@@ -89,7 +94,7 @@ export function attachment({ kind, url, filename, file_id }) {
   const label = filename ?? file_id ?? (url.startsWith("data:") ? kind : url);
   // A picture from elsewhere would tell its host who is reading, so only embedded ones are shown.
   if (kind === "image" && url?.startsWith("data:image/")) return el("img", { src: url, alt: label });
-  if (url?.startsWith("data:")) return el("a", { class: "chip", href: url, download: label }, label);
+  if (url?.startsWith("data:") && url !== "data:,") return el("a", { class: "chip", href: url, download: label }, label);
   return el("span", { class: "chip" }, label);
 }
 

@@ -2,18 +2,19 @@
 
 import { api, conversationLink, conversationPath } from "./api.js";
 import { standingOf } from "./call-state.js";
-import { card, pausingMovedCards } from "./card.js";
+import { card, keyOf, pausingMovedCards } from "./card.js";
 import { byId, el, guarded, onRedraw, render } from "./dom.js";
-import { ago, entryList, number, time } from "./format.js";
+import { holdsConversations } from "./erasures.js";
+import { ago, badge, entryList, muted, number, time } from "./format.js";
 
 const PAGE = 50;
 
-/** By call, in the order shown. Each has its `awaited`, its conversation's `summary`, and its `context`. */
+/** By call, in the order shown. Each has its `awaited`, its conversation's `summary`, and its `context`,
+ * or else only `isDeleted` and the `height` that its card had. */
 const rows = new Map();
 let waiting = [];
 let limit = PAGE;
 
-const keyOf = (awaited) => `${awaited.conversation} ${awaited.call}`;
 const isOpen = (row) => !row.isDeleted && !standingOf(row.context.events).answer;
 
 export async function refreshInbox() {
@@ -31,10 +32,30 @@ export async function refreshInbox() {
   const added = waiting.filter((one) => !rows.has(keyOf(one.awaited))).slice(0, room);
   for (const row of await Promise.all([...outdated, ...added].map(withContext))) {
     const key = keyOf(row.awaited);
-    const isNewer = row.isDeleted || row.context.events.length >= (rows.get(key)?.context.events.length ?? 0);
-    if (row.context && isNewer && (rows.has(key) || isOpen(row))) rows.set(key, row);
+    if (row.isDeleted) blank(key);
+    else if (!rows.get(key)?.isDeleted && isNewer(row, rows.get(key)) && (rows.has(key) || isOpen(row))) rows.set(key, row);
   }
 }
+
+const isNewer = (row, held) => row.context.events.length >= (held?.context.events.length ?? 0) && row.summary.updated_at >= (held?.summary.updated_at ?? 0);
+
+/** Nothing of an erased conversation stays but the room that its card took, so that no other card moves. */
+function blank(key) {
+  if (!rows.has(key) || rows.get(key).isDeleted) return;
+  const at = [...rows.keys()].indexOf(key);
+  const all = [...rows];
+  all[at] = [`deleted ${at}-${Date.now()}`, { isDeleted: true, height: byId("inbox").children[at]?.getBoundingClientRect().height }];
+  rows.clear();
+  for (const [name, row] of all) rows.set(name, row);
+}
+
+const conversationOf = (row) => row.awaited?.conversation;
+
+holdsConversations(
+  // Those that wait are in every answer of the server's.
+  () => [...rows].filter(([key]) => !waiting.some((one) => keyOf(one.awaited) === key)).map(([, row]) => conversationOf(row)),
+  (id) => [...rows].forEach(([key, row]) => conversationOf(row) === id && blank(key)),
+);
 
 async function withContext(row) {
   const { conversation, id } = row.awaited;
@@ -49,7 +70,12 @@ async function withContext(row) {
   }
 }
 
-function cardOf({ awaited, summary, context: { messages, queued, events }, isDeleted }) {
+function deletedCard(key, { height }) {
+  const props = { key, class: "card approval deleted", style: { height: height ? `${height}px` : "auto" } };
+  return el("article", props, el("header", null, muted("The conversation was deleted."), badge("deleted")));
+}
+
+function cardOf({ awaited, summary, context: { messages, queued, events } }) {
   const { since } = standingOf(events);
   const whose = el(
     "p",
@@ -62,7 +88,7 @@ function cardOf({ awaited, summary, context: { messages, queued, events }, isDel
   return card(events, {
     context: [whose, said.length > 0 && entryList(said, (entry) => queued.includes(entry) && "queued")],
     footer: el("a", { href: conversationLink(awaited.conversation) }, "Open the conversation"),
-    isDeleted,
+    seen: messages.at(-1)?.id,
     onSent: refreshInbox,
   });
 }
@@ -72,8 +98,8 @@ byId("more-waiting").onclick = guarded(() => ((limit += PAGE), refreshInbox()));
 
 onRedraw(() => {
   Object.assign(byId("pending"), { textContent: number(waiting.length), hidden: !waiting.length });
-  if (byId("approvals").hidden) return;
-  pausingMovedCards(byId("inbox"), () => render(byId("inbox"), [...rows.values()].map(cardOf)));
+  const cards = [...rows].map(([key, row]) => (row.isDeleted ? deletedCard(key, row) : cardOf(row)));
+  pausingMovedCards(byId("inbox"), () => render(byId("inbox"), cards));
   byId("clear").disabled = [...rows.values()].every(isOpen);
   byId("more-waiting").hidden = waiting.length <= limit;
 });

@@ -4,7 +4,9 @@ import { refreshActors } from "./actors.js";
 import { api, pause } from "./api.js";
 import { markOpen, refreshList } from "./conversation-list.js";
 import { ConversationView } from "./conversation-view.js";
+import { closeDialog } from "./dialog.js";
 import { byId, redraw, render } from "./dom.js";
+import { findErased } from "./erasures.js";
 import { clock, useAgents } from "./format.js";
 import { icon } from "./icons.js";
 import { refreshInbox } from "./inbox.js";
@@ -49,6 +51,10 @@ function setOffline(isOffline) {
 }
 
 setUpTheme();
+if (!JSON.rawJSON) {
+  Object.assign(byId("offline"), { textContent: "This browser would round long numbers. Please use a newer one.", hidden: false });
+  await new Promise(() => {});
+}
 await signIn(() => showView("sign-in"), setOffline);
 const [team, suggestions] = await Promise.all([api("team"), api("suggestions")]);
 useAgents(team.agents);
@@ -62,7 +68,10 @@ async function refresh() {
   try {
     await Promise.all([
       refreshInbox(),
-      ...(byId("conversation-view").hidden ? [] : [refreshList(), conversationView.refresh()]),
+      // Also while hidden, so that they keep nothing of an erased conversation.
+      refreshList(),
+      conversationView.refresh(),
+      findErased(),
       !byId("actors").hidden && refreshActors(team),
     ].map((work) => work && work.finally(redraw)));
     freshAt = Date.now();
@@ -75,6 +84,7 @@ async function refresh() {
 }
 
 function route() {
+  closeDialog();
   const [, view, id] = location.hash.split("/");
   const isConversation = !["approvals", "actors"].includes(view);
   showView(isConversation ? "conversation-view" : view);
@@ -90,7 +100,7 @@ function route() {
 
 for (const button of document.querySelectorAll(".panes button")) button.onclick = () => showPane(button.dataset.pane);
 document.querySelector(".list").addEventListener("click", (event) => event.target.closest("a") && showPane("chat"));
-byId("skip").onclick = () => (showPane("chat"), byId("text").focus());
+byId("skip").onclick = () => (showPane("chat"), byId(byId("text").hidden ? "as-customer" : "text").focus());
 addEventListener("hashchange", route);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 route();

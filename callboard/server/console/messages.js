@@ -2,7 +2,7 @@
 
 import { card } from "./card.js";
 import { cached, el } from "./dom.js";
-import { agentName, asJson, attachment, badge, callText, counted, link, time, tint, usageText } from "./format.js";
+import { agentName, argumentsOf, asJson, attachment, badge, callText, counted, link, time, tint, usageText } from "./format.js";
 import { icon } from "./icons.js";
 
 const MOST_STEPS = 12;
@@ -28,7 +28,7 @@ export function messages(items, chat, assignment = "") {
   const all = folded(items, chat.state.unfolded);
   if (draft) all.push({ kind: "message", key: "draft", version: draft.text, entry: draft });
   return all.map((item) => {
-    if (item.kind === "card") return card(item.events);
+    if (item.kind === "card") return card(item.events, { seen: chat.state.newestEntry });
     return item.kind === "worker" ? worker(item, chat) : cached(item.key, item.version, () => VIEWS[item.kind](item, chat));
   });
 }
@@ -65,7 +65,7 @@ function tool({ call, result }) {
     "details",
     { class: "step" },
     el("summary", null, el("code", null, callText(call)), outcome(result, "pending")),
-    el("pre", { tabindex: 0 }, asJson(call.arguments ?? {}, 2)),
+    el("pre", { tabindex: 0 }, asJson(argumentsOf(call), 2)),
     result?.text && el("pre", { tabindex: 0 }, result.text),
   );
 }
@@ -97,8 +97,8 @@ const VIEWS = {
   notice: ({ text }) => el("p", { class: "divider" }, text),
   progress: ({ event }) => el("p", { class: "progress" }, agentName(event.agent), " ", el("bdi", null, event.text)),
   warning: ({ text }) => el("p", { class: "warning" }, text),
-  failure: ({ text, canRetry }, { retry }) =>
-    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { onclick: retry }, "Retry")),
+  failure: ({ text, seq, canRetry }, { retry }) =>
+    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { onclick: () => retry(seq) }, "Retry")),
   fold: ({ key, count }, { state }) =>
     el("button", { class: "quiet fold", onclick: () => state.unfolded.add(key) }, `Show ${counted(count, "more step")}`),
 };

@@ -17,7 +17,7 @@ export async function openModelCalls(conversation) {
     hasMore = page.length === PAGE;
   };
   await load();
-  openDialog("Model calls", () => [
+  openDialog(conversation, "Model calls", () => [
     calls.length ? el("div", { class: "model-calls" }, calls.map(row)) : muted("None yet."),
     hasMore && el("button", { class: "quiet", onclick: load }, "Show more"),
   ]);

@@ -1,7 +1,8 @@
 // Signing in and out.
 
-import { api, hasToken, pause, setToken } from "./api.js";
+import { api, pause } from "./api.js";
 import { byId } from "./dom.js";
+import { setToken, signOut, token } from "./session.js";
 
 export const isRefusal = (error) => error.status === 401 || error.status === 403;
 
@@ -28,14 +29,9 @@ export async function signIn(showForm, setOffline) {
   }
 }
 
-function showIdentity({ name, signed_in: isSignedIn }) {
+function showIdentity({ name }) {
   byId("token").value = "";
   byId("me").textContent = name ?? "";
   // A sign-in by the application's own cookie is the application's to end.
-  byId("sign-out").hidden = !(isSignedIn && hasToken());
-  byId("sign-out").onclick = () => {
-    for (const key of Object.keys(sessionStorage)) if (key.startsWith("callboard.")) sessionStorage.removeItem(key);
-    location.hash = "#/";
-    location.reload();
-  };
+  Object.assign(byId("sign-out"), { hidden: token() === null, onclick: signOut });
 }

@@ -3,7 +3,7 @@
 import { api, conversationPath } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { cached, el } from "./dom.js";
-import { agentName, asJson, callText, counted, entryList, muted, section, time } from "./format.js";
+import { agentName, argumentsOf, asJson, callText, counted, entryList, muted, section, time } from "./format.js";
 import { icon } from "./icons.js";
 
 const KINDS = { input: "Message", note: "Note", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Decision" };
@@ -35,13 +35,13 @@ async function open(conversation, event, calls) {
   const title = [`${KINDS[event.type]}: `, ends(event)];
   if (event.approval) {
     const verdict = `${event.approval.tool}: ${event.outcome}${event.text ? ` (${event.text})` : ""}`;
-    const approved = event.arguments && el("pre", null, event.exact_arguments ?? asJson(event.arguments, 2));
-    return openDialog(title, () => [section(`What ${event.agent} got`, el("pre", null, verdict)), approved && section("Arguments", approved)]);
+    const approved = event.arguments && el("pre", null, asJson(argumentsOf(event), 2));
+    return openDialog(conversation, title, () => [section(`What ${event.agent} got`, el("pre", null, verdict)), approved && section("Arguments", approved)]);
   }
   const envelope = event.envelope ?? `${event.entry.id}.message`;
   const delivery = await api(`${conversationPath(conversation)}/deliveries/${encodeURIComponent(envelope)}`);
   const sendersCalls = calls.filter((call) => call.seq < event.seq && call.agent === event.agent && call.assignment === event.assignment);
-  openDialog(title, () => contents(delivery, sendersCalls));
+  openDialog(conversation, title, () => contents(delivery, sendersCalls));
 }
 
 function contents(delivery, sendersCalls) {
