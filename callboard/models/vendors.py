@@ -15,7 +15,7 @@ class Vendor:
     hosts: tuple[str, ...] = ()
     """Domains of the hosted service, which always wants a key."""
     key_variable: str | None = None
-    """Read before the variable of the API's own vendor."""
+    """Holds the key that this vendor issued."""
     key_header: str | None = None
     """Carries the key in place of `Authorization`."""
     has_deployments: bool = False
@@ -53,6 +53,7 @@ _SKIP_SIGNATURE = "skip_thought_signature_validator"
 VENDORS: Mapping[VendorName, Vendor] = {
     "openai": Vendor(
         hosts=("api.openai.com",),
+        key_variable="OPENAI_API_KEY",
         keeps_history=True,
         reports_cutoff=True,
         cue_role="developer",

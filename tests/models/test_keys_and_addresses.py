@@ -366,7 +366,8 @@ def test_a_model_that_was_pickled_without_the_newer_fields_still_works():
         ("https://desk.openai.azure.com", "api-key", False),
         ("https://api.anthropic.com/v1", "x-api-key", False),
         ("https://api.groq.com/openai/v1", "authorization", False),
-        ("https://gateway.example/v1", "x-api-key", True),  # It may want a key of its own, and the vendor's.
+        ("https://gateway.example/v1", "x-api-key", False),
+        ("http://127.0.0.1:4000/v1", "x-api-key", True),  # It may want a key of its own, and the vendor's.
     ],
 )
 def test_a_key_in_the_headers_is_the_only_one_that_a_vendor_gets(monkeypatch, base_url, header, is_forwarded):
@@ -375,3 +376,48 @@ def test_a_key_in_the_headers_is_the_only_one_that_a_vendor_gets(monkeypatch, ba
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     forwarded = {"authorization": f"Bearer {KEY}"} if is_forwarded else {}
     assert address_of(model).headers(None) == {header: "own", **forwarded}
+
+
+GROQ, OTHER = "https://api.groq.com/openai/v1", "https://llm.invalid/v1"
+
+
+@pytest.mark.parametrize(
+    ("options", "default_url", "sent"),
+    [
+        ({}, "", "OPENAI"),
+        ({"vendor": "groq"}, "", "OPENAI"),
+        ({"base_url": GROQ}, "", "GROQ"),
+        ({"base_url": GROQ, "vendor": "openai"}, "", "GROQ"),
+        ({"base_url": "https://api.openai.com/v1", "api": "messages"}, "", "OPENAI"),
+        ({"base_url": "https://api.mistral.ai/v1"}, "", "refused"),
+        ({"base_url": "https://api.mistral.ai/v1", "vendor": "generic"}, OTHER, "refused"),
+        ({"base_url": "https://desk.openai.azure.com"}, "", "refused"),
+        ({"base_url": "https://api.deepseek.com/anthropic", "api": "messages"}, "", "refused"),
+        ({"base_url": OTHER}, "", None),
+        ({"base_url": OTHER, "api": "messages"}, "", None),
+        ({"base_url": OTHER, "vendor": "openai"}, "", "OPENAI"),
+        ({"base_url": OTHER, "api_key_env": "OPENAI_API_KEY"}, "", "OPENAI"),
+        ({"base_url": "http://localhost:11434/v1"}, "", None),
+        ({"base_url": "http://localhost:8000/v1", "vendor": "vllm"}, "", None),
+        ({"base_url": "http://localhost:4000/v1"}, "", "OPENAI"),
+        ({}, OTHER, "OPENAI"),
+        ({"base_url": OTHER}, OTHER + "/", "OPENAI"),
+        ({}, "https://api.mistral.ai/v1", "OPENAI"),
+        ({}, GROQ, "GROQ"),
+    ],
+)
+def test_a_key_goes_only_to_the_server_that_it_is_for(monkeypatch, options, default_url, sent):
+    for vendor in ("OPENAI", "ANTHROPIC", "GROQ"):
+        monkeypatch.setenv(f"{vendor}_API_KEY", vendor)
+    monkeypatch.setenv("OPENAI_BASE_URL", default_url)
+    if sent == "refused":
+        with pytest.raises(ModelError, match="needs an API key"):
+            address_of(Model("big", **options))
+    else:
+        assert address_of(Model("big", **options)).key == sent
+
+
+async def test_another_vendors_server_that_wants_a_key_is_not_given_openais(emulate, talk, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with pytest.raises(ModelError, match=r"needs an API key.*name it with Model\(api_key_env"):
+        await talk(emulate(api_key=KEY), vendor="vllm").say()

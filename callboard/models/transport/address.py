@@ -21,6 +21,9 @@ _PLACEHOLDER_KEY = "no-key"
 _SHORTEST_SECRET = 4
 _KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 _PUBLIC_QUERY = "api-version"
+_ANY_VARIABLE = "a variable to this server's key, and name it with Model(api_key_env=...)"
+_MODEL_SERVER_PORTS = (11434, 1234)
+"""Ollama's and LM Studio's. What listens there is no stand-in for a hosted vendor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ class Site:
     is_loopback: bool
     gets_account_headers: bool
     """Whether it is, or stands in for, the SDK's own vendor."""
+    key_variables: tuple[str, ...]
+    """Those that are meant for this server. The first that is set counts."""
     query: str = field(repr=False)
     login: str | None = field(repr=False)
 
@@ -52,6 +57,7 @@ class Site:
 class Address:
     site: Site
     key_variable: str
+    """As messages name it. Empty if the model brings its own credential."""
     key: str | None = field(repr=False)
     own_headers: tuple[tuple[str, str], ...] = field(repr=False)
 
@@ -97,15 +103,15 @@ class Address:
 def address_of(model: Model) -> Address:
     """Reads the environment anew, so that a changed key takes effect with the next call."""
     sdk = APIS[model.api].sdk
-    url = model.base_url or os.environ.get(sdk.url_variable, "").strip() or sdk.url
-    site = _site(url, sdk, model.vendor, is_default=model.base_url is None)
+    default = os.environ.get(sdk.url_variable, "").strip() or sdk.url
+    site = _site(model.base_url, default, sdk, model.vendor)
     headers = tuple((name.lower(), value) for name, value in model.headers.items()) if model.headers else ()
     if model.token_provider or (site.is_hosted and not model.api_key_env and _holds_a_key(headers)):
         return Address(site, "", None, headers)
-    variable = model.api_key_env or site.vendor.key_variable or sdk.key_variable
-    key = os.environ.get(variable, "").strip()
-    if not key and model.api_key_env is None and (key := os.environ.get(sdk.key_variable, "").strip()):
-        variable = sdk.key_variable
+    variables = (model.api_key_env,) if model.api_key_env else site.key_variables
+    keys = {name: key for name in variables if (key := os.environ.get(name, "").strip())}
+    variable = next(iter(keys or variables), _ANY_VARIABLE)
+    key = keys.get(variable, "")
     if not key and (model.api_key_env or site.is_hosted):
         raise ModelError(
             f"Model {model.name!r} at {site.url} needs an API key, but {variable} is not set. Set it, or "
@@ -123,7 +129,8 @@ def _holds_a_key(headers: tuple[tuple[str, str], ...]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _site(base_url: str, sdk: Sdk, named: VendorName | None, *, is_default: bool) -> Site:
+def _site(given: str | None, default: str, sdk: Sdk, named: VendorName | None) -> Site:
+    base_url = given or default
     # A Model has checked its own URL, so a wrong one is the environment's.
     if problem := base_url_problem(base_url):
         raise ModelError(f"{sdk.url_variable} {problem}.", code="rejected")
@@ -133,6 +140,13 @@ def _site(base_url: str, sdk: Sdk, named: VendorName | None, *, is_default: bool
     login, _, host_and_port = parts.netloc.rpartition("@")
     hosted, is_loopback = vendor_of_host(parts.hostname or ""), _is_loopback(parts.hostname or "")
     vendor = named or hosted or "generic"
+    # `vendor=` names a dialect. A hosted service stays who it is, whatever dialect it is spoken to in.
+    operator = hosted or vendor
+    is_stand_in = given is None or (is_loopback and parts.port not in _MODEL_SERVER_PORTS)
+    gets_account_headers = operator == sdk.name or (operator == "generic" and is_stand_in)
+    # The environment's URL and key are a pair, whichever server that URL names.
+    is_the_environments = given is None or (named is None and given.rstrip("/") == default.rstrip("/"))
+    own, gets_sdk_key = VENDORS[operator].key_variable, gets_account_headers or is_the_environments
     path = parts.path.rstrip("/").removesuffix(sdk.url_ending) + sdk.url_ending
     return Site(
         url=f"{parts.scheme}://{host_and_port.lower()}{path}",
@@ -140,7 +154,8 @@ def _site(base_url: str, sdk: Sdk, named: VendorName | None, *, is_default: bool
         vendor=VENDORS[vendor],
         is_hosted=hosted is not None,
         is_loopback=is_loopback,
-        gets_account_headers=vendor == sdk.name or (vendor == "generic" and (is_default or is_loopback)),
+        gets_account_headers=gets_account_headers,
+        key_variables=tuple(filter(None, (own, sdk.key_variable if gets_sdk_key else None))),
         query=parts.query,
         login=f"{unquote(parts.username or '')}:{unquote(parts.password or '')}" if login else None,
     )
