@@ -7,7 +7,20 @@ from urllib.parse import quote
 
 _SECRET_NAME = r"(?:password|passwd|secret|token|(?:api|access|account|secret|private)[_-]?key|signature)"
 _SECRET_VARIABLE = re.compile(rf"({_SECRET_NAME}|_key|_pass|_pwd)$", re.IGNORECASE)
-_SECRET_FIELD = re.compile(rf"{_SECRET_NAME}(_hash|_digest)?$", re.IGNORECASE)
+_NAME_PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+# Both are matched against a name's words, in lower case and joined by underscores.
+_SECRET_FIELD = re.compile(
+    r"pass_?(word|wd|phrase|code|hash)|(pwd?|pin)_?(hash|salt|digest)|secret(?!ar|ion)|token(?!s|i[sz])"
+    r"|(api|access|account|private|session|auth|signing|encryption|activation|reset|master|ssh)_?key(?!word)"
+    r"|(recovery|backup|reset|verification|security|auth|mfa)_?codes?(_|$)|signature(_hash|_digest)?$"
+    r"|(^|_)(pwd?|t?otp|jwt|credentials?|cv[cv]|key_hash|hashed_key)(_|$)"
+    r"|(access|refresh|auth|api)_?tokens|^((user|hashed|encrypted)_pass|(card_)?pin)$"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"^(has|is|num|needs|must)_|(^|_)(next|page|continuation)_token$"
+    r"|_(at|on|date|time|count|expires|expiry|expiration|type|length|changed|updated|required|enabled"
+    r"|name|used|limit|usage|price|symbol|attempts|policy|verified)$"
+)
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\{[^}]{0,500}\})"""
 _SHORTEST_SECRET = 8
 HIDDEN = "[hidden]"
@@ -29,8 +42,11 @@ _PATTERNS = [
 ]
 
 
-def is_secret_field(name: str) -> bool:
-    return bool(_SECRET_FIELD.search(name))
+def is_secret_field(name: str, value: object) -> bool:
+    words = "_".join(_NAME_PART.findall(name)).lower()
+    if words == "salt":  # A recipe's is an amount.
+        return isinstance(value, str | bytes) and len(value) >= _SHORTEST_SECRET
+    return bool(_SECRET_FIELD.search(words)) and not _ABOUT_A_SECRET.search(words)
 
 
 def masked(text: str) -> str:

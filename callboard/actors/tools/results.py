@@ -4,7 +4,7 @@ Libraries are recognised by their attributes, so that none is imported here.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from email.message import Message
 from itertools import islice
 from types import MemberDescriptorType
@@ -13,27 +13,26 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from callboard.actors.credentials import HIDDEN, is_secret_field, masked
+from callboard.actors.tools.orm_columns import django_columns, django_row_names, sqlalchemy_columns
 from callboard.messages import bounds
 from callboard.messages.values import well_formed
 
 _MOST_ITEMS = bounds.RESULT_CHARACTERS // 2
+_ROWS = ("Row", "RowMapping", "Record", "DictRow", "RealDictRow")
+"""Of sqlite3, SQLAlchemy, asyncpg and psycopg2."""
 _ABRIDGED = re.compile(r"^<.*>$| at 0x[0-9a-f]+|\.\.\.|…", re.DOTALL | re.IGNORECASE)
+_OF_TEXTS = ("token", "signature")
+"""In a table for analysis, these are a text's or a function's."""
 _DOTS_AFTER_A_WORD = re.compile(r"(?<=\w)(\.\.\.|…)")
 
 
-def is_plain(value: object) -> bool:
-    """Whether it is data already, so that writing it runs no query and no generator."""
-    if isinstance(value, dict | list | tuple):
-        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, str | int | float)
-
-
-def as_text(value: object) -> str:
+def as_text(value: object, *, hide: bool = True) -> str:
+    """`hide` is False where the reader is code, which needs a row's secret columns as they are."""
     if isinstance(value, str):
         return well_formed(value)
     if value is None:
         return "Done."
-    converter = _Converter()
+    converter = _Converter(hide)
     try:
         return to_json(converter.plain(value), fallback=converter.unfamiliar).decode()
     except PydanticSerializationError as error:
@@ -48,7 +47,8 @@ def listed(values: Iterable[Any]) -> list[Any]:
 
 
 class _Converter:
-    def __init__(self) -> None:
+    def __init__(self, hide: bool) -> None:
+        self._hide = hide
         self._expanded: dict[int, object] = {}
 
     def plain(self, value: Any) -> Any:
@@ -57,6 +57,9 @@ class _Converter:
             return well_formed(value)
         if value is None or isinstance(value, int | float):
             return value
+        if type(value).__name__ in _ROWS and hasattr(value, "keys") and not hasattr(value, "_fields"):
+            cells = value.values() if hasattr(value, "values") else value
+            return self._record(zip(value.keys(), cells, strict=True))
         if isinstance(value, Mapping):
             return {well_formed(k) if isinstance(k, str) else k: self.plain(v) for k, v in pairs(value)}
         if isinstance(value, tuple) and not hasattr(value, "_fields"):
@@ -86,13 +89,13 @@ class _Converter:
             return self._pandas(value)
         if hasattr(value, "__array_interface__") and hasattr(value, "dtype"):
             return self._numpy(value)
-        if fields := getattr(getattr(value, "_meta", None), "concrete_fields", None):  # A Django model.
-            return self._attributes(value, (field.attname for field in fields))
+        if hasattr(value, "get_deferred_fields"):
+            return self._attributes(value, django_columns(value))
+        if hasattr(value, "_iterable_class") and value._fields is not None:
+            return self._django_rows(value)
         for method in ("tolist", "to_list", "to_pylist", "to_dicts", "to_dict"):
             if hasattr(type(value), method):
                 return self.plain(getattr(value, method)())
-        if type(value).__name__ == "Row" and hasattr(value, "keys"):  # sqlite3's.
-            return self._record(zip(value.keys(), value, strict=True))
         if isinstance(value, Iterable) and hasattr(value, "all"):  # A query, whose text would be its SQL.
             return self._items(value)
         return self._other(value)
@@ -124,22 +127,34 @@ class _Converter:
     def _items(self, values: Iterable[Any]) -> list[Any]:
         return [self.plain(item) for item in listed(values)]
 
-    def _record(self, fields: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    def _record(self, fields: Iterable[tuple[Any, Any]], shown: Container[str] = ()) -> dict[str, Any]:
+        """Nobody chose these for the model, so those that look secret are named but not shown."""
         record: dict[str, Any] = {}
         for name, value in fields:
             key = well_formed(str(name))
+            is_hidden = self._hide and key not in shown and is_secret_field(key, value)
             while key in record:  # A join may give two columns one name.
                 key += "_"
-            record[key] = self.plain(value)
+            record[key] = HIDDEN if is_hidden else self.plain(value)
         return record
 
     def _attributes(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
-        """Nobody chose these for the model, so those that look secret are named but not shown."""
         unshown = {field.name for field in getattr(value, "__attrs_attrs__", ()) if not field.repr}
-        return self._record(
-            (name, HIDDEN if name in unshown or is_secret_field(name) else getattr(value, name))
-            for name in names
-        )
+        return self._record((name, HIDDEN if name in unshown else getattr(value, name)) for name in names)
+
+    def _django_rows(self, queryset: Any) -> list[Any]:
+        """Those of `values` and `values_list`."""
+        names = django_row_names(queryset)
+
+        def converted(row: Any) -> Any:
+            if queryset._iterable_class.__name__ == "ValuesIterable":
+                return self._record(row.items())
+            if queryset._iterable_class.__name__ == "FlatValuesListIterable":
+                return self._record([(names[0], row)])[names[0]]
+            record = self._record(zip(names, row, strict=True))
+            return record if hasattr(row, "_fields") else list(record.values())
+
+        return [converted(row) for row in listed(queryset)]
 
     def _pandas(self, table: Any) -> list[Any]:
         _check_cells(table)
@@ -150,29 +165,33 @@ class _Converter:
         if not only_counts_rows:
             frame = frame.reset_index(allow_duplicates=True)
         rows = frame.itertuples(index=False, name=None)
-        return [self._record(zip(frame.columns, row, strict=True)) for row in rows]
+        return [self._record(zip(frame.columns, row, strict=True), _OF_TEXTS) for row in rows]
 
     def _numpy(self, array: Any) -> Any:
         _check_cells(array)
         if array.dtype.names:
             fields = ((name, array[name]) for name in array.dtype.names)
-            return self._items(array) if array.ndim else self._record(fields)
+            return self._items(array) if array.ndim else self._record(fields, _OF_TEXTS)
         # As Python's own types, times that are finer than a microsecond would be bare numbers.
         return self.plain((array.astype(str) if array.dtype.kind in "mM" else array).tolist())
 
     def _sqlalchemy_object(self, value: Any) -> dict[str, Any]:
         """Its columns, and the related objects that are already loaded. Those may lead back to it."""
         state = value._sa_instance_state
-        names = state.mapper.column_attrs.keys()
+        fields = sqlalchemy_columns(value)
         if id(value) not in self._expanded:
             self._expanded[id(value)] = value
-            names = [*names, *(one.key for one in state.mapper.relationships if one.key in state.dict)]
-        return self._attributes(value, names)
+            fields |= {
+                one.key: state.dict[one.key] for one in state.mapper.relationships if one.key in state.dict
+            }
+        return self._record(fields.items())
 
 
 def pairs(mapping: Any) -> Iterable[tuple[Any, Any]]:
     """A form or a set of headers may have several values for one key. Those become a list."""
     kind = type(mapping)
+    if kind.__name__ in _ROWS:  # Once it is a dict, nothing shows that it was a row.
+        return [(key, HIDDEN if is_secret_field(str(key), one) else one) for key, one in mapping.items()]
     if not any(hasattr(kind, method) for method in ("multi_items", "getall", "getlist")):
         return list(mapping.items())
     groups: dict[Any, list[Any]] = {}

@@ -283,6 +283,94 @@ async def test_a_django_query_set_keeps_its_rows_and_fields(sent, tmp_path):
         return Parcel.objects.all()
 
     assert await sent(act) == [{"id": n + 1, "grams": n, "password": "[hidden]"} for n in range(30)]
+    first = Parcel.objects.filter(id=1)
+    for query, expected in (
+        (first.only("password"), {"id": 1, "password": "[hidden]"}),
+        (first.defer("grams", "password"), {"id": 1}),
+        (first.values(), {"id": 1, "grams": 0, "password": "[hidden]"}),
+        (first.values_list(), [1, 0, "[hidden]"]),
+        (first.values_list("password", "id", named=True), {"password": "[hidden]", "id": 1}),
+        (first.values_list("password", flat=True), "[hidden]"),
+    ):
+        assert await sent(giving(query)) == [expected]
+
+
+def giving(value):
+    return lambda: value
+
+
+class Member(Base):
+    __tablename__ = "members"
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+    name: orm.Mapped[str]
+    ssn: orm.Mapped[str]
+    notes: orm.Mapped[str] = orm.mapped_column(deferred=True)
+
+
+@pytest.mark.parametrize("then", ["nothing", "commit", "commit and read"])
+@pytest.mark.parametrize("option", [orm.load_only(Member.name), orm.defer(Member.ssn)])
+async def test_a_column_that_a_sqlalchemy_query_left_out_is_not_sent(sent, session, option, then):
+    session.execute(sqlalchemy.text("INSERT INTO members VALUES (1, 'Ann', '078-05-1120', 'Long')"))
+
+    def act():
+        member = session.query(Member).options(option).one()
+        if then != "nothing":
+            session.commit()
+        if then == "commit and read":
+            assert member.name == "Ann"
+        return member
+
+    assert await sent(act) == {"id": 1, "name": "Ann"}
+
+
+async def test_a_new_object_is_sent_after_its_commit_and_plain_sql_gives_only_its_columns(sent, session):
+    def add():
+        session.add(member := Member(name="Ann", ssn="078", notes="Long"))
+        session.commit()
+        return member
+
+    assert await sent(add) == {"id": 1, "name": "Ann", "ssn": "078"}
+    session.expunge_all()
+    query = session.query(Member).from_statement(sqlalchemy.text("SELECT id, name FROM members"))
+    assert await sent(lambda: query.one()) == {"id": 1, "name": "Ann"}
+
+
+async def test_secret_columns_are_hidden_in_every_kind_of_row(sent, session):
+    secret = [
+        "passwordHash",
+        "pw_hash",
+        "pwd",
+        "passhash",
+        "password_salt",
+        "session_key",
+        "APIKey2",
+        "otp",
+        "salt",
+        "reset_token",
+    ]
+    plain = [
+        "secretary",
+        "input_tokens",
+        "token_count",
+        "password_changed_at",
+        "has_password",
+        "passenger",
+        "next_token",
+    ]
+    sql = "SELECT " + ", ".join(f"'a long value' AS {name}" for name in secret + plain)
+
+    def from_sqlite():
+        with closing(sqlite3.connect(":memory:")) as db:
+            db.row_factory = sqlite3.Row
+            return db.execute(sql).fetchall()
+
+    for rows in (
+        from_sqlite,
+        lambda: session.execute(sqlalchemy.text(sql)).all(),
+        lambda: session.execute(sqlalchemy.text(sql)).mappings().all(),
+        lambda: pandas.read_sql(sql, session.connection()),
+    ):
+        assert await sent(rows) == [dict.fromkeys(secret, "[hidden]") | dict.fromkeys(plain, "a long value")]
 
 
 def circular():
