@@ -7,9 +7,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from callboard.messages.errors import InvalidInput
 
@@ -19,6 +20,7 @@ _ONE_COLUMN = "\x1f"
 _HEADER_LINES = 20
 """A title may stand above the header."""
 _USUAL_COLUMNS = ("message", "text", "prompt")
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -91,7 +93,9 @@ def _json_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
             continue
         where, advice = f"Line {number} of {path}", "JSON Lines has one whole object on each line."
         try:
-            value = json.loads(line.strip().removeprefix("\ufeff"))  # Joined files have a mark each.
+            value = json.loads(
+                line.strip().removeprefix("\ufeff"), parse_float=_Number
+            )  # Joined files have a mark each.
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"{where} is not JSON ({getattr(error, 'msg', error)}). {advice}") from None
         fields = {"message": value} if isinstance(value, str) else value
@@ -104,14 +108,34 @@ def _json_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
 def _as_text(value: Any) -> str:
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value.strip() if isinstance(value, str) else _as_json(value)
 
 
-def _cells(path: Path, delimiter: str, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
+@dataclass(frozen=True)
+class _Number:
+    written: str
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, _Number):  # Spelled as Python would, unless that loses a digit.
+        short = repr(float(value.written))
+        return short if Decimal(short) == Decimal(value.written) else value.written
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(key)}: {_as_json(one)}" for key, one in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _cells(
+    path: Path, delimiter: str, skipped: int = 0, *, quoted: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it begins."""
     csv.field_size_limit(_LONGEST_CELL)
     lines = (line.removeprefix("\ufeff") for line in islice(_lines(path), skipped, None))
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
+    line = skipped + 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
@@ -156,6 +180,32 @@ def _is_header_for(above: tuple[int, str, list[str]], delimiter: str, cells: lis
     return its_delimiter == delimiter and len(names) == len(cells) and sum(map(bool, names)) > 1
 
 
+def _has_no_quoting(path: Path, delimiter: str, header: int, width: int) -> bool:
+    """Spreadsheets quote a TSV file's cells as CSV does. For most other programs, a mark is only text."""
+    is_plain = False
+    for _, cells in _cells(path, delimiter, header - 1, quoted=False):
+        if len(cells) < width or any(cells[width:]):
+            return False
+        # A writer that quotes never leaves a mark so, in a file whose every line is a whole row.
+        is_plain |= any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
+    if is_plain and width == 1:  # Here any line is a whole row, so a cell of several lines is no sign.
+        with suppress(InvalidInput):
+            return not any("\n" in cells[0] for _, cells in _cells(path, delimiter, header - 1))
+    return is_plain
+
+
+def _may_hide_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether each further line of a cell begins with an id like the row's own."""
+    shape = re.sub(r"\d+", "0", cells[0])
+    for cell in cells[1:] if "0" in shape else ():
+        starts = [line.partition(delimiter) for line in cell.split("\n")[1:] if line.strip()]
+        if starts and all(
+            found and re.sub(r"\d+", "0", start.strip()) == shape for start, found, _ in starts
+        ):
+            return True
+    return False
+
+
 def _csv_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
     header, delimiter, names = _header(path, columns)
     if len(names) == 1 and None in columns and not any(_places(names, name) for name in _USUAL_COLUMNS):
@@ -164,8 +214,16 @@ def _csv_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
             "If it is not, add a header such as 'message'."
         )
     places = _find(f"The header on line {header} of {path}", names, columns)
-    rows = _cells(path, delimiter if len(names) > 1 else _ONE_COLUMN, header - 1)
-    for line, cells in islice(rows, 1, None):
+    delimiter = delimiter if len(names) > 1 else _ONE_COLUMN
+    may_be_plain = delimiter == "\t" or (delimiter == _ONE_COLUMN and path.suffix.lower() != ".csv")
+    quoted = not (may_be_plain and _has_no_quoting(path, delimiter, header, len(names)))
+    for line, cells in islice(_cells(path, delimiter, header - 1, quoted=quoted), 1, None):
+        if _may_hide_rows(cells, delimiter) or (may_be_plain and len(names) == 1 and "\n" in cells[0]):
+            raise InvalidInput(
+                f"A quotation mark on line {line} of {path} makes one cell of several lines that look like "
+                'rows. If they are rows, put that cell in quotation marks and write "" for each inside it. '
+                "If they are one cell, save the file as JSON Lines."
+            )
         if any(cells[len(names) :]) or len(cells) <= max(places):
             raise InvalidInput(
                 f"Line {line} of {path} has {len(cells)} cells, and the header has {len(names)}. A cell "
