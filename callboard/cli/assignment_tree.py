@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from callboard.cli.text import aligned, counted, dollars, one_line
+from callboard.cli.text import aligned, counted, dollars, marked, one_line
 from callboard.messages.events import Assignment
 
 _MOST_SIBLINGS = 20
@@ -45,6 +45,11 @@ def _tally(assignments: Iterable[Assignment]) -> str:
 def _row(one: Assignment, indent: str) -> tuple[str, ...]:
     seconds = "" if one.started_at is None else f"{(one.ended_at or time.time()) - one.started_at:,.2f}s"
     why = f" ({one_line(one.result or '', 120)})" if one.status == "failed" else ""
-    figures = (str(one.attempts), seconds, f"{one.usage.total_tokens:,}", dollars(one.usage.cost))
+    figures = (
+        str(one.attempts),
+        seconds,
+        marked(f"{one.usage.total_tokens:,}", one.usage),
+        marked(dollars(one.usage.cost), one.usage),
+    )
     task = f"{one.tool} {one.task}" if one.tool else one.task
     return (indent + one_line(one.worker), one.status, *figures, one_line(task, 60) + why)

@@ -11,7 +11,7 @@ from callboard.cli.call_listing import call_listing
 from callboard.cli.event_formatter import EventFormatter
 from callboard.cli.options import JsonOption, OptionalTeam, StoreOption, WrongUsage
 from callboard.cli.stores import local_time, reading
-from callboard.cli.text import aligned, as_json, console, counted, dollars, one_line, usage_text
+from callboard.cli.text import aligned, as_json, console, counted, dollars, marked, one_line, usage_text
 from callboard.messages import bounds
 from callboard.messages.blobs import with_urls
 from callboard.messages.errors import NotFound
@@ -113,8 +113,8 @@ def _row(summary: Summary) -> tuple[str, ...]:
         summary.status,
         one_line(summary.agent or ""),
         str(summary.turns),
-        f"{summary.usage.total_tokens:,}",
-        dollars(summary.usage.cost),
+        marked(f"{summary.usage.total_tokens:,}", summary.usage),
+        marked(dollars(summary.usage.cost), summary.usage),
         one_line(summary.title, 40),
     )
 
@@ -128,8 +128,8 @@ def _timeline(state: State) -> Iterator[Text]:
             began = at
             yield Text(f"\n{local_time(at)}  {one_line(event.turn)}", "dim")
         if line := lines.of(event) or _ending(event):
-            cost = event.usage and event.type not in ("done", "failed")
-            tokens = f"  [{counted(event.usage.total_tokens, 'token')}]" if event.usage and cost else ""
+            used = None if event.type in ("done", "failed") else event.usage
+            tokens = f"  [{marked(counted(used.total_tokens, 'token'), used)}]" if used else ""
             yield Text.assemble((f"{at - began:7.2f}s ", "dim"), line, (tokens, "dim"))
         if event.reply and event.reply.status != "waiting" and len(event.reply.usage_by_agent) > 1:
             for agent, usage in event.reply.usage_by_agent.items():

@@ -52,7 +52,13 @@ def usage_text(usage: Usage) -> str:
         f"{counted(usage.model_calls, 'model call')}, "
         f"{counted(usage.input_tokens, 'token')} in{cached}, {usage.output_tokens:,} out"
         + (f", {dollars(usage.cost)}" if usage.cost else "")
+        + (f" (estimated for {counted(usage.estimated_calls, 'call')})" if usage.estimated_calls else "")
     )
+
+
+def marked(figure: str, usage: Usage) -> str:
+    """A count of tokens or a cost, with a tilde if part of it is an estimate."""
+    return f"~{figure}" if usage.estimated_calls and figure != "-" else figure
 
 
 def dollars(cost: float | None) -> str:

@@ -6,7 +6,7 @@ import typer
 
 from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
 from callboard.cli.stores import reading
-from callboard.cli.text import aligned, as_json, counted, dollars, one_line
+from callboard.cli.text import aligned, as_json, counted, dollars, marked, one_line
 from callboard.messages.usage import Spending
 from callboard.runtime.spending import spending_query
 
@@ -37,6 +37,8 @@ def usage(
         table.append([*(one_line(getattr(row, group)) or "-" for group in groups), *_figures(row)])
     table.append(["total", *[""] * (len(groups) - 1), *_figures(total)])
     print(*aligned(table), sep="\n")
+    if estimated := total.usage.estimated_calls:
+        print(f"~ marks an estimate: the server did not report the tokens of {counted(estimated, 'call')}.")
     if total.unpriced_calls:
         print(
             f"The cost leaves out {counted(total.unpriced_calls, 'call')} with no known price. "
@@ -46,5 +48,10 @@ def usage(
 
 def _figures(row: Spending) -> list[str]:
     used = row.usage
-    counts = (used.model_calls, used.input_tokens, used.cached_tokens, used.output_tokens)
-    return [*(f"{count:,}" for count in counts), dollars(row.known_cost or used.cost)]
+    return [
+        f"{used.model_calls:,}",
+        marked(f"{used.input_tokens:,}", used),
+        f"{used.cached_tokens:,}",
+        marked(f"{used.output_tokens:,}", used),
+        marked(dollars(row.known_cost or used.cost), used),
+    ]

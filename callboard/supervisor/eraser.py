@@ -16,6 +16,8 @@ class Eraser:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._cache = supervisor.cache
+        self._compacting = asyncio.Lock()
+        self._begun = self._finished = 0
 
     def erase(self, cached: CachedConversation, delete: q.Delete) -> None:
         supervisor, state = self._supervisor, cached.state
@@ -31,15 +33,24 @@ class Eraser:
         self._cache.erase(cached)
 
     async def end_purge(self, owner: str | None) -> None:
-        if owner:
-            self._cache.write(OwnerErasure(owner))
+        self._cache.write(OwnerErasure(owner))  # For names that an earlier release has left behind.
         await self._cache.committed()
-        is_first = True
-        while await self._cache.blocking(self._cache.journal.compact_search, is_first):
-            is_first = False  # In small pieces, between which other conversations commit.
         await self.scrub()
 
+    async def _compact_search(self) -> None:
+        """It rewrites the whole index, so the deletes that come during one pass share the next."""
+        needed = self._begun + 1
+        async with self._compacting:
+            if self._finished >= needed:
+                return
+            self._begun += 1
+            is_first = True
+            while await self._cache.blocking(self._cache.journal.compact_search, is_first):
+                is_first = False  # In small pieces, between which other conversations commit.
+            self._finished = self._begun
+
     async def scrub(self) -> None:
+        await self._compact_search()
         for _ in range(_SCRUB_TRIES):
             if await self._cache.blocking(self._cache.journal.scrub):
                 return

@@ -17,8 +17,7 @@ def purge_store(store: Store, wanted: Browse) -> int:
         while summaries := journal.browse(wanted):
             journal.write([Erasure(summary.id) for summary in summaries])
             count += len(summaries)
-        if wanted.owner and not wanted.without_open_work:
-            journal.write([OwnerErasure(wanted.owner)])
+        journal.write([OwnerErasure(wanted.owner)])  # For names that an earlier release has left behind.
         is_first = True
         while journal.compact_search(is_first):
             is_first = False

@@ -17,12 +17,16 @@ _AT_ONCE = 50
 
 def search_row(state: State) -> SearchRow:
     entries = (*state.transcript, *(queued.entry for queued in state.queue if queued.entry.role == "user"))
-    return SearchRow(state.id, state.now, [entry.text for entry in entries])
+    files = (one.filename for entry in entries for one in entry.attachments if one.filename)
+    return SearchRow(state.id, state.now, [*(entry.text for entry in entries), *files])
 
 
 async def update_search(cache: ConversationCache, owns: Callable[[str], bool], now: float) -> None:
     await cache.committed()
-    ids = [id for id in await cache.blocking(cache.journal.unindexed) if owns(id)]
+    flagged = [id for id in await cache.blocking(cache.journal.unindexed) if owns(id)]
+    # The store flags a conversation only when its summary changes, which a message in mid-turn does not do.
+    changed = [id for id, cached in cache.conversations.items() if cached.is_unindexed]
+    ids = list(dict.fromkeys(flagged + changed))
     for start in range(0, len(ids), _AT_ONCE):
         stored = []
         for id in ids[start : start + _AT_ONCE]:

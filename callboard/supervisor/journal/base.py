@@ -6,7 +6,7 @@ In a query, `@` before a table's name stands for the team's schema, and `?` for 
 import heapq
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
@@ -25,6 +25,7 @@ from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.search_terms import terms, words_of
 from callboard.supervisor.journal.writes import (
     Erasure,
+    OwnerErasure,
     SearchRow,
     SnapshotRow,
     Write,
@@ -73,7 +74,7 @@ class Journal(ABC):
     format: int
     """An older one than `FORMAT` can be read, and is migrated by `claim`."""
     _claimant: Claimant | None = None
-    _search_tables: ClassVar[Sequence[str]]
+    _search_statements: ClassVar[Mapping[int, Sequence[str]]]
 
     @abstractmethod
     def _run(self, work: Callable[[], T], *, writing: bool) -> T:
@@ -88,6 +89,10 @@ class Journal(ABC):
     @abstractmethod
     def _lock_claimants(self) -> None:
         """Keep every other claim and commit out until this transaction ends."""
+
+    @abstractmethod
+    def _lock_erasures(self) -> None:
+        """Keep other shards' erasures out until this transaction ends."""
 
     @abstractmethod
     def _stored_format(self) -> int:
@@ -154,7 +159,7 @@ class Journal(ABC):
 
     def _migrate(self) -> None:
         if (present := self._checked_format()) < FORMAT:
-            migrate(self._query, present, self._search_tables)
+            migrate(self._query, present, self._search_statements)
             self._store_format()
 
     def write(self, writes: Sequence[Write]) -> None:
@@ -188,8 +193,18 @@ class Journal(ABC):
             if rows:
                 self._each(sql, rows)
 
-        self._unindex([w.conversation for w in writes if isinstance(w, Erasure)])
-        commit.insert(each, writes, self._claimant.shard if self._claimant else 0)
+        shard = self._claimant.shard if self._claimant else 0
+        erased = [w.conversation for w in writes if isinstance(w, Erasure)]
+        owners = {w.owner for w in writes if isinstance(w, OwnerErasure)}
+        if erased or owners:
+            # Two shards that erase an owner's last two conversations would each still see the other's.
+            self._lock_erasures()
+        query = "SELECT owner FROM @conversations WHERE id = ? AND owner IS NOT NULL"
+        owners.update(owner for id in erased for (owner,) in self._query(query, (id,)))
+        self._unindex(erased)
+        commit.insert(each, writes, shard)
+        for owner in owners:
+            spending.forget_owner(self._query, owner, shard)
         self._update_search({w.conversation: w for w in writes if isinstance(w, SearchRow)}.values())
 
     def _update_search(self, rows: Iterable[SearchRow]) -> None:
@@ -259,7 +274,7 @@ class Journal(ABC):
 
     def spending(self, wanted: GetSpending) -> list[Spending]:
         if self.format > 1:
-            return spending.totals(self._read, wanted)
+            return spending.totals(self._read, wanted, self.format)
         return spending.totals_in_format_1(self._read, wanted)
 
     def _damaged(self, part: str, error: Exception) -> StoreError:

@@ -14,7 +14,6 @@ from callboard.supervisor.journal.writes import (
     BookmarkRow,
     Erasure,
     FeedRow,
-    OwnerErasure,
     PendingRow,
     RecordsRow,
     SetupRow,
@@ -121,9 +120,6 @@ def _add_to_store(each: Each, writes: Sequence[Write], shard: int) -> None:
     )
     spent = (w for w in writes if isinstance(w, SpendingRow))
     each(spending.ADD, spending.additions(spent, shard))
-    owners = [w.owner for w in writes if isinstance(w, OwnerErasure)]
-    each(spending.ADD_WITHOUT_OWNER, [(shard, owner) for owner in owners])
-    each("DELETE FROM @spending WHERE owner = ?", [(owner,) for owner in owners])
 
 
 def digest_of(name: str) -> str:

@@ -5,7 +5,7 @@ A new store is made in format 1 and migrated, so that new and old stores cannot 
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,7 +20,7 @@ Query = Callable[[str, Sequence[Any]], list[Any]]
 PLACE: Codec[Place] = Codec(Place)
 
 
-def _create_format_1(query: Query, search_tables: Sequence[str]) -> None:
+def _create_format_1(query: Query, own: Sequence[str]) -> None:
     for statement in (
         """CREATE TABLE @records (
             conversation TEXT NOT NULL, number INTEGER NOT NULL, checksum BIGINT NOT NULL, data BLOB NOT NULL,
@@ -38,7 +38,7 @@ def _create_format_1(query: Query, search_tables: Sequence[str]) -> None:
         query(statement, ())
 
 
-def _migrate_to_format_2(query: Query, search_tables: Sequence[str]) -> None:
+def _migrate_to_format_2(query: Query, own: Sequence[str]) -> None:
     """Every record of format 1 is also one of format 2, so conversations' rows are not touched."""
     for statement in (
         """CREATE TABLE @blobs (
@@ -57,7 +57,7 @@ def _migrate_to_format_2(query: Query, search_tables: Sequence[str]) -> None:
         "CREATE INDEX by_status ON @conversations (status, updated)",
         "CREATE INDEX by_owner ON @conversations (owner, updated) WHERE owner IS NOT NULL",
         "CREATE INDEX unindexed ON @conversations (id) WHERE indexed = 0",
-        *search_tables,
+        *own,
         "CREATE INDEX active ON @conversations (id) WHERE active = 1",
         """CREATE TABLE @feed (
             shard INTEGER NOT NULL, number BIGINT NOT NULL, conversation TEXT NOT NULL, seq BIGINT NOT NULL,
@@ -68,14 +68,14 @@ def _migrate_to_format_2(query: Query, search_tables: Sequence[str]) -> None:
             created DOUBLE PRECISION NOT NULL, PRIMARY KEY (digest, id))""",
         "CREATE INDEX pending_by_conversation ON @pending (conversation)",
         "CREATE TABLE @setups (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
-        spending.CREATE,
+        spending.CREATE_IN_FORMAT_2,
         "CREATE INDEX by_batch ON @spending (batch)",
     ):
         query(statement, ())
     for (id,) in query("SELECT id FROM @conversations WHERE substr(id, 1, ?) = ?", (len(UNLISTED), UNLISTED)):
         _move_bookmark(query, id)
     for row in spending.of_format_1(query):
-        query(spending.ADD, row)
+        query(spending.INSERT_IN_FORMAT_2, row)
 
 
 def _move_bookmark(query: Query, id: str) -> None:
@@ -100,14 +100,26 @@ def _place_in(rows: list[Any]) -> Place:
     return Place(**{key: json.loads(value) for data in written for key, value in data.items()})
 
 
-_STEPS = (_create_format_1, _migrate_to_format_2)
+def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
+    """Records gain only fields with defaults, so again no conversation's rows are touched."""
+    for statement in (
+        "ALTER TABLE @spending ADD COLUMN estimated_calls BIGINT NOT NULL DEFAULT 0",
+        "CREATE INDEX spending_by_owner ON @spending (owner)",
+        *own,
+        # The index of format 2 lacks the ends of long messages, so the next search makes it anew.
+        "UPDATE @conversations SET indexed = 0 WHERE indexed = 1",
+    ):
+        query(statement, ())
+
+
+_STEPS = (_create_format_1, _migrate_to_format_2, _migrate_to_format_3)
 FORMAT = len(_STEPS)
 
 
-def migrate(query: Query, present: int, search_tables: Sequence[str]) -> None:
+def migrate(query: Query, present: int, search_statements: Mapping[int, Sequence[str]]) -> None:
     """Bring a store to `FORMAT`, inside the caller's transaction. An empty one has format 0.
 
-    Each database has its own statements for the search index.
+    Each database has its own statements for the search index, by the format that they lead to.
     """
-    for step in _STEPS[present:]:
-        step(query, search_tables)
+    for format, step in enumerate(_STEPS[present:], present + 1):
+        step(query, search_statements.get(format, ()))

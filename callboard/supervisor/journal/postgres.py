@@ -8,7 +8,7 @@ locks end with their transaction.
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import psycopg
 from psycopg import conninfo, sql
@@ -32,29 +32,42 @@ _CONNECTION_DEFAULTS = {
 }
 
 
+def connection_settings(url: str) -> tuple[dict[str, Any], str]:
+    """With the database's name for messages, which holds no password."""
+    try:
+        settings: dict[str, Any] = {**_CONNECTION_DEFAULTS, **conninfo.conninfo_to_dict(url)}
+    except psycopg.Error:
+        # The parser's own message quotes the URL, password and all.
+        raise StoreError(
+            "The store's URL is malformed. Write postgresql://user:password@host:port/database, "
+            "and percent-encode special characters in the password."
+        ) from None
+    host, port, database = (settings.get(key, "") for key in ("host", "port", "dbname"))
+    if "@" in f"{host}{port}{database}":  # Then part of the password was taken for one of these.
+        raise StoreError("The store's URL is malformed. Percent-encode @ and / in its password.")
+    if not all(part.isdecimal() for part in port.split(",") if part):  # As in user:password, no host.
+        raise StoreError("The store's URL is malformed: its port is not a number.")
+    return settings, f"postgresql://{host}{port and ':'}{port}/{database}"
+
+
 class PostgresJournal(Journal):
-    _search_tables = (
-        """CREATE TABLE @search (
-            conversation TEXT PRIMARY KEY, updated DOUBLE PRECISION NOT NULL, terms TSVECTOR NOT NULL)""",
-        "CREATE INDEX by_term ON @search USING GIN (terms)",
-        "CREATE INDEX search_by_update ON @search (updated)",
-    )
+    _search_statements: ClassVar = {
+        2: (
+            """CREATE TABLE @search (
+                conversation TEXT PRIMARY KEY, updated DOUBLE PRECISION NOT NULL, terms TSVECTOR NOT NULL)""",
+            "CREATE INDEX by_term ON @search USING GIN (terms)",
+            "CREATE INDEX search_by_update ON @search (updated)",
+        ),
+        # A tsvector ends at a megabyte, and an array holds all the words of any conversation.
+        3: (
+            "DROP INDEX @by_term",
+            "ALTER TABLE @search ALTER COLUMN terms TYPE TEXT[] USING tsvector_to_array(terms)",
+            "CREATE INDEX by_term ON @search USING GIN (terms)",
+        ),
+    }
 
     def __init__(self, url: str, schema: str, *, read_only: bool = False) -> None:
-        try:
-            self._settings: dict[str, Any] = {**_CONNECTION_DEFAULTS, **conninfo.conninfo_to_dict(url)}
-        except psycopg.Error:
-            # The parser's own message quotes the URL, password and all.
-            raise StoreError(
-                "The store's URL is malformed. Write postgresql://user:password@host:port/database, "
-                "and percent-encode special characters in the password."
-            ) from None
-        host, port, database = (self._settings.get(key, "") for key in ("host", "port", "dbname"))
-        if "@" in f"{host}{port}{database}":  # Then part of the password was taken for one of these.
-            raise StoreError("The store's URL is malformed. Percent-encode @ and / in its password.")
-        if not all(part.isdecimal() for part in port.split(",") if part):  # As in user:password, no host.
-            raise StoreError("The store's URL is malformed: its port is not a number.")
-        self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
+        self._settings, self.name = connection_settings(url)
         self._schema = schema
         self._quoted_schema = sql.Identifier(schema).as_string()
         self._db: psycopg.Connection[Any] | None = None
@@ -137,6 +150,9 @@ class PostgresJournal(Journal):
     def _lock_claimants(self) -> None:
         self._query("LOCK TABLE @owners IN EXCLUSIVE MODE")
 
+    def _lock_erasures(self) -> None:
+        self._query("SELECT pg_advisory_xact_lock(hashtext(?))", (f"{self._schema} erasures",))
+
     def write(self, writes: Sequence[Write]) -> None:
         self._batch += 1
         super().write(writes)
@@ -150,7 +166,8 @@ class PostgresJournal(Journal):
 
     def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
         self._query(
-            "INSERT INTO @search VALUES (?, ?, ?::tsvector)", (conversation, updated, " ".join(terms))
+            "INSERT INTO @search VALUES (?, ?, string_to_array(?, ' '))",
+            (conversation, updated, " ".join(terms)),
         )
 
     def _unindex(self, conversations: Sequence[str]) -> None:
@@ -158,7 +175,8 @@ class PostgresJournal(Journal):
             self._query("DELETE FROM @search WHERE conversation = ANY(?)", (list(conversations),))
 
     def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
-        return {"terms @@ ?::tsquery": " & ".join(terms), "search.updated < ?": before}, "search.updated"
+        stored = "terms" if self.format > 2 else "tsvector_to_array(terms)"
+        return {f"{stored} @> ?::text[]": list(terms), "search.updated < ?": before}, "search.updated"
 
     def compact_search(self, is_first: bool) -> bool:
         """That is left to the server's vacuum."""

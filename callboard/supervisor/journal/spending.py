@@ -20,20 +20,19 @@ Query = Callable[[str, Sequence[Any]], list[Any]]
 
 _KEYS = ("day", "agent", "model", "batch", "owner", "shard")
 _COUNTS = ("model_calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
-_SUMS = (*_COUNTS, "unpriced_calls", "cost")
+_SUMS_OF_FORMAT_2 = (*_COUNTS, "unpriced_calls", "cost")
+_SUMS = (*_SUMS_OF_FORMAT_2, "estimated_calls")
 
-CREATE = """CREATE TABLE @spending (
+CREATE_IN_FORMAT_2 = """CREATE TABLE @spending (
     day TEXT NOT NULL, agent TEXT NOT NULL, model TEXT NOT NULL, batch TEXT NOT NULL, owner TEXT NOT NULL,
     shard INTEGER NOT NULL, model_calls BIGINT NOT NULL, input_tokens BIGINT NOT NULL,
     output_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL, reasoning_tokens BIGINT NOT NULL,
     unpriced_calls BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (day, agent, model, batch, owner, shard))"""
-_OR_ADD = f"""ON CONFLICT ({", ".join(_KEYS)}) DO UPDATE SET
+INSERT_IN_FORMAT_2 = f"INSERT INTO @spending VALUES ({', '.join('?' * len(_KEYS + _SUMS_OF_FORMAT_2))})"
+ADD = f"""INSERT INTO @spending AS s VALUES ({", ".join("?" * len(_KEYS + _SUMS))})
+    ON CONFLICT ({", ".join(_KEYS)}) DO UPDATE SET
     {", ".join(f"{name} = s.{name} + excluded.{name}" for name in _SUMS)}"""
-ADD = f"INSERT INTO @spending AS s VALUES ({', '.join('?' * len(_KEYS + _SUMS))}) {_OR_ADD}"
-ADD_WITHOUT_OWNER = f"""INSERT INTO @spending AS s
-    SELECT day, agent, model, batch, '', ?, {", ".join(f"sum({name})" for name in _SUMS)}
-    FROM @spending WHERE owner = ? GROUP BY day, agent, model, batch {_OR_ADD}"""
 _MOST = 2**40
 """A server may report any count, and one that no column holds would fail every commit."""
 
@@ -45,15 +44,29 @@ def additions(rows: Iterable[SpendingRow], shard: int) -> list[tuple[Any, ...]]:
         usage, day = row.usage, time.strftime("%Y-%m-%d", time.gmtime(row.at))
         counts = [min(max(getattr(usage, name), 0), _MOST) for name in _COUNTS]
         total = sums.setdefault((day, row.agent, row.model, row.batch, row.owner), [0] * len(_SUMS))
-        for column, amount in enumerate((*counts, usage.cost is None, usage.cost or 0.0)):
+        amounts = (*counts, usage.cost is None, usage.cost or 0.0, usage.estimated_calls)
+        for column, amount in enumerate(amounts):
             total[column] += amount
     return [(*key, shard, *total) for key, total in sums.items()]
 
 
-def totals(query: Query, wanted: GetSpending) -> list[Spending]:
+def forget_owner(query: Query, owner: str | None, shard: int) -> None:
+    """If the owner has no conversation left, their spending becomes nobody's. None stands for every owner."""
+    gone = query(
+        f"""DELETE FROM @spending AS s WHERE owner {"=" if owner else "<>"} ?
+            AND NOT EXISTS (SELECT 1 FROM @conversations AS c WHERE c.owner = s.owner)
+            RETURNING day, agent, model, batch, {", ".join(_SUMS)}""",
+        (owner or "",),
+    )
+    for row in gone:
+        query(ADD, (*row[:4], "", shard, *row[4:]))
+
+
+def totals(query: Query, wanted: GetSpending, format: int) -> list[Spending]:
     tests = {"day >= ?": wanted.since, "day <= ?": wanted.until, "batch = ?": wanted.batch}
     given = {test: value for test, value in tests.items() if value is not None}
-    columns = ", ".join([*wanted.by, *(f"coalesce(sum({name}), 0)" for name in _SUMS)])
+    sums = _SUMS if format > 2 else (*_SUMS_OF_FORMAT_2, "0")
+    columns = ", ".join([*wanted.by, *(f"coalesce(sum({name}), 0)" for name in sums)])
     grouping = "GROUP BY {0} ORDER BY {0}".format(", ".join(wanted.by)) if wanted.by else ""
     where = " AND ".join(["TRUE", *given])
     rows = query(f"SELECT {columns} FROM @spending WHERE {where} {grouping}", list(given.values()))
@@ -61,22 +74,23 @@ def totals(query: Query, wanted: GetSpending) -> list[Spending]:
 
 
 def _total(group: dict[Any, str], *sums: Any) -> Spending:
-    *counts, unpriced, cost = sums
+    *counts, unpriced, cost, estimated = sums
     cost = rounded(float(cost))
-    usage = Usage(**dict(zip(_COUNTS, map(int, counts), strict=True)), cost=None if unpriced else cost)
+    named = dict(zip(_COUNTS, map(int, counts), strict=True))
+    usage = Usage(**named, estimated_calls=int(estimated), cost=None if unpriced else cost)
     return Spending(**group, usage=usage, known_cost=cost, unpriced_calls=int(unpriced))
 
 
 def totals_in_format_1(query: Query, wanted: GetSpending) -> list[Spending]:
     """A reader must not migrate the store, so the table is made in memory."""
     with closing(sqlite3.connect(":memory:")) as db:
-        db.execute(CREATE.replace("@", ""))
-        db.executemany(ADD.replace("@", ""), of_format_1(query))
-        return totals(lambda sql, given: db.execute(sql.replace("@", ""), given).fetchall(), wanted)
+        db.execute(CREATE_IN_FORMAT_2.replace("@", ""))
+        db.executemany(INSERT_IN_FORMAT_2.replace("@", ""), of_format_1(query))
+        return totals(lambda sql, given: db.execute(sql.replace("@", ""), given).fetchall(), wanted, 2)
 
 
 def of_format_1(query: Query) -> list[tuple[Any, ...]]:
-    """The parameters for `ADD` that stand for a store's records, from before it had this table."""
+    """The rows of format 2 that stand for a store's records, from before it had this table."""
 
     def rows() -> Iterator[SpendingRow]:
         for (id,) in query("SELECT id FROM @conversations", ()):
@@ -87,7 +101,7 @@ def of_format_1(query: Query) -> list[tuple[Any, ...]]:
                 whole = [data for checksum, data in stored if checksum == zlib.crc32(data)]
                 yield from _spent_in(record for data in whole for record in r.RECORDS.unpack(data))
 
-    return additions(rows(), shard=0)
+    return [row[: len(_KEYS + _SUMS_OF_FORMAT_2)] for row in additions(rows(), shard=0)]
 
 
 def _spent_in(records: Iterable[r.Record]) -> list[SpendingRow]:

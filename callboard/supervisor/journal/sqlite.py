@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import filelock
 
@@ -34,10 +34,13 @@ class InUse(StoreError):
 
 
 class SqliteJournal(Journal):
-    _search_tables = (
-        "CREATE VIRTUAL TABLE search USING fts5(terms, conversation UNINDEXED, detail=none, columnsize=0)",
-        "ALTER TABLE conversations ADD COLUMN search_row INTEGER",
-    )
+    _search_statements: ClassVar = {
+        2: (
+            """CREATE VIRTUAL TABLE search
+               USING fts5(terms, conversation UNINDEXED, detail=none, columnsize=0)""",
+            "ALTER TABLE conversations ADD COLUMN search_row INTEGER",
+        )
+    }
 
     def __init__(self, path: str, *, read_only: bool = False) -> None:
         self.name = path
@@ -103,6 +106,9 @@ class SqliteJournal(Journal):
 
     def _lock_claimants(self) -> None:
         """A writing transaction already has the whole file."""
+
+    def _lock_erasures(self) -> None:
+        """Likewise."""
 
     def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
         # FTS5 gives its rows in the order of their numbers, so a search stops at the end of its page.

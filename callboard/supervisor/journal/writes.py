@@ -11,16 +11,17 @@ from callboard.messages.usage import Usage
 
 @dataclass(frozen=True, slots=True)
 class Erasure:
-    """Removes all that earlier commits stored for the conversation."""
+    """Removes all that earlier commits stored for the conversation, and with their last, its owner's name."""
 
     conversation: str
 
 
 @dataclass(frozen=True, slots=True)
 class OwnerErasure:
-    """Takes an owner's name out of the totals. What they spent still counts."""
+    """Takes the name of an owner who has no conversation out of the totals. What they spent still counts."""
 
-    owner: str
+    owner: str | None
+    """None for every such owner."""
     conversation: ClassVar[None] = None
 
 

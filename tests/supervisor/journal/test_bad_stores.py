@@ -37,7 +37,7 @@ def execute(path, statement):
 
 
 DAMAGE = {
-    "newer release of Callboard \\(format 3": lambda path: execute(path, "PRAGMA user_version = 3"),
+    "newer release of Callboard \\(format 4": lambda path: execute(path, "PRAGMA user_version = 4"),
     "another program's database": lambda path: execute(path, "PRAGMA application_id = 7"),
     "is corrupt, or is not a Callboard journal": lambda path: path.write_bytes(b"my notes\n" * 100),
     "is corrupt. Restore it": lambda path: path.write_bytes(path.read_bytes()[:5000]),

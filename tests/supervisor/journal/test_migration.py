@@ -188,7 +188,7 @@ async def test_everything_is_there_and_goes_on(exports, store, take_over, emulat
         answer = (await http.post("http://localhost/v1/chat/completions", json=body)).json()
     assert answer["callboard"]["conversation"] in exports  # Its bookmark was followed.
     version, tables = contents(store)
-    assert version == 2
+    assert version == 3
     assert not any(row[0].startswith("callboard:") for row in tables["records"] + tables["conversations"])
 
 
@@ -209,7 +209,7 @@ def test_a_migration_that_is_killed_after_any_statement_leaves_the_store_as_it_w
             kills += 1
             print(file=program.stdin, flush=True)
     version, tables = contents(store)
-    assert (status, version, len(tables["bookmarks"])) == (0, 2, 1) and kills > 10
+    assert (status, version, len(tables["bookmarks"])) == (0, 3, 1) and kills > 10
     assert tables["records"] == [row for row in before[1]["records"] if row[0] in exports]
 
 

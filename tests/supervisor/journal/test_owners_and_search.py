@@ -1,19 +1,23 @@
 """Owners, search and purges, on both stores."""
 
 import asyncio
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from helpers import collect, until
 from workflow_kit import effect
 
-from callboard import Agent, Attachment, Context, InvalidInput, NotFound, tool, workflow
+from callboard import Agent, Attachment, Context, InvalidInput, NotFound, Runtime, Team, tool, workflow
 from callboard.messages import blobs
-from callboard.messages.requests import Place
+from callboard.messages.requests import GetSpending, Place
 from callboard.runtime import bookmarks
+from callboard.runtime.listing import purgeable
 from callboard.supervisor import cache, eviction
 from callboard.supervisor.journal.search_terms import terms
-from callboard.testing import call
+from callboard.supervisor.journal.store import Store
+from callboard.supervisor.offline_purge import purge_store
+from callboard.testing import call, script
 
 
 def whose(ctx: Context) -> str:
@@ -193,17 +197,85 @@ async def test_a_purge_leaves_nothing_of_an_owner_while_others_go_on(
     assert await runtime.pending() == [] and await bookmarks.find(runtime, "digest") is None
     calls = {one.owner: one.usage.model_calls for one in await runtime.usage(by=["owner"])}
     assert calls == {"": total.usage.model_calls - 1, "bob": 2}
+    # The index shares a term's start with its neighbour's, so only its end is looked for.
+    term, kept_term = (terms([word], owner=None, status=None)[0][4:] for word in ("zanzibar", "zebra"))
+    assert left_in(store, "zanzibar", "quixote", "xylophone", term, "zebra", kept_term) == [
+        "zebra",
+        kept_term,
+    ]
+
+
+def left_in(store, *words):
+    """Those of the words that a row still has or, for a file, that are anywhere in its bytes."""
     if "://" in store:
         import psycopg
 
         with psycopg.connect(store) as db:
             tables = db.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'callboard_a'").fetchall()
-            stored = repr(
-                [db.execute(f"SELECT * FROM callboard_a.{name}").fetchall() for (name,) in tables]
-            ).encode()
+            rows = [db.execute(f"SELECT * FROM callboard_a.{name}").fetchall() for (name,) in tables]
+        stored = repr(rows).encode()
     else:
         stored = b"".join(file.read_bytes() for file in Path(store).parent.glob("store.db*"))
-    # The index shares a term's start with its neighbour's, so only its end is looked for.
-    term, kept_term = (terms([word], owner=None, status=None)[0][4:] for word in ("zanzibar", "zebra"))
-    assert [word for word in ("zanzibar", "quixote", "xylophone", term) if word.encode() in stored] == []
-    assert b"zebra" in stored and kept_term.encode() in stored
+    return [word for word in words if word.encode() in stored]
+
+
+@pytest.mark.parametrize("how", ["delete", "purge by age", "purge offline"])
+async def test_the_last_conversation_takes_its_words_and_its_owners_name_along(emulator, planner, store, how):
+    hashes = [term[4:] for term in terms(["zanzibar quixote"], owner="quixote@shop.example", status=None)]
+    async with Runtime(
+        Team(AGENT, model=emulator.model()), address="inline", store=store, shards=2
+    ) as runtime:
+        chats = [runtime.conversation(f"case-{n}", owner="quixote@shop.example") for n in range(6)]
+        for chat in chats:
+            await chat.send("zanzibar")
+        await runtime.conversation("kept", owner="bob").send("zebra")
+        await runtime.conversation("kept").note("later", delay=600)
+        assert len(await found(runtime, search="zanzibar")) == 6
+        await chats[0].delete()
+        assert [one.owner for one in await runtime.usage(by=["owner"])] == ["bob", "quixote@shop.example"]
+        if how == "delete":
+            await asyncio.gather(*(chat.delete() for chat in chats[1:]))
+        elif how == "purge by age":
+            assert await runtime.purge(older_than=0) == 5
+    if how == "purge offline":
+        assert purge_store(Store.locate(store, "a"), purgeable(None, 0)) == 5
+    assert left_in(store, "zanzibar", "quixote", *hashes, "zebra") == ["zebra"]
+    with closing(Store.locate(store, "a").open(read_only=True)) as journal:
+        spent = journal.spending(GetSpending(by=("owner",)))
+    assert {one.owner: one.usage.model_calls for one in spent} == {"": 6, "bob": 1}
+
+
+async def test_search_finds_every_word_of_a_long_message(start):
+    runtime = await start(AGENT, play=lambda _: "Noted.")
+    await runtime.conversation("log").send(" ".join(f"w{n}" for n in range(110_000)))
+    await runtime.conversation("log").send("Signed, Okonkwo")
+    assert await found(runtime, search="w0 w109999 okonkwo") == ["log"]
+
+
+async def test_search_finds_file_names_emoji_and_words_with_invisible_breaks(start):
+    runtime = await start(AGENT, play=lambda _: "Noted.")
+    bill = Attachment(kind="file", url="data:application/pdf;base64,AAAA", filename="invoice-77.pdf")
+    await runtime.conversation("case").send(
+        "R\u00fcck\u00aderstattung\U0001f621 ខ្ញុំចង់បានប្រាក់", attachments=[bill]
+    )
+    for search in ("invoice-77.pdf", "ruckerstattung", "\U0001f621", "ប្រាក់"):
+        assert await found(runtime, search=search) == ["case"], search
+
+
+async def test_search_finds_what_was_said_since_the_last_search_in_a_turn_that_still_runs(start):
+    gates = {"first": asyncio.Event(), "second": asyncio.Event()}
+    reached = []
+
+    async def wait(gate: str):
+        reached.append(gate)
+        await gates[gate].wait()
+
+    play = script(a=[call("wait", gate="first"), ["Zanzibar it is.", call("wait", gate="second")], "Done."])
+    runtime = await start(Agent("a", tools=[wait]), play=play)
+    await runtime.conversation("case").post("Go")
+    await until(lambda: reached)
+    assert await found(runtime, search="zanzibar") == []
+    gates["first"].set()
+    await until(lambda: len(reached) == 2)
+    assert await found(runtime, search="zanzibar") == ["case"]
+    gates["second"].set()

@@ -1,8 +1,9 @@
 """The last release of format 2 wrote these samples, in both databases. They are never regenerated."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import count
 
 import pytest
 from helpers import everything
@@ -12,6 +13,7 @@ from shop_team import ran, team
 from callboard import Item, Runtime
 from callboard.messages.requests import Browse, GetSpending
 from callboard.supervisor import snapshots
+from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.journal.store import Store
 
 
@@ -100,3 +102,36 @@ async def test_a_finished_batch_costs_nothing_and_an_open_one_takes_its_deferred
     await runtime.resolve("RMA-7", {"damaged": True, "value": "12.50"})
     (outcome,) = [one async for one in runtime.map([Item("Inspect it", key="open")], name="april")]
     assert "12.50" in outcome.reply.text and ran == []
+
+
+async def test_a_purge_by_age_removes_a_name_that_the_release_left_behind(runtime):
+    assert "eve" in {row.owner for row in await runtime.usage(by=["owner"])}
+    (total,) = await runtime.usage(by=[])
+    assert await runtime.purge(older_than=1e12) == 0
+    assert {row.owner for row in await runtime.usage(by=["owner"])} == {"", "ada", "bob"}
+    assert await runtime.usage(by=[]) == [total]
+
+
+def test_a_migration_that_fails_after_any_statement_leaves_format_2(store):
+    for statements in count():
+        with closing(Store.locate(store, "shop").open()) as journal:
+            assert (journal.format, journal.unindexed()) == (2, [])
+            assert [one.id for one in journal.browse(Browse(search="kettle"))] == ["finished"]
+            journal._query = failing_after(statements, journal._query)
+            with suppress(ZeroDivisionError):
+                journal.claim(Claimant(shard=0, run="next", attempt=0), take_over=True)
+                break
+    with closing(Store.locate(store, "shop").open(read_only=True)) as journal:
+        assert (journal.format, len(journal.unindexed())) == (3, 8) and statements > 8
+
+
+def failing_after(statements, query):
+    left = iter(range(statements))
+
+    def failing(*arguments):
+        rows = query(*arguments)
+        if next(left, None) is None:
+            raise ZeroDivisionError
+        return rows
+
+    return failing
