@@ -26,7 +26,7 @@ from callboard.cli.row_files import read_rows
 from callboard.cli.teams import opened_team
 from callboard.cli.text import counted
 from callboard.messages.errors import CallboardError, InvalidInput, TurnFailed
-from callboard.runtime.batch import check_batch
+from callboard.runtime.batch import IfEdited, TeamEdited, check_batch
 from callboard.runtime.batch_items import Item, Occurrences
 from callboard.runtime.blocking import BlockingRuntime
 
@@ -55,6 +55,9 @@ def batch(
     max_cost: Annotated[
         float | None, typer.Option(metavar="DOLLARS", help="Stop when all runs together have cost this.")
     ] = None,
+    if_edited: Annotated[
+        IfEdited, typer.Option(help="What becomes of answers from before the team was edited.")
+    ] = "refuse",
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not show progress.")] = False,
     deployed: DeployedOption = None,
     store: StoreOption = None,
@@ -83,15 +86,22 @@ def batch(
             check_batch(loaded, name, concurrency, max_cost)
             runtime = BlockingRuntime(loaded, address=address, store=store, shards=shards)
         outcomes = exits.enter_context(runtime).map(
-            rows, name=name, concurrency=concurrency, max_cost=max_cost
+            rows, name=name, concurrency=concurrency, max_cost=max_cost, if_edited=if_edited
         )
         try:
             with closing(outcomes), BatchProgress(total, quiet=quiet) as progress:
                 for outcome in outcomes:
-                    progress.add(outcome, is_new=results.write(outcome))
+                    results.write(outcome)
+                    progress.add(outcome)
         except KeyboardInterrupt:
             print(_GO_ON)
             raise
+        except TeamEdited:
+            raise TeamEdited(
+                f"Batch {name!r} has answers from before the team was edited.\n"
+                "  To run those rows again, add --if-edited rerun.\n"
+                "  To keep them and run only the rest, add --if-edited keep."
+            ) from None
         except CallboardError as error:
             raise CallboardError(f"{error}\n  {_GO_ON}") from None
         if gone := results.finish():

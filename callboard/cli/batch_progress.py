@@ -7,7 +7,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from callboard.cli.text import console, counted, dollars, usage_text
+from callboard.cli.text import console, counted, dollars, marked, usage_text
 from callboard.messages.usage import Usage
 from callboard.runtime.batch_items import Outcome
 
@@ -42,10 +42,11 @@ class BatchProgress:
         self._console.print(f"{ended:,} of {counted(self._total, 'row')}: {counts or 'none ended'}.{earlier}")
         self._console.print(f"These took {usage_text(self._usage)}.")
 
-    def add(self, outcome: Outcome, *, is_new: bool) -> None:
+    def add(self, outcome: Outcome) -> None:
         self.statuses[outcome.reply.status if outcome.reply else "failed"] += 1
         self._usage += outcome.usage
-        self._new += is_new
+        is_done = outcome.reply and outcome.reply.status == "done"
+        self._new += not (is_done and outcome.is_from_earlier_run)
         if not self._new:  # Rows from the store say nothing about the time that the rest will take.
             self._began = time.monotonic()
         if self._console.is_terminal:
@@ -60,8 +61,8 @@ class BatchProgress:
             f"{ended:,}/{self._total:,}",
             f"{rate:,.1f}/s",
             f"{self.statuses['failed']:,} failed",
-            counted(self._usage.total_tokens, "token"),
-            dollars(self._usage.cost) if self._usage.cost else "",
+            marked(counted(self._usage.total_tokens, "token"), self._usage),
+            marked(dollars(self._usage.cost), self._usage) if self._usage.cost else "",
             f"{timedelta(seconds=round((self._total - ended) / rate))} left" if rate else "",
         ]
         return "  ".join(filter(None, figures))

@@ -23,6 +23,7 @@ from callboard.cli.teams import load_team
 from callboard.cli.text import as_json, console, counted, one_line
 from callboard.cluster.lifecycle.status import ActorStatus, Status
 from callboard.runtime.blocking import BlockingRuntime
+from callboard.runtime.runtime import Options
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The deployed team's name.")]
 ClusterOption = Annotated[
@@ -36,6 +37,7 @@ ClusterOption = Annotated[
 
 
 def deploy(
+    context: typer.Context,
     team: TeamArgument,
     address: ClusterOption = None,
     store: StoreOption = None,
@@ -43,10 +45,19 @@ def deploy(
     pass_env: PassEnvOption = None,
     ship: ShipOption = None,
 ) -> None:
-    """Leave a team running on a Ray cluster, in place of its earlier deployment."""
-    runtime = BlockingRuntime(
-        load_team(team), address=address, store=store, shards=shards, pass_env=pass_env or (), ship=ship or ()
-    )
+    """Leave a team running on a Ray cluster, in place of its earlier deployment.
+
+    That one's store, shards, variables and shipped files stay unless they are given. An empty value, as in
+    --pass-env '', stands for none.
+    """
+    given = Options(address=address, store=store)
+    if (source := context.get_parameter_source("shards")) and source.name != "DEFAULT":
+        given["shards"] = shards
+    if pass_env:
+        given["pass_env"] = list(filter(None, pass_env))
+    if ship:
+        given["ship"] = list(filter(None, ship))
+    runtime = BlockingRuntime(load_team(team), **given)
     runtime.deploy()
     with BlockingRuntime.attach(runtime.chart.name, address=address) as attached:
         console().print(f"Deployed {one_line(runtime.chart.name)}.", _overview(attached.status()), sep="\n")
@@ -110,7 +121,8 @@ def _overview(status: Status) -> Group:
     notes = [Text(f"{_label(one)}: {one_line(one.problem)}") for one in status.actors if one.problem]
     if status.scaled_to_zero:
         notes.append(Text(f"No actor until there is work: {one_line(', '.join(status.scaled_to_zero))}"))
-    return Group(Text(headline), Text(), actors, Text(), nodes, *notes)
+    store = Text(f"Store: {one_line(status.store or '-')}")
+    return Group(Text(headline), store, Text(), actors, Text(), nodes, *notes)
 
 
 def _label(actor: ActorStatus) -> str:

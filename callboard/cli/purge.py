@@ -20,6 +20,7 @@ from callboard.runtime import inputs
 from callboard.runtime.listing import purgeable
 from callboard.runtime.runtime import Runtime
 from callboard.supervisor.journal.sqlite import InUse
+from callboard.supervisor.journal.store import Store
 from callboard.supervisor.offline_purge import purge_store
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
@@ -52,12 +53,12 @@ def purge(
     if deployed:
         count = asyncio.run(_purge_deployed(Runtime.attach(deployed, address=address), whose, age))
     else:
-        found = locate(team, store)
-        if not (found.is_file or stopped):
+        if team and store and not (Store.locate(store, "").is_file or stopped):
             raise WrongUsage(
                 "Purging takes the store over, which would stop a team that runs on it. Use --deployed NAME "
                 "or the server's POST /api/purge, or if nothing runs, add --stopped."
             )
+        found = locate(team, store)
         found.open(read_only=True).close()  # A mistyped path must not become a new store.
         try:
             count = purge_store(found, wanted)

@@ -15,7 +15,7 @@ import filelock
 
 from callboard.cli.text import as_json
 from callboard.messages.errors import InvalidInput, TurnFailed
-from callboard.runtime.batch_items import Outcome, conversation_prefix
+from callboard.runtime.batch_items import Outcome, conversation_prefix, first_run_of
 
 _LINE_START = b'{"index": '
 
@@ -45,7 +45,7 @@ class ResultFile:
                 if id and not str(id).startswith(conversation_prefix(self._batch)):
                     raise self._taken(f"has the results of another batch than {self._batch!r}")
                 if is_done:
-                    self._keep(id, as_json(result), is_met=False)
+                    self._keep(first_run_of(str(id)), as_json(result), is_met=False)
 
     def _taken(self, how: str) -> InvalidInput:
         return InvalidInput(f"{self._path} {how}, and is left as it is. Name another file with --out.")
@@ -53,18 +53,16 @@ class ResultFile:
     def _keep(self, id: str, line: str, *, is_met: bool) -> None:
         self._db.execute("INSERT OR REPLACE INTO lines VALUES (?, ?, ?)", (id, line, is_met))
 
-    def write(self, outcome: Outcome) -> bool:
-        """Says whether the file lacked that result."""
+    def write(self, outcome: Outcome) -> None:
         self._file = self._file or self.rewrite()
-        id, line = outcome.conversation or str(outcome.index), _line(outcome)
+        id, line = first_run_of(outcome.conversation or str(outcome.index)), _line(outcome)
         earlier = self._db.execute("SELECT line FROM lines WHERE id = ?", (id,)).fetchone()
         self._keep(id, line, is_met=True)
         if earlier == (line,):
-            return False
+            return
         self._has_stale_lines |= bool(earlier)  # As when rows above it were added or removed.
         if not earlier:
             print(line, file=self._file, flush=True)
-        return not earlier
 
     def finish(self) -> int:
         """After the last row. Drops the lines of rows that the input no longer has, and counts them."""

@@ -8,6 +8,7 @@ from callboard.cli.teams import load_team
 from callboard.messages.errors import InvalidInput, StoreError
 from callboard.supervisor.journal.base import Journal
 from callboard.supervisor.journal.store import DEFAULT_FOLDER, Store
+from callboard.supervisor.journal.team_stores import find_store
 
 
 def reading(team: str | None, store: str | None) -> AbstractContextManager[Journal]:
@@ -17,7 +18,7 @@ def reading(team: str | None, store: str | None) -> AbstractContextManager[Journ
 def locate(team: str | None, store: str | None) -> Store:
     """The team only serves to find the store, so it may be left out where there is no doubt."""
     if team is not None:
-        found = Store.locate(store, load_team(team).name)
+        found = find_store(load_team(team), store)
     else:
         found = Store.locate(_only_store() if store is None else store, "")
         if not found.is_file:

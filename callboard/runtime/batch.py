@@ -11,8 +11,10 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, Literal, get_args
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
@@ -35,10 +37,19 @@ from callboard.messages.usage import Usage
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.batch_budget import BatchBudget
-from callboard.runtime.batch_items import Item, Occurrences, Outcome, content_of, conversation_of
+from callboard.runtime.batch_items import (
+    Item,
+    ItemTurn,
+    Occurrences,
+    Outcome,
+    content_of,
+    conversation_of,
+    rerun_of,
+    turn_id,
+)
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation
-from callboard.team.checks import check_count, check_dollars
+from callboard.team.checks import check_choice, check_count, check_dollars
 from callboard.team.team import Team, check_prices
 
 MOST_CONCURRENT = bounds.RUNNING_TURNS // 2
@@ -46,9 +57,19 @@ MOST_CONCURRENT = bounds.RUNNING_TURNS // 2
 _BUSY_SECONDS = 300
 
 
-def check_batch(team: Team | None, name: str, concurrency: int, max_cost: float | None) -> None:
+IfEdited = Literal["refuse", "keep", "rerun"]
+
+
+class TeamEdited(Conflict):
+    """The batch has an answer from another version of the team."""
+
+
+def check_batch(
+    team: Team | None, name: str, concurrency: int, max_cost: float | None, if_edited: IfEdited = "refuse"
+) -> None:
     bounds.check_id("batch", name)
     try:
+        check_choice("if_edited", if_edited, get_args(IfEdited))
         check_count("concurrency", concurrency, least=1)
         if max_cost is not None:
             check_dollars("max_cost", max_cost)
@@ -65,6 +86,14 @@ def check_items(items: Any, *kinds: type) -> None:
         raise InvalidInput(f"A batch takes a list or an iterator of items, not a {type(items).__name__}.")
 
 
+@dataclass
+class _ItemRun:
+    chat: Conversation
+    turns: list[str] = field(default_factory=list)
+    """The item's first turn there, and those that have gone on from its failure."""
+    took_a_turn: bool = False
+
+
 class Batch:
     """One run. Its owner adds an item whenever it `has_room`, and takes the outcomes."""
 
@@ -72,10 +101,13 @@ class Batch:
         self,
         caller: Caller,
         conversation: Callable[[str], Conversation],
+        digest: Callable[[], str | None],
         name: str,
         concurrency: int,
         max_cost: float | None,
+        if_edited: IfEdited,
     ) -> None:
+        self._digest, self._if_edited = digest, if_edited
         self._caller = caller
         self._conversation = conversation
         self._name, self._concurrency = name, concurrency
@@ -135,31 +167,54 @@ class Batch:
         if (equals := self._occurrences.add(identity)) and item.key is not None:
             raise InvalidInput(f"An earlier item has the key {item.key!r:.80} too. Each needs its own.")
         chat = self._conversation(conversation_of(self._name, identity, equals))
-        return chat, send.model_copy(update={"turn": f"item_{content}"})
+        return chat, send.model_copy(update={"turn": turn_id(content, self._digest())})
 
     async def _run(self, outcome: Callable[..., Outcome], chat: Conversation, send: q.Send) -> Outcome | None:
-        reply, error, usage, turns = None, None, Usage(), [send.turn]
+        run, reply, error, usage = _ItemRun(chat), None, None, Usage()
         try:
             try:
-                reply = await self._reply(chat, send, turns)
+                reply = await self._current_reply(run, send)
                 usage = reply.usage
             except CallboardError as failure:
                 if self._stops_all(failure):
                     raise
                 error, usage = failure, failure.usage if isinstance(failure, TurnFailed) else usage
-            if len(turns) > 1:
+            if len(run.turns) > 1:
                 with suppress(NotFound):
-                    usage = (await chat.summary()).usage
+                    usage = (await run.chat.summary()).usage
         except CallboardError as failure:
             self.stop = self.stop or failure
             return None
-        return outcome(chat.id, reply, error, usage)
+        return outcome(run.chat.id, reply, error, usage, is_from_earlier_run=not run.took_a_turn)
 
-    async def _reply(self, chat: Conversation, send: q.Send, turns: list[str]) -> Reply:
-        """`turns` holds the item's first turn, and gains those that have gone on from its failure."""
-        if not (known := await self._outlines(chat)):
-            return await self._take_turn(chat, send)
-        if known[0].id != send.turn:
+    async def _current_reply(self, run: _ItemRun, send: q.Send) -> Reply:
+        """Each time that an item is run again for an edited team, it gets one more conversation."""
+        first = run.chat.id
+        for number in count(2):
+            reply = await self._reply(run, send)
+            digests = [ItemTurn.of(turn).digest for turn in run.turns]
+            answered_by, now = next(filter(None, reversed(digests)), None), self._digest()
+            # Without a digest, as before there were any, nothing is known of an edit.
+            if run.took_a_turn or reply.status != "done" or not now or answered_by in (None, now):
+                break
+            following = self._conversation(rerun_of(first, number))
+            if self._if_edited != "rerun" and not await self._outlines(following):
+                if self._if_edited == "keep":
+                    break
+                raise TeamEdited(
+                    f"Batch {self._name!r} has answers from before the team was edited. To run those items "
+                    'again, pass if_edited="rerun". To keep them and run only the rest, if_edited="keep".'
+                )
+            run.chat = following
+        return reply
+
+    async def _reply(self, run: _ItemRun, send: q.Send) -> Reply:
+        chat, content = run.chat, ItemTurn.of(send.turn).content
+        known = await self._outlines(chat)
+        turns = run.turns = [known[0].id if known else send.turn]
+        if not known:
+            return await self._take_turn(run, send)
+        if ItemTurn.of(known[0].id).content != content:
             raise Conflict(
                 f"In batch {self._name!r}, this key has already been used with other content. "
                 "To run the item again, give it a new key, or give the batch a new name."
@@ -175,17 +230,18 @@ class Batch:
             if not await _goes_on_from_failure(chat, later[0]):
                 raise _overtaken(cause)
             turns.append(later[0].id)
-        turns.append(f"{send.turn}_{len(turns) + 1}")
+        turns.append(f"{turn_id(content, self._digest())}_{len(turns) + 1}")
         retry = q.Retry(turn=turns[-1], job=new_id("retry"), traceparent=send.traceparent)
         try:
-            return await self._take_turn(chat, retry)
+            return await self._take_turn(run, retry)
         except TurnFailed as failure:
             raise _cause(failure, cause) from None
 
     async def _outlines(self, chat: Conversation) -> Sequence[q.TurnOutline]:
         return (await self._caller.ask(chat.id, q.Read(part="outlines"))).outlines or ()
 
-    async def _take_turn(self, chat: Conversation, ask: q.Send | q.Retry) -> Reply:
+    async def _take_turn(self, run: _ItemRun, ask: q.Send | q.Retry) -> Reply:
+        chat, run.took_a_turn = run.chat, True
         async with self._budget.admitted() as tag:
             if self.stop:
                 raise self.stop
@@ -204,7 +260,7 @@ class Batch:
         """Whether the next item would fail in the same way."""
         if isinstance(error, TurnFailed):
             return error.code in BATCH_STOPPING_CODES or str(error) == self._over_budget
-        return isinstance(error, Busy | ClusterError | StoreError | TeamError)
+        return isinstance(error, Busy | ClusterError | StoreError | TeamError | TeamEdited)
 
 
 def _cause(failure: TurnFailed, earlier: TurnFailed | None) -> TurnFailed:

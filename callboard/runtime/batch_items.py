@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import re
 import sqlite3
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Reply
@@ -38,6 +39,32 @@ class Outcome:
     error: CallboardError | None
     usage: Usage
     """Of all runs of the item."""
+    is_from_earlier_run: bool = False
+
+
+class ItemTurn(NamedTuple):
+    """What the id of an item's turn says. Both are None for a turn that no batch began."""
+
+    content: str | None
+    digest: str | None
+    """Of the team that the turn was sent to."""
+
+    @classmethod
+    def of(cls, turn: str) -> Self:
+        found = re.fullmatch(r"item_([0-9a-f]+)(?:-([0-9a-f]+))?(?:_\d+)?", turn)
+        return cls(*found.groups()) if found else cls(None, None)
+
+
+def turn_id(content: str | None, digest: str | None) -> str:
+    return f"item_{content}-{digest}" if digest else f"item_{content}"
+
+
+def rerun_of(conversation: str, number: int) -> str:
+    return f"{conversation}-{number}"
+
+
+def first_run_of(conversation: str) -> str:
+    return re.sub(r"-\d+$", "", conversation)
 
 
 def _digest(*parts: Any) -> str:

@@ -9,7 +9,7 @@ from callboard.cluster.background import Background
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.errors import CallboardError, ClusterError
 from callboard.messages.events import Event
-from callboard.runtime.batch import check_items
+from callboard.runtime.batch import IfEdited, check_items
 from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.inputs import ANYONE
@@ -163,11 +163,17 @@ class BlockingRuntime(_Blocking):
         return BlockingConversation(self._inner.conversation(id, owner=owner), self._background)
 
     def map(
-        self, items: Iterable[str | Item], *, name: str, concurrency: int = 50, max_cost: float | None = None
+        self,
+        items: Iterable[str | Item],
+        *,
+        name: str,
+        concurrency: int = 50,
+        max_cost: float | None = None,
+        if_edited: IfEdited = "refuse",
     ) -> Generator[Outcome]:
         """`Runtime.map`. The items are read on the calling thread, as a database's cursor may need."""
         check_items(items, Iterable)
-        source, batch = iter(items), self._wait(self._inner._batch(name, concurrency, max_cost))
+        source, batch = iter(items), self._wait(self._inner._batch(name, concurrency, max_cost, if_edited))
         try:
             while True:
                 for item in source if batch.has_room else ():

@@ -2,16 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpack, overload
 
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.lifecycle.manager import ActorManager
-from callboard.cluster.lifecycle.plan import AgentPlan, Cluster, Plan
+from callboard.cluster.lifecycle.plan import Cluster, Plan, agent_plans
 from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.messages.errors import (
@@ -25,7 +27,7 @@ from callboard.messages.requests import Browse
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
-from callboard.runtime.batch import Batch, check_batch, check_items, outcomes
+from callboard.runtime.batch import Batch, IfEdited, check_batch, check_items, outcomes
 from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
@@ -35,11 +37,13 @@ from callboard.runtime.references import find_pending
 from callboard.runtime.spending import spending_query
 from callboard.runtime.typed_output import with_typed_output
 from callboard.supervisor.journal.store import Store
+from callboard.supervisor.journal.team_stores import find_store
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
+from callboard.team.digest import digest_of
 from callboard.team.import_guard import refuse_to_run_on_import
 from callboard.team.names import check_name
-from callboard.team.team import Team, chart_of, role_of
+from callboard.team.team import Team, chart_of
 
 if TYPE_CHECKING:
     from callboard.cluster.on_ray.host import RayHost
@@ -62,6 +66,18 @@ class _Manager(Protocol):
     async def scale(self, agent: str, replicas: int) -> None: ...
 
     async def status(self) -> Status: ...
+
+
+class _DefaultCount(int):
+    """Told apart from the same number when that is given, which a redeploy does not replace with its own."""
+
+
+class _DefaultList(tuple[Any, ...]):
+    """Likewise."""
+
+
+DEFAULT_SHARDS = _DefaultCount(1)
+_NOTHING = _DefaultList()
 
 
 @dataclass(frozen=True)
@@ -90,10 +106,10 @@ class Runtime:
         *,
         address: str | None = None,
         store: str | os.PathLike[str] | None = None,
-        shards: int = 1,
+        shards: int = DEFAULT_SHARDS,
         supervision: Supervision | None = None,
-        pass_env: Iterable[str] = (),
-        ship: Iterable[str | os.PathLike[str]] = (),
+        pass_env: Iterable[str] = _NOTHING,
+        ship: Iterable[str | os.PathLike[str]] = _NOTHING,
     ) -> None:
         if not isinstance(team, Team):
             raise TeamError(f"A runtime runs a Team, not {team!r}.")
@@ -102,11 +118,13 @@ class Runtime:
         """None if the runtime is attached to a deployment."""
         self.chart: Chart = chart_of(team)
         self._address = address
-        self._store = Store.locate(store, team.name)
-        self._shards = shards
-        self._supervision = supervision or Supervision()
-        self._pass_env = listed("Runtime: pass_env", pass_env)
-        self._ship = listed("Runtime: ship", ship)
+        self._given_store = None if store is None else Store.locate(store, team.name).location
+        self._project = Path.cwd() if store is None else None
+        self._store: Store | None = None
+        self._shards = None if shards is DEFAULT_SHARDS else shards
+        self._supervision = supervision
+        self._pass_env = None if pass_env is _NOTHING else listed("Runtime: pass_env", pass_env)
+        self._ship = None if ship is _NOTHING else listed("Runtime: ship", ship)
         self._state: _Open | None = None
 
     @staticmethod
@@ -121,12 +139,19 @@ class Runtime:
         """In place of `async with`: leave the team running on the cluster, and return once it serves.
 
         An earlier deployment of the same name is drained first, and comes back if this one cannot start.
+        Its store stays, and so does each other setting that this runtime was not given.
         """
-        from callboard.cluster.deploy import deployment
+        from callboard.cluster.deploy import deployment, succession
 
         refuse_to_run_on_import()
-        host = _on_cluster(self._address, self._pass_env)
-        await deployment.deploy(await self._plan(host), host.bundle_uri)
+        if not self.team:
+            raise CallboardError("An attached runtime has no team to deploy.")
+        given = succession.Settings(
+            self._given_store, self._shards, self._supervision, self._pass_env, self._ship
+        )
+        self.chart = await deployment.deploy(
+            self.team, _on_cluster(self._address, self._pass_env or ()), given
+        )
 
     @staticmethod
     async def down(name: str, *, address: str | None = None) -> None:
@@ -147,7 +172,7 @@ class Runtime:
 
     async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Manager, Caller]:
         refuse_to_run_on_import()
-        exits.enter_context(self._store.owned())
+        exits.enter_context((await self._claimed_store()).owned())
         host = self._host()
         manager = ActorManager(host, await self._plan(host))
         exits.push_async_callback(lambda: host.run(manager.stop()))
@@ -155,27 +180,29 @@ class Runtime:
         exits.push_async_callback(caller.close)
         return host, manager, caller
 
+    async def _claimed_store(self) -> Store:
+        assert self.team
+        if not self._store:
+            find = partial(find_store, self.team, self._given_store, claim=True, project=self._project)
+            self._store = await asyncio.to_thread(find) if "://" in (self._given_store or "") else find()
+        return self._store
+
     async def _plan(self, host: Host) -> Plan:
         """Opens the host. What can be checked before any actor starts is checked here."""
-        if not (team := self.team):
-            raise CallboardError("An attached runtime has no team to deploy.")
-        agents = {
-            name: AgentPlan(host.ship(role_of(team, name)), agent.placement, agent.replicas)
-            for name, agent in team.agents.items()
-        }
-        if not self._store.is_file:
-            await asyncio.to_thread(lambda: self._store.open().close())
+        assert self.team
+        agents, store = agent_plans(self.team, host.ship), await self._claimed_store()
         await host.open()
         if isinstance(host, Cluster):
-            await host.prepare(agents, self._ship)
-        return Plan(self.chart, agents, self._store, self._shards, self._supervision, host.environment())
+            await host.prepare(agents, self._ship or ())
+        supervision = self._supervision or Supervision()
+        return Plan(self.chart, agents, store, self._shards or 1, supervision, host.environment())
 
     def _host(self) -> Host:
         if self._address == "inline":
             return InlineHost()
         from callboard.cluster.on_ray.host import RayHost  # Importing Ray takes a second.
 
-        return RayHost(self._address, self._pass_env)
+        return RayHost(self._address, self._pass_env or ())
 
     async def __aexit__(self, *_: object) -> None:
         state, self._state = self._open, None
@@ -205,20 +232,32 @@ class Runtime:
         name: str,
         concurrency: int = 50,
         max_cost: float | None = None,
+        if_edited: IfEdited = "refuse",
     ) -> AsyncGenerator[Outcome]:
         """Give each item a conversation of its own, and yield the outcomes as they come.
 
         With the same `name` again, finished items cost nothing, and open and failed ones go on.
-        `max_cost` is in US dollars, over all runs of that name.
+        `max_cost` is in US dollars, over all runs of that name. At an answer from before the team was
+        edited, `if_edited` decides: raise `Conflict`, `"keep"` the answer, or `"rerun"` the item.
         """
         check_items(items, Iterable, AsyncIterable)
-        async with aclosing(outcomes(await self._batch(name, concurrency, max_cost), items)) as ended:
+        async with aclosing(
+            outcomes(await self._batch(name, concurrency, max_cost, if_edited), items)
+        ) as ended:
             async for outcome in ended:
                 yield outcome
 
-    async def _batch(self, name: str, concurrency: int, max_cost: float | None) -> Batch:
-        check_batch(self.team, name, concurrency, max_cost)
-        return Batch(self._open.caller, self.conversation, name, concurrency, max_cost)
+    async def _batch(self, name: str, concurrency: int, max_cost: float | None, if_edited: IfEdited) -> Batch:
+        check_batch(self.team, name, concurrency, max_cost, if_edited)
+        return Batch(
+            self._open.caller, self.conversation, self._digest(), name, concurrency, max_cost, if_edited
+        )
+
+    def _digest(self) -> Callable[[], str | None]:
+        """Gives that of the team that answers now."""
+        assert self.team
+        digest = digest_of(self.team)
+        return lambda: digest
 
     async def conversations(
         self,
@@ -306,7 +345,8 @@ class Runtime:
         await self._open.host.run(self._open.manager.scale(agent, n))
 
     async def status(self) -> Status:
-        return await self._open.host.run(self._open.manager.status())
+        status = await self._open.host.run(self._open.manager.status())
+        return status.model_copy(update={"store": self._store.label}) if self._store else status
 
 
 class _Attached(Runtime):
@@ -314,6 +354,7 @@ class _Attached(Runtime):
         check_name("A team", name)
         self.team = None
         self._name = name
+        self._store = None
         self._address = address
         self._state = None
 
@@ -322,7 +363,7 @@ class _Attached(Runtime):
 
         host = _on_cluster(self._address)
         await host.open()
-        deployment = await asyncio.to_thread(Deployment, self._name)
+        deployment = self._deployment = await asyncio.to_thread(Deployment, self._name)
         caller = Caller(deployment.shards, deployment.check_shard)
         self.chart, caller.protocol = deployment.current.chart, deployment.current.protocol
         exits.push_async_callback(caller.close)
@@ -333,6 +374,9 @@ class _Attached(Runtime):
 
         exits.callback(asyncio.create_task(deployment.follow(turn_to_new_release)).cancel)
         return host, deployment, caller
+
+    def _digest(self) -> Callable[[], str | None]:
+        return lambda: self._deployment.current.digest
 
 
 def _on_cluster(address: str | None, pass_env: Sequence[str] = ()) -> "RayHost":

@@ -13,6 +13,8 @@ from callboard.messages.events import Reply
 from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.inputs import Attachable
 from callboard.supervisor.journal.store import Store
+from callboard.supervisor.journal.team_stores import find_store
+from callboard.team.import_guard import refuse_to_run_on_import
 from callboard.team.team import Team
 
 
@@ -69,7 +71,8 @@ def run_once(
     address: str | None,
     store: str | os.PathLike[str] | None,
 ) -> Reply:
-    with _shared_runtime(Store.locate(store, team.name)).use(team, address) as runtime:
+    refuse_to_run_on_import()
+    with _shared_runtime(find_store(team, store, claim=True)).use(team, address) as runtime:
         chat = runtime.conversation()
         try:
             reply = chat.send(message, attachments=attachments, data=data)

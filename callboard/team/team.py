@@ -19,6 +19,7 @@ from callboard.team.edges import Edge
 from callboard.team.limits import Limits
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion, tool_name
+from callboard.team.origin import origin_of
 from callboard.team.person import Person
 from callboard.team.prices import check_priced
 from callboard.team.workflow import Workflow
@@ -43,7 +44,8 @@ class Team:
     """Agents that work on the same conversations. The first takes each new one.
 
     Args:
-        name: Names the default store and a deployment. The first agent's name, unless given.
+        name: Names the default store, a PostgreSQL schema and a deployment. Without it, the team is known
+            by where it is declared, and is called after its first agent.
         model: For the agents that name none.
         hooks: Run around every agent's own.
         close_when: Asked after each answer; if it holds, the conversation closes.
@@ -71,6 +73,8 @@ class Team:
             self._add(agent)
         self.name = agents[0].name if name is None else name
         check_name("A team", self.name)
+        self._is_named = name is not None
+        self._origin = origin_of(self)
         self.model = as_model("Team", model)
         self.limits = Limits() if limits is None else limits
         self.hooks = checked_hooks("Team", hooks)

@@ -74,7 +74,9 @@ class DeploymentController:
             manager.on_trial = True
             await manager.start()
         registry.set_current(
-            CurrentRelease(release=id, chart=plan.chart, shards=plan.shards, protocol=PROTOCOL)
+            CurrentRelease(
+                release=id, chart=plan.chart, shards=plan.shards, protocol=PROTOCOL, digest=release.digest
+            )
         )
         return manager
 

@@ -3,21 +3,26 @@
 import asyncio
 import logging
 import os
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from callboard.cluster.deploy import controller
-from callboard.cluster.deploy.registry import CurrentRelease, Registry, Release, Trial, deployed_teams
+from callboard.cluster.deploy.key_check import check_keys
+from callboard.cluster.deploy.registry import CurrentRelease, Notes, Registry, Release, Trial, deployed_teams
+from callboard.cluster.deploy.succession import Settings, claim_of, store_for, variables_of, with_variables
 from callboard.cluster.hosts import Gone, Handle, Unreachable
-from callboard.cluster.lifecycle.environment import ENVIRONMENT
-from callboard.cluster.lifecycle.plan import Plan, shard_name
+from callboard.cluster.lifecycle.plan import Plan, agent_plans, shard_name
 from callboard.cluster.lifecycle.scaling import DRAIN_SECONDS
 from callboard.cluster.lifecycle.status import Status
+from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.cluster.on_ray.host import RayHost
 from callboard.messages.errors import CallboardError, ClusterError, NotFound
+from callboard.team.chart import Chart
+from callboard.team.digest import digest_of
 from callboard.team.names import suggestion
+from callboard.team.team import Team, chart_of
 
 log = logging.getLogger("callboard")
 
@@ -26,14 +31,34 @@ _STATUS_SECONDS = 60.0
 _LONGEST_SECONDS = DRAIN_SECONDS + 300
 
 
-async def deploy(plan: Plan, bundle_uri: str | None) -> None:
+async def deploy(team: Team, host: RayHost, given: Settings) -> Chart:
     """Returns once every agent serves. If one cannot, the earlier release is brought back."""
-    registry = Registry(plan.chart.name)
+    agents = agent_plans(team, host.ship)
+    await host.open()
+    claim = await asyncio.to_thread(claim_of, team, has_store=given.store is not None)
+    registry = Registry(claim.name)
     with registry.lock():
-        _warn_of_secrets(plan)
         earlier = registry.last_good()
+        settings = given.filled_from(earlier)
+        await host.prepare(agents, settings.ship or ())
+        store, node = await asyncio.to_thread(store_for, team, given.store, registry, earlier)
+        environment, passed = host.environment(), variables_of(earlier.environment if earlier else None)
+        plan = Plan(
+            chart_of(team).model_copy(update={"name": claim.name}),
+            agents,
+            store,
+            settings.shards or 1,
+            settings.supervision or Supervision(),
+            with_variables(environment, passed) if given.pass_env is None else environment,
+        )
+        await check_keys(host, plan, set(map(os.fsdecode, passed.keys() - variables_of(plan.environment))))
+        _warn_of_secrets(plan)
+        ship = tuple(os.path.relpath(path) for path in settings.ship or ())
+        release = Release.of(
+            plan, bundle_uri=host.bundle_uri, node=node, ship=ship, digest=digest_of(team), claim=claim
+        )
         try:
-            await _launch(registry, Release.of(plan, bundle_uri), Trial(fallback=earlier))
+            await _launch(registry, release, Trial(fallback=earlier))
         except CallboardError as error:
             raise type(error)(f"{error} {await _undo(registry, earlier)}") from None
         except asyncio.CancelledError:
@@ -43,13 +68,13 @@ async def deploy(plan: Plan, bundle_uri: str | None) -> None:
                 registry.team,
             )
             raise
+    return plan.chart
 
 
 def _warn_of_secrets(plan: Plan) -> None:
     """Actors that restart need them again. Encrypting them would not help, as a key would be kept too."""
-    names = ENVIRONMENT.unpack(plan.environment).environment if plan.environment else ()
-    secrets = [f"the value of {os.fsdecode(name)}" for name in names]
-    if re.search(r"://[^/@]*:[^/@]+@|[?&]password=", plan.store.location):
+    secrets = [f"the value of {os.fsdecode(name)}" for name in variables_of(plan.environment)]
+    if plan.store.has_password:
         secrets.append("the store's password")
     if secrets:
         log.warning(
@@ -77,6 +102,7 @@ async def _undo(registry: Registry, earlier: Release | None) -> str:
     try:
         await _launch(registry, earlier, Trial(is_restored=True))
     except CallboardError as error:
+        registry.save_notes(Notes.of(earlier))
         await _remove(registry)
         return f"The team is down, as its earlier release did not come back: {error}"
     return "The earlier release serves again."
@@ -87,6 +113,9 @@ async def take_down(team: str) -> None:
     if team not in deployed_teams() and not registry.releases():
         raise _not_deployed(team)
     with registry.lock():
+        with suppress(ClusterError):  # One that this version cannot read is taken down all the same.
+            if notes := registry.notes():
+                registry.save_notes(notes)
         await _remove(registry)
 
 
@@ -168,7 +197,8 @@ class Deployment:
     async def status(self) -> Status:
         status = (await self._ask(_STATUS_SECONDS, "status")).status
         assert status
-        return status
+        release = await asyncio.to_thread(self._registry.release, self.current.release)
+        return status.model_copy(update={"store": release.store.label}) if release else status
 
     async def check_shard(self, number: int) -> None:
         with suppress(Unreachable, TimeoutError):

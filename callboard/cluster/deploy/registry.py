@@ -21,6 +21,7 @@ from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
+from callboard.team.identity import Claim
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ _CURRENT_KEY = "sign"
 _RELEASE_KEY = "plan of "
 _CHECKPOINT_KEY = "notes of "
 _TRIAL_KEY = "trial of "
+_NOTES_KEY = "team"
 
 
 class CurrentRelease(Value):
@@ -37,6 +39,7 @@ class CurrentRelease(Value):
     chart: Chart
     shards: int
     protocol: int = Field(default=1, le=PROTOCOL)
+    digest: str | None = None
 
 
 class StoredAgentPlan(Value):
@@ -57,13 +60,15 @@ class Release(Value):
     bundle_uri: str | None = Field(default=None, alias="code")
     node: str | None = None
     """The node that has the store's file."""
+    ship: tuple[str, ...] | None = None
+    digest: str | None = None
+    """Of the team, so that an attached runtime can tell whose answers a batch has."""
+    claim: Claim | None = None
 
     @classmethod
-    def of(cls, plan: Plan, bundle_uri: str | None) -> Self:
-        node = cluster_state.this_node() if plan.store.is_file else None
+    def of(cls, plan: Plan, **others: object) -> Self:
         agents = {name: vars(agent) for name, agent in plan.agents.items()}
-        fields = {**vars(plan), "agents": agents, "bundle_uri": bundle_uri, "node": node}
-        return cls.model_validate(fields)
+        return cls.model_validate({**vars(plan), "agents": agents, **others})
 
     def plan(self) -> Plan:
         agents = {name: AgentPlan(**dict(agent)) for name, agent in self.agents.items()}
@@ -78,6 +83,23 @@ class Trial(Value):
     """It has served before, and is being brought back."""
 
 
+class Notes(Value):
+    """What outlasts a deployment, so that the next one finds its name and its store. Holds no secret."""
+
+    claim: Claim | None = None
+    store: Store | None = None
+    node: str | None = None
+    secret_store: str | None = None
+    """The label of a store whose URL has a password."""
+
+    @classmethod
+    def of(cls, release: Release) -> Self:
+        if release.store.has_password:
+            return cls(claim=release.claim, secret_store=release.store.label)
+        return cls(claim=release.claim, store=release.store, node=release.node)
+
+
+_NOTES: Codec[Notes] = Codec(Notes)
 _TRIAL: Codec[Trial] = Codec(Trial)
 _CURRENT: Codec[CurrentRelease] = Codec(CurrentRelease)
 _RELEASE: Codec[Release] = Codec(Release)
@@ -86,6 +108,11 @@ _CHECKPOINT: Codec[Checkpoint] = Codec(Checkpoint)
 
 def deployed_teams() -> list[str]:
     return sorted(cluster_state.keys_after(f"{_CURRENT_KEY}:"))
+
+
+def known_teams() -> list[str]:
+    """Those that were taken down."""
+    return cluster_state.keys_after(f"{_NOTES_KEY}:")
 
 
 class Registry:
@@ -151,6 +178,13 @@ class Registry:
             ):
                 return good
         return None
+
+    def notes(self) -> Notes | None:
+        release = self.last_good()
+        return Notes.of(release) if release else self._get(_NOTES_KEY, _NOTES)
+
+    def save_notes(self, notes: Notes) -> None:
+        cluster_state.put(self._key(_NOTES_KEY), _NOTES.pack(notes))
 
     def checkpoint(self, id: str) -> Checkpoint | None:
         return self._get(_CHECKPOINT_KEY + id, _CHECKPOINT)

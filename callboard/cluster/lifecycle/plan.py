@@ -13,6 +13,7 @@ from callboard.messages.values import Value
 from callboard.supervisor.journal.store import Store
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
+from callboard.team.team import Role, Team, role_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class AgentPlan:
     code: AgentCode
     placement: Placement
     replicas: tuple[int, int]
+
+
+def agent_plans(team: Team, ship: Callable[[Role], AgentCode]) -> dict[str, AgentPlan]:
+    return {
+        name: AgentPlan(ship(role_of(team, name)), agent.placement, agent.replicas)
+        for name, agent in team.agents.items()
+    }
 
 
 @dataclass(frozen=True)

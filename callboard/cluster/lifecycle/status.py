@@ -32,3 +32,5 @@ class Status(Value):
     """Of the actor that watches a deployment. A plain runtime watches its actors itself."""
     scaled_to_zero: tuple[str, ...] = ()
     """The agents that have no actor until there is work for them."""
+    store: str | None = None
+    """Its file, or its database and schema."""

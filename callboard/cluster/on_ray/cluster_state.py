@@ -1,5 +1,7 @@
 """What a Ray cluster keeps for us: a key-value store, and actors' names. Every call blocks."""
 
+import io
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,6 +38,15 @@ def actor_names(namespace: str) -> list[str]:
 
 def this_node() -> str:
     return ray.get_runtime_context().get_node_id()
+
+
+def is_alive(node: str) -> bool:
+    return any(one["NodeID"] == node and one["Alive"] for one in ray.nodes())  # type: ignore[no-untyped-call]
+
+
+def files_in_package(uri: str) -> list[str]:
+    package = internal_kv._internal_kv_get(uri.encode())
+    return zipfile.ZipFile(io.BytesIO(package)).namelist() if package else []
 
 
 def on_node(id: str) -> NodeAffinitySchedulingStrategy:

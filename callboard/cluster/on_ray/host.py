@@ -188,6 +188,23 @@ class RayHost:
         except (ValueError, TypeError) as error:
             raise ClusterError(f"Ray refuses the placement of agent {group!r}: {error}") from None
 
+    def nodes_for(self, placement: Placement) -> list[str]:
+        """The ids of the nodes on which such a replica could be put now."""
+        fitting = [node for node in _nodes() if has_room([node], placement)]
+        return [node.id for node in [one for one in fitting if one.resources.get("CPU")] or fitting]
+
+    def spawn_on(self, node: str, kind: type) -> Handle:
+        """A helper that has the user's code, and reserves nothing."""
+        code = {"working_dir": self.bundle_uri} if self.bundle_uri else None
+        return self._namespace.create(
+            new_id("helper"),
+            kind,
+            num_cpus=0,
+            scheduling_strategy=on_node(node),
+            runtime_env=code,
+            max_restarts=0,
+        )
+
     def ship(self, role: Role) -> AgentCode:
         return pickles.ship(role)
 

@@ -19,6 +19,7 @@ from callboard.runtime.runtime import Runtime
 from callboard.runtime.stored_sessions import whole_records
 from callboard.supervisor.journal.records import RECORDS
 from callboard.supervisor.journal.store import Store
+from callboard.supervisor.journal.team_stores import find_store
 from callboard.team.agent import Agent
 from callboard.team.checks import check_count
 from callboard.team.team import Team
@@ -59,7 +60,7 @@ def replay(
     recordings = (
         [load_recording(path) for path in _files(saved)]
         if saved
-        else _stored(Store.locate(store, team.name), conversations, limit)
+        else _stored(find_store(team, store), conversations, limit)
     )
     with closing(Background("callboard-replay")) as background, tempfile.TemporaryDirectory() as folder:
         return background.wait(
@@ -77,7 +78,7 @@ def save_conversations(
 ) -> list[Path]:
     """Write each to a file in the folder, from which `replay` can play it without the store."""
     paths = []
-    for recording in _stored(Store.locate(store, team.name), conversations, limit):
+    for recording in _stored(find_store(team, store), conversations, limit):
         paths.append(path := Path(folder, f"{quote(recording.conversation, safe='')}.json"))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,112 @@
+"""What a new release takes over from the one before it: its name, its store, and each setting not given."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from callboard.cluster.deploy.registry import Notes, Registry, Release, deployed_teams, known_teams
+from callboard.cluster.lifecycle.environment import ENVIRONMENT
+from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.cluster.on_ray import cluster_state
+from callboard.messages.errors import ClusterError, StoreError
+from callboard.supervisor.journal.store import Store
+from callboard.supervisor.journal.team_stores import find_store
+from callboard.team.identity import Claim, Shelf, identify
+from callboard.team.team import Team
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None stands for one that was not given."""
+
+    store: str | os.PathLike[str] | None
+    shards: int | None
+    supervision: Supervision | None
+    pass_env: Sequence[str] | None
+    ship: Sequence[str | os.PathLike[str]] | None
+
+    def filled_from(self, earlier: Release | None) -> "Settings":
+        if not earlier:
+            return self
+        return replace(
+            self,
+            shards=self.shards or earlier.shards,
+            supervision=self.supervision or earlier.supervision,
+            ship=_shipped_with(earlier) if self.ship is None else self.ship,
+        )
+
+
+def _shipped_with(release: Release) -> Sequence[str]:
+    if release.ship is not None or not release.bundle_uri:
+        return release.ship or ()
+    # An earlier version did not note them. Code is found again by its imports.
+    return [name for name in cluster_state.files_in_package(release.bundle_uri) if not name.endswith(".py")]
+
+
+def variables_of(environment: bytes | None) -> dict[bytes, bytes]:
+    return ENVIRONMENT.unpack(environment).environment if environment else {}
+
+
+def with_variables(environment: bytes | None, variables: dict[bytes, bytes]) -> bytes | None:
+    return environment and ENVIRONMENT.pack(
+        ENVIRONMENT.unpack(environment).model_copy(update={"environment": variables})
+    )
+
+
+def claim_of(team: Team, *, has_store: bool) -> Claim:
+    """Its `name` is the deployment's."""
+    if team._is_named and has_store:
+        return Claim.of(team)
+
+    def agents_in(name: str) -> frozenset[str]:
+        with suppress(ClusterError):  # Another version's deployment must not stand in this one's way.
+            if current := Registry(name).current():
+                return current.chart.names
+        return frozenset()
+
+    def claim_on(name: str) -> Claim | None:
+        with suppress(ClusterError):
+            if notes := Registry(name).notes():
+                return notes.claim
+        return None
+
+    names = {*deployed_teams(), *known_teams()}
+    shelf = Shelf(
+        kind="deployment",
+        keys=names,
+        key_of=str,
+        claims=[claim for name in names if (claim := claim_on(name))],
+        agents_in=agents_in,
+        to_start_anew=lambda _: "name a store for it",
+        is_shared=True,
+    )
+    return identify(team, shelf)[0]
+
+
+def store_for(
+    team: Team, given: str | os.PathLike[str] | None, registry: Registry, earlier: Release | None
+) -> tuple[Store, str | None]:
+    """The store, and the node that has its file."""
+    notes = registry.notes() or Notes()
+    kept, node = (earlier.store, earlier.node) if earlier else (notes.store, notes.node)
+    if not kept or (given is not None and Store.locate(given, kept.team).location != kept.location):
+        if given is None and notes.secret_store:
+            raise StoreError(
+                f"{registry.team!r} last ran on {notes.secret_store}, whose password the cluster has "
+                "forgotten. Name the store again."
+            )
+        store = find_store(team, given, claim=True)
+        return store, cluster_state.this_node() if store.is_file else None
+    if not kept.is_file:
+        kept.open().close()  # A database that is out of reach must not cost the release that serves.
+        return kept, None
+    here = cluster_state.this_node()
+    if node and node != here and cluster_state.is_alive(node):
+        return kept, node
+    if given is None and not os.path.isfile(kept.location):
+        raise StoreError(
+            f"{registry.team!r} last ran on {kept.location}, which this node does not have. "
+            "Deploy from the node that has it, or name a store."
+        )
+    return kept, here
