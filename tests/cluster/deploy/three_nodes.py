@@ -83,13 +83,8 @@ class Desk:
         (folder / "private-notes.txt").touch()
         (folder / "prompts/billing.md").touch()
         try:
-            options = (
-                *options,
-                "--store",
-                os.environ["SEALED_STORE"],
-                "--pass-env=DESK_KEY",
-                "--ship=prompts",
-            )
+            if edition == "first":  # Later releases keep these.
+                options += ("--store", os.environ["SEALED_STORE"], "--pass-env=DESK_KEY", "--ship=prompts")
             return callboard("deploy", "desk.py", *self.at, *options, cwd=folder, fails=fails)
         finally:
             shutil.rmtree(folder)

@@ -60,7 +60,8 @@ def deploy(at):
         folder = unpack_release(HOME / "released") if released else HOME / "present"
         folder.mkdir(exist_ok=True)
         (folder / "desk.py").write_text(TEAM.format(name=name, url=emulator.base_url, resources=resources))
-        command = [sys.executable, "-m", "callboard", "deploy", "desk.py", *at, "--store", STORES[name]]
+        command = [sys.executable, "-m", "callboard", "deploy", "desk.py", *at]
+        command += ["--store", STORES[name]] if released else []  # The present code keeps that store.
         ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert ran.returncode == int(fails), ran.stderr
         return ran.stderr
@@ -94,7 +95,7 @@ def test_a_released_deployment_is_shown_used_and_replaced(at, deploy):
         assert "The earlier release serves again" in deploy(
             "postgres", resources="{'db': broken}", fails=True
         )
-        assert stored_format() == 2
+        assert stored_format() == 3
         # Only the present code tells when an approval was asked for.
         timed = {"created_at": before["updated_at"]}
         expected = json.loads(json.dumps(before), object_hook=lambda d: d | timed if "approver" in d else d)
