@@ -50,6 +50,21 @@ def connection_settings(url: str) -> tuple[dict[str, Any], str]:
     return settings, f"postgresql://{host}{port and ':'}{port}/{database}"
 
 
+def create_schema(db: psycopg.Connection[Any], schema: str, store: str) -> None:
+    # IF NOT EXISTS would need the right to create one even where the role has been given its schema.
+    if db.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", (schema,)).fetchall():
+        return
+    statement = sql.SQL("CREATE SCHEMA {}").format(sql.Identifier(schema))
+    try:
+        db.execute(statement)
+    except psycopg.errors.InsufficientPrivilege:
+        role = sql.Identifier(db.info.user).as_string()
+        raise StoreError(
+            f"The store {store} has no schema {schema}, and role {role} may not create one. "
+            f"Have the database's owner run: {statement.as_string()} AUTHORIZATION {role}"
+        ) from None
+
+
 class PostgresJournal(Journal):
     _search_statements: ClassVar = {
         2: (
@@ -88,7 +103,7 @@ class PostgresJournal(Journal):
                 raise StoreError(
                     f"The store {self.name} has no schema {self._schema}. Check the team's name."
                 )
-            self._create_schema()
+            create_schema(self._connection(), self._schema, self.name)
             self._query("CREATE TABLE @format AS SELECT 0 AS version")
             self._migrate()
             self.format = FORMAT
@@ -99,19 +114,6 @@ class PostgresJournal(Journal):
 
     def _store_format(self) -> None:
         self._query("UPDATE @format SET version = ?", (FORMAT,))
-
-    def _create_schema(self) -> None:
-        # IF NOT EXISTS would need the right to create one even where the role has been given its schema.
-        if self._query("SELECT 1 FROM pg_namespace WHERE nspname = ?", (self._schema,)):
-            return
-        try:
-            self._query(f"CREATE SCHEMA {self._quoted_schema}")
-        except psycopg.errors.InsufficientPrivilege:
-            role = sql.Identifier(self._connection().info.user).as_string()
-            raise StoreError(
-                f"The store {self.name} has no schema {self._schema}, and role {role} may not create one. "
-                f"Have the database's owner run: CREATE SCHEMA {self._quoted_schema} AUTHORIZATION {role}"
-            ) from None
 
     def _connection(self) -> psycopg.Connection[Any]:
         if self._db is None or self._db.closed:

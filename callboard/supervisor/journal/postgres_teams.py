@@ -7,7 +7,7 @@ import psycopg
 from psycopg import sql
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.postgres import connection_settings
+from callboard.supervisor.journal.postgres import connection_settings, create_schema
 from callboard.team.identity import Claim
 
 
@@ -38,17 +38,20 @@ class PostgresTeams:
                    WHERE starts_with(nspname, 'callboard_') AND has_schema_privilege(oid, 'USAGE')"""
         return {name for (name,) in self._db.execute(query)}
 
-    def claims(self) -> list[Claim]:
+    def claims(self, schema: str | None = None) -> list[Claim]:
         query = """SELECT nspname FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
                    WHERE relname = 'claims' AND nspname = ANY(%s) AND has_table_privilege(c.oid, 'SELECT')"""
         return [
             Claim.model_validate_json(text)
-            for (schema,) in self._db.execute(query, (list(self.schemas()),)).fetchall()
-            for (text,) in self._db.execute(_on_claims("SELECT claim FROM {}", schema))
+            for (found,) in self._db.execute(
+                query, ([schema] if schema else list(self.schemas()),)
+            ).fetchall()
+            for (text,) in self._db.execute(_on_claims("SELECT claim FROM {}", found))
         ]
 
     def save_claims(self, schema: str, claims: Sequence[Claim]) -> None:
         """The table is no part of the journal's format, since it is needed before any migration."""
+        create_schema(self._db, schema, self._name)
         query = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'claims'"
         if not self._db.execute(query, (schema,)).fetchall():
             self._db.execute(_on_claims("CREATE TABLE {} (claim TEXT NOT NULL)", schema))

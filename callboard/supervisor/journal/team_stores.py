@@ -16,6 +16,7 @@ from callboard.team.names import tool_name
 from callboard.team.origin import Origin
 from callboard.team.team import Team
 
+_TRIES = 20
 _CLAIMS = TypeAdapter(list[Claim])
 
 
@@ -84,20 +85,32 @@ def _relative(project: str, file: str) -> str:
 
 
 def _name_in_database(team: Team, store: Store, *, claim: bool) -> str:
-    with closing(store.database()) as database, database.locked():
-        shelf = Shelf(
-            kind="PostgreSQL store",
-            keys=database.schemas(),
-            key_of=schema_of,
-            claims=database.claims(),
-            agents_in=lambda schema: _agents_in(Store.locate(store.location, schema.partition("_")[2])),
-            to_start_anew=lambda name: f'first run CREATE SCHEMA "{schema_of(name)}"',
-            is_shared=True,
-        )
-        mine, claims = identify(team, shelf)
-        if claim:
-            Store.locate(store.location, mine.name).open().close()
-            database.save_claims(schema_of(mine.name), [one for one in claims if one.name == mine.name])
+    # No transaction is open while another store is read, since a pooler may have only one connection.
+    with closing(store.database()) as database:
+        for _ in range(_TRIES):
+            with database.locked():
+                schemas, before = database.schemas(), database.claims()
+            shelf = Shelf(
+                kind="PostgreSQL store",
+                keys=schemas,
+                key_of=schema_of,
+                claims=before,
+                agents_in=lambda schema: _agents_in(Store.locate(store.location, schema.partition("_")[2])),
+                to_start_anew=lambda name: f'first run CREATE SCHEMA "{schema_of(name)}"',
+                is_shared=True,
+            )
+            mine, after = identify(team, shelf)
+            if not claim:
+                return mine.name
+            with database.locked():
+                if set(shelf.claims_on(schema_of(mine.name))) == set(database.claims(schema_of(mine.name))):
+                    database.save_claims(
+                        schema_of(mine.name), [one for one in after if one.name == mine.name]
+                    )
+                    break
+        else:
+            raise StoreError(f"Other runtimes keep claiming the store {store.label}. Try again.")
+    Store.locate(store.location, mine.name).open().close()
     return mine.name
 
 

@@ -195,17 +195,21 @@ async def test_abandoned_first_release_that_cannot_start_leaves_nothing(runtime_
 
 
 async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
+    token = "a-staff-token-of-this-test"
     server = await asyncio.create_subprocess_exec(
         Path(sys.executable).with_name("callboard"),
         *("serve", "--deployed", "sales", "--port", "0", "--address", ray.get_runtime_context().gcs_address),
         cwd=tmp_path,
-        env={name: value for name, value in os.environ.items() if not name.startswith("CALLBOARD_")},
+        env={name: value for name, value in os.environ.items() if not name.startswith("CALLBOARD_")}
+        | {"CALLBOARD_STAFF_TOKEN": token},
         stdout=asyncio.subprocess.PIPE,
     )
     try:
         greeting, _, url = (await server.stdout.readline()).decode().strip().rpartition(" ")
         assert greeting == "Serving sales at"
-        async with httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+        async with httpx2.AsyncClient(
+            base_url=url, timeout=None, trust_env=False, headers={"authorization": f"Bearer {token}"}
+        ) as http:
             reply = await http.post("/api/conversations/web/messages", json={"text": "Hello"})
         assert reply.json()["text"] == "sales heard 1"
         server.terminate()
