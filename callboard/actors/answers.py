@@ -12,6 +12,7 @@ from callboard.messages.envelopes import (
     AlarmBody,
     Answer,
     Envelope,
+    MergeBody,
     ReceiptBody,
     ResolutionBody,
     ReturnBody,
@@ -46,6 +47,8 @@ def _take(job: JobContext, call: CallState, answer: Answer, sender: str) -> None
             outcomes.resolve(job, call, answer)
         case ReceiptBody():  # Code is given the id of the work, and a model is told more.
             job.answer(call, answer.outcome, (job.session.run and answer.started) or answer.text)
+        case MergeBody():
+            outcomes.merged(job, call, answer.collision)
         case AlarmBody():
             job.answer(call, "ok", "")
         case _:

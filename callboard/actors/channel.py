@@ -6,6 +6,7 @@ from typing import Any
 
 from callboard.messages.peers import Uplink
 from callboard.messages.steps import Ack, Calling, Job, Queueing, Step, Text
+from callboard.messages.usage import Usage
 
 
 class Channel:
@@ -19,16 +20,25 @@ class Channel:
         self._acknowledged: asyncio.Future[Ack] | None = None
         self._draft: list[str] = []
         self._sent = 0
-        self._is_calling = self._is_muted = False
+        self._is_muted = False
+        self._calling: Calling | None = None
         self._queueing: Queueing | None = None
 
     @property
     def is_saving(self) -> bool:
-        return self._step is not None and (not self.finished or bool(self._step.progress.reports))
+        return self._step is not None and (
+            not self.finished or bool(self._step.progress.reports or self._step.writes)
+        )
 
     def calling(self) -> None:
-        self._is_calling = True
-        self.uplink.send(Calling(**self.about))
+        self._calling = Calling(**self.about)
+        self.uplink.send(self._calling)
+
+    def spending(self, model: str, usage: Usage) -> None:
+        """What the call has cost so far on this model."""
+        earlier = (self._calling and self._calling.spent) or {}
+        self._calling = Calling(**self.about, spent=earlier | {model: usage})
+        self.uplink.send(self._calling)
 
     def queueing(self, is_waiting: bool) -> None:
         self._queueing = Queueing(**self.about, is_waiting=is_waiting)
@@ -66,7 +76,7 @@ class Channel:
     def _send(self, step: Step) -> None:
         self._flush()
         self.uplink.send(step)
-        self._step, self._draft, self._sent, self._is_calling = step, [], 0, False
+        self._step, self._draft, self._sent, self._calling = step, [], 0, None
 
     def acknowledge(self, ack: Ack) -> bool:
         """Says whether that was the job's last step."""
@@ -82,7 +92,7 @@ class Channel:
         # Even empty text gets an answer if the job ended while the link was down.
         self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
         self._sent, self._is_muted = len(self._draft), False
-        if self._is_calling:
-            self.calling()
+        if self._calling:
+            self.uplink.send(self._calling)
         if self._queueing:
             self.uplink.send(self._queueing)

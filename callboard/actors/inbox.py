@@ -25,23 +25,30 @@ async def receive(job: JobContext) -> None:
     frame, session = job.frame, job.session
     if frame.interrupted and session.cursor and not session.cursor.forks:
         job.change(c.CursorDropped())
-    assignment = frame.assignment.body if frame.assignment else None
-    if isinstance(assignment, AssignmentBody) and assignment.tool_call and not session.job:
+    assignment = job.body
+    if assignment and assignment.tool_call and not session.job:
         background_call.open_call(job, assignment)
     is_new = session.job != job.attempt
+    if is_new and job.internal and session.run and session.run.is_open:
+        job.change(c.RunCancelled())  # First, so that the function is not given the answers below.
     left_open = session.run.exchange.unanswered if is_new and session.run else []
     answers.take(job, frame.inbox)
     transcripts = [one for one in frame.inbox if isinstance(one.body, MessageBody | HandoffBody)]
     if not is_new:
         await _take_joined(job, transcripts)
         return
-    _answer_leftovers(job, handed_back=bool(transcripts) and isinstance(transcripts[0].body, HandoffBody))
-    if isinstance(assignment, AssignmentBody):
+    requests = [one for one in transcripts if not _is_aside(one)]
+    _answer_leftovers(job, handed_back=bool(requests) and isinstance(requests[0].body, HandoffBody))
+    if job.internal:
+        job.change(c.JobStarted(job=job.attempt, task=session.task, resumes=True, compensates=True))
+        await _take_joined(job, transcripts)
+        return
+    if assignment:
         task = assignment.task_id or frame.job
         resumes = (session.task == task and not session.is_blocked) or task in session.unfinished
         asked_by = assignment.call if assignment.session is not None else None
     else:
-        task, resumes, asked_by = None, not transcripts, None
+        task, resumes, asked_by = None, not requests, None
     redo = tuple(
         call.ref for call in left_open if call.result and call.result.outcome not in ("ok", "denied")
     )
@@ -53,10 +60,13 @@ async def receive(job: JobContext) -> None:
     with _noting_a_block(job):
         if resumes:
             _resume(job)
-        elif frame.assignment and isinstance(assignment, AssignmentBody):
+        elif frame.assignment and assignment:
             await _take_assignment(job, frame.assignment, assignment, held)
-        for envelope in transcripts:
-            await _take_transcript(job, envelope, newest=envelope is transcripts[-1])
+    await _take_joined(job, transcripts)
+
+
+def _is_aside(envelope: Envelope) -> bool:
+    return isinstance(envelope.body, MessageBody) and bool(envelope.body.is_aside)
 
 
 def _resume(job: JobContext) -> None:
@@ -75,9 +85,10 @@ async def receive_messages(job: JobContext) -> None:
 
 
 async def _take_joined(job: JobContext, messages: Sequence[Envelope]) -> None:
+    newest = next((one for one in reversed(messages) if not _is_aside(one)), None)
     with _noting_a_block(job):
         for envelope in messages:
-            await _take_transcript(job, envelope, newest=envelope is messages[-1])
+            await _take_transcript(job, envelope, newest=envelope is newest)
 
 
 @contextmanager
@@ -135,6 +146,8 @@ async def _take_transcript(job: JobContext, envelope: Envelope, *, newest: bool)
     set_transcript(job, transcript)
     if blocked and newest:
         raise blocked
+    if _is_aside(envelope):
+        return
     if not handoff and transcript and transcript[-1].role == "note":
         job.task = transcript[-1].text
     elif not handoff:

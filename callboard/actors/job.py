@@ -23,7 +23,7 @@ from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
     Ack,
     Answered,
-    Data,
+    DataWrite,
     Fail,
     Job,
     Progress,
@@ -65,8 +65,7 @@ class UnsavedStep:
     usage: Usage | None = None
     spent: dict[str, Usage] | None = None
     setups: dict[str, bytes] = field(default_factory=dict)
-    data: Data = field(default_factory=dict)
-    erased: set[str] = field(default_factory=set)
+    writes: list[DataWrite] = field(default_factory=list)
     close: bool = False
 
 
@@ -75,7 +74,9 @@ class JobContext:
         self.frame = frame
         self.id, self.conversation, self.assignment = frame.job, frame.conversation, frame.assignment
         body = self.assignment and self.assignment.body
-        self.background_call = body.tool_call if isinstance(body, AssignmentBody) else None
+        self.body = body if isinstance(body, AssignmentBody) else None
+        self.internal = self.body.internal if self.body else None
+        self.background_call = self.body.tool_call if self.body else None
         """Set if making that call is all that the job does."""
         self.timers = frame.timers or 0
         self.attempt = self.id if frame.attempt == 1 else f"{self.id}/{frame.attempt}"
@@ -142,7 +143,7 @@ class JobContext:
         calls = self.session.exchange.unanswered if self.session.exchange else ()
         return (
             self.channel.is_saving
-            or bool(self.unsaved.reports)
+            or bool(self.unsaved.reports or self.unsaved.writes)
             or any(call.stage == "started" for call in calls)
         )
 
@@ -228,7 +229,7 @@ class JobContext:
             owner=self.frame.owner,
             turn=self.frame.turn,
             agent=self.agent.name,
-            assignment=self.assignment.id if self.assignment else None,
+            assignment=self.assignment.id if self.assignment and not self.internal else None,
             key=key,
             transcript=tuple(self.session.transcript),
             input=exact_json.loads(self.session.input) if self.session.input else None,
@@ -303,8 +304,7 @@ class JobContext:
             position=self.session.position,
             reports=tuple(unsaved.reports),
             usage=unsaved.usage,
-            data=unsaved.data or None,
-            erased=tuple(sorted(unsaved.erased)) or None,
+            has_open_run=(self.session.run and self.session.run.is_open) or None,
             close=unsaved.close,
         )
         return Step(
@@ -315,6 +315,7 @@ class JobContext:
                 [await self._by_reference(one) if one.attachments else one for one in unsaved.entries]
             ),
             assignments=tuple(unsaved.assignments),
+            writes=tuple(unsaved.writes) or None,
             then=then,
             spent=unsaved.spent,
             setups=unsaved.setups or None,

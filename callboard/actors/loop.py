@@ -5,6 +5,7 @@ import logging
 from callboard.actors import inbox, user_code
 from callboard.actors.drivers.background_call import BackgroundCallDriver
 from callboard.actors.drivers.driver import Driver
+from callboard.actors.drivers.note_filter import NoteFilterDriver
 from callboard.actors.job import JobContext
 from callboard.actors.tools.calls import CallRunner
 from callboard.actors.transfers import FilterFailed
@@ -16,7 +17,9 @@ log = logging.getLogger("callboard")
 
 async def run_job(job: JobContext, driver: Driver) -> Then:
     """Take the job as far as it goes here, and say how that ends."""
-    calls, driver = CallRunner(job), BackgroundCallDriver() if job.background_call else driver
+    calls = CallRunner(job)
+    if job.background_call or job.internal == "filter":
+        driver = BackgroundCallDriver() if job.background_call else NoteFilterDriver()
     try:
         if job.playback:
             await job.playback.before_job(job)

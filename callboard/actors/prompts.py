@@ -64,6 +64,13 @@ def error(text: str) -> str:
     return f"Error: {text}"
 
 
+def collided(key: str, result: str) -> str:
+    return error(
+        f"the tool ran, but ctx.data[{key!r}] was changed in another way meanwhile, so nothing that it wrote "
+        f"to ctx.data was kept. Any other effect stands. It returned: {result}"
+    )
+
+
 def no_such_tool(name: str, offered: Iterable[str]) -> str:
     return error(f"there is no tool named {name!r}. Available: {', '.join(offered) or 'none'}.")
 

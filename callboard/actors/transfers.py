@@ -69,7 +69,7 @@ def parse_input(edge: Edge, arguments: str, exact: str | None = None) -> Input |
 async def handoff(job: JobContext, edge: Handoff, input: Input | None) -> Envelope:
     async def body() -> envelopes.Body:
         return envelopes.HandoffBody(
-            transcript=await _cross(job, edge, tuple(job.session.transcript)),
+            transcript=await cross(job, edge, tuple(job.session.transcript)),
             filter=edge.filter_name,
             input=input.text if input else None,
             exact=input.exact if input else None,
@@ -92,7 +92,7 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: Input
             ):
                 cleaning.insert_in_place(entries, shared_note(job, earlier, earlier.result.text))
         return envelopes.AssignmentBody(
-            transcript=await _cross(job, edge, tuple(entries)),
+            transcript=await cross(job, edge, tuple(entries)),
             call=call.ref,
             task=task.text,
             exact=task.exact,
@@ -155,7 +155,7 @@ def _envelope(job: JobContext, kind: str, recipient: str, body: envelopes.Body) 
     )
 
 
-async def _cross(job: JobContext, edge: Edge, entries: tuple[Entry, ...]) -> tuple[str, ...]:
+async def cross(job: JobContext, edge: Edge, entries: tuple[Entry, ...]) -> tuple[str, ...]:
     for filter in edge.filters:
         try:
             entries = cleaning.seal(entries, await user_code.call(filter, entries))

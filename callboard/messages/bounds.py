@@ -23,6 +23,10 @@ TIMERS = 100
 """Notes that are yet to be taken. This and the two above are for each conversation."""
 UNPROMPTED_TURNS = 50
 """After so many turns that no user and no application began, no more can be set going."""
+UNCUT_TOKENS = 250
+"""A limit cuts no response that is shorter, since its request is paid for already."""
+COMPENSATION_SECONDS = 30.0
+"""For the `finally` blocks of a workflow that is cancelled."""
 LONGEST_DELAY = 100 * 365 * 86_400
 CLIENT_TOOLS = 128
 SEARCH_CHARACTERS = 500

@@ -30,6 +30,8 @@ class MessageBody(Value):
 
     kind: Literal["message"] = "message"
     transcript: tuple[str, ...]
+    is_aside: bool | None = None
+    """A note that starts no turn, and asks for no answer."""
 
 
 class HandoffBody(Value):
@@ -97,6 +99,8 @@ class AssignmentBody(Value):
     background: bool | None = None
     tool_call: BackgroundCall | None = None
     """With this, the recipient only makes that call, and `task` is its arguments."""
+    internal: Literal["compensation", "filter"] | None = None
+    """For a job that the supervisor starts by itself. A filter's `task` is the handoff's target."""
     cleaned: Cleaned = Cleaned()
 
 
@@ -158,7 +162,16 @@ class ReceiptBody(Value):
     """The id of the work that the call began."""
 
 
-Answer = ReturnBody | AlarmBody | VerdictBody | ResolutionBody | ReceiptBody
+class MergeBody(Value):
+    """What a tool wrote is now in the conversation's data, or else nothing of it is."""
+
+    kind: Literal["merge"] = "merge"
+    call: str
+    collision: str | None = None
+    """The key that someone else had changed in another way."""
+
+
+Answer = ReturnBody | AlarmBody | MergeBody | VerdictBody | ResolutionBody | ReceiptBody
 """What a call that waits is answered with."""
 
 Body = Annotated[

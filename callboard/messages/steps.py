@@ -150,7 +150,21 @@ class Progress(Value):
     """Set when the step spent the job's permit."""
     data: Data | None = None
     erased: tuple[str, ...] | None = None
+    """These two are of formats 1 and 2, where a tool's write was not merged."""
     close: bool = False
+    has_open_run: bool | None = None
+    """A workflow's function is halfway, so it may have `finally` blocks to run."""
+
+
+class DataWrite(Value):
+    """What one call did to the conversation's data. Only the keys that it changed are named."""
+
+    call: str
+    before: Data | None = None
+    """As the call found them. Without this, the write replaces whatever is there."""
+    after: Data
+    erased: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()
 
 
 class RequestPermit(Value):
@@ -208,6 +222,7 @@ class Step(About):
     progress: Progress
     entries: tuple[Entry, ...] = ()
     assignments: tuple[Envelope, ...] = ()
+    writes: tuple[DataWrite, ...] | None = None
     then: Then | None = None
     spent: dict[str, Usage] | None = None
     """The step's usage by model, for the store's totals."""
@@ -224,9 +239,11 @@ class Text(About):
 
 
 class Calling(About):
-    """A model call begins. If the job is ended before its next step, the call still counts."""
+    """A model call is under way. If the job is ended before its next step, the call still counts."""
 
     kind: Literal["calling"] = "calling"
+    spent: dict[str, Usage] | None = None
+    """So far, by model."""
 
 
 class Queueing(About):

@@ -12,12 +12,25 @@ from pydantic import Field, model_validator
 from callboard.messages.values import Value, new_id
 
 Phase = Literal["commentary", "final_answer"]
+_IMAGE_STARTS = {
+    "jpeg": rb"\xff\xd8\xff",
+    "png": rb"\x89PNG\r\n",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"RIFF.{4}WEBP",
+}
 
 
 def media_type_of(filename: str) -> str:
     # By the ending alone, as a whole name would be parsed as a URL.
     ending = re.search(r"\.\w+$", filename)
     return mimetypes.guess_type(f"file{ending[0] if ending else ''}")[0] or "application/octet-stream"
+
+
+def image_type_of(content: bytes) -> str | None:
+    """By its first bytes, for the types that models take. A vendor refuses an image that is named wrongly."""
+    return next(
+        (f"image/{kind}" for kind, start in _IMAGE_STARTS.items() if re.match(start, content, re.S)), None
+    )
 
 
 class Attachment(Value):
@@ -35,13 +48,25 @@ class Attachment(Value):
             raise ValueError("an attachment needs either `url` or `file_id`")
         return self
 
+    @property
+    def true_url(self) -> str | None:
+        """For an image that is given as data: with the type that its bytes have."""
+        if self.kind == "image" and (
+            named := re.match(r"data:([^;,]*);base64,([\w+/]{16})", self.url or "", re.A)
+        ):
+            found = image_type_of(base64.b64decode(named[2].replace("_", "/")))
+            if found and found != named[1]:
+                return f"data:{found}{named.string[named.end(1) :]}"
+        return self.url
+
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
         file = Path(path)
-        media_type = media_type_of(file.name)
+        content = file.read_bytes()
+        media_type = image_type_of(content) or media_type_of(file.name)
         return cls(
             kind="image" if media_type.startswith("image/") else "file",
-            url=f"data:{media_type};base64,{base64.b64encode(file.read_bytes()).decode()}",
+            url=f"data:{media_type};base64,{base64.b64encode(content).decode()}",
             filename=file.name,
         )
 

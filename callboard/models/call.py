@@ -13,6 +13,7 @@ from callboard.models import wordings
 from callboard.models.apis import APIS
 from callboard.models.diagnosis import detail_of
 from callboard.models.failures import OUTAGES, AttemptFailed, Kind
+from callboard.models.metering import Meter
 from callboard.models.openai.server_state import ServerState
 from callboard.models.rendering import ANSWER_NOW, FRESH_START, render, replays_unchanged
 from callboard.models.request import ModelRequest
@@ -20,15 +21,17 @@ from callboard.models.stream_reader import ParsedResponse, StreamReader
 from callboard.models.transport.encoding import dump
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import slows_everyone, wait_after
-from callboard.models.truncation import was_truncated
+from callboard.models.truncation import seems_cut, was_cut
 from callboard.models.vendors import adapted
 from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, RequestForm, Result
 from callboard.team.model import Model
-from callboard.team.prices import listing_of, priced
 
 log = logging.getLogger(__name__)
 
 _REFUSALS = (Kind.REJECTED, Kind.BAD_ATTACHMENT, Kind.NO_SUCH_API, Kind.HISTORY_IGNORED)
+_AT_WORK = (Kind.BROKEN, Kind.EMPTY, Kind.CUT_OFF, Kind.DECLINED, Kind.MALFORMED_CALL)
+"""The failures of a server that had taken the request on, and so charges for it."""
+_CUT = "the server cut the prompt to fit its window, which for Ollama is OLLAMA_CONTEXT_LENGTH"
 _BATCH_PATIENCE = 100
 """How many 429s a batch's call sits out before they count against its `retries`."""
 
@@ -58,7 +61,7 @@ class RetryingCall:
         self._is_nudged = False
         self._version = 0
         """Counts the changes to the request, each of which needs an idempotency key of its own."""
-        self.usage = Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
+        self.meter = Meter(model, prompt, endpoint.input_rates)
         self.spoilt_cursor = False
         """Whether a failed attempt has left the prompt's cursor void."""
         self.form: RequestForm | None = None
@@ -114,19 +117,22 @@ class RetryingCall:
         reader = self._api.reader(request, self._listener)
         body = first = self._api.body(request)
         self.form = self._form_of(request)
+        self.meter.begin(reader)
         try:
             while True:
                 await endpoint.stream(self._api.path, body, model, self._prompt.agent, reader, self._key())
                 if not (rest := reader.continuation(first)):
                     break
                 body, self._version = rest, self._version + 1
+            if reader.usage and was_cut(request, endpoint.address.site.url, reader.usage.input_tokens):
+                raise AttemptFailed(Kind.OVERFLOW, _CUT)
             answer = reader.answer()
-        except AttemptFailed:
+        except AttemptFailed as failure:
             reader.withdraw()
+            self.meter.end(reader, was_at_work=failure.kind in _AT_WORK)
+            self.meter.pause()
             raise
-        finally:
-            if reader.usage:
-                self.usage += priced(model, reader.usage, reader.cache_writes)
+        self.meter.end(reader, was_at_work=True)
         return await self._completion(request, reader, answer)
 
     async def _request(self) -> ModelRequest:
@@ -184,15 +190,22 @@ class RetryingCall:
             cursor = await self._state.next_cursor(answer.stored)
         is_truncated = self._is_newly_truncated(request, reader.usage)
         return Completion(
-            output, self.usage, model.name, cursor, answer.final, answer.phase, is_truncated, form=self.form
+            output,
+            self.meter.usage,
+            model.name,
+            cursor,
+            answer.final,
+            answer.phase,
+            is_truncated,
+            form=self.form,
+            counted=reader.usage.input_tokens if reader.usage else 0,
         )
 
     def _is_newly_truncated(self, request: ModelRequest, usage: Usage | None) -> bool:
         known = self._endpoint.models_truncating
         if not (usage and request.vendor.may_truncate) or self._model.name in known:
             return False
-        texts = [request.prompt.instructions, *[message.text for message in request.messages]]
-        if was_truncated(texts, usage.input_tokens):
+        if seems_cut(request, usage.input_tokens):
             known.add(self._model.name)
         return self._model.name in known
 

@@ -43,7 +43,7 @@ class ModelClient:
         try:
             return await call.run()
         except AttemptFailed as failure:
-            first = explain(failure, model, endpoint.address, call.usage)
+            first = explain(failure, model, endpoint.address, call.meter.usage)
             first.form = call.form
             if model.fallback is None or failure.kind not in OUTAGES:
                 raise first from None

@@ -24,7 +24,7 @@ _TYPES: dict[Kind, type[ModelError]] = {
     Kind.EMPTY: EmptyAnswer,
 }
 _MAY_LIE_IN_VIEW = frozenset({*_TYPES, Kind.REJECTED, Kind.MALFORMED_CALL})
-_ANSWER_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+ANSWER_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 
 
 def detail_of(failure: AttemptFailed, address: Address) -> str:
@@ -54,8 +54,10 @@ def _may_lie_in_view(failure: AttemptFailed, model: Model, usage: Usage) -> bool
             return failure.status == 403  # A firewall's answer to text that looks like an attack.
         case Kind.CUT_OFF:
             # An answer that stopped short of its limit has filled the window, as the next would.
-            limit = next(filter(None, map(model.settings.get, _ANSWER_LIMITS)), None)
-            return not isinstance(limit, int) or 0 < usage.output_tokens < limit
+            limit = next(filter(None, map(model.settings.get, ANSWER_LIMITS)), None)
+            return not isinstance(limit, int) or (
+                0 < usage.output_tokens < limit and not usage.estimated_calls
+            )
         case _:
             return failure.kind in _MAY_LIE_IN_VIEW
 

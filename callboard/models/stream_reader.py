@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from callboard.models.transport.encoding import Json, dump, load_start
 from callboard.models.view import FunctionCall, Listener
 
 BETWEEN_MESSAGES = "\n\n"
+_FEW_BYTES = 250
+_MANY_BYTES = 1_000
 
 # What indexing into JSON of an unexpected shape raises. Pydantic's errors are ValueErrors.
 _WRONG_SHAPE = (
@@ -48,6 +50,12 @@ class StreamReader(ABC):
     def __init__(self, request: ModelRequest, listener: Listener) -> None:
         self.ended = False
         self.usage: Usage | None = None
+        self.has_final_counts = False
+        self.written = 0
+        """The bytes of text, reasoning and arguments so far."""
+        self.on_progress: Callable[[], None] = lambda: None
+        """Called now and then, as `usage` and `written` grow."""
+        self._written_when_told = 0
         self.cache_writes = 0
         """How many of the input tokens were written to a cache, for which some vendors charge more."""
         self.lesson: Json = {}
@@ -73,6 +81,14 @@ class StreamReader(ABC):
     def _continue(self, body: Json) -> Json | None:
         return None
 
+    def _wrote(self, piece: object) -> None:
+        if isinstance(piece, str):
+            self.written += len(piece) if piece.isascii() else len(piece.encode(errors="replace"))
+            # Often at first, so that an answer that is stopped early is not free.
+            if self.written - self._written_when_told >= min(max(self.written // 2, _FEW_BYTES), _MANY_BYTES):
+                self._written_when_told = self.written
+                self.on_progress()
+
     def feed(self, event: str) -> None:
         if len(event) < 10 and event.strip() in ("[DONE]", ""):
             self.ended = "[DONE]" in event
@@ -81,6 +97,7 @@ class StreamReader(ABC):
             delta = self._take(load_start(event)[0])
             if not delta:
                 return
+            self._wrote(delta)
             if self._half_character or not delta.isascii():
                 delta = self._whole_characters(delta)
             if not self._reasoning_filter.is_past:
@@ -106,6 +123,10 @@ class StreamReader(ABC):
                 dump([[[[answer.native]]]])  # What is nested too deeply for a request must not be kept.
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
+        # A server may send all of it in the last event.
+        self.written = max(
+            self.written, len(answer.text) + sum([len(call.arguments) for call in answer.calls])
+        )
         _drop_reasoning(answer)
         if not answer.calls and not answer.text.strip():
             raise AttemptFailed(Kind.EMPTY, "the response was empty")

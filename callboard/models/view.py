@@ -99,6 +99,10 @@ class Prompt:
     """The call gives way to others at the model's limits, and sits out its rate limit."""
     on_queue: Callable[[bool], None] | None = None
     """Told when the call begins, and when it ends, a wait for the model's limits."""
+    on_usage: Callable[[str, Usage], None] | None = None
+    """Told what the call has cost so far on a model, from the moment that it is sent."""
+    counted: int = 0
+    """The input tokens of an earlier prompt that this one only adds to, if there is one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +141,8 @@ class Completion:
     by_model: dict[str, Usage] | None = None
     """`usage`, divided, if some of it went to a model that failed."""
     form: RequestForm | None = None
+    counted: int = 0
+    """The input tokens that the server reported for the attempt that succeeded."""
 
 
 class ModelError(TurnFailed):

@@ -20,8 +20,9 @@ ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""
 STRANDED_SECONDS = 300
 """A job that no replica takes for so long fails."""
-_MOVES = r.Dispatched | r.Lost | r.Parked | r.Opened | r.Admitted | r.AttemptEnded
-_ENDINGS = r.Posted | r.AttemptEnded | r.Ended
+_INTERNAL = r.CompensationBegan | r.FilteringBegan | r.InternalEnded
+_MOVES = r.Dispatched | r.Lost | r.Parked | r.Opened | r.Admitted | r.AttemptEnded | _INTERNAL
+_ENDINGS = r.Posted | r.AttemptEnded | r.Ended | r.Lost
 
 
 @dataclass(slots=True)
@@ -41,8 +42,8 @@ class JobLocations:
     """The answers to calls since the last delivery, each with the job that it is for."""
     finished: list[str] = field(default_factory=list)
     """The workers' sessions that have ended since the last delivery."""
-    calling: set[str] = field(default_factory=set)
-    """The jobs that have begun a model call since their last step."""
+    calling: dict[str, dict[str, Usage]] = field(default_factory=dict)
+    """The jobs that have begun a model call since their last step, with its usage so far by model."""
 
 
 class Dispatcher:
@@ -60,6 +61,8 @@ class Dispatcher:
         """Call before the record is applied."""
         if isinstance(record, _MOVES):
             self._locations(state).moved[record.job] = None
+            if isinstance(record, r.InternalEnded):
+                self._locations(state).finished.append(state.open_job(record.job).session)
         elif isinstance(record, r.Posted):
             self._observe_envelope(state, record.envelope, record.job)
         elif isinstance(record, r.Ended):
@@ -77,19 +80,15 @@ class Dispatcher:
         elif isinstance(body, Answer):
             locations.arrivals.append((answers.addressee(state, envelope, job).id, envelope))
 
-    def calling(self, state: State) -> set[str]:
+    def calling(self, state: State) -> dict[str, dict[str, Usage]]:
         return self._locations(state).calling
 
-    def charges(self, state: State, record: r.Record) -> list[r.Charged]:
-        """The model calls that the record would cut short. A provider gives no token count for those."""
+    def calls_cut_short(self, state: State, record: r.Record) -> dict[str, dict[str, Usage]]:
+        """The model calls that the record would end, by job and model."""
         if not (calling := self.calling(state)) or not isinstance(record, _ENDINGS):
-            return []
-        if isinstance(record, r.Ended):
-            cut_short = [id for id in state.current.jobs if id in calling]
-        else:
-            cut_short = [record.job] if record.job in calling else []
-        calling.difference_update(cut_short)
-        return [r.Charged(job=id, usage=Usage(model_calls=1, cost=0.0)) for id in cut_short]
+            return {}
+        ids = state.current.jobs if isinstance(record, r.Ended) else [record.job or ""]
+        return {id: calling.pop(id) for id in ids if id in calling}
 
     def review(self, state: State) -> None:
         """Have every job looked at again, as the replicas or their links may have changed."""
@@ -198,7 +197,7 @@ class Dispatcher:
 
     def given_back(self, state: State, job: str) -> tuple[Peer, int, str] | None:
         locations = self._locations(state)
-        locations.calling.discard(job)
+        locations.calling.pop(job, None)
         sent = locations.sent.pop(job, None)
         if sent:
             self.held[sent[0].id] -= 1

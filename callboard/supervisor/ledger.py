@@ -31,10 +31,20 @@ class Ledger:
         if batch and batch.max_cost and not state.is_batch_spent and self._total(state) >= batch.max_cost:
             self._cache.record(cached, r.BatchSpent())
 
-    def cut_short(self, state: State, charge: r.Charged, chart: Chart) -> None:
-        agent = state.open_job(charge.job).agent
+    def cut_short(
+        self, cached: CachedConversation, job: str, spent: dict[str, Usage], chart: Chart, *, is_lost: bool
+    ) -> None:
+        """A call that is lost with its replica is made again under the same permit, and counts only then."""
+        agent = cached.state.open_job(job).agent
         model = next((one.model for one in chart.agents if one.name == agent), "")
-        self._add(state, charge.job, {model: charge.usage}, state.now)
+        last = next(reversed(spent), model)
+        spent = {
+            name: usage.model_copy(update={"model_calls": int(name == last and not is_lost)})
+            for name, usage in (spent or {model: Usage()}).items()
+        }
+        if (usage := sum(spent.values(), Usage())) != Usage():
+            self._add(cached.state, job, spent, cached.state.now)
+            self._cache.record(cached, r.Charged(job=job, usage=usage))
 
     def _add(self, state: State, job: str, by_model: Mapping[str, Usage], now: float) -> None:
         agent, batch = state.open_job(job).agent, state.batch

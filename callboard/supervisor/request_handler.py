@@ -18,7 +18,7 @@ from callboard.supervisor.eraser import Eraser
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
 from callboard.supervisor.reads import answer_read
-from callboard.supervisor.routing import background, queries, waits
+from callboard.supervisor.routing import background, compensation, queries, waits
 from callboard.supervisor.routing.deliveries import delivery
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.search_updates import update_search
@@ -155,11 +155,7 @@ class RequestHandler:
             case q.Fork():
                 self._later(peer, request, self._fork(peer, request, ask, is_taken=state.exists))
             case q.Delete():
-                self._eraser.erase(cached, ask)
-                if ask.in_purge:
-                    self._cache.send(peer, q.CallerResponse(id=request.id))
-                else:
-                    self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
+                self._delete(peer, request, ask, cached)
             case (
                 q.Browse()
                 | q.FindPending()
@@ -200,6 +196,21 @@ class RequestHandler:
         if isinstance(pending, Pending) and pending.result_schema and ask.error is None:
             return self._then(peer, request, self._supervisor.result_checks.check(pending, ask), store)
         return store(cached)
+
+    def _delete(
+        self, peer: Peer, request: q.CallerRequest, ask: q.Delete, cached: CachedConversation
+    ) -> None:
+        state = cached.state
+        if ask.idle_before is not None and (state.trees or state.timers or state.now >= ask.idle_before):
+            raise Conflict(f"Conversation {state.id!r} is in use.")
+        self._supervisor.execute(cached, q.Close())
+        ask = ask.model_copy(update={"idle_before": None})
+        if compensation.agents(state):  # It needs what is about to be erased.
+            return self._then(peer, request, asyncio.sleep(_PAUSE), partial(self._delete, peer, request, ask))
+        self._eraser.erase(cached, ask)
+        if ask.in_purge:
+            return self._cache.send(peer, q.CallerResponse(id=request.id))
+        return self._later(peer, request, self._scrub(peer, request, self._cache.committed()))
 
     def _lacking(self, state: State, ask: q.Send | q.Import) -> tuple[str, ...]:
         entries = (
@@ -260,7 +271,7 @@ class RequestHandler:
                     return self._refuse(peer, request.id, error)
                 now = r.Clock(at=self._supervisor.clock())
                 own = (r.Forked(source=fork.source, resets_usage=True), r.Handled(request=fork.id))
-                for record in chain(copied, [now], background.end_all(state), own):
+                for record in chain(copied, [now], background.leave_to_original(state), own):
                     self._cache.record(cached, record)
                 cached.fed = len(state.events)
             return self._cache.send(peer, q.CallerResponse(id=request.id))

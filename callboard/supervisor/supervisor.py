@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from functools import partial
 from itertools import islice
 
-from callboard.messages.bounds import RUNNING_TURNS
+from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed
 from callboard.messages.peers import Peer, shard_of
@@ -27,18 +27,19 @@ from callboard.messages.steps import (
     Stop,
     Text,
 )
+from callboard.messages.usage import Usage
 from callboard.supervisor.blob_store import BlobStore
 from callboard.supervisor.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.eviction import Eviction
 from callboard.supervisor.journal.base import Fenced, Journal
-from callboard.supervisor.journal.records import Ended, Withdrawn
+from callboard.supervisor.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
-from callboard.supervisor.routing.router import Abandon, Command, Tick, decide
+from callboard.supervisor.routing.router import Abandon, Command, Streaming, Tick, decide
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.subscribers import Subscribers
 from callboard.telemetry.switch import open_tracer
@@ -123,15 +124,16 @@ class Supervisor:
     def _record(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
         chart = self.dispatcher.membership.chart
         for record in decide(cached.state, command, chart, self.clock(), owner):
-            for charge in self.dispatcher.charges(cached.state, record):
-                self._ledger.cut_short(cached.state, charge, chart)
-                self.cache.record(cached, charge)
+            for job, spent in self.dispatcher.calls_cut_short(cached.state, record).items():
+                self._ledger.cut_short(cached, job, spent, chart, is_lost=isinstance(record, Lost))
             if self._tracer:
                 write_spans(self._tracer, cached.state, record, chart.name)
             self.dispatcher.observe(cached.state, record)
             self.cache.record(cached, record)
             if isinstance(record, Ended) and record.problem and not self.subscribers.follows(cached.state.id):
                 log.warning("A turn of conversation %r failed. %s", cached.state.id, record.problem.message)
+            elif isinstance(record, InternalEnded) and record.warning:
+                log.warning("In conversation %r: %s", cached.state.id, record.warning)
 
     def _follow_up(self, cached: CachedConversation) -> None:
         state = cached.state
@@ -173,13 +175,20 @@ class Supervisor:
                 and (job := cached.state.job(frame.job))
                 and (job.holder, job.epoch) == (peer.id, frame.epoch)
             ):
-                self.dispatcher.calling(cached.state).add(job.id)
+                self._on_calling(cached, frame)
         elif isinstance(frame, Text) and (cached := self.running.get(frame.conversation)):
             self._on_job_frame(peer, frame, cached)  # Nothing is stored for text either.
         elif not self.fenced:
             self.cache.open(
                 frame.conversation, partial(self._on_job_frame, peer, frame), lambda _: peer.drop()
             )
+
+    def _on_calling(self, cached: CachedConversation, frame: Calling) -> None:
+        calling = self.dispatcher.calling(cached.state)
+        calling[frame.job] = frame.spent or {}
+        if sum(usage.output_tokens for usage in calling[frame.job].values()) >= UNCUT_TOKENS:
+            under_way = {job: sum(spent.values(), Usage()) for job, spent in calling.items()}
+            self.execute(cached, Streaming(frame.job, under_way))
 
     def _on_job_frame(
         self, peer: Peer, frame: Step | Text | Queueing | Missing, cached: CachedConversation
@@ -198,7 +207,7 @@ class Supervisor:
         else:
             if frame.index == len(state.session(job.session).log):
                 self.subscribers.settle_draft(state.id, job.id)
-                self.dispatcher.calling(state).discard(job.id)
+                self.dispatcher.calling(state).pop(job.id, None)
                 self._ledger.before_step(cached, frame, self.clock())
                 self._decide(cached, frame)
             self._acknowledge(peer, frame, cached)

@@ -186,7 +186,8 @@ async def test_a_takeover_passes_on_neither_a_blocked_message_nor_a_workers_shar
     with pytest.raises(Blocked):
         await chat.send("BLOCKED")
     await (await start(Agent("new"))).conversation("c").send("anyone?")
-    assert emulator.requests[-1].texts() == ["nice", "ok", "anyone?"]
+    ran = "[Note from callboard]\ngone has left the team. In this conversation it had run these calls: search (ok)."
+    assert emulator.requests[-1].texts() == ["nice", "ok", ran, "anyone?"]
 
 
 async def test_a_hook_that_tries_again_cannot_escape_the_budget(start, emulator):

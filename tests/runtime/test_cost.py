@@ -163,7 +163,7 @@ async def test_a_cancelled_call_counts_and_leaves_the_cost_known(start, emulator
     turn = asyncio.create_task(chat.send("Hi"))
     await until(lambda: emulator.requests)
     await chat.cancel()
-    assert (await turn).usage == Usage(model_calls=1, cost=0)
+    assert (await turn).usage == Usage(model_calls=1, input_tokens=1, estimated_calls=1, cost=1e-6)
     assert [(row.model, row.usage.model_calls) for row in await runtime.usage()] == [("emulated", 1)]
 
 

@@ -181,7 +181,8 @@ async def test_background_work_reports_back_at_its_recorded_place_and_its_cost_c
     await chat.wait(works[1])
     await chat.send("Last")
     audits = (await runtime.usage(by=["agent"]))[0]
-    assert (audits.agent, audits.usage.cost) == ("auditor", (await chat.assignments())[1].usage.cost)
+    costs = [one.usage.cost for one in await chat.assignments()]
+    assert (audits.agent, audits.usage.cost) == ("auditor", pytest.approx(sum(costs)))
 
     planner.release("?dropped", "?open")
     (one,) = (report := again(*agents, model=model)).conversations

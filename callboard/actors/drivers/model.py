@@ -5,7 +5,7 @@ from typing import Any
 
 from callboard.actors import inbox, prompts, user_code
 from callboard.actors.drivers.call_recorder import CallRecorder
-from callboard.actors.drivers.model_response import take_response
+from callboard.actors.drivers.model_response import take_response, with_report
 from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.job import JobContext
 from callboard.actors.transfers import Task
@@ -56,7 +56,11 @@ class ModelDriver:
                 completion: Completion | None = await step.complete()
             except ModelError as error:
                 completion = await step.recover(error)
-            return await take_response(job, completion, output) if completion else Finish(text="")
+            return (
+                await take_response(job, completion, output)
+                if completion
+                else Finish(text=with_report(job, ""))
+            )
         finally:
             # Last, since a stored event ends the text that is being streamed.
             for warning in dict.fromkeys(filter(None, step.warnings)):

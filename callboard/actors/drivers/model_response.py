@@ -20,6 +20,7 @@ from callboard.models.view import Completion, OutputSpec
 from callboard.team.signatures import complaints, parse_answer
 
 REPAIRS = 2
+_REPORT_CHARACTERS = 200
 
 
 async def take_response(job: JobContext, completion: Completion, spec: OutputSpec | None) -> Finish | None:
@@ -48,7 +49,22 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
     exact = form_of_parsed(answer) if job.assignment or whole_form(answer) else None
     if agent.output and job.assignment:
         text = exact_json.dumps(readable(answer, value))
-    return Finish(text=text, output=value, exact=exact)
+    return Finish(text=text if agent.output else with_report(job, text), output=value, exact=exact)
+
+
+def with_report(job: JobContext, answer: str) -> str:
+    """A worker may give its report beside a call, and then add nothing, or only "see above".
+
+    The user has read that report, but an assigner gets nothing else than the answer.
+    """
+    report = job.session.said.text if job.session.said and job.body else ""
+    if len(report) <= len(answer):
+        return answer
+    # Code may parse the answer, so it is not given a mere "Let me look that up" with it.
+    is_for_code = job.body and job.body.task_id
+    if is_for_code and answer and len(report) < _REPORT_CHARACTERS and "above" not in answer.lower():
+        return answer
+    return f"{report}\n\n{answer}".rstrip()
 
 
 async def _guard_output(job: JobContext, completion: Completion) -> Completion:
@@ -102,5 +118,6 @@ def _record(job: JobContext, completion: Completion, *, public: bool) -> None:
             cursor=completion.cursor,
             conversation=job.conversation,
             tokens=completion.usage.total_tokens,
+            input_tokens=completion.counted or None,
         )
     )

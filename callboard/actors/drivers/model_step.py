@@ -18,6 +18,7 @@ from callboard.actors.session.session import Session
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Warned
 from callboard.messages.transcript import Entry
+from callboard.models.diagnosis import ANSWER_LIMITS
 from callboard.models.view import (
     Completer,
     Completion,
@@ -36,6 +37,8 @@ from callboard.team.context import ModelCall
 from callboard.team.model import Model
 
 _COMPACTIONS = 2
+_SUMMARY_TOKENS = 4_096
+_ANSWER_FORMS = ("stop", "stop_sequences", "response_format", "tool_choice")
 _TRUNCATED = Warned(
     outcome="truncated",
     text="The model's server counted far fewer tokens than it was sent, so it seems to cut long prompts. "
@@ -117,6 +120,7 @@ class ModelStep:
             session.cursor,
             key=self._key(len(view), sum([len(item.text) for item in view])),
             must_fit=self.output is not None and session.answers >= REPAIRS,
+            counted=session.counted if session.tokens and self._only_grows(session) else 0,
         )
         listener = NullListener() if agent.output_guardrails else job.channel
         await job.obtain_permit()
@@ -128,10 +132,17 @@ class ModelStep:
             return replace(completion, output=output.model_copy(update={"calls": calls}))
         return completion
 
+    def _only_grows(self, session: Session) -> bool:
+        """Instructions and tools may change between calls, and a server may drop earlier reasoning."""
+        agent = self.job.agent
+        is_fixed = isinstance(agent.instructions, str) and not (agent.tool_sources or agent.client_tools)
+        is_fixed = is_fixed and not any(edge.when for edge in (*agent.handoffs, *agent.workers))
+        return is_fixed and not session.cleaned().provider_items
+
     async def _summarise(self, text: str) -> str:
         view = [Entry(role="user", text=text)]
         prompt = Prompt(self.job.agent.name, prompts.SUMMARISER, view, key=self._key(text))
-        model = replace(self.job.model, state="local")
+        model = _for_summaries(self.job.model)
         await self.job.obtain_permit()
         if not (summary := (await self._call(model, prompt, NullListener(), None)).output.text):
             raise ModelError(f"Model {model.name!r} gave a call in place of a summary.", code="bad_answer")
@@ -162,7 +173,12 @@ class ModelStep:
             await job.playback.before_model_call(job)
         began = time.monotonic()
         job.channel.calling()
-        prompt = replace(prompt, is_batch=bool(job.frame.is_batch), on_queue=job.channel.queueing)
+        prompt = replace(
+            prompt,
+            is_batch=bool(job.frame.is_batch),
+            on_queue=job.channel.queueing,
+            on_usage=job.channel.spending,
+        )
         with spans.model_call(job, model, prompt) as describe:
             try:
                 completion = await self.models.complete(model, prompt, listener)
@@ -175,6 +191,15 @@ class ModelStep:
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
         self.recorder.record(job, prompt, shown, completion, time.monotonic() - began)
         return completion
+
+
+def _for_summaries(model: Model) -> Model:
+    """Without the settings that keep answers short, which would cut every summary."""
+    caps = [name for name in ANSWER_LIMITS if (model.settings.get(name) or 0) < _SUMMARY_TOKENS]
+    settings = {name: value for name, value in model.settings.items() if name not in (*caps, *_ANSWER_FORMS)}
+    return replace(
+        model, state="local", settings=settings, fallback=model.fallback and _for_summaries(model.fallback)
+    )
 
 
 def _tools_just_worked(session: Session) -> bool:

@@ -55,6 +55,14 @@ class WorkflowDriver:
         return not job.session.run or not job.session.function or bool(job.session.run.undelivered)
 
     async def next_step(self, job: JobContext) -> Finish | HandOver | None:
+        is_cancelled = job.session.run and job.session.run.cancelled_at is not None
+        if job.internal and not is_cancelled:
+            return Finish(text="")
+        if is_cancelled and not job.internal:
+            raise TurnFailed(
+                f"The workflow {self._workflow.name!r} was cancelled and has run its clean-up, so it cannot "
+                "go on from where it was. Send a new message."
+            )
         try:
             function = (
                 job.session.function
@@ -65,9 +73,13 @@ class WorkflowDriver:
             await _outside_any_task(run.go_on)
             messages, run.messages = run.messages, []
             await self._say(job, messages)
-            if not run.task or not run.task.done():
+            if not run.task or not run.is_over:
                 return None
             job.session.drop_function()
+            if job.internal:
+                if error := None if run.had_ended or run.task.cancelled() else run.task.exception():
+                    raise self._failure(error)
+                return Finish(text="")
             return await self._finish(job, function, run.task)
         except Exception:
             job.session.drop_function()
@@ -128,7 +140,9 @@ class WorkflowDriver:
     ) -> Finish | HandOver:
         record = function.run.record
         if error := asyncio.CancelledError() if task.cancelled() else task.exception():
-            job.change(c.RunFailed(causes=function.causes_of(error)))
+            job.change(
+                c.RunFailed(causes=function.causes_of(error), has_tasks=function.run.has_tasks or None)
+            )
             raise self._failure(error)
         value = task.result()
         written, exact = self._carried(value)

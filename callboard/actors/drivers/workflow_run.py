@@ -12,7 +12,7 @@ from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.run_record import SLEEP, CallKey, RunRecord
-from callboard.messages.bounds import LONGEST_DELAY
+from callboard.messages.bounds import COMPENSATION_SECONDS, LONGEST_DELAY
 from callboard.messages.errors import Diverged, TeamError, TurnFailed
 from callboard.messages.steps import Data
 from callboard.messages.values import new_id
@@ -30,6 +30,8 @@ class WorkflowRun:
         self.task: asyncio.Task[Any] | None = None
         self.messages: list[tuple[str, str]] = []
         """Said since the last step, each with its mark."""
+        self.had_ended = False
+        """Before it was cancelled."""
         self.given_notes: set[str] = set()
         self._actor_loop = asyncio.get_running_loop()
         self._loop = WorkflowLoop(self.sleep)
@@ -45,6 +47,9 @@ class WorkflowRun:
         self._last_timeout: str | None = None
         self._data: Data | None = None
         self._is_closed = False
+        self._is_cancelled = False
+        self._waits_for_tasks = False
+        """The function has returned or is cancelled, and its other tasks have a while to clean up."""
 
     # For the function
 
@@ -101,8 +106,11 @@ class WorkflowRun:
         self._recorded_results = len(results)
         self._restore_data("")
         self.task = self._loop.create_task(start())
+        self.task.add_done_callback(self._end_tasks)
         self._loop.run_until_blocked()
         for call in results:
+            if self.record.came_after_cancel(call):
+                self._cancel()
             self._recorded_results -= 1
             if call.ref in self._awaited:
                 self._give(call)
@@ -110,15 +118,25 @@ class WorkflowRun:
                 self._passed_over.add(call.ref)
             else:
                 raise self._diverged(call)
+        if self.record.cancelled_at is not None:
+            self._cancel()
         for call in self._unmade.values():
             raise self._diverged(call)
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._loop.tasks)
+
+    @property
+    def is_over(self) -> bool:
+        assert self.task
+        return self.task.done() and not (self._waits_for_tasks and self.has_tasks)
+
     def go_on(self) -> None:
         """Give it the results that have come since, and record what it does next."""
-        assert self.task
-        while self.record.undelivered and not self.task.done():
+        while self.record.undelivered and not self.is_over:
             self._give(self.record.undelivered.popleft())
-        if self.task.done():
+        if self.is_over:
             return
         for call in self._cancelled:
             if not call.result and not call.is_cancelled:
@@ -139,7 +157,7 @@ class WorkflowRun:
         return [*filter(self.record.is_last_news, timers)] or [*filter(None, [self._last_timeout])]
 
     def close(self) -> None:
-        """End its tasks. Whatever their `finally` blocks ask for is never started."""
+        """Drop it from memory. Whatever its `finally` blocks ask for now is not started."""
 
         def unwind() -> None:
             with suppress(TurnFailed):
@@ -151,6 +169,32 @@ class WorkflowRun:
         self._is_closed = True
         if self._loop.tasks and not self._actor_loop.is_closed():
             self._actor_loop.call_soon(unwind)
+
+    def _cancel(self) -> None:
+        assert self.task
+        if self._is_cancelled:
+            return
+        self._is_cancelled = self._waits_for_tasks = True
+        cancels = {task: task.cancelling() for task in self._loop.tasks}
+        if self.task.cancel():
+            self._loop.run_until_blocked()
+        else:  # It had ended, and a task that it cancelled is cleaning up already.
+            self.had_ended = True
+            cancels = {task: 0 for task, count in cancels.items() if not count}
+        for task, count in cancels.items():
+            if task.cancelling() == count:  # The function does not wait for this one.
+                task.cancel()
+        self._loop.run_until_blocked()
+
+    def _end_tasks(self, function: "asyncio.Task[Any]") -> None:
+        """Those of a function that fails are left as they are, for a retry."""
+        if function.cancelled() or function.exception() or self._is_cancelled or not self.has_tasks:
+            return
+        self._waits_for_tasks = True
+        for task in list(self._loop.tasks):
+            if not task.cancelling():
+                task.cancel()
+        self._loop.call_later(COMPENSATION_SECONDS, setattr, self, "_waits_for_tasks", False)
 
     def _await(self, call: CallState, answer: Answer) -> None:
         self._awaited[call.ref] = answer

@@ -7,6 +7,7 @@ from pydantic import Field
 from callboard.messages.codec import Codec
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import FailureCode
+from callboard.messages.steps import Scheduled
 from callboard.messages.values import Value
 from callboard.models.view import Cursor, Output
 
@@ -16,6 +17,7 @@ Stage = Literal[
     "asked",
     "approved",
     "started",
+    "merging",
     "doubted",
     "cleared",
     "deferred",
@@ -27,6 +29,7 @@ Stage = Literal[
 ]
 """Where an unanswered call stands.
 
+`merging` has returned, and waits for what it wrote to be merged into the conversation's data.
 `doubted` asks a person after a crash, `cleared` passed its checks before it went to the background,
 `questioned` waits for a `Person`, and `chosen` is the winning handoff.
 """
@@ -47,6 +50,8 @@ class JobStarted(Value):
     """The calls of a workflow that the end of the last job cut short."""
     call: str | None = None
     """In a named session: the assigner's call, after which a shared answer is named."""
+    compensates: bool | None = None
+    """It only lets a workflow that was cancelled run its `finally` blocks."""
 
 
 class InputBlocked(Value):
@@ -131,6 +136,7 @@ class Responded(Value):
     cursor: Cursor | None = None
     conversation: str
     tokens: int = 0
+    input_tokens: int | None = None
 
 
 class Staged(Value):
@@ -178,6 +184,21 @@ class Resolved(Value):
     """For a workflow: the result's exact form."""
 
 
+class Returned(Value):
+    """What a tool gave, and asked for. It stands once what it wrote to the conversation's data has merged."""
+
+    kind: Literal["returned"] = "returned"
+    ref: str
+    text: str
+    entry: str | None = None
+    """Holds its attachments."""
+    form: ResultForm | None = None
+    exact: str | None = None
+    handoff: str | None = None
+    close: bool = False
+    notes: tuple[Scheduled, ...] = ()
+
+
 class CursorDropped(Value):
     kind: Literal["cursor_dropped"] = "cursor_dropped"
 
@@ -188,6 +209,8 @@ class Compacted(Value):
     kind: Literal["compacted"] = "compacted"
     position: int
     summary: str
+    kept: tuple[int, ...] | None = None
+    """The positions of the request or the task that is being worked on, which stays word for word."""
 
 
 class ContentHidden(Value):
@@ -264,9 +287,17 @@ class RunFailed(Value):
     kind: Literal["run_failed"] = "run_failed"
     causes: tuple[str, ...]
     """The failed calls that a retry makes again."""
+    has_tasks: bool | None = None
+    """Tasks of the function were still waiting."""
 
 
-RunChange = CallMade | CallCancelled | ResultReused | Marked | RunFailed
+class RunCancelled(Value):
+    """The function's tasks are cancelled here. The calls that follow are its clean-up."""
+
+    kind: Literal["run_cancelled"] = "run_cancelled"
+
+
+RunChange = CallMade | CallCancelled | ResultReused | Marked | RunFailed | RunCancelled
 Change = (
     JobStarted
     | TranscriptSet
@@ -277,6 +308,7 @@ Change = (
     | Staged
     | CallOpened
     | Detached
+    | Returned
     | Resolved
     | CursorDropped
     | Compacted

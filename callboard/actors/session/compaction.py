@@ -91,11 +91,11 @@ async def compact(job: JobContext, summarise: Summariser) -> bool:
     while older and (kept := kept + len(older[-1][1])) <= _KEPT * size:
         older.pop()
     summary = older.pop(0)[1] if job.session.summary and older else ""
-    if not older:
+    if all(position in job.session.request for position, _ in older):
         return False
     # Each piece is recorded, so that a turn that runs out of budget leaves less for the next.
     async for compacted in _summaries(summarise, summary, older, _piece(job, size), InputRefused):
-        job.change(compacted)
+        job.change(_keeping_request(job.session, compacted))
     return True
 
 
@@ -104,7 +104,12 @@ async def summary_of_all(job: JobContext, summarise: Summariser) -> Compacted | 
     older = _blocks(job.session)[:-1]
     piece = _piece(job, sum(len(text) for _, text in older))
     summaries = [one async for one in _summaries(summarise, "", older, piece, ModelError)]
-    return summaries[-1] if summaries else None
+    return _keeping_request(job.session, summaries[-1]) if summaries else None
+
+
+def _keeping_request(session: Session, compacted: Compacted) -> Compacted:
+    kept = tuple(sorted(position for position in session.request if position <= compacted.position))
+    return compacted.model_copy(update={"kept": kept or None})
 
 
 def _blocks(session: Session) -> Blocks:

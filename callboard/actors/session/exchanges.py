@@ -3,12 +3,22 @@
 from dataclasses import dataclass, field
 
 from callboard.actors import prompts
-from callboard.actors.session.changes import Resolved, Stage, Staged
+from callboard.actors.session.changes import Resolved, Returned, Stage, Staged
 from callboard.messages import exact_json
 from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import FunctionCall, Output, Result, ViewItem
 
-_WAITING = ("asked", "doubted", "deferred", "questioned", "assigned", "chosen", "sleeping", "cancelling")
+_WAITING = (
+    "asked",
+    "doubted",
+    "deferred",
+    "questioned",
+    "assigned",
+    "chosen",
+    "sleeping",
+    "cancelling",
+    "merging",
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +36,7 @@ class CallState:
     pinned: str | None = None
     key: str | None = None
     handoff: str | None = None
+    returned: Returned | None = None
     result: Resolved | None = None
     attachments: tuple[Attachment, ...] = ()
     """Of its result."""
@@ -91,7 +102,7 @@ class Exchange:
         self.calls.append(call)
         self._open[call.ref] = self._actionable[call.ref] = call
 
-    def stage(self, change: Staged) -> None:
+    def stage(self, change: Staged) -> CallState:
         call = self._open[change.ref]
         call.stage, call.key = change.stage, change.key or call.key
         call.arguments, call.handoff = change.arguments or call.arguments, change.handoff
@@ -102,6 +113,7 @@ class Exchange:
             self._actionable.pop(call.ref, None)
         else:
             self._actionable[call.ref] = call
+        return call
 
     def cancel(self, ref: str) -> None:
         call = self._actionable[ref] = self._open[ref]

@@ -38,6 +38,9 @@ class RunRecord:
         """Calls whose result does not stand after a retry."""
         self.optional: set[str] = set()
         """Calls that followed a void result, so the function need not make them again."""
+        self.cancelled_at: int | None = None
+        """On the count below."""
+        self._is_over = False
         self._by_ref: dict[str, CallState] = {}
         self._causes: tuple[str, ...] = ()
         # When each call was made and answered, on one count.
@@ -59,7 +62,11 @@ class RunRecord:
             case c.Marked():
                 self.marks[change.key] = change.value
             case c.RunFailed():
-                self._causes = change.causes
+                self._causes, self._is_over = change.causes, not change.has_tasks
+            case c.RunCancelled():
+                self.cancelled_at = self._time
+                for call in self.exchange.unanswered:
+                    self.exchange.cancel(call.ref)
             case _:
                 assert_never(change)
 
@@ -87,7 +94,18 @@ class RunRecord:
             self.results[call.ref] = call
             self.undelivered.append(call)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the function may have `finally` blocks that are yet to run."""
+        return not self._is_over and ANSWERED not in self.marks and self.cancelled_at is None
+
+    def came_after_cancel(self, call: CallState) -> bool:
+        return self.cancelled_at is not None and self._answered_at[call.ref] > self.cancelled_at
+
     def resume(self, cut_short: Iterable[str]) -> None:
+        self._is_over = False
+        if self.cancelled_at is not None and self._last_made_at <= self.cancelled_at:
+            self.cancelled_at = None  # It had nothing to clean up, so it can go on.
         void, self._causes = {*cut_short, *self._causes}, ()
         self.void |= void
         for ref in void:

@@ -46,6 +46,12 @@ class Session:
         self.cursor: Cursor | None = None
         self.tokens = 0
         self.summary: PrivateItem | None = None
+        self.request: set[int] = set()
+        """The positions of what the job is working on: its task, the user's newest words, or a note."""
+        self.said: Entry | None = None
+        """The fullest thing that the model has said beside a call, while working on that."""
+        self.counted = 0
+        """The input tokens of the last call, if the view has only grown since."""
         self.doubts: dict[tuple[str, str], str] = {}
         """The keys of calls whose outcome is unknown, by likeness."""
         self.detached: dict[tuple[str, str], str] = {}
@@ -78,6 +84,7 @@ class Session:
         self.trial: tuple[c.Change, ...] = ()
         """In a copy for trying a remedy: the changes that set it apart."""
 
+        self._kept: tuple[int, ...] = ()
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
         self._spoken: set[str] = set()
@@ -104,7 +111,14 @@ class Session:
             case c.RunStarted():
                 self.run = RunRecord(change.input, change.exact, tuple(self.transcript))
                 self.exchange = self.run.exchange
-            case c.CallMade() | c.CallCancelled() | c.ResultReused() | c.Marked() | c.RunFailed():
+            case (
+                c.CallMade()
+                | c.CallCancelled()
+                | c.ResultReused()
+                | c.Marked()
+                | c.RunFailed()
+                | c.RunCancelled()
+            ):
                 assert self.run
                 self.run.apply(change)
                 if isinstance(change, c.CallMade):
@@ -113,6 +127,7 @@ class Session:
                 self._take(change.keep, [self.entries[id] for id in change.ids])
             case c.NoteAdded():
                 self.input = change.input or self.input
+                self.request.add(self.position)
                 self._add_private(Entry(id="brief", role="note", author=change.author, text=change.text))
             case c.ReminderAdded():
                 self._add_private(Reminder(text=change.text))
@@ -133,6 +148,9 @@ class Session:
                 assert self.exchange
                 if found := self.exchange.find(change.ref):
                     self.detached |= dict.fromkeys(found.likenesses, change.key)
+            case c.Returned():
+                assert self.exchange
+                self.exchange.stage(c.Staged(ref=change.ref, stage="merging")).returned = change
             case c.Resolved():
                 self._resolve(change)
             case c.CursorDropped():
@@ -141,12 +159,8 @@ class Session:
                 note = Entry(
                     id="summary", role="note", author="callboard", text=prompts.summary(change.summary)
                 )
-                self.summary, self.cursor, self.tokens, self._settled = (
-                    PrivateItem(change.position, note),
-                    None,
-                    0,
-                    None,
-                )
+                self.summary, self._kept = PrivateItem(change.position, note), change.kept or ()
+                self.cursor, self.tokens, self._settled = None, 0, None
             case c.ContentHidden():
                 self._withhold(change)
             case c.MessageRejected():
@@ -154,19 +168,21 @@ class Session:
                 self.is_blocked = self.task is None  # A worker still has its task.
             case c.ResultsClipped():
                 self._hidden.clips[change.position] = change.characters
-                self.cursor, self._settled = None, None
+                self.cursor, self.counted, self._settled = None, 0, None
             case _:
                 assert_never(change)
 
     def _start_job(self, change: c.JobStarted) -> None:
         self.drop_function()
-        if self.run:
+        if self.run and not change.compensates:
             self.run.resume(change.redo or ())
         if not change.resumes or change.task != self.task:
             if self.task and self.run and ANSWERED not in self.run.marks:
                 self.unfinished[self.task] = (self.run, self.input)
             (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, None)), False
         self.job, self.task, self.answers = change.job, change.task, 0
+        if not change.resumes:
+            self.request, self.said = set(), None
         self.exchange = self.run.exchange if self.run else None
         if change.call:
             self.own_answers.add(note_id(change.call))
@@ -191,10 +207,17 @@ class Session:
             ]
         self.untried |= {entry.id for entry in entries} - {entry.id for entry in self.transcript[keep:]}
         self.transcript[keep:] = entries
+        asked = [
+            entry
+            for entry in entries
+            if entry.role == "user" or (entry is entries[-1] and entry.role == "note")
+        ]
+        if self.job and not self.task:
+            self.request.update(entry.position for entry in asked[-1:])
         self.position = max([self.position, *(entry.position for entry in entries)])
 
     def _withhold(self, change: c.ContentHidden) -> None:
-        self.cursor, self._settled = None, None
+        self.cursor, self.counted, self._settled = None, 0, None
         if change.part in ("messages", "attachments"):
             masked = self._hidden.texts if change.part == "messages" else self._hidden.attachments
             masked.update(change.originals)
@@ -224,6 +247,9 @@ class Session:
             output = output.model_copy(update={"text": entry.text, "citations": entry.citations})
             self.transcript.append(entry)
             self._spoken.add(entry.id)
+            is_fuller = not self.said or len(entry.text) >= len(self.said.text)
+            if output.calls and entry.phase != "commentary" and is_fuller:
+                self.said = entry
         calls = [
             CallState(ref, call, change.position + number, call.arguments)
             for number, (ref, call) in enumerate(zip(change.refs, output.calls, strict=True), 1)
@@ -231,6 +257,7 @@ class Session:
         self.exchange = Exchange(change.position, output, change.entry, calls)
         self._own.append(self.exchange)
         self.position, self.tokens = change.position + len(calls), change.tokens
+        self.counted = change.input_tokens or 0
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.answers += not calls
         self._calls += len(calls)
@@ -261,7 +288,14 @@ class Session:
     def blocks(self) -> Iterator[tuple[int, list[ViewItem]]]:
         """The view, in pieces that must not be split, each with its position."""
         if self.summary:
-            yield self.summary.position, [self.summary.item]
+            kept = (
+                item
+                for position, items in self._interleaved()
+                if position in self._kept
+                for item in self._hidden.over_block(position, items)
+                if isinstance(item, Entry)
+            )
+            yield self.summary.position, [self.summary.item, *kept]
         hidden = self.summary.position if self.summary else -1
         yield from (
             (position, self._hidden.over_block(position, items))

@@ -93,6 +93,8 @@ class CallRunner:
         if running := self._running.get(call):
             if not running[1].cancelling():
                 running[1].cancel()
+        elif call.stage == "merging":  # It has run, and its result is on the way.
+            self._job.stage(call, "merging")
         elif call.stage == "assigned":  # Its return answers it, and may yet say that it is done.
             self._job.report(Dropped(call=call.ref))
             self._job.stage(call, "cancelling")

@@ -5,7 +5,7 @@ import inspect
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from callboard.actors import prompts, spans, user_code
@@ -14,11 +14,12 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
+from callboard.actors.tools.data_access import WatchedData, write_of
 from callboard.actors.tools.results import as_text, listed
 from callboard.messages import bounds, exact_json
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import InvalidInput
-from callboard.messages.steps import Data
+from callboard.messages.steps import DataWrite
 from callboard.messages.transcript import Attachment
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import exact_form, is_json_data
@@ -42,8 +43,7 @@ class ToolResult:
     text: str
     ctx: Context | None = None
     """Set on success: what the tool asked for through it is stored with the result."""
-    written: Data = field(default_factory=dict)
-    erased: frozenset[str] = frozenset()
+    write: DataWrite | None = None
     attachments: tuple[Attachment, ...] = ()
     form: ResultForm | None = None
     exact: str | None = None
@@ -64,6 +64,7 @@ async def _run(
     job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
 ) -> ToolResult:
     ctx, before = job.context(call.key or ""), dict(job.data)
+    ctx.data = WatchedData(ctx.data)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
     timeout = asyncio.timeout(tool.timeout)
     try:
@@ -84,12 +85,9 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
     try:
-        # Parallel writes may together have passed the limit. That is no fault of a tool that adds nothing.
-        after = bounds.encode_data(ctx.data, max(bounds.DATA_CHARACTERS, bounds.size_of(before)))
+        return replace(result, ctx=ctx, write=write_of(call.ref, before, ctx.data))
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
-    written = {key: value for key, value in after.items() if before.get(key) != value}
-    return replace(result, ctx=ctx, written=written, erased=frozenset(before.keys() - after.keys()))
 
 
 def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:

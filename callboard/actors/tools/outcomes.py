@@ -1,19 +1,21 @@
 """Putting what came of a call into the session: its result, or that it now waits for one from outside."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from callboard.actors import prompts, transfers
 from callboard.actors.job import JobContext
-from callboard.actors.session.changes import ResultForm
+from callboard.actors.session.changes import ResultForm, Returned
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import arguments_of
 from callboard.actors.tools.execution import ToolResult
 from callboard.actors.tools.results import as_text
 from callboard.messages.envelopes import ResolutionBody
-from callboard.messages.steps import Deferred
+from callboard.messages.steps import Deferred, Scheduled
+from callboard.messages.transcript import Entry
 from callboard.messages.values import new_id
 from callboard.messages.waits import Pending
 from callboard.team.context import wishes_of
@@ -22,23 +24,62 @@ from callboard.team.tools import Tool
 
 
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
-    """The tool's function has ended."""
+    """The tool's function has ended. If it wrote to the data, its result waits until that has merged."""
     handoff, close, notes = wishes_of(result.ctx)
-    if tool.deferred and result.outcome == "ok":
+    job.timers += len(notes)
+    if not result.write:
+        _conclude(job, tool, call, result, handoff, close, notes)
+        return
+    entry = None
+    if result.attachments:
+        entry = job.store(Entry(role="note", author=job.agent.name, text="", attachments=result.attachments))
+        job.unsaved.results.append(entry)
+    job.unsaved.writes.append(result.write)
+    job.change(
+        Returned(
+            ref=call.ref,
+            text=result.text,
+            entry=entry,
+            form=result.form,
+            exact=result.exact,
+            handoff=handoff,
+            close=close,
+            notes=tuple(notes),
+        )
+    )
+
+
+def merged(job: JobContext, call: CallState, collision: str | None) -> None:
+    held = call.returned
+    assert held
+    if collision is not None:
+        job.answer(call, "error", prompts.collided(collision, held.text), form="lost")
+        return
+    attachments = job.session.entries[held.entry].attachments if held.entry else ()
+    result = ToolResult("ok", held.text, attachments=attachments, form=held.form, exact=held.exact)
+    tool = next((tool for tool in job.agent.tools if tool.name == call.call.name), None)
+    _conclude(job, tool, call, result, held.handoff, held.close, held.notes)
+
+
+def _conclude(
+    job: JobContext,
+    tool: Tool[..., Any] | None,
+    call: CallState,
+    result: ToolResult,
+    handoff: str | None,
+    close: bool,
+    notes: Sequence[Scheduled],
+) -> None:
+    if tool and tool.deferred and result.outcome == "ok":
         job.stage(call, "deferred", handoff=handoff)
         reference = None if result.form == "none" else result.text
         if result.form == "json" and isinstance(written := json.loads(result.text), str):
             reference = written  # Such as a UUID.
         job.report(Deferred(pending=_pending(job, tool, call, reference), expires=tool.expires))
     else:
-        _answer(job, call, result, handoff, is_shared=tool.share)
-    unsaved = job.unsaved
-    unsaved.reports += notes
-    job.timers += len(notes)
-    unsaved.close |= close
-    unsaved.data |= result.written
-    unsaved.erased = (unsaved.erased - result.written.keys()) | result.erased
-    job.data = {key: value for key, value in (job.data | result.written).items() if key not in result.erased}
+        _answer(job, call, result, handoff, is_shared=bool(tool and tool.share))
+    job.unsaved.reports += notes
+    job.unsaved.close |= close
 
 
 def _pending(job: JobContext, tool: Tool[..., Any], call: CallState, reference: str | None) -> Pending:

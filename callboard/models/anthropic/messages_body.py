@@ -135,7 +135,7 @@ def _attached(attachment: Attachment) -> Json:
 
 
 def _source(attachment: Attachment) -> Json | None:
-    url = attachment.url
+    url = attachment.true_url
     if url is None:
         # OpenAI's ids begin with "file-", and mean nothing here.
         is_ours = (attachment.file_id or "").startswith("file_")

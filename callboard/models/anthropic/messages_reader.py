@@ -39,9 +39,12 @@ class MessagesReader(StreamReader):
                     return (BETWEEN_MESSAGES if is_new else "") + str(block.get("text", ""))
             case "message_start":
                 self._count(event["message"].get("usage"))
+                self.has_final_counts = False
+                self.on_progress()
             case "message_delta":
                 self._ending |= without_nulls(event["delta"])
                 self._count(event.get("usage"))
+                self.has_final_counts = bool(event.get("usage"))
             case "message_stop":
                 self.ended = True
             case kind if kind == "error" or event.get("error"):
@@ -52,6 +55,7 @@ class MessagesReader(StreamReader):
         for name in _STREAMED_FIELDS:
             if name in delta:
                 block[name] = block.get(name, "") + delta[name]
+        self._wrote(delta.get("thinking") or delta.get("partial_json"))
         if "citation" in delta:
             block.setdefault("citations", []).append(delta["citation"])
         return delta.get("text")

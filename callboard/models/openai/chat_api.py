@@ -70,7 +70,7 @@ def shows(attachment: Attachment) -> bool:
 
 
 def _attached(attachment: Attachment) -> Json:
-    url = attachment.url
+    url = attachment.true_url
     if attachment.kind == "image" and url:
         image = without_nulls({"url": by_reference(url), "detail": attachment.detail})
         return {"type": "image_url", "image_url": image}
@@ -110,11 +110,13 @@ class ChatReader(StreamReader):
         if event.get("usage"):
             self.usage = usage_from(event["usage"], "prompt_tokens", "completion_tokens")
         if not event.get("choices"):
+            self.has_final_counts = self.usage is not None
             return None
         choice = event["choices"][0]
         if choice.get("error"):
             raise reported(choice)
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
+        self.has_final_counts = bool(self._finish_reason and self.usage)
         delta = choice.get("delta") or {}
         for piece in delta.get("tool_calls") or ():
             self._take_call(piece)
@@ -122,6 +124,8 @@ class ChatReader(StreamReader):
             self._refusal.append(refusal)
         if reasoning := delta.get("reasoning_content"):
             self._reasoning.append(reasoning)
+        if thought := reasoning or delta.get("reasoning"):
+            self._wrote(thought)
         for piece in delta.get("reasoning_details") or ():
             self._take_reasoning_detail(piece)
         if annotations := delta.get("annotations"):
@@ -154,6 +158,7 @@ class ChatReader(StreamReader):
         call.id = call.id or call_id
         call.name = call.name or name
         call.arguments.append(as_text(function.get("arguments")))
+        self._wrote(call.arguments[-1])
         call.extra_content = piece.get("extra_content") or call.extra_content
 
     def _assemble(self) -> ParsedResponse:

@@ -74,7 +74,7 @@ def _call(call: FunctionCall) -> Json:
 
 
 def _attached(attachment: Attachment) -> Json:
-    url = attachment.url
+    url = attachment.true_url
     if attachment.kind == "image":
         source = {"image_url": by_reference(url)} if url else {"file_id": attachment.file_id}
         return {"type": "input_image", **source, "detail": attachment.detail or "auto"}
@@ -118,12 +118,14 @@ class ResponsesReader(StreamReader):
         elif kind == "response.created":
             self._check_history(event["response"])
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
-            self.ended = True
+            self.ended = self.has_final_counts = True
             self._response = event["response"]
             self._ending = self._response.get("status") or kind.removeprefix("response.")
             self.usage = usage_from(self._response.get("usage"), "input_tokens", "output_tokens")
         elif kind == "error" or event.get("error"):
             raise reported(event)
+        else:
+            self._wrote(event.get("delta"))
         return None
 
     def _check_history(self, response: Json) -> None:

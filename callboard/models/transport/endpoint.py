@@ -35,6 +35,7 @@ class EndpointClient:
         self.has_answered = False
         self.models_down: set[str] = set()
         self.models_truncating: set[str] = set()
+        self.input_rates: dict[str, float | None] = {}
         self.dialects: dict[str, Vendor] = {}
         """By model, since one proxy may front several vendors."""
         self.proven_states: set[tuple[str, str]] = set()

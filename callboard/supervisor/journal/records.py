@@ -6,7 +6,7 @@ from pydantic import Field
 
 from callboard.messages.codec import Codec
 from callboard.messages.entry_store import Splices
-from callboard.messages.envelopes import Envelope
+from callboard.messages.envelopes import AssignmentLimits, Envelope
 from callboard.messages.errors import Problem
 from callboard.messages.steps import Data, Progress
 from callboard.messages.transcript import Entry
@@ -38,6 +38,10 @@ class Queued(Value):
     is_told: bool | None = None
     """It has to wait, and an event says so. Format 1 had no such event, and its events keep their `seq`."""
     batch: BatchTag | None = None
+    cause: str | None = None
+    """For a note from the team's own work: the turn of the message that led to that work."""
+    holder: str | None = None
+    """For such a note: the member whose work it comes from, or the last whom a filter has passed it to."""
 
 
 class FellDue(Value):
@@ -150,7 +154,7 @@ class Saved(Value):
 
 
 class Charged(Value):
-    """The job is about to be ended in the middle of a model call."""
+    """The job is about to be ended or lost in the middle of a model call."""
 
     kind: Literal["charged"] = "charged"
     job: str
@@ -195,6 +199,50 @@ class Ended(Value):
     """What had been streamed of the answer that a cancel cut short."""
 
 
+class CutShort(Value):
+    """The job is about to end while its workflow's function is halfway."""
+
+    kind: Literal["cut_short"] = "cut_short"
+    job: str
+    is_resumable: bool
+    """Whether a retry may go on with the function."""
+
+
+class CompensationBegan(Value):
+    """The function that was cut short in this session is cancelled, in an internal job."""
+
+    kind: Literal["compensation_began"] = "compensation_began"
+    job: str
+    session: str
+    limits: AssignmentLimits
+
+
+class FilteringBegan(Value):
+    """An internal job puts a queued note through the filter of the handoff from `agent` to `target`."""
+
+    kind: Literal["filtering_began"] = "filtering_began"
+    job: str
+    turn: str
+    agent: str
+    target: str
+    limits: AssignmentLimits
+
+
+class InternalEnded(Value):
+    kind: Literal["internal_ended"] = "internal_ended"
+    job: str
+    warning: str | None = None
+
+
+class NotePassed(Value):
+    """A queued note has passed a filter, and is now this entry."""
+
+    kind: Literal["note_passed"] = "note_passed"
+    turn: str
+    entry: str
+    holder: str
+
+
 class Closed(Value):
     kind: Literal["closed"] = "closed"
     by: str | None = None
@@ -215,6 +263,9 @@ class Handled(Value):
 class DataSet(Value):
     kind: Literal["data_set"] = "data_set"
     data: Data
+    erased: tuple[str, ...] | None = None
+    call: str | None = None
+    """The tool call that wrote it, unless the application did."""
 
 
 class Forked(Value):
@@ -250,6 +301,11 @@ Record = (
     | Parked
     | Paused
     | Ended
+    | CutShort
+    | CompensationBegan
+    | FilteringBegan
+    | InternalEnded
+    | NotePassed
     | Closed
     | Owned
     | Handled

@@ -13,6 +13,7 @@ from callboard.messages.envelopes import (
     AlarmBody,
     AssignmentBody,
     HandoffBody,
+    MergeBody,
     MessageBody,
     ReceiptBody,
     ResolutionBody,
@@ -38,8 +39,8 @@ from callboard.messages.steps import (
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import answers, arrivals, jobs
-from callboard.supervisor.routing.job_tree import JobState, JobTree, OpenCall
+from callboard.supervisor.routing import answers, arrivals, internal_jobs, jobs
+from callboard.supervisor.routing.job_tree import JobState, JobTree, OpenCall, team_allowances
 from callboard.supervisor.routing.state import State, edge_of
 
 
@@ -67,6 +68,7 @@ def apply(state: State, record: r.Record) -> None:
         case r.Opened():
             assert state.control
             state.current.add(job := JobState(record.job, state.control, state.now, session=state.control))
+            job.allowances = team_allowances(state.current.cause)
             state.current.make_ready(job)
         case r.Stored():
             _store(state, record.entries, record.splices)
@@ -82,7 +84,7 @@ def apply(state: State, record: r.Record) -> None:
         case r.Reopened():
             state.turns[record.turn] = len(state.events)
             state.retries.add(record.turn)
-            state.turn = JobTree(record.turn, state.now, record.origin)
+            state.turn = JobTree(record.turn, state.now, record.origin, cause=record.turn)
             state.batch, state.is_batch_spent = record.batch, False
             state.tell("retry", None)
         case r.Admitted():
@@ -123,7 +125,20 @@ def apply(state: State, record: r.Record) -> None:
             state.handled.add(record.request)
         case r.DataSet():
             state.data |= record.data
+            for key in record.erased or ():
+                state.data.pop(key, None)
+        case r.CutShort():
+            internal_jobs.cut_short(state, state.open_job(record.job), record.is_resumable)
+        case r.CompensationBegan():
+            internal_jobs.begin_compensation(state, record)
+        case r.FilteringBegan():
+            internal_jobs.begin_filtering(state, record)
+        case r.InternalEnded():
+            internal_jobs.end(state, state.open_job(record.job), record)
+        case r.NotePassed():
+            internal_jobs.pass_note(state, record)
         case r.Forked():
+            state.cut_runs.clear()  # The original makes up for them.
             arrivals.leave_behind(state)
             state.closing, state.created = False, state.now
             state.usage = Usage() if record.resets_usage else state.usage
@@ -165,13 +180,14 @@ def _post(state: State, record: r.Posted) -> None:
             if sender:
                 jobs.drop(state, sender)
             state.control = envelope.recipient
+            state.left_by[envelope.sender] = (envelope.recipient, body.filter is not None)
             state.current.handoffs += 1
             state.session(envelope.recipient).inbox.append(envelope)
         case AssignmentBody():
             jobs.assign(state, state.open_job(record.job), envelope, body)
         case ReturnBody():
             jobs.end_assignment(state, state.open_job(record.job), envelope, body)
-        case AlarmBody() | VerdictBody() | ResolutionBody() | ReceiptBody():
+        case AlarmBody() | MergeBody() | VerdictBody() | ResolutionBody() | ReceiptBody():
             answers.deliver(state, answers.addressee(state, envelope, record.job), envelope)
         case _:
             assert_never(body)
@@ -183,9 +199,9 @@ def _park(state: State, job: JobState, calls: Sequence[str]) -> None:
     job.awaited = set(calls) - {body.call for body in bodies if isinstance(body, ReturnBody)}
     state.tree_of(job).release(job)
     if not calls:  # A workflow may run for weeks, and must not add up crashes that it has got past.
-        job.crashes = 0
+        job.crashes, job.has_open_run = 0, True
     has_news = not job.awaited or any(
-        isinstance(body, VerdictBody | ResolutionBody | ReceiptBody) for body in bodies
+        isinstance(body, VerdictBody | ResolutionBody | ReceiptBody | MergeBody) for body in bodies
     )
     if has_news and bodies:
         state.tree_of(job).make_ready(job)
@@ -200,7 +216,8 @@ def _save(state: State, job: JobState, progress: Progress) -> None:
     session.held.update(progress.made)
     session.barred.update(progress.barred or ())
     session.results.update(progress.results or ())
-    session.interrupted, job.stepped = False, True
+    session.interrupted, job.stepped, job.has_open_run = False, True, bool(progress.has_open_run)
+    state.cut_runs.pop(job.session, None)  # A retry goes on with it.
     state.position = max(state.position, progress.position)
     state.data |= progress.data or {}
     for key in progress.erased or ():
@@ -230,6 +247,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 usage=usage,
             )
         case Started():
+            jobs.note_action(state, job)
             job.calls[report.call].started = True
             job.calls[report.call].is_deferring = bool(report.is_deferred)
         case Answered():

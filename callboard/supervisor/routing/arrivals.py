@@ -22,6 +22,9 @@ def accept(state: State, queued: r.Queued) -> None:
         state.withdrawn.remove(queued.turn)
         state.endings.pop(queued.turn, None)
         state.turns.pop(queued.turn, None)
+    if queued.is_unprompted and not queued.holder:  # Format 2 does not name it.
+        work = state.assignments.get(queued.turn)
+        queued = queued.model_copy(update={"holder": work.assigner if work else queued.entry.author})
     if queued.due is None:
         _enqueue(state, queued, is_told=bool(queued.is_told))
     else:
@@ -68,7 +71,8 @@ def leave_behind(state: State) -> None:
 def begin(state: State, agent: str) -> None:
     queued = state.queue.pop(0)
     origin = queued.traceparent or queued.entry.id
-    state.turn = JobTree(queued.turn, state.now, origin)
+    state.turn = JobTree(queued.turn, state.now, origin, cause=queued.cause or queued.turn)
+    state.acted.clear()
     state.control, state.client_tools = agent, queued.client_tools
     # What an item's background work or timer brings back is still the batch's.
     state.batch, state.is_batch_spent = state.batch if queued.is_unprompted else queued.batch, False

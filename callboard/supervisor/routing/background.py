@@ -1,6 +1,7 @@
 """Work that goes on beside the turns: starting it, and what its agent may ask about it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from callboard.messages import bounds
 from callboard.messages.envelopes import (
@@ -12,9 +13,10 @@ from callboard.messages.envelopes import (
 )
 from callboard.messages.errors import Busy
 from callboard.messages.steps import Queried
+from callboard.messages.transcript import Entry
 from callboard.messages.waits import Approval
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import budgets, transfers
+from callboard.supervisor.routing import budgets, compensation, note_filters, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
@@ -25,7 +27,7 @@ def start(
 ) -> Iterator[r.Record]:
     try:
         bounds.check_unprompted(state.unprompted)
-        if len(state.background) >= bounds.BACKGROUND_WORK:
+        if len(state.works) >= bounds.BACKGROUND_WORK:
             raise Busy(
                 f"A conversation may have only {bounds.BACKGROUND_WORK} pieces of background work at once."
             )
@@ -33,7 +35,7 @@ def start(
         yield _receipt(state, job, task.call, "not_run", f"Not run: {refusal}")
         return
     if not (task.limits or task.tool_call):  # A tool has its own timeout.
-        limits = AssignmentLimits.of(chart.limits)
+        limits = AssignmentLimits.of(replace(chart.limits, tokens=None, cost=None))  # It shares those two.
         envelope = envelope.model_copy(update={"body": task.model_copy(update={"limits": limits})})
     yield transfers.post(state, envelope, job)
     yield from budgets.first_permit_if_any(state, state.open_job(envelope.id), chart)
@@ -44,7 +46,7 @@ def start(
 
 def query(state: State, job: JobState, asked: Queried) -> Iterator[r.Record]:
     """An agent is told only of what it began itself."""
-    works = {id: work for id, work in state.background.items() if state.assignments[id].assigner == job.agent}
+    works = {id: work for id, work in state.works.items() if state.assignments[id].assigner == job.agent}
     works.pop(job.background or "", None)  # It cannot end the work that it is part of.
     notes = {
         id: note for id, note in state.timers.items() if note.is_unprompted and note.entry.author == job.agent
@@ -83,11 +85,40 @@ def _describe(state: State, work: JobTree) -> str:
 
 
 def end_all(state: State) -> Iterator[r.Record]:
-    """For a conversation that closes, and for a fork, which must repeat none of it."""
+    """For a conversation that closes. A compensation goes on."""
     for work in list(state.background.values()):
-        yield from transfers.cancel(state, work.root, with_note=False)
+        if work.root.internal != "compensation":
+            yield from transfers.cancel(state, work.root, with_note=False)
     for turn in list(state.timers):
         yield r.Withdrawn(turn=turn)
+
+
+def leave_to_original(state: State) -> Iterator[r.Record]:
+    """For a fork, which must repeat none of it. Each member is told what it need not wait for."""
+    for queued in list(state.queue):
+        if queued.holder and queued.turn in state.assignments:
+            yield from note_filters.leave_for(state, queued.holder, queued.entry)
+    elsewhere = "This conversation is a copy of another"
+    for work in state.works.values():
+        what = state.assignments[work.id].tool or work.root.agent
+        text = (
+            f"{elsewhere}, in which the background work {work.id} ({what}) goes on. It may take effect "
+            "there, so do not start it again. Its outcome will not come here."
+        )
+        yield from _tell(state, state.member_of(work), work.id, text)
+    for timer in list(state.timers.values()):
+        if timer.holder:
+            text = f"{elsewhere}. The note that was scheduled as {timer.turn} will come there, and not here."
+            yield from _tell(state, timer.holder, timer.turn, text)
+    yield from end_all(state)
+    for work in compensation.running(state):
+        yield from transfers.cancel(state, work.root)
+
+
+def _tell(state: State, member: str, about: str, text: str) -> Iterator[r.Record]:
+    return note_filters.leave_for(
+        state, member, Entry(id=f"{about}.forked", role="note", author="callboard", text=text)
+    )
 
 
 def _receipt(

@@ -1,13 +1,14 @@
 """A turn's budget, and those of its assignments. Every model call needs a permit, so the count is exact."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from callboard.messages.envelopes import AssignmentLimits, Envelope
 from callboard.messages.errors import LimitReached, Problem, TurnFailed, batch_spent
-from callboard.messages.usage import BatchTag, rounded
+from callboard.messages.usage import BatchTag, Usage, rounded
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import transfers
+from callboard.supervisor.routing import compensation, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
+from callboard.supervisor.routing.jobs import amount_of
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 from callboard.team.limits import Limits
@@ -28,6 +29,8 @@ class BudgetSpent(Exception):
             if assignment.background == assignment.id:
                 where += ", or else in Team(limits=...)"
         message = f"{whose} reached its limit of {limit}={value:g}{detail}. It is set in {where}."
+        if assignment and assignment.internal == "compensation" and limit == "seconds":
+            message = compensation.too_slow()
         self.problem, self.assignment = Problem.of(LimitReached(message)), assignment
 
 
@@ -58,22 +61,39 @@ def first_permit_if_any(state: State, job: JobState, chart: Chart) -> Iterator[r
 
 def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
     turn = state.tree_of(job)
-    if not job.background:  # Background work has all its limits in its assignment.
-        if turn.permits >= limits.model_calls:
-            return BudgetSpent("model_calls", limits.model_calls)
-        if limits.tokens and sum(usage.total_tokens for usage in turn.usage.values()) >= limits.tokens:
-            return BudgetSpent("tokens", limits.tokens)
-        if limits.cost and rounded(sum(usage.cost or 0 for usage in turn.usage.values())) >= limits.cost:
-            return BudgetSpent("cost", limits.cost)
+    if not job.background and turn.permits >= limits.model_calls:  # Background work has its own count.
+        return BudgetSpent("model_calls", limits.model_calls)
     if state.is_batch_spent and state.batch:
         return BatchBudgetSpent(state.batch, turn.root if job.background else None)
     for _, above, own in reversed(list(_limited(turn, job))):
         if above.permits >= own.model_calls:
             return BudgetSpent("model_calls", own.model_calls, assignment=above)
-        if own.tokens and state.assignments[above.id].usage.total_tokens >= own.tokens:
-            return BudgetSpent("tokens", own.tokens, assignment=above)
-        if own.cost and (state.assignments[above.id].usage.cost or 0) >= own.cost:
-            return BudgetSpent("cost", own.cost, assignment=above)
+    return _allowance_spent(state, job, limits, {})
+
+
+def check_under_way(state: State, job: JobState, limits: Limits, under_way: Mapping[str, Usage]) -> None:
+    """Cuts a stream that runs on past a limit. `under_way` is what each job's model call has cost so far."""
+    if spent := _allowance_spent(state, job, limits, under_way):
+        raise spent
+
+
+def _allowance_spent(
+    state: State, job: JobState, limits: Limits, under_way: Mapping[str, Usage]
+) -> BudgetSpent | None:
+    tree = state.tree_of(job)
+    for one in job.allowances:
+        if not (limit := one.limit or getattr(limits, one.unit)):
+            continue
+        sharing = (usage for id, usage in under_way.items() if one in state.open_job(id).allowances)
+        if (
+            rounded(state.spent.get(one.key, 0) + sum(amount_of(usage, one.unit) for usage in sharing))
+            >= limit
+        ):
+            if one.owner in tree.jobs and one.limit:
+                return BudgetSpent(one.unit, limit, assignment=tree.jobs[one.owner])
+            is_shared = job.background or tree.id != tree.cause
+            detail = ", which it shares with the work that led to it" if is_shared else ""
+            return BudgetSpent(one.unit, limit, detail, tree.root if job.background else None)
     return None
 
 

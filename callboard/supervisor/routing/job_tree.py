@@ -7,6 +7,7 @@ methods that change anything.
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome
 from callboard.messages.usage import Usage
@@ -27,6 +28,29 @@ class OpenCall:
     """A deferred tool runs, and has yet to give its reference."""
 
 
+Unit = Literal["tokens", "cost"]
+UNITS: tuple[Unit, ...] = ("tokens", "cost")
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """A limit on tokens or cost that a job counts against, together with others."""
+
+    unit: Unit
+    owner: str
+    """The turn of a message, or an assignment that states a limit of its own."""
+    limit: float | None = None
+    """None for the team's."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.unit} {self.owner}"
+
+
+def team_allowances(cause: str) -> tuple[Allowance, ...]:
+    return tuple(Allowance(unit, cause) for unit in UNITS)
+
+
 @dataclass(slots=True)
 class JobState:
     id: str
@@ -45,6 +69,8 @@ class JobState:
     attempt: int = 1
     permits: int = 0
     """Given to this job and those below it."""
+    allowances: tuple[Allowance, ...] = ()
+    has_open_run: bool = False
     timers: Ids = field(default_factory=dict)
     holder: str | None = None
     epoch: int = 0
@@ -74,8 +100,12 @@ class JobState:
         return body if isinstance(body, AssignmentBody) else None
 
     @property
+    def internal(self) -> str | None:
+        return task.internal if (task := self.task) else None
+
+    @property
     def assignment_id(self) -> str | None:
-        return self.id if self.assignment else None
+        return self.id if self.assignment and not self.internal else None
 
     @property
     def suspect(self) -> bool:
@@ -91,6 +121,14 @@ class JobTree:
     """Names the turn's trace: the caller's traceparent, or else the id of the user's entry."""
     started_in: str | None = None
     """For background work: the turn that it goes back to."""
+    cause: str = ""
+    """The turn of the message that it all goes back to, and whose limits it counts against."""
+    member: str | None = None
+    """For background work: the member that was in control when it began."""
+    depth: int = 0
+    """For a compensation: how far down its job was."""
+    ends_at: float | None = None
+    """For a compensation: when it may wait no longer."""
     jobs: dict[str, JobState] = field(default_factory=dict)
     ready: dict[str, Ids] = field(default_factory=dict)
     """The jobs that need a replica now, by agent."""

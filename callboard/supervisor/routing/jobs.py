@@ -4,10 +4,10 @@ from typing import Any
 
 from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome, ReturnBody
 from callboard.messages.events import Assignment
-from callboard.messages.usage import Usage
+from callboard.messages.usage import Usage, rounded
 from callboard.supervisor.journal.records import AttemptEnded
 from callboard.supervisor.routing import answers
-from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree, OpenCall
+from callboard.supervisor.routing.job_tree import UNITS, Allowance, Ids, JobState, JobTree, OpenCall, Unit
 from callboard.supervisor.routing.state import SessionState, State
 
 
@@ -19,14 +19,18 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
     worker = JobState(
         envelope.id, envelope.recipient, state.now, session, envelope, assigner.id, assigner.background
     )
-    _set_clock(worker, task.limits.seconds if task.limits else None)
+    set_clock(worker, task.limits.seconds if task.limits else None)
+    worker.allowances = _allowances(assigner, worker.id, task)
     turn, call = tree.started_in or tree.id, task.tool_call
     tool = call.tool if call else None
     if task.background:
         state.unprompted += bool(assigner.background)
         state.notes.add(worker.id)
         worker.parent, worker.background = None, worker.id
-        tree = state.background[worker.id] = JobTree(worker.id, state.now, tree.origin, started_in=turn)
+        note_action(state, assigner)
+        tree = state.background[worker.id] = JobTree(
+            worker.id, state.now, tree.origin, turn, tree.cause, state.member_of(tree)
+        )
     tree.add(worker, queued=bool(task.task_id))
     state.assignments[worker.id] = Assignment(
         id=worker.id,
@@ -50,6 +54,18 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
     if call and call.approval:  # No replica is needed until that is decided.
         tree.stop(worker)
         answers.open_wait(state, worker, call.approval, call.expires)
+
+
+def _allowances(assigner: JobState, id: str, task: AssignmentBody) -> tuple[Allowance, ...]:
+    """Background work with a limit of its own is bound by that alone."""
+    own = {unit: limit for unit in UNITS if (limit := getattr(task.limits, unit, None))}
+    inherited = (one for one in assigner.allowances if not (task.background and one.unit in own))
+    return (*inherited, *(Allowance(unit, id, limit) for unit, limit in own.items()))
+
+
+def note_action(state: State, job: JobState) -> None:
+    if not job.background and state.control:
+        state.acted.add(state.control)
 
 
 def start_assignment(state: State, worker: JobState) -> None:
@@ -76,7 +92,7 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
         if task.session is None and task.task_id and back.outcome != "done":
             _unfinished(state, worker)[worker.session] = None
         elif task.session is None:
-            _forget(state, worker.session)
+            forget(state, worker.session)
     if worker.parent:
         assigner = tree.jobs[worker.parent]
         state.session(assigner.session).inbox.append(envelope)
@@ -85,8 +101,7 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
         if not assigner.awaited:
             tree.make_ready(assigner)
     else:
-        forget_all(state, tree.unfinished)
-        state.usage = sum(state.background.pop(tree.id).usage.values(), state.usage)
+        end_work(state, tree)
     _update(state, worker, status=back.outcome, ended_at=state.now, result=back.text)
     state.tell(
         "return",
@@ -99,13 +114,19 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
     )
 
 
+def end_work(state: State, work: JobTree) -> None:
+    del state.background[work.id]
+    forget_all(state, work.unfinished)
+    state.usage = sum(work.usage.values(), state.usage)
+
+
 def end_attempt(state: State, worker: JobState, record: AttemptEnded) -> None:
     _close_calls(state, worker)
     state.tree_of(worker).stop(worker)
     state.tree_of(worker).add_timer(worker.id, state.now + record.pause, worker)
     state.sessions[worker.session].interrupted = True
     beyond = worker.seconds_beyond
-    _set_clock(worker, None if beyond is None else beyond + max(worker.seconds_left or 0, 0))
+    set_clock(worker, None if beyond is None else beyond + max(worker.seconds_left or 0, 0))
     state.tell("retry", worker, error=record.problem, text=record.problem.message)
 
 
@@ -116,7 +137,7 @@ def begin_attempt(state: State, worker: JobState) -> None:
     _update(state, worker, attempts=worker.attempt)
 
 
-def _set_clock(worker: JobState, limit: float | None) -> None:
+def set_clock(worker: JobState, limit: float | None) -> None:
     """For one attempt. `limit` is what is left of the assignment's own `Limits.seconds`."""
     bounds = [bound for bound in (worker.task.timeout if worker.task else None, limit) if bound is not None]
     worker.seconds_left = min(bounds, default=None)
@@ -133,14 +154,18 @@ def _unfinished(state: State, worker: JobState) -> Ids:
 
 def forget_all(state: State, sessions: Ids) -> None:
     for session in sessions:
-        _forget(state, session)
+        forget(state, session)
     sessions.clear()
 
 
-def _forget(state: State, key: str) -> None:
-    if session := state.sessions.pop(key, None):
+def forget(state: State, key: str) -> None:
+    if key in state.cut_runs or any(
+        work.root.session == key for work in state.background.values() if work.jobs
+    ):
+        state.sessions[key].is_orphan = True
+    elif session := state.sessions.pop(key, None):
         for named in session.named:
-            _forget(state, named)
+            forget(state, named)
 
 
 def permit(state: State, job: JobState) -> None:
@@ -151,12 +176,20 @@ def permit(state: State, job: JobState) -> None:
 
 
 def charge(state: State, job: JobState, usage: Usage) -> None:
-    tree, job.permit = state.tree_of(job), False
+    tree, job.permit = state.tree_of(job), job.permit and not usage.model_calls
+    for allowance in job.allowances:
+        state.spent[allowance.key] = rounded(
+            state.spent.get(allowance.key, 0) + amount_of(usage, allowance.unit)
+        )
     before = tree.usage.get(job.agent)
     tree.usage[job.agent] = before + usage if before else usage
     for above in tree.lineage(job):
-        if above.assignment:
+        if above.assignment_id:
             _update(state, above, usage=state.assignments[above.id].usage + usage)
+
+
+def amount_of(usage: Usage, unit: Unit) -> float:
+    return usage.total_tokens if unit == "tokens" else usage.cost or 0
 
 
 def note_run(state: State, job: JobState, call: OpenCall, outcome: Outcome) -> None:

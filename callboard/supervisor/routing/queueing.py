@@ -9,13 +9,22 @@ from callboard.messages.errors import Busy, Problem
 from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing.job_tree import JobState
+from callboard.supervisor.routing import note_filters
+from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State
+from callboard.team.chart import Chart
 
 
 def enqueue(state: State, turn: str, entry: Entry, *, due: float | None = None, **details: Any) -> r.Queued:
     has_to_wait = due is None and bool(state.turn or state.queue)
     return r.Queued(turn=turn, entry=entry, due=due, is_told=has_to_wait or None, **details)
+
+
+def own_note(state: State, tree: JobTree, turn: str, note: Entry, **details: Any) -> r.Queued:
+    """One that the tree's work has led to. It keeps to that work's limits, and to its member's filters."""
+    return enqueue(
+        state, turn, note, is_unprompted=True, cause=tree.cause, holder=state.member_of(tree), **details
+    )
 
 
 def schedule(state: State, job: JobState, wanted: Scheduled) -> Iterator[r.Record]:
@@ -29,7 +38,7 @@ def schedule(state: State, job: JobState, wanted: Scheduled) -> Iterator[r.Recor
     else:
         entry = Entry(id=f"{wanted.turn}.entry", role="note", author=job.agent, text=wanted.text)
         due = state.now + wanted.delay if wanted.delay else None
-        yield enqueue(state, wanted.turn, entry, due=due, is_unprompted=True)
+        yield own_note(state, state.tree_of(job), wanted.turn, entry, due=due)
 
 
 def post(state: State, queued: r.Queued, agent: str) -> r.Posted:
@@ -55,11 +64,13 @@ def steer(state: State, job: JobState) -> Iterator[r.Record]:
         yield post(state, queued, job.agent)
 
 
-def pass_to_person(state: State) -> Iterator[r.Record]:
+def pass_to_person(state: State, chart: Chart) -> Iterator[r.Record]:
     """While a person is to answer, all that arrives is theirs to read. Past the bound it waits as usual."""
     turn = state.current
     if state.queue and any(one.tool is None and job == turn.root.id for one, job in turn.waits.values()):
-        room = bounds.QUEUED_MESSAGES - len(state.session(turn.root.session).inbox)
-        for queued in state.queue[: max(room, 0)]:
+        for _ in range(bounds.QUEUED_MESSAGES - len(state.session(turn.root.session).inbox)):
+            yield from note_filters.filter_first(state, chart)
+            if not state.queue or note_filters.next_edge(state, queued := state.queue[0], chart):
+                return
             yield r.Joined(turn=queued.turn)
             yield post(state, queued, turn.root.agent)

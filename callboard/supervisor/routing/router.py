@@ -4,7 +4,7 @@
 next. A refusal is raised before the first record, so it changes nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import assert_never
@@ -46,10 +46,12 @@ from callboard.messages.steps import (
     Scheduled,
     Step,
 )
+from callboard.messages.usage import Usage
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import (
     background,
     budgets,
+    data_merge,
     queueing,
     repeats,
     timers,
@@ -93,7 +95,15 @@ class Tick:
     counted: bool = True
 
 
-Command = Change | Step | Queueing | Dispatch | Reclaim | Abandon | Tick
+@dataclass(frozen=True, slots=True)
+class Streaming:
+    """A job's model is still writing. `under_way` is what each job's call has cost so far."""
+
+    job: str
+    under_way: Mapping[str, Usage]
+
+
+Command = Change | Step | Queueing | Streaming | Dispatch | Reclaim | Abandon | Tick
 
 
 def decide(
@@ -127,6 +137,8 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
         case Queueing():
             if state.open_job(command.job).is_stalled != command.is_waiting:
                 yield r.Stalled(job=command.job, is_waiting=command.is_waiting)
+        case Streaming():
+            budgets.check_under_way(state, state.open_job(command.job), chart.limits, command.under_way)
         case Dispatch():
             yield r.Dispatched(job=command.job, holder=command.holder)
         case Send():
@@ -169,6 +181,8 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
     if new:
         yield r.Stored(entries=new, splices=splices or None)
     yield r.Saved(job=job.id, progress=step.progress)
+    for write in step.writes or ():
+        yield from data_merge.write(state, job, write)
     for report in step.progress.reports:
         if isinstance(report, Dropped) and report.call in job.children:
             yield from transfers.cancel(state, state.open_job(job.children[report.call]))
@@ -237,13 +251,14 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
     if send.after is not None and send.after != next(reversed(state.turns), None):
         raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
     _check_open(state)
-    if state.turn and send.when_busy == "reject":
+    if (state.turn or state.queue) and send.when_busy == "reject":
         raise Busy(f"Conversation {state.id!r} is in the middle of a turn.")
     if sum(queued.entry.role == "user" for queued in state.queue) >= bounds.QUEUED_MESSAGES:
         raise Busy(f"Conversation {state.id!r} already has {bounds.QUEUED_MESSAGES} messages in its queue.")
     if send.data:
         queued = {key: value for one in state.queue for key, value in (one.data or {}).items()}
         bounds.check_data(state.data | queued | send.data)
+    is_busy = bool(state.turn or state.queue)
     yield queueing.enqueue(
         state,
         send.turn,
@@ -254,8 +269,8 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
         steers=send.when_busy == "steer" or None,
         batch=send.batch,
     )
-    if state.turn and send.when_busy == "interrupt":
-        yield from turns.cancel(state)
+    if is_busy and send.when_busy == "interrupt":
+        yield from turns.cancel_current(state)
 
 
 def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
@@ -305,10 +320,10 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
     if cancel.turn is None:
         if state.exists and not state.closed:
             yield r.Handled(request=cancel.id)  # Or a repeat of this frame would end the next turn.
-            yield from turns.cancel(state, cancel.by, cancel.draft) if state.turn else ()
+            yield from turns.cancel_current(state, cancel.by, cancel.draft)
     elif is_open:
         yield from turns.cancel(state, cancel.by, cancel.draft)
-    elif cancel.turn in state.background:
+    elif cancel.turn in state.works:
         yield from transfers.cancel(state, state.background[cancel.turn].root, with_note=False, by=cancel.by)
     elif cancel.turn in state.timers or any(queued.turn == cancel.turn for queued in state.queue):
         yield r.Withdrawn(turn=cancel.turn, by=cancel.by)

@@ -39,6 +39,23 @@ class SessionState:
     """The named sessions of its workers, which last as long as it does."""
     shown: tuple[str, ...] = ()
     """In a person's: the entries that they were last given to read."""
+    is_orphan: bool = False
+    """It is kept only until an internal job has ended in it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CutRun:
+    """A workflow's function that was ended from outside, and has yet to run its `finally` blocks."""
+
+    agent: str
+    depth: int
+    is_resumable: bool
+    work: str | None = None
+    """The background work that it was part of."""
+    turn: str
+    origin: str
+    cause: str
+    member: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +81,8 @@ class State:
     closed: bool = False
     data: Data = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
+    spent: dict[str, float] = field(default_factory=dict)
+    """By the key of each `Allowance`."""
     batch: BatchTag | None = None
     """That of the newest turn."""
     is_batch_spent: bool = False
@@ -75,6 +94,10 @@ class State:
     position: int = 0
     edges: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The last transcript sent over each edge."""
+    left_by: dict[str, tuple[str, bool]] = field(default_factory=dict)
+    """For each member: the target of its last handoff, and whether that had a filter."""
+    acted: set[str] = field(default_factory=set)
+    """The members under whose control a tool or background work has begun, since the newest message."""
     sessions: dict[str, SessionState] = field(default_factory=dict)
     unfinished: Ids = field(default_factory=dict)
     """The sessions of workflows' assignments that failed or were cancelled, kept for a retry."""
@@ -82,6 +105,10 @@ class State:
 
     turn: JobTree | None = None
     background: dict[str, JobTree] = field(default_factory=dict)
+    cut_runs: dict[str, CutRun] = field(default_factory=dict)
+    """By session."""
+    internal_jobs: int = 0
+    """How many there have been. They stand in `background` while they run."""
     queue: list[Queued] = field(default_factory=list)
     timers: dict[str, Queued] = field(default_factory=dict)
     """The notes that are not yet due."""
@@ -137,6 +164,8 @@ class State:
     def status(self) -> Literal["idle", "running", "waiting", "closed"]:
         if self.turn:
             return "waiting" if self.turn.paused else "running"
+        if self.queue:  # The next turn waits for an internal job.
+            return "running"
         return "closed" if self.closed else "idle"
 
     @property
@@ -194,6 +223,15 @@ class State:
     def tree_of(self, job: JobState) -> JobTree:
         return self.background[job.background] if job.background else self.current
 
+    def member_of(self, tree: JobTree) -> str:
+        """The member whose work it is."""
+        return tree.member or self.control or ""
+
+    @property
+    def works(self) -> dict[str, JobTree]:
+        """The background work that the team began."""
+        return {id: work for id, work in self.background.items() if not work.root.internal}
+
     def waiting_for(self, id: str) -> JobState | None:
         """The job with this open approval, pending call or sleep."""
         for tree in self.trees:
@@ -214,7 +252,7 @@ class State:
             updated_at=self.now,
             usage=sum((usage for tree in self.trees for usage in tree.usage.values()), self.usage),
             **waits_of(self.trees),
-            background=len(self.background),
+            background=len(self.works),
             timers=len(self.timers),
             error=ending.error if ending else None,
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from callboard.messages.envelopes import AlarmBody, Envelope
 from callboard.messages.requests import Skip
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import budgets, waits
+from callboard.supervisor.routing import budgets, compensation, transfers, waits
 from callboard.supervisor.routing.job_tree import JobTree
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
@@ -16,6 +16,8 @@ def next_due(state: State) -> float | None:
     for tree in state.trees:
         if tree.due:
             times.append(tree.due[0][0])
+        if tree.ends_at and not tree.is_active:  # While it runs, its own clock bounds it.
+            times.append(tree.ends_at)
         if tree.waits:
             times += (awaited.expires_at for awaited, _ in tree.waits.values())
     return min(filter(None, times), default=None)
@@ -23,6 +25,9 @@ def next_due(state: State) -> float | None:
 
 def fire(state: State, chart: Chart) -> Iterator[r.Record]:
     yield from waits.expire(state)
+    for work in compensation.running(state):
+        if not work.is_active and (work.ends_at or 0) <= state.now:
+            yield from transfers.send_back(state, work.root, "failed", compensation.too_slow())
     for tree in state.trees:
         yield from _wake_jobs(state, tree, chart, state.now)
     for note in sorted(state.timers.values(), key=lambda note: note.due or 0):

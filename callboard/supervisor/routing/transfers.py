@@ -9,7 +9,7 @@ from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
 from callboard.messages.errors import FailureCode, Problem
 from callboard.messages.transcript import Entry
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import queueing
+from callboard.supervisor.routing import compensation, note_filters, queueing
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State, edge_of
 
@@ -35,10 +35,16 @@ def send_back(
     with_note: bool = True,
     by: str | None = None,
     exact: str | None = None,
+    is_resumable: bool = False,
 ) -> Iterator[r.Record]:
     """End an assignment, and first those below it. A background one's outcome then comes as a note."""
     assert worker.assignment and worker.task
-    yield from cancel_workers(state, worker)
+    is_resumable = is_resumable and bool(worker.task.task_id)  # Only a workflow asks for it again.
+    yield from cancel_workers(state, worker, is_resumable=is_resumable)
+    if worker.internal:
+        yield from _end_internal(state, worker, outcome, text)
+        return
+    yield from compensation.cut_short(worker, is_resumable=is_resumable)
     if outcome != "done" and (worker.calls or not worker.task.tool_call):
         text += _effects(worker)
     envelope = Envelope(
@@ -49,17 +55,27 @@ def send_back(
         recipient=worker.assignment.sender,
         body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code, by=by, exact=exact),
     )
-    origin = state.tree_of(worker).origin
+    tree = state.tree_of(worker)
     yield r.Posted(envelope=envelope, job=worker.id)
     if worker.task.background and with_note:
         note = _outcome_note(state, worker, outcome, text)
-        yield queueing.enqueue(state, worker.id, note, traceparent=origin, is_unprompted=True)
+        yield queueing.own_note(state, tree, worker.id, note, traceparent=tree.origin)
     elif worker.task.background:
         yield r.Withdrawn(turn=worker.id, by=by)
 
 
+def _end_internal(state: State, job: JobState, outcome: str, text: str) -> Iterator[r.Record]:
+    failure = text if outcome == "failed" else None
+    if job.internal == "compensation":
+        yield compensation.ending(job, failure)
+    elif outcome == "cancelled":
+        yield r.InternalEnded(job=job.id)
+    else:
+        yield from note_filters.end(state, job, "" if failure else text, failure)
+
+
 def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> Entry:
-    """It leaves out the task, since it goes to whoever is in control by then."""
+    """It leaves out the task, since it may go to another member."""
     assert worker.task
     call, result = worker.task.tool_call, result_id(worker.task.call)
     what = f"call to {call.tool}" if call else f"assignment to {worker.agent}"
@@ -79,7 +95,7 @@ def fail_attempt(state: State, worker: JobState, problem: Problem) -> Iterator[r
     if worker.attempt > (worker.task.retries or 0) or problem.code in _NOT_RETRIED:
         yield from send_back(state, worker, "failed", problem.message, problem.code)
     else:
-        yield from cancel_workers(state, worker)
+        yield from cancel_workers(state, worker, is_resumable=True)
         pause = min(FIRST_PAUSE * 2 ** min(worker.attempt - 1, 16), _LONGEST_PAUSE)
         yield r.AttemptEnded(job=worker.id, problem=problem, pause=pause)
 
@@ -96,15 +112,31 @@ def _effects(worker: JobState) -> str:
 
 
 def cancel(
-    state: State, worker: JobState, *, with_note: bool = True, by: str | None = None
+    state: State,
+    worker: JobState,
+    *,
+    with_note: bool = True,
+    by: str | None = None,
+    is_resumable: bool = False,
 ) -> Iterator[r.Record]:
     text = "The assignment was cancelled before it finished."
-    return send_back(state, worker, "cancelled", text, with_note=with_note, by=by)
+    return send_back(state, worker, "cancelled", text, with_note=with_note, by=by, is_resumable=is_resumable)
 
 
-def cancel_workers(state: State, assigner: JobState) -> Iterator[r.Record]:
+def cancel_workers(state: State, assigner: JobState, *, is_resumable: bool = False) -> Iterator[r.Record]:
+    """`is_resumable` says that a retry may go on with them."""
     for id in list(assigner.children.values()):
-        yield from cancel(state, state.open_job(id))
+        yield from cancel(state, state.open_job(id), is_resumable=is_resumable)
+
+
+def _what_it_ran(state: State, job: JobState) -> Entry | None:
+    """Its own calls and results go with it, and its successor would repeat them. Only names are told."""
+    results = (one for one in state.events if one.type == "tool_result" and one.agent == job.agent)
+    ran = dict.fromkeys(f"{one.tool} ({one.outcome})" for one in results if one.outcome in ("ok", "unknown"))
+    if not ran:
+        return None
+    text = f"{job.agent} has left the team. In this conversation it had run these calls: {', '.join(ran)}."
+    return Entry(id=f"{job.id}.ran", role="note", author="callboard", text=text, position=state.position - 1)
 
 
 def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]:
@@ -115,6 +147,9 @@ def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]
     transcript: list[Entry] = []
     for id in sorted(ids):  # One by one, since it may have had a message in several forms.
         transcript = merge(transcript, [state.entries[id]])
+    if note := _what_it_ran(state, job):
+        yield r.Stored(entries=(note,))
+        transcript = merge(transcript, [note])
     envelope = Envelope(
         id=f"{job.id}.takeover",
         cause=job.id,

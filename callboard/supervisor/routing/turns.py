@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import ConversationClosed, Diverged, Problem
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.routing import background, budgets, queueing, transfers
+from callboard.supervisor.routing import background, budgets, compensation, note_filters, queueing, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
@@ -17,7 +17,9 @@ def settle(state: State, chart: Chart) -> Iterator[r.Record]:
         yield from close(state)
     for work in list(state.background.values()):
         yield from _find_work(state, work, chart)
-    if not state.turn and state.queue:
+    if state.cut_runs:
+        yield from compensation.begin_due(state, chart)
+    if not state.turn and state.queue and not compensation.agents(state):
         yield from _begin(state, chart)
     if not (turn := state.turn):
         return
@@ -25,8 +27,10 @@ def settle(state: State, chart: Chart) -> Iterator[r.Record]:
     if not state.turn:
         yield from settle(state, chart)
         return
-    yield from queueing.pass_to_person(state)
-    if turn.is_waiting:
+    yield from queueing.pass_to_person(state, chart)
+    if state.cut_runs:
+        yield from compensation.begin_due(state, chart)
+    if turn.is_waiting and not (turn.queueing and compensation.agents(state)):
         untold = any(queued.turn not in state.endings for queued in state.queue)
         yield from [r.Paused()] if untold or not turn.paused else ()
 
@@ -43,6 +47,8 @@ def _find_work(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
 
 def _admit(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
     """Start the queued assignments for which there is room, and whose session is free."""
+    # A clean-up that came late would undo what the same workflow has done for its next task.
+    held_up = compensation.agents(state) if tree.queueing and not tree.root.internal else ()
     for assigner in [tree.jobs[id] for id in tree.queueing]:
         room = max(budgets.fan_out(tree, assigner, chart.limits), 1)  # An edit may have made it 0.
         while len(assigner.children) - assigner.queued < room:
@@ -50,6 +56,7 @@ def _admit(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
                 ids
                 for key, ids in assigner.queue.items()
                 if not (key in state.sessions and state.sessions[key].busy)
+                and tree.jobs[next(iter(ids))].agent not in held_up
             )
             if not (ids := next(free, None)):
                 break
@@ -59,10 +66,14 @@ def _admit(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
 
 
 def _begin(state: State, chart: Chart) -> Iterator[r.Record]:
+    yield from note_filters.filter_first(state, chart)
+    if not state.queue or note_filters.next_edge(state, state.queue[0], chart):
+        return
     queued, agent = state.queue[0], state.control or chart.first
     yield r.Began(agent=agent)
     yield (posted := queueing.post(state, queued, agent))
-    yield from open_job(state, posted.envelope.id, chart)
+    yield r.Opened(job=posted.envelope.id)
+    yield from budgets.first_permit_if_any(state, state.current.root, chart)
 
 
 def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
@@ -73,8 +84,10 @@ def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
 def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
     if job.assignment:
         yield from transfers.send_back(state, job, "failed", f"{job.agent} is no longer in the team.")
-    elif chart.first in chart.workflows and not _has_unread_message(state, job):
-        # A workflow would start on the same message from the top, and repeat what the turn has done.
+    elif state.acted - chart.with_model or (
+        chart.first in chart.workflows and not _has_unread_message(state, job)
+    ):
+        # The turn would be taken from the top, and only an agent that is still there knows what it has done.
         gone = f"{job.agent!r} was working on this turn, and is no longer in the team. Nothing new was done."
         yield from fail(
             state, Problem.of(Diverged(f"{gone} Bring it back under that name, and retry the turn."))
@@ -86,17 +99,27 @@ def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
 
 
 def _has_unread_message(state: State, job: JobState) -> bool:
-    return any(isinstance(envelope.body, MessageBody) for envelope in state.sessions[job.session].inbox)
+    bodies = (envelope.body for envelope in state.sessions[job.session].inbox)
+    return any(isinstance(body, MessageBody) and not body.is_aside for body in bodies)
 
 
 def _end(state: State, ending: r.Ended) -> Iterator[r.Record]:
     for job in [job for job in state.current.jobs.values() if not job.parent]:
-        yield from transfers.cancel_workers(state, job)
+        yield from transfers.cancel_workers(state, job, is_resumable=ending.status == "failed")
+        yield from compensation.cut_short(job, is_resumable=ending.status == "failed")
     yield ending
 
 
 def cancel(state: State, by: str | None = None, draft: str | None = None) -> Iterator[r.Record]:
     return _end(state, r.Ended(status="cancelled", by=by, draft=draft))
+
+
+def cancel_current(state: State, by: str | None = None, draft: str | None = None) -> Iterator[r.Record]:
+    """The open turn, or else the message that waits only for an internal job."""
+    if state.turn:
+        yield from cancel(state, by, draft)
+    elif state.queue and state.queue[0].entry.role == "user":
+        yield r.Withdrawn(turn=state.queue[0].turn, by=by)
 
 
 def fail(state: State, problem: Problem) -> Iterator[r.Record]:

@@ -45,6 +45,7 @@ class _Recorder:
         """By id. A retry's id leads to the turn that it goes on from."""
         self._taken: list[RecordedTurn] = []
         self._data: Data = {}
+        self._writes: dict[str, r.DataSet] = {}
         self._answers: dict[str, RecordedAnswer] = {}
         self._calls_in_control = 0
 
@@ -66,6 +67,8 @@ class _Recorder:
         match record:
             case r.Stored(imported=True):
                 self._history = record.entries
+            case r.DataSet(call=str(call)):
+                self._writes[call] = record
             case r.DataSet():
                 self._data |= record.data
             case r.Began():
@@ -125,7 +128,8 @@ class _Recorder:
 
     def _step(self, step: r.Saved) -> None:
         job, progress, is_outage = self._state.open_job(step.job), step.progress, False
-        turn = self._turn(self._state.tree_of(job).id)
+        tree = self._state.tree_of(job)
+        turn = self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
         for session, change in self._stored.changes(step):
             if isinstance(change, c.Prompted):
                 is_outage = change.error in OUTAGE_CODES
@@ -146,7 +150,7 @@ class _Recorder:
     def _result(
         self, call: CallState, change: c.Resolved | c.Staged, step: Progress
     ) -> RecordedResult | None:
-        """If the change is the end of a tool's function. A step does not say which call wrote its data."""
+        """If the change is the end of a tool's function."""
         if not call.key or call.stage in ("deferred", "assigned"):
             return None
         result = RecordedResult(
@@ -168,7 +172,8 @@ class _Recorder:
         else:
             return None
         if result.outcome == "ok":
-            result.written, result.erased, result.close = step.data or {}, step.erased or (), step.close
+            write = self._writes.get(call.ref, step)  # Formats 1 and 2 have it in the step.
+            result.written, result.erased, result.close = write.data or {}, write.erased or (), step.close
         return result
 
     def _trace(self) -> None:

@@ -14,6 +14,7 @@ from callboard.actors.tools.arguments import arguments_of
 from callboard.actors.tools.execution import ToolResult
 from callboard.messages import requests as q
 from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
+from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
 from callboard.runtime.caller import Caller
@@ -185,7 +186,8 @@ class Replayer:
     # What the agents call
 
     async def before_job(self, job: JobContext) -> None:
-        if job.id == job.frame.turn and not self._released(job.id).is_set():  # The root of background work.
+        is_background = job.id == job.frame.turn and not job.internal
+        if is_background and not self._released(job.id).is_set():
             job.channel.queueing(True)
             await self._released(job.id).wait()
             job.channel.queueing(False)
@@ -213,10 +215,9 @@ class Replayer:
                 ctx.handoff(found.handoff)
         if found.close:
             ctx.close()
-        erased = frozenset(found.erased)
-        return ToolResult(
-            found.outcome, found.text, ctx, found.written, erased, found.attachments, found.form, found.exact
-        )
+        has_written = found.written or found.erased
+        write = DataWrite(call=call.ref, after=found.written, erased=found.erased) if has_written else None
+        return ToolResult(found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact)
 
     def now(self) -> float | None:
         return next(self._times, None)

@@ -351,9 +351,7 @@ async def test_workflows_nest_and_a_failure_comes_back_as_an_exception(start, wo
     assert (below.parent, below.assigner, first.parent) == (first.id, "inner", None)
 
 
-async def test_cancelling_the_turn_starts_nothing_from_a_finally_and_the_next_turn_starts_afresh(
-    start, workers
-):
+async def test_cancelling_the_turn_runs_its_finally_before_the_next_turn_starts_afresh(start, workers):
     runs = []
 
     @workflow(workers=["w"], tools=[effect(runs)])
@@ -367,7 +365,7 @@ async def test_cancelling_the_turn_starts_nothing_from_a_finally_and_the_next_tu
     await chat.post("?first")
     await reach(chat, running=1)
     assert (await chat.send("second", when_busy="interrupt")).text == "did second"
-    assert runs == ["after second"]
+    assert runs == ["after ?first", "after second"]
 
 
 async def test_the_turns_budget_holds(start, workers):

@@ -1,0 +1,29 @@
+"""The driver of a job that only puts a note through the filter of one of its agent's handoffs."""
+
+from callboard.actors import transfers
+from callboard.actors.job import JobContext
+from callboard.messages import cleaning
+from callboard.messages.steps import Finish
+
+
+class NoteFilterDriver:
+    def has_news(self, job: JobContext) -> bool:
+        return False
+
+    async def next_step(self, job: JobContext) -> Finish:
+        """Its text is the id of what the filter made of the note. It is empty if nothing may pass."""
+        assert job.body
+        (note,) = (job.session.entries[id] for id in job.body.transcript)
+        edge = next((edge for edge in job.agent.handoffs if edge.target == job.body.task), None)
+        ids = await transfers.cross(job, edge, (note,)) if edge else ()
+        if not (passed := [job.session.entries[id] for id in ids]):
+            return Finish(text="")
+        text = "\n".join(entry.text for entry in passed)
+        attachments = tuple(file for entry in passed for file in entry.attachments)
+        (joined,) = cleaning.seal(
+            [note], [note.model_copy(update={"text": text, "attachments": attachments})]
+        )
+        return Finish(text=job.store(joined))
+
+    async def close(self) -> None:
+        pass

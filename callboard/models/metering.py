@@ -1,0 +1,82 @@
+"""What a model call has cost so far. What its server has not counted is estimated, and marked so."""
+
+from callboard.messages.usage import Usage, rounded
+from callboard.models.stream_reader import StreamReader
+from callboard.models.view import Output, Prompt, Reminder
+from callboard.team.model import Model
+from callboard.team.prices import listing_of, priced
+
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_ATTACHMENT = 1_000
+_BYTES_PER_SCHEMA = 200
+_SAMPLE = 1_000
+
+InputRates = dict[str, float | None]
+"""Dollars for a token, by model. A look in the price table before each request would be too slow."""
+
+
+class Meter:
+    def __init__(self, model: Model, prompt: Prompt, rates: InputRates) -> None:
+        self.usage = Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
+        """Of the attempts that have ended."""
+        self._model = model
+        self._prompt = prompt
+        self._rates = rates
+
+    def begin(self, reader: StreamReader) -> None:
+        """From here on the attempt counts, even if its job is stopped or dies."""
+        if tell := self._prompt.on_usage:
+            tokens, rate = _input_tokens(self._prompt), self._input_rate()
+            cost = None if rate is None else rounded(tokens * rate)
+            tell(self._model.name, self._with(Usage(input_tokens=tokens, estimated_calls=1, cost=cost)))
+            reader.on_progress = lambda: tell(self._model.name, self._with(self._estimate(reader)))
+
+    def end(self, reader: StreamReader, *, was_at_work: bool) -> None:
+        """`was_at_work` is False if the server turned the request away."""
+        if reader.usage and reader.usage.input_tokens and (reader.has_final_counts or not reader.written):
+            self.usage = self._with(priced(self._model, reader.usage, reader.cache_writes))
+        elif was_at_work or reader.written:
+            self.usage = self._with(self._estimate(reader))
+
+    def pause(self) -> None:
+        """After an attempt that failed, so that what was said of it is put right."""
+        if tell := self._prompt.on_usage:
+            tell(self._model.name, self.usage)
+
+    def _with(self, attempt: Usage) -> Usage:
+        total = self.usage + attempt
+        return total if total.estimated_calls < 2 else total.model_copy(update={"estimated_calls": 1})
+
+    def _estimate(self, reader: StreamReader) -> Usage:
+        known = reader.usage or Usage()
+        counts = {
+            "input_tokens": known.input_tokens or _input_tokens(self._prompt),
+            "output_tokens": max(known.output_tokens, _tokens(reader.written)),
+            "estimated_calls": 1,
+        }
+        return priced(self._model, known.model_copy(update=counts), reader.cache_writes)
+
+    def _input_rate(self) -> float | None:
+        model = self._model
+        if model.price:
+            return model.price.input / 1e6
+        if model.name not in self._rates:
+            cost = priced(model, Usage(input_tokens=_SAMPLE)).cost
+            self._rates[model.name] = None if cost is None else cost / _SAMPLE
+        return self._rates[model.name]
+
+
+def _input_tokens(prompt: Prompt) -> int:
+    texts, attachments = [prompt.instructions, *[tool.description for tool in prompt.tools]], 0
+    for item in prompt.view:
+        texts.append(item.text)
+        if isinstance(item, Output):
+            texts += [call.arguments for call in item.calls]
+        elif not isinstance(item, Reminder):
+            attachments += len(item.attachments)
+    size = sum([len(text) if text.isascii() else len(text.encode()) for text in texts])
+    return _tokens(size + _BYTES_PER_SCHEMA * len(prompt.tools)) + _TOKENS_PER_ATTACHMENT * attachments
+
+
+def _tokens(size: int) -> int:
+    return -(-size // _BYTES_PER_TOKEN)
