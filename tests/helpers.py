@@ -31,6 +31,11 @@ async def collect(events):
     return [event async for event in events]
 
 
+def echo(request):
+    """Plays a model that repeats the results that it was given."""
+    return " | ".join(result.text for result in request.results)
+
+
 def asked(emulator, agent):
     """The requests that one agent made."""
     return [request for request in emulator.requests if request.agent == agent]

@@ -6,6 +6,7 @@ from typing import assert_never
 
 from callboard.actors import prompts, transfers
 from callboard.actors.job import JobContext
+from callboard.actors.screening import screen_answer
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import outcomes
 from callboard.messages.envelopes import (
@@ -20,13 +21,14 @@ from callboard.messages.envelopes import (
 )
 
 
-def take_arrivals(job: JobContext) -> None:
+async def take_arrivals(job: JobContext) -> None:
     arrivals, job.arrivals = job.arrivals, []
-    take(job, arrivals)
+    await take(job, arrivals)
 
 
-def take(job: JobContext, envelopes: Sequence[Envelope]) -> None:
+async def take(job: JobContext, envelopes: Sequence[Envelope]) -> None:
     """Counts them all as taken, so the caller must deal with those that are no answers."""
+    envelopes = [await screen_answer(job, envelope) for envelope in envelopes]
     job.unsaved.taken += len(envelopes)
     exchange = job.session.exchange
     for envelope in envelopes:

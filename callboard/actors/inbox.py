@@ -32,7 +32,7 @@ async def receive(job: JobContext) -> None:
     if is_new and job.internal and session.run and session.run.is_open:
         job.change(c.RunCancelled())  # First, so that the function is not given the answers below.
     left_open = session.run.exchange.unanswered if is_new and session.run else []
-    answers.take(job, frame.inbox)
+    await answers.take(job, frame.inbox)
     transcripts = [one for one in frame.inbox if isinstance(one.body, MessageBody | HandoffBody)]
     if not is_new:
         await _take_joined(job, transcripts)

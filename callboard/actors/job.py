@@ -13,7 +13,7 @@ from callboard.actors.session.changes import CHANGES, Change, Resolved, Stage, S
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.tools import built_in
-from callboard.actors.user_code import consult, describe
+from callboard.actors.user_code import consult, describe, guard
 from callboard.messages import exact_json
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS
@@ -105,6 +105,7 @@ class JobContext:
         """Set when one arrives, or a tool ends."""
         self._received = {envelope.id for envelope in frame.inbox}
         self._permit = frame.permit
+        self._screened_tools: str | None = None
         self._is_loaded = False
 
     async def load_session(self) -> None:
@@ -250,9 +251,16 @@ class JobContext:
         for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
             if edge.when is None or await consult("condition", edge.when, self.context()):
                 toolset[edge.tool_name] = edge
-        for extra in built_in.tools_for(agent, self.frame.client_tools) if self.role.model else ():
+        for extra in built_in.tools_for(agent, await self._client_tools()) if self.role.model else ():
             toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
         self.toolset = toolset
+
+    async def _client_tools(self) -> str | None:
+        """The model reads what a client has declared, so it is input."""
+        if self._screened_tools is None and self.frame.client_tools and self.agent.client_tools:
+            text = await guard(self.agent.input_guardrails, self.context(), self.frame.client_tools)
+            self._screened_tools = built_in.checked_rewrite(self.frame.client_tools, text)
+        return self._screened_tools
 
     async def obtain_permit(self, *, between_steps: bool = False) -> None:
         """Before a model call. If the turn's budget is spent, the supervisor stops the job here."""

@@ -1,12 +1,13 @@
 """Putting what arrives through an agent's input guardrails, and reporting what they change."""
 
+import json
 from collections.abc import Sequence
 
-from callboard.actors import user_code
+from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages import cleaning
-from callboard.messages.envelopes import Envelope, MessageBody
+from callboard.messages.envelopes import Envelope, MessageBody, ResolutionBody, VerdictBody
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Screened, Warned
 from callboard.messages.transcript import Entry
@@ -49,6 +50,30 @@ async def screen_text(job: JobContext, envelope: Envelope, text: str, *, is_over
     if passed != text:
         job.report(Screened(envelope=envelope.id, text=passed))
     return passed
+
+
+async def screen_answer(job: JobContext, envelope: Envelope) -> Envelope:
+    """A user's reason for a denial, and what a client's tool gave. A remark stands in for what is blocked."""
+    body = envelope.body
+    if not (job.agent.input_guardrails and isinstance(body, VerdictBody | ResolutionBody) and body.is_users):
+        return envelope
+    is_json = body.outcome == "ok"
+    text = (body.reason or "") if isinstance(body, VerdictBody) else body.text
+    if is_json and isinstance(words := json.loads(text), str):
+        text = words
+    try:
+        passed = text and await user_code.guard(job.agent.input_guardrails, job.context(), text)
+    except Blocked:
+        passed = prompts.MESSAGE_WITHHELD
+    except GuardrailFailed:
+        if job.session.job == job.attempt:
+            raise
+        passed = prompts.MESSAGE_WITHHELD  # It has failed its own turn, and must not fail every later one.
+    if passed == text:
+        return envelope
+    passed = well_formed(json.dumps(passed) if is_json else passed)
+    changed = {"reason": passed} if isinstance(body, VerdictBody) else {"text": passed, "exact": None}
+    return envelope.model_copy(update={"body": body.model_copy(update=changed)})
 
 
 async def screen_entries(

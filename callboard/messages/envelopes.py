@@ -135,6 +135,8 @@ class VerdictBody(Value):
     reason: str | None = None
     arguments: str | None = None
     by: str | None = None
+    is_users: bool | None = None
+    """The end user may have written the reason."""
 
 
 class ResolutionBody(Value):
@@ -149,6 +151,8 @@ class ResolutionBody(Value):
     exact: str | None = None
     handoff: str | None = None
     by: str | None = None
+    is_users: bool | None = None
+    """The end user's client may have written the text."""
 
 
 class ReceiptBody(Value):

@@ -70,7 +70,7 @@ class Event(Value):
     call: str | None = None
     arguments: dict[str, Any] | None = None
     exact_arguments: str | None = None
-    """In a `decision`: the edited arguments as JSON text."""
+    """`arguments` as JSON text: if a float would round one of their numbers, or a person has edited them."""
     outcome: str | None = None
     target: str | None = None
     envelope: str | None = None

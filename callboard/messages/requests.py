@@ -262,7 +262,7 @@ class Place:
     conversation: str
     turn: str
     question: str | None = None
-    """A hash of the history that the turn answers, if its answer is to be fetched later."""
+    """A hash of the history that the turn answers, or the record of a client's attempt at it."""
 
 
 class SetBookmark(Value):

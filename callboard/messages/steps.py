@@ -32,6 +32,7 @@ class Called(Value):
     call: str
     tool: str
     arguments: dict[str, Any]
+    exact_arguments: str | None = None
 
 
 class Started(Value):

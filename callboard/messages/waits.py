@@ -37,6 +37,8 @@ class Pending(Value):
     tool: str | None = None
     arguments: dict[str, Any]
     """A person's are the `task`, or the edge's typed input."""
+    exact_arguments: str | None = None
+    """As an approval's."""
     call: str
     created_at: float = 0.0
     expires_at: float | None = None

@@ -8,7 +8,6 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from callboard.messages.usage import Usage
 from callboard.models import wordings
 from callboard.models.apis import APIS
 from callboard.models.diagnosis import detail_of
@@ -21,7 +20,7 @@ from callboard.models.stream_reader import ParsedResponse, StreamReader
 from callboard.models.transport.encoding import dump
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import slows_everyone, wait_after
-from callboard.models.truncation import seems_cut, was_cut
+from callboard.models.truncation import was_cut
 from callboard.models.vendors import adapted
 from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, RequestForm, Result
 from callboard.team.model import Model
@@ -31,7 +30,10 @@ log = logging.getLogger(__name__)
 _REFUSALS = (Kind.REJECTED, Kind.BAD_ATTACHMENT, Kind.NO_SUCH_API, Kind.HISTORY_IGNORED)
 _AT_WORK = (Kind.BROKEN, Kind.EMPTY, Kind.CUT_OFF, Kind.DECLINED, Kind.MALFORMED_CALL)
 """The failures of a server that had taken the request on, and so charges for it."""
-_CUT = "the server cut the prompt to fit its window, which for Ollama is OLLAMA_CONTEXT_LENGTH"
+_CUT = (
+    "it counted far fewer tokens than it was sent, so it has cut the prompt. For Ollama, raise "
+    "OLLAMA_CONTEXT_LENGTH. If the server only counts in another way, name its Model(vendor=...)"
+)
 _BATCH_PATIENCE = 100
 """How many 429s a batch's call sits out before they count against its `retries`."""
 
@@ -124,7 +126,7 @@ class RetryingCall:
                 if not (rest := reader.continuation(first)):
                     break
                 body, self._version = rest, self._version + 1
-            if reader.usage and was_cut(request, endpoint.address.site.url, reader.usage.input_tokens):
+            if reader.usage and was_cut(request, reader.usage.input_tokens):
                 raise AttemptFailed(Kind.OVERFLOW, _CUT)
             answer = reader.answer()
         except AttemptFailed as failure:
@@ -188,7 +190,6 @@ class RetryingCall:
         cursor = None
         if answer.stored and not self._is_nudged and replays_unchanged(answer.calls, self._api):
             cursor = await self._state.next_cursor(answer.stored)
-        is_truncated = self._is_newly_truncated(request, reader.usage)
         return Completion(
             output,
             self.meter.usage,
@@ -196,18 +197,9 @@ class RetryingCall:
             cursor,
             answer.final,
             answer.phase,
-            is_truncated,
             form=self.form,
             counted=reader.usage.input_tokens if reader.usage else 0,
         )
-
-    def _is_newly_truncated(self, request: ModelRequest, usage: Usage | None) -> bool:
-        known = self._endpoint.models_truncating
-        if not (usage and request.vendor.may_truncate) or self._model.name in known:
-            return False
-        if seems_cut(request, usage.input_tokens):
-            known.add(self._model.name)
-        return self._model.name in known
 
     def _repair(self, failure: AttemptFailed) -> bool:
         """Change what the next attempt sends. True if that may remove the failure's cause."""

@@ -1,35 +1,27 @@
 """Noticing a server that cuts a prompt to fit its window and says nothing, as Ollama does."""
 
 from itertools import takewhile
-from urllib.parse import urlsplit
 
 from callboard.models.request import ModelRequest
 from callboard.models.view import Output
 
-_OLLAMA_PORT = 11434
 _MARGIN = 1_000
 """For a server of which nothing is known, and which may count in another way."""
 _MOST_CHARACTERS_PER_TOKEN = 5
 
 
-def was_cut(request: ModelRequest, url: str, counted: int) -> bool:
-    """For a server that is known to cut: whether it counted fewer tokens than it must have been sent."""
-    is_known = request.model.vendor == "ollama" or (
-        not request.model.vendor and urlsplit(url).port == _OLLAMA_PORT
-    )
-    if not (is_known and counted):
+def was_cut(request: ModelRequest, counted: int) -> bool:
+    """Whether the server counted fewer tokens than any tokenizer would make of the prompt."""
+    if not (counted and request.vendor.may_truncate):
         return False
-    prompt = request.prompt
+    prompt, texts = request.prompt, _texts(request)
+    if request.model.vendor != "ollama":
+        most = counted + _MARGIN
+        return sum(map(len, texts)) > 2 * most and sum(map(_fewest_tokens, texts)) > most
     # A small cut shows only against the count of the prompt before.
     added = takewhile(lambda item: not isinstance(item, Output), reversed(prompt.view))
     grown = prompt.counted and prompt.counted + sum(_surely(item.text) for item in added)
-    return counted < max(grown, sum(map(_surely, _texts(request))))
-
-
-def seems_cut(request: ModelRequest, counted: int) -> bool:
-    """Whether the server counted clearly fewer tokens than any tokenizer would make of the prompt."""
-    most, texts = counted + _MARGIN, _texts(request)
-    return counted > 0 and sum(map(len, texts)) > 2 * most and sum(map(_fewest_tokens, texts)) > most
+    return counted < max(grown, sum(map(_surely, texts)))
 
 
 def _texts(request: ModelRequest) -> list[str]:

@@ -136,8 +136,6 @@ class Completion:
     final: str | None = None
     """Of a text that is several messages, the last one that is not commentary."""
     phase: Phase | None = None
-    is_truncated: bool = False
-    """The server seems to have cut the prompt. Each process says so once for each model."""
     by_model: dict[str, Usage] | None = None
     """`usage`, divided, if some of it went to a model that failed."""
     form: RequestForm | None = None

@@ -2,7 +2,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
-from helpers import asked, collect, everything, outline
+from helpers import asked, collect, echo, everything, outline
 from pydantic import BaseModel, Field, SecretStr
 
 from callboard import (
@@ -27,10 +27,6 @@ from callboard.testing import Answer, Emulator, assign, call, faults, script, tr
 class Verdict(BaseModel):
     refund: bool
     cents: int
-
-
-def echo(request):
-    return " | ".join(result.text for result in request.results)
 
 
 def streamed(events):

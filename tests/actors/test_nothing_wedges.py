@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from helpers import asked, everything, until
+from helpers import asked, echo, everything, until
 from pydantic import BaseModel, Field, field_validator
 
 from callboard import (
@@ -29,10 +29,6 @@ from callboard.supervisor import cache
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")
-
-
-def echo(request):
-    return " | ".join(result.text for result in request.results)
 
 
 async def test_a_filter_that_forges_an_attachment_fails_by_name(start):
@@ -186,7 +182,8 @@ async def test_a_takeover_passes_on_neither_a_blocked_message_nor_a_workers_shar
     with pytest.raises(Blocked):
         await chat.send("BLOCKED")
     await (await start(Agent("new"))).conversation("c").send("anyone?")
-    ran = "[Note from callboard]\ngone has left the team. In this conversation it had run these calls: search (ok)."
+    ran = "[Note from callboard]\ngone has left the team. "
+    ran += "In this conversation it had run these calls: search (ok)."
     assert emulator.requests[-1].texts() == ["nice", "ok", ran, "anyone?"]
 
 

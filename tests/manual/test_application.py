@@ -194,11 +194,20 @@ def test_celerys_prefork_pool_can_start_a_ray_in_each_child(folder):
 async def test_serve_passes_variables_and_files_to_a_clusters_actors(folder, port):
     (folder / "motto.txt").write_text("shipped")
     (folder / "courier.py").write_text(COURIER)
+    token = "staff-token-0123456789"
     options = "--pass-env OPENAI_BASE_URL --pass-env MOTTO --ship motto.txt"
     with running(
-        folder, f"callboard serve courier.py --port {port} --address auto {options}", MOTTO="passed"
+        folder,
+        f"callboard serve courier.py --port {port} --address auto {options}",
+        MOTTO="passed",
+        CALLBOARD_STAFF_TOKEN=token,
     ):
-        answer = await post(port, "/api/conversations/c/messages", json={"text": "Hi"})
+        answer = await post(
+            port,
+            "/api/conversations/c/messages",
+            json={"text": "Hi"},
+            headers={"authorization": f"Bearer {token}"},
+        )
     assert answer.json()["text"] == "passed shipped 1"
 
 

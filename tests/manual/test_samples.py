@@ -63,9 +63,7 @@ async def test_the_samples_on_serving_run_against_each_other(emulator, monkeypat
         await until(lambda: server.started, 120)
         as_client = as_client.replace(":8000", f":{listener.getsockname()[1]}/desk")
         try:
-            await asyncio.to_thread(
-                exec, as_client.replace("the token, if there is one", names["token"]), names
-            )
+            await asyncio.to_thread(exec, as_client.replace("the token", names["token"]), names)
         finally:
             server.should_exit = True
             await serving

@@ -189,7 +189,9 @@ async def test_background_work_reports_back_at_its_recorded_place_and_its_cost_c
     assert not report.changed, str(report)
     heard = [pair.after.partition(") ")[2][:17] or pair.after for pair in one.turns[1:]]
     assert heard == ["re Meanwhile", "is done: refunded", "was cancelled: Th", "is done: did ?slo", "re Last"]
-    assert one.usage_after.cost == one.usage_before.cost == (await chat.summary()).usage.cost
+    cut_short = costs[2]  # A replay makes no call for work that was cancelled.
+    assert one.usage_after.cost == one.usage_before.cost
+    assert one.usage_before.cost + cut_short == pytest.approx((await chat.summary()).usage.cost)
 
 
 async def test_turns_that_were_cut_short_retried_or_steered_are_no_change(start, planner, again, emulator):

@@ -228,7 +228,7 @@ class CrossedWorld(LaterWorld):
         for id, one in self.committed.items():
             assert not one.open, (id, one.open)
         for _, event in self.events("failed"):
-            assert event.error.kind in ("LimitReached", "Blocked"), event.error
+            assert event.error.kind in ("LimitReached", "Blocked", *["Diverged"] * self.edits), event.error
         for type, key in (("input", lambda e: e.text), ("note", lambda e: e.entry.id)):
             assert set(self._count(type, key).values()) <= {1}
         causes = _WORKER_MAY_FAIL + _AFTER_AN_EDIT * bool(self.edits)

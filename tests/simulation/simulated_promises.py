@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import takewhile
 
 from callboard import Entry
 from callboard.models.view import Output, Reminder, Result
@@ -66,7 +67,11 @@ class Views:
         if last := next((item for item in reversed(view) if isinstance(item, Output) and item.calls), None):
             old_calls, old_messages = self.shown[last.calls[0].id[:12]]
             assert _keeps(calls, old_calls, only_the_end=is_summarised), "an agent forgot its calls"
-            assert may_be_filtered or _keeps(messages, old_messages, only_the_end=is_summarised), "it forgot"
+            # The request that is being worked on outlives a summary, and stands right after it.
+            requests = len([*takewhile(lambda one: one.role != "assistant", _entries(view))]) * is_summarised
+            rests = (messages[kept:] for kept in range(requests + 1))
+            is_kept = any(_keeps(rest, old_messages, only_the_end=is_summarised) for rest in rests)
+            assert may_be_filtered or is_kept, "it forgot"
 
 
 def _entries(view):

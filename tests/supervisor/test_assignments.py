@@ -1,14 +1,10 @@
 import asyncio
 
 import pytest
-from helpers import asked, collect, outline, until
+from helpers import asked, collect, echo, outline, until
 
 from callboard import Agent, LimitReached, Limits, Worker, tool
 from callboard.testing import Answer, assign, call, faults, script, transfer
-
-
-def echo(request):
-    return " | ".join(result.text for result in request.results)
 
 
 async def test_workers_run_at_the_same_time_and_their_talk_stays_out_of_the_transcript(start, mode):

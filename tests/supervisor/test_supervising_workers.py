@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from helpers import asked, collect, everything, outline, until
+from helpers import asked, collect, echo, everything, outline, until
 from pydantic import BaseModel
 from workflow_kit import effect, reach, statuses
 
@@ -21,10 +21,6 @@ from callboard import (
 )
 from callboard.supervisor.routing import transfers
 from callboard.testing import assign, call, faults, script, transfer
-
-
-def echo(request):
-    return " | ".join(result.text for result in request.results)
 
 
 @pytest.fixture

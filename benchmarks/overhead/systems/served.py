@@ -31,12 +31,21 @@ async def running(url: str, folder: str, variant: str) -> AsyncIterator[Callable
     file = Path(folder, "bench_team.py")
     file.write_text(f"from benchmarks.overhead.systems import direct\n\nteam = direct.team({url!r})\n")
     command = ["-m", "callboard", "serve", file, "--port", "0", "--store", os.path.join(folder, "bench.db")]
-    server = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.PIPE)
+    token = uuid.uuid4().hex
+    server = await asyncio.create_subprocess_exec(
+        sys.executable,
+        *command,
+        env=os.environ | {"CALLBOARD_STAFF_TOKEN": token},
+        stdout=asyncio.subprocess.PIPE,
+    )
     try:
         assert server.stdout
         address = (await server.stdout.readline()).split()[-1].decode()
         async with aiohttp.ClientSession(
-            address, connector=aiohttp.TCPConnector(limit=0), raise_for_status=True
+            address,
+            connector=aiohttp.TCPConnector(limit=0),
+            raise_for_status=True,
+            headers={"authorization": f"Bearer {token}"},
         ) as http:
             yield lambda: partial(talk, http, uuid.uuid4().hex)
     finally:

@@ -39,11 +39,6 @@ from callboard.team.model import Model
 _COMPACTIONS = 2
 _SUMMARY_TOKENS = 4_096
 _ANSWER_FORMS = ("stop", "stop_sequences", "response_format", "tool_choice")
-_TRUNCATED = Warned(
-    outcome="truncated",
-    text="The model's server counted far fewer tokens than it was sent, so it seems to cut long prompts. "
-    "Give it a larger window (for Ollama, OLLAMA_CONTEXT_LENGTH), and set Model(context_window=...) to that.",
-)
 
 
 @dataclass(slots=True)
@@ -125,8 +120,6 @@ class ModelStep:
         listener = NullListener() if agent.output_guardrails else job.channel
         await job.obtain_permit()
         completion = await self._call(job.model, prompt, listener, session)
-        if completion.is_truncated:
-            self.warnings.append(_TRUNCATED)
         output = completion.output
         if (calls := tuple(decoded(call, self.tools) for call in output.calls)) != output.calls:
             return replace(completion, output=output.model_copy(update={"calls": calls}))

@@ -4,7 +4,7 @@ from callboard.actors import prompts, transfers
 from callboard.actors.drivers.speech import say
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
-from callboard.actors.tools.arguments import arguments_of
+from callboard.actors.tools.arguments import arguments_of, with_exact
 from callboard.messages.cleaning import common_prefix
 from callboard.messages.errors import Diverged, TurnFailed
 from callboard.messages.steps import Deferred, Finish, HandOver
@@ -57,7 +57,7 @@ class PersonDriver:
             id=new_id("pending"),
             conversation=job.conversation,
             agent=job.agent.name,
-            arguments=arguments_of(session.input) if session.input else {"task": task} if task else {},
+            **with_exact(arguments_of(session.input) if session.input else {"task": task} if task else {}),
             call=ref,
             message=(task or next(asked, ""))[:_PREVIEW],
             handoffs=_targets(job),

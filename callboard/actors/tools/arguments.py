@@ -28,6 +28,12 @@ def arguments_of(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def with_exact(arguments: dict[str, Any]) -> dict[str, Any]:
+    """As the fields `arguments` and `exact_arguments`. The first is stored with floats."""
+    is_rounded = exact_json.is_rounded_by_floats(arguments)
+    return {"arguments": arguments, "exact_arguments": exact_json.dumps(arguments) if is_rounded else None}
+
+
 def load(parameters: Parameters, call: CallState, text: str) -> Values:
     """The values of `text`: the call's arguments, now or before an edit. Raises if they do not fit."""
     values = parameters.parse(text or "{}", call.exact if text == call.call.arguments else None)

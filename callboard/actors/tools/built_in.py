@@ -2,9 +2,12 @@
 
 import functools
 import json
+from contextlib import suppress
 from typing import Any
 
 from callboard.actors.tools.schema_parameters import SchemaParameters
+from callboard.messages.errors import Blocked
+from callboard.messages.values import well_formed
 from callboard.team.agent import Agent
 from callboard.team.tools import Tool, tool
 
@@ -38,6 +41,20 @@ def tools_for(agent: Agent, client_tools: str | None) -> list[Tool[..., Any]]:
         parameters = SchemaParameters(declared.pop("parameters"))
         tools.append(Tool(ask_client, parameters=parameters, deferred=True, on_crash="retry", **declared))
     return tools
+
+
+def checked_rewrite(declared: str, rewrite: str) -> str:
+    """What a guardrail has made of a client's tools. They must still be the same tools."""
+    with suppress(ValueError, TypeError, LookupError):
+        shapes = [
+            [(one["name"], *map(type, one.values())) for one in json.loads(text)]
+            for text in (declared, rewrite)
+        ]
+        if shapes[0] == shapes[1]:
+            return well_formed(rewrite)
+    raise Blocked(
+        "An input guardrail has rewritten the client's tools so that they can no longer be offered."
+    )
 
 
 @functools.cache

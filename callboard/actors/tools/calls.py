@@ -11,7 +11,7 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.run_record import SLEEP
 from callboard.actors.tools import checks, execution, outcomes
-from callboard.actors.tools.arguments import arguments_of
+from callboard.actors.tools.arguments import arguments_of, with_exact
 from callboard.actors.tools.execution import ToolResult
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages.steps import Called, Dropped, HandOver, Park, Slept, Started
@@ -37,10 +37,10 @@ class CallRunner:
         while True:
             job.wakeup.clear()
             self._collect()
-            answers.take_arrivals(job)
-            if driver.has_news(job):
-                return None
             try:
+                await answers.take_arrivals(job)
+                if driver.has_news(job):
+                    return None
                 starts = await self._advance_all()
             except GuardrailFailed:
                 await self._let_running_end()
@@ -131,7 +131,9 @@ class CallRunner:
         return None
 
     def _announce(self, call: CallState) -> None:
-        self._job.report(Called(call=call.ref, tool=call.call.name, arguments=arguments_of(call.arguments)))
+        self._job.report(
+            Called(call=call.ref, tool=call.call.name, **with_exact(arguments_of(call.arguments)))
+        )
 
     def _mark_started(self, call: CallState, tool: Tool[..., Any]) -> None:
         self._job.stage(call, "started", key=self._job.key_for(call))

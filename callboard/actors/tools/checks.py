@@ -14,7 +14,6 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import arguments, built_in
 from callboard.actors.tools.arguments import Values, arguments_of
 from callboard.actors.user_code import GuardrailFailed
-from callboard.messages import exact_json
 from callboard.messages.envelopes import BackgroundCall
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Asked, Queried
@@ -189,14 +188,12 @@ def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], stage: Stage, r
 
 
 def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: str | None) -> Approval:
-    shown = arguments.for_approver(call.pinned, call.arguments)
     return Approval(
         id=new_id("approval"),
         conversation=job.conversation,
         agent=job.agent.name,
         tool=tool.name,
-        arguments=shown,
-        exact_arguments=exact_json.dumps(shown) if exact_json.is_rounded_by_floats(shown) else None,
+        **arguments.with_exact(arguments.for_approver(call.pinned, call.arguments)),
         call=call.ref,
         reason=reason,
         approver=tool.approver,

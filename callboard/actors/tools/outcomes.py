@@ -10,7 +10,7 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.changes import ResultForm, Returned
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
-from callboard.actors.tools.arguments import arguments_of
+from callboard.actors.tools.arguments import arguments_of, with_exact
 from callboard.actors.tools.execution import ToolResult
 from callboard.actors.tools.results import as_text
 from callboard.messages.envelopes import ResolutionBody
@@ -90,7 +90,7 @@ def _pending(job: JobContext, tool: Tool[..., Any], call: CallState, reference: 
         conversation=job.conversation,
         agent=job.agent.name,
         tool=tool.name,
-        arguments=arguments_of(call.arguments),
+        **with_exact(arguments_of(call.arguments)),
         call=call.ref,
         handoffs=() if job.assignment or is_clients else tuple(edge.target for edge in job.agent.handoffs),
         result_schema=schema_of(tool.result) if tool.result else None,

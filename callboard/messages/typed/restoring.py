@@ -126,7 +126,7 @@ class Restorer:
             instance = _validated(kind, fields)
         else:
             instance = kind.model_construct(**fields) if issubclass(kind, BaseModel) else object.__new__(kind)
-        exact = {name: fields[name] for name in declared.difference(to_validate or ())}
+        exact = {name: fields[name] for name in field_names(kind) if name not in (to_validate or ())}
         self._refills.append(partial(_fill, instance, exact, {*given}))
         self._refills[-1]()
         return instance
@@ -176,13 +176,21 @@ def _names_in(value: Any) -> Iterator[Any]:
         yield from _names_in(part)
 
 
-def _refuse_secret(_: object) -> NoReturn:
-    raise ValueError("A secret is not stored, so it cannot be read here. Use it in the tool that fetches it.")
+class _Unstored:
+    """In place of a secret's value. Pydantic takes that out to mask it, so only its use can fail."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ValueError(
+            "A secret is not stored, so it cannot be read here. Use it in the tool that fetches it."
+        )
+
+    __repr__ = __str__ = __format__ = __add__ = __radd__ = __iter__ = encode = decode = _refuse
+
+
+def _masked(_: object) -> str:
+    return "**********"
 
 
 _WITHHELD = {
-    kind.__name__: type(
-        kind.__name__, (kind,), {"get_secret_value": _refuse_secret, "_display": lambda _: "**********"}
-    )(None)
-    for kind in SECRETS
+    kind.__name__: type(kind.__name__, (kind,), {"_display": _masked})(_Unstored()) for kind in SECRETS
 }

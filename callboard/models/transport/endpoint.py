@@ -34,7 +34,6 @@ class EndpointClient:
         self.address = address
         self.has_answered = False
         self.models_down: set[str] = set()
-        self.models_truncating: set[str] = set()
         self.input_rates: dict[str, float | None] = {}
         self.dialects: dict[str, Vendor] = {}
         """By model, since one proxy may front several vendors."""

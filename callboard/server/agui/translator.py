@@ -68,7 +68,12 @@ class Translator:
             case "tool_result":
                 yield from self._result(event)
             case "pending" if (pending := event.pending) and pending.resolver == "client":
-                asked = {"call": pending.call, "tool": pending.tool, "arguments": pending.arguments}
+                asked = {
+                    "call": pending.call,
+                    "tool": pending.tool,
+                    "arguments": pending.arguments,
+                    "exact_arguments": pending.exact_arguments,
+                }
                 yield from self._call(event.model_copy(update=asked))
             case "assignment" if (
                 event.outcome == "background"
@@ -153,7 +158,7 @@ class Translator:
         call, tool, subagent = event.call or "", event.tool or "", event.assignment
         if (id := f"{call}:call") in self._held:
             return
-        arguments = to_json(event.arguments or {}, inf_nan_mode="null").decode()
+        arguments = event.exact_arguments or to_json(event.arguments or {}, inf_nan_mode="null").decode()
         made = core.ToolCall(id=call, function=core.FunctionCall(name=tool, arguments=arguments))
         self._held[id] = core.AssistantMessage(id=id, tool_calls=[made], subagent_run_id=subagent)
         yield from self._enter(subagent)

@@ -181,8 +181,6 @@ async def resolve_call(
         asked = (await newest_event_about(chat, id, "pending")).pending
         if not (asked and requester.may_resolve(asked)):
             requester.need_staff("Resolving this call")
-    if resolution.seen:
-        resolution.seen = await resolutions.as_the_person_has_it(chat, id, resolution.seen)
     return await resolutions.resolve(chat, requester, id, resolution)
 
 

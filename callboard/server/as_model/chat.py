@@ -76,7 +76,10 @@ def _calls(turn: Turn) -> list[dict[str, Any]]:
         {
             "id": one.id,
             "type": "function",
-            "function": {"name": one.tool, "arguments": to_json(one.arguments).decode()},
+            "function": {
+                "name": one.tool,
+                "arguments": one.exact_arguments or to_json(one.arguments).decode(),
+            },
         }
         for one in turn.calls
     ]

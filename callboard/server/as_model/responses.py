@@ -168,7 +168,7 @@ def _call(turn: Turn, call: Pending) -> Json:
         "status": "completed",
         "call_id": call.id,
         "name": call.tool,
-        "arguments": to_json(call.arguments).decode(),
+        "arguments": call.exact_arguments or to_json(call.arguments).decode(),
     }
 
 

@@ -244,6 +244,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 call=report.call,
                 tool=report.tool,
                 arguments=report.arguments,
+                exact_arguments=report.exact_arguments,
                 usage=usage,
             )
         case Started():

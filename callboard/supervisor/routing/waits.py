@@ -10,7 +10,6 @@ from callboard.messages.requests import Decide, Resolve
 from callboard.messages.waits import Approval, Awaited, Pending
 from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.answers import digest_of
-from callboard.supervisor.routing.queries import shown_to_person
 from callboard.supervisor.routing.state import State
 from callboard.team.names import suggestion
 
@@ -44,6 +43,7 @@ def decide(state: State, decision: Decide) -> Iterator[r.Record]:
         reason=decision.reason,
         arguments=decision.arguments,
         by=decision.by,
+        is_users=approval.approver == "user" or None,
     )
     yield _post(approval, verdict)
 
@@ -85,6 +85,7 @@ def resolve(state: State, resolve: Resolve) -> Iterator[r.Record]:
         exact=resolve.exact,
         handoff=resolve.handoff,
         by=resolve.by,
+        is_users=(isinstance(pending, Pending) and pending.resolver == "client") or None,
     )
     if isinstance(pending, Pending):
         _check(pending, resolve)
@@ -114,8 +115,9 @@ def _check(pending: Pending, resolve: Resolve) -> None:
 
 def _check_seen(state: State, pending: Pending, seen: str | None) -> None:
     """The answer ends the turn, so a message that the person has not read would count as answered."""
-    sent = shown_to_person(state, pending.id) if seen and pending.tool is None else ()
-    if sent and seen not in (sent[-1].id, *sent[-1].originals):
+    job = state.waiting_for(pending.id) if seen and pending.tool is None else None
+    joined = [id for one in state.session(job.session).inbox for id in one.transcript] if job else []
+    if joined and seen != joined[-1]:
         raise Conflict("Another message has come since this answer was written. Read it, and answer again.")
 
 

@@ -3,7 +3,7 @@
 import pytest
 from helpers import asked, collect
 
-from callboard import Agent, tool
+from callboard import Agent, TurnFailed, tool
 from callboard.testing import Answer, Emulator, assign, call, script, transfer
 
 LOG = "".join(f"line {number}: all is well\n" for number in range(10_000))
@@ -58,12 +58,35 @@ async def test_a_shared_result_is_clipped_for_the_agent_that_it_does_not_fit(sta
 @pytest.mark.parametrize(
     "text", ["some ordinary words " * 500, "请帮我查一下订单" * 1000], ids=["English", "Chinese"]
 )
-async def test_a_server_that_cuts_prompts_silently_is_warned_of_once(start, caplog, text):
-    with Emulator(lambda request: "ok", vendor="ollama", context_window=3_000) as server:
-        chat = (await start(Agent("a"), model=server.model())).conversation()
-        turns = [warnings(await collect(chat.stream(text))) for _ in range(4)]
-    assert turns[0] == [] and [one for turn in turns for one in turn] == ["truncated"]
-    assert "OLLAMA_CONTEXT_LENGTH" in caplog.text
+@pytest.mark.parametrize("vendor", [None, "ollama"])
+async def test_a_prompt_that_the_server_cuts_is_summarised_and_asked_again(start, text, vendor):
+    def play(request):
+        return "The order is A-17." if "A-17" in "".join(request.texts()) else "There is no order."
+
+    with Emulator(play, vendor="ollama", context_window=3_000) as server:
+        chat = (await start(Agent("a"), model=server.model(vendor=vendor))).conversation()
+        await chat.load([{"role": "user", "content": one} for one in ("A-17", *[text[:4_000]] * 12)])
+        events = await collect(chat.stream("Which order?"))
+    assert events[-1].reply.text == "The order is A-17."
+    assert [event.text for event in events if event.type == "message"] == ["The order is A-17."]
+
+
+async def test_ollamas_first_small_cut_is_noticed_by_the_count_of_the_prompt_before(start):
+    def play(request):
+        return "A-17" if "A-17" in "".join(request.texts()) else "Lost."
+
+    with Emulator(play, vendor="ollama", context_window=1_000) as server:
+        chat = (await start(Agent("a"), model=server.model(vendor="ollama", api="chat"))).conversation()
+        answers = [(await chat.send(text)).text for text in ("A-17", *["some ordinary words " * 30] * 12)]
+    assert set(answers) == {"A-17"}
+
+
+async def test_a_message_that_the_server_would_cut_by_itself_fails_with_the_remedy(start):
+    counted = Answer("I saw a part.", usage={"input_tokens": 2_048})
+    chat = (await start(Agent("a"), play=lambda request: counted)).conversation()
+    with pytest.raises(TurnFailed, match="OLLAMA_CONTEXT_LENGTH") as failure:
+        await chat.send("some ordinary words " * 3_000)
+    assert failure.value.code == "overflow"
 
 
 async def test_long_runs_of_spaces_are_no_sign_of_cutting(start):

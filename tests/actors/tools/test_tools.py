@@ -4,15 +4,11 @@ import threading
 import time
 
 import pytest
-from helpers import collect, until
+from helpers import collect, echo, until
 from pydantic import BaseModel
 
 from callboard import Agent, Context, Runtime, Team, tool
 from callboard.testing import Call, call, script
-
-
-def echo(request):
-    return " | ".join(result.text for result in request.results)
 
 
 async def result_of(start, function, made=None):

@@ -14,7 +14,7 @@ from released import unpack_release
 
 from callboard import Agent, Handoff, StoreError, filters, tool
 from callboard.messages.requests import Browse, GetSpending
-from callboard.server import create_app
+from callboard.server import Access, create_app
 from callboard.supervisor import snapshots
 from callboard.supervisor.journal.store import Store
 from callboard.testing import call, transfer
@@ -184,7 +184,9 @@ async def test_everything_is_there_and_goes_on(exports, store, take_over, emulat
 
     said = [("user", "Served"), ("assistant", "Done."), ("user", "More")]
     body = {"model": "desk", "messages": [{"role": role, "content": text} for role, text in said]}
-    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(runtime))) as http:
+    app = create_app(runtime, Access(staff_token=(token := "staff-token-0123456789")))
+    headers = {"authorization": f"Bearer {token}"}
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), headers=headers) as http:
         answer = (await http.post("http://localhost/v1/chat/completions", json=body)).json()
     assert answer["callboard"]["conversation"] in exports  # Its bookmark was followed.
     version, tables = contents(store)
