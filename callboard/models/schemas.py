@@ -68,7 +68,9 @@ class _Tightening:
     def root(self, schema: Json) -> Json:
         if schema.get("type") != "object" or "anyOf" in schema:
             raise _NotStrict
-        strict = self._node({name: value for name, value in schema.items() if name != "$defs"})
+        # At the root, an empty list of properties is how everyone writes that there are no parameters.
+        own = {name: value for name, value in schema.items() if name != "$defs"}
+        strict = self._node({**own, "additionalProperties": own.get("additionalProperties", False)})
         if self.definitions:
             strict["$defs"] = {name: self._node(node) for name, node in self.definitions.items()}
         if (
@@ -95,6 +97,8 @@ class _Tightening:
             raise _NotStrict
         if "object" in kinds:
             if "properties" not in node or set(node.get("required", ())) != set(node["properties"]):
+                raise _NotStrict
+            if not node["properties"] and "additionalProperties" not in node:  # It means any object.
                 raise _NotStrict
             strict |= {"required": list(node["properties"]), "additionalProperties": False}
         return strict

@@ -1,7 +1,8 @@
 """An MCP server's tools as Callboard's. A call that may have reached the server is never sent again."""
 
 import asyncio
-import json
+import logging
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +13,10 @@ from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from callboard.actors.tools.mcp_connection import MCPConnection
+from callboard.actors.tools.mcp_delivery import Delivery
+from callboard.actors.tools.mcp_digits import structured_content
 from callboard.actors.tools.schema_parameters import SchemaParameters
+from callboard.messages import exact_json
 from callboard.messages.errors import TeamError, TurnFailed
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed
@@ -21,6 +25,8 @@ from callboard.team.tools import OutcomeUnknown, Tool
 
 if TYPE_CHECKING:
     from callboard.team.mcp import MCPServer
+
+log = logging.getLogger("callboard")
 
 KEY = "callboard/key"
 """Where in a request's `_meta` the server finds `ctx.key`."""
@@ -34,6 +40,26 @@ class MCPToolError(Exception):
     """The call failed, and is known to have."""
 
 
+class _SessionLost(Exception):
+    """The server has restarted, and turned the call away unread."""
+
+
+class _Parameters(SchemaParameters):
+    def parse(self, arguments: str, exact: str | None = None) -> dict[str, Any]:
+        values = super().parse(arguments, exact)
+        _check_numbers(values)
+        return values
+
+
+def _check_numbers(value: Any) -> None:
+    """The client writes each fraction as a float. Whole numbers keep their digits."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_numbers(item)
+    elif isinstance(value, float) and (not math.isfinite(value) or exact_json.is_rounded_by_floats(value)):
+        raise ValueError(f"the number {value} cannot reach this tool unchanged, as it takes 64-bit floats")
+
+
 class MCPClient:
     """One replica's use of one server, shared by its conversations."""
 
@@ -41,15 +67,19 @@ class MCPClient:
         self._server = server
         self._label = f"the MCP server {server.place.label!r}"
         self._connection: MCPConnection | None = None
-        self._listed_by: MCPConnection | None = None
+        self._listed: Sequence[types.Tool] | None = None
         self._tools: Sequence[Tool[..., Any]] = ()
         self._doubted: MCPConnection | None = None
         self._unfinished: set[MCPConnection] = set()
 
     async def tools(self) -> Sequence[Tool[..., Any]]:
         """Once they are known, they stay on offer while the server is down, and calls to them say so."""
-        if not self._listed_by:
+        if self._listed is None:
             await self._connected()
+        elif (connection := self._connection) and connection.is_open:
+            await connection.refresh_tools()
+            if connection is self._connection:
+                self._offer(connection.listing.tools)
         return self._tools
 
     async def close(self) -> None:
@@ -73,17 +103,20 @@ class MCPClient:
             self._unfinished.add(fresh)
             fresh.task.add_done_callback(lambda _: self._unfinished.discard(fresh))
         await connection.opened()
-        if self._listed_by is not connection:
-            self._tools, self._listed_by = self._choose(connection.tools), connection
+        self._offer(connection.listing.tools)
         return connection
 
-    def _choose(self, listed: Sequence[types.Tool]) -> list[Tool[..., Any]]:
+    def _offer(self, listed: Sequence[types.Tool]) -> None:
+        if listed is self._listed:
+            return
         server, names = self._server, [one.name for one in listed]
         # A misspelt name must not leave a tool without the approval that was meant for it.
-        for name in (*(server.chosen or ()), *server.per_tool):
+        # Once it has been seen, the server is free to withdraw the tool.
+        for name in (*(server.chosen or ()), *server.per_tool) if self._listed is None else ():
             if name not in names:
                 raise TeamError(f"{server} has no tool {name!r}. {suggestion(name, names)}")
-        return [self._tool(one) for one in listed if server.chosen is None or one.name in server.chosen]
+        chosen = [one for one in listed if server.chosen is None or one.name in server.chosen]
+        self._tools, self._listed = [self._tool(one) for one in chosen], listed
 
     def _tool(self, listed: types.Tool) -> Tool[..., Any]:
         server = self._server
@@ -96,12 +129,13 @@ class MCPClient:
         }
         return Tool(
             partial(self._call, listed.name),
-            parameters=SchemaParameters(listed.input_schema, _CONTEXT),
+            parameters=_Parameters(listed.input_schema, _CONTEXT),
             **terms,
         )
 
     async def _call(self, name: str, /, **arguments: Any) -> object:
         key = arguments.pop(_CONTEXT).key
+        status = None
         for _ in range(2):
             try:
                 connection = await self._connected()
@@ -109,43 +143,65 @@ class MCPClient:
                 raise MCPToolError(f"Nothing ran. {error}") from None
             try:
                 return await self._send(connection, name, arguments, key)
-            except SessionNotFoundError:  # It has restarted, and turned the call away unread.
+            except _SessionLost as lost:
+                (status,) = lost.args
                 connection.retire()
-        raise MCPToolError(f"Nothing ran: {self._label} keeps forgetting its session.")
+        raise MCPToolError(f"Nothing ran: {self._label} keeps turning the call away, with HTTP {status}.")
 
     async def _send(
         self, connection: MCPConnection, name: str, arguments: dict[str, Any], key: str
     ) -> object:
+        delivery = Delivery()
         try:
-            result = await connection.call(name, arguments, {KEY: key})
+            with delivery.watching():
+                result = await connection.call(name, arguments, {KEY: key})
         except asyncio.CancelledError:
             self._doubted = connection  # Perhaps a timeout: the next call first sees whether it is stuck.
             raise
-        except SessionNotFoundError:
-            raise
         except Exception as error:
-            raise self._failure(error, connection.without_secrets(str(error))) from None
+            said = connection.without_secrets(str(error))
+            if delivery.was_turned_away:
+                raise await self._refusal(connection, error, delivery.status, said) from None
+            if delivery.status:  # Some servers say in yet other ways that they have lost the session.
+                self._doubted = connection
+            raise self._failure(error, delivery, said) from None
         text = connection.without_secrets(_text_of(result))
         if result.is_error:
             raise MCPToolError(text)
         attachments = list(filter(None, map(_attachment_in, result.content)))
         return [text, *attachments] if attachments else text
 
-    def _failure(self, error: Exception, said: str) -> Exception:
-        if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+    async def _refusal(
+        self, connection: MCPConnection, error: Exception, status: int | None, said: str
+    ) -> Exception:
+        """The protocol has 404 for a lost session, but many servers answer 400, to any request at all."""
+        if status in (401, 403):
+            log.warning(
+                "MCP server %r answered with HTTP %s. Check token_env.", self._server.place.label, status
+            )
+        if isinstance(error, SessionNotFoundError) or (status != 429 and await connection.is_turned_away()):
+            return _SessionLost(status)
+        connection.listing.expire()  # The tool may be gone.
+        return MCPToolError(f"Nothing ran: {self._label} answered with HTTP {status} ({said[:500]}).")
+
+    def _failure(self, error: Exception, delivery: Delivery, said: str) -> Exception:
+        # After an answer has begun, this is the failure to resume it.
+        if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout) and not delivery.status:
             return MCPToolError(f"Nothing ran: {self._label} cannot be reached.")
         if isinstance(error, ConnectionClosedError):
             return OutcomeUnknown(f"the connection to {self._label} was lost")
-        if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
+        if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE and delivery.is_answer:
             return MCPToolError(said)
-        return OutcomeUnknown(f"{self._label} failed ({said[:500]})")
+        status = "" if delivery.is_answer else f"HTTP {delivery.status}: "
+        return OutcomeUnknown(f"{self._label} failed ({status}{said[:500]})")
 
 
 def _text_of(result: types.CallToolResult) -> str:
     text = "\n".join(_text_of_block(block) for block in result.content if not _attachment_in(block))
-    if result.structured_content is None or (text.strip() and _repeats(text, result.structured_content)):
+    structured = structured_content(result)
+    if structured is None or (text.strip() and _repeats(text, structured)):
         return text or "Done."
-    return f"{text}\n{json.dumps(result.structured_content, ensure_ascii=False)}".lstrip()
+    return f"{text}\n{exact_json.dumps(structured)}".lstrip()
 
 
 def _repeats(text: str, structured: Any) -> bool:
@@ -155,7 +211,7 @@ def _repeats(text: str, structured: Any) -> bool:
     def has(value: Any) -> bool:
         if isinstance(value, dict | list):
             return all(map(has, value.values() if isinstance(value, dict) else value))
-        spellings = (str(value), json.dumps(value, ensure_ascii=False), json.dumps(value))
+        spellings = (str(value), exact_json.dumps(value), exact_json.dumps(value, ensure_ascii=True))
         return any(words.issuperset(_WORD.findall(spelling)) for spelling in spellings)
 
     return has(structured)

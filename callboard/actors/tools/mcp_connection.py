@@ -10,8 +10,8 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,7 +22,8 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
-from callboard.actors.tools import mcp_launcher
+from callboard.actors.tools import mcp_delivery, mcp_digits, mcp_launcher
+from callboard.actors.tools.mcp_listing import ToolListing
 from callboard.messages.errors import TurnFailed
 from callboard.team.mcp_places import Command, Endpoint
 
@@ -30,7 +31,6 @@ log = logging.getLogger("callboard")
 
 # Shorter values are settings or dummies, and hiding those would garble every result.
 _SHORTEST_SECRET = 8
-_MOST_PAGES = 100
 _PROBE_SECONDS = 5
 
 
@@ -46,7 +46,7 @@ class MCPConnection:
     _client: Client
 
     def __init__(self, place: Command | Endpoint, start_timeout: float) -> None:
-        self.tools: list[types.Tool] = []
+        self.listing = ToolListing(place.label, start_timeout)
         self.is_lost = False
         self._calls = 0
         self._place = place
@@ -59,6 +59,10 @@ class MCPConnection:
         self._settled = asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
         self.task = asyncio.create_task(self._live())
+
+    @property
+    def is_open(self) -> bool:
+        return self._settled.is_set() and not self.is_lost
 
     async def opened(self) -> None:
         """Raises `TurnFailed` if the server has not listed its tools in time."""
@@ -78,13 +82,28 @@ class MCPConnection:
             self.end()
 
     async def call(self, tool: str, arguments: dict[str, Any], meta: Any) -> types.CallToolResult:
+        with self._in_use():
+            return await self._client.call_tool(tool, arguments, meta=meta)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
         self._calls += 1
         try:
-            return await self._client.call_tool(tool, arguments, meta=meta)
+            yield
         finally:
             self._calls -= 1
             if self.is_lost:
                 self.retire()
+
+    async def refresh_tools(self) -> None:
+        await self.listing.refresh(self._client)
+
+    async def is_turned_away(self) -> bool:
+        """Whether the server now refuses even to list its tools."""
+        delivery = mcp_delivery.Delivery()
+        with delivery.watching(), self._in_use():
+            await self.answers()
+        return self.is_lost or (delivery.was_turned_away and delivery.status != 429)
 
     async def answers(self) -> bool:
         with suppress(Exception):
@@ -106,10 +125,18 @@ class MCPConnection:
                 place = self._place
                 transport = self._stdio(place) if isinstance(place, Command) else self._http(place)
                 client = Client(
-                    transport, cache=None, validate_tool_results=False, middleware=[_default_content]
+                    transport,
+                    cache=None,
+                    validate_tool_results=False,
+                    middleware=[_default_content],
+                    message_handler=self.listing.hear,
                 )
-                async with client as self._client:
-                    self.tools = await self._list_tools()
+                async with client as self._client, anyio.create_task_group() as tasks:
+                    tasks.start_soon(self.listing.subscribe, client, asked := anyio.Event())
+                    with anyio.move_on_after(min(_PROBE_SECONDS, self._start_timeout / 4)):
+                        await asked.wait()
+                    asked.set()
+                    await self.listing.read(client)
                     self._scope.deadline = float("inf")
                     self._settled.set()
                     await anyio.sleep_forever()
@@ -122,15 +149,6 @@ class MCPConnection:
                     self._failure = await self._explain(failure)
                 finally:
                     self._settled.set()
-
-    async def _list_tools(self) -> list[types.Tool]:
-        tools, cursor = [], None
-        for _ in range(_MOST_PAGES):
-            page = await self._client.list_tools(cursor=cursor)
-            tools += page.tools
-            if not (cursor := page.next_cursor):
-                return tools
-        raise ValueError(f"its list of tools goes on past {_MOST_PAGES} pages")
 
     async def _explain(self, error: BaseException | None) -> TurnFailed:
         while isinstance(error, BaseExceptionGroup):
@@ -159,7 +177,11 @@ class MCPConnection:
         )
         program, *arguments = *launcher, *command.words
         server = StdioServerParameters(
-            command=program, args=arguments, env=command.environment(), cwd=command.cwd
+            command=program,
+            args=arguments,
+            env=command.environment(),
+            cwd=command.cwd,
+            encoding=mcp_digits.ENCODING,
         )
         reading, writing = os.pipe()
         self._listener = threading.Thread(target=self._listen, args=(reading,), daemon=True)
@@ -191,7 +213,9 @@ class MCPConnection:
 
     @asynccontextmanager
     async def _http(self, endpoint: Endpoint) -> AsyncIterator[Any]:
-        async def note_status(response: httpx2.Response) -> None:
+        async def on_response(response: httpx2.Response) -> None:
+            mcp_delivery.note_response(response)
+            mcp_digits.keep_digits(response)
             if response.request.method == "POST":
                 self._status = response.status_code if response.is_error else None
 
@@ -200,13 +224,16 @@ class MCPConnection:
                 headers=endpoint.headers(),
                 timeout=httpx2.Timeout(None, connect=self._start_timeout),  # Each tool has its own timeout.
                 limits=httpx2.Limits(max_connections=None),
-                event_hooks={"response": [note_status]},
+                event_hooks={"response": [on_response]},
                 # A proxy has a loopback of its own.
                 trust_env=urlsplit(endpoint.url).hostname not in ("localhost", "127.0.0.1", "::1"),
             ) as http,
             # One request's broken connection must not end the others'.
             streamable_http_client(
-                endpoint.url, http_client=http, keep_open_on_network_error=True
+                endpoint.url,
+                http_client=http,
+                keep_open_on_network_error=True,
+                max_sse_event_size=mcp_digits.LONGEST_MESSAGE,
             ) as streams,
         ):
             yield streams

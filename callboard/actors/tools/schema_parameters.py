@@ -9,7 +9,9 @@ from callboard.messages.values import well_formed_json
 
 class SchemaParameters:
     def __init__(self, schema: dict[str, Any], context: str | None = None) -> None:
-        self.schema = {"type": "object", "properties": {}, **schema}
+        # An object that lists no properties takes any, which strict mode must not undo.
+        free = {"additionalProperties": True} if schema and "properties" not in schema else {}
+        self.schema = {"type": "object", "properties": {}, **free, **schema}
         self.context = context
 
     @property

@@ -16,4 +16,6 @@ for line in sys.stdin:
         case _:
             answer = {"error": {"code": -32601, "message": "Method not found"}}
     if "id" in request:
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
+        ((kind, value),) = answer.items()
+        text = value if isinstance(value, str) else json.dumps(value)
+        print(f'{{"jsonrpc": "2.0", "id": {json.dumps(request["id"])}, "{kind}": {text}}}', flush=True)

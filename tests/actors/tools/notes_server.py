@@ -76,6 +76,13 @@ async def freeze() -> str:
     time.sleep(600)
 
 
+@server.tool()
+async def unlock(ctx: Context) -> str:
+    server.add_tool(lambda: "Dear diary", name="diary")
+    await ctx.notify_tools_changed()
+    return "Unlocked."
+
+
 def guarded(app):
     async def check(scope, receive, send):
         headers = dict(scope.get("headers", ()))

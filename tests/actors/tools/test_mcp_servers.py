@@ -126,6 +126,20 @@ async def test_a_servers_tools_work_like_any_others(start, emulator, notes, tran
     assert len(set(notes.noted("keys"))) == 2
 
 
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_a_tool_that_the_server_adds_is_offered(start, emulator, notes, transport):
+    if transport == "http":
+        await notes.listen()
+    runtime = await start(Agent("clerk", tools=[getattr(notes, transport)()]), play=obey)
+    await runtime.conversation().send("unlock")
+    assert "diary" not in emulator.requests[0].tools
+
+    async def is_offered():  # The news comes on a stream of its own.
+        return (await runtime.conversation().send("diary")).text == "Dear diary"
+
+    await until(is_offered, 20)
+
+
 async def test_a_command_that_dies_is_started_again_and_its_call_is_not_repeated(start, notes):
     chat = (await start(Agent("clerk", tools=[notes.stdio()]), play=obey)).conversation()
     status, text = await outcome(chat, "die")
