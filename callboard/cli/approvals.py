@@ -17,7 +17,7 @@ from callboard.cli.options import (
     WrongUsage,
 )
 from callboard.cli.stores import local_time
-from callboard.cli.text import as_json, call_text, one_line
+from callboard.cli.text import arguments_in, as_json, call_text, one_line
 from callboard.cli.text_input import parse_object
 from callboard.messages.errors import NotFound
 from callboard.messages.waits import Approval
@@ -73,6 +73,8 @@ def _list(pending: Sequence[Approval], *, json: bool) -> None:
     for approval in pending:
         expiry = f", until {local_time(approval.expires_at)}" if approval.expires_at else ""
         print(f"{approval.id}  in {one_line(approval.conversation)}{expiry}")
-        print(f"  {one_line(approval.agent)} wants to call {call_text(approval.tool, approval.arguments)}")
+        print(
+            f"  {one_line(approval.agent)} wants to call {call_text(approval.tool, arguments_in(approval))}"
+        )
         if approval.reason:
             print(f"  {one_line(approval.reason)}")

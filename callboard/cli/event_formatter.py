@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from callboard.cli.stores import local_time
-from callboard.cli.text import call_text, one_line, pending_text, plain
+from callboard.cli.text import arguments_in, call_text, one_line, pending_text, plain
 from callboard.messages.events import Event
 
 _BRIEF = 160
@@ -73,7 +73,7 @@ class EventFormatter:
             case "retry":
                 return Text("goes on from where the turn failed", "dim")
             case "tool_call":
-                return Text(f"calls {one_line(call_text(tool, event.arguments), self._longest)}", "dim")
+                return Text(f"calls {one_line(call_text(tool, arguments_in(event)), self._longest)}", "dim")
             case "tool_result" if event.outcome == "ok":
                 return Text(f"gets{detail}", "dim")
             case "tool_result":

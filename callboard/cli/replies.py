@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import typer
 
-from callboard.cli.text import as_json, call_text, counted, one_line, pending_text, plain
+from callboard.cli.text import arguments_in, as_json, call_text, counted, one_line, pending_text, plain
 from callboard.messages.errors import TurnFailed
 from callboard.messages.events import Event, Reply, Summary
 from callboard.runtime.blocking import BlockingConversation
@@ -32,7 +32,7 @@ def exit_unless_done(reply: Reply, command: Callable[..., str]) -> None:
     if reply.status == "cancelled":
         raise TurnFailed("The turn was cancelled.")
     for approval in reply.approvals:
-        call = call_text(approval.tool, approval.arguments)
+        call = call_text(approval.tool, arguments_in(approval))
         print(f"{one_line(approval.agent)} waits for approval of {call}", file=sys.stderr)
         if approval.reason:
             print(f"  {one_line(approval.reason)}", file=sys.stderr)

@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from callboard.cli.line_reader import LineReader
-from callboard.cli.text import as_json, call_text, one_line, pending_text
+from callboard.cli.text import arguments_in, as_json, call_text, one_line, pending_text
 from callboard.cli.text_input import parse_json, parse_object
 from callboard.cli.turn_printer import TurnPrinter
 from callboard.messages.waits import Approval, Pending
@@ -13,7 +13,7 @@ from callboard.runtime.blocking import BlockingConversation
 def ask_decision(
     chat: BlockingConversation, printer: TurnPrinter, reader: LineReader, approval: Approval
 ) -> None:
-    call = call_text(approval.tool, approval.arguments)  # Never shortened: this is what will run.
+    call = call_text(approval.tool, arguments_in(approval))  # Never shortened: this is what will run.
     printer.console.print(Text(f"{one_line(approval.agent)} wants to call {call}", "bold yellow"))
     if approval.reason:
         printer.note(one_line(approval.reason), "yellow")
@@ -24,7 +24,9 @@ def ask_decision(
     if choice[0] == "n":
         reason = reader.answer("Reason (optional): ") or None
     elif choice[0] == "e":
-        arguments = parse_object("The arguments", reader.answer("Arguments: ", as_json(approval.arguments)))
+        arguments = parse_object(
+            "The arguments", reader.answer("Arguments: ", as_json(arguments_in(approval)))
+        )
     chat.decide(approval.id, approve=choice[0] != "n", reason=reason, arguments=arguments, wait=False)
 
 

@@ -1,6 +1,5 @@
 """Text from users, models and tools is only ever text: it cannot move the cursor or colour the terminal."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,8 +7,10 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
+from callboard.messages import exact_json
+from callboard.messages.events import Event
 from callboard.messages.usage import Usage
-from callboard.messages.waits import Pending
+from callboard.messages.waits import Approval, Pending
 
 # Control characters, lone surrogates, and the overrides that reorder what a person is asked to approve.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -33,8 +34,13 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 def as_json(value: Any, indent: int | None = None) -> str:
     """JSON that is safe to print, and still means the same."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    text = exact_json.dumps(value, indent=indent)
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def arguments_in(call: Approval | Pending | Event) -> Mapping[str, Any] | None:
+    """With all the digits of their numbers."""
+    return dict(exact_json.loads(call.exact_arguments)) if call.exact_arguments else call.arguments
 
 
 def call_text(tool: str | None, arguments: Mapping[str, Any] | None) -> str:
@@ -78,4 +84,4 @@ def pending_text(pending: Pending) -> str:
     if pending.tool is None:
         return f"is to answer: {one_line(pending.message or '')}"
     reference = f", with the reference {one_line(pending.reference)}" if pending.reference else ""
-    return f"waits for the result of {call_text(pending.tool, pending.arguments)}{reference}"
+    return f"waits for the result of {call_text(pending.tool, arguments_in(pending))}{reference}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, cast
 
+from callboard.messages import exact_json
 from callboard.messages.errors import InvalidInput
 
 
@@ -30,14 +31,14 @@ def piped_lines() -> Iterator[str]:
 
 def parse_json(what: str, text: str) -> Any:
     try:
-        return json.loads(text)
+        return exact_json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{what} must be JSON: {error}.") from None
 
 
 def parse_object(what: str, text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = exact_json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f'{what} must be a JSON object, such as {{"order": "7"}}: {error}.') from None
     if not isinstance(value, dict):

@@ -112,7 +112,7 @@ class Summary(Value):
     approvals: tuple[Approval, ...] = ()
     pending: tuple[Pending, ...] = ()
     background: int = 0
-    """How many assignments and calls go on in the background. They do not count for `status`."""
+    """How many assignments, calls and clean-ups go on in the background. They do not count for `status`."""
     timers: int = 0
     """How many notes are not yet due."""
     error: Problem | None = None

@@ -29,6 +29,7 @@ _Lookup = q.Browse | q.FindPending | q.ReadFeed | q.GetBlob | q.GetBookmark | q.
 """These need no conversation in memory."""
 Answer = Callable[[CachedConversation], None]
 _PAUSE = 0.05
+_CLEAN_UP_PAUSES = 100
 
 
 class RequestHandler:
@@ -133,8 +134,11 @@ class RequestHandler:
             case q.Cancel():
                 draft = self._subscribers.draft_of_turn(state)
                 self._supervisor.execute(cached, ask.model_copy(update={"draft": draft}))
-                self._cache.send(peer, q.CallerResponse(id=request.id))
-            case q.Note() | q.Skip() | q.Close() | q.Import() | q.SetData():
+                self._answer_when_clean(peer, request, _CLEAN_UP_PAUSES, cached)
+            case q.Close():
+                self._supervisor.execute(cached, ask, request.owner)
+                self._answer_when_clean(peer, request, _CLEAN_UP_PAUSES, cached)
+            case q.Note() | q.Skip() | q.Import() | q.SetData():
                 self._supervisor.execute(cached, ask, request.owner)
                 self._cache.send(peer, q.CallerResponse(id=request.id))
             case q.Wait():
@@ -196,6 +200,15 @@ class RequestHandler:
         if isinstance(pending, Pending) and pending.result_schema and ask.error is None:
             return self._then(peer, request, self._supervisor.result_checks.check(pending, ask), store)
         return store(cached)
+
+    def _answer_when_clean(
+        self, peer: Peer, request: q.CallerRequest, pauses: int, cached: CachedConversation
+    ) -> None:
+        """A program may end right after a cancel, and a clean-up would then wait for its next start."""
+        if pauses and any(work.is_active for work in compensation.running(cached.state)):
+            again = partial(self._answer_when_clean, peer, request, pauses - 1)
+            return self._then(peer, request, asyncio.sleep(_PAUSE), again)
+        return self._cache.send(peer, q.CallerResponse(id=request.id))
 
     def _delete(
         self, peer: Peer, request: q.CallerRequest, ask: q.Delete, cached: CachedConversation

@@ -7,7 +7,7 @@ from callboard.team.checks import check_count, check_dollars, check_seconds
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds on one turn, over its whole tree of assignments."""
+    """Bounds on one turn and its assignments. `tokens` and `cost` also cover the later work it causes."""
 
     model_calls: int = 50
     handoffs: int = 10
@@ -16,11 +16,11 @@ class Limits:
     fan_out: int = 10
     """How many workers one assigner may have at once."""
     tokens: int | None = None
-    """Checked before each model call, so the last call may go past it."""
+    """Checked before each model call and while it streams, so the calls under way may go a little past it."""
     seconds: float = 600.0
     """Time spent down, waiting for a person, or queued for a model's limits, is not counted."""
     cost: float | None = None
-    """In US dollars. Checked before each model call, as `tokens` is."""
+    """In US dollars. Checked as `tokens` is."""
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):

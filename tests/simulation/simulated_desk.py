@@ -291,6 +291,12 @@ class World:
             for id, event in self.events("tool_call")
             if not event.tool.endswith("_background_work")
         }
+        for id in self.ids:
+            written = self.states[id].data.get("reports", "[]")
+            assert set(Counter(json.loads(written)).values()) <= {1}, "a write to the data was applied twice"
+        for (id, name, label), call in calls.items():
+            if name == "report" and outcomes[id, call] == "ok":
+                assert label in json.loads(self.states[id].data["reports"]), "a write to the data was lost"
         assert self.effects.keys() <= calls.keys(), "a tool ran whose call is not in the journal"
         for (id, name, label), call in calls.items():
             keys = self.effects[id, name, label]

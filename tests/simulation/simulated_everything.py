@@ -240,6 +240,15 @@ class CrossedWorld(LaterWorld):
         if not self.cancels:
             self._check_notes()
         self._check_effects()
+        self._check_clean_ups()
+
+    def _check_clean_ups(self):
+        """Each run of a workflow has reached its `finally`, unless a retry could still go on with it."""
+        calls = [(id, e) for id, e in self.events("tool_call") if e.agent in ("flow", "errand")]
+        labels = {(id, event.arguments["label"]) for id, event in calls}
+        for id, event in calls:
+            if event.tool == "gated" and not self.states[id].cut_runs:
+                assert (id, f"{event.arguments['label']} is over") in labels, "a finally block did not run"
 
     def _check_messages(self, id):
         """Each was taken, in the order of arrival, unless its turn was cancelled."""

@@ -124,7 +124,10 @@ class LaterWorld(World):
             if event.tool == "remind" and event.outcome == "ok":
                 owed[id, event.text] += 1
         owed.update((id, event.envelope) for id, event in self.events("assignment") if event.outcome)
-        named = lambda entry: entry.text if entry.author == "application" else entry.id.removesuffix(".entry")  # noqa: E731
+
+        def named(entry):
+            return entry.text if entry.author == "application" else entry.originals[0].removesuffix(".entry")
+
         assert self._count("note", lambda event: named(event.entry)) == owed
         assert set(owed.values()) == {1}
 

@@ -28,20 +28,24 @@ def not_low(ctx, call):
 async def steps(ctx, message):
     world = current.world
     label = f"{world.seed % 10} {message[:14]} at {await ctx.now()}"
-    with suppress(cb.WorkerFailed, cb.ToolFailed):
-        await asyncio.gather(ctx.assign("helper", label), ctx.call("gated", label=label))
-    await ctx.sleep(world.nap)
+    try:
+        with suppress(cb.WorkerFailed, cb.ToolFailed):
+            await asyncio.gather(ctx.assign("helper", label), ctx.call("gated", label=label))
+        await ctx.sleep(world.nap)
+    finally:
+        with suppress(cb.ToolFailed):
+            await ctx.call("report", label=f"{label} is over")
     return f"steps for {label}"
 
 
-@workflow(workers=[Worker("helper", retries=1)], tools=[gated], handoffs=["front"])
+@workflow(workers=[Worker("helper", retries=1)], tools=[gated, report], handoffs=["front"])
 async def flow(ctx, message):
     answer = await steps(ctx, message)
     ctx.handoff("front")
     return answer
 
 
-errand = workflow(name="errand", workers=["helper"], tools=[gated])(steps)
+errand = workflow(name="errand", workers=["helper"], tools=[gated, report])(steps)
 helper = Agent("helper", tools=[report, ask, gated, deferred], workers=["staff"])
 staff = cb.Person("staff", handoffs=["front"], expires=20)
 

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from simulated_promises import SECRET
+
 from callboard import Context, tool
 
 current = SimpleNamespace(world=None)
@@ -12,7 +14,10 @@ def _effect(name, **terms):
     async def act(ctx: Context, label: str):
         current.world.on_effect(ctx, name, label)
         await current.world.moment(boundary=True, slow=0.2)
-        return f"{name} {label} done" * (1 if label[0] < "8" else 300)
+        if name == "report":
+            ctx.data.setdefault("reports", []).append(label)
+        private = f" {SECRET}" * (ctx.agent == "front")
+        return f"{name} {label} done" * (1 if label[0] < "8" else 300) + private
 
     return tool(act, name=name, **terms)
 

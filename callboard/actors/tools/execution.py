@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from callboard.actors import prompts, spans, user_code
-from callboard.actors.credentials import masked
+from callboard.actors.credentials import HIDDEN, masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
@@ -22,7 +22,7 @@ from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import DataWrite
 from callboard.messages.transcript import Attachment
 from callboard.messages.typed.carrying import readable
-from callboard.messages.typed.exact_form import exact_form, is_json_data
+from callboard.messages.typed.exact_form import exact_form, form_of_data, is_json_data
 from callboard.messages.values import well_formed
 from callboard.team.context import Context, ToolCall
 from callboard.team.signatures import underlying
@@ -126,10 +126,15 @@ def _converted(value: object, for_code: bool) -> ToolResult:
     if not isinstance(rest, str) and (for_code or exact_json.has_number(rest)):
         text = exact_json.dumps(readable(rest, json.loads(text)), separators=(",", ":"))
     bounds.check_size("Its result", len(text), bounds.RESULT_CHARACTERS)
-    exact = (
-        exact_form(value, attachments, lambda other: json.loads(as_text([other]))[0]) if for_code else None
-    )
+    exact = exact_form(value, attachments, _unhidden) if for_code else None
+    if for_code and not (exact or attachments) and HIDDEN in text:
+        exact = form_of_data(_unhidden(rest))
     return ToolResult("ok", text, attachments=attachments, form=_form_of(rest), exact=exact)
+
+
+def _unhidden(value: object) -> Any:
+    """As JSON data for code, which needs the columns that a model is not shown."""
+    return json.loads(as_text([value], hide=False))[0]
 
 
 def _form_of(value: object) -> ResultForm | None:

@@ -62,6 +62,11 @@ def exact_form(
     return None if form is None else well_formed(json.dumps(form, ensure_ascii=False, separators=(",", ":")))
 
 
+def form_of_data(data: Any) -> str:
+    """For JSON data whose text says something else."""
+    return json.dumps(["json", data], ensure_ascii=False)
+
+
 def form_of_parsed(value: object) -> str | None:
     """For a value that was validated from text, which can stand in if a part of it has no form."""
     try:

@@ -18,7 +18,8 @@ from callboard.team.chart import Chart
 def next_edge(state: State, queued: r.Queued, chart: Chart) -> tuple[str, str] | None:
     """The next filtered handoff on the note's way to the member in control."""
     member = queued.holder
-    while member and member != state.control and member in state.left_by:
+    reader = state.control if state.control in chart.names else chart.first  # Who is about to take over.
+    while member and member not in (reader, state.control) and member in state.left_by:
         target, was_filtered = state.left_by[member]
         edges = (edge for agent in chart.agents if agent.name == member for edge in agent.handoffs)
         if was_filtered or any(edge.filter for edge in edges if edge.target == target):

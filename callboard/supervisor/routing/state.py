@@ -252,7 +252,7 @@ class State:
             updated_at=self.now,
             usage=sum((usage for tree in self.trees for usage in tree.usage.values()), self.usage),
             **waits_of(self.trees),
-            background=len(self.works),
+            background=sum(work.root.internal != "filter" for work in self.background.values()),
             timers=len(self.timers),
             error=ending.error if ending else None,
         )

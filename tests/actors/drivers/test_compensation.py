@@ -34,7 +34,6 @@ async def test_each_way_to_end_a_turn_runs_it(start, tools, runs, ending):
     await (await start(workflow(book, tools=tools))).conversation("c").send("1")
     chat = (await start(workflow(book, tools=tools))).conversation("c")
     await getattr(chat, ending)()
-    await until(lambda: ending == "delete" or len(runs) == 2)
     assert runs == ["hold 1", "release 1"]
 
 

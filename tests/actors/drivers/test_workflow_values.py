@@ -1,5 +1,8 @@
 """Typed values arrive as they were sent: in a tool, in a worker, in the function and at the caller."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from pydantic import AliasChoices, BaseModel, Field, SecretStr
 
@@ -113,3 +116,19 @@ async def test_a_tools_attachments_reach_the_function_also_in_a_replay(start, ki
     (approval,) = (await (await start(flow)).conversation("c").send("Go")).approvals
     await (await start(flow)).conversation("c").decide(approval.id, approve=True)
     assert results == [value, value]
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+async def test_code_gets_the_columns_that_a_model_is_not_shown(start, is_listed):
+    def account():
+        with closing(sqlite3.connect(":memory:")) as db:
+            db.row_factory = sqlite3.Row
+            rows = db.execute("SELECT 'abc' AS password_hash").fetchall()
+        return rows if is_listed else rows[0]
+
+    @workflow(tools=[account])
+    async def flow(ctx, message):
+        found = await ctx.call(account)
+        return (found[0] if is_listed else found)["password_hash"]
+
+    assert (await (await start(flow)).conversation().send("Go")).text == "abc"
