@@ -1,5 +1,6 @@
 """The ready-made filters, which users import from `callboard.filters`."""
 
+import base64
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from callboard.messages.values import Value
 
 Filter = Callable[[tuple[Entry, ...]], Iterable[Entry] | Awaitable[Iterable[Entry]]]
 
+_TEXT_FILE = re.compile(r"data:(text/[^;,]*|application/(json|xml|yaml)|message/rfc822)(;[^;,]*)*?;base64,")
 _NESTER = "callboard"
 _NEST_HEADING = "The conversation so far:\n"
 
@@ -31,7 +33,7 @@ def nest() -> Filter:
 
 
 def redact(pattern: str | re.Pattern[str], replacement: str = "[redacted]") -> Filter:
-    """Replace a regular expression's matches in text, file names and links, and in the task or input."""
+    """Replace a regular expression's matches in text, text files, file names, links, and the task or input."""
     try:
         return Redact(re.compile(pattern), replacement)
     except (re.error, TypeError) as error:
@@ -119,9 +121,20 @@ class Redact:
 
     def _labels(self, reference: Value) -> Value:
         labels = {name: getattr(reference, name, None) for name in ("filename", "title", "url")}
-        # A `data:` URL is the file itself, which a stray match would corrupt.
+        # A `data:` URL is the file itself. A stray match would corrupt any but a text.
         changed = {name: self.text(text) for name, text in labels.items() if text and text[:5] != "data:"}
+        if found := _TEXT_FILE.match(labels["url"] or ""):
+            changed["url"] = found[0] + self._file(found.string[found.end() :])
         return reference.model_copy(update=changed)
+
+    def _file(self, encoded: str) -> str:
+        text = base64.b64decode(encoded).decode(errors="surrogateescape")
+        redacted = self.text(text)
+        return (
+            encoded
+            if redacted == text
+            else base64.b64encode(redacted.encode(errors="surrogateescape")).decode()
+        )
 
     def __repr__(self) -> str:
         # Without the pattern, which may be the secret itself.
