@@ -33,7 +33,7 @@ def nest() -> Filter:
 
 
 def redact(pattern: str | re.Pattern[str], replacement: str = "[redacted]") -> Filter:
-    """Replace a regular expression's matches in text, text files, file names, links, and the task or input."""
+    """Replace a regular expression's matches in text, text files, names, links, and the task or input."""
     try:
         return Redact(re.compile(pattern), replacement)
     except (re.error, TypeError) as error:
