@@ -1,16 +1,33 @@
 """The spans of model calls and tools. What was said is in them only if the settings ask for it."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
 from callboard.messages.envelopes import Outcome
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, Output, Prompt, Result, ViewItem
-from callboard.team.model import Model
+from callboard.team.model import Model, base_url_problem
+
+_PROVIDERS = {"gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai", "azure": "azure.ai.openai"}
+"""The conventions' names for our vendors, where they differ."""
+
+
+def _provider(model: Model) -> str:
+    """Of a server that is not known, the conventions want the maker of its API."""
+    from callboard.models.apis import APIS  # A program that only calls a team never loads these.
+    from callboard.models.vendors import vendor_of_host
+
+    sdk = APIS[model.api].sdk
+    url = model.base_url or os.environ.get(sdk.url_variable, "").strip()
+    hosted = None if base_url_problem(url) else vendor_of_host(urlsplit(url).hostname or "")
+    vendor = hosted or (model.vendor if model.vendor != "generic" else None) or sdk.name
+    return _PROVIDERS.get(vendor, vendor)
 
 
 def _common(job: JobContext, operation: str) -> dict[str, Any]:
@@ -28,7 +45,7 @@ def model_call(job: JobContext, model: Model, prompt: Prompt) -> Iterator[Callab
         yield _ignore
         return
     attributes = _common(job, "chat") | {
-        "gen_ai.provider.name": model.vendor or ("anthropic" if model.api == "messages" else "openai"),
+        "gen_ai.provider.name": _provider(model),
         "gen_ai.request.model": model.name,
     }
 
@@ -36,11 +53,13 @@ def model_call(job: JobContext, model: Model, prompt: Prompt) -> Iterator[Callab
         usage, reason = completion.usage, "tool_call" if completion.output.calls else "stop"
         span.set_attributes(
             {
+                "gen_ai.provider.name": _provider(completion.answered_by or model),
                 "gen_ai.response.model": completion.model,
                 "gen_ai.response.finish_reasons": [reason],
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.cache_creation.input_tokens": completion.cache_writes,
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
             }
         )

@@ -17,6 +17,7 @@ from callboard.models.openai.server_state import ServerState
 from callboard.models.rendering import ANSWER_NOW, FRESH_START, render, replays_unchanged
 from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import ParsedResponse, StreamReader
+from callboard.models.tool_schemas import OfferedTools
 from callboard.models.transport.encoding import dump
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.transport.retries import slows_everyone, wait_after
@@ -34,6 +35,8 @@ _CUT = (
     "it counted far fewer tokens than it was sent, so it has cut the prompt. For Ollama, raise "
     "OLLAMA_CONTEXT_LENGTH. If the server only counts in another way, name its Model(vendor=...)"
 )
+_MOST_REFUSED_SCHEMAS = 1_000
+_MOST_SCHEMA_REPAIRS = 16
 _BATCH_PATIENCE = 100
 """How many 429s a batch's call sits out before they count against its `retries`."""
 
@@ -61,6 +64,9 @@ class RetryingCall:
         self._has_replayed = False
         self._has_reconnected = False
         self._is_nudged = False
+        self._last: ModelRequest | None = None
+        self._schemas_refused = 0
+        self._tries_without_schema = False
         self._version = 0
         """Counts the changes to the request, each of which needs an idempotency key of its own."""
         self.meter = Meter(model, prompt, endpoint.input_rates)
@@ -115,7 +121,7 @@ class RetryingCall:
     async def _attempt(self) -> Completion:
         endpoint, model = self._endpoint, self._model
         await endpoint.ready()
-        request = await self._request()
+        request = self._last = await self._request()
         reader = self._api.reader(request, self._listener)
         body = first = self._api.body(request)
         self.form = self._form_of(request)
@@ -125,8 +131,11 @@ class RetryingCall:
                 await endpoint.stream(self._api.path, body, model, self._prompt.agent, reader, self._key())
                 if not (rest := reader.continuation(first)):
                     break
+                self.meter.end(reader, was_at_work=True)
+                reader.resume()
+                self.meter.begin(reader)
                 body, self._version = rest, self._version + 1
-            if reader.usage and was_cut(request, reader.usage.input_tokens):
+            if was_cut(request, reader.prompt_tokens):
                 raise AttemptFailed(Kind.OVERFLOW, _CUT)
             answer = reader.answer()
         except AttemptFailed as failure:
@@ -149,9 +158,15 @@ class RetryingCall:
             is_delta=cursor is not None,
         )
         self._vendor, self._has_replayed = vendor, any(message.native for message in messages)
+        if self._tries_without_schema:
+            vendor = replace(vendor, schema_apis=())
         if prompt.must_fit and model.api in vendor.schema_apis and not vendor.schema_beside_tools:
             prompt = replace(prompt, tools=(), hosted_tools=())
-        return ModelRequest(model, vendor, prompt, messages, state, cursor)
+        plain_names = vendor.plain_parameter_names or model.api == "messages"
+        tools = OfferedTools(prompt.tools, self._endpoint.refused_schemas, plain_names=plain_names)
+        for message in messages if tools.has_aliases else ():
+            message.calls = tuple(map(tools.as_sent, message.calls))
+        return ModelRequest(model, vendor, prompt, messages, state, cursor, tools)
 
     def _form_of(self, request: ModelRequest) -> RequestForm:
         vendor = request.vendor
@@ -179,11 +194,13 @@ class RetryingCall:
         endpoint, model = self._endpoint, self._model
         if reader.lesson:
             endpoint.dialects[model.name] = replace(endpoint.vendor(model), **reader.lesson)
+        if self._tries_without_schema:
+            endpoint.dialects[model.name] = replace(endpoint.vendor(model), schema_apis=())
         native = answer.native if self._may_replay else {**answer.native, FRESH_START: True}
         output = Output(
             text=answer.text,
             citations=answer.citations,
-            calls=answer.calls,
+            calls=tuple(map(request.tools.as_declared, answer.calls)),
             native=dump(native).decode() if native else None,
             origin=self._origin if native else None,
         )
@@ -198,7 +215,10 @@ class RetryingCall:
             answer.final,
             answer.phase,
             form=self.form,
-            counted=reader.usage.input_tokens if reader.usage else 0,
+            counted=reader.prompt_tokens,
+            size=self.meter.size,
+            cache_writes=self.meter.cache_writes,
+            answered_by=model,
         )
 
     def _repair(self, failure: AttemptFailed) -> bool:
@@ -221,7 +241,7 @@ class RetryingCall:
             # Some models have nothing to add to a tool's result, however often they get the same request.
             self._is_nudged = True
             return True
-        if self._learn(failure):
+        if self._learn(failure) or (failure.kind is Kind.REJECTED and self._avoid_schema(failure)):
             return True
         if cursor and (is_refusal or "conversation_locked" in failure.complaint):
             self._may_replay = self._may_replay and not wordings.NATIVE_STALE.search(failure.complaint)
@@ -243,6 +263,24 @@ class RetryingCall:
         known = self._endpoint.vendor(self._model)
         self._endpoint.dialects[self._model.name] = adapted(known, failure.complaint)
         return True
+
+    def _avoid_schema(self, failure: AttemptFailed) -> bool:
+        """Put a schema that the server may have refused into words. Values are checked here in any case."""
+        if not (request := self._last):
+            return False
+        if digest := request.tools.blamed_in(failure.complaint):
+            if digest in request.tools.in_words or self._schemas_refused == _MOST_SCHEMA_REPAIRS:
+                return False
+            if len(self._endpoint.refused_schemas) >= _MOST_REFUSED_SCHEMAS:
+                self._endpoint.refused_schemas.clear()
+            self._endpoint.refused_schemas.add(digest)
+            self._schemas_refused += 1
+            return True
+        is_suspect = request.prompt.output and not request.schema_demand and not self._tries_without_schema
+        if is_suspect and wordings.SCHEMA_SUSPECTED.search(failure.complaint):
+            self._tries_without_schema = True
+            return True
+        return False
 
     def _log(self, action: str, failure: AttemptFailed) -> None:
         if log.isEnabledFor(logging.INFO):

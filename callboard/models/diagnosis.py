@@ -13,7 +13,7 @@ from callboard.models.view import (
     InputRefused,
     ModelError,
 )
-from callboard.team.model import Model
+from callboard.team.model import ANSWER_LIMITS, Model
 
 _LONGEST_DETAIL = 600
 _TYPES: dict[Kind, type[ModelError]] = {
@@ -24,7 +24,6 @@ _TYPES: dict[Kind, type[ModelError]] = {
     Kind.EMPTY: EmptyAnswer,
 }
 _MAY_LIE_IN_VIEW = frozenset({*_TYPES, Kind.REJECTED, Kind.MALFORMED_CALL})
-ANSWER_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 
 
 def detail_of(failure: AttemptFailed, address: Address) -> str:

@@ -4,7 +4,8 @@ from callboard.messages.usage import Usage, rounded
 from callboard.models.stream_reader import StreamReader
 from callboard.models.view import Output, Prompt, Reminder
 from callboard.team.model import Model
-from callboard.team.prices import listing_of, priced
+from callboard.team.price_table import listing_of
+from callboard.team.prices import priced
 
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1_000
@@ -19,6 +20,9 @@ class Meter:
     def __init__(self, model: Model, prompt: Prompt, rates: InputRates) -> None:
         self.usage = Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
         """Of the attempts that have ended."""
+        self.cache_writes = 0
+        self.size = 0
+        """How much of the window the newest request and its response take."""
         self._model = model
         self._prompt = prompt
         self._rates = rates
@@ -32,11 +36,19 @@ class Meter:
             reader.on_progress = lambda: tell(self._model.name, self._with(self._estimate(reader)))
 
     def end(self, reader: StreamReader, *, was_at_work: bool) -> None:
-        """`was_at_work` is False if the server turned the request away."""
+        """After each request, also one that paused, since a long prompt has a rate of its own.
+
+        `was_at_work` is False if the server turned the request away.
+        """
         if reader.usage and reader.usage.input_tokens and (reader.has_final_counts or not reader.written):
-            self.usage = self._with(priced(self._model, reader.usage, reader.cache_writes))
+            used = priced(self._model, reader.usage, reader.reported)
         elif was_at_work or reader.written:
-            self.usage = self._with(self._estimate(reader))
+            used = self._estimate(reader)
+        else:
+            return
+        self.usage = self._with(used)
+        self.cache_writes += reader.reported.cache_writes
+        self.size = (reader.prompt_tokens or used.input_tokens) + used.output_tokens
 
     def pause(self) -> None:
         """After an attempt that failed, so that what was said of it is put right."""
@@ -54,7 +66,7 @@ class Meter:
             "output_tokens": max(known.output_tokens, _tokens(reader.written)),
             "estimated_calls": 1,
         }
-        return priced(self._model, known.model_copy(update=counts), reader.cache_writes)
+        return priced(self._model, known.model_copy(update=counts), reader.reported)
 
     def _input_rate(self) -> float | None:
         model = self._model

@@ -47,6 +47,7 @@ class Message:
     native: Json | None = None
     """Only if it may be replayed. Its calls are those of `calls`, in the same order, before repair."""
     phase: Phase | None = None
+    is_error: bool = False
 
     def native_items(self, call_type: str) -> list[Json]:
         """Nothing if a call was added or removed since, as the output could then not be replayed whole."""
@@ -72,7 +73,11 @@ def render(
             if message.text or message.calls:
                 messages.append(message)
         elif isinstance(item, Result):
-            messages.append(Message("tool", item.text, item.attachments, answers=ids.answer(item.call)))
+            messages.append(
+                Message(
+                    "tool", item.text, item.attachments, answers=ids.answer(item.call), is_error=item.is_error
+                )
+            )
         elif isinstance(item, Reminder):
             messages.append(Message(vendor.cue_role, item.text))
         else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from callboard.models.rendering import Message
 from callboard.models.schemas import for_the_wire
+from callboard.models.tool_schemas import OfferedTools
 from callboard.models.transport.encoding import Json, dump
 from callboard.models.vendors import Vendor
 from callboard.models.view import Cursor, Prompt
@@ -26,6 +27,7 @@ class ModelRequest:
     """The fields that say who keeps the history."""
     cursor: Cursor | None
     """The server-held history that the messages continue."""
+    tools: OfferedTools
     schema_demand: str = ""
     """Set once the body is made, if that put the output's schema into the instructions."""
 

@@ -16,6 +16,7 @@ from callboard.models.reasoning_tags import ReasoningFilter, without_reasoning
 from callboard.models.request import ModelRequest
 from callboard.models.transport.encoding import Json, dump, load_start
 from callboard.models.view import FunctionCall, Listener
+from callboard.team.prices import Reported
 
 BETWEEN_MESSAGES = "\n\n"
 _FEW_BYTES = 250
@@ -50,14 +51,15 @@ class StreamReader(ABC):
     def __init__(self, request: ModelRequest, listener: Listener) -> None:
         self.ended = False
         self.usage: Usage | None = None
+        """Of the request that is being read, as are the next three."""
+        self.reported = Reported()
         self.has_final_counts = False
         self.written = 0
         """The bytes of text, reasoning and arguments so far."""
         self.on_progress: Callable[[], None] = lambda: None
         """Called now and then, as `usage` and `written` grow."""
         self._written_when_told = 0
-        self.cache_writes = 0
-        """How many of the input tokens were written to a cache, for which some vendors charge more."""
+        self._written_before_pause = 0
         self.lesson: Json = {}
         """What the response gave away about its vendor."""
         self._request = request
@@ -69,6 +71,11 @@ class StreamReader(ABC):
     @property
     def has_text(self) -> bool:
         return bool(self._told)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """How much of the window the last request's input took. 0 if that is not known."""
+        return self.usage.input_tokens if self.usage else 0
 
     @abstractmethod
     def _take(self, event: Json) -> str | None:
@@ -115,6 +122,12 @@ class StreamReader(ABC):
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
 
+    def resume(self) -> None:
+        """Before the request for the rest, which has counts of its own."""
+        self._written_before_pause += self.written
+        self.ended, self.usage, self.reported, self.has_final_counts = False, None, Reported(), False
+        self.written = self._written_when_told = 0
+
     def answer(self) -> ParsedResponse:
         try:
             answer = self._assemble()
@@ -124,9 +137,8 @@ class StreamReader(ABC):
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the response was malformed") from None
         # A server may send all of it in the last event.
-        self.written = max(
-            self.written, len(answer.text) + sum([len(call.arguments) for call in answer.calls])
-        )
+        whole = len(answer.text) + sum([len(call.arguments) for call in answer.calls])
+        self.written = max(self.written, whole - self._written_before_pause)
         _drop_reasoning(answer)
         if not answer.calls and not answer.text.strip():
             raise AttemptFailed(Kind.EMPTY, "the response was empty")

@@ -35,6 +35,10 @@ class Vendor:
     """Each of the assistant's messages must carry `reasoning_content`."""
     stand_in_signature: str | None = None
     """Each message with calls must carry a thought signature. This one is accepted for calls that lack it."""
+    binds_thinking: bool = False
+    """Thinking is refused after a changed prompt, although the model's name does not say so."""
+    plain_parameter_names: bool = False
+    """The names of a tool's parameters have only ASCII letters, digits, `_`, `.` and `-`."""
     encrypts_on_request: bool = False
     """Reasoning can be replayed only if `include` asked for it."""
 
@@ -72,6 +76,7 @@ VENDORS: Mapping[VendorName, Vendor] = {
         hosts=("api.anthropic.com",),
         key_variable="ANTHROPIC_API_KEY",
         keeps_history=False,
+        plain_parameter_names=True,
         schema_apis=("messages",),
         schema_beside_tools=True,
     ),
@@ -119,6 +124,8 @@ _LESSONS: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"unexpected role 'user' after role 'tool'", {"user_may_follow_tool": False}),
     (r"tool call id.*length of 9|^3280 ", {"nine_character_call_ids": True}),
     (r"reasoning_content.*must be passed back", {"wants_reasoning_content": True}),
+    (r"bound to a different conversation", {"binds_thinking": True}),
+    (r"property keys should match pattern", {"plain_parameter_names": True}),
     (r"missing a thought_signature", {"stand_in_signature": _SKIP_SIGNATURE}),
     (
         r"cannot be combined with tool|function calling with a response mime type",

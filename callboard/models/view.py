@@ -40,6 +40,7 @@ class Result(Value):
     call: str
     text: str
     attachments: tuple[Attachment, ...] = ()
+    is_error: bool = False
 
 
 class Reminder(Value):
@@ -141,6 +142,11 @@ class Completion:
     form: RequestForm | None = None
     counted: int = 0
     """The input tokens that the server reported for the attempt that succeeded."""
+    size: int = 0
+    """How much of the window the prompt and this response take. `usage` adds up all requests."""
+    cache_writes: int = 0
+    """How many of the input tokens were written to the vendor's cache."""
+    answered_by: Model | None = None
 
 
 class ModelError(TurnFailed):
@@ -148,6 +154,8 @@ class ModelError(TurnFailed):
 
     may_lie_in_view = False
     """Whether the cause may be something in the view, which would fail every later turn too."""
+    is_unexplained = False
+    """Whether the server's words point at no cause, so that only an experiment can find it."""
     model = ""
     """The name of the last model that was tried."""
     form: RequestForm | None = None

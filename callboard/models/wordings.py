@@ -70,6 +70,7 @@ NATIVE_SUSPECTED = _any_of(
     r"encrypted|container|reasoning|thinking|signature|extra_content|item|input\[",
     r"no tool output found|approval request|server_tool_use|tool_result|citation",
 )
+SCHEMA_SUSPECTED = _any_of(r"schema|grammar|structured.output|(response|output|text).format")
 LASTING = _any_of(r"invalid|policy|not_found|unsupported|permission")
 """For an error inside a stream, which has no status."""
 

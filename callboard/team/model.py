@@ -29,6 +29,8 @@ VendorName = Literal[
     "generic",
 ]
 
+ANSWER_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+
 _RESERVED_SETTINGS = {
     name: advice
     for names, advice in {
@@ -76,12 +78,16 @@ class Price:
     output: float
     cached: float | None = None
     """For input that is read from the vendor's cache. By default, the same as other input."""
+    cache_write: float | None = None
+    """For input that the server says it wrote to its cache. By default, 1.25 times `input`."""
 
     def __post_init__(self) -> None:
         check_amount("Price: input", self.input)
         check_amount("Price: output", self.output)
         if self.cached is not None:
             check_amount("Price: cached", self.cached)
+        if self.cache_write is not None:
+            check_amount("Price: cache_write", self.cache_write)
 
 
 @dataclass(frozen=True)

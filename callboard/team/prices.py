@@ -1,79 +1,98 @@
 """What a model's tokens cost: by its own `Price`, or by the table that genai-prices bundles."""
 
-import os
-from functools import cache
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 from callboard.messages.errors import TeamError
 from callboard.messages.usage import Usage, rounded
-from callboard.team.model import Model
+from callboard.team.model import Model, Price
+from callboard.team.price_table import Listing, listing_of, reader_of
 
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, Provider
-
-_SELF_HOSTED = ("vllm", "llama.cpp", "ollama")
-_PROVIDERS = {"gemini": "google", "xai": "x-ai"}
-"""The table's names for our vendors, where they differ."""
+# What the vendors that charge for writing to their cache take, as multiples.
+_WRITE_OVER_INPUT = 1.25
+_HOUR_OVER_WRITE = 1.6
 
 
-def priced(model: Model, usage: Usage, cache_writes: int = 0) -> Usage:
-    """One request's usage with its cost. `cache_writes` of its input tokens were written to a cache."""
-    cached, cost = min(usage.cached_tokens, usage.input_tokens), None
-    if price := model.price:
-        rate = price.input if price.cached is None else price.cached
-        fresh = usage.input_tokens - cached
-        cost = rounded((fresh * price.input + cached * rate + usage.output_tokens * price.output) / 1e6)
+@dataclass(slots=True)
+class Reported:
+    """What a server said of one request, beyond its totals."""
+
+    counts: Mapping[str, Any] = field(default_factory=dict)
+    """Its `usage`, as it came."""
+    tier: object = None
+    searches: Mapping[str, int] = field(default_factory=dict)
+    """Those that `counts` leaves out, by the table's names for them."""
+
+    @property
+    def cache_writes(self) -> int:
+        details = self.counts.get("input_tokens_details") or self.counts.get("prompt_tokens_details")
+        return _count(self.counts, "cache_creation_input_tokens") or _count(details, "cache_write_tokens")
+
+
+def _count(counts: object, name: str) -> int:
+    found = counts.get(name) if isinstance(counts, Mapping) else None
+    return max(found, 0) if isinstance(found, int) else 0
+
+
+def priced(model: Model, usage: Usage, reported: Reported | None = None) -> Usage:
+    """One request's usage with its cost."""
+    cost = None
+    if model.price:
+        cost = _own_cost(model.price, usage, reported or Reported())
     elif listing := listing_of(model):
-        cost = _listed_cost(listing, model, usage, cached, cache_writes)
+        cost = _listed_cost(listing, model, usage, reported or Reported())
     return usage.model_copy(update={"cost": cost})
 
 
-def _listed_cost(
-    listing: "tuple[Provider, ModelInfo]", model: Model, usage: Usage, cached: int, cache_writes: int
-) -> float | None:
+def _own_cost(price: Price, usage: Usage, reported: Reported) -> float:
+    cached = min(usage.cached_tokens, usage.input_tokens)
+    written = min(reported.cache_writes, usage.input_tokens - cached)
+    for_an_hour = min(_count(reported.counts.get("cache_creation"), "ephemeral_1h_input_tokens"), written)
+    write_rate = price.input * _WRITE_OVER_INPUT if price.cache_write is None else price.cache_write
+    millionths = (
+        (usage.input_tokens - cached - written) * price.input
+        + cached * (price.input if price.cached is None else price.cached)
+        + (written - for_an_hour + for_an_hour * _HOUR_OVER_WRITE) * write_rate
+        + usage.output_tokens * price.output
+    )
+    return rounded(millionths / 1e6)
+
+
+def _listed_cost(listing: Listing, model: Model, usage: Usage, reported: Reported) -> float | None:
     import genai_prices
 
     provider, listed = listing
-    tier = model.settings.get("service_tier")
-    try:
-        counts = genai_prices.Usage(
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=cached,
-            cache_write_tokens=cache_writes,
-        )
-        found = listed.calc_price(counts, provider, price_context={"service_tier": tier} if tier else None)
-    except ValueError:  # Counts that contradict each other must not cost the answer.
-        return None
-    return rounded(float(found.total_price))
-
-
-def listing_of(model: Model) -> "tuple[Provider, ModelInfo] | None":
-    """The first look-up loads the table, which takes a moment."""
-    if model.price or model.vendor in _SELF_HOSTED:
-        return None
-    variable = "ANTHROPIC_BASE_URL" if model.api == "messages" else "OPENAI_BASE_URL"
-    return _listing(model.name, model.vendor, model.base_url or os.environ.get(variable, "").strip())
-
-
-@cache
-def _listing(name: str, vendor: str | None, url: str) -> "tuple[Provider, ModelInfo] | None":
-    from genai_prices.data_snapshot import get_snapshot
-
-    table = get_snapshot()
-    # A server that the table does not know is taken for a gateway to the vendor, or to the model's maker.
-    for clue in (
-        (None, None, url),
-        (None, _PROVIDERS.get(vendor or "", vendor), None),
-        (name.lower(), None, None),
-    ):
-        try:
-            provider = table.find_provider(*clue)
-        except LookupError:
-            continue
-        listed = provider.find_model(name.lower(), all_providers=table.providers)
-        return (provider, listed) if listed else None
+    terms = {
+        "service_tier": reported.tier or model.settings.get("service_tier"),
+        "speed": reported.counts.get("speed") or model.settings.get("speed"),
+    }
+    context: Any = {name: value for name, value in terms.items() if isinstance(value, str)}
+    # The totals are ours, since they may be estimates, or hold reasoning that the server counts apart.
+    totals = {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cache_read_tokens": min(usage.cached_tokens, usage.input_tokens),
+    }
+    written = {"cache_write_tokens": reported.cache_writes}  # A gateway may give them in Anthropic's words.
+    for counts in ({**written, **_details(model, reported), **reported.searches, **totals}, totals):
+        with suppress(ValueError):  # Details that contradict the totals must not make the call free.
+            found = listed.calc_price(
+                genai_prices.Usage(**{name: count for name, count in counts.items() if count}),
+                provider,
+                price_context=context or None,
+            )
+            return rounded(float(found.total_price))
     return None
+
+
+def _details(model: Model, reported: Reported) -> dict[str, Any]:
+    if reported.counts:
+        reader, layout = reader_of(model.api)
+        with suppress(ValueError):
+            return vars(reader.extract_usage({"usage": reported.counts}, api_flavor=layout)[1])
+    return {}
 
 
 def check_priced(model: Model | None, limit: str) -> None:

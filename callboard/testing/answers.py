@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from callboard.team.names import tool_name
 
-USAGE_KEYS = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
+USAGE_KEYS = ("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class Answer:
     phase: str | None = None
     refusal: str | None = None
     usage: Mapping[str, int] | None = None
-    """Replaces any of `input_tokens`, `cached_tokens`, `output_tokens` and `reasoning_tokens`."""
+    """Replaces any of the counts in `USAGE_KEYS`."""
     delay: float = 0
     """Seconds before the first byte."""
     chunk_delay: float = 0

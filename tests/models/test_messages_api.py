@@ -214,3 +214,54 @@ async def test_on_ray_the_sdk_is_imported_by_the_actor_and_a_token_provider_runs
         await chat.send("Hi")
     assert (caught.value.code, (await chat.send("Hi")).text) == ("quota", "Hello.")
     assert int(emulator.requests[-1].headers["Authorization"].rpartition("-")[2]) != os.getpid()
+
+
+@pytest.mark.parametrize("change", ["instructions", "tools", "history"])
+async def test_thinking_is_left_out_once_what_came_before_it_has_changed(claude, change):
+    thought = Answer("Found.", reasoning="Hmm.", hosted=["web_search_call"])
+    server, session = claude(*[thought] * 4, name="claude-sonnet-5-5")
+    await session.say()
+    await session.say()
+    changed = {"instructions": {"instructions": "Be kind."}, "tools": {"tools": []}, "history": {}}[change]
+    if change == "history":
+        session.view[2] = user("Clipped")
+    await session.say(**changed)
+    await session.say(**changed)
+    kept = int(change == "history")
+    assert [len(request.texts("reasoning")) for request in server.requests] == [0, 1, kept, kept + 1]
+    assert len(server.requests[-1].texts("hosted")) == 3 and not server.refusals
+
+
+async def test_an_older_model_keeps_its_thinking_under_new_instructions(claude):
+    server, session = claude(
+        call("lookup", order="7"), "Shipped.", name="claude-haiku-4-5", settings=THINKING
+    )
+    await session.step(user("Where?"))
+    await session.step(instructions="Be kind.")
+    assert server.requests[-1].texts("reasoning") and "thinking" in server.requests[-1].body
+
+
+async def test_the_container_goes_back_for_as_long_as_the_turn_lasts(claude):
+    running = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": "{}"}
+    server, session = claude(Answer(hosted=[running], calls=[call("lookup", order="7")]), "Done.", "Yes.")
+    await session.say()
+    await session.say("Sure?")
+    assert ["container" in request.body for request in server.requests] == [False, True, False]
+    assert server.requests[1].texts("hosted") and not server.refusals
+
+
+async def test_a_failed_result_is_marked(claude):
+    server, session = claude("Sorry.")
+    output, result = answered_call("toolu_1")
+    await session.step(user("Where?"), output, result.model_copy(update={"is_error": True}))
+    assert server.requests[0].body["messages"][-1]["content"][0]["is_error"] is True
+
+
+@pytest.mark.parametrize("kind", ["image", "file"])
+async def test_an_image_is_sent_as_the_type_that_it_has(claude, kind):
+    data = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(20)).decode()
+    server, session = claude("A square.")
+    await session.step(
+        user("What?", attachments=[Attachment(kind=kind, url=f"data:image/jpeg;base64,{data}")])
+    )
+    assert server.requests[0].last.attachments == (f"data:image/png;base64,{data}",)

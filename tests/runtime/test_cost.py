@@ -18,7 +18,8 @@ from callboard import (
     Usage,
     Worker,
 )
-from callboard.team.prices import listing_of, priced
+from callboard.team.price_table import listing_of
+from callboard.team.prices import Reported, priced
 from callboard.testing import Answer, assign, call, faults
 
 MILLION = {"input_tokens": 1_000_000, "output_tokens": 0}
@@ -51,7 +52,8 @@ def test_the_table_is_asked_about_the_server_that_charges(monkeypatch):
 
 def test_cache_writes_and_the_service_tier_change_the_price():
     used, claude = Usage(input_tokens=10_000), Model("claude-sonnet-4-5", api="messages")
-    assert priced(claude, used, cache_writes=10_000).cost == pytest.approx(1.25 * priced(claude, used).cost)
+    written = Reported({"input_tokens": 0, "cache_creation_input_tokens": 10_000, "output_tokens": 0})
+    assert priced(claude, used, written).cost == pytest.approx(1.25 * priced(claude, used).cost)
     flex = Model("gpt-5.4-mini", settings={"service_tier": "flex"})
     assert priced(flex, used).cost < priced(Model("gpt-5.4-mini"), used).cost
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from callboard import Agent
-from callboard.testing import call, faults, script
+from callboard.testing import Answer, call, faults, script
 
 PROGRAM = """
 import sys
@@ -57,6 +57,29 @@ async def test_a_wrong_setting_turns_tracing_off_and_not_the_team(start, monkeyp
     runtime = await start(Agent("a"), play=lambda request: "ok")
     assert (await runtime.conversation().send("hi")).text == "ok"
     assert "an OTEL_* setting is wrong" in caplog.text
+
+
+FALLBACK = """
+import sys
+from callboard import Agent, Model, Retries, Team
+
+spare = Model("m", base_url=sys.argv[1], api="chat", vendor="mistral")
+once = Retries(attempts=1)
+model = Model("m", base_url=sys.argv[1], api="chat", vendor="xai", fallback=spare, retries=once)
+for _ in range(2):
+    Team(Agent("a"), model=model).run("Hi", address="inline")
+"""
+
+
+def test_a_span_names_the_provider_that_answered_as_the_conventions_do(emulator, tmp_path):
+    written = Answer("Hi.", usage={"input_tokens": 9, "cache_write_tokens": 5})
+    emulator.play = script(a=[written, faults.server_error(503), "Hi."])
+    command, env = [sys.executable, "-c", FALLBACK, emulator.base_url], {"OTEL_TRACES_EXPORTER": "console"}
+    out = subprocess.check_output(command, env=os.environ | env, cwd=tmp_path, text=True)
+    spans = json.loads("[" + out.replace("\n}\n{", "},{") + "]")
+    calls = [span["attributes"] for span in spans if span["name"] == "chat m"]
+    assert [one["gen_ai.provider.name"] for one in calls] == ["x_ai", "mistral_ai"]
+    assert [one["gen_ai.usage.cache_creation.input_tokens"] for one in calls] == [5, 0]
 
 
 WORKFLOW = """

@@ -62,6 +62,9 @@ def test_a_tool_loop_with_thinking(server, messages, streamed):
 
 
 TIFF = {"type": "image", "source": {"type": "base64", "media_type": "image/tiff", "data": "AAAA"}}
+PNG_AS_JPEG = TIFF | {"source": {"type": "base64", "media_type": "image/jpeg", "data": "iVBORw0KGgoAAAAA"}}
+RUNNING = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {}}
+UNIONS = {"properties": {f"field_{n}": {"type": ["string", "null"]} for n in range(17)}}
 MARKED = TEXT | {"cache_control": {"type": "ephemeral"}}
 BROKEN = {
     "unknown_parameter": fields(extra_body={"stream_options": {}}),
@@ -79,6 +82,13 @@ BROKEN = {
     "missing_thinking": fields(USER, said(USE), told(RESULT), **THINKING),
     "thinking_budget": fields(max_tokens=1000, **THINKING),
     "wrong_media_type": fields(told(TIFF)),
+    "wrong_image_type": fields(told(PNG_AS_JPEG)),
+    "missing_container": fields(USER, said(RUNNING, USE), told(RESULT)),
+    "root_combinator": fields(tools=[{"name": "lookup", "input_schema": {"type": "object", "anyOf": []}}]),
+    "property_name": fields(
+        tools=[{"name": "a", "input_schema": {"type": "object", "properties": {"$top": {}}}}]
+    ),
+    "too_many_unions": fields(output_config={"format": {"type": "json_schema", "schema": UNIONS}}),
     "too_many_breakpoints": fields(told(*[MARKED] * 5)),
     "tool_schema": fields(tools=[{"name": "lookup", "input_schema": {}}]),
     "strict_schema": fields(output_config={"format": {"type": "json_schema", "schema": {"type": "object"}}}),
@@ -113,3 +123,12 @@ def test_overload(server, messages, fault):
     with pytest.raises(anthropic.APIStatusError) as caught:
         list(messages.create(**fields(stream=True)))
     assert caught.value.body["error"]["type"] == "overloaded_error"
+
+
+def test_the_newer_models_bind_thinking_to_what_came_before(server, messages):
+    newer = {"model": "claude-sonnet-5-5", **THINKING}
+    history = USER, said(*messages.create(**fields(system="One.", **newer)).content), USER
+    messages.create(**fields(*history, system="One.", **newer))
+    with pytest.raises(anthropic.BadRequestError, match="bound to a different conversation"):
+        messages.create(**fields(*history, system="Two.", **newer))
+    assert [refusal.rule for refusal in server.refusals] == ["changed_prefix"]

@@ -117,7 +117,7 @@ def _record(job: JobContext, completion: Completion, *, public: bool) -> None:
             refs=tuple(new_id("call") for _ in output.calls),
             cursor=completion.cursor,
             conversation=job.conversation,
-            tokens=completion.usage.total_tokens,
+            tokens=completion.size,
             input_tokens=completion.counted or None,
         )
     )

@@ -18,7 +18,6 @@ from callboard.actors.session.session import Session
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Warned
 from callboard.messages.transcript import Entry
-from callboard.models.diagnosis import ANSWER_LIMITS
 from callboard.models.view import (
     Completer,
     Completion,
@@ -34,7 +33,7 @@ from callboard.models.view import (
     ToolSpec,
 )
 from callboard.team.context import ModelCall
-from callboard.team.model import Model
+from callboard.team.model import ANSWER_LIMITS, Model
 
 _COMPACTIONS = 2
 _SUMMARY_TOKENS = 4_096

@@ -4,8 +4,10 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
-from callboard.messages.transcript import Attachment
+from callboard.messages.transcript import Attachment, image_type_of
+from callboard.models.anthropic import thinking
 from callboard.models.rendering import GO_ON, OPENING, Message, unshown
 from callboard.models.request import ModelRequest
 from callboard.models.schemas import for_the_wire
@@ -19,7 +21,8 @@ _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _DATA_URL = re.compile(r"data:([^;,]{1,100})[^,]{0,200};base64,")
 _LONGEST_TEXT = 6_000_000
 """Text has to be decoded whole, and more would fit no window."""
-_THINKING = ("thinking", "redacted_thinking")
+_MOST_UNIONS = 16
+"""In an output's schema."""
 
 
 def body(request: ModelRequest) -> Json:
@@ -29,15 +32,11 @@ def body(request: ModelRequest) -> Json:
         {"cache_control": cache} if cache and "cache_control" not in request.vendor.unsupported_fields else {}
     )
     messages = _messages(request.messages)
-    # Two cache breakpoints: what all of the agent's conversations share, and all of this one.
-    messages[-1]["content"][-1] |= mark
-    thinking = settings.get("thinking") or {}
-    if thinking.get("type") == "enabled" and _began_without_thinking(messages):
-        del settings["thinking"]
-    limit = ANSWER_TOKENS + thinking.get("budget_tokens", 0)
+    asked = settings.get("thinking") or {}
     fields = {
-        "max_tokens": limit,
+        "max_tokens": ANSWER_TOKENS + asked.get("budget_tokens", 0),
         **settings,
+        **in_container(settings, _open_container(request.messages)),
         "model": request.model.name,
         "messages": messages,
         "stream": True,
@@ -50,9 +49,30 @@ def body(request: ModelRequest) -> Json:
         fields["system"] = [{"type": "text", "text": instructions, **mark}]
     tools = [
         {"name": tool.name, "description": tool.description, "input_schema": for_the_wire(tool.parameters)[0]}
-        for tool in request.prompt.tools
+        for tool in request.tools.specs
     ]
-    return request.finished(fields, tools)
+    thinking.keep_valid(request.finished(fields, tools), request)
+    # Two cache breakpoints: what all of the agent's conversations share, and all of this one.
+    messages[-1]["content"][-1] |= mark
+    if asked.get("type") == "enabled" and _began_without_thinking(messages):
+        del fields["thinking"]
+    return fields
+
+
+def in_container(fields: Json, id: str | None) -> Json:
+    """The field that names a container, with the skills that the settings may ask for."""
+    given = fields.get("container")
+    return {"container": {**given, "id": id} if isinstance(given, dict) else id} if id else {}
+
+
+def _open_container(messages: list[Message]) -> str | None:
+    """Hosted code may be waiting for the results of this turn's calls. Later, its container expires."""
+    for message in reversed(messages):
+        if message.role == "assistant" and not message.calls:
+            break
+        if message.native and (id := message.native.get("container")):
+            return str(id)
+    return None
 
 
 def _enforced_schema(request: ModelRequest) -> Json | None:
@@ -62,7 +82,16 @@ def _enforced_schema(request: ModelRequest) -> Json | None:
     from anthropic import transform_schema
 
     schema, strict = for_the_wire(request.prompt.output.schema)
-    return transform_schema(schema) if strict else None
+    return transform_schema(schema) if strict and _unions(schema) <= _MOST_UNIONS else None
+
+
+def _unions(node: Any) -> int:
+    if isinstance(node, list):
+        return sum(map(_unions, node))
+    if not isinstance(node, dict):
+        return 0
+    is_union = any(isinstance(node.get(name), list) for name in ("anyOf", "type"))
+    return is_union + sum(map(_unions, node.values()))
 
 
 def _messages(rendered: list[Message]) -> list[Json]:
@@ -72,7 +101,7 @@ def _messages(rendered: list[Message]) -> list[Json]:
         role = "assistant" if message.role == "assistant" else "user"
         if not (blocks := list(_blocks(message))):
             continue
-        if messages[-1]["role"] == role and blocks[0]["type"] in _THINKING:  # It must open its message.
+        if messages[-1]["role"] == role and blocks[0]["type"] in thinking.KINDS:  # It must open its message.
             messages.append({"role": "user", "content": []})
         if messages[-1]["role"] == role:
             messages[-1]["content"] += blocks
@@ -90,7 +119,7 @@ def _began_without_thinking(messages: list[Json]) -> bool:
     index = len(messages) - 1
     while messages[index]["content"][0]["type"] == "tool_result":
         index -= 2
-    return index + 1 < len(messages) and messages[index + 1]["content"][0]["type"] not in _THINKING
+    return index + 1 < len(messages) and messages[index + 1]["content"][0]["type"] not in thinking.KINDS
 
 
 def _blocks(message: Message) -> Iterator[Json]:
@@ -100,6 +129,7 @@ def _blocks(message: Message) -> Iterator[Json]:
             "type": "tool_result",
             "tool_use_id": message.answers,
             **({"content": content} if content else {}),
+            **({"is_error": True} if message.is_error else {}),
         }
     elif items := message.native_items("tool_use"):
         calls = iter(message.calls)
@@ -145,6 +175,9 @@ def _source(attachment: Attachment) -> Json | None:
     if not (head := _DATA_URL.match(url)):
         return None
     media_type = head[1].lower()
+    if media_type.startswith("image/"):  # Also of a file, which is sent as an image all the same.
+        with suppress(ValueError):
+            media_type = image_type_of(base64.b64decode(url[head.end() : head.end() + 16])) or media_type
     if media_type in (*_IMAGES, "application/pdf"):
         return {"type": "base64", "media_type": media_type, "data": by_reference(url, head.end())}
     if (media_type.startswith("text/") or media_type == "application/json") and len(url) <= _LONGEST_TEXT:

@@ -3,6 +3,8 @@
 from callboard.messages.transcript import Citation
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed, well_formed_json
+from callboard.models.anthropic import thinking
+from callboard.models.anthropic.messages_body import in_container
 from callboard.models.failures import AttemptFailed, Kind, check_finish_reason, cut_off, reported
 from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import BETWEEN_MESSAGES, ParsedResponse, StreamReader, calls_from
@@ -23,8 +25,14 @@ class MessagesReader(StreamReader):
         self._counts: Json = {}
         self._ending: Json = {}
         self._pauses = 0
-        self._used_before_pause = Usage()
-        self._written_before_pause = 0
+        self._first_count = 0
+        self._container: str | None = None
+        self._body: Json = {}
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The final count has the prompt once more for each hosted tool that ran."""
+        return self._first_count or super().prompt_tokens
 
     def _take(self, event: Json) -> str | None:
         match event.get("type"):
@@ -39,10 +47,13 @@ class MessagesReader(StreamReader):
                     return (BETWEEN_MESSAGES if is_new else "") + str(block.get("text", ""))
             case "message_start":
                 self._count(event["message"].get("usage"))
+                self._note_container(event["message"])
+                self._first_count = self.usage.input_tokens if self.usage else 0
                 self.has_final_counts = False
                 self.on_progress()
             case "message_delta":
                 self._ending |= without_nulls(event["delta"])
+                self._note_container(event["delta"])
                 self._count(event.get("usage"))
                 self.has_final_counts = bool(event.get("usage"))
             case "message_stop":
@@ -60,13 +71,16 @@ class MessagesReader(StreamReader):
             block.setdefault("citations", []).append(delta["citation"])
         return delta.get("text")
 
+    def _note_container(self, holder: Json) -> None:
+        self._container = (holder.get("container") or {}).get("id") or self._container
+
     def _count(self, counts: Json | None) -> None:
         """Each count is a total so far, and `input_tokens` leaves out all that touches the cache."""
         self._counts |= without_nulls(counts or {})
         count = self._counts.get
         cached = count("cache_read_input_tokens", 0)
-        self.cache_writes = self._written_before_pause + count("cache_creation_input_tokens", 0)
-        self.usage = self._used_before_pause + Usage(
+        self.reported.counts = self._counts
+        self.usage = Usage(
             input_tokens=count("input_tokens", 0) + count("cache_creation_input_tokens", 0) + cached,
             output_tokens=count("output_tokens", 0),
             cached_tokens=cached,
@@ -74,6 +88,7 @@ class MessagesReader(StreamReader):
         )
 
     def _continue(self, body: Json) -> Json | None:
+        self._body = body
         if self._ending.get("stop_reason") != "pause_turn":
             return None
         if any(block["type"] == "tool_use" for block in self._blocks):  # It goes on after their results.
@@ -81,11 +96,9 @@ class MessagesReader(StreamReader):
             return None
         if (pauses := self._pauses + 1) > _MOST_PAUSES:
             raise cut_off(f"the server paused it {pauses} times")
-        container = {"container": self._ending["container"]["id"]} if "container" in self._ending else {}
-        self.ended, self._pauses, self._counts, self._ending = False, pauses, {}, {}
-        self._used_before_pause, self._written_before_pause = self.usage or Usage(), self.cache_writes
+        self._pauses, self._counts, self._ending = pauses, {}, {}
         so_far = {"role": "assistant", "content": well_formed_json(self._items())}
-        return {**body, **container, "messages": [*body["messages"], so_far]}
+        return {**body, **in_container(body, self._container), "messages": [*body["messages"], so_far]}
 
     def _assemble(self) -> ParsedResponse:
         if self._ending.get("stop_reason") == "refusal":
@@ -101,7 +114,9 @@ class MessagesReader(StreamReader):
         )
         items = self._items()
         is_plain = all(item["type"] in ("text", "tool_use") and not item.get("citations") for item in items)
-        native = {} if is_plain else {"items": items}
+        native: Json = {} if is_plain else {"items": thinking.marked(items, self._body)}
+        if self._container and calls:
+            native = {"items": items, **native, "container": self._container}
         text = BETWEEN_MESSAGES.join(passages)
         return ParsedResponse(text, calls, citations, native, final=passages[-1] if passages else "")
 

@@ -27,7 +27,7 @@ def body(request: ModelRequest) -> Json:
     }
     if output_format:
         fields["response_format"] = {"type": "json_schema", "json_schema": output_format}
-    tools: list[Json] = [{"type": "function", "function": function_of(one)} for one in request.prompt.tools]
+    tools: list[Json] = [{"type": "function", "function": function_of(one)} for one in request.tools.specs]
     return request.finished(fields, tools)
 
 
@@ -107,8 +107,11 @@ class ChatReader(StreamReader):
     def _take(self, event: Json) -> str | None:
         if event.get("error") or event.get("object") == "error":
             raise reported(event)
+        if "service_tier" in event:
+            self.reported.tier = event["service_tier"] or self.reported.tier
         if event.get("usage"):
             self.usage = usage_from(event["usage"], "prompt_tokens", "completion_tokens")
+            self.reported.counts = event["usage"]
         if not event.get("choices"):
             self.has_final_counts = self.usage is not None
             return None

@@ -40,9 +40,7 @@ def body(request: ModelRequest) -> Json:
         fields["text"] = {**fields.get("text", {}), "format": {"type": "json_schema", **output_format}}
     if vendor.encrypts_on_request and _ENCRYPTED_REASONING not in (include := fields.get("include") or []):
         fields["include"] = [*include, _ENCRYPTED_REASONING]
-    return request.finished(
-        fields, [{"type": "function", **function_of(one)} for one in request.prompt.tools]
-    )
+    return request.finished(fields, [{"type": "function", **function_of(one)} for one in request.tools.specs])
 
 
 def _items(message: Message) -> Iterator[Json]:
@@ -122,6 +120,9 @@ class ResponsesReader(StreamReader):
             self._response = event["response"]
             self._ending = self._response.get("status") or kind.removeprefix("response.")
             self.usage = usage_from(self._response.get("usage"), "input_tokens", "output_tokens")
+            self.reported.counts = self._response.get("usage") or {}
+            self.reported.tier = self._response.get("service_tier")
+            self.reported.searches = _searches(max(self._items, self._response.get("output") or [], key=len))
         elif kind == "error" or event.get("error"):
             raise reported(event)
         else:
@@ -180,6 +181,17 @@ class ResponsesReader(StreamReader):
         if has_citations or any(kind != "function_call" for kind in after_text):
             return {"items": [_to_keep(item) for item in items]}
         return {"phase": items[0]["phase"]} if items and items[0].get("phase") else {}
+
+
+def _searches(items: list[Json]) -> dict[str, int]:
+    """Each has a fee. Opening a page that was found has none."""
+    kinds = [
+        item.get("type") for item in items if (item.get("action") or {}).get("type", "search") == "search"
+    ]
+    return {
+        "web_searches": kinds.count("web_search_call"),
+        "storage_searches": kinds.count("file_search_call"),
+    }
 
 
 def _text_of(items: list[Json]) -> tuple[str, tuple[Citation, ...]]:

@@ -37,6 +37,8 @@ class EndpointClient:
         self.input_rates: dict[str, float | None] = {}
         self.dialects: dict[str, Vendor] = {}
         """By model, since one proxy may front several vendors."""
+        self.refused_schemas: set[str] = set()
+        """The digests of tools' schemas that the server would not take."""
         self.proven_states: set[tuple[str, str]] = set()
         """Each model and state mode for which the server was seen to keep history."""
         self.proving = asyncio.Lock()

@@ -83,7 +83,10 @@ class ChatExchange(ApiExchange):
         apart = used["reasoning_tokens"] if self.service.vendor.reasoning_counted_apart else 0
         return {
             "prompt_tokens": used["input_tokens"],
-            "prompt_tokens_details": {"cached_tokens": used["cached_tokens"]},
+            "prompt_tokens_details": {
+                "cached_tokens": used["cached_tokens"],
+                "cache_write_tokens": used["cache_write_tokens"],
+            },
             "completion_tokens": used["output_tokens"] - apart,
             "completion_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
             "total_tokens": used["input_tokens"] + used["output_tokens"],

@@ -10,7 +10,13 @@ from callboard.testing.request import Kind, Seen
 from callboard.testing.wire import tokens
 from callboard.testing.wire.errors import Json, messages_error, require
 from callboard.testing.wire.exchange import ApiExchange, Frame, Rendering, cut, deltas
-from callboard.testing.wire.messages_rules import blocks_of, check_messages, is_thinking
+from callboard.testing.wire.messages_rules import (
+    blocks_of,
+    check_messages,
+    is_thinking,
+    leaves_code_waiting,
+    signature,
+)
 from callboard.testing.wire.store import new_id
 
 _STOP_REASONS = {"max_output_tokens": "max_tokens", "content_filter": "refusal"}
@@ -41,6 +47,8 @@ class MessagesExchange(ApiExchange):
         }
         if stop["stop_reason"] == "refusal":
             stop["stop_details"] = {"type": "refusal", "category": None, "explanation": answer.refusal}
+        if leaves_code_waiting(blocks):
+            stop["container"] = {"id": new_id("container"), "expires_at": "2100-01-01T00:00:00Z"}
         head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": self.request.model}
         usage = self._usage(answer)
         body = {**head, "content": list(map(_whole, blocks)), **stop, "usage": usage}
@@ -60,8 +68,11 @@ class MessagesExchange(ApiExchange):
 
     def _blocks(self, answer: Answer) -> Iterator[Json]:
         if answer.reasoning is not None:
-            signature = self.service.store.sign(f"{self.request.model} {answer.reasoning}")
-            yield {"type": "thinking", "thinking": answer.reasoning, "signature": signature}
+            body = self.request.body
+            # The rest of a paused response belongs to the same message.
+            earlier = body["messages"][: -1 if body["messages"][-1]["role"] == "assistant" else None]
+            signed = signature(answer.reasoning, body, earlier, self.service.store)
+            yield {"type": "thinking", "thinking": answer.reasoning, "signature": signed}
         if answer.commentary:
             yield {"type": "text", "text": answer.commentary}
         for hosted in answer.hosted:
@@ -74,9 +85,16 @@ class MessagesExchange(ApiExchange):
     def _usage(self, answer: Answer) -> Json:
         used = tokens.usage(self.request, answer)
         cached = used["cached_tokens"] if "cache_control" in json.dumps(self.request.body) else 0
+        written = used["cache_write_tokens"]
+        mark = blocks_of(self.request.body["messages"][-1]["content"])[-1].get("cache_control") or {}
+        for_an_hour = written if mark.get("ttl") == "1h" else 0
         return {
-            "input_tokens": used["input_tokens"] - cached,
-            "cache_creation_input_tokens": 0,
+            "input_tokens": used["input_tokens"] - cached - written,
+            "cache_creation_input_tokens": written,
+            "cache_creation": {
+                "ephemeral_5m_input_tokens": written - for_an_hour,
+                "ephemeral_1h_input_tokens": for_an_hour,
+            },
             "cache_read_input_tokens": cached,
             "output_tokens": used["output_tokens"],
             "output_tokens_details": {"thinking_tokens": used["reasoning_tokens"]},

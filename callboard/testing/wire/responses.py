@@ -99,7 +99,10 @@ class ResponsesExchange(ApiExchange):
         used = tokens.usage(self.request, answer)
         return {
             "input_tokens": used["input_tokens"],
-            "input_tokens_details": {"cached_tokens": used["cached_tokens"], "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": used["cached_tokens"],
+                "cache_write_tokens": used["cache_write_tokens"],
+            },
             "output_tokens": used["output_tokens"],
             "output_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
             "total_tokens": used["input_tokens"] + used["output_tokens"],

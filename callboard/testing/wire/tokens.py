@@ -26,6 +26,7 @@ def usage(request: Request, answer: Answer) -> dict[str, int]:
     return {
         "input_tokens": _preamble(request) + sum(sizes),
         "cached_tokens": _preamble(request) + sum(sizes[: spoken[-1]]) if spoken else 0,
+        "cache_write_tokens": 0,
         "output_tokens": reasoning + sum(map(_tokens, said)),
         "reasoning_tokens": reasoning,
         **(answer.usage or {}),
