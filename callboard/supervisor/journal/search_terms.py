@@ -4,6 +4,7 @@ They are made here, and not by each database, so that both find the same. A term
 index holds no text, and no query can be mistaken for the database's own syntax.
 """
 
+import functools
 import hashlib
 import re
 import unicodedata
@@ -16,9 +17,25 @@ _UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
     "\u2600-\u27bf\U0001f300-\U0001f3fa\U0001f400-\U0001faff"
 )
-_WORD = re.compile(rf"([{_UNSPACED}]+)|[^\W_{_UNSPACED}]+")
-_INVISIBLE = "\u00ad\u2060"
-"""A soft hyphen and a word joiner stand inside a word, and nobody types them into a search."""
+_IGNORED = re.compile(
+    "(?<![иИуУіІ])[\u0306\u0308]"  # With these marks, those are other letters: й, ў, ї.
+    "|[\u0300-\u0305\u0307\u0309-\u036f\u1ab0-\u1aff\u1dc0-\u1dff\u20d0-\u20ff\ufe20-\ufe2f"
+    # Hebrew, Arabic and Syriac are mostly written without their vowels.
+    "\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7\u0610-\u061a\u064b-\u065f\u0670"
+    "\u06d6-\u06ed\u0730-\u074a"
+    # A soft hyphen, a word joiner and a variation selector cannot be seen, and nobody types them.
+    "\u00ad\u2060\u180b-\u180d\ufe00-\ufe0f\U000e0100-\U000e01ef]"
+)
+"""Accents and their like. Any other mark, such as a vowel sign, a tone or voicing, makes another word."""
+_LETTER = rf"[^\W_{_UNSPACED}]"
+_ASCII_WORD = re.compile("[a-z0-9]+")
+
+
+@functools.cache
+def _word() -> re.Pattern[str]:
+    """Python counts no mark as part of a word, and has no class for marks."""
+    marks = "".join(one for one in map(chr, range(0x300, 0x1F000)) if unicodedata.category(one)[0] == "M")
+    return re.compile(rf"([{_UNSPACED}]+)|{_LETTER}+(?:(?![\0-\x7f])[{marks}]+{_LETTER}*)*")
 
 
 def terms(texts: Iterable[str], *, owner: str | None, status: str | None) -> list[str]:
@@ -30,9 +47,9 @@ def terms(texts: Iterable[str], *, owner: str | None, status: str | None) -> lis
 
 def words_of(text: str) -> Iterator[str]:
     """Without case and accents."""
-    if not text.isascii():
-        marked = unicodedata.normalize("NFKD", text)
-        marks = (letter for letter in set(marked) if unicodedata.category(letter).startswith("M"))
-        text = marked.translate(dict.fromkeys(map(ord, chain(marks, _INVISIBLE))))
-    for found in _WORD.finditer(text.casefold()):
+    if text.isascii():
+        yield from _ASCII_WORD.findall(text.lower())
+        return
+    plain = _IGNORED.sub("", unicodedata.normalize("NFKD", text))
+    for found in _word().finditer(unicodedata.normalize("NFC", plain.casefold())):
         yield from chain(found[0], map("".join, pairwise(found[0]))) if found[1] else [found[0]]
