@@ -16,6 +16,15 @@ from callboard.messages.values import Value, well_formed
 
 _KEPT_LINES = 2_000
 _RAYS_OWN = (b"RAY_", b"CUDA_VISIBLE_DEVICES")
+TOKEN = "RAY_AUTH_TOKEN"
+EMBEDDED_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this means loopback on Linux too.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the folder, .env and all.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+"""What the embedded Ray is started with, beside its token. Its workers inherit them."""
 
 
 class Environment(Value):
@@ -49,6 +58,8 @@ class Environment(Value):
             for name in [name for name in os.environ if not os.fsencode(name).startswith(_RAYS_OWN)]:
                 if os.fsencode(name) not in self.environment:
                     del os.environ[name]
+            for name in (TOKEN, *EMBEDDED_SETTINGS):  # Ray has read these. Tools get the caller's own.
+                os.environ.pop(name, None)
             with suppress(OSError):
                 os.chdir(self.folder)
             sys.path[:] = dict.fromkeys([*map(os.fsdecode, self.import_path), *sys.path])

@@ -1,7 +1,7 @@
 """A private Ray for this process: on loopback only, behind a token, and contacting nobody.
 
-Ray has no public switch for some of this, so its version is pinned and the private parts that are
-overridden here are checked for first.
+Ray has no public switch for some of this. So private parts of it are overridden, and only the version
+in which they were checked is started. Other versions can be joined.
 """
 
 import atexit
@@ -12,6 +12,8 @@ import secrets
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -20,16 +22,11 @@ from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from callboard.cluster.lifecycle.environment import EMBEDDED_SETTINGS, TOKEN
 from callboard.cluster.on_ray import helper_stand_in
 from callboard.messages.errors import ClusterError
 
-_SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this means loopback on Linux too.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the folder, .env and all.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-}
+RAY_VERSION = "2.61"
 _READ_AT_IMPORT = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 # The API server asks cloud metadata addresses where it runs, whatever the settings.
 # The monitors only cost time.
@@ -59,22 +56,19 @@ _HELPERS = (ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TY
 
 def start() -> None:
     """Call from a thread that lasts as long as the process: Ray's processes die with that thread."""
-    missing = [name for name in _UNWANTED if not hasattr(Node, name)]
-    missing += [name for name in _READ_AT_IMPORT if not hasattr(ray_constants, name)]
-    missing += [] if hasattr(services, _PYTHON_FOR) else [_PYTHON_FOR]
-    if missing:
+    if ray.__version__.split(".")[:2] != RAY_VERSION.split("."):
         raise ClusterError(
-            f"Ray {ray.__version__} lacks {', '.join(missing)}, so it cannot be started privately. "
-            "Install the version of Ray that Callboard asks for."
+            f"Callboard starts its own Ray only with Ray {RAY_VERSION}, and {ray.__version__} is installed. "
+            f'Run: pip install "ray=={RAY_VERSION}.*". Or keep this Ray, and give the address of a cluster '
+            'that runs it, or address="inline".'
         )
-    os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=_token())
-    AuthenticationTokenLoader.instance().reset_cache()  # An earlier Ray of the user's may have filled it.
     for name in _READ_AT_IMPORT:
         setattr(ray_constants, name, False)
     folder = _private_folder()
     atexit.register(_clean_up, folder, os.getpid())
     try:
         with (
+            _private_settings(),
             mock.patch.multiple(Node, **dict.fromkeys(_UNWANTED, lambda *_, **__: None)),  # type: ignore[call-overload]
             mock.patch.object(services, _PYTHON_FOR, _python_for),
         ):
@@ -87,6 +81,22 @@ def start() -> None:
             )
     except Exception as error:
         raise ClusterError(f"The embedded Ray did not start: {error}") from None
+
+
+@contextmanager
+def _private_settings() -> Iterator[None]:
+    """Ray reads them once, as it starts. They are not for the user's code or the programs that it runs."""
+    settings = {**EMBEDDED_SETTINGS, TOKEN: _token()}
+    names = {*settings, "PYTHONBREAKPOINT"}  # Ray sets that one itself.
+    earlier = {name: os.environ[name] for name in names if name in os.environ}
+    os.environ.update(settings)
+    try:
+        AuthenticationTokenLoader.instance().reset_cache()  # An earlier Ray of the user's may have filled it.
+        yield
+    finally:
+        for name in names - earlier.keys():
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
 
 
 def _python_for(component: str, *_: object) -> list[str]:

@@ -233,7 +233,7 @@ def test_ray_refuses_a_client_without_its_token(desk):
     program = f"import ray; ray._raylet.GcsClient(address={address!r}).internal_kv_keys(b'', None)"
     tried = subprocess.run(
         [sys.executable, "-c", program],
-        env={**os.environ, "RAY_AUTH_TOKEN": "wrong"},
+        env={**os.environ, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"},
         capture_output=True,
         text=True,
     )
