@@ -22,6 +22,10 @@ def _programs() -> Path:
 
 
 class Postgres:
+    def __init__(self, primary=None):
+        """With `primary`, it is a streaming replica of that server."""
+        self._primary = primary
+
     def __enter__(self):
         self._bin = _programs()
         self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
@@ -30,7 +34,12 @@ class Postgres:
         (self.folder / "password").write_text(PASSWORD)
         for path in (self.folder, self.folder / "password") if self._user else ():
             shutil.chown(path, self._user)
-        self._run("initdb", "-U", "tester", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "-N")
+        if self._primary:
+            self._run("pg_basebackup", "-d", self._primary.url(), "-R", "-N", "--checkpoint=fast")
+        else:
+            self._run(
+                "initdb", "-U", "tester", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "-N"
+            )
         self.start()
         return self
 
@@ -53,13 +62,32 @@ class Postgres:
     def url(self, database="postgres"):
         return f"postgresql://tester:{PASSWORD}@/{database}?host={self.folder}"
 
-    def new_database(self):
+    def execute(self, statement):
         import psycopg
 
-        name = f"test_{next(self._names)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            cursor = connection.execute(statement)
+            return cursor.fetchone()[0] if cursor.description else None
+
+    def new_database(self, options=""):
+        name = f"test_{next(self._names)}"
+        self.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
+
+    def fall_behind(self):
+        """A replica gets all that its primary has now, and nothing after that."""
+        written = self._primary.execute("SELECT pg_current_wal_flush_lsn()::text")
+        while not self.execute(f"SELECT pg_last_wal_replay_lsn() >= '{written}'"):
+            time.sleep(0.02)
+        self.execute("ALTER SYSTEM SET primary_conninfo = ''")
+        self.execute("SELECT pg_reload_conf()")
+        while self.execute("SELECT count(*) FROM pg_stat_wal_receiver"):
+            time.sleep(0.02)
+
+    def take_over(self):
+        """The primary dies, and this replica is promoted."""
+        self._primary.stop("immediate")
+        self._run("pg_ctl", "promote")
 
     @contextmanager
     def pooled(self, url, connections):

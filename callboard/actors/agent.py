@@ -60,6 +60,15 @@ class AgentActor:
         self._rate_limits.repeat(uplink)
         self._replica.requests.repeat(uplink)
 
+    def drop_jobs(self, uplink: Uplink) -> None:
+        """The store has lost commits, so any job from this shard may be ahead of it. They are sent anew."""
+        self._stored_setups.clear()
+        for key, (job, task) in list(self._jobs.items()):
+            if job.channel.uplink is uplink:
+                job.channel.cut_off()
+                task.cancel()
+                del self._jobs[key]
+
     def receive(self, uplink: Uplink, frame: ToAgent | CallerResponse) -> None:
         match frame:
             case Job():

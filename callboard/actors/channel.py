@@ -9,6 +9,11 @@ from callboard.messages.steps import Ack, Calling, Job, Queueing, Step, Text
 from callboard.messages.usage import Usage
 
 
+class _Nowhere:
+    def send(self, frame: object) -> None:
+        pass
+
+
 class Channel:
     def __init__(self, job: Job, uplink: Uplink, stored_setups: set[str]) -> None:
         self.uplink = uplink
@@ -87,6 +92,10 @@ class Channel:
         if self._acknowledged and not self._acknowledged.done():
             self._acknowledged.set_result(ack)
         return self.finished
+
+    def cut_off(self) -> None:
+        """Its epoch may be given out again, so what it sends as it ends must not pass for the next job's."""
+        self.uplink = _Nowhere()
 
     def repeat(self) -> None:
         # Even empty text gets an answer if the job ended while the link was down.

@@ -13,7 +13,7 @@ from callboard.cluster.hosts import Handle
 from callboard.cluster.links.link import Link
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.blobs import BlobClient, Held
-from callboard.messages.errors import CallboardError, ClusterError, Problem
+from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of
 from callboard.messages.requests import (
@@ -39,6 +39,10 @@ log = logging.getLogger("callboard")
 _BUFFERED_EVENTS = 2_000
 _OUTAGE_SECONDS = 300
 _UPLOADS = 5
+_LOST = StoreError(
+    "The store has lost its newest commits, as happens in a failover, and with them this message or events "
+    "that were already given. Read the conversation again, and send again what it lacks."
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +62,8 @@ class _Pending:
     lacks: tuple[str, ...] = ()
     """The blobs to upload before the request is made again."""
     uploads: int = 0
+    rests_on: int | None = None
+    """The shard's position when it last said that the message or an event was stored."""
 
 
 class Caller:
@@ -83,7 +89,7 @@ class Caller:
         """Turn to the shards of a new deployment, which may be more or fewer."""
         old, self._links = self._links, self._connect(shards)
         for pending in self._pending.values():
-            pending.link = self._link(pending.conversation)
+            pending.link, pending.rests_on = self._link(pending.conversation), None
         await asyncio.gather(*(link.close() for link in old))
 
     async def ask(
@@ -152,7 +158,8 @@ class Caller:
         if pending.id not in self._pending:  # It is new, has lacked a blob, or its slow reader has caught up.
             self._open(pending)
         pending.arrived.clear()
-        await pending.arrived.wait()
+        if not pending.response:
+            await pending.arrived.wait()
 
     def _link(self, conversation: str) -> Link:
         return self._links[shard_of(conversation, len(self._links))]
@@ -168,10 +175,16 @@ class Caller:
                 "or share a BlockingRuntime, which any thread may call."
             )
         pending.id, pending.link = next(self._ids), self._link(pending.conversation)
+        if pending.after and pending.rests_on is None:
+            pending.rests_on = pending.link.position
         self._pending[pending.id] = pending
         self._send(pending)
 
     def _send(self, pending: _Pending) -> None:
+        if pending.link.has_lost(pending.rests_on):
+            pending.events.clear()
+            self._receive(pending.link, CallerResponse(id=pending.id, problem=Problem.of(_LOST)))
+            return
         if pending.after is not None:
             pending.events.append(None)
         request = CallerRequest(
@@ -189,13 +202,15 @@ class Caller:
             pending.link.send(Withdraw(id=pending.id, conversation=pending.conversation))
 
     def _repeat(self, link: Link) -> None:
-        for pending in self._pending.values():
+        for pending in list(self._pending.values()):
             if pending.link is link:
                 self._send(pending)
 
     def _receive(self, link: Link, frame: ToCaller) -> None:
         if not (pending := self._pending.get(frame.id)):
             return
+        if isinstance(frame, Accepted) or (isinstance(frame, Notice) and frame.events[-1].seq):
+            pending.rests_on = link.position
         if isinstance(frame, Accepted):
             if isinstance(pending.ask, Send | Retry):
                 pending.ask = Wait(turn=pending.ask.turn)

@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 from callboard.messages import blobs
 from callboard.messages.errors import StoreError
 from callboard.messages.peers import Peer
+from callboard.messages.requests import Accepted, CallerResponse
 from callboard.messages.values import Value
 from callboard.supervisor import snapshots
 from callboard.supervisor.indexes import index_rows
-from callboard.supervisor.journal.base import Journal, Replaced
+from callboard.supervisor.journal.base import Journal, LostCommits, Replaced
 from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.writes import BlobRow, Erasure, RecordsRow, Write
 from callboard.supervisor.routing.apply import apply, replay
@@ -72,6 +73,8 @@ class ConversationCache:
         self.journal = journal
         self.bug: BaseException | None = None
         """An error that nothing here expects. Memory is in doubt after one, so the shard must restart."""
+        self.resets = 0
+        """How often all of memory was dropped. What was read before a reset must not be used after it."""
         # One thread, so that a read always sees the writes that were started before it.
         self._thread = thread
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
@@ -84,7 +87,14 @@ class ConversationCache:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def blocking(self, function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        done = asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        if self.journal.positions.stored is not None:
+            done.add_done_callback(self._notice_loss)
+        return done
+
+    def _notice_loss(self, _: object) -> None:
+        if self.journal.positions.has_lost:
+            self._work.set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -110,14 +120,18 @@ class ConversationCache:
             self._loading[conversation].append((use, refuse))
         else:
             self._loading[conversation] = [(use, refuse)]
-            self.spawn(self._load(conversation))
+            self.spawn(self._load(conversation, self._loading[conversation]))
 
-    async def _load(self, conversation: str) -> None:
+    async def _load(self, conversation: str, waiters: list[LoadWaiter]) -> None:
+        """After a loss its waiters are no longer in `_loading`, and their frames count for nothing."""
         try:
             loaded = await self.blocking(snapshots.load, self.journal, conversation)
         except StoreError as error:
-            for _, refuse in self._loading.pop(conversation):
-                refuse(error)
+            if self._loading.get(conversation) is waiters:
+                for _, refuse in self._loading.pop(conversation):
+                    refuse(error)
+            return
+        if self._loading.get(conversation) is not waiters:
             return
         references = {text: reference for reference, text in loaded.texts.items()}
         cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
@@ -237,6 +251,8 @@ class ConversationCache:
             try:
                 if writes:
                     await self.blocking(self.journal.write, writes)
+                elif self._must_confirm(outbox):
+                    await self.blocking(self.journal.confirm)
             except Replaced:
                 raise
             except StoreError as error:
@@ -244,16 +260,32 @@ class ConversationCache:
                 log.error("%s", error)
                 unsent, self._outbox, self._touched, self._writes = outbox + self._outbox, [], {}, []
                 self.conversations.clear()
+                self.resets += 1
                 for waiter in waiters + self._waiters:
                     waiter.set_exception(error)
                 self._waiters = []
                 self._on_failure(error, unsent)
-                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                if isinstance(error, LostCommits):
+                    self._loading = {}
+                    await self.blocking(self.journal.resume)
+                else:
+                    await asyncio.sleep(_PAUSE_AFTER_FAILURE)
             else:
                 for peer, frame, urgent in outbox:
                     peer.send(frame, urgent=urgent)
                 for waiter in waiters:
                     waiter.set_result(None)
+
+    def _must_confirm(self, outbox: list[HeldFrame]) -> bool:
+        """An answer from memory, as to a message that is sent again, holds only if the store agrees."""
+        positions = self.journal.positions
+        return positions.stored is not None and (
+            positions.has_lost
+            or any(
+                isinstance(frame, Accepted) or (isinstance(frame, CallerResponse) and not frame.problem)
+                for _, frame, _ in outbox
+            )
+        )
 
     async def close(self) -> None:
         for task in self._tasks:

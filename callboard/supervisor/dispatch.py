@@ -51,6 +51,8 @@ class Dispatcher:
         self.membership = membership
         self.peers: dict[str, Peer] = {}
         self.held: Counter[str] = Counter()
+        self.emptied: set[str] = set()
+        """The replicas that have just dropped their jobs, as they knew of commits that the store has lost."""
         self._send = send
         self._locations_by_id: dict[str, JobLocations] = {}
         self._absent: Counter[str] = Counter()
@@ -102,7 +104,11 @@ class Dispatcher:
         if locations.check_holders:
             locations.check_holders = False
             for id in list(locations.moved):
-                if (job := state.job(id)) and job.holder and not self._is_alive(job.holder):
+                if not (job := state.job(id)) or not job.holder:
+                    continue
+                if not self._is_alive(job.holder) or (
+                    job.holder in self.emptied and id not in locations.sent
+                ):
                     yield Reclaim(id, crashed=job.holder in self.membership.crashed)
         while firsts := [tree.jobs[next(iter(ids))] for tree in state.trees for ids in tree.ready.values()]:
             if not (command := next(filter(None, (self._place(state, job) for job in firsts)), None)):
@@ -225,7 +231,9 @@ class Dispatcher:
         self.held = +self.held
         return ABSENT_SECONDS in self._absent.values() or self._seconds % 10 == 0
 
-    def joined(self, peer: Peer) -> None:
+    def joined(self, peer: Peer, *, is_emptied: bool = False) -> None:
+        if is_emptied:
+            self.emptied.add(peer.id)
         self.peers[peer.id] = peer
         self._absent.pop(peer.id, None)
 

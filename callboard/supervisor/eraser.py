@@ -38,7 +38,7 @@ class Eraser:
         await self.scrub()
 
     async def _compact_search(self) -> None:
-        """It rewrites the whole index, so the deletes that come during one pass share the next."""
+        """An older SQLite rewrites the whole index, so the deletes during one pass share the next."""
         needed = self._begun + 1
         async with self._compacting:
             if self._finished >= needed:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from callboard.supervisor.cache import ConversationCache
 from callboard.supervisor.routing import timers
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.search_updates import search_row
+from callboard.supervisor.search_updates import index_on_leaving
 
 IDLE_CONVERSATIONS = 1_000
 IDLE_SECONDS = 120
@@ -45,7 +45,7 @@ class Eviction:
                 if allowance > 0 and self._cache.snapshot(cached):
                     allowance -= cached.rows
                 if cached.is_unindexed:
-                    self._cache.write(search_row(cached.state))
+                    index_on_leaving(self._cache, cached.state)
                 del self._until[id]
                 yield id
 

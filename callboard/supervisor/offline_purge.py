@@ -1,5 +1,6 @@
 """Purging a store that no runtime has open. No agent starts, so no open turn goes on and no key is needed."""
 
+import time
 from contextlib import closing
 
 from callboard.messages.errors import StoreError
@@ -12,7 +13,7 @@ from callboard.supervisor.journal.writes import Erasure, OwnerErasure
 
 def purge_store(store: Store, wanted: Browse) -> int:
     with store.owned(), closing(store.open()) as journal:
-        journal.claim(Claimant(shard=0, run=new_id("purge"), attempt=0), take_over=True)
+        journal.claim(Claimant(shard=0, run=new_id("purge"), attempt=0, began=time.time()), take_over=True)
         count = 0
         while summaries := journal.browse(wanted):
             journal.write([Erasure(summary.id) for summary in summaries])

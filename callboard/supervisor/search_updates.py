@@ -2,23 +2,50 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from callboard.messages.errors import StoreError
 from callboard.supervisor import snapshots
 from callboard.supervisor.cache import ConversationCache
-from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.journal.base import Journal, Unavailable
+from callboard.supervisor.journal.search_terms import terms
 from callboard.supervisor.journal.writes import SearchRow
 from callboard.supervisor.routing.state import State
 
 log = logging.getLogger("callboard")
 
 _AT_ONCE = 50
+_LONG = 100_000
+"""Characters. The terms of so many take up to 40 ms, which the commits of other conversations wait for."""
 
 
 def search_row(state: State) -> SearchRow:
     entries = (*state.transcript, *(queued.entry for queued in state.queue if queued.entry.role == "user"))
     files = (one.filename for entry in entries for one in entry.attachments if one.filename)
     return SearchRow(state.id, state.now, [*(entry.text for entry in entries), *files])
+
+
+def index_on_leaving(cache: ConversationCache, state: State) -> None:
+    row = search_row(state)
+    if _is_long(row):
+        cache.spawn(_index(cache, row))
+    else:
+        cache.write(row)
+
+
+def _is_long(row: SearchRow) -> bool:
+    return sum(map(len, row.texts)) > _LONG
+
+
+async def _index(cache: ConversationCache, row: SearchRow) -> None:
+    if not _is_long(row):
+        return cache.write(row)
+    resets, found = cache.resets, set[str]()
+    for text in row.texts:  # One at a time, so that commits come between.
+        found.update(await cache.blocking(partial(terms, [text], owner=None, status=None)))
+    if cache.resets == resets:
+        cache.write(SearchRow(row.conversation, row.at, (), found))
+    return None
 
 
 async def update_search(cache: ConversationCache, owns: Callable[[str], bool], now: float) -> None:
@@ -32,11 +59,11 @@ async def update_search(cache: ConversationCache, owns: Callable[[str], bool], n
         for id in ids[start : start + _AT_ONCE]:
             if cached := cache.conversations.get(id):
                 cached.is_unindexed = False
-                cache.write(search_row(cached.state))
+                await _index(cache, search_row(cached.state))
             else:
                 stored.append(id)
         for row in await cache.blocking(_load_rows, cache.journal, stored, now):
-            cache.write(row)
+            await _index(cache, row)
         await cache.committed()
 
 
@@ -45,6 +72,8 @@ def _load_rows(journal: Journal, ids: list[str], now: float) -> list[SearchRow]:
     for id in ids:
         try:
             rows.append(search_row(snapshots.load(journal, id).state))
+        except Unavailable:
+            raise
         except StoreError as error:  # One damaged conversation must not fail every search.
             log.error("%s", error)
             rows.append(SearchRow(id, now, []))

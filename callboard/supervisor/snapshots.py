@@ -11,7 +11,7 @@ from itertools import chain
 
 from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import Journal, Texts
+from callboard.supervisor.journal.base import Journal, Texts, Unavailable
 from callboard.supervisor.journal.writes import SnapshotRow
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
@@ -41,6 +41,8 @@ def load(journal: Journal, conversation: str) -> Loaded:
                 _STATE.unpack(snapshot.data, partial(journal.blob, conversation, texts)),
                 snapshot.covered,
             )
+        except Unavailable:
+            raise
         except (ValueError, TypeError, StoreError) as error:
             log.warning(
                 "The snapshot of conversation %r is passed over: %s", conversation, type(error).__name__

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 
@@ -32,14 +33,14 @@ from callboard.supervisor.blob_store import BlobStore
 from callboard.supervisor.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.eviction import Eviction
-from callboard.supervisor.journal.base import Fenced, Journal
+from callboard.supervisor.journal.base import Fenced, Journal, LostCommits
 from callboard.supervisor.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
-from callboard.supervisor.routing.router import Abandon, Command, Streaming, Tick, decide
+from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.subscribers import Subscribers
 from callboard.telemetry.switch import open_tracer
@@ -72,6 +73,8 @@ class Supervisor:
         self.dispatcher = Dispatcher(membership, self.cache.send)
         self.running: dict[str, CachedConversation] = {}
         self.fenced: Fenced | None = None
+        self.drop_links: Callable[[], None] = lambda: None
+        """Set by whoever keeps the links."""
         self._on_demand = on_demand
         self.result_checks = ResultChecks(self.dispatcher, on_demand)
         self._demanded: set[str] = set()
@@ -86,7 +89,8 @@ class Supervisor:
 
     async def start(self) -> None:
         self.cache.spawn(self.cache.commit_forever())
-        await self._open_unfinished()
+        with suppress(LostCommits):  # The sweep tries again.
+            await self._open_unfinished()
         self.cache.spawn(self._sweep_forever())
 
     async def stop(self) -> None:
@@ -153,8 +157,8 @@ class Supervisor:
 
     # Agents
 
-    def agent_joined(self, peer: Peer) -> None:
-        self.dispatcher.joined(peer)
+    def agent_joined(self, peer: Peer, *, is_emptied: bool = False) -> None:
+        self.dispatcher.joined(peer, is_emptied=is_emptied)
         self._rate_limiter.join(peer)
         self._review()
 
@@ -204,6 +208,8 @@ class Supervisor:
         elif isinstance(frame, Missing):
             self.dispatcher.resend(state, job, peer)
             self._follow_up(cached)
+        elif frame.index > len(state.session(job.session).log):  # The store has lost the steps before it.
+            self.execute(cached, Reclaim(job.id, crashed=False))
         else:
             if frame.index == len(state.session(job.session).log):
                 self.subscribers.settle_draft(state.id, job.id)
@@ -306,6 +312,8 @@ class Supervisor:
             try:
                 if not self._recovered:
                     await self._open_unfinished()
+                else:
+                    self.dispatcher.emptied.clear()
                 await self._open_due()
                 await self._ledger.refresh(self.running.values())
             except StoreError as error:
@@ -321,10 +329,11 @@ class Supervisor:
             self.cache.open(id, lambda _: None, _report)
 
     async def _open_unfinished(self) -> None:
+        resets = self.cache.resets
         for id in filter(self.owns, await self.cache.blocking(self.cache.journal.running)):
             self.cache.open(id, lambda _: None, _report)
         await self.cache.loaded()
-        self._recovered = True
+        self._recovered = self.cache.resets == resets
 
     def _recover(self, cached: CachedConversation) -> None:
         if cached.state.is_active:
@@ -349,6 +358,8 @@ class Supervisor:
     def _reset(self, error: StoreError, unsent: list[HeldFrame]) -> None:
         """A commit failed. Callers are told; agents keep their steps, and repeat them until one succeeds."""
         self.fenced = error if isinstance(error, Fenced) else None
+        if isinstance(error, LostCommits):
+            self.drop_links()  # Each peer then hears of the loss, and repeats what was not answered.
         waiting = [(peer, frame.id) for peer, frame, _ in unsent if isinstance(frame, CallerResponse)]
         waiting += [(subscriber.peer, subscriber.request) for subscriber in self.subscribers.dismiss_all()]
         for peer, request in waiting:

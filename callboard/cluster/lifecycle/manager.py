@@ -4,6 +4,7 @@ It routes nothing and is not in the journal, so no turn waits on it while the ac
 """
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -34,7 +35,7 @@ class ActorManager:
         """While set, turns wait for an agent that cannot start, since other code may yet take them."""
         self._host = host
         self._save = save
-        self._run = new_id("run")
+        self._run, self._began = new_id("run"), time.time()
         self._attempts = 0
         self._crashed: deque[str] = deque(maxlen=256)
         self._scaler = Scaler(self)
@@ -56,6 +57,7 @@ class ActorManager:
     def resume(self, checkpoint: Checkpoint) -> None:
         """In place of `start`: take over the actors of a manager that has died."""
         self._run, self._attempts, self.on_trial = checkpoint.run, checkpoint.attempts, checkpoint.on_trial
+        self._began = checkpoint.began
         self._crashed.extend(checkpoint.crashed)
         self.membership = Membership(version=checkpoint.version, chart=self.plan.chart)
         for shard, saved in zip(self.shards, checkpoint.shards, strict=True):
@@ -140,7 +142,7 @@ class ActorManager:
         self._save_checkpoint()
         config = ShardConfig(
             store=self.plan.store,
-            claimant=Claimant(shard=shard.replica, run=self._run, attempt=self._attempts),
+            claimant=Claimant(shard=shard.replica, run=self._run, attempt=self._attempts, began=self._began),
             shards=self.plan.shards,
             first_incarnation=not shard.has_served,
             predecessor=shard.predecessor or "",
@@ -181,6 +183,7 @@ class ActorManager:
         if self._save:
             checkpoint = Checkpoint(
                 run=self._run,
+                began=self._began,
                 attempts=self._attempts,
                 version=self.membership.version,
                 crashed=tuple(self._crashed),

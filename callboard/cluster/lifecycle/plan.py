@@ -88,6 +88,7 @@ class Checkpoint(Value):
     replicas: tuple[ActorCheckpoint, ...]
     least: dict[str, int]
     on_trial: bool
+    began: float = 0
 
 
 def shard_name(number: int) -> str:

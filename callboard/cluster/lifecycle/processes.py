@@ -30,7 +30,7 @@ from callboard.cluster.lifecycle.heartbeats import (
     SHARD_CONFIG,
     Heartbeat,
 )
-from callboard.cluster.links.batches import Party
+from callboard.cluster.links.batches import Party, Welcome
 from callboard.cluster.links.link import Link
 from callboard.cluster.links.server import LinkServer
 from callboard.cluster.links.sockets import SocketServer
@@ -153,7 +153,14 @@ class AgentProcess(ActorProcess):
         await replica.open()
         actor = self._actor = AgentActor(replica, driver, rate_limits)
         links = [
-            Link(shard, incarnation, "agent", on_connect=actor.connected, on_frame=actor.receive)
+            Link(
+                shard,
+                incarnation,
+                "agent",
+                on_connect=actor.connected,
+                on_frame=actor.receive,
+                on_loss=actor.drop_jobs,
+            )
             for shard in shards
         ]
         self._links = rate_limits.uplinks = replica.requests.uplinks = links
@@ -256,8 +263,8 @@ class SupervisorProcess(ActorProcess):
     async def set_membership(self, membership: bytes) -> None:
         self._serve(lambda _, supervisor: supervisor.set_membership(MEMBERSHIP.unpack(membership)))
 
-    async def connect(self, id: str, attempt: int, party: Party) -> Literal[True] | None:
-        return self._serve(lambda links, _: links.connect(id, attempt, party))
+    async def connect(self, id: str, attempt: int, party: Party, seen: int | None = None) -> Welcome | None:
+        return self._serve(lambda links, _: links.connect(id, attempt, party, seen))
 
     async def push(self, id: str, attempt: int, number: int, batch: bytes) -> Literal[True] | None:
         return self._take(id, attempt, number, batch)

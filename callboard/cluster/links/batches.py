@@ -9,8 +9,19 @@ from pydantic import Field
 from callboard.messages.codec import Codec
 from callboard.messages.requests import CallerRequest, CallerResponse, FromCaller, ToCaller
 from callboard.messages.steps import FromAgent, ToAgent
+from callboard.messages.values import Value
 
 Party = Literal["agent", "caller"]
+Welcome = Literal[True] | tuple[int, int]
+"""A shard's answer to a new connection. A pair is the range of lost commits that the peer knows of."""
+
+
+class Position(Value):
+    """The frames that follow may rest on the shard's commits up to this one."""
+
+    kind: Literal["position"] = "position"
+    at: int
+
 
 _TAGGED = Field(discriminator="kind")
 UP: dict[Party, Codec[Any]] = {
@@ -18,8 +29,8 @@ UP: dict[Party, Codec[Any]] = {
     "caller": Codec(Annotated[FromCaller, _TAGGED]),
 }
 DOWN: dict[Party, Codec[Any]] = {
-    "agent": Codec(Annotated[ToAgent | CallerResponse, _TAGGED]),
-    "caller": Codec(Annotated[ToCaller, _TAGGED]),
+    "agent": Codec(Annotated[ToAgent | CallerResponse | Position, _TAGGED]),
+    "caller": Codec(Annotated[ToCaller | Position, _TAGGED]),
 }
 
 POLL_SECONDS = 2.0

@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from callboard.cluster.hosts import LOOPBACK, Handle, SocketAddress, Unreachable
-from callboard.cluster.links.batches import DOWN, UP, Outbox, Party, pace
+from callboard.cluster.links.batches import DOWN, UP, Outbox, Party, Position, pace
 from callboard.cluster.links.sockets import SocketClient
 from callboard.messages.values import Value
 
@@ -30,11 +30,16 @@ class Link:
         *,
         on_connect: Callable[["Link"], None],
         on_frame: Callable[["Link", Any], None],
+        on_loss: Callable[["Link"], None] = lambda _: None,
     ) -> None:
+        """`on_loss` comes before `on_connect` if frames have rested on commits that the store has lost."""
+        self.position: int | None = None
+        """The newest of the shard's commits that the frames so far may rest on."""
+        self._lost: list[range] = []
         self._shard = shard
         self._id = id
         self._party = party
-        self._on_connect, self._on_frame = on_connect, on_frame
+        self._on_connect, self._on_frame, self._on_loss = on_connect, on_frame, on_loss
         self._outbox: Outbox | None = None
         self._attempts = count()
         self.restart()
@@ -51,6 +56,9 @@ class Link:
     def is_up(self) -> bool:
         return self._outbox is not None
 
+    def has_lost(self, position: int | None) -> bool:
+        return position is not None and any(position in lost for lost in self._lost)
+
     def send(self, frame: Value) -> None:
         if self._outbox:
             self._outbox.put(UP[self._party].pack(frame))
@@ -64,13 +72,20 @@ class Link:
         for attempt in self._attempts:
             pause = min(pause + 0.025, _LONGEST_PAUSE)
             try:
-                await self._call("connect", attempt, self._party)
+                await self._connect(attempt)
                 async with asyncio.timeout(_CALL_SECONDS):
                     address = await self._shard.socket_address()
                 pause = 0.0
                 await self._exchange(attempt, address)
             except (Unreachable, TimeoutError):
                 await asyncio.sleep(pause)
+
+    async def _connect(self, attempt: int) -> None:
+        seen = () if self.position is None else (self.position,)
+        if (welcome := await self._call("connect", attempt, self._party, *seen)) is not True:
+            self._lost.append(lost := range(*welcome))
+            self.position = lost.start - 1
+            self._on_loss(self)
 
     async def _exchange(self, attempt: int, address: SocketAddress | None) -> None:
         self._outbox = Outbox()
@@ -114,7 +129,10 @@ class Link:
     def _deliver(self, batch: bytes) -> int:
         frames = DOWN[self._party].unpack_all(batch)
         for frame in frames:
-            self._on_frame(self, frame)
+            if isinstance(frame, Position):
+                self.position = frame.at
+            else:
+                self._on_frame(self, frame)
         return len(frames)
 
     async def _call(self, method: str, *args: Any) -> Any:

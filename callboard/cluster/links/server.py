@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Literal
 
-from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party
+from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party, Position, Welcome
 from callboard.messages.values import Value
+from callboard.supervisor.journal.positions import Positions
 from callboard.supervisor.request_handler import RequestHandler
 from callboard.supervisor.supervisor import Supervisor
 
@@ -15,7 +16,12 @@ _BACKLOG_BYTES = 32_000_000
 
 class LinkConnection:
     def __init__(
-        self, id: str, attempt: int, party: Party, on_drop: Callable[["LinkConnection"], None]
+        self,
+        id: str,
+        attempt: int,
+        party: Party,
+        positions: Positions,
+        on_drop: Callable[["LinkConnection"], None],
     ) -> None:
         self.id = id
         self.attempt = attempt
@@ -24,9 +30,14 @@ class LinkConnection:
         self.pushes = self.pulls = self.silence = 0
         self.is_open = True
         self._on_drop = on_drop
+        self._positions = positions
+        self._told: int | None = None
 
     def send(self, frame: Value, *, urgent: bool = True) -> None:
         if self.is_open:
+            if (position := self._positions.acknowledged) is not None and position != self._told:
+                self.outbox.put(DOWN[self.party].pack(Position(at=position)), urgent=False)
+                self._told = position
             self.outbox.put(DOWN[self.party].pack(frame), urgent=urgent)
 
     def drop(self) -> None:
@@ -42,16 +53,27 @@ class LinkServer:
         self._supervisor = supervisor
         self._requests = RequestHandler(supervisor)
         self._connections: dict[str, LinkConnection] = {}
+        supervisor.drop_links = self._drop_all
 
-    def connect(self, id: str, attempt: int, party: Party) -> Literal[True] | None:
+    def connect(self, id: str, attempt: int, party: Party, seen: int | None = None) -> Welcome | None:
+        """`seen` is the newest position that the peer was told of."""
+        positions = self._supervisor.cache.journal.positions
+        if positions.has_lost:  # Every link is about to be dropped.
+            return None
+        lost = positions.lost_up_to(seen)
+        welcome: Welcome = (lost.start, lost.stop) if lost else True
         if earlier := self._connections.get(id):
             if earlier.attempt >= attempt:
-                return earlier.attempt == attempt or None
+                return welcome if earlier.attempt == attempt else None
             earlier.drop()
-        connection = self._connections[id] = LinkConnection(id, attempt, party, self._forget)
+        connection = self._connections[id] = LinkConnection(id, attempt, party, positions, self._forget)
         if party == "agent":
-            self._supervisor.agent_joined(connection)
-        return True
+            self._supervisor.agent_joined(connection, is_emptied=bool(lost))
+        return welcome
+
+    def _drop_all(self) -> None:
+        for connection in list(self._connections.values()):
+            connection.drop()
 
     def _forget(self, connection: LinkConnection) -> None:
         del self._connections[connection.id]

@@ -21,6 +21,7 @@ from callboard.messages.values import Value
 from callboard.supervisor.journal import commit, spending
 from callboard.supervisor.journal.commit import SUMMARY
 from callboard.supervisor.journal.formats import FORMAT, PLACE, migrate
+from callboard.supervisor.journal.positions import NOTHING, Positions
 from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.search_terms import terms, words_of
 from callboard.supervisor.journal.writes import (
@@ -60,12 +61,39 @@ class Replaced(Fenced):
     """A later incarnation of the same shard has. Callers need not know, as it will answer them."""
 
 
+class Unavailable(StoreError):
+    """It says nothing of what was asked for, which may well work a moment later."""
+
+
+class LostCommits(Unavailable):
+    """The store no longer has commits that it acknowledged. Every call raises this until `resume`."""
+
+
 class Claimant(Value):
     """One incarnation of one shard. Only the one that claimed a shard last can write its conversations."""
 
     shard: int
     run: str
     attempt: int
+    began: float = 0
+    """When its run did. That tells a successor's claim from a predecessor's that a failover brings back."""
+
+    def succeeds(self, other: "Claimant") -> bool:
+        if self.run != other.run:
+            return self.began >= other.began
+        return self.shard == other.shard and self.attempt > other.attempt
+
+    def position_in(self, claims: "Claims") -> int:
+        """The newest commit that the store has of this shard, in this run."""
+        return next((at for one, at in claims if (one.run, one.shard) == (self.run, self.shard)), NOTHING)
+
+
+Claims = list[tuple[Claimant, int]]
+"""Each with the position of its newest commit."""
+
+
+def _replaced(claimant: Claimant) -> Replaced:
+    return Replaced(f"A new supervisor has taken over shard {claimant.shard} from this one.")
 
 
 class Journal(ABC):
@@ -75,6 +103,9 @@ class Journal(ABC):
     """An older one than `FORMAT` can be read, and is migrated by `claim`."""
     _claimant: Claimant | None = None
     _search_statements: ClassVar[Mapping[int, Sequence[str]]]
+
+    def __init__(self) -> None:
+        self.positions = Positions()
 
     @abstractmethod
     def _run(self, work: Callable[[], T], *, writing: bool) -> T:
@@ -113,6 +144,10 @@ class Journal(ABC):
         """The tests on the table `search` that find all the terms, and its column for the order in time."""
 
     @abstractmethod
+    def _take_rows(self, table: str, test: str, columns: str, parameters: Sequence[Any]) -> list[Any]:
+        """Delete rows, and give what they held."""
+
+    @abstractmethod
     def compact_search(self, is_first: bool) -> bool:
         """One step of removing what the index keeps of erased conversations. Says whether more are needed."""
 
@@ -130,32 +165,52 @@ class Journal(ABC):
         The same transaction migrates an older store, so its earlier claimant never writes to the new format.
         """
 
-        def work() -> None:
+        def work() -> Claimant:
             self._lock_claimants()
-            claimants = self._query("SELECT shard, run, attempt FROM @owners")
-            for shard, run, attempt in claimants:
-                if (
-                    (shard == claimant.shard and attempt > claimant.attempt)
-                    if run == claimant.run
-                    else not take_over
-                ):
+            claims = self._claims()
+            others = [other for other, _ in claims if other.run != claimant.run]
+            for other, _ in claims:
+                if other.succeeds(claimant) and other.run == claimant.run:
+                    raise _replaced(claimant)
+                if other.succeeds(claimant) and not take_over:
                     raise self._fenced()
-                if only_from is not None and run not in (claimant.run, only_from):
-                    raise HeldBy(run)
+                if take_over and only_from is not None and other.run not in (claimant.run, only_from):
+                    raise HeldBy(other.run)
+            position = self._first_position(claimant, None if take_over else claimant.position_in(claims))
             self._migrate()
-            if any(run != claimant.run for _, run, _ in claimants):
+            if others:
                 # The parts of an upload whose message, the first of its conversation, never followed.
                 self._query(
                     """DELETE FROM @blobs AS b
                        WHERE NOT EXISTS (SELECT 1 FROM @conversations WHERE id = b.conversation)"""
                 )
+            # A run counts as later than the one that it takes over from, whatever their clocks say.
+            began = max([claimant.began, *(one.began + (one in others) / 1_000 for one, _ in claims)])
             self._query("DELETE FROM @owners WHERE run <> ? OR shard = ?", (claimant.run, claimant.shard))
             self._query(
-                "INSERT INTO @owners VALUES (?, ?, ?, 0)", (claimant.shard, claimant.run, claimant.attempt)
+                "INSERT INTO @owners VALUES (?, ?, ?, ?, ?)",
+                (claimant.shard, claimant.run, claimant.attempt, position, began),
             )
+            return claimant.model_copy(update={"began": began})
 
-        self._run(work, writing=True)
-        self._claimant, self.format = claimant, FORMAT
+        self._claimant, self.format = self._run(work, writing=True), FORMAT
+
+    def _claims(self) -> Claims:
+        return [
+            (Claimant(shard=shard, run=run, attempt=attempt, began=began[0] if began else 0), position)
+            for shard, run, attempt, position, *began in self._query("SELECT * FROM @owners")  # Any format.
+        ]
+
+    def _first_position(self, claimant: Claimant, stored: int | None) -> int:
+        """That of a claim. `stored` is how far the shard had come, unless it begins now."""
+        return 0
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raises `LostCommits` unless the store still has all that this shard has committed."""
+
+    def resume(self) -> None:
+        """After `LostCommits`, once nothing that was known before it is in use."""
+        self.positions.has_lost = False
 
     def _migrate(self) -> None:
         if (present := self._checked_format()) < FORMAT:
@@ -164,29 +219,32 @@ class Journal(ABC):
 
     def write(self, writes: Sequence[Write]) -> None:
         """All or nothing, and durable when it returns."""
-        self._run(lambda: self._write(writes), writing=True)
+        # Before the transaction, which may idle for only a few seconds.
+        searched = {w.conversation: w for w in writes if isinstance(w, SearchRow)}.values()
+        documents = [(row, {*row.terms, *terms(row.texts, owner=None, status=None)}) for row in searched]
 
-    def _owned_batch(self, locking: str = "") -> int:
+        def work() -> None:
+            if self._begin_commit():
+                self._insert(writes)
+                self._update_search(documents)
+
+        self._run(work, writing=True)
+
+    def _begin_commit(self) -> bool:
+        """Raises if the shard is another's. False if the store already has this commit."""
         assert self._claimant, "claim a shard before writing"
-        identity = (self._claimant.shard, self._claimant.run, self._claimant.attempt)
-        found = self._query(
-            f"SELECT batch FROM @owners WHERE shard = ? AND run = ? AND attempt = ? {locking}", identity
-        )
-        if not found:
-            if self._query("SELECT 1 FROM @owners WHERE shard = ? AND run = ?", identity[:2]):
-                raise Replaced(f"A new supervisor has taken over shard {self._claimant.shard} from this one.")
-            raise self._fenced()
-        return int(found[0][0])
+        query = "SELECT attempt FROM @owners WHERE shard = ? AND run = ?"
+        for (attempt,) in self._query(query, (self._claimant.shard, self._claimant.run)):
+            if attempt != self._claimant.attempt:
+                raise _replaced(self._claimant)
+            return True
+        raise self._fenced()
 
     def _fenced(self) -> Fenced:
         return Fenced(
             f"Another runtime has taken over the store {self.name}, so this one can no longer use it. "
             + ONE_RUNTIME
         )
-
-    def _write(self, writes: Sequence[Write]) -> None:
-        self._owned_batch()
-        self._insert(writes)
 
     def _insert(self, writes: Sequence[Write]) -> None:
         def each(sql: str, rows: Sequence[Sequence[Any]]) -> None:
@@ -204,17 +262,16 @@ class Journal(ABC):
         self._unindex(erased)
         commit.insert(each, writes, shard)
         for owner in owners:
-            spending.forget_owner(self._query, owner, shard)
-        self._update_search({w.conversation: w for w in writes if isinstance(w, SearchRow)}.values())
+            spending.forget_owner(self._query, self._take_rows, owner, shard)
 
-    def _update_search(self, rows: Iterable[SearchRow]) -> None:
+    def _update_search(self, rows: Iterable[tuple[SearchRow, set[str]]]) -> None:
         documents = []
-        for row in rows:
-            query = """UPDATE @conversations SET indexed = 1 WHERE id = ? AND updated <= ?
-                       RETURNING updated, owner, status"""
+        for row, found in rows:
+            query = "SELECT updated, owner, status FROM @conversations WHERE id = ? AND updated <= ?"
             for updated, owner, status in self._query(query, (row.conversation, row.at)):
-                texts = (row.conversation, owner or "", *row.texts)
-                documents.append((updated, row.conversation, terms(texts, owner=owner, status=status)))
+                self._query("UPDATE @conversations SET indexed = 1 WHERE id = ?", (row.conversation,))
+                names = terms((row.conversation, owner or ""), owner=owner, status=status)
+                documents.append((updated, row.conversation, list(found.union(names))))
         self._unindex([conversation for _, conversation, _ in documents])
         for document in sorted(documents):
             self._index(*document)

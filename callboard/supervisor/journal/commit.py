@@ -88,9 +88,16 @@ def _add_to_conversations(each: Each, writes: Sequence[Write]) -> None:
 
 def _add_to_indexes(each: Each, writes: Sequence[Write], shard: int) -> None:
     # Each shard numbers its own items, since commits of different shards become visible in any order.
+    # The numbers keep up with the clock. A store that has lost its newest items then does not give theirs out
+    # again, which a reader's cursor would pass over.
     each(
-        "INSERT INTO @feed SELECT ?, COALESCE(MAX(number), 0) + 1, ?, ?, ? FROM @feed WHERE shard = ?",
-        [(shard, w.conversation, w.seq, w.at, shard) for w in writes if isinstance(w, FeedRow)],
+        """INSERT INTO @feed SELECT ?, CASE WHEN newest >= ? THEN newest + 1 ELSE ? END, ?, ?, ?
+           FROM (SELECT COALESCE(MAX(number), 0) AS newest FROM @feed WHERE shard = ?) AS present""",
+        [
+            (shard, int(w.at * 1e6), int(w.at * 1e6), w.conversation, w.seq, w.at, shard)
+            for w in writes
+            if isinstance(w, FeedRow)
+        ],
     )
     each(
         """INSERT INTO @pending VALUES (?, ?, ?, ?, ?)

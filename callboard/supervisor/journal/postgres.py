@@ -1,8 +1,9 @@
-"""The journal in PostgreSQL, in a schema for each team. It rides out a restart of the server.
+"""The journal in PostgreSQL, in a schema for each team. It rides out a restart, and a failover.
 
 A pooler such as PgBouncer gives each transaction whichever server connection is free, so nothing here
 relies on session state: every table is named with its schema, no statement is prepared, and settings and
-locks end with their transaction.
+locks end with their transaction. Behind a pooler the server may also change with no sign on the connection,
+so each read and each commit checks that the store still has the shard's newest commit.
 """
 
 import re
@@ -11,43 +12,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import psycopg
-from psycopg import conninfo, sql
+from psycopg import sql
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import Journal
+from callboard.supervisor.journal.base import Claimant, Journal, LostCommits, Unavailable
 from callboard.supervisor.journal.formats import FORMAT
+from callboard.supervisor.journal.postgres_connection import Database
 from callboard.supervisor.journal.writes import Write
 
 T = TypeVar("T")
 
 _BEFORE_TABLE = re.compile(r"@(?=\w)")
 _OUTAGE_SECONDS = 60
-_CONNECTION_DEFAULTS = {
-    "connect_timeout": "5",
-    "keepalives_idle": "5",
-    "keepalives_interval": "2",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "15000",
-    "application_name": "callboard",
-}
-
-
-def connection_settings(url: str) -> tuple[dict[str, Any], str]:
-    """With the database's name for messages, which holds no password."""
-    try:
-        settings: dict[str, Any] = {**_CONNECTION_DEFAULTS, **conninfo.conninfo_to_dict(url)}
-    except psycopg.Error:
-        # The parser's own message quotes the URL, password and all.
-        raise StoreError(
-            "The store's URL is malformed. Write postgresql://user:password@host:port/database, "
-            "and percent-encode special characters in the password."
-        ) from None
-    host, port, database = (settings.get(key, "") for key in ("host", "port", "dbname"))
-    if "@" in f"{host}{port}{database}":  # Then part of the password was taken for one of these.
-        raise StoreError("The store's URL is malformed. Percent-encode @ and / in its password.")
-    if not all(part.isdecimal() for part in port.split(",") if part):  # As in user:password, no host.
-        raise StoreError("The store's URL is malformed: its port is not a number.")
-    return settings, f"postgresql://{host}{port and ':'}{port}/{database}"
 
 
 def create_schema(db: psycopg.Connection[Any], schema: str, store: str) -> None:
@@ -82,11 +58,14 @@ class PostgresJournal(Journal):
     }
 
     def __init__(self, url: str, schema: str, *, read_only: bool = False) -> None:
-        self._settings, self.name = connection_settings(url)
+        super().__init__()
+        self._database, self._is_read_only = Database(url), read_only
+        self.name = self._database.name
         self._schema = schema
         self._quoted_schema = sql.Identifier(schema).as_string()
         self._db: psycopg.Connection[Any] | None = None
-        self._batch = 0
+        self._is_in_doubt = False
+        """Whether the shard must be claimed again, after a loss or a commit whose fate is not known."""
         self._patience = 0  # A store that was never reached is reported at once.
         try:
             self._run(lambda: self._prepare(read_only), writing=True)
@@ -115,9 +94,15 @@ class PostgresJournal(Journal):
     def _store_format(self) -> None:
         self._query("UPDATE @format SET version = ?", (FORMAT,))
 
+    def _migrate(self) -> None:
+        # A migration reads whole conversations between its statements.
+        if self._checked_format() < FORMAT:
+            self._query("SET LOCAL idle_in_transaction_session_timeout = '10min'")
+            super()._migrate()
+
     def _connection(self) -> psycopg.Connection[Any]:
         if self._db is None or self._db.closed:
-            self._db = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
+            self._db = self._database.connect(read_only=self._is_read_only)
         return self._db
 
     def _run(self, work: Callable[[], T], *, writing: bool) -> T:
@@ -131,11 +116,13 @@ class PostgresJournal(Journal):
                     self._query("SET LOCAL idle_in_transaction_session_timeout = '5s'")
                     return work()
             except psycopg.Error as error:
-                disconnected = self._db is None or self._db.closed
-                if not disconnected or time.monotonic() >= give_up:
-                    cause = str(error).partition("\n")[0]
-                    fate = "cannot be reached" if disconnected else "failed"
-                    raise StoreError(f"The store {self.name} {fate}: {cause}") from None
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                    self.close()  # The server was demoted, and the next connection looks for the primary.
+                cause = str(error).partition("\n")[0]
+                if self._db and not self._db.closed:
+                    raise StoreError(f"The store {self.name} failed: {cause}") from None
+                if time.monotonic() >= give_up:
+                    raise Unavailable(f"The store {self.name} cannot be reached: {cause}") from None
             time.sleep(0.25)
 
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -155,16 +142,91 @@ class PostgresJournal(Journal):
     def _lock_erasures(self) -> None:
         self._query("SELECT pg_advisory_xact_lock(hashtext(?))", (f"{self._schema} erasures",))
 
-    def write(self, writes: Sequence[Write]) -> None:
-        self._batch += 1
-        super().write(writes)
+    def claim(self, claimant: Claimant, *, take_over: bool, only_from: str | None = None) -> None:
+        super().claim(claimant, take_over=take_over, only_from=only_from)
+        self.positions.acknowledge()
+        self._is_in_doubt = False
 
-    def _write(self, writes: Sequence[Write]) -> None:
-        # A connection can break after the commit and before its answer. The batch number tells.
-        if self._owned_batch("FOR UPDATE") < self._batch:
-            assert self._claimant
-            self._query("UPDATE @owners SET batch = ? WHERE shard = ?", (self._batch, self._claimant.shard))
-            self._insert(writes)
+    def _first_position(self, claimant: Claimant, stored: int | None) -> int:
+        positions = self.positions
+        positions.advance(claimant.attempt)  # So that the gap takes in all of an earlier incarnation's.
+        if stored is not None:
+            positions.found(stored)
+            self._refuse_after_loss()
+        return positions.advance(claimant.attempt)
+
+    def _settle(self) -> None:
+        """A new claim waits for a commit that is still on its way, and remakes what the store has lost."""
+        self._refuse_after_loss()
+        if self._is_in_doubt and self._claimant:
+            self._run(lambda: self._prepare(read_only=False), writing=True)
+            self.claim(self._claimant, take_over=False)
+
+    def _refuse_after_loss(self) -> None:
+        if self.positions.has_lost:
+            self._is_in_doubt = True
+            raise LostCommits(
+                f"The store {self.name} has lost its newest commits, as happens in a failover to a replica "
+                "that lags. Conversations go on from what it has."
+            )
+
+    def _check_position(self, locking: str = "") -> int | None:
+        """Gives the shard's newest commit in the store, or None if the shard has passed to another."""
+        claimant, positions = self._claimant, self.positions
+        assert claimant and positions.stored is not None
+        try:
+            query = "SELECT batch FROM @owners WHERE shard = ? AND run = ? AND attempt = ? " + locking
+            own = self._query(query, (claimant.shard, claimant.run, claimant.attempt))
+            claims = [] if own else self._claims()
+        except (psycopg.errors.UndefinedTable, psycopg.errors.InvalidSchemaName):
+            own, claims = [], []
+        if any(claim.succeeds(claimant) for claim, _ in claims):
+            return None
+        stored = int(own[0][0]) if own else claimant.position_in(claims)
+        if stored < positions.stored:
+            positions.found(stored)
+            self._refuse_after_loss()
+        return stored
+
+    def _read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        def checked() -> list[Any]:
+            try:
+                rows = self._query(sql, parameters)
+            except psycopg.ProgrammingError:  # A table may have gone with the migration that made it.
+                self._check_position()
+                raise
+            self._check_position()  # Last, so that it also covers a change of server just before the read.
+            return rows
+
+        if not self._claimant:
+            return super()._read(sql, parameters)
+        self._settle()
+        return self._run(checked, writing=False)
+
+    def confirm(self) -> None:
+        self._settle()
+        self._run(self._check_position, writing=False)
+
+    def write(self, writes: Sequence[Write]) -> None:
+        assert self._claimant, "claim a shard before writing"
+        self._settle()
+        self.positions.advance(self._claimant.attempt)
+        try:
+            super().write(writes)
+        except Unavailable:
+            self._is_in_doubt = True
+            raise
+        self.positions.acknowledge()
+
+    def _begin_commit(self) -> bool:
+        if (stored := self._check_position("FOR UPDATE")) is None:
+            return super()._begin_commit()  # It raises, and says who has the shard.
+        assert self._claimant
+        # A connection can break after the commit and before its answer. The position tells.
+        if is_new := stored < self.positions.newest:
+            query = "UPDATE @owners SET batch = ? WHERE shard = ?"
+            self._query(query, (self.positions.newest, self._claimant.shard))
+        return is_new
 
     def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
         self._query(
@@ -179,6 +241,9 @@ class PostgresJournal(Journal):
     def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
         stored = "terms" if self.format > 2 else "tsvector_to_array(terms)"
         return {f"{stored} @> ?::text[]": list(terms), "search.updated < ?": before}, "search.updated"
+
+    def _take_rows(self, table: str, test: str, columns: str, parameters: Sequence[Any]) -> list[Any]:
+        return self._query(f"DELETE FROM {table} WHERE {test} RETURNING {columns}", parameters)
 
     def compact_search(self, is_first: bool) -> bool:
         """That is left to the server's vacuum."""

@@ -7,15 +7,17 @@ import psycopg
 from psycopg import sql
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.postgres import connection_settings, create_schema
+from callboard.supervisor.journal.postgres import create_schema
+from callboard.supervisor.journal.postgres_connection import Database
 from callboard.team.identity import Claim
 
 
 class PostgresTeams:
-    def __init__(self, url: str) -> None:
-        settings, self._name = connection_settings(url)
+    def __init__(self, url: str, *, read_only: bool) -> None:
+        database = Database(url)
+        self._name = database.name
         try:
-            self._db = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+            self._db = database.connect(read_only=read_only)
         except psycopg.Error as error:
             raise self._error("cannot be reached", error) from None
 

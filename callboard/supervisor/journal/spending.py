@@ -17,6 +17,7 @@ from callboard.supervisor.journal import records as r
 from callboard.supervisor.journal.writes import SpendingRow
 
 Query = Callable[[str, Sequence[Any]], list[Any]]
+TakeRows = Callable[[str, str, str, Sequence[Any]], list[Any]]
 
 _KEYS = ("day", "agent", "model", "batch", "owner", "shard")
 _COUNTS = ("model_calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
@@ -50,12 +51,13 @@ def additions(rows: Iterable[SpendingRow], shard: int) -> list[tuple[Any, ...]]:
     return [(*key, shard, *total) for key, total in sums.items()]
 
 
-def forget_owner(query: Query, owner: str | None, shard: int) -> None:
+def forget_owner(query: Query, take_rows: TakeRows, owner: str | None, shard: int) -> None:
     """If the owner has no conversation left, their spending becomes nobody's. None stands for every owner."""
-    gone = query(
-        f"""DELETE FROM @spending AS s WHERE owner {"=" if owner else "<>"} ?
-            AND NOT EXISTS (SELECT 1 FROM @conversations AS c WHERE c.owner = s.owner)
-            RETURNING day, agent, model, batch, {", ".join(_SUMS)}""",
+    gone = take_rows(
+        "@spending AS s",
+        f"""owner {"=" if owner else "<>"} ?
+            AND NOT EXISTS (SELECT 1 FROM @conversations AS c WHERE c.owner = s.owner)""",
+        ", ".join(("day", "agent", "model", "batch", *_SUMS)),
         (owner or "",),
     )
     for row in gone:

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -18,6 +18,9 @@ T = TypeVar("T")
 _APPLICATION_ID = int.from_bytes(b"Call")
 _BUSY_SECONDS = 10
 _MERGED_PAGES = 200
+_OLDEST = (3, 26)
+_ERASES_IN_PLACE = (3, 42)
+"""From this version, FTS5 can take a row's terms out of its index without rewriting the rest."""
 _ADVICE = {
     "SQLITE_FULL": "cannot be written because the disk is full. Free some space",
     "SQLITE_IOERR": "cannot be read or written. Check that the disk is not full or failing",
@@ -43,7 +46,9 @@ class SqliteJournal(Journal):
     }
 
     def __init__(self, path: str, *, read_only: bool = False) -> None:
+        super().__init__()
         self.name = path
+        _check_library()
         if read_only and not os.path.isfile(path):
             raise StoreError(f"There is no store at {path}.")
         with self._explained():
@@ -68,6 +73,21 @@ class SqliteJournal(Journal):
             if not self.format:
                 self._run(self._migrate, writing=True)
                 self.format = FORMAT
+
+    def _migrate(self) -> None:
+        super()._migrate()
+        self._fit_search_to_library()
+
+    def _fit_search_to_library(self) -> None:
+        """A file may move between machines, and an older SQLite cannot read an index that erases in place."""
+        is_in_place = bool(self._query("SELECT 1 FROM search_config WHERE k = 'secure-delete' AND v = 1"))
+        if _can_erase_in_place() and not is_in_place:
+            self._query("INSERT INTO search (search) VALUES ('optimize')")  # It drops what rows have left.
+            self._query("INSERT INTO search (search, rank) VALUES ('secure-delete', 1)")
+        elif is_in_place and not _can_erase_in_place():
+            self._query("DELETE FROM search_config WHERE k = 'secure-delete'")
+            self._query("UPDATE search_config SET v = 4 WHERE k = 'version'")
+            self._query("INSERT INTO search (search) VALUES ('rebuild')")
 
     def _stored_format(self) -> int:
         if not self._query("SELECT 1 FROM sqlite_master LIMIT 1"):
@@ -130,6 +150,12 @@ class SqliteJournal(Journal):
         last = None if before is None else _row_at(before + 1e-5)
         return {"search MATCH ?": " ".join(terms), "search.rowid < ?": last}, "search.rowid"
 
+    def _take_rows(self, table: str, test: str, columns: str, parameters: Sequence[Any]) -> list[Any]:
+        # RETURNING came with SQLite 3.35, and common systems have an older one.
+        rows = self._query(f"SELECT {columns} FROM {table} WHERE {test}", parameters)
+        self._query(f"DELETE FROM {table} WHERE {test}", parameters)
+        return rows
+
     def compact_search(self, is_first: bool) -> bool:
         def merge() -> bool:
             # Until its segments are merged, FTS5 only notes that a row is gone. A negative count begins that.
@@ -140,7 +166,7 @@ class SqliteJournal(Journal):
             )
             return self._db.total_changes - before > 1
 
-        return self._run(merge, writing=True)
+        return not _can_erase_in_place() and self._run(merge, writing=True)
 
     def scrub(self) -> bool:
         self._read("PRAGMA busy_timeout = 0")  # Waiting here would hold up every commit.
@@ -151,6 +177,21 @@ class SqliteJournal(Journal):
 
     def close(self) -> None:
         self._db.close()
+
+
+def _check_library() -> None:
+    with closing(sqlite3.connect(":memory:")) as db:
+        has_search = any(name == "ENABLE_FTS5" for (name,) in db.execute("PRAGMA compile_options"))
+    if sqlite3.sqlite_version_info < _OLDEST or not has_search:
+        raise StoreError(
+            f"A SQLite store needs SQLite {_OLDEST[0]}.{_OLDEST[1]} or newer, with FTS5. This Python has "
+            f"{sqlite3.sqlite_version}{'' if has_search else ', without FTS5'}. Use another Python, or a "
+            "postgresql:// store."
+        )
+
+
+def _can_erase_in_place() -> bool:
+    return sqlite3.sqlite_version_info >= _ERASES_IN_PLACE
 
 
 def _row_at(time: float) -> int:

@@ -69,10 +69,10 @@ class Store(Value):
             from callboard.supervisor.journal.postgres import PostgresJournal
         return PostgresJournal(self.location, schema_of(self.team), read_only=read_only)
 
-    def database(self) -> "PostgresTeams":
+    def database(self, *, read_only: bool = False) -> "PostgresTeams":
         with _needing_psycopg():
             from callboard.supervisor.journal.postgres_teams import PostgresTeams
-        return PostgresTeams(self.location)
+        return PostgresTeams(self.location, read_only=read_only)
 
 
 def hide_from_git(folder: Path) -> None:

@@ -86,7 +86,7 @@ def _relative(project: str, file: str) -> str:
 
 def _name_in_database(team: Team, store: Store, *, claim: bool) -> str:
     # No transaction is open while another store is read, since a pooler may have only one connection.
-    with closing(store.database()) as database:
+    with closing(store.database(read_only=not claim)) as database:
         for _ in range(_TRIES):
             with database.locked():
                 schemas, before = database.schemas(), database.claims()

@@ -1,6 +1,6 @@
 """What a commit is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,6 +32,8 @@ class SearchRow:
     conversation: str
     at: float
     texts: Sequence[str]
+    terms: Collection[str] = ()
+    """Those of further texts, which were too long to go through in one commit."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from postgres_server import PASSWORD
 
 from callboard import Agent, Runtime, StoreError, Team
 from callboard.supervisor.journal import postgres as journal_module
+from callboard.supervisor.journal import search_terms
 from callboard.supervisor.journal.store import Store
 from callboard.testing import call
 
@@ -142,6 +143,55 @@ async def test_role_that_may_not_create_a_schema_is_told_what_to_ask_for_and_the
             await start(Agent("desk"), **options)
         owner.execute(str(refusal.value).partition("run: ")[2])
     assert (await (await start(Agent("desk"), **options)).conversation().send("Hi")).text == "Hello."
+
+
+def test_connection_that_takes_no_writes_is_given_up(postgres, claim, store):
+    journal, name = claim(), store.rpartition("/test_")[2].partition("?")[0]
+    journal._query("SET default_transaction_read_only = on")  # As behind a proxy whose server was demoted.
+    journal.write([row("a", 0, "first")])
+    postgres.execute(f"ALTER DATABASE test_{name} SET default_transaction_read_only = on")
+    journal.close()
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(journal.write, [row("a", 1, "second")])
+        assert not wait([writing], timeout=0.3).done
+        postgres.execute(f"ALTER DATABASE test_{name} RESET ALL")
+        writing.result()
+    assert marks(journal, "a") == ["first", "second"]
+
+
+@pytest.mark.parametrize("encoding", ["UTF8", "SQL_ASCII"])
+async def test_any_text_is_stored_whatever_the_clients_encoding(postgres, start, monkeypatch, encoding):
+    store = postgres.new_database(f"ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    monkeypatch.setenv("PGCLIENTENCODING", "LATIN1")
+    runtime = await start(Agent("clerk"), play=lambda _: "Cześć.", runtime={"store": store})
+    assert (await runtime.conversation("退款", owner="Łukasz").send("Dzień dobry")).text == "Cześć."
+    (found,) = await runtime.conversations(search="dzien", owner="Łukasz")
+    assert (found.id, found.owner) == ("退款", "Łukasz")
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "EUC_JP"])
+async def test_database_that_cannot_hold_all_text_is_refused(postgres, start, encoding):
+    store = postgres.new_database(f"ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    with pytest.raises(StoreError, match=f"has the encoding {encoding}.*UTF8"):
+        await start(Agent("clerk"), runtime={"store": store})
+
+
+async def test_search_terms_of_messages_are_made_outside_any_transaction(start, monkeypatch):
+    runtime = await start(Agent("clerk"), play=lambda _: "Noted.")
+    journal = runtime._open.manager.shards[0].handle._actor._supervisor.cache.journal
+    words_of, states = search_terms.words_of, []
+
+    def watched(text):
+        if text.startswith("said"):
+            states.append(journal._db.info.transaction_status.name)
+        return words_of(text)
+
+    monkeypatch.setattr(search_terms, "words_of", watched)
+    await runtime.conversation("short").send("said parcel")
+    for _ in range(3):
+        await runtime.conversation("long").send("said " * 9_000 + "parcel")
+    assert [one.id for one in await runtime.conversations(search="parcel")] == ["long", "short"]
+    assert states == ["IDLE"] * 4
 
 
 def test_newer_format_is_refused(claim, store):
