@@ -29,7 +29,6 @@ from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
-from callboard.runtime.single_turn import run_once as _run_once
 from callboard.team.agent import Agent, Placement
 from callboard.team.context import Context, ModelCall, ToolCall, Transfer
 from callboard.team.edges import Handoff, Worker
@@ -41,8 +40,6 @@ from callboard.team.team import Team
 from callboard.team.tools import OutcomeUnknown, Tool, tool
 from callboard.team.workflow import Workflow, workflow
 from callboard.team.workflow_context import WorkflowContext
-
-Team._run_once = _run_once
 
 __all__ = [
     "ActorStatus",

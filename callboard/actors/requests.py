@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.requests import Ask, CallerRequest, CallerResponse
+from callboard.messages.requests import CallerRequest, CallerResponse, R, Request
 
 
 class Requests:
@@ -14,19 +14,16 @@ class Requests:
         self._pending: dict[int, tuple[Uplink, CallerRequest, asyncio.Future[CallerResponse]]] = {}
         self._ids = count()
 
-    async def ask(self, conversation: str, ask: Ask) -> CallerResponse:
+    async def ask(self, conversation: str, request: Request[R]) -> R:
         uplink = self.uplinks[shard_of(conversation, len(self.uplinks))]
-        request = CallerRequest(id=next(self._ids), conversation=conversation, ask=ask)
+        frame = CallerRequest.of(next(self._ids), conversation, request)
         answered: asyncio.Future[CallerResponse] = asyncio.get_running_loop().create_future()
-        self._pending[request.id] = (uplink, request, answered)
-        uplink.send(request)
+        self._pending[frame.id] = (uplink, frame, answered)
+        uplink.send(frame)
         try:
-            response = await answered
+            return (await answered).result_of(request)
         finally:
-            del self._pending[request.id]
-        if response.problem:
-            raise response.problem.error()
-        return response
+            del self._pending[frame.id]
 
     def receive(self, response: CallerResponse) -> None:
         if (pending := self._pending.get(response.id)) and not pending[2].done():

@@ -14,8 +14,8 @@ from callboard.cli.teams import opened_team
 from callboard.cli.text import one_line
 from callboard.messages.errors import TurnFailed
 from callboard.messages.events import Reply
-from callboard.messages.requests import Browse
 from callboard.messages.waits import Approval, Awaited, Pending
+from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.supervisor.journal.sqlite import InUse
@@ -37,18 +37,9 @@ class Inbox:
         check_deployed(self.deployed, self.team, self.store, self.local)
 
     def read(self) -> tuple[list[Approval], list[Pending]]:
-        if self.deployed:
-            return asyncio.run(self._ask_deployed(self.deployed))
-        with reading(self.team, self.store) as journal:
-            summaries = journal.browse(Browse(with_approvals=True))[::-1]
-        pending = sorted(
-            (one for summary in summaries for one in summary.pending), key=lambda one: one.created_at
-        )
-        return [one for summary in summaries for one in summary.approvals], pending
-
-    async def _ask_deployed(self, name: str) -> tuple[list[Approval], list[Pending]]:
-        async with Runtime.attach(name, address=self.address) as runtime:
-            return await runtime.approvals(), await runtime.pending()
+        attached = self.deployed and BlockingRuntime.attach(self.deployed, address=self.address)
+        with attached or reading(self.team, self.store) as runtime:
+            return runtime.approvals(), runtime.pending()
 
     def answer(self, awaited: Awaited, how: Answering, *, json: bool) -> None:
         """Finishes the turn, prints its reply, and exits as `callboard run` would."""

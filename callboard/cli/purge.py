@@ -1,8 +1,7 @@
 """`callboard purge`."""
 
-import asyncio
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,14 +13,10 @@ from callboard.cli.options import (
     WrongUsage,
     check_deployed,
 )
-from callboard.cli.stores import locate
+from callboard.cli.stores import reading
 from callboard.cli.text import counted
-from callboard.runtime import inputs
-from callboard.runtime.listing import purgeable
-from callboard.runtime.runtime import Runtime
+from callboard.runtime.blocking import BlockingRuntime
 from callboard.supervisor.journal.sqlite import InUse
-from callboard.supervisor.journal.store import Store
-from callboard.supervisor.offline_purge import purge_store
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
@@ -45,28 +40,23 @@ def purge(
     check_deployed(deployed, team, store)
     if owner is None and older_than is None:
         raise WrongUsage("Say what to purge: --owner, --older-than, or both.")
-    whose, age = (
-        inputs.ANYONE if owner is None else owner,
-        None if older_than is None else _seconds(older_than),
-    )
-    wanted = purgeable(inputs.owner(whose), age)
-    if deployed:
-        count = asyncio.run(_purge_deployed(Runtime.attach(deployed, address=address), whose, age))
-    else:
-        if team and store and not (Store.locate(store, "").is_file or stopped):
-            raise WrongUsage(
-                "Purging takes the store over, which would stop a team that runs on it. Use --deployed NAME "
-                "or the server's POST /api/purge, or if nothing runs, add --stopped."
-            )
-        found = locate(team, store)
-        found.open(read_only=True).close()  # A mistyped path must not become a new store.
-        try:
-            count = purge_store(found, wanted)
-        except InUse:
-            raise InUse(
-                "Nothing was erased, because the team is running elsewhere. Purge there (a server has "
-                "POST /api/purge), or stop it first."
-            ) from None
+    wanted: dict[str, Any] = {} if owner is None else {"owner": owner}
+    if older_than is not None:
+        wanted["older_than"] = _seconds(older_than)
+    if team and store and "://" in store and not stopped:
+        raise WrongUsage(
+            "Purging takes the store over, which would stop a team that runs on it. Use --deployed NAME "
+            "or the server's POST /api/purge, or if nothing runs, add --stopped."
+        )
+    attached = deployed and BlockingRuntime.attach(deployed, address=address)
+    try:
+        with attached or reading(team, store, take_over=True) as runtime:
+            count = runtime.purge(**wanted)
+    except InUse:
+        raise InUse(
+            "Nothing was erased, because the team is running elsewhere. Purge there (a server has "
+            "POST /api/purge), or stop it first."
+        ) from None
     print(f"Erased {counted(count, 'conversation')}.")
 
 
@@ -74,8 +64,3 @@ def _seconds(age: str) -> float:
     if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdw]?)", age.strip().lower())):
         raise WrongUsage(f"--older-than is a number with s, m, h, d or w after it, such as 90d, not {age!r}.")
     return float(found[1]) * _SECONDS[found[2]]
-
-
-async def _purge_deployed(runtime: Runtime, owner: str, older_than: float | None) -> int:
-    async with runtime:
-        return await runtime.purge(owner=owner, older_than=older_than)

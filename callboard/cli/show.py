@@ -1,7 +1,7 @@
 """`callboard show`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.text import Text
@@ -12,16 +12,9 @@ from callboard.cli.event_formatter import EventFormatter
 from callboard.cli.options import JsonOption, OptionalTeam, StoreOption, WrongUsage
 from callboard.cli.stores import local_time, reading
 from callboard.cli.text import aligned, as_json, console, counted, dollars, marked, one_line, usage_text
-from callboard.messages import bounds
-from callboard.messages.blobs import with_urls
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Event, Summary
-from callboard.messages.requests import Browse
-from callboard.runtime.export import exported
-from callboard.supervisor import snapshots
-from callboard.supervisor.journal.base import Journal
-from callboard.supervisor.routing import queries
-from callboard.supervisor.routing.state import State
+from callboard.requests import Export, Exported
 
 
 def show(
@@ -44,50 +37,26 @@ def show(
         raise WrongUsage(f"{'--calls' if calls else '--assignments'} needs -c ID.")
     if assignments and calls:
         raise WrongUsage("Give --assignments or --calls, not both.")
-    with reading(team, store) as journal:
+    with reading(team, store) as runtime:
         if conversation is None:
-            _list(journal.browse(Browse(limit=limit + 1)), limit, json=json)
+            _list(runtime.conversations(limit=limit + 1), limit, json=json)
             return
-        state = snapshots.load(journal, bounds.check_id("conversation", conversation)).state
-        if not state.exists:
-            raise NotFound(
-                f"There is no conversation {conversation!r}. Leave out -c to list those that there are."
-            )
-        if calls:
-            _show_calls(journal, state.id, json=json)
-            return
-        if json:
-            whole = _exported(journal, state)
-            print(as_json(whole["assignments"] if assignments else whole, indent=2))
-            return
-    if not assignments:
-        console().print(Text("\n").join(_timeline(state)), end="\n\n" if state.assignments else "\n")
-    if assignments or state.assignments:
-        print(*assignment_tree(queries.assignments(state), whole=assignments), sep="\n")
-
-
-def _show_calls(journal: Journal, conversation: str, *, json: bool) -> None:
-    from callboard.runtime.model_calls import read_calls
-
-    calls = read_calls(journal, conversation)
-    if json:
-        print(as_json([call.model_dump(mode="json") for call in calls], indent=2))
-    else:
-        print("\n".join(call_listing(calls)) or "No model has been called.")
-
-
-def _exported(journal: Journal, state: State) -> dict[str, Any]:
-    urls = {reference: journal.blob(state.id, {}, reference) for reference in state.blobs}
-    events = (
-        e.model_copy(update={"entry": with_urls(e.entry, urls)}) if e.entry else e for e in state.events
-    )
-    return exported(
-        state.summary(),
-        (with_urls(entry, urls) for entry in state.transcript),
-        state.data,
-        events,
-        queries.assignments(state),
-    )
+        chat = runtime.conversation(conversation)
+        try:
+            whole = chat.ask(Export())
+        except NotFound as error:
+            raise NotFound(f"{error} Leave out -c to list those that there are.") from None
+        if calls and json:
+            print(as_json([call.model_dump(mode="json") for call in chat.model_calls()], indent=2))
+        elif calls:
+            print("\n".join(call_listing(chat.model_calls())) or "No model has been called.")
+        elif json:
+            print(as_json(chat.export()["assignments"] if assignments else chat.export(), indent=2))
+        else:
+            if not assignments:
+                console().print(Text("\n").join(_timeline(whole)), end="\n\n" if whole.assignments else "\n")
+            if assignments or whole.assignments:
+                print(*assignment_tree(whole.assignments, whole=assignments), sep="\n")
 
 
 def _list(found: Sequence[Summary], limit: int, *, json: bool) -> None:
@@ -119,10 +88,11 @@ def _row(summary: Summary) -> tuple[str, ...]:
     )
 
 
-def _timeline(state: State) -> Iterator[Text]:
-    lines, began = EventFormatter(whole=True), state.created
-    yield Text(f"{one_line(state.id)}: {state.status}, {counted(len(state.turns), 'turn')}", "bold")
-    for event in state.events:
+def _timeline(whole: Exported) -> Iterator[Text]:
+    summary = whole.summary
+    lines, began = EventFormatter(whole=True), summary.created_at
+    yield Text(f"{one_line(summary.id)}: {summary.status}, {counted(summary.turns, 'turn')}", "bold")
+    for event in whole.events:
         at = event.at or began
         if event.type in ("input", "retry") and not event.assignment:
             began = at
@@ -134,7 +104,7 @@ def _timeline(state: State) -> Iterator[Text]:
         if event.reply and event.reply.status != "waiting" and len(event.reply.usage_by_agent) > 1:
             for agent, usage in event.reply.usage_by_agent.items():
                 yield Text(f"{'':11}{one_line(agent)}: {usage_text(usage)}", "dim")
-    yield Text(f"\nIn finished turns: {usage_text(state.usage)}")
+    yield Text(f"\nIn all: {usage_text(summary.usage)}")
 
 
 def _ending(event: Event) -> Text | None:

@@ -1,6 +1,6 @@
 """`callboard usage`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -8,7 +8,6 @@ from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
 from callboard.cli.stores import reading
 from callboard.cli.text import aligned, as_json, counted, dollars, marked, one_line
 from callboard.messages.usage import Spending
-from callboard.runtime.spending import spending_query
 
 
 def usage(
@@ -24,16 +23,16 @@ def usage(
     store: StoreOption = None,
 ) -> None:
     """Total a store's model calls, tokens and cost. Deleted conversations still count."""
-    wanted = spending_query(by.replace(",", " ").lower().split(), since, until, batch)
-    with reading(team, store) as journal:
-        rows = journal.spending(wanted)
-        (total,) = journal.spending(wanted.model_copy(update={"by": ()}))
+    groups: list[Any] = list(dict.fromkeys(by.replace(",", " ").lower().split()))
+    with reading(team, store) as runtime:
+        rows = runtime.usage(by=groups, since=since, until=until, batch=batch)
+        (total,) = runtime.usage(by=(), since=since, until=until, batch=batch)
     if json:
         print(as_json([row.model_dump(mode="json") for row in rows], indent=2))
         return
-    groups = wanted.by or ("",)
+    rows, groups = (rows, groups) if groups else ([], [""])
     table = [[*map(str.upper, groups), "CALLS", "TOKENS IN", "CACHED", "TOKENS OUT", "COST"]]
-    for row in rows if wanted.by else ():
+    for row in rows:
         table.append([*(one_line(getattr(row, group)) or "-" for group in groups), *_figures(row)])
     table.append(["total", *[""] * (len(groups) - 1), *_figures(total)])
     print(*aligned(table), sep="\n")

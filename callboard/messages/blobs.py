@@ -8,16 +8,17 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 from callboard.messages.errors import StoreError
-from callboard.messages.requests import CallerResponse, GetBlob, PutBlob
+from callboard.messages.requests import GetBlob, PutBlob, Request
 from callboard.messages.transcript import Entry
 
 LARGE_URL = 1 << 16
 """Characters. An attachment's URL travels by reference from this length on."""
 PART = 1 << 19
-_PREFIX = "callboard-blob:"
+PREFIX = "callboard-blob:"
 
 
 def parts_of(text: str) -> Iterator[str]:
@@ -38,7 +39,7 @@ class Digest:
 
     @property
     def reference(self) -> str:
-        return f"{_PREFIX}{self._hash.hexdigest()}:{self._parts}"
+        return f"{PREFIX}{self._hash.hexdigest()}:{self._parts}"
 
 
 def part_numbers(reference: str) -> range:
@@ -46,13 +47,13 @@ def part_numbers(reference: str) -> range:
 
 
 def references_in(entry: Entry) -> list[str]:
-    return [file.url for file in entry.attachments if file.url and file.url.startswith(_PREFIX)]
+    return [file.url for file in entry.attachments if file.url and file.url.startswith(PREFIX)]
 
 
 def large_urls_in(entry: Entry) -> list[str]:
     """A URL that looks like a reference counts too, so that nobody can make one up."""
     urls = (file.url for file in entry.attachments if file.url)
-    return [url for url in urls if len(url) >= LARGE_URL or url.startswith(_PREFIX)]
+    return [url for url in urls if len(url) >= LARGE_URL or url.startswith(PREFIX)]
 
 
 def with_urls(entry: Entry, replacements: dict[str, str]) -> Entry:
@@ -76,7 +77,7 @@ Held = dict[str, Blob]
 
 
 class BlobClient:
-    def __init__(self, ask: Callable[[str, GetBlob | PutBlob], Awaitable[CallerResponse]]) -> None:
+    def __init__(self, ask: Callable[[str, Request[Any]], Awaitable[Any]]) -> None:
         self._ask = ask
         self._by_reference: WeakValueDictionary[str, Blob] = WeakValueDictionary()
         self._by_text: WeakValueDictionary[str, Blob] = WeakValueDictionary()
@@ -121,7 +122,7 @@ class BlobClient:
         text, digest = "", Digest()
         try:
             for number in part_numbers(reference):
-                part = (await self._ask(conversation, GetBlob(reference=reference, part=number))).text or ""
+                part = await self._ask(conversation, GetBlob(reference=reference, part=number))
                 digest.add(part)
                 text += part  # CPython grows it in place, where a join would hold two copies.
         finally:

@@ -1,12 +1,10 @@
-"""What passes between a caller and the supervisor. Every request is safe to send twice."""
+"""All that a caller can ask, and the frames in which that passes to the supervisor and back."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
-from pydantic import Field
-
-from callboard.messages.bounds import NO_TOOLS
-from callboard.messages.errors import Problem
+from callboard.messages.codec import Codec
+from callboard.messages.errors import CallboardError, InvalidInput, Problem
 from callboard.messages.events import Assignment, Delivery, Event, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
@@ -14,10 +12,28 @@ from callboard.messages.usage import BatchTag, Grouping, Spending
 from callboard.messages.values import Value
 
 WhenBusy = Literal["queue", "interrupt", "reject", "steer"]
+Ending = Event | None
+"""The last event of the turn that a request concerns. None if it is not waited for, or was deleted."""
+R = TypeVar("R")
+
+_KINDS: dict[str, "type[Request[Any]]"] = {}
 
 
-class Send(Value):
-    kind: Literal["send"] = "send"
+class Request(Value, Generic[R]):
+    """Something that a caller can ask, and the type of its result. It is safe to send twice."""
+
+    codec: ClassVar[Codec[Any]]
+    result_codec: ClassVar[Codec[Any]]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        if result := cls.__pydantic_generic_metadata__["args"]:
+            cls.result_codec = Codec(result[0])
+        else:
+            cls.codec, _KINDS[cls.__name__] = Codec(cls), cls
+
+
+class Send(Request[Ending]):
     turn: str
     entry: Entry
     when_busy: WhenBusy = "queue"
@@ -29,16 +45,14 @@ class Send(Value):
     batch: BatchTag | None = None
 
 
-class Note(Value):
-    kind: Literal["note"] = "note"
+class Note(Request[None]):
     turn: str
     entry: Entry
     delay: float
     traceparent: str | None = None
 
 
-class Decide(Value):
-    kind: Literal["decide"] = "decide"
+class Decide(Request[Ending]):
     approval: str
     approve: bool
     reason: str | None = None
@@ -46,8 +60,7 @@ class Decide(Value):
     by: str | None = None
 
 
-class Resolve(Value):
-    kind: Literal["resolve"] = "resolve"
+class Resolve(Request[Ending]):
     pending: str
     """Its id or its reference."""
     result: str
@@ -60,8 +73,7 @@ class Resolve(Value):
     """For a person's answer: the id of the newest entry that they have read."""
 
 
-class Cancel(Value):
-    kind: Literal["cancel"] = "cancel"
+class Cancel(Request[None]):
     id: str
     turn: str | None = None
     assignment: str | None = None
@@ -72,106 +84,150 @@ class Cancel(Value):
     """Filled in by the supervisor: the text of the agent in control that has run ahead of the journal."""
 
 
-class Retry(Value):
-    kind: Literal["retry"] = "retry"
+class Retry(Request[Ending]):
     turn: str
     job: str
     traceparent: str | None = None
     batch: BatchTag | None = None
 
 
-class Skip(Value):
+class Skip(Request[None]):
     """So that a replay need not wait: an approval or pending call expires, or else a timer rings."""
 
-    kind: Literal["skip"] = "skip"
     turn: str
     expire: str | None = None
     unanswered: tuple[str, ...] = ()
     """The timer rings only if nothing in the turn runs, and it waits for no other answers than these."""
 
 
-class Close(Value):
-    kind: Literal["close"] = "close"
+class Close(Request[None]):
     by: str | None = None
 
 
-class Import(Value):
-    kind: Literal["import"] = "import"
+class Import(Request[None]):
     entries: tuple[Entry, ...]
 
 
-class SetData(Value):
-    kind: Literal["set_data"] = "set_data"
+class SetData(Request[None]):
     id: str
     data: Data
 
 
-class Wait(Value):
-    kind: Literal["wait"] = "wait"
+class Wait(Request[Ending]):
     turn: str | None = None
 
 
-class Watch(Value):
+class Watch(Request[Ending]):
     """Follows every turn's events, until the conversation is at rest or `forever`."""
 
-    kind: Literal["watch"] = "watch"
     forever: bool = False
 
 
-class Read(Value):
-    kind: Literal["read"] = "read"
-    part: Literal[
-        "summary", "transcript", "data", "outlines", "events", "missed", "call", "assignments", "all"
-    ]
+class GetSummary(Request[Summary]):
+    pass
+
+
+class GetTranscript(Request[tuple[Entry, ...]]):
+    pending: str | None = None
+    """For only what the person who owes this answer was sent."""
+
+
+class GetData(Request[Data]):
+    pass
+
+
+class ListAssignments(Request[tuple[Assignment, ...]]):
+    pass
+
+
+class TurnOutline(Value):
+    """How far a turn has come, without what was said in it."""
+
+    id: str
+    began: bool
+    called_tools: bool
+    asked_approval: bool
+    waited: bool
+    waits_for_client: bool = False
+    ending: Literal["done", "cancelled", "failed"] | None = None
+    last_seq: int
+    is_retry: bool = False
+    is_note: bool = False
+    joined: str | None = None
+    accepted_seq: int = 0
+    """That of the last event before its message came."""
+
+
+class ListTurns(Request[tuple[TurnOutline, ...]]):
+    """In order of arrival."""
+
+
+class ListEvents(Request[tuple[Event, ...]]):
+    """Stored events, without waiting for a turn that runs. Give one of the four fields."""
+
+    after: int = 0
     turns: tuple[str, ...] | None = None
-    """The turns whose `events` are wanted, or the one before which messages were `missed`."""
     seqs: tuple[int, ...] | None = None
-    """Or those events themselves."""
-    after: int | None = None
-    """Or all those past this `seq`."""
-    awaited: str | None = None
-    """An approval or a pending call: for its `events`, its `call`, or a person's `transcript`."""
+    about: str | None = None
+    """An approval or a pending call."""
 
 
-class Inspect(Value):
-    kind: Literal["inspect"] = "inspect"
+class ListMissed(Request[tuple[Event, ...]]):
+    """What a note or an answer from outside made the team say between this turn and the user's last."""
+
+    turn: str
+
+
+class GetCallContext(Request[tuple[tuple[Entry, ...], tuple[Event, ...]]]):
+    """For staff, beside an approval or a pending call: the last messages, and the events of its call."""
+
+    awaited: str
+
+
+class Exported(Value):
+    summary: Summary
+    transcript: tuple[Entry, ...]
+    data: Data
+    events: tuple[Event, ...]
+    assignments: tuple[Assignment, ...]
+
+
+class Export(Request[Exported]):
+    pass
+
+
+class GetDelivery(Request[Delivery]):
     envelope: str
 
 
-class Fork(Value):
+class Fork(Request[None]):
     """Makes the addressed conversation a copy of `source` as it stood after a turn."""
 
-    kind: Literal["fork"] = "fork"
     id: str
     source: str
     turn: str | None = None
 
 
-class Delete(Value):
-    kind: Literal["delete"] = "delete"
+class Delete(Request[None]):
     in_purge: bool | None = None
     """The store is scrubbed once, by the `EndPurge` that follows."""
     idle_before: float | None = None
     """It is a `Conflict` if the conversation has open work, or has changed since."""
 
 
-class EndPurge(Value):
+class EndPurge(Request[None]):
     """Removes what the store still keeps of erased conversations, and any `owner` from its totals."""
 
-    kind: Literal["end_purge"] = "end_purge"
     owner: str | None = None
 
 
-class UpdateSearch(Value):
+class UpdateSearch(Request[None]):
     """The shard adds to the search index what its conversations have gained."""
 
-    kind: Literal["update_search"] = "update_search"
 
-
-class Browse(Value):
+class Browse(Request[list[Summary]]):
     """Lists conversations, newest first. Any shard can answer."""
 
-    kind: Literal["browse"] = "browse"
     status: str | None = None
     with_approvals: bool = False
     before: float | None = None
@@ -181,31 +237,20 @@ class Browse(Value):
     without_open_work: bool | None = None
 
 
-class FindPending(Value):
-    """Which conversations have had a pending call with this id or reference. Any shard can answer."""
-
-    kind: Literal["find_pending"] = "find_pending"
-    name: str
-
-
-class ListDeferring(Value):
-    """The calls of a shard's deferred tools that run now, and so have yet to give their reference."""
-
-    kind: Literal["list_deferring"] = "list_deferring"
-
-
 class PendingPlace(Value):
     conversation: str
     id: str
     is_open: bool
 
 
-class ReadFeed(Value):
-    """The next items of all conversations' feed. Any shard can answer."""
+class FindPending(Request[list[PendingPlace]]):
+    """Which conversations have had a pending call with this id or reference. Any shard can answer."""
 
-    kind: Literal["read_feed"] = "read_feed"
-    after: tuple[int, ...]
-    """For each shard, the number of the last item that was read."""
+    name: str
+
+
+class ListDeferring(Request[list[str]]):
+    """The calls of a shard's deferred tools that run now, and so have yet to give their reference."""
 
 
 class FeedItem(Value):
@@ -216,32 +261,31 @@ class FeedItem(Value):
     at: float
 
 
-class GetSpending(Value):
+class ReadFeed(Request[list[FeedItem]]):
+    """The next items of all conversations' feed. Any shard can answer."""
+
+    after: tuple[int, ...]
+    """For each shard, the number of the last item that was read."""
+
+
+class GetSpending(Request[list[Spending]]):
     """Totals the store's spending. Any shard can answer."""
 
-    kind: Literal["get_spending"] = "get_spending"
     by: tuple[Grouping, ...] = ()
     since: str | None = None
     until: str | None = None
     batch: str | None = None
 
 
-class GetRecords(Value):
+class GetRecords(Request[bytes]):
     """All of a conversation's records, as the journal packs them."""
 
-    kind: Literal["get_records"] = "get_records"
 
-
-class GetSetups(Value):
-    kind: Literal["get_setups"] = "get_setups"
+class GetSetups(Request[dict[str, bytes]]):
     digests: tuple[str, ...]
 
 
-StoreQuery = GetSpending | GetRecords | GetSetups
-
-
-class PutBlob(Value):
-    kind: Literal["put_blob"] = "put_blob"
+class PutBlob(Request[None]):
     reference: str
     part: int
     text: str
@@ -249,8 +293,7 @@ class PutBlob(Value):
     """Set by an agent, whose blob is not wanted once its job is over."""
 
 
-class GetBlob(Value):
-    kind: Literal["get_blob"] = "get_blob"
+class GetBlob(Request[str]):
     reference: str
     part: int
 
@@ -265,75 +308,55 @@ class Place:
     """A hash of the history that the turn answers, or the record of a client's attempt at it."""
 
 
-class SetBookmark(Value):
-    kind: Literal["set_bookmark"] = "set_bookmark"
+class SetBookmark(Request[None]):
     digest: str
     place: Place
 
 
-class GetBookmark(Value):
-    kind: Literal["get_bookmark"] = "get_bookmark"
+class GetBookmark(Request[Place | None]):
     digest: str
 
 
 Change = Send | Note | Retry | Decide | Resolve | Cancel | Skip | Close | Import | SetData
-Ask = (
-    Change
-    | Wait
-    | Watch
-    | Read
-    | Inspect
-    | Fork
-    | Delete
-    | EndPurge
-    | UpdateSearch
-    | Browse
-    | FindPending
-    | ListDeferring
-    | ReadFeed
-    | StoreQuery
-    | PutBlob
-    | GetBlob
-    | SetBookmark
-    | GetBookmark
-)
+"""The requests on which the router decides."""
+
+PROTOCOL = 3
+"""Of these frames."""
 
 
-PROTOCOL = 2
-"""Of these frames. A caller can speak to a deployment of protocol 1, so it can be upgraded first."""
+class BlobsLacking(CallboardError):
+    """Nothing was done. The caller is to upload these blobs, and ask again."""
 
-
-def is_in_protocol_1(ask: Ask) -> bool:
-    if isinstance(ask, Send):
-        return (
-            NO_TOOLS not in (ask.data or ())
-            and ask.when_busy != "steer"
-            and not (ask.client_tools or ask.batch)
-        )
-    if isinstance(ask, Decide | Close):
-        return ask.by is None
-    if isinstance(ask, Browse):
-        return not (ask.owner or ask.search or ask.without_open_work)
-    if isinstance(ask, Read):
-        return ask.part in ("summary", "transcript", "data", "all") and ask.awaited is None
-    if isinstance(ask, Cancel):
-        return ask.assignment is None and ask.by is None
-    return not isinstance(ask, StoreQuery | EndPurge | UpdateSearch) and not isinstance(
-        ask, Note | Resolve | FindPending | ReadFeed | Retry | PutBlob | GetBlob | SetBookmark | GetBookmark
-    )
+    def __init__(self, references: tuple[str, ...]) -> None:
+        self.references = references
 
 
 class CallerRequest(Value):
     kind: Literal["request"] = "request"
     id: int
     conversation: str
-    ask: Annotated[Ask, Field(discriminator="kind")]
+    name: str
+    request: bytes
     after: int | None = None
     """When set, the caller also wants events: the stored ones past this `seq`, then the live ones."""
     owner: str | None = None
     """Becomes that of a new conversation. One that exists without this owner is not found."""
     wait: bool = True
     """Whether the response waits for the end of the turn that the request concerns."""
+
+    @classmethod
+    def of(cls, id: int, conversation: str, request: Request[Any], **details: Any) -> Self:
+        name, packed = type(request).__name__, request.codec.pack(request)
+        return cls(id=id, conversation=conversation, name=name, request=packed, **details)
+
+    def unpacked(self) -> Request[Any]:
+        try:
+            request: Request[Any] = _KINDS[self.name].codec.unpack(self.request)
+        except (KeyError, ValueError) as error:
+            raise InvalidInput(
+                f"The supervisor cannot read the request {self.name!r:.80}: {error!r:.200}"
+            ) from None
+        return request
 
 
 class Withdraw(Value):
@@ -357,48 +380,31 @@ class Notice(Value):
     events: tuple[Event, ...]
 
 
-class TurnOutline(Value):
-    """How far a turn has come, without what was said in it."""
-
-    id: str
-    began: bool
-    called_tools: bool
-    asked_approval: bool
-    waited: bool
-    waits_for_client: bool = False
-    ending: Literal["done", "cancelled", "failed"] | None = None
-    last_seq: int
-    is_retry: bool = False
-    is_note: bool = False
-    joined: str | None = None
-    accepted_seq: int = 0
-    """That of the last event before its message came."""
-
-
 class CallerResponse(Value):
     """The last word on a request."""
 
     kind: Literal["response"] = "response"
     id: int
     problem: Problem | None = None
-    ending: Event | None = None
-    events: tuple[Event, ...] | None = None
-    entries: tuple[Entry, ...] | None = None
-    delivery: Delivery | None = None
-    assignments: tuple[Assignment, ...] | None = None
-    summaries: tuple[Summary, ...] | None = None
-    outlines: tuple[TurnOutline, ...] | None = None
-    data: Data | None = None
-    text: str | None = None
-    place: Place | None = None
-    found: tuple[PendingPlace, ...] | None = None
-    calls: tuple[str, ...] | None = None
-    feed: tuple[FeedItem, ...] | None = None
-    spending: tuple[Spending, ...] | None = None
-    records: bytes | None = None
-    setups: dict[str, bytes] | None = None
+    result: bytes | None = None
     lacks: tuple[str, ...] | None = None
-    """Nothing was done. The caller is to upload these blobs, and ask again."""
+
+    @classmethod
+    def to(cls, id: int, request: Request[Any] | type[Request[Any]], outcome: Any) -> Self:
+        if isinstance(outcome, CallboardError):
+            return cls.refusing(id, outcome)
+        return cls(id=id, result=None if outcome is None else request.result_codec.pack(outcome))
+
+    @classmethod
+    def refusing(cls, id: int, error: CallboardError) -> Self:
+        if isinstance(error, BlobsLacking):
+            return cls(id=id, lacks=error.references)
+        return cls(id=id, problem=Problem.of(error))
+
+    def result_of(self, request: Request[R]) -> R:
+        if self.problem:
+            raise self.problem.error()
+        return cast("R", self.result and request.result_codec.unpack(self.result))
 
 
 FromCaller = CallerRequest | Withdraw

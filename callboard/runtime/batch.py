@@ -36,6 +36,7 @@ from callboard.messages.events import Reply
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
+from callboard.runtime.asking import Asker
 from callboard.runtime.batch_budget import BatchBudget
 from callboard.runtime.batch_items import (
     Item,
@@ -47,7 +48,6 @@ from callboard.runtime.batch_items import (
     rerun_of,
     turn_id,
 )
-from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation
 from callboard.team.checks import check_choice, check_count, check_dollars
 from callboard.team.team import Team, check_prices
@@ -99,7 +99,7 @@ class Batch:
 
     def __init__(
         self,
-        caller: Caller,
+        caller: Asker,
         conversation: Callable[[str], Conversation],
         digest: Callable[[], str | None],
         name: str,
@@ -238,7 +238,7 @@ class Batch:
             raise _cause(failure, cause) from None
 
     async def _outlines(self, chat: Conversation) -> Sequence[q.TurnOutline]:
-        return (await self._caller.ask(chat.id, q.Read(part="outlines"))).outlines or ()
+        return await chat.ask(q.ListTurns())
 
     async def _take_turn(self, run: _ItemRun, ask: q.Send | q.Retry) -> Reply:
         chat, run.took_a_turn = run.chat, True

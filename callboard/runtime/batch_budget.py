@@ -10,11 +10,11 @@ from contextlib import asynccontextmanager
 from callboard.messages.errors import TeamError, batch_spent
 from callboard.messages.requests import GetSpending
 from callboard.messages.usage import BatchTag, Spending
-from callboard.runtime.caller import Caller
+from callboard.runtime.asking import Asker
 
 
 class BatchBudget:
-    def __init__(self, caller: Caller, name: str, max_cost: float | None) -> None:
+    def __init__(self, caller: Asker, name: str, max_cost: float | None) -> None:
         self._caller = caller
         self._name = name
         self._max_cost = max_cost
@@ -41,7 +41,7 @@ class BatchBudget:
         while True:
             self._item_ended.clear()
             running, finished = self._running, self._finished
-            (total,) = (await self._caller.ask("", GetSpending(batch=self._name))).spending or ()
+            (total,) = await self._caller.ask("", GetSpending(batch=self._name))
             self._at_start = self._at_start or total
             if total.unpriced_calls > self._at_start.unpriced_calls:
                 raise TeamError(

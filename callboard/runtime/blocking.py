@@ -1,6 +1,7 @@
 """The same runtime for programs that are not async. Its event loop runs on a thread of its own."""
 
 import functools
+import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
@@ -87,6 +88,8 @@ class BlockingConversation(_Blocking):
 
     send = _blocking(Conversation.send)
     stream = _iterating(Conversation.stream)
+    follow = _iterating(Conversation.follow)
+    ask = _blocking(Conversation.ask)
     post = _blocking(Conversation.post)
     note = _blocking(Conversation.note)
     wait = _blocking(Conversation.wait)
@@ -123,6 +126,15 @@ class BlockingRuntime(_Blocking):
         attached = cls.__new__(cls)
         attached._inner = Runtime.attach(name, address=address)
         return attached
+
+    @classmethod
+    def open_store(
+        cls, team: Team | None = None, store: str | os.PathLike[str] | None = None, *, take_over: bool = False
+    ) -> Self:
+        """`Runtime.open_store`, used inside a plain `with`."""
+        stored = cls.__new__(cls)
+        stored._inner = Runtime.open_store(team, store, take_over=take_over)
+        return stored
 
     def deploy(self) -> None:
         """`Runtime.deploy`: in place of `with`, leave the team running on the cluster."""
@@ -197,6 +209,7 @@ class BlockingRuntime(_Blocking):
     resolve = _blocking(Runtime.resolve)
     events = _iterating(Runtime.events)
     usage = _blocking(Runtime.usage)
+    ask = _blocking(Runtime.ask)
     ready = _blocking(Runtime.ready)
     scale = _blocking(Runtime.scale)
     status = _blocking(Runtime.status)

@@ -8,30 +8,30 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from typing import Any
 
 from callboard.cluster.hosts import Handle
 from callboard.cluster.links.link import Link
 from callboard.cluster.on_ray.forks import INHERITED
-from callboard.messages.blobs import BlobClient, Held
+from callboard.messages.blobs import PREFIX, BlobClient, Held
 from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
 from callboard.messages.events import Event
 from callboard.messages.peers import shard_of
 from callboard.messages.requests import (
-    PROTOCOL,
     Accepted,
-    Ask,
     CallerRequest,
     CallerResponse,
     Notice,
+    R,
+    Request,
     Retry,
     Send,
     ToCaller,
     Wait,
     Withdraw,
-    is_in_protocol_1,
 )
 from callboard.messages.values import new_id
-from callboard.runtime import attachments
+from callboard.runtime.asking import with_entries
 from callboard.runtime.drafts import Drafts
 
 log = logging.getLogger("callboard")
@@ -49,7 +49,7 @@ _LOST = StoreError(
 class _Pending:
     link: Link
     conversation: str
-    ask: Ask
+    ask: Request[Any]
     after: int | None = None
     wait: bool = True
     owner: str | None = None
@@ -72,8 +72,6 @@ class Caller:
         self._pending: dict[int, _Pending] = {}
         self._ids = count()
         self._blobs = BlobClient(self.ask)
-        self.protocol = PROTOCOL
-        """That of the shards, which in a deployment may be older."""
         self._closed = False
         self._pid = os.getpid()
         self._check_shard = check_shard
@@ -93,57 +91,49 @@ class Caller:
         await asyncio.gather(*(link.close() for link in old))
 
     async def ask(
-        self, conversation: str, ask: Ask, *, wait: bool = True, owner: str | None = None
-    ) -> CallerResponse:
-        pending = await self._prepare(conversation, ask, None, wait, owner)
+        self, conversation: str, request: Request[R], *, wait: bool = True, owner: str | None = None
+    ) -> R:
+        pending = await self._prepare(conversation, request, None, wait, owner)
         try:
             while not pending.response:
                 await self._wait_for_news(pending)
         finally:
             self._withdraw(pending)
-        whole = partial(self._blobs.whole, conversation, held=pending.blobs)
-        return await attachments.in_response(_checked(pending.response), whole)
+        result = pending.response.result_of(request)
+        if PREFIX.encode() not in (pending.response.result or b""):
+            return result
+        return await with_entries(result, partial(self._blobs.whole, conversation, held=pending.blobs))
 
-    async def ask_every_shard(self, ask: Ask) -> list[CallerResponse]:
+    async def ask_every_shard(self, request: Request[R]) -> list[R]:
         shards = len(self._links)
         # A request goes to the shard of its conversation, so each is named by an id that it would own.
         ids = (next(id for id in map(str, count()) if shard_of(id, shards) == n) for n in range(shards))
-        return await asyncio.gather(*(self.ask(id, ask) for id in ids))
+        return await asyncio.gather(*(self.ask(id, request) for id in ids))
 
     async def follow(
-        self, conversation: str, ask: Ask, after: int, drafts: Drafts, owner: str | None = None
+        self, conversation: str, request: Request[Any], after: int, drafts: Drafts, owner: str | None = None
     ) -> AsyncGenerator[Event]:
         """The events past `after`, and last the turn's ending, if the request concerns one turn."""
-        pending = await self._prepare(conversation, ask, after, True, owner)
+        pending = await self._prepare(conversation, request, after, True, owner)
         try:
             while pending.events or not pending.response:
                 if not pending.events:
                     await self._wait_for_news(pending)
                     continue
                 for event in drafts.take(pending.events.popleft()):
-                    if event.entry:
-                        event = await attachments.in_event(
-                            event, partial(self._blobs.whole, conversation, held={})
-                        )
+                    if event.entry and event.entry.attachments:
+                        event = await with_entries(event, partial(self._blobs.whole, conversation, held={}))
                     yield event
         finally:
             self._withdraw(pending)
-        for event in drafts.finish(_checked(pending.response).ending):
+        for event in drafts.finish(pending.response.result_of(request)):
             yield event
 
-    async def download(self, conversation: str, reference: str) -> str:
-        return await self._blobs.text(conversation, reference)
-
     async def _prepare(
-        self, conversation: str, ask: Ask, after: int | None, wait: bool, owner: str | None
+        self, conversation: str, ask: Request[Any], after: int | None, wait: bool, owner: str | None
     ) -> _Pending:
         pending = _Pending(self._link(conversation), conversation, ask, after, wait, owner)
-        if self.protocol > 1:
-            pending.ask = await attachments.in_ask(ask, partial(self._blobs.by_reference, held=pending.blobs))
-        elif owner or not is_in_protocol_1(ask):
-            raise ClusterError(
-                "An earlier version of Callboard deployed this team. Deploy it again to do this."
-            )
+        pending.ask = await with_entries(ask, partial(self._blobs.by_reference, held=pending.blobs))
         return pending
 
     async def _wait_for_news(self, pending: _Pending) -> None:
@@ -187,10 +177,10 @@ class Caller:
             return
         if pending.after is not None:
             pending.events.append(None)
-        request = CallerRequest(
-            id=pending.id,
-            conversation=pending.conversation,
-            ask=pending.ask,
+        request = CallerRequest.of(
+            pending.id,
+            pending.conversation,
+            pending.ask,
             after=pending.after,
             wait=pending.wait,
             owner=pending.owner,
@@ -257,9 +247,3 @@ class Caller:
                 link, ClusterError("The runtime was closed. Open turns go on when one next opens the store.")
             )
             await link.close()
-
-
-def _checked(response: CallerResponse) -> CallerResponse:
-    if response.problem:
-        raise response.problem.error()
-    return response

@@ -14,9 +14,8 @@ from callboard.messages.model_calls import RecordedCall
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
-from callboard.runtime.caller import Caller
+from callboard.runtime.asking import Asker
 from callboard.runtime.drafts import Drafts
-from callboard.runtime.export import exported
 from callboard.runtime.typed_output import with_typed_output
 from callboard.runtime.views import View, viewer_for
 from callboard.team.agent import as_model
@@ -51,7 +50,7 @@ class Resolving(TypedDict, total=False):
 
 class Conversation:
     def __init__(
-        self, id: str, caller: Caller, chart: Chart, team: Team | None, owner: str | None = None
+        self, id: str, caller: Asker, chart: Chart, team: Team | None, owner: str | None = None
     ) -> None:
         self.id = bounds.check_id("conversation", id)
         self._caller = caller
@@ -66,7 +65,7 @@ class Conversation:
 
     async def send(self, message: str, **options: Unpack[Sending]) -> Reply:
         """Take a turn. Returns when it ends or waits for a person, and raises if it fails."""
-        return self._reply((await self._ask(await _send(message, options))).ending)
+        return self._reply(await self.ask(await _send(message, options)))
 
     async def stream(
         self, message: str, *, view: View = "staff", **options: Unpack[Sending]
@@ -76,9 +75,17 @@ class Conversation:
         The message is sent when iteration begins. Leaving the loop early does not end the turn.
         With `view="user"` it gives only what is fit to show the user.
         """
-        viewer, send = viewer_for(view), await _send(message, options)
-        events = self._caller.follow(self.id, send, 0, Drafts(always_text=True), self._owner)
-        ending = None
+        async with aclosing(self._turn_events(await _send(message, options), view)) as events:
+            async for event in events:
+                yield event
+
+    def follow(self, id: str, *, view: View = "staff") -> AsyncGenerator[Event]:
+        """A turn's events from its start, as `stream` gave them or is giving them."""
+        return self._turn_events(q.Wait(turn=bounds.check_id("turn", id)), view)
+
+    async def _turn_events(self, request: q.Send | q.Wait, view: View) -> AsyncGenerator[Event]:
+        viewer, ending = viewer_for(view), None
+        events = self._caller.follow(self.id, request, 0, Drafts(always_text=True), self._owner)
         async with aclosing(events):
             async for event in events:
                 ending = event if event.type in ("done", "failed") else None
@@ -89,7 +96,7 @@ class Conversation:
     async def post(self, message: str, **options: Unpack[Sending]) -> str:
         """Start or queue a turn, and give its id as soon as the message is stored."""
         send = await _send(message, options)
-        await self._ask(send, wait=False)
+        await self.ask(send, wait=False)
         return send.turn
 
     async def note(self, text: str, *, delay: float | timedelta = 0, id: str | None = None) -> str:
@@ -97,12 +104,12 @@ class Conversation:
 
         Gives that turn's id as soon as the note is stored. The same note under its `id` sets nothing.
         """
-        await self._ask(note := inputs.note(text, delay, id))
+        await self.ask(note := inputs.note(text, delay, id))
         return note.turn
 
     async def wait(self, id: str | None = None) -> Reply:
         """A turn's reply, the newest by default, once it ends or waits for a person."""
-        return self._reply((await self._ask(q.Wait(turn=_turn(id)))).ending)
+        return self._reply(await self.ask(q.Wait(turn=_turn(id))))
 
     @overload
     async def decide(
@@ -137,8 +144,8 @@ class Conversation:
         wait: bool = True,
     ) -> Reply | None:
         """Decide an approval, and give the reply of its turn. `arguments` replace all of the call's."""
-        response = await self._ask(inputs.decision(id, approve, reason, arguments, by), wait=wait)
-        return self._reply(response.ending) if wait else None
+        ending = await self.ask(inputs.decision(id, approve, reason, arguments, by), wait=wait)
+        return self._reply(ending) if wait else None
 
     @overload
     async def resolve(
@@ -153,8 +160,8 @@ class Conversation:
     ) -> Reply | None:
         """Answer a pending call, named by its id or its reference, and give the reply of its turn."""
         resolve = inputs.resolution(id, result, **options)
-        response = await self._ask(resolve, wait=wait)
-        return self._reply(response.ending) if wait else None
+        ending = await self.ask(resolve, wait=wait)
+        return self._reply(ending) if wait else None
 
     @overload
     async def retry(self, *, id: str | None = None, wait: Literal[True] = True) -> Reply: ...
@@ -168,8 +175,8 @@ class Conversation:
         retry = q.Retry(
             turn=_turn(id) or new_id("turn"), job=new_id("retry"), traceparent=current_traceparent()
         )
-        response = await self._ask(retry, wait=wait)
-        return self._reply(response.ending) if wait else retry.turn
+        ending = await self.ask(retry, wait=wait)
+        return self._reply(ending) if wait else retry.turn
 
     async def cancel(
         self, id: str | None = None, *, assignment: str | None = None, by: str | None = None
@@ -183,13 +190,13 @@ class Conversation:
             if id is not None:
                 raise InvalidInput("Name a turn or an assignment to cancel, not both.")
             bounds.check_id("assignment", assignment)
-        await self._ask(
+        await self.ask(
             q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment, by=inputs.name_of_person(by))
         )
 
     async def close(self, *, by: str | None = None) -> None:
         """End the turn, background work and timers, and refuse further input. It can still be read."""
-        await self._ask(q.Close(by=inputs.name_of_person(by)))
+        await self.ask(q.Close(by=inputs.name_of_person(by)))
 
     # Reading
 
@@ -211,50 +218,48 @@ class Conversation:
 
         With the id of a person's `pending` answer, only what that person was sent.
         """
-        read = q.Read(
-            part="transcript", awaited=None if pending is None else bounds.check_id("pending", pending)
-        )
-        return (await self._ask(read)).entries or ()
+        named = None if pending is None else bounds.check_id("pending", pending)
+        return await self.ask(q.GetTranscript(pending=named))
 
     async def summary(self) -> Summary:
-        (summary,) = (await self._ask(q.Read(part="summary"))).summaries or ()
-        return summary
+        return await self.ask(q.GetSummary())
 
     async def assignments(self) -> tuple[Assignment, ...]:
         """Those of all turns, in the order in which they were given."""
-        return (await self._ask(q.Read(part="assignments"))).assignments or ()
+        return await self.ask(q.ListAssignments())
 
     async def model_calls(self, *, start: int = 0, limit: int | None = None) -> tuple[RecordedCall, ...]:
         """What each model was shown, and what it answered, in the order in which the calls ended."""
         from callboard.runtime.model_calls import fetch_calls
 
-        if self._owner:
-            await self.summary()  # The records are read past the check of the owner.
-        return await fetch_calls(self._caller, self.id, start, limit)
+        return await fetch_calls(self, start, limit)
 
     async def data(self) -> dict[str, Any]:
-        stored = (await self._ask(q.Read(part="data"))).data or {}
-        return {key: exact_json.loads(value) for key, value in stored.items()}
+        return _values(await self.ask(q.GetData()))
 
     async def delivery(self, envelope: str) -> Delivery:
         """What a transfer carried and what it left behind. Its event has the envelope's id."""
-        found = await self._ask(q.Inspect(envelope=bounds.check_id("envelope", envelope)))
-        assert found.delivery
-        return found.delivery
+        return await self.ask(q.GetDelivery(envelope=bounds.check_id("envelope", envelope)))
 
     async def export(self) -> dict[str, Any]:
         """The summary, transcript, data, events and assignments, ready for `json.dump`."""
-        whole = await self._ask(q.Read(part="all"))
-        (summary,) = whole.summaries or ()
-        return exported(
-            summary, whole.entries or (), whole.data or {}, whole.events or (), whole.assignments or ()
-        )
+        whole = await self.ask(q.Export())
+        return {
+            **whole.summary.model_dump(mode="json"),
+            "transcript": [entry.model_dump(mode="json", exclude_none=True) for entry in whole.transcript],
+            "data": _values(whole.data),
+            "events": [
+                one.model_dump(mode="json", exclude_none=True, exclude={"exact_output"})
+                for one in whole.events
+            ],
+            "assignments": [assignment.model_dump(mode="json") for assignment in whole.assignments],
+        }
 
     # The conversation as a whole
 
     async def set_data(self, data: Mapping[str, Any]) -> None:
         """Merge keys into the data that tools and instructions see. The model does not see it."""
-        await self._ask(q.SetData(id=new_id("data"), data=bounds.encode_data(data)))
+        await self.ask(q.SetData(id=new_id("data"), data=bounds.encode_data(data)))
 
     async def load(
         self,
@@ -286,20 +291,21 @@ class Conversation:
         for entry in entries:
             bounds.check_entry(entry)
         if entries:
-            await self._ask(q.Import(entries=tuple(entries)))
+            await self.ask(q.Import(entries=tuple(entries)))
 
     async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
         """A new conversation that is this one as it stood after a finished turn, the newest by default."""
         fork = Conversation(inputs.conversation_id(id), self._caller, self._chart, self._team, self._owner)
-        await fork._ask(q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
+        await fork.ask(q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
         return fork
 
     async def delete(self) -> None:
         """Erase the conversation from the store. Its forks and a provider's copies stay."""
-        await self._ask(q.Delete())
+        await self.ask(q.Delete())
 
-    async def _ask(self, ask: q.Ask, *, wait: bool = True) -> q.CallerResponse:
-        return await self._caller.ask(self.id, ask, wait=wait, owner=self._owner)
+    async def ask(self, request: q.Request[q.R], *, wait: bool = True) -> q.R:
+        """Any of `callboard.requests`, for what has no method. Without `wait`, no turn is waited for."""
+        return await self._caller.ask(self.id, request, wait=wait, owner=self._owner)
 
     def _reply(self, ending: Event | None) -> Reply:
         if ending is None:
@@ -314,10 +320,8 @@ class Conversation:
         return with_typed_output(event, self._team, self.id)
 
 
-async def cancel_message(chat: Conversation, turn: str, by: str | None) -> None:
-    """`cancel` for an end user, who must not withdraw a note or background work. A method would be public."""
-    only_messages = chat._caller.protocol > 1 or None
-    await chat._ask(q.Cancel(id=new_id("cancel"), turn=_turn(turn), only_messages=only_messages, by=by))
+def _values(data: Mapping[str, str]) -> dict[str, Any]:
+    return {key: exact_json.loads(value) for key, value in data.items()}
 
 
 async def _send(message: str, options: Sending) -> q.Send:

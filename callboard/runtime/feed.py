@@ -8,19 +8,19 @@ from collections.abc import AsyncGenerator, Sequence
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput
 from callboard.messages.events import Event
-from callboard.runtime.caller import Caller
+from callboard.runtime.asking import Asker
 
 _POLL_SECONDS = 0.2
 CURSOR = r"^[0-9]{1,18}(-[0-9]{1,18}){0,255}$"
 """For each shard, the number of the last item that was read."""
 
 
-async def read_feed(caller: Caller, after: str | None, *, follow: bool) -> AsyncGenerator[Event]:
+async def read_feed(caller: Asker, after: str | None, *, follow: bool) -> AsyncGenerator[Event]:
     if after is not None and not (isinstance(after, str) and re.fullmatch(CURSOR, after)):
         raise InvalidInput(f"after must be an event's cursor, or None for all events, not {after!r:.80}.")
     numbers = [int(number) for number in (after or "0").split("-")]
     while True:
-        items = (await caller.ask("", q.ReadFeed(after=tuple(numbers)))).feed or ()
+        items = await caller.ask("", q.ReadFeed(after=tuple(numbers)))
         events = await _events_of(caller, items)
         for item in items:
             numbers += [0] * (item.shard + 1 - len(numbers))
@@ -35,15 +35,13 @@ async def read_feed(caller: Caller, after: str | None, *, follow: bool) -> Async
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _events_of(caller: Caller, items: Sequence[q.FeedItem]) -> dict[tuple[str, int | None], Event]:
+async def _events_of(caller: Asker, items: Sequence[q.FeedItem]) -> dict[tuple[str, int | None], Event]:
     wanted: defaultdict[str, list[int]] = defaultdict(list)
     for item in items:
         wanted[item.conversation].append(item.seq)
     responses = await asyncio.gather(
-        *(caller.ask(id, q.Read(part="events", seqs=tuple(seqs))) for id, seqs in wanted.items())
+        *(caller.ask(id, q.ListEvents(seqs=tuple(seqs))) for id, seqs in wanted.items())
     )
     return {
-        (id, event.seq): event
-        for id, response in zip(wanted, responses, strict=True)
-        for event in response.events or ()
+        (id, event.seq): event for id, response in zip(wanted, responses, strict=True) for event in response
     }

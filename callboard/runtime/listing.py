@@ -13,7 +13,7 @@ from callboard.messages import requests as q
 from callboard.messages.errors import Conflict, InvalidInput, NotFound
 from callboard.messages.events import Summary
 from callboard.messages.values import well_formed
-from callboard.runtime.caller import Caller
+from callboard.runtime.asking import Asker
 
 Standing = Literal["idle", "running", "waiting", "closed"]
 
@@ -41,10 +41,10 @@ def listing(
         ) from None
 
 
-async def browse(caller: Caller, wanted: q.Browse) -> list[Summary]:
+async def browse(caller: Asker, wanted: q.Browse) -> list[Summary]:
     if wanted.search:
         await caller.ask_every_shard(q.UpdateSearch())
-    return list((await caller.ask("", wanted)).summaries or ())
+    return await caller.ask("", wanted)
 
 
 def purgeable(owner: str | None, older_than: float | None) -> q.Browse:
@@ -63,7 +63,7 @@ def purgeable(owner: str | None, older_than: float | None) -> q.Browse:
     )
 
 
-async def purge(caller: Caller, wanted: q.Browse) -> int:
+async def purge(caller: Asker, wanted: q.Browse) -> int:
     """Lists again until nothing new matches, so a fork that was made meanwhile goes too."""
 
     async def delete(id: str) -> bool:

@@ -21,32 +21,19 @@ from callboard.models.request import with_demand
 from callboard.models.transport.encoding import load
 from callboard.models.vendors import Vendor
 from callboard.models.view import FunctionCall, Reminder, RequestForm, ViewItem
-from callboard.runtime.caller import Caller
-from callboard.runtime.stored_sessions import StoredSessions, whole_records, with_attachments
+from callboard.runtime.conversation import Conversation
+from callboard.runtime.stored_sessions import StoredSessions, whole_records
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.journal.base import Journal
-from callboard.supervisor.routing.queries import blobs_of
 
 _OF_THE_SETUP = ("model", "instructions", "tools", "output_schema")
 
 
-async def fetch_calls(
-    caller: Caller, conversation: str, start: int, limit: int | None
-) -> tuple[RecordedCall, ...]:
+async def fetch_calls(chat: Conversation, start: int, limit: int | None) -> tuple[RecordedCall, ...]:
     if not all(type(number) is int and number >= 0 for number in (start, limit or 0)):
         raise InvalidInput(f"start and limit are whole numbers of at least 0, not {start!r} and {limit!r}.")
-    packed = (await caller.ask(conversation, q.GetRecords())).records or b""
-    records = await asyncio.to_thread(r.RECORDS.unpack, packed)
-    digests = await asyncio.to_thread(_digests_in, records)
-    setups = (await caller.ask(conversation, q.GetSetups(digests=digests))).setups or {}
-    urls = {reference: await caller.download(conversation, reference) for reference in blobs_of(records)}
-    whole = with_attachments(records, urls)
-    return await asyncio.to_thread(lambda: tuple(_calls(conversation, whole, setups, start, limit)))
-
-
-def read_calls(journal: Journal, conversation: str) -> Iterator[RecordedCall]:
-    records = whole_records(journal, conversation)
-    return _calls(conversation, records, journal.setups(_digests_in(records)), 0, None)
+    records = await whole_records(chat)
+    setups = await chat.ask(q.GetSetups(digests=await asyncio.to_thread(_digests_in, records)))
+    return await asyncio.to_thread(lambda: tuple(_calls(chat.id, records, setups, start, limit)))
 
 
 def _digests_in(records: Iterable[r.Record]) -> tuple[str, ...]:

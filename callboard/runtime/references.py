@@ -4,13 +4,13 @@ import asyncio
 
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.requests import FindPending, ListDeferring, PendingPlace
-from callboard.runtime.caller import Caller
+from callboard.runtime.asking import Asker
 
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 
 
-async def find_pending(caller: Caller, name: str) -> PendingPlace:
+async def find_pending(caller: Asker, name: str) -> PendingPlace:
     """The open call with this id or reference, or else the newest that had it.
 
     A webhook may come before its tool has returned the reference, so it waits for the tools that run now.
@@ -21,7 +21,7 @@ async def find_pending(caller: Caller, name: str) -> PendingPlace:
     while awaited != set() and not (found and (found[0].is_open or found[0].id == name)):
         if awaited:
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-        running = {call for one in await caller.ask_every_shard(ListDeferring()) for call in one.calls or ()}
+        running = {call for one in await caller.ask_every_shard(ListDeferring()) for call in one}
         awaited = running if awaited is None else awaited & running
         found = await _find(caller, name)
     if not found:
@@ -31,5 +31,5 @@ async def find_pending(caller: Caller, name: str) -> PendingPlace:
     return found[0]
 
 
-async def _find(caller: Caller, name: str) -> tuple[PendingPlace, ...]:
-    return (await caller.ask("", FindPending(name=name))).found or ()
+async def _find(caller: Asker, name: str) -> list[PendingPlace]:
+    return await caller.ask("", FindPending(name=name))

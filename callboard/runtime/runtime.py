@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from datetime import date
@@ -23,10 +23,11 @@ from callboard.messages.errors import (
     TeamError,
 )
 from callboard.messages.events import Event, Reply, Summary
-from callboard.messages.requests import Browse
+from callboard.messages.requests import Browse, R, Request
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
+from callboard.runtime.asking import Asker, StoreAsker
 from callboard.runtime.batch import Batch, IfEdited, check_batch, check_items, outcomes
 from callboard.runtime.batch_items import Item, Outcome
 from callboard.runtime.caller import Caller
@@ -37,11 +38,13 @@ from callboard.runtime.references import find_pending
 from callboard.runtime.spending import spending_query
 from callboard.runtime.typed_output import with_typed_output
 from callboard.supervisor.journal.store import Store
-from callboard.supervisor.journal.team_stores import find_store
+from callboard.supervisor.journal.team_stores import find_existing, find_store
+from callboard.supervisor.requests.stored import StoreAnswerer
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
 from callboard.team.digest import digest_of
 from callboard.team.import_guard import refuse_to_run_on_import
+from callboard.team.limits import Limits
 from callboard.team.names import check_name
 from callboard.team.team import Team, chart_of
 
@@ -82,10 +85,20 @@ _NOTHING = _DefaultList()
 
 @dataclass(frozen=True)
 class _Open:
-    host: Host
-    manager: _Manager
-    caller: Caller
-    exits: AsyncExitStack
+    caller: Asker
+    actors: tuple[Host, _Manager] | None = None
+    """None if only a store is open."""
+
+    @property
+    def manager(self) -> _Manager:
+        if not self.actors:
+            raise CallboardError("This runtime has only opened a store, so it has no actors.")
+        return self.actors[1]
+
+    async def manage(self, work: Callable[[_Manager], Coroutine[Any, Any, R]]) -> R:
+        begun = work(self.manager)
+        assert self.actors
+        return await self.actors[0].run(begun)
 
 
 class Runtime:
@@ -135,6 +148,16 @@ class Runtime:
         """
         return _Attached(name, address)
 
+    @staticmethod
+    def open_store(
+        team: Team | None = None, store: str | os.PathLike[str] | None = None, *, take_over: bool = False
+    ) -> "Runtime":
+        """A runtime that only reads a team's store, to use inside `async with`. No actor starts.
+
+        It disturbs no team that runs. With `take_over` it owns the store, and can also delete and purge.
+        """
+        return _Stored(team, store, take_over)
+
     async def deploy(self) -> None:
         """In place of `async with`: leave the team running on the cluster, and return once it serves.
 
@@ -166,11 +189,11 @@ class Runtime:
         if self._state:
             raise CallboardError("This runtime is already open.")
         async with AsyncExitStack() as exits:
-            host, manager, caller = await self._start(exits)
-            self._state = _Open(host, manager, caller, exits.pop_all())
+            self._state = await self._start(exits)
+            self._exits = exits.pop_all()
         return self
 
-    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Manager, Caller]:
+    async def _start(self, exits: AsyncExitStack) -> _Open:
         refuse_to_run_on_import()
         exits.enter_context((await self._claimed_store()).owned())
         host = self._host()
@@ -178,7 +201,7 @@ class Runtime:
         exits.push_async_callback(lambda: host.run(manager.stop()))
         caller = Caller(await host.run(manager.start()), lambda shard: host.run(manager.check_shard(shard)))
         exits.push_async_callback(caller.close)
-        return host, manager, caller
+        return _Open(caller, (host, manager))
 
     async def _claimed_store(self) -> Store:
         assert self.team
@@ -205,8 +228,8 @@ class Runtime:
         return RayHost(self._address, self._pass_env or ())
 
     async def __aexit__(self, *_: object) -> None:
-        state, self._state = self._open, None
-        await state.exits.aclose()
+        self._state = None
+        await self._exits.aclose()
 
     @property
     def _open(self) -> _Open:
@@ -332,20 +355,24 @@ class Runtime:
     ) -> list[Spending]:
         """What the store's conversations have spent, deleted ones too. Days are in UTC, and both count."""
         wanted = spending_query(by, since, until, batch)
-        return list((await self._open.caller.ask("", wanted)).spending or ())
+        return await self.ask(wanted)
+
+    async def ask(self, request: Request[R]) -> R:
+        """Any of `callboard.requests` that is about the whole store, for what has no method."""
+        return await self._open.caller.ask("", request)
 
     async def ready(self) -> None:
         """Wait until every agent serves. No turn needs this: agents that a turn waits for start first."""
-        await self._open.host.run(self._open.manager.ready())
+        await self._open.manage(lambda manager: manager.ready())
 
     async def scale(self, agent: str, n: int) -> None:
         """Returns once the new replicas serve, or the surplus ones have finished their jobs."""
         if isinstance(n, bool) or not isinstance(n, int) or n < 0:
             raise InvalidInput(f"The number of replicas must be a whole number, 0 or more, not {n!r}.")
-        await self._open.host.run(self._open.manager.scale(agent, n))
+        await self._open.manage(lambda manager: manager.scale(agent, n))
 
     async def status(self) -> Status:
-        status = await self._open.host.run(self._open.manager.status())
+        status = await self._open.manage(lambda manager: manager.status())
         return status.model_copy(update={"store": self._store.label}) if self._store else status
 
 
@@ -358,25 +385,39 @@ class _Attached(Runtime):
         self._address = address
         self._state = None
 
-    async def _start(self, exits: AsyncExitStack) -> tuple[Host, _Manager, Caller]:
+    async def _start(self, exits: AsyncExitStack) -> _Open:
         from callboard.cluster.deploy.deployment import Deployment
 
         host = _on_cluster(self._address)
         await host.open()
         deployment = self._deployment = await asyncio.to_thread(Deployment, self._name)
         caller = Caller(deployment.shards, deployment.check_shard)
-        self.chart, caller.protocol = deployment.current.chart, deployment.current.protocol
+        self.chart = deployment.current.chart
         exits.push_async_callback(caller.close)
 
         async def turn_to_new_release() -> None:
-            self.chart, caller.protocol = deployment.current.chart, deployment.current.protocol
+            self.chart = deployment.current.chart
             await caller.relink(deployment.shards)
 
         exits.callback(asyncio.create_task(deployment.follow(turn_to_new_release)).cancel)
-        return host, deployment, caller
+        return _Open(caller, (host, deployment))
 
     def _digest(self) -> Callable[[], str | None]:
         return lambda: self._deployment.current.digest
+
+
+class _Stored(Runtime):
+    def __init__(self, team: Team | None, store: str | os.PathLike[str] | None, take_over: bool) -> None:
+        self.team = team
+        self.chart = chart_of(team) if team else Chart(name="", agents=(), limits=Limits())
+        self._given_store = None if store is None else os.fspath(store)
+        self._take_over = take_over
+        self._state = None
+
+    async def _start(self, exits: AsyncExitStack) -> _Open:
+        self._store = await asyncio.to_thread(find_existing, self.team, self._given_store)
+        await (answerer := StoreAnswerer(self._store, take_over=self._take_over)).open(exits)
+        return _Open(StoreAsker(answerer))
 
 
 def _on_cluster(address: str | None, pass_env: Sequence[str] = ()) -> "RayHost":

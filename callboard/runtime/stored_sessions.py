@@ -1,40 +1,27 @@
 """Going through a stored conversation with each agent's session as it stood at the time."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
-from itertools import chain
 
 from callboard.actors.session.changes import CHANGES, Change
 from callboard.actors.session.session import Session
-from callboard.messages.blobs import with_urls
-from callboard.messages.errors import NotFound
+from callboard.messages.blobs import BlobClient, Held
+from callboard.messages.requests import GetRecords
+from callboard.runtime.asking import with_entries
+from callboard.runtime.conversation import Conversation
 from callboard.supervisor.journal import records as r
-from callboard.supervisor.journal.base import Journal
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.queries import blobs_of
 from callboard.supervisor.routing.state import State
 
 
-def whole_records(journal: Journal, conversation: str) -> list[r.Record]:
-    records = list(chain.from_iterable(journal.read(conversation)))
-    if not records:
-        raise NotFound(f"There is no conversation {conversation!r}.")
-    urls = {reference: journal.blob(conversation, {}, reference) for reference in blobs_of(records)}
-    return with_attachments(records, urls)
-
-
-def with_attachments(records: Iterable[r.Record], urls: dict[str, str]) -> list[r.Record]:
+async def whole_records(chat: Conversation) -> list[r.Record]:
     """With each large attachment in place of its reference."""
-
-    def whole(record: r.Record) -> r.Record:
-        if isinstance(record, r.Stored):
-            return record.model_copy(
-                update={"entries": tuple(with_urls(one, urls) for one in record.entries)}
-            )
-        if isinstance(record, r.Queued):
-            return record.model_copy(update={"entry": with_urls(record.entry, urls)})
-        return record
-
-    return list(map(whole, records) if urls else records)
+    records = await asyncio.to_thread(r.RECORDS.unpack, await chat.ask(GetRecords()))
+    if not blobs_of(records):
+        return records
+    blobs, held = BlobClient(lambda _, request: chat.ask(request)), Held()
+    return await with_entries(records, lambda entry: blobs.whole(chat.id, entry, held))
 
 
 class StoredSessions:

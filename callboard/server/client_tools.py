@@ -10,7 +10,7 @@ from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.waits import Pending
 from callboard.runtime.conversation import Conversation, Sending
 from callboard.server.client_messages import BETWEEN_MESSAGES
-from callboard.server.stored_events import outlines, replay
+from callboard.server.stored_events import outlines
 from callboard.team.chart import Chart
 
 
@@ -71,7 +71,7 @@ async def stream_with(
     except Conflict:
         if not (turn := options.get("id")) or turn not in await outlines(chat):
             raise
-        first = await anext(events := replay(chat, turn))
+        first = await anext(events := chat.follow(turn))
     async with aclosing(events):
         yield first
         async for event in events:

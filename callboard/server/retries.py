@@ -5,9 +5,9 @@ from contextlib import aclosing
 from itertools import takewhile
 
 from callboard.messages.events import Event
-from callboard.messages.requests import TurnOutline
+from callboard.requests import TurnOutline
 from callboard.runtime.conversation import Conversation
-from callboard.server.stored_events import Outlines, outlines, replay, unprompted_after
+from callboard.server.stored_events import Outlines, outlines, unprompted_after
 
 
 def retries_of(turns: Outlines, turn: str) -> list[TurnOutline]:
@@ -24,4 +24,4 @@ async def with_retries(chat: Conversation, events: AsyncGenerator[Event]) -> Asy
                 yield event
             else:
                 return
-        events = replay(chat, retries[0].id)
+        events = chat.follow(retries[0].id)

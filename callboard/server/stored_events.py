@@ -6,8 +6,8 @@ from typing import Literal
 
 from callboard.messages.errors import Conflict, NotFound
 from callboard.messages.events import Event
-from callboard.messages.requests import Read, TurnOutline
 from callboard.messages.transcript import Entry
+from callboard.requests import GetCallContext, ListEvents, ListMissed, ListTurns, TurnOutline
 from callboard.runtime.conversation import Conversation
 
 Outlines = dict[str, TurnOutline]
@@ -15,18 +15,18 @@ Outlines = dict[str, TurnOutline]
 
 async def outlines(chat: Conversation) -> Outlines:
     """By turn, in order of arrival. Empty if there is no such conversation."""
-    return {turn.id: turn for turn in (await chat._ask(Read(part="outlines"))).outlines or ()}
+    return {turn.id: turn for turn in await chat.ask(ListTurns())}
 
 
 async def stored_events(chat: Conversation, turns: Iterable[str]) -> tuple[Event, ...]:
     if not (wanted := tuple(turns)):
         return ()
-    return (await chat._ask(Read(part="events", turns=wanted))).events or ()
+    return await chat.ask(ListEvents(turns=wanted))
 
 
 async def newest_event_about(chat: Conversation, id: str, kind: Literal["approval", "pending"]) -> Event:
     """How the approval or the pending call ended, or while it is open, the event that began it."""
-    events = (await chat._ask(Read(part="events", awaited=id))).events
+    events = await chat.ask(ListEvents(about=id))
     if not events or not getattr(events[-1], kind):
         what = "pending call" if kind == "pending" else kind
         raise NotFound(f"Conversation {chat.id!r} has no {what} {id!r}.")
@@ -34,28 +34,22 @@ async def newest_event_about(chat: Conversation, id: str, kind: Literal["approva
 
 
 async def events_after(chat: Conversation, seq: int) -> AsyncGenerator[Event]:
-    for event in (await chat._ask(Read(part="events", after=seq))).events or ():
+    for event in await chat.ask(ListEvents(after=seq)):
         yield event
 
 
 async def around_call(chat: Conversation, awaited: str) -> tuple[tuple[Entry, ...], tuple[Event, ...]]:
-    found = await chat._ask(Read(part="call", awaited=awaited))
-    return found.entries or (), found.events or ()
+    return await chat.ask(GetCallContext(awaited=awaited))
 
 
 async def missed_before(chat: Conversation, turn: str) -> tuple[Event, ...]:
-    return (await chat._ask(Read(part="missed", turns=(turn,)))).events or ()
+    return await chat.ask(ListMissed(turn=turn))
 
 
 def unprompted_after(turns: Outlines, turn: str) -> list[TurnOutline]:
     """The retries and the notes' turns that come between this turn and the user's next."""
     later = islice(dropwhile(lambda one: one.id != turn, turns.values()), 1, None)
     return list(takewhile(lambda one: one.is_retry or one.is_note, later))
-
-
-def replay(chat: Conversation, turn: str) -> AsyncGenerator[Event]:
-    # A known id replays its turn, and `after` keeps an unknown one from starting anything.
-    return chat.stream("(replay)", id=turn, after=turn)
 
 
 def check_ended(turns: Outlines, turn: str) -> None:

@@ -6,7 +6,7 @@ Records are applied at once and committed in groups. Nothing leaves the supervis
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -65,9 +65,10 @@ class ConversationCache:
         journal: Journal,
         thread: Executor,
         *,
-        on_load: Callable[[CachedConversation], None],
-        on_flush: Callable[[CachedConversation], None],
-        on_failure: Callable[[StoreError, list[HeldFrame]], None],
+        on_load: Callable[[CachedConversation], None] = lambda _: None,
+        on_flush: Callable[[CachedConversation], None] = lambda _: None,
+        on_failure: Callable[[StoreError, list[HeldFrame]], None] = lambda *_: None,
+        is_read_only: bool = False,
     ) -> None:
         self.conversations: dict[str, CachedConversation] = {}
         self.journal = journal
@@ -77,6 +78,7 @@ class ConversationCache:
         """How often all of memory was dropped. What was read before a reset must not be used after it."""
         # One thread, so that a read always sees the writes that were started before it.
         self._thread = thread
+        self._is_read_only = is_read_only
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
         self._loading: dict[str, list[LoadWaiter]] = {}
         self._touched: dict[CachedConversation, None] = {}
@@ -158,6 +160,16 @@ class ConversationCache:
         cached.unwritten.append(record)
         self._touch(cached)
 
+    def fill(self, cached: CachedConversation, records: Iterable[Record]) -> None:
+        """A fork, whose copied events are no news to the feed."""
+        try:
+            for record in records:
+                self.record(cached, record)
+        except Exception:
+            self.take_back(cached, 0)
+            raise
+        cached.fed = len(cached.state.events)
+
     def take_back(self, cached: CachedConversation, kept: int) -> None:
         """Undo all but the first `kept` unwritten records. It waits for the journal, so is for bugs alone."""
         rows: list[list[Record]] = []
@@ -184,7 +196,7 @@ class ConversationCache:
 
     def snapshot(self, cached: CachedConversation) -> bool:
         """Says whether that was worth it. All its records must have been flushed."""
-        if cached.rows - cached.covered < SNAPSHOT_ROWS:
+        if cached.rows - cached.covered < SNAPSHOT_ROWS or self._is_read_only:
             return False
         # Where no record had a long string, the snapshot need not be searched for any.
         self.write(
@@ -226,8 +238,9 @@ class ConversationCache:
         self._work.set()
 
     def _touch(self, cached: CachedConversation) -> None:
-        self._touched[cached] = None
-        self._work.set()
+        if not self._is_read_only:
+            self._touched[cached] = None
+            self._work.set()
 
     def is_clean(self, cached: CachedConversation) -> bool:
         return cached not in self._touched

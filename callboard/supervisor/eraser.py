@@ -1,36 +1,20 @@
-"""Deleting a conversation, and making sure that the store's files keep nothing of it."""
+"""Making sure that the store's files keep nothing of the conversations that were erased."""
 
 import asyncio
 
-from callboard.messages import requests as q
-from callboard.messages.errors import Conflict, StoreError
-from callboard.supervisor.cache import CachedConversation
+from callboard.messages.errors import StoreError
+from callboard.supervisor.cache import ConversationCache
 from callboard.supervisor.journal.writes import OwnerErasure
-from callboard.supervisor.supervisor import Supervisor
 
 _SCRUB_TRIES = 40
 _SCRUB_PAUSE = 0.25
 
 
 class Eraser:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._cache = supervisor.cache
+    def __init__(self, cache: ConversationCache) -> None:
+        self._cache = cache
         self._compacting = asyncio.Lock()
         self._begun = self._finished = 0
-
-    def erase(self, cached: CachedConversation, delete: q.Delete) -> None:
-        supervisor, state = self._supervisor, cached.state
-        if delete.idle_before is not None and (
-            state.trees or state.timers or state.now >= delete.idle_before
-        ):
-            raise Conflict(f"Conversation {state.id!r} is in use.")
-        supervisor.execute(cached, q.Close())
-        for subscriber in supervisor.subscribers.dismiss(state.id):
-            self._cache.send(subscriber.peer, q.CallerResponse(id=subscriber.request))
-        supervisor.dispatcher.forget(state.id)
-        supervisor.blobs.forget(state.id)
-        self._cache.erase(cached)
 
     async def end_purge(self, owner: str | None) -> None:
         self._cache.write(OwnerErasure(owner))  # For names that an earlier release has left behind.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
-from callboard.messages.requests import CallerResponse, Notice
+from callboard.messages.requests import CallerResponse, Notice, Wait
 from callboard.messages.steps import Mute, Text
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
@@ -89,7 +89,7 @@ class Subscribers:
                 self._send(subscriber.peer, Notice(id=subscriber.request, events=tuple(events)))
         ending = None if subscriber.turn is None else state.ending(subscriber.turn)
         if ending or (subscriber.turn is None and not subscriber.forever and state.status != "running"):
-            self._send(subscriber.peer, CallerResponse(id=subscriber.request, ending=ending))
+            self._send(subscriber.peer, CallerResponse.to(subscriber.request, Wait, ending))
             return False
         return True
 

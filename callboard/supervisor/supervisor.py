@@ -155,6 +155,12 @@ class Supervisor:
             self.running.pop(state.id, None)
         self._set_timer(cached)
 
+    def let_go(self, conversation: str) -> None:
+        """Of one that is about to be erased."""
+        for subscriber in self.subscribers.dismiss(conversation):
+            self.cache.send(subscriber.peer, CallerResponse(id=subscriber.request))
+        self.dispatcher.forget(conversation)
+
     # Agents
 
     def agent_joined(self, peer: Peer, *, is_emptied: bool = False) -> None:

@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -50,9 +50,6 @@ class Team:
         hooks: Run around every agent's own.
         close_when: Asked after each answer; if it holds, the conversation closes.
     """
-
-    _run_once: ClassVar[Callable[..., Reply]]
-    """Supplied by the runtime, so that declarations depend on nothing that runs."""
 
     _playback: Any = None
     """Set on the copy that a replay runs."""
@@ -100,7 +97,9 @@ class Team:
         store: str | os.PathLike[str] | None = None,
     ) -> Reply:
         """Take one turn of a new conversation, and block until it ends. Raises if it has to wait."""
-        return Team._run_once(self, message, attachments=attachments, data=data, address=address, store=store)
+        from callboard.runtime.single_turn import run_once  # The one place where a declaration runs.
+
+        return run_once(self, message, attachments=attachments, data=data, address=address, store=store)
 
     def with_model(self, model: Model | str) -> "Team":
         """A copy in which every agent uses this model, as for a test."""

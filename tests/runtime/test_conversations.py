@@ -23,7 +23,7 @@ from callboard import (
     filters,
     tool,
 )
-from callboard.messages.requests import Cancel, Read
+from callboard.messages.requests import Cancel, GetData, GetSummary
 from callboard.runtime.caller import Caller
 from callboard.testing import Answer, assign, call, faults, script, transfer
 
@@ -179,7 +179,8 @@ async def test_a_reader_that_stops_reading_neither_stalls_the_turn_nor_collects_
     stream = chat.stream("go")
     first = await anext(stream)
     assert (await chat.wait()).text == "done"
-    assert len(stream.ag_frame.f_locals["events"].ag_frame.f_locals["pending"].events) < 2_300
+    following = stream.ag_frame.f_locals["events"].ag_frame.f_locals["events"]
+    assert len(following.ag_frame.f_locals["pending"].events) < 2_300
     seqs = [event.seq for event in [first, *await collect(stream)] if event.seq]
     assert seqs == list(range(1, 2 * 12 * 120 + 4))
 
@@ -242,11 +243,11 @@ async def test_a_sender_that_was_cut_off_does_not_bring_a_deleted_conversation_b
     cut_off = Caller(shards, runtime._open.manager.check_shard)
     sending = asyncio.create_task(Conversation(chat.id, cut_off, runtime.chart, None).send("hang"))
     await until(lambda: cut_off._pending and cut_off._links[0].is_up)
-    await cut_off.ask(chat.id, Read(part="summary"))  # Answered in order, so the message is stored.
+    await cut_off.ask(chat.id, GetSummary())  # Answered in order, so the message is stored.
     await cut_off._links[0].close()
     await chat.delete()
     await cut_off.relink(shards)
-    await cut_off.ask(chat.id, Read(part="data"))
+    await cut_off.ask(chat.id, GetData())
     assert await runtime.conversations() == []
     with pytest.raises(NotFound):
         await sending

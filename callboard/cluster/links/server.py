@@ -7,7 +7,7 @@ from typing import Literal
 from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party, Position, Welcome
 from callboard.messages.values import Value
 from callboard.supervisor.journal.positions import Positions
-from callboard.supervisor.request_handler import RequestHandler
+from callboard.supervisor.requests.serving import RequestServer
 from callboard.supervisor.supervisor import Supervisor
 
 _SILENT_SECONDS = 30
@@ -51,7 +51,7 @@ class LinkConnection:
 class LinkServer:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._requests = RequestHandler(supervisor)
+        self._requests = RequestServer(supervisor)
         self._connections: dict[str, LinkConnection] = {}
         supervisor.drop_links = self._drop_all
 

@@ -23,7 +23,6 @@ from callboard.server.json_body import read_json
 from callboard.server.requester import Requester
 from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import replay
 
 
 async def run_agent(request: Request) -> Response:
@@ -59,7 +58,7 @@ async def _frames(
             turn, events = thread.sent[-1], await _send(requester, run, thread, prompt, tools)
         else:
             turn = await _resume(requester, thread, run.resume or ())
-            events = replay(thread.chat, turn)
+            events = thread.chat.follow(turn)
         async with aclosing(with_retries(thread.chat, events)) as events:
             async for data in _translated(Translator(requester, run, thread.last_seq), thread, turn, events):
                 yield data

@@ -9,11 +9,11 @@ from ag_ui import core
 
 from callboard.messages.errors import InvalidInput
 from callboard.messages.events import Event
-from callboard.messages.requests import Place
 from callboard.messages.waits import Approval
-from callboard.runtime import bookmarks
+from callboard.requests import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
 from callboard.server.requester import SECRET_CHARACTERS, Requester
 from callboard.server.retries import retries_of
 from callboard.server.stored_events import Outlines, check_ended, outlines, stored_events, unprompted_after

@@ -8,10 +8,13 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 
+from callboard.messages import bounds
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Entry
-from callboard.runtime.conversation import Sending, cancel_message
+from callboard.messages.values import new_id
+from callboard.requests import Cancel
+from callboard.runtime.conversation import Sending
 from callboard.runtime.inputs import ANYONE
 from callboard.runtime.listing import Standing
 from callboard.server.api import resolutions, shapes
@@ -197,7 +200,11 @@ async def retry_turn(request: Request, chat: Chat, how: Retrying | None = None) 
 async def cancel_turn(request: Request, chat: Chat, which: Cancellation | None = None) -> None:
     turn, requester = which.turn if which else None, requester_of(request)
     if turn and not requester.is_staff:
-        await cancel_message(chat, turn, requester.name)
+        await chat.ask(
+            Cancel(
+                id=new_id("cancel"), turn=bounds.check_id("turn", turn), only_messages=True, by=requester.name
+            )
+        )
     else:
         await chat.cancel(turn, by=requester.name)
 

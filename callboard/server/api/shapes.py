@@ -10,8 +10,8 @@ from starlette.requests import HTTPConnection
 from callboard.messages import bounds
 from callboard.messages.errors import Problem
 from callboard.messages.events import Event
-from callboard.messages.requests import WhenBusy
 from callboard.messages.transcript import Attachment, Entry
+from callboard.requests import WhenBusy
 from callboard.runtime.conversation import Conversation
 from callboard.server.context import context_of, requester_of
 from callboard.server.middleware import ESCAPED_SLASH

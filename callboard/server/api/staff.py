@@ -14,10 +14,10 @@ from callboard.messages import exact_json
 from callboard.messages.errors import CallboardError, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.model_calls import ModelItem, RecordedCall
-from callboard.messages.requests import Browse
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
+from callboard.requests import Browse
 from callboard.runtime.feed import CURSOR
 from callboard.runtime.inputs import ANYONE
 from callboard.server.api import resolutions, shapes
@@ -137,7 +137,7 @@ async def stream_all_events(
 @router.get("/inbox")
 async def list_waiting(request: Request) -> list[Summary]:
     """The conversations with an approval or a pending call."""
-    return await context_of(request).runtime._browse(Browse(with_approvals=True))
+    return await context_of(request).runtime.ask(Browse(with_approvals=True))
 
 
 @router.post("/purge")

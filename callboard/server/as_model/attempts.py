@@ -18,9 +18,9 @@ from pydantic import BaseModel
 from starlette.requests import Request
 
 from callboard.messages.errors import CallboardError
-from callboard.messages.requests import Place, TurnOutline
-from callboard.runtime import bookmarks
+from callboard.requests import Place, TurnOutline
 from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import HttpRefusal
 from callboard.server.middleware import address_of

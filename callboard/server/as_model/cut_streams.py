@@ -7,9 +7,9 @@ from contextlib import aclosing, suppress
 
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
-from callboard.messages.requests import Place
-from callboard.runtime import bookmarks
+from callboard.requests import Place
 from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
 
 
 async def noting_a_cut(

@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from callboard.messages.events import Event
-from callboard.messages.requests import Place
-from callboard.runtime import bookmarks
+from callboard.requests import Place
 from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
 from callboard.server.requester import Requester
 from callboard.server.stored_events import missed_before
 

@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from callboard.messages.errors import CallboardError
-from callboard.messages.requests import Place
-from callboard.runtime import bookmarks
+from callboard.requests import Place
 from callboard.runtime.runtime import Runtime
+from callboard.server import bookmarks
 from callboard.server.client_messages import ClientMessages
 from callboard.server.context import NOTICES
 from callboard.server.requester import Requester

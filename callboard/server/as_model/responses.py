@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from callboard.messages.errors import CallboardError, InvalidInput, NotFound, TurnFailed
-from callboard.messages.requests import Place
 from callboard.messages.waits import Pending
+from callboard.requests import Place
 from callboard.server.as_model.missed import with_missed
 from callboard.server.as_model.models import allows_tools
 from callboard.server.as_model.recognition import mark_fetched
@@ -29,7 +29,6 @@ from callboard.server.json_body import read_json
 from callboard.server.requester import PREFIX
 from callboard.server.retries import with_retries
 from callboard.server.sse import EventStream, frame
-from callboard.server.stored_events import replay
 
 Json = dict[str, Any]
 
@@ -72,7 +71,7 @@ async def retrieve(request: Request) -> Response:
     chat = requester.conversation(runtime, place.conversation)
     with suppress(TurnFailed):  # It may have been retried.
         await chat.wait(place.turn)
-    events = with_retries(chat, replay(chat, place.turn))
+    events = with_retries(chat, chat.follow(place.turn))
     turn = Turn(requester, place, with_missed(runtime, requester, place, events))
     await turn.finish(request)
     await mark_fetched(runtime, requester, place, turn.text)

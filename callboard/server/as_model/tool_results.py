@@ -8,9 +8,8 @@ from typing import Any
 from starlette.requests import Request
 
 from callboard.messages.errors import InvalidInput, NotFound
-from callboard.messages.requests import Place
 from callboard.messages.values import well_formed
-from callboard.runtime.references import find_pending
+from callboard.requests import FindPending, Place
 from callboard.server.as_model.missed import with_missed
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.as_model.turn import TURN_PREFIX, Turn
@@ -18,7 +17,7 @@ from callboard.server.client_messages import ClientMessages, text_of
 from callboard.server.client_tools import ClientResult, ClientTools, takes_client_tools
 from callboard.server.context import context_of, requester_of
 from callboard.server.retries import with_retries
-from callboard.server.stored_events import newest_event_about, outlines, replay
+from callboard.server.stored_events import newest_event_about, outlines
 
 Json = dict[str, Any]
 
@@ -53,8 +52,9 @@ async def go_on_with_results(request: Request, messages: Sequence[Json], scope: 
     if not (results := _results(takewhile(_call_of, reversed(messages)))):
         return None
     try:
-        found = await find_pending(runtime._open.caller, well_formed(results[0][0]))
-        chat = requester.conversation(runtime, found.conversation)
+        if not (found := await runtime.ask(FindPending(name=well_formed(results[0][0])))):
+            raise NotFound
+        chat = requester.conversation(runtime, found[0].conversation)
         asked = [await newest_event_about(chat, id, "pending") for id, _ in results]
         if not all(event.pending and event.pending.resolver == "client" for event in asked):
             raise NotFound
@@ -69,7 +69,7 @@ async def go_on_with_results(request: Request, messages: Sequence[Json], scope: 
     own = [turn for turn in turns[: turns.index(asked[0].turn) + 1] if turn.startswith(TURN_PREFIX)]
     place = Place(chat.id, own[-1] if own else asked[0].turn)
     turn = Turn(
-        requester, place, with_missed(runtime, requester, place, with_retries(chat, replay(chat, place.turn)))
+        requester, place, with_missed(runtime, requester, place, with_retries(chat, chat.follow(place.turn)))
     )
     turn.results = {id for id, _ in results}
     if requester.can_keep_apart(scope):

@@ -10,8 +10,8 @@ from starlette.requests import Request
 
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Reply
-from callboard.messages.requests import Place
 from callboard.messages.waits import Pending
+from callboard.requests import Place
 from callboard.server.as_model.attempts import Attempts
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.client_messages import BETWEEN_MESSAGES

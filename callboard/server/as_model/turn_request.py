@@ -17,7 +17,7 @@ from starlette.requests import Request
 from callboard.messages.bounds import NO_TOOLS
 from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput, NotFound
 from callboard.messages.events import Event
-from callboard.messages.requests import Place, TurnOutline
+from callboard.requests import Place, TurnOutline
 from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime

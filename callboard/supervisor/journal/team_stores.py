@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 from pydantic import TypeAdapter
 
-from callboard.messages.errors import StoreError
+from callboard.messages.errors import InvalidInput, StoreError
 from callboard.messages.requests import GetSpending
 from callboard.supervisor.journal.store import DEFAULT_FOLDER, Store, hide_from_git, schema_of
 from callboard.team.identity import Claim, Shelf, identify
@@ -118,3 +118,19 @@ def _agents_in(store: Store) -> set[str]:
     with suppress(StoreError), closing(store.open(read_only=True)) as journal:
         return {row.agent for row in journal.spending(GetSpending(by=("agent",))) if row.agent}
     return set()
+
+
+def find_existing(team: Team | None, store: str | None) -> Store:
+    """The team only serves to find the store, so it may be left out where there is no doubt."""
+    if team:
+        return find_store(team, store)
+    if store is None:
+        files = sorted(map(str, Path(DEFAULT_FOLDER).glob("*.db")))
+        if not files:
+            raise StoreError(f"There is no store under {DEFAULT_FOLDER}/ here. Name one with --store.")
+        if len(files) > 1:
+            raise StoreError(f"There are several stores: {', '.join(files)}. Name a team, or use --store.")
+        store = files[0]
+    if not (found := Store.locate(store, "")).is_file:
+        raise InvalidInput("PostgreSQL holds the conversations of many teams. Name the team too.")
+    return found

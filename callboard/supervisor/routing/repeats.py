@@ -32,8 +32,6 @@ def _reference(url: str) -> str:
 def is_repeated_message(state: State, send: Send) -> bool:
     if not state.knows(send.turn):
         return False
-    if send.after == send.turn:  # A replay names its own turn as `after`, and has no words to lose.
-        return True
     if send.turn in state.notes:
         raise _taken(state, send.turn, "a note or of background work")
     if not state.digests.get(send.turn, "").startswith(digest_of(send.entry, send.data)):

@@ -5,19 +5,18 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from callboard import requests as q
 from callboard.actors import prompts
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.arguments import arguments_of
 from callboard.actors.tools.execution import ToolResult
-from callboard.messages import requests as q
 from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
-from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation
 from callboard.testing.playback.recorder import answer_to
 from callboard.testing.playback.recording import (
@@ -52,8 +51,8 @@ class Played:
 class Replayer:
     """One turn or piece of background work runs at a time. Other background work is held back."""
 
-    def __init__(self, recording: Recording, chat: Conversation, caller: Caller) -> None:
-        self._recording, self._chat, self._caller = recording, chat, caller
+    def __init__(self, recording: Recording, chat: Conversation) -> None:
+        self._recording, self._chat = recording, chat
         self._results = [(turn.id, result) for turn in recording.turns for result in turn.results]
         self._answers = [(turn.id, answer) for turn in recording.turns for answer in turn.answers]
         self._releases: dict[str, asyncio.Event] = {}
@@ -96,8 +95,8 @@ class Replayer:
                 if retries_left:
                     id = await self._chat.retry(wait=False)
 
-    async def _ask(self, ask: q.Ask) -> q.CallerResponse:
-        return await self._caller.ask(self._chat.id, ask, wait=False, owner=self._recording.owner)
+    async def _ask(self, request: q.Request[Any]) -> None:
+        await self._chat.ask(request, wait=False)
 
     async def _post(self, given: RecordedInput, when_busy: q.WhenBusy = "queue") -> str:
         turn, entry = given.turn, given.entry
@@ -148,7 +147,7 @@ class Replayer:
 
     async def _of_turn(self, turn: str, waits: list[Awaited]) -> list[Awaited]:
         if any(one.id not in self._turn_of_wait for one in waits):
-            for event in (await self._ask(q.Read(part="all"))).events or ():
+            for event in await self._chat.ask(q.ListEvents()):
                 if event.type in ("approval", "pending") and (awaited := event.approval or event.pending):
                     self._turn_of_wait[awaited.id] = event.turn
         return [one for one in waits if self._turn_of_wait[one.id] == turn]
@@ -249,7 +248,7 @@ def _key(one: RecordedResult | RecordedAnswer) -> tuple[str, ...]:
     return (*names, likeness(one.arguments))
 
 
-def _request(turn: str, id: str, answer: RecordedAnswer) -> q.Ask:
+def _request(turn: str, id: str, answer: RecordedAnswer) -> q.Request[Any]:
     if answer.outcome == "expired":
         return q.Skip(turn=turn, expire=id)
     if answer.to == "approval":

@@ -5,21 +5,19 @@ import copy
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping
+from contextlib import aclosing, closing
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from callboard.cluster.background import Background
-from callboard.messages import bounds
-from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound, TeamError
+from callboard.requests import GetRecords
 from callboard.runtime.runtime import Runtime
 from callboard.runtime.stored_sessions import whole_records
 from callboard.supervisor.journal.records import RECORDS
-from callboard.supervisor.journal.store import Store
-from callboard.supervisor.journal.team_stores import find_store
 from callboard.team.agent import Agent
 from callboard.team.checks import check_count
 from callboard.team.team import Team
@@ -30,6 +28,7 @@ from callboard.testing.playback.replayer import Replayer, Replayers
 from callboard.testing.playback.report import ReplayedConversation, ReplayReport
 from callboard.testing.rehearsal import replace_resources
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 _ONLY_READS = re.compile(r"(web_search|web_fetch|file_search|tool_search)(_\w+)?")
@@ -57,15 +56,10 @@ def replay(
     if saved and (store is not None or conversations is not None):
         raise InvalidInput("Replay either saved files, or conversations of a store.")
     # Files are all read first, so that a wrong one costs nothing.
-    recordings = (
-        [load_recording(path) for path in _files(saved)]
-        if saved
-        else _stored(find_store(team, store), conversations, limit)
-    )
-    with closing(Background("callboard-replay")) as background, tempfile.TemporaryDirectory() as folder:
-        return background.wait(
-            _replay_all(team, iter(recordings), Path(folder), concurrency, resources or {})
-        )
+    files = [load_recording(path) for path in _files(saved)]
+    recordings = _loaded(files) if saved else _stored(team, store, conversations, limit)
+    with tempfile.TemporaryDirectory() as folder:
+        return _wait(_replay_all(team, recordings, Path(folder), concurrency, resources or {}))
 
 
 def save_conversations(
@@ -77,15 +71,22 @@ def save_conversations(
     limit: int = 100,
 ) -> list[Path]:
     """Write each to a file in the folder, from which `replay` can play it without the store."""
-    paths = []
-    for recording in _stored(find_store(team, store), conversations, limit):
-        paths.append(path := Path(folder, f"{quote(recording.conversation, safe='')}.json"))
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            recording.save(path)
-        except OSError as error:
-            raise InvalidInput(f"{path} cannot be written: {error.strerror}.") from None
-    return paths
+
+    async def save_all() -> list[Path]:
+        async with aclosing(_stored(team, store, conversations, limit)) as recordings:
+            return [_save(recording, folder) async for recording in recordings]
+
+    return _wait(save_all())
+
+
+def _save(recording: Recording, folder: Location) -> Path:
+    path = Path(folder, f"{quote(recording.conversation, safe='')}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        recording.save(path)
+    except OSError as error:
+        raise InvalidInput(f"{path} cannot be written: {error.strerror}.") from None
+    return path
 
 
 def _files(saved: Iterable[Location]) -> Iterator[Path]:
@@ -95,42 +96,63 @@ def _files(saved: Iterable[Location]) -> Iterator[Path]:
         yield from files
 
 
-def _stored(store: Store, conversations: Iterable[str] | None, limit: int) -> Iterator[Recording]:
+async def _stored(
+    team: Team, store: Location | None, conversations: Iterable[str] | None, limit: int
+) -> AsyncGenerator[Recording]:
     check_count("replay: limit", limit, least=1)
-    with closing(store.open(read_only=True)) as journal:
+    async with Runtime.open_store(team, store) as runtime:
         if conversations is None:
-            ids = [summary.id for summary in journal.browse(q.Browse(limit=limit))]
+            ids = [summary.id for summary in await runtime.conversations(limit=limit)]
         else:
             ids = list(dict.fromkeys([conversations] if isinstance(conversations, str) else conversations))
             for id in ids:
-                if not journal.read(bounds.check_id("conversation", id)):
-                    raise NotFound(f"There is no conversation {id!r}.")
+                await runtime.conversation(id).summary()
         if not ids:
-            raise NotFound(f"The store {journal.name} has no conversation to replay.")
+            raise NotFound("The store has no conversation to replay.")
         for id in ids:
-            yield record(id, whole_records(journal, id))
+            yield record(id, await whole_records(runtime.conversation(id)))
+
+
+async def _loaded(recordings: list[Recording]) -> AsyncGenerator[Recording]:
+    for recording in recordings:
+        yield recording
+
+
+def _wait(work: Coroutine[Any, Any, T]) -> T:
+    with closing(Background("callboard-replay")) as background:
+        return background.wait(work)
 
 
 async def _replay_all(
-    team: Team, recordings: Iterator[Recording], folder: Path, concurrency: int, resources: Mapping[str, Any]
+    team: Team,
+    recordings: AsyncGenerator[Recording],
+    folder: Path,
+    concurrency: int,
+    resources: Mapping[str, Any],
 ) -> ReplayReport:
-    replayers, numbered = Replayers(), enumerate(recordings)
+    replayers, numbers, reading = Replayers(), count(), asyncio.Lock()
     found: dict[int, ReplayedConversation] = {}
     team = copy.copy(team)
     team.agents, team._playback = {name: _harmless(agent) for name, agent in team.agents.items()}, replayers
     replace_resources(team, resources)
 
     async def take_turns() -> None:
-        for number, before in numbered:
+        while True:
+            async with reading:
+                number, before = next(numbers), await anext(recordings, None)
+            if not before:
+                return
             # Instructions may read the id, so it stays unless two files have the same.
-            id, caller = before.conversation, runtime._open.caller
-            chat = runtime.conversation(None if id in replayers else id)
-            replayers[chat.id] = replayer = Replayer(before, chat, caller)
+            owner = {"owner": before.owner} if before.owner else {}
+            chat = runtime.conversation(
+                None if before.conversation in replayers else before.conversation, **owner
+            )
+            replayers[chat.id] = replayer = Replayer(before, chat)
             played = await replayer.play()
-            records = RECORDS.unpack((await caller.ask(chat.id, q.GetRecords())).records or b"")
+            records = RECORDS.unpack(await chat.ask(GetRecords()))
             found[number] = compare(team, before, record(chat.id, records), played)
 
-    async with Runtime(team, address="inline", store=folder / "replay.db") as runtime:
+    async with aclosing(recordings), Runtime(team, address="inline", store=folder / "replay.db") as runtime:
         await runtime.ready()
         tasks = [asyncio.create_task(take_turns()) for _ in range(concurrency)]
         try:

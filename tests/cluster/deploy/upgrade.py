@@ -12,7 +12,7 @@ from ray_nodes import Nodes, callboard, wait_until
 from released import unpack_release
 
 from callboard import Attachment, BlockingRuntime, ClusterError
-from callboard.runtime import bookmarks
+from callboard.server import bookmarks
 from callboard.testing import Emulator, call, transfer
 
 TEAM = """

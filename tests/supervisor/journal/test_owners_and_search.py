@@ -5,18 +5,18 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from callboard.supervisor.offline_purge import purge_store
 from helpers import collect, until
 from workflow_kit import effect
 
 from callboard import Agent, Attachment, Context, InvalidInput, NotFound, Runtime, Team, tool, workflow
 from callboard.messages import blobs
 from callboard.messages.requests import GetSpending, Place
-from callboard.runtime import bookmarks
 from callboard.runtime.listing import purgeable
+from callboard.server import bookmarks
 from callboard.supervisor import cache, eviction
 from callboard.supervisor.journal.search_terms import terms
 from callboard.supervisor.journal.store import Store
-from callboard.supervisor.offline_purge import purge_store
 from callboard.testing import call, script
 
 

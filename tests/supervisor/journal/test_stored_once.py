@@ -16,7 +16,7 @@ from helpers import asked, collect, until
 from callboard import Agent, Attachment, Context, Handoff, Limits, StoreError, Worker, filters, tool
 from callboard.messages import blobs
 from callboard.messages.requests import Place, PutBlob
-from callboard.runtime import bookmarks
+from callboard.server import bookmarks
 from callboard.supervisor import eraser
 from callboard.supervisor.blob_store import BlobStore
 from callboard.testing import assign, call, script, transfer

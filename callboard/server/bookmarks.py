@@ -1,12 +1,12 @@
 """Bookmarks lead from a hash to a conversation, so that any server can follow one. They go when it does."""
 
-from callboard.messages.requests import GetBookmark, Place, SetBookmark
+from callboard.requests import GetBookmark, Place, SetBookmark
 from callboard.runtime.runtime import Runtime
 
 
 async def mark(runtime: Runtime, digest: str, place: Place) -> None:
-    await runtime._open.caller.ask(place.conversation, SetBookmark(digest=digest, place=place))
+    await runtime.conversation(place.conversation).ask(SetBookmark(digest=digest, place=place))
 
 
 async def find(runtime: Runtime, digest: str) -> Place | None:
-    return (await runtime._open.caller.ask(digest, GetBookmark(digest=digest))).place
+    return await runtime.ask(GetBookmark(digest=digest))

@@ -1,0 +1,3 @@
+"""The requests that `chat.ask` and `runtime.ask` take. Each names the type of its result."""
+
+from callboard.messages.requests import *  # noqa: F403

@@ -1,0 +1,69 @@
+"""What a conversation needs of whatever answers it: a running team, or a store on disk."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel
+
+from callboard.messages.blobs import BlobClient
+from callboard.messages.errors import CallboardError
+from callboard.messages.events import Event
+from callboard.messages.requests import Request
+from callboard.messages.transcript import Entry
+from callboard.runtime.drafts import Drafts
+from callboard.supervisor.requests.stored import StoreAnswerer
+
+R = TypeVar("R")
+
+
+class Asker(Protocol):
+    async def ask(
+        self, conversation: str, request: Request[R], *, wait: bool = True, owner: str | None = None
+    ) -> R: ...
+
+    async def ask_every_shard(self, request: Request[R]) -> list[R]: ...
+
+    def follow(
+        self, conversation: str, request: Request[Any], after: int, drafts: Drafts, owner: str | None = None
+    ) -> AsyncGenerator[Event]: ...
+
+
+class StoreAsker:
+    def __init__(self, store: StoreAnswerer) -> None:
+        self._store = store
+        self._blobs = BlobClient(self.ask)
+
+    async def ask(
+        self, conversation: str, request: Request[R], *, wait: bool = True, owner: str | None = None
+    ) -> R:
+        result: R = await self._store.answer(conversation, request, owner)
+        return await with_entries(result, lambda entry: self._blobs.whole(conversation, entry, {}))
+
+    async def ask_every_shard(self, request: Request[R]) -> list[R]:
+        return [await self.ask("", request)]
+
+    def follow(self, *_: Any, **__: Any) -> AsyncGenerator[Event]:
+        raise CallboardError("Following events needs a team that runs. A store has them in `export()`.")
+
+
+async def with_entries(value: R, swap: Callable[[Entry], Awaitable[Entry]]) -> R:
+    """A request or a result, with each entry that has attachments swapped. The rest stays the same object."""
+    found = {id(entry): await swap(entry) for entry in _entries_in(value)}
+    swapped: R = _swapped(value, found) if found else value
+    return swapped
+
+
+def _entries_in(value: Any) -> list[Entry]:
+    if isinstance(value, Entry):
+        return [value] if value.attachments else []
+    parts = vars(value).values() if isinstance(value, BaseModel) else value
+    has_parts = isinstance(value, BaseModel | tuple | list)
+    return [entry for part in parts if part for entry in _entries_in(part)] if has_parts else []
+
+
+def _swapped(value: Any, found: dict[int, Entry]) -> Any:
+    if isinstance(value, Entry):
+        return found.get(id(value), value)
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={name: _swapped(part, found) for name, part in vars(value).items()})
+    return type(value)(_swapped(part, found) for part in value) if isinstance(value, tuple | list) else value

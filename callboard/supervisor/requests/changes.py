@@ -1,0 +1,157 @@
+"""The requests that change a conversation, or wait for its turns. The router decides what comes of most."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from functools import partial
+from itertools import chain
+
+from callboard.messages import bounds
+from callboard.messages import requests as q
+from callboard.messages.blobs import references_in
+from callboard.messages.errors import Busy, Conflict, NotFound
+from callboard.messages.transcript import Entry
+from callboard.messages.waits import Pending
+from callboard.supervisor.journal import records as r
+from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
+from callboard.supervisor.requests.reads import records_of
+from callboard.supervisor.requests.table import Call, handles
+from callboard.supervisor.routing import background, compensation, queries, waits
+from callboard.supervisor.search_updates import update_search
+
+PAUSE = 0.05
+"""Between two looks at a conversation, while a request waits for something in it."""
+_CLEAN_UP_SECONDS = 5
+
+
+@handles(q.Note, "team")
+@handles(q.Skip, "team")
+@handles(q.SetData, "team")
+def execute(call: Call, change: q.Change) -> None:
+    call.supervisor.execute(call.cached, change, call.owner)
+
+
+@handles(q.Send, "team")
+@handles(q.Retry, "team")
+def take_turn(call: Call, request: q.Send | q.Retry) -> None:
+    if request.turn not in call.state.turns:
+        _check_blobs(call, [request.entry] if isinstance(request, q.Send) else [])
+        if len(call.supervisor.running) >= bounds.RUNNING_TURNS:
+            raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
+    execute(call, request)
+    if call.subscriber:
+        call.cache.send(call.subscriber.peer, q.Accepted(id=call.subscriber.request))
+    call.follow(request.turn)
+
+
+@handles(q.Import, "team")
+def load(call: Call, history: q.Import) -> None:
+    _check_blobs(call, history.entries)
+    execute(call, history)
+
+
+def _check_blobs(call: Call, entries: Iterable[Entry]) -> None:
+    if lacks := call.store.blobs.lacking(call.state, chain.from_iterable(map(references_in, entries))):
+        raise q.BlobsLacking(lacks)
+
+
+@handles(q.PutBlob, "team")
+def put_blob(call: Call, part: q.PutBlob) -> None:
+    if part.job is None or call.state.job(part.job):
+        call.store.blobs.put(BlobRow(call.conversation, part.reference, part.part, part.text))
+
+
+@handles(q.Wait, "team")
+def wait(call: Call, wanted: q.Wait) -> None:
+    turn = next(reversed(call.state.turns), None) if wanted.turn is None else wanted.turn
+    if turn is None or not call.state.knows(turn):
+        raise NotFound(
+            f"Conversation {call.conversation!r} has no turn{'' if turn is None else f' {turn!r}'}."
+        )
+    call.follow(turn)
+
+
+@handles(q.Watch, "team")
+def watch(call: Call, wanted: q.Watch) -> None:
+    if subscriber := call.subscriber:
+        subscriber.after, subscriber.forever, subscriber.owner = (
+            subscriber.after or 0,
+            wanted.forever,
+            call.owner,
+        )
+    call.follow(None)
+
+
+@handles(q.Decide, "team")
+def decide(call: Call, decision: q.Decide) -> None:
+    execute(call, decision)
+    call.follow(call.state.settled[decision.approval].turn)
+
+
+@handles(q.Resolve, "team")
+def resolve(call: Call, request: q.Resolve) -> Awaitable[None] | None:
+    return _resolve(call, request, waits.deferring(call.state))
+
+
+def _resolve(call: Call, request: q.Resolve, running: set[str]) -> Awaitable[None] | None:
+    """`running` are the deferred calls that had given no reference when the request came."""
+    if running & waits.deferring(call.state) and not waits.is_known(call.state, request.pending):
+        return call.after(asyncio.sleep(PAUSE), partial(_resolve, call, request, running))
+    request = request.model_copy(update={"pending": waits.pending_id(call.state, request.pending)})
+
+    def store() -> None:
+        waits.pending_id(call.state, request.pending)  # It may have been deleted meanwhile.
+        execute(call, request)
+        call.follow(call.state.settled[request.pending].turn)
+
+    pending = waits.open_waits(call.state).get(request.pending)
+    if isinstance(pending, Pending) and pending.result_schema and request.error is None:
+        return call.after(call.supervisor.result_checks.check(pending, request), store)
+    store()
+    return None
+
+
+@handles(q.Cancel, "team")
+@handles(q.Close, "team")
+def cancel(call: Call, request: q.Cancel | q.Close) -> Awaitable[None] | None:
+    if isinstance(request, q.Cancel):
+        request = request.model_copy(update={"draft": call.supervisor.subscribers.draft_of_turn(call.state)})
+    execute(call, request)
+    return _wait_for_clean_up(call, round(_CLEAN_UP_SECONDS / PAUSE))
+
+
+def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
+    """A program may end right after a cancel, and a clean-up would then wait for its next start."""
+    if pauses and any(work.is_active for work in compensation.running(call.state)):
+        return call.after(asyncio.sleep(PAUSE), partial(_wait_for_clean_up, call, pauses - 1))
+    return None
+
+
+@handles(q.Fork, "team")
+async def fork(call: Call, request: q.Fork) -> None:
+    is_taken, records = call.state.exists, await records_of(call, request.source)
+    copied = queries.up_to_end_of_turn(request.source, records, request.turn, call.owner)
+    references = queries.blobs_of(copied)
+    await call.store.blobs.copy(request.source, call.conversation, () if is_taken else references)
+
+    def fill() -> None:
+        state = call.state
+        if request.id in state.handled:
+            return
+        if state.exists or call.store.blobs.lacking(state, references):
+            fate = "already exists" if state.exists else "was deleted meanwhile"
+            raise Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
+        now = r.Clock(at=call.supervisor.clock())
+        own = (r.Forked(source=request.source, resets_usage=True), r.Handled(request=request.id))
+        call.cache.fill(call.cached, chain(copied, [now], background.leave_to_original(state), own))
+
+    await call.inside(fill)
+
+
+@handles(q.SetBookmark, "writing", whole_store=True)
+def set_bookmark(call: Call, request: q.SetBookmark) -> None:
+    call.cache.write(BookmarkRow(request.digest, request.place))
+
+
+@handles(q.UpdateSearch, "team", whole_store=True)
+async def index(call: Call, _: object) -> None:
+    await update_search(call.cache, call.supervisor.owns, call.supervisor.clock())

@@ -1,0 +1,136 @@
+"""The requests that change nothing."""
+
+from itertools import chain
+
+from callboard.messages import requests as q
+from callboard.messages.errors import NotFound
+from callboard.messages.events import Assignment, Delivery, Event, Summary
+from callboard.messages.steps import Data
+from callboard.messages.transcript import Entry
+from callboard.messages.usage import Spending
+from callboard.supervisor.journal.records import RECORDS, Record
+from callboard.supervisor.requests.table import Call, handles
+from callboard.supervisor.routing import outlines, queries, waits
+from callboard.supervisor.routing.deliveries import delivery
+
+# About one conversation
+
+
+@handles(q.GetSummary)
+def summary(call: Call, _: object) -> Summary:
+    if not call.state.exists:
+        raise NotFound(f"There is no conversation {call.conversation!r}.")
+    return call.state.summary()
+
+
+@handles(q.GetTranscript)
+def transcript(call: Call, wanted: q.GetTranscript) -> tuple[Entry, ...]:
+    return (
+        queries.shown_to_person(call.state, wanted.pending) if wanted.pending else (*call.state.transcript,)
+    )
+
+
+@handles(q.GetData)
+def data(call: Call, _: object) -> Data:
+    return call.state.data
+
+
+@handles(q.ListAssignments)
+def assignments(call: Call, _: object) -> tuple[Assignment, ...]:
+    return queries.assignments(call.state)
+
+
+@handles(q.ListTurns)
+def turns(call: Call, _: object) -> tuple[q.TurnOutline, ...]:
+    return outlines.outlines(call.state)
+
+
+@handles(q.ListEvents)
+def events(call: Call, wanted: q.ListEvents) -> tuple[Event, ...]:
+    log = call.state.events
+    if wanted.turns is not None:
+        return tuple(outlines.events_of_turns(call.state, set(wanted.turns)))
+    if wanted.seqs is not None:
+        return tuple(log.at(seq) for seq in wanted.seqs if 0 < seq <= len(log))
+    if wanted.about:
+        return tuple(e for e in log if (one := e.approval or e.pending) and one.id == wanted.about)
+    return tuple(log.after(wanted.after))
+
+
+@handles(q.ListMissed)
+def missed(call: Call, wanted: q.ListMissed) -> tuple[Event, ...]:
+    return tuple(outlines.missed_before(call.state, wanted.turn))
+
+
+@handles(q.GetCallContext)
+def call_context(call: Call, wanted: q.GetCallContext) -> tuple[tuple[Entry, ...], tuple[Event, ...]]:
+    return queries.around_call(call.state, wanted.awaited)
+
+
+@handles(q.Export)
+def export(call: Call, _: object) -> q.Exported:
+    state = call.state
+    return q.Exported(
+        summary=summary(call, None),
+        transcript=tuple(state.transcript),
+        data=state.data,
+        events=tuple(state.events),
+        assignments=queries.assignments(state),
+    )
+
+
+async def records_of(call: Call, conversation: str) -> list[Record]:
+    return list(chain.from_iterable(await call.cache.blocking(call.journal.read, conversation)))
+
+
+@handles(q.GetRecords)
+async def records(call: Call, _: object) -> bytes:
+    return await call.cache.blocking(RECORDS.pack, await records_of(call, call.conversation))
+
+
+@handles(q.GetDelivery)
+async def inspect(call: Call, wanted: q.GetDelivery) -> Delivery:
+    return delivery(call.conversation, await records_of(call, call.conversation), wanted.envelope)
+
+
+# About the store
+
+
+@handles(q.GetBlob, whole_store=True)
+async def blob(call: Call, wanted: q.GetBlob) -> str:
+    return await call.store.blobs.get(call.conversation, wanted.reference, wanted.part)
+
+
+@handles(q.Browse, whole_store=True)
+async def browse(call: Call, wanted: q.Browse) -> list[Summary]:
+    return await call.cache.blocking(call.journal.browse, wanted)
+
+
+@handles(q.FindPending, whole_store=True)
+async def find_pending(call: Call, wanted: q.FindPending) -> list[q.PendingPlace]:
+    return await call.cache.blocking(call.journal.find_pending, wanted.name)
+
+
+@handles(q.ListDeferring, "team", whole_store=True)
+def deferring(call: Call, _: object) -> list[str]:
+    return [id for cached in call.supervisor.running.values() for id in waits.deferring(cached.state)]
+
+
+@handles(q.ReadFeed, whole_store=True)
+async def feed(call: Call, wanted: q.ReadFeed) -> list[q.FeedItem]:
+    return await call.cache.blocking(call.journal.feed, wanted.after)
+
+
+@handles(q.GetSpending, whole_store=True)
+async def spending(call: Call, wanted: q.GetSpending) -> list[Spending]:
+    return await call.cache.blocking(call.journal.spending, wanted)
+
+
+@handles(q.GetSetups, whole_store=True)
+async def setups(call: Call, wanted: q.GetSetups) -> dict[str, bytes]:
+    return await call.cache.blocking(call.journal.setups, wanted.digests)
+
+
+@handles(q.GetBookmark, whole_store=True)
+async def bookmark(call: Call, wanted: q.GetBookmark) -> q.Place | None:
+    return await call.cache.blocking(call.journal.bookmark, wanted.digest)

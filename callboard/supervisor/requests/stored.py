@@ -1,0 +1,67 @@
+"""Answering requests from a store that no team runs on. No agent starts, so no key is needed."""
+
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import Any
+
+from callboard.messages.errors import CallboardError, StoreError
+from callboard.messages.requests import Request
+from callboard.messages.values import new_id
+from callboard.supervisor.blob_store import BlobStore
+from callboard.supervisor.cache import ConversationCache
+from callboard.supervisor.journal.base import Claimant, Journal
+from callboard.supervisor.journal.store import Store
+from callboard.supervisor.requests.table import HANDLERS, Call, OpenStore
+
+
+class StoreAnswerer:
+    """It only reads, unless it has taken the store over."""
+
+    def __init__(self, store: Store, *, take_over: bool) -> None:
+        self._store, self._may_write = store, take_over
+        self._asked: Counter[str] = Counter()
+        self._open: OpenStore
+
+    async def open(self, exits: AsyncExitStack) -> None:
+        # First for reading in any case, so that a mistyped path does not become a new store.
+        journal = await asyncio.to_thread(self._store.open, read_only=True)
+        if self._may_write:
+            journal.close()
+            exits.enter_context(self._store.owned())
+            journal = await asyncio.to_thread(self._claimed)
+        cache = ConversationCache(journal, ThreadPoolExecutor(1), is_read_only=not self._may_write)
+        exits.push_async_callback(cache.close)
+        if self._may_write:
+            cache.spawn(cache.commit_forever())
+        self._open = OpenStore(cache, BlobStore(cache), None)
+
+    def _claimed(self) -> Journal:
+        journal = self._store.open()
+        try:
+            journal.claim(Claimant(shard=0, run=new_id("purge"), attempt=0), take_over=True)
+        except StoreError:
+            journal.close()
+            raise
+        return journal
+
+    async def answer(self, conversation: str, request: Request[Any], owner: str | None) -> Any:
+        needs, cache = HANDLERS[type(request)].needs, self._open.cache
+        if needs == "team":
+            raise CallboardError("That needs a team that runs. This runtime has only opened its store.")
+        if needs == "writing" and not self._may_write:
+            raise StoreError("The store was opened for reading. To erase from it, pass take_over=True.")
+        done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._asked[conversation] += 1
+        try:
+            Call(self._open, conversation, owner, done.set_result).answer(request)
+            if isinstance(outcome := await asyncio.shield(done), CallboardError):
+                raise outcome
+            if needs == "writing":
+                await cache.committed()
+            return outcome
+        finally:
+            self._asked -= Counter([conversation])
+            if conversation not in self._asked:  # Another program may be writing to it.
+                cache.conversations.pop(conversation, None)
