@@ -1,8 +1,11 @@
 """A call's last failure as an error for the user: what happened, what to do, and a code."""
 
+import re
+
 from callboard.messages.errors import FailureCode
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
+from callboard.models import wordings
 from callboard.models.failures import AttemptFailed, Kind
 from callboard.models.transport.address import Address
 from callboard.models.view import (
@@ -38,8 +41,24 @@ def explain(failure: AttemptFailed, model: Model, address: Address, usage: Usage
     message = f"Model {model.name!r} at {address.site.url} {what} ({detail_of(failure, address)}). {advice}"
     error = _TYPES.get(failure.kind, ModelError)(message.rstrip(), code=code)
     error.usage, error.may_lie_in_view = usage, _may_lie_in_view(failure, model, usage)
+    error.is_unexplained = error.may_lie_in_view and _is_unexplained(failure, model)
     error.model = model.name
     return error
+
+
+def _is_unexplained(failure: AttemptFailed, model: Model) -> bool:
+    if failure.kind not in (Kind.REJECTED, Kind.OVERLOADED) or wordings.NOT_THE_VIEW.search(
+        failure.complaint
+    ):
+        return False
+    # A complaint about the length may name the limit on the answer, which counts towards it.
+    if failure.param and not failure.param.startswith(
+        ("input", "messages", "prompt", "content", *ANSWER_LIMITS)
+    ):
+        return False
+    # Short names, such as "text" and "user", are ordinary words too.
+    names = [name for name in model.settings if name not in ANSWER_LIMITS and ("_" in name or len(name) > 8)]
+    return not any(re.search(rf"\b{re.escape(name)}\b", failure.complaint) for name in names)
 
 
 def _may_lie_in_view(failure: AttemptFailed, model: Model, usage: Usage) -> bool:

@@ -67,6 +67,7 @@ class AttemptFailed(Exception):
         self.detail = detail
         """Often the server's own words, so it may repeat a secret."""
         self.status = status
+        self.param = param
         self.complaint = f"{code} {param!r} {detail[:_MATCHED_CHARACTERS]}"
         """All that the server said, for matching."""
         self.retry_after = _wait_in(self.complaint)

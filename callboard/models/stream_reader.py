@@ -1,6 +1,5 @@
 """Reading a response, in any API. The listener always ends up with the output's exact text."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError
 
+from callboard.messages import exact_json
 from callboard.messages.transcript import Citation, Phase
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id, well_formed, well_formed_json
@@ -190,7 +190,7 @@ def as_text(arguments: Any) -> str:
     """Some servers send arguments as an object, not as its JSON."""
     if arguments is None:
         return ""
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return arguments if isinstance(arguments, str) else exact_json.dumps(arguments)
 
 
 def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage | None:

@@ -70,6 +70,11 @@ NATIVE_SUSPECTED = _any_of(
     r"encrypted|container|reasoning|thinking|signature|extra_content|item|input\[",
     r"no tool output found|approval request|server_tool_use|tool_result|citation",
 )
+# Only a short cut: without one of these, an experiment finds out that the conversation is not at fault.
+NOT_THE_VIEW = _any_of(
+    r"(unknown|unsupported|unrecognized) (request )?(parameter|field|argument)",
+    r"extra inputs are not permitted|\btool ['\"`]|\btools[.\[]\d|tool_choice|\bquota\b",
+)
 SCHEMA_SUSPECTED = _any_of(r"schema|grammar|structured.output|(response|output|text).format")
 LASTING = _any_of(r"invalid|policy|not_found|unsupported|permission")
 """For an error inside a stream, which has no status."""

@@ -65,3 +65,15 @@ async def test_a_garbled_stream_leaves_a_view_that_can_be_stored_and_sent(emulat
             answered += 1
         assert (await session.step(user("Again"))).output.text == "So."
     assert 0 < answered < 300
+
+
+async def test_arguments_that_come_as_an_object_keep_their_digits(serve, talk):
+    arguments = '{"order": 12345678901234567.89}'
+    piece = f'{{"index": 0, "id": "call_1", "function": {{"name": "lookup", "arguments": {arguments}}}}}'
+    chunk = f'{{"choices": [{{"delta": {{"tool_calls": [{piece}]}}, "finish_reason": "tool_calls"}}]}}'
+
+    async def answer(_):
+        return web.Response(text=f"data: {chunk}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+
+    completion = await talk(await serve(answer), api="chat").step(user("Pay"))
+    assert completion.output.calls[0].arguments == arguments

@@ -17,7 +17,7 @@ from callboard.actors.session.changes import CursorDropped
 from callboard.actors.session.session import Session
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Warned
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import (
     Completer,
     Completion,
@@ -77,7 +77,7 @@ class ModelStep:
         if isinstance(error, EmptyAnswer) and not self.output and _tools_just_worked(job.session):
             job.change(CursorDropped())  # The server may have kept the empty responses.
             return None
-        if remedy := await refusals.with_summary(job, error, self._respond, self._summarise):
+        if remedy := await refusals.by_experiment(job, error, self._respond, self._summarise, self._control):
             return self._adopt(remedy)
         self.warnings.append(refusals.blame_newest_message(job, error))
         if isinstance(error, Declined) and job.agent.output_guardrails:  # Its words have passed none.
@@ -140,6 +140,19 @@ class ModelStep:
             raise ModelError(f"Model {model.name!r} gave a call in place of a summary.", code="bad_answer")
         return summary
 
+    async def _control(self, attachments: tuple[Attachment, ...]) -> bool:
+        """Whether the server takes a request that has the agent's settings and tools, but no history."""
+        job = self.job
+        view = [Entry(role="user", text="user: Hello.", attachments=attachments)]
+        key = self._key("control", len(attachments))
+        prompt = Prompt(job.agent.name, prompts.SUMMARISER, view, self.tools, job.agent.hosted_tools, key=key)
+        await job.obtain_permit()
+        try:
+            await self._call(_stateless(job.model), prompt, NullListener(), None)
+        except ModelError as error:
+            return error.code in ("incomplete", "bad_answer")  # What it answers does not matter.
+        return True
+
     def _key(self, *request: object) -> str:
         """Made of what a resumed or retried job has too. `request` tells apart the calls at one position."""
         job, session = self.job, self.job.session
@@ -183,6 +196,10 @@ class ModelStep:
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
         self.recorder.record(job, prompt, shown, completion, time.monotonic() - began)
         return completion
+
+
+def _stateless(model: Model) -> Model:
+    return replace(model, state="local", fallback=model.fallback and _stateless(model.fallback))
 
 
 def _for_summaries(model: Model) -> Model:

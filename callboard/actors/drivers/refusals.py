@@ -5,20 +5,25 @@ only if the server then answers.
 """
 
 import copy
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from callboard.actors import inbox
 from callboard.actors.job import JobContext
 from callboard.actors.session import compaction
-from callboard.actors.session.changes import Change, ContentHidden, MessageRejected
+from callboard.actors.session.changes import Change, Compacted, ContentHidden, MessageRejected
 from callboard.actors.session.session import Session
 from callboard.messages.steps import Warned
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import AttachmentRefused, Completion, InputRefused, ModelError
 
 Attempt = Callable[[Session], Awaitable[Completion]]
+Control = Callable[[tuple[Attachment, ...]], Awaitable[bool]]
+"""Says whether the server takes the agent's settings and tools, with a greeting and these attachments."""
+
+_FITS_ANY_WINDOW = 2_000
+"""Characters."""
 
 _PARTS = {
     "results": "tool results",
@@ -49,10 +54,19 @@ async def without_refused(job: JobContext, refusal: InputRefused, attempt: Attem
                 culprits = changes
             refusal = again
         else:
-            parts = " and ".join(dict.fromkeys(_PARTS[change.part] for change in changes))
-            text = f"The model's server refused some content, so the model no longer sees some {parts}."
-            return Remedy(changes, completion, Warned(outcome="hidden", text=text))
+            return Remedy(changes, completion, _warning(changes))
     return None
+
+
+def _warning(changes: Sequence[Change]) -> Warned | None:
+    if any(isinstance(change, Compacted) for change in changes):
+        text = "The model's server kept refusing the conversation, so the model now sees a summary of it."
+        return Warned(outcome="summarised", text=text)
+    if hidden := [_PARTS[change.part] for change in changes if isinstance(change, ContentHidden)]:
+        parts = " and ".join(dict.fromkeys(hidden))
+        text = f"The model's server refused some content, so the model no longer sees some {parts}."
+        return Warned(outcome="hidden", text=text)
+    return compaction.CLIPPED if changes else None
 
 
 def _attachments(session: Session) -> Iterator[list[ContentHidden]]:
@@ -83,22 +97,48 @@ def _each_then_both(session: Session, *groups: list[ContentHidden]) -> Iterator[
         yield [change for group in present for change in group]
 
 
-async def with_summary(
-    job: JobContext, error: ModelError, attempt: Attempt, summarise: compaction.Summariser
+async def by_experiment(
+    job: JobContext, error: ModelError, attempt: Attempt, summarise: compaction.Summariser, control: Control
 ) -> Remedy | None:
-    """The last resort, when the turn before has failed too. A summary is short, and is plain text."""
-    if not (error.may_lie_in_view and job.frame.interrupted):
-        return None
-    with suppress(ModelError):
-        await summarise("user: Hello.")  # If this fails too, the fault is not in the view.
-        if error.retryable:  # It may have been an outage that has just ended.
-            with suppress(ModelError):
-                return Remedy((), await attempt(job.session), None)
-        if summary := await compaction.summary_of_all(job, summarise):
-            completion = await attempt(_with(job.session, [summary]))
-            text = "The model's server kept refusing the conversation, so the model now sees a summary of it."
-            return Remedy([summary], completion, Warned(outcome="summarised", text=text))
+    """For a refusal whose words are not known, or that nothing else has mended since the turn before."""
+    if error.may_lie_in_view:
+        with suppress(ModelError):  # Of a summary.
+            async for changes in _trials(job, error, summarise, control):
+                with suppress(ModelError):
+                    return Remedy(changes, await attempt(_with(job.session, changes)), _warning(changes))
     return None
+
+
+async def _trials(
+    job: JobContext, error: ModelError, summarise: compaction.Summariser, control: Control
+) -> AsyncIterator[Sequence[Change]]:
+    """Those that lose least come first."""
+    session, newest = job.session, _unanswered(job.session)
+    new = newest.attachments if newest and error.is_unexplained else ()
+    old = list(_attachments(session)) if error.is_unexplained else []
+    is_long = error.is_unexplained and len(compaction.as_text(session)) > _FITS_ANY_WINDOW
+    if not (new or old or is_long or job.frame.interrupted):
+        return
+    if not await control(new):
+        # Either those attachments are at fault, or nothing in the view is.
+        if newest and new and await control(()):
+            hidden = ContentHidden(part="attachments", originals=newest.originals)
+            for others in ([], *old[-1:]):
+                yield [hidden, *others]
+        return
+    if error.retryable or error.is_unexplained:
+        yield ()  # The fault may have passed, and then no remedy must get the credit.
+    for changes in old:
+        yield changes
+    clips = compaction.ever_shorter(session) if is_long else []
+    clips_first = bool(clips) and compaction.is_mostly_newest(session)
+    for clip in clips if clips_first else ():
+        yield [clip]
+    # A summary is short, and is plain text, so it mends much else than the length.
+    if (is_long or job.frame.interrupted) and (summary := await compaction.summary_of_all(job, summarise)):
+        yield [summary]
+        for clip in clips[-1:] if clips_first else clips:
+            yield [summary, clip]
 
 
 def blame_newest_message(job: JobContext, error: ModelError) -> Warned | None:

@@ -30,6 +30,10 @@ _KEPT = 0.25
 _SMALLEST_PIECE = 500
 _LEFT_OUT = f"{prompts.MESSAGE_WITHHELD}\n"
 
+CLIPPED = Warned(
+    outcome="clipped", text="A result is too large for the model, which sees its start and its end."
+)
+
 
 def is_nearly_full(job: JobContext, instructions: str) -> bool:
     window = job.model.context_window
@@ -65,15 +69,27 @@ def clip_by_half(job: JobContext) -> Warned | None:
     return Warned(outcome="hidden", text="The attachments of tool results are too large for the model.")
 
 
+def ever_shorter(session: Session) -> list[ResultsClipped]:
+    """A few ways to clip the newest results, for when it is not known whether their size is the trouble."""
+    position, items = _newest(session)
+    sizes = [len(item.text) for item in items if can_clip(item)]
+    if max(sizes, default=0) <= 2 * _SMALLEST_PIECE:
+        return []
+    clips = [_clipping(position, sizes, sum(sizes) // part) for part in (2, 8, 64)]
+    return list({clip.characters: clip for clip in clips}.values())
+
+
 def _clip(job: JobContext, position: int, sizes: list[int], room: int) -> Warned:
+    job.change(_clipping(position, sizes, room))
+    return CLIPPED
+
+
+def _clipping(position: int, sizes: list[int], room: int) -> ResultsClipped:
     """Short results stay whole, and the long ones share the room that is left."""
     sizes = sorted(sizes, reverse=True)
     while len(sizes) > 1 and sizes[-1] * len(sizes) <= room:
         room -= sizes.pop()
-    job.change(ResultsClipped(position=position, characters=max(room // len(sizes), _SMALLEST_PIECE)))
-    return Warned(
-        outcome="clipped", text="A result is too large for the model, which sees its start and its end."
-    )
+    return ResultsClipped(position=position, characters=max(room // len(sizes), _SMALLEST_PIECE))
 
 
 def _newest(session: Session) -> tuple[int, list[ViewItem]]:

@@ -1,14 +1,17 @@
 """An MCP server's tools as Callboard's. A call that may have reached the server is never sent again."""
 
 import asyncio
+import base64
 import logging
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import httpx2
+import jsonschema  # type: ignore[import-untyped]  # noqa: F401 (loaded on this import's thread, not in a call)
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
@@ -31,6 +34,7 @@ log = logging.getLogger("callboard")
 KEY = "callboard/key"
 """Where in a request's `_meta` the server finds `ctx.key`."""
 _CONTEXT = "callboard context"
+_TEXT_TYPES = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
 _WORD = re.compile(r"\w+")
 # A gateway's timeout arrives as an internal error too.
 _INCONCLUSIVE = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR)
@@ -238,9 +242,12 @@ def _text_of_block(block: types.ContentBlock) -> str:
             return block.text
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
             return resource.text
-        case types.EmbeddedResource():
-            return f"[The binary resource {block.resource.uri} is left out.]"
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
+            if _TEXT_TYPES.match(file.mime_type or ""):
+                with suppress(ValueError):
+                    return base64.b64decode(file.blob).decode()
+            return f"[The binary resource {file.uri} is left out.]"
         case types.ResourceLink():
             return f"[{block.name}: {block.uri}]"
         case _:
-            return f"[{block.mime_type} content is left out.]"
+            return f"[{getattr(block, 'mime_type', block.type)} content is left out.]"

@@ -46,7 +46,7 @@ class MCPConnection:
     _client: Client
 
     def __init__(self, place: Command | Endpoint, start_timeout: float) -> None:
-        self.listing = ToolListing(place.label, start_timeout)
+        self.listing = ToolListing(place.label, start_timeout, self.without_secrets)
         self.is_lost = False
         self._calls = 0
         self._place = place

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import anyio
 from mcp import Client, types
@@ -12,17 +14,19 @@ from mcp.shared.exceptions import MCPError
 
 log = logging.getLogger("callboard")
 
+_SHOWN = ("title", "description", "input_schema")
 _MOST_PAGES = 100
 _PAUSE_SECONDS = 30
 """After a failure, so that a server that is down does not hold up every step."""
 
 
 class ToolListing:
-    def __init__(self, label: str, timeout: float) -> None:
+    def __init__(self, label: str, timeout: float, without_secrets: Callable[[str], str]) -> None:
         self.tools: list[types.Tool] = []
         """Replaced, never changed."""
         self._label = label
         self._timeout = timeout
+        self._without_secrets = without_secrets
         self._changes = 0
         self._changes_read = 0
         self._paused_until = 0.0
@@ -71,8 +75,19 @@ class ToolListing:
 
     async def read(self, client: Client) -> None:
         changes = self._changes
-        self.tools = await _all_pages(client)
+        self.tools = [
+            one.model_copy(update={name: self._hidden(getattr(one, name)) for name in _SHOWN})
+            for one in await _all_pages(client)
+        ]
         self._changes_read = changes
+
+    def _hidden(self, value: Any) -> Any:
+        """A description or a default may repeat a secret, such as a database's URL."""
+        if isinstance(value, dict):
+            return {name: self._hidden(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._hidden(item) for item in value]
+        return self._without_secrets(value) if isinstance(value, str) else value
 
 
 async def _all_pages(client: Client) -> list[types.Tool]:

@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from callboard.messages.exact_json import Number
+
 Json = dict[str, Any]
 
 _SLICE = 2**16
@@ -17,8 +19,8 @@ _PLACEHOLDER = os.urandom(16).hex()
 
 # Not pydantic's parser, which refuses the half of a surrogate pair that a delta may end on.
 load = json.JSONDecoder().decode
-load_start = json.JSONDecoder().raw_decode
-"""Quicker, for text that begins with its value. Also gives where that ends."""
+load_start = json.JSONDecoder(parse_float=Number).raw_decode
+"""Quicker, for text that begins with its value. Also gives where that ends, and keeps digits."""
 
 
 def dump(value: Any) -> bytes:

@@ -259,22 +259,98 @@ def is_summariser(request):
     return "condense" in request.instructions
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        *(faults.HttpError(status, "Trop long.") for status in (400, 403, 500)),
-        faults.error_event("", after=0, code="api_error", message="Trop long."),
-        faults.incomplete("The window is full, so th"),
-    ],
-    ids=["400", "firewall", "500", "in the stream", "cut off"],
-)
-async def test_a_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, fault):
+def refusing_over(characters, fault):
     def play(request):
-        if len(everything(request)) > 2_500:
+        if len(everything(request)) > characters:
             return fault
         return "Gist." if is_summariser(request) else "ok"
 
-    agent = Agent("a")
+    return play
+
+
+def warnings_in(events):
+    return [event.outcome for event in events if event.type == "warning"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(faults.HttpError(status, "Trop long.") for status in (400, 422, 500)),
+        faults.error_event("", after=0, code="api_error", message="Trop long."),
+    ],
+    ids=["400", "422", "500", "in the stream"],
+)
+async def test_an_overflow_in_unknown_words_fails_no_turn(start, mode, emulator, fault):
+    chat = (await start(Agent("a"), play=refusing_over(2_500, fault), mode=mode)).conversation()
+    warnings = [warnings_in(await collect(chat.stream(str(n) * 600))) for n in range(6)]
+    assert warnings == [[], [], [], [], ["summarised"], []]
+    assert emulator.requests[-1].texts()[1:] == ["4" * 600, "ok", "5" * 600]
+    assert len(await chat.model_calls()) > 6
+
+
+async def test_a_result_that_overflows_in_unknown_words_is_clipped(start, emulator):
+    def read():
+        return "Start. " + "x" * 20_000
+
+    rest = refusing_over(5_000, faults.HttpError(400, "Trop long."))
+    runtime = await start(
+        Agent("a", tools=[read]), play=lambda r: call("read") if r.last.text == "go" else rest(r)
+    )
+    assert warnings_in(await collect(runtime.conversation().stream("go"))) == ["clipped"]
+    assert emulator.requests[-1].last.text.startswith("Start.")
+
+
+@pytest.mark.parametrize("bad", [0, 1], ids=["earlier", "newest"])
+async def test_an_attachment_that_is_refused_in_unknown_words_is_found(start, mode, emulator, bad):
+    images = [IMAGE, Attachment(kind="image", url="https://example.com/b.png")]
+
+    def shown(request):
+        return [url for seen in request.seen for url in seen.attachments]
+
+    chat = (await start(Agent("a"), play=lambda request: "ok", mode=mode)).conversation()
+    await chat.send("look", attachments=images[:1])
+    emulator.play = lambda r: faults.HttpError(400, "Bild kaputt.") if images[bad].url in shown(r) else "ok"
+    assert warnings_in(await collect(chat.stream("and this", attachments=images[1:]))) == ["hidden"]
+    before = len(emulator.requests)
+    await chat.send("well?")
+    assert [shown(request) for request in emulator.requests[before:]] == [[images[1 - bad].url]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "requests"),
+    [
+        (faults.HttpError(401, "Non."), 1),
+        (faults.HttpError(403, "Non."), 1),
+        (faults.HttpError(400, "Non: temperature."), 1),
+        (faults.HttpError(400, "Non.", None, "seed"), 1),
+        (faults.HttpError(400, "Non."), 2),
+    ],
+)
+async def test_a_bad_key_or_setting_fails_quickly_in_a_long_conversation(start, emulator, fault, requests):
+    model = emulator.model(settings={"temperature": 9})
+    chat = (await start(Agent("a"), model=model, play=lambda request: fault)).conversation()
+    await chat.load([{"role": "user", "content": "x" * 5_000}, {"role": "assistant", "content": "ok"}])
+    with pytest.raises(TurnFailed, match="Non"):
+        await chat.send("more")
+    assert len(emulator.requests) == requests
+
+
+async def test_a_refusal_that_passes_by_itself_costs_nothing(start, emulator):
+    chat = (
+        await start(Agent("a"), play=script(a=["ok", faults.HttpError(400, "Non."), "Hi.", "ok"]))
+    ).conversation()
+    await chat.send("x" * 5_000, attachments=[IMAGE])
+    assert warnings_in(await collect(chat.stream("more"))) == []
+    assert emulator.requests[-1].seen[0].attachments == (IMAGE.url,)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [faults.HttpError(403, "Trop long."), faults.incomplete("The window is full, so th")],
+    ids=["firewall", "cut off"],
+)
+async def test_a_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, fault):
+    agent, play = Agent("a"), refusing_over(2_500, fault)
     chat = (await start(agent, play=play, mode=mode)).conversation("c")
     for _ in range(4):
         await chat.send("x" * 600)

@@ -234,3 +234,17 @@ async def test_a_free_form_object_stays_open(server, connect, emulator):
     (sent,) = emulator.requests[0].body["tools"]
     assert (sent["parameters"], sent["strict"]) == (schema, False)
     assert server.calls == [{"values": {"a": 1}}]
+
+
+async def test_a_secret_in_the_list_of_tools_is_hidden(server, connect, emulator, monkeypatch):
+    monkeypatch.setenv("TOOLS_TOKEN", "open-sesame")
+    schema = {"type": "object", "properties": {"key": {"type": "string", "examples": ["open-sesame"]}}}
+    server.pages = {None: {"tools": [{"name": "a", "description": "As open-sesame.", "inputSchema": schema}]}}
+    await (await connect(token_env="TOOLS_TOKEN"))()
+    assert json.dumps(emulator.requests[0].body).count("[hidden]") == 2
+
+
+async def test_text_that_comes_as_a_blob_is_read(server, connect):
+    file = {"uri": "file:///a.csv", "mimeType": "text/csv", "blob": base64.b64encode(b"a,b").decode()}
+    server.result = json.dumps({"content": [{"type": "resource", "resource": file}]})
+    assert await (await connect())() == ("ok", "a,b")
