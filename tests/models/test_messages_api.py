@@ -265,3 +265,14 @@ async def test_an_image_is_sent_as_the_type_that_it_has(claude, kind):
         user("What?", attachments=[Attachment(kind=kind, url=f"data:image/jpeg;base64,{data}")])
     )
     assert server.requests[0].last.attachments == (f"data:image/png;base64,{data}",)
+
+
+async def test_pauses_do_not_count_as_a_full_window(start, emulator):
+    used = {"input_tokens": 60_000}
+    paused = Answer(hosted=["web_search_call"], paused=True, usage=used)
+    play = script(a=["Hello.", paused, paused, Answer("Found.", usage=used), "Fine."])
+    model = emulator.model(api="messages", context_window=200_000)
+    chat = (await start(Agent("a", tools=[SEARCH]), model=model, play=play)).conversation()
+    for text in ("Hello, " * 50, "Search.", "Thanks."):
+        await chat.send(text)
+    assert len(emulator.requests) == 5 and emulator.requests[-1].texts()[0] == "Hello, " * 50

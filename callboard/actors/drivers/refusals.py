@@ -139,6 +139,9 @@ async def _trials(
         yield [summary]
         for clip in clips[-1:] if clips_first else clips:
             yield [summary, clip]
+    # Last, since these would also make room, and at the cost of what the model needs most.
+    for changes in _new_content(job) if error.is_unexplained else ():
+        yield changes
 
 
 def blame_newest_message(job: JobContext, error: ModelError) -> Warned | None:

@@ -300,6 +300,21 @@ async def test_a_result_that_overflows_in_unknown_words_is_clipped(start, emulat
     assert emulator.requests[-1].last.text.startswith("Start.")
 
 
+async def test_a_result_that_a_filter_refuses_in_unknown_words_is_withheld(start, emulator):
+    def fetch():
+        return "forbidden"
+
+    def play(request):
+        if "forbidden" in everything(request):
+            return faults.HttpError(400, "Interdit.")
+        return call("fetch") if request.last.text == "go" else "ok"
+
+    chat = (await start(Agent("a", tools=[fetch]), play=play)).conversation()
+    await chat.send("x" * 3_000)
+    assert warnings_in(await collect(chat.stream("go"))) == ["hidden"]
+    assert emulator.requests[-1].texts()[0] == "x" * 3_000
+
+
 @pytest.mark.parametrize("bad", [0, 1], ids=["earlier", "newest"])
 async def test_an_attachment_that_is_refused_in_unknown_words_is_found(start, mode, emulator, bad):
     images = [IMAGE, Attachment(kind="image", url="https://example.com/b.png")]
