@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Every actor is a new process, which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint simulate chaos bench clean
+.PHONY: demo test lint lowest simulate chaos bench clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/callboard demo $(ARGS)
@@ -19,6 +19,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+lowest: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" .ci/lowest
 
 simulate: $(VENV)/.test
 	$(BIN)/python tests/simulation/many_seeds.py $(ARGS)

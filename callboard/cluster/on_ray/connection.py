@@ -26,7 +26,7 @@ def join(address: str) -> None:
             )
         return
     _probe(head)
-    if not services.find_node_ids():  # type: ignore[no-untyped-call]
+    if not services._find_address_from_flag("--node_id"):  # No public name for it is in every allowed Ray.
         raise ClusterError(
             f"A program joins a Ray cluster through a node on its own machine, and this one has none. "
             f"Run it on a node, or first: ray start --address {head} --num-cpus 0"

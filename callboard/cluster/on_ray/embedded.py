@@ -121,8 +121,8 @@ def init(**options: Any) -> None:
     with (
         # Its fault handler needs standard error to be a real file, which under Celery it is not.
         mock.patch.object(worker, "faulthandler"),
-        # Else an orderly SIGTERM prints what looks like a crash.
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        # Else an orderly SIGTERM prints what looks like a crash. An older Ray has no such switch.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True, create=True),
     ):
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 

@@ -30,7 +30,8 @@ with Emulator(lambda request: request.last.text if request.results else call("se
         assert dict(os.environ) == before, os.environ.items() ^ before.items()
         address = ray.get_runtime_context().gcs_address
         knock = f"import ray; ray._raylet.GcsClient(address={address!r}).internal_kv_keys(b'', None)"
-        tried = subprocess.run([sys.executable, "-c", knock], capture_output=True, text=True)
+        stranger = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "another"}
+        tried = subprocess.run([sys.executable, "-c", knock], env=stranger, capture_output=True, text=True)
         assert "AuthenticationError" in tried.stderr, tried.stderr
 """
 
