@@ -147,7 +147,12 @@ class Exchange:
         """As the model sees it. Its text is part of the transcript, so a filter may have removed that."""
         if len(self._results) < len(self.calls):
             self._results = [
-                Result(call=call.call.id, text=call.result.text, attachments=call.attachments)
+                Result(
+                    call=call.call.id,
+                    text=call.result.text,
+                    attachments=call.attachments,
+                    is_error=call.result.outcome != "ok",
+                )
                 for call in self.calls
                 if call.result
             ]
