@@ -1,6 +1,7 @@
 """The agent actor: one replica of one agent, serving many conversations at once."""
 
 import asyncio
+import logging
 from contextlib import nullcontext, suppress
 from typing import assert_never
 
@@ -10,25 +11,31 @@ from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.replica import ReplicaContext
+from callboard.actors.session.changes import CHANGES
 from callboard.actors.session.session import Session
 from callboard.actors.tools.result_check import check_result
+from callboard.messages.errors import Problem, TurnFailed, described
 from callboard.messages.peers import Uplink
 from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
     Ack,
     Arrived,
     CheckResult,
+    Fail,
     Forget,
     GrantSlot,
     Job,
     Missing,
     Mute,
+    Progress,
+    Step,
     Stop,
     Throttled,
     ToAgent,
 )
 
 Key = tuple[str, str]
+log = logging.getLogger("callboard")
 
 
 class AgentActor:
@@ -72,7 +79,10 @@ class AgentActor:
     def receive(self, uplink: Uplink, frame: ToAgent | CallerResponse) -> None:
         match frame:
             case Job():
-                self._start(frame, uplink)
+                try:
+                    self._start(frame, uplink)
+                except Exception as bug:
+                    _give_up(Channel(frame, uplink, self._stored_setups), frame.length, bug)
             case Arrived() | Ack() | Stop() | Mute():
                 self._on_job_frame(frame)
             case Forget():
@@ -146,6 +156,11 @@ class AgentActor:
                 ending = await loop.run_job(job, self._driver)
             if is_kept := await job.finish(ending) and self._newest.get(key) is job:
                 self._resting[key] = (job.session, job.channel.uplink)
+        except Exception as bug:
+            if job.channel.finished:
+                log.exception("Conversation %r met a bug in Callboard", job.conversation)
+            else:
+                _give_up(job.channel, job.session.length, bug)
         finally:
             if not is_kept:
                 job.session.drop_function()
@@ -170,3 +185,10 @@ class AgentActor:
             self._forget(key)
         await self._replica.close()
         await self._driver.close()
+
+
+def _give_up(channel: Channel, index: int, bug: Exception) -> None:
+    """End the job with a step that has nothing of its own, or its turn would wait for it."""
+    log.error("Conversation %r met a bug in Callboard", channel.about["conversation"], exc_info=bug)
+    failure = Fail(problem=Problem.of(TurnFailed(f"The turn was ended by {described(bug)}")))
+    channel.finish(Step(**channel.about, index=index, progress=Progress(log=CHANGES.pack([])), then=failure))

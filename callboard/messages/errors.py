@@ -133,6 +133,10 @@ class ClusterError(CallboardError):
     """Ray cannot be started or joined, or the team's actors cannot be reached."""
 
 
+def described(bug: BaseException) -> str:
+    return f"a bug in Callboard ({bug!r:.200}). The log has its traceback."
+
+
 class Problem(Value):
     """An error as data."""
 

@@ -12,16 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from callboard.messages import blobs
-from callboard.messages.errors import StoreError
+from callboard.messages.errors import StoreError, described
 from callboard.messages.peers import Peer
 from callboard.messages.requests import Accepted, CallerResponse
 from callboard.messages.values import Value
 from callboard.supervisor import snapshots
 from callboard.supervisor.indexes import index_rows
-from callboard.supervisor.journal.base import Journal, LostCommits, Replaced
+from callboard.supervisor.journal.base import Damaged, Journal, LostCommits, Rejected, Replaced
 from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.journal.writes import BlobRow, Erasure, RecordsRow, Write
 from callboard.supervisor.routing.apply import apply, replay
@@ -55,7 +55,13 @@ class CachedConversation:
     """Changes whenever the conversation's summary is worth writing again."""
 
 
-HeldFrame = tuple[Peer, Value, bool]
+class HeldFrame(NamedTuple):
+    peer: Peer
+    frame: Value
+    urgent: bool
+    conversation: str | None
+
+
 LoadWaiter = tuple[Callable[[CachedConversation], None], Callable[[StoreError], None]]
 
 
@@ -68,23 +74,30 @@ class ConversationCache:
         on_load: Callable[[CachedConversation], None] = lambda _: None,
         on_flush: Callable[[CachedConversation], None] = lambda _: None,
         on_failure: Callable[[StoreError, list[HeldFrame]], None] = lambda *_: None,
+        on_bug: Callable[[CachedConversation, Exception], None] | None = None,
+        on_set_aside: Callable[[str, StoreError, list[HeldFrame]], None] = lambda *_: None,
         is_read_only: bool = False,
     ) -> None:
         self.conversations: dict[str, CachedConversation] = {}
         self.journal = journal
         self.bug: BaseException | None = None
-        """An error that nothing here expects. Memory is in doubt after one, so the shard must restart."""
+        """An error outside the work for any one conversation. The shard must restart after one."""
+        self.refused: dict[str, StoreError] = {}
+        """The conversations that are not to be loaded for now."""
         self.resets = 0
         """How often all of memory was dropped. What was read before a reset must not be used after it."""
         # One thread, so that a read always sees the writes that were started before it.
         self._thread = thread
         self._is_read_only = is_read_only
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
+        self._on_bug, self._on_set_aside = on_bug, on_set_aside
+        self._current: str | None = None
+        """The conversation whose work is being done."""
         self._loading: dict[str, list[LoadWaiter]] = {}
         self._touched: dict[CachedConversation, None] = {}
         self._writes: list[Write] = []
         self._outbox: list[HeldFrame] = []
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: dict[asyncio.Future[None], str | None] = {}
         self._work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -108,6 +121,47 @@ class ConversationCache:
         if not task.cancelled():
             self.bug = self.bug or task.exception()
 
+    def guard(
+        self,
+        cached: CachedConversation,
+        work: Callable[[CachedConversation], object],
+        *,
+        can_go_on: bool = True,
+    ) -> None:
+        """The boundary around all work for one conversation. A bug in it goes no further.
+
+        It ends the conversation's open work. If that fails too, or it cannot go on, it is set aside.
+        """
+        id = cached.state.id
+        if self.conversations.get(id) is not cached:  # It has been set aside.
+            return
+        outer, self._current = self._current, id
+        try:
+            work(cached)
+        except Exception as bug:
+            log.exception("Conversation %r met a bug in Callboard", id)
+            try:
+                if not (self._on_bug and can_go_on):
+                    raise
+                self._on_bug(cached, bug)
+            except Exception:
+                self.set_aside(id, _because_of(id, bug))
+        finally:
+            self._current = outer
+
+    def set_aside(self, conversation: str, error: StoreError, in_commit: Iterable[HeldFrame] = ()) -> None:
+        """Drop a conversation from memory, with all that is not yet durable of it."""
+        log.error("%s", error)
+        if cached := self.conversations.pop(conversation, None):
+            self._touched.pop(cached, None)
+        self._writes = [write for write in self._writes if write.conversation != conversation]
+        unsent = [held for held in (*in_commit, *self._outbox) if held.conversation == conversation]
+        self._outbox = [held for held in self._outbox if held.conversation != conversation]
+        for waiter in [waiter for waiter, about in self._waiters.items() if about == conversation]:
+            del self._waiters[waiter]
+            waiter.set_exception(error)
+        self._on_set_aside(conversation, error, unsent)
+
     def open(
         self,
         conversation: str,
@@ -117,7 +171,9 @@ class ConversationCache:
         """Call `use` with the conversation: now, or once it is loaded and earlier callers have had it."""
         if cached := self.conversations.get(conversation):
             self._touch(cached)
-            use(cached)
+            self.guard(cached, use)
+        elif conversation in self.refused:
+            refuse(self.refused[conversation])
         elif conversation in self._loading:
             self._loading[conversation].append((use, refuse))
         else:
@@ -128,7 +184,10 @@ class ConversationCache:
         """After a loss its waiters are no longer in `_loading`, and their frames count for nothing."""
         try:
             loaded = await self.blocking(snapshots.load, self.journal, conversation)
-        except StoreError as error:
+        except Exception as failure:
+            if not isinstance(failure, StoreError):
+                log.exception("Conversation %r met a bug in Callboard", conversation)
+            error = failure if isinstance(failure, StoreError) else _because_of(conversation, failure)
             if self._loading.get(conversation) is waiters:
                 for _, refuse in self._loading.pop(conversation):
                     refuse(error)
@@ -138,12 +197,13 @@ class ConversationCache:
         references = {text: reference for reference, text in loaded.texts.items()}
         cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
         cached.fed = len(loaded.state.events)
-        self.snapshot(cached)
         self.conversations[conversation] = cached
+        del self._loading[conversation]
+        self.snapshot(cached)
         self._touch(cached)
-        self._on_load(cached)
-        for use, _ in self._loading.pop(conversation):
-            use(cached)
+        self.guard(cached, self._on_load)
+        for use, refuse in waiters:
+            self.open(conversation, use, refuse)
 
     async def loaded(self) -> None:
         """Wait for the conversations that are being loaded now."""
@@ -184,6 +244,7 @@ class ConversationCache:
 
     def erase(self, cached: CachedConversation) -> None:
         id = cached.state.id
+        self.refused.pop(id, None)
         cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
         cached.references, cached.unwritten, cached.fed = {}, [], 0
         self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
@@ -199,11 +260,11 @@ class ConversationCache:
         if cached.rows - cached.covered < SNAPSHOT_ROWS or self._is_read_only:
             return False
         # Where no record had a long string, the snapshot need not be searched for any.
-        self.write(
-            snapshots.take(
-                cached.state, cached.rows, partial(self._refer, cached) if cached.references else None
-            )
-        )
+        refer = partial(self._refer, cached) if cached.references else None
+        try:
+            self.write(snapshots.take(cached.state, cached.rows, refer))
+        except Exception:  # The records can stand in for it.
+            log.exception("No snapshot could be made of conversation %r", cached.state.id)
         cached.covered = cached.rows
         return True
 
@@ -215,6 +276,11 @@ class ConversationCache:
         return reference
 
     def _flush(self, cached: CachedConversation) -> None:
+        if cached.unwritten:
+            self._write_records(cached)
+        self._on_flush(cached)
+
+    def _write_records(self, cached: CachedConversation) -> None:
         state, data = cached.state, RECORDS.pack(cached.unwritten, partial(self._refer, cached))
         listed_as = (
             state.status,
@@ -233,8 +299,8 @@ class ConversationCache:
         cached.fed, cached.is_unindexed = len(state.events), True
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
-    def send(self, peer: Peer, frame: Value, *, urgent: bool = True) -> None:
-        self._outbox.append((peer, frame, urgent))
+    def send(self, peer: Peer, frame: Value, *, urgent: bool = True, about: str | None = None) -> None:
+        self._outbox.append(HeldFrame(peer, frame, urgent, about or self._current))
         self._work.set()
 
     def _touch(self, cached: CachedConversation) -> None:
@@ -247,23 +313,27 @@ class ConversationCache:
 
     def committed(self) -> "asyncio.Future[None]":
         """Done once everything recorded so far is durable, and failed if it cannot be made so."""
-        self._waiters.append(asyncio.get_running_loop().create_future())
+        waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = self._current
         self._work.set()
-        return self._waiters[-1]
+        return waiter
 
     async def commit_forever(self) -> None:
         while await self._work.wait() and not self.bug:
             self._work.clear()
             touched, self._touched = self._touched, {}
             for cached in touched:
-                if cached.unwritten:
-                    self._flush(cached)
-                self._on_flush(cached)
+                self.guard(cached, self._flush, can_go_on=False)
             writes, self._writes = self._writes, []
-            outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], []
+            outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], {}
             try:
                 if writes:
-                    await self.blocking(self.journal.write, writes)
+                    for id, error in (await self._commit(writes)).items():
+                        self.set_aside(id, error, outbox)
+                        outbox = [held for held in outbox if held.conversation != id]
+                        for waiter in [waiter for waiter, about in waiters.items() if about == id]:
+                            del waiters[waiter]
+                            waiter.set_exception(error)
                 elif self._must_confirm(outbox):
                     await self.blocking(self.journal.confirm)
             except Replaced:
@@ -274,9 +344,9 @@ class ConversationCache:
                 unsent, self._outbox, self._touched, self._writes = outbox + self._outbox, [], {}, []
                 self.conversations.clear()
                 self.resets += 1
-                for waiter in waiters + self._waiters:
+                for waiter in waiters | self._waiters:
                     waiter.set_exception(error)
-                self._waiters = []
+                self._waiters = {}
                 self._on_failure(error, unsent)
                 if isinstance(error, LostCommits):
                     self._loading = {}
@@ -284,10 +354,40 @@ class ConversationCache:
                 else:
                     await asyncio.sleep(_PAUSE_AFTER_FAILURE)
             else:
-                for peer, frame, urgent in outbox:
+                for peer, frame, urgent, _ in outbox:
                     peer.send(frame, urgent=urgent)
                 for waiter in waiters:
                     waiter.set_result(None)
+
+    async def _commit(self, writes: list[Write]) -> dict[str, StoreError]:
+        """Gives the conversations whose rows the store rejects. All others are committed."""
+        with suppress(Rejected):
+            await self.blocking(self._write_all, writes)
+            return {}
+        groups: dict[str | int, list[Write]] = {}
+        for number, write in sorted(enumerate(writes), key=lambda pair: pair[1].conversation is not None):
+            groups.setdefault(write.conversation or number, []).append(write)
+        rejected: dict[str, StoreError] = {}
+        for owner, group in groups.items():
+            try:
+                await self.blocking(self._write_all, group)
+            except Rejected as error:
+                if isinstance(owner, str):
+                    rejected[owner] = StoreError(
+                        f"The newest step of conversation {owner!r} is lost. {error}"
+                    )
+                else:
+                    log.error("%s", error)
+        return rejected
+
+    def _write_all(self, writes: list[Write]) -> None:
+        try:
+            self.journal.write(writes)
+        except StoreError:
+            raise
+        except Exception as bug:
+            log.exception("A commit met a bug in Callboard")
+            raise Rejected(f"Its commit met {described(bug)}") from None
 
     def _must_confirm(self, outbox: list[HeldFrame]) -> bool:
         """An answer from memory, as to a message that is sent again, holds only if the store agrees."""
@@ -296,7 +396,7 @@ class ConversationCache:
             positions.has_lost
             or any(
                 isinstance(frame, Accepted) or (isinstance(frame, CallerResponse) and not frame.problem)
-                for _, frame, _ in outbox
+                for _, frame, _, _ in outbox
             )
         )
 
@@ -306,3 +406,7 @@ class ConversationCache:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.blocking(self.journal.close)
         self._thread.shutdown(wait=False)
+
+
+def _because_of(conversation: str, bug: Exception) -> StoreError:
+    return Damaged(f"Conversation {conversation!r} met {described(bug)}")

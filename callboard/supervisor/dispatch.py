@@ -218,6 +218,14 @@ class Dispatcher:
         for session, peer in self._locations_by_id.pop(conversation, JobLocations()).warm.items():
             self._send(peer, Forget(conversation=conversation, session=session), urgent=False)
 
+    def stop_all(self, conversation: str) -> None:
+        """Without a look at its state, which is in doubt."""
+        locations = self._locations_by_id.get(conversation, JobLocations())
+        for job, (peer, epoch, _) in locations.sent.items():
+            self.held[peer.id] -= 1
+            self._send(self.peers.get(peer.id, peer), Stop(conversation=conversation, job=job, epoch=epoch))
+        locations.sent.clear()
+
     def reset(self) -> None:
         self._locations_by_id.clear()
         self.held.clear()

@@ -49,5 +49,8 @@ class Eviction:
                 del self._until[id]
                 yield id
 
+    def forget(self, conversation: str) -> None:
+        self._until.pop(conversation, None)
+
     def reset(self) -> None:
         self._until.clear()

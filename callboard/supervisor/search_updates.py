@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from callboard.messages.errors import StoreError
 from callboard.supervisor import snapshots
 from callboard.supervisor.cache import ConversationCache
 from callboard.supervisor.journal.base import Journal, Unavailable
@@ -19,10 +18,18 @@ _LONG = 100_000
 """Characters. The terms of so many take up to 40 ms, which the commits of other conversations wait for."""
 
 
-def search_row(state: State) -> SearchRow:
+def search_texts(state: State) -> list[str]:
     entries = (*state.transcript, *(queued.entry for queued in state.queue if queued.entry.role == "user"))
     files = (one.filename for entry in entries for one in entry.attachments if one.filename)
-    return SearchRow(state.id, state.now, [*(entry.text for entry in entries), *files])
+    return [*(entry.text for entry in entries), *files]
+
+
+def search_row(state: State) -> SearchRow:
+    try:
+        return SearchRow(state.id, state.now, search_texts(state))
+    except Exception:  # One conversation must not fail every search.
+        log.exception("Conversation %r could not be indexed", state.id)
+        return SearchRow(state.id, state.now, [])
 
 
 def index_on_leaving(cache: ConversationCache, state: State) -> None:
@@ -74,7 +81,7 @@ def _load_rows(journal: Journal, ids: list[str], now: float) -> list[SearchRow]:
             rows.append(search_row(snapshots.load(journal, id).state))
         except Unavailable:
             raise
-        except StoreError as error:  # One damaged conversation must not fail every search.
-            log.error("%s", error)
+        except Exception:
+            log.exception("Conversation %r could not be indexed", id)
             rows.append(SearchRow(id, now, []))
     return rows

@@ -166,6 +166,10 @@ class Subscribers:
     def dismiss(self, conversation: str) -> list[Subscriber]:
         return self._subscribers.pop(conversation, [])
 
+    def forget(self, conversation: str) -> None:
+        self._drafts.pop(conversation, None)
+        self._muted.pop(conversation, None)
+
     def dismiss_all(self) -> list[Subscriber]:
         self._drafts.clear()
         self._muted.clear()

@@ -11,10 +11,11 @@ from itertools import islice
 
 from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
 from callboard.messages.envelopes import MessageBody
-from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed
+from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
 from callboard.messages.peers import Peer, shard_of
-from callboard.messages.requests import CallerResponse, Change
+from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
+    About,
     Ack,
     AcquireSlot,
     Calling,
@@ -33,7 +34,7 @@ from callboard.supervisor.blob_store import BlobStore
 from callboard.supervisor.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.eviction import Eviction
-from callboard.supervisor.journal.base import Fenced, Journal, LostCommits
+from callboard.supervisor.journal.base import Damaged, Fenced, Journal, LostCommits
 from callboard.supervisor.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
@@ -42,7 +43,7 @@ from callboard.supervisor.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
 from callboard.supervisor.spans import write_spans
-from callboard.supervisor.subscribers import Subscribers
+from callboard.supervisor.subscribers import Subscriber, Subscribers
 from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
@@ -50,6 +51,8 @@ log = logging.getLogger("callboard")
 _LOOK_AHEAD = 2
 """Seconds. A conversation is loaded so long before something in it is due, for a timer of its own."""
 _LOADS_A_SECOND = 1_000
+_SET_ASIDE_SECONDS = 30
+"""A conversation that is set aside twice within so long is then refused for as long."""
 
 
 class Supervisor:
@@ -66,7 +69,13 @@ class Supervisor:
         on_demand: Callable[[], None],
     ) -> None:
         self.cache = ConversationCache(
-            journal, thread, on_load=self._recover, on_flush=self._after_flush, on_failure=self._reset
+            journal,
+            thread,
+            on_load=self._recover,
+            on_flush=self._after_flush,
+            on_failure=self._reset,
+            on_bug=self._end_after,
+            on_set_aside=self._set_aside,
         )
         self.subscribers = Subscribers(self.cache.send)
         self.blobs = BlobStore(self.cache)
@@ -84,6 +93,8 @@ class Supervisor:
         self.clock = clock
         self._eviction = Eviction(self.cache, clock)
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
+        self._set_asides: dict[str, tuple[float, Problem | None]] = {}
+        """Until when each is remembered, and the failure that its open work has yet to be ended with."""
         self._recovered = False
         self._tracer = open_tracer()
 
@@ -103,27 +114,18 @@ class Supervisor:
     def execute(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
         """Decide one command and all that follows from it. Raises if it is refused."""
         self._decide(cached, command, owner)
-        self._follow_up(cached)
+        self.cache.guard(cached, self._follow_up)
 
     def _decide(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
-        """A bug that one conversation meets ends its turn. A restart would only meet it again."""
+        """All of it or nothing."""
         kept = len(cached.unwritten)
         try:
             self._record(cached, command, owner)
         except CallboardError:
             raise
-        except Exception as bug:
-            log.exception("Conversation %r met a bug in Callboard", cached.state.id)
+        except Exception:
             self.cache.take_back(cached, kept)
-            cause = f"a bug in Callboard ({bug!r:.200}). The log has its traceback."
-            if isinstance(command, Change):
-                raise CallboardError(f"Nothing was changed, because of {cause}") from None
-            problem = Problem.of(TurnFailed(f"The turn was ended by {cause}"))
-            for queued in list(cached.state.queue):  # The bug may lie in beginning one of these.
-                self.cache.record(cached, Withdrawn(turn=queued.turn, problem=problem))
-            for tree in cached.state.trees:
-                if tree.jobs:
-                    self._record(cached, Abandon(tree.root.id, problem))
+            raise
 
     def _record(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
         chart = self.dispatcher.membership.chart
@@ -185,15 +187,21 @@ class Supervisor:
                 and (job := cached.state.job(frame.job))
                 and (job.holder, job.epoch) == (peer.id, frame.epoch)
             ):
-                self._on_calling(cached, frame)
+                self.cache.guard(cached, partial(self._on_calling, frame))
         elif isinstance(frame, Text) and (cached := self.running.get(frame.conversation)):
-            self._on_job_frame(peer, frame, cached)  # Nothing is stored for text either.
+            self.cache.guard(cached, partial(self._on_job_frame, peer, frame))  # Nothing is stored for text.
         elif not self.fenced:
-            self.cache.open(
-                frame.conversation, partial(self._on_job_frame, peer, frame), lambda _: peer.drop()
-            )
+            take, refuse = partial(self._on_job_frame, peer, frame), partial(self._refuse_frame, peer, frame)
+            self.cache.open(frame.conversation, take, refuse)
 
-    def _on_calling(self, cached: CachedConversation, frame: Calling) -> None:
+    def _refuse_frame(self, peer: Peer, frame: About, error: StoreError) -> None:
+        """While the store is out of reach, the replica must keep its step and repeat it."""
+        if isinstance(error, Damaged):
+            self.cache.send(peer, Stop(conversation=frame.conversation, job=frame.job, epoch=frame.epoch))
+        else:
+            peer.drop()
+
+    def _on_calling(self, frame: Calling, cached: CachedConversation) -> None:
         calling = self.dispatcher.calling(cached.state)
         calling[frame.job] = frame.spent or {}
         if sum(usage.output_tokens for usage in calling[frame.job].values()) >= UNCUT_TOKENS:
@@ -254,13 +262,16 @@ class Supervisor:
                 if id in membership.crashed:
                     peer.drop()
             for cached in list(self.running.values()) if edited else ():
-                self._decide(cached, Tick())
+                self.cache.guard(cached, partial(self._decide, command=Tick()))
             self._review()
 
     def _review(self) -> None:
         for cached in list(self.running.values()):
-            self.dispatcher.review(cached.state)
-            self._follow_up(cached)
+            self.cache.guard(cached, self._review_one)
+
+    def _review_one(self, cached: CachedConversation) -> None:
+        self.dispatcher.review(cached.state)
+        self._follow_up(cached)
 
     def load(self) -> Load:
         states = [cached.state for cached in self.running.values()]
@@ -301,10 +312,13 @@ class Supervisor:
     def _on_timer(self, cached: CachedConversation) -> None:
         del self._timers[cached.state.id]
         self.catch_up(cached)
-        self._set_timer(cached)
+        self.cache.guard(cached, self._set_timer)
 
     def catch_up(self, cached: CachedConversation) -> None:
         """Let deadlines that have passed take effect."""
+        self.cache.guard(cached, self._tick_if_due)
+
+    def _tick_if_due(self, cached: CachedConversation) -> None:
         if (due := self._due(cached)) is not None and due <= self.clock():
             self.execute(cached, Tick())
 
@@ -315,6 +329,7 @@ class Supervisor:
                 self._review()
             for id in self._eviction.due():
                 self._evict(id)
+            self._take_up_again()
             try:
                 if not self._recovered:
                     await self._open_unfinished()
@@ -342,7 +357,11 @@ class Supervisor:
         self._recovered = self.cache.resets == resets
 
     def _recover(self, cached: CachedConversation) -> None:
-        if cached.state.is_active:
+        until, problem = self._set_asides.get(cached.state.id, (0, None))
+        if problem:
+            self._set_asides[cached.state.id] = (until, None)
+            self._end_all(cached, problem)
+        elif cached.state.is_active:
             self.dispatcher.review(cached.state)
             self.execute(cached, Tick(counted=False))
         else:
@@ -355,21 +374,55 @@ class Supervisor:
             self._evict(cached.state.id)
 
     def _evict(self, conversation: str) -> None:
-        del self.cache.conversations[conversation]
+        self.cache.conversations.pop(conversation, None)
         self.running.pop(conversation, None)
         if timer := self._timers.pop(conversation, None):
             timer[1].cancel()
         self.dispatcher.forget(conversation)
+
+    # Faults
+
+    def _end_after(self, cached: CachedConversation, bug: Exception) -> None:
+        """A bug ends the conversation's open work. A restart would only meet it again."""
+        self._end_all(cached, Problem.of(TurnFailed(f"The turn was ended by {described(bug)}")))
+
+    def _end_all(self, cached: CachedConversation, problem: Problem) -> None:
+        self.dispatcher.review(cached.state)
+        for queued in list(cached.state.queue):  # The fault may lie in beginning one of these.
+            self.cache.record(cached, Withdrawn(turn=queued.turn, problem=problem))
+        for tree in cached.state.trees:
+            if tree.jobs:
+                self._decide(cached, Abandon(tree.root.id, problem))
+        self._follow_up(cached)
+
+    def _set_aside(self, conversation: str, error: StoreError, unsent: list[HeldFrame]) -> None:
+        """Its memory is gone. It is loaded again and its open work is ended, unless that has just failed."""
+        _tell(error, unsent, self.subscribers.dismiss(conversation))
+        self.subscribers.forget(conversation)
+        self.dispatcher.stop_all(conversation)
+        self.blobs.forget(conversation)
+        self._eviction.forget(conversation)
+        self._evict(conversation)
+        if conversation in self._set_asides:
+            self.cache.refused[conversation] = Damaged(*error.args)
+        problem = Problem.of(TurnFailed(f"The turn was ended. {error}"))
+        self._set_asides[conversation] = (self.clock() + _SET_ASIDE_SECONDS, problem)
+        self.cache.open(conversation, lambda _: None, lambda _: None)
+
+    def _take_up_again(self) -> None:
+        for id, (until, problem) in list(self._set_asides.items()):
+            if until <= self.clock():
+                del self._set_asides[id]
+                if self.cache.refused.pop(id, None):
+                    self._set_asides[id] = (self.clock() + _SET_ASIDE_SECONDS, problem)
+                    self.cache.open(id, lambda _: None, _report)
 
     def _reset(self, error: StoreError, unsent: list[HeldFrame]) -> None:
         """A commit failed. Callers are told; agents keep their steps, and repeat them until one succeeds."""
         self.fenced = error if isinstance(error, Fenced) else None
         if isinstance(error, LostCommits):
             self.drop_links()  # Each peer then hears of the loss, and repeats what was not answered.
-        waiting = [(peer, frame.id) for peer, frame, _ in unsent if isinstance(frame, CallerResponse)]
-        waiting += [(subscriber.peer, subscriber.request) for subscriber in self.subscribers.dismiss_all()]
-        for peer, request in waiting:
-            peer.send(CallerResponse(id=request, problem=Problem.of(error)))
+        _tell(error, unsent, self.subscribers.dismiss_all())
         for _, timer in self._timers.values():
             timer.cancel()
         self._timers, self.running, self._recovered = {}, {}, False
@@ -379,6 +432,13 @@ class Supervisor:
         self.blobs.forget()
         for peer in list(self.dispatcher.peers.values()):
             peer.drop()
+
+
+def _tell(error: StoreError, unsent: list[HeldFrame], subscribers: list[Subscriber]) -> None:
+    """The callers whose answer is lost."""
+    waiting = [(held.peer, held.frame.id) for held in unsent if isinstance(held.frame, CallerResponse)]
+    for peer, request in (*waiting, *((one.peer, one.request) for one in subscribers)):
+        peer.send(CallerResponse.refusing(request, error))
 
 
 def _report(error: StoreError) -> None:

@@ -50,6 +50,14 @@ class Fenced(StoreError):
     """Another runtime has claimed this supervisor's conversations."""
 
 
+class Damaged(StoreError):
+    """One conversation cannot be used, although the store works."""
+
+
+class Rejected(StoreError):
+    """The store works, but will not take one of the rows. Nothing was committed."""
+
+
 class HeldBy(Exception):
     """The store is another run's than the one that a claim meant to take it from."""
 
@@ -336,7 +344,7 @@ class Journal(ABC):
 
     def _damaged(self, part: str, error: Exception) -> StoreError:
         cause = str(error).partition("\n")[0]
-        return StoreError(f"The store {self.name} is corrupt in {part} ({cause}). Restore it from a backup.")
+        return Damaged(f"The store {self.name} is corrupt in {part} ({cause}). Restore it from a backup.")
 
     def running(self) -> list[str]:
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE active = 1")]

@@ -15,12 +15,18 @@ import psycopg
 from psycopg import sql
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import Claimant, Journal, LostCommits, Unavailable
+from callboard.supervisor.journal.base import Claimant, Journal, LostCommits, Rejected, Unavailable
 from callboard.supervisor.journal.formats import FORMAT
 from callboard.supervisor.journal.postgres_connection import Database
 from callboard.supervisor.journal.writes import Write
 
 T = TypeVar("T")
+_REJECTIONS = (
+    psycopg.IntegrityError,
+    psycopg.DataError,
+    psycopg.errors.ProgramLimitExceeded,
+    psycopg.errors.RaiseException,
+)
 
 _BEFORE_TABLE = re.compile(r"@(?=\w)")
 _OUTAGE_SECONDS = 60
@@ -119,6 +125,8 @@ class PostgresJournal(Journal):
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                     self.close()  # The server was demoted, and the next connection looks for the primary.
                 cause = str(error).partition("\n")[0]
+                if isinstance(error, _REJECTIONS):
+                    raise Rejected(f"The store {self.name} rejected a row ({cause}).") from None
                 if self._db and not self._db.closed:
                     raise StoreError(f"The store {self.name} failed: {cause}") from None
                 if time.monotonic() >= give_up:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import filelock
 
 from callboard.messages.errors import StoreError
-from callboard.supervisor.journal.base import ONE_RUNTIME, Journal
+from callboard.supervisor.journal.base import ONE_RUNTIME, Journal, Rejected
 from callboard.supervisor.journal.formats import FORMAT
 
 T = TypeVar("T")
@@ -104,6 +104,8 @@ class SqliteJournal(Journal):
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except (sqlite3.IntegrityError, sqlite3.DataError) as error:
+            raise Rejected(f"The store {self.name} rejected a row ({error}).") from None
         except sqlite3.Error as error:
             code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
             raise StoreError(f"The store {self.name} {_ADVICE.get(code, 'failed')} ({error}).") from None

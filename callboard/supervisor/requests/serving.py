@@ -33,7 +33,7 @@ class RequestServer:
             return
 
         def respond(outcome: Any) -> None:
-            self._cache.send(peer, q.CallerResponse.to(frame.id, request, outcome))
+            self._cache.send(peer, q.CallerResponse.to(frame.id, request, outcome), about=frame.conversation)
 
         if self._supervisor.fenced:
             respond(self._supervisor.fenced)

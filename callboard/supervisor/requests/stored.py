@@ -1,6 +1,7 @@
 """Answering requests from a store that no team runs on. No agent starts, so no key is needed."""
 
 import asyncio
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
@@ -40,7 +41,9 @@ class StoreAnswerer:
     def _claimed(self) -> Journal:
         journal = self._store.open()
         try:
-            journal.claim(Claimant(shard=0, run=new_id("purge"), attempt=0), take_over=True)
+            journal.claim(
+                Claimant(shard=0, run=new_id("purge"), attempt=0, began=time.time()), take_over=True
+            )
         except StoreError:
             journal.close()
             raise

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from callboard.messages.errors import CallboardError, StoreError
+from callboard.messages.errors import CallboardError, StoreError, described
 from callboard.messages.requests import Delete, Request
 from callboard.supervisor.blob_store import BlobStore
 from callboard.supervisor.cache import CachedConversation, ConversationCache
@@ -100,7 +100,9 @@ class Call:
         def refuse(error: StoreError) -> None:
             # What cannot be read can still be erased, though not for an owner whom nothing vouches for.
             if isinstance(request, Delete) and (request.in_purge or not self.owner):
-                self._enter(work, self._finish, self.cache.blank(self.conversation))
+                self.cache.guard(
+                    self.cache.blank(self.conversation), partial(self._enter, work, self._finish)
+                )
             else:
                 self._respond(error)
 
@@ -125,9 +127,16 @@ class Call:
 
     def follow(self, turn: str | None) -> None:
         """The answer is that turn's ending, if the caller waits for it."""
+        self._check_is_kept()
         if self.subscriber:
             self.subscriber.turn, self._is_subscribed = turn, True
             self.supervisor.subscribers.join(self.state, self.subscriber)
+
+    def _check_is_kept(self) -> None:
+        if self.cache.conversations.get(self.conversation) is not self.cached:
+            raise StoreError(
+                f"Conversation {self.conversation!r} met a bug in Callboard. The log has its traceback."
+            )
 
     def _enter(
         self, work: Callable[[], Any], then: Callable[[Any], None], cached: CachedConversation
@@ -136,7 +145,10 @@ class Call:
             cached.state.check_owner(self.owner)
             if self.store.supervisor:
                 self.store.supervisor.catch_up(cached)
-            return work()
+                self._check_is_kept()
+            outcome = work()
+            self._check_is_kept()
+            return outcome
 
         self.cached = cached
         self._run(checked, then)
@@ -168,6 +180,4 @@ class Call:
         if isinstance(error, CallboardError):
             return error
         log.error("A request about %r met a bug in Callboard", self.conversation, exc_info=error)
-        return CallboardError(
-            f"The request met a bug in Callboard ({error!r:.200}). The log has its traceback."
-        )
+        return CallboardError(f"The request met {described(error)}")

@@ -5,14 +5,12 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from callboard.supervisor.offline_purge import purge_store
 from helpers import collect, until
 from workflow_kit import effect
 
 from callboard import Agent, Attachment, Context, InvalidInput, NotFound, Runtime, Team, tool, workflow
 from callboard.messages import blobs
 from callboard.messages.requests import GetSpending, Place
-from callboard.runtime.listing import purgeable
 from callboard.server import bookmarks
 from callboard.supervisor import cache, eviction
 from callboard.supervisor.journal.search_terms import terms
@@ -238,7 +236,8 @@ async def test_the_last_conversation_takes_its_words_and_its_owners_name_along(e
         elif how == "purge by age":
             assert await runtime.purge(older_than=0) == 5
     if how == "purge offline":
-        assert purge_store(Store.locate(store, "a"), purgeable(None, 0)) == 5
+        async with Runtime.open_store(runtime.team, store, take_over=True) as stored:
+            assert await stored.purge(older_than=0) == 5
     assert left_in(store, "zanzibar", "quixote", *hashes, "zebra") == ["zebra"]
     with closing(Store.locate(store, "a").open(read_only=True)) as journal:
         spent = journal.spending(GetSpending(by=("owner",)))
