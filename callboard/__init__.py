@@ -25,7 +25,7 @@ from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Spending, Usage
 from callboard.messages.waits import Approval, Pending
-from callboard.runtime.batch_items import Item, Outcome
+from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime

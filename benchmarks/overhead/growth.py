@@ -15,7 +15,7 @@ from benchmarks.overhead import workload
 from benchmarks.overhead.drive import Load, cpu_seconds, whole
 from benchmarks.overhead.systems import direct
 from callboard import Runtime
-from callboard.supervisor.journal.commit import SUMMARY
+from callboard.journal.commit import SUMMARY
 
 _WINDOW = 40
 

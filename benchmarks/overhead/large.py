@@ -15,9 +15,9 @@ import uvloop
 
 from benchmarks.overhead.drive import cpu_seconds
 from callboard import Agent, Limits, Model, Runtime, Team
-from callboard.supervisor import snapshots
-from callboard.supervisor.journal.store import Store
+from callboard.journal.store import Store
 from callboard.supervisor.routing.apply import replay
+from callboard.supervisor.storage import snapshots
 
 _MEGABYTES = 20
 

@@ -4,12 +4,11 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from callboard.actors.channel import Channel
-from callboard.actors.playback import Playback
 from callboard.actors.replica import ReplicaContext
-from callboard.actors.session.changes import CHANGES, Change, Resolved, Stage, Staged
+from callboard.actors.session.changes import CHANGES, Change, Resolved, ResultForm, Stage, Staged
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.tools import built_in
@@ -50,6 +49,32 @@ _UNREPORTED = ("assigned", "chosen", "sleeping", "cancelling", "questioned")
 """The stages of calls that are no tool's, or that the supervisor answers itself."""
 
 Toolset = dict[str, Tool[..., Any] | Edge]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    outcome: Outcome
+    text: str
+    ctx: Context | None = None
+    """Set on success: what the tool asked for through it is stored with the result."""
+    write: DataWrite | None = None
+    attachments: tuple[Attachment, ...] = ()
+    form: ResultForm | None = None
+    exact: str | None = None
+
+
+class Playback(Protocol):
+    """Where a replay steps into an agent's work. Outside a replay, a role has no playback."""
+
+    async def before_job(self, job: "JobContext") -> None: ...
+
+    async def before_model_call(self, job: "JobContext") -> None: ...
+
+    async def result(self, job: "JobContext", call: CallState) -> ToolResult:
+        """In place of running the tool."""
+
+    def now(self, job: "JobContext") -> float | None:
+        """In place of a workflow's clock."""
 
 
 @dataclass(slots=True)
@@ -187,11 +212,11 @@ class JobContext:
     def key_for(self, call: CallState) -> str:
         """A call that repeats one whose outcome is unknown has that one's key."""
         session, earlier = self.session, None
-        if session.doubts or self.frame.doubts:
+        if session.unknown_calls or self.frame.unknown_calls:
             unknown = {
-                like: key for like, key in session.detached.items() if key in (self.frame.doubts or ())
+                like: key for like, key in session.detached.items() if key in (self.frame.unknown_calls or ())
             }
-            earlier = next(filter(None, map((unknown | session.doubts).get, call.likenesses)), None)
+            earlier = next(filter(None, map((unknown | session.unknown_calls).get, call.signatures)), None)
         own = self.background_call.key if self.background_call else call.ref
         return call.key or call.first_ref or earlier or own
 

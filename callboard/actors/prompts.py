@@ -91,8 +91,8 @@ def with_changed_arguments(arguments: str, result: str) -> str:
     return f"The arguments were changed to {arguments} before the call ran. {result}"
 
 
-def repair(complaints: str, schema: str) -> str:
-    return f"Your answer does not fit ({complaints}). Reply with JSON alone, in this schema: {schema}"
+def repair(mismatches: str, schema: str) -> str:
+    return f"Your answer does not fit ({mismatches}). Reply with JSON alone, in this schema: {schema}"
 
 
 def summary(text: str) -> str:

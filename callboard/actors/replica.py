@@ -6,21 +6,50 @@ import importlib
 import inspect
 import logging
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from callboard.actors import user_code
-from callboard.actors.requests import Requests
 from callboard.messages.blobs import BlobClient
 from callboard.messages.errors import TeamError
+from callboard.messages.peers import Uplink, shard_of
+from callboard.messages.requests import CallerRequest, CallerResponse, R, Request
 from callboard.team.mcp import MCPServer
 from callboard.team.team import Role
 from callboard.team.tools import Tool
 from callboard.telemetry.switch import open_tracer
 
 if TYPE_CHECKING:
-    from callboard.actors.tools.mcp_client import MCPClient
+    from callboard.actors.tools.mcp.client import MCPClient
 
 log = logging.getLogger("callboard")
+
+
+class Requests:
+    def __init__(self) -> None:
+        self.uplinks: Sequence[Uplink] = ()
+        self._pending: dict[int, tuple[Uplink, CallerRequest, asyncio.Future[CallerResponse]]] = {}
+        self._ids = count()
+
+    async def ask(self, conversation: str, request: Request[R]) -> R:
+        uplink = self.uplinks[shard_of(conversation, len(self.uplinks))]
+        frame = CallerRequest.of(next(self._ids), conversation, request)
+        answered: asyncio.Future[CallerResponse] = asyncio.get_running_loop().create_future()
+        self._pending[frame.id] = (uplink, frame, answered)
+        uplink.send(frame)
+        try:
+            return (await answered).result_of(request)
+        finally:
+            del self._pending[frame.id]
+
+    def receive(self, response: CallerResponse) -> None:
+        if (pending := self._pending.get(response.id)) and not pending[2].done():
+            pending[2].set_result(response)
+
+    def repeat(self, uplink: Uplink) -> None:
+        for way, request, _ in self._pending.values():
+            if way is uplink:
+                uplink.send(request)
 
 
 class ReplicaContext:
@@ -39,7 +68,7 @@ class ReplicaContext:
     async def mcp_tools(self, server: MCPServer) -> Sequence[Tool[..., Any]]:
         if server not in self._mcp_clients:
             # The import takes a second, in which the replica must go on answering its heartbeat.
-            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp_client")
+            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp.client")
             if server not in self._mcp_clients:
                 client = self._mcp_clients[server] = module.MCPClient(server)
                 self._exits.push_async_callback(client.close)

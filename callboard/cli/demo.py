@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from callboard.cli.environment import load_env
 from callboard.cli.event_formatter import user_message
 from callboard.cli.options import AddressOption, PortOption, WrongUsage
 from callboard.cli.serve import need_server_extra, open_console
 from callboard.cli.text import console, one_line
-from callboard.cli.turn_printer import TurnPrinter
+from callboard.cli.text_input import load_env
+from callboard.cli.turns.turn_printer import TurnPrinter
 from callboard.demo.desk import BACKGROUND_QUESTIONS, FURTHER_QUESTIONS, QUESTIONS, Demo, open_demo
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.runtime import Runtime
@@ -57,8 +57,8 @@ def demo(
 
 
 def _play(demo: Demo, store: Path, address: str | None, *, chat: bool, background: bool) -> None:
-    from callboard.cli.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
-    from callboard.cli.line_reader import is_interactive
+    from callboard.cli.turns.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
+    from callboard.cli.turns.line_reader import is_interactive
 
     printer = TurnPrinter(console())
     hosting = "all in this process" if address == "inline" else "each a Ray actor"

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from callboard.cli.stores import local_time
+from callboard.cli.teams import local_time
 from callboard.cli.text import arguments_in, call_text, one_line, pending_text, plain
 from callboard.messages.events import Event
 

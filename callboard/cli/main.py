@@ -11,21 +11,19 @@ from typing import Annotated
 
 import typer
 
-from callboard.cli.approvals import approvals
-from callboard.cli.batch import batch
-from callboard.cli.chat import chat
+from callboard.cli.batches.batch import batch
 from callboard.cli.check import check
 from callboard.cli.cluster import deploy, down, scale, status
 from callboard.cli.demo import demo
+from callboard.cli.inbox import approvals, pending
 from callboard.cli.options import WrongUsage
-from callboard.cli.pending import pending
-from callboard.cli.purge import purge
-from callboard.cli.replay import replay
-from callboard.cli.run import run
+from callboard.cli.records.purge import purge
+from callboard.cli.records.replay import replay
+from callboard.cli.records.show import show
+from callboard.cli.records.usage import usage
 from callboard.cli.serve import serve
-from callboard.cli.show import show
 from callboard.cli.text import plain
-from callboard.cli.usage import usage
+from callboard.cli.turns.run import chat, run
 from callboard.messages.errors import CallboardError
 
 app = typer.Typer(

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from callboard.cli.environment import load_env
 from callboard.cli.options import (
     AddressOption,
     DeployedOption,
@@ -30,6 +29,7 @@ from callboard.cli.options import (
 )
 from callboard.cli.teams import load_function, opened_team
 from callboard.cli.text import one_line
+from callboard.cli.text_input import load_env
 from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
 from callboard.team.checks import install_extra

@@ -13,17 +13,19 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from datetime import datetime
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from callboard.cli.environment import load_env
+from callboard.cli.text_input import load_env
 from callboard.messages.errors import CallboardError, TeamError
-from callboard.runtime.keys import check_keys
+from callboard.models.transport.address import address_of
+from callboard.runtime.blocking import BlockingRuntime
 from callboard.team.import_guard import importing
 from callboard.team.names import suggestion
 from callboard.team.person import Person
-from callboard.team.team import Team
+from callboard.team.team import Team, role_of
 from callboard.team.workflow import Workflow
 
 
@@ -156,3 +158,18 @@ def _team_in(module: ModuleType, source: str, name: str) -> Team:
     if others:
         raise TeamError(f"{source} has several teams: {', '.join(teams)}. Name one, as in {source}:{first}.")
     return teams[first]
+
+
+def check_keys(team: Team) -> None:
+    """Raises if an agent's endpoint cannot be addressed with this process's environment. Sends nothing."""
+    for name in team.agents:
+        if model := role_of(team, name).model:
+            address_of(model)
+
+
+def reading(team: str | None, store: str | None, *, take_over: bool = False) -> BlockingRuntime:
+    return BlockingRuntime.open_store(None if team is None else load_team(team), store, take_over=take_over)
+
+
+def local_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def complaint_about(schema: dict[str, Any], value: object) -> str | None:
+def schema_error(schema: dict[str, Any], value: object) -> str | None:
     import referencing  # Most processes never need these.
     from jsonschema import Draft202012Validator, exceptions, validators  # type: ignore[import-untyped]
 

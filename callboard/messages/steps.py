@@ -289,7 +289,7 @@ class Job(About):
     """How many notes the conversation has that are yet to be taken."""
     unprompted: int | None = None
     """How many turns have followed one another with no user."""
-    doubts: tuple[str, ...] | None = None
+    unknown_calls: tuple[str, ...] | None = None
     """The keys of the background calls whose outcome is unknown."""
     is_batch: bool | None = None
 
@@ -386,7 +386,7 @@ class CheckResult(Value):
 class ResultChecked(Value):
     kind: Literal["result_checked"] = "result_checked"
     id: str
-    complaint: str | None = None
+    mismatch: str | None = None
 
 
 FromAgent = Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked

@@ -12,16 +12,14 @@ from callboard.models import wordings
 from callboard.models.apis import APIS
 from callboard.models.diagnosis import detail_of
 from callboard.models.failures import OUTAGES, AttemptFailed, Kind
-from callboard.models.metering import Meter
+from callboard.models.metering import Meter, was_cut
 from callboard.models.openai.server_state import ServerState
 from callboard.models.rendering import ANSWER_NOW, FRESH_START, render, replays_unchanged
 from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import ParsedResponse, StreamReader
 from callboard.models.tool_schemas import OfferedTools
 from callboard.models.transport.encoding import dump
-from callboard.models.transport.endpoint import EndpointClient
-from callboard.models.transport.retries import slows_everyone, wait_after
-from callboard.models.truncation import was_cut
+from callboard.models.transport.endpoint import EndpointClient, slows_everyone, wait_after
 from callboard.models.vendors import adapted
 from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, RequestForm, Result
 from callboard.team.model import Model
@@ -192,8 +190,8 @@ class RetryingCall:
         self, request: ModelRequest, reader: StreamReader, answer: ParsedResponse
     ) -> Completion:
         endpoint, model = self._endpoint, self._model
-        if reader.lesson:
-            endpoint.dialects[model.name] = replace(endpoint.vendor(model), **reader.lesson)
+        if reader.correction:
+            endpoint.dialects[model.name] = replace(endpoint.vendor(model), **reader.correction)
         if self._tries_without_schema:
             endpoint.dialects[model.name] = replace(endpoint.vendor(model), schema_apis=())
         native = answer.native if self._may_replay else {**answer.native, FRESH_START: True}
@@ -243,32 +241,32 @@ class RetryingCall:
             return True
         if self._learn(failure) or (failure.kind is Kind.REJECTED and self._avoid_schema(failure)):
             return True
-        if cursor and (is_refusal or "conversation_locked" in failure.complaint):
-            self._may_replay = self._may_replay and not wordings.NATIVE_STALE.search(failure.complaint)
+        if cursor and (is_refusal or "conversation_locked" in failure.wording):
+            self._may_replay = self._may_replay and not wordings.NATIVE_STALE.search(failure.wording)
             return True
         if is_refusal and self._state.give_up_if_lost(failure):
             return True
         if is_refusal and self._has_replayed and self._may_replay:
-            self._may_replay = not wordings.NATIVE_SUSPECTED.search(failure.complaint)
+            self._may_replay = not wordings.NATIVE_SUSPECTED.search(failure.wording)
             return not self._may_replay
         return False
 
     def _learn(self, failure: AttemptFailed) -> bool:
         # Compared with the dialect that this attempt used, as another call may have learnt the same since.
-        lesson = adapted(self._vendor, failure.complaint)
-        if lesson == self._vendor:
+        corrected = adapted(self._vendor, failure.wording)
+        if corrected == self._vendor:
             return False
-        if lesson.keeps_history is False:
+        if corrected.keeps_history is False:
             self._state.do_without()
         known = self._endpoint.vendor(self._model)
-        self._endpoint.dialects[self._model.name] = adapted(known, failure.complaint)
+        self._endpoint.dialects[self._model.name] = adapted(known, failure.wording)
         return True
 
     def _avoid_schema(self, failure: AttemptFailed) -> bool:
         """Put a schema that the server may have refused into words. Values are checked here in any case."""
         if not (request := self._last):
             return False
-        if digest := request.tools.blamed_in(failure.complaint):
+        if digest := request.tools.blamed_in(failure.wording):
             if digest in request.tools.in_words or self._schemas_refused == _MOST_SCHEMA_REPAIRS:
                 return False
             if len(self._endpoint.refused_schemas) >= _MOST_REFUSED_SCHEMAS:
@@ -277,7 +275,7 @@ class RetryingCall:
             self._schemas_refused += 1
             return True
         is_suspect = request.prompt.output and not request.schema_demand and not self._tries_without_schema
-        if is_suspect and wordings.SCHEMA_SUSPECTED.search(failure.complaint):
+        if is_suspect and wordings.SCHEMA_SUSPECTED.search(failure.wording):
             self._tries_without_schema = True
             return True
         return False

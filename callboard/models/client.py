@@ -13,7 +13,7 @@ from callboard.models.transport.address import Address, address_of
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.view import Completion, Limiter, Listener, ModelError, Prompt
 from callboard.team.model import Model
-from callboard.team.price_table import listing_of
+from callboard.team.prices import listing_of
 
 log = logging.getLogger(__name__)
 

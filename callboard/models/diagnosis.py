@@ -47,18 +47,16 @@ def explain(failure: AttemptFailed, model: Model, address: Address, usage: Usage
 
 
 def _is_unexplained(failure: AttemptFailed, model: Model) -> bool:
-    if failure.kind not in (Kind.REJECTED, Kind.OVERLOADED) or wordings.NOT_THE_VIEW.search(
-        failure.complaint
-    ):
+    if failure.kind not in (Kind.REJECTED, Kind.OVERLOADED) or wordings.NOT_THE_VIEW.search(failure.wording):
         return False
-    # A complaint about the length may name the limit on the answer, which counts towards it.
+    # An error about the length may name the limit on the answer, which counts towards it.
     if failure.param and not failure.param.startswith(
         ("input", "messages", "prompt", "content", *ANSWER_LIMITS)
     ):
         return False
     # Short names, such as "text" and "user", are ordinary words too.
     names = [name for name in model.settings if name not in ANSWER_LIMITS and ("_" in name or len(name) > 8)]
-    return not any(re.search(rf"\b{re.escape(name)}\b", failure.complaint) for name in names)
+    return not any(re.search(rf"\b{re.escape(name)}\b", failure.wording) for name in names)
 
 
 def _may_lie_in_view(failure: AttemptFailed, model: Model, usage: Usage) -> bool:
@@ -66,7 +64,7 @@ def _may_lie_in_view(failure: AttemptFailed, model: Model, usage: Usage) -> bool
         case Kind.OVERLOADED:
             # Local servers answer 500 when their chat template cannot render a history, and some gateways
             # put every error into the stream, without a status.
-            is_unexplained = failure.status in (500, None) and "overloaded" not in failure.complaint.lower()
+            is_unexplained = failure.status in (500, None) and "overloaded" not in failure.wording.lower()
             return is_unexplained and failure.should_retry
         case Kind.BAD_KEY:
             return failure.status == 403  # A firewall's answer to text that looks like an attack.
@@ -117,7 +115,7 @@ def _diagnosis(failure: AttemptFailed, model: Model, address: Address) -> tuple[
             return "rate_limit", "is at its rate limit", later
         case Kind.HUNG_UP | Kind.BROKEN | Kind.OVERLOADED if failure.should_retry:
             return "unavailable", "kept failing", later
-        case Kind.TURN_FAILED if failure.complaint.startswith("blocked"):
+        case Kind.TURN_FAILED if failure.wording.startswith("blocked"):
             return "blocked", "blocked the turn", ""
         case Kind.HUNG_UP | Kind.BROKEN | Kind.OVERLOADED | Kind.TURN_FAILED:
             return "error", "failed, and must not be asked again", "It may have acted on the request."

@@ -68,9 +68,9 @@ class AttemptFailed(Exception):
         """Often the server's own words, so it may repeat a secret."""
         self.status = status
         self.param = param
-        self.complaint = f"{code} {param!r} {detail[:_MATCHED_CHARACTERS]}"
+        self.wording = f"{code} {param!r} {detail[:_MATCHED_CHARACTERS]}"
         """All that the server said, for matching."""
-        self.retry_after = _wait_in(self.complaint)
+        self.retry_after = _wait_in(self.wording)
         self.should_retry = kind in TRANSIENT
         self.is_cached = False
         """A gateway answered from its record of the `Idempotency-Key`."""
@@ -79,8 +79,8 @@ class AttemptFailed(Exception):
         """Take what the response's headers say about trying again."""
         self.retry_after = _retry_after(headers) or self.retry_after
         if self.kind is not Kind.TURN_FAILED:
-            wish = headers.get("x-should-retry", "")
-            self.should_retry = {"true": True, "false": False}.get(wish, self.should_retry)
+            header = headers.get("x-should-retry", "")
+            self.should_retry = {"true": True, "false": False}.get(header, self.should_retry)
         self.is_cached = headers.get("idempotent-replayed") == "true"
         return self
 
@@ -129,7 +129,7 @@ def _kind(status: int | None, code: str, param: str, detail: str) -> Kind:
         return Kind.BAD_KEY
     if wordings.MALFORMED_CALL.search(said):
         return Kind.MALFORMED_CALL
-    # A complaint about a schema quotes its names, which may be anything.
+    # An error about a schema quotes its names, which may be anything.
     if re.match(r"(tools|tool_choice|text|response_format)\b", param) or "invalid schema" in detail.lower():
         return Kind.REJECTED
     if wordings.FILTERED.search(said):

@@ -147,7 +147,7 @@ class ModelProbe:
 
 
 def _vendors_like(assumed: Vendor, learnt: Vendor) -> list[str]:
-    """Those that have every trait that the server's complaints gave away."""
+    """Those that have every trait that the server's errors gave away."""
     traits = [one.name for one in fields(Vendor) if getattr(learnt, one.name) != getattr(assumed, one.name)]
     traits = [name for name in traits if name != "keeps_history"]  # That has a check of its own.
     return [

@@ -1,5 +1,6 @@
 """Reading a response, in any API. The listener always ends up with the output's exact text."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from callboard.messages.transcript import Citation, Phase
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id, well_formed, well_formed_json
 from callboard.models.failures import AttemptFailed, Kind
-from callboard.models.reasoning_tags import ReasoningFilter, without_reasoning
 from callboard.models.request import ModelRequest
 from callboard.models.transport.encoding import Json, dump, load_start
 from callboard.models.view import FunctionCall, Listener
@@ -31,6 +31,11 @@ _WRONG_SHAPE = (
     RecursionError,
     PydanticSerializationError,
 )
+
+_TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "<thought>": "</thought>", "[THINK]": "[/THINK]"}
+_BLOCK = "|".join(rf"{re.escape(opening)}.*?({re.escape(closing)}|\Z)" for opening, closing in _TAGS.items())
+_LEADING = re.compile(rf"(\s*({_BLOCK}))+\s*", re.DOTALL)
+_UNOPENED = "\n</think>\n"
 
 
 @dataclass(slots=True)
@@ -60,7 +65,7 @@ class StreamReader(ABC):
         """Called now and then, as `usage` and `written` grow."""
         self._written_when_told = 0
         self._written_before_pause = 0
-        self.lesson: Json = {}
+        self.correction: Json = {}
         """What the response gave away about its vendor."""
         self._request = request
         self._listener = listener
@@ -204,3 +209,39 @@ def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage 
         cached_tokens=(counts.get(f"{input_name}_details") or {}).get("cached_tokens") or 0,
         reasoning_tokens=(counts.get(f"{output_name}_details") or {}).get("reasoning_tokens") or 0,
     )
+
+
+def without_reasoning(text: str) -> str:
+    if leading := _LEADING.match(text):
+        return text[leading.end() :]
+    # Some chat templates put the opening tag into the prompt.
+    before, closing, after = text.partition(_UNOPENED)
+    return after.lstrip() if closing and "<think>" not in before else text
+
+
+class ReasoningFilter:
+    """Keeps the same reasoning out of a stream of deltas."""
+
+    def __init__(self) -> None:
+        self.is_past = False
+        """Whether the answer has begun, so that deltas need no more filtering."""
+        self._held = ""
+        self._closing: str | None = None
+
+    def feed(self, delta: str) -> str:
+        self._held += delta
+        while True:
+            if self._closing:
+                _, found, after = self._held.partition(self._closing)
+                if not found:
+                    self._held = self._held[-len(self._closing) :]
+                    return ""
+                self._held, self._closing = after, ""
+            start = self._held.lstrip()
+            if not (opening := next((tag for tag in _TAGS if start.startswith(tag)), None)):
+                break
+            self._closing = _TAGS[opening]
+        if any(tag.startswith(start) for tag in _TAGS):
+            return ""
+        self.is_past = True
+        return self._held if self._closing is None else start

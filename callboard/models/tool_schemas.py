@@ -46,9 +46,9 @@ class OfferedTools:
     def has_aliases(self) -> bool:
         return bool(self._aliases)
 
-    def blamed_in(self, complaint: str) -> str | None:
+    def blamed_in(self, wording: str) -> str | None:
         """The digest of the tool whose schema a server has refused."""
-        if not (_ABOUT_A_SCHEMA.search(complaint) and (found := _WHICH_TOOL.search(complaint))):
+        if not (_ABOUT_A_SCHEMA.search(wording) and (found := _WHICH_TOOL.search(wording))):
             return None
         for index, tool in enumerate(self._originals):
             if str(index) == found[1] or tool.name == found[2]:

@@ -104,7 +104,7 @@ VENDORS: Mapping[VendorName, Vendor] = {
     "xai": Vendor(hosts=("api.x.ai",), key_variable="XAI_API_KEY"),
     "openrouter": Vendor(hosts=("openrouter.ai",), key_variable="OPENROUTER_API_KEY", keeps_history=False),
     "vllm": Vendor(alternates=True, user_may_follow_tool=False),
-    # Only some of its chat templates insist on alternation, and those say so: see the lessons below.
+    # Only some of its chat templates insist on alternation, and those say so: see the corrections below.
     "llama.cpp": Vendor(keeps_history=False, schema_apis=("chat",), cue_role="system"),
     "ollama": Vendor(keeps_history=False, unsupported_fields=frozenset({"tool_choice"}), may_truncate=True),
     "generic": Vendor(may_truncate=True),
@@ -117,8 +117,8 @@ def _refuses(name: str) -> str:
     return rf"{name}.*{_UNSUPPORTED}|{_UNSUPPORTED}.*{name}"
 
 
-# A proxy or a local server hides its vendor, but its complaints say what it needs.
-_LESSONS: tuple[tuple[str, dict[str, Any]], ...] = (
+# A proxy or a local server hides its vendor, but its errors say what it needs.
+_CORRECTIONS: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"roles must alternate", {"alternates": True, "user_may_follow_tool": False, "cue_role": "user"}),
     (r"system message must be at the beginning", {"cue_role": "user"}),
     (r"unexpected role 'user' after role 'tool'", {"user_may_follow_tool": False}),
@@ -156,10 +156,10 @@ def vendor_of_host(host: str) -> VendorName | None:
     return None
 
 
-def adapted(vendor: Vendor, complaint: str) -> Vendor:
-    """The vendor, corrected by what a server's complaint gives away. Lessons only ever add up."""
-    for pattern, changes in _LESSONS:
-        if re.search(pattern, complaint, re.IGNORECASE | re.DOTALL):
+def adapted(vendor: Vendor, wording: str) -> Vendor:
+    """The vendor, corrected by what a server's error gives away. Corrections only ever add up."""
+    for pattern, changes in _CORRECTIONS:
+        if re.search(pattern, wording, re.IGNORECASE | re.DOTALL):
             unsupported = vendor.unsupported_fields | changes.get("unsupported_fields", frozenset())
             vendor = replace(vendor, **{**changes, "unsupported_fields": unsupported})
     return vendor

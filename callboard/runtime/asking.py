@@ -10,7 +10,7 @@ from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
 from callboard.messages.requests import Request
 from callboard.messages.transcript import Entry
-from callboard.runtime.drafts import Drafts
+from callboard.runtime.reading.drafts import Drafts
 from callboard.supervisor.requests.stored import StoreAnswerer
 
 R = TypeVar("R")

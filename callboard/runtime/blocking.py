@@ -10,8 +10,8 @@ from callboard.cluster.background import Background
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.errors import CallboardError, ClusterError
 from callboard.messages.events import Event
-from callboard.runtime.batch import IfEdited, check_items
-from callboard.runtime.batch_items import Item, Outcome
+from callboard.runtime.batches.batch import IfEdited, check_items
+from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.inputs import ANYONE
 from callboard.runtime.runtime import Options, Runtime

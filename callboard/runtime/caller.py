@@ -32,7 +32,7 @@ from callboard.messages.requests import (
 )
 from callboard.messages.values import new_id
 from callboard.runtime.asking import with_entries
-from callboard.runtime.drafts import Drafts
+from callboard.runtime.reading.drafts import Drafts
 
 log = logging.getLogger("callboard")
 

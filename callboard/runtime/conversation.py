@@ -15,9 +15,8 @@ from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.asking import Asker
-from callboard.runtime.drafts import Drafts
-from callboard.runtime.typed_output import with_typed_output
-from callboard.runtime.views import View, viewer_for
+from callboard.runtime.reading.drafts import Drafts
+from callboard.runtime.reading.views import View, viewer_for, with_typed_output
 from callboard.team.agent import as_model
 from callboard.team.chart import Chart
 from callboard.team.model import Model
@@ -230,7 +229,7 @@ class Conversation:
 
     async def model_calls(self, *, start: int = 0, limit: int | None = None) -> tuple[RecordedCall, ...]:
         """What each model was shown, and what it answered, in the order in which the calls ended."""
-        from callboard.runtime.model_calls import fetch_calls
+        from callboard.runtime.reading.model_calls import fetch_calls
 
         return await fetch_calls(self, start, limit)
 

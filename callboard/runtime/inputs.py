@@ -3,17 +3,18 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Any, get_args
 
 from pydantic_core import from_json
 
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
-from callboard.messages.requests import Decide, Note, Resolve, Send, WhenBusy
+from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, WhenBusy
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.carrying import as_json
 from callboard.messages.typed.exact_form import exact_form
+from callboard.messages.usage import Grouping
 from callboard.messages.values import new_id, well_formed, well_formed_json
 from callboard.team.names import LONGEST_NAME, TOOL_NAME
 from callboard.telemetry.switch import current_traceparent
@@ -208,3 +209,29 @@ def decision(
         arguments=edited,
         by=name_of_person(by),
     )
+
+
+def spending_query(
+    by: Iterable[Any], since: date | str | None, until: date | str | None, batch: str | None
+) -> GetSpending:
+    groups: list[Any] = list(by) if isinstance(by, Iterable) and not isinstance(by, str) else [by]
+    for group in groups:
+        if group not in get_args(Grouping):
+            raise InvalidInput(f"Usage can be grouped by {', '.join(get_args(Grouping))}, not {group!r:.80}.")
+    return GetSpending(
+        by=tuple(dict.fromkeys(groups)),
+        since=_day("since", since),
+        until=_day("until", until),
+        batch=None if batch is None else bounds.check_id("batch", batch),
+    )
+
+
+def _day(what: str, day: date | str | None) -> str | None:
+    try:
+        return (
+            None
+            if day is None
+            else (day if isinstance(day, date) else date.fromisoformat(day)).isoformat()[:10]
+        )
+    except (ValueError, TypeError):
+        raise InvalidInput(f"{what} must be a day, such as 2026-03-31, not {day!r:.80}.") from None

@@ -16,6 +16,8 @@ from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import Cluster, Plan, agent_plans
 from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.journal.store import Store
+from callboard.journal.team_stores import find_existing, find_store
 from callboard.messages.errors import (
     CallboardError,
     ClusterError,
@@ -28,17 +30,14 @@ from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
 from callboard.runtime.asking import Asker, StoreAsker
-from callboard.runtime.batch import Batch, IfEdited, check_batch, check_items, outcomes
-from callboard.runtime.batch_items import Item, Outcome
+from callboard.runtime.batches.batch import Batch, IfEdited, check_batch, check_items, outcomes
+from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
-from callboard.runtime.feed import read_feed
-from callboard.runtime.listing import Standing, browse, listing, purge, purgeable
-from callboard.runtime.references import find_pending
-from callboard.runtime.spending import spending_query
-from callboard.runtime.typed_output import with_typed_output
-from callboard.supervisor.journal.store import Store
-from callboard.supervisor.journal.team_stores import find_existing, find_store
+from callboard.runtime.inputs import spending_query
+from callboard.runtime.reading.feed import read_feed
+from callboard.runtime.reading.listing import Standing, browse, find_pending, listing, purge, purgeable
+from callboard.runtime.reading.views import with_typed_output
 from callboard.supervisor.requests.stored import StoreAnswerer
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed

@@ -8,12 +8,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from callboard.cluster.inline import IN_INLINE_ACTOR
+from callboard.journal.store import Store
+from callboard.journal.team_stores import find_store
 from callboard.messages.errors import CallboardError, TurnFailed
 from callboard.messages.events import Reply
 from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.inputs import Attachable
-from callboard.supervisor.journal.store import Store
-from callboard.supervisor.journal.team_stores import find_store
 from callboard.team.import_guard import refuse_to_run_on_import
 from callboard.team.team import Team
 

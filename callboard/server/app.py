@@ -19,9 +19,8 @@ from callboard.server.access import Access, console_address, is_guarded, with_ne
 from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, staff
 from callboard.server.as_model import chat, models, responses
-from callboard.server.context import ServerContext, context_of, requester_of
+from callboard.server.context import ServerContext, StreamLimit, context_of, requester_of
 from callboard.server.middleware import AccessMiddleware
-from callboard.server.stream_limit import StreamLimit
 
 _CONSOLE = Path(__file__).with_name("console")
 

@@ -1,7 +1,9 @@
 """What every route is given."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -9,14 +11,38 @@ from starlette.requests import Request
 
 from callboard.messages.events import Reply
 from callboard.runtime.runtime import Runtime
+from callboard.server.errors import HttpRefusal
 from callboard.server.metrics import Metrics
 from callboard.server.requester import Requester
-from callboard.server.stream_limit import StreamLimit
+
+_FOR_EACH_TOKEN = 10_000
 
 WAITING_NOTICE = "This needs a person's approval before I can go on."
 PERSON_NOTICE = "A person will answer you here."
 RESULT_NOTICE = "I am waiting for an answer before I can go on."
 NOTICES = (WAITING_NOTICE, PERSON_NOTICE, RESULT_NOTICE)
+
+
+class StreamLimit:
+    def __init__(self, for_each_address: int) -> None:
+        self._for_each_address = for_each_address
+        self._open = Counter[Hashable]()
+
+    @contextmanager
+    def admitting(self, requester: Requester, address: str) -> Iterator[None]:
+        limits = {(requester, address): self._for_each_address, requester: _FOR_EACH_TOKEN}
+        for caller, limit in limits.items():
+            if self._open[caller] >= limit:
+                message = f"Too many streams with follow=true are open: the limit is {limit:,}. Close one."
+                raise HttpRefusal(429, "RateLimitExceeded", message)
+        self._open.update(limits.keys())
+        try:
+            yield
+        finally:
+            for caller in limits:
+                self._open[caller] -= 1
+                if not self._open[caller]:
+                    del self._open[caller]
 
 
 def notice_for(reply: Reply) -> str:

@@ -4,7 +4,9 @@ This is plain ASGI, and adds nothing to the cost of a streamed chunk but one cal
 """
 
 import asyncio
+import math
 import time
+from collections.abc import Hashable
 from urllib.parse import unquote
 
 from starlette.requests import Request
@@ -16,7 +18,9 @@ from callboard.server.admission import admits_host, identify
 from callboard.server.errors import HttpRefusal, route_path
 from callboard.server.json_body import checked_json
 from callboard.server.metrics import Metrics
-from callboard.server.throttle import RequestThrottle
+
+_BURST_SECONDS = 10
+_CALLERS = 50_000
 
 ESCAPED_SLASH = "\0"
 """Stands for %2F during routing, so that an id may hold a slash. No id can hold this character."""
@@ -36,6 +40,22 @@ _SAFETY = [
 ]
 
 Headers = dict[bytes, bytes]
+
+
+class RequestThrottle:
+    def __init__(self, per_minute: int) -> None:
+        self._per_second = per_minute / 60
+        self._burst = max(self._per_second * _BURST_SECONDS, 1)
+        self._buckets: dict[Hashable, tuple[float, float]] = {}
+
+    def wait(self, caller: Hashable, now: float) -> int:
+        """0 if the request may go ahead, and otherwise the seconds until one may."""
+        left, then = self._buckets.pop(caller, (self._burst, now))
+        left = min(left + (now - then) * self._per_second, self._burst)
+        self._buckets[caller] = (left - 1 if left >= 1 else left, now)
+        if len(self._buckets) > _CALLERS:
+            del self._buckets[next(iter(self._buckets))]  # The one that has been quiet for longest.
+        return 0 if left >= 1 else math.ceil((1 - left) / self._per_second)
 
 
 class AccessMiddleware:

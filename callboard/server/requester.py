@@ -17,8 +17,8 @@ from callboard.messages.errors import CallboardError, InvalidInput, NotFound
 from callboard.messages.events import Event
 from callboard.messages.transcript import Attachment
 from callboard.runtime.conversation import Conversation
+from callboard.runtime.reading.views import Viewer
 from callboard.runtime.runtime import Runtime
-from callboard.runtime.views import Viewer
 
 PREFIX = "web_"
 SECRET_CHARACTERS = 32

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import Answer, Envelope, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.membership import Membership
 from callboard.supervisor.routing import answers, queueing
 from callboard.supervisor.routing.job_tree import Ids, JobState
@@ -279,6 +279,6 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         client_tools=None if job.background else state.client_tools,
         timers=state.open_notes or None,
         unprompted=state.unprompted or None,
-        doubts=tuple(state.doubts) or None,
+        unknown_calls=tuple(state.unknown_calls) or None,
         is_batch=bool(state.batch) or None,
     )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
+from callboard.journal import records as r
+from callboard.journal.writes import SetupRow, SpendingRow
 from callboard.messages.requests import GetSpending
 from callboard.messages.steps import Step
 from callboard.messages.usage import Usage, rounded
-from callboard.supervisor.cache import CachedConversation, ConversationCache
-from callboard.supervisor.journal import records as r
-from callboard.supervisor.journal.writes import SetupRow, SpendingRow
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
 from callboard.team.chart import Chart
 
 

@@ -12,9 +12,15 @@ from itertools import takewhile
 
 from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttled
-from callboard.supervisor import backoff
-from callboard.supervisor.backoff import Backoff
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+
+CALM_SECONDS = 60.0
+"""So long after the last pause, the endpoint is taken to be well again."""
+HOPELESS_SECONDS = 900.0
+"""After so long with nothing but 429, the requests that wait are refused."""
+_STEADY_PAUSES = 10
+_STEADY_SECONDS = 5.0
+"""The window stays as it is for so many times the pause, but no longer than this."""
 
 QUEUED_CALLS = 1_000
 """Of live conversations, at a declared limit. Other queues are bounded by the number of running turns."""
@@ -27,6 +33,47 @@ _LIVE_SECONDS = 3_600.0
 """One of few slots is dear, so it is kept free only for so long after a live call."""
 
 Queue = OrderedDict[str, tuple[Peer, AcquireSlot]]
+
+
+@dataclass(slots=True)
+class Backoff:
+    """How hard an endpoint that answers 429 may be pressed: a pause, and then a window of requests at once.
+
+    The window shrinks to what the server has been seen to take, stays there for a while, and then grows.
+    """
+
+    window: int = 1
+    paused_until: float = 0.0
+    """For batches."""
+    live_paused_until: float = 0.0
+    """A batch's 429 holds up no live conversation. One that meets a 429 itself holds up all."""
+    _steady_until: float = 0.0
+    _rounds: int = 0
+    """The pauses since the last success."""
+    _failing_since: float | None = None
+
+    def refused(self, throttle: Throttle, now: float, under_way: int) -> None:
+        """`under_way` counts the requests that the server has not refused so far."""
+        self.window = max(under_way, 1)
+        self._rounds += now >= self.paused_until
+        growing = throttle.first_wait * 2.0 ** min(max(self._rounds - 1, 0), 32)
+        pause = min(max(throttle.retry_after or 0, growing), throttle.longest_wait)
+        self.paused_until = max(self.paused_until, now + pause)
+        if not throttle.is_batch:
+            self.live_paused_until = self.paused_until
+        self._steady_until = self.paused_until + min(pause * _STEADY_PAUSES, _STEADY_SECONDS)
+        self._failing_since = self._failing_since or now
+
+    def succeeded(self, now: float, *, is_full: bool) -> None:
+        self._rounds, self._failing_since = 0, None
+        self.window += is_full and now >= self._steady_until
+
+    def is_hopeless(self, now: float) -> bool:
+        return self._failing_since is not None and now - self._failing_since >= HOPELESS_SECONDS
+
+    @property
+    def calm_at(self) -> float:
+        return self.paused_until + CALM_SECONDS
 
 
 @dataclass(slots=True)
@@ -50,32 +97,32 @@ class _Endpoint:
         for slot in list(takewhile(lambda slot: self.starts[slot] <= time, self.starts)):
             del self.starts[slot]
 
-    def hold(self, peer: Peer, wish: AcquireSlot) -> None:
-        self.granted[wish.slot] = peer
-        if wish.is_batch:
-            self.batch_slots.add(wish.slot)
+    def hold(self, peer: Peer, request: AcquireSlot) -> None:
+        self.granted[request.slot] = peer
+        if request.is_batch:
+            self.batch_slots.add(request.slot)
 
     def drop(self, slot: str) -> None:
         self.batch_slots.discard(slot)
         for slots in (self.granted, self.live, self.batch):
             slots.pop(slot, None)
 
-    def has_room(self, wish: AcquireSlot, now: float) -> bool:
-        for most in filter(None, (wish.max_concurrent, self.backoff.window if self.backoff else None)):
+    def has_room(self, request: AcquireSlot, now: float) -> bool:
+        for most in filter(None, (request.max_concurrent, self.backoff.window if self.backoff else None)):
             is_shared = most > _FEW_SLOTS or now - self.last_live < _LIVE_SECONDS
             share = _batch_share(most) if is_shared else most
-            if len(self.granted) >= most or (wish.is_batch and len(self.batch_slots) >= share):
+            if len(self.granted) >= most or (request.is_batch and len(self.batch_slots) >= share):
                 return False
         return True
 
-    def not_before(self, wish: AcquireSlot) -> float:
+    def not_before(self, request: AcquireSlot) -> float:
         times = [-math.inf]
         if self.backoff:
-            times.append(self.backoff.paused_until if wish.is_batch else self.backoff.live_paused_until)
-        if most := wish.requests_per_minute:
+            times.append(self.backoff.paused_until if request.is_batch else self.backoff.live_paused_until)
+        if most := request.requests_per_minute:
             if len(self.starts) >= most:
                 times.append(next(iter(self.starts.values())) + MINUTE)
-            if wish.is_batch:  # Evenly, since a burst would leave nothing for the rest of the minute.
+            if request.is_batch:  # Evenly, since a burst would leave nothing for the rest of the minute.
                 times.append(self.last_batch + MINUTE / _batch_share(most))
         return max(times)
 
@@ -105,20 +152,22 @@ class RateLimiter:
             self._acquire(endpoint, peer, frame, now)
         self._admit(endpoint)
 
-    def _acquire(self, endpoint: _Endpoint, peer: Peer, wish: AcquireSlot, now: float) -> None:
-        is_declared = wish.max_concurrent or wish.requests_per_minute
-        endpoint.last_live = endpoint.last_live if wish.is_batch else now
-        if wish.held:
-            endpoint.hold(peer, wish)
+    def _acquire(self, endpoint: _Endpoint, peer: Peer, request: AcquireSlot, now: float) -> None:
+        is_declared = request.max_concurrent or request.requests_per_minute
+        endpoint.last_live = endpoint.last_live if request.is_batch else now
+        if request.held:
+            endpoint.hold(peer, request)
             if endpoint.backoff:  # The server has taken this one too.
                 endpoint.backoff.window = max(endpoint.backoff.window, len(endpoint.granted))
-            if wish.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
-                endpoint.starts[wish.slot], endpoint.is_sorted = now - wish.age, False
-        elif is_declared and not wish.is_batch and len(endpoint.live) >= QUEUED_CALLS:
-            error = Busy(f"{QUEUED_CALLS:,} model calls already wait for {wish.endpoint}. Try again later.")
-            peer.send(GrantSlot(slot=wish.slot, refusal=Problem.of(error)))
+            if request.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
+                endpoint.starts[request.slot], endpoint.is_sorted = now - request.age, False
+        elif is_declared and not request.is_batch and len(endpoint.live) >= QUEUED_CALLS:
+            error = Busy(
+                f"{QUEUED_CALLS:,} model calls already wait for {request.endpoint}. Try again later."
+            )
+            peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(error)))
         else:
-            (endpoint.batch if wish.is_batch else endpoint.live)[wish.slot] = (peer, wish)
+            (endpoint.batch if request.is_batch else endpoint.live)[request.slot] = (peer, request)
 
     def _release(self, endpoint: _Endpoint, release: ReleaseSlot, now: float) -> None:
         endpoint.drop(release.slot)
@@ -143,7 +192,7 @@ class RateLimiter:
     def leave(self, peer: Peer) -> None:
         self._hold_until = self._loop.time() + _RECONNECT_SECONDS
         for endpoint in self._endpoints.values():
-            waiting = {slot: wish[0] for slot, wish in (endpoint.live | endpoint.batch).items()}
+            waiting = {slot: request[0] for slot, request in (endpoint.live | endpoint.batch).items()}
             for slot, holder in (endpoint.granted | waiting).items():
                 if holder is peer:
                     endpoint.drop(slot)
@@ -160,31 +209,31 @@ class RateLimiter:
             self._announce(endpoint)
         wake = endpoint.backoff.calm_at if endpoint.backoff else math.inf
         while queue := endpoint.live or endpoint.batch:
-            peer, wish = next(iter(queue.values()))
-            not_before = max(self._hold_until, endpoint.not_before(wish))
+            peer, request = next(iter(queue.values()))
+            not_before = max(self._hold_until, endpoint.not_before(request))
             if not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now):
-                del queue[wish.slot]
-                peer.send(GrantSlot(slot=wish.slot, refusal=Problem.of(_hopeless(endpoint))))
+                del queue[request.slot]
+                peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(_hopeless(endpoint))))
                 continue
-            if not endpoint.has_room(wish, now):
+            if not endpoint.has_room(request, now):
                 break
             if not_before > now:
                 wake = min(wake, not_before)
                 break
-            del queue[wish.slot]
-            endpoint.hold(peer, wish)
-            endpoint.starts.pop(wish.slot, None)  # A grant that was lost on its way counts once.
-            endpoint.starts[wish.slot] = now
-            if wish.is_batch:  # A timer that is a little late must not lower the rate.
+            del queue[request.slot]
+            endpoint.hold(peer, request)
+            endpoint.starts.pop(request.slot, None)  # A grant that was lost on its way counts once.
+            endpoint.starts[request.slot] = now
+            if request.is_batch:  # A timer that is a little late must not lower the rate.
                 endpoint.last_batch = max(not_before, now - 0.01)
-            peer.send(GrantSlot(slot=wish.slot))
+            peer.send(GrantSlot(slot=request.slot))
         if wake < math.inf:
             endpoint.timer = self._loop.call_at(wake + 0.001, self._admit, endpoint)
 
 
 def _hopeless(endpoint: _Endpoint) -> CallboardError:
     return TurnFailed(
-        f"Model {endpoint.name} has answered nothing but 429 for {backoff.HOPELESS_SECONDS:g} seconds. "
+        f"Model {endpoint.name} has answered nothing but 429 for {HOPELESS_SECONDS:g} seconds. "
         "Try later, or give the model a fallback.",
         code="rate_limit",
     )

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import HandoffBody, ReturnBody
 from callboard.messages.usage import Usage
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
+from callboard.journal.base import Damaged, Fenced, Journal, LostCommits
+from callboard.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
@@ -30,19 +32,17 @@ from callboard.messages.steps import (
     Text,
 )
 from callboard.messages.usage import Usage
-from callboard.supervisor.blob_store import BlobStore
-from callboard.supervisor.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.dispatch import Dispatcher
-from callboard.supervisor.eviction import Eviction
-from callboard.supervisor.journal.base import Damaged, Fenced, Journal, LostCommits
-from callboard.supervisor.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.rate_limiter import RateLimiter
-from callboard.supervisor.result_checks import ResultChecks
+from callboard.supervisor.requests.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
 from callboard.supervisor.spans import write_spans
+from callboard.supervisor.storage.blob_store import BlobStore
+from callboard.supervisor.storage.cache import CachedConversation, ConversationCache, HeldFrame
+from callboard.supervisor.storage.eviction import Eviction
 from callboard.supervisor.subscribers import Subscriber, Subscribers
 from callboard.telemetry.switch import open_tracer
 

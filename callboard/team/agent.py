@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, cast
@@ -13,7 +14,6 @@ from callboard.messages.errors import TeamError
 from callboard.team.checks import check_amount, check_count, functions, listed, mapped
 from callboard.team.context import Context, Guardrail, Hook
 from callboard.team.edges import Edge, Handoff, Worker
-from callboard.team.hosted_tools import check_hosted_tool
 from callboard.team.mcp import MCPServer
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion
@@ -23,6 +23,12 @@ from callboard.team.tools import Tool, tool
 E = TypeVar("E", bound=Edge)
 Output = TypeVar("Output", default=Any, covariant=True)
 Instructions = str | Callable[[Context], str | Awaitable[str]]
+
+# Anthropic's have a date after their name.
+_RUN_BY_THE_CLIENT = re.compile(
+    r"computer(_use_preview)?|local_shell|apply_patch|custom|namespace"
+    r"|(bash|text_editor|computer|browser|memory)(_toolset)?_\d+"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,3 +207,41 @@ def checked_hooks(owner: str, given: Iterable[Hook]) -> tuple[Hook, ...]:
                 f"{owner}: write the hook {name_of(hook)!r} as `async def (ctx, action, proceed)`."
             )
     return hooks
+
+
+def check_hosted_tool(owner: str, tool: Mapping[str, Any]) -> None:
+    kind = tool.get("type")
+    if not isinstance(kind, str) or kind == "function":
+        raise TeamError(f"{owner}: a dict among the tools declares a hosted tool by its 'type': {tool!r}.")
+    if advice := _advice(kind, tool):
+        raise TeamError(
+            f"{owner}: the provider would wait for Callboard to answer each use of the tool {kind!r}, "
+            f"which Callboard cannot do. {advice}"
+        )
+
+
+def _advice(kind: str, tool: Mapping[str, Any]) -> str | None:
+    if _RUN_BY_THE_CLIENT.fullmatch(kind):
+        return "Write it as a function of your own."
+    if kind == "shell" and not str(_field(tool, "environment", "type")).startswith("container"):
+        return "Give it environment={'type': 'container_auto'}, or write it as a function of your own."
+    if kind == "tool_search" and tool.get("execution") == "client":
+        return "Give it execution='server'."
+    if kind == "mcp" and not _never_asks(tool):
+        return "Give it require_approval='never', or use MCPServer(..., approval=True)."
+    return None
+
+
+def _never_asks(mcp: Mapping[str, Any]) -> bool:
+    """The provider asks for approval of every tool that is not exempt."""
+    if mcp.get("require_approval") == "never":
+        return True
+    allowed = _field(mcp, "allowed_tools", "tool_names") or mcp.get("allowed_tools")
+    exempt = _field(mcp, "require_approval", "never", "tool_names") or ()
+    return isinstance(allowed, list | tuple) and all(name in exempt for name in allowed)
+
+
+def _field(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value

@@ -71,8 +71,8 @@ class Context:
         return self._scheduled[-1].turn
 
 
-def wishes_of(ctx: Context | None) -> tuple[str | None, bool, Sequence[Scheduled]]:
-    """The handoff that a tool asked for, its wish to close, and its notes. A method would be public."""
+def requests_of(ctx: Context | None) -> tuple[str | None, bool, Sequence[Scheduled]]:
+    """What a tool asked for: a handoff, to close, and notes. A method would be public."""
     return (ctx._handoff, ctx._close, ctx._scheduled) if ctx else (None, False, ())
 
 

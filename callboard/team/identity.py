@@ -148,7 +148,7 @@ class _Search:
         return is_same_code and claim.process == _PROCESS and bool(claim.origin.holder.file)
 
     def _moved(self) -> Claim | None:
-        me, doubted = self.me, []
+        me, uncertain = self.me, []
         for claim in self._shelf.claims:
             if claim in self._here or not self._shelf.has(claim.name):
                 continue
@@ -157,12 +157,12 @@ class _Search:
                 if claim.gist == me.gist or (is_alike and is_same_file):
                     return claim
                 is_gone = is_same_file and not self._still_written(claim.members)
-                doubted += [claim] * (is_gone or not self._members.isdisjoint(claim.members))
+                uncertain += [claim] * (is_gone or not self._members.isdisjoint(claim.members))
             elif self._has_same_source(claim):
                 if claim.gist == me.gist:
                     return claim
-                doubted += [claim] * (is_alike and not is_same_file)
-        for claim in doubted:
+                uncertain += [claim] * (is_alike and not is_same_file)
+        for claim in uncertain:
             self._refuse(claim.name)
         return None
 

@@ -5,11 +5,12 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
+import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
@@ -17,9 +18,17 @@ from pydantic.json_schema import GenerateJsonSchema
 from callboard.messages.errors import TeamError
 from callboard.messages.typed import carrying
 from callboard.team.context import Context
-from callboard.team.docstrings import notes_in, split_docstring
 
 M = TypeVar("M", bound=BaseModel)
+
+# The parser drops the sections that it does not know, so the parameters are cut out of the text instead.
+_PARAMETERS = re.compile(
+    r"""^(?:Args|Arguments|Parameters|Params):\ *\n (?:(?:\ *\n)*[ \t]+\S.*\n)+   # Google
+      | ^(?:Other\ )?Parameters\ *\n-+\n (?:(?!.+\n-{3,}\n).*\n)+                 # NumPy
+      | ^[:@](?:param|type)\ .*\n (?:[ \t]+\S.*\n)*                               # Sphinx, Epydoc
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Signature:
@@ -188,7 +197,31 @@ def parse_answer(model: type[M], text: str) -> M:
     return answer
 
 
-def complaints(error: ValidationError) -> str:
+def mismatches(error: ValidationError) -> str:
     """What was wrong, short enough for a model to act on."""
     found = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}".lstrip(": ") for one in error.errors()[:10])
     return "; ".join(found)
+
+
+def split_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """All but its list of parameters, and what that list says of each."""
+    notes = {
+        name.strip(): one.description
+        for one in docstring_parser.parse(text).params
+        for name in one.arg_name.split(",")  # NumPy's style lets several share an entry.
+        if one.description
+    }
+    rest = _PARAMETERS.sub("", f"{text}\n") if notes else text
+    return re.sub(r"\n{3,}", "\n\n", rest).strip(), notes
+
+
+def notes_in(hint: Any, metadata: Iterable[Any] = ()) -> Iterator[str]:
+    """The strings of `Annotated`, at any depth, as in `list[Annotated[str, "An order's number"]] | None`."""
+    for extra in metadata:
+        if isinstance(note := getattr(extra, "documentation", extra), str):  # Also `Doc("...")`.
+            yield note
+    if get_origin(hint) is Annotated:
+        yield from notes_in(get_args(hint)[0], get_args(hint)[1:])
+    else:
+        for argument in get_args(hint):
+            yield from notes_in(argument)

@@ -1,9 +1,12 @@
 """A team: agents whose edges all lead somewhere, and what they share."""
 
 import copy
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -214,3 +217,28 @@ def _charted(team: Team, agent: Agent) -> ChartAgent:
 
 def _edges(agent: Agent) -> tuple[Edge, ...]:
     return (*agent.handoffs, *agent.workers)
+
+
+def with_playback(team: Team, playback: object) -> Team:
+    """A copy whose agents get their tools' results and their clock from a recording."""
+    team = copy.copy(team)
+    team._playback = playback
+    return team
+
+
+def replace_resources(team: Team, replacements: Mapping[str, Any]) -> None:
+    """Changes the team's agents, so give it a copy."""
+    known = {name for agent in team.agents.values() for name in agent.resources}
+    for name in replacements.keys() - known:
+        raise TeamError(f"No agent has a resource {name!r} to replace. {suggestion(name, sorted(known))}")
+    for agent in team.agents.values():
+        agent.resources = {
+            name: _factory(replacements[name]) if name in replacements else factory
+            for name, factory in agent.resources.items()
+        }
+
+
+def _factory(given: Any) -> Callable[[], Any]:
+    # Being callable is not enough, since a mock is too. The test's own object is neither entered nor closed.
+    is_factory = inspect.isroutine(given) or inspect.isclass(given) or type(given) is partial
+    return given if is_factory else partial(nullcontext, given)

@@ -14,9 +14,8 @@ from callboard.team.model import Model
 from callboard.team.names import suggestion
 from callboard.testing.request import Refusal, Request
 from callboard.testing.vendors import VENDORS
-from callboard.testing.wire.player import Play
 from callboard.testing.wire.routes import application
-from callboard.testing.wire.service import Service
+from callboard.testing.wire.service import Play, Service
 
 
 class Emulator:

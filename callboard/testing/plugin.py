@@ -9,11 +9,11 @@ import pytest
 
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.team.model import Price
-from callboard.team.team import Team
+from callboard.team.team import Team, replace_resources
 from callboard.testing.emulator import Emulator
-from callboard.testing.rehearsal import Rehearsal, RehearsalWarning, Rehearse, replace_resources
+from callboard.testing.rehearsal import Rehearsal, RehearsalWarning, Rehearse
 from callboard.testing.scripts import script
-from callboard.testing.wire.player import Play
+from callboard.testing.wire.service import Play
 
 _REHEARSALS = pytest.StashKey[list[Rehearsal]]()
 

@@ -1,18 +1,13 @@
 """A team that plays against a script, and what went wrong in it without failing a turn."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
-from callboard.messages.errors import TeamError
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
-from callboard.team.names import suggestion
 from callboard.team.team import Team
 from callboard.testing.scripts import Script
-from callboard.testing.wire.player import Play
+from callboard.testing.wire.service import Play
 
 
 class Rehearse(Protocol):
@@ -49,21 +44,3 @@ class Rehearsal:
                     yield f"The call of agent {event['agent']!r} to {event['tool']!r} failed. {event['text']}"
                 elif event["type"] == "return" and event["outcome"] == "failed":
                     yield f"An assignment to {event['agent']!r} failed. {event['text']}"
-
-
-def replace_resources(team: Team, replacements: Mapping[str, Any]) -> None:
-    """Changes the team's agents, so give it a copy."""
-    known = {name for agent in team.agents.values() for name in agent.resources}
-    for name in replacements.keys() - known:
-        raise TeamError(f"No agent has a resource {name!r} to replace. {suggestion(name, sorted(known))}")
-    for agent in team.agents.values():
-        agent.resources = {
-            name: _factory(replacements[name]) if name in replacements else factory
-            for name, factory in agent.resources.items()
-        }
-
-
-def _factory(given: Any) -> Callable[[], Any]:
-    # Being callable is not enough, since a mock is too. The test's own object is neither entered nor closed.
-    is_factory = inspect.isroutine(given) or inspect.isclass(given) or type(given) is partial
-    return given if is_factory else partial(nullcontext, given)

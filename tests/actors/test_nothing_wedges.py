@@ -25,7 +25,7 @@ from callboard import (
     Worker,
     tool,
 )
-from callboard.supervisor import cache
+from callboard.supervisor.storage import cache
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")

@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from callboard import BlockingRuntime, InvalidInput
-from callboard.cli.row_files import read_rows
+from callboard.cli.batches.row_files import read_rows
 from callboard.cli.teams import load_team
 from callboard.testing import Answer, call, faults
 

@@ -4,9 +4,9 @@ import json
 import sys
 
 from callboard import Usage
-from callboard.supervisor.journal.base import Claimant
-from callboard.supervisor.journal.store import Store
-from callboard.supervisor.journal.writes import SpendingRow
+from callboard.journal.base import Claimant
+from callboard.journal.store import Store
+from callboard.journal.writes import SpendingRow
 
 
 def write_team(folder, members):

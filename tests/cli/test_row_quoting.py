@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from callboard import InvalidInput
-from callboard.cli.row_files import read_rows
+from callboard.cli.batches.row_files import read_rows
 
 REVIEWS = ['"Never again, my wife said', "The strap broke", 'I had ordered the 24"', '"Late" again', '"Fine"']
 

@@ -5,8 +5,7 @@ from aiohttp import web
 from model_kit import every_api, in_order, sse
 
 from callboard import Model, Price, Usage
-from callboard.team.price_table import listing_of
-from callboard.team.prices import Reported, priced
+from callboard.team.prices import Reported, listing_of, priced
 from callboard.testing import Answer, faults
 
 WRITTEN = {"input_tokens": 100_000, "cache_write_tokens": 100_000, "output_tokens": 0}

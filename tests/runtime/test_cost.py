@@ -18,8 +18,7 @@ from callboard import (
     Usage,
     Worker,
 )
-from callboard.team.price_table import listing_of
-from callboard.team.prices import Reported, priced
+from callboard.team.prices import Reported, listing_of, priced
 from callboard.testing import Answer, assign, call, faults
 
 MILLION = {"input_tokens": 1_000_000, "output_tokens": 0}

@@ -10,9 +10,9 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from callboard import Agent, InvalidInput
-from callboard.server import Access, create_app, json_body, stream_limit
+from callboard.server import Access, context, create_app, json_body
 from callboard.server.admission import check_listening
-from callboard.server.throttle import RequestThrottle
+from callboard.server.middleware import RequestThrottle
 
 JSON = {"content-type": "application/json"}
 MESSAGES = "/api/conversations/c/messages"
@@ -224,7 +224,7 @@ def test_a_bucket_refills_but_holds_only_a_burst():
 @pytest.mark.parametrize("bound", ["address", "token"])
 async def test_endless_streams_are_limited_and_a_closed_one_makes_room(serve, monkeypatch, bound):
     if bound == "token":
-        monkeypatch.setattr(stream_limit, "_FOR_EACH_TOKEN", 2)
+        monkeypatch.setattr(context, "_FOR_EACH_TOKEN", 2)
     served = await serve(access=with_tokens(max_followers=2 if bound == "address" else 100))
     events = f"{await served.new_chat(CLIENT)}/events"
 

@@ -24,7 +24,7 @@ from openai_kit import (
 from server_kit import CLIENT, OTHER_CLIENT, events_in, serving, with_tokens
 
 from callboard import Agent
-from callboard.server.as_model.cut_streams import was_cut_off
+from callboard.server.as_model.missed import was_cut_off
 from callboard.server.stored_events import outlines
 from callboard.testing import call, faults
 

@@ -18,7 +18,7 @@ from simulated_everything import FEATURES, CrossedWorld
 
 from callboard.cluster.links import link
 from callboard.messages import blobs
-from callboard.supervisor import cache
+from callboard.supervisor.storage import cache
 
 
 def run_seed(seed):

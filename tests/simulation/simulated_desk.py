@@ -26,14 +26,14 @@ from callboard import (
 )
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import AgentPlan, Plan
+from callboard.journal.store import Store
 from callboard.messages import blobs
 from callboard.messages.requests import GetSpending
 from callboard.messages.transcript import Entry
 from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.runtime.caller import Caller
-from callboard.supervisor import snapshots
-from callboard.supervisor.journal.store import Store
 from callboard.supervisor.routing.apply import replay
+from callboard.supervisor.storage import snapshots
 from callboard.team.team import chart_of, role_of
 
 FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]

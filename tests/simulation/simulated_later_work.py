@@ -10,7 +10,7 @@ from simulated_desk import Model, World
 from simulated_tools import ask, deferred, gated, in_background, remind, report
 
 from callboard import Agent, Conflict, Entry, Person, Team, TurnFailed, Worker, tool
-from callboard.runtime.feed import read_feed
+from callboard.runtime.reading.feed import read_feed
 
 
 class WatchfulModel(Model):

@@ -15,9 +15,9 @@ from simulated_later_work import LaterWorld
 from simulated_workflow import WorkflowWorld
 
 from callboard.messages import blobs
-from callboard.supervisor import cache, snapshots
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.storage import cache, snapshots
 
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 200 if os.environ.get("CI") else 20))
 FIRST = int(os.environ.get("CALLBOARD_FIRST_SEED", "0"))

@@ -10,13 +10,13 @@ from helpers import until
 from callboard import Agent, CallboardError, StoreError, tool
 from callboard.actors.agent import AgentActor
 from callboard.actors.job import JobContext
-from callboard.supervisor import cache, eviction, search_updates, snapshots
+from callboard.journal import commit
 from callboard.supervisor.dispatch import Dispatcher
-from callboard.supervisor.eviction import Eviction
-from callboard.supervisor.journal import commit
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.routing import queries, timers
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.storage import cache, eviction, search_updates, snapshots
+from callboard.supervisor.storage.eviction import Eviction
 from callboard.supervisor.subscribers import Subscribers
 from callboard.supervisor.supervisor import Supervisor
 from callboard.testing import call

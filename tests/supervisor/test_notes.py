@@ -19,7 +19,7 @@ from callboard import (
     workflow,
 )
 from callboard.messages import bounds
-from callboard.supervisor import eviction
+from callboard.supervisor.storage import eviction
 from callboard.testing import call
 
 

@@ -8,7 +8,7 @@ from helpers import collect, until
 
 from callboard import Agent, LimitReached, Limits, Retries, TurnFailed, Worker
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
-from callboard.supervisor import backoff
+from callboard.supervisor import rate_limiter
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.testing import Answer, assign, faults, transfer
 
@@ -157,7 +157,7 @@ async def test_another_agent_sits_out_the_pause_too(start, emulator):
 
 
 async def test_a_server_that_never_relents_stops_the_batch(start, monkeypatch):
-    monkeypatch.setattr(backoff, "HOPELESS_SECONDS", 0.2)
+    monkeypatch.setattr(rate_limiter, "HOPELESS_SECONDS", 0.2)
     runtime = await start(Agent("clerk"), play=lambda _: faults.rate_limit())
     with pytest.raises(TurnFailed, match="nothing but 429"):
         await collect(runtime.map(["a", "b"], name="n"))

@@ -9,11 +9,11 @@ import pytest
 from helpers import until
 
 from callboard import Agent, tool
+from callboard.journal.base import Journal
 from callboard.messages.entry_store import EntryStore
-from callboard.supervisor import cache, eviction, snapshots
-from callboard.supervisor.journal.base import Journal
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import SessionState, State
+from callboard.supervisor.storage import cache, eviction, snapshots
 from callboard.testing import call
 
 LONG = "A long answer. " * 400
@@ -99,4 +99,4 @@ async def test_deleting_takes_the_snapshot_and_the_blobs_along(export, start, st
 def test_a_change_to_the_state_comes_with_a_new_version():
     """An old snapshot would load without a new field, and be wrong. Raise VERSION, then update this."""
     counts = [len(fields(kind)) for kind in (State, SessionState, JobTree, JobState, EntryStore)]
-    assert (snapshots.VERSION, counts) == (4, [42, 11, 23, 28, 3])
+    assert (snapshots.VERSION, counts) == (5, [42, 11, 23, 28, 3])

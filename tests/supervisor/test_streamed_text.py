@@ -75,8 +75,9 @@ async def test_whoever_steers_a_turn_that_nobody_heard_gets_its_text(start):
     await chat.post("Tell")
     await until(lambda: subscribers(runtime)._muted)
     async for event in chat.stream("Louder", when_busy="steer"):
-        if (heard := heard + (event.delta or "")).endswith(STORY):
+        if (heard := heard + (event.delta or "")).endswith("word39"):
             break
+    assert heard.removeprefix("Well.") == STORY
     await chat.cancel()
 
 
@@ -92,8 +93,9 @@ async def test_a_late_listener_hears_nothing_of_an_attempt_that_broke_off(start,
     await chat.post("Tell")
     await until(lambda: "".join(written).endswith("Second try."))
     async for event in chat.events():
-        if (heard := "" if event.type == "text_reset" else heard + (event.delta or "")) == "Second try.":
+        if (heard := heard + (event.delta or "")).endswith("try."):
             break
+    assert heard == "Second try."
     await chat.cancel()
 
 

@@ -17,7 +17,7 @@ from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import form_of_parsed, whole_form
 from callboard.messages.values import new_id, well_formed
 from callboard.models.view import Completion, OutputSpec
-from callboard.team.signatures import complaints, parse_answer
+from callboard.team.signatures import mismatches, parse_answer
 
 REPAIRS = 2
 _REPORT_CHARACTERS = 200
@@ -37,7 +37,7 @@ async def take_response(job: JobContext, completion: Completion, spec: OutputSpe
             answer = parse_answer(agent.output, text)
             value = answer.model_dump(mode="json", by_alias=True)
         except ValidationError as error:
-            _send_back_for_repair(job, completion, spec, complaints(error))
+            _send_back_for_repair(job, completion, spec, mismatches(error))
             return None
     _record(job, completion, public=True)
     if output.calls:
@@ -82,16 +82,16 @@ async def _guard_output(job: JobContext, completion: Completion) -> Completion:
     return replace(completion, output=edited, cursor=None, final=text.removeprefix(commentary))
 
 
-def _send_back_for_repair(job: JobContext, completion: Completion, spec: OutputSpec, complaint: str) -> None:
+def _send_back_for_repair(job: JobContext, completion: Completion, spec: OutputSpec, mismatch: str) -> None:
     job.channel.reset()
     _record(job, completion, public=False)
     if job.session.answers > REPAIRS:
         raise TurnFailed(
             f"Agent {job.agent.name!r} gave {job.session.answers} answers that do not fit "
-            f"{spec.name}. The last: {complaint}.",
+            f"{spec.name}. The last: {mismatch}.",
             code="bad_answer",
         )
-    job.change(c.NoteAdded(author="callboard", text=prompts.repair(complaint, json.dumps(spec.schema))))
+    job.change(c.NoteAdded(author="callboard", text=prompts.repair(mismatch, json.dumps(spec.schema))))
 
 
 def _record(job: JobContext, completion: Completion, *, public: bool) -> None:

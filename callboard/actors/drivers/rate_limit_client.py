@@ -26,7 +26,7 @@ class _Request:
     endpoint: str
     model: Model
     is_batch: bool
-    wish: AcquireSlot | None = None
+    acquire: AcquireSlot | None = None
     """None while the shard has not heard of the request."""
     granted: "asyncio.Future[GrantSlot] | None" = None
 
@@ -63,17 +63,17 @@ class RateLimitClient:
             succeeded = True
         finally:
             del self._requests[request]
-            if request.wish or throttle:
-                slot = request.wish.slot if request.wish else ""
+            if request.acquire or throttle:
+                slot = request.acquire.slot if request.acquire else ""
                 self._send(
                     ReleaseSlot(slot=slot, endpoint=request.endpoint, succeeded=succeeded, throttle=throttle)
                 )
 
     async def _wait_for_slot(self, request: _Request, prompt: Prompt) -> None:
-        loop, wish = asyncio.get_running_loop(), _wish(request)
+        loop, acquire = asyncio.get_running_loop(), _acquire(request)
         granted = request.granted = loop.create_future()
-        self._grants[wish.slot] = (wish, granted)
-        self._send(wish)
+        self._grants[acquire.slot] = (acquire, granted)
+        self._send(acquire)
         is_told = False
 
         def tell(is_waiting: bool) -> None:
@@ -87,7 +87,7 @@ class RateLimitClient:
             refusal = (await granted).refusal
         finally:
             timer.cancel()
-            del self._grants[wish.slot]
+            del self._grants[acquire.slot]
         if is_told:
             tell(False)
         if refusal:
@@ -103,8 +103,8 @@ class RateLimitClient:
         if isinstance(frame, Throttled):
             (self._throttled.add if frame.is_on else self._throttled.discard)(frame.endpoint)
             for request in self._requests if frame.is_on else ():
-                if request.endpoint == frame.endpoint and not request.wish:
-                    self._send(_wish(request).model_copy(update={"held": True}))
+                if request.endpoint == frame.endpoint and not request.acquire:
+                    self._send(_acquire(request).model_copy(update={"held": True}))
         elif (found := self._grants.get(frame.slot)) and not found[1].done():
             found[1].set_result(frame)
             if found[0].requests_per_minute and not frame.refusal:
@@ -117,24 +117,24 @@ class RateLimitClient:
         # The shard says again which of its endpoints are throttled.
         self._throttled = {endpoint for endpoint in self._throttled if self._uplink(endpoint) is not uplink}
         now = asyncio.get_running_loop().time()
-        open_slots = {request.wish.slot for request in self._requests if request.wish}
-        for granted_at, wish in self._recent:
-            if self._uplink(wish.endpoint) is uplink:
-                uplink.send(wish.model_copy(update={"held": True, "age": now - granted_at}))
-                if wish.slot not in open_slots:
-                    uplink.send(ReleaseSlot(slot=wish.slot, endpoint=wish.endpoint))
+        open_slots = {request.acquire.slot for request in self._requests if request.acquire}
+        for granted_at, acquire in self._recent:
+            if self._uplink(acquire.endpoint) is uplink:
+                uplink.send(acquire.model_copy(update={"held": True, "age": now - granted_at}))
+                if acquire.slot not in open_slots:
+                    uplink.send(ReleaseSlot(slot=acquire.slot, endpoint=acquire.endpoint))
         for request in self._requests:
-            if request.wish and self._uplink(request.endpoint) is uplink:
+            if request.acquire and self._uplink(request.endpoint) is uplink:
                 is_held = not request.granted or request.granted.done()
-                uplink.send(request.wish.model_copy(update={"held": is_held}))
+                uplink.send(request.acquire.model_copy(update={"held": is_held}))
 
 
-def _wish(request: _Request) -> AcquireSlot:
-    request.wish = AcquireSlot(
+def _acquire(request: _Request) -> AcquireSlot:
+    request.acquire = AcquireSlot(
         slot=new_id("slot"),
         endpoint=request.endpoint,
         max_concurrent=request.model.max_concurrent,
         requests_per_minute=request.model.requests_per_minute,
         is_batch=request.is_batch,
     )
-    return request.wish
+    return request.acquire

@@ -21,7 +21,7 @@ from callboard.messages.typed.carrying import adapter_of, as_json, read
 from callboard.messages.typed.editing import edited
 from callboard.messages.typed.exact_form import exact_form, form_of_parsed
 from callboard.messages.values import well_formed
-from callboard.team.signatures import complaints
+from callboard.team.signatures import mismatches
 from callboard.team.workflow import Workflow
 
 log = logging.getLogger("callboard")
@@ -132,7 +132,7 @@ class WorkflowDriver:
         except ValidationError as error:
             raise TurnFailed(
                 f"The workflow {self._workflow.name!r} takes {model.__name__} as JSON, "
-                f"and was given something else: {complaints(error)}."
+                f"and was given something else: {mismatches(error)}."
             ) from None
 
     async def _finish(
@@ -153,7 +153,7 @@ class WorkflowDriver:
                 output = read(adapter_of(type(value)), text, exact).model_dump(mode="json", by_alias=True)
             except ValidationError as invalid:
                 raise self._bad_answer(
-                    f"does not fit {type(value).__name__}: {complaints(invalid)}"
+                    f"does not fit {type(value).__name__}: {mismatches(invalid)}"
                 ) from None
         if ANSWERED not in record.marks:  # A retry may come here a second time.
             job.change(c.Marked(key=ANSWERED))

@@ -24,7 +24,7 @@ from callboard.messages.values import well_formed
 from callboard.team.agent import Agent
 from callboard.team.edges import Edge, Handoff
 from callboard.team.names import suggestion
-from callboard.team.signatures import complaints, name_of, return_type
+from callboard.team.signatures import mismatches, name_of, return_type
 from callboard.team.tools import Tool
 from callboard.team.workflow_context import WorkflowContext
 
@@ -59,7 +59,7 @@ class RunContext(WorkflowContext):
         try:
             return read(adapter_of(output), result.text, result.exact) if output else result.text
         except ValidationError as error:  # The model was edited after the answer was given.
-            message = f"The stored answer of {edge.target!r} no longer fits its output: {complaints(error)}."
+            message = f"The stored answer of {edge.target!r} no longer fits its output: {mismatches(error)}."
             raise WorkerFailed(message, worker=edge.target) from None
 
     async def call(self, tool: Callable[..., Any] | str, /, **arguments: Any) -> Any:
@@ -84,7 +84,7 @@ class RunContext(WorkflowContext):
                 return parse(adapter, result.text, by_name=True)
             return adapter.validate_python(None if result.form == "none" else result.text)
         except ValidationError as error:
-            message = f"The tool {found.name!r} ran, but gave another type than it says: {complaints(error)}."
+            message = f"The tool {found.name!r} ran, but gave another type than it says: {mismatches(error)}."
             raise ToolFailed(message, tool=found.name) from None
 
     async def sleep(self, seconds: float) -> None:

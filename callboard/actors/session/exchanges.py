@@ -52,7 +52,7 @@ class CallState:
     """A repeat keeps an approval, and an unknown outcome."""
 
     @property
-    def likenesses(self) -> list[tuple[str, str]]:
+    def signatures(self) -> list[tuple[str, str]]:
         """What makes a later call the same call, however its JSON is laid out."""
         return [
             (self.call.name, _canonical(text))

@@ -52,8 +52,8 @@ class Session:
         """The fullest thing that the model has said beside a call, while working on that."""
         self.counted = 0
         """The input tokens of the last call, if the view has only grown since."""
-        self.doubts: dict[tuple[str, str], str] = {}
-        """The keys of calls whose outcome is unknown, by likeness."""
+        self.unknown_calls: dict[tuple[str, str], str] = {}
+        """The keys of calls whose outcome is unknown, by signature."""
         self.detached: dict[tuple[str, str], str] = {}
         """Those of the calls that went to the background, whose outcome only the supervisor knows."""
         self.shown: list[str] = []
@@ -147,7 +147,7 @@ class Session:
             case c.Detached():
                 assert self.exchange
                 if found := self.exchange.find(change.ref):
-                    self.detached |= dict.fromkeys(found.likenesses, change.key)
+                    self.detached |= dict.fromkeys(found.signatures, change.key)
             case c.Returned():
                 assert self.exchange
                 self.exchange.stage(c.Staged(ref=change.ref, stage="merging")).returned = change
@@ -268,9 +268,11 @@ class Session:
         assert self.exchange
         call = self.exchange.resolve(result, self.entries[result.entry] if result.entry else None)
         if call.key and result.outcome == "unknown":
-            self.doubts |= dict.fromkeys(call.likenesses, call.key)
-        elif self.doubts and result.outcome == "ok":
-            self.doubts = {likeness: key for likeness, key in self.doubts.items() if key != call.key}
+            self.unknown_calls |= dict.fromkeys(call.signatures, call.key)
+        elif self.unknown_calls and result.outcome == "ok":
+            self.unknown_calls = {
+                signature: key for signature, key in self.unknown_calls.items() if key != call.key
+            }
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)

@@ -7,12 +7,11 @@ from pydantic import ValidationError
 
 from callboard.actors import answers, prompts, transfers
 from callboard.actors.drivers.driver import Driver
-from callboard.actors.job import JobContext
+from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.run_record import SLEEP
 from callboard.actors.tools import checks, execution, outcomes
 from callboard.actors.tools.arguments import arguments_of, with_exact
-from callboard.actors.tools.execution import ToolResult
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages.steps import Called, Dropped, HandOver, Park, Slept, Started
 from callboard.team.edges import Edge, Handoff, Worker

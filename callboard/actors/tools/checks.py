@@ -22,7 +22,7 @@ from callboard.messages.values import new_id
 from callboard.messages.waits import Approval
 from callboard.team.context import ToolCall
 from callboard.team.edges import Edge
-from callboard.team.signatures import complaints
+from callboard.team.signatures import mismatches
 from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
@@ -201,4 +201,4 @@ def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: st
 
 
 def _why(error: Exception) -> str:
-    return masked(complaints(error)) if isinstance(error, ValidationError) else user_code.describe(error)
+    return masked(mismatches(error)) if isinstance(error, ValidationError) else user_code.describe(error)

@@ -4,23 +4,20 @@ import asyncio
 import inspect
 import json
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from callboard.actors import prompts, spans, user_code
 from callboard.actors.credentials import HIDDEN, masked
-from callboard.actors.job import JobContext
+from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
-from callboard.actors.tools.data_access import WatchedData, write_of
 from callboard.actors.tools.results import as_text, listed
 from callboard.messages import bounds, exact_json
-from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import InvalidInput
-from callboard.messages.steps import DataWrite
-from callboard.messages.transcript import Attachment
+from callboard.messages.steps import Data, DataWrite
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import exact_form, form_of_data, is_json_data
 from callboard.messages.values import well_formed
@@ -35,18 +32,6 @@ _BLOCKED = (
     "The async tool %r of agent %r blocked the event loop for %.1f seconds, which stalled every conversation "
     "on its replica. Write it as a plain `def`, which gets a thread, or await an async client."
 )
-
-
-@dataclass(frozen=True, slots=True)
-class ToolResult:
-    outcome: Outcome
-    text: str
-    ctx: Context | None = None
-    """Set on success: what the tool asked for through it is stored with the result."""
-    write: DataWrite | None = None
-    attachments: tuple[Attachment, ...] = ()
-    form: ResultForm | None = None
-    exact: str | None = None
 
 
 async def run_tool(
@@ -139,3 +124,48 @@ def _unhidden(value: object) -> Any:
 
 def _form_of(value: object) -> ResultForm | None:
     return None if isinstance(value, str) else "none" if value is None else "json"
+
+
+def _noting_key(method: Callable[..., Any]) -> Any:
+    def read(self: "WatchedData", key: str, *default: Any) -> Any:
+        self.read.add(key)
+        return method(self, key, *default)
+
+    return read
+
+
+def _noting_all(method: Callable[..., Any]) -> Any:
+    def read(self: "WatchedData", *args: Any) -> Any:
+        self.read.update(dict.keys(self))
+        return method(self, *args)
+
+    return read
+
+
+class WatchedData(dict[str, Any]):
+    """Notes which keys are read, since only a value that was made from the old one can be merged."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.read: set[str] = set()
+
+    __getitem__, __contains__ = _noting_key(dict.__getitem__), _noting_key(dict.__contains__)
+    get, setdefault, pop = _noting_key(dict.get), _noting_key(dict.setdefault), _noting_key(dict.pop)
+    __iter__, __or__, copy = _noting_all(dict.__iter__), _noting_all(dict.__or__), _noting_all(dict.copy)
+    items, values = _noting_all(dict.items), _noting_all(dict.values)
+
+
+def write_of(call: str, before: Data, data: Mapping[str, Any]) -> DataWrite | None:
+    """None if nothing has changed. Raises `InvalidInput` for what cannot be stored."""
+    read = {*data.read} if isinstance(data, WatchedData) else {*before}
+    # Parallel writes may together have passed the limit. That is no fault of a tool that adds nothing.
+    after = bounds.encode_data(data, max(bounds.DATA_CHARACTERS, bounds.size_of(before)))
+    if not (keys := {key for key in before | after if before.get(key) != after.get(key)}):
+        return None
+    return DataWrite(
+        call=call,
+        before={key: before[key] for key in keys & before.keys()},
+        after={key: value for key, value in after.items() if key in keys},
+        erased=tuple(sorted(keys - after.keys())),
+        read=tuple(keys & read),
+    )

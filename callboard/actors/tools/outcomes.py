@@ -6,26 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 from callboard.actors import prompts, transfers
-from callboard.actors.job import JobContext
+from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm, Returned
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import arguments_of, with_exact
-from callboard.actors.tools.execution import ToolResult
 from callboard.actors.tools.results import as_text
 from callboard.messages.envelopes import ResolutionBody
 from callboard.messages.steps import Deferred, Scheduled
 from callboard.messages.transcript import Entry
 from callboard.messages.values import new_id
 from callboard.messages.waits import Pending
-from callboard.team.context import wishes_of
+from callboard.team.context import requests_of
 from callboard.team.signatures import schema_of
 from callboard.team.tools import Tool
 
 
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
     """The tool's function has ended. If it wrote to the data, its result waits until that has merged."""
-    handoff, close, notes = wishes_of(result.ctx)
+    handoff, close, notes = requests_of(result.ctx)
     job.timers += len(notes)
     if not result.write:
         _conclude(job, tool, call, result, handoff, close, notes)
@@ -134,7 +133,7 @@ def _answer(
             exact=result.exact,
         )
         return
-    changed = call.arguments != call.call.arguments and len(set(call.likenesses)) > 1
+    changed = call.arguments != call.call.arguments and len(set(call.signatures)) > 1
     text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
     if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None

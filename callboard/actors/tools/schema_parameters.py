@@ -3,7 +3,7 @@
 from typing import Any
 
 from callboard.messages import exact_json
-from callboard.messages.json_schema import complaint_about
+from callboard.messages.json_schema import schema_error
 from callboard.messages.values import well_formed_json
 
 
@@ -22,6 +22,6 @@ class SchemaParameters:
         values = well_formed_json(exact_json.loads(arguments))
         if not isinstance(values, dict):
             raise ValueError("they must be a JSON object")
-        if complaint := complaint_about(self.schema, values):
-            raise ValueError(complaint)
+        if mismatch := schema_error(self.schema, values):
+            raise ValueError(mismatch)
         return values

@@ -20,11 +20,11 @@ from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.on_ray.cluster_state import on_node
 from callboard.cluster.on_ray.host import RayHost
+from callboard.journal.store import Store
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Busy, CallboardError, ClusterError, Problem, StoreError
 from callboard.messages.requests import PROTOCOL
 from callboard.messages.values import Value, new_id
-from callboard.supervisor.journal.store import Store
 
 log = logging.getLogger("callboard")
 

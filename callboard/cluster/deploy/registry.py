@@ -14,11 +14,11 @@ from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.cluster.on_ray.host import ActorNamespace
 from callboard.cluster.on_ray.pickles import PickledCode
+from callboard.journal.store import Store
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Busy, ClusterError
 from callboard.messages.requests import PROTOCOL
 from callboard.messages.values import Value
-from callboard.supervisor.journal.store import Store
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
 from callboard.team.identity import Claim

@@ -9,9 +9,9 @@ from callboard.cluster.deploy.registry import Notes, Registry, Release, deployed
 from callboard.cluster.lifecycle.environment import ENVIRONMENT
 from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.cluster.on_ray import cluster_state
+from callboard.journal.store import Store
+from callboard.journal.team_stores import find_store
 from callboard.messages.errors import ClusterError, StoreError
-from callboard.supervisor.journal.store import Store
-from callboard.supervisor.journal.team_stores import find_store
 from callboard.team.identity import Claim, Shelf, identify
 from callboard.team.team import Team
 

@@ -1,10 +1,10 @@
 """What passes between the manager and the actors that it keeps."""
 
+from callboard.journal.base import Claimant
+from callboard.journal.store import Store
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Problem
 from callboard.messages.values import Value
-from callboard.supervisor.journal.base import Claimant
-from callboard.supervisor.journal.store import Store
 from callboard.supervisor.membership import Load, Membership
 
 HEARTBEAT_SECONDS = 1.0

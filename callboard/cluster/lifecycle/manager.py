@@ -19,8 +19,8 @@ from callboard.cluster.lifecycle.plan import Checkpoint, Cluster, Plan, shard_na
 from callboard.cluster.lifecycle.processes import AgentProcess, SupervisorProcess
 from callboard.cluster.lifecycle.scaling import STOP_GRACE_SECONDS, Scaler
 from callboard.cluster.lifecycle.status import Status
+from callboard.journal.base import Claimant
 from callboard.messages.values import new_id
-from callboard.supervisor.journal.base import Claimant
 from callboard.supervisor.membership import Load, Membership
 from callboard.team.agent import Placement
 

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from callboard.cluster.hosts import AgentCode, Handle
 from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.journal.store import Store
 from callboard.messages.values import Value
-from callboard.supervisor.journal.store import Store
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
 from callboard.team.team import Role, Team, role_of

@@ -34,9 +34,9 @@ from callboard.cluster.links.batches import Party, Welcome
 from callboard.cluster.links.link import Link
 from callboard.cluster.links.server import LinkServer
 from callboard.cluster.links.sockets import SocketServer
+from callboard.journal.base import Fenced, HeldBy, Journal
 from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Limiter
-from callboard.supervisor.journal.base import Fenced, HeldBy, Journal
 from callboard.supervisor.supervisor import Supervisor
 from callboard.team.person import Person
 from callboard.team.workflow import Workflow

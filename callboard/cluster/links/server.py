@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party, Position, Welcome
+from callboard.journal.positions import Positions
 from callboard.messages.values import Value
-from callboard.supervisor.journal.positions import Positions
 from callboard.supervisor.requests.serving import RequestServer
 from callboard.supervisor.supervisor import Supervisor
 

@@ -25,9 +25,18 @@ from callboard.cluster.lifecycle.environment import ENVIRONMENT, Environment
 from callboard.cluster.lifecycle.plan import AgentPlan, Shortage
 from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.cluster.links.sockets import SocketServer
-from callboard.cluster.on_ray import autoscaler, connection, embedded, forks, pickles
+from callboard.cluster.on_ray import connection, embedded, forks, pickles
 from callboard.cluster.on_ray.cluster_state import on_node, this_node
-from callboard.cluster.on_ray.nodes import Node, Spread, check_room, has_room, needs, wishes
+from callboard.cluster.on_ray.nodes import (
+    Node,
+    Spread,
+    autoscaler_refuses,
+    check_room,
+    has_autoscaler,
+    has_room,
+    needs,
+    requirements,
+)
 from callboard.messages.errors import ClusterError
 from callboard.messages.values import new_id
 from callboard.team.agent import Placement
@@ -41,7 +50,7 @@ _SPARE_AFTER_SECONDS = 10
 """Of work without a pause, so that neither a short program nor a quiet team pays for one."""
 _ANY_ARGUMENTS = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
 _TOKEN_MEMORY = 1 << 20
-"""Ray ignores the wishes of an actor that reserves nothing at all. Others ask for none, since an
+"""Ray ignores the requirements of an actor that reserves nothing at all. Others ask for none, since an
 autoscaler adds no node whose declared resources lack memory."""
 
 
@@ -127,12 +136,12 @@ class RayHost:
             self.bundle_uri = await asyncio.to_thread(_upload, files)
 
     def shortage(self, placement: Placement) -> Shortage | None:
-        if not (wanted := wishes(placement)) or has_room(_nodes(free=True), placement):
+        if not (wanted := requirements(placement)) or has_room(_nodes(free=True), placement):
             return None
         reason = f"It needs {wanted}, which no node has free"
-        if not autoscaler.is_present():
+        if not has_autoscaler():
             return Shortage(f"{reason}.", "fixed")
-        if autoscaler.refuses(needs(placement) or {"memory": _TOKEN_MEMORY}):
+        if autoscaler_refuses(needs(placement) or {"memory": _TOKEN_MEMORY}):
             return Shortage(f"{reason}, and Ray's autoscaler can add no such node.", "refused")
         return Shortage(f"{reason}. It waits for Ray's autoscaler to add one.", "growing")
 
@@ -231,7 +240,7 @@ def _nodes(*, free: bool = False) -> list[Node]:
 
 def _fits_already(nodes: Sequence[Node], agent: str, placement: Placement, replicas: int) -> bool:
     """Raises if the present nodes are too few, and no autoscaler could add one."""
-    if not (fits := has_room(nodes, placement, replicas)) and not autoscaler.is_present():
+    if not (fits := has_room(nodes, placement, replicas)) and not has_autoscaler():
         check_room(nodes, agent, placement, replicas)
     return fits
 

@@ -1,12 +1,22 @@
 """Which node an actor starts on. Ray alone would put actors that reserve nothing on nodes at random."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from ray._private import ray_constants
+from ray.core.generated import autoscaler_pb2
+from ray.experimental import internal_kv
 
 from callboard.messages.errors import ClusterError
 from callboard.team.agent import Placement
+
+_SECONDS = 10
+_UNMANAGED = "node_"
+"""The start of the type that Ray's monitor makes up for a node that was started by hand."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ def _matches(value: str | None, test: str) -> bool:
     return (value in values) != test.startswith("!")
 
 
-def wishes(placement: Placement) -> str:
+def requirements(placement: Placement) -> str:
     resources = [f"{need:g} {name}" for name, need in needs(placement).items()]
     return " and ".join([*resources, *(f"the label {key}={test}" for key, test in placement.labels.items())])
 
@@ -52,7 +62,7 @@ def check_room(nodes: Sequence[Node], agent: str, placement: Placement, replicas
     if room < replicas:
         lack = f"the cluster has room for {room:g} of them, not {replicas}" if room else "no node has that"
         raise ClusterError(
-            f"Each replica of agent {agent!r} needs {wishes(placement)}, and {lack}. "
+            f"Each replica of agent {agent!r} needs {requirements(placement)}, and {lack}. "
             "Add a node, or change the agent's placement."
         )
 
@@ -74,3 +84,24 @@ class Spread:
         )
         self._placed[group, replica] = chosen.id
         return chosen
+
+
+def has_autoscaler() -> bool:
+    """Its first version reports the types of its nodes. Its second needs an instance id on each."""
+    report = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    if kinds := (report.get("autoscaler_report") or {}).get("active_nodes"):
+        return any(not kind.startswith(_UNMANAGED) for kind in kinds)
+    return any(node.instance_id for node in _autoscaler_status().cluster_resource_state.node_states)
+
+
+def autoscaler_refuses(resources: Mapping[str, float]) -> bool:
+    """Whether it has found no node to add for such an actor, and is adding none. Only the second tells."""
+    state = _autoscaler_status().autoscaling_state
+    return not (state.pending_instance_requests or state.pending_instances) and any(
+        dict(request.resources_bundle) == resources for request in state.infeasible_resource_requests
+    )
+
+
+def _autoscaler_status() -> Any:
+    packed = internal_kv.internal_kv_get_gcs_client().get_cluster_autoscaler_status(timeout_s=_SECONDS)  # type: ignore[no-untyped-call]
+    return autoscaler_pb2.GetClusterStatusReply.FromString(packed)  # type: ignore[attr-defined]

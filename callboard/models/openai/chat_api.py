@@ -6,8 +6,7 @@ from typing import Any
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed
 from callboard.models.failures import check_finish_reason, declined, reported
-from callboard.models.openai.body import function_of, instructions_and_format
-from callboard.models.openai.citations import citations_from
+from callboard.models.openai.body import citations_from, function_of, instructions_and_format
 from callboard.models.rendering import Message, unshown
 from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import ParsedResponse, StreamReader, as_text, calls_from, usage_from

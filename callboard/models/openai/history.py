@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from callboard.messages.errors import InvalidInput
 from callboard.messages.transcript import Attachment, Citation, Entry, Phase, media_type_of
 from callboard.messages.values import well_formed, well_formed_json
-from callboard.models.openai.citations import citations_from
+from callboard.models.openai.body import citations_from
 from callboard.team.model import Model
 
 _ROLES_LEFT_OUT = ("system", "developer", "tool", "function", "critic", "discriminator", "unknown")

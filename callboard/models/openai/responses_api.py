@@ -10,8 +10,7 @@ from typing import get_args
 from callboard.messages.transcript import Attachment, Citation, Phase
 from callboard.messages.values import well_formed
 from callboard.models.failures import AttemptFailed, Kind, cut_off, declined, reported
-from callboard.models.openai.body import function_of, instructions_and_format
-from callboard.models.openai.citations import citations_from
+from callboard.models.openai.body import citations_from, function_of, instructions_and_format
 from callboard.models.rendering import Message
 from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import (
@@ -174,7 +173,7 @@ class ResponsesReader(StreamReader):
             for item in items
         ):
             # Not asked for from the start, because models that do not reason refuse the request.
-            self.lesson = {"encrypts_on_request": True}
+            self.correction = {"encrypts_on_request": True}
             items = [{**item, "id": None} for item in items if item["type"] in ("message", "function_call")]
             kinds = [item["type"] for item in items]
         after_text = kinds[1:] if kinds[:1] == ["message"] else kinds

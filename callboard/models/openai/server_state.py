@@ -79,7 +79,7 @@ class ServerState:
         """If the server has lost even a conversation that it has just made, this call does without one."""
         if self.mode != "conversation" or not self._conversation:
             return False
-        self._has_given_up = self._conversation in failure.complaint
+        self._has_given_up = self._conversation in failure.wording
         return self._has_given_up
 
     def do_without(self) -> None:

@@ -11,8 +11,7 @@ from callboard.models.diagnosis import detail_of, explain
 from callboard.models.failures import AttemptFailed
 from callboard.models.transport.address import address_of
 from callboard.models.transport.encoding import Json
-from callboard.models.transport.endpoint import EndpointClient
-from callboard.models.transport.retries import wait_after
+from callboard.models.transport.endpoint import EndpointClient, wait_after
 from callboard.team.model import Model
 
 log = logging.getLogger(__name__)

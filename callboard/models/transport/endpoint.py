@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import inspect
+import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -17,14 +18,17 @@ from callboard.models.transport.encoding import EventSplitter, Json, JsonBody
 from callboard.models.transport.http import Route, Sender
 from callboard.models.transport.pacing import ReadPacer
 from callboard.models.vendors import Vendor
-from callboard.team.model import Model, is_header_value
+from callboard.team.model import Model, Retries, is_header_value
 
 # A wrong address should fail soon. Once it has answered, a slow connection is more likely a burst of calls.
 _FIRST_CONNECT_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _DRAIN_SECONDS = 1.0
 _STARTS_PER_LOOP_PASS = 16
-_COMPLAINT_BYTES = 1_000_000
+_ERROR_BYTES = 1_000_000
+
+# Each timeout takes seconds, and an address that has never answered is more likely wrong than busy.
+_ATTEMPTS_AT_A_SILENT_ADDRESS = 2
 
 
 class EndpointClient:
@@ -72,7 +76,7 @@ class EndpointClient:
         route = self._routes.get(kind) or self._routes.setdefault(kind, self._route(path, model))
         async with self._response(route, body, model, agent, key) as response:
             if response.headers.get("Content-Type", "").startswith(("application/json", "text/html")):
-                raise _not_a_stream(await _complaint(response))
+                raise _not_a_stream(await _error_body(response))
             self._pacer.streams += 1
             try:
                 await _read_events(response, reader, self._pacer)
@@ -116,7 +120,7 @@ class EndpointClient:
             )
             self.has_answered = True
             if response.status >= 300:
-                raise reported(await _complaint(response), response.status).heed(response.headers)
+                raise reported(await _error_body(response), response.status).heed(response.headers)
             yield response
         except AttemptFailed as failure:
             failure.detail = failure.detail.replace(token, "[hidden]") if token else failure.detail
@@ -165,10 +169,10 @@ async def _drain(stream: aiohttp.StreamReader) -> None:
                 pass
 
 
-async def _complaint(response: aiohttp.ClientResponse) -> Any:
+async def _error_body(response: aiohttp.ClientResponse) -> Any:
     """The start of a body that is no answer, and that may never end."""
     body = bytearray()
-    while len(body) < _COMPLAINT_BYTES and (chunk := await response.content.readany()):
+    while len(body) < _ERROR_BYTES and (chunk := await response.content.readany()):
         body += chunk
     return json_or_text(body.decode(errors="replace"))
 
@@ -195,3 +199,25 @@ def _lost(error: Exception, model: Model, otherwise: Kind) -> Exception:
             return AttemptFailed(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
         case _:
             return AttemptFailed(otherwise, f"the connection was lost: {type(cause).__name__}")
+
+
+def slows_everyone(failure: AttemptFailed, model: Model) -> bool:
+    """Whether it is a rate limit to sit out, which all callers of the model then do together."""
+    is_worth_waiting = failure.should_retry and (failure.retry_after or 0) <= model.retries.longest_wait
+    return failure.kind is Kind.RATE_LIMITED and is_worth_waiting and model.fallback is None
+
+
+def wait_after(
+    failure: AttemptFailed, failures: int, retries: Retries, *, has_answered: bool
+) -> float | None:
+    """Seconds until the next attempt, or None to give up. `failures` counts this one."""
+    if not failure.should_retry or failures >= retries.attempts:
+        return None
+    if failure.kind is Kind.NO_ANSWER and not has_answered and failures >= _ATTEMPTS_AT_A_SILENT_ADDRESS:
+        return None
+    asked = failure.retry_after or 0.0
+    if asked > retries.longest_wait:
+        return None
+    backoff = retries.first_wait * 2.0 ** min(failures - 1, 32)
+    # Jitter is added to the server's wait, so that calls refused together do not return together.
+    return min(asked + min(backoff, retries.longest_wait) * random.uniform(0.5, 1.0), retries.longest_wait)

@@ -12,9 +12,8 @@ from starlette.responses import Response
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.events import Event
 from callboard.runtime.runtime import Runtime
-from callboard.server.agui.interrupts import InterruptAnswer
 from callboard.server.agui.thread import Thread, as_openai
-from callboard.server.agui.translator import Translator, encode
+from callboard.server.agui.translator import InterruptAnswer, Translator, encode
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages, text_of
 from callboard.server.client_tools import ClientResult, ClientTools, stream_with, takes_client_tools
 from callboard.server.context import context_of, requester_of

@@ -6,13 +6,16 @@ already holds is recognised and left out.
 
 from collections import Counter
 from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, Self
 
 from ag_ui import core
 from ag_ui.encoder import EventEncoder
+from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from callboard.messages.events import Event, Reply
-from callboard.server.agui.interrupts import interrupt_for
+from callboard.messages.waits import Approval
 from callboard.server.agui.thread import PROGRESS_SUFFIX
 from callboard.server.client_tools import calls_for_client
 from callboard.server.context import notice_for
@@ -252,3 +255,31 @@ class Translator:
 
 def _written(message: core.AssistantMessage, parts: list[str]) -> core.AssistantMessage:
     return message.model_copy(update={"content": "".join(parts)})
+
+
+class InterruptAnswer(BaseModel):
+    approved: bool = Field(strict=True)
+    reason: str | None = None
+    edited_args: dict[str, Any] | None = Field(default=None, alias="editedArgs")
+
+    @classmethod
+    def of(cls, entry: core.ResumeEntry) -> Self:
+        return cls(approved=False) if entry.status == "cancelled" else cls.model_validate(entry.payload)
+
+
+_SCHEMA = InterruptAnswer.model_json_schema()
+
+
+def interrupt_for(approval: Approval, *, call_was_shown: bool, subagent: str | None) -> core.Interrupt:
+    expiry = approval.expires_at
+    exact = {"exactArguments": approval.exact_arguments} if approval.exact_arguments else {}
+    return core.Interrupt(
+        id=approval.id,
+        reason="tool_call" if call_was_shown else "confirmation",
+        message=approval.reason or f"Allow {approval.agent} to run {approval.tool}?",
+        tool_call_id=approval.call if call_was_shown else None,
+        subagent_run_id=subagent,
+        response_schema=_SCHEMA,
+        expires_at=None if expiry is None else datetime.fromtimestamp(expiry, UTC).isoformat(),
+        metadata={"agent": approval.agent, "tool": approval.tool, "arguments": approval.arguments} | exact,
+    )

@@ -16,8 +16,8 @@ from callboard.messages.values import new_id
 from callboard.requests import Cancel
 from callboard.runtime.conversation import Sending
 from callboard.runtime.inputs import ANYONE
-from callboard.runtime.listing import Standing
-from callboard.server.api import resolutions, shapes
+from callboard.runtime.reading.listing import Standing
+from callboard.server.api import shapes
 from callboard.server.api.shapes import (
     Cancellation,
     Chat,
@@ -184,7 +184,7 @@ async def resolve_call(
         asked = (await newest_event_about(chat, id, "pending")).pending
         if not (asked and requester.may_resolve(asked)):
             requester.need_staff("Resolving this call")
-    return await resolutions.resolve(chat, requester, id, resolution)
+    return await shapes.resolve(chat, requester, id, resolution)
 
 
 @router.post("/{conversation}/retry", response_model=Reply, responses={202: {"model": Named}})

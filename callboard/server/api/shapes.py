@@ -6,16 +6,18 @@ from fastapi import Depends, Path, Request
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.requests import HTTPConnection
+from starlette.responses import JSONResponse, Response
 
 from callboard.messages import bounds
 from callboard.messages.errors import Problem
-from callboard.messages.events import Event
+from callboard.messages.events import Event, Reply
 from callboard.messages.transcript import Attachment, Entry
 from callboard.requests import WhenBusy
-from callboard.runtime.conversation import Conversation
+from callboard.runtime.conversation import Conversation, Resolving
+from callboard.runtime.runtime import Runtime
 from callboard.server.context import context_of, requester_of
 from callboard.server.middleware import ESCAPED_SLASH
-from callboard.server.requester import Forbidden
+from callboard.server.requester import Forbidden, Requester
 
 Id = Annotated[str, Field(min_length=1, max_length=bounds.ID_CHARACTERS)]
 PathId = Annotated[str, Path(min_length=1, max_length=bounds.ID_CHARACTERS)]
@@ -184,3 +186,13 @@ async def _chat(request: Request, conversation: PathId) -> Conversation:
 
 
 Chat = Annotated[Conversation, Depends(_chat)]
+
+
+async def resolve(
+    within: Conversation | Runtime, requester: Requester, id: str, body: Resolution
+) -> Reply | Response:
+    options = Resolving(error=body.error, handoff=body.handoff, by=requester.name, seen=body.seen)
+    if body.wait:
+        return requester.view_of(await within.resolve(id, body.result, **options))
+    await within.resolve(id, body.result, wait=False, **options)
+    return JSONResponse({"id": id}, 202)

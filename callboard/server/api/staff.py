@@ -18,9 +18,9 @@ from callboard.messages.transcript import Entry
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.requests import Browse
-from callboard.runtime.feed import CURSOR
 from callboard.runtime.inputs import ANYONE
-from callboard.server.api import resolutions, shapes
+from callboard.runtime.reading.feed import CURSOR
+from callboard.server.api import shapes
 from callboard.server.api.shapes import (
     CallContext,
     Chat,
@@ -106,9 +106,7 @@ async def list_pending(request: Request) -> list[Pending]:
 @router.post("/resolve", response_model=Reply, responses={202: {"model": Named}})
 async def resolve_by_name(request: Request, resolution: ResolutionByName) -> Reply | Response:
     """For a webhook that knows only a pending call's reference."""
-    return await resolutions.resolve(
-        context_of(request).runtime, requester_of(request), resolution.id, resolution
-    )
+    return await shapes.resolve(context_of(request).runtime, requester_of(request), resolution.id, resolution)
 
 
 @router.get("/events", response_class=Response, responses={200: {"content": shapes.EVENTS}})

@@ -1,6 +1,6 @@
 """Finding the first attempt of a request that has no `Idempotency-Key`, or one that could be guessed.
 
-Equal requests may be one caller's retries or several callers' wishes. So each attempt is recorded in the
+Equal requests may be one caller's retries or several callers' own. So each attempt is recorded in the
 store before its message is sent, with whether its answer was taken. A retry joins an attempt only if no other
 can be its own. If that cannot be told, and tools may have run, it is refused.
 """

@@ -1,8 +1,11 @@
 """What the team said while no request was open comes in front of the next answer."""
 
+import asyncio
+import hashlib
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
 from callboard.requests import Place
 from callboard.runtime.runtime import Runtime
@@ -40,3 +43,25 @@ async def _missed(runtime: Runtime, requester: Requester, place: Place) -> list[
 def _heard(requester: Requester, place: Place, turn: str) -> str:
     """Marks a turn that waited, and whose end the client has fetched since."""
     return requester.digest("heard", place.conversation, turn)
+
+
+async def noting_a_cut(
+    runtime: Runtime, place: Place, events: AsyncGenerator[Event]
+) -> AsyncGenerator[Event]:
+    try:
+        async with aclosing(events):
+            async for event in events:
+                yield event
+    except (GeneratorExit, asyncio.CancelledError):
+        with suppress(CallboardError):
+            await bookmarks.mark(runtime, _digest(place.turn), place)
+        raise
+
+
+async def was_cut_off(runtime: Runtime, turn: str) -> bool:
+    return await bookmarks.find(runtime, _digest(turn)) is not None
+
+
+def _digest(turn: str) -> str:
+    """Of the turn alone, so that it is found from a fork too."""
+    return hashlib.sha256(f"cut {turn}".encode()).hexdigest()

@@ -22,8 +22,7 @@ from callboard.runtime import inputs
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server.as_model.attempts import Attempts
-from callboard.server.as_model.cut_streams import noting_a_cut, was_cut_off
-from callboard.server.as_model.missed import with_missed
+from callboard.server.as_model.missed import noting_a_cut, was_cut_off, with_missed
 from callboard.server.as_model.recognition import Recognition
 from callboard.server.as_model.turn import TURN_PREFIX, Turn
 from callboard.server.client_messages import ClientMessages
@@ -212,7 +211,7 @@ class TurnRequest:
         return unanswered
 
     def _answers_this(self, turns: Outlines, turn: TurnOutline) -> bool:
-        """Without a key, a retry looks like a wish for another answer. That must not run tools again."""
+        """Without a key, a retry looks like a request for another answer. That must not run tools again."""
         return turn.id.startswith(self._turn_prefix) and (
             _has_effects(turn)
             or (turn.called_tools and bool(self.attempts.retries))

@@ -5,18 +5,18 @@ from collections.abc import Awaitable, Iterable
 from functools import partial
 from itertools import chain
 
+from callboard.journal import records as r
+from callboard.journal.writes import BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
 from callboard.messages.errors import Busy, Conflict, NotFound
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Pending
-from callboard.supervisor.journal import records as r
-from callboard.supervisor.journal.writes import BlobRow, BookmarkRow
 from callboard.supervisor.requests.reads import records_of
 from callboard.supervisor.requests.table import Call, handles
 from callboard.supervisor.routing import background, compensation, queries, waits
-from callboard.supervisor.search_updates import update_search
+from callboard.supervisor.storage.search_updates import update_search
 
 PAUSE = 0.05
 """Between two looks at a conversation, while a request waits for something in it."""
@@ -155,3 +155,32 @@ def set_bookmark(call: Call, request: q.SetBookmark) -> None:
 @handles(q.UpdateSearch, "team", whole_store=True)
 async def index(call: Call, _: object) -> None:
     await update_search(call.cache, call.supervisor.owns, call.supervisor.clock())
+
+
+@handles(q.Delete, "writing")
+def delete(call: Call, request: q.Delete) -> Awaitable[None] | None:
+    state = call.state
+    if request.idle_before is not None and (state.trees or state.timers or state.now >= request.idle_before):
+        raise Conflict(f"Conversation {state.id!r} is in use.")
+    return _erase(call, request)
+
+
+def _erase(call: Call, request: q.Delete) -> Awaitable[None] | None:
+    if supervisor := call.store.supervisor:
+        supervisor.execute(call.cached, q.Close())
+        if compensation.agents(call.state):  # It needs what is about to be erased.
+            return call.after(asyncio.sleep(PAUSE), partial(_erase, call, request))
+        supervisor.let_go(call.conversation)
+    call.store.blobs.forget(call.conversation)
+    call.cache.erase(call.cached)
+    return None if request.in_purge else _scrub(call, call.cache.committed())
+
+
+async def _scrub(call: Call, erased: Awaitable[None]) -> None:
+    await erased
+    await call.store.eraser.scrub()
+
+
+@handles(q.EndPurge, "writing", whole_store=True)
+async def end_purge(call: Call, request: q.EndPurge) -> None:
+    await call.store.eraser.end_purge(request.owner)

@@ -2,13 +2,13 @@
 
 from itertools import chain
 
+from callboard.journal.records import RECORDS, Record
 from callboard.messages import requests as q
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Summary
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Spending
-from callboard.supervisor.journal.records import RECORDS, Record
 from callboard.supervisor.requests.table import Call, handles
 from callboard.supervisor.routing import outlines, queries, waits
 from callboard.supervisor.routing.deliveries import delivery

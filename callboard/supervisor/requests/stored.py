@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
 
+from callboard.journal.base import Claimant, Journal
+from callboard.journal.store import Store
 from callboard.messages.errors import CallboardError, StoreError
 from callboard.messages.requests import Request
 from callboard.messages.values import new_id
-from callboard.supervisor.blob_store import BlobStore
-from callboard.supervisor.cache import ConversationCache
-from callboard.supervisor.journal.base import Claimant, Journal
-from callboard.supervisor.journal.store import Store
 from callboard.supervisor.requests.table import HANDLERS, Call, OpenStore
+from callboard.supervisor.storage.blob_store import BlobStore
+from callboard.supervisor.storage.cache import ConversationCache
 
 
 class StoreAnswerer:

@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeVar
 
 from callboard.messages.errors import CallboardError, StoreError, described
 from callboard.messages.requests import Delete, Request
-from callboard.supervisor.blob_store import BlobStore
-from callboard.supervisor.cache import CachedConversation, ConversationCache
-from callboard.supervisor.eraser import Eraser
 from callboard.supervisor.routing.state import State
+from callboard.supervisor.storage.blob_store import BlobStore
+from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
+from callboard.supervisor.storage.eraser import Eraser
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 

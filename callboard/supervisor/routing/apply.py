@@ -7,6 +7,7 @@ make a long conversation quadratic.
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
+from callboard.journal import records as r
 from callboard.messages.blobs import references_in
 from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import (
@@ -38,7 +39,6 @@ from callboard.messages.steps import (
 )
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import answers, arrivals, internal_jobs, jobs
 from callboard.supervisor.routing.job_tree import JobState, JobTree, OpenCall, team_allowances
 from callboard.supervisor.routing.state import State, edge_of

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from callboard.journal import records as r
 from callboard.messages import bounds
 from callboard.messages.envelopes import (
     AssignmentBody,
@@ -15,7 +16,6 @@ from callboard.messages.errors import Busy
 from callboard.messages.steps import Queried
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Approval
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import budgets, compensation, note_filters, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import AssignmentLimits, Envelope
 from callboard.messages.errors import LimitReached, Problem, TurnFailed, batch_spent
 from callboard.messages.usage import BatchTag, Usage, rounded
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import compensation, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.jobs import amount_of

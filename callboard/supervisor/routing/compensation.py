@@ -6,9 +6,9 @@ That begins at once, unless a retry may yet go on with the run. The next turn wa
 from collections.abc import Iterator
 from dataclasses import replace
 
+from callboard.journal import records as r
 from callboard.messages import bounds
 from callboard.messages.envelopes import AssignmentLimits
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import CutRun, State
 from callboard.team.chart import Chart

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from callboard.journal import records as r
 from callboard.messages import exact_json
 from callboard.messages.envelopes import Envelope, MergeBody
 from callboard.messages.steps import Data, DataWrite
 from callboard.messages.typed.editing import is_same
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 

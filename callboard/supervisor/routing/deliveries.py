@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import AssignmentBody, HandoffBody, MessageBody, ReturnBody
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Delivery, Received
 from callboard.messages.steps import Screened
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State, edge_of
 

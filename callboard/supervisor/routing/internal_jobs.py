@@ -3,8 +3,8 @@
 Each is a job tree of its own, as background work is, but is no assignment and has no outcome to tell.
 """
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import AssignmentBody, Envelope
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.job_tree import JobState, JobTree, team_allowances
 from callboard.supervisor.routing.state import CutRun, SessionState, State

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from callboard.journal.records import AttemptEnded
 from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome, ReturnBody
 from callboard.messages.events import Assignment
 from callboard.messages.usage import Usage, rounded
-from callboard.supervisor.journal.records import AttemptEnded
 from callboard.supervisor.routing import answers
 from callboard.supervisor.routing.job_tree import UNITS, Allowance, Ids, JobState, JobTree, OpenCall, Unit
 from callboard.supervisor.routing.state import SessionState, State
@@ -199,9 +199,9 @@ def note_run(state: State, job: JobState, call: OpenCall, outcome: Outcome) -> N
         if above.assignment:
             above.ran.append((call.tool, outcome))
     if job.task.tool_call and outcome == "unknown":
-        state.doubts[job.task.tool_call.key] = None
+        state.unknown_calls[job.task.tool_call.key] = None
     elif job.task.tool_call and outcome == "ok":
-        state.doubts.pop(job.task.tool_call.key, None)
+        state.unknown_calls.pop(job.task.tool_call.key, None)
 
 
 def _close_calls(state: State, job: JobState) -> None:

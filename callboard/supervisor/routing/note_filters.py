@@ -6,10 +6,10 @@ A filter runs in its sender, so each such handoff on the way takes an internal j
 from collections.abc import Iterator
 from dataclasses import replace
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import USER, AssignmentLimits, Envelope, MessageBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.transcript import Entry
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart

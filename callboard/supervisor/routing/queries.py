@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from callboard.journal import records as r
 from callboard.messages.blobs import references_in
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event
 from callboard.messages.transcript import Entry
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 

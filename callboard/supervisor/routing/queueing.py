@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from callboard.journal import records as r
 from callboard.messages import bounds
 from callboard.messages.envelopes import USER, Envelope, MessageBody
 from callboard.messages.errors import Busy, Problem
 from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Entry
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import note_filters
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import assert_never
 
+from callboard.journal import records as r
 from callboard.messages import bounds
 from callboard.messages.envelopes import USER, AssignmentBody, Envelope, MessageBody
 from callboard.messages.errors import (
@@ -47,13 +48,12 @@ from callboard.messages.steps import (
     Step,
 )
 from callboard.messages.usage import Usage
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import (
+    arrivals,
     background,
     budgets,
     data_merge,
     queueing,
-    repeats,
     timers,
     transfers,
     turns,
@@ -246,7 +246,7 @@ def _check_open(state: State) -> None:
 
 
 def _send(state: State, send: Send) -> Iterator[r.Record]:
-    if repeats.is_repeated_message(state, send):
+    if arrivals.is_repeated_message(state, send):
         return
     if send.after is not None and send.after != next(reversed(state.turns), None):
         raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
@@ -274,7 +274,7 @@ def _send(state: State, send: Send) -> Iterator[r.Record]:
 
 
 def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
-    if repeats.is_repeated_note(state, note, now):
+    if arrivals.is_repeated_note(state, note, now):
         return
     if not state.exists:
         raise NotFound(f"There is no conversation {state.id!r}. A note needs one that has begun.")

@@ -3,10 +3,11 @@
 It is plain data, which a snapshot stores as it is. A change to its fields needs a new `snapshots.VERSION`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from callboard.journal.records import Queued
 from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import NotFound
@@ -15,9 +16,33 @@ from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.waits import Approval, Pending
-from callboard.supervisor.journal.records import Queued
-from callboard.supervisor.routing.event_log import EventLog
 from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
+
+
+@dataclass(slots=True, eq=False)
+class EventLog:
+    items: list[Any] = field(default_factory=list)
+    """Each is an `Event`, or still its plain data."""
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Event]:
+        return iter(self.after(0))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, EventLog) and self.after(0) == other.after(0)
+
+    def append(self, event: Event) -> None:
+        self.items.append(event)
+
+    def at(self, seq: int) -> Event:
+        if not isinstance(event := self.items[seq - 1], Event):
+            event = self.items[seq - 1] = Event.model_validate(event)
+        return event
+
+    def after(self, seq: int) -> list[Event]:
+        return [self.at(later) for later in range(seq + 1, len(self.items) + 1)]
 
 
 @dataclass(slots=True)
@@ -114,7 +139,7 @@ class State:
     """The notes that are not yet due."""
     unprompted: int = 0
     """Turns, and background work begun in the background, since a user or an application last wrote."""
-    doubts: Ids = field(default_factory=dict)
+    unknown_calls: Ids = field(default_factory=dict)
     """The keys of the background calls whose outcome is unknown."""
     client_tools: str | None = None
     turns: dict[str, int] = field(default_factory=dict)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import AlarmBody, Envelope
 from callboard.messages.requests import Skip
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import budgets, compensation, transfers, waits
 from callboard.supervisor.routing.job_tree import JobTree
 from callboard.supervisor.routing.state import State

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from callboard.journal import records as r
 from callboard.messages.cleaning import common_prefix, merge
 from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
 from callboard.messages.errors import FailureCode, Problem
 from callboard.messages.transcript import Entry
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import compensation, note_filters, queueing
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State, edge_of
@@ -104,10 +104,10 @@ def _effects(worker: JobState) -> str:
     """Without this, the assigner would assign the task again, and repeat them."""
     ran = [*worker.ran, *((call.tool, "unknown") for call in worker.calls.values() if call.started)]
     known = ", ".join(dict.fromkeys(f"{tool} ({outcome})" for tool, outcome in ran if outcome != "unknown"))
-    doubtful = ", ".join(dict.fromkeys(tool for tool, outcome in ran if outcome == "unknown"))
+    unknown = ", ".join(dict.fromkeys(tool for tool, outcome in ran if outcome == "unknown"))
     text = f" These calls had already run: {known}." if known else ""
-    if doubtful:
-        text += f" The outcome of these calls is unknown, and they may have taken effect: {doubtful}."
+    if unknown:
+        text += f" The outcome of these calls is unknown, and they may have taken effect: {unknown}."
     return text
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import ConversationClosed, Diverged, Problem
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing import background, budgets, compensation, note_filters, queueing, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.state import State

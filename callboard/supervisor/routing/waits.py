@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 
+from callboard.journal import records as r
 from callboard.messages.envelopes import USER, Envelope, ResolutionBody, VerdictBody
 from callboard.messages.errors import Conflict, InvalidInput, NotFound
-from callboard.messages.json_schema import complaint_about
+from callboard.messages.json_schema import schema_error
 from callboard.messages.requests import Decide, Resolve
 from callboard.messages.waits import Approval, Awaited, Pending
-from callboard.supervisor.journal import records as r
 from callboard.supervisor.routing.answers import digest_of
 from callboard.supervisor.routing.state import State
 from callboard.team.names import suggestion
@@ -109,8 +109,8 @@ def _check(pending: Pending, resolve: Resolve) -> None:
             raise InvalidInput(f"The answer of {pending.agent!r} must be text, not {type(result).__name__}.")
         if not (result or "").strip() and not resolve.handoff:
             raise InvalidInput(f"The answer of {pending.agent!r} is empty.")
-    elif pending.result_schema and (complaint := complaint_about(pending.result_schema, result)):
-        raise InvalidInput(f"The result does not fit the tool {pending.tool!r}: {complaint:.500}.")
+    elif pending.result_schema and (mismatch := schema_error(pending.result_schema, result)):
+        raise InvalidInput(f"The result does not fit the tool {pending.tool!r}: {mismatch:.500}.")
 
 
 def _check_seen(state: State, pending: Pending, seen: str | None) -> None:

@@ -8,11 +8,15 @@ from callboard.testing.request import Request
 from callboard.testing.wire import tokens
 from callboard.testing.wire.errors import Json, refused, require
 from callboard.testing.wire.exchange import ApiExchange, Rendering
-from callboard.testing.wire.history_rules import check_calls_answered, check_reasoning_pairs, check_unique_ids
-from callboard.testing.wire.item_rules import check_item, resolve
-from callboard.testing.wire.output_items import output_items
+from callboard.testing.wire.item_rules import (
+    check_calls_answered,
+    check_item,
+    check_reasoning_pairs,
+    check_unique_ids,
+    resolve,
+)
 from callboard.testing.wire.reading import read_items
-from callboard.testing.wire.response_events import stream_response
+from callboard.testing.wire.response_events import output_items, stream_response
 from callboard.testing.wire.service import Service
 from callboard.testing.wire.store import History, StoredConversation, StoredResponse, WireItem, new_id
 from callboard.testing.wire.tool_rules import check_function, check_output_format

@@ -7,8 +7,7 @@ from aiohttp import web
 from callboard.testing.answers import Answer
 from callboard.testing.request import Request
 from callboard.testing.wire.errors import Json, check_choice, check_length, refused, require
-from callboard.testing.wire.history_rules import check_unique_ids
-from callboard.testing.wire.item_rules import check_item, resolve
+from callboard.testing.wire.item_rules import check_item, check_unique_ids, resolve
 from callboard.testing.wire.reading import read_items
 from callboard.testing.wire.responses import ResponsesExchange
 from callboard.testing.wire.service import Service

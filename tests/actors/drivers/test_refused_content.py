@@ -7,7 +7,7 @@ from helpers import asked, collect, everything, outline
 
 from callboard import Agent, Attachment, Handoff, Limits, Retries, TurnFailed, filters
 from callboard.cli.event_formatter import EventFormatter
-from callboard.runtime.views import viewer_for
+from callboard.runtime.reading.views import viewer_for
 from callboard.testing import Emulator, assign, call, faults, script, transfer
 
 IMAGE = Attachment(kind="image", url="https://example.com/a.png")

@@ -27,7 +27,7 @@ from callboard import (
     tool,
     workflow,
 )
-from callboard.supervisor import eviction
+from callboard.supervisor.storage import eviction
 from callboard.testing import assign, faults, script, transfer
 
 

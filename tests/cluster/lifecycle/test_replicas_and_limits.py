@@ -12,8 +12,8 @@ from callboard.actors.drivers import rate_limit_client
 from callboard.cluster.hosts import Unreachable
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.lifecycle import scaling, supervision
-from callboard.cluster.lifecycle.demand import Demand
 from callboard.cluster.lifecycle.processes import AgentProcess
+from callboard.cluster.lifecycle.scaling import Demand
 from callboard.supervisor import rate_limiter
 from callboard.testing import assign, call, transfer
 
@@ -183,7 +183,7 @@ async def test_scale_that_fails_leaves_what_was_there(start):
 
 @pytest.fixture
 def quick_to_scale(monkeypatch):
-    monkeypatch.setattr("callboard.cluster.lifecycle.demand._BURST_SECONDS", 0.1)
+    monkeypatch.setattr("callboard.cluster.lifecycle.scaling._BURST_SECONDS", 0.1)
     monkeypatch.setattr(scaling, "HEARTBEAT_SECONDS", 0.02)
     return {"supervision": Supervision(jobs_per_replica=2, shrink_after=0.2)}
 

@@ -36,7 +36,7 @@ QUICK = {"supervision": Supervision(jobs_per_replica=2, shrink_after=0.3)}
 @pytest.fixture(autouse=True)
 def quick_clocks(monkeypatch, request):
     if "on_ray" not in request.node.name:
-        monkeypatch.setattr("callboard.cluster.lifecycle.demand._BURST_SECONDS", 0.1)
+        monkeypatch.setattr("callboard.cluster.lifecycle.scaling._BURST_SECONDS", 0.1)
         for module in (scaling, processes, managed_actor):
             monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.03)
 

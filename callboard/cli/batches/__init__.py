@@ -1,0 +1,1 @@
+"""`callboard batch`, and its files."""

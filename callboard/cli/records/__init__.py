@@ -1,0 +1,1 @@
+"""The commands that read or erase what is stored."""

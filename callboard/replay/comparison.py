@@ -1,0 +1,131 @@
+"""Where a replay first went another way than its recording. Free text is not compared."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from callboard.messages.usage import Usage
+from callboard.replay.recording import RecordedTurn, Recording, TraceStep, call_text, canonical_json
+from callboard.replay.replayer import Played
+from callboard.replay.report import Difference, ReplayedConversation, TurnPair
+from callboard.team.team import Team
+from callboard.team.workflow import Workflow
+
+Contrast = tuple[str, str]
+"""What happened before, and what after."""
+
+
+def compare(
+    team: Team, before: Recording, after: Recording, played: Sequence[Played]
+) -> ReplayedConversation:
+    replayed = {turn.id: turn for turn in after.turns}
+    pairs, difference = [], None
+    for old, outcome in zip(before.turns, played, strict=True):
+        new = replayed.get(outcome.id or "")
+        if not difference and (contrast := _Comparer(team).turns(old, new, outcome.unrecorded)):
+            difference = Difference(turn=old.id, before=contrast[0], after=contrast[1])
+        pairs.append(
+            TurnPair(
+                turn=old.id,
+                message=old.input.entry.text if old.input else "(the outcome of background work)",
+                before=old.text,
+                after=new.text if new else "",
+                output_before=old.output,
+                output_after=new.output if new else None,
+            )
+        )
+    return ReplayedConversation(
+        conversation=before.conversation,
+        difference=difference,
+        unrecorded=tuple(what for outcome in played for what in outcome.unrecorded),
+        turns=tuple(pairs),
+        usage_before=sum((turn.usage for turn in before.turns), Usage()),
+        usage_after=sum((turn.usage for turn in after.turns), Usage()),
+    )
+
+
+class _Comparer:
+    def __init__(self, team: Team) -> None:
+        self._workflows = {name for name, agent in team.agents.items() if isinstance(agent, Workflow)}
+        self._typed = {name for name, agent in team.agents.items() if agent.output}
+
+    def turns(
+        self, old: RecordedTurn, new: RecordedTurn | None, unrecorded: Sequence[str]
+    ) -> Contrast | None:
+        is_cut = old.status == "cut_short"
+        if not new:
+            return None if is_cut and old.work else (_ending(old), "this turn does not take place")
+        was_cancelled = old.work and old.work.was_cancelled  # At a moment that is not recorded.
+        old_steps, new_steps = (_after_return(one) if was_cancelled else one.steps for one in (old, new))
+        endings = (_ending(old), _ending(new))
+        if contrast := self._lanes(old_steps, new_steps, endings, (is_cut, is_cut and new.status != "done")):
+            return contrast
+        if unrecorded:
+            return "no such thing was recorded", unrecorded[0]
+        outcomes = [(one.status, one.code, one.agent, canonical_json(one.output)) for one in (old, new)]
+        return None if is_cut or outcomes[0] == outcomes[1] else endings
+
+    def _lanes(
+        self, old: Sequence[TraceStep], new: Sequence[TraceStep], endings: Contrast, cut: tuple[bool, bool]
+    ) -> Contrast | None:
+        """`cut` says of each side whether it may lack its last steps."""
+        left = list(new)
+        for step in old:
+            if cut[0] and step.kind == "return" and step.name == "cancelled":
+                return None
+            if not left or (cut[1] and left[0].kind == "return" and left[0].name == "cancelled"):
+                return None if cut[1] else (self._text(step), endings[1])
+            twin = left.pop(self._place(step, left))
+            if self._signature(step) != self._signature(twin):
+                return self._text(step), self._text(twin)
+            # How far a worker gets before it is cancelled is a matter of timing.
+            was_cancelled = bool(step.steps) and step.steps[-1].name == "cancelled"
+            inner = (True, True) if was_cancelled else cut
+            if contrast := self._lanes(step.steps, twin.steps, ("nothing more", "nothing more"), inner):
+                return contrast
+        return (endings[0], self._text(left[0])) if left and not cut[0] else None
+
+    def _place(self, step: TraceStep, candidates: Sequence[TraceStep]) -> int:
+        """A workflow's calls may come in any order, since its tasks go on as their results arrive."""
+        if step.agent not in self._workflows or step.kind in ("handoff", "return"):
+            return 0
+        signature = self._signature(step)
+        alike = [n for n, one in enumerate(candidates) if self._signature(one) == signature]
+        return min(alike, key=lambda n: candidates[n].text != step.text, default=0)
+
+    def _signature(self, step: TraceStep) -> tuple[str, ...]:
+        return step.kind, step.agent, step.name, canonical_json(step.arguments or self._output(step))
+
+    def _output(self, step: TraceStep) -> Any:
+        if (step.kind, step.name) != ("return", "done") or step.agent not in self._typed:
+            return None
+        try:
+            return json.loads(step.text or "")
+        except ValueError:  # It had no output type then.
+            return step.text
+
+    def _text(self, step: TraceStep) -> str:
+        match step.kind:
+            case "tool_call":
+                return f"{step.agent} calls {call_text(step.name, step.arguments)}"
+            case "approval":
+                return f"{step.agent} asks for approval of {call_text(step.name, step.arguments)}"
+            case "handoff":
+                return f"{step.agent} hands off to {step.name}"
+            case "assignment":
+                return f"{step.agent} assigns work to {step.name}"
+        if step.name == "done":
+            return f"{step.agent} returns {'its answer' if self._output(step) is None else step.text}"
+        return f"the assignment of {step.agent} ends as {step.name}: {step.text}"
+
+
+def _after_return(turn: RecordedTurn) -> list[TraceStep]:
+    returns = [n for n, step in enumerate(turn.steps) if step.kind == "return"]
+    return turn.steps[returns[0] + 1 :] if returns else [s for s in turn.steps if s.kind != "approval"]
+
+
+def _ending(turn: RecordedTurn) -> str:
+    if turn.status == "done":
+        output = "" if turn.output is None else f" {json.dumps(turn.output, ensure_ascii=False)}"
+        return f"{turn.agent} answers{output}"
+    return f"the turn fails: {turn.text}" if turn.text else "the turn gets no further"

@@ -1,0 +1,230 @@
+"""Making a `Recording` of a conversation's records."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from callboard.actors import prompts
+from callboard.actors.session import changes as c
+from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools.arguments import arguments_of
+from callboard.journal import records as r
+from callboard.messages.envelopes import ResolutionBody, VerdictBody
+from callboard.messages.events import Event
+from callboard.messages.steps import Asked, Data, Deferred, Progress
+from callboard.messages.transcript import Entry
+from callboard.messages.waits import Approval, Awaited
+from callboard.replay.recording import (
+    RecordedAnswer,
+    RecordedInput,
+    RecordedResult,
+    RecordedTurn,
+    RecordedWork,
+    Recording,
+    TraceStep,
+)
+from callboard.runtime.reading.stored_sessions import StoredSessions
+
+OUTAGE_CODES = ("unavailable", "rate_limit", "quota", "auth")
+
+
+def answer_to(awaited: Awaited) -> RecordedAnswer:
+    """With no outcome yet."""
+    return RecordedAnswer(
+        to="approval" if isinstance(awaited, Approval) else "pending",
+        name=awaited.tool or awaited.agent,
+        arguments=awaited.arguments if awaited.tool else None,
+    )
+
+
+class _Recorder:
+    def __init__(self, conversation: str) -> None:
+        self._stored = StoredSessions(conversation)
+        self._state = self._stored.state
+        self._history: tuple[Entry, ...] = ()
+        self._turns: dict[str, RecordedTurn] = {}
+        """By id. A retry's id leads to the turn that it goes on from."""
+        self._taken: list[RecordedTurn] = []
+        self._data: Data = {}
+        self._writes: dict[str, r.DataSet] = {}
+        self._answers: dict[str, RecordedAnswer] = {}
+        self._calls_in_control = 0
+
+    def recording(self, records: Iterable[r.Record]) -> Recording:
+        for record in self._stored.records(records):
+            self._take(record)
+        self._trace()
+        self._name_works()
+        state = self._state
+        return Recording(
+            format=1, conversation=state.id, owner=state.owner, history=self._history, turns=self._taken
+        )
+
+    def _turn(self, id: str) -> RecordedTurn:
+        return self._turns.get(id) or self._turns.setdefault(id, RecordedTurn(id=id))
+
+    def _take(self, record: r.Record) -> None:
+        state = self._state
+        match record:
+            case r.Stored(imported=True):
+                self._history = record.entries
+            case r.DataSet(call=str(call)):
+                self._writes[call] = record
+            case r.DataSet():
+                self._data |= record.data
+            case r.Began():
+                queued, turn = state.queue[0], self._turn(state.queue[0].turn)
+                turn.input = None if queued.turn in state.assignments else _input(queued)
+                turn.data, self._data, self._calls_in_control = self._data, {}, 0
+                self._taken.append(turn)
+            case r.Reopened():
+                self._turns[record.turn] = self._taken[-1]
+                self._taken[-1].retries += 1
+                self._taken[-1].status = "cut_short"
+            case r.Joined():
+                self._join(next(queued for queued in state.queue if queued.turn == record.turn))
+            case r.Saved():
+                self._step(record)
+            case r.Posted() if isinstance(body := record.envelope.body, VerdictBody):
+                answer = self._answer(body.approval)
+                answer.outcome, answer.text, answer.edited = body.outcome, body.reason, body.arguments
+                answer.by = body.by
+            case r.Posted() if isinstance(body := record.envelope.body, ResolutionBody):
+                answer = self._answer(body.pending)
+                answer.outcome, answer.text, answer.handoff = body.outcome, body.text, body.handoff
+                answer.by, answer.exact = body.by, body.exact
+            case r.Ended():
+                turn, problem = self._turn(state.current.id), record.problem
+                turn.agent, turn.output, turn.code = (
+                    state.control or "",
+                    record.output,
+                    problem.code if problem else None,
+                )
+                turn.text = problem.message if problem else record.text
+                if record.status != "cancelled" and turn.code not in OUTAGE_CODES:
+                    turn.status = record.status
+            case r.Forked():  # It goes on where its source may have closed.
+                for result in (result for turn in self._taken for result in turn.results):
+                    result.close = False
+
+    def _join(self, queued: r.Queued) -> None:
+        tree = self._state.current
+        people = [id for id, (one, job) in tree.waits.items() if not one.tool and job == tree.root.id]
+        joined = _input(queued)
+        if people:
+            self._answer(people[0]).messages.append(joined)
+        else:
+            joined.after_calls = self._calls_in_control
+            self._turn(tree.id).steering.append(joined)
+
+    def _answer(self, id: str) -> RecordedAnswer:
+        if id not in self._answers:  # A background call's approval, which comes in its assignment.
+            tree = next(tree for tree in self._state.trees if id in tree.waits)
+            self._ask(self._turn(tree.id), tree.waits[id][0])
+        return self._answers[id]
+
+    def _ask(self, turn: RecordedTurn, awaited: Awaited) -> None:
+        self._answers[awaited.id] = answer_to(awaited)
+        turn.answers.append(self._answers[awaited.id])
+
+    def _step(self, step: r.Saved) -> None:
+        job, progress, is_outage = self._state.open_job(step.job), step.progress, False
+        tree = self._state.tree_of(job)
+        turn = self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
+        for session, change in self._stored.changes(step):
+            if isinstance(change, c.Prompted):
+                is_outage = change.error in OUTAGE_CODES
+            elif isinstance(change, c.Marked) and change.key.startswith("now "):
+                turn.times.append(float(change.value))
+            elif isinstance(change, c.Resolved | c.Staged) and session.exchange:
+                call = session.exchange.find(change.ref)
+                if call and (result := self._result(call, change, progress)):
+                    turn.results.append(result)
+        for report in progress.reports:
+            if isinstance(report, Asked | Deferred):
+                self._ask(turn, report.approval if isinstance(report, Asked) else report.pending)
+        if progress.usage and not is_outage:
+            turn.usage += progress.usage
+            turn.calls[job.agent] = turn.calls.get(job.agent, 0) + 1
+            self._calls_in_control += not job.assignment
+
+    def _result(
+        self, call: CallState, change: c.Resolved | c.Staged, step: Progress
+    ) -> RecordedResult | None:
+        """If the change is the end of a tool's function."""
+        if not call.key or call.stage in ("deferred", "assigned"):
+            return None
+        result = RecordedResult(
+            tool=call.call.name,
+            arguments=arguments_of(call.arguments),
+            outcome="ok",
+            text="",
+            handoff=change.handoff,
+        )
+        if isinstance(change, c.Resolved):
+            entry = self._state.entries[change.entry] if change.entry else None
+            text = entry.text if entry else change.text
+            result.text = text.removeprefix(prompts.with_changed_arguments(call.arguments, ""))
+            result.outcome, result.form, result.exact = change.outcome, change.form, change.exact
+            result.attachments = entry.attachments if entry else ()
+        elif change.stage == "deferred":
+            waits = (report.pending for report in step.reports if isinstance(report, Deferred))
+            result.text = next((pending.reference or "" for pending in waits if pending.call == call.ref), "")
+        else:
+            return None
+        if result.outcome == "ok":
+            write = self._writes.get(call.ref, step)  # Formats 1 and 2 have it in the step.
+            result.written, result.erased, result.close = write.data or {}, write.erased or (), step.close
+        return result
+
+    def _trace(self) -> None:
+        """Each assignment's steps stand inside it, so the order of parallel workers does not show."""
+        lanes: defaultdict[str, list[TraceStep]] = defaultdict(list)
+        for event in self._state.events:
+            if not (step := self._traced(event)):
+                continue
+            is_outermost = event.assignment in (None, event.turn)
+            (self._turn(event.turn).steps if is_outermost else lanes[event.assignment or ""]).append(step)
+            if event.type == "assignment":
+                lanes[event.envelope or ""] = step.steps
+
+    def _traced(self, event: Event) -> TraceStep | None:
+        agent, assignments = event.agent, self._state.assignments
+        match event.type:
+            case "tool_call":
+                return TraceStep(
+                    kind="tool_call", agent=agent, name=event.tool or "", arguments=event.arguments
+                )
+            case "approval" if (approval := event.approval) and not approval.reason:
+                return TraceStep(
+                    kind="approval", agent=agent, name=approval.tool, arguments=approval.arguments
+                )
+            case "handoff" | "assignment" if not event.tool:
+                return TraceStep(kind=event.type, agent=agent, name=event.target or "", text=event.text)
+            case "return" if not assignments[event.assignment or ""].tool:
+                return TraceStep(kind="return", agent=agent, name=event.outcome or "", text=event.text)
+        return None
+
+    def _name_works(self) -> None:
+        counts: Counter[tuple[str, str, str | None]] = Counter()
+        for one in self._state.assignments.values():
+            if one.background:
+                kind = (one.assigner, one.worker, one.tool)
+                self._turn(one.id).work = RecordedWork(
+                    assigner=one.assigner,
+                    worker=one.worker,
+                    tool=one.tool,
+                    nth=counts[kind],
+                    was_cancelled=one.status == "cancelled",
+                )
+                counts[kind] += 1
+
+
+def _input(queued: r.Queued) -> RecordedInput:
+    return RecordedInput(
+        turn=queued.turn, entry=queued.entry, data=queued.data, client_tools=queued.client_tools
+    )
+
+
+def record(conversation: str, records: Iterable[r.Record]) -> Recording:
+    """Background work that never reported back is left out."""
+    return _Recorder(conversation).recording(records)

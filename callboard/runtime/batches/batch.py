@@ -1,0 +1,326 @@
+"""Many conversations at once. The store is a batch's only state: each item's conversation has a fixed id."""
+
+import asyncio
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, Literal, get_args
+
+from callboard.messages import bounds
+from callboard.messages import requests as q
+from callboard.messages.errors import (
+    BATCH_STOPPING_CODES,
+    NOTHING_TO_RETRY,
+    Busy,
+    CallboardError,
+    ClusterError,
+    Conflict,
+    InvalidInput,
+    NotFound,
+    StoreError,
+    TeamError,
+    TurnFailed,
+    batch_spent,
+)
+from callboard.messages.events import Reply
+from callboard.messages.usage import Usage
+from callboard.messages.values import new_id
+from callboard.runtime import inputs
+from callboard.runtime.asking import Asker
+from callboard.runtime.batches.budget import BatchBudget
+from callboard.runtime.batches.items import (
+    Item,
+    ItemTurn,
+    Occurrences,
+    Outcome,
+    content_of,
+    conversation_of,
+    rerun_of,
+    turn_id,
+)
+from callboard.runtime.conversation import Conversation
+from callboard.team.checks import check_choice, check_count, check_dollars
+from callboard.team.team import Team, check_prices
+
+MOST_CONCURRENT = bounds.RUNNING_TURNS // 2
+"""Leaves room for live conversations."""
+_BUSY_SECONDS = 300
+
+
+IfEdited = Literal["refuse", "keep", "rerun"]
+
+
+class TeamEdited(Conflict):
+    """The batch has an answer from another version of the team."""
+
+
+def check_batch(
+    team: Team | None, name: str, concurrency: int, max_cost: float | None, if_edited: IfEdited = "refuse"
+) -> None:
+    bounds.check_id("batch", name)
+    try:
+        check_choice("if_edited", if_edited, get_args(IfEdited))
+        check_count("concurrency", concurrency, least=1)
+        if max_cost is not None:
+            check_dollars("max_cost", max_cost)
+    except TeamError as error:
+        raise InvalidInput(str(error)) from None
+    if concurrency > MOST_CONCURRENT:
+        raise InvalidInput(f"concurrency is at most {MOST_CONCURRENT:,}, not {concurrency:,}.")
+    if max_cost and team:
+        check_prices(team, "max_cost")
+
+
+def check_items(items: Any, *kinds: type) -> None:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
+        raise InvalidInput(f"A batch takes a list or an iterator of items, not a {type(items).__name__}.")
+
+
+@dataclass
+class _ItemRun:
+    chat: Conversation
+    turns: list[str] = field(default_factory=list)
+    """The item's first turn there, and those that have gone on from its failure."""
+    took_a_turn: bool = False
+
+
+class Batch:
+    """One run. Its owner adds an item whenever it `has_room`, and takes the outcomes."""
+
+    def __init__(
+        self,
+        caller: Asker,
+        conversation: Callable[[str], Conversation],
+        digest: Callable[[], str | None],
+        name: str,
+        concurrency: int,
+        max_cost: float | None,
+        if_edited: IfEdited,
+    ) -> None:
+        self._digest, self._if_edited = digest, if_edited
+        self._caller = caller
+        self._conversation = conversation
+        self._name, self._concurrency = name, concurrency
+        self._budget = BatchBudget(caller, name, max_cost)
+        self._over_budget = str(batch_spent(name, max_cost)) if max_cost else None
+        self._occurrences = Occurrences()
+        self._added = 0
+        self._tasks: set[asyncio.Future[Outcome | None]] = set()
+        self._ended: asyncio.Queue[asyncio.Future[Outcome | None] | None] = asyncio.Queue()
+        self.stop: CallboardError | None = None
+        """What the batch ends with, once the items under way have ended."""
+
+    @property
+    def has_room(self) -> bool:
+        return not self.stop and len(self._tasks) < self._concurrency
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks
+
+    async def add(self, given: str | Item) -> None:
+        item = given if isinstance(given, Item) else Item(given)
+        outcome, self._added = partial(Outcome, self._added, item.key), self._added + 1
+        task: asyncio.Future[Outcome | None]
+        try:
+            task = asyncio.create_task(self._run(outcome, *await self._identify(item)))
+        except InvalidInput as error:
+            task = asyncio.get_running_loop().create_future()
+            task.set_result(outcome(None, None, error, Usage()))
+        self._tasks.add(task)
+        task.add_done_callback(self._ended.put_nowait)
+
+    async def take(self) -> Outcome | None:
+        """Waits for an item to end. None if the batch's stop ended it, or after `wake`."""
+        if not (task := await self._ended.get()):
+            return None
+        self._tasks.remove(task)
+        return task.result()
+
+    def wake(self, _: object) -> None:
+        self._ended.put_nowait(None)
+
+    async def close(self) -> None:
+        """The turns under way go on in the team, and a later run finds them."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._occurrences.close()
+
+    async def _identify(self, item: Item) -> tuple[Conversation, q.Send]:
+        if isinstance(item.key, bool) or not isinstance(item.key, str | int | None) or item.key == "":
+            raise InvalidInput(f"An item's key must be text or a whole number, not {item.key!r:.80}.")
+        make = partial(inputs.message, item.message, attachments=item.attachments, data=item.data)
+        send = await asyncio.to_thread(make) if item.attachments else make()
+        content = content_of(send)
+        identity = content if item.key is None else f"key {item.key}"
+        if (equals := self._occurrences.add(identity)) and item.key is not None:
+            raise InvalidInput(f"An earlier item has the key {item.key!r:.80} too. Each needs its own.")
+        chat = self._conversation(conversation_of(self._name, identity, equals))
+        return chat, send.model_copy(update={"turn": turn_id(content, self._digest())})
+
+    async def _run(self, outcome: Callable[..., Outcome], chat: Conversation, send: q.Send) -> Outcome | None:
+        run, reply, error, usage = _ItemRun(chat), None, None, Usage()
+        try:
+            try:
+                reply = await self._current_reply(run, send)
+                usage = reply.usage
+            except CallboardError as failure:
+                if self._stops_all(failure):
+                    raise
+                error, usage = failure, failure.usage if isinstance(failure, TurnFailed) else usage
+            if len(run.turns) > 1:
+                with suppress(NotFound):
+                    usage = (await run.chat.summary()).usage
+        except CallboardError as failure:
+            self.stop = self.stop or failure
+            return None
+        return outcome(run.chat.id, reply, error, usage, is_from_earlier_run=not run.took_a_turn)
+
+    async def _current_reply(self, run: _ItemRun, send: q.Send) -> Reply:
+        """Each time that an item is run again for an edited team, it gets one more conversation."""
+        first = run.chat.id
+        for number in count(2):
+            reply = await self._reply(run, send)
+            digests = [ItemTurn.of(turn).digest for turn in run.turns]
+            answered_by, now = next(filter(None, reversed(digests)), None), self._digest()
+            # Without a digest, as before there were any, nothing is known of an edit.
+            if run.took_a_turn or reply.status != "done" or not now or answered_by in (None, now):
+                break
+            following = self._conversation(rerun_of(first, number))
+            if self._if_edited != "rerun" and not await self._outlines(following):
+                if self._if_edited == "keep":
+                    break
+                raise TeamEdited(
+                    f"Batch {self._name!r} has answers from before the team was edited. To run those items "
+                    'again, pass if_edited="rerun". To keep them and run only the rest, if_edited="keep".'
+                )
+            run.chat = following
+        return reply
+
+    async def _reply(self, run: _ItemRun, send: q.Send) -> Reply:
+        chat, content = run.chat, ItemTurn.of(send.turn).content
+        known = await self._outlines(chat)
+        turns = run.turns = [known[0].id if known else send.turn]
+        if not known:
+            return await self._take_turn(run, send)
+        if ItemTurn.of(known[0].id).content != content:
+            raise Conflict(
+                f"In batch {self._name!r}, this key has already been used with other content. "
+                "To run the item again, give it a new key, or give the batch a new name."
+            )
+        cause: TurnFailed | None = None
+        while True:
+            try:
+                return await chat.wait(turns[-1])
+            except TurnFailed as failure:
+                cause = _cause(failure, cause)
+            if not (later := (await self._outlines(chat))[len(turns) :]):
+                break
+            if not await _goes_on_from_failure(chat, later[0]):
+                raise _overtaken(cause)
+            turns.append(later[0].id)
+        turns.append(f"{turn_id(content, self._digest())}_{len(turns) + 1}")
+        retry = q.Retry(turn=turns[-1], job=new_id("retry"), traceparent=send.traceparent)
+        try:
+            return await self._take_turn(run, retry)
+        except TurnFailed as failure:
+            raise _cause(failure, cause) from None
+
+    async def _outlines(self, chat: Conversation) -> Sequence[q.TurnOutline]:
+        return await chat.ask(q.ListTurns())
+
+    async def _take_turn(self, run: _ItemRun, ask: q.Send | q.Retry) -> Reply:
+        chat, run.took_a_turn = run.chat, True
+        async with self._budget.admitted() as tag:
+            if self.stop:
+                raise self.stop
+            await self._post(chat.id, ask.model_copy(update={"batch": tag}))
+            return await chat.wait(ask.turn)
+
+    async def _post(self, conversation: str, ask: q.Send | q.Retry) -> None:
+        for _ in range(_BUSY_SECONDS):
+            with suppress(Busy):
+                await self._caller.ask(conversation, ask, wait=False)
+                return
+            await asyncio.sleep(1)
+        await self._caller.ask(conversation, ask, wait=False)
+
+    def _stops_all(self, error: CallboardError) -> bool:
+        """Whether the next item would fail in the same way."""
+        if isinstance(error, TurnFailed):
+            return error.code in BATCH_STOPPING_CODES or str(error) == self._over_budget
+        return isinstance(error, Busy | ClusterError | StoreError | TeamError | TeamEdited)
+
+
+def _cause(failure: TurnFailed, earlier: TurnFailed | None) -> TurnFailed:
+    """The retry of a message that was blocked or refused does not say why it was."""
+    return earlier if earlier and str(failure) == NOTHING_TO_RETRY else failure
+
+
+async def _goes_on_from_failure(chat: Conversation, turn: q.TurnOutline) -> bool:
+    """Background work's outcome does, for a model: it still sees the item. A workflow would start afresh."""
+    if turn.is_retry or not turn.is_note:
+        return turn.is_retry
+    is_outcome = any(work.id == turn.id for work in await chat.assignments())
+    return is_outcome and (await chat.summary()).agent in chat._chart.with_model
+
+
+def _overtaken(cause: TurnFailed) -> TurnFailed:
+    """Without the cause's code, since a quota that ran out in an earlier run must not stop this one."""
+    error = TurnFailed(
+        "The item cannot be retried, because its conversation has gone on since it failed. To run it again, "
+        f"give it a new key, or give the batch a new name. It failed with: {cause}"
+    )
+    error.turn, error.usage = cause.turn, cause.usage
+    return error
+
+
+async def outcomes(
+    batch: Batch, items: Iterable[str | Item] | AsyncIterable[str | Item]
+) -> AsyncGenerator[Outcome]:
+    source = aiter(items) if isinstance(items, AsyncIterable) else _as_async(items)
+
+    async def fill() -> bool:
+        """Says whether the input has more."""
+        while batch.has_room:
+            try:
+                await batch.add(await anext(source))
+            except StopAsyncIteration:
+                return False
+        return True
+
+    # A task, so that an input that waits for its next item holds back no outcome.
+    filling = asyncio.create_task(fill())
+    filling.add_done_callback(batch.wake)
+    try:
+        while True:
+            has_more = not batch.stop and (not filling.done() or filling.result())
+            if has_more and filling.done() and batch.has_room:
+                filling = asyncio.create_task(fill())
+                filling.add_done_callback(batch.wake)
+            if batch.is_idle and not has_more:
+                break
+            if outcome := await batch.take():
+                yield outcome
+        if batch.stop:
+            raise batch.stop
+    finally:
+        filling.cancel()
+        await asyncio.gather(filling, return_exceptions=True)
+        await batch.close()
+
+
+async def _as_async(items: Iterable[str | Item]) -> AsyncIterator[str | Item]:
+    for item in items:
+        yield item

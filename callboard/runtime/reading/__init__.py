@@ -1,0 +1,1 @@
+"""What a caller reads: events, lists of conversations, and model calls."""

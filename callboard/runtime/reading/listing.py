@@ -1,0 +1,109 @@
+"""Listing, searching and purging conversations, and finding a pending call among them."""
+
+import asyncio
+import math
+import sys
+import time
+from typing import Literal, get_args
+
+from pydantic import ValidationError
+
+from callboard.messages import bounds
+from callboard.messages import requests as q
+from callboard.messages.errors import Conflict, InvalidInput, NotFound
+from callboard.messages.events import Summary
+from callboard.messages.requests import FindPending, ListDeferring, PendingPlace
+from callboard.messages.values import well_formed
+from callboard.runtime.asking import Asker
+
+Standing = Literal["idle", "running", "waiting", "closed"]
+
+_PURGED_AT_ONCE = 100
+
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.5
+
+
+def listing(
+    status: Standing | None, before: float | None, limit: int | None, owner: str | None, search: str | None
+) -> q.Browse:
+    if status is not None and status not in get_args(Standing):
+        raise InvalidInput(f"status is one of {', '.join(get_args(Standing))}, not {status!r}.")
+    if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**31):
+        raise InvalidInput(f"limit is a whole number above 0, or None for all, not {limit!r}.")
+    if not isinstance(search, str | None):
+        raise InvalidInput(f"search must be text, not {type(search).__name__}.")
+    bounds.check_size("The search", len(search or ""), bounds.SEARCH_CHARACTERS)
+    words = well_formed(search or "").strip() or None
+    if isinstance(before, float) and math.isnan(before):
+        raise InvalidInput("before must be a time, not NaN.")
+    try:
+        return q.Browse(status=status, before=before, limit=limit, owner=owner, search=words)
+    except ValidationError:
+        raise InvalidInput(
+            f"before is seconds since 1970, such as a summary's updated_at, not {before!r:.80}."
+        ) from None
+
+
+async def browse(caller: Asker, wanted: q.Browse) -> list[Summary]:
+    if wanted.search:
+        await caller.ask_every_shard(q.UpdateSearch())
+    return await caller.ask("", wanted)
+
+
+def purgeable(owner: str | None, older_than: float | None) -> q.Browse:
+    if owner is None and older_than is None:
+        raise InvalidInput("Say what to purge: an owner, older_than, or both.")
+    if older_than is None:
+        return q.Browse(owner=owner, limit=_PURGED_AT_ONCE)
+    if (
+        isinstance(older_than, bool)
+        or not isinstance(older_than, int | float)
+        or not 0 <= older_than <= sys.float_info.max
+    ):
+        raise InvalidInput(f"older_than must be a number of seconds, 0 or more, not {older_than!r:.80}.")
+    return q.Browse(
+        owner=owner, before=time.time() - older_than, without_open_work=True, limit=_PURGED_AT_ONCE
+    )
+
+
+async def purge(caller: Asker, wanted: q.Browse) -> int:
+    """Lists again until nothing new matches, so a fork that was made meanwhile goes too."""
+
+    async def delete(id: str) -> bool:
+        try:
+            await caller.ask(id, q.Delete(in_purge=True, idle_before=wanted.before), owner=wanted.owner)
+        except (Conflict, NotFound):  # It has changed since it was listed.
+            spared.add(id)
+        return id not in spared
+
+    spared, count = set[str](), 0
+    while ids := [summary.id for summary in await browse(caller, wanted) if summary.id not in spared]:
+        count += sum(await asyncio.gather(*map(delete, ids)))
+    await caller.ask("", q.EndPurge(owner=None if wanted.without_open_work else wanted.owner))
+    return count
+
+
+async def find_pending(caller: Asker, name: str) -> PendingPlace:
+    """The open call with this id or reference, or else the newest that had it.
+
+    A webhook may come before its tool has returned the reference, so it waits for the tools that run now.
+    """
+    found = await _find(caller, name)
+    awaited: set[str] | None = None
+    pause = _FIRST_PAUSE
+    while awaited != set() and not (found and (found[0].is_open or found[0].id == name)):
+        if awaited:
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+        running = {call for one in await caller.ask_every_shard(ListDeferring()) for call in one}
+        awaited = running if awaited is None else awaited & running
+        found = await _find(caller, name)
+    if not found:
+        raise NotFound(f"No pending call has the id or reference {name!r:.80}.")
+    if len(found) > 1 and found[1].is_open:
+        raise Conflict(f"Several pending calls have the reference {name!r:.80}. Name one by its id.")
+    return found[0]
+
+
+async def _find(caller: Asker, name: str) -> list[PendingPlace]:
+    return await caller.ask("", FindPending(name=name))

@@ -1,0 +1,47 @@
+"""Going through a stored conversation with each agent's session as it stood at the time."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+
+from callboard.actors.session.changes import CHANGES, Change
+from callboard.actors.session.session import Session
+from callboard.journal import records as r
+from callboard.messages.blobs import BlobClient, Held
+from callboard.messages.requests import GetRecords
+from callboard.runtime.asking import with_entries
+from callboard.runtime.conversation import Conversation
+from callboard.supervisor.routing.apply import apply
+from callboard.supervisor.routing.queries import blobs_of
+from callboard.supervisor.routing.state import State
+
+
+async def whole_records(chat: Conversation) -> list[r.Record]:
+    """With each large attachment in place of its reference."""
+    records = await asyncio.to_thread(r.RECORDS.unpack, await chat.ask(GetRecords()))
+    if not blobs_of(records):
+        return records
+    blobs, held = BlobClient(lambda _, request: chat.ask(request)), Held()
+    return await with_entries(records, lambda entry: blobs.whole(chat.id, entry, held))
+
+
+class StoredSessions:
+    def __init__(self, conversation: str) -> None:
+        self.state = State(conversation)
+        self._sessions: dict[str, Session] = {}
+
+    def records(self, records: Iterable[r.Record]) -> Iterator[r.Record]:
+        """Each is given before it is applied. The reader must take the `changes` of every step."""
+        for record in records:
+            yield record
+            apply(self.state, record)
+
+    def changes(self, step: r.Saved) -> Iterator[tuple[Session, Change]]:
+        """Each is given before it is applied."""
+        key = self.state.open_job(step.job).session
+        if not (stored := self.state.session(key)).log:
+            self._sessions[key] = Session(self.state.id, 0)
+            self._sessions[key].entries = self.state.entries
+            self._sessions[key].restore(stored.opening, ())
+        for change in CHANGES.unpack(step.progress.log):
+            yield self._sessions[key], change
+            self._sessions[key].apply(change)

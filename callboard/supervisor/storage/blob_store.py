@@ -1,0 +1,52 @@
+"""The supervisor's side of large attachments: their parts pass to and from the journal, and none stays."""
+
+from collections.abc import Iterable
+
+from callboard.journal.writes import BlobRow
+from callboard.messages.blobs import part_numbers
+from callboard.messages.errors import NotFound
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.storage.cache import ConversationCache
+
+_UPLOADS = 1_000
+
+
+class BlobStore:
+    def __init__(self, cache: ConversationCache) -> None:
+        self._cache = cache
+        # The parts of recent uploads. To forget them, as a restart does, only costs another upload.
+        self._uploads: dict[tuple[str, str], set[int]] = {}
+
+    def put(self, row: BlobRow) -> None:
+        self._cache.write(row)
+        key = (row.conversation, row.reference)
+        self._uploads[key] = self._uploads.pop(key, set()) | {row.part}
+        if len(self._uploads) > _UPLOADS:
+            del self._uploads[next(iter(self._uploads))]
+
+    async def get(self, conversation: str, reference: str, part: int) -> str:
+        text = await self._cache.blocking(self._cache.journal.blob_part, conversation, reference, part)
+        if text is None:
+            raise NotFound(f"An attachment of conversation {conversation!r} is no longer in the store.")
+        return text
+
+    async def copy(self, source: str, target: str, references: Iterable[str]) -> None:
+        for reference in references:
+            for part in part_numbers(reference):
+                self.put(BlobRow(target, reference, part, await self.get(source, reference, part)))
+                await self._cache.committed()
+
+    def lacking(self, state: State, references: Iterable[str]) -> tuple[str, ...]:
+        """A record may name only blobs that are whole, or every later turn would fail."""
+        return tuple(
+            reference
+            for reference in dict.fromkeys(references)
+            if reference not in state.blobs
+            and not self._uploads.get((state.id, reference), set()).issuperset(part_numbers(reference))
+        )
+
+    def forget(self, conversation: str | None = None) -> None:
+        """The uploads of a conversation that was erased, or after a failed commit, those of all."""
+        self._uploads = {
+            key: parts for key, parts in self._uploads.items() if conversation not in (None, key[0])
+        }

@@ -1,0 +1,412 @@
+"""The conversations in memory, and the journal behind them.
+
+Records are applied at once and committed in groups. Nothing leaves the supervisor except through
+`send`, which holds it back until every record before it is durable.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from callboard.journal.base import Damaged, Journal, LostCommits, Rejected, Replaced
+from callboard.journal.records import RECORDS, Record
+from callboard.journal.writes import BlobRow, Erasure, RecordsRow, Write
+from callboard.messages import blobs
+from callboard.messages.errors import StoreError, described
+from callboard.messages.peers import Peer
+from callboard.messages.requests import Accepted, CallerResponse
+from callboard.messages.values import Value
+from callboard.supervisor.routing.apply import apply, replay
+from callboard.supervisor.routing.state import State
+from callboard.supervisor.routing.timers import next_due
+from callboard.supervisor.storage import snapshots
+from callboard.supervisor.storage.indexes import index_rows
+
+T = TypeVar("T")
+log = logging.getLogger("callboard")
+
+SNAPSHOT_ROWS = 32
+"""A snapshot is worth writing once it saves reading so many rows."""
+_PAUSE_AFTER_FAILURE = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class CachedConversation:
+    """A conversation in memory."""
+
+    state: State
+    rows: int
+    covered: int = 0
+    """How many of the rows its stored snapshot stands for."""
+    references: dict[str, str] = field(default_factory=dict)
+    """For each long string that the journal already has."""
+    unwritten: list[Record] = field(default_factory=list)
+    fed: int = 0
+    """How many of its events the feed and the index of pending calls have been through."""
+    is_unindexed: bool = False
+    """Whether it has changed in memory since the search index had it."""
+    listed_as: object = None
+    """Changes whenever the conversation's summary is worth writing again."""
+
+
+class HeldFrame(NamedTuple):
+    peer: Peer
+    frame: Value
+    urgent: bool
+    conversation: str | None
+
+
+LoadWaiter = tuple[Callable[[CachedConversation], None], Callable[[StoreError], None]]
+
+
+class ConversationCache:
+    def __init__(
+        self,
+        journal: Journal,
+        thread: Executor,
+        *,
+        on_load: Callable[[CachedConversation], None] = lambda _: None,
+        on_flush: Callable[[CachedConversation], None] = lambda _: None,
+        on_failure: Callable[[StoreError, list[HeldFrame]], None] = lambda *_: None,
+        on_bug: Callable[[CachedConversation, Exception], None] | None = None,
+        on_set_aside: Callable[[str, StoreError, list[HeldFrame]], None] = lambda *_: None,
+        is_read_only: bool = False,
+    ) -> None:
+        self.conversations: dict[str, CachedConversation] = {}
+        self.journal = journal
+        self.bug: BaseException | None = None
+        """An error outside the work for any one conversation. The shard must restart after one."""
+        self.refused: dict[str, StoreError] = {}
+        """The conversations that are not to be loaded for now."""
+        self.resets = 0
+        """How often all of memory was dropped. What was read before a reset must not be used after it."""
+        # One thread, so that a read always sees the writes that were started before it.
+        self._thread = thread
+        self._is_read_only = is_read_only
+        self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
+        self._on_bug, self._on_set_aside = on_bug, on_set_aside
+        self._current: str | None = None
+        """The conversation whose work is being done."""
+        self._loading: dict[str, list[LoadWaiter]] = {}
+        self._touched: dict[CachedConversation, None] = {}
+        self._writes: list[Write] = []
+        self._outbox: list[HeldFrame] = []
+        self._waiters: dict[asyncio.Future[None], str | None] = {}
+        self._work = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def blocking(self, function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+        done = asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        if self.journal.positions.stored is not None:
+            done.add_done_callback(self._notice_loss)
+        return done
+
+    def _notice_loss(self, _: object) -> None:
+        if self.journal.positions.has_lost:
+            self._work.set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            self.bug = self.bug or task.exception()
+
+    def guard(
+        self,
+        cached: CachedConversation,
+        work: Callable[[CachedConversation], object],
+        *,
+        can_go_on: bool = True,
+    ) -> None:
+        """The boundary around all work for one conversation. A bug in it goes no further.
+
+        It ends the conversation's open work. If that fails too, or it cannot go on, it is set aside.
+        """
+        id = cached.state.id
+        if self.conversations.get(id) is not cached:  # It has been set aside.
+            return
+        outer, self._current = self._current, id
+        try:
+            work(cached)
+        except Exception as bug:
+            log.exception("Conversation %r met a bug in Callboard", id)
+            try:
+                if not (self._on_bug and can_go_on):
+                    raise
+                self._on_bug(cached, bug)
+            except Exception:
+                self.set_aside(id, _because_of(id, bug))
+        finally:
+            self._current = outer
+
+    def set_aside(self, conversation: str, error: StoreError, in_commit: Iterable[HeldFrame] = ()) -> None:
+        """Drop a conversation from memory, with all that is not yet durable of it."""
+        log.error("%s", error)
+        if cached := self.conversations.pop(conversation, None):
+            self._touched.pop(cached, None)
+        self._writes = [write for write in self._writes if write.conversation != conversation]
+        unsent = [held for held in (*in_commit, *self._outbox) if held.conversation == conversation]
+        self._outbox = [held for held in self._outbox if held.conversation != conversation]
+        for waiter in [waiter for waiter, about in self._waiters.items() if about == conversation]:
+            del self._waiters[waiter]
+            waiter.set_exception(error)
+        self._on_set_aside(conversation, error, unsent)
+
+    def open(
+        self,
+        conversation: str,
+        use: Callable[[CachedConversation], None],
+        refuse: Callable[[StoreError], None],
+    ) -> None:
+        """Call `use` with the conversation: now, or once it is loaded and earlier callers have had it."""
+        if cached := self.conversations.get(conversation):
+            self._touch(cached)
+            self.guard(cached, use)
+        elif conversation in self.refused:
+            refuse(self.refused[conversation])
+        elif conversation in self._loading:
+            self._loading[conversation].append((use, refuse))
+        else:
+            self._loading[conversation] = [(use, refuse)]
+            self.spawn(self._load(conversation, self._loading[conversation]))
+
+    async def _load(self, conversation: str, waiters: list[LoadWaiter]) -> None:
+        """After a loss its waiters are no longer in `_loading`, and their frames count for nothing."""
+        try:
+            loaded = await self.blocking(snapshots.load, self.journal, conversation)
+        except Exception as failure:
+            if not isinstance(failure, StoreError):
+                log.exception("Conversation %r met a bug in Callboard", conversation)
+            error = failure if isinstance(failure, StoreError) else _because_of(conversation, failure)
+            if self._loading.get(conversation) is waiters:
+                for _, refuse in self._loading.pop(conversation):
+                    refuse(error)
+            return
+        if self._loading.get(conversation) is not waiters:
+            return
+        references = {text: reference for reference, text in loaded.texts.items()}
+        cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
+        cached.fed = len(loaded.state.events)
+        self.conversations[conversation] = cached
+        del self._loading[conversation]
+        self.snapshot(cached)
+        self._touch(cached)
+        self.guard(cached, self._on_load)
+        for use, refuse in waiters:
+            self.open(conversation, use, refuse)
+
+    async def loaded(self) -> None:
+        """Wait for the conversations that are being loaded now."""
+        loading = list(self._loading)
+        while any(conversation in self._loading for conversation in loading):
+            await asyncio.sleep(0.005)
+
+    def blank(self, conversation: str) -> CachedConversation:
+        """Stands in for a conversation that cannot be loaded, in order to erase it."""
+        return self.conversations.setdefault(conversation, CachedConversation(State(conversation), 0))
+
+    def record(self, cached: CachedConversation, record: Record) -> None:
+        apply(cached.state, record)
+        cached.unwritten.append(record)
+        self._touch(cached)
+
+    def fill(self, cached: CachedConversation, records: Iterable[Record]) -> None:
+        """A fork, whose copied events are no news to the feed."""
+        try:
+            for record in records:
+                self.record(cached, record)
+        except Exception:
+            self.take_back(cached, 0)
+            raise
+        cached.fed = len(cached.state.events)
+
+    def take_back(self, cached: CachedConversation, kept: int) -> None:
+        """Undo all but the first `kept` unwritten records. It waits for the journal, so is for bugs alone."""
+        rows: list[list[Record]] = []
+        with suppress(StoreError):
+            rows = self._thread.submit(self.journal.read, cached.state.id).result() if cached.rows else []
+        if len(rows) != cached.rows:
+            raise RuntimeError("The store has failed as well, so only a restart can restore the state.")
+        del cached.unwritten[kept:]
+        restored = replay(cached.state.id, chain(*rows, cached.unwritten))
+        for part in fields(State):  # In place, as others hold on to the state.
+            setattr(cached.state, part.name, getattr(restored, part.name))
+
+    def erase(self, cached: CachedConversation) -> None:
+        id = cached.state.id
+        self.refused.pop(id, None)
+        cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
+        cached.references, cached.unwritten, cached.fed = {}, [], 0
+        self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
+        self._touch(cached)
+
+    def write(self, write: Write) -> None:
+        """Add to the next commit."""
+        self._writes.append(write)
+        self._work.set()
+
+    def snapshot(self, cached: CachedConversation) -> bool:
+        """Says whether that was worth it. All its records must have been flushed."""
+        if cached.rows - cached.covered < SNAPSHOT_ROWS or self._is_read_only:
+            return False
+        # Where no record had a long string, the snapshot need not be searched for any.
+        refer = partial(self._refer, cached) if cached.references else None
+        try:
+            self.write(snapshots.take(cached.state, cached.rows, refer))
+        except Exception:  # The records can stand in for it.
+            log.exception("No snapshot could be made of conversation %r", cached.state.id)
+        cached.covered = cached.rows
+        return True
+
+    def _refer(self, cached: CachedConversation, text: str) -> str:
+        if not (reference := cached.references.get(text)):
+            parts = list(blobs.parts_of(text))
+            reference = cached.references[text] = blobs.Digest(parts).reference
+            self._writes += (BlobRow(cached.state.id, reference, *part) for part in enumerate(parts))
+        return reference
+
+    def _flush(self, cached: CachedConversation) -> None:
+        if cached.unwritten:
+            self._write_records(cached)
+        self._on_flush(cached)
+
+    def _write_records(self, cached: CachedConversation) -> None:
+        state, data = cached.state, RECORDS.pack(cached.unwritten, partial(self._refer, cached))
+        listed_as = (
+            state.status,
+            state.control,
+            len(state.turns),
+            len(state.endings),
+            [(tree.id, *tree.waits) for tree in state.trees],
+            len(state.timers),
+            len(state.handled),
+            is_active := state.is_active,
+            due := next_due(state),
+        )
+        summary = None if listed_as == cached.listed_as else state.summary()
+        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active))
+        self._writes += index_rows(state, cached.fed)
+        cached.fed, cached.is_unindexed = len(state.events), True
+        cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
+
+    def send(self, peer: Peer, frame: Value, *, urgent: bool = True, about: str | None = None) -> None:
+        self._outbox.append(HeldFrame(peer, frame, urgent, about or self._current))
+        self._work.set()
+
+    def _touch(self, cached: CachedConversation) -> None:
+        if not self._is_read_only:
+            self._touched[cached] = None
+            self._work.set()
+
+    def is_clean(self, cached: CachedConversation) -> bool:
+        return cached not in self._touched
+
+    def committed(self) -> "asyncio.Future[None]":
+        """Done once everything recorded so far is durable, and failed if it cannot be made so."""
+        waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = self._current
+        self._work.set()
+        return waiter
+
+    async def commit_forever(self) -> None:
+        while await self._work.wait() and not self.bug:
+            self._work.clear()
+            touched, self._touched = self._touched, {}
+            for cached in touched:
+                self.guard(cached, self._flush, can_go_on=False)
+            writes, self._writes = self._writes, []
+            outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], {}
+            try:
+                if writes:
+                    for id, error in (await self._commit(writes)).items():
+                        self.set_aside(id, error, outbox)
+                        outbox = [held for held in outbox if held.conversation != id]
+                        for waiter in [waiter for waiter, about in waiters.items() if about == id]:
+                            del waiters[waiter]
+                            waiter.set_exception(error)
+                elif self._must_confirm(outbox):
+                    await self.blocking(self.journal.confirm)
+            except Replaced:
+                raise
+            except StoreError as error:
+                # Memory is now ahead of the journal, so all of it goes, as in a crash.
+                log.error("%s", error)
+                unsent, self._outbox, self._touched, self._writes = outbox + self._outbox, [], {}, []
+                self.conversations.clear()
+                self.resets += 1
+                for waiter in waiters | self._waiters:
+                    waiter.set_exception(error)
+                self._waiters = {}
+                self._on_failure(error, unsent)
+                if isinstance(error, LostCommits):
+                    self._loading = {}
+                    await self.blocking(self.journal.resume)
+                else:
+                    await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+            else:
+                for peer, frame, urgent, _ in outbox:
+                    peer.send(frame, urgent=urgent)
+                for waiter in waiters:
+                    waiter.set_result(None)
+
+    async def _commit(self, writes: list[Write]) -> dict[str, StoreError]:
+        """Gives the conversations whose rows the store rejects. All others are committed."""
+        with suppress(Rejected):
+            await self.blocking(self._write_all, writes)
+            return {}
+        groups: dict[str | int, list[Write]] = {}
+        for number, write in sorted(enumerate(writes), key=lambda pair: pair[1].conversation is not None):
+            groups.setdefault(write.conversation or number, []).append(write)
+        rejected: dict[str, StoreError] = {}
+        for owner, group in groups.items():
+            try:
+                await self.blocking(self._write_all, group)
+            except Rejected as error:
+                if isinstance(owner, str):
+                    rejected[owner] = StoreError(
+                        f"The newest step of conversation {owner!r} is lost. {error}"
+                    )
+                else:
+                    log.error("%s", error)
+        return rejected
+
+    def _write_all(self, writes: list[Write]) -> None:
+        try:
+            self.journal.write(writes)
+        except StoreError:
+            raise
+        except Exception as bug:
+            log.exception("A commit met a bug in Callboard")
+            raise Rejected(f"Its commit met {described(bug)}") from None
+
+    def _must_confirm(self, outbox: list[HeldFrame]) -> bool:
+        """An answer from memory, as to a message that is sent again, holds only if the store agrees."""
+        positions = self.journal.positions
+        return positions.stored is not None and (
+            positions.has_lost
+            or any(
+                isinstance(frame, Accepted) or (isinstance(frame, CallerResponse) and not frame.problem)
+                for _, frame, _, _ in outbox
+            )
+        )
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.blocking(self.journal.close)
+        self._thread.shutdown(wait=False)
+
+
+def _because_of(conversation: str, bug: Exception) -> StoreError:
+    return Damaged(f"Conversation {conversation!r} met {described(bug)}")

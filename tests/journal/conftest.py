@@ -1,0 +1,34 @@
+import pytest
+from postgres_server import Postgres
+
+from callboard.journal.base import Claimant
+from callboard.journal.store import Store
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """In place of the usual file, each database in turn."""
+    if request.param == "sqlite":
+        return str(tmp_path / "store.db")
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def claim(store):
+    """Opens the journal as one life of a shard."""
+    opened = []
+
+    def open_as(run="run", shard=0, attempt=0, *, take_over=True, team="desk", **terms):
+        opened.append(Store.locate(store, team).open())
+        opened[-1].claim(Claimant(shard=shard, run=run, attempt=attempt), take_over=take_over, **terms)
+        return opened[-1]
+
+    yield open_as
+    for journal in opened:
+        journal.close()
