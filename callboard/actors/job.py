@@ -15,7 +15,7 @@ from callboard.actors.tools import built_in
 from callboard.actors.user_code import consult, describe, guard
 from callboard.messages import exact_json
 from callboard.messages.blobs import Held
-from callboard.messages.bounds import NO_TOOLS
+from callboard.messages.bounds import NO_TOOLS, decode_data
 from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Answer, AssignmentBody, Envelope, Outcome
 from callboard.messages.errors import Problem, TurnFailed
@@ -35,7 +35,7 @@ from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 from callboard.team.agent import check_tool_names, without_tools
-from callboard.team.context import Context
+from callboard.team.context import Context, ReadOnlyData
 from callboard.team.edges import Edge
 from callboard.team.model import Model
 from callboard.team.tools import Tool
@@ -259,7 +259,7 @@ class JobContext:
             key=key,
             transcript=tuple(self.session.transcript),
             input=exact_json.loads(self.session.input) if self.session.input else None,
-            data={name: exact_json.loads(value) for name, value in self.data.items()},
+            data=ReadOnlyData(decode_data(self.data)),
             resources=self.replica.resources,
             _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
             _timers=self.timers,

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json
-
-from callboard.messages import exact_json
 from callboard.messages.errors import Busy, InvalidInput
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
-from callboard.messages.typed.carrying import as_json
-from callboard.messages.values import well_formed, well_formed_json
+from callboard.messages.typed import data_values
+from callboard.messages.values import well_formed
 
 ID_CHARACTERS = 200
 MESSAGE_CHARACTERS = 1_000_000
@@ -97,21 +95,20 @@ def size_of(data: Data) -> int:
     return sum(len(key) + len(value) for key, value in data.items())
 
 
-def data_value(value: object) -> str:
-    if exact_json.has_number(value):
-        return as_json(value, separators=(",", ":"))
-    return to_json(well_formed_json(value)).decode()
-
-
 def encode_data(values: Mapping[str, object], limit: int = DATA_CHARACTERS) -> Data:
-    """Write each value as JSON, or say which one cannot be."""
+    """Write each value as text, or say which one cannot be."""
     if not isinstance(values, Mapping):
         raise InvalidInput(f"A conversation's data is a mapping, not {type(values).__name__}.")
     data = {}
     for key, value in values.items():
+        check_id("data", key)
         try:
-            data[check_id("data", key)] = data_value(value)
-        except (PydanticSerializationError, RecursionError) as error:
+            data[key] = data_values.dumps(value)
+        except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInput(f"data[{key!r}] cannot be stored as JSON: {error}") from None
     check_size("The conversation's data", size_of(data), limit)
     return data
+
+
+def decode_data(data: Data) -> dict[str, Any]:
+    return {key: data_values.loads(text) for key, text in data.items()}

@@ -6,12 +6,13 @@ from contextlib import aclosing
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from callboard.messages import bounds, exact_json
+from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.model_calls import RecordedCall
 from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.typed.data_values import as_plain_json
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.asking import Asker
@@ -234,7 +235,7 @@ class Conversation:
         return await fetch_calls(self, start, limit)
 
     async def data(self) -> dict[str, Any]:
-        return _values(await self.ask(q.GetData()))
+        return bounds.decode_data(await self.ask(q.GetData()))
 
     async def delivery(self, envelope: str) -> Delivery:
         """What a transfer carried and what it left behind. Its event has the envelope's id."""
@@ -246,7 +247,7 @@ class Conversation:
         return {
             **whole.summary.model_dump(mode="json"),
             "transcript": [entry.model_dump(mode="json", exclude_none=True) for entry in whole.transcript],
-            "data": _values(whole.data),
+            "data": {key: as_plain_json(text) for key, text in whole.data.items()},
             "events": [
                 one.model_dump(mode="json", exclude_none=True, exclude={"exact_output"})
                 for one in whole.events
@@ -317,10 +318,6 @@ class Conversation:
 
     def _typed(self, event: Event) -> Event:
         return with_typed_output(event, self._team, self.id)
-
-
-def _values(data: Mapping[str, str]) -> dict[str, Any]:
-    return {key: exact_json.loads(value) for key, value in data.items()}
 
 
 async def _send(message: str, options: Sending) -> q.Send:

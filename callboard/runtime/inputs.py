@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from typing import Any, get_args
 
 from pydantic_core import from_json
@@ -14,6 +14,7 @@ from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.carrying import as_json
 from callboard.messages.typed.exact_form import exact_form
+from callboard.messages.typed.fields import fields_of, has_fields
 from callboard.messages.usage import Grouping
 from callboard.messages.values import new_id, well_formed, well_formed_json
 from callboard.team.names import LONGEST_NAME, TOOL_NAME
@@ -172,6 +173,18 @@ def _attachment(given: Attachable) -> Attachment:
         ) from None
 
 
+def _refuse_zones(value: object) -> None:
+    if isinstance(value, datetime) and value.tzinfo and value.utcoffset() != value.tzinfo.utcoffset(None):
+        raise InvalidInput(
+            f"Edited arguments are JSON, in which {value} would lose its zone {value.tzinfo}. "
+            "If its offset will do, pass its isoformat()."
+        )
+    parts = fields_of(value) if has_fields(value) else value
+    parts = [*parts.values()] if isinstance(parts, Mapping) else parts
+    for part in parts if isinstance(parts, list | tuple | set | frozenset) else ():
+        _refuse_zones(part)
+
+
 def _checked_object(text: str) -> str:
     """Kept as it is, since parsing would round a long decimal."""
     bounds.check_size("The arguments", len(text), bounds.DATA_CHARACTERS)
@@ -199,8 +212,9 @@ def decision(
             raise InvalidInput(
                 "Edited arguments are a mapping of all the tool's arguments, and go with approve=True."
             )
-        plain = {name: exact_json.loads(value) for name, value in bounds.encode_data(arguments).items()}
-        edited = exact_json.dumps(plain, sort_keys=True)
+        text = _as_json("The edited arguments", dict(arguments), bounds.DATA_CHARACTERS)
+        edited = exact_json.dumps(exact_json.loads(text), sort_keys=True)
+        _refuse_zones(arguments)
     bounds.check_size("The reason", len(reason or ""), bounds.MESSAGE_CHARACTERS)
     return Decide(
         approval=bounds.check_id("approval", id),

@@ -13,6 +13,18 @@ from callboard.messages.transcript import Entry
 from callboard.team.names import suggestion
 
 
+class ReadOnlyData(dict[str, Any]):
+    """`ctx.data` outside a tool, where a write would be lost. A dict, so that `json.dumps` takes it."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("Only a tool can write to ctx.data.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # A copy may be changed.
+
+
 @dataclass(kw_only=True)
 class Context:
     """Passed to tools that ask for it, and to instructions, conditions, guardrails and hooks."""
@@ -30,7 +42,7 @@ class Context:
     input: Any = None
     """The typed input of the transfer that brought this agent into the turn, as JSON data."""
     data: dict[str, Any] = field(default_factory=dict)
-    """The conversation's data. A tool's writes are stored with its result; others' are discarded."""
+    """The conversation's data. Only a tool can write to it. Its writes are stored with its result."""
     resources: Mapping[str, Any] = field(default_factory=dict)
 
     _targets: Sequence[str] = field(default=(), repr=False)

@@ -1,6 +1,7 @@
 """Calls and workers that change ctx.data at once lose nothing, or else the later one is told."""
 
 import asyncio
+from decimal import Decimal
 
 import pytest
 from helpers import echo
@@ -15,7 +16,7 @@ def editor(calls):
     gate = asyncio.Barrier(calls)
 
     async def edit(ctx: Context, line: str) -> str:
-        exec(line, {"data": ctx.data})
+        exec(line, {"data": ctx.data, "Decimal": Decimal})
         await gate.wait()
         return "Edited."
 
@@ -40,6 +41,9 @@ async def run_at_once(start, before, *lines):
         ),
         ({"a": [1, 2]}, ["data['a'].remove(1)", "data['a'] += [3]"], {"a": [2, 3]}),
         ({"a": [{}, {}]}, ["data['a'][0]['x'] = 1", "data['a'][1]['y'] = 2"], {"a": [{"x": 1}, {"y": 2}]}),
+        ({}, [f"data.setdefault('a', set()).add({n})" for n in (1, 2)], {"a": {1, 2}}),
+        ({"a": {1, 2}}, ["data['a'].remove(1)", "data['a'].add('x')"], {"a": {2, "x"}}),
+        ({"a": {1: 1}}, ["data['a'][2] = Decimal(2)", "data['a']['2'] = ()"], {"a": {1: 1, 2: 2, "2": ()}}),
         ({"a": 1}, ["data['b'] = 7", "data['b'] = 7", "del data['a']"], {"b": 7}),
     ],
 )
@@ -99,3 +103,16 @@ async def test_a_workflow_is_told_of_a_collision(start):
         )
 
     assert (await (await start(flow)).conversation().send("Go")).text == "1"
+
+
+@pytest.mark.parametrize(
+    ("before", "lines"),
+    [
+        ({"a": Decimal(1)}, ["data['a'] += 1"] * 2),
+        ({"a": ()}, ["data['a'] += (1,)"] * 2),
+        ({}, ["data.setdefault('a', set()).add('x')", "data.setdefault('a', {})['x'] = 1"]),
+    ],
+)
+async def test_changes_to_values_that_json_lacks_collide_too(start, before, lines):
+    _, results = await run_at_once(start, before, *lines)
+    assert sorted(result.outcome for result in results) == ["error", "ok"]

@@ -15,7 +15,8 @@ from callboard.actors import prompts
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.session.changes import Resolved
 from callboard.actors.tools.attachments import put_back
-from callboard.messages import bounds, exact_json
+from callboard.messages import bounds
+from callboard.messages.bounds import decode_data
 from callboard.messages.errors import TeamError, ToolFailed, WorkerFailed
 from callboard.messages.transcript import Entry
 from callboard.messages.typed.carrying import adapter_of, as_json, parse, read
@@ -130,7 +131,7 @@ class RunContext(WorkflowContext):
 
     @property
     def data(self) -> Mapping[str, Any]:
-        return MappingProxyType({key: exact_json.loads(value) for key, value in self._run.data().items()})
+        return MappingProxyType(decode_data(self._run.data()))
 
     def _failed(self, result: Resolved, error: Exception) -> Exception:
         # A retry neither asks a person a second time, nor runs a tool that has done its work.

@@ -18,6 +18,7 @@ from callboard.actors.tools.results import as_text, listed
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, DataWrite
+from callboard.messages.typed import data_values
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import exact_form, form_of_data, is_json_data
 from callboard.messages.values import well_formed
@@ -160,7 +161,7 @@ def write_of(call: str, before: Data, data: Mapping[str, Any]) -> DataWrite | No
     read = {*data.read} if isinstance(data, WatchedData) else {*before}
     # Parallel writes may together have passed the limit. That is no fault of a tool that adds nothing.
     after = bounds.encode_data(data, max(bounds.DATA_CHARACTERS, bounds.size_of(before)))
-    if not (keys := {key for key in before | after if before.get(key) != after.get(key)}):
+    if not (keys := {key for key in before | after if _has_changed(before.get(key), after.get(key))}):
         return None
     return DataWrite(
         call=call,
@@ -169,3 +170,10 @@ def write_of(call: str, before: Data, data: Mapping[str, Any]) -> DataWrite | No
         erased=tuple(sorted(keys - after.keys())),
         read=tuple(keys & read),
     )
+
+
+def _has_changed(before: str | None, after: str | None) -> bool:
+    """An object whose class is missing here, or has been edited, reads back in another form, untouched."""
+    if before is None or before == after or data_values.TAG not in before:
+        return before != after
+    return data_values.dumps(data_values.loads(before)) != after

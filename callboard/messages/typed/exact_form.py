@@ -107,7 +107,9 @@ class Writer:
     def known(self, value: Any) -> list[Any] | None:
         kind = type(value)
         if kind in COLLECTIONS.values():
-            return [kind.__name__, [self.write(item) for item in value]]
+            items = [self.write(item) for item in value]
+            # A set's order differs between processes.
+            return [kind.__name__, sorted(items, key=json.dumps) if kind in (set, frozenset) else items]
         if kind in MAPPINGS.values() or kind is defaultdict:
             pairs = [[self.write(key), self.write(item)] for key, item in value.items()]
             return ["dict" if kind is defaultdict else kind.__name__, pairs]

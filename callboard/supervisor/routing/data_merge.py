@@ -7,6 +7,7 @@ from callboard.journal import records as r
 from callboard.messages import exact_json
 from callboard.messages.envelopes import Envelope, MergeBody
 from callboard.messages.steps import Data, DataWrite
+from callboard.messages.typed.data_values import TAG
 from callboard.messages.typed.editing import is_same
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
@@ -60,13 +61,15 @@ def _merge_key(key: str, wanted: DataWrite, present: Data) -> str | None:
 def _merge(base: Any, ours: Any, theirs: Any) -> Any:
     if _is_same(ours, base) or _is_same(theirs, base):
         return theirs if _is_same(ours, base) else ours
+    if len({TAG in one for one in (ours, theirs) if isinstance(one, dict)}) > 1:  # A set and a dict.
+        raise _Collision
     for kind, merge in ((dict, _merge_dicts), (list, _merge_lists)):
         start = kind() if base is _ABSENT or base is None else base
         if all(isinstance(one, kind) for one in (start, ours, theirs)):
             return merge(start, ours, theirs)
-    # Two calls that each add one to a count, or a word to a text, agree, and one change would be lost.
+    # Two calls that each add to a count, a text or a tagged value agree, and one change would be lost.
     is_addition = type(ours) in (int, float, exact_json.Number) or (
-        isinstance(ours, str) and isinstance(base, str) and base != "" and ours.startswith(base)
+        isinstance(ours, str) and ours.startswith((TAG, base) if isinstance(base, str) and base else TAG)
     )
     if is_addition or not _is_same(ours, theirs):
         raise _Collision

@@ -9,8 +9,8 @@ import pytest
 from later_kit import at_rest
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
-from callboard import Agent, ToolCall, tool, workflow
-from callboard.testing import Call, call
+from callboard import Agent, InvalidInput, ToolCall, tool, workflow
+from callboard.testing import Call, call, script
 
 
 class Purchase(BaseModel):
@@ -125,3 +125,15 @@ async def test_a_models_long_decimal_is_exact_in_a_nested_argument_a_typed_input
     chat = (await start(Agent("a", tools=[pay], workers=["check"], output=Payment), check)).conversation()
     got.append((await chat.send("Pay")).output.amount)
     assert got == [Decimal(digits)] * 3
+
+
+@pytest.mark.parametrize(
+    ("value", "why"),
+    [(SecretStr("x"), "asterisks"), ([datetime(2027, 3, 25, tzinfo=ZoneInfo("Europe/Berlin"))], "its zone")],
+)
+async def test_an_edit_that_json_would_change_is_refused(start, value, why):
+    act = tool(lambda what: None, name="act", approval=True)
+    chat = (await start(Agent("a", tools=[act]), play=script(a=[call("act", what=1)]))).conversation()
+    (approval,) = (await chat.send("Go")).approvals
+    with pytest.raises(InvalidInput, match=why):
+        await chat.decide(approval.id, approve=True, arguments={"what": value})
