@@ -1,7 +1,9 @@
 """Putting what arrives through an agent's input guardrails, and reporting what they change."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
@@ -10,9 +12,12 @@ from callboard.messages import cleaning
 from callboard.messages.envelopes import Envelope, MessageBody, ResolutionBody, VerdictBody
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Screened, Warned
-from callboard.messages.transcript import Entry
+from callboard.messages.text_files import TextFile
+from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.values import well_formed
 from callboard.team.context import Context
+
+Judge = Callable[[str], Awaitable[str]]
 
 _LEFT_OUT = Warned(
     outcome="hidden",
@@ -105,12 +110,13 @@ async def screen_entries(
             passed.append(entry)
             continue
         try:
-            text = await _judge(job, entry.id, entry.text, ctx, is_overtaken=is_overtaken)
+            judge = partial(_judge, job, entry.id, ctx=ctx, is_overtaken=is_overtaken)
+            screened = await _screened(entry, judge)
         except Blocked as block:
             changed[entry.id], blocked = "", block if is_message else blocked
             continue
-        if text != entry.text:  # The rewrite stands for it in this session, and in all that it passes on.
-            (rewrite,) = cleaning.seal([entry], [entry.with_text(text)])
+        if screened != entry:  # The rewrite stands for it in this session, and in all that it passes on.
+            (rewrite,) = cleaning.seal([entry], [screened])
             changed[entry.id] = job.keep(rewrite)
             entry = rewrite
         passed.append(entry)
@@ -118,3 +124,38 @@ async def screen_entries(
         job.unsaved.barred += changed
         job.report(Screened(envelope=envelope.id, entries=changed))
     return passed, blocked
+
+
+async def _screened(entry: Entry, judge: Judge) -> Entry:
+    """All that a model would read of it. Raises `Blocked` for its text, or for that of an attached file."""
+    entry = entry.with_text(await judge(entry.text))
+    if not entry.attachments and not entry.citations:
+        return entry
+    files = [await _screened_file(file, judge) for file in entry.attachments]
+    citations = []
+    for cited in entry.citations:
+        words = " ".join(
+            filter(None, (cited.title, cited.filename, cited.url, cited.file_id, cited.container_id))
+        )
+        citations += [cited] if await _label(words, judge) == words else []
+    return entry.model_copy(update={"attachments": tuple(files), "citations": tuple(citations)})
+
+
+async def _screened_file(attachment: Attachment, judge: Judge) -> Attachment:
+    changed = {}
+    if file := TextFile.at(attachment.url):
+        text = well_formed(file.text)
+        if (passed := await judge(text)) != text:
+            changed["url"] = file.url_with(passed)
+    if name := attachment.filename:
+        # Some vendors tell a file's type by the ending of its name.
+        changed["filename"] = await _label(name, judge) or "file" + "".join(re.findall(r"\.\w{1,5}$", name))
+    return attachment.model_copy(update=changed)
+
+
+async def _label(text: str, judge: Judge) -> str:
+    """Empty if it is blocked. That costs no message, as a rule for messages may well refuse a bare name."""
+    try:
+        return await judge(text)
+    except Blocked:
+        return ""

@@ -1,6 +1,5 @@
 """The ready-made filters, which users import from `callboard.filters`."""
 
-import base64
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,12 +7,12 @@ from typing import Any
 
 from callboard.messages import exact_json
 from callboard.messages.errors import TeamError
+from callboard.messages.text_files import TextFile
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
 
 Filter = Callable[[tuple[Entry, ...]], Iterable[Entry] | Awaitable[Iterable[Entry]]]
 
-_TEXT_FILE = re.compile(r"data:(text/[^;,]*|application/(json|xml|yaml)|message/rfc822)(;[^;,]*)*?;base64,")
 _NESTER = "callboard"
 _NEST_HEADING = "The conversation so far:\n"
 
@@ -123,18 +122,9 @@ class Redact:
         labels = {name: getattr(reference, name, None) for name in ("filename", "title", "url")}
         # A `data:` URL is the file itself. A stray match would corrupt any but a text.
         changed = {name: self.text(text) for name, text in labels.items() if text and text[:5] != "data:"}
-        if found := _TEXT_FILE.match(labels["url"] or ""):
-            changed["url"] = found[0] + self._file(found.string[found.end() :])
+        if (file := TextFile.at(labels["url"])) and (text := self.text(file.text)) != file.text:
+            changed["url"] = file.url_with(text)
         return reference.model_copy(update=changed)
-
-    def _file(self, encoded: str) -> str:
-        text = base64.b64decode(encoded).decode(errors="surrogateescape")
-        redacted = self.text(text)
-        return (
-            encoded
-            if redacted == text
-            else base64.b64encode(redacted.encode(errors="surrogateescape")).decode()
-        )
 
     def __repr__(self) -> str:
         # Without the pattern, which may be the secret itself.
