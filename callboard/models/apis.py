@@ -19,7 +19,9 @@ class Sdk:
     """A vendor's own client, and the settings that it reads."""
 
     name: VendorName
-    """Of the vendor, its package, and the folder here that has its `sdk.py`."""
+    """Of the vendor and its package."""
+    client: str
+    """The package's asynchronous client class."""
     url: str
     url_variable: str
     key_variable: str
@@ -43,8 +45,15 @@ class ApiSpec:
     user_speaks_first: bool = False
 
 
-_OPENAI = Sdk("openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
-_ANTHROPIC = Sdk("anthropic", "https://api.anthropic.com", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "/v1")
+_OPENAI = Sdk("openai", "AsyncOpenAI", "https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
+_ANTHROPIC = Sdk(
+    "anthropic",
+    "AsyncAnthropic",
+    "https://api.anthropic.com",
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_API_KEY",
+    "/v1",
+)
 
 APIS: Mapping[Api, ApiSpec] = {
     "responses": ApiSpec(

@@ -4,11 +4,12 @@ import asyncio
 import logging
 from dataclasses import replace
 
+import openai  # noqa: F401 (a spare process imports it ahead of its first call)
+
 from callboard.messages.usage import Usage
 from callboard.models.call import RetryingCall
 from callboard.models.diagnosis import explain
 from callboard.models.failures import OUTAGES, AttemptFailed
-from callboard.models.openai import sdk  # noqa: F401 (a spare process imports it ahead of its first call)
 from callboard.models.transport.address import Address, address_of
 from callboard.models.transport.endpoint import EndpointClient
 from callboard.models.view import Completion, Limiter, Listener, ModelError, Prompt

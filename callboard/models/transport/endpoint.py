@@ -1,7 +1,6 @@
-"""HTTP to one server, through its vendor's SDK. Whatever goes wrong comes out as `AttemptFailed`."""
+"""HTTP to one model server. Whatever goes wrong comes out as `AttemptFailed`."""
 
 import asyncio
-import importlib
 import inspect
 import random
 from collections.abc import AsyncIterator
@@ -15,7 +14,7 @@ from callboard.models.failures import AttemptFailed, Kind, json_or_text, reporte
 from callboard.models.stream_reader import StreamReader
 from callboard.models.transport.address import Address
 from callboard.models.transport.encoding import EventSplitter, Json, JsonBody
-from callboard.models.transport.http import Route, Sender
+from callboard.models.transport.http import Route, Sender, sdk_headers
 from callboard.models.transport.pacing import ReadPacer
 from callboard.models.vendors import Vendor
 from callboard.team.model import Model, Retries, is_header_value
@@ -49,22 +48,19 @@ class EndpointClient:
         self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
         self._sender = Sender(address.site)
         self._pacer = ReadPacer()
-        self._sdk: Any = None
+        self._sdk_headers: dict[str, str] = {}
         self._routes: dict[tuple[str, str, float, bool], Route] = {}
 
     def vendor(self, model: Model) -> Vendor:
         return self.dialects.get(model.name, self.address.site.vendor)
 
     async def ready(self) -> None:
-        """Wait for the SDK, and spread a burst of requests over several passes of the event loop.
+        """Wait for the SDK's headers, and spread a burst of requests over several passes of the event loop.
 
         Thousands started in one pass would stall the loop for seconds, and their connections time out.
         """
-        if self._sdk is None:
-            site = self.address.site
-            # The import takes seconds, in which the replica must go on answering its heartbeat.
-            module = await asyncio.to_thread(importlib.import_module, f"callboard.models.{site.sdk.name}.sdk")
-            self._sdk = self._sdk or module.client(site.url, self._sender)
+        if not self._sdk_headers:  # On a thread, since the replica must go on answering its heartbeat.
+            self._sdk_headers = await asyncio.to_thread(sdk_headers, self.address.site)
         await self._starts.acquire()
         asyncio.get_running_loop().call_soon(self._starts.release)
 
@@ -96,12 +92,12 @@ class EndpointClient:
         return content
 
     async def close(self) -> None:
-        await self._sender.aclose()
+        await self._sender.close()
 
     def _route(self, path: str, model: Model) -> Route:
         patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
         timeout = aiohttp.ClientTimeout(connect=patience, sock_read=model.timeout)
-        return Route(self.address.url_of(path, model.name), timeout)
+        return Route.to(self.address.url_of(path, model.name), timeout)
 
     @asynccontextmanager
     async def _response(
@@ -109,15 +105,15 @@ class EndpointClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One with a good status. However the block ends, the response is closed."""
         token = await _token(model) if model.token_provider else None
-        headers = self.address.headers(token)
+        headers = self._sdk_headers | self.address.headers(token)
+        if body is None:
+            del headers["content-type"]
         headers["x-callboard-agent"] = quote(agent, safe="", errors="replace")
         if key:
             headers["idempotency-key"] = key
         response = None
         try:
-            response = await self._sender.open(
-                self._sdk, route, headers, None if body is None else JsonBody.of(body)
-            )
+            response = await self._sender.open(route, headers, None if body is None else JsonBody.of(body))
             self.has_answered = True
             if response.status >= 300:
                 raise reported(await _error_body(response), response.status).heed(response.headers)
@@ -184,21 +180,18 @@ def _not_a_stream(body: Any) -> AttemptFailed:
 
 
 def _lost(error: Exception, model: Model, otherwise: Kind) -> Exception:
-    """The failure for one of aiohttp's errors, which an SDK may have wrapped. Any other error is a bug."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, aiohttp.ClientError):
-        cause = cause.__cause__
-    match cause:
-        case None:
-            return error
+    """The failure for one of aiohttp's errors. Any other error is a bug."""
+    match error:
         case aiohttp.ClientConnectorError():
-            return AttemptFailed(Kind.UNREACHABLE, str(cause.os_error))
+            return AttemptFailed(Kind.UNREACHABLE, str(error.os_error))
         case aiohttp.ConnectionTimeoutError():
             return AttemptFailed(Kind.NO_ANSWER, "connecting timed out")
         case aiohttp.SocketTimeoutError():
             return AttemptFailed(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
+        case aiohttp.ClientError():
+            return AttemptFailed(otherwise, f"the connection was lost: {type(error).__name__}")
         case _:
-            return AttemptFailed(otherwise, f"the connection was lost: {type(cause).__name__}")
+            return error
 
 
 def slows_everyone(failure: AttemptFailed, model: Model) -> bool:

@@ -1,11 +1,10 @@
-"""Requests on aiohttp. A vendor's SDK makes the first of each kind, and later ones are modelled on it.
+"""Requests on aiohttp, with the headers that the vendor's client would send.
 
 No cookie is kept, and no redirect followed: that would carry a conversation to a host never named.
 """
 
-from contextvars import ContextVar
+import importlib
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import aiohttp
 import httpx2
@@ -19,100 +18,59 @@ _KEEP_ALIVE_SECONDS = 15
 _FOR_ANY_SERVER = ("accept", "content-type", "user-agent", "anthropic-version")
 
 
-@dataclass(slots=True, repr=False)
+@dataclass(frozen=True, slots=True, repr=False)
 class Route:
-    """A kind of request, and what the SDK made of the first one. Keep it, and use it again."""
-
-    url: str
+    url: URL
     timeout: aiohttp.ClientTimeout
-    prepared: tuple[URL, dict[str, str]] | None = None
+
+    @classmethod
+    def to(cls, url: str, timeout: aiohttp.ClientTimeout) -> "Route":
+        # yarl's own quoting would undo some escapes, which spoils a signed query.
+        return cls(URL(str(httpx2.URL(url)), encoded=True), timeout)
 
 
-@dataclass(slots=True, repr=False)
-class _Transit:
-    route: Route
-    headers: dict[str, str]
-    body: JsonBody | None
-    response: aiohttp.ClientResponse | None = None
+def sdk_headers(site: Site) -> dict[str, str]:
+    """The vendor's default headers that this site may see. Blocks, since importing an SDK takes seconds."""
+    client = getattr(importlib.import_module(site.sdk.name), site.sdk.client)(
+        api_key="unused",  # Each request brings its own credentials.
+        base_url=site.url,
+        http_client=httpx2.AsyncClient(transport=httpx2.AsyncBaseTransport()),  # It sends nothing.
+    )
+    # The platform's headers describe this machine.
+    withheld = {name.lower() for name in (*client.auth_headers, *client.platform_headers())}
+    return {
+        name: value
+        for name, value in ((name.lower(), value) for name, value in client.default_headers.items())
+        if isinstance(value, str)
+        and (name in _FOR_ANY_SERVER or (site.gets_account_headers and name not in withheld))
+    }
 
 
-_TRANSIT: ContextVar[_Transit] = ContextVar("transit")
-"""Goes around the SDK, which would copy or convert all of it."""
-
-
-class SdkClient:
-    """Mixed into an SDK's client."""
-
-    stream_class: ClassVar[type]
-
-    def platform_headers(self) -> dict[str, str]:
-        """None, as they describe this machine."""
-        return {}
-
-
-class Sender(httpx2.AsyncClient):
-    """An SDK's `http_client`."""
-
+class Sender:
     def __init__(self, site: Site) -> None:
-        super().__init__(transport=httpx2.AsyncBaseTransport())
-        self._site = site
         # Loading the trusted certificates takes 50 ms, and plain HTTP needs none.
         trust = httpx2.create_ssl_context() if site.url.startswith("https:") else True
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=trust),
             cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"accept-encoding": "identity"},  # Compression holds back a stream's events.
             proxy=site.proxy(),  # Not `trust_env`, which would also send the passwords in ~/.netrc.
         )
 
     async def open(
-        self, sdk: Any, route: Route, headers: dict[str, str], body: JsonBody | None
-    ) -> aiohttp.ClientResponse:
-        """POST the body, or GET. Gives the response unread, whatever its status. Release it."""
-        if route.prepared:
-            return await self._request(route, headers, body)
-        token = _TRANSIT.set(transit := _Transit(route, headers, body))
-        try:
-            # With this `cast_to` and `stream`, the SDK leaves the response alone.
-            unread = {"cast_to": httpx2.Response, "stream": True, "stream_cls": sdk.stream_class}
-            await (sdk.post if body else sdk.get)(route.url, **unread)
-            assert transit.response
-            return transit.response
-        finally:
-            _TRANSIT.reset(token)
-            transit.body = transit.response = None  # A new connection keeps this context while it lasts.
-
-    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        transit = _TRANSIT.get()
-        transit.route.prepared = self._prepare(request)
-        transit.response = await self._request(transit.route, transit.headers, transit.body)
-        # The caller judges the true status, and reads the body.
-        return httpx2.Response(200, request=request, stream=httpx2.AsyncByteStream())
-
-    async def _request(
         self, route: Route, headers: dict[str, str], body: JsonBody | None
     ) -> aiohttp.ClientResponse:
-        assert route.prepared
-        url, headers = route.prepared[0], route.prepared[1] | headers
+        """POST the body, or GET. Gives the response unread, whatever its status. Release it."""
         if body and body.long_strings:
-            headers["content-length"] = str(await body.length())
+            headers = headers | {"content-length": str(await body.length())}
         return await self._session.request(
             "POST" if body else "GET",
-            url,
+            route.url,
             headers=headers,
             data=body and (body.chunks() if body.long_strings else body.pieces[0]),
             timeout=route.timeout,
             allow_redirects=False,
         )
 
-    async def aclose(self) -> None:
+    async def close(self) -> None:
         await self._session.close()
-
-    def _prepare(self, request: httpx2.Request) -> tuple[URL, dict[str, str]]:
-        headers = {
-            name: value
-            for name, value in request.headers.items()
-            if name in _FOR_ANY_SERVER
-            or (self._site.gets_account_headers and name not in ("authorization", "content-length"))
-        }
-        headers["accept-encoding"] = "identity"  # Compression holds back a stream's events.
-        return URL(str(request.url), encoded=True), headers
