@@ -270,7 +270,7 @@ class JobContext:
         agent, tools = self.agent, list(self.agent.tools)
         if agent.tool_sources:
             for server in agent.tool_sources:
-                tools += await self.replica.mcp_tools(server)
+                tools += await self.replica.mcp_tools(server, (self.conversation, self.frame.owner))
             check_tool_names(agent, tools)
         toolset: Toolset = {tool.name: tool for tool in tools}
         for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):

@@ -20,7 +20,7 @@ from callboard.team.tools import Tool
 from callboard.telemetry.switch import open_tracer
 
 if TYPE_CHECKING:
-    from callboard.actors.tools.mcp.client import MCPClient
+    from callboard.actors.tools.mcp.sessions import MCPSessions, User
 
 log = logging.getLogger("callboard")
 
@@ -62,17 +62,17 @@ class ReplicaContext:
         self.requests = Requests()
         self.blobs = BlobClient(self.requests.ask)
         self.tracer = open_tracer()
-        self._mcp_clients: dict[MCPServer, MCPClient] = {}
+        self._mcp_clients: dict[MCPServer, MCPSessions] = {}
         self._exits = contextlib.AsyncExitStack()
 
-    async def mcp_tools(self, server: MCPServer) -> Sequence[Tool[..., Any]]:
+    async def mcp_tools(self, server: MCPServer, user: "User") -> Sequence[Tool[..., Any]]:
         if server not in self._mcp_clients:
             # The import takes a second, in which the replica must go on answering its heartbeat.
-            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp.client")
+            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp.sessions")
             if server not in self._mcp_clients:
-                client = self._mcp_clients[server] = module.MCPClient(server)
+                client = self._mcp_clients[server] = module.MCPSessions(server)
                 self._exits.push_async_callback(client.close)
-        return await self._mcp_clients[server].tools()
+        return await self._mcp_clients[server].tools(user)
 
     async def open(self) -> None:
         if self.tracer:

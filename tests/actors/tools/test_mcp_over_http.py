@@ -1,5 +1,6 @@
 """What servers and gateways do over HTTP that the SDK's own server does not."""
 
+import asyncio
 import base64
 import gzip
 import json
@@ -11,9 +12,10 @@ from threading import Thread
 from uuid import uuid4
 
 import pytest
-from helpers import collect
+from helpers import collect, until
 
 from callboard import Agent, MCPServer
+from callboard.actors.tools.mcp import sessions
 from callboard.testing.answers import Call
 
 FOUND = '{"content": [{"type": "text", "text": "Found."}]}'
@@ -42,6 +44,8 @@ class Server(ThreadingHTTPServer):
         self.result = FOUND
         self.deliver = as_event
         self.calls = []
+        self.callers = []
+        self.ended = []
 
     def answer(self, request, session):
         given = request.get("params", {})
@@ -62,6 +66,7 @@ class Server(ThreadingHTTPServer):
             listed = self.pages.get(given.get("cursor"))
             return 200, JSON, message(json.dumps(listed)) if listed else error(-32602)
         self.calls.append(given.get("arguments"))
+        self.callers.append(session)
         return self.deliver(message(self.result))
 
 
@@ -79,7 +84,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_error(405)
 
-    do_DELETE = do_GET
+    def do_DELETE(self):
+        self.server.ended.append(self.headers["Mcp-Session-Id"])
+        self.send_error(405)
 
     def log_message(self, *_):
         pass
@@ -104,14 +111,39 @@ def connect(start, server):
         url = None if command else f"http://127.0.0.1:{server.server_port}/mcp"
         runtime = await start(Agent("desk", tools=[MCPServer(command, url=url, **options)]), play=play)
 
-        async def search(arguments="{}"):
-            events = await collect(runtime.conversation().stream(arguments))
+        async def search(arguments="{}", conversation="c"):
+            events = await collect(runtime.conversation(conversation).stream(arguments))
             (result,) = [event for event in events if event.type == "tool_result"]
             return result.outcome, result.text
 
         return search
 
     return connect
+
+
+async def test_each_conversation_has_a_session_of_its_own(server, connect):
+    search = await connect()
+    for _ in range(2):
+        await asyncio.gather(*(search(json.dumps({"who": name}), name) for name in "abc"))
+    used = {(call["who"], session) for call, session in zip(server.calls, server.callers, strict=True)}
+    assert len(server.calls) == 6 and len(used) == len(set(server.callers)) == 3
+
+
+async def test_the_session_that_has_been_idle_longest_is_ended(server, connect, monkeypatch):
+    monkeypatch.setattr(sessions, "IDLE_SESSIONS", 2)
+    search = await connect()
+    assert [(await search(conversation=name))[0] for name in "abacab"] == ["ok"] * 6
+    assert [server.callers.index(session) for session in server.callers] == [0, 1, 0, 3, 0, 5]
+    await until(lambda: set(server.ended) == {server.callers[1], server.callers[3]})
+
+
+async def test_a_new_conversation_is_offered_the_known_tools_while_the_server_is_down(server, connect):
+    search = await connect()
+    await search()
+    server.shutdown()
+    server.socket.close()
+    outcome, text = await search(conversation="other")
+    assert outcome == "error" and "Nothing ran" in text
 
 
 @pytest.mark.parametrize("answer", [(400, JSON, error(-32000)), (400, {}, "No session"), (404, {}, "")])

@@ -5,7 +5,7 @@ import base64
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ log = logging.getLogger("callboard")
 
 KEY = "callboard/key"
 """Where in a request's `_meta` the server finds `ctx.key`."""
-_CONTEXT = "callboard context"
+CONTEXT = "callboard context"
 _TEXT_TYPES = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
 _WORD = re.compile(r"\w+")
 # A gateway's timeout arrives as an internal error too.
@@ -64,10 +64,12 @@ def _check_numbers(value: Any) -> None:
 
 
 class MCPClient:
-    """One replica's use of one server, shared by its conversations."""
+    """Keeps one connection to a server going. `route` takes each call to the client that is to make it."""
 
-    def __init__(self, server: "MCPServer") -> None:
+    def __init__(self, server: "MCPServer", route: Callable[..., Awaitable[object]]) -> None:
+        self.has_session = False
         self._server = server
+        self._route = route
         self._label = f"the MCP server {server.place.label!r}"
         self._connection: MCPConnection | None = None
         self._listed: Sequence[types.Tool] | None = None
@@ -78,12 +80,27 @@ class MCPClient:
     async def tools(self) -> Sequence[Tool[..., Any]]:
         """Once they are known, they stay on offer while the server is down, and calls to them say so."""
         if self._listed is None:
-            await self._connected()
+            await self.connected()
         elif (connection := self._connection) and connection.is_open:
             await connection.refresh_tools()
             if connection is self._connection:
                 self._offer(connection.listing.tools)
         return self._tools
+
+    def successor(self) -> "MCPClient":
+        """For another session. It offers the same tools until it connects, and `close` covers both."""
+        other = MCPClient(self._server, self._route)
+        other.has_session, other._unfinished = self.has_session, self._unfinished
+        other._listed, other._tools = self._listed, self._tools
+        return other
+
+    @property
+    def has_yet_to_connect(self) -> bool:
+        return self._listed is not None and not self._connection
+
+    def retire(self) -> None:
+        if self._connection:
+            self._connection.retire()
 
     async def close(self) -> None:
         for connection in self._unfinished:
@@ -91,7 +108,7 @@ class MCPClient:
         if self._unfinished:
             await asyncio.wait([connection.task for connection in self._unfinished])
 
-    async def _connected(self) -> MCPConnection:
+    async def connected(self) -> MCPConnection:
         if (unchecked := self._unchecked) and not unchecked.is_lost and not await unchecked.answers():
             unchecked.retire()
         if self._unchecked is unchecked:
@@ -106,6 +123,7 @@ class MCPClient:
             self._unfinished.add(fresh)
             fresh.task.add_done_callback(lambda _: self._unfinished.discard(fresh))
         await connection.opened()
+        self.has_session |= connection.has_session
         self._offer(connection.listing.tools)
         return connection
 
@@ -131,17 +149,16 @@ class MCPClient:
             **server.per_tool.get(listed.name, {}),
         }
         return Tool(
-            partial(self._call, listed.name),
-            parameters=_Parameters(listed.input_schema, _CONTEXT),
+            partial(self._route, listed.name),
+            parameters=_Parameters(listed.input_schema, CONTEXT),
             **terms,
         )
 
-    async def _call(self, name: str, /, **arguments: Any) -> object:
-        key = arguments.pop(_CONTEXT).key
+    async def call(self, name: str, arguments: dict[str, Any], key: str) -> object:
         status = None
         for _ in range(2):
             try:
-                connection = await self._connected()
+                connection = await self.connected()
             except (TurnFailed, TeamError) as error:
                 raise MCPToolError(f"Nothing ran. {error}") from None
             try:

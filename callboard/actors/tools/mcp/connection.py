@@ -90,6 +90,7 @@ class MCPConnection:
     def __init__(self, place: Command | Endpoint, start_timeout: float) -> None:
         self.listing = ToolListing(place.label, start_timeout, self.without_secrets)
         self.is_lost = False
+        self.has_session = False
         self._calls = 0
         self._place = place
         self._start_timeout = start_timeout
@@ -256,6 +257,7 @@ class MCPConnection:
         async def on_response(response: httpx2.Response) -> None:
             note_response(response)
             digits.keep_digits(response)
+            self.has_session |= "mcp-session-id" in response.headers
             if response.request.method == "POST":
                 self._status = response.status_code if response.is_error else None
 
