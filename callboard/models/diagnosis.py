@@ -42,12 +42,16 @@ def explain(failure: AttemptFailed, model: Model, address: Address, usage: Usage
     error = _TYPES.get(failure.kind, ModelError)(message.rstrip(), code=code)
     error.usage, error.may_lie_in_view = usage, _may_lie_in_view(failure, model, usage)
     error.is_unexplained = error.may_lie_in_view and _is_unexplained(failure, model)
+    # An answer that is longer than its prompt has run away, and would with more room too.
+    error.may_lack_room = failure.kind is Kind.CUT_OFF and usage.input_tokens > usage.output_tokens
     error.model = model.name
     return error
 
 
 def _is_unexplained(failure: AttemptFailed, model: Model) -> bool:
-    if failure.kind not in (Kind.REJECTED, Kind.OVERLOADED) or wordings.NOT_THE_VIEW.search(failure.wording):
+    if failure.kind not in (Kind.REJECTED, Kind.OVERLOADED, Kind.BAD_KEY):
+        return False
+    if wordings.NOT_THE_VIEW.search(failure.wording) or wordings.BAD_KEY.search(failure.wording):
         return False
     # An error about the length may name the limit on the answer, which counts towards it.
     if failure.param and not failure.param.startswith(

@@ -156,6 +156,8 @@ class ModelError(TurnFailed):
     """Whether the cause may be something in the view, which would fail every later turn too."""
     is_unexplained = False
     """Whether the server's words point at no cause, so that only an experiment can find it."""
+    may_lack_room = False
+    """Whether the answer may have been cut off by the end of the context window."""
     model = ""
     """The name of the last model that was tried."""
     form: RequestForm | None = None

@@ -112,7 +112,7 @@ async def test_a_failed_item_stops_no_other_and_goes_on_without_repeating_its_to
         who = request.texts("user")[0]
         if not request.results:
             return call("pay", who=who)
-        return faults.HttpError(400, "No.") if is_down and who == "b" else "Paid."
+        return faults.HttpError(400, "No.", param="seed") if is_down and who == "b" else "Paid."
 
     runtime = await start(Agent("clerk", tools=[pay]), play=play)
     outcomes = await collect(runtime.map(["a", "b", "c"], name="n"))

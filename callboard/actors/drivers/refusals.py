@@ -16,7 +16,7 @@ from callboard.actors.session.changes import Change, Compacted, ContentHidden, M
 from callboard.actors.session.session import Session
 from callboard.messages.steps import Warned
 from callboard.messages.transcript import Attachment, Entry
-from callboard.models.view import AttachmentRefused, Completion, InputRefused, ModelError
+from callboard.models.view import AttachmentRefused, Completion, InputRefused, ModelError, Result
 
 Attempt = Callable[[Session], Awaitable[Completion]]
 Control = Callable[[tuple[Attachment, ...]], Awaitable[bool]]
@@ -116,10 +116,13 @@ async def _trials(
     session, newest = job.session, _unanswered(job.session)
     new = newest.attachments if newest and error.is_unexplained else ()
     old = list(_attachments(session)) if error.is_unexplained else []
-    is_long = error.is_unexplained and len(compaction.as_text(session)) > _FITS_ANY_WINDOW
-    if not (new or old or is_long or job.frame.interrupted):
+    may_be_long = error.is_unexplained or error.may_lack_room
+    is_long = may_be_long and len(compaction.as_text(session)) > _FITS_ANY_WINDOW
+    # However short, a tool's result may offend a content filter or a firewall.
+    has_results = error.is_unexplained and isinstance(session.view()[-1], Result)
+    if not (new or old or is_long or has_results or job.frame.interrupted):
         return
-    if not await control(new):
+    if not error.may_lack_room and not await control(new):
         # Either those attachments are at fault, or nothing in the view is.
         if newest and new and await control(()):
             hidden = ContentHidden(part="attachments", originals=newest.originals)

@@ -275,10 +275,11 @@ def warnings_in(events):
 @pytest.mark.parametrize(
     "fault",
     [
-        *(faults.HttpError(status, "Trop long.") for status in (400, 422, 500)),
+        *(faults.HttpError(status, "Trop long.") for status in (400, 403, 422, 500)),
         faults.error_event("", after=0, code="api_error", message="Trop long."),
+        faults.incomplete("The window is full, so th"),
     ],
-    ids=["400", "422", "500", "in the stream"],
+    ids=["400", "403", "422", "500", "in the stream", "cut off"],
 )
 async def test_an_overflow_in_unknown_words_fails_no_turn(start, mode, emulator, fault):
     chat = (await start(Agent("a"), play=refusing_over(2_500, fault), mode=mode)).conversation()
@@ -300,19 +301,20 @@ async def test_a_result_that_overflows_in_unknown_words_is_clipped(start, emulat
     assert emulator.requests[-1].last.text.startswith("Start.")
 
 
-async def test_a_result_that_a_filter_refuses_in_unknown_words_is_withheld(start, emulator):
+@pytest.mark.parametrize(("status", "length"), [(400, 3_000), (400, 5), (403, 5)])
+async def test_a_result_that_a_filter_refuses_in_unknown_words_is_withheld(start, emulator, status, length):
     def fetch():
         return "forbidden"
 
     def play(request):
         if "forbidden" in everything(request):
-            return faults.HttpError(400, "Interdit.")
+            return faults.HttpError(status, "Interdit.")
         return call("fetch") if request.last.text == "go" else "ok"
 
     chat = (await start(Agent("a", tools=[fetch]), play=play)).conversation()
-    await chat.send("x" * 3_000)
+    await chat.send("x" * length)
     assert warnings_in(await collect(chat.stream("go"))) == ["hidden"]
-    assert emulator.requests[-1].texts()[0] == "x" * 3_000
+    assert emulator.requests[-1].texts()[0] == "x" * length
 
 
 @pytest.mark.parametrize("bad", [0, 1], ids=["earlier", "newest"])
@@ -335,7 +337,8 @@ async def test_an_attachment_that_is_refused_in_unknown_words_is_found(start, mo
     ("fault", "requests"),
     [
         (faults.HttpError(401, "Non."), 1),
-        (faults.HttpError(403, "Non."), 1),
+        (faults.HttpError(403, "Non.", "invalid_api_key"), 1),
+        (faults.HttpError(403, "Non."), 2),
         (faults.HttpError(400, "Non: temperature."), 1),
         (faults.HttpError(400, "Non.", None, "seed"), 1),
         (faults.HttpError(400, "Non."), 2),
@@ -364,13 +367,13 @@ async def test_a_refusal_that_passes_by_itself_costs_nothing(start, emulator):
     [faults.HttpError(403, "Trop long."), faults.incomplete("The window is full, so th")],
     ids=["firewall", "cut off"],
 )
-async def test_a_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, fault):
-    agent, play = Agent("a"), refusing_over(2_500, fault)
+async def test_a_short_view_that_is_refused_in_unknown_words_fails_one_turn(start, mode, emulator, fault):
+    agent, play = Agent("a"), refusing_over(1_500, fault)
     chat = (await start(agent, play=play, mode=mode)).conversation("c")
     for _ in range(4):
-        await chat.send("x" * 600)
+        await chat.send("x" * 350)
     with pytest.raises(TurnFailed):
-        await chat.send("x" * 600)
+        await chat.send("x" * 350)
     chat = (await start(agent, mode=mode)).conversation("c")  # Also after a restart.
     events = await collect(chat.stream("And now?"))
     assert [event.outcome for event in events if event.type == "warning"] == ["summarised"]

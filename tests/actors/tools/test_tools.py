@@ -137,3 +137,14 @@ async def test_an_async_tool_that_blocks_is_named_once_and_those_that_wait_are_n
     assert (await runtime.conversation().send("go")).text == "Done. | Done. | Done."
     (warning,) = caplog.messages
     assert warning.startswith("The async tool 'blocks' of agent 'a' blocked the event loop")
+
+
+async def test_anthropic_is_told_which_results_are_failures(start, emulator):
+    def pay(cents: int):
+        return 100 // cents
+
+    calls = [call("pay", cents=5), call("pay", cents=0), call("pay", cents="many"), call("missing")]
+    runtime = await start(Agent("a", tools=[pay]), play=script(a=[calls, "No."]), mode={"api": "messages"})
+    await runtime.conversation().send("Pay")
+    blocks = emulator.requests[-1].body["messages"][-1]["content"]
+    assert [block.get("is_error", False) for block in blocks] == [False, True, True, True]
