@@ -93,7 +93,13 @@ class _Converter:
             return self._attributes(value, django_columns(value))
         if hasattr(value, "_iterable_class") and value._fields is not None:
             return self._django_rows(value)
-        for method in ("tolist", "to_list", "to_pylist", "to_dicts", "to_dict"):
+        for method in ("to_pylist", "to_dicts"):  # The tables of Arrow and Polars.
+            if hasattr(type(value), method):
+                return [
+                    self._record(row.items(), _OF_TEXTS) if isinstance(row, dict) else self.plain(row)
+                    for row in listed(getattr(value, method)())
+                ]
+        for method in ("tolist", "to_list", "to_dict"):
             if hasattr(type(value), method):
                 return self.plain(getattr(value, method)())
         if isinstance(value, Iterable) and hasattr(value, "all"):  # A query, whose text would be its SQL.

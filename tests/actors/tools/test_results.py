@@ -396,3 +396,9 @@ async def test_what_cannot_be_sent_is_told_to_the_model_and_the_log(run, caplog,
     outcome, text = await run(lambda: make())
     assert outcome == "error" and "the tool ran, but its result could not be sent" in text
     assert reason in text and reason in caplog.text and "Tool 'act'" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["to_dicts", "to_pylist"], ids=["Polars", "Arrow"])
+async def test_a_secret_column_is_hidden_in_other_libraries_tables(run, method):
+    table = type("Table", (), {method: lambda self: [{"name": "Ann", "password_hash": "$2b$12$abc"}]})
+    assert await run(lambda: table()) == ("ok", '[{"name":"Ann","password_hash":"[hidden]"}]')
