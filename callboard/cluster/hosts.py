@@ -22,8 +22,7 @@ class Gone(Unreachable):
 class SocketAddress(NamedTuple):
     port: int
     secret: bytes
-    host: str = LOOPBACK
-    """Deployments of earlier versions give none."""
+    host: str
 
 
 class Handle(Protocol):

@@ -320,9 +320,6 @@ class GetBookmark(Request[Place | None]):
 Change = Send | Note | Retry | Decide | Resolve | Cancel | Skip | Close | Import | SetData
 """The requests on which the router decides."""
 
-PROTOCOL = 3
-"""Of these frames."""
-
 
 class BlobsLacking(CallboardError):
     """Nothing was done. The caller is to upload these blobs, and ask again."""

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from callboard.messages.errors import ClusterError
 from callboard.runtime.runtime import Runtime
 from callboard.server import errors
 from callboard.server.access import Access, console_address, is_guarded, with_new_token
@@ -86,9 +84,8 @@ async def _health(request: Request) -> Response:
 async def _metrics(request: Request) -> Response:
     requester_of(request).need_staff()
     context = context_of(request)
-    runtime, spending = context.runtime, []
+    runtime = context.runtime
     status, approvals = await runtime.status(), await runtime.approvals()
-    with suppress(ClusterError):  # A deployment of an earlier version keeps no totals.
-        spending = await runtime.usage(by=("agent", "model"))
+    spending = await runtime.usage(by=("agent", "model"))
     body = context.metrics.render(status, len(approvals), len(await runtime.pending()), spending)
     return Response(body, media_type=CONTENT_TYPE_LATEST)

@@ -64,8 +64,6 @@ class Agent(Generic[Output]):
         client_tools: Offer the model the tools that a client declares, too. The client answers their calls.
     """
 
-    client_tools = False
-
     def __init__(
         self,
         name: str,

@@ -6,11 +6,12 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import httpx2
 import psycopg
 import pytest
-from released import unpack_release
+from helpers import missing
 
 from callboard import Agent, Handoff, StoreError, filters, tool
 from callboard.journal.store import Store
@@ -19,6 +20,7 @@ from callboard.server import Access, create_app
 from callboard.supervisor.storage import snapshots
 from callboard.testing import call, transfer
 
+FIRST_RELEASE = "312731a"
 RELEASED_PROGRAM = """
 import asyncio, json, sys
 import httpx2
@@ -101,9 +103,13 @@ def run(program, *arguments, **options):
 def released(store, emulator, tmp_path):
     """The first release, still running, and its exports of all that it has stored."""
     emulator.play = play
-    with run(
-        RELEASED_PROGRAM, store, emulator.base_url, cwd=unpack_release(tmp_path / "released")
-    ) as program:
+    git = ["git", "-c", "safe.directory=*", "-C", Path(__file__).parents[2]]
+    try:
+        code = subprocess.check_output([*git, "archive", FIRST_RELEASE, "callboard"])
+    except (OSError, subprocess.CalledProcessError):
+        missing(f"The commit {FIRST_RELEASE} is not to be had: that takes git and a clone with its history.")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=code, check=True)
+    with run(RELEASED_PROGRAM, store, emulator.base_url, cwd=tmp_path) as program:
         yield program, json.loads(program.stdout.readline())
 
 

@@ -23,13 +23,11 @@ from callboard.cluster.on_ray.host import RayHost
 from callboard.journal.store import Store
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Busy, CallboardError, ClusterError, Problem, StoreError
-from callboard.messages.requests import PROTOCOL
-from callboard.messages.values import Value, new_id
+from callboard.messages.values import Value
 
 log = logging.getLogger("callboard")
 
-NAME = "keeper"
-"""Deployments of earlier versions run under this name, and must still be found."""
+NAME = "controller"
 RETIRE_SECONDS = 120.0
 """For the jobs under way. Well below the time for which a job may wait for a replica."""
 _STOP_SECONDS = 30.0
@@ -50,7 +48,7 @@ class DeploymentController:
     def __init__(self, team: str, release: str, earlier: Iterable[str]) -> None:
         self._registry = Registry(team)
         self._release = release
-        # Named by the launcher: by the time that this runs, a later release may be there too.
+        # The launcher lists these. Listing them here could include a release that was launched after this.
         self._earlier = earlier
         self._exits = ExitStack()
         self._manager: ActorManager | None = None
@@ -74,9 +72,7 @@ class DeploymentController:
             manager.on_trial = True
             await manager.start()
         registry.set_current(
-            CurrentRelease(
-                release=id, chart=plan.chart, shards=plan.shards, protocol=PROTOCOL, digest=release.digest
-            )
+            CurrentRelease(release=id, chart=plan.chart, shards=plan.shards, digest=release.digest)
         )
         return manager
 
@@ -139,7 +135,7 @@ class DeploymentController:
     async def ready(self) -> bytes:
         async def proven(manager: ActorManager) -> None:
             await manager.ready(hurry=False)
-            self._end_trial(manager)  # Before the launcher hears of it, and may deploy the next.
+            self._end_trial(manager)  # Before answering, since the launcher may deploy again at once.
 
         return await self._answer(proven)
 
@@ -171,8 +167,8 @@ class DeploymentController:
 
 def launch(registry: Registry, release: Release, trial: Trial) -> Handle:
     """Start a controller, which takes the place of all others. Call with the registry's lock."""
-    id, earlier = new_id("release"), registry.releases()
-    registry.add(id, release)
+    earlier = registry.releases()
+    id = registry.add(release)
     registry.begin_trial(id, trial)
     where: dict[str, Any] = (
         {"scheduling_strategy": on_node(release.node)} if release.node else {"resources": _ON_THE_HEAD}
@@ -190,7 +186,7 @@ async def retire(registry: Registry, releases: Iterable[str]) -> None:
         with suppress(TimeoutError, Gone):
             async with asyncio.timeout(RETIRE_SECONDS + _STOP_SECONDS):
                 await call_through_restarts(partial(controller.call, "retire"))
-        controller.kill()  # First, or it would bring the others back.
+        controller.kill()  # First, or it would restart the actors that are killed next.
         for name in registry.actors().get(release, ()):
             namespace.handle(name).kill()
         registry.forget(release)

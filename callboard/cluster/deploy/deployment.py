@@ -38,6 +38,7 @@ async def deploy(team: Team, host: RayHost, given: Settings) -> Chart:
     claim = await asyncio.to_thread(claim_of, team, has_store=given.store is not None)
     registry = Registry(claim.name)
     with registry.lock():
+        registry.check_version()
         earlier = registry.last_good()
         settings = given.filled_from(earlier)
         await host.prepare(agents, settings.ship or ())
@@ -110,12 +111,12 @@ async def _undo(registry: Registry, earlier: Release | None) -> str:
 
 async def take_down(team: str) -> None:
     registry = Registry(team)
+    registry.check_version()
     if team not in deployed_teams() and not registry.releases():
         raise _not_deployed(team)
     with registry.lock():
-        with suppress(ClusterError):  # One that this version cannot read is taken down all the same.
-            if notes := registry.notes():
-                registry.save_notes(notes)
+        if notes := registry.notes():
+            registry.save_notes(notes)
         await _remove(registry)
 
 
@@ -140,6 +141,7 @@ class Deployment:
 
     def __init__(self, team: str) -> None:
         self._registry = Registry(team)
+        self._registry.check_version()
         if not (current := self._registry.current()):
             raise _not_deployed(team)
         self._turn_to(current)
@@ -155,7 +157,7 @@ class Deployment:
             await asyncio.sleep(0.5)
             try:
                 current = await self._read_current()
-            except ClusterError:  # Each request finds that out for itself.
+            except ClusterError:  # The team is down. Each request reports that itself.
                 continue
             if current.release != self.current.release:
                 self._turn_to(current)
@@ -165,11 +167,10 @@ class Deployment:
         """Raises if the team is down, or has been deployed by another version."""
         try:
             current = await asyncio.to_thread(self._registry.current)
-        except ClusterError:
-            raise
         except Exception:  # The head node is out of reach. Requests have their own bound on that.
             return self.current
         if not current:
+            await asyncio.to_thread(self._registry.check_version)
             raise ClusterError(
                 f"The team {self._registry.team!r} was taken down. Open turns go on once it is deployed."
             )

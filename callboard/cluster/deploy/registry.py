@@ -1,13 +1,11 @@
 """What a Ray cluster remembers of a deployed team, in its own key-value store.
 
 Each deployment of a team is a release. Its actors carry its id in their names, in the team's namespace.
-Every version of Callboard must read what earlier ones wrote here, so keys and fields keep their spelling.
 """
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
-
-from pydantic import Field
 
 from callboard.cluster.lifecycle.plan import AgentPlan, Checkpoint, Plan
 from callboard.cluster.lifecycle.supervision import Supervision
@@ -17,19 +15,23 @@ from callboard.cluster.on_ray.pickles import PickledCode
 from callboard.journal.store import Store
 from callboard.messages.codec import Codec
 from callboard.messages.errors import Busy, ClusterError
-from callboard.messages.requests import PROTOCOL
-from callboard.messages.values import Value
+from callboard.messages.values import Value, new_id
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
 from callboard.team.identity import Claim
 
 T = TypeVar("T")
 
-_CURRENT_KEY = "sign"
-_RELEASE_KEY = "plan of "
-_CHECKPOINT_KEY = "notes of "
-_TRIAL_KEY = "trial of "
-_NOTES_KEY = "team"
+VERSION = 3
+"""Of all that a running deployment shares with its clients: frames, these entries, and pickled classes."""
+
+_NAMESPACE_PREFIX = "callboard:"
+_RELEASE_PREFIX = f"v{VERSION}"
+_CURRENT_KEY = f"v{VERSION}/current"
+_RELEASE_KEY = f"v{VERSION}/release/"
+_CHECKPOINT_KEY = f"v{VERSION}/checkpoint/"
+_TRIAL_KEY = f"v{VERSION}/trial/"
+_NOTES_KEY = "notes"  # Later versions read it too.
 
 
 class CurrentRelease(Value):
@@ -38,12 +40,11 @@ class CurrentRelease(Value):
     release: str
     chart: Chart
     shards: int
-    protocol: int = Field(default=1, le=PROTOCOL)
-    digest: str | None = None
+    digest: str
 
 
 class StoredAgentPlan(Value):
-    code: PickledCode = Field(alias="cargo")
+    code: PickledCode
     placement: Placement
     replicas: tuple[int, int]
 
@@ -52,18 +53,18 @@ class Release(Value):
     """A plan as plain data."""
 
     chart: Chart
-    agents: dict[str, StoredAgentPlan] = Field(alias="posts")
+    agents: dict[str, StoredAgentPlan]
     store: Store
     shards: int
     supervision: Supervision
-    environment: bytes | None = Field(default=None, alias="surroundings")
-    bundle_uri: str | None = Field(default=None, alias="code")
-    node: str | None = None
+    environment: bytes | None
+    bundle_uri: str | None
+    node: str | None
     """The node that has the store's file."""
-    ship: tuple[str, ...] | None = None
-    digest: str | None = None
+    ship: tuple[str, ...]
+    digest: str
     """Of the team, so that an attached runtime can tell whose answers a batch has."""
-    claim: Claim | None = None
+    claim: Claim
 
     @classmethod
     def of(cls, plan: Plan, **others: object) -> Self:
@@ -115,12 +116,32 @@ def known_teams() -> list[str]:
     return cluster_state.keys_after(f"{_NOTES_KEY}:")
 
 
+def teams_of_other_versions() -> set[str]:
+    """Told by the names of their living actors, since another version's entries cannot be read."""
+    return {team for team, release, _ in _living_actors() if not release.startswith(f"{_RELEASE_PREFIX}_")}
+
+
+def _living_actors() -> Iterator[tuple[str, str, str]]:
+    """Each one's team, release and name."""
+    for namespace, actor in cluster_state.named_actors():
+        release, slash, name = actor.partition("/")
+        if slash and namespace.startswith(_NAMESPACE_PREFIX):
+            yield namespace.removeprefix(_NAMESPACE_PREFIX), release, name
+
+
 class Registry:
     """One team's entries. Every call blocks for a round trip to the head node."""
 
     def __init__(self, team: str) -> None:
         self.team = team
-        self._namespace = f"callboard:{team}"
+        self._namespace = _NAMESPACE_PREFIX + team
+
+    def check_version(self) -> None:
+        if self.team in teams_of_other_versions():
+            raise ClusterError(
+                f"The team {self.team!r} was deployed by another version of Callboard. Use that version, or "
+                f"run `callboard down {self.team}` with it and then deploy the team with this one."
+            )
 
     def namespace(self, release: str) -> ActorNamespace:
         return ActorNamespace(self._namespace, f"{release}/", detached=True)
@@ -130,16 +151,15 @@ class Registry:
         return cluster_state.lock("launcher", self._namespace, if_taken=busy)
 
     def releases(self) -> set[str]:
-        """Those of which anything is left. A plan holds keys, and may outlast its actors."""
-        plans = (key.partition(":") for key in cluster_state.keys_after(_RELEASE_KEY))
-        return {id for id, _, team in plans if team == self.team} | self.actors().keys()
+        """Those of which anything is left. An entry holds secrets, and may outlast its actors."""
+        entries = (key.partition(":") for key in cluster_state.keys_after(_RELEASE_KEY))
+        return {id for id, _, team in entries if team == self.team} | self.actors().keys()
 
     def actors(self) -> dict[str, list[str]]:
         """The names of the living actors, by release."""
         found: dict[str, list[str]] = {}
-        for actor in cluster_state.actor_names(self._namespace):
-            release, slash, name = actor.partition("/")
-            if slash:
+        for team, release, name in _living_actors():
+            if team == self.team:
                 found.setdefault(release, []).append(name)
         return found
 
@@ -155,8 +175,11 @@ class Registry:
     def release(self, id: str) -> Release | None:
         return self._get(_RELEASE_KEY + id, _RELEASE)
 
-    def add(self, id: str, release: Release) -> None:
+    def add(self, release: Release) -> str:
+        """Gives it an id."""
+        id = new_id(_RELEASE_PREFIX)
         cluster_state.put(self._key(_RELEASE_KEY + id), _RELEASE.pack(release))
+        return id
 
     def trial(self, id: str) -> Trial | None:
         return self._get(_TRIAL_KEY + id, _TRIAL)
@@ -202,10 +225,4 @@ class Registry:
 
     def _get(self, entry: str, codec: Codec[T]) -> T | None:
         packed = cluster_state.get(self._key(entry))
-        try:
-            return codec.unpack(packed) if packed else None
-        except ValueError:
-            raise ClusterError(
-                f"The team {self.team!r} was deployed by another version of Callboard. "
-                "Use that version, or take the team down and deploy it again."
-            ) from None
+        return codec.unpack(packed) if packed else None

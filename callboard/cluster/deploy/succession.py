@@ -2,16 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from callboard.cluster.deploy.registry import Notes, Registry, Release, deployed_teams, known_teams
+from callboard.cluster.deploy.registry import (
+    Notes,
+    Registry,
+    Release,
+    deployed_teams,
+    known_teams,
+    teams_of_other_versions,
+)
 from callboard.cluster.lifecycle.environment import ENVIRONMENT
 from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.journal.store import Store
 from callboard.journal.team_stores import find_store
-from callboard.messages.errors import ClusterError, StoreError
+from callboard.messages.errors import StoreError
 from callboard.team.identity import Claim, Shelf, identify
 from callboard.team.team import Team
 
@@ -33,15 +39,8 @@ class Settings:
             self,
             shards=self.shards or earlier.shards,
             supervision=self.supervision or earlier.supervision,
-            ship=_shipped_with(earlier) if self.ship is None else self.ship,
+            ship=earlier.ship if self.ship is None else self.ship,
         )
-
-
-def _shipped_with(release: Release) -> Sequence[str]:
-    if release.ship is not None or not release.bundle_uri:
-        return release.ship or ()
-    # An earlier version did not note them. Code is found again by its imports.
-    return [name for name in cluster_state.files_in_package(release.bundle_uri) if not name.endswith(".py")]
 
 
 def variables_of(environment: bytes | None) -> dict[bytes, bytes]:
@@ -58,26 +57,13 @@ def claim_of(team: Team, *, has_store: bool) -> Claim:
     """Its `name` is the deployment's."""
     if team._is_named and has_store:
         return Claim.of(team)
-
-    def agents_in(name: str) -> frozenset[str]:
-        with suppress(ClusterError):  # Another version's deployment must not stand in this one's way.
-            if current := Registry(name).current():
-                return current.chart.names
-        return frozenset()
-
-    def claim_on(name: str) -> Claim | None:
-        with suppress(ClusterError):
-            if notes := Registry(name).notes():
-                return notes.claim
-        return None
-
-    names = {*deployed_teams(), *known_teams()}
+    names = {*deployed_teams(), *known_teams(), *teams_of_other_versions()}
     shelf = Shelf(
         kind="deployment",
         keys=names,
         key_of=str,
-        claims=[claim for name in names if (claim := claim_on(name))],
-        agents_in=agents_in,
+        claims=[notes.claim for name in names if (notes := Registry(name).notes()) and notes.claim],
+        agents_in=lambda _: (),
         to_start_anew=lambda _: "name a store for it",
         is_shared=True,
     )

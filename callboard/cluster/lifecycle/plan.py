@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
-from pydantic import Field
-
 from callboard.cluster.hosts import AgentCode, Handle
 from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.journal.store import Store
@@ -70,7 +68,7 @@ class Cluster(Protocol):
 class ActorCheckpoint(Value):
     name: str
     replica: int
-    incarnation: str | None = Field(default=None, validation_alias="life", serialization_alias="life")
+    incarnation: str | None
     """Set if it was serving."""
     has_served: bool
     draining: bool
@@ -78,7 +76,7 @@ class ActorCheckpoint(Value):
 
 
 class Checkpoint(Value):
-    """Saved before any actor hears of a number in them, so a successor's numbers are all higher."""
+    """Saved before an attempt or a version is sent to any actor, so a successor never uses one again."""
 
     run: str
     attempts: int
@@ -88,7 +86,7 @@ class Checkpoint(Value):
     replicas: tuple[ActorCheckpoint, ...]
     least: dict[str, int]
     on_trial: bool
-    began: float = 0
+    began: float
 
 
 def shard_name(number: int) -> str:

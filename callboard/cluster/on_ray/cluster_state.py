@@ -1,7 +1,5 @@
 """What a Ray cluster keeps for us: a key-value store, and actors' names. Every call blocks."""
 
-import io
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,9 +29,10 @@ def keys_after(prefix: str) -> list[str]:
     return [key.decode().removeprefix(prefix) for key in keys]
 
 
-def actor_names(namespace: str) -> list[str]:
+def named_actors() -> list[tuple[str, str]]:
+    """The namespace and name of each that is alive or restarting."""
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
-    return [actor["name"] for actor in actors if actor["namespace"] == namespace]
+    return [(actor["namespace"], actor["name"]) for actor in actors]
 
 
 def this_node() -> str:
@@ -42,11 +41,6 @@ def this_node() -> str:
 
 def is_alive(node: str) -> bool:
     return any(one["NodeID"] == node and one["Alive"] for one in ray.nodes())  # type: ignore[no-untyped-call]
-
-
-def files_in_package(uri: str) -> list[str]:
-    package = internal_kv._internal_kv_get(uri.encode())
-    return zipfile.ZipFile(io.BytesIO(package)).namelist() if package else []
 
 
 def on_node(id: str) -> NodeAffinitySchedulingStrategy:

@@ -3,8 +3,6 @@
 import asyncio
 import functools
 import hashlib
-import inspect
-import logging
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -47,11 +45,10 @@ T = TypeVar("T")
 _CODE_KEPT_SECONDS = 365 * 86_400
 """Ray would drop the code after ten minutes, and a node that joins later needs it too."""
 _SPARE_AFTER_SECONDS = 10
-"""Of work without a pause, so that neither a short program nor a quiet team pays for one."""
-_ANY_ARGUMENTS = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
-_TOKEN_MEMORY = 1 << 20
-"""Ray ignores the requirements of an actor that reserves nothing at all. Others ask for none, since an
-autoscaler adds no node whose declared resources lack memory."""
+"""A spare actor starts after so much unbroken work, so a short program or a quiet team never pays for it."""
+_NOMINAL_MEMORY = 1 << 20
+"""For an actor that reserves nothing else, whose placement Ray would otherwise ignore. Other actors ask
+for no memory, since an autoscaler adds no node whose declared resources lack it."""
 
 
 _starting = threading.Lock()
@@ -141,12 +138,12 @@ class RayHost:
         reason = f"It needs {wanted}, which no node has free"
         if not has_autoscaler():
             return Shortage(f"{reason}.", "fixed")
-        if autoscaler_refuses(needs(placement) or {"memory": _TOKEN_MEMORY}):
+        if autoscaler_refuses(needs(placement) or {"memory": _NOMINAL_MEMORY}):
             return Shortage(f"{reason}, and Ray's autoscaler can add no such node.", "refused")
         return Shortage(f"{reason}. It waits for Ray's autoscaler to add one.", "growing")
 
     async def keep_a_spare(self, is_busy: Callable[[], bool], idle_seconds: float) -> None:
-        # Most of a start is imports. On a cluster, the node is not known ahead, and replicas fill the gap.
+        # Most of a start is imports. A cluster gets no spare, since the node that will need it is unknown.
         busy = idle = 0
         try:
             while self.same_machine:
@@ -186,7 +183,7 @@ class RayHost:
                 kind,
                 num_cpus=placement.cpus,
                 num_gpus=placement.gpus,
-                memory=None if needs(placement) else _TOKEN_MEMORY,
+                memory=None if needs(placement) else _NOMINAL_MEMORY,
                 resources=dict(placement.resources),
                 label_selector=dict(placement.labels),
                 scheduling_strategy=on_node(this_node()) if beside_store else there,
@@ -258,10 +255,11 @@ def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
 class _OnRay:
     socket_server: SocketServer | None
 
-    async def whereabouts(self) -> tuple[str, tuple[int, bytes, str] | None]:
-        """This actor's node and socket. Deployments of earlier versions answer to this name too."""
+    async def socket_address(self, callers_node: str) -> SocketAddress | None:
         server = self.socket_server
-        return this_node(), (server.port, server.secret, server.host) if server else None
+        if not server or (server.host == LOOPBACK and callers_node != this_node()):
+            return None
+        return SocketAddress(server.port, server.secret, server.host)
 
     def node(self) -> str:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
@@ -300,23 +298,14 @@ class RayHandle:
             raise Unreachable(str(error)) from None
 
     async def socket_address(self) -> SocketAddress | None:
-        node, parts = await self.call("whereabouts")
-        address = SocketAddress(*parts) if parts else None
-        return address if address and (address.host != LOOPBACK or node == this_node()) else None
+        address: SocketAddress | None = await self.call("socket_address", this_node())
+        return address
 
     def _find(self) -> Any:
-        # The class of an actor that an earlier version deployed cannot be loaded here. Ray then logs a
-        # traceback and uses a stand-in, whose methods would refuse all arguments.
-        loader, nothing = logging.getLogger("ray._private.function_manager"), logging.Filter("nothing")
-        loader.addFilter(nothing)
         try:
-            actor = ray.get_actor(self.name, self.namespace)
+            return ray.get_actor(self.name, self.namespace)
         except ValueError:
             return None
-        finally:
-            loader.removeFilter(nothing)
-        actor._ray_method_signatures = dict.fromkeys(actor._ray_method_signatures, _ANY_ARGUMENTS)
-        return actor
 
     def restart(self) -> None:
         if actor := self.actor or self._find():

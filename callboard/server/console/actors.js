@@ -7,8 +7,7 @@ import { agentName, badge, counted, dollars, number, table } from "./format.js";
 let shown = null;
 
 export async function refreshActors(team) {
-  // A deployment of an earlier version keeps no totals.
-  const [status, spending] = await Promise.all([api("status"), api("usage?by=agent&by=model").catch(() => [])]);
+  const [status, spending] = await Promise.all([api("status"), api("usage?by=agent&by=model")]);
   shown = { team, status, spending };
 }
 

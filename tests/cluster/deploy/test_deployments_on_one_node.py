@@ -30,8 +30,9 @@ from callboard import (
 from callboard.cli import cluster as commands
 from callboard.cluster.deploy.controller import REPLY, DeploymentController
 from callboard.cluster.deploy.deployment import Deployment
-from callboard.cluster.deploy.registry import Registry
-from callboard.cluster.on_ray import cluster_state
+from callboard.cluster.deploy.registry import VERSION, Registry
+from callboard.cluster.lifecycle.environment import EMBEDDED_SETTINGS, TOKEN
+from callboard.cluster.on_ray import cluster_state, embedded
 from callboard.cluster.on_ray.host import RayHost
 from callboard.testing import Emulator
 
@@ -201,7 +202,7 @@ async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
         *("serve", "--deployed", "sales", "--port", "0", "--address", ray.get_runtime_context().gcs_address),
         cwd=tmp_path,
         env={name: value for name, value in os.environ.items() if not name.startswith("CALLBOARD_")}
-        | {"CALLBOARD_STAFF_TOKEN": token},
+        | {"CALLBOARD_STAFF_TOKEN": token, **EMBEDDED_SETTINGS, TOKEN: embedded._token()},
         stdout=asyncio.subprocess.PIPE,
     )
     try:
@@ -224,23 +225,42 @@ async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
 
 async def test_down_forgets_the_keys_of_a_release_that_has_lost_all_its_actors(runtime_of):
     sales, lost = Registry("sales"), Registry("lost")
-    lost.add("release", sales.release(sales.current().release))
+    id = lost.add(sales.release(sales.current().release))
     await Runtime.down("lost")
-    assert lost.release("release") is None
+    assert lost.release(id) is None
     assert sales.release(sales.current().release)
 
 
-async def test_client_is_told_of_a_release_by_another_version(runtime_of):
-    newer = Registry("newer")
-    newer.set_current(Registry("sales").current())
-    client = Deployment("newer")
-    cluster_state.put(f"sign:{newer.team}", b"\x80")
+@pytest.mark.parametrize("release", ["release_0a1b", f"v{VERSION}0_0a1b"])
+async def test_deployment_of_another_version_is_refused_and_left_alone(runtime_of, release):
+    class Supervisor:
+        pass
+
+    registry = Registry("other")
+    registry.set_current(Registry("sales").current())
+    attached_before = Deployment("other")
+    registry.clear_current()
+    theirs = registry.namespace(release).create("supervisor-0", Supervisor, num_cpus=0)
+    unnamed = Team(Agent("other"), model="m")
     try:
-        for request in (client.status, lambda: client.check_shard(0)):
-            with pytest.raises(ClusterError, match="deployed by another version"):
+        for request in (
+            runtime_of("other").deploy,
+            Runtime(unnamed).deploy,
+            Runtime.attach("other").__aenter__,
+            lambda: Runtime.down("other"),
+            attached_before.status,
+            lambda: attached_before.check_shard(0),
+        ):
+            with pytest.raises(ClusterError, match=r"another version.*`callboard down other` with it"):
                 await request()
+        assert registry.actors() == {release: ["supervisor-0"]} and registry.releases() == {release}
+        async with Runtime.attach("sales") as unaffected:
+            await unaffected.ready()
     finally:
-        newer.clear_current()
+        theirs.kill()
+    await until(lambda: not registry.actors())
+    with pytest.raises(NotFound):
+        await Runtime.down("other")
 
 
 async def test_manager_that_cannot_open_answers_with_the_cause(runtime_of, monkeypatch):
