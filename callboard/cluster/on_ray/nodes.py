@@ -103,5 +103,5 @@ def autoscaler_refuses(resources: Mapping[str, float]) -> bool:
 
 
 def _autoscaler_status() -> Any:
-    packed = internal_kv.internal_kv_get_gcs_client().get_cluster_autoscaler_status(timeout_s=_SECONDS)  # type: ignore[no-untyped-call]
+    packed = internal_kv.internal_kv_get_gcs_client().get_cluster_status(timeout_s=_SECONDS)  # type: ignore[no-untyped-call]
     return autoscaler_pb2.GetClusterStatusReply.FromString(packed)  # type: ignore[attr-defined]
