@@ -1,8 +1,8 @@
 """Callboard runs a team of language-model agents as Ray actors. Importing it does not import Ray."""
 
 from callboard import filters
+from callboard.cluster.lifecycle.plan import Supervision
 from callboard.cluster.lifecycle.status import ActorStatus, Status
-from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.messages.errors import (
     Blocked,
     Busy,

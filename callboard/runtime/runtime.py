@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpac
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.lifecycle.manager import ActorManager
-from callboard.cluster.lifecycle.plan import Cluster, Plan, agent_plans
+from callboard.cluster.lifecycle.plan import Cluster, Plan, Supervision, agent_plans
 from callboard.cluster.lifecycle.status import Status
-from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.journal.store import Store
 from callboard.journal.team_stores import find_existing, find_store
 from callboard.messages.errors import (

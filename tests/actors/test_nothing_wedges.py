@@ -327,7 +327,7 @@ async def test_a_bug_in_beginning_a_queued_turn_costs_no_restart(start, monkeypa
 
 async def test_a_job_that_reaches_a_replica_as_it_closes_is_left_for_the_next(start, emulator):
     runtime = await start(Agent("a"), play=lambda _: "Hello.")
-    actor = runtime._open.manager.replicas[0].handle._actor._actor
+    actor = runtime._open.manager.pool.replicas[0].handle._actor._actor
     await runtime.conversation().send("Warm up")
     await actor.stop(0)
     given, take = [], actor._start

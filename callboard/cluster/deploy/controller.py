@@ -69,7 +69,7 @@ class DeploymentController:
         if checkpoint:
             manager.resume(checkpoint)
         else:
-            manager.on_trial = True
+            manager.pool.on_trial = True
             await manager.start()
         registry.set_current(
             CurrentRelease(release=id, chart=plan.chart, shards=plan.shards, digest=release.digest)
@@ -99,9 +99,9 @@ class DeploymentController:
     def _end_trial(self, manager: ActorManager) -> None:
         if not self._trial.cancelling():  # Stopping the actors also ends the wait for them.
             self._registry.end_trial(self._release)
-            if manager.on_trial:
-                manager.on_trial = False
-                manager.publish()
+            if manager.pool.on_trial:
+                manager.pool.on_trial = False
+                manager.pool.publish()
 
     async def _roll_back(self) -> None:
         registry, id = self._registry, self._release

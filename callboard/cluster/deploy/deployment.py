@@ -13,10 +13,9 @@ from callboard.cluster.deploy.key_check import check_keys
 from callboard.cluster.deploy.registry import CurrentRelease, Notes, Registry, Release, Trial, deployed_teams
 from callboard.cluster.deploy.succession import Settings, claim_of, store_for, variables_of, with_variables
 from callboard.cluster.hosts import Gone, Handle, Unreachable
-from callboard.cluster.lifecycle.plan import Plan, agent_plans, shard_name
+from callboard.cluster.lifecycle.plan import Plan, Supervision, agent_plans, shard_name
 from callboard.cluster.lifecycle.scaling import DRAIN_SECONDS
 from callboard.cluster.lifecycle.status import Status
-from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.cluster.on_ray.host import RayHost
 from callboard.messages.errors import CallboardError, ClusterError, NotFound
 from callboard.team.chart import Chart

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
-from callboard.cluster.lifecycle.plan import AgentPlan, Checkpoint, Plan
-from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.cluster.lifecycle.plan import AgentPlan, Checkpoint, Plan, Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.cluster.on_ray.host import ActorNamespace
 from callboard.cluster.on_ray.pickles import PickledCode

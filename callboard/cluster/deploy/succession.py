@@ -13,7 +13,7 @@ from callboard.cluster.deploy.registry import (
     teams_of_other_versions,
 )
 from callboard.cluster.lifecycle.environment import ENVIRONMENT
-from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.cluster.lifecycle.plan import Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.journal.store import Store
 from callboard.journal.team_stores import find_store

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
@@ -15,9 +16,8 @@ from callboard.cluster.lifecycle.heartbeats import (
     QUIET_HEARTBEAT_SECONDS,
     Heartbeat,
 )
-from callboard.cluster.lifecycle.plan import ActorCheckpoint, Shortage
+from callboard.cluster.lifecycle.plan import ActorCheckpoint, Shortage, Supervision
 from callboard.cluster.lifecycle.status import ActorState, ActorStatus
-from callboard.cluster.lifecycle.supervision import Restarts, Supervision
 from callboard.messages.errors import CallboardError, ClusterError, Problem
 from callboard.messages.values import new_id
 
@@ -29,12 +29,36 @@ _SHORTAGE_CHECK_SECONDS = 3.0
 _RETRY_AFTER_REFUSAL = 10.0
 _TICK = 0.25
 _SPAWNS = 3
+_STEADY_SECONDS = 5.0
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
 _FALSE_STARTS = 5
-"""In a row. Slow ones would never reach the bound on restarts, and would be waited for without end."""
+"""Failed starts in a row before giving up. Slow failures would never reach `Supervision.restarts`."""
 
 
 class Frozen(Unreachable):
     """The actor does not answer."""
+
+
+class Restarts:
+    """One actor's restarts, and the pause before the next."""
+
+    def __init__(self, policy: Supervision) -> None:
+        self.count = 0
+        self._policy = policy
+        self._times: deque[float] = deque()
+        self._short_incarnations = 0
+
+    def after_death(self, now: float, lived: float) -> tuple[float, bool]:
+        """How long to wait before the next incarnation, and whether that is because the bound is reached."""
+        self.count += 1
+        while self._times and self._times[0] <= now - self._policy.within:
+            self._times.popleft()
+        self._times.append(now)
+        if len(self._times) > self._policy.restarts:
+            return self._times[0] + self._policy.within - now, True
+        self._short_incarnations = self._short_incarnations + 1 if lived < _STEADY_SECONDS else 0
+        return min(_FIRST_PAUSE * (2**self._short_incarnations - 1), _LONGEST_PAUSE), False
 
 
 class ManagedActor:

@@ -6,12 +6,34 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
 from callboard.cluster.hosts import AgentCode, Handle
-from callboard.cluster.lifecycle.supervision import Supervision
 from callboard.journal.store import Store
 from callboard.messages.values import Value
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
+from callboard.team.checks import check_count, check_seconds
 from callboard.team.team import Role, Team, role_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervision:
+    """When an actor counts as frozen, how often it is restarted, and when its agent is scaled."""
+
+    frozen_after: float = 15.0
+    """Seconds for which an actor's event loop may stand still before the actor is replaced."""
+    restarts: int = 30
+    within: float = 300.0
+    """An actor that needs more than `restarts` in so many seconds stays down until these have passed."""
+    jobs_per_replica: int = 20
+    """An agent with `replicas=(low, high)` gets a replica for every so many jobs that it has at once."""
+    shrink_after: float = 60.0
+    """Seconds for which such an agent must have had a replica too many before that is drained."""
+
+    def __post_init__(self) -> None:
+        check_seconds("Supervision: frozen_after", self.frozen_after)
+        check_count("Supervision: restarts", self.restarts, least=1)
+        check_seconds("Supervision: within", self.within)
+        check_count("Supervision: jobs_per_replica", self.jobs_per_replica, least=1)
+        check_seconds("Supervision: shrink_after", self.shrink_after)
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,13 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from callboard.cluster.lifecycle.heartbeats import HEARTBEAT_SECONDS
 from callboard.cluster.lifecycle.managed_actor import ManagedActor, serving
-from callboard.cluster.lifecycle.supervision import Supervision
+from callboard.cluster.lifecycle.plan import Supervision
+from callboard.cluster.lifecycle.pool import ActorPool
 from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, NotFound
 from callboard.team.names import suggestion
-
-if TYPE_CHECKING:
-    from callboard.cluster.lifecycle.manager import ActorManager
 
 _BURST_SECONDS = 2.0
 """Load that passes sooner is gone before a new replica would serve."""
@@ -36,7 +33,7 @@ class Demand:
         self._needs: deque[tuple[float, int]] = deque()
 
     def set(self, replicas: int) -> None:
-        """A person's word: the count itself, or for an agent that follows the load, its floor."""
+        """What `scale` asked for. For an agent that follows the load, it is only the minimum."""
         self.least = replicas
         self._needs.clear()
 
@@ -62,29 +59,29 @@ class Demand:
 
 
 class Scaler:
-    def __init__(self, manager: "ActorManager") -> None:
-        plan = manager.plan
+    def __init__(self, pool: ActorPool) -> None:
+        plan = pool.plan
         self.demands = {
             name: Demand(plan.supervision, *agent.replicas) for name, agent in plan.agents.items()
         }
-        self._manager = manager
+        self._pool = pool
         self._halted = False
 
     def halt(self) -> None:
         self._halted = True
 
     def _staying(self, agent: str) -> list[ManagedActor]:
-        return [actor for actor in self._manager.replicas if actor.name == agent and not actor.draining]
+        return [actor for actor in self._pool.replicas if actor.name == agent and not actor.draining]
 
     async def scale(self, agent: str, replicas: int) -> None:
         if agent not in self.demands:
             raise NotFound(f"The team has no agent {agent!r}. {suggestion(agent, self.demands)}")
-        if not replicas and self._manager.plan.agents[agent].replicas[0]:
+        if not replicas and self._pool.plan.agents[agent].replicas[0]:
             raise InvalidInput(
                 f"Agent {agent!r} needs at least 1 replica. To let it have none, declare replicas=(0, n)."
             )
-        # In a task of the manager's, so that a caller who leaves does not leave it half done.
-        scaling = self._manager.spawn(self._set(agent, replicas))
+        # In a task of the pool's, so that a caller who leaves does not leave it half done.
+        scaling = self._pool.spawn(self._set(agent, replicas))
         await asyncio.wait([scaling])
         if scaling.cancelled():
             raise ClusterError(f"The team was stopped while agent {agent!r} was being scaled.")
@@ -105,11 +102,11 @@ class Scaler:
         if self._halted:
             raise ClusterError("The team is being stopped or deployed again. Scale it afterwards.")
         present = sorted(self._staying(agent), key=lambda actor: (bool(actor.problem), actor.replica))
-        added = [self._manager.add_replica(agent) for _ in range(replicas - len(present))]
+        added = [self._pool.add_replica(agent) for _ in range(replicas - len(present))]
         staying = present[:replicas] + added
         for actor in staying:
             actor.start()
-        self._manager.publish()
+        self._pool.publish()
         await self.drain(present[replicas:])
         try:
             await serving(staying)
@@ -123,17 +120,17 @@ class Scaler:
         """Let replicas finish the jobs that they hold. Their sessions are reloaded elsewhere when needed."""
         if not actors:
             return
-        manager = self._manager
+        pool = self._pool
         for actor in actors:
             actor.draining = True
-        manager.publish()
-        version = manager.membership.version
+        pool.publish()
+        version = pool.membership.version
 
         def drained() -> bool:
             # A shard that is down holds no job, and its next incarnation starts with the newest membership.
-            able = sum(not shard.problem for shard in manager.shards)
-            informed = sum(load.membership >= version for load in manager.loads()) >= able
-            return informed and not any(manager.held()[actor.incarnation or ""] for actor in actors)
+            able = sum(not shard.problem for shard in pool.shards)
+            informed = sum(load.membership >= version for load in pool.loads()) >= able
+            return informed and not any(pool.held()[actor.incarnation or ""] for actor in actors)
 
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
@@ -141,26 +138,26 @@ class Scaler:
             async with asyncio.timeout_at(deadline):
                 while any(actor.incarnation for actor in actors) and not drained():
                     await asyncio.sleep(0.1)
-                    await asyncio.gather(*(shard.refresh() for shard in manager.shards))
-        # A shard that is down tells of no job, so a replica has the rest of the time for its tools.
+                    await asyncio.gather(*(shard.refresh() for shard in pool.shards))
+        # A shard that is down reports no jobs, so a replica may still be running tools.
         grace = max(STOP_GRACE_SECONDS, deadline - clock())
         await asyncio.gather(*(actor.stop(grace) for actor in actors))
-        manager.replicas = [actor for actor in manager.replicas if actor not in actors]
-        manager.publish()
+        pool.replicas = [actor for actor in pool.replicas if actor not in actors]
+        pool.publish()
 
     def start_for_work(self, agent: str) -> None:
         """A job waits for the agent, so its replicas start at once, and it gets one if it has none."""
         if agent in self.demands and not self._staying(agent) and not self._halted:
             log.info("Agent %r has work, and gets a replica.", agent)
             self.demands[agent].note(asyncio.get_running_loop().time(), jobs=1)
-            self._manager.add_replica(agent)
+            self._pool.add_replica(agent)
         for actor in self._staying(agent):
             actor.start()
 
     def follow_the_load(self) -> None:
         for agent, demand in self.demands.items():
             if demand.is_elastic:
-                self._manager.spawn(self._follow(agent, demand))
+                self._pool.spawn(self._follow(agent, demand))
 
     async def _follow(self, agent: str, demand: Demand) -> None:
         while not self._halted:
@@ -168,7 +165,7 @@ class Scaler:
             wanted = demand.replicas(asyncio.get_running_loop().time(), self._jobs(agent), present)
             if wanted != present:
                 log.info("Agent %r goes from %d to %d replicas.", agent, present, wanted)
-                adjusting = self._manager.spawn(self._adjust(agent, wanted))
+                adjusting = self._pool.spawn(self._adjust(agent, wanted))
                 if wanted > present:  # A drain may take long, and the load may come back meanwhile.
                     await adjusting
             await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -181,10 +178,10 @@ class Scaler:
             await asyncio.sleep(_PAUSE_AFTER_FAILURE)
 
     def _jobs(self, agent: str) -> int:
-        held = self._manager.held()
+        held = self._pool.held()
         at_work = sum(
             held[actor.incarnation or ""] or actor.is_working
-            for actor in self._manager.replicas
+            for actor in self._pool.replicas
             if actor.name == agent
         )
-        return at_work + sum(load.waiting.get(agent, 0) for load in self._manager.loads())
+        return at_work + sum(load.waiting.get(agent, 0) for load in self._pool.loads())

@@ -19,7 +19,7 @@ async def test_turns_still_wait_for_a_release_on_trial_after_its_manager_restart
     host, checkpoints = InlineHost(), []
     plan = await Runtime(team, store=store)._plan(host)
     first, second = ActorManager(host, plan, checkpoints.append), ActorManager(host, plan)
-    first.on_trial = on_trial
+    first.pool.on_trial = on_trial
     try:
         await first.start()
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
@@ -27,7 +27,7 @@ async def test_turns_still_wait_for_a_release_on_trial_after_its_manager_restart
         second.resume(checkpoints[-1])
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
             await second.ready()
-        assert list(second.membership.down) == ([] if on_trial else ["broken"])
+        assert list(second.pool.membership.down) == ([] if on_trial else ["broken"])
     finally:
         await asyncio.gather(first.stop(), second.stop())
 

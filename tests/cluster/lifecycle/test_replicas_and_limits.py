@@ -11,7 +11,7 @@ from callboard import Agent, Busy, ClusterError, Context, NotFound, Supervision,
 from callboard.actors.drivers import rate_limit_client
 from callboard.cluster.hosts import Unreachable
 from callboard.cluster.inline import InlineHost
-from callboard.cluster.lifecycle import scaling, supervision
+from callboard.cluster.lifecycle import managed_actor, scaling
 from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.cluster.lifecycle.scaling import Demand
 from callboard.supervisor import rate_limiter
@@ -52,7 +52,7 @@ async def linked(runtime):
     await runtime.ready()
     manager = runtime._open.manager
     dispatchers = [shard.handle._actor._supervisor.dispatcher for shard in manager.shards]
-    await until(lambda: all(len(one.peers) == len(manager.replicas) for one in dispatchers))
+    await until(lambda: all(len(one.peers) == len(manager.pool.replicas) for one in dispatchers))
 
 
 async def test_session_stays_on_its_replica_and_moves_with_its_history(start, emulator):
@@ -120,7 +120,7 @@ async def test_drain_waits_for_a_replica_that_has_yet_to_find_a_restarted_superv
     turns = [asyncio.create_task(runtime.conversation().send("go")) for _ in range(2)]
     await until(lambda: len(till.runs) == 2)
     manager = runtime._open.manager
-    shard, leaving = manager.shards[0].handle, manager.replicas[1].handle._actor._actor
+    shard, leaving = manager.shards[0].handle, manager.pool.replicas[1].handle._actor._actor
 
     async def manager_only(method, *args, call=shard.call):
         if not till.gate.is_set() and method not in ("start", "heartbeat", "set_membership"):
@@ -142,7 +142,7 @@ async def test_drain_waits_for_a_replica_that_has_yet_to_find_a_restarted_superv
 async def test_drain_does_not_wait_for_a_frozen_replica(start, monkeypatch):
     runtime = await start(Agent("clerk", replicas=2), runtime={"supervision": Supervision(frozen_after=0.1)})
     await runtime.ready()
-    frozen, killed = runtime._open.manager.replicas[1].handle, asyncio.Event()
+    frozen, killed = runtime._open.manager.pool.replicas[1].handle, asyncio.Event()
 
     async def call(*_):
         await killed.wait()
@@ -164,7 +164,7 @@ async def test_agent_that_never_gets_through_its_start_is_an_error(start, monkey
         raise failure
 
     monkeypatch.setattr(AgentProcess, "start", fail)
-    monkeypatch.setattr(supervision, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(managed_actor, "_FIRST_PAUSE", 0.01)
     # As for an agent whose every start takes long, the bound on restarts is never reached.
     with pytest.raises(ClusterError, match=said):
         await start(Agent("clerk"), runtime={"supervision": Supervision(within=0.1)})

@@ -2,7 +2,7 @@ import pytest
 from supervised_team import actor, attempts, model_of, obey, team
 
 from callboard import ClusterError, Runtime, Supervision
-from callboard.cluster.lifecycle.supervision import Restarts
+from callboard.cluster.lifecycle.managed_actor import Restarts
 
 
 def test_pauses_grow_while_incarnations_are_short_and_end_with_a_steady_incarnation():
