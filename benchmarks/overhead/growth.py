@@ -15,7 +15,7 @@ from benchmarks.overhead import workload
 from benchmarks.overhead.drive import Load, cpu_seconds, whole
 from benchmarks.overhead.systems import direct
 from callboard import Runtime
-from callboard.journal.commit import SUMMARY
+from callboard.journal.formats import SUMMARY
 
 _WINDOW = 40
 

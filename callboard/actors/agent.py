@@ -27,6 +27,7 @@ from callboard.messages.steps import (
     Job,
     Missing,
     Mute,
+    Ping,
     Progress,
     Step,
     Stop,
@@ -89,6 +90,8 @@ class AgentActor:
                 self._forget((frame.conversation, frame.session))
             case GrantSlot() | Throttled():
                 self._rate_limits.receive(frame)
+            case Ping():
+                asyncio.get_running_loop().call_soon(uplink.send, frame)  # After the new jobs' first steps.
             case CheckResult():
                 self._checks.add(task := asyncio.create_task(self._check(frame, uplink)))
                 task.add_done_callback(self._checks.discard)

@@ -6,29 +6,27 @@ In a query, `@` before a table's name stands for the team's schema, and `?` for 
 import heapq
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import islice
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from callboard.journal import commit, spending
-from callboard.journal.commit import SUMMARY
-from callboard.journal.formats import FORMAT, PLACE, migrate
+from callboard.journal import commit, erasure, spending
+from callboard.journal.formats import FORMAT, PLACE, SUMMARY, WAITS_FOR, in_lists, migrate
 from callboard.journal.positions import NOTHING, Positions
 from callboard.journal.records import RECORDS, Record
 from callboard.journal.search_terms import terms, words_of
 from callboard.journal.writes import (
     Erasure,
     OwnerErasure,
-    SearchRow,
-    SnapshotRow,
     Write,
 )
 from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.errors import StoreError
-from callboard.messages.events import Summary
-from callboard.messages.requests import Browse, FeedItem, GetSpending, PendingPlace, Place
+from callboard.messages.events import Summary, Waiting
+from callboard.messages.requests import Browse, FeedItem, GetSpending, ListWaiting, PendingPlace, Place
 from callboard.messages.usage import Spending
 from callboard.messages.values import Value
 
@@ -38,7 +36,12 @@ T = TypeVar("T")
 Texts = dict[str, str]
 """The long strings that reading has met, by reference. Each is then one object, however often it occurs."""
 
-_FEED_PAGE = 100
+StoredRow = tuple[int, int, bytes]
+"""A number, a checksum and data."""
+
+_FEED_PAGE = _TEXTS_A_PAGE = 100
+_FETCHED_AT_ONCE = 400
+_NO_SNAPSHOTS = "(SELECT conversation, 0 AS version, 0 AS covered, checksum, data FROM @records LIMIT 0)"
 
 ONE_RUNTIME = (
     "To share a team among several workers, run `callboard deploy` once, and use Runtime.attach(name) or "
@@ -75,6 +78,32 @@ class Unavailable(StoreError):
 
 class LostCommits(Unavailable):
     """The store no longer has commits that it acknowledged. Every call raises this until `resume`."""
+
+
+class Behind(Exception):
+    """A reader cannot tell that its server has all of the shard's commits. The writer can."""
+
+
+class SearchRow(NamedTuple):
+    """It is dropped if its conversation has gone, or has changed since `at`."""
+
+    conversation: str
+    at: float
+    terms: Sequence[str]
+
+
+@dataclass(slots=True)
+class Fetched:
+    """What the store has of a conversation, not yet checked or unpacked."""
+
+    conversation: str
+    snapshot: StoredRow | None
+    """Its number is that of the rows that it stands for."""
+    rows: list[StoredRow]
+
+    @property
+    def size(self) -> int:
+        return sum(len(data) for _, _, data in filter(None, (self.snapshot, *self.rows)))
 
 
 class Claimant(Value):
@@ -114,6 +143,12 @@ class Journal(ABC):
 
     def __init__(self) -> None:
         self.positions = Positions()
+        self.feed_number = 0
+        """The newest that this shard has given out."""
+
+    @abstractmethod
+    def reader(self) -> Self:
+        """For another thread, with a connection of its own. It may also write the search index."""
 
     @abstractmethod
     def _run(self, work: Callable[[], T], *, writing: bool) -> T:
@@ -123,7 +158,7 @@ class Journal(ABC):
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
 
     @abstractmethod
-    def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None: ...
+    def _insert(self, rows: commit.Rows) -> None: ...
 
     @abstractmethod
     def _lock_claimants(self) -> None:
@@ -142,10 +177,12 @@ class Journal(ABC):
         """Record that the store now has `FORMAT`."""
 
     @abstractmethod
-    def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None: ...
+    def index(self, rows: Sequence[SearchRow]) -> list[SearchRow]:
+        """Put them into the search index. Gives those to try again, as a commit was in their way."""
 
     @abstractmethod
-    def _unindex(self, conversations: Sequence[str]) -> None: ...
+    def _unindex(self, conversations: Sequence[str]) -> None:
+        """No update of the index may bring them back before this transaction ends."""
 
     @abstractmethod
     def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
@@ -199,6 +236,8 @@ class Journal(ABC):
                 "INSERT INTO @owners VALUES (?, ?, ?, ?, ?)",
                 (claimant.shard, claimant.run, claimant.attempt, position, began),
             )
+            query = "SELECT coalesce(MAX(number), 0) FROM @feed WHERE shard = ?"
+            self.feed_number = max(self.feed_number, self._query(query, (claimant.shard,))[0][0])
             return claimant.model_copy(update={"began": began})
 
         self._claimant, self.format = self._run(work, writing=True), FORMAT
@@ -227,16 +266,43 @@ class Journal(ABC):
 
     def write(self, writes: Sequence[Write]) -> None:
         """All or nothing, and durable when it returns."""
-        # Before the transaction, which may idle for only a few seconds.
-        searched = {w.conversation: w for w in writes if isinstance(w, SearchRow)}.values()
-        documents = [(row, {*row.terms, *terms(row.texts, owner=None, status=None)}) for row in searched]
+        assert self._claimant, "claim a shard before writing"
+        shard = self._claimant.shard
+        rows = commit.rows_of(writes, shard, self._next_feed_number)
+        erased = [one.conversation for one in writes if isinstance(one, Erasure)]
+        owners = {one.owner for one in writes if isinstance(one, OwnerErasure)}
 
         def work() -> None:
-            if self._begin_commit():
-                self._insert(writes)
-                self._update_search(documents)
+            if not self._begin_commit():
+                return
+            gone = self._erase(erased, shard) if erased or owners else set()
+            self._insert(rows)
+            if forgotten := owners | gone:
+                self._insert(erasure.forget_owners(self._take_rows, forgotten, shard))
 
-        self._run(work, writing=True)
+        if erased or owners or not self._commit_at_once(rows):
+            self._run(work, writing=True)
+
+    def _commit_at_once(self, rows: commit.Rows) -> bool:
+        """The usual commit, where a database has a shorter way for it than a transaction."""
+        return False
+
+    def _next_feed_number(self, at: float) -> int:
+        """Each shard numbers its own items, since commits of different shards become visible in any order.
+
+        The numbers keep up with the clock. A store that has lost its newest items then does not give theirs
+        out again, which a reader's cursor would pass over.
+        """
+        self.feed_number = max(self.feed_number + 1, int(at * 1e6))
+        return self.feed_number
+
+    def _erase(self, ids: Sequence[str], shard: int) -> set[str]:
+        # Two shards that erase an owner's last two conversations would each still see the other's.
+        self._lock_erasures()
+        self._unindex(ids)
+        owners, counts = erasure.erase(self._query, self._take_rows, ids, shard)
+        self._insert(counts)
+        return owners
 
     def _begin_commit(self) -> bool:
         """Raises if the shard is another's. False if the store already has this commit."""
@@ -254,62 +320,53 @@ class Journal(ABC):
             + ONE_RUNTIME
         )
 
-    def _insert(self, writes: Sequence[Write]) -> None:
-        def each(sql: str, rows: Sequence[Sequence[Any]]) -> None:
-            if rows:
-                self._each(sql, rows)
-
-        shard = self._claimant.shard if self._claimant else 0
-        erased = [w.conversation for w in writes if isinstance(w, Erasure)]
-        owners = {w.owner for w in writes if isinstance(w, OwnerErasure)}
-        if erased or owners:
-            # Two shards that erase an owner's last two conversations would each still see the other's.
-            self._lock_erasures()
-        query = "SELECT owner FROM @conversations WHERE id = ? AND owner IS NOT NULL"
-        owners.update(owner for id in erased for (owner,) in self._query(query, (id,)))
-        self._unindex(erased)
-        commit.insert(each, writes, shard)
-        for owner in owners:
-            spending.forget_owner(self._query, self._take_rows, owner, shard)
-
-    def _update_search(self, rows: Iterable[tuple[SearchRow, set[str]]]) -> None:
-        documents = []
-        for row, found in rows:
-            query = "SELECT updated, owner, status FROM @conversations WHERE id = ? AND updated <= ?"
-            for updated, owner, status in self._query(query, (row.conversation, row.at)):
-                self._query("UPDATE @conversations SET indexed = 1 WHERE id = ?", (row.conversation,))
-                names = terms((row.conversation, owner or ""), owner=owner, status=status)
-                documents.append((updated, row.conversation, list(found.union(names))))
-        self._unindex([conversation for _, conversation, _ in documents])
-        for document in sorted(documents):
-            self._index(*document)
-
     def _read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._run(lambda: self._query(sql, parameters), writing=False)
 
-    def read(self, conversation: str, start: int = 0, texts: Texts | None = None) -> list[list[Record]]:
-        """A conversation's records from the row `start` on, a list for each commit."""
-        rows = self._read(
-            """SELECT number, checksum, data FROM @records
-               WHERE conversation = ? AND number >= ? ORDER BY number""",
-            (conversation, start),
-        )
-        resolve = partial(self.blob, conversation, {} if texts is None else texts)
+    def rows(self, conversation: str, start: int = 0, limit: int | None = None) -> list[bytes]:
+        """A conversation's rows of records from the number `start` on, as they are packed."""
+        query = f"""SELECT number, checksum, data FROM @records WHERE conversation = ? AND number >= ?
+                    ORDER BY number {"" if limit is None else f"LIMIT {int(limit)}"}"""
+        return self.checked(conversation, start, self._read(query, (conversation, start)))
+
+    def checked(self, conversation: str, start: int, rows: Sequence[StoredRow]) -> list[bytes]:
+        for expected, (number, checksum, data) in enumerate(rows, start):
+            if number != expected or checksum != zlib.crc32(data):
+                error = ValueError(f"row {expected} is missing or altered")
+                raise self._damaged(f"conversation {conversation!r}", error)
+        return [data for _, _, data in rows]
+
+    def unpacked(self, conversation: str, row: bytes, texts: Texts) -> list[Record]:
         try:
-            for expected, (number, checksum, data) in enumerate(rows, start):
-                if number != expected or checksum != zlib.crc32(data):
-                    raise ValueError(f"row {expected} is missing or altered")
-            return [RECORDS.unpack(data, resolve) for _, _, data in rows]
+            return RECORDS.unpack(row, partial(self.blob, conversation, texts))
         except (ValueError, TypeError) as error:
             raise self._damaged(f"conversation {conversation!r}", error) from None
 
-    def snapshot(self, conversation: str, version: int) -> SnapshotRow | None:
-        """None also for one that is damaged or of another version, as the records can stand in for it."""
-        query = "SELECT covered, checksum, data FROM @snapshots WHERE conversation = ? AND version = ?"
-        for covered, checksum, data in self._read(query, (conversation, version)) if self.format > 1 else ():
-            if checksum == zlib.crc32(data):
-                return SnapshotRow(conversation, version, covered, data)
-        return None
+    def read(self, conversation: str, start: int = 0) -> list[list[Record]]:
+        """A conversation's records from the row `start` on, a list for each commit."""
+        texts: Texts = {}
+        return [self.unpacked(conversation, row, texts) for row in self.rows(conversation, start)]
+
+    def fetch(self, ids: Sequence[str], version: int) -> dict[str, Fetched]:
+        """For each conversation, its snapshot of this version and the rows after it, all in one query."""
+        found = {id: Fetched(id, None, []) for id in ids}
+        snapshots = "@snapshots" if self.format > 1 else _NO_SNAPSHOTS
+        for among, part in in_lists(ids, _FETCHED_AT_ONCE):
+            query = f"""
+                WITH usable AS (SELECT * FROM {snapshots} AS s WHERE conversation {among} AND version = ?)
+                SELECT conversation, 0, covered, checksum, data FROM usable UNION ALL
+                SELECT r.conversation, 1, r.number, r.checksum, r.data
+                FROM (SELECT column1 AS id FROM (VALUES {", ".join(["(?)"] * len(part))}) AS ids) AS wanted
+                CROSS JOIN @records AS r WHERE r.conversation = wanted.id
+                AND r.number >= coalesce((SELECT covered FROM usable WHERE conversation = wanted.id), 0)"""
+            for id, is_record, number, checksum, data in self._read(query, (*part, version, *part)):
+                if is_record:
+                    found[id].rows.append((number, checksum, data))
+                else:
+                    found[id].snapshot = (number, checksum, data)
+        for one in found.values():
+            one.rows.sort()
+        return found
 
     def blob_part(self, conversation: str, reference: str, part: int) -> str | None:
         query = "SELECT data FROM @blobs WHERE conversation = ? AND reference = ? AND part = ?"
@@ -318,13 +375,25 @@ class Journal(ABC):
 
     def blob(self, conversation: str, texts: Texts, reference: str) -> str:
         if reference not in texts:
-            parts = [self.blob_part(conversation, reference, n) or "" for n in blobs.part_numbers(reference)]
+            query = "SELECT data FROM @blobs WHERE conversation = ? AND reference = ? ORDER BY part"
+            parts = [
+                data.decode(errors="replace") for (data,) in self._read(query, (conversation, reference))
+            ]
             if blobs.Digest(parts).reference != reference:
                 raise self._damaged(
                     f"conversation {conversation!r}", ValueError("a blob is missing or altered")
                 )
             texts[reference] = "".join(parts)
         return texts[reference]
+
+    def texts(self, conversation: str, references: Sequence[str]) -> Texts:
+        """The first of these long strings, as many as make a page."""
+        found: Texts = {}
+        for reference in references:
+            self.blob(conversation, found, reference)
+            if sum(map(len, found.values())) > blobs.PART or len(found) >= _TEXTS_A_PAGE:
+                break
+        return found
 
     def bookmark(self, digest: str) -> Place | None:
         rows = self._read("SELECT place FROM @bookmarks WHERE digest = ?", (digest,))
@@ -334,8 +403,8 @@ class Journal(ABC):
             raise self._damaged("a bookmark", error) from None
 
     def setups(self, digests: Sequence[str]) -> dict[str, bytes]:
-        query = "SELECT digest, data FROM @setups WHERE digest = ?"
-        return {digest: data for wanted in digests for digest, data in self._read(query, (wanted,))}
+        query = "SELECT digest, data FROM @setups WHERE digest {}"
+        return dict(row for among, part in in_lists(digests) for row in self._read(query.format(among), part))
 
     def spending(self, wanted: GetSpending) -> list[Spending]:
         if self.format > 1:
@@ -349,11 +418,24 @@ class Journal(ABC):
     def running(self) -> list[str]:
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE active = 1")]
 
-    def due(self, now: float) -> list[str]:
-        """The conversations with a timer or an expiry at or before `now`, the earliest first."""
-        return [
-            id for (id,) in self._read("SELECT id FROM @conversations WHERE due <= ? ORDER BY due", (now,))
-        ]
+    def due(self, until: float, after: tuple[float, str], limit: int) -> list[tuple[float, str]]:
+        """A page of the conversations with a timer or an expiry by then, each after its time."""
+        query = f"""SELECT due, id FROM @conversations WHERE due <= ? AND (due, id) > (?, ?)
+                    ORDER BY due, id LIMIT {int(limit)}"""
+        return self._read(query, (until, *after))
+
+    def waiting(self) -> Waiting:
+        if self.format < 3:
+            summaries = self.list_waiting(ListWaiting(waits_for="staff", limit=None))
+            return reduce(Waiting.plus, map(Waiting.of, summaries), Waiting())
+        counts = (Waiting(*row) for row in self._read("SELECT approvals, pending, for_clients FROM @waiting"))
+        return reduce(Waiting.plus, counts, Waiting())
+
+    def list_waiting(self, wanted: ListWaiting) -> list[Summary]:
+        """An older format does not tell apart what they wait for."""
+        test = WAITS_FOR[wanted.waits_for] if self.format > 2 else "approvals > 0"
+        query = f"{test} AND (updated, id) > (?, ?) ORDER BY updated, id"
+        return self._summaries("@conversations", query, wanted.after, wanted.limit)
 
     def feed(self, after: Sequence[int]) -> list[FeedItem]:
         """The next items after these numbers of each shard. Each shard's stay in their order."""
@@ -384,8 +466,6 @@ class Journal(ABC):
         tests = {"status = ?": wanted.status, "c.updated < ?": wanted.before, "owner = ?": wanted.owner}
         tests[f"substr(id, 1, {len(UNLISTED)}) <> ?"] = UNLISTED
         tables, order, fixed = "@conversations AS c", "c.updated", []
-        if wanted.with_approvals:
-            fixed.append("approvals > 0")
         if wanted.without_open_work:
             fixed.append("approvals = 0 AND active = 0 AND due IS NULL")
         if wanted.search:
@@ -397,12 +477,12 @@ class Journal(ABC):
             tables, tests = f"@search CROSS JOIN {tables}", tests | matching
             fixed.append("search.conversation = c.id")
         given = {test: value for test, value in tests.items() if value is not None}
-        limit = "" if wanted.limit is None else f"LIMIT {int(wanted.limit)}"
-        where = " AND ".join([*fixed, *given])
-        rows = self._read(
-            f"SELECT summary FROM {tables} WHERE {where} ORDER BY {order} DESC {limit}",
-            list(given.values()),
-        )
+        query = f"{' AND '.join([*fixed, *given])} ORDER BY {order} DESC"
+        return self._summaries(tables, query, list(given.values()), wanted.limit)
+
+    def _summaries(self, tables: str, where: str, given: Sequence[Any], limit: int | None) -> list[Summary]:
+        most = "" if limit is None else f"LIMIT {int(limit)}"
+        rows = self._read(f"SELECT summary FROM {tables} WHERE {where} {most}", given)
         try:
             return [SUMMARY.unpack(summary) for (summary,) in rows]
         except (ValueError, TypeError) as error:

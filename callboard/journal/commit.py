@@ -1,132 +1,114 @@
-"""The statements of one commit."""
+"""The rows that a commit adds to each table.
+
+No table's rows depend on another's, and none occurs twice. So PostgreSQL can take them all in one statement.
+"""
 
 import hashlib
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from callboard.journal import spending
-from callboard.journal.formats import PLACE
-from callboard.journal.writes import (
-    BlobRow,
-    BookmarkRow,
-    Erasure,
-    FeedRow,
-    PendingRow,
-    RecordsRow,
-    SetupRow,
-    SnapshotRow,
-    SpendingRow,
-    Write,
+from callboard.journal import writes as w
+from callboard.journal.formats import PLACE, SUMMARY
+from callboard.messages.events import Summary, Waiting
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Table:
+    name: str
+    columns: tuple[str, ...]
+    on_conflict: str = ""
+
+    def insert(self, source: str) -> str:
+        return f"INSERT INTO @{self.name} AS old ({', '.join(self.columns)}) {source} {self.on_conflict}"
+
+
+def _replacing(name: str, key: str, others: str, change: str = "excluded.{0}") -> Table:
+    changes = ", ".join(f"{column} = {change.format(column)}" for column in others.split())
+    conflict = f"ON CONFLICT ({', '.join(key.split())}) DO UPDATE SET {changes}"
+    return Table(name, (*key.split(), *others.split()), conflict)
+
+
+def _adding(name: str, key: str, others: str) -> Table:
+    return _replacing(name, key, others, "old.{0} + excluded.{0}")
+
+
+_ONCE = "ON CONFLICT DO NOTHING"
+RECORDS = Table("records", ("conversation", "number", "checksum", "data"))
+CONVERSATIONS = _replacing(
+    "conversations",
+    "id",
+    "status approvals undecided pending for_clients due updated summary active owner indexed",
 )
-from callboard.messages.codec import Codec
-from callboard.messages.events import Summary
+BLOBS = Table("blobs", ("conversation", "reference", "part", "data"), _ONCE)
+SNAPSHOTS = _replacing("snapshots", "conversation", "version covered checksum data")
+FEED = Table("feed", ("shard", "number", "conversation", "seq", "at"))
+PENDING = _replacing("pending", "digest id", "conversation is_open created")
+BOOKMARKS = _replacing("bookmarks", "digest", "conversation place")
+SETUPS = Table("setups", ("digest", "data"), _ONCE)
+SPENDING = _adding("spending", " ".join(spending.KEYS), " ".join(spending.SUMS))
+WAITING = _adding("waiting", "shard", "approvals pending for_clients")
 
-SUMMARY: Codec[Summary] = Codec(Summary)
-
-Each = Callable[[str, Sequence[Sequence[Any]]], None]
-"""Runs a statement for each row of parameters."""
-
-
-def insert(each: Each, writes: Sequence[Write], shard: int) -> None:
-    _erase(each, writes)
-    _add_to_conversations(each, writes)
-    _add_to_indexes(each, writes, shard)
-    _add_to_store(each, writes, shard)
+Rows = dict[Table, list[tuple[Any, ...]]]
 
 
-def _erase(each: Each, writes: Sequence[Write]) -> None:
-    erased = [(w.conversation,) for w in writes if isinstance(w, Erasure)]
-    for table in ("records", "blobs", "snapshots", "bookmarks", "pending") if erased else ():
-        each(f"DELETE FROM @{table} WHERE conversation = ?", erased)
-    each("DELETE FROM @conversations WHERE id = ?", erased)
-    # Its numbers stay taken, or a reader's cursor would pass over the items that got them next.
-    each("UPDATE @feed SET conversation = '' WHERE conversation = ?", erased)
+def rows_of(writes: Sequence[w.Write], shard: int, feed_number: Callable[[float], int]) -> Rows:
+    keyed: defaultdict[Table, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
+    spent, waiting = [], Waiting()
+    for place, one in enumerate(writes):
+        match one:
+            case w.RecordsRow():
+                keyed[RECORDS][place] = (one.conversation, one.number, zlib.crc32(one.data), one.data)
+                if one.summary:
+                    now = Waiting.of(one.summary)
+                    keyed[CONVERSATIONS][one.conversation] = _listing(one, one.summary, now)
+                    waiting = waiting.plus(now).minus(one.waiting_before)
+            case w.SpendingRow():
+                spent.append(one)
+            case w.FeedRow():
+                keyed[FEED][place] = (shard, feed_number(one.at), one.conversation, one.seq, one.at)
+            case w.PendingRow():
+                key = (digest_of(one.name), one.id)
+                keyed[PENDING][key] = (*key, one.conversation, int(one.is_open), one.created)
+            case w.BlobRow():
+                keyed[BLOBS][place] = (one.conversation, one.reference, one.part, one.text.encode())
+            case w.SnapshotRow():
+                snapshot = (one.conversation, one.version, one.covered, zlib.crc32(one.data), one.data)
+                keyed[SNAPSHOTS][one.conversation] = snapshot
+            case w.BookmarkRow():
+                keyed[BOOKMARKS][one.digest] = (one.digest, one.conversation, PLACE.pack(one.place))
+            case w.SetupRow():
+                keyed[SETUPS][one.digest] = (one.digest, one.data)
+    rows = {table: list(found.values()) for table, found in keyed.items()}
+    for shared in (
+        BOOKMARKS,
+        SETUPS,
+    ):  # Any shard may write any of these, and two must not wait for each other.
+        if shared in rows:
+            rows[shared] = sorted(rows.pop(shared))
+    if spent:
+        rows[SPENDING] = spending.additions(spent, shard)
+    if any(waiting):
+        rows[WAITING] = [(shard, *waiting)]
+    return rows
 
 
-def _add_to_conversations(each: Each, writes: Sequence[Write]) -> None:
-    rows = [w for w in writes if isinstance(w, RecordsRow)]
-    each(
-        "INSERT INTO @records VALUES (?, ?, ?, ?)",
-        [(w.conversation, w.number, zlib.crc32(w.data), w.data) for w in rows],
+def _listing(row: w.RecordsRow, summary: Summary, waiting: Waiting) -> tuple[Any, ...]:
+    return (
+        row.conversation,
+        summary.status,
+        waiting.approvals + waiting.pending,
+        *waiting,
+        row.due,
+        summary.updated_at,
+        SUMMARY.pack(summary),
+        int(row.is_active),
+        summary.owner,
+        0,
     )
-    each(
-        """INSERT INTO @conversations (id, status, approvals, due, updated, summary, active, owner)
-           VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
-           status = excluded.status, approvals = excluded.approvals, due = excluded.due,
-           updated = excluded.updated, summary = excluded.summary, active = excluded.active, indexed = 0""",
-        [
-            (
-                w.conversation,
-                s.status,
-                len(s.approvals + s.pending),
-                w.due,
-                s.updated_at,
-                SUMMARY.pack(s),
-                int(w.is_active),
-                s.owner,
-            )
-            for w in rows
-            if (s := w.summary)
-        ],
-    )
-    each(
-        "INSERT INTO @blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        [(w.conversation, w.reference, w.part, w.text.encode()) for w in writes if isinstance(w, BlobRow)],
-    )
-    each(
-        """INSERT INTO @snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (conversation) DO UPDATE SET
-           version = excluded.version, covered = excluded.covered, checksum = excluded.checksum,
-           data = excluded.data""",
-        [
-            (w.conversation, w.version, w.covered, zlib.crc32(w.data), w.data)
-            for w in writes
-            if isinstance(w, SnapshotRow)
-        ],
-    )
-
-
-def _add_to_indexes(each: Each, writes: Sequence[Write], shard: int) -> None:
-    # Each shard numbers its own items, since commits of different shards become visible in any order.
-    # The numbers keep up with the clock. A store that has lost its newest items then does not give theirs out
-    # again, which a reader's cursor would pass over.
-    each(
-        """INSERT INTO @feed SELECT ?, CASE WHEN newest >= ? THEN newest + 1 ELSE ? END, ?, ?, ?
-           FROM (SELECT COALESCE(MAX(number), 0) AS newest FROM @feed WHERE shard = ?) AS present""",
-        [
-            (shard, int(w.at * 1e6), int(w.at * 1e6), w.conversation, w.seq, w.at, shard)
-            for w in writes
-            if isinstance(w, FeedRow)
-        ],
-    )
-    each(
-        """INSERT INTO @pending VALUES (?, ?, ?, ?, ?)
-           ON CONFLICT (digest, id) DO UPDATE SET is_open = excluded.is_open""",
-        [
-            (digest_of(w.name), w.conversation, w.id, int(w.is_open), w.created)
-            for w in writes
-            if isinstance(w, PendingRow)
-        ],
-    )
-    # In order, as any shard may write any bookmark, and two must not wait for each other.
-    bookmarks = sorted({w.digest: w.place for w in writes if isinstance(w, BookmarkRow)}.items())
-    # One that comes after its conversation was erased is dropped.
-    each(
-        """INSERT INTO @bookmarks SELECT ?, id, ? FROM @conversations WHERE id = ?
-           ON CONFLICT (digest) DO UPDATE SET
-           conversation = excluded.conversation, place = excluded.place""",
-        [(digest, PLACE.pack(place), place.conversation) for digest, place in bookmarks],
-    )
-
-
-def _add_to_store(each: Each, writes: Sequence[Write], shard: int) -> None:
-    """What belongs to no conversation."""
-    each(
-        "INSERT INTO @setups VALUES (?, ?) ON CONFLICT DO NOTHING",
-        sorted({(w.digest, w.data) for w in writes if isinstance(w, SetupRow)}),
-    )
-    spent = (w for w in writes if isinstance(w, SpendingRow))
-    each(spending.ADD, spending.additions(spent, shard))
 
 
 def digest_of(name: str) -> str:

@@ -5,7 +5,9 @@ A new store is made in format 1 and migrated, so that new and old stores cannot 
 
 import json
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -13,11 +15,27 @@ from callboard.journal import spending
 from callboard.journal.records import RECORDS, DataSet
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
+from callboard.messages.events import Summary, Waiting
 from callboard.messages.requests import Place
 
 Query = Callable[[str, Sequence[Any]], list[Any]]
 
 PLACE: Codec[Place] = Codec(Place)
+SUMMARY: Codec[Summary] = Codec(Summary)
+
+PRUNE_FEED = """DELETE FROM @feed AS erased WHERE conversation = ''
+    AND number < (SELECT MAX(number) FROM @feed WHERE shard = erased.shard)"""
+"""A shard's newest number stays taken, or a reader's cursor could pass over the item that got it next."""
+
+
+WAITS_FOR = {"approval": "undecided > 0", "answer": "pending > 0", "staff": "approvals > for_clients"}
+
+
+def in_lists(values: Sequence[str], size: int = 500) -> Iterator[tuple[str, Sequence[str]]]:
+    """A test with `IN`, and its parameters, for each part of the values. An old SQLite takes only 999."""
+    for start in range(0, len(values), size):
+        part = values[start : start + size]
+        yield f"IN ({', '.join('?' * len(part))})", part
 
 
 def _create_format_1(query: Query, own: Sequence[str]) -> None:
@@ -109,6 +127,37 @@ def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
         *own,
         # The index of format 2 lacks the ends of long messages, so the next search makes it anew.
         "UPDATE @conversations SET indexed = 0 WHERE indexed = 1",
+        "DROP INDEX @by_due",
+        "CREATE INDEX by_due ON @conversations (due, id) WHERE due IS NOT NULL",
+        PRUNE_FEED,
+    ):
+        query(statement, ())
+    _count_waiting_calls(query)
+
+
+def _count_waiting_calls(query: Query) -> None:
+    for column in ("undecided", "pending", "for_clients"):
+        query(f"ALTER TABLE @conversations ADD COLUMN {column} INTEGER NOT NULL DEFAULT 0", ())
+    counted: defaultdict[Waiting, list[str]] = defaultdict(list)
+    for id, summary in query("SELECT id, summary FROM @conversations WHERE approvals > 0", ()):
+        with suppress(ValueError, TypeError):  # A damaged one must not keep the store closed.
+            counted[Waiting.of(SUMMARY.unpack(summary))].append(id)
+    for counts, ids in counted.items():
+        for among, part in in_lists(ids):
+            change = "undecided = ?, pending = ?, for_clients = ?"
+            query(f"UPDATE @conversations SET {change} WHERE id {among}", (*counts, *part))
+    for statement in (
+        "DROP INDEX @with_approvals",
+        *(
+            f"CREATE INDEX waiting_for_{name} ON @conversations (updated, id) WHERE {test}"
+            for name, test in WAITS_FOR.items()
+        ),
+        """CREATE TABLE @waiting (
+            shard INTEGER PRIMARY KEY, approvals BIGINT NOT NULL, pending BIGINT NOT NULL,
+            for_clients BIGINT NOT NULL)""",
+        """INSERT INTO @waiting
+           SELECT 0, coalesce(sum(undecided), 0), coalesce(sum(pending), 0), coalesce(sum(for_clients), 0)
+           FROM @conversations""",
     ):
         query(statement, ())
 

@@ -6,17 +6,22 @@ locks end with their transaction. Behind a pooler the server may also change wit
 so each read and each commit checks that the store still has the shard's newest commit.
 """
 
+import copy
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, ClassVar, Self, TypeVar
 
 import psycopg
 from psycopg import sql
 
-from callboard.journal.base import Claimant, Journal, LostCommits, Rejected, Unavailable
+from callboard.journal.base import Behind, Claimant, Journal, LostCommits, Rejected, SearchRow, Unavailable
+from callboard.journal.commit import Rows
 from callboard.journal.formats import FORMAT
 from callboard.journal.postgres_connection import Database
+from callboard.journal.postgres_statements import FENCE, INDEXING, insertion, parameters_of
 from callboard.journal.writes import Write
 from callboard.messages.errors import StoreError
 
@@ -47,6 +52,12 @@ def create_schema(db: psycopg.Connection[Any], schema: str, store: str) -> None:
         ) from None
 
 
+@lru_cache(maxsize=256)
+def _translated(sql: str, schema: str) -> bytes:
+    sql = sql.replace("?", "%s").replace(" BLOB ", " BYTEA ")
+    return _BEFORE_TABLE.sub(lambda _: f"{schema}.", sql).encode()
+
+
 class PostgresJournal(Journal):
     _search_statements: ClassVar = {
         2: (
@@ -70,6 +81,8 @@ class PostgresJournal(Journal):
         self._schema = schema
         self._quoted_schema = sql.Identifier(schema).as_string()
         self._db: psycopg.Connection[Any] | None = None
+        self._writer: PostgresJournal | None = None
+        """Set for a reader."""
         self._is_in_doubt = False
         """Whether the shard must be claimed again, after a loss or a commit whose fate is not known."""
         self._patience = 0  # A store that was never reached is reported at once.
@@ -137,12 +150,38 @@ class PostgresJournal(Journal):
         cursor = self._connection().execute(self._translated(sql), parameters)
         return cursor.fetchall() if cursor.description else []
 
-    def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._connection().cursor().executemany(self._translated(sql), rows)
+    def _insert(self, rows: Rows) -> None:
+        if rows:
+            self._query(insertion(rows, "SELECT 1"), parameters_of(rows))
+
+    def _commit_at_once(self, rows: Rows) -> bool:
+        """One statement is one round trip, and the server has all of it before it takes any lock."""
+        claimant, positions = self._claimant, self.positions
+        assert claimant
+        fence = (
+            positions.newest,
+            claimant.shard,
+            claimant.run,
+            claimant.attempt,
+            positions.stored,
+            positions.newest,
+        )
+
+        def work() -> bool:
+            # A failover may have taken tables along. The longer way finds out what has happened.
+            with suppress(psycopg.ProgrammingError, psycopg.errors.SerializationFailure):
+                return bool(self._query(insertion(rows, FENCE), (*fence, *parameters_of(rows))))
+            return False
+
+        return self._run(work, writing=False)
+
+    def reader(self) -> Self:
+        reader = copy.copy(self)
+        reader._db, reader._claimant, reader._writer = None, None, self
+        return reader
 
     def _translated(self, sql: str) -> bytes:
-        sql = sql.replace("?", "%s").replace(" BLOB ", " BYTEA ")
-        return _BEFORE_TABLE.sub(lambda _: f"{self._quoted_schema}.", sql).encode()
+        return _translated(sql, self._quoted_schema)
 
     def _lock_claimants(self) -> None:
         self._query("LOCK TABLE @owners IN EXCLUSIVE MODE")
@@ -206,10 +245,28 @@ class PostgresJournal(Journal):
             self._check_position()  # Last, so that it also covers a change of server just before the read.
             return rows
 
+        if writer := self._writer:
+            return self._run(lambda: self._read_beside(writer, sql, parameters), writing=False)
         if not self._claimant:
             return super()._read(sql, parameters)
         self._settle()
         return self._run(checked, writing=False)
+
+    def _read_beside(self, writer: "PostgresJournal", sql: str, parameters: Sequence[Any]) -> list[Any]:
+        """The read and the check of the position go in one round trip, and so to one server."""
+        claimant, least, db = writer._claimant, writer.positions.stored, self._connection()
+        assert claimant
+        if writer._is_in_doubt or writer.positions.has_lost:
+            raise Behind
+        query = "SELECT 1 FROM @owners WHERE shard = ? AND run = ? AND batch >= ?"
+        with suppress(psycopg.ProgrammingError):
+            with db.pipeline():
+                found = db.execute(self._translated(sql), parameters, binary=True)
+                check = db.execute(self._translated(query), (claimant.shard, claimant.run, least))
+            if check.fetchall():
+                return found.fetchall()
+        self.close()
+        raise Behind
 
     def confirm(self) -> None:
         self._settle()
@@ -236,15 +293,18 @@ class PostgresJournal(Journal):
             self._query(query, (self.positions.newest, self._claimant.shard))
         return is_new
 
-    def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
-        self._query(
-            "INSERT INTO @search VALUES (?, ?, string_to_array(?, ' '))",
-            (conversation, updated, " ".join(terms)),
-        )
+    def index(self, rows: Sequence[SearchRow]) -> list[SearchRow]:
+        columns = [
+            [row.conversation for row in rows],
+            [row.at for row in rows],
+            [" ".join(row.terms) for row in rows],
+        ]
+        locked = {id for (id,) in self._run(lambda: self._query(INDEXING, columns), writing=False)}
+        return [row for row in rows if row.conversation in locked]
 
     def _unindex(self, conversations: Sequence[str]) -> None:
-        if conversations:
-            self._query("DELETE FROM @search WHERE conversation = ANY(?)", (list(conversations),))
+        self._query("SELECT 1 FROM @conversations WHERE id = ANY(?) FOR UPDATE", (list(conversations),))
+        self._query("DELETE FROM @search WHERE conversation = ANY(?)", (list(conversations),))
 
     def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
         stored = "terms" if self.format > 2 else "tsvector_to_array(terms)"

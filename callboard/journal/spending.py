@@ -17,12 +17,11 @@ from callboard.messages.requests import GetSpending
 from callboard.messages.usage import Spending, Usage, rounded
 
 Query = Callable[[str, Sequence[Any]], list[Any]]
-TakeRows = Callable[[str, str, str, Sequence[Any]], list[Any]]
 
-_KEYS = ("day", "agent", "model", "batch", "owner", "shard")
+KEYS = ("day", "agent", "model", "batch", "owner", "shard")
 _COUNTS = ("model_calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
 _SUMS_OF_FORMAT_2 = (*_COUNTS, "unpriced_calls", "cost")
-_SUMS = (*_SUMS_OF_FORMAT_2, "estimated_calls")
+SUMS = (*_SUMS_OF_FORMAT_2, "estimated_calls")
 
 CREATE_IN_FORMAT_2 = """CREATE TABLE @spending (
     day TEXT NOT NULL, agent TEXT NOT NULL, model TEXT NOT NULL, batch TEXT NOT NULL, owner TEXT NOT NULL,
@@ -30,44 +29,27 @@ CREATE_IN_FORMAT_2 = """CREATE TABLE @spending (
     output_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL, reasoning_tokens BIGINT NOT NULL,
     unpriced_calls BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (day, agent, model, batch, owner, shard))"""
-INSERT_IN_FORMAT_2 = f"INSERT INTO @spending VALUES ({', '.join('?' * len(_KEYS + _SUMS_OF_FORMAT_2))})"
-ADD = f"""INSERT INTO @spending AS s VALUES ({", ".join("?" * len(_KEYS + _SUMS))})
-    ON CONFLICT ({", ".join(_KEYS)}) DO UPDATE SET
-    {", ".join(f"{name} = s.{name} + excluded.{name}" for name in _SUMS)}"""
+INSERT_IN_FORMAT_2 = f"INSERT INTO @spending VALUES ({', '.join('?' * len(KEYS + _SUMS_OF_FORMAT_2))})"
 _MOST = 2**40
 """A server may report any count, and one that no column holds would fail every commit."""
 
 
 def additions(rows: Iterable[SpendingRow], shard: int) -> list[tuple[Any, ...]]:
-    """The parameters for `ADD`."""
     sums: dict[tuple[str, ...], list[float]] = {}
     for row in rows:
         usage, day = row.usage, time.strftime("%Y-%m-%d", time.gmtime(row.at))
         counts = [min(max(getattr(usage, name), 0), _MOST) for name in _COUNTS]
-        total = sums.setdefault((day, row.agent, row.model, row.batch, row.owner), [0] * len(_SUMS))
-        amounts = (*counts, usage.cost is None, usage.cost or 0.0, usage.estimated_calls)
+        total = sums.setdefault((day, row.agent, row.model, row.batch, row.owner), [0] * len(SUMS))
+        amounts = (*counts, int(usage.cost is None), usage.cost or 0.0, usage.estimated_calls)
         for column, amount in enumerate(amounts):
             total[column] += amount
     return [(*key, shard, *total) for key, total in sums.items()]
 
 
-def forget_owner(query: Query, take_rows: TakeRows, owner: str | None, shard: int) -> None:
-    """If the owner has no conversation left, their spending becomes nobody's. None stands for every owner."""
-    gone = take_rows(
-        "@spending AS s",
-        f"""owner {"=" if owner else "<>"} ?
-            AND NOT EXISTS (SELECT 1 FROM @conversations AS c WHERE c.owner = s.owner)""",
-        ", ".join(("day", "agent", "model", "batch", *_SUMS)),
-        (owner or "",),
-    )
-    for row in gone:
-        query(ADD, (*row[:4], "", shard, *row[4:]))
-
-
 def totals(query: Query, wanted: GetSpending, format: int) -> list[Spending]:
     tests = {"day >= ?": wanted.since, "day <= ?": wanted.until, "batch = ?": wanted.batch}
     given = {test: value for test, value in tests.items() if value is not None}
-    sums = _SUMS if format > 2 else (*_SUMS_OF_FORMAT_2, "0")
+    sums = SUMS if format > 2 else (*_SUMS_OF_FORMAT_2, "0")
     columns = ", ".join([*wanted.by, *(f"coalesce(sum({name}), 0)" for name in sums)])
     grouping = "GROUP BY {0} ORDER BY {0}".format(", ".join(wanted.by)) if wanted.by else ""
     where = " AND ".join(["TRUE", *given])
@@ -103,7 +85,7 @@ def of_format_1(query: Query) -> list[tuple[Any, ...]]:
                 whole = [data for checksum, data in stored if checksum == zlib.crc32(data)]
                 yield from _spent_in(record for data in whole for record in r.RECORDS.unpack(data))
 
-    return [row[: len(_KEYS + _SUMS_OF_FORMAT_2)] for row in additions(rows(), shard=0)]
+    return [row[: len(KEYS + _SUMS_OF_FORMAT_2)] for row in additions(rows(), shard=0)]
 
 
 def _spent_in(records: Iterable[r.Record]) -> list[SpendingRow]:

@@ -1,15 +1,18 @@
 """The journal in one SQLite file. One runtime owns the file; readers are always let in."""
 
+import copy
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import filelock
 
-from callboard.journal.base import ONE_RUNTIME, Journal, Rejected
+from callboard.journal.base import ONE_RUNTIME, Journal, Rejected, SearchRow
+from callboard.journal.commit import Rows, Table
 from callboard.journal.formats import FORMAT
 from callboard.messages.errors import StoreError
 
@@ -51,10 +54,14 @@ class SqliteJournal(Journal):
         _check_library()
         if read_only and not os.path.isfile(path):
             raise StoreError(f"There is no store at {path}.")
-        with self._explained():
-            if not read_only:
+        if not read_only:
+            with self._explained():
                 _create(Path(path))
-            uri = f"{Path(path).absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
+        self._open(read_only)
+
+    def _open(self, read_only: bool) -> None:
+        with self._explained():
+            uri = f"{Path(self.name).absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
             self._db = sqlite3.connect(
                 uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
@@ -123,8 +130,14 @@ class SqliteJournal(Journal):
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._db.execute(sql.replace("@", ""), parameters).fetchall()
 
-    def _each(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._db.executemany(sql.replace("@", ""), rows)
+    def _insert(self, rows: Rows) -> None:
+        for table, values in rows.items():
+            self._db.executemany(_insertion(table), values)
+
+    def reader(self) -> Self:
+        reader = copy.copy(self)
+        reader._open(read_only=False)
+        return reader
 
     def _lock_claimants(self) -> None:
         """A writing transaction already has the whole file."""
@@ -132,21 +145,31 @@ class SqliteJournal(Journal):
     def _lock_erasures(self) -> None:
         """Likewise."""
 
-    def _index(self, updated: float, conversation: str, terms: Sequence[str]) -> None:
+    def index(self, rows: Sequence[SearchRow]) -> list[SearchRow]:
+        def work() -> None:
+            for row in rows:
+                query = "SELECT updated FROM conversations WHERE id = ? AND updated <= ?"
+                for (updated,) in self._query(query, (row.conversation, row.at)):
+                    self._unindex([row.conversation])
+                    self._index(row, _row_at(updated))
+
+        self._run(work, writing=True)
+        return []
+
+    def _index(self, row: SearchRow, number: int) -> None:
         # FTS5 gives its rows in the order of their numbers, so a search stops at the end of its page.
-        row = _row_at(updated)
-        while self._query("SELECT 1 FROM search WHERE rowid = ?", (row,)):
-            row += 1
+        while self._query("SELECT 1 FROM search WHERE rowid = ?", (number,)):
+            number += 1
         self._query(
             "INSERT INTO search (rowid, terms, conversation) VALUES (?, ?, ?)",
-            (row, " ".join(terms), conversation),
+            (number, " ".join(row.terms), row.conversation),
         )
-        self._query("UPDATE conversations SET search_row = ? WHERE id = ?", (row, conversation))
+        query = "UPDATE conversations SET search_row = ?, indexed = 1 WHERE id = ?"
+        self._query(query, (number, row.conversation))
 
     def _unindex(self, conversations: Sequence[str]) -> None:
         query = "DELETE FROM search WHERE rowid = (SELECT search_row FROM conversations WHERE id = ?)"
-        if conversations:
-            self._each(query, [(conversation,) for conversation in conversations])
+        self._db.executemany(query, [(conversation,) for conversation in conversations])
 
     def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
         last = None if before is None else _row_at(before + 1e-5)
@@ -179,6 +202,11 @@ class SqliteJournal(Journal):
 
     def close(self) -> None:
         self._db.close()
+
+
+@cache
+def _insertion(table: Table) -> str:
+    return table.insert(f"VALUES ({', '.join('?' * len(table.columns))})").replace("@", "")
 
 
 def _check_library() -> None:

@@ -1,10 +1,9 @@
 """What a commit is made of."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from callboard.messages.events import Summary
+from callboard.messages.events import Summary, Waiting
 from callboard.messages.requests import Place
 from callboard.messages.usage import Usage
 
@@ -26,17 +25,6 @@ class OwnerErasure:
 
 
 @dataclass(frozen=True, slots=True)
-class SearchRow:
-    """All of a conversation's messages. It is dropped if the conversation has gone or changed since `at`."""
-
-    conversation: str
-    at: float
-    texts: Sequence[str]
-    terms: Collection[str] = ()
-    """Those of further texts, which were too long to go through in one commit."""
-
-
-@dataclass(frozen=True, slots=True)
 class RecordsRow:
     conversation: str
     number: int
@@ -45,6 +33,8 @@ class RecordsRow:
     due: float | None = None
     is_active: bool = False
     """Whether a job must go on after a restart."""
+    waiting_before: Waiting = field(default_factory=Waiting)
+    """As its last summary had it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +110,6 @@ Write = (
     | SetupRow
     | Erasure
     | OwnerErasure
-    | SearchRow
     | RecordsRow
     | BlobRow
     | SnapshotRow

@@ -1,6 +1,6 @@
 """The only way that data is stored or sent: msgpack, validated on arrival."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
@@ -44,6 +44,16 @@ class Codec(Generic[T]):
         unpacker = msgpack.Unpacker(ext_hook=_read_extension, max_buffer_size=len(data) or 1)
         unpacker.feed(data)
         return list(map(self._adapter.validator.validate_python, unpacker))
+
+
+def long_texts_in(packed: Iterable[bytes]) -> list[str]:
+    """The references that `unpack` would have to resolve."""
+    found: dict[str, None] = {}
+    for data in packed:
+        msgpack.unpackb(
+            data, ext_hook=lambda code, text: code == _REFERENCE and found.setdefault(text.decode())
+        )
+    return list(found)
 
 
 def _with_references(value: Any, refer: Callable[[str], str]) -> Any:

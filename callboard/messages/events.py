@@ -1,6 +1,7 @@
 """What a caller is told: events while a turn runs, and a reply when it ends or waits."""
 
-from typing import Any, Literal
+import operator
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
@@ -167,3 +168,23 @@ class Delivery(Value):
     cleaned: Cleaned = Cleaned()
     received: Received | None = None
     """Set if the recipient's guardrails changed or blocked anything."""
+
+
+class Waiting(NamedTuple):
+    """How many calls wait for an answer."""
+
+    approvals: int = 0
+    pending: int = 0
+    for_clients: int = 0
+    """The pending calls that a client's own tool answers, and not staff."""
+
+    @classmethod
+    def of(cls, summary: Summary) -> "Waiting":
+        for_clients = sum(one.resolver == "client" for one in summary.pending)
+        return cls(len(summary.approvals), len(summary.pending), for_clients)
+
+    def plus(self, other: "Waiting") -> "Waiting":
+        return Waiting(*map(operator.add, self, other))
+
+    def minus(self, other: "Waiting") -> "Waiting":
+        return Waiting(*map(operator.sub, self, other))

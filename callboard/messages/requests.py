@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 from callboard.messages.codec import Codec
 from callboard.messages.errors import CallboardError, InvalidInput, Problem
-from callboard.messages.events import Assignment, Delivery, Event, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Grouping, Spending
@@ -229,12 +229,25 @@ class Browse(Request[list[Summary]]):
     """Lists conversations, newest first. Any shard can answer."""
 
     status: str | None = None
-    with_approvals: bool = False
     before: float | None = None
     limit: int | None = None
     owner: str | None = None
     search: str | None = None
     without_open_work: bool | None = None
+
+
+class ListWaiting(Request[list[Summary]]):
+    """The conversations in which a call waits, the longest unchanged first. Any shard can answer."""
+
+    waits_for: Literal["approval", "answer", "staff"]
+    """`"staff"` is either of the others, unless a client's own tool is to give the answer."""
+    after: tuple[float, str] = (-1, "")
+    """The `updated_at` and the id of the last one on the page before."""
+    limit: int | None = 100
+
+
+class CountWaiting(Request[Waiting]):
+    """Any shard can answer."""
 
 
 class PendingPlace(Value):
@@ -268,6 +281,15 @@ class ReadFeed(Request[list[FeedItem]]):
     """For each shard, the number of the last item that was read."""
 
 
+class WaitForFeed(Request[tuple[int, int]]):
+    """Gives the shard's number and a mark of its part of the feed, once that pair is not among `seen`.
+
+    It also answers after some seconds.
+    """
+
+    seen: tuple[tuple[int, int], ...] = ()
+
+
 class GetSpending(Request[list[Spending]]):
     """Totals the store's spending. Any shard can answer."""
 
@@ -277,8 +299,16 @@ class GetSpending(Request[list[Spending]]):
     batch: str | None = None
 
 
-class GetRecords(Request[bytes]):
-    """All of a conversation's records, as the journal packs them."""
+class GetRecords(Request[list[bytes]]):
+    """A page of a conversation's packed rows of records. `GetTexts` has their long strings."""
+
+    start: int = 0
+
+
+class GetTexts(Request[dict[str, str]]):
+    """The first of these long strings of a conversation, by reference: as many as make a page."""
+
+    references: tuple[str, ...]
 
 
 class GetSetups(Request[dict[str, bytes]]):

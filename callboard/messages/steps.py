@@ -16,6 +16,8 @@ from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval, Pending
 
+Rank = Literal["live", "timer", "batch", "upkeep"]
+"""Somebody waits for live work, and all the rest gives way to it."""
 Data = dict[str, str]
 """A conversation's data: each key's value as JSON."""
 
@@ -291,7 +293,8 @@ class Job(About):
     """How many turns have followed one another with no user."""
     unknown_calls: tuple[str, ...] | None = None
     """The keys of the background calls whose outcome is unknown."""
-    is_batch: bool | None = None
+    rank: Rank | None = None
+    """None for live work."""
 
 
 class Arrived(About):
@@ -340,7 +343,7 @@ class AcquireSlot(Value):
     held: bool = False
     age: float = 0
     """With `held`: the seconds since the slot was granted, for the count of requests per minute."""
-    is_batch: bool = False
+    rank: Rank = "live"
 
 
 class Throttle(Value):
@@ -349,7 +352,7 @@ class Throttle(Value):
     longest_wait: float
     first_wait: float
     retry_after: float | None = None
-    is_batch: bool = False
+    gives_way: bool = False
 
 
 class ReleaseSlot(Value):
@@ -389,5 +392,12 @@ class ResultChecked(Value):
     mismatch: str | None = None
 
 
-FromAgent = Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
-ToAgent = Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult
+class Ping(Value):
+    """A replica sends it back once it has taken in the frames before it."""
+
+    kind: Literal["ping"] = "ping"
+    number: int
+
+
+FromAgent = Ping | Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
+ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult

@@ -78,7 +78,7 @@ class RetryingCall:
         # With a fallback at hand, callers need not sit through the retries of a model known to be down.
         is_down = model.fallback is not None and model.name in endpoint.models_down
         failures = 0
-        patience = _BATCH_PATIENCE if self._limiter and self._prompt.is_batch else 0
+        patience = _BATCH_PATIENCE if self._limiter and self._prompt.rank != "live" else 0
         while True:
             try:
                 completion = await self._limited_attempt()

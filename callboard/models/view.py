@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from callboard.messages.errors import TurnFailed
+from callboard.messages.steps import Rank
 from callboard.messages.transcript import Attachment, Citation, Entry, Phase
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
@@ -96,7 +97,7 @@ class Prompt:
     """The same whenever this very call is made again, also after a crash."""
     must_fit: bool = False
     """This is the last try at `output`, so enforcing its schema matters more than offering the tools."""
-    is_batch: bool = False
+    rank: Rank = "live"
     """The call gives way to others at the model's limits, and sits out its rate limit."""
     on_queue: Callable[[bool], None] | None = None
     """Told when the call begins, and when it ends, a wait for the model's limits."""

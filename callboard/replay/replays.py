@@ -13,15 +13,13 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from callboard.cluster.background import Background
-from callboard.journal.records import RECORDS
 from callboard.messages.errors import InvalidInput, NotFound, TeamError
 from callboard.replay.comparison import compare
 from callboard.replay.recorder import record
 from callboard.replay.recording import Recording, load_recording
 from callboard.replay.replayer import Replayer, Replayers
 from callboard.replay.report import ReplayedConversation, ReplayReport
-from callboard.requests import GetRecords
-from callboard.runtime.reading.stored_sessions import whole_records
+from callboard.runtime.reading.stored_sessions import stored_records, whole_records
 from callboard.runtime.runtime import Runtime
 from callboard.team.agent import Agent
 from callboard.team.checks import check_count
@@ -148,7 +146,7 @@ async def _replay_all(
             )
             replayers[chat.id] = replayer = Replayer(before, chat)
             played = await replayer.play()
-            records = RECORDS.unpack(await chat.ask(GetRecords()))
+            records = await stored_records(chat)
             found[number] = compare(team, before, record(chat.id, records), played)
 
     async with aclosing(recordings), Runtime(team, address="inline", store=folder / "replay.db") as runtime:

@@ -23,6 +23,9 @@ class Asker(Protocol):
 
     async def ask_every_shard(self, request: Request[R]) -> list[R]: ...
 
+    async def ask_any_shard(self, request: Request[R]) -> R:
+        """Asks them all, and gives the first answer."""
+
     def follow(
         self, conversation: str, request: Request[Any], after: int, drafts: Drafts, owner: str | None = None
     ) -> AsyncGenerator[Event]: ...
@@ -41,6 +44,9 @@ class StoreAsker:
 
     async def ask_every_shard(self, request: Request[R]) -> list[R]:
         return [await self.ask("", request)]
+
+    async def ask_any_shard(self, request: Request[R]) -> R:
+        return await self.ask("", request)
 
     def follow(self, *_: Any, **__: Any) -> AsyncGenerator[Event]:
         raise CallboardError("Following events needs a team that runs. A store has them in `export()`.")

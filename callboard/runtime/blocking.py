@@ -206,6 +206,8 @@ class BlockingRuntime(_Blocking):
     purge = _blocking(Runtime.purge)
     approvals = _blocking(Runtime.approvals)
     pending = _blocking(Runtime.pending)
+    inbox = _blocking(Runtime.inbox)
+    waiting = _blocking(Runtime.waiting)
     resolve = _blocking(Runtime.resolve)
     events = _iterating(Runtime.events)
     usage = _blocking(Runtime.usage)

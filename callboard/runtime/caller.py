@@ -104,11 +104,21 @@ class Caller:
             return result
         return await with_entries(result, partial(self._blobs.whole, conversation, held=pending.blobs))
 
-    async def ask_every_shard(self, request: Request[R]) -> list[R]:
+    def _one_id_of_each_shard(self) -> list[str]:
+        """A request goes to the shard of its conversation."""
         shards = len(self._links)
-        # A request goes to the shard of its conversation, so each is named by an id that it would own.
-        ids = (next(id for id in map(str, count()) if shard_of(id, shards) == n) for n in range(shards))
-        return await asyncio.gather(*(self.ask(id, request) for id in ids))
+        return [next(id for id in map(str, count()) if shard_of(id, shards) == n) for n in range(shards)]
+
+    async def ask_every_shard(self, request: Request[R]) -> list[R]:
+        return await asyncio.gather(*(self.ask(id, request) for id in self._one_id_of_each_shard()))
+
+    async def ask_any_shard(self, request: Request[R]) -> R:
+        asking = [asyncio.create_task(self.ask(id, request)) for id in self._one_id_of_each_shard()]
+        try:
+            return await next(iter(asyncio.as_completed(asking)))
+        finally:
+            for task in asking:
+                task.cancel()
 
     async def follow(
         self, conversation: str, request: Request[Any], after: int, drafts: Drafts, owner: str | None = None

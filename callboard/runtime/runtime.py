@@ -23,8 +23,8 @@ from callboard.messages.errors import (
     InvalidInput,
     TeamError,
 )
-from callboard.messages.events import Event, Reply, Summary
-from callboard.messages.requests import Browse, R, Request
+from callboard.messages.events import Event, Reply, Summary, Waiting
+from callboard.messages.requests import Browse, CountWaiting, R, Request
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
@@ -35,7 +35,16 @@ from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.inputs import spending_query
 from callboard.runtime.reading.feed import read_feed
-from callboard.runtime.reading.listing import Standing, browse, find_pending, listing, purge, purgeable
+from callboard.runtime.reading.listing import (
+    Standing,
+    all_waiting,
+    browse,
+    find_pending,
+    inbox_page,
+    listing,
+    purge,
+    purgeable,
+)
 from callboard.runtime.reading.views import with_typed_output
 from callboard.supervisor.requests.stored import StoreAnswerer
 from callboard.team.chart import Chart
@@ -304,15 +313,25 @@ class Runtime:
 
     async def approvals(self) -> list[Approval]:
         """Every undecided approval, in all conversations, oldest conversation first."""
-        summaries = await self._browse(Browse(with_approvals=True))
-        return [approval for summary in reversed(summaries) for approval in summary.approvals]
+        return [
+            one for summary in await all_waiting(self._open.caller, "approval") for one in summary.approvals
+        ]
 
     async def pending(self) -> list[Pending]:
         """Every call that waits for a result or for a person, in all conversations, oldest first."""
-        summaries = await self._browse(Browse(with_approvals=True))
-        return sorted(
-            (one for summary in summaries for one in summary.pending), key=lambda one: one.created_at
-        )
+        found = (one for summary in await all_waiting(self._open.caller, "answer") for one in summary.pending)
+        return sorted(found, key=lambda one: one.created_at)
+
+    async def inbox(self, *, after: Summary | None = None, limit: int = 100) -> list[Summary]:
+        """A page of the conversations that wait for staff, the longest unchanged first.
+
+        For the next page, pass the last one as `after`.
+        """
+        return await self.ask(inbox_page(after, limit))
+
+    async def waiting(self) -> Waiting:
+        """How many approvals and pending calls are open."""
+        return await self.ask(CountWaiting())
 
     @overload
     async def resolve(

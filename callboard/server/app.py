@@ -75,17 +75,18 @@ async def _health(request: Request) -> Response:
     context = context_of(request)
     if context.draining.is_set():
         return JSONResponse({"status": "draining"}, 503)
-    actors = (await context.runtime.status()).actors
-    if all(actor.state == "serving" for actor in actors if actor.role == "supervisor"):
-        return JSONResponse({"status": "ok"})
-    return JSONResponse({"status": "recovering"}, 503)
+    shards = [actor for actor in (await context.runtime.status()).actors if actor.role == "supervisor"]
+    if any(shard.state != "serving" for shard in shards):
+        return JSONResponse({"status": "recovering"}, 503)
+    if any(shard.problem for shard in shards):
+        return JSONResponse({"status": "cannot_write"}, 503)
+    return JSONResponse({"status": "ok"})
 
 
 async def _metrics(request: Request) -> Response:
     requester_of(request).need_staff()
     context = context_of(request)
     runtime = context.runtime
-    status, approvals = await runtime.status(), await runtime.approvals()
-    spending = await runtime.usage(by=("agent", "model"))
-    body = context.metrics.render(status, len(approvals), len(await runtime.pending()), spending)
+    waiting, spending = await runtime.waiting(), await runtime.usage(by=("agent", "model"))
+    body = context.metrics.render(await runtime.status(), waiting.approvals, waiting.pending, spending)
     return Response(body, media_type=CONTENT_TYPE_LATEST)

@@ -53,6 +53,8 @@ class Dispatcher:
         self.held: Counter[str] = Counter()
         self.emptied: set[str] = set()
         """The replicas that have just dropped their jobs, as they knew of commits that the store has lost."""
+        self.given_jobs: dict[Peer, None] = {}
+        """The replicas that were sent a job since the scheduler last looked."""
         self._send = send
         self._locations_by_id: dict[str, JobLocations] = {}
         self._absent: Counter[str] = Counter()
@@ -189,6 +191,7 @@ class Dispatcher:
             return
         elsewhere = locations.warm.get(job.session)
         self._send(peer, _describe(state, job, warm=elsewhere is peer))
+        self.given_jobs[peer] = None
         if elsewhere and elsewhere.id != peer.id:
             self._send(elsewhere, Forget(conversation=state.id, session=job.session), urgent=False)
         locations.sent[job.id], locations.warm[job.session] = (peer, job.epoch, job.session), peer
@@ -280,5 +283,5 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         timers=state.open_notes or None,
         unprompted=state.unprompted or None,
         unknown_calls=tuple(state.unknown_calls) or None,
-        is_batch=bool(state.batch) or None,
+        rank=None if (rank := state.rank(tree)) == "live" else rank,
     )

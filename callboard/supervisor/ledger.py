@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from callboard.journal import records as r
+from callboard.journal.base import Journal
 from callboard.journal.writes import SetupRow, SpendingRow
 from callboard.messages.requests import GetSpending
 from callboard.messages.steps import Step
@@ -63,7 +64,7 @@ class Ledger:
         """Learn what other shards, and earlier runs, have spent on the batches that run here."""
         names = {batch.name for cached in running if (batch := cached.state.batch) and batch.max_cost}
         for name in names:
-            (stored,) = await self._cache.blocking(self._cache.journal.spending, GetSpending(batch=name))
+            (stored,) = await self._cache.read(Journal.spending, GetSpending(batch=name))
             self._batches[name] = max(self._batches.get(name, 0), stored.known_cost)
 
     def reset(self) -> None:

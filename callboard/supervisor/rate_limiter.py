@@ -1,11 +1,10 @@
 """Limits on a model at a server. One shard counts for the whole team, so they hold over a cluster.
 
-Live conversations go before batches, which also leave a share of each limit free for them.
+Live calls go first. Those of lesser rank, from timers and batches, also leave them a share of each limit.
 """
 
 import asyncio
 import math
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -13,6 +12,7 @@ from itertools import takewhile
 from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+from callboard.supervisor.fair_queue import FairQueue
 
 CALM_SECONDS = 60.0
 """So long after the last pause, the endpoint is taken to be well again."""
@@ -32,8 +32,6 @@ _FEW_SLOTS = 4
 _LIVE_SECONDS = 3_600.0
 """One of few slots is dear, so it is kept free only for so long after a live call."""
 
-Queue = OrderedDict[str, tuple[Peer, AcquireSlot]]
-
 
 @dataclass(slots=True)
 class Backoff:
@@ -44,9 +42,9 @@ class Backoff:
 
     window: int = 1
     paused_until: float = 0.0
-    """For batches."""
+    """For calls of lesser rank."""
     live_paused_until: float = 0.0
-    """A batch's 429 holds up no live conversation. One that meets a 429 itself holds up all."""
+    """Their 429 holds up no live conversation. One that meets a 429 itself holds up all."""
     _steady_until: float = 0.0
     _rounds: int = 0
     """The pauses since the last success."""
@@ -59,7 +57,7 @@ class Backoff:
         growing = throttle.first_wait * 2.0 ** min(max(self._rounds - 1, 0), 32)
         pause = min(max(throttle.retry_after or 0, growing), throttle.longest_wait)
         self.paused_until = max(self.paused_until, now + pause)
-        if not throttle.is_batch:
+        if not throttle.gives_way:
             self.live_paused_until = self.paused_until
         self._steady_until = self.paused_until + min(pause * _STEADY_PAUSES, _STEADY_SECONDS)
         self._failing_since = self._failing_since or now
@@ -80,14 +78,13 @@ class Backoff:
 class _Endpoint:
     name: str
     granted: dict[str, Peer] = field(default_factory=dict)
-    batch_slots: set[str] = field(default_factory=set)
-    live: Queue = field(default_factory=Queue)
-    batch: Queue = field(default_factory=Queue)
+    lesser_slots: set[str] = field(default_factory=set)
+    queue: FairQueue[tuple[Peer, AcquireSlot]] = field(default_factory=FairQueue)
     starts: dict[str, float] = field(default_factory=dict)
     """When each slot of the last minute was granted, oldest first."""
     is_sorted: bool = True
     last_live: float = -math.inf
-    last_batch: float = -math.inf
+    last_lesser: float = -math.inf
     backoff: Backoff | None = None
     timer: asyncio.TimerHandle | None = None
 
@@ -99,35 +96,39 @@ class _Endpoint:
 
     def hold(self, peer: Peer, request: AcquireSlot) -> None:
         self.granted[request.slot] = peer
-        if request.is_batch:
-            self.batch_slots.add(request.slot)
+        if request.rank != "live":
+            self.lesser_slots.add(request.slot)
 
     def drop(self, slot: str) -> None:
-        self.batch_slots.discard(slot)
-        for slots in (self.granted, self.live, self.batch):
-            slots.pop(slot, None)
+        self.lesser_slots.discard(slot)
+        self.granted.pop(slot, None)
+        self.queue.remove(slot)
 
     def has_room(self, request: AcquireSlot, now: float) -> bool:
         for most in filter(None, (request.max_concurrent, self.backoff.window if self.backoff else None)):
             is_shared = most > _FEW_SLOTS or now - self.last_live < _LIVE_SECONDS
-            share = _batch_share(most) if is_shared else most
-            if len(self.granted) >= most or (request.is_batch and len(self.batch_slots) >= share):
+            share = _lesser_share(most) if is_shared else most
+            if len(self.granted) >= most or (request.rank != "live" and len(self.lesser_slots) >= share):
                 return False
         return True
 
     def not_before(self, request: AcquireSlot) -> float:
         times = [-math.inf]
         if self.backoff:
-            times.append(self.backoff.paused_until if request.is_batch else self.backoff.live_paused_until)
+            times.append(
+                self.backoff.paused_until if request.rank != "live" else self.backoff.live_paused_until
+            )
         if most := request.requests_per_minute:
             if len(self.starts) >= most:
                 times.append(next(iter(self.starts.values())) + MINUTE)
-            if request.is_batch:  # Evenly, since a burst would leave nothing for the rest of the minute.
-                times.append(self.last_batch + MINUTE / _batch_share(most))
+            if (
+                request.rank != "live"
+            ):  # Evenly, since a burst would leave nothing for the rest of the minute.
+                times.append(self.last_lesser + MINUTE / _lesser_share(most))
         return max(times)
 
 
-def _batch_share(most: int) -> int:
+def _lesser_share(most: int) -> int:
     return max(most - math.ceil(most * _LIVE_SHARE), 1)
 
 
@@ -140,7 +141,7 @@ class RateLimiter:
 
     @property
     def queued(self) -> int:
-        return sum(len(endpoint.live) + len(endpoint.batch) for endpoint in self._endpoints.values())
+        return sum(len(endpoint.queue) for endpoint in self._endpoints.values())
 
     def receive(self, peer: Peer, frame: AcquireSlot | ReleaseSlot) -> None:
         if frame.endpoint not in self._endpoints:
@@ -154,20 +155,20 @@ class RateLimiter:
 
     def _acquire(self, endpoint: _Endpoint, peer: Peer, request: AcquireSlot, now: float) -> None:
         is_declared = request.max_concurrent or request.requests_per_minute
-        endpoint.last_live = endpoint.last_live if request.is_batch else now
+        endpoint.last_live = now if request.rank == "live" else endpoint.last_live
         if request.held:
             endpoint.hold(peer, request)
             if endpoint.backoff:  # The server has taken this one too.
                 endpoint.backoff.window = max(endpoint.backoff.window, len(endpoint.granted))
             if request.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
                 endpoint.starts[request.slot], endpoint.is_sorted = now - request.age, False
-        elif is_declared and not request.is_batch and len(endpoint.live) >= QUEUED_CALLS:
+        elif is_declared and request.rank == "live" and endpoint.queue.count("live") >= QUEUED_CALLS:
             error = Busy(
                 f"{QUEUED_CALLS:,} model calls already wait for {request.endpoint}. Try again later."
             )
             peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(error)))
         else:
-            (endpoint.batch if request.is_batch else endpoint.live)[request.slot] = (peer, request)
+            endpoint.queue.put(request.rank, request.slot, (peer, request))
 
     def _release(self, endpoint: _Endpoint, release: ReleaseSlot, now: float) -> None:
         endpoint.drop(release.slot)
@@ -177,7 +178,7 @@ class RateLimiter:
                 self._announce(endpoint)
             endpoint.backoff.refused(release.throttle, now, len(endpoint.granted))
         elif endpoint.backoff and release.succeeded:
-            is_pressed = len(endpoint.granted) + 1 >= _batch_share(endpoint.backoff.window)
+            is_pressed = len(endpoint.granted) + 1 >= _lesser_share(endpoint.backoff.window)
             endpoint.backoff.succeeded(now, is_full=is_pressed)
 
     def _announce(self, endpoint: _Endpoint) -> None:
@@ -192,7 +193,7 @@ class RateLimiter:
     def leave(self, peer: Peer) -> None:
         self._hold_until = self._loop.time() + _RECONNECT_SECONDS
         for endpoint in self._endpoints.values():
-            waiting = {slot: request[0] for slot, request in (endpoint.live | endpoint.batch).items()}
+            waiting = {request.slot: asker for asker, request in endpoint.queue}
             for slot, holder in (endpoint.granted | waiting).items():
                 if holder is peer:
                     endpoint.drop(slot)
@@ -208,11 +209,11 @@ class RateLimiter:
             endpoint.backoff = None
             self._announce(endpoint)
         wake = endpoint.backoff.calm_at if endpoint.backoff else math.inf
-        while queue := endpoint.live or endpoint.batch:
-            peer, request = next(iter(queue.values()))
+        while endpoint.queue:
+            peer, request = endpoint.queue.first()
             not_before = max(self._hold_until, endpoint.not_before(request))
             if not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now):
-                del queue[request.slot]
+                endpoint.queue.take()
                 peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(_hopeless(endpoint))))
                 continue
             if not endpoint.has_room(request, now):
@@ -220,12 +221,12 @@ class RateLimiter:
             if not_before > now:
                 wake = min(wake, not_before)
                 break
-            del queue[request.slot]
+            endpoint.queue.take()
             endpoint.hold(peer, request)
             endpoint.starts.pop(request.slot, None)  # A grant that was lost on its way counts once.
             endpoint.starts[request.slot] = now
-            if request.is_batch:  # A timer that is a little late must not lower the rate.
-                endpoint.last_batch = max(not_before, now - 0.01)
+            if request.rank != "live":  # A timer that is a little late must not lower the rate.
+                endpoint.last_lesser = max(not_before, now - 0.01)
             peer.send(GrantSlot(slot=request.slot))
         if wake < math.inf:
             endpoint.timer = self._loop.call_at(wake + 0.001, self._admit, endpoint)

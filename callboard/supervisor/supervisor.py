@@ -23,6 +23,7 @@ from callboard.messages.steps import (
     Calling,
     FromAgent,
     Missing,
+    Ping,
     Queueing,
     ReleaseSlot,
     RequestPermit,
@@ -39,10 +40,12 @@ from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.requests.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
+from callboard.supervisor.scheduler import Scheduler
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import CachedConversation, ConversationCache, HeldFrame
 from callboard.supervisor.storage.eviction import Eviction
+from callboard.supervisor.storage.search_updates import SearchUpdater
 from callboard.supervisor.subscribers import Subscriber, Subscribers
 from callboard.telemetry.switch import open_tracer
 
@@ -50,7 +53,7 @@ log = logging.getLogger("callboard")
 
 _LOOK_AHEAD = 2
 """Seconds. A conversation is loaded so long before something in it is due, for a timer of its own."""
-_LOADS_A_SECOND = 1_000
+_DUE_AT_ONCE = 2_000
 _SET_ASIDE_SECONDS = 30
 """A conversation that is set aside twice within so long is then refused for as long."""
 
@@ -60,6 +63,7 @@ class Supervisor:
         self,
         journal: Journal,
         thread: Executor,
+        new_thread: Callable[[], Executor],
         membership: Membership,
         *,
         shard: int,
@@ -71,6 +75,7 @@ class Supervisor:
         self.cache = ConversationCache(
             journal,
             thread,
+            new_thread,
             on_load=self._recover,
             on_flush=self._after_flush,
             on_failure=self._reset,
@@ -80,6 +85,9 @@ class Supervisor:
         self.subscribers = Subscribers(self.cache.send)
         self.blobs = BlobStore(self.cache)
         self.dispatcher = Dispatcher(membership, self.cache.send)
+        self.scheduler = Scheduler(self.cache, self.dispatcher)
+        self.search = SearchUpdater(self.cache, partial(self.scheduler.turn, "upkeep"))
+        self.shard = shard
         self.running: dict[str, CachedConversation] = {}
         self.fenced: Fenced | None = None
         self.drop_links: Callable[[], None] = lambda: None
@@ -103,6 +111,7 @@ class Supervisor:
         with suppress(LostCommits):  # The sweep tries again.
             await self._open_unfinished()
         self.cache.spawn(self._sweep_forever())
+        self.cache.spawn(self.scheduler.run_forever())
 
     async def stop(self) -> None:
         for _, timer in self._timers.values():
@@ -148,6 +157,8 @@ class Supervisor:
         self.subscribers.publish(state, self.dispatcher.deliver(state))
         if state.is_active:
             self.running[state.id] = cached
+            if state.turn and state.rank(state.turn) == "live":
+                self.scheduler.note_live_work()
             if wanted := [
                 agent for tree in state.trees for agent in tree.ready if agent not in self._demanded
             ]:
@@ -178,6 +189,8 @@ class Supervisor:
     def from_agent(self, peer: Peer, frame: FromAgent) -> None:
         if isinstance(frame, AcquireSlot | ReleaseSlot):
             self._rate_limiter.receive(peer, frame)
+        elif isinstance(frame, Ping):
+            self.scheduler.answered(frame)
         elif isinstance(frame, ResultChecked):
             self.result_checks.receive(frame)
         elif isinstance(frame, Calling):  # Nothing is stored, so the journal need not be woken.
@@ -285,7 +298,10 @@ class Supervisor:
             + self.result_checks.waiting,
             conversations=len(self.cache.conversations),
             running=len(states),
-            queued=sum(len(state.queue) for state in states) + self._rate_limiter.queued,
+            queued=sum(len(state.queue) for state in states)
+            + self._rate_limiter.queued
+            + len(self.scheduler.queue)
+            - self.scheduler.queue.count("upkeep"),
         )
 
     # Time
@@ -310,7 +326,14 @@ class Supervisor:
             self._timers[id] = (due, asyncio.get_running_loop().call_later(delay, self._on_timer, cached))
 
     def _on_timer(self, cached: CachedConversation) -> None:
+        """A turn that runs does not wait with its deadlines. Any number of others may fall due at once."""
         del self._timers[cached.state.id]
+        if cached.state.is_active:
+            self._wake(cached)
+        else:
+            self.scheduler.submit("timer", cached, partial(self._wake, cached))
+
+    def _wake(self, cached: CachedConversation) -> None:
         self.catch_up(cached)
         self.cache.guard(cached, self._set_timer)
 
@@ -328,8 +351,10 @@ class Supervisor:
             if self.dispatcher.tick():
                 self._review()
             for id in self._eviction.due():
-                self._evict(id)
+                self.scheduler.submit("upkeep", id, partial(self._leave, id))
             self._take_up_again()
+            if self.cache.failure:
+                self.cache.try_writing()
             try:
                 if not self._recovered:
                     await self._open_unfinished()
@@ -344,14 +369,22 @@ class Supervisor:
 
     async def _open_due(self) -> None:
         """The earliest first, and no more than can run, as a long outage may leave very many."""
-        due = await self.cache.blocking(self.cache.journal.due, self.clock() + _LOOK_AHEAD)
-        stored = (id for id in due if id not in self.cache.conversations and self.owns(id))
-        for id in islice(stored, max(min(RUNNING_TURNS - len(self.running), _LOADS_A_SECOND), 0)):
-            self.cache.open(id, lambda _: None, _report)
+        room = min(RUNNING_TURNS - len(self.running), _DUE_AT_ONCE) - self.scheduler.queue.count("timer")
+        until, after = self.clock() + _LOOK_AHEAD, (0.0, "")
+        while room > 0:
+            page = await self.cache.read(Journal.due, until, after, _DUE_AT_ONCE, is_quick=True)
+            for id in islice(
+                (id for _, id in page if id not in self.cache.conversations and self.owns(id)), room
+            ):
+                self.scheduler.submit("timer", id, partial(self.cache.open, id, lambda _: None, _report))
+                room -= 1
+            if len(page) < _DUE_AT_ONCE:
+                return
+            after = page[-1]
 
     async def _open_unfinished(self) -> None:
         resets = self.cache.resets
-        for id in filter(self.owns, await self.cache.blocking(self.cache.journal.running)):
+        for id in filter(self.owns, await self.cache.read(Journal.running, is_quick=True)):
             self.cache.open(id, lambda _: None, _report)
         await self.cache.loaded()
         self._recovered = self.cache.resets == resets
@@ -372,6 +405,12 @@ class Supervisor:
             self.dispatcher.forget(cached.state.id)
         elif not cached.state.exists:
             self._evict(cached.state.id)
+
+    def _leave(self, conversation: str) -> None:
+        if cached := self._eviction.may_leave(conversation):
+            if cached.is_unindexed:
+                self.search.on_leaving(cached.state)
+            self._evict(conversation)
 
     def _evict(self, conversation: str) -> None:
         self.cache.conversations.pop(conversation, None)
@@ -436,7 +475,12 @@ class Supervisor:
 
 def _tell(error: StoreError, unsent: list[HeldFrame], subscribers: list[Subscriber]) -> None:
     """The callers whose answer is lost."""
-    waiting = [(held.peer, held.frame.id) for held in unsent if isinstance(held.frame, CallerResponse)]
+    waiting = []
+    for held in unsent:
+        if held.instead:
+            held.instead()
+        elif isinstance(held.frame, CallerResponse):
+            waiting.append((held.peer, held.frame.id))
     for peer, request in (*waiting, *((one.peer, one.request) for one in subscribers)):
         peer.send(CallerResponse.refusing(request, error))
 

@@ -12,7 +12,7 @@ from callboard import Agent, NotFound, StoreError, tool
 from callboard.journal.base import Fenced, HeldBy
 from callboard.journal.store import Store
 from callboard.journal.writes import Erasure
-from callboard.messages.requests import Browse
+from callboard.messages.requests import Browse, ListWaiting
 from callboard.testing import assign, call, faults, script, transfer
 
 
@@ -59,8 +59,9 @@ def test_listing(claim):
 
     assert listed() == ["held", "busy", "old"]
     assert listed(limit=1, before=3) == listed(status="running") == journal.running() == ["busy"]
-    assert listed(with_approvals=True) == journal.due(50) == ["held"]
-    assert journal.due(49.9) == []
+    assert [one.id for one in journal.list_waiting(ListWaiting(waits_for="approval"))] == ["held"]
+    assert journal.due(50, (0, ""), 9) == [(50, "held")]
+    assert journal.due(49.9, (0, ""), 9) == journal.due(50, (50, "held"), 9) == []
 
 
 def test_erasing_removes_one_conversation_and_frees_its_id(claim):

@@ -54,18 +54,17 @@ def test_outage_past_the_bound_is_an_error_and_no_lasting_one(postgres, claim, m
 
 
 def test_commit_whose_answer_was_lost_is_not_made_twice(claim, monkeypatch):
-    journal, transaction = claim(), psycopg.Connection.transaction
+    journal, execute, lost = claim(), psycopg.Connection.execute, []
 
-    @contextmanager
-    def commit_and_hang_up(connection):
+    def commit_and_hang_up(connection, *arguments):
         monkeypatch.undo()
-        with transaction(connection):
-            yield
+        lost.extend(execute(connection, *arguments).fetchall())
         connection.close()
         raise psycopg.OperationalError("the connection is lost")
 
-    monkeypatch.setattr(psycopg.Connection, "transaction", commit_and_hang_up)
+    monkeypatch.setattr(psycopg.Connection, "execute", commit_and_hang_up)
     journal.write([row("a", 0, "once")])
+    assert lost == [(1,)]
     assert marks(journal, "a") == ["once"]
 
 

@@ -29,7 +29,7 @@ class Disk(Executor):
     async def work(self):
         while self.queue:
             future, function, args = self.queue[0]
-            commits = function.__name__ == "write"
+            commits = function.__name__ == "_write_all"
             await self.world.moment(boundary=commits)
             try:
                 outcome = function(*args)

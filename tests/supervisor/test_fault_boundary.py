@@ -34,13 +34,13 @@ POINTS = [
     (Eviction, "used"),
     (State, "summary"),
     (cache, "index_rows"),
-    (snapshots, "load"),
-    (commit, "insert"),
+    (snapshots, "unpack"),
+    (commit, "rows_of"),
     (timers, "fire"),
     (AgentActor, "_session"),
     (JobContext, "finish"),
 ]
-HARMLESS = {("_set_timer", 1), ("insert", 1)}
+HARMLESS = {("_set_timer", 1), ("rows_of", 1)}
 """These come while the conversation has no open work, or in a commit that is then made again."""
 
 

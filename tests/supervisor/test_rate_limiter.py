@@ -38,7 +38,8 @@ class Replica:
     def ask(self, *slots, **limits):
         for slot in slots:
             self.limiter.receive(
-                self, AcquireSlot(slot=slot, endpoint="e", is_batch=slot[0] == "b", **limits)
+                self,
+                AcquireSlot(slot=slot, endpoint="e", rank="batch" if slot[0] == "b" else "live", **limits),
             )
 
     def release(self, slot="", *, at=None, **how):
@@ -94,7 +95,7 @@ async def test_after_429_the_window_is_what_the_server_took_and_later_grows(repl
 
 
 async def test_a_batchs_429_pauses_no_live_call(replica):
-    replica.release(at=1, throttle=Throttle(first_wait=5, longest_wait=60, is_batch=True))
+    replica.release(at=1, throttle=Throttle(first_wait=5, longest_wait=60, gives_way=True))
     replica.ask("b1", "live")
     assert replica.granted == ["live"]
 

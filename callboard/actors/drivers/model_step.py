@@ -180,7 +180,7 @@ class ModelStep:
         job.channel.calling()
         prompt = replace(
             prompt,
-            is_batch=bool(job.frame.is_batch),
+            rank=job.frame.rank or "live",
             on_queue=job.channel.queueing,
             on_usage=job.channel.spending,
         )

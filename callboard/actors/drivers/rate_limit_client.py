@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+from callboard.messages.steps import AcquireSlot, GrantSlot, Rank, ReleaseSlot, Throttle, Throttled
 from callboard.messages.values import new_id
 from callboard.models.view import Prompt, SlowDown
 from callboard.team.model import Model
@@ -25,7 +25,7 @@ _NOTICEABLE_WAIT = 0.05
 class _Request:
     endpoint: str
     model: Model
-    is_batch: bool
+    rank: Rank
     acquire: AcquireSlot | None = None
     """None while the shard has not heard of the request."""
     granted: "asyncio.Future[GrantSlot] | None" = None
@@ -42,7 +42,7 @@ class RateLimitClient:
 
     @asynccontextmanager
     async def __call__(self, url: str, model: Model, prompt: Prompt) -> AsyncIterator[SlowDown]:
-        request = _Request(f"{model.name} at {url}", model, prompt.is_batch)  # Vendors count for each model.
+        request = _Request(f"{model.name} at {url}", model, prompt.rank)  # Vendors count for each model.
         self._requests[request] = None
         succeeded, throttle = False, None
 
@@ -53,7 +53,7 @@ class RateLimitClient:
                 first_wait=model.retries.first_wait,
                 longest_wait=model.retries.longest_wait,
                 retry_after=retry_after,
-                is_batch=request.is_batch,
+                gives_way=request.rank != "live",
             )
 
         try:
@@ -135,6 +135,6 @@ def _acquire(request: _Request) -> AcquireSlot:
         endpoint=request.endpoint,
         max_concurrent=request.model.max_concurrent,
         requests_per_minute=request.model.requests_per_minute,
-        is_batch=request.is_batch,
+        rank=request.rank,
     )
     return request.acquire

@@ -220,6 +220,7 @@ class SupervisorProcess(ActorProcess):
         supervisor = self._supervisor = Supervisor(
             journal,
             thread,
+            self.thread,
             config.membership,
             shard=config.claimant.shard,
             shards=config.shards,
@@ -242,7 +243,7 @@ class SupervisorProcess(ActorProcess):
         return {
             "load": self._supervisor.load(),
             "sessions": len(self._supervisor.cache.conversations),
-            "warning": str(self._supervisor.fenced) if self._supervisor.fenced else None,
+            "warning": str(failure) if (failure := self._supervisor.cache.failure) else None,
         }
 
     async def _stop(self, grace: float) -> None:

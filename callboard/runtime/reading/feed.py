@@ -10,7 +10,6 @@ from callboard.messages.errors import InvalidInput
 from callboard.messages.events import Event
 from callboard.runtime.asking import Asker
 
-_POLL_SECONDS = 0.2
 CURSOR = r"^[0-9]{1,18}(-[0-9]{1,18}){0,255}$"
 """For each shard, the number of the last item that was read."""
 
@@ -19,6 +18,7 @@ async def read_feed(caller: Asker, after: str | None, *, follow: bool) -> AsyncG
     if after is not None and not (isinstance(after, str) and re.fullmatch(CURSOR, after)):
         raise InvalidInput(f"after must be an event's cursor, or None for all events, not {after!r:.80}.")
     numbers = [int(number) for number in (after or "0").split("-")]
+    marks: dict[int, int] = {}
     while True:
         items = await caller.ask("", q.ReadFeed(after=tuple(numbers)))
         events = await _events_of(caller, items)
@@ -32,7 +32,7 @@ async def read_feed(caller: Asker, after: str | None, *, follow: bool) -> AsyncG
         if not items and not follow:
             return
         if not items:
-            await asyncio.sleep(_POLL_SECONDS)
+            shard, marks[shard] = await caller.ask_any_shard(q.WaitForFeed(seen=tuple(marks.items())))
 
 
 async def _events_of(caller: Asker, items: Sequence[q.FeedItem]) -> dict[tuple[str, int | None], Event]:

@@ -19,6 +19,7 @@ from callboard.runtime.asking import Asker
 Standing = Literal["idle", "running", "waiting", "closed"]
 
 _PURGED_AT_ONCE = 100
+_PAGE = 250
 
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
@@ -48,7 +49,45 @@ def listing(
 async def browse(caller: Asker, wanted: q.Browse) -> list[Summary]:
     if wanted.search:
         await caller.ask_every_shard(q.UpdateSearch())
-    return await caller.ask("", wanted)
+    if wanted.limit is not None and wanted.limit <= _PAGE:
+        return await caller.ask("", wanted)
+    return await _in_pages(caller, wanted)
+
+
+async def _in_pages(caller: Asker, wanted: q.Browse) -> list[Summary]:
+    """One long answer would hold up the shard. The pages overlap, as several may have the same time."""
+    found: dict[str, Summary] = {}
+    before, size = wanted.before, _PAGE
+    while True:
+        page = await caller.ask("", wanted.model_copy(update={"before": before, "limit": size}))
+        found |= {one.id: one for one in page}
+        if len(page) < size or len(found) >= (wanted.limit or math.inf):
+            return list(found.values())[: wanted.limit]
+        size = 2 * size if page[0].updated_at == page[-1].updated_at else _PAGE
+        before = math.nextafter(page[-1].updated_at, math.inf)
+
+
+def inbox_page(after: Summary | None, limit: int) -> q.ListWaiting:
+    if not (isinstance(limit, int) and 0 < limit < 2**31):
+        raise InvalidInput(f"limit is a whole number above 0, not {limit!r}.")
+    if not isinstance(after, Summary | None):
+        raise InvalidInput(f"after is the last Summary of the page before, not {after!r:.80}.")
+    return q.ListWaiting(
+        waits_for="staff", after=(after.updated_at, after.id) if after else (-1, ""), limit=limit
+    )
+
+
+async def all_waiting(caller: Asker, waits_for: Literal["approval", "answer"]) -> list[Summary]:
+    """One that changes meanwhile comes again on a later page, where it replaces itself."""
+    found: dict[str, Summary] = {}
+    wanted = q.ListWaiting(waits_for=waits_for, limit=_PAGE)
+    while True:
+        for summary in (page := await caller.ask("", wanted)):
+            found.pop(summary.id, None)
+            found[summary.id] = summary
+        if len(page) < _PAGE:
+            return list(found.values())
+        wanted = wanted.model_copy(update={"after": (page[-1].updated_at, page[-1].id)})
 
 
 def purgeable(owner: str | None, older_than: float | None) -> q.Browse:

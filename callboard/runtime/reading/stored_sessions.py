@@ -7,7 +7,9 @@ from callboard.actors.session.changes import CHANGES, Change
 from callboard.actors.session.session import Session
 from callboard.journal import records as r
 from callboard.messages.blobs import BlobClient, Held
-from callboard.messages.requests import GetRecords
+from callboard.messages.codec import long_texts_in
+from callboard.messages.errors import StoreError
+from callboard.messages.requests import GetRecords, GetTexts
 from callboard.runtime.asking import with_entries
 from callboard.runtime.conversation import Conversation
 from callboard.supervisor.routing.apply import apply
@@ -15,9 +17,31 @@ from callboard.supervisor.routing.queries import blobs_of
 from callboard.supervisor.routing.state import State
 
 
+async def stored_records(chat: Conversation) -> list[r.Record]:
+    records: list[r.Record] = []
+    texts: dict[str, str] = {}
+    start = 0
+    while rows := await chat.ask(GetRecords(start=start)):
+        start += len(rows)
+        references = await asyncio.to_thread(long_texts_in, rows)
+        while lacking := tuple(one for one in references if one not in texts):
+            texts |= await chat.ask(GetTexts(references=lacking))
+        records += await asyncio.to_thread(_unpack, chat.id, rows, texts)
+    return records
+
+
+def _unpack(conversation: str, rows: list[bytes], texts: dict[str, str]) -> list[r.Record]:
+    try:
+        return [record for row in rows for record in r.RECORDS.unpack(row, texts.__getitem__)]
+    except (ValueError, TypeError):
+        raise StoreError(
+            f"The store is corrupt in conversation {conversation!r}. Restore it from a backup."
+        ) from None
+
+
 async def whole_records(chat: Conversation) -> list[r.Record]:
     """With each large attachment in place of its reference."""
-    records = await asyncio.to_thread(r.RECORDS.unpack, await chat.ask(GetRecords()))
+    records = await stored_records(chat)
     if not blobs_of(records):
         return records
     blobs, held = BlobClient(lambda _, request: chat.ask(request)), Held()

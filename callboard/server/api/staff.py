@@ -17,7 +17,7 @@ from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
-from callboard.requests import Browse
+from callboard.requests import ListWaiting
 from callboard.runtime.inputs import ANYONE
 from callboard.runtime.reading.feed import CURSOR
 from callboard.server.api import shapes
@@ -41,6 +41,7 @@ from callboard.server.sse import EventStream, frame
 from callboard.server.stored_events import around_call, newest_event_about
 from callboard.team.chart import Chart
 
+_PAGE = 250
 _Item = TypeVar("_Item", ModelItem, Entry)
 
 
@@ -133,9 +134,24 @@ async def stream_all_events(
 
 
 @router.get("/inbox")
-async def list_waiting(request: Request) -> list[Summary]:
-    """The conversations with an approval or a pending call."""
-    return await context_of(request).runtime.ask(Browse(with_approvals=True))
+async def list_waiting(
+    request: Request,
+    limit: Annotated[int | None, Query(ge=1, le=10_000, description="By default, all.")] = None,
+    after_time: Annotated[float, Query(allow_inf_nan=False, description="The last one's `updated_at`.")] = -1,
+    after_id: Annotated[str, Query(pattern=r"^[^\x00]*$", description="The last one's `id`.")] = "",
+) -> list[Summary]:
+    """The conversations that wait for staff, the longest unchanged first."""
+    runtime, after = context_of(request).runtime, (after_time, after_id)
+    found = await runtime.ask(ListWaiting(waits_for="staff", after=after, limit=limit or _PAGE))
+    while not limit and found and (page := await runtime.inbox(after=found[-1], limit=_PAGE)):
+        found += page
+    return list({one.id: one for one in found}.values())
+
+
+@router.get("/waiting")
+async def count_waiting(request: Request) -> dict[str, int]:
+    """How many `approvals` and `pending` calls are open. `for_clients` of the latter are not for staff."""
+    return (await context_of(request).runtime.waiting())._asdict()
 
 
 @router.post("/purge")

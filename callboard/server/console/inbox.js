@@ -14,16 +14,19 @@ const PAGE = 50;
 const rows = new Map();
 let waiting = [];
 let limit = PAGE;
+let total = 0;
 
 const isOpen = (row) => !row.isDeleted && !standingOf(row.context.events).answer;
 
 export async function refreshInbox() {
-  const summaries = await api("inbox");
+  const counts = await api("waiting");
+  total = counts.approvals + counts.pending - counts.for_clients;
+  if (byId("approvals").hidden) return void (waiting = []);
+  const summaries = await api(`inbox?limit=${limit}`);
   waiting = summaries
     .flatMap((summary) => [...summary.approvals, ...(summary.pending ?? [])].map((awaited) => ({ awaited, summary })))
     .filter(({ awaited }) => awaited.resolver !== "client")
     .sort((one, other) => (one.awaited.created_at ?? one.summary.updated_at) - (other.awaited.created_at ?? other.summary.updated_at));
-  if (byId("approvals").hidden) return;
   const listed = new Map(waiting.map((one) => [keyOf(one.awaited), one]));
   const isCurrent = (row, now) =>
     row.isDeleted || (now ? now.summary.updated_at === row.summary.updated_at : standingOf(row.context.events).isOver);
@@ -52,7 +55,7 @@ function blank(key) {
 const conversationOf = (row) => row.awaited?.conversation;
 
 holdsConversations(
-  // Those that wait are in every answer of the server's.
+  // Those on the server's newest page are known to exist.
   () => [...rows].filter(([key]) => !waiting.some((one) => keyOf(one.awaited) === key)).map(([, row]) => conversationOf(row)),
   (id) => [...rows].forEach(([key, row]) => conversationOf(row) === id && blank(key)),
 );
@@ -97,9 +100,9 @@ byId("clear").onclick = guarded(() => rows.forEach((row, key) => isOpen(row) || 
 byId("more-waiting").onclick = guarded(() => ((limit += PAGE), refreshInbox()));
 
 onRedraw(() => {
-  Object.assign(byId("pending"), { textContent: number(waiting.length), hidden: !waiting.length });
+  Object.assign(byId("pending"), { textContent: number(total), hidden: !total });
   const cards = [...rows].map(([key, row]) => (row.isDeleted ? deletedCard(key, row) : cardOf(row)));
   pausingMovedCards(byId("inbox"), () => render(byId("inbox"), cards));
   byId("clear").disabled = [...rows.values()].every(isOpen);
-  byId("more-waiting").hidden = waiting.length <= limit;
+  byId("more-waiting").hidden = total <= limit;
 });

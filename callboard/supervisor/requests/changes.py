@@ -16,7 +16,6 @@ from callboard.messages.waits import Pending
 from callboard.supervisor.requests.reads import records_of
 from callboard.supervisor.requests.table import Call, handles
 from callboard.supervisor.routing import background, compensation, queries, waits
-from callboard.supervisor.storage.search_updates import update_search
 
 PAUSE = 0.05
 """Between two looks at a conversation, while a request waits for something in it."""
@@ -147,14 +146,15 @@ async def fork(call: Call, request: q.Fork) -> None:
     await call.inside(fill)
 
 
-@handles(q.SetBookmark, "writing", whole_store=True)
+@handles(q.SetBookmark, "writing")
 def set_bookmark(call: Call, request: q.SetBookmark) -> None:
-    call.cache.write(BookmarkRow(request.digest, request.place))
+    if call.state.exists:  # It may have been erased meanwhile.
+        call.cache.write(BookmarkRow(request.digest, request.place))
 
 
 @handles(q.UpdateSearch, "team", whole_store=True)
 async def index(call: Call, _: object) -> None:
-    await update_search(call.cache, call.supervisor.owns, call.supervisor.clock())
+    await call.supervisor.search.before_search(call.supervisor.owns, call.supervisor.clock())
 
 
 @handles(q.Delete, "writing")

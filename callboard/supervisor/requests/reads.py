@@ -1,17 +1,24 @@
 """The requests that change nothing."""
 
+import asyncio
+from contextlib import suppress
 from itertools import chain
 
-from callboard.journal.records import RECORDS, Record
+from callboard.journal.base import Journal
+from callboard.journal.records import Record
 from callboard.messages import requests as q
 from callboard.messages.errors import NotFound
-from callboard.messages.events import Assignment, Delivery, Event, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Spending
 from callboard.supervisor.requests.table import Call, handles
 from callboard.supervisor.routing import outlines, queries, waits
 from callboard.supervisor.routing.deliveries import delivery
+
+_ROWS_A_PAGE = 200
+_FEED_SECONDS = 15
+_POLL_SECONDS = 0.2
 
 # About one conversation
 
@@ -80,17 +87,23 @@ def export(call: Call, _: object) -> q.Exported:
 
 
 async def records_of(call: Call, conversation: str) -> list[Record]:
-    return list(chain.from_iterable(await call.cache.blocking(call.journal.read, conversation)))
+    return list(chain.from_iterable(await call.cache.read(Journal.read, conversation)))
 
 
 @handles(q.GetRecords)
-async def records(call: Call, _: object) -> bytes:
-    return await call.cache.blocking(RECORDS.pack, await records_of(call, call.conversation))
+async def records(call: Call, wanted: q.GetRecords) -> list[bytes]:
+    return await call.cache.read(Journal.rows, call.conversation, wanted.start, _ROWS_A_PAGE)
+
+
+@handles(q.GetTexts)
+async def texts(call: Call, wanted: q.GetTexts) -> dict[str, str]:
+    return await call.cache.read(Journal.texts, call.conversation, wanted.references)
 
 
 @handles(q.GetDelivery)
 async def inspect(call: Call, wanted: q.GetDelivery) -> Delivery:
-    return delivery(call.conversation, await records_of(call, call.conversation), wanted.envelope)
+    id = call.conversation
+    return await call.cache.read(lambda journal: delivery(id, chain(*journal.read(id)), wanted.envelope))
 
 
 # About the store
@@ -103,12 +116,22 @@ async def blob(call: Call, wanted: q.GetBlob) -> str:
 
 @handles(q.Browse, whole_store=True)
 async def browse(call: Call, wanted: q.Browse) -> list[Summary]:
-    return await call.cache.blocking(call.journal.browse, wanted)
+    return await call.cache.read(Journal.browse, wanted)
+
+
+@handles(q.ListWaiting, whole_store=True)
+async def list_waiting(call: Call, wanted: q.ListWaiting) -> list[Summary]:
+    return await call.cache.read(Journal.list_waiting, wanted)
+
+
+@handles(q.CountWaiting, whole_store=True)
+async def count_waiting(call: Call, _: object) -> Waiting:
+    return await call.cache.read(Journal.waiting)
 
 
 @handles(q.FindPending, whole_store=True)
 async def find_pending(call: Call, wanted: q.FindPending) -> list[q.PendingPlace]:
-    return await call.cache.blocking(call.journal.find_pending, wanted.name)
+    return await call.cache.read(Journal.find_pending, wanted.name, is_quick=True)
 
 
 @handles(q.ListDeferring, "team", whole_store=True)
@@ -118,19 +141,29 @@ def deferring(call: Call, _: object) -> list[str]:
 
 @handles(q.ReadFeed, whole_store=True)
 async def feed(call: Call, wanted: q.ReadFeed) -> list[q.FeedItem]:
-    return await call.cache.blocking(call.journal.feed, wanted.after)
+    return await call.cache.read(Journal.feed, wanted.after)
+
+
+@handles(q.WaitForFeed, whole_store=True)
+async def wait_for_feed(call: Call, wanted: q.WaitForFeed) -> tuple[int, int]:
+    supervisor = call.store.supervisor
+    shard = supervisor.shard if supervisor else 0
+    if (shard, call.cache.feed_mark) in wanted.seen:
+        with suppress(TimeoutError):  # Only a team that runs knows of its commits.
+            await asyncio.wait_for(call.cache.fed.wait(), _FEED_SECONDS if supervisor else _POLL_SECONDS)
+    return shard, call.cache.feed_mark
 
 
 @handles(q.GetSpending, whole_store=True)
 async def spending(call: Call, wanted: q.GetSpending) -> list[Spending]:
-    return await call.cache.blocking(call.journal.spending, wanted)
+    return await call.cache.read(Journal.spending, wanted)
 
 
 @handles(q.GetSetups, whole_store=True)
 async def setups(call: Call, wanted: q.GetSetups) -> dict[str, bytes]:
-    return await call.cache.blocking(call.journal.setups, wanted.digests)
+    return await call.cache.read(Journal.setups, wanted.digests)
 
 
 @handles(q.GetBookmark, whole_store=True)
 async def bookmark(call: Call, wanted: q.GetBookmark) -> q.Place | None:
-    return await call.cache.blocking(call.journal.bookmark, wanted.digest)
+    return await call.cache.read(Journal.bookmark, wanted.digest, is_quick=True)

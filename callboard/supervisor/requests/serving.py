@@ -6,7 +6,8 @@ from typing import Any
 from callboard.messages import requests as q
 from callboard.messages.errors import CallboardError
 from callboard.messages.peers import Peer
-from callboard.supervisor.requests.table import Call, OpenStore
+from callboard.supervisor.requests.stored import UncachedStore
+from callboard.supervisor.requests.table import HANDLERS, Call, OpenStore
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
@@ -16,6 +17,7 @@ class RequestServer:
         self._supervisor = supervisor
         self._cache = supervisor.cache
         self._store = OpenStore(supervisor.cache, supervisor.blobs, supervisor)
+        self._committed = UncachedStore(supervisor.cache.for_reading())
 
     def caller_left(self, peer: Peer) -> None:
         self._supervisor.subscribers.leave_all(peer)
@@ -31,12 +33,35 @@ class RequestServer:
         except CallboardError as error:
             self._cache.send(peer, q.CallerResponse.refusing(frame.id, error))
             return
+        if isinstance(request, q.Send | q.Retry) and request.batch:
+            self._supervisor.scheduler.submit(
+                "batch", (peer.id, frame.id), partial(self._answer, peer, frame, request)
+            )
+        else:
+            self._answer(peer, frame, request)
+
+    def _answer(self, peer: Peer, frame: q.CallerRequest, request: q.Request[Any]) -> None:
+        handler = HANDLERS[type(request)]
+        is_read = handler.needs == "reading"
+
+        def respond_at_once(outcome: Any) -> None:
+            peer.send(q.CallerResponse.to(frame.id, request, outcome))
+
+        def read_the_store() -> None:
+            self._committed.answer(frame.conversation, request, frame.owner, respond_at_once)
 
         def respond(outcome: Any) -> None:
-            self._cache.send(peer, q.CallerResponse.to(frame.id, request, outcome), about=frame.conversation)
+            response = q.CallerResponse.to(frame.id, request, outcome)
+            self._cache.send(
+                peer, response, about=frame.conversation, instead=read_the_store if is_read else None
+            )
 
         if self._supervisor.fenced:
-            respond(self._supervisor.fenced)
+            respond_at_once(self._supervisor.fenced)
+        elif is_read and not handler.is_about_conversation:  # It rests on no commit that is under way.
+            Call(self._store, frame.conversation, frame.owner, respond_at_once).answer(request)
+        elif is_read and self._cache.failure:
+            read_the_store()
         else:
             subscriber = Subscriber(peer, frame.id, None, frame.after) if frame.wait else None
             Call(self._store, frame.conversation, frame.owner, respond, subscriber).answer(request)

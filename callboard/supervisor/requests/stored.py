@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
@@ -17,13 +18,33 @@ from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import ConversationCache
 
 
+class UncachedStore:
+    """Keeps a conversation only while it is asked about, since somebody else may be writing to it."""
+
+    def __init__(self, cache: ConversationCache) -> None:
+        self.cache = cache
+        self._open = OpenStore(cache, BlobStore(cache), None)
+        self._asked: Counter[str] = Counter()
+
+    def answer(
+        self, conversation: str, request: Request[Any], owner: str | None, respond: Callable[[Any], None]
+    ) -> None:
+        def finish(outcome: Any) -> None:
+            respond(outcome)
+            self._asked -= Counter([conversation])
+            if conversation not in self._asked:
+                self.cache.conversations.pop(conversation, None)
+
+        self._asked[conversation] += 1
+        Call(self._open, conversation, owner, finish).answer(request)
+
+
 class StoreAnswerer:
     """It only reads, unless it has taken the store over."""
 
     def __init__(self, store: Store, *, take_over: bool) -> None:
         self._store, self._may_write = store, take_over
-        self._asked: Counter[str] = Counter()
-        self._open: OpenStore
+        self._open: UncachedStore
 
     async def open(self, exits: AsyncExitStack) -> None:
         # First for reading in any case, so that a mistyped path does not become a new store.
@@ -36,7 +57,7 @@ class StoreAnswerer:
         exits.push_async_callback(cache.close)
         if self._may_write:
             cache.spawn(cache.commit_forever())
-        self._open = OpenStore(cache, BlobStore(cache), None)
+        self._open = UncachedStore(cache)
 
     def _claimed(self) -> Journal:
         journal = self._store.open()
@@ -56,15 +77,9 @@ class StoreAnswerer:
         if needs == "writing" and not self._may_write:
             raise StoreError("The store was opened for reading. To erase from it, pass take_over=True.")
         done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._asked[conversation] += 1
-        try:
-            Call(self._open, conversation, owner, done.set_result).answer(request)
-            if isinstance(outcome := await asyncio.shield(done), CallboardError):
-                raise outcome
-            if needs == "writing":
-                await cache.committed()
-            return outcome
-        finally:
-            self._asked -= Counter([conversation])
-            if conversation not in self._asked:  # Another program may be writing to it.
-                cache.conversations.pop(conversation, None)
+        self._open.answer(conversation, request, owner, done.set_result)
+        if isinstance(outcome := await asyncio.shield(done), CallboardError):
+            raise outcome
+        if needs == "writing":
+            await cache.committed()
+        return outcome

@@ -74,7 +74,7 @@ class Call:
         respond: Callable[[Any], None],
         subscriber: Subscriber | None = None,
     ) -> None:
-        self.store, self.cache, self.journal = store, store.cache, store.cache.journal
+        self.store, self.cache = store, store.cache
         self.conversation, self.owner = conversation, owner
         self.subscriber = subscriber
         """Set if the caller waits for the end of the turn that the request concerns."""

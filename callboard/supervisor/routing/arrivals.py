@@ -80,6 +80,7 @@ def begin(state: State, agent: str) -> None:
     queued = state.queue.pop(0)
     origin = queued.traceparent or queued.entry.id
     state.turn = JobTree(queued.turn, state.now, origin, cause=queued.cause or queued.turn)
+    state.turn.is_from_timer = queued.due is not None
     state.acted.clear()
     state.control, state.client_tools = agent, queued.client_tools
     # What an item's background work or timer brings back is still the batch's.

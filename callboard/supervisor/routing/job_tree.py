@@ -129,6 +129,7 @@ class JobTree:
     """For a compensation: how far down its job was."""
     ends_at: float | None = None
     """For a compensation: when it may wait no longer."""
+    is_from_timer: bool = False
     jobs: dict[str, JobState] = field(default_factory=dict)
     ready: dict[str, Ids] = field(default_factory=dict)
     """The jobs that need a replica now, by agent."""

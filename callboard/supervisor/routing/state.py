@@ -12,7 +12,7 @@ from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
-from callboard.messages.steps import Data
+from callboard.messages.steps import Data, Rank
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.waits import Approval, Pending
@@ -263,6 +263,9 @@ class State:
             if found := tree.waits.get(id) or tree.timers.get(id):
                 return tree.jobs[found[1]]
         return None
+
+    def rank(self, tree: JobTree) -> Rank:
+        return "batch" if self.batch else "timer" if tree.is_from_timer else "live"
 
     def summary(self) -> Summary:
         ending = None if self.turn else self.ending(next(reversed(self.turns), ""))

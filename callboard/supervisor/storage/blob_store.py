@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from callboard.journal.base import Journal
 from callboard.journal.writes import BlobRow
 from callboard.messages.blobs import part_numbers
 from callboard.messages.errors import NotFound
@@ -25,7 +26,7 @@ class BlobStore:
             del self._uploads[next(iter(self._uploads))]
 
     async def get(self, conversation: str, reference: str, part: int) -> str:
-        text = await self._cache.blocking(self._cache.journal.blob_part, conversation, reference, part)
+        text = await self._cache.read(Journal.blob_part, conversation, reference, part, is_quick=True)
         if text is None:
             raise NotFound(f"An attachment of conversation {conversation!r} is no longer in the store.")
         return text

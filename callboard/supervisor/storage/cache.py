@@ -6,7 +6,7 @@ Records are applied at once and committed in groups. Nothing leaves the supervis
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -14,11 +14,19 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from callboard.journal.base import Damaged, Journal, LostCommits, Rejected, Replaced
+from callboard.journal.base import (
+    Journal,
+    LostCommits,
+    Rejected,
+    Replaced,
+    Unavailable,
+)
 from callboard.journal.records import RECORDS, Record
 from callboard.journal.writes import BlobRow, Erasure, RecordsRow, Write
 from callboard.messages import blobs
+from callboard.messages.bounds import UNLISTED
 from callboard.messages.errors import StoreError, described
+from callboard.messages.events import Waiting
 from callboard.messages.peers import Peer
 from callboard.messages.requests import Accepted, CallerResponse
 from callboard.messages.values import Value
@@ -27,6 +35,8 @@ from callboard.supervisor.routing.state import State
 from callboard.supervisor.routing.timers import next_due
 from callboard.supervisor.storage import snapshots
 from callboard.supervisor.storage.indexes import index_rows
+from callboard.supervisor.storage.loading import Loader, Outcome, because_of
+from callboard.supervisor.storage.readers import Reader
 
 T = TypeVar("T")
 log = logging.getLogger("callboard")
@@ -34,6 +44,7 @@ log = logging.getLogger("callboard")
 SNAPSHOT_ROWS = 32
 """A snapshot is worth writing once it saves reading so many rows."""
 _PAUSE_AFTER_FAILURE = 0.5
+_PROBE = f"{UNLISTED}probe"
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +64,8 @@ class CachedConversation:
     """Whether it has changed in memory since the search index had it."""
     listed_as: object = None
     """Changes whenever the conversation's summary is worth writing again."""
+    waiting: Waiting = field(default_factory=Waiting)
+    """As the store has counted them."""
 
 
 class HeldFrame(NamedTuple):
@@ -60,6 +73,8 @@ class HeldFrame(NamedTuple):
     frame: Value
     urgent: bool
     conversation: str | None
+    instead: Callable[[], None] | None = None
+    """Gives another answer, if the commit that this one rests on fails."""
 
 
 LoadWaiter = tuple[Callable[[CachedConversation], None], Callable[[StoreError], None]]
@@ -70,6 +85,7 @@ class ConversationCache:
         self,
         journal: Journal,
         thread: Executor,
+        new_thread: Callable[[], Executor] | None = None,
         *,
         on_load: Callable[[CachedConversation], None] = lambda _: None,
         on_flush: Callable[[CachedConversation], None] = lambda _: None,
@@ -86,14 +102,21 @@ class ConversationCache:
         """The conversations that are not to be loaded for now."""
         self.resets = 0
         """How often all of memory was dropped. What was read before a reset must not be used after it."""
-        # One thread, so that a read always sees the writes that were started before it.
+        self.failure: StoreError | None = None
+        """Why the last commit failed, until one succeeds."""
+        self.feed_mark = journal.feed_number
+        self.fed = asyncio.Event()
+        """Set, and replaced, when a commit has added to the feed."""
         self._thread = thread
+        self._readers = [Reader(journal, new_thread(), self.blocking) for _ in "12"] if new_thread else []
+        """A turn may wait for the first, so whatever can take long goes to the last."""
+        self._committing: list[Write] = []
         self._is_read_only = is_read_only
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
         self._on_bug, self._on_set_aside = on_bug, on_set_aside
         self._current: str | None = None
         """The conversation whose work is being done."""
-        self._loading: dict[str, list[LoadWaiter]] = {}
+        self._loader: Loader[LoadWaiter] = Loader(self._fetch, self.read, self.spawn, self._take_in)
         self._touched: dict[CachedConversation, None] = {}
         self._writes: list[Write] = []
         self._outbox: list[HeldFrame] = []
@@ -101,11 +124,23 @@ class ConversationCache:
         self._work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def for_reading(self) -> "ConversationCache":
+        """One that shows only what is committed, through the same connections."""
+        other = ConversationCache(self.journal, self._thread, is_read_only=True)
+        other._readers, other._tasks = self._readers, self._tasks
+        return other
+
     def blocking(self, function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
         done = asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
         if self.journal.positions.stored is not None:
             done.add_done_callback(self._notice_loss)
         return done
+
+    async def read(self, function: Callable[..., T], *args: Any, is_quick: bool = False) -> T:
+        """Calls `function` with a journal and the arguments, where it holds up no commit."""
+        if not self._readers:
+            return await self.blocking(function, self.journal, *args)
+        return await self._readers[0 if is_quick else -1](function, *args)
 
     def _notice_loss(self, _: object) -> None:
         if self.journal.positions.has_lost:
@@ -145,7 +180,7 @@ class ConversationCache:
                     raise
                 self._on_bug(cached, bug)
             except Exception:
-                self.set_aside(id, _because_of(id, bug))
+                self.set_aside(id, because_of(id, bug))
         finally:
             self._current = outer
 
@@ -159,7 +194,7 @@ class ConversationCache:
         self._outbox = [held for held in self._outbox if held.conversation != conversation]
         for waiter in [waiter for waiter, about in self._waiters.items() if about == conversation]:
             del self._waiters[waiter]
-            waiter.set_exception(error)
+            _settle(waiter, error)
         self._on_set_aside(conversation, error, unsent)
 
     def open(
@@ -174,31 +209,23 @@ class ConversationCache:
             self.guard(cached, use)
         elif conversation in self.refused:
             refuse(self.refused[conversation])
-        elif conversation in self._loading:
-            self._loading[conversation].append((use, refuse))
         else:
-            self._loading[conversation] = [(use, refuse)]
-            self.spawn(self._load(conversation, self._loading[conversation]))
+            self._loader.load(conversation, (use, refuse))
 
-    async def _load(self, conversation: str, waiters: list[LoadWaiter]) -> None:
-        """After a loss its waiters are no longer in `_loading`, and their frames count for nothing."""
-        try:
-            loaded = await self.blocking(snapshots.load, self.journal, conversation)
-        except Exception as failure:
-            if not isinstance(failure, StoreError):
-                log.exception("Conversation %r met a bug in Callboard", conversation)
-            error = failure if isinstance(failure, StoreError) else _because_of(conversation, failure)
-            if self._loading.get(conversation) is waiters:
-                for _, refuse in self._loading.pop(conversation):
-                    refuse(error)
-            return
-        if self._loading.get(conversation) is not waiters:
+    def _fetch(self, function: Callable[[Journal, list[str]], Any], ids: list[str]) -> Awaitable[Any]:
+        if self._committing and not {write.conversation for write in self._committing}.isdisjoint(ids):
+            return self.blocking(function, self.journal, ids)  # Behind that commit.
+        return self.read(function, ids, is_quick=True)
+
+    def _take_in(self, conversation: str, loaded: Outcome, waiters: list[LoadWaiter]) -> None:
+        if isinstance(loaded, StoreError):
+            for _, refuse in waiters:
+                refuse(loaded)
             return
         references = {text: reference for reference, text in loaded.texts.items()}
         cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
-        cached.fed = len(loaded.state.events)
+        cached.fed, cached.waiting = len(loaded.state.events), loaded.waiting
         self.conversations[conversation] = cached
-        del self._loading[conversation]
         self.snapshot(cached)
         self._touch(cached)
         self.guard(cached, self._on_load)
@@ -207,9 +234,7 @@ class ConversationCache:
 
     async def loaded(self) -> None:
         """Wait for the conversations that are being loaded now."""
-        loading = list(self._loading)
-        while any(conversation in self._loading for conversation in loading):
-            await asyncio.sleep(0.005)
+        await self._loader.finished()
 
     def blank(self, conversation: str) -> CachedConversation:
         """Stands in for a conversation that cannot be loaded, in order to erase it."""
@@ -246,7 +271,7 @@ class ConversationCache:
         id = cached.state.id
         self.refused.pop(id, None)
         cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
-        cached.references, cached.unwritten, cached.fed = {}, [], 0
+        cached.references, cached.unwritten, cached.fed, cached.waiting = {}, [], 0, Waiting()
         self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
         self._touch(cached)
 
@@ -294,13 +319,22 @@ class ConversationCache:
             due := next_due(state),
         )
         summary = None if listed_as == cached.listed_as else state.summary()
-        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active))
+        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active, cached.waiting))
+        cached.waiting = Waiting.of(summary) if summary else cached.waiting
         self._writes += index_rows(state, cached.fed)
         cached.fed, cached.is_unindexed = len(state.events), True
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
-    def send(self, peer: Peer, frame: Value, *, urgent: bool = True, about: str | None = None) -> None:
-        self._outbox.append(HeldFrame(peer, frame, urgent, about or self._current))
+    def send(
+        self,
+        peer: Peer,
+        frame: Value,
+        *,
+        urgent: bool = True,
+        about: str | None = None,
+        instead: Callable[[], None] | None = None,
+    ) -> None:
+        self._outbox.append(HeldFrame(peer, frame, urgent, about or self._current, instead))
         self._work.set()
 
     def _touch(self, cached: CachedConversation) -> None:
@@ -318,6 +352,15 @@ class ConversationCache:
         self._work.set()
         return waiter
 
+    async def settled(self) -> None:
+        """Wait for the next commit, whatever comes of it."""
+        with suppress(StoreError):
+            await self.committed()
+
+    def try_writing(self) -> None:
+        """After a failure, find out whether the store has room again."""
+        self.write(BlobRow(_PROBE, "", 0, "." * blobs.PART))
+
     async def commit_forever(self) -> None:
         while await self._work.wait() and not self.bug:
             self._work.clear()
@@ -328,36 +371,53 @@ class ConversationCache:
             outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], {}
             try:
                 if writes:
+                    self._committing = writes
                     for id, error in (await self._commit(writes)).items():
                         self.set_aside(id, error, outbox)
                         outbox = [held for held in outbox if held.conversation != id]
                         for waiter in [waiter for waiter, about in waiters.items() if about == id]:
                             del waiters[waiter]
-                            waiter.set_exception(error)
+                            _settle(waiter, error)
+                    self._after_commit(writes)
                 elif self._must_confirm(outbox):
                     await self.blocking(self.journal.confirm)
             except Replaced:
                 raise
             except StoreError as error:
                 # Memory is now ahead of the journal, so all of it goes, as in a crash.
-                log.error("%s", error)
+                if str(error) != str(self.failure):
+                    log.error("%s", error)
+                self.failure, self._committing = error, []
                 unsent, self._outbox, self._touched, self._writes = outbox + self._outbox, [], {}, []
                 self.conversations.clear()
                 self.resets += 1
                 for waiter in waiters | self._waiters:
-                    waiter.set_exception(error)
+                    _settle(waiter, error)
                 self._waiters = {}
                 self._on_failure(error, unsent)
                 if isinstance(error, LostCommits):
-                    self._loading = {}
+                    self._loader.abandon()
                     await self.blocking(self.journal.resume)
                 else:
                     await asyncio.sleep(_PAUSE_AFTER_FAILURE)
             else:
-                for peer, frame, urgent, _ in outbox:
-                    peer.send(frame, urgent=urgent)
+                for held in outbox:
+                    held.peer.send(held.frame, urgent=held.urgent)
                 for waiter in waiters:
-                    waiter.set_result(None)
+                    _settle(waiter)
+
+    def _after_commit(self, writes: list[Write]) -> None:
+        self._committing = []
+        # A small commit may fit where the next does not, so only the probe shows that there is room.
+        if self.failure and (
+            isinstance(self.failure, Unavailable) or any(w.conversation == _PROBE for w in writes)
+        ):
+            self.failure = None
+            self.write(Erasure(_PROBE))
+        if self.feed_mark != self.journal.feed_number:
+            self.feed_mark = self.journal.feed_number
+            self.fed.set()
+            self.fed = asyncio.Event()
 
     async def _commit(self, writes: list[Write]) -> dict[str, StoreError]:
         """Gives the conversations whose rows the store rejects. All others are committed."""
@@ -396,7 +456,7 @@ class ConversationCache:
             positions.has_lost
             or any(
                 isinstance(frame, Accepted) or (isinstance(frame, CallerResponse) and not frame.problem)
-                for _, frame, _, _ in outbox
+                for _, frame, *_ in outbox
             )
         )
 
@@ -404,9 +464,12 @@ class ConversationCache:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        for reader in self._readers:
+            await reader.close()
         await self.blocking(self.journal.close)
         self._thread.shutdown(wait=False)
 
 
-def _because_of(conversation: str, bug: Exception) -> StoreError:
-    return Damaged(f"Conversation {conversation!r} met {described(bug)}")
+def _settle(waiter: "asyncio.Future[None]", error: StoreError | None = None) -> None:
+    if not waiter.done():  # Whoever waited may have been cancelled.
+        waiter.set_exception(error) if error else waiter.set_result(None)

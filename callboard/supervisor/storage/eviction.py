@@ -1,18 +1,15 @@
 """When a conversation with nothing to do leaves the shard's memory, and its sessions their replicas."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from callboard.supervisor.routing import timers
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.storage.cache import ConversationCache
-from callboard.supervisor.storage.search_updates import index_on_leaving
+from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
 
 IDLE_CONVERSATIONS = 1_000
 IDLE_SECONDS = 120
 WAITING_SECONDS = 5
 """A waiting, sleeping or closed conversation stays in memory only long enough for a burst of requests."""
-_SNAPSHOT_ROWS_A_SECOND = 5_000
-"""Bounds the pause when many conversations leave memory at once. The rest get a snapshot when next loaded."""
 
 
 class Eviction:
@@ -35,19 +32,22 @@ class Eviction:
         due = timers.next_due(state)
         return due is not None and due <= self._clock() + WAITING_SECONDS
 
-    def due(self) -> Iterator[str]:
-        """The conversations that are to leave now. Each gets a snapshot first, if that is worth it."""
-        now, allowance = self._clock(), _SNAPSHOT_ROWS_A_SECOND
-        for id, until in list(self._until.items()):
-            cached = self._cache.conversations[id]
-            is_over = until <= now or len(self._until) > IDLE_CONVERSATIONS
-            if is_over and self._cache.is_clean(cached) and not self._is_due_soon(cached.state):
-                if allowance > 0 and self._cache.snapshot(cached):
-                    allowance -= cached.rows
-                if cached.is_unindexed:
-                    index_on_leaving(self._cache, cached.state)
-                del self._until[id]
-                yield id
+    def due(self) -> list[str]:
+        now, surplus = self._clock(), len(self._until) - IDLE_CONVERSATIONS
+        return [
+            id for place, (id, until) in enumerate(self._until.items()) if until <= now or place < surplus
+        ]
+
+    def may_leave(self, conversation: str) -> CachedConversation | None:
+        """One that was `due`, unless it is in use again. It gets a snapshot first, if that is worth it."""
+        until, cached = self._until.get(conversation), self._cache.conversations.get(conversation)
+        if until is None or not cached or (until > self._clock() and len(self._until) <= IDLE_CONVERSATIONS):
+            return None
+        if not self._cache.is_clean(cached) or self._is_due_soon(cached.state):
+            return None
+        self._cache.snapshot(cached)
+        del self._until[conversation]
+        return cached
 
     def forget(self, conversation: str) -> None:
         self._until.pop(conversation, None)

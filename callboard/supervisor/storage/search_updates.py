@@ -1,21 +1,31 @@
 """Updates the search index away from the turns: when a conversation leaves memory, and before a search."""
 
+import asyncio
 import logging
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import islice
 
-from callboard.journal.base import Journal, Unavailable
+from callboard.journal.base import Behind, Journal, SearchRow, Unavailable
 from callboard.journal.search_terms import terms
-from callboard.journal.writes import SearchRow
+from callboard.messages.errors import StoreError
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage import snapshots
 from callboard.supervisor.storage.cache import ConversationCache
 
 log = logging.getLogger("callboard")
 
-_AT_ONCE = 50
-_LONG = 100_000
-"""Characters. The terms of so many take up to 40 ms, which the commits of other conversations wait for."""
+_AT_ONCE = 20
+_HELD = 5_000
+"""Beyond so many, a conversation that leaves memory is read again before the next search."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Document:
+    at: float
+    texts: list[str]
+    owner: str | None = None
+    status: str | None = None
 
 
 def search_texts(state: State) -> list[str]:
@@ -24,64 +34,73 @@ def search_texts(state: State) -> list[str]:
     return [*(entry.text for entry in entries), *files]
 
 
-def search_row(state: State) -> SearchRow:
+def _document(state: State) -> _Document:
     try:
-        return SearchRow(state.id, state.now, search_texts(state))
+        texts = search_texts(state)
     except Exception:  # One conversation must not fail every search.
         log.exception("Conversation %r could not be indexed", state.id)
-        return SearchRow(state.id, state.now, [])
+        texts = []
+    return _Document(state.now, [state.id, state.owner or "", *texts], state.owner, state.status)
 
 
-def index_on_leaving(cache: ConversationCache, state: State) -> None:
-    row = search_row(state)
-    if _is_long(row):
-        cache.spawn(_index(cache, row))
-    else:
-        cache.write(row)
+class SearchUpdater:
+    def __init__(self, cache: ConversationCache, turn: Callable[[], Awaitable[None]]) -> None:
+        """`turn` waits until live work leaves room."""
+        self._cache, self._turn = cache, turn
+        self._waiting: dict[str, _Document | None] = {}
+        """None for one that has to be read from the store."""
+        self._working = asyncio.Lock()
 
+    def on_leaving(self, state: State) -> None:
+        if len(self._waiting) < _HELD:
+            is_idle, self._waiting[state.id] = not self._waiting, _document(state)
+            if is_idle:
+                self._cache.spawn(self._index_quietly())
 
-def _is_long(row: SearchRow) -> bool:
-    return sum(map(len, row.texts)) > _LONG
-
-
-async def _index(cache: ConversationCache, row: SearchRow) -> None:
-    if not _is_long(row):
-        return cache.write(row)
-    resets, found = cache.resets, set[str]()
-    for text in row.texts:  # One at a time, so that commits come between.
-        found.update(await cache.blocking(partial(terms, [text], owner=None, status=None)))
-    if cache.resets == resets:
-        cache.write(SearchRow(row.conversation, row.at, (), found))
-    return None
-
-
-async def update_search(cache: ConversationCache, owns: Callable[[str], bool], now: float) -> None:
-    await cache.committed()
-    flagged = [id for id in await cache.blocking(cache.journal.unindexed) if owns(id)]
-    # The store flags a conversation only when its summary changes, which a message in mid-turn does not do.
-    changed = [id for id, cached in cache.conversations.items() if cached.is_unindexed]
-    ids = list(dict.fromkeys(flagged + changed))
-    for start in range(0, len(ids), _AT_ONCE):
-        stored = []
-        for id in ids[start : start + _AT_ONCE]:
-            if cached := cache.conversations.get(id):
-                cached.is_unindexed = False
-                await _index(cache, search_row(cached.state))
-            else:
-                stored.append(id)
-        for row in await cache.blocking(_load_rows, cache.journal, stored, now):
-            await _index(cache, row)
-        await cache.committed()
-
-
-def _load_rows(journal: Journal, ids: list[str], now: float) -> list[SearchRow]:
-    rows = []
-    for id in ids:
+    async def _index_quietly(self) -> None:
         try:
-            rows.append(search_row(snapshots.load(journal, id).state))
-        except Unavailable:
+            await self._index_all(0)
+        except StoreError as error:
+            log.error("%s", error)
+            self._waiting.clear()  # The store still has them flagged.
+
+    async def before_search(self, owns: Callable[[str], bool], now: float) -> None:
+        for id in filter(owns, await self._cache.read(Journal.unindexed)):
+            self._waiting.setdefault(id, None)
+        # The store flags one only when its summary changes, which a message in mid-turn does not do.
+        for id, cached in self._cache.conversations.items():
+            if cached.is_unindexed:
+                self._waiting.setdefault(id, None)
+        await self._index_all(now)
+
+    async def _index_all(self, now: float) -> None:
+        async with self._working:
+            while self._waiting:
+                await self._turn()
+                part = {id: self._take(id) for id in list(islice(self._waiting, _AT_ONCE))}
+                await self._cache.committed()
+                for row in await self._cache.read(_index, part, now):
+                    self._waiting.setdefault(row.conversation, part[row.conversation])
+
+    def _take(self, id: str) -> _Document | None:
+        document = self._waiting.pop(id)
+        if cached := self._cache.conversations.get(id):
+            cached.is_unindexed = False
+            return _document(cached.state)
+        return document
+
+
+def _index(journal: Journal, documents: dict[str, _Document | None], now: float) -> list[SearchRow]:
+    stored = journal.fetch([id for id, document in documents.items() if not document], snapshots.VERSION)
+    rows = []
+    for id, document in documents.items():
+        try:
+            document = document or _document(snapshots.unpack(journal, stored[id]).state)
+        except (Unavailable, Behind):
             raise
         except Exception:
             log.exception("Conversation %r could not be indexed", id)
-            rows.append(SearchRow(id, now, []))
-    return rows
+            document = _Document(now, [id])
+        found = terms(document.texts, owner=document.owner, status=document.status)
+        rows.append(SearchRow(id, document.at, found))
+    return journal.index(rows)

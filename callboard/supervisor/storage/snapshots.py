@@ -4,15 +4,16 @@ Records stay the truth. A snapshot only saves time, so one that cannot be used i
 """
 
 import logging
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
-from callboard.journal.base import Journal, Texts, Unavailable
+from callboard.journal.base import Fetched, Journal, Texts, Unavailable
 from callboard.journal.writes import SnapshotRow
 from callboard.messages.codec import Codec
 from callboard.messages.errors import StoreError
+from callboard.messages.events import Waiting
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 
@@ -30,27 +31,36 @@ class Loaded:
     covered: int
     """How many of the rows a snapshot stood for."""
     texts: Texts
+    waiting: Waiting
 
 
 def load(journal: Journal, conversation: str) -> Loaded:
-    state, covered = State(conversation), 0
+    return unpack(journal, journal.fetch([conversation], VERSION)[conversation])
+
+
+def unpack(journal: Journal, stored: Fetched) -> Loaded:
+    id, state, covered = stored.conversation, State(stored.conversation), 0
     texts: Texts = {}
-    if snapshot := journal.snapshot(conversation, VERSION):
+    rows = None
+    if stored.snapshot:
+        number, checksum, data = stored.snapshot
         try:
-            state, covered = (
-                _STATE.unpack(snapshot.data, partial(journal.blob, conversation, texts)),
-                snapshot.covered,
-            )
+            if checksum != zlib.crc32(data):
+                raise ValueError("it is altered")
+            state, covered = _STATE.unpack(data, partial(journal.blob, id, texts)), number
         except Unavailable:
             raise
         except (ValueError, TypeError, StoreError) as error:
-            log.warning(
-                "The snapshot of conversation %r is passed over: %s", conversation, type(error).__name__
-            )
-    rows = journal.read(conversation, covered, texts)
-    for record in chain.from_iterable(rows):
-        apply(state, record)
-    return Loaded(state, covered + len(rows), covered, texts)
+            log.warning("The snapshot of conversation %r is passed over: %s", id, type(error).__name__)
+            rows = journal.rows(id)
+    if rows is None:
+        rows = journal.checked(id, covered, stored.rows)
+    for row in rows:  # One by one, so that other threads get their turn.
+        for record in journal.unpacked(id, row, texts):
+            apply(state, record)
+    return Loaded(
+        state, covered + len(rows), covered, texts, Waiting.of(state.summary()) if state.trees else Waiting()
+    )
 
 
 def take(state: State, rows: int, refer: Callable[[str], str] | None) -> SnapshotRow:
