@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TextIO, cast
 
 from dotenv import load_dotenv
 from dotenv.parser import Binding, parse_stream
@@ -20,22 +20,39 @@ from callboard.messages.errors import InvalidInput
 _NAME = re.compile(r"[\w.-]+")
 
 
-def piped_lines() -> Iterator[str]:
-    """Standard input's lines as they arrive, without their endings."""
-    stdin = cast("io.TextIOWrapper[io.BufferedReader]", sys.stdin)
-    encoding = json.detect_encoding(stdin.buffer.peek(4))
-    stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+def _decoded_lines(stream: TextIO, name: object) -> Iterator[str]:
+    text = cast("io.TextIOWrapper[io.BufferedReader]", stream)
+    text.reconfigure(
+        encoding=json.detect_encoding(text.buffer.peek(4)), errors="surrogateescape", newline=None
+    )
     for number in count(1):
         try:
-            line = stdin.readline()
+            line = text.readline()
             line.encode()  # Only now does an escaped byte fail, so the lines before it are still read.
         except UnicodeError:
-            raise InvalidInput(
-                f"Line {number} of standard input is not UTF-8 text. Save it as UTF-8."
-            ) from None
+            raise InvalidInput(f"Line {number} of {name} is not UTF-8 text. Save it as UTF-8.") from None
         if not line:
             return
-        yield line.removesuffix("\n")
+        yield line
+
+
+def piped_lines() -> Iterator[str]:
+    """Standard input's lines as they arrive, without their endings."""
+    return (line.removesuffix("\n") for line in _decoded_lines(sys.stdin, "standard input"))
+
+
+def file_lines(path: Path) -> Iterator[str]:
+    """With their endings."""
+    try:
+        with path.open() as file:
+            for number, line in enumerate(_decoded_lines(file, path), 1):
+                if "\0" in line:  # PowerShell's `>>` adds UTF-16 to a file that was UTF-8.
+                    raise InvalidInput(
+                        f"Line {number} of {path} is not UTF-8 text: it has a NUL. Save it as UTF-8."
+                    )
+                yield line
+    except OSError as error:
+        raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def parse_json(what: str, text: str) -> Any:
@@ -58,25 +75,15 @@ def parse_object(what: str, text: str) -> dict[str, Any]:
 def load_env(folder: Path) -> None:
     """Add the variables in the folder's `.env`, if it has one. Those that are already set stay."""
     file = folder / ".env"
-    if not file.is_file():  # A virtual environment is often a folder of this name.
-        return
-    try:
-        data = file.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise InvalidInput(f"{file} cannot be read: {error.strerror}.") from None
-    except ValueError:
-        text = None
-    if text is None or "\0" in text:  # PowerShell's `>>` adds UTF-16 to a file that was UTF-8.
-        raise InvalidInput(f"{file} is not UTF-8 text. Save it as UTF-8.")
-    load_dotenv(stream=io.StringIO(_readable_part(file.resolve(), text)))
+    if file.is_file():  # A virtual environment is often a folder of this name.
+        load_dotenv(stream=io.StringIO(_readable_part(file.resolve(), "".join(file_lines(file)))))
 
 
-@cache  # A file may be read twice, and should be complained of once.
+@cache  # A file may be read twice, but should get its warnings only once.
 def _readable_part(file: Path, text: str) -> str:
     """A bad line only gets a warning, since the file may be another program's too."""
     kept = []
-    for binding in parse_stream(io.StringIO(text, newline=None)):
+    for binding in parse_stream(io.StringIO(text)):
         lines = binding.original.string
         if problem := _problem(binding):
             number = binding.original.line + lines[: -len(lines.lstrip())].count("\n")

@@ -82,6 +82,7 @@ def test_a_lone_column_keeps_its_commas(tmp_path):
         (b"Where is my parcel?\nHello\n", "add a header"),
         (b"Message,MESSAGE\na,b\n", "twice"),
         (b'{"message": "a"}\n{"message": \n', "Line 2 .* not JSON"),
+        (b"message\nHel\0lo\n", "Line 2 .* NUL"),
         (b"PK\x03\x04...", "spreadsheet"),
         (b"\n", "empty"),
     ],

@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from callboard.cli.text_input import file_lines
 from callboard.messages.errors import InvalidInput
 
 _DELIMITERS = ",;\t|"
@@ -33,30 +34,16 @@ class Row:
 
 def read_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
     """A column of None is the message's, where it was not named: the only one, or one with a usual name."""
-    first = next((line.lstrip() for line in _lines(path) if line.strip()), "")
+    if not path.is_file():
+        raise InvalidInput(f"There is no file {path}." if not path.exists() else f"{path} is not a file.")
+    with suppress(OSError), path.open("rb") as raw:  # Reading the lines reports an OSError.
+        if raw.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise InvalidInput(f"{path} is a spreadsheet or an archive. Save it as CSV in UTF-8.")
+    first = next((line.lstrip() for line in file_lines(path) if line.strip()), "")
     if not first:
         raise InvalidInput(f"{path} is empty.")
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or first.startswith("{")
     return _json_rows(path, columns) if is_json else _csv_rows(path, columns)
-
-
-def _lines(path: Path) -> Iterator[str]:
-    if not path.is_file():
-        raise InvalidInput(f"There is no file {path}." if not path.exists() else f"{path} is not a file.")
-    try:
-        with path.open("rb") as raw:
-            start = raw.read(4)
-        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise InvalidInput(f"{path} is a spreadsheet or an archive. Save it as CSV in UTF-8.")
-        with path.open(encoding=json.detect_encoding(start), errors="surrogateescape") as text:
-            for number, line in enumerate(text, 1):
-                if "\x00" in line:
-                    raise InvalidInput(f"Line {number} of {path} has a NUL character, which text has not.")
-                if re.search("[\udc80-\udcff]", line):
-                    raise InvalidInput(f"Line {number} of {path} is not UTF-8 text. Save the file as UTF-8.")
-                yield line
-    except (OSError, UnicodeError) as error:
-        raise InvalidInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def _plain(name: str) -> str:
@@ -88,14 +75,13 @@ def _find(where: str, names: Sequence[str], columns: Sequence[str | None]) -> li
 
 
 def _json_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(file_lines(path), 1):
         if not line.strip():
             continue
         where, advice = f"Line {number} of {path}", "JSON Lines has one whole object on each line."
         try:
-            value = json.loads(
-                line.strip().removeprefix("\ufeff"), parse_float=_Number
-            )  # Joined files have a mark each.
+            # Files that were concatenated each bring a byte order mark.
+            value = json.loads(line.strip().removeprefix("\ufeff"), parse_float=_Number)
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"{where} is not JSON ({getattr(error, 'msg', error)}). {advice}") from None
         fields = {"message": value} if isinstance(value, str) else value
@@ -132,7 +118,7 @@ def _cells(
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it begins."""
     csv.field_size_limit(_LONGEST_CELL)
-    lines = (line.removeprefix("\ufeff") for line in islice(_lines(path), skipped, None))
+    lines = (line.removeprefix("\ufeff") for line in islice(file_lines(path), skipped, None))
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
     line = skipped + 1
@@ -151,8 +137,8 @@ def _cells(
 def _header(path: Path, columns: Sequence[str | None]) -> tuple[int, str, list[str]]:
     """Its line, the delimiter and the names. It is the first row that has the columns, or else the first."""
     rows: list[tuple[int, str, list[str]]] = []
-    for delimiter in _DELIMITERS:
-        with suppress(InvalidInput):  # With the right delimiter, it is met again when the rows are read.
+    for delimiter in _DELIMITERS:  # Not `csv.Sniffer`, which titles and the commas in messages mislead.
+        with suppress(InvalidInput):  # If this is the right delimiter, reading the rows raises it again.
             for line, cells in islice(_cells(path, delimiter), _HEADER_LINES):
                 rows += [] if re.fullmatch("sep=.?", cells[0]) else [(line, delimiter, cells)]
     rows.sort(key=lambda row: (row[0], -len(row[2])))
@@ -181,14 +167,14 @@ def _is_header_for(above: tuple[int, str, list[str]], delimiter: str, cells: lis
 
 
 def _has_no_quoting(path: Path, delimiter: str, header: int, width: int) -> bool:
-    """Spreadsheets quote a TSV file's cells as CSV does. For most other programs, a mark is only text."""
+    """Spreadsheets quote a TSV file's cells as CSV does. Most other programs write `"` as plain text."""
     is_plain = False
     for _, cells in _cells(path, delimiter, header - 1, quoted=False):
         if len(cells) < width or any(cells[width:]):
             return False
-        # A writer that quotes never leaves a mark so, in a file whose every line is a whole row.
+        # Each line is a whole row here, and a writer that quotes would have escaped this quotation mark.
         is_plain |= any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
-    if is_plain and width == 1:  # Here any line is a whole row, so a cell of several lines is no sign.
+    if is_plain and width == 1:  # With one column, part of a quoted cell also looks like a whole row.
         with suppress(InvalidInput):
             return not any("\n" in cells[0] for _, cells in _cells(path, delimiter, header - 1))
     return is_plain
@@ -229,5 +215,5 @@ def _csv_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
                 f"Line {line} of {path} has {len(cells)} cells, and the header has {len(names)}. A cell "
                 f"that holds {delimiter!r} or a line break needs quotation marks around it."
             )
-        if cells != names or len(names) == 1:  # Joined files have a header each.
+        if cells != names or len(names) == 1:  # Files that were concatenated each bring a header.
             yield Row(line, [cells[place] for place in places])
