@@ -12,8 +12,6 @@ from callboard.actors.drivers.model import declared_tools
 from callboard.cli.options import TeamArgument
 from callboard.cli.teams import load_team
 from callboard.cli.text import counted, one_line
-from callboard.models.client import ModelClient
-from callboard.models.probes import ModelProbe
 from callboard.team.agent import Agent
 from callboard.team.edges import Edge, Worker
 from callboard.team.limits import Limits
@@ -135,6 +133,9 @@ async def check_models(team: Team) -> bool:
 
 
 async def _check(model: Model, roles: list[Role]) -> bool:
+    from callboard.models.client import ModelClient  # These import openai, which is slow.
+    from callboard.models.probes import ModelProbe
+
     agents = ", ".join(role.agent.name for role in roles)
     print("\n" + one_line(f"Model {model.name} (api={model.api!r}), for {agents}"))
     tools = {
