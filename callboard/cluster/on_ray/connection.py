@@ -4,7 +4,7 @@ import os
 import socket
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import services
 from ray.exceptions import AuthenticationError
 
 from callboard.cluster.on_ray.embedded import init
@@ -31,7 +31,6 @@ def join(address: str) -> None:
             f"A program joins a Ray cluster through a node on its own machine, and this one has none. "
             f"Run it on a node, or first: ray start --address {head} --num-cpus 0"
         )
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False  # It would upload the folder, .env and all.
     try:
         init(address=head)
     except Exception as error:

@@ -1,10 +1,11 @@
 """A private Ray for this process: on loopback only, behind a token, and contacting nobody.
 
-Ray has no public switch for some of this. So private parts of it are overridden, and only the version
-in which they were checked is started. Other versions can be joined.
+Ray has no public switch for some of this. Every override of its private parts is in this file, and only
+the version in which they were checked is started. Other versions can be joined.
 """
 
 import atexit
+import faulthandler
 import functools
 import logging
 import os
@@ -13,9 +14,8 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import ray_constants, services, worker
@@ -27,13 +27,10 @@ from callboard.cluster.on_ray import helper_stand_in
 from callboard.messages.errors import ClusterError
 
 RAY_VERSION = "2.61"
-_READ_AT_IMPORT = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
-# The API server asks cloud metadata addresses where it runs, whatever the settings.
-# The monitors only cost time.
-_UNWANTED = ("start_api_server", "start_monitor", "start_log_monitor")
 _QUICK_DEATHS = {
     "timeout_ms_task_wait_for_death_info": 0,  # Else a death takes a second to show.
     "kill_worker_timeout_milliseconds": 500,  # Else a stopped process is given five seconds to exit.
+    "enable_pipe_based_agent_to_parent_health_check": True,  # So the helpers' stand-ins end with the node.
 }
 # Statistics that nothing here reads, and chores that matter between nodes or for large objects.
 _QUIET_IDLING = {
@@ -50,7 +47,7 @@ _QUIET_IDLING = {
     "memory_monitor_refresh_ms": 1_000,
     "kill_idle_workers_interval_ms": 1_000,
 }
-_PYTHON_FOR = "_build_python_executable_command_memory_profileable"
+_STANDARD_ERROR = 2
 _HELPERS = (ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT)
 
 
@@ -62,15 +59,20 @@ def start() -> None:
             f'Run: pip install "ray=={RAY_VERSION}.*". Or keep this Ray, and give the address of a cluster '
             'that runs it, or address="inline".'
         )
-    for name in _READ_AT_IMPORT:
-        setattr(ray_constants, name, False)
+    # Listen on loopback only. Ray read its variable for this when it was imported.
+    ray_constants.ENABLE_RAY_CLUSTER = False
     folder = _private_folder()
     atexit.register(_clean_up, folder, os.getpid())
     try:
         with (
             _private_settings(),
-            mock.patch.multiple(Node, **dict.fromkeys(_UNWANTED, lambda *_, **__: None)),  # type: ignore[call-overload]
-            mock.patch.object(services, _PYTHON_FOR, _python_for),
+            # It asks cloud metadata addresses where it runs, whatever the settings.
+            _replaced(Node, "start_api_server", _do_nothing),
+            # One node needs no autoscaler, and actors forward their own logs. Both would slow the start.
+            _replaced(Node, "start_monitor", _do_nothing),
+            _replaced(Node, "start_log_monitor", _do_nothing),
+            # The two helper processes cannot be turned off, and each takes ten times its stand-in's memory.
+            _replaced(services, "_build_python_executable_command_memory_profileable", _python_for),
         ):
             init(
                 address="local",
@@ -99,6 +101,21 @@ def _private_settings() -> Iterator[None]:
         os.environ.update(earlier)
 
 
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Raises if Ray no longer has that name, since an override without effect must not pass unnoticed."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
 def _python_for(component: str, *_: object) -> list[str]:
     """How the command of one of Ray's own Python processes begins."""
     return [sys.executable, *(("-I", "-S", helper_stand_in.__file__) if component in _HELPERS else ("-u",))]
@@ -116,14 +133,17 @@ def init(**options: Any) -> None:
     def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
         logging.getLogger("callboard.ray").info("%s", "\n".join(notice["lines"]))
 
-    # Ray would print a paragraph about every actor's death.
+    # Ray would print a paragraph about every actor's death, even without `log_to_driver`.
     worker.print_to_stdstream = log  # type: ignore[assignment]
-    with (
-        # Its fault handler needs standard error to be a real file, which under Celery it is not.
-        mock.patch.object(worker, "faulthandler"),
-        # Else an orderly SIGTERM prints what looks like a crash. An older Ray has no such switch.
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True, create=True),
-    ):
+    # Under `uv run`, Ray would upload the folder, .env and all. It read this variable when it was imported.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    # Else an orderly SIGTERM prints what looks like a crash. This too was read on import.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    with ExitStack() as undo:
+        if not faulthandler.is_enabled():
+            # Else Ray enables it on `sys.stderr`, and fails where that is no real file, as under Celery.
+            faulthandler.enable(_STANDARD_ERROR)
+            undo.callback(faulthandler.disable)
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 
 

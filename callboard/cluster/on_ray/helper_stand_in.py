@@ -17,7 +17,6 @@ _UNUSED = -1
 
 def _stand_in(command: list[str]) -> None:
     options = dict(argument.split("=", 1) for argument in command if "=" in argument)
-    node = int(os.environ["RAY_RAYLET_PID"])
     listeners = [socket.create_server(("127.0.0.1", 0))] if _ON_DEMAND in options else []
     port = listeners[0].getsockname()[1] if listeners else _UNUSED
     for name in ("runtime_env_agent_port",) if listeners else _DASHBOARD_PORTS:
@@ -25,9 +24,9 @@ def _stand_in(command: list[str]) -> None:
         with open(f"{path}.new", "w") as file:
             file.write(str(port))
         os.replace(file.name, path)  # The node waits for this file.
-    while os.getppid() == node:
-        if select.select(listeners, [], [], 2)[0]:
-            os.execv(sys.executable, [sys.executable, "-u", *command, f"{_ON_DEMAND}={port}"])
+    # Standard input is a pipe from the node, which becomes readable only when the node is gone.
+    if sys.stdin not in select.select([sys.stdin, *listeners], [], [])[0]:
+        os.execv(sys.executable, [sys.executable, "-u", *command, f"{_ON_DEMAND}={port}"])
 
 
 if __name__ == "__main__":
