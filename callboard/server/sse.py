@@ -1,4 +1,8 @@
-"""Server-sent events. Frames that are ready together leave in one write, and silence is filled with pings."""
+"""Server-sent events. Frames that are ready together leave in one write, and silence is filled with pings.
+
+Not sse-starlette: importing it patches uvicorn to cut every stream at shutdown, where a turn's should finish,
+and it takes over four times the processor time.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping

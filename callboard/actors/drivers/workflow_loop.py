@@ -27,7 +27,11 @@ class _Task(asyncio.Task[Any]):
 
 
 def _set_of_tasks(items: Iterable[Any] = ()) -> set[Any]:
-    """`as_completed` starts coroutines in the order of a set, which is that of their addresses."""
+    """Takes the place of `set` in `asyncio.tasks` while a workflow runs, and keeps the order given.
+
+    `as_completed` puts its coroutines into a set before the loop sees any, and then starts them in the order
+    of their addresses. No public hook can recover the order, and a replay in another would swap results.
+    """
     if isinstance(asyncio._get_running_loop(), WorkflowLoop):
         items = [
             asyncio.ensure_future(one) if asyncio.iscoroutine(one) else one for one in dict.fromkeys(items)
