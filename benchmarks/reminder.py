@@ -19,7 +19,7 @@ from unittest.mock import Mock
 
 import openai
 
-from callboard.demo.local import local_model
+from callboard.demo.llama import local_model
 from callboard.messages.transcript import Entry
 from callboard.models.client import ModelClient
 from callboard.models.view import (

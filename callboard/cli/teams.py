@@ -63,7 +63,7 @@ def opened_team(spec: str, address: str | None, *, local: bool) -> Iterator[Team
             _check_keys(team)
         yield team
         return
-    from callboard.demo.local import local_model
+    from callboard.demo.llama import local_model
 
     with local_model() as model:
         yield team.with_model(model)

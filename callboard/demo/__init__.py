@@ -1,5 +1,5 @@
 """The demo desk and the small local model that can run it."""
 
-from callboard.demo.local import local_model
+from callboard.demo.llama import local_model
 
 __all__ = ["local_model"]

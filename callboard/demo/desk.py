@@ -148,7 +148,7 @@ def open_demo(
         where = "OPENAI_BASE_URL" if base_url else "OpenAI"
         yield Demo(desk(chosen), f"The replies come from {chosen.name} at {where}.")
     else:
-        from callboard.demo.local import local_model
+        from callboard.demo.llama import local_model
 
         with ExitStack() as running:
             try:

@@ -1,4 +1,4 @@
-"""Finding llama.cpp's server, and running it quietly on loopback."""
+"""A small real model for trying Callboard without a key, served quietly on loopback by llama.cpp."""
 
 import http.client
 import importlib.util
@@ -13,13 +13,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
 
+from callboard.child_processes import child_process, script
 from callboard.demo import llama_wheel
-from callboard.demo.child_processes import child_process, script
+from callboard.demo.weights import MODEL_NAME, ensure_weights
 from callboard.messages.errors import CallboardError
 from callboard.team.checks import install_extra
+from callboard.team.model import Model, Price
 
 HOST = "127.0.0.1"
 CONTEXT_TOKENS = 8192
+OUTPUT_TOKENS = 512  # A model this small sometimes repeats itself for ever.
 PROMPT_CACHE_MIB = 512
 MOST_THREADS = 4
 START_SECONDS = 120
@@ -33,6 +36,23 @@ TUNING = {
     "LLAMA_ARG_CACHE_TYPE_K": "f32",
     "LLAMA_ARG_CACHE_TYPE_V": "f32",
 }
+
+
+@contextmanager
+def local_model() -> Iterator[Model]:
+    """Serve the model on a free loopback port until the block ends. The first use downloads it."""
+    server = find_server()  # First, so that nobody downloads what they cannot run.
+    with serve(server, ensure_weights()) as base_url:
+        yield Model(
+            MODEL_NAME,
+            # On its Responses API, llama.cpp ignores output schemas and reports a cut-off reply as whole.
+            api="chat",
+            price=Price(0, 0),
+            base_url=base_url,
+            vendor="llama.cpp",
+            settings={"temperature": 0, "max_tokens": OUTPUT_TOKENS},
+            context_window=CONTEXT_TOKENS,
+        )
 
 
 def find_server() -> list[str]:

@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from callboard.child_processes import child_process, script
 from callboard.demo import download
-from callboard.demo.child_processes import child_process, script
 from callboard.messages.errors import CallboardError
 from callboard.team.checks import install_extra
 
@@ -67,19 +67,19 @@ def _one_at_a_time(path: Path) -> Iterator[None]:
 def _make(weights: Path) -> None:
     from callboard.demo.convert import convert  # Needs the extra.
 
-    workshop = weights.with_suffix(".partial")
-    shutil.rmtree(workshop, ignore_errors=True)  # What a killed process left.
+    scratch = weights.with_suffix(".partial")
+    shutil.rmtree(scratch, ignore_errors=True)  # What a killed process left.
     free_mb = shutil.disk_usage(weights.parent).free // 10**6
     if free_mb < DOWNLOAD_MB + CONVERTED_MB:
         raise _cannot_write(weights.parent, f"only {free_mb} MB are free")
     try:
-        workshop.mkdir()
+        scratch.mkdir()
         _say(f"Downloading {download.REPOSITORY} ({DOWNLOAD_MB} MB), once, into {weights.parent}")
-        _download(workshop)
+        _download(scratch)
         _say("Converting it for llama.cpp.")
-        draft = workshop / weights.name
+        draft = scratch / weights.name
         try:
-            convert(workshop, draft)
+            convert(scratch, draft)
         except (ValueError, LookupError) as error:
             raise CallboardError(
                 f"The download of {download.REPOSITORY} is damaged ({error}) and was discarded. Try again."
@@ -88,7 +88,7 @@ def _make(weights: Path) -> None:
             os.fsync(file.fileno())
         draft.replace(weights)
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _download(folder: Path) -> None:

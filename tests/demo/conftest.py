@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from helpers import missing
 
-from callboard.demo.local import local_model
+from callboard.demo.llama import local_model
 from callboard.demo.weights import ensure_weights, weights_path
 from callboard.team.checks import install_extra
 

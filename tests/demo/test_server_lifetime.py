@@ -10,8 +10,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from callboard.demo.llama import find_server, serve
-from callboard.demo.local import local_model
+from callboard.demo.llama import find_server, local_model, serve
 from callboard.demo.weights import weights_path
 from callboard.messages.errors import CallboardError
 
@@ -31,7 +30,7 @@ http.server.HTTPServer((host, int(port)), Health).serve_forever()
 
 OWNER = """
 import os, sys
-from callboard.demo.local import local_model
+from callboard.demo.llama import local_model
 with local_model():
     if "fork" in sys.argv and os.fork() == 0:
         sys.stdin.read()
@@ -70,14 +69,14 @@ def start_owner(install_server):
         yield start
 
 
-def watchdog_and_server(owner_pid):
+def server_and_watcher(owner_pid):
     """The processes under an owner that run the server of the current test."""
-    watchdog, server = (
+    server, watcher = (
         process
         for process in psutil.Process(owner_pid).children(recursive=True)
         if is_alive(process) and str(weights_path()) in process.cmdline()
     )
-    return watchdog, server
+    return server, watcher
 
 
 def is_alive(process):
@@ -96,39 +95,41 @@ def test_server_is_quiet_on_loopback_and_ends_with_the_block(install_server, mon
     install_server(HEALTHY)
     monkeypatch.setenv("LLAMA_API_KEY", "meant for another server")
     with local_model() as model:
-        watchdog, server = watchdog_and_server(os.getpid())
+        server, watcher = server_and_watcher(os.getpid())
         (address,) = (c.laddr for c in server.net_connections() if c.status == psutil.CONN_LISTEN)
         assert address.ip == "127.0.0.1"
         assert model.base_url == f"http://127.0.0.1:{address.port}/v1"
-    assert not is_alive(server) and not is_alive(watchdog)
+    assert not is_alive(server)
+    wait_for_the_end_of(watcher)
     assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_server_ends_with_its_owner(start_owner, name):
     owner = start_owner()
-    processes = watchdog_and_server(owner.pid)
+    processes = server_and_watcher(owner.pid)
     os.killpg(owner.pid, getattr(signal, name))
     wait_for_the_end_of(*processes)
 
 
 def test_server_ends_with_its_owner_though_a_fork_lives_on(start_owner):
     owner = start_owner("fork")
-    processes = watchdog_and_server(owner.pid)
+    processes = server_and_watcher(owner.pid)
     owner.kill()
     wait_for_the_end_of(*processes)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")
-def test_server_ends_with_its_watchdog(start_owner):
-    watchdog, server = watchdog_and_server(start_owner().pid)
-    watchdog.kill()
-    wait_for_the_end_of(server)
+def test_server_ends_with_the_block_though_its_watcher_was_killed(install_server):
+    install_server(HEALTHY)
+    with local_model():
+        server, watcher = server_and_watcher(os.getpid())
+        watcher.kill()
+    assert not is_alive(server)
 
 
 def test_ctrl_c_at_the_terminal_reaches_only_the_owner(start_owner):
     owner = start_owner()
-    assert owner.pid not in {os.getpgid(process.pid) for process in watchdog_and_server(owner.pid)}
+    assert owner.pid not in {os.getpgid(process.pid) for process in server_and_watcher(owner.pid)}
 
 
 def test_server_that_dies_at_the_start_is_quoted(install_server):

@@ -7,7 +7,6 @@ task of its own.
 import asyncio
 import logging
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -24,8 +23,9 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
-from callboard.actors.tools.mcp import digits, launcher
+from callboard.actors.tools.mcp import digits
 from callboard.actors.tools.mcp.listing import ToolListing
+from callboard.child_processes import watched
 from callboard.messages.errors import TurnFailed
 from callboard.team.mcp_places import Command, Endpoint
 
@@ -214,9 +214,8 @@ class MCPConnection:
 
     @asynccontextmanager
     async def _stdio(self, command: Command) -> AsyncIterator[Any]:
-        # On Windows the client puts the server into a job object, which has the launcher's effect.
-        prefix = [] if os.name == "nt" else [sys.executable, "-I", "-S", launcher.__file__, str(os.getpid())]
-        program, *arguments = *prefix, *command.words
+        # The client starts it in a new session, or on Windows in a job object, which needs no watcher.
+        program, *arguments = watched(command.words)
         server = StdioServerParameters(
             command=program,
             args=arguments,
