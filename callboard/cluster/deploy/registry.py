@@ -56,9 +56,9 @@ class Release(Value):
     store: Store
     shards: int
     supervision: Supervision
-    environment: bytes | None
-    bundle_uri: str | None
-    node: str | None
+    environment: bytes | None = None
+    bundle_uri: str | None = None
+    node: str | None = None
     """The node that has the store's file."""
     ship: tuple[str, ...]
     digest: str

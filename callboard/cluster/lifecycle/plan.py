@@ -90,7 +90,7 @@ class Cluster(Protocol):
 class ActorCheckpoint(Value):
     name: str
     replica: int
-    incarnation: str | None
+    incarnation: str | None = None
     """Set if it was serving."""
     has_served: bool
     draining: bool

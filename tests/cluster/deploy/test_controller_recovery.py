@@ -10,6 +10,8 @@ from callboard import Agent, CallboardError, Runtime, Team
 from callboard.cluster.deploy import watchdog
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.lifecycle.manager import ActorManager
+from callboard.cluster.lifecycle.plan import Checkpoint
+from callboard.messages.codec import Codec
 
 
 @pytest.mark.parametrize("on_trial", [True, False])
@@ -24,7 +26,8 @@ async def test_turns_still_wait_for_a_release_on_trial_after_its_manager_restart
         await first.start()
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
             await first.ready()
-        second.resume(checkpoints[-1])
+        codec = Codec(Checkpoint)
+        second.resume(codec.unpack(codec.pack(checkpoints[-1])))
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
             await second.ready()
         assert list(second.pool.membership.down) == ([] if on_trial else ["broken"])
