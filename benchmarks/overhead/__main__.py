@@ -20,16 +20,18 @@ from benchmarks.overhead.drive import allow_many_sockets
 
 Figures = dict[str, Any]
 
-RELEASE = "312731a"
 ARRIVAL = "--arrival=1.3"
 """About one lifelike turn. Users who all began at once would be served in step, which costs less."""
-OURS = {"Callboard": "direct", "Callboard, served": "served"}
+OURS = {"Callboard": "direct", "Callboard, inline": "direct:inline", "Callboard, served": "served"}
 PEERS = {
+    "Agno": "agno_agents",
+    "Pydantic AI": "pydantic_agents",
     "openai-agents": "openai_agents",
     "openai-agents, SQLite": "openai_agents:sqlite",
     "agent-framework": "microsoft",
     "langgraph-swarm": "swarm",
 }
+DURABLE_PEERS = {"DBOS": "dbos_steps", "LangGraph": "swarm:postgres"}
 
 
 @contextmanager
@@ -40,12 +42,8 @@ def model_server(*arguments: object, module: str = "model_server") -> Iterator[s
         yield server.stdout.readline().strip()
 
 
-def measure(
-    module: str, *arguments: str, python: str = sys.executable, cwd: str | None = None
-) -> list[Figures]:
-    printed = subprocess.check_output(
-        [python, "-m", f"benchmarks.overhead.{module}", *arguments], text=True, cwd=cwd
-    )
+def measure(module: str, *arguments: str, python: str = sys.executable) -> list[Figures]:
+    printed = subprocess.check_output([python, "-m", f"benchmarks.overhead.{module}", *arguments], text=True)
     return [json.loads(line) for line in printed.splitlines()]
 
 
@@ -69,12 +67,18 @@ def _rounds(
     for _ in range(options.rounds):
         for name, system in systems.items():
             with model_server(pause, "0.0.0.0" if system.startswith("nodes") else "127.0.0.1") as url:
-                python = options.python if name in PEERS else sys.executable
+                python = sys.executable if name.startswith(("Callboard", "One", "Three")) else options.python
                 runs[name].append(measure("drive", system, url, *arguments, python=python))
             print(name, runs[name][-1], f"load {os.getloadavg()[0]:.1f}", file=sys.stderr, flush=True)
         # The slower peers take minutes and enter no ratio, so they run once.
-        peers = sorted(systems.keys() & PEERS, key=lambda name: runs[name][0][-1]["cpu_ms_per_turn"])
+        peers = sorted(
+            systems.keys() & (PEERS | DURABLE_PEERS), key=lambda name: runs[name][0][-1]["cpu_ms_per_turn"]
+        )
         systems = {name: system for name, system in systems.items() if name not in peers[1:]}
+        for ours in [name for name in systems if name.startswith("Callboard")] if peers else ():
+            pairs = zip(runs[ours][-1], runs[peers[0]][-1], strict=True)
+            ratios = (f"{one['cpu_ms_per_turn'] / other['cpu_ms_per_turn']:.2f}" for one, other in pairs)
+            print(f"CPU in this round, {ours} to {peers[0]}:", *ratios, flush=True)
     shapes = range(len(next(iter(runs.values()))[0]))
     return [
         {name: medians([run[shape] for run in rounds]) for name, rounds in runs.items()} for shape in shapes
@@ -92,14 +96,14 @@ def _table(panels: dict[str, dict[str, float]]) -> None:
 
 
 def _against_peers(what: str, panel: dict[str, float], best: Callable[..., float]) -> None:
-    _ratio(
-        f"{what}, to the best peer's", panel["Callboard"], best(panel[name] for name in panel.keys() & PEERS)
-    )
+    base = best(panel[name] for name in panel.keys() & (PEERS | DURABLE_PEERS))
+    for name in panel.keys() & OURS:
+        _ratio(f"{what}, {name} to the best peer", panel[name], base)
 
 
 def compare(options: argparse.Namespace) -> None:
     """The lifelike workload."""
-    systems = OURS | {name: PEERS[name] for name in options.peer or PEERS}
+    systems = OURS | {name: PEERS[name] for name in options.peer or PEERS} | {"No framework": "bare"}
     calm, busy = _rounds(options, systems, workload.TOKEN_SECONDS, ARRIVAL, "20x40", "400x400x2")
     panels = {
         "CPU ms a turn, 20 at once": _panel(calm, "cpu_ms_per_turn"),
@@ -118,9 +122,22 @@ def compare(options: argparse.Namespace) -> None:
         Path(options.plot).write_text(plot.svg(panels))
 
 
+def durable(options: argparse.Namespace) -> None:
+    """The lifelike workload on PostgreSQL, whose time counts too."""
+    systems = {"Callboard": "direct:postgres", "Callboard, inline": "direct:inline,postgres"} | DURABLE_PEERS
+    shapes = _rounds(options, systems, workload.TOKEN_SECONDS, ARRIVAL, "20x40", "400x400x2")
+    panels = {
+        f"CPU ms a turn, {count} at once": _panel(shape, "cpu_ms_per_turn")
+        for count, shape in zip((20, 400), shapes, strict=True)
+    }
+    _table(panels)
+    for what, panel in panels.items():
+        _against_peers(what, panel, min)
+
+
 def instant(options: argparse.Namespace) -> None:
     """A model that sends its whole answer at once."""
-    systems = {"Callboard": "direct"} | {name: PEERS[name] for name in options.peer or ["openai-agents"]}
+    systems = {"Callboard": "direct"} | {name: PEERS[name] for name in options.peer or ["Agno"]}
     alone, busy = _rounds(options, systems, 0, "1x10", "200x200")
     panels = {
         "Turns a second, 200 at once": _panel(busy, "turns_per_second"),
@@ -133,17 +150,10 @@ def instant(options: argparse.Namespace) -> None:
 
 
 def idle(options: argparse.Namespace) -> None:
-    with model_server() as url, tempfile.TemporaryDirectory() as release:
-        code = subprocess.check_output(["git", "archive", RELEASE, "callboard"])
-        subprocess.run(["tar", "-x", "-C", release], input=code, check=True)
-        os.symlink(Path(__file__).parents[1], Path(release, "benchmarks"))
-        rounds = [
-            (measure("idle", url, cwd=release)[0], measure("idle", url)[0], measure("idle", url, "27")[0])
-            for _ in range(options.rounds)
-        ]
-    released, three, thirty = (medians(list(runs)) for runs in zip(*rounds, strict=True))
+    with model_server() as url:
+        rounds = [(measure("idle", url)[0], measure("idle", url, "27")[0]) for _ in range(options.rounds)]
+    three, thirty = (medians(list(runs)) for runs in zip(*rounds, strict=True))
     for what, key in (("Percent of a core", "percent_of_a_core"), ("MB", "megabytes")):
-        _ratio(f"{what} for an idle team of three, to the first release's", three[key], released[key])
         _ratio(
             f"{what} for 30 agents with replicas=(0, 1) and three in use, to three", thirty[key], three[key]
         )
@@ -188,9 +198,25 @@ def startup(options: argparse.Namespace) -> None:
         _ratio(f"{what}, with 100,000 conversations to 1", full[key], empty[key])
 
 
-def large(options: argparse.Namespace) -> None:
+def _on_chat_server(module: str, *arguments: str) -> None:
     with model_server(module="chat_server") as url:
-        subprocess.run([sys.executable, "-m", "benchmarks.overhead.large", url], check=True)
+        subprocess.run([sys.executable, "-m", f"benchmarks.overhead.{module}", url, *arguments], check=True)
+
+
+def large(options: argparse.Namespace) -> None:
+    _on_chat_server("large")
+
+
+def floods(options: argparse.Namespace) -> None:
+    _on_chat_server("floods")
+
+
+def network(options: argparse.Namespace) -> None:
+    _on_chat_server("network")
+
+
+def reads(options: argparse.Namespace) -> None:
+    _on_chat_server("reads")
 
 
 def workflows(options: argparse.Namespace) -> None:
@@ -211,7 +237,22 @@ def workflows(options: argparse.Namespace) -> None:
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
-    part.__name__: part for part in (compare, instant, idle, crowd, nodes, growth, startup, large, workflows)
+    part.__name__: part
+    for part in (
+        compare,
+        durable,
+        instant,
+        idle,
+        crowd,
+        nodes,
+        growth,
+        startup,
+        large,
+        floods,
+        network,
+        reads,
+        workflows,
+    )
 }
 
 if __name__ == "__main__":

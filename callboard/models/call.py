@@ -21,7 +21,17 @@ from callboard.models.tool_schemas import OfferedTools
 from callboard.models.transport.encoding import dump
 from callboard.models.transport.endpoint import EndpointClient, slows_everyone, wait_after
 from callboard.models.vendors import adapted
-from callboard.models.view import Completion, Limiter, Listener, Output, Prompt, Reminder, RequestForm, Result
+from callboard.models.view import (
+    Completion,
+    Limiter,
+    Listener,
+    Output,
+    Prompt,
+    Reminder,
+    RequestForm,
+    Result,
+    View,
+)
 from callboard.team.model import Model
 
 log = logging.getLogger(__name__)
@@ -147,24 +157,18 @@ class RetryingCall:
     async def _request(self) -> ModelRequest:
         model, prompt, vendor = self._model, self._prompt, self._endpoint.vendor(self._model)
         state, unsent = await self._state.prepare()
-        cursor = self._state.cursor
-        messages = render(
-            [*unsent, Reminder(text=ANSWER_NOW)] if self._is_nudged else unsent,
-            vendor,
-            self._api,
-            self._origin if self._may_replay else None,
-            is_delta=cursor is not None,
-        )
-        self._vendor, self._has_replayed = vendor, any(message.native for message in messages)
+        cursor, self._vendor = self._state.cursor, vendor
         if self._tries_without_schema:
             vendor = replace(vendor, schema_apis=())
         if prompt.must_fit and model.api in vendor.schema_apis and not vendor.schema_beside_tools:
             prompt = replace(prompt, tools=(), hosted_tools=())
         plain_names = vendor.plain_parameter_names or model.api == "messages"
         tools = OfferedTools(prompt.tools, self._endpoint.refused_schemas, plain_names=plain_names)
-        for message in messages if tools.has_aliases else ():
-            message.calls = tuple(map(tools.as_sent, message.calls))
-        return ModelRequest(model, vendor, prompt, messages, state, cursor, tools)
+        view = View([*unsent, Reminder(text=ANSWER_NOW)]) if self._is_nudged else View.of(unsent)
+        origin = self._origin if self._may_replay else None
+        history = render(view, self._vendor, self._api, origin, is_delta=cursor is not None)
+        self._has_replayed = bool(history.replayed)
+        return ModelRequest(model, vendor, prompt, view, history, state, cursor, tools)
 
     def _form_of(self, request: ModelRequest) -> RequestForm:
         vendor = request.vendor

@@ -5,7 +5,7 @@ from itertools import takewhile
 from callboard.messages.usage import Usage, rounded
 from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import StreamReader
-from callboard.models.view import Output, Prompt, Reminder
+from callboard.models.view import Output, Prompt, Reminder, View, ViewItem, text_length
 from callboard.team.model import Model
 from callboard.team.prices import listing_of, priced
 
@@ -85,15 +85,19 @@ class Meter:
 
 
 def _input_tokens(prompt: Prompt) -> int:
-    texts, attachments = [prompt.instructions, *[tool.description for tool in prompt.tools]], 0
-    for item in prompt.view:
-        texts.append(item.text)
-        if isinstance(item, Output):
-            texts += [call.arguments for call in item.calls]
-        elif not isinstance(item, Reminder):
-            attachments += len(item.attachments)
-    size = sum([len(text) if text.isascii() else len(text.encode()) for text in texts])
-    return _tokens(size + _BYTES_PER_SCHEMA * len(prompt.tools)) + _TOKENS_PER_ATTACHMENT * attachments
+    tools = sum([_bytes(tool.description) + _BYTES_PER_SCHEMA for tool in prompt.tools])
+    return _tokens(_bytes(prompt.instructions) + tools + View.of(prompt.view).total(_size))
+
+
+def _size(item: ViewItem) -> int:
+    if isinstance(item, Output):
+        return _bytes(item.text) + sum([_bytes(call.arguments) for call in item.calls])
+    attachments = 0 if isinstance(item, Reminder) else len(item.attachments)
+    return _bytes(item.text) + attachments * _TOKENS_PER_ATTACHMENT * _BYTES_PER_TOKEN
+
+
+def _bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def _tokens(size: int) -> int:
@@ -104,18 +108,24 @@ def was_cut(request: ModelRequest, counted: int) -> bool:
     """Whether the server counted fewer tokens than any tokenizer would make of the prompt."""
     if not (counted and request.vendor.may_truncate):
         return False
-    prompt, texts = request.prompt, _texts(request)
+    prompt, sent = request.prompt, request.view
     if request.model.vendor != "ollama":
         most = counted + _MARGIN
-        return sum(map(len, texts)) > 2 * most and sum(map(_fewest_tokens, texts)) > most
+        if len(prompt.instructions) + sent.total(text_length) <= 2 * most:
+            return False
+        return _fewest_tokens(prompt.instructions) + sent.total(_fewest_in) > most
     # A small cut shows only against the count of the prompt before.
     added = takewhile(lambda item: not isinstance(item, Output), reversed(prompt.view))
-    grown = prompt.counted and prompt.counted + sum(_surely(item.text) for item in added)
-    return counted < max(grown, sum(map(_surely, texts)))
+    grown = prompt.counted and prompt.counted + sum(map(_surely_in, added))
+    return counted < max(grown, _surely(prompt.instructions) + sent.total(_surely_in))
 
 
-def _texts(request: ModelRequest) -> list[str]:
-    return [request.prompt.instructions, *[message.text for message in request.messages]]
+def _fewest_in(item: ViewItem) -> int:
+    return _fewest_tokens(item.text)
+
+
+def _surely_in(item: ViewItem) -> int:
+    return _surely(item.text)
 
 
 def _surely(text: str) -> int:

@@ -3,16 +3,16 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, assert_never
+from typing import Any, Literal, Protocol, TypeVar, assert_never, cast
 
 from pydantic_core import from_json
 
 from callboard.messages.transcript import Attachment, Citation, Entry, Phase
 from callboard.models.transport.encoding import Json, load
 from callboard.models.vendors import Vendor
-from callboard.models.view import FunctionCall, Output, Reminder, Result, ViewItem, attachment_label
+from callboard.models.view import FunctionCall, Output, Reminder, Result, View, ViewItem, attachment_label
 from callboard.team.names import TOOL_NAME, tool_name
 
 FRESH_START = "fresh_start"
@@ -24,6 +24,9 @@ _AFTER_TOOLS = "(Tool results received.)"
 GO_ON = "(Continue.)"
 
 ANSWER_NOW = "Your reply was empty. Give your answer now."
+
+_SETTLED_AT_ONCE = 6
+S = TypeVar("S")
 
 
 class HistoryRules(Protocol):
@@ -57,34 +60,105 @@ class Message:
         return items if sum(item.get("type") == call_type for item in items) == len(self.calls) else []
 
 
-def render(
-    view: Sequence[ViewItem], vendor: Vendor, api: HistoryRules, origin: str | None, *, is_delta: bool = False
-) -> list[Message]:
-    """Replays the native parts that came from `origin`. A delta's results keep the server's call ids."""
-    messages: list[Message] = []
-    ids = _CallRepairs(vendor, api)
-    replayed: list[Message] = []
-    for item in view:
-        if isinstance(item, Entry):
-            if item.role != "assistant" or item.text or item.citations:
-                messages.append(_from_entry(item))
-        elif isinstance(item, Output):
-            message = _from_output(item, ids, origin, replayed)
-            if message.text or message.calls:
-                messages.append(message)
-        elif isinstance(item, Result):
-            messages.append(
-                Message(
-                    "tool", item.text, item.attachments, answers=ids.answer(item.call), is_error=item.is_error
+class Rendering:
+    """A view as messages. As the view grows, only its end is rendered again.
+
+    The `settled` messages stay as they are, and the rest begin with an assistant's.
+    """
+
+    def __init__(self, vendor: Vendor, api: HistoryRules, origin: str | None, is_delta: bool) -> None:
+        self.form = (vendor, api, origin, is_delta)
+        self.settled: list[Message] = []
+        self.rest: list[Message] = []
+        self.replayed: list[Message] = []
+        """Those with native parts."""
+        self._ids = _CallRepairs(vendor, api)
+        self._taken = 0
+        self._unsettled: list[Message] = []
+        self._folded: tuple[object, int, Any] = (None, 0, None)
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.settled + self.rest
+
+    def fold(self, key: object, start: Callable[[], S], add: Callable[[S, list[Message]], object]) -> S:
+        """A value to which each settled message is added once, for as long as the key stays the same."""
+        known, count, value = self._folded
+        if known != key:
+            count, value = 0, start()
+        if count < len(self.settled):
+            self._folded = (None, 0, None)  # In case it fails halfway.
+            add(value, self.settled[count:])
+        self._folded = (key, len(self.settled), value)
+        return cast("S", value)
+
+    def catch_up(self, view: Sequence[ViewItem]) -> bool:
+        """False if a settled message would have to change."""
+        vendor, _, origin, _ = self.form
+        for item in view[self._taken :]:
+            if isinstance(item, Entry):
+                if item.role != "assistant" or item.text or item.citations:
+                    self._unsettled.append(_from_entry(item))
+            elif isinstance(item, Output):
+                native = load(item.native) if item.native and item.origin == origin else None
+                if native and native.pop(FRESH_START, False):
+                    if self.settled:
+                        return False
+                    while self.replayed:
+                        self.replayed.pop().native = None
+                self._add_output(item, None if item.edited else native)
+            elif isinstance(item, Result):
+                answers = self._ids.answer(item.call)
+                self._unsettled.append(
+                    Message("tool", item.text, item.attachments, answers=answers, is_error=item.is_error)
                 )
-            )
-        elif isinstance(item, Reminder):
-            messages.append(Message(vendor.cue_role, item.text))
-        else:
-            assert_never(item)
-    if not api.results_carry_attachments:
-        messages = _with_attachments_after_results(messages)
-    return _in_accepted_order(messages, vendor, is_delta)
+            elif isinstance(item, Reminder):
+                self._unsettled.append(Message(vendor.cue_role, item.text))
+            else:
+                assert_never(item)
+        self._taken = len(view)
+        if cut := _last_boundary(self._unsettled):
+            self.settled += self._ordered(self._unsettled[:cut])
+            del self._unsettled[:cut]
+        self.rest = self._ordered(self._unsettled)
+        return True
+
+    def _add_output(self, output: Output, native: Json | None) -> None:
+        text = _with_sources(output.text, output.citations)
+        message = Message("assistant", text, calls=self._ids.repair(output.calls), native=native or None)
+        if message.text or message.calls:
+            self._unsettled.append(message)
+            if native:
+                self.replayed.append(message)
+
+    def _ordered(self, messages: list[Message]) -> list[Message]:
+        vendor, api, _, is_delta = self.form
+        placed = (
+            list(messages) if api.results_carry_attachments else _with_attachments_after_results(messages)
+        )
+        return _in_accepted_order(placed, vendor, is_delta or bool(self.settled))
+
+
+def render(
+    view: View, vendor: Vendor, api: HistoryRules, origin: str | None, *, is_delta: bool = False
+) -> Rendering:
+    """Replays the native parts that came from `origin`. A delta's results keep the server's call ids."""
+    earlier: Rendering | None = view.rendering
+    if earlier and earlier.form == (vendor, api, origin, is_delta) and earlier.catch_up(view):
+        return earlier
+    view.rendering = rendering = Rendering(vendor, api, origin, is_delta)
+    rendering.catch_up(view)
+    return rendering
+
+
+def _last_boundary(messages: list[Message]) -> int:
+    """No API joins or moves messages across the start of a response, unless one side is blank."""
+    for index in range(len(messages) - 1, _SETTLED_AT_ONCE - 1, -1):
+        before, after = messages[index - 1], messages[index]
+        has_ended = before.role == "tool" or (before.role != "assistant" and before.text.strip())
+        if has_ended and after.role == "assistant" and (after.calls or after.text.strip()):
+            return index
+    return 0
 
 
 def replays_unchanged(calls: Sequence[FunctionCall], api: HistoryRules) -> bool:
@@ -107,20 +181,6 @@ def _from_entry(entry: Entry) -> Message:
     if entry.role == "note":
         text = f"[Note from {entry.author}]\n{text}"
     return Message("user", text, entry.attachments)
-
-
-def _from_output(output: Output, ids: "_CallRepairs", origin: str | None, replayed: list[Message]) -> Message:
-    native = load(output.native) if output.native and output.origin == origin else None
-    if native and native.pop(FRESH_START, False):
-        while replayed:
-            replayed.pop().native = None
-    message = Message(
-        "assistant", _with_sources(output.text, output.citations), calls=ids.repair(output.calls)
-    )
-    if native and not output.edited:
-        message.native = native
-        replayed.append(message)
-    return message
 
 
 def _with_sources(text: str, citations: Sequence[Citation]) -> str:

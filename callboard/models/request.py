@@ -1,13 +1,14 @@
 """One request to a model, before an API gives it its shape."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from callboard.models.rendering import Message
+from callboard.models.rendering import Message, Rendering
 from callboard.models.schemas import for_the_wire
 from callboard.models.tool_schemas import OfferedTools
-from callboard.models.transport.encoding import Json, dump
+from callboard.models.transport.encoding import Json, Written, dump
 from callboard.models.vendors import Vendor
-from callboard.models.view import Cursor, Prompt
+from callboard.models.view import Cursor, Prompt, View
 from callboard.team.model import Model
 
 _NEED_TOOLS = ("tool_choice", "parallel_tool_calls", "max_tool_calls")
@@ -22,7 +23,9 @@ class ModelRequest:
     model: Model
     vendor: Vendor
     prompt: Prompt
-    messages: list[Message]
+    view: View
+    """What the server lacks of the prompt's."""
+    history: Rendering
     state: Json
     """The fields that say who keeps the history."""
     cursor: Cursor | None
@@ -45,6 +48,28 @@ class ModelRequest:
         schema = dump(for_the_wire(self.prompt.output.schema)[0]).decode()
         self.schema_demand = f"Give your final answer as JSON alone, valid under this schema: {schema}"
         return with_demand(self.prompt.instructions, self.schema_demand)
+
+    def as_sent(self, messages: list[Message]) -> list[Message]:
+        if not self.tools.aliases:
+            return messages
+        return [replace(one, calls=tuple(map(self.tools.as_sent, one.calls))) for one in messages]
+
+    @property
+    def encoding(self) -> object:
+        """All that an API may look at when it encodes a message."""
+        return self.model.name, self.tools.aliases
+
+    def items(self, encode: Callable[[list[Message]], list[Json]]) -> list[Json | Written]:
+        """The messages in an API's form. Those that have settled are encoded only once."""
+        rest: list[Json | Written] = [*encode(self.as_sent(self.history.rest))]
+        if not self.history.settled:
+            return rest
+        return [
+            self.history.fold(
+                self.encoding, Written, lambda done, more: done.add(encode(self.as_sent(more)))
+            ),
+            *rest,
+        ]
 
     def finished(self, body: Json, tools: list[Json]) -> Json:
         """The body with its tools, and without the fields that the server would refuse."""

@@ -30,7 +30,7 @@ class OfferedTools:
 
     def __init__(self, tools: Sequence[ToolSpec], refused: set[str], *, plain_names: bool) -> None:
         self._originals = tools
-        self._aliases: dict[str, dict[str, str]] = {}
+        self.aliases: dict[str, dict[str, str]] = {}
         self.specs: list[ToolSpec] = []
         self.in_words: set[str] = set()
         """The digests of the schemas that are sent only in a description."""
@@ -42,10 +42,6 @@ class OfferedTools:
                 tool = _flattened(tool)
             self.specs.append(self._with_plain_names(tool) if plain_names else tool)
 
-    @property
-    def has_aliases(self) -> bool:
-        return bool(self._aliases)
-
     def blamed_in(self, wording: str) -> str | None:
         """The digest of the tool whose schema a server has refused."""
         if not (_ABOUT_A_SCHEMA.search(wording) and (found := _WHICH_TOOL.search(wording))):
@@ -56,16 +52,16 @@ class OfferedTools:
         return None
 
     def as_sent(self, call: FunctionCall) -> FunctionCall:
-        return _renamed(call, self._aliases.get(call.name, {}))
+        return _renamed(call, self.aliases.get(call.name, {}))
 
     def as_declared(self, call: FunctionCall) -> FunctionCall:
-        return _renamed(call, {alias: name for name, alias in self._aliases.get(call.name, {}).items()})
+        return _renamed(call, {alias: name for name, alias in self.aliases.get(call.name, {}).items()})
 
     def _with_plain_names(self, tool: ToolSpec) -> ToolSpec:
         properties = _properties(tool.parameters)
         if all(map(_PLAIN_NAME.fullmatch, properties)):
             return tool
-        aliases = self._aliases[tool.name] = {}
+        aliases = self.aliases[tool.name] = {}
         for name in properties:
             if not _PLAIN_NAME.fullmatch(name):
                 alias = stem = re.sub(r"[^a-zA-Z0-9_.-]", "_", name)[:58] or "_"

@@ -1,6 +1,6 @@
 """What an agent shows a model and what it gets back, in terms that belong to no API."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -51,6 +51,32 @@ class Reminder(Value):
 
 
 ViewItem = Entry | Output | Result | Reminder
+
+
+class View(list[ViewItem]):
+    """A view that only grows, so that what is worked out from it need not be again at each step."""
+
+    def __init__(self, items: Iterable[ViewItem] = ()) -> None:
+        super().__init__(items)
+        self.rendering: Any = None
+        self._totals: dict[Callable[[ViewItem], int], tuple[int, int]] = {}
+
+    def __deepcopy__(self, _: object) -> "View":
+        return View(self)
+
+    @staticmethod
+    def of(items: Sequence[ViewItem]) -> "View":
+        return items if isinstance(items, View) else View(items)
+
+    def total(self, measure: Callable[[ViewItem], int]) -> int:
+        counted, total = self._totals.get(measure, (0, 0))
+        total += sum(map(measure, self[counted:]))
+        self._totals[measure] = len(self), total
+        return total
+
+
+def text_length(item: ViewItem) -> int:
+    return len(item.text)
 
 
 def attachment_label(attachment: Attachment) -> str:

@@ -1,11 +1,12 @@
-"""Callboard as it comes: embedded Ray and a SQLite file. The variant is the model's state mode."""
+"""Callboard as it comes, on embedded Ray and SQLite. The variant may name "inline", "postgres" or both."""
 
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from benchmarks import postgres
 from benchmarks.overhead import workload
 from callboard import Agent, Conversation, Model, Runtime, Team
 
@@ -37,7 +38,9 @@ async def talk(chat: Conversation, message: str) -> AsyncIterator[str]:
 
 @asynccontextmanager
 async def running(url: str, folder: str, variant: str) -> AsyncIterator[Callable[[], Any]]:
-    async with Runtime(team(url, variant or "local"), store=os.path.join(folder, "bench.db")) as runtime:
-        await runtime.ready()
-        yield lambda: partial(talk, runtime.conversation())
-        assert not any(actor.restarts for actor in (await runtime.status()).actors), "an actor was restarted"
+    address, file = "inline" if "inline" in variant else None, os.path.join(folder, "bench.db")
+    with postgres.server(folder) if "postgres" in variant else nullcontext(file) as store:
+        async with Runtime(team(url), address=address, store=store) as runtime:
+            await runtime.ready()
+            yield lambda: partial(talk, runtime.conversation())
+            assert not any(one.restarts for one in (await runtime.status()).actors), "an actor was restarted"

@@ -31,6 +31,7 @@ from callboard.models.view import (
     OutputSpec,
     Prompt,
     ToolSpec,
+    text_length,
 )
 from callboard.team.context import ModelCall
 from callboard.team.model import ANSWER_LIMITS, Model
@@ -112,7 +113,7 @@ class ModelStep:
             agent.hosted_tools,
             self.output,
             session.cursor,
-            key=self._key(len(view), sum([len(item.text) for item in view])),
+            key=self._key(len(view), view.total(text_length)),
             must_fit=self.output is not None and session.answers >= REPAIRS,
             counted=session.counted if session.tokens and self._only_grows(session) else 0,
         )

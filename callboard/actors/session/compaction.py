@@ -39,7 +39,7 @@ def is_nearly_full(job: JobContext, instructions: str) -> bool:
     window = job.model.context_window
     if not window:
         return False
-    characters = len(instructions) + sum(len(_as_text(item)) for item in job.session.view())
+    characters = len(instructions) + job.session.view().total(_length)
     return max(job.session.tokens, characters / _CHARACTERS_PER_TOKEN) >= _FULL * window
 
 
@@ -168,6 +168,10 @@ async def _summaries(
         else:
             yield Compacted(position=blocks[count - 1][0], summary=text)
             summary, blocks = f"{prompts.summary(text)}\n", blocks[count:]
+
+
+def _length(item: ViewItem) -> int:
+    return len(_as_text(item))
 
 
 def _as_text(item: ViewItem) -> str:

@@ -18,7 +18,7 @@ from callboard.messages.cleaning import insert_in_place
 from callboard.messages.entry_store import EntryStore, note_id
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
-from callboard.models.view import Cursor, FunctionCall, Output, Reminder, ViewItem
+from callboard.models.view import Cursor, FunctionCall, Output, Reminder, View, ViewItem
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ class Session:
         self._shared: set[str] = set()
         self._calls = self._provider_items = 0
         # All that is known to stay as it is, so that a long view is not built anew for each call.
-        self._settled: list[ViewItem] | None = None
+        self._settled: View | None = None
 
     def restore(self, opening: Iterable[str], log: Iterable[bytes]) -> None:
         """From a worker's assigned transcript, and the saved steps."""
@@ -281,10 +281,10 @@ class Session:
         elif self.exchange.is_answered and self.exchange.output.calls:
             self._extend(self.exchange.items(with_text=True))
 
-    def view(self) -> list[ViewItem]:
+    def view(self) -> View:
         """What the model is shown. Every call must have been answered."""
         if self._settled is None:
-            self._settled = [item for _, items in self.blocks() for item in items]
+            self._settled = View(item for _, items in self.blocks() for item in items)
         return self._settled
 
     def blocks(self) -> Iterator[tuple[int, list[ViewItem]]]:

@@ -14,7 +14,7 @@ from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
-from callboard.actors.tools.results import as_text, listed
+from callboard.actors.tools.results import as_text, least_size, listed
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, DataWrite
@@ -28,6 +28,7 @@ from callboard.team.tools import OutcomeUnknown, Tool
 
 log = logging.getLogger("callboard")
 
+_SMALL_CHARACTERS = 20_000
 _BLOCKING_SECONDS = 0.2
 _BLOCKED = (
     "The async tool %r of agent %r blocked the event loop for %.1f seconds, which stalled every conversation "
@@ -97,7 +98,11 @@ async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> 
 
 
 async def _content_of(value: object, seconds: float, *, for_code: bool) -> ToolResult:
-    if is_json_data(value):
+    if (size := 0 if isinstance(value, str) else least_size(value)) > bounds.RESULT_CHARACTERS:
+        raise InvalidInput(
+            f"Its result has more than {bounds.RESULT_CHARACTERS:,} characters, which is the limit."
+        )
+    if isinstance(value, str) or (size < _SMALL_CHARACTERS and is_json_data(value)):
         return ToolResult("ok", as_text(value), form=_form_of(value))
     # On a thread, since a table takes time, and a lazy query is only run now.
     async with asyncio.timeout(seconds):
@@ -106,6 +111,8 @@ async def _content_of(value: object, seconds: float, *, for_code: bool) -> ToolR
 
 
 def _converted(value: object, for_code: bool) -> ToolResult:
+    if is_json_data(value):
+        return ToolResult("ok", as_text(value), form=_form_of(value))
     value = listed(value) if isinstance(value, Iterator) else value
     rest, attachments = separate(value, for_code)
     text = as_text(rest)

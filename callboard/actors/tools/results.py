@@ -39,6 +39,20 @@ def as_text(value: object, *, hide: bool = True) -> str:
         raise ValueError(str(error).removeprefix("Error serializing to JSON: ")) from None
 
 
+def least_size(value: object) -> int:
+    """Its text has at least so many characters. Counting ends at the limit, however huge it is."""
+    size, unseen = 0, [value]
+    while unseen and size <= bounds.RESULT_CHARACTERS:
+        part: Any = unseen.pop()
+        if (kind := type(part)) is str:
+            size += len(part)
+        elif kind in (list, tuple, dict):
+            size += (5 if kind is dict else 2) * len(part)
+            if size <= bounds.RESULT_CHARACTERS:
+                unseen += [*part, *part.values()] if kind is dict else part
+    return size
+
+
 def listed(values: Iterable[Any]) -> list[Any]:
     items = list(islice(values, _MOST_ITEMS + 1))
     if len(items) > _MOST_ITEMS:

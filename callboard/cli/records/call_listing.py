@@ -1,7 +1,8 @@
 """A conversation's model calls as text. What a call shares with the same agent's last one is not repeated."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 
 from callboard.cli.text import as_json, counted, one_line, plain, usage_text
 from callboard.messages.cleaning import common_prefix
@@ -53,7 +54,8 @@ def _body(call: RecordedCall, last: RecordedCall | None) -> Iterator[str]:
         yield _part("tools", "\n".join(lines))
     items, same = call.items or (), 0
     if last and last.items:
-        same = common_prefix(list(map(_text, last.items)), list(map(_text, items)))
+        same = _same_objects(last.items, items)
+        same += common_prefix(list(map(_text, last.items[same:])), list(map(_text, items[same:])))
         if same:
             yield f"the first {counted(same, 'item')}: as in call {last.number}"
     yield from (_part(item.role, _text(item)) for item in items[same:])
@@ -61,6 +63,11 @@ def _body(call: RecordedCall, last: RecordedCall | None) -> Iterator[str]:
         yield _part("response", _text(call.response))
     elif "response" not in call.not_recorded:
         yield f"failed: {call.error}" if call.error else "response: not kept, as a guardrail blocked it"
+
+
+def _same_objects(before: Sequence[ModelItem], after: Sequence[ModelItem]) -> int:
+    """Calls share the objects of a common beginning, and no others."""
+    return bisect_left(range(min(len(before), len(after))), True, key=lambda at: before[at] is not after[at])
 
 
 def _part(name: str, text: str) -> str:

@@ -51,7 +51,7 @@ def show(
         except NotFound as error:
             raise NotFound(f"{error} Leave out -c to list those that there are.") from None
         if calls and json:
-            print(as_json([call.model_dump(mode="json") for call in chat.model_calls()], indent=2))
+            _print_list(call.model_dump(mode="json") for call in chat.model_calls())
         elif calls:
             print("\n".join(call_listing(chat.model_calls())) or "No model has been called.")
         elif json:
@@ -77,6 +77,15 @@ def _list(found: Sequence[Summary], limit: int, *, json: bool) -> None:
     print(*aligned(rows), sep="\n")
     if len(found) > limit:
         print(f"These are the newest {limit}. For more, raise --limit.")
+
+
+def _print_list(items: Iterable[object]) -> None:
+    """One at a time, since each model call repeats its whole history."""
+    separator = "["
+    for item in items:
+        print(separator, "  " + as_json(item, indent=2).replace("\n", "\n  "), sep="\n", end="")
+        separator = ","
+    print("[]" if separator == "[" else "\n]")
 
 
 def _row(summary: Summary) -> tuple[str, ...]:

@@ -4,11 +4,13 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from callboard.messages.transcript import Attachment, image_type_of
 from callboard.models.anthropic import thinking
-from callboard.models.rendering import GO_ON, OPENING, Message, unshown
+from callboard.models.rendering import GO_ON, OPENING, Message, Rendering, unshown
 from callboard.models.request import ModelRequest
 from callboard.models.schemas import for_the_wire
 from callboard.models.transport.encoding import Json, by_reference, load
@@ -31,14 +33,12 @@ def body(request: ModelRequest) -> Json:
     mark = (
         {"cache_control": cache} if cache and "cache_control" not in request.vendor.unsupported_fields else {}
     )
-    messages = _messages(request.messages)
     asked = settings.get("thinking") or {}
     fields = {
         "max_tokens": ANSWER_TOKENS + asked.get("budget_tokens", 0),
         **settings,
-        **in_container(settings, _open_container(request.messages)),
+        **in_container(settings, _open_container(request.history)),
         "model": request.model.name,
-        "messages": messages,
         "stream": True,
     }
     schema = _enforced_schema(request)
@@ -51,10 +51,29 @@ def body(request: ModelRequest) -> Json:
         {"name": tool.name, "description": tool.description, "input_schema": for_the_wire(tool.parameters)[0]}
         for tool in request.tools.specs
     ]
-    thinking.keep_valid(request.finished(fields, tools), request)
+    request.finished(fields, tools)
+    settled = None
+    if request.history.settled:
+        start, is_bound = thinking.Prefix(fields), thinking.is_bound(request)
+        settled = request.history.fold(
+            (request.encoding, start.digest, is_bound),
+            partial(thinking.Settled, start),
+            lambda done, more: done.extend(
+                _messages(request.as_sent(more), is_first=not done.count), is_bound
+            ),
+        )
+    messages = _messages(request.as_sent(request.history.rest), is_first=not settled)
+    fields["messages"] = [settled, *messages] if settled else messages
+    thinking.keep_valid(messages, fields, request)
     # Two cache breakpoints: what all of the agent's conversations share, and all of this one.
     messages[-1]["content"][-1] |= mark
-    if asked.get("type") == "enabled" and _began_without_thinking(messages):
+    # A turn cannot start to think between two tools. Another model began it, or its thinking was lost.
+    if asked.get("type") == "enabled" and thinking.opener(
+        messages, settled.opener if settled else None
+    ) not in (
+        None,
+        *thinking.KINDS,
+    ):
         del fields["thinking"]
     return fields
 
@@ -65,9 +84,9 @@ def in_container(fields: Json, id: str | None) -> Json:
     return {"container": {**given, "id": id} if isinstance(given, dict) else id} if id else {}
 
 
-def _open_container(messages: list[Message]) -> str | None:
+def _open_container(history: Rendering) -> str | None:
     """Hosted code may be waiting for the results of this turn's calls. Later, its container expires."""
-    for message in reversed(messages):
+    for message in chain(reversed(history.rest), reversed(history.settled)) if history.replayed else ():
         if message.role == "assistant" and not message.calls:
             break
         if message.native and (id := message.native.get("container")):
@@ -94,14 +113,15 @@ def _unions(node: Any) -> int:
     return is_union + sum(map(_unions, node.values()))
 
 
-def _messages(rendered: list[Message]) -> list[Json]:
+def _messages(rendered: list[Message], *, is_first: bool) -> list[Json]:
     """The user speaks first, and the roles alternate."""
-    messages: list[Json] = [{"role": "user", "content": []}]
+    messages: list[Json] = [{"role": "user" if is_first else "assistant", "content": []}]
     for message in rendered:
         role = "assistant" if message.role == "assistant" else "user"
         if not (blocks := list(_blocks(message))):
             continue
-        if messages[-1]["role"] == role and blocks[0]["type"] in thinking.KINDS:  # It must open its message.
+        # Thinking must open its message.
+        if messages[-1]["role"] == role and messages[-1]["content"] and blocks[0]["type"] in thinking.KINDS:
             messages.append({"role": "user", "content": []})
         if messages[-1]["role"] == role:
             messages[-1]["content"] += blocks
@@ -112,14 +132,6 @@ def _messages(rendered: list[Message]) -> list[Json]:
     for index, one in enumerate(messages):
         one["content"] = one["content"] or _text(GO_ON if index else OPENING)
     return messages
-
-
-def _began_without_thinking(messages: list[Json]) -> bool:
-    """A turn cannot start to think between two tools. Another model began it, or its thinking was lost."""
-    index = len(messages) - 1
-    while messages[index]["content"][0]["type"] == "tool_result":
-        index -= 2
-    return index + 1 < len(messages) and messages[index + 1]["content"][0]["type"] not in thinking.KINDS
 
 
 def _blocks(message: Message) -> Iterator[Json]:

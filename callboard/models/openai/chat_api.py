@@ -20,7 +20,7 @@ def body(request: ModelRequest) -> Json:
     fields = {
         **request.model.settings,
         "model": request.model.name,
-        "messages": system + [_encoded(message, request) for message in request.messages],
+        "messages": [*system, *request.items(lambda messages: [_encoded(one, request) for one in messages])],
         "stream": True,
         "stream_options": {"include_usage": True},
     }

@@ -29,9 +29,14 @@ _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 def body(request: ModelRequest) -> Json:
     model, vendor = request.model, request.vendor
     instructions, output_format = instructions_and_format(request)
-    items = [item for message in request.messages for item in _items(message)]
-    if "phase" in vendor.unsupported_fields:
-        items = [without_nulls(item | {"phase": None}) for item in items]
+
+    def encode(messages: list[Message]) -> list[Json]:
+        items = [item for message in messages for item in _items(message)]
+        if "phase" in vendor.unsupported_fields:
+            return [without_nulls(item | {"phase": None}) for item in items]
+        return items
+
+    items = request.items(encode)
     fields = {**model.settings, "model": model.name, "input": items, "stream": True, **request.state}
     if instructions:
         fields["instructions"] = instructions

@@ -42,6 +42,22 @@ def by_reference(text: str, start: int = 0) -> object:
     return text[start:] if len(text) <= _SLICE else _LongString(text, start)
 
 
+class Written:
+    """Stands in a body's list for several items, which are already JSON."""
+
+    def __init__(self) -> None:
+        self.pieces = [bytearray()]
+        self.long_strings: list[_LongString] = []
+
+    def add(self, items: list[Json]) -> None:
+        more = JsonBody.of(items)
+        pieces = list(map(bytearray, more.pieces))
+        del pieces[0][0], pieces[-1][-1]  # The list's brackets.
+        self.pieces[-1] += b"," * bool(self.pieces[0]) + pieces[0]
+        self.pieces += pieces[1:]
+        self.long_strings += more.long_strings
+
+
 @dataclass(frozen=True, slots=True)
 class JsonBody:
     """A request's JSON, cut where its long strings belong."""
@@ -50,15 +66,29 @@ class JsonBody:
     long_strings: list[_LongString]
 
     @classmethod
-    def of(cls, value: Json) -> "JsonBody":
-        found: list[_LongString] = []
+    def of(cls, value: Json | list[Json]) -> "JsonBody":
+        found: list[_LongString | Written] = []
 
-        def set_aside(long: _LongString) -> str:
-            found.append(long)
+        def set_aside(part: _LongString | Written) -> str:
+            found.append(part)
             return _PLACEHOLDER
 
         whole = to_json(value, inf_nan_mode="null", fallback=set_aside)
-        return cls(whole.split(_PLACEHOLDER.encode()) if found else [whole], found)
+        if not found:
+            return cls([whole], [])
+        first, *others = whole.split(_PLACEHOLDER.encode())
+        pieces: list[list[bytes | bytearray]] = [[first]]
+        long_strings = []
+        for part, after in zip(found, others, strict=True):
+            if isinstance(part, Written):  # It stands without the placeholder's quotation marks.
+                pieces[-1][-1:] = pieces[-1][-1][:-1], part.pieces[0]
+                pieces += ([piece] for piece in part.pieces[1:])
+                pieces[-1].append(after[1:])
+                long_strings += part.long_strings
+            else:
+                pieces.append([after])
+                long_strings.append(part)
+        return cls([b"".join(parts) for parts in pieces], long_strings)
 
     async def length(self) -> int:
         return sum([len(chunk) async for chunk in self.chunks()])

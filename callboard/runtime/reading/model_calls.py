@@ -21,7 +21,7 @@ from callboard.models.apis import APIS, ApiSpec
 from callboard.models.request import with_demand
 from callboard.models.transport.encoding import load
 from callboard.models.vendors import Vendor
-from callboard.models.view import FunctionCall, Reminder, RequestForm, ViewItem
+from callboard.models.view import FunctionCall, Reminder, RequestForm, View, ViewItem
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.reading.stored_sessions import StoredSessions, whole_records
 
@@ -68,7 +68,10 @@ def _calls(
         if usage and number >= start:
             job, state = stored.state.open_job(record.job), stored.state
             found |= {"turn": state.tree_of(job).id, "agent": job.agent, "assignment": job.assignment_id}
-            yield RecordedCall(number=number, at=state.now, usage=usage, **found)
+            items = found.pop("items", None)  # To validate them would take as long as there are.
+            yield RecordedCall(number=number, at=state.now, usage=usage, **found).model_copy(
+                update={"items": items}
+            )
 
 
 def _request(session: Session, change: c.Prompted, setups: Mapping[str, Setup]) -> dict[str, Any]:
@@ -111,10 +114,15 @@ def _items(view: Sequence[ViewItem], form: RequestForm | None) -> tuple[ModelIte
             nine_character_call_ids=form.nine_character_call_ids,
         )
         view = [*view, Reminder(text=rendering.ANSWER_NOW)] if form.is_nudged else view
-    messages = rendering.render(view, vendor, api, form.origin if form else None)
-    if api.user_speaks_first and messages[0].role == "assistant":
-        messages.insert(0, rendering.Message("user", rendering.OPENING))
-    return tuple(_item(message, api) for message in messages)
+    history = rendering.render(View.of(view), vendor, api, form.origin if form else None)
+    # The calls of a session share the objects for what they have in common.
+    settled: list[ModelItem] = history.fold(
+        ModelItem, list, lambda done, more: done.extend(_item(one, api) for one in more)
+    )
+    items = (*settled, *(_item(message, api) for message in history.rest))
+    if api.user_speaks_first and items[0].role == "assistant":
+        return _item(rendering.Message("user", rendering.OPENING), api), *items
+    return items
 
 
 def _item(message: rendering.Message, api: ApiSpec) -> ModelItem:

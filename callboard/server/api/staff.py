@@ -175,17 +175,25 @@ async def list_assignments(
 
 @router.get("/conversations/{conversation}/model-calls")
 async def list_model_calls(
-    chat: Chat, start: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    chat: Chat,
+    start: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    brief: Annotated[bool, Query(description="Leave out the instructions, tools and items.")] = False,
 ) -> list[RecordedCall]:
     """What each model was shown, and what it answered. Embedded attachments come without their content."""
+    calls = await chat.model_calls(start=start, limit=limit)
+    if brief:
+        return [call.model_copy(update=dict.fromkeys(("instructions", "tools", "items"))) for call in calls]
     return [
         call.model_copy(update={"items": call.items and tuple(map(_without_content, call.items))})
-        for call in await chat.model_calls(start=start, limit=limit)
+        for call in calls
     ]
 
 
 def _without_content(item: _Item) -> _Item:
     """Of its embedded attachments, which would be sent again and again."""
+    if not item.attachments:
+        return item
     attachments = (
         one.model_copy(update={"url": "data:,"}) if one.url and one.url.startswith("data:") else one
         for one in item.attachments

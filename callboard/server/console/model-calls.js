@@ -12,18 +12,18 @@ export async function openModelCalls(conversation) {
   let hasMore;
   const load = async () => {
     const start = calls.length;
-    const page = await api(`${conversationPath(conversation)}/model-calls?start=${start}&limit=${PAGE}`);
+    const page = await api(`${conversationPath(conversation)}/model-calls?start=${start}&limit=${PAGE}&brief=true`);
     calls.splice(start, PAGE, ...page);
     hasMore = page.length === PAGE;
   };
   await load();
   openDialog(conversation, "Model calls", () => [
-    calls.length ? el("div", { class: "model-calls" }, calls.map(row)) : muted("None yet."),
+    calls.length ? el("div", { class: "model-calls" }, calls.map((call) => row(conversation, call))) : muted("None yet."),
     hasMore && el("button", { class: "quiet", onclick: load }, "Show more"),
   ]);
 }
 
-function row(call) {
+function row(conversation, call) {
   const facts = [
     call.purpose === "summary" && "a summary",
     call.model,
@@ -33,7 +33,10 @@ function row(call) {
     call.error && `failed: ${call.error}`,
   ];
   const head = el("summary", null, `${call.number}. `, agentName(call.agent), ` ${facts.filter(Boolean).join(" · ")}`);
-  return el("details", { ontoggle: () => (call.wasOpened = true) }, head, call.wasOpened && parts(call));
+  const fetchWhole = async () => {
+    call.whole ??= (await api(`${conversationPath(conversation)}/model-calls?start=${call.number}&limit=1`))[0];
+  };
+  return el("details", { ontoggle: fetchWhole }, head, call.whole && parts(call.whole));
 }
 
 const parts = (call) => [
