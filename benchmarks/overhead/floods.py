@@ -43,6 +43,8 @@ async def main(url: str, address: str | None, timers: int, turns: int) -> None:
         store = f"{folder}/bench.db"
         async with Runtime(desk.team(url), address="inline", store=store) as runtime:
             await desk.at_once(turns, 1, lambda _: runtime.conversation("long").send("Where is it?"))
+            history = [{"role": "user", "content": "Remind me"}]
+            await desk.at_once(timers, 200, lambda n: runtime.conversation(f"t{n}").load(history))
             due = time.monotonic() + 25 + timers / 500
             await desk.at_once(
                 timers,

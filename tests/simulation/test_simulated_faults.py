@@ -5,7 +5,7 @@ import os
 import random
 from collections import Counter
 from contextlib import closing
-from types import SimpleNamespace
+from zlib import crc32
 
 import pytest
 from many_seeds import run_seed
@@ -14,6 +14,7 @@ from simulated_everything import FEATURES
 from simulated_later_work import LaterWorld
 from simulated_workflow import WorkflowWorld
 
+from callboard.journal.base import Fetched
 from callboard.messages import blobs
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
@@ -127,14 +128,10 @@ def test_a_snapshot_after_any_commit_and_the_records_after_it_give_the_same_stat
     faults = {dice.randint(1, 60): dice.choice(FAULTS) for _ in range(2)}
     world = kind(seed, tmp_path / "store.db", faults=faults, cancels=seed % 2).run()
     with closing(world.store.open(read_only=True)) as journal:
-        rows = journal.read("a")
-    state, stored = (
-        State("a"),
-        SimpleNamespace(read=lambda _, start, texts: rows[start:], blob=lambda *_: None),
-    )
-    for covered, row in enumerate(rows, 1):
-        for record in row:
-            apply(state, record)
-        stored.snapshot = lambda *_, snapshot=snapshots.take(state, covered, None): snapshot  # noqa: B008
-        loaded = snapshots.load(stored, "a")
-        assert (loaded.covered, loaded.state) == (covered, world.states["a"])
+        packed, state = journal.fetch(["a"], version=-1)["a"].rows, State("a")
+        for covered, row in enumerate(journal.read("a"), 1):
+            for record in row:
+                apply(state, record)
+            data = snapshots.take(state, covered, None).data
+            loaded = snapshots.unpack(journal, Fetched("a", (covered, crc32(data), data), packed[covered:]))
+            assert (loaded.covered, loaded.state) == (covered, world.states["a"])
