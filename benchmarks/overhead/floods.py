@@ -25,10 +25,10 @@ def rows() -> list[dict[str, object]]:
 
 async def timers_fire(runtime: Runtime, count: int, due: float) -> None:
     await asyncio.sleep(due + 1 - time.monotonic())
-    while (await runtime.usage(by=["agent"], batch=""))[0].usage.model_calls < 2 * count or (
-        await runtime.status()
-    ).queued:
+    calls = 0
+    while calls < 2 * count:
         await asyncio.sleep(1)
+        calls = sum(one.usage.model_calls for one in await runtime.usage(by=["owner"]) if one.owner == "many")
 
 
 async def batch(runtime: Runtime, count: int) -> None:
@@ -44,8 +44,8 @@ async def main(url: str, address: str | None, timers: int, turns: int) -> None:
         async with Runtime(desk.team(url), address="inline", store=store) as runtime:
             await desk.at_once(turns, 1, lambda _: runtime.conversation("long").send("Where is it?"))
             history = [{"role": "user", "content": "Remind me"}]
-            await desk.at_once(timers, 200, lambda n: runtime.conversation(f"t{n}").load(history))
-            due = time.monotonic() + 25 + timers / 500
+            await desk.at_once(timers, 200, lambda n: runtime.conversation(f"t{n}", owner="many").load(history))
+            due = time.monotonic() + 20 + timers / 700
             await desk.at_once(
                 timers,
                 200,
@@ -68,7 +68,7 @@ async def main(url: str, address: str | None, timers: int, turns: int) -> None:
 
             long = runtime.conversation("long")
             await report(
-                f"{timers:,} timers that fall due together", timers_fire(runtime, timers + turns, due)
+                f"{timers:,} timers that fall due together", timers_fire(runtime, timers, due)
             )
             await report(f"A batch of {timers // 4:,} rows", batch(runtime, timers // 4))
             await report(

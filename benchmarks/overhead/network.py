@@ -74,9 +74,8 @@ async def measure(url: str, store: str, delay: Any, trips: Any) -> None:
         assert left < len(calm) + len(beside), "they have not left"
         for what, figure in (("median", statistics.median), ("slowest", max)):
             leaving, before = figure(beside), figure(calm)
-            print(
-                f"The {what} turn in ms while {_LEAVING} leave memory: {leaving:.0f} / {before:.0f} = {leaving / before:.2f}"
-            )
+            ratio = f"{leaving:.0f} / {before:.0f} = {leaving / before:.2f}"
+            print(f"The {what} turn in ms while {_LEAVING} conversations leave memory: {ratio}")
 
 
 def main(url: str) -> None:
