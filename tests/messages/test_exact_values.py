@@ -5,11 +5,13 @@ import dataclasses
 import enum
 import math
 import random
-from collections import Counter, OrderedDict, deque
+import re
+import threading
+from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Interface, IPv6Network
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -18,9 +20,19 @@ from zoneinfo import ZoneInfo
 import pytest
 from generated_values import Generator, fingerprint
 from helpers import slow
-from pydantic import BaseModel, Field, HttpUrl, RootModel, SecretStr, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    HttpUrl,
+    PostgresDsn,
+    PrivateAttr,
+    RootModel,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 
-from callboard import Agent, Runtime, Team, tool, workflow
+from callboard import Agent, Runtime, Team, TurnFailed, tool, workflow
 from callboard.messages import exact_json
 from callboard.messages.typed.carrying import adapter_of, as_json, parse, read
 from callboard.messages.typed.exact_form import CLASSES, exact_form
@@ -220,3 +232,77 @@ async def test_generated_values_outlive_restarts_and_a_replay(seed, store):
     assert fingerprint(reply.output) == fingerprint(value)
     report = await asyncio.to_thread(replay, team, store=store)
     assert not report.changed, str(report)
+
+
+class Cart(BaseModel):
+    items: deque[int] = deque()
+    _discount: Any = PrivateAttr(default=0)
+    _api_key: str = PrivateAttr(default_factory=lambda: "from the environment")
+
+
+class Order(BaseModel):
+    cart: Cart
+
+
+def discounted(discount):
+    cart = Cart(items=deque([1], maxlen=2))
+    cart._discount = discount
+    return cart
+
+
+def marked_slot():
+    slot = Slot(datetime(2027, 1, 1))
+    object.__setattr__(slot, "mark", Decimal("1.10"))
+    return slot
+
+
+async def through_a_tool(start, value, kind=Any):
+    """What the tool got, and what the workflow got back."""
+    seen = []
+
+    def give_back(it):
+        seen.append(it)
+        return it
+
+    give_back.__annotations__ = {"it": kind, "return": kind}
+
+    @workflow(tools=[give_back])
+    async def flow(ctx, text):
+        seen.append(await ctx.call(give_back, it=value))
+
+    await (await start(flow)).conversation().send("Go")
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        (discounted(Decimal("0.10")), Any),
+        (Order(cart=discounted(5)), Order),
+        (marked_slot(), Slot),
+        (deque([1, 2], maxlen=2), Any),
+        (deque([1, 2], maxlen=2), deque[int]),
+        (defaultdict(list, a=[1]), Any),
+        (HttpUrl("https://example.com/a"), Any),
+        ([PostgresDsn("postgres://a,b/c")], Any),
+        ({"a": IPv4Address("10.0.0.1"), "b": IPv6Network("::/64")}, Any),
+        (IPv4Interface("10.0.0.1/8"), Any),
+        (bytearray(b"abc"), Any),
+        (re.compile("a", re.IGNORECASE), Any),
+    ],
+    ids=repr,
+)
+async def test_what_json_hides_arrives_too(start, value, kind):
+    for arrived in (seen := await through_a_tool(start, value, kind)):
+        assert (arrived, repr(arrived)) == (value, repr(value))
+        assert getattr(arrived, "mark", None) == getattr(value, "mark", None)
+    assert len(seen) == 2
+
+
+async def test_a_private_attribute_that_cannot_travel_is_refused(start):
+    with pytest.raises(TurnFailed, match=r"Cart\._discount would be lost"):
+        await through_a_tool(start, Order(cart=discounted(threading.Lock())))
+
+
+def test_a_private_key_that_the_class_fetches_is_not_stored():
+    assert "from the environment" not in exact_form(discounted(1))

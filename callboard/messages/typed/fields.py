@@ -1,9 +1,10 @@
 """The fields of a pydantic model or a dataclass, and the names that they have in JSON."""
 
 import dataclasses
+from functools import cached_property
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import AliasChoices, BaseModel, RootModel, Secret, SecretBytes, SecretStr, TypeAdapter
 from pydantic.fields import FieldInfo
 
 SECRETS = (Secret, SecretStr, SecretBytes)
@@ -23,6 +24,25 @@ def fields_of(value: Any) -> dict[str, Any]:
     """By name, with a model's extra fields."""
     declared = {name: getattr(value, name) for name in field_names(type(value)) if hasattr(value, name)}
     return declared | (getattr(value, "__pydantic_extra__", None) or {})
+
+
+def private_attributes(value: Any) -> dict[str, Any]:
+    """What it holds besides its fields."""
+    if isinstance(value, BaseModel):
+        return dict(value.__pydantic_private__ or {})
+    declared = field_names(kind := type(value))
+    return {
+        name: item
+        for name, item in getattr(value, "__dict__", {}).items()
+        if name not in declared
+        and not name.startswith("__")
+        and not isinstance(getattr(kind, name, None), cached_property)
+    }
+
+
+def from_fields(kind: type, fields: dict[str, Any]) -> Any:
+    given = fields.get("root") if issubclass(kind, RootModel) else fields
+    return TypeAdapter(kind).validate_python(given, strict=False, by_name=True, by_alias=False)
 
 
 def unset_fields(value: Any) -> list[str]:

@@ -2,7 +2,8 @@
 
 import base64
 import dataclasses
-from collections import Counter
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from enum import Enum
@@ -10,12 +11,20 @@ from functools import partial
 from typing import Any, NoReturn
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, PydanticUserError, RootModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import PydanticCustomError
 
 from callboard.messages.transcript import Attachment
-from callboard.messages.typed.exact_form import CLASSES, COLLECTIONS, MAPPINGS, READ_FROM_TEXT, name_of_class
-from callboard.messages.typed.fields import SECRETS, field_names, fields_of, has_fields
+from callboard.messages.typed.exact_form import (
+    ADDRESSES,
+    CLASSES,
+    COLLECTIONS,
+    FACTORIES,
+    MAPPINGS,
+    READ_FROM_TEXT,
+    name_of_class,
+)
+from callboard.messages.typed.fields import SECRETS, field_names, fields_of, from_fields, has_fields
 
 
 class Restorer:
@@ -37,8 +46,21 @@ class Restorer:
                 return MAPPINGS[tag]({self.restore(key): self.restore(item) for key, item in pairs})
             case [tag, text] if tag in READ_FROM_TEXT:
                 return READ_FROM_TEXT[tag](text)
-            case ["object", name, fields, unset, to_validate]:
-                return self._object(name, self._fields(fields), unset, to_validate)
+            case ["object", name, fields, unset, to_validate, *private]:
+                return self._object(
+                    name, self._fields(fields), unset, to_validate, self._fields(dict(*private))
+                )
+            case ["deque", items, longest]:
+                return deque(map(self.restore, items), longest)
+            case ["defaultdict", pairs, factory]:
+                return defaultdict(FACTORIES[factory], self.restore(["dict", pairs]))
+            case ["address", name, text]:
+                address: Any = self._class(name)
+                return address(text) if address and issubclass(address, ADDRESSES) else text
+            case ["pattern", pattern, flags]:
+                return re.compile(self.restore(pattern), flags)
+            case ["bytearray", text]:
+                return bytearray(base64.b64decode(text))
             case ["named tuple", name, fields]:
                 kind, fields = self._class(name), self._fields(fields)
                 return kind(**fields) if kind and getattr(kind, "_fields", None) == (*fields,) else fields
@@ -102,7 +124,12 @@ class Restorer:
         return self._classes[name] if self._with_classes else None
 
     def _object(
-        self, name: str, fields: dict[str, Any], unset: list[str], to_validate: list[str] | None
+        self,
+        name: str,
+        fields: dict[str, Any],
+        unset: list[str],
+        to_validate: list[str] | None,
+        private: dict[str, Any],
     ) -> Any:
         given = {field: item for field, item in fields.items() if field not in unset}
         kind = self._class(name)
@@ -110,9 +137,13 @@ class Restorer:
             self._homeless += [(field, name) for field in given if field != "root"]
         if kind and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)):
             try:
-                return self._instance(kind, fields, given, to_validate)
+                instance = self._instance(kind, fields, given, to_validate)
             except (ValidationError, PydanticUserError):
                 pass  # The receiver's type says what is wrong.
+            else:
+                self._refills.append(partial(_fill_private, instance, private))
+                self._refills[-1]()
+                return instance
         return given["root"] if fields.keys() == given.keys() == {"root"} else given
 
     def _instance(
@@ -121,9 +152,9 @@ class Restorer:
         declared = {*field_names(kind)}
         takes_extras = issubclass(kind, BaseModel) and kind.model_config.get("extra") == "allow"
         if not (declared <= fields.keys() if takes_extras else declared == fields.keys()):
-            return _validated(kind, given)  # The class has been edited since.
+            return from_fields(kind, given)  # The class has been edited since.
         if to_validate is not None:
-            instance = _validated(kind, fields)
+            instance = from_fields(kind, fields)
         else:
             instance = kind.model_construct(**fields) if issubclass(kind, BaseModel) else object.__new__(kind)
         exact = {name: fields[name] for name in field_names(kind) if name not in (to_validate or ())}
@@ -132,16 +163,17 @@ class Restorer:
         return instance
 
 
-def _validated(kind: type, fields: dict[str, Any]) -> Any:
-    given = fields.get("root") if issubclass(kind, RootModel) else fields
-    return TypeAdapter(kind).validate_python(given, strict=False, by_name=True, by_alias=False)
-
-
 def _fill(instance: Any, fields: dict[str, Any], given: set[str]) -> None:
     for name, item in fields.items():
         object.__setattr__(instance, name, item)
     if isinstance(instance, BaseModel):
         object.__setattr__(instance, "__pydantic_fields_set__", {*given})
+
+
+def _fill_private(instance: Any, private: dict[str, Any]) -> None:
+    held = getattr(instance, "__pydantic_private__" if isinstance(instance, BaseModel) else "__dict__", None)
+    if held is not None:  # An edit may have taken the class's private attributes away.
+        held.update(private)
 
 
 def _in_zone(moment: datetime, zone: str | None) -> datetime:

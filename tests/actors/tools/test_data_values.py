@@ -35,6 +35,7 @@ VALUES = {
     "due": datetime(2027, 3, 25, 9, tzinfo=ZoneInfo("Europe/Berlin")),
     "nested": [{1: (2, 3), "1": {Plan.PRO}}, UUID(int=7)],
     "cart": Cart(total=Decimal("9.90")),
+    "page": AnyUrl("https://example.com"),
     "lookalikes": {TAG: TAG + '["date","2027-01-01"]'},
 }
 
@@ -66,9 +67,7 @@ async def test_values_read_back_as_they_were_after_a_restart(start, writer):
     assert (exported["amount"], exported["cart"]) == ("1.234567890123456780", {"total": "9.90", "note": ""})
 
 
-@pytest.mark.parametrize(
-    "value", [SecretStr("x"), [Login(password="x")], AnyUrl("https://example.com"), object(), iter([1])]
-)
+@pytest.mark.parametrize("value", [SecretStr("x"), [Login(password="x")], object(), iter([1])])
 async def test_what_would_change_is_refused(start, value):
     def keep(ctx: Context):
         ctx.data["it"] = value
