@@ -155,3 +155,16 @@ async def test_history_that_cannot_be_read_is_a_clear_error(emulate, ids, error)
 async def test_reading_history_needs_the_key_too(emulate):
     with pytest.raises(ModelError, match="needs an API key"):
         await read_history(emulate(api_key="sk-right").model(), conversation_id="conv_1", author="triage")
+
+
+async def test_a_chain_whose_beginning_has_expired_is_refused(serve):
+    async def only_the_newest(request):
+        if "resp_old" in request.path:
+            return web.json_response({"error": {"message": "Not found."}}, status=404)
+        if request.path.endswith("input_items"):
+            return web.json_response({"data": [{"id": "q", "role": "user", "content": "And then?"}]})
+        return web.json_response({"output": [], "previous_response_id": "resp_old"})
+
+    model = Model("big", base_url=await serve(only_the_newest), retries=QUICK)
+    with pytest.raises(NotFound, match=r"'resp_old'.*Nothing was loaded"):
+        await read_history(model, previous_response_id="resp_new", author="triage")

@@ -1,7 +1,6 @@
 """Reads the items that a server holds for a conversation or a chain of responses. Sends only GETs."""
 
 import asyncio
-import logging
 from itertools import count
 from urllib.parse import quote, urlencode
 
@@ -13,8 +12,6 @@ from callboard.models.transport.address import address_of
 from callboard.models.transport.encoding import Json
 from callboard.models.transport.endpoint import EndpointClient, wait_after
 from callboard.team.model import Model
-
-log = logging.getLogger(__name__)
 
 _MOST_REQUESTS = 5_000
 # Without `include`, listings leave out the URLs of the user's images.
@@ -62,8 +59,11 @@ class _Store:
             except AttemptFailed as failure:
                 if failure.status != 404:
                     raise
-                log.warning("Response %s is gone, so the history read may lack its beginning.", response_id)
-                return items
+                raise NotFound(
+                    f"The chain goes back to the response {response_id!r}, which the server no longer holds, "
+                    "so its beginning may be missing. Nothing was loaded. To go on with the messages that "
+                    "you or the server still have, pass those to load(messages)."
+                ) from None
             inherited = {item.get("id") for item in _output_of(response)} - {None}
             if any(item.get("id") in inherited for item in items):
                 return items
