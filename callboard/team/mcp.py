@@ -23,6 +23,7 @@ class MCPServer:
         per_tool: The terms of single tools, by the server's name for them, as `tool` takes them.
         env: Variables for the command. Of the replica's own it inherits only PATH, HOME and the like.
         pass_env: The names of further variables that the command inherits, such as its key's.
+        shared: Let one process of the command serve all owners. Otherwise each gets their own.
         token_env: The name of the variable that holds a bearer token for the URL.
         header_env: For each further header, the name of the variable that holds its value.
         start_timeout: Seconds in which the server must list its tools.
@@ -40,6 +41,7 @@ class MCPServer:
         env: Mapping[str, str] | None = None,
         pass_env: Iterable[str] = (),
         cwd: str | os.PathLike[str] | None = None,
+        shared: bool = False,
         token_env: str | None = None,
         header_env: Mapping[str, str] | None = None,
         start_timeout: float = 30.0,
@@ -50,14 +52,15 @@ class MCPServer:
         self.place: Command | Endpoint
         if command is not None and url is None and not (token_env or header_env):
             self.place = Command.checked(command, env, pass_env, cwd)
-        elif url is not None and command is None and not (env or pass_env or cwd):
+        elif url is not None and command is None and not (env or pass_env or cwd or shared):
             self.place = Endpoint.checked(url, token_env, header_env)
         else:
             raise TeamError(
-                "MCPServer takes either a command (with env, pass_env and cwd) "
+                "MCPServer takes either a command (with env, pass_env, cwd and shared) "
                 "or a url (with token_env and header_env)."
             )
         self.chosen = None if tools is None else listed(f"{self}: tools", tools)
+        self.shared = shared
         self.prefix = prefix
         self.terms = terms
         self.per_tool = {} if per_tool is None else per_tool

@@ -15,6 +15,7 @@ import pytest
 from helpers import asked, collect, until
 
 from callboard import Agent, MCPServer, TeamError, TurnFailed
+from callboard.actors.tools.mcp import sessions
 from callboard.testing import call, script
 
 SERVER = Path(__file__).with_name("notes_server.py")
@@ -333,3 +334,35 @@ async def test_structured_content_reaches_the_model_once(start):
     server = MCPServer([sys.executable, SERVER.with_name("echo_server.py")])
     runtime = await start(Agent("a", tools=[server]), play=script(a=[one for pair in calls for one in pair]))
     assert [await outcome(runtime.conversation(), "go") for _ in cases] == [told for _, told in cases]
+
+
+BROWSER = """
+import os
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("browser")
+@server.tool()
+def process() -> int:
+    return os.getpid()
+server.run()
+"""
+
+
+async def test_owners_share_no_process_of_a_command(start, monkeypatch):
+    monkeypatch.setattr(sessions, "PROCESSES", 2)
+    runtime = await start(Agent("a", tools=[MCPServer([sys.executable, "-c", BROWSER])]), play=obey)
+
+    async def process(**owner):
+        return int((await runtime.conversation(**owner).send("process")).text)
+
+    nobodys, anns = await process(), await process(owner="ann")
+    assert await process(owner="ann") == anns
+    others = await asyncio.gather(process(owner="bob"), process(owner="cy"))
+    assert len({nobodys, anns, *others}) == 4
+    await until(lambda: sum(map(is_running, (anns, *others))) == 1)
+    assert await process() == nobodys
+
+
+async def test_a_shared_command_serves_all_owners(start):
+    server = MCPServer([sys.executable, "-c", BROWSER], shared=True)
+    runtime = await start(Agent("a", tools=[server]), play=obey)
+    assert len({(await runtime.conversation(owner=one).send("process")).text for one in "ab"}) == 1

@@ -1,8 +1,9 @@
-"""One replica's use of one MCP server, in which no two conversations share a session.
+"""One replica's use of one MCP server, which may keep a sign-in, a cart or a browser's page.
 
-A server that gives out sessions may keep a sign-in, a cart or a browser's page in each.
+Over HTTP, no two conversations share a session. A command has no sessions, so no two owners share a process.
 """
 
+import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from callboard.actors.tools.mcp.client import CONTEXT, MCPClient
 from callboard.messages.errors import TurnFailed
+from callboard.team.mcp_places import Command
 from callboard.team.tools import Tool
 
 if TYPE_CHECKING:
@@ -17,9 +19,12 @@ if TYPE_CHECKING:
 
 IDLE_SESSIONS = 100
 """Each holds a socket or two."""
+PROCESSES = 16
+"""Besides the spare. When all have a call under way, another owner's call waits."""
 
 User = tuple[str, str | None]
 """A conversation and its owner, since a deleted conversation's id can be used again."""
+_NO_OWNER: User = ("", None)
 
 
 class MCPSessions:
@@ -29,9 +34,11 @@ class MCPSessions:
         self._own: dict[User, MCPClient] = {}
         """The one that has been idle longest comes first."""
         self._calls: Counter[User] = Counter()
+        self._call_ended = asyncio.Event()
+        self._by_owner = isinstance(server.place, Command) and not server.shared
 
     async def tools(self, user: User) -> Sequence[Tool[..., Any]]:
-        client = self._own.get(user, self._spare)
+        client = self._own.get(self._holder(user), self._spare)
         if client.has_yet_to_connect:
             with suppress(TurnFailed):  # The known tools stay on offer, and a call will say what is wrong.
                 await client.connected()
@@ -40,18 +47,31 @@ class MCPSessions:
     async def close(self) -> None:
         await self._spare.close()
 
+    def _holder(self, user: User) -> User:
+        return ("", user[1]) if self._by_owner else user
+
     async def _call(self, name: str, /, **arguments: Any) -> object:
         ctx = arguments.pop(CONTEXT)
-        user = (ctx.conversation_id, ctx.owner)
-        if user not in self._own:
-            if not self._spare.has_session:
-                return await self._spare.call(name, arguments, ctx.key)
-            self._own[user], self._spare = self._spare, self._spare.successor()
-        self._calls[user] += 1
+        holder = self._holder((ctx.conversation_id, ctx.owner))
+        if not (self._by_owner or self._spare.has_session or holder in self._own):
+            return await self._spare.call(name, arguments, ctx.key)
+        while self._by_owner and holder not in self._own and len(self._own) >= PROCESSES:
+            if idle := self._idle():
+                self._own.pop(idle[0]).retire()
+            else:
+                await self._call_ended.wait()
+        if holder not in self._own:
+            self._own[holder], self._spare = self._spare, self._spare.successor()
+        self._calls[holder] += 1
         try:
-            return await self._own[user].call(name, arguments, ctx.key)
+            return await self._own[holder].call(name, arguments, ctx.key)
         finally:
-            self._calls -= Counter([user])
-            self._own[user] = self._own.pop(user)
-            for idle in [one for one in self._own if one not in self._calls][:-IDLE_SESSIONS]:
-                self._own.pop(idle).retire()
+            self._calls -= Counter([holder])
+            self._own[holder] = self._own.pop(holder)
+            for one in self._idle()[:-IDLE_SESSIONS]:
+                self._own.pop(one).retire()
+            self._call_ended.set()
+            self._call_ended.clear()
+
+    def _idle(self) -> list[User]:
+        return [one for one in self._own if one not in self._calls and one != _NO_OWNER]
