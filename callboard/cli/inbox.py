@@ -24,7 +24,7 @@ from callboard.cli.teams import local_time, opened_team, reading
 from callboard.cli.text import arguments_in, as_json, call_text, one_line, pending_text
 from callboard.cli.text_input import parse_json, parse_object
 from callboard.cli.turns.replies import command_line, exit_unless_done, print_reply
-from callboard.journal.sqlite import InUse
+from callboard.journal.base import InUse
 from callboard.messages.errors import Conflict, NotFound, TurnFailed
 from callboard.messages.events import Reply
 from callboard.messages.waits import Approval, Awaited, Pending
@@ -62,9 +62,8 @@ class Inbox:
                 )
             elif self.team:
                 with opened_team(self.team, self.address, local=self.local) as loaded:
-                    reply = asyncio.run(
-                        _answer(Runtime(loaded, address=self.address, store=self.store), awaited, how)
-                    )
+                    runtime = Runtime(loaded, address=self.address, store=self.store, take_over=False)
+                    reply = asyncio.run(_answer(runtime, awaited, how))
             else:
                 command = "approvals" if isinstance(awaited, Approval) else "pending"
                 raise WrongUsage(f"Finishing the turn takes the team. Name it: callboard {command} TEAM ...")
@@ -92,7 +91,8 @@ async def _answer(runtime: Runtime, awaited: Awaited, how: Answering) -> Reply:
         done, do, what = ("decided", "Decide", "approval") if is_approval else ("resolved", "Resolve", "call")
         raise InUse(
             f"Nothing was {done}, because the team is running elsewhere. {do} there (a server has the "
-            f"{what} in its console and its API), or stop it first."
+            f"{what} in its console and its API, and a deployment takes --deployed NAME --address ADDRESS), "
+            "or stop it first."
         ) from None
 
 

@@ -53,6 +53,10 @@ class Fenced(StoreError):
     """Another runtime has claimed this supervisor's conversations."""
 
 
+class InUse(StoreError):
+    """Another runtime has the store, and keeps it."""
+
+
 class Damaged(StoreError):
     """One conversation cannot be used, although the store works."""
 
@@ -214,6 +218,8 @@ class Journal(ABC):
             self._lock_claimants()
             claims = self._claims()
             others = [other for other, _ in claims if other.run != claimant.run]
+            if take_over and others:
+                self._before_taking_over(claimant)
             for other, _ in claims:
                 if other.succeeds(claimant) and other.run == claimant.run:
                     raise _replaced(claimant)
@@ -233,14 +239,27 @@ class Journal(ABC):
             began = max([claimant.began, *(one.began + (one in others) / 1_000 for one, _ in claims)])
             self._query("DELETE FROM @owners WHERE run <> ? OR shard = ?", (claimant.run, claimant.shard))
             self._query(
-                "INSERT INTO @owners VALUES (?, ?, ?, ?, ?)",
+                "INSERT INTO @owners (shard, run, attempt, batch, began) VALUES (?, ?, ?, ?, ?)",
                 (claimant.shard, claimant.run, claimant.attempt, position, began),
             )
+            self._after_claiming(claimant)
             query = "SELECT coalesce(MAX(number), 0) FROM @feed WHERE shard = ?"
             self.feed_number = max(self.feed_number, self._query(query, (claimant.shard,))[0][0])
             return claimant.model_copy(update={"began": began})
 
         self._claimant, self.format = self._run(work, writing=True), FORMAT
+
+    def _before_taking_over(self, claimant: Claimant) -> None:  # noqa: B027
+        """In the claim's transaction. May raise `InUse`."""
+
+    def _after_claiming(self, claimant: Claimant) -> None:  # noqa: B027
+        """In the claim's transaction."""
+
+    def is_beat_due(self) -> bool:
+        return False
+
+    def beat(self) -> None:  # noqa: B027
+        """Show other runtimes that this shard still runs, where no lock does. Never raises."""
 
     def _claims(self) -> Claims:
         return [

@@ -123,6 +123,7 @@ def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
     for statement in (
         "ALTER TABLE @spending ADD COLUMN estimated_calls BIGINT NOT NULL DEFAULT 0",
         "ALTER TABLE @owners ADD COLUMN began DOUBLE PRECISION NOT NULL DEFAULT 0",
+        "ALTER TABLE @owners ADD COLUMN alive DOUBLE PRECISION NOT NULL DEFAULT 0",
         "CREATE INDEX spending_by_owner ON @spending (owner)",
         *own,
         # The index of format 2 lacks the ends of long messages, so the next search makes it anew.

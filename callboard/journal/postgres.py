@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import psycopg
 from psycopg import sql
 
+from callboard.journal import postgres_presence as presence
 from callboard.journal.base import Behind, Claimant, Journal, LostCommits, Rejected, SearchRow, Unavailable
 from callboard.journal.commit import Rows
 from callboard.journal.formats import FORMAT
@@ -74,8 +75,9 @@ class PostgresJournal(Journal):
         ),
     }
 
-    def __init__(self, url: str, schema: str, *, read_only: bool = False) -> None:
+    def __init__(self, url: str, schema: str, *, read_only: bool = False, may_displace: bool = True) -> None:
         super().__init__()
+        self._may_displace, self._next_beat = may_displace, 0.0
         self._database, self._is_read_only = Database(url), read_only
         self.name = self._database.name
         self._schema = schema
@@ -136,7 +138,7 @@ class PostgresJournal(Journal):
                     return work()
             except psycopg.Error as error:
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-                    self.close()  # The server was demoted, and the next connection looks for the primary.
+                    self._disconnect()  # It was demoted. The next connection looks for the primary.
                 cause = str(error).partition("\n")[0]
                 if isinstance(error, _REJECTIONS):
                     raise Rejected(f"The store {self.name} rejected a row ({cause}).") from None
@@ -193,6 +195,39 @@ class PostgresJournal(Journal):
         super().claim(claimant, take_over=take_over, only_from=only_from)
         self.positions.acknowledge()
         self._is_in_doubt = False
+
+    def refuse_if_in_use(self) -> None:
+        if (
+            presence.is_beating(self._read)
+            if self.format > 2
+            else presence.is_polled(self._read, self._quoted_schema)
+        ):
+            raise presence.in_use(self.name)
+
+    def _before_taking_over(self, claimant: Claimant) -> None:
+        # A team may have started since `refuse_if_in_use`.
+        if (
+            not self._may_displace
+            and self._stored_format() > 2
+            and presence.recent_beats(self._query, claimant.run)
+        ):
+            raise presence.in_use(self.name)
+
+    def _after_claiming(self, claimant: Claimant) -> None:
+        self._note_presence(presence.BEAT, claimant)
+
+    def is_beat_due(self) -> bool:
+        return time.monotonic() >= self._next_beat
+
+    def beat(self) -> None:
+        assert self._claimant
+        # One try, since an outage is for commits to wait out and report.
+        with suppress(psycopg.Error, StoreError):
+            self._note_presence(presence.BEAT, self._claimant)
+
+    def _note_presence(self, statement: str, claimant: Claimant) -> None:
+        self._next_beat = time.monotonic() + presence.BEAT_SECONDS
+        self._query(statement, (claimant.shard, claimant.run, claimant.attempt))
 
     def _first_position(self, claimant: Claimant, stored: int | None) -> int:
         positions = self.positions
@@ -322,5 +357,11 @@ class PostgresJournal(Journal):
         return True
 
     def close(self) -> None:
+        if self._claimant and self._db and not self._db.closed:
+            with suppress(psycopg.Error):
+                self._note_presence(presence.LEAVE, self._claimant)
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         if self._db:
             self._db.close()

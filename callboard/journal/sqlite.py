@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import filelock
 
-from callboard.journal.base import ONE_RUNTIME, Journal, Rejected, SearchRow
+from callboard.journal.base import ONE_RUNTIME, InUse, Journal, Rejected, SearchRow
 from callboard.journal.commit import Rows, Table
 from callboard.journal.formats import FORMAT
 from callboard.messages.errors import StoreError
@@ -33,10 +33,6 @@ _ADVICE = {
     "SQLITE_CORRUPT": "is corrupt. Restore it from a backup",
     "SQLITE_BUSY": "is locked by another program. Close that program",
 }
-
-
-class InUse(StoreError):
-    """Another runtime owns the file."""
 
 
 class SqliteJournal(Journal):

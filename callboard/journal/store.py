@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -26,6 +26,8 @@ DEFAULT_FOLDER = ".callboard"
 class Store(Value):
     location: str = Field(repr=False)
     team: str
+    may_displace: bool = True
+    """Whether it is taken from a team that runs on it. A file never is."""
 
     @classmethod
     def locate(cls, store: str | os.PathLike[str], team: str) -> Self:
@@ -67,7 +69,19 @@ class Store(Value):
             return SqliteJournal(self.location, read_only=read_only)
         with _needing_psycopg():
             from callboard.journal.postgres import PostgresJournal
-        return PostgresJournal(self.location, schema_of(self.team), read_only=read_only)
+        return PostgresJournal(
+            self.location, schema_of(self.team), read_only=read_only, may_displace=self.may_displace
+        )
+
+    def if_unused(self) -> Self:
+        """For a runtime that must stop no other. Raises `InUse`, as `owned` does for a file."""
+        if self.is_file:
+            return self
+        with _needing_psycopg():
+            from callboard.journal.postgres import PostgresJournal
+        with closing(PostgresJournal(self.location, schema_of(self.team))) as journal:
+            journal.refuse_if_in_use()
+        return self.model_copy(update={"may_displace": False})
 
     def database(self, *, read_only: bool = False) -> "PostgresTeams":
         with _needing_psycopg():

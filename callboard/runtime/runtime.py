@@ -66,6 +66,7 @@ class Options(TypedDict, total=False):
     supervision: Supervision | None
     pass_env: Iterable[str]
     ship: Iterable[str | os.PathLike[str]]
+    take_over: bool
 
 
 class _Manager(Protocol):
@@ -118,6 +119,7 @@ class Runtime:
         shards: How many supervisors share the conversations.
         pass_env: Environment variables that actors on other machines get from this process.
         ship: Files and folders that they get besides the team's Python code.
+        take_over: Whether to stop a team that runs on the same PostgreSQL store. If not, opening raises.
     """
 
     def __init__(
@@ -130,6 +132,7 @@ class Runtime:
         supervision: Supervision | None = None,
         pass_env: Iterable[str] = _NOTHING,
         ship: Iterable[str | os.PathLike[str]] = _NOTHING,
+        take_over: bool = True,
     ) -> None:
         if not isinstance(team, Team):
             raise TeamError(f"A runtime runs a Team, not {team!r}.")
@@ -143,6 +146,7 @@ class Runtime:
         self._store: Store | None = None
         self._shards = None if shards is DEFAULT_SHARDS else shards
         self._supervision = supervision
+        self._take_over = take_over
         self._pass_env = None if pass_env is _NOTHING else listed("Runtime: pass_env", pass_env)
         self._ship = None if ship is _NOTHING else listed("Runtime: ship", ship)
         self._state: _Open | None = None
@@ -202,7 +206,10 @@ class Runtime:
 
     async def _start(self, exits: AsyncExitStack) -> _Open:
         refuse_to_run_on_import()
-        exits.enter_context((await self._claimed_store()).owned())
+        store = await self._claimed_store()
+        if not (self._take_over or store.is_file):
+            self._store = await asyncio.to_thread(store.if_unused)
+        exits.enter_context(store.owned())
         host = self._host()
         manager = ActorManager(host, await self._plan(host))
         exits.push_async_callback(lambda: host.run(manager.stop()))

@@ -38,7 +38,9 @@ class _SharedRuntime:
                     )
                 self._changed.wait()
             if not self._users:
-                self._runtime = BlockingRuntime(team, address=address, store=self._store.location).__enter__()
+                self._runtime = BlockingRuntime(
+                    team, address=address, store=self._store.location, take_over=False
+                ).__enter__()
                 self._runs = (team, address)
             self._users += 1
         try:

@@ -355,6 +355,8 @@ class Supervisor:
             self._take_up_again()
             if self.cache.failure:
                 self.cache.try_writing()
+            if self.cache.journal.is_beat_due():
+                await self.cache.blocking(self.cache.journal.beat)
             try:
                 if not self._recovered:
                     await self._open_unfinished()

@@ -90,7 +90,7 @@ def batch(
         else:
             loaded = exits.enter_context(opened_team(team, address, local=local))
             check_batch(loaded, name, concurrency, max_cost)
-            runtime = BlockingRuntime(loaded, address=address, store=store, shards=shards)
+            runtime = BlockingRuntime(loaded, address=address, store=store, shards=shards, take_over=False)
         outcomes = exits.enter_context(runtime).map(
             rows, name=name, concurrency=concurrency, max_cost=max_cost, if_edited=if_edited
         )

@@ -15,7 +15,7 @@ from callboard.cli.options import (
 )
 from callboard.cli.teams import reading
 from callboard.cli.text import counted
-from callboard.journal.sqlite import InUse
+from callboard.journal.base import InUse
 from callboard.runtime.blocking import BlockingRuntime
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}

@@ -71,7 +71,7 @@ def run(
     with (
         redirect_stdout(sys.stderr),  # What a tool prints is not the answer.
         opened_team(team, address, local=local) as loaded,
-        BlockingRuntime(loaded, address=address, store=store) as runtime,
+        BlockingRuntime(loaded, address=address, store=store, take_over=False) as runtime,
     ):
         chat = runtime.conversation(conversation)
         try:
@@ -121,7 +121,7 @@ def chat(
     printer = TurnPrinter(console())
     with (
         opened_team(team, address, local=local) as loaded,
-        BlockingRuntime(loaded, address=address, store=store) as runtime,
+        BlockingRuntime(loaded, address=address, store=store, take_over=False) as runtime,
     ):
         opened = runtime.conversation(conversation)
         printer.note(f"Team {loaded.name}. {KEYS}")
