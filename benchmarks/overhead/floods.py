@@ -44,7 +44,9 @@ async def main(url: str, address: str | None, timers: int, turns: int) -> None:
         async with Runtime(desk.team(url), address="inline", store=store) as runtime:
             await desk.at_once(turns, 1, lambda _: runtime.conversation("long").send("Where is it?"))
             history = [{"role": "user", "content": "Remind me"}]
-            await desk.at_once(timers, 200, lambda n: runtime.conversation(f"t{n}", owner="many").load(history))
+            await desk.at_once(
+                timers, 200, lambda n: runtime.conversation(f"t{n}", owner="many").load(history)
+            )
             due = time.monotonic() + 20 + timers / 700
             await desk.at_once(
                 timers,
@@ -67,9 +69,7 @@ async def main(url: str, address: str | None, timers: int, turns: int) -> None:
                 )
 
             long = runtime.conversation("long")
-            await report(
-                f"{timers:,} timers that fall due together", timers_fire(runtime, timers, due)
-            )
+            await report(f"{timers:,} timers that fall due together", timers_fire(runtime, timers, due))
             await report(f"A batch of {timers // 4:,} rows", batch(runtime, timers // 4))
             await report(
                 f"A tool that returns {_ROWS:,} rows", runtime.conversation("large").send("All of it")

@@ -39,6 +39,7 @@ log = logging.getLogger("callboard")
 _BUFFERED_EVENTS = 2_000
 _OUTAGE_SECONDS = 300
 _UPLOADS = 5
+_LARGE_BYTES = 600_000
 _LOST = StoreError(
     "The store has lost its newest commits, as happens in a failover, and with them this message or events "
     "that were already given. Read the conversation again, and send again what it lacks."
@@ -99,7 +100,9 @@ class Caller:
                 await self._wait_for_news(pending)
         finally:
             self._withdraw(pending)
-        result = pending.response.result_of(request)
+        is_large = len(pending.response.result or b"") > _LARGE_BYTES
+        unpack = partial(pending.response.result_of, request)
+        result = await asyncio.to_thread(unpack) if is_large else unpack()
         if PREFIX.encode() not in (pending.response.result or b""):
             return result
         return await with_entries(result, partial(self._blobs.whole, conversation, held=pending.blobs))

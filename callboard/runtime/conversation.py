@@ -24,6 +24,8 @@ from callboard.team.model import Model
 from callboard.team.team import Team, role_of
 from callboard.telemetry.switch import current_traceparent
 
+_MANY_EVENTS = 500
+
 
 class Sending(TypedDict, total=False):
     id: str | None
@@ -244,16 +246,11 @@ class Conversation:
     async def export(self) -> dict[str, Any]:
         """The summary, transcript, data, events and assignments, ready for `json.dump`."""
         whole = await self.ask(q.Export())
-        return {
-            **whole.summary.model_dump(mode="json"),
-            "transcript": [entry.model_dump(mode="json", exclude_none=True) for entry in whole.transcript],
-            "data": {key: as_plain_json(text) for key, text in whole.data.items()},
-            "events": [
-                one.model_dump(mode="json", exclude_none=True, exclude={"exact_output"})
-                for one in whole.events
-            ],
-            "assignments": [assignment.model_dump(mode="json") for assignment in whole.assignments],
-        }
+        return (
+            await asyncio.to_thread(_as_plain_data, whole)
+            if len(whole.events) > _MANY_EVENTS
+            else _as_plain_data(whole)
+        )
 
     # The conversation as a whole
 
@@ -330,3 +327,15 @@ async def _send(message: str, options: Sending) -> q.Send:
 
 def _turn(id: str | None) -> str | None:
     return None if id is None else bounds.check_id("turn", id)
+
+
+def _as_plain_data(whole: q.Exported) -> dict[str, Any]:
+    return {
+        **whole.summary.model_dump(mode="json"),
+        "transcript": [entry.model_dump(mode="json", exclude_none=True) for entry in whole.transcript],
+        "data": {key: as_plain_json(text) for key, text in whole.data.items()},
+        "events": [
+            one.model_dump(mode="json", exclude_none=True, exclude={"exact_output"}) for one in whole.events
+        ],
+        "assignments": [assignment.model_dump(mode="json") for assignment in whole.assignments],
+    }

@@ -15,17 +15,20 @@ from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.fair_queue import FairQueue
 from callboard.supervisor.storage.cache import ConversationCache
 
-_PORTION = 12
-_PORTION_BESIDE_LIVE = 4
+SLIGHT = 0.125
+"""To load a conversation or let one go, against a turn."""
+
+_PORTION = 8
+_PORTION_BESIDE_LIVE = 3
 _LIVE_SECONDS = 1.0
-"""For so long after a live turn's step, the rest takes at most half of the time."""
+"""For so long after a live turn's step, portions are smaller."""
 _LONGEST_WAIT = 0.5
 """A replica may be frozen."""
 
 
 class Scheduler:
     def __init__(self, cache: ConversationCache, dispatcher: Dispatcher) -> None:
-        self.queue: FairQueue[Callable[[], object]] = FairQueue()
+        self.queue: FairQueue[tuple[Callable[[], object], float]] = FairQueue()
         self._cache, self._dispatcher = cache, dispatcher
         self._loop = asyncio.get_running_loop()
         self._has_work, self._answered = asyncio.Event(), asyncio.Event()
@@ -33,8 +36,9 @@ class Scheduler:
         self._unanswered: set[int] = set()
         self._live_until = 0.0
 
-    def submit(self, rank: Rank, key: Hashable, work: Callable[[], object]) -> None:
-        self.queue.put(rank, key, work)
+    def submit(self, rank: Rank, key: Hashable, work: Callable[[], object], turns: float = 1) -> None:
+        """`turns` is about how many turns' worth of work it sets going."""
+        self.queue.put(rank, key, (work, turns))
         self._has_work.set()
 
     async def turn(self, rank: Rank) -> None:
@@ -46,17 +50,16 @@ class Scheduler:
 
     async def run_forever(self) -> None:
         while await self._has_work.wait():
-            began = self._loop.time()
             self._dispatcher.given_jobs.clear()
-            for _ in range(_PORTION_BESIDE_LIVE if began < self._live_until else _PORTION):
-                if self.queue:
-                    self.queue.take()()
+            room: float = _PORTION_BESIDE_LIVE if self._loop.time() < self._live_until else _PORTION
+            while self.queue and room > 0:
+                work, turns = self.queue.take()
+                room -= turns
+                work()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONGEST_WAIT):
                     await self._cache.loaded()
                     await self._ping(list(self._dispatcher.given_jobs))
-            if self.queue and (now := self._loop.time()) < self._live_until:
-                await asyncio.sleep(min(now - began, _LONGEST_WAIT))
             if not self.queue:
                 self._has_work.clear()
 

@@ -40,7 +40,7 @@ from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.requests.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
-from callboard.supervisor.scheduler import Scheduler
+from callboard.supervisor.scheduler import SLIGHT, Scheduler
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import CachedConversation, ConversationCache, HeldFrame
@@ -351,7 +351,7 @@ class Supervisor:
             if self.dispatcher.tick():
                 self._review()
             for id in self._eviction.due():
-                self.scheduler.submit("upkeep", id, partial(self._leave, id))
+                self.scheduler.submit("upkeep", id, partial(self._leave, id), SLIGHT)
             self._take_up_again()
             if self.cache.failure:
                 self.cache.try_writing()
@@ -378,7 +378,9 @@ class Supervisor:
             for id in islice(
                 (id for _, id in page if id not in self.cache.conversations and self.owns(id)), room
             ):
-                self.scheduler.submit("timer", id, partial(self.cache.open, id, lambda _: None, _report))
+                self.scheduler.submit(
+                    "timer", id, partial(self.cache.open, id, lambda _: None, _report), SLIGHT
+                )
                 room -= 1
             if len(page) < _DUE_AT_ONCE:
                 return
