@@ -25,6 +25,7 @@ ARRIVAL = "--arrival=1.3"
 OURS = {"Callboard": "direct", "Callboard, inline": "direct:inline", "Callboard, served": "served"}
 PEERS = {
     "Agno": "agno_agents",
+    "Agno, with sessions": "agno_agents:sessions",
     "Pydantic AI": "pydantic_agents",
     "openai-agents": "openai_agents",
     "openai-agents, SQLite": "openai_agents:sqlite",

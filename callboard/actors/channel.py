@@ -26,7 +26,9 @@ class Channel:
         self._draft: list[str] = []
         self._sent = 0
         self._is_muted = False
-        self._calling: Calling | None = None
+        self._spent: dict[str, Usage] | None = None
+        """By the model call that is under way."""
+        self._is_call_untold = False
         self._queueing: Queueing | None = None
 
     @property
@@ -36,14 +38,22 @@ class Channel:
         )
 
     def calling(self) -> None:
-        self._calling = Calling(**self.about)
-        self.uplink.send(self._calling)
+        self._tell_of_call({})
 
     def spending(self, model: str, usage: Usage) -> None:
         """What the call has cost so far on this model."""
-        earlier = (self._calling and self._calling.spent) or {}
-        self._calling = Calling(**self.about, spent=earlier | {model: usage})
-        self.uplink.send(self._calling)
+        self._tell_of_call((self._spent or {}) | {model: usage})
+
+    def _tell_of_call(self, spent: dict[str, Usage]) -> None:
+        # What changes in one pass of the event loop goes out as one frame.
+        if not self._is_call_untold:
+            asyncio.get_running_loop().call_soon(self._flush_call)
+        self._spent, self._is_call_untold = spent, True
+
+    def _flush_call(self) -> None:
+        if self._is_call_untold and self._spent is not None:
+            self.uplink.send(Calling(**self.about, spent=self._spent or None))
+        self._is_call_untold = False
 
     def queueing(self, is_waiting: bool) -> None:
         self._queueing = Queueing(**self.about, is_waiting=is_waiting)
@@ -81,7 +91,7 @@ class Channel:
     def _send(self, step: Step) -> None:
         self._flush()
         self.uplink.send(step)
-        self._step, self._draft, self._sent, self._calling = step, [], 0, None
+        self._step, self._draft, self._sent, self._spent = step, [], 0, None
 
     def acknowledge(self, ack: Ack) -> bool:
         """Says whether that was the job's last step."""
@@ -101,7 +111,7 @@ class Channel:
         # Even empty text gets an answer if the job ended while the link was down.
         self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
         self._sent, self._is_muted = len(self._draft), False
-        if self._calling:
-            self.uplink.send(self._calling)
+        self._is_call_untold = True
+        self._flush_call()
         if self._queueing:
             self.uplink.send(self._queueing)

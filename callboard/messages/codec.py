@@ -36,14 +36,18 @@ class Codec(Generic[T]):
 
     def unpack(self, data: bytes, resolve: Callable[[str], str] | None = None) -> T:
         plain = msgpack.unpackb(data, ext_hook=partial(_read_extension, resolve=resolve))
-        value: T = self._adapter.validator.validate_python(plain)
-        return value
+        return self.validate(plain)
 
-    def unpack_all(self, data: bytes) -> list[T]:
-        """Values that were packed one by one and joined."""
-        unpacker = msgpack.Unpacker(ext_hook=_read_extension, max_buffer_size=len(data) or 1)
-        unpacker.feed(data)
-        return list(map(self._adapter.validator.validate_python, unpacker))
+    @cached_property
+    def validate(self) -> Callable[[Any], T]:
+        return self._adapter.validator.validate_python
+
+
+def plain_values(data: bytes) -> Iterable[Any]:
+    """Values that were packed one by one and joined. They have yet to be validated."""
+    unpacker = msgpack.Unpacker(ext_hook=_read_extension, max_buffer_size=len(data) or 1)
+    unpacker.feed(data)
+    return unpacker
 
 
 def long_texts_in(packed: Iterable[bytes]) -> list[str]:

@@ -5,13 +5,16 @@ from typing import Protocol
 
 from callboard.messages.values import Value
 
+Frame = Value | tuple[str | int | None, ...]
+"""Most frames carry a token or two. Those are tuples, which cost a fraction of a model."""
+
 
 class Peer(Protocol):
     """One connection to an agent's replica or to a caller. Frames arrive in order until it breaks."""
 
     id: str
 
-    def send(self, frame: Value, *, urgent: bool = True) -> None:
+    def send(self, frame: Frame, *, urgent: bool = True) -> None:
         """A frame that is not urgent waits for the next one that is."""
 
     def drop(self) -> None:
@@ -21,7 +24,7 @@ class Peer(Protocol):
 class Uplink(Protocol):
     """The way to one supervisor shard. Frames sent while it is down are lost."""
 
-    def send(self, frame: Value) -> None: ...
+    def send(self, frame: Frame) -> None: ...
 
 
 def shard_of(key: str, shards: int) -> int:

@@ -1,7 +1,7 @@
 """All that a caller can ask, and the frames in which that passes to the supervisor and back."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar, cast
 
 from callboard.messages.codec import Codec
 from callboard.messages.errors import CallboardError, InvalidInput, Problem
@@ -405,6 +405,16 @@ class Notice(Value):
     kind: Literal["notice"] = "notice"
     id: int
     events: tuple[Event, ...]
+
+
+class Delta(NamedTuple):
+    """A `text` event for whoever follows the request with this id."""
+
+    id: int
+    turn: str
+    agent: str
+    assignment: str | None
+    delta: str
 
 
 class CallerResponse(Value):

@@ -4,7 +4,7 @@ A job is one agent's part in a turn. The supervisor hands it to one replica at a
 epoch each time. The replica saves its progress in steps, and acts on a step only after its `Ack`.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -233,10 +233,12 @@ class Step(About):
     """By digest: those that the step's model call names, and that the store may lack."""
 
 
-class Text(About):
+class Text(NamedTuple):
     """Text that runs ahead of the journal. With `reset`, it replaces all the job's text so far."""
 
-    kind: Literal["text"] = "text"
+    conversation: str
+    job: str
+    epoch: int
     delta: str
     reset: bool = False
 
@@ -399,5 +401,5 @@ class Ping(Value):
     number: int
 
 
-FromAgent = Ping | Step | Text | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
+FromAgent = Ping | Step | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
 ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult

@@ -21,6 +21,7 @@ from callboard.messages.requests import (
     Accepted,
     CallerRequest,
     CallerResponse,
+    Delta,
     Notice,
     R,
     Request,
@@ -209,8 +210,14 @@ class Caller:
             if pending.link is link:
                 self._send(pending)
 
-    def _receive(self, link: Link, frame: ToCaller) -> None:
+    def _receive(self, link: Link, frame: ToCaller | Delta) -> None:
         if not (pending := self._pending.get(frame.id)):
+            return
+        if isinstance(frame, Delta):
+            _, turn, agent, assignment, delta = frame
+            self._add(
+                pending, (Event(type="text", turn=turn, agent=agent, assignment=assignment, delta=delta),)
+            )
             return
         if isinstance(frame, Accepted) or (isinstance(frame, Notice) and frame.events[-1].seq):
             pending.rests_on = link.position
@@ -218,13 +225,17 @@ class Caller:
             if isinstance(pending.ask, Send | Retry):
                 pending.ask = Wait(turn=pending.ask.turn)
             return
-        pending.arrived.set()
-        if not isinstance(frame, Notice):
+        if isinstance(frame, Notice):
+            self._add(pending, frame.events)
+        else:
+            pending.arrived.set()
             pending.response, pending.lacks = None if frame.lacks else frame, frame.lacks or ()
             del self._pending[frame.id]
-            return
-        pending.events += frame.events
-        pending.after = frame.events[-1].seq or pending.after
+
+    def _add(self, pending: _Pending, events: tuple[Event, ...]) -> None:
+        pending.arrived.set()
+        pending.events += events
+        pending.after = events[-1].seq or pending.after
         if len(pending.events) > _BUFFERED_EVENTS:
             self._withdraw(pending)  # The journal keeps the rest until the reader wants it.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
-from callboard.messages.requests import CallerResponse, Notice, Wait
+from callboard.messages.requests import CallerResponse, Delta, Notice, Wait
 from callboard.messages.steps import Mute, Text
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
@@ -29,8 +29,8 @@ class Subscriber:
 
 
 class Subscribers:
-    def __init__(self, send: Callable[..., None]) -> None:
-        self._send = send
+    def __init__(self, send: Callable[..., None], send_text: Callable[[Peer, Delta], None]) -> None:
+        self._send, self._send_text = send, send_text
         self._subscribers: dict[str, list[Subscriber]] = {}
         # Text that has run ahead of the journal, by conversation and job, for those who join late.
         self._drafts: dict[str, dict[str, tuple[int, Event, list[str]]]] = {}
@@ -96,19 +96,22 @@ class Subscribers:
     def relay(self, state: State, job: JobState, text: Text, replica: Peer) -> None:
         if text.reset:
             self._withdraw(state, job.id)
-        if text.delta:
-            event = Event(
-                type="text",
-                turn=state.tree_of(job).id,
-                agent=job.agent,
-                assignment=job.assignment_id,
-                delta=text.delta,
-            )
-            self._drafts.setdefault(state.id, {}).setdefault(job.id, (job.epoch, event, []))[2].append(
-                text.delta
-            )
-            if not self._announce(state, event):
-                self._mute(text, replica)
+        if not text.delta:
+            return
+        if not (draft := (drafts := self._drafts.setdefault(state.id, {})).get(job.id)):
+            turn = state.tree_of(job).id
+            start = Event(type="text", turn=turn, agent=job.agent, assignment=job.assignment_id)
+            draft = drafts[job.id] = (job.epoch, start, [])
+        _, start, parts = draft
+        parts.append(text.delta)
+        is_heard = False
+        for subscriber in self._subscribers.get(state.id, ()):
+            if subscriber.hears(start.turn):
+                delta = Delta(subscriber.request, start.turn, start.agent, start.assignment, text.delta)
+                self._send_text(subscriber.peer, delta)
+                is_heard = True
+        if not is_heard:
+            self._mute(text, replica)
 
     def _mute(self, text: Text, replica: Peer) -> None:
         muted = self._muted.setdefault(text.conversation, {})
@@ -139,16 +142,10 @@ class Subscribers:
 
     def _withdraw(self, state: State, job: str) -> None:
         if start := self.settle_draft(state.id, job):
-            self._announce(state, start.model_copy(update={"type": "text_reset", "delta": None}))
-
-    def _announce(self, state: State, event: Event) -> bool:
-        """Says whether anyone heard."""
-        is_heard = False
-        for subscriber in self._subscribers.get(state.id, ()):
-            if subscriber.hears(event.turn):
-                self._send(subscriber.peer, Notice(id=subscriber.request, events=(event,)))
-                is_heard = True
-        return is_heard
+            reset = start.model_copy(update={"type": "text_reset"})
+            for subscriber in self._subscribers.get(state.id, ()):
+                if subscriber.hears(start.turn):
+                    self._send(subscriber.peer, Notice(id=subscriber.request, events=(reset,)))
 
     def _keep(self, conversation: str, test: Callable[[Subscriber], bool]) -> None:
         if remaining := [

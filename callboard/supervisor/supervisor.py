@@ -82,7 +82,7 @@ class Supervisor:
             on_bug=self._end_after,
             on_set_aside=self._set_aside,
         )
-        self.subscribers = Subscribers(self.cache.send)
+        self.subscribers = Subscribers(self.cache.send, self.cache.send_text)
         self.blobs = BlobStore(self.cache)
         self.dispatcher = Dispatcher(membership, self.cache.send)
         self.scheduler = Scheduler(self.cache, self.dispatcher)
@@ -186,8 +186,10 @@ class Supervisor:
             del self.dispatcher.peers[peer.id]
         self._rate_limiter.leave(peer)
 
-    def from_agent(self, peer: Peer, frame: FromAgent) -> None:
-        if isinstance(frame, AcquireSlot | ReleaseSlot):
+    def from_agent(self, peer: Peer, frame: FromAgent | Text) -> None:
+        if isinstance(frame, Text) and (cached := self.running.get(frame.conversation)):
+            self.cache.guard(cached, partial(self._on_job_frame, peer, frame))  # Nothing is stored for text.
+        elif isinstance(frame, AcquireSlot | ReleaseSlot):
             self._rate_limiter.receive(peer, frame)
         elif isinstance(frame, Ping):
             self.scheduler.answered(frame)
@@ -201,13 +203,11 @@ class Supervisor:
                 and (job.holder, job.epoch) == (peer.id, frame.epoch)
             ):
                 self.cache.guard(cached, partial(self._on_calling, frame))
-        elif isinstance(frame, Text) and (cached := self.running.get(frame.conversation)):
-            self.cache.guard(cached, partial(self._on_job_frame, peer, frame))  # Nothing is stored for text.
         elif not self.fenced:
             take, refuse = partial(self._on_job_frame, peer, frame), partial(self._refuse_frame, peer, frame)
             self.cache.open(frame.conversation, take, refuse)
 
-    def _refuse_frame(self, peer: Peer, frame: About, error: StoreError) -> None:
+    def _refuse_frame(self, peer: Peer, frame: About | Text, error: StoreError) -> None:
         """While the store is out of reach, the replica must keep its step and repeat it."""
         if isinstance(error, Damaged):
             self.cache.send(peer, Stop(conversation=frame.conversation, job=frame.job, epoch=frame.epoch))

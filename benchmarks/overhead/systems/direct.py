@@ -10,7 +10,7 @@ from benchmarks import postgres
 from benchmarks.overhead import workload
 from callboard import Agent, Conversation, Model, Runtime, Team
 
-SETTLE_SECONDS = float(os.environ.get("SETTLE", 17))
+SETTLE_SECONDS = 17
 """A runtime starts a spare process after ten seconds of work. That is a cost of starting, not of a turn."""
 
 

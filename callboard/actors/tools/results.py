@@ -41,12 +41,13 @@ def as_text(value: object, *, hide: bool = True) -> str:
 
 def least_size(value: object) -> int:
     """Its text has at least so many characters. Counting ends at the limit, however huge it is."""
-    size, unseen = 0, [value]
+    size, unseen, seen = 0, [value], set()
     while unseen and size <= bounds.RESULT_CHARACTERS:
         part: Any = unseen.pop()
         if (kind := type(part)) is str:
             size += len(part)
-        elif kind in (list, tuple, dict):
+        elif kind in (list, tuple, dict) and id(part) not in seen:  # It may hold itself.
+            seen.add(id(part))
             size += (5 if kind is dict else 2) * len(part)
             if size <= bounds.RESULT_CHARACTERS:
                 unseen += [*part, *part.values()] if kind is dict else part

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections import deque
-from typing import Annotated, Any, Literal
+from types import GenericAlias
+from typing import Annotated, Any, Literal, get_type_hints
 
+import msgpack
 from pydantic import Field
 
-from callboard.messages.codec import Codec
-from callboard.messages.requests import CallerRequest, CallerResponse, FromCaller, ToCaller
-from callboard.messages.steps import FromAgent, ToAgent
+from callboard.messages.codec import Codec, plain_values
+from callboard.messages.peers import Frame
+from callboard.messages.requests import CallerRequest, CallerResponse, Delta, FromCaller, ToCaller
+from callboard.messages.steps import FromAgent, Text, ToAgent
 from callboard.messages.values import Value
 
 Party = Literal["agent", "caller"]
@@ -23,14 +26,33 @@ class Position(Value):
     at: int
 
 
-_TAGGED = Field(discriminator="kind")
-UP: dict[Party, Codec[Any]] = {
-    "agent": Codec(Annotated[FromAgent | CallerRequest, _TAGGED]),
-    "caller": Codec(Annotated[FromCaller, _TAGGED]),
+class FrameCodec:
+    """For one direction of a link. It has at most one kind of frame that is a tuple."""
+
+    def __init__(self, models: Any, short: Any = None) -> None:
+        self._models: Codec[Any] = Codec(Annotated[models, Field(discriminator="kind")])
+        self._short = short
+        self._fields: Codec[Any] = Codec(short and GenericAlias(tuple, tuple(get_type_hints(short).values())))
+
+    def pack(self, frame: Frame) -> bytes:
+        return msgpack.packb(frame) if isinstance(frame, tuple) else self._models.pack(frame)
+
+    def unpack_all(self, batch: bytes) -> list[Any]:
+        return [
+            self._short._make(self._fields.validate(plain))
+            if type(plain) is list
+            else self._models.validate(plain)
+            for plain in plain_values(batch)
+        ]
+
+
+UP: dict[Party, FrameCodec] = {
+    "agent": FrameCodec(FromAgent | CallerRequest, Text),
+    "caller": FrameCodec(FromCaller),
 }
-DOWN: dict[Party, Codec[Any]] = {
-    "agent": Codec(Annotated[ToAgent | CallerResponse | Position, _TAGGED]),
-    "caller": Codec(Annotated[ToCaller | Position, _TAGGED]),
+DOWN: dict[Party, FrameCodec] = {
+    "agent": FrameCodec(ToAgent | CallerResponse | Position),
+    "caller": FrameCodec(ToCaller | Position, Delta),
 }
 
 POLL_SECONDS = 2.0

@@ -13,7 +13,7 @@ from typing import Any
 from callboard.cluster.hosts import LOOPBACK, Handle, SocketAddress, Unreachable
 from callboard.cluster.links.batches import DOWN, UP, Outbox, Party, Position, pace
 from callboard.cluster.links.sockets import SocketClient
-from callboard.messages.values import Value
+from callboard.messages.peers import Frame
 
 log = logging.getLogger("callboard")
 
@@ -59,7 +59,7 @@ class Link:
     def has_lost(self, position: int | None) -> bool:
         return position is not None and any(position in lost for lost in self._lost)
 
-    def send(self, frame: Value) -> None:
+    def send(self, frame: Frame) -> None:
         if self._outbox:
             self._outbox.put(UP[self._party].pack(frame))
 
@@ -96,7 +96,8 @@ class Link:
                 return await client.run(address.secret, self._id, attempt, self._outbox)
             if address:
                 await self._check_port(address)
-            await _together(self._push(attempt, self._outbox), self._pull(attempt))
+            is_paced = address is not None  # Without one, the shard is in this process and calls are cheap.
+            await _together(self._push(attempt, self._outbox, is_paced), self._pull(attempt, is_paced))
         finally:
             self._outbox = None
 
@@ -111,20 +112,24 @@ class Link:
             address.host,
         )
 
-    async def _push(self, attempt: int, outbox: Outbox) -> None:
+    async def _push(self, attempt: int, outbox: Outbox, is_paced: bool) -> None:
         for number in count():
             await outbox.ready.wait()
             batch, frames = outbox.take()
             await self._call("push", attempt, number, batch)
-            await pace(batch, frames)
+            if outbox.size:  # A backlog is spread over passes of the event loop.
+                await asyncio.sleep(0)
+            if is_paced:
+                await pace(batch, frames)
 
-    async def _pull(self, attempt: int) -> None:
+    async def _pull(self, attempt: int, is_paced: bool) -> None:
         for number in count():
             batch = await self._call("pull", attempt, number)
             frames = self._deliver(batch)
             # Those who were just woken answer before the next poll takes the processor.
             await asyncio.sleep(0)
-            await pace(batch, frames)
+            if is_paced:
+                await pace(batch, frames)
 
     def _deliver(self, batch: bytes) -> int:
         frames = DOWN[self._party].unpack_all(batch)

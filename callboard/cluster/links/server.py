@@ -6,7 +6,8 @@ from typing import Literal
 
 from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party, Position, Welcome
 from callboard.journal.positions import Positions
-from callboard.messages.values import Value
+from callboard.messages.peers import Frame
+from callboard.messages.requests import CallerRequest
 from callboard.supervisor.requests.serving import RequestServer
 from callboard.supervisor.supervisor import Supervisor
 
@@ -33,7 +34,7 @@ class LinkConnection:
         self._positions = positions
         self._told: int | None = None
 
-    def send(self, frame: Value, *, urgent: bool = True) -> None:
+    def send(self, frame: Frame, *, urgent: bool = True) -> None:
         if self.is_open:
             if (position := self._positions.acknowledged) is not None and position != self._told:
                 self.outbox.put(DOWN[self.party].pack(Position(at=position)), urgent=False)
@@ -93,7 +94,7 @@ class LinkServer:
         if number == connection.pushes:
             connection.pushes += 1
             for frame in UP[connection.party].unpack_all(batch):
-                if connection.party == "caller" or frame.kind == "request":
+                if connection.party == "caller" or type(frame) is CallerRequest:
                     self._requests.from_caller(connection, frame)
                 else:
                     self._supervisor.from_agent(connection, frame)

@@ -27,9 +27,8 @@ from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.errors import StoreError, described
 from callboard.messages.events import Waiting
-from callboard.messages.peers import Peer
+from callboard.messages.peers import Frame, Peer
 from callboard.messages.requests import Accepted, CallerResponse
-from callboard.messages.values import Value
 from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.routing.timers import next_due
@@ -70,7 +69,7 @@ class CachedConversation:
 
 class HeldFrame(NamedTuple):
     peer: Peer
-    frame: Value
+    frame: Frame
     urgent: bool
     conversation: str | None
     instead: Callable[[], None] | None = None
@@ -111,6 +110,8 @@ class ConversationCache:
         self._readers = [Reader(journal, new_thread(), self.blocking) for _ in "12"] if new_thread else []
         """A turn may wait for the first, so whatever can take long goes to the last."""
         self._committing: list[Write] = []
+        self._is_holding = False
+        """Whether frames wait for the commit that is under way."""
         self._is_read_only = is_read_only
         self._on_load, self._on_flush, self._on_failure = on_load, on_flush, on_failure
         self._on_bug, self._on_set_aside = on_bug, on_set_aside
@@ -328,7 +329,7 @@ class ConversationCache:
     def send(
         self,
         peer: Peer,
-        frame: Value,
+        frame: Frame,
         *,
         urgent: bool = True,
         about: str | None = None,
@@ -336,6 +337,13 @@ class ConversationCache:
     ) -> None:
         self._outbox.append(HeldFrame(peer, frame, urgent, about or self._current, instead))
         self._work.set()
+
+    def send_text(self, peer: Peer, frame: Frame) -> None:
+        """It rests on no record, so it waits only if it would overtake a frame that does."""
+        if self._outbox or self._is_holding:
+            self.send(peer, frame)
+        else:
+            peer.send(frame)
 
     def _touch(self, cached: CachedConversation) -> None:
         if not self._is_read_only:
@@ -369,6 +377,7 @@ class ConversationCache:
                 self.guard(cached, self._flush, can_go_on=False)
             writes, self._writes = self._writes, []
             outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], {}
+            self._is_holding = bool(outbox)
             try:
                 if writes:
                     self._committing = writes
@@ -401,6 +410,7 @@ class ConversationCache:
                 else:
                     await asyncio.sleep(_PAUSE_AFTER_FAILURE)
             else:
+                self._is_holding = False
                 for held in outbox:
                     held.peer.send(held.frame, urgent=held.urgent)
                 for waiter in waiters:
