@@ -27,6 +27,8 @@ async def main():
             verb, word = step.split()
             if verb == "add":
                 await runtime.conversation(word, owner=word).load([{"role": "user", "content": "parcel"}])
+            elif verb == "batch":
+                assert len([one async for one in runtime.map([word, word], name="batch") if one.reply]) == 2
             elif verb == "close":
                 await runtime.conversation(word).close()
             else:
@@ -78,6 +80,10 @@ def test_file_moves_between_old_and_new_and_each_erases_all(under, tmp_path):
     assert traces_of("xylophone", tmp_path) == []
     assert under(ERASING_IN_PLACE, "delete yak") == ["zebra"]
     assert len(traces_of("zebra", tmp_path)) == 3
+
+
+def test_a_batch_runs_on_the_oldest(under):
+    assert len(under(OLDEST, "batch parcel")) == 2
 
 
 def test_sqlite_that_is_too_old_is_refused_before_a_file_is_made(tmp_path, monkeypatch):

@@ -95,8 +95,10 @@ class Occurrences:
 
     def add(self, identity: str) -> int:
         """Gives the number of equal ones before it."""
-        add = "INSERT INTO seen VALUES (?, 0) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
-        return int(self._db.execute(add, (_digest(identity),)).fetchone()[0])
+        key = (_digest(identity),)
+        add = "INSERT INTO seen VALUES (?, 0) ON CONFLICT (digest) DO UPDATE SET count = count + 1"
+        self._db.execute(add, key)
+        return int(self._db.execute("SELECT count FROM seen WHERE digest = ?", key).fetchone()[0])
 
     def close(self) -> None:
         self._db.close()
