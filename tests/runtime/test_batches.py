@@ -27,6 +27,7 @@ from callboard import (
     workflow,
 )
 from callboard.messages import bounds
+from callboard.supervisor.scheduler import Scheduler
 from callboard.testing import Answer, assign, call, faults
 
 DOLLAR = {"input_tokens": 1_000_000, "output_tokens": 0}
@@ -371,3 +372,23 @@ async def test_an_items_timer_calls_no_model_once_the_budget_is_spent(start, emu
     assert len(emulator.requests) == 3
     with pytest.raises(LimitReached, match="max_cost=3"):
         await chat.wait()
+
+
+async def test_an_item_that_waited_its_turn_does_not_start_once_its_batch_is_left(start, monkeypatch):
+    queues, gate, run_forever = [], asyncio.Event(), Scheduler.run_forever
+
+    async def run_later(scheduler):
+        queues.append(scheduler.queue)
+        await gate.wait()
+        await run_forever(scheduler)
+
+    monkeypatch.setattr(Scheduler, "run_forever", run_later)
+    runtime = await start(Agent("a"), play=lambda _: "Noted.")
+    left = asyncio.create_task(collect(runtime.map(["Left"], name="left")))
+    await until(lambda: queues and queues[0].count("batch"))
+    left.cancel()
+    await asyncio.wait([left])
+    assert await runtime.purge(older_than=0) == 0
+    gate.set()
+    await collect(runtime.map(["Kept"], name="kept"))
+    assert [one.title for one in await runtime.conversations()] == ["Kept"]

@@ -24,6 +24,7 @@ class RequestServer:
 
     def from_caller(self, peer: Peer, frame: q.FromCaller) -> None:
         if isinstance(frame, q.Withdraw):
+            self._supervisor.scheduler.queue.remove((peer.id, frame.id))
             # Through the cache, so that it cannot overtake the request that it withdraws.
             leave = partial(self._supervisor.subscribers.leave, frame.conversation, peer, frame.id)
             self._cache.open(frame.conversation, lambda _: leave(), lambda _: None)
