@@ -64,7 +64,7 @@ class Ledger:
         """Learn what other shards, and earlier runs, have spent on the batches that run here."""
         names = {batch.name for cached in running if (batch := cached.state.batch) and batch.max_cost}
         for name in names:
-            (stored,) = await self._cache.read(Journal.spending, GetSpending(batch=name))
+            (stored,) = await self._cache.read(Journal.spending, GetSpending(batch=name), is_quick=True)
             self._batches[name] = max(self._batches.get(name, 0), stored.known_cost)
 
     def reset(self) -> None:
