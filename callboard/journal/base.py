@@ -181,8 +181,8 @@ class Journal(ABC):
         """Record that the store now has `FORMAT`."""
 
     @abstractmethod
-    def index(self, rows: Sequence[SearchRow]) -> list[SearchRow]:
-        """Put them into the search index. Gives those to try again, as a commit was in their way."""
+    def index(self, rows: Sequence[SearchRow]) -> list[str]:
+        """Put them into the search index. Gives the ids of those that have changed, or are changing."""
 
     @abstractmethod
     def _unindex(self, conversations: Sequence[str]) -> None:

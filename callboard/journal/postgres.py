@@ -33,6 +33,8 @@ _REJECTIONS = (
     psycopg.errors.ProgramLimitExceeded,
     psycopg.errors.RaiseException,
 )
+_RACES = (psycopg.errors.DeadlockDetected, psycopg.errors.SerializationFailure)
+"""The server has rolled all of it back, so that another could go on."""
 
 _BEFORE_TABLE = re.compile(r"@(?=\w)")
 _OUTAGE_SECONDS = 60
@@ -137,6 +139,8 @@ class PostgresJournal(Journal):
                     self._query("SET LOCAL idle_in_transaction_session_timeout = '5s'")
                     return work()
             except psycopg.Error as error:
+                if isinstance(error, _RACES) and time.monotonic() < give_up:
+                    continue
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                     self._disconnect()  # It was demoted. The next connection looks for the primary.
                 cause = str(error).partition("\n")[0]
@@ -328,14 +332,13 @@ class PostgresJournal(Journal):
             self._query(query, (self.positions.newest, self._claimant.shard))
         return is_new
 
-    def index(self, rows: Sequence[SearchRow]) -> list[SearchRow]:
+    def index(self, rows: Sequence[SearchRow]) -> list[str]:
         columns = [
             [row.conversation for row in rows],
             [row.at for row in rows],
             [" ".join(row.terms) for row in rows],
         ]
-        locked = {id for (id,) in self._run(lambda: self._query(INDEXING, columns), writing=False)}
-        return [row for row in rows if row.conversation in locked]
+        return [id for (id,) in self._run(lambda: self._query(INDEXING, columns), writing=False)]
 
     def _unindex(self, conversations: Sequence[str]) -> None:
         self._query("SELECT 1 FROM @conversations WHERE id = ANY(?) FOR UPDATE", (list(conversations),))

@@ -11,7 +11,6 @@ FENCE = """UPDATE @owners SET batch = ? WHERE shard = ? AND run = ? AND attempt 
 
 INDEXING = """
     WITH given AS (SELECT * FROM unnest(?::text[], ?::float8[], ?::text[]) AS given (id, at, terms)),
-    current AS (SELECT c.id FROM @conversations AS c JOIN given USING (id) WHERE updated <= at),
     free AS (
         SELECT c.id, updated, terms FROM @conversations AS c JOIN given USING (id) WHERE updated <= at
         FOR UPDATE OF c SKIP LOCKED),
@@ -19,7 +18,7 @@ INDEXING = """
     added AS (
         INSERT INTO @search SELECT id, updated, string_to_array(terms, ' ') FROM free
         ON CONFLICT (conversation) DO UPDATE SET updated = excluded.updated, terms = excluded.terms)
-    SELECT id FROM current EXCEPT SELECT id FROM free"""
+    SELECT id FROM @conversations JOIN given USING (id) EXCEPT SELECT id FROM free"""
 """It waits for no lock, so it cannot deadlock with a commit. It gives the ids that it passed over."""
 
 _TYPES = {

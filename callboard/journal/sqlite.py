@@ -141,16 +141,19 @@ class SqliteJournal(Journal):
     def _lock_erasures(self) -> None:
         """Likewise."""
 
-    def index(self, rows: Sequence[SearchRow]) -> list[SearchRow]:
-        def work() -> None:
+    def index(self, rows: Sequence[SearchRow]) -> list[str]:
+        def work() -> list[str]:
+            changed, query = [], "SELECT updated FROM conversations WHERE id = ?"
             for row in rows:
-                query = "SELECT updated FROM conversations WHERE id = ? AND updated <= ?"
-                for (updated,) in self._query(query, (row.conversation, row.at)):
-                    self._unindex([row.conversation])
-                    self._index(row, _row_at(updated))
+                for (updated,) in self._query(query, (row.conversation,)):
+                    if updated > row.at:
+                        changed.append(row.conversation)
+                    else:
+                        self._unindex([row.conversation])
+                        self._index(row, _row_at(updated))
+            return changed
 
-        self._run(work, writing=True)
-        return []
+        return self._run(work, writing=True)
 
     def _index(self, row: SearchRow, number: int) -> None:
         # FTS5 gives its rows in the order of their numbers, so a search stops at the end of its page.

@@ -1,20 +1,33 @@
 """Owners, search and purges, on both stores."""
 
 import asyncio
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 from helpers import collect, until
 from workflow_kit import effect
 
-from callboard import Agent, Attachment, Context, InvalidInput, NotFound, Runtime, Team, tool, workflow
+from callboard import (
+    Agent,
+    Attachment,
+    Context,
+    InvalidInput,
+    NotFound,
+    Runtime,
+    StoreError,
+    Team,
+    tool,
+    workflow,
+)
+from callboard.journal.base import Journal, Unavailable
 from callboard.journal.search_terms import terms
 from callboard.journal.store import Store
 from callboard.messages import blobs
-from callboard.messages.requests import GetSpending, Place
+from callboard.messages.requests import Delete, GetRecords, GetSpending, Place
 from callboard.server import bookmarks
-from callboard.supervisor.storage import cache, eviction
+from callboard.supervisor.storage import cache, eviction, search_updates
 from callboard.testing import call, script
 
 
@@ -278,3 +291,69 @@ async def test_search_finds_what_was_said_since_the_last_search_in_a_turn_that_s
     await until(lambda: len(reached) == 2)
     assert await found(runtime, search="zanzibar") == ["case"]
     gates["second"].set()
+
+
+@contextmanager
+def pausing(monkeypatch, owner, name):
+    """The next call, on one of the store's threads, waits until the block ends. Gives a list that tells."""
+    original, reached, gate = getattr(owner, name), [], threading.Event()
+
+    def paused(*args):
+        if not reached:
+            reached.append(True)
+            gate.wait()
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, paused)
+    try:
+        yield reached
+    finally:
+        gate.set()
+
+
+async def test_search_finds_a_conversation_that_changes_while_it_is_indexed(start, monkeypatch):
+    runtime = await start(AGENT, play=lambda _: "Noted.")
+    await runtime.conversation("case").send("Zanzibar")
+    with pausing(monkeypatch, search_updates, "_index") as reached:
+        searching = asyncio.create_task(found(runtime, search="zanzibar"))
+        await until(lambda: reached)
+        await runtime.conversation("case").send("And another thing")
+    assert await searching == ["case"]
+
+
+async def test_a_conversation_that_is_being_deleted_is_not_open_to_others(start, monkeypatch):
+    runtime = await start(AGENT, play=lambda _: "Noted.")
+    await runtime.conversation("case", owner="ann").send("Zanzibar")
+    with pausing(monkeypatch, Journal, "write") as reached:
+        ahead = asyncio.create_task(runtime.conversation("other").send("Hello"))
+        await until(lambda: reached)
+        deleting = asyncio.create_task(runtime.conversation("case").delete())
+        prying = asyncio.create_task(runtime.conversation("case", owner="bob").ask(GetRecords()))
+        await asyncio.sleep(0)
+        await runtime.conversations()  # It is read after the other.
+    await asyncio.gather(ahead, deleting)
+    assert await prying == []
+
+
+async def test_a_delete_in_the_middle_of_a_read_is_not_taken_for_damage(start, monkeypatch):
+    runtime = await start(AGENT, play=lambda _: "Noted.")
+    chat = runtime.conversation("case")
+    await chat.send("Zanzibar " * 1_000)
+    with pausing(monkeypatch, Journal, "blob") as reached:
+        forking = asyncio.create_task(chat.fork())
+        await until(lambda: reached)
+        await chat.delete()
+    with pytest.raises(NotFound):
+        await forking
+
+
+async def test_a_purge_erases_nothing_unseen_because_the_store_was_out_of_reach(start, monkeypatch):
+    def out_of_reach(*_):
+        raise Unavailable("The store cannot be reached.")
+
+    await (await start(AGENT, play=lambda _: "Noted.")).conversation("case").send("Hello")
+    runtime = await start(AGENT)
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="cannot be reached"):
+        patch.setattr(Journal, "fetch", out_of_reach)
+        await runtime.conversation("case").ask(Delete(in_purge=True, idle_before=1))
+    assert await found(runtime) == ["case"]

@@ -68,6 +68,21 @@ def test_commit_whose_answer_was_lost_is_not_made_twice(claim, monkeypatch):
     assert marks(journal, "a") == ["once"]
 
 
+@pytest.mark.parametrize("code", ["deadlock_detected", "serialization_failure"])
+@pytest.mark.parametrize("table", ["records", "search"])
+async def test_statement_that_the_server_rolls_back_for_a_race_is_made_again(start, store, code, table):
+    runtime = await start(Agent("a"), play=lambda _: "Noted.")
+    with psycopg.connect(store) as db:
+        db.execute(
+            f"""CREATE SEQUENCE tries;
+            CREATE FUNCTION lose() RETURNS trigger LANGUAGE plpgsql AS
+            $$ BEGIN IF nextval('tries') < 3 THEN RAISE {code}; END IF; RETURN NEW; END $$;
+            CREATE TRIGGER race BEFORE INSERT ON callboard_a.{table} FOR EACH ROW EXECUTE FUNCTION lose()"""
+        )
+    await runtime.conversation("case").send("Zanzibar")
+    assert [one.id for one in await runtime.conversations(search="zanzibar")] == ["case"]
+
+
 @pytest.fixture
 def till():
     """An agent whose tool waits for `go`, and the play that calls it."""

@@ -167,3 +167,14 @@ async def test_a_row_that_the_store_rejects_costs_only_its_own_conversation(desk
     assert isinstance(before, str) and isinstance(after, str)
     assert (await whole_turn(chats[1])).status == "done"
     await check_the_other()
+
+
+async def test_a_delete_that_meets_a_bug_erases_nothing_behind_the_conversations_back(desk, monkeypatch):
+    runtime, check_the_other = desk
+    chat = runtime.conversation("cursed")
+    await whole_turn(chat)
+    Bug(monkeypatch, Supervisor, "_follow_up", 2)
+    with pytest.raises(CallboardError, match="a bug in Callboard"):
+        await chat.delete()
+    assert (await chat.summary()).turns == 1
+    await check_the_other()

@@ -26,7 +26,7 @@ _CLEAN_UP_SECONDS = 5
 @handles(q.Skip, "team")
 @handles(q.SetData, "team")
 def execute(call: Call, change: q.Change) -> None:
-    call.supervisor.execute(call.cached, change, call.owner)
+    call.execute(change)
 
 
 @handles(q.Send, "team")
@@ -36,7 +36,7 @@ def take_turn(call: Call, request: q.Send | q.Retry) -> None:
         _check_blobs(call, [request.entry] if isinstance(request, q.Send) else [])
         if len(call.supervisor.running) >= bounds.RUNNING_TURNS:
             raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
-    execute(call, request)
+    call.execute(request)
     if call.subscriber:
         call.cache.send(call.subscriber.peer, q.Accepted(id=call.subscriber.request))
     call.follow(request.turn)
@@ -45,7 +45,7 @@ def take_turn(call: Call, request: q.Send | q.Retry) -> None:
 @handles(q.Import, "team")
 def load(call: Call, history: q.Import) -> None:
     _check_blobs(call, history.entries)
-    execute(call, history)
+    call.execute(history)
 
 
 def _check_blobs(call: Call, entries: Iterable[Entry]) -> None:
@@ -82,7 +82,7 @@ def watch(call: Call, wanted: q.Watch) -> None:
 
 @handles(q.Decide, "team")
 def decide(call: Call, decision: q.Decide) -> None:
-    execute(call, decision)
+    call.execute(decision)
     call.follow(call.state.settled[decision.approval].turn)
 
 
@@ -99,7 +99,7 @@ def _resolve(call: Call, request: q.Resolve, running: set[str]) -> Awaitable[Non
 
     def store() -> None:
         waits.pending_id(call.state, request.pending)  # It may have been deleted meanwhile.
-        execute(call, request)
+        call.execute(request)
         call.follow(call.state.settled[request.pending].turn)
 
     pending = waits.open_waits(call.state).get(request.pending)
@@ -114,7 +114,7 @@ def _resolve(call: Call, request: q.Resolve, running: set[str]) -> Awaitable[Non
 def cancel(call: Call, request: q.Cancel | q.Close) -> Awaitable[None] | None:
     if isinstance(request, q.Cancel):
         request = request.model_copy(update={"draft": call.supervisor.subscribers.draft_of_turn(call.state)})
-    execute(call, request)
+    call.execute(request)
     return _wait_for_clean_up(call, round(_CLEAN_UP_SECONDS / PAUSE))
 
 
@@ -167,7 +167,7 @@ def delete(call: Call, request: q.Delete) -> Awaitable[None] | None:
 
 def _erase(call: Call, request: q.Delete) -> Awaitable[None] | None:
     if supervisor := call.store.supervisor:
-        supervisor.execute(call.cached, q.Close())
+        call.execute(q.Close())
         if compensation.agents(call.state):  # It needs what is about to be erased.
             return call.after(asyncio.sleep(PAUSE), partial(_erase, call, request))
         supervisor.let_go(call.conversation)

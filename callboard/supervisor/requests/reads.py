@@ -1,6 +1,7 @@
 """The requests that change nothing."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 from itertools import chain
 
@@ -23,10 +24,14 @@ _POLL_SECONDS = 0.2
 # About one conversation
 
 
-@handles(q.GetSummary)
-def summary(call: Call, _: object) -> Summary:
+def _check_exists(call: Call) -> None:
     if not call.state.exists:
         raise NotFound(f"There is no conversation {call.conversation!r}.")
+
+
+@handles(q.GetSummary)
+def summary(call: Call, _: object) -> Summary:
+    _check_exists(call)
     return call.state.summary()
 
 
@@ -90,20 +95,27 @@ async def records_of(call: Call, conversation: str) -> list[Record]:
     return list(chain.from_iterable(await call.cache.read(Journal.read, conversation)))
 
 
+# The owner was checked against memory. Where that has no conversation, the store may still have another's.
+
+
 @handles(q.GetRecords)
-async def records(call: Call, wanted: q.GetRecords) -> list[bytes]:
-    return await call.cache.read(Journal.rows, call.conversation, wanted.start, _ROWS_A_PAGE)
+def records(call: Call, wanted: q.GetRecords) -> Awaitable[list[bytes]] | list[bytes]:
+    if not call.state.exists:
+        return []
+    return call.cache.read(Journal.rows, call.conversation, wanted.start, _ROWS_A_PAGE)
 
 
 @handles(q.GetTexts)
-async def texts(call: Call, wanted: q.GetTexts) -> dict[str, str]:
-    return await call.cache.read(Journal.texts, call.conversation, wanted.references)
+def texts(call: Call, wanted: q.GetTexts) -> Awaitable[dict[str, str]]:
+    _check_exists(call)
+    return call.cache.read(Journal.texts, call.conversation, wanted.references)
 
 
 @handles(q.GetDelivery)
-async def inspect(call: Call, wanted: q.GetDelivery) -> Delivery:
+def inspect(call: Call, wanted: q.GetDelivery) -> Awaitable[Delivery]:
+    _check_exists(call)
     id = call.conversation
-    return await call.cache.read(lambda journal: delivery(id, chain(*journal.read(id)), wanted.envelope))
+    return call.cache.read(lambda journal: delivery(id, chain(*journal.read(id)), wanted.envelope))
 
 
 # About the store

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+from callboard.journal.base import Unavailable
 from callboard.messages.errors import CallboardError, StoreError, described
-from callboard.messages.requests import Delete, Request
+from callboard.messages.requests import Change, Delete, Request
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
@@ -99,7 +100,8 @@ class Call:
 
         def refuse(error: StoreError) -> None:
             # What cannot be read can still be erased, though not for an owner whom nothing vouches for.
-            if isinstance(request, Delete) and (request.in_purge or not self.owner):
+            may_erase = isinstance(request, Delete) and (request.in_purge or not self.owner)
+            if may_erase and not isinstance(error, Unavailable):
                 self.cache.guard(
                     self.cache.blank(self.conversation), partial(self._enter, work, self._finish)
                 )
@@ -125,9 +127,13 @@ class Call:
         await first
         return await self.inside(work)
 
+    def execute(self, change: Change) -> None:
+        """Raises if the router refuses it, or a bug in it has cost the conversation its place in memory."""
+        self.supervisor.execute(self.cached, change, self.owner)
+        self._check_is_kept()
+
     def follow(self, turn: str | None) -> None:
         """The answer is that turn's ending, if the caller waits for it."""
-        self._check_is_kept()
         if self.subscriber:
             self.subscriber.turn, self._is_subscribed = turn, True
             self.supervisor.subscribers.join(self.state, self.subscriber)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-from callboard.journal.base import Behind, Journal
+from callboard.journal.base import Behind, Damaged, Journal
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Reader:
         """Calls `function` with a journal and the arguments. It sees every commit that has ended."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, self._call, function, args)
-        except Behind:
+        except (Behind, Damaged):  # A delete between two of its queries looks like damage.
             result: T = await self._as_writer(function, self._writer, *args)
             return result
 

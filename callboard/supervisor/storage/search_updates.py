@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -16,6 +17,8 @@ from callboard.supervisor.storage.cache import ConversationCache
 log = logging.getLogger("callboard")
 
 _AT_ONCE = 20
+_TRIES = 5
+"""For a conversation that changes while it is indexed. After them, the next search takes it up."""
 _HELD = 5_000
 """Beyond so many, a conversation that leaves memory is read again before the next search."""
 
@@ -75,12 +78,15 @@ class SearchUpdater:
 
     async def _index_all(self, now: float) -> None:
         async with self._working:
+            misses: Counter[str] = Counter()
             while self._waiting:
                 await self._turn()
                 part = {id: self._take(id) for id in list(islice(self._waiting, _AT_ONCE))}
                 await self._cache.committed()
-                for row in await self._cache.read(_index, part, now):
-                    self._waiting.setdefault(row.conversation, part[row.conversation])
+                for id in await self._cache.read(_index, part, now):
+                    misses[id] += 1
+                    if misses[id] < _TRIES:
+                        self._waiting.setdefault(id, None)
 
     def _take(self, id: str) -> _Document | None:
         document = self._waiting.pop(id)
@@ -90,7 +96,7 @@ class SearchUpdater:
         return document
 
 
-def _index(journal: Journal, documents: dict[str, _Document | None], now: float) -> list[SearchRow]:
+def _index(journal: Journal, documents: dict[str, _Document | None], now: float) -> list[str]:
     stored = journal.fetch([id for id, document in documents.items() if not document], snapshots.VERSION)
     rows = []
     for id, document in documents.items():
