@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
+from callboard.cluster.lifecycle.processes import tune_gc
 from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
 from callboard.server.access import Access
@@ -83,11 +84,12 @@ async def serve(
     on_ready: Callable[[str], object],
     suggestions: Sequence[str] = (),
 ) -> None:
-    """Opens the runtime and serves it until SIGTERM or SIGINT."""
+    """Opens the runtime and serves it until SIGTERM or SIGINT, in a process that does nothing else."""
     async with runtime:
         server, loop = Server(runtime, access, drain, suggestions), asyncio.get_running_loop()
         # Only now, because Ray sets a handler of its own as it starts.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(server.stop))
+        tune_gc()
         on_ready(url_of(listener))
         await server.serve([listener])

@@ -1,6 +1,7 @@
 """`callboard serve` and `callboard demo --web`, as processes."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ from helpers import until
 from server_kit import STAFF, bearer, events_in
 
 from callboard import Agent, Runtime, Team
-from callboard.testing import call
+from callboard.testing import call, faults
 
 COMMAND = Path(sys.executable).with_name("callboard")
 TEAM = '''
@@ -93,6 +94,54 @@ async def test_sigterm_lets_turns_on_ray_finish_and_leaves_no_process(tmp_path, 
     team = Team(Agent("solo"), model=emulator.model())
     async with Runtime(team, address="inline", store=tmp_path / "desk.db") as runtime:
         assert (await runtime.conversation("left").wait()).text == "Done."
+
+
+SMALL_SERVICE = """
+import gc
+import sys
+
+from callboard import Agent, Team, tool
+
+@tool(approval=True)
+def inspect() -> dict:
+    return {"ray": "ray" in sys.modules, "frozen": gc.get_freeze_count() > 0, "young": gc.get_threshold()[0]}
+
+team = Team(Agent("solo", tools=[inspect]), model="emulated")
+"""
+
+
+def small_service(folder, emulator):
+    (folder / "desk_team.py").write_text(SMALL_SERVICE)
+    arguments = ("serve", "desk_team.py", "--port", "0", "--address", "inline", "--store", "desk.db")
+    return running(folder, *arguments, OPENAI_BASE_URL=emulator.base_url)
+
+
+async def test_an_inline_service_is_one_process_and_goes_on_after_it_is_killed(tmp_path, emulator, planner):
+    planner.plans = {"inspect": call("inspect"), "think": faults.hang()}
+    async with small_service(tmp_path, emulator) as process, await client_of(process) as http:
+        waits = (await http.post("/api/conversations/waits/messages", json={"text": "inspect"})).json()
+        await http.post("/api/conversations/runs/messages", json={"text": "think", "id": "m", "wait": False})
+        await until(lambda: len(emulator.requests) == 2)
+        assert psutil.Process(process.pid).children() == []
+    planner.plans["think"] = "Thought."
+    async with small_service(tmp_path, emulator) as process, await client_of(process) as http:
+        assert (await http.get("/healthz")).json() == {"status": "ok"}
+        assert (await http.get("/api/conversations/runs/turns/m")).json()["text"] == "Thought."
+        assert [one["id"] for one in (await http.get("/api/inbox")).json()] == ["waits"]
+        path = f"/api/conversations/waits/approvals/{waits['approvals'][0]['id']}"
+        assert json.loads((await http.post(path, json={"approve": True})).json()["text"])["ray"] is False
+        process.send_signal(signal.SIGTERM)
+        assert await process.wait() == 0
+    assert len(emulator.requests) == 4
+
+
+async def test_the_server_tunes_its_garbage_collector_as_an_actor_does(tmp_path, emulator, planner):
+    planner.plans = {"inspect": call("inspect")}
+    async with small_service(tmp_path, emulator) as process, await client_of(process) as http:
+        waits = (await http.post("/api/conversations/c/messages", json={"text": "inspect"})).json()
+        path = f"/api/conversations/c/approvals/{waits['approvals'][0]['id']}"
+        found = json.loads((await http.post(path, json={"approve": True})).json()["text"])
+    assert (found["frozen"], found["young"]) == (True, 20_000)
 
 
 async def test_without_a_token_each_start_makes_its_own(tmp_path, emulator):

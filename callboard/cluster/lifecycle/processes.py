@@ -77,7 +77,7 @@ class ActorProcess:
         except CallboardError as error:
             return self._heartbeat(problem=Problem.of(error))
         if environment:
-            _tune_gc()
+            tune_gc()
         return self._heartbeat(**self._health())
 
     async def heartbeat(self, periods: int) -> bytes:
@@ -112,7 +112,7 @@ class ActorProcess:
         return {}
 
 
-def _tune_gc() -> None:
+def tune_gc() -> None:
     """For a process that is ours alone. By default Python would keep scanning all that it has imported."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
