@@ -20,7 +20,7 @@ from callboard.messages.errors import (
     TurnFailed,
     WorkerFailed,
 )
-from callboard.messages.events import Assignment, Delivery, Event, Received, Reply, Summary
+from callboard.messages.events import Assignment, Delivery, Event, Received, Reply, Summary, Waiting
 from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Spending, Usage
@@ -96,6 +96,7 @@ __all__ = [
     "Transfer",
     "TurnFailed",
     "Usage",
+    "Waiting",
     "Worker",
     "WorkerFailed",
     "Workflow",
