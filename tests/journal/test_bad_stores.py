@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from helpers import missing
@@ -70,10 +71,10 @@ async def test_a_second_runtime_on_one_file_is_refused_and_the_first_goes_on(sta
     assert (await first.conversation().send("hi")).text == "ok"
 
 
-def on_a_small_disk(folder, program, *args):
-    """Runs a program for which `folder` is a private file system of 1 MB."""
+def on_a_small_disk(folder, program, *args, megabytes=1):
+    """Runs a program for which `folder` is a private file system."""
     private = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    mount = ["sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && cd "$0" && exec "$@"', folder]
+    mount = ["sh", "-c", f'mount -t tmpfs -o size={megabytes}m tmpfs "$0" && cd "$0" && exec "$@"', folder]
     if (
         not shutil.which("unshare")
         or subprocess.run([*private, *mount, "true"], capture_output=True).returncode
@@ -126,3 +127,63 @@ def test_a_full_disk_refuses_messages_and_loses_no_result_and_a_read_only_one_is
     assert "the disk is full" in in_turn
     assert "the disk is full" in refused
     assert "Read-only file system" in read_only
+
+
+def test_on_a_full_disk_reads_go_on_and_the_server_is_not_ready_until_there_is_room(emulator, tmp_path):
+    emulator.play = lambda request: call("pay") if request.last.text == "pay" else f"re {request.last.text}"
+    program = """
+        import asyncio, os, sys
+        sys.path[:0] = sys.argv[2:]
+        from helpers import until
+        from server_kit import serving
+        from callboard import Agent, Model, Runtime, Team, tool
+
+        team = Team(Agent("a", tools=[tool(lambda: "paid", name="pay", approval=True)]),
+                    model=Model("m", base_url=sys.argv[1]))
+
+        async def main():
+            async def health(status):
+                async def has_it():
+                    return (response := await served.get("/healthz")).status_code == status and response
+                print((await until(has_it)).json()["status"])
+
+            async def send(id, text):
+                print((await served.post(f"/api/conversations/{id}/messages", text=text)).status_code)
+
+            async def read():
+                paths = ("conversations/old/transcript", "conversations", "inbox", "waiting")
+                responses = [await served.get(f"/api/{path}") for path in paths]
+                said, listed, inbox, counts = (one.raise_for_status().json() for one in responses)
+                ids = sorted(one["id"] for one in listed)
+                print([one["text"] for one in said], ids, len(inbox), counts["approvals"])
+                (await served.get("/metrics")).raise_for_status()
+
+            runtime = Runtime(team, address="inline", store="store.db")
+            async with runtime, serving(runtime) as served:
+                await send("old", "one")
+                await send("waits", "pay")
+                await health(200)
+                with open("ballast", "wb", buffering=0) as file:
+                    file.write(bytes(9_000_000))
+                await send("old", "refused")
+                await health(503)
+                await read()
+                await asyncio.sleep(2.5)  # It tries the disk meanwhile.
+                print((await served.get("/healthz")).status_code)
+                await read()
+                os.remove("ballast")
+                await health(200)
+                await send("old", "two")
+                (approval,) = await runtime.approvals()
+                print((await runtime.conversation("waits").decide(approval.id, approve=True)).text)
+                await read()
+
+        asyncio.run(main())
+    """
+    tests = Path(__file__).parent.parent
+    kept = "['one', 're one'] ['old', 'waits'] 1 1"
+    assert on_a_small_disk(tmp_path, program, emulator.base_url, tests, tests / "server", megabytes=8) == [
+        *("200", "200", "ok"),
+        *("503", "cannot_write", kept, "503", kept),
+        *("ok", "200", "re paid", "['one', 're one', 'two', 're two'] ['old', 'waits'] 0 0"),
+    ]

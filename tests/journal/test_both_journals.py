@@ -64,6 +64,14 @@ def test_listing(claim):
     assert journal.due(49.9, (0, ""), 9) == journal.due(50, (50, "held"), 9) == []
 
 
+def test_what_is_due_comes_in_pages_that_lose_none_of_the_same_moment(claim):
+    journal = claim()
+    due = [(10, "z"), (20, "a"), (20, "b"), (20, "c"), (30, "a2")]
+    journal.write([row(id, 0, due=at) for at, id in [(31, "later"), (None, "never"), *reversed(due)]])
+    pages = [journal.due(30, after, 2) for after in ((0, ""), due[1], due[3], due[4])]
+    assert pages == [due[:2], due[2:4], due[4:], []]
+
+
 def test_erasing_removes_one_conversation_and_frees_its_id(claim):
     journal = claim()
     journal.write([row("a", 0), row("a", 1), row("b", 0)])

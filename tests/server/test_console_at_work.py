@@ -42,7 +42,7 @@ def message_box(page):
 
 async def after_two_refreshes(page):
     for _ in range(2):
-        async with page.expect_response("**/api/inbox"):
+        async with page.expect_response("**/api/waiting"):
             pass
 
 
@@ -302,7 +302,7 @@ async def test_a_server_that_hangs_is_not_taken_for_a_healthy_one(shop, page):
     served, held = await shop(), []
     await page.goto(served.url)
     await after_two_refreshes(page)
-    await page.route("**/api/inbox", lambda route: held.append(route), times=1)
+    await page.route("**/api/waiting", lambda route: held.append(route), times=1)
     await expect(page.locator("#offline")).to_contain_text("What you see is stale")
     await expect(page.locator("#offline")).to_be_visible()
     await held[0].continue_()

@@ -72,7 +72,7 @@ ROUTES = {
         ("GET", path): (403, 403, 200)
         for path in (
             *("/metrics", "/api/me", "/api/team", "/api/suggestions", "/api/status", "/api/usage"),
-            *("/api/approvals", "/api/pending", "/api/inbox", "/api/events"),
+            *("/api/approvals", "/api/pending", "/api/inbox", "/api/waiting", "/api/events"),
             *(f"{CHAT}/{part}" for part in ("assignments", "export", "model-calls", "deliveries/{envelope}")),
             *(
                 f"{CHAT}/{part}"

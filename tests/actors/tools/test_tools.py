@@ -5,7 +5,7 @@ import time
 
 import pytest
 from helpers import collect, echo, until
-from pydantic import BaseModel
+from pydantic import BaseModel, model_serializer
 
 from callboard import Agent, Context, Runtime, Team, tool
 from callboard.testing import Call, call, script
@@ -148,3 +148,23 @@ async def test_anthropic_is_told_which_results_are_failures(start, emulator):
     await runtime.conversation().send("Pay")
     blocks = emulator.requests[-1].body["messages"][-1]["content"]
     assert [block.get("is_error", False) for block in blocks] == [False, True, True, True]
+
+
+async def test_a_result_of_one_and_a_half_million_rows_is_refused_before_any_is_converted(start):
+    converted = []
+
+    class Row(BaseModel):
+        @model_serializer
+        def count(self):
+            converted.append(self)
+            return {"state": "sent"}
+
+    def returning(rows):
+        return tool(lambda: rows, name="act")
+
+    assert await result_of(start, returning([Row()])) == '[{"state":"sent"}]'
+    assert converted
+    converted.clear()
+    for rows in ([Row()] * 1_500_000, {"rows": [Row(), *[{"id": 7, "state": "sent"}] * 1_500_000]}):
+        result = await result_of(start, returning(rows))
+        assert "more than 1,000,000 characters" in result and converted == []
