@@ -85,7 +85,7 @@ class LostCommits(Unavailable):
 
 
 class Behind(Exception):
-    """A reader cannot tell that its server has all of the shard's commits. The writer can."""
+    """A reader has no server that is known to have all of the shard's commits. The writer is to read."""
 
 
 class SearchRow(NamedTuple):

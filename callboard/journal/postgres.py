@@ -148,6 +148,8 @@ class PostgresJournal(Journal):
                     raise Rejected(f"The store {self.name} rejected a row ({cause}).") from None
                 if self._db and not self._db.closed:
                     raise StoreError(f"The store {self.name} failed: {cause}") from None
+                if self._writer:  # The server may have no connection to spare.
+                    raise Behind from None
                 if time.monotonic() >= give_up:
                     raise Unavailable(f"The store {self.name} cannot be reached: {cause}") from None
             time.sleep(0.25)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
-from callboard.journal.base import Damaged, Fenced, Journal, LostCommits
+from callboard.journal.base import Damaged, Fenced, Journal, LostCommits, Unavailable
 from callboard.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
 from callboard.messages.envelopes import MessageBody
@@ -388,10 +388,14 @@ class Supervisor:
 
     async def _open_unfinished(self) -> None:
         resets = self.cache.resets
+        failures: list[StoreError] = []
         for id in filter(self.owns, await self.cache.read(Journal.running, is_quick=True)):
-            self.cache.open(id, lambda _: None, _report)
+            self.cache.open(id, lambda _: None, failures.append)
         await self.cache.loaded()
-        self._recovered = self.cache.resets == resets
+        for error in failures:
+            _report(error)
+        met_outage = any(isinstance(error, Unavailable) for error in failures)
+        self._recovered = self.cache.resets == resets and not met_outage
 
     def _recover(self, cached: CachedConversation) -> None:
         until, problem = self._set_asides.get(cached.state.id, (0, None))

@@ -14,6 +14,7 @@ from postgres_server import PASSWORD
 from callboard import Agent, Runtime, StoreError, Team
 from callboard.journal import postgres as journal_module
 from callboard.journal import search_terms
+from callboard.journal.base import Journal, Unavailable
 from callboard.journal.store import Store
 from callboard.testing import call
 
@@ -157,6 +158,32 @@ async def test_role_that_may_not_create_a_schema_is_told_what_to_ask_for_and_the
             await start(Agent("desk"), **options)
         owner.execute(str(refusal.value).partition("run: ")[2])
     assert (await (await start(Agent("desk"), **options)).conversation().send("Hi")).text == "Hello."
+
+
+async def test_team_goes_on_when_the_server_has_no_connection_left_for_readers(postgres, start, monkeypatch):
+    monkeypatch.setattr(journal_module, "_OUTAGE_SECONDS", 0.3)
+    postgres.execute(f"CREATE ROLE frugal LOGIN PASSWORD '{PASSWORD}'")
+    store = postgres.new_database("OWNER frugal").replace("tester", "frugal")
+    runtime = await start(Agent("desk"), runtime={"store": store}, play=lambda _: "Hello.")
+    postgres.execute("ALTER ROLE frugal CONNECTION LIMIT 1")
+    await runtime.conversation("case").send("Zanzibar")
+    assert [one.id for one in await runtime.conversations(search="zanzibar")] == ["case"]
+
+
+async def test_open_turn_goes_on_although_its_first_load_met_an_outage(start, till, monkeypatch):
+    def out_of_reach(*_):
+        monkeypatch.undo()
+        raise Unavailable("The store cannot be reached.")
+
+    await (await start(till.agent, play=till.play)).conversation().post("Pay")
+    await until(lambda: till.runs)
+    monkeypatch.setattr(Journal, "fetch", out_of_reach)
+    runtime = await start(Agent("clerk"), play=lambda _: "Done.")
+
+    async def has_gone_on():
+        return not await runtime.conversations(status="running")
+
+    await until(has_gone_on, 20)
 
 
 def test_connection_that_takes_no_writes_is_given_up(postgres, claim, store):
