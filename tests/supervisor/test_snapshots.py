@@ -2,13 +2,13 @@
 
 import sqlite3
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import fields
 
 import pytest
 from helpers import until
 
-from callboard import Agent, tool
+from callboard import Agent, StoreError, tool
 from callboard.journal.base import Journal
 from callboard.messages.entry_store import EntryStore
 from callboard.supervisor.routing.job_tree import JobState, JobTree
@@ -100,3 +100,20 @@ def test_a_change_to_the_state_comes_with_a_new_version():
     """An old snapshot would load without a new field, and be wrong. Raise VERSION, then update this."""
     counts = [len(fields(kind)) for kind in (State, SessionState, JobTree, JobState, EntryStore)]
     assert (snapshots.VERSION, counts) == (5, [42, 11, 24, 28, 3])
+
+
+async def test_no_snapshot_is_tried_while_the_store_takes_no_writes(start, monkeypatch):
+    def refuse(*_):
+        raise StoreError("The disk is full.")
+
+    async def reply():
+        with suppress(StoreError):  # It may share a commit with the probe for room.
+            return await runtime.conversation("case").wait()
+
+    await (await start(Agent("a"), play=lambda _: "Noted.")).conversation("case").send("Hello")
+    monkeypatch.setattr(cache, "SNAPSHOT_ROWS", 1)
+    runtime = await start(Agent("a"))
+    monkeypatch.setattr(Journal, "write", refuse)
+    with pytest.raises(StoreError, match="full"):
+        await runtime.conversation().send("Hello")
+    assert (await until(reply, 20)).text == "Noted."

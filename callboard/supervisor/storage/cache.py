@@ -283,7 +283,7 @@ class ConversationCache:
 
     def snapshot(self, cached: CachedConversation) -> bool:
         """Says whether that was worth it. All its records must have been flushed."""
-        if cached.rows - cached.covered < SNAPSHOT_ROWS or self._is_read_only:
+        if cached.rows - cached.covered < SNAPSHOT_ROWS or self._is_read_only or self.failure:
             return False
         # Where no record had a long string, the snapshot need not be searched for any.
         refer = partial(self._refer, cached) if cached.references else None
