@@ -18,6 +18,7 @@ from callboard.messages.errors import (
     TeamError,
     ToolFailed,
     TurnFailed,
+    WorkerAsked,
     WorkerFailed,
 )
 from callboard.messages.events import Assignment, Delivery, Event, Received, Reply, Summary, Waiting
@@ -98,6 +99,7 @@ __all__ = [
     "Usage",
     "Waiting",
     "Worker",
+    "WorkerAsked",
     "WorkerFailed",
     "Workflow",
     "WorkflowContext",

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import assert_never
 
-from callboard.actors import prompts, transfers
+from callboard.actors import dialogue, prompts, transfers
 from callboard.actors.job import JobContext
 from callboard.actors.screening import screen_answer
 from callboard.actors.session.exchanges import CallState
@@ -12,6 +12,7 @@ from callboard.actors.tools import outcomes
 from callboard.messages.envelopes import (
     AlarmBody,
     Answer,
+    CorrectionBody,
     Envelope,
     MergeBody,
     ReceiptBody,
@@ -23,7 +24,13 @@ from callboard.messages.envelopes import (
 
 async def take_arrivals(job: JobContext) -> None:
     arrivals, job.arrivals = job.arrivals, []
+    # Screened first, since a guardrail that breaks must leave them all in the inbox.
+    corrections = [
+        await dialogue.screen_correction(job, one) for one in arrivals if isinstance(one.body, CorrectionBody)
+    ]
     await take(job, arrivals)
+    for correction in corrections:
+        job.change(correction)
 
 
 async def take(job: JobContext, envelopes: Sequence[Envelope]) -> None:
@@ -48,7 +55,8 @@ def _take(job: JobContext, call: CallState, answer: Answer, sender: str) -> None
         case ResolutionBody():
             outcomes.resolve(job, call, answer)
         case ReceiptBody():  # Code is given the id of the work, and a model is told more.
-            job.answer(call, answer.outcome, (job.session.run and answer.started) or answer.text)
+            text = (job.session.run and answer.started) or answer.text
+            job.answer(call, answer.outcome, text, handle=answer.handle)
         case MergeBody():
             outcomes.merged(job, call, answer.collision)
         case AlarmBody():
@@ -67,13 +75,19 @@ def _take_persons_answer(job: JobContext, call: CallState, answer: ResolutionBod
 
 
 def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str) -> None:
-    if back.outcome != "done":
-        job.answer(call, "error", prompts.error(back.text), form=back.outcome, code=back.code)
-    elif any(edge.share_result for edge in job.agent.workers if edge.target == worker):
-        note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
-        job.answer(call, "ok", back.text, note, exact=back.exact)
+    handle = None if job.session.run else back.handle  # Code takes the text as it is.
+    if back.outcome == "asked":
+        text = prompts.worker_asks(handle, back.text) if handle else back.text
+        job.answer(call, "ok", text, form="asked", handle=handle)
+    elif back.outcome != "done":
+        text = prompts.worker_stopped(handle, back.text) if handle else prompts.error(back.text)
+        job.answer(call, "error", text, form=back.outcome, code=back.code, handle=handle)
     else:
-        job.answer(call, "ok", back.text, exact=back.exact)
+        note = None
+        if any(edge.share_result for edge in job.agent.workers if edge.target == worker):
+            note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
+        text = prompts.shared_answer(handle, back.text) if handle else back.text
+        job.answer(call, "ok", text, note, exact=back.exact, handle=handle)
 
 
 def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from callboard.actors import answers, prompts
+from callboard.actors import answers, dialogue, prompts
 from callboard.actors.drivers import background_call
 from callboard.actors.job import JobContext
 from callboard.actors.screening import Unjudged, screen_entries, screen_text
@@ -12,6 +12,7 @@ from callboard.actors.session import changes as c
 from callboard.messages import cleaning
 from callboard.messages.envelopes import (
     AssignmentBody,
+    CorrectionBody,
     Envelope,
     HandoffBody,
     MessageBody,
@@ -35,6 +36,8 @@ async def receive(job: JobContext) -> None:
     await answers.take(job, frame.inbox)
     transcripts = [one for one in frame.inbox if isinstance(one.body, MessageBody | HandoffBody)]
     if not is_new:
+        with _noting_a_block(job):
+            await _take_from_assigner(job, with_task=False)
         await _take_joined(job, transcripts)
         return
     requests = [one for one in transcripts if not _is_aside(one)]
@@ -53,15 +56,24 @@ async def receive(job: JobContext) -> None:
         call.ref for call in left_open if call.result and call.result.outcome not in ("ok", "denied")
     )
     held = list(session.transcript) if assignment and session.job else []
+    follows = bool(assignment and assignment.follows) or None
     job.change(
-        c.JobStarted(job=job.attempt, task=task, resumes=resumes or None, redo=redo or None, call=asked_by)
+        c.JobStarted(
+            job=job.attempt,
+            task=task,
+            resumes=resumes or None,
+            redo=redo or None,
+            call=asked_by,
+            follows=follows,
+        )
     )
     job.is_new = not resumes
     with _noting_a_block(job):
+        if resumes and session.is_blocked:
+            raise Blocked(NOTHING_TO_RETRY)
+        await _take_from_assigner(job, with_task=not resumes, held=held)
         if resumes:
             _resume(job)
-        elif frame.assignment and assignment:
-            await _take_assignment(job, frame.assignment, assignment, held)
     await _take_joined(job, transcripts)
 
 
@@ -70,8 +82,6 @@ def _is_aside(envelope: Envelope) -> bool:
 
 
 def _resume(job: JobContext) -> None:
-    if job.session.is_blocked:
-        raise Blocked(NOTHING_TO_RETRY)
     ending = job.session.view()[-1:]
     if not ending or isinstance(ending[0], Output) or getattr(ending[0], "role", None) == "assistant":
         job.change(c.ReminderAdded(text=prompts.reminder(job.agent.name)))
@@ -111,22 +121,67 @@ def _answer_leftovers(job: JobContext, *, handed_back: bool) -> None:
             targets = {edge.tool_name: edge.target for edge in job.agent.handoffs}
             fallback = call.call.name.removeprefix("transfer_to_")
             job.answer(call, "ok", prompts.transferred(targets.get(call.call.name, fallback)))
+        elif call.stage == "asking":
+            if not any(body.is_answer for _, body in _tasks(job)):
+                job.answer(call, "not_run", prompts.UNANSWERED)
         elif call.key:
             job.answer(call, "unknown", prompts.unknown("the turn ended while it was running"))
         else:
             job.answer(call, "not_run", prompts.NOT_RUN)
 
 
+def _tasks(job: JobContext) -> list[tuple[Envelope, AssignmentBody]]:
+    """The job's own, after a lead's earlier ones that were cancelled before they were taken."""
+    earlier = [
+        (one, one.body)
+        for one in job.frame.inbox
+        if isinstance(one.body, AssignmentBody)
+        and one.body.handle
+        and not one.body.task_id
+        and one.id != job.id
+    ]
+    return [*earlier, (job.assignment, job.body)] if job.assignment and job.body else []
+
+
+async def _take_from_assigner(job: JobContext, *, with_task: bool, held: Sequence[Entry] = ()) -> None:
+    """Tasks and corrections, in the order in which they came."""
+    order = {envelope.id: number for number, envelope in enumerate(job.frame.inbox)}
+    envelopes = [one for one in job.frame.inbox if isinstance(one.body, CorrectionBody)]
+    envelopes += (envelope for envelope, _ in _tasks(job)) if with_task else ()
+    blocked: Blocked | None = None
+    for envelope in sorted(envelopes, key=lambda one: order.get(one.id, -1)):
+        if not isinstance(envelope.body, AssignmentBody):
+            job.change(await dialogue.screen_correction(job, envelope))
+            continue
+        try:
+            await _take_assignment(job, envelope, envelope.body, held)
+        except Blocked as block:  # The corrections after it count as taken too.
+            blocked = block if envelope.id == job.id else None
+        held = list(job.session.transcript)
+    if blocked:
+        raise blocked
+
+
 async def _take_assignment(
     job: JobContext, envelope: Envelope, assignment: AssignmentBody, held: Sequence[Entry]
 ) -> None:
     """`held` is what an earlier assignment left in the same session."""
+    is_overtaken = envelope.id != job.id
+    if assignment.is_answer and (question := dialogue.open_question(job)):
+        try:
+            job.answer(
+                question, "ok", await screen_text(job, envelope, assignment.task, is_overtaken=is_overtaken)
+            )
+        except Blocked:
+            job.answer(question, "not_run", prompts.MESSAGE_WITHHELD)
+            raise
+        return
     task, transcript = assignment.task, _merged(job, envelope) if job.frame.inbox else job.session.transcript
     if own := job.session.own_answers:  # It has them already, as its own words.
         transcript = [entry for entry in transcript if not own.issuperset(entry.originals)]
-    transcript, _ = await screen_entries(job, envelope, transcript, held)
+    transcript, _ = await screen_entries(job, envelope, transcript, held, is_overtaken=is_overtaken)
     set_transcript(job, transcript)
-    task = job.task = await screen_text(job, envelope, task)
+    task = job.task = await screen_text(job, envelope, task, is_overtaken=is_overtaken)
     job.sent_input = (assignment.task, assignment.exact)
     input = _if_json(task) if assignment.typed else None
     job.change(c.NoteAdded(author=envelope.sender, text=prompts.task(task), input=input))

@@ -17,7 +17,7 @@ from callboard.messages import exact_json
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS, decode_data
 from callboard.messages.entry_store import result_id
-from callboard.messages.envelopes import Answer, AssignmentBody, Envelope, Outcome
+from callboard.messages.envelopes import Answer, AssignmentBody, CorrectionBody, Envelope, Outcome
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.steps import (
     Ack,
@@ -45,7 +45,7 @@ log = logging.getLogger("callboard")
 _LONG_RESULT = 200
 """Characters. From here on a result is stored once, as an entry that the event and the session both name."""
 
-_UNREPORTED = ("assigned", "chosen", "sleeping", "cancelling", "questioned")
+_UNREPORTED = ("assigned", "chosen", "sleeping", "cancelling", "questioned", "asking")
 """The stages of calls that are no tool's, or that the supervisor answers itself."""
 
 Toolset = dict[str, Tool[..., Any] | Edge]
@@ -123,7 +123,7 @@ class JobContext:
         self.toolset: Toolset = {}
         """What the newest response may call."""
         self.arrivals: list[Envelope] = []
-        """The answers that came after the job did, and are yet to be taken."""
+        """The answers and corrections that came after the job did, and are yet to be taken."""
         self.messages: list[Envelope] = []
         """Likewise, the messages that have joined the turn."""
         self.wakeup = asyncio.Event()
@@ -153,7 +153,7 @@ class JobContext:
     def receive(self, envelopes: Iterable[Envelope]) -> None:
         """After a broken link the whole inbox comes again."""
         for envelope in envelopes:
-            if envelope.id not in self._received and isinstance(envelope.body, Answer):
+            if envelope.id not in self._received and isinstance(envelope.body, Answer | CorrectionBody):
                 self._received.add(envelope.id)
                 self.arrivals.append(envelope)
                 self.wakeup.set()
@@ -276,7 +276,11 @@ class JobContext:
         for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
             if edge.when is None or await consult("condition", edge.when, self.context()):
                 toolset[edge.tool_name] = edge
-        for extra in built_in.tools_for(agent, await self._client_tools()) if self.role.model else ():
+        is_supervised = bool(self.body and self.body.handle)
+        extras = (
+            built_in.tools_for(agent, await self._client_tools(), is_supervised) if self.role.model else ()
+        )
+        for extra in extras:
             toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
         self.toolset = toolset
 

@@ -1,6 +1,6 @@
 """Everything that Callboard itself says to a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 NOT_RUN = "Not run: the turn ended before this call could start."
 CANCELLED = "Not run: the call was cancelled before it could start."
@@ -9,6 +9,11 @@ EXPIRED = "Not run: nobody approved the call in time."
 ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
 MESSAGE_WITHHELD = "[This message cannot be shown.]"
 GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
+ANSWER_AGAIN = "This came before your answer was passed on. Act on it, and then give your whole answer again."
+MESSAGE_CAME_FIRST = "Not asked: a message for you came first. Read it, and ask again if you still need to."
+SECOND_QUESTION = "Not asked: only one question can be open at a time."
+NO_MORE_QUESTIONS = "Not asked: you have used up your questions. Decide yourself, and say what you assumed."
+UNANSWERED = "No answer came to this question."
 SUMMARISER = (
     "You condense the record of a conversation for an assistant that will carry it on. Keep what the user "
     "wants, every name, number and id, what tools were called and how they ended, and what is still open. "
@@ -46,6 +51,29 @@ def handoff_input(sender: str, input: str) -> str:
 
 def task(text: str) -> str:
     return f"Your task: {text}"
+
+
+def correction(text: str) -> str:
+    return f"A message about your task: {text}"
+
+
+def answered_question(question: str, answer: str) -> str:
+    return f"You asked your assigner: {question}\nThe answer: {answer}"
+
+
+def worker_asks(handle: str, question: str) -> str:
+    return f"{handle} asks: {question}\nIt waits until you answer with message_worker."
+
+
+def worker_stopped(handle: str, cause: str) -> str:
+    return error(f"{handle} did not finish. {cause}\nIt remembers its work, and message_worker continues it.")
+
+
+def workers(handles: Mapping[str, str]) -> str:
+    """After a summary, which might drop them. Only the newest have their task."""
+    names = list(handles)
+    lines = [*names[:-20], *(f"{name}, given {handles[name]:.200}" for name in names[-20:])]
+    return "\n".join(["\n\nYour workers, for message_worker and check_worker:", *lines]) if lines else ""
 
 
 def transferred(target: str) -> str:

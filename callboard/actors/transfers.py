@@ -14,12 +14,12 @@ from callboard.messages import cleaning, envelopes, exact_json
 from callboard.messages.entry_store import note_id
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import TurnFailed
-from callboard.messages.filters import Redact
+from callboard.messages.filters import redacted_text
 from callboard.messages.transcript import Entry
 from callboard.messages.typed.carrying import adapter_of, parse, read, readable
 from callboard.messages.typed.editing import edited, in_full
 from callboard.messages.typed.exact_form import form_of_parsed
-from callboard.messages.values import new_id
+from callboard.messages.values import new_id, well_formed
 from callboard.team.context import Transfer
 from callboard.team.edges import Edge, Handoff, Worker
 from callboard.team.signatures import name_of
@@ -40,6 +40,12 @@ class Input(NamedTuple):
     """The task, or the typed input as JSON, as the receiver gets it."""
     is_redacted: bool
     exact: str | None = None
+    is_typed: bool = True
+
+
+def words(edge: Edge, text: str) -> Input:
+    sent = redacted_text(edge.redactions, text)
+    return Input(well_formed(sent), sent != text, is_typed=False)
 
 
 def parse_input(edge: Edge, arguments: str, exact: str | None = None) -> Input | None:
@@ -48,13 +54,13 @@ def parse_input(edge: Edge, arguments: str, exact: str | None = None) -> Input |
         return None
     adapter = adapter_of(edge.input or Task)
     value = read(adapter, arguments, exact) if exact else parse(adapter, arguments or "{}")
-    redactions = [one for one in edge.filters if isinstance(one, Redact)]
+    if not edge.input:
+        return words(edge, value.task)
+    redactions = edge.redactions
 
     def redacted(data: Any) -> Any:
         return reduce(lambda data, redaction: redaction.json(data), redactions, data)
 
-    if not edge.input:
-        return Input(task := redacted(value.task), task != value.task)
     given = readable(value, value.model_dump(mode="json", by_alias=True), by_name=True)
     if (sent := redacted(given)) != given:
         try:
@@ -80,7 +86,12 @@ async def handoff(job: JobContext, edge: Handoff, input: Input | None) -> Envelo
     return await _address(job, Transfer("handoff", edge.target), body)
 
 
-async def assignment(job: JobContext, edge: Worker, call: CallState, task: Input) -> Envelope:
+async def assignment(
+    job: JobContext, edge: Worker, call: CallState, task: Input, handle: str | None = None
+) -> Envelope:
+    """With `handle`, it is a message to that worker."""
+    is_workflow = job.session.run is not None
+
     async def body() -> envelopes.Body:
         entries = list(job.session.transcript)
         for earlier in job.session.calls() if edge.share else ():
@@ -97,18 +108,29 @@ async def assignment(job: JobContext, edge: Worker, call: CallState, task: Input
             task=task.text,
             exact=task.exact,
             redacted=task.is_redacted or None,
-            typed=edge.input is not None,
+            typed=task.is_typed,
             filter=edge.filter_name,
             timeout=edge.timeout,
             retries=edge.retries or None,
             limits=envelopes.AssignmentLimits.of(edge.limits) if edge.limits else None,
-            task_id=(call.first_ref or call.ref) if job.session.run and not edge.background else None,
+            task_id=(call.first_ref or call.ref) if is_workflow and not edge.background else None,
             background=edge.background or None,
-            session=call.session,
+            session=call.session_name if edge.supervise else call.session,
             cleaned=job.session.cleaned(),
+            supervised_by=("workflow" if is_workflow else "model") if edge.supervise else None,
+            handle=handle,
+            only_corrects=job.toolset.get(edge.tool_name) is not edge or None,
         )
 
     return await _address(job, Transfer("assignment", edge.target), body)
+
+
+async def message(job: JobContext, call: CallState, handle: str, text: str) -> Envelope | None:
+    """Only the supervisor knows whether it is a correction or a follow-up, so it is made fit for both."""
+    for edge in job.agent.workers:
+        if edge.supervise and edge.target == handle.rpartition("-")[0]:
+            return await assignment(job, edge, call, words(edge, text), handle)
+    return None
 
 
 def background_call(job: JobContext, call: CallState, tool_call: envelopes.BackgroundCall) -> Envelope:

@@ -81,6 +81,8 @@ class Withdrawn(Value):
     turn: str
     problem: Problem | None = None
     by: str | None = None
+    reader: str | None = None
+    """Background work is over, and its outcome has gone to this worker instead of starting a turn."""
 
 
 class Stored(Value):
@@ -97,7 +99,7 @@ class Posted(Value):
     envelope: Envelope
     keep: int = 0
     job: str | None = None
-    """The job that sent a handoff or an assignment, that a return ends, or that a receipt answers."""
+    """The job that sent a handoff or assignment, that a return ends, or that gets any other envelope."""
 
 
 class Opened(Value):
@@ -179,6 +181,13 @@ class Parked(Value):
     kind: Literal["parked"] = "parked"
     job: str
     calls: tuple[str, ...]
+
+
+class Continued(Value):
+    """A worker has finished with a correction unread, so it goes on."""
+
+    kind: Literal["continued"] = "continued"
+    job: str
 
 
 class Paused(Value):
@@ -299,6 +308,7 @@ Record = (
     | Stalled
     | BatchSpent
     | Parked
+    | Continued
     | Paused
     | Ended
     | CutShort

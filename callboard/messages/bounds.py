@@ -19,6 +19,8 @@ QUEUED_MESSAGES = 32
 BACKGROUND_WORK = 32
 TIMERS = 100
 """Notes that are yet to be taken. This and the two above are for each conversation."""
+QUESTIONS = 10
+"""That a worker may ask its assigner before it gives an answer."""
 UNPROMPTED_TURNS = 50
 """After so many turns that no user and no application began, no more can be set going."""
 UNCUT_TOKENS = 250

@@ -4,7 +4,7 @@ A `transcript` here is a sequence of entry ids. The entries are stored once, and
 envelope only to a party that lacks them.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ from callboard.messages.waits import Approval
 USER = "user"
 """The sender of messages, verdicts and resolutions."""
 Outcome = Literal["ok", "error", "denied", "unknown", "not_run"]
+Ending = Literal["done", "asked", "failed", "cancelled"]
 
 
 class Cleaned(Value):
@@ -102,6 +103,25 @@ class AssignmentBody(Value):
     internal: Literal["compensation", "filter"] | None = None
     """For a job that the supervisor starts by itself. A filter's `task` is the handoff's target."""
     cleaned: Cleaned = Cleaned()
+    supervised_by: Literal["model", "workflow"] | None = None
+    handle: str | None = None
+    """The supervisor gives it. If the sender has named one, this is a message to that worker."""
+    only_corrects: bool | None = None
+    """For such a message: the edge's condition does not hold, so no work may begin."""
+    follows: str | None = None
+    is_answer: bool | None = None
+    """`task` answers the question with which the assignment that it `follows` has ended."""
+
+
+class CorrectionBody(Value):
+    """Words for a worker that is at work. It reads them before its next model call."""
+
+    kind: Literal["correction"] = "correction"
+    text: str
+    by: str | None = None
+    redacted: bool | None = None
+    is_outcome: bool | None = None
+    """They come from background work that this worker supervises."""
 
 
 class ReturnBody(Value):
@@ -109,13 +129,14 @@ class ReturnBody(Value):
 
     kind: Literal["return"] = "return"
     call: str
-    outcome: Literal["done", "failed", "cancelled"]
+    outcome: Ending
     text: str
     code: FailureCode | None = None
     by: str | None = None
     """Who cancelled it."""
     exact: str | None = None
     """For a workflow: the exact form of a typed answer."""
+    handle: str | None = None
 
 
 class AlarmBody(Value):
@@ -156,14 +177,15 @@ class ResolutionBody(Value):
 
 
 class ReceiptBody(Value):
-    """The supervisor's own answer to a call that starts, lists or cancels background work."""
+    """The supervisor's own answer to a call about background work or a supervised worker."""
 
     kind: Literal["receipt"] = "receipt"
     call: str
     outcome: Outcome
     text: str
     started: str | None = None
-    """The id of the work that the call began."""
+    """The id of the work that the call began, or corrected."""
+    handle: str | None = None
 
 
 class MergeBody(Value):
@@ -179,7 +201,7 @@ Answer = ReturnBody | AlarmBody | MergeBody | VerdictBody | ResolutionBody | Rec
 """What a call that waits is answered with."""
 
 Body = Annotated[
-    MessageBody | HandoffBody | AssignmentBody | Answer,
+    MessageBody | HandoffBody | AssignmentBody | CorrectionBody | Answer,
     Field(discriminator="kind"),
 ]
 
@@ -196,7 +218,7 @@ class Envelope(Value):
 
     @property
     def transcript(self) -> tuple[str, ...]:
-        return () if isinstance(self.body, Answer) else self.body.transcript
+        return () if isinstance(self.body, CorrectionBody | Answer) else self.body.transcript
 
-    def with_transcript(self, ids: tuple[str, ...]) -> "Envelope":
-        return self.model_copy(update={"body": self.body.model_copy(update={"transcript": ids})})
+    def with_body(self, **changes: Any) -> "Envelope":
+        return self.model_copy(update={"body": self.body.model_copy(update=changes)})

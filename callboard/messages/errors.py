@@ -97,6 +97,14 @@ class WorkerFailed(CallboardError):
         self.worker, self.outcome, self.code = worker, outcome, code
 
 
+class WorkerAsked(CallboardError):
+    """Raised in a workflow by a supervised worker's question. The next `ctx.assign` to `session` answers."""
+
+    def __init__(self, message: str, *, worker: str = "", question: str = "", session: str = "") -> None:
+        super().__init__(message)
+        self.worker, self.question, self.session = worker, question, session
+
+
 class ToolFailed(CallboardError):
     """Raised in a workflow by a tool call that was denied, failed, or has an unknown outcome."""
 

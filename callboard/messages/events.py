@@ -40,6 +40,7 @@ EventType = Literal[
     "tool_result",
     "handoff",
     "assignment",
+    "correction",
     "return",
     "retry",
     "approval",
@@ -75,6 +76,9 @@ class Event(Value):
     outcome: str | None = None
     target: str | None = None
     envelope: str | None = None
+    handle: str | None = None
+    sender: str | None = None
+    """Of a correction: the assigner, or `"user"` for the application and staff."""
     approval: Approval | None = None
     pending: Pending | None = None
     by: str | None = None
@@ -129,18 +133,22 @@ class Assignment(Value):
     assigner: str
     worker: str
     task: str
-    status: Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
+    status: Literal["queued", "running", "waiting", "done", "asked", "failed", "cancelled"]
     attempts: int = 0
     started_at: float | None = None
     ended_at: float | None = None
     usage: Usage = Usage()
     """Of all its attempts, and of the assignments below it."""
     result: str | None = None
-    """The worker's answer, or why there is none."""
+    """The worker's answer or question, or why there is none."""
     turn: str
     background: bool = False
     tool: str | None = None
     """Set for a background tool call, whose `task` is its arguments."""
+    handle: str | None = None
+    """What its assigner calls this session of a supervised worker."""
+    follows: str | None = None
+    """The assignment that this one continues, in the same session."""
 
 
 class Received(Value):
@@ -155,11 +163,11 @@ class Delivery(Value):
     """What one transfer carried, and what it left behind."""
 
     id: str
-    kind: Literal["handoff", "assignment", "return", "message"]
+    kind: Literal["handoff", "assignment", "correction", "return", "message"]
     sender: str
     recipient: str
     text: str | None = None
-    """The handoff's input, the assignment's task or the return's result."""
+    """The handoff's input, the assignment's task, the correction or the return's result."""
     filter: str | None = None
     is_text_redacted: bool = False
     entries: tuple[Entry, ...] = ()

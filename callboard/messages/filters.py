@@ -131,6 +131,12 @@ class Redact:
         return "redact(…)"
 
 
+def redacted_text(redactions: Sequence[Redact], text: str) -> str:
+    for redaction in redactions:
+        text = redaction.text(text)
+    return text
+
+
 class _Nothing:
     def __call__(self, entries: tuple[Entry, ...]) -> Sequence[Entry]:
         return ()

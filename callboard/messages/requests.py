@@ -84,6 +84,15 @@ class Cancel(Request[None]):
     """Filled in by the supervisor: the text of the agent in control that has run ahead of the journal."""
 
 
+class Tell(Request[None]):
+    id: str
+    """Becomes that of the envelope."""
+    assignment: str
+    """Its id or its handle."""
+    text: str
+    by: str | None = None
+
+
 class Retry(Request[Ending]):
     turn: str
     job: str
@@ -347,7 +356,7 @@ class GetBookmark(Request[Place | None]):
     digest: str
 
 
-Change = Send | Note | Retry | Decide | Resolve | Cancel | Skip | Close | Import | SetData
+Change = Send | Note | Retry | Decide | Resolve | Cancel | Tell | Skip | Close | Import | SetData
 """The requests on which the router decides."""
 
 

@@ -78,11 +78,12 @@ class Scheduled(Value):
 
 
 class Queried(Value):
-    """A model's call to list its background work, or to `cancel` some of it."""
+    """A model's call to list its background work, to `cancel` some of it, or to `check` a worker."""
 
     kind: Literal["queried"] = "queried"
     call: str
     cancel: str | None = None
+    check: str | None = None
 
 
 class Slept(Value):
@@ -199,6 +200,7 @@ class Finish(Value):
     output: Any = None
     exact: str | None = None
     """The output's exact form."""
+    is_question: bool | None = None
 
 
 class Fail(Value):
@@ -300,7 +302,7 @@ class Job(About):
 
 
 class Arrived(About):
-    """The answer to a call has joined the inbox of a job that is with its replica."""
+    """A correction, or the answer to a call, has joined the inbox of a job that is with its replica."""
 
     kind: Literal["arrived"] = "arrived"
     envelope: Envelope

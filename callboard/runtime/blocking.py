@@ -97,6 +97,7 @@ class BlockingConversation(_Blocking):
     resolve = _blocking(Conversation.resolve)
     retry = _blocking(Conversation.retry)
     cancel = _blocking(Conversation.cancel)
+    tell = _blocking(Conversation.tell)
     close = _blocking(Conversation.close)
     events = _iterating(Conversation.events)
     transcript = _blocking(Conversation.transcript)

@@ -196,6 +196,14 @@ class Conversation:
             q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment, by=inputs.name_of_person(by))
         )
 
+    async def tell(self, assignment: str, text: str, *, by: str | None = None) -> str:
+        """Correct a worker, named by its assignment's id or its handle. `Conflict` if it has ended.
+
+        It reads the text once, before its next model call. Gives the envelope's id, for `delivery`.
+        """
+        await self.ask(correction := inputs.correction(assignment, text, by))
+        return correction.id
+
     async def close(self, *, by: str | None = None) -> None:
         """End the turn, background work and timers, and refuse further input. It can still be read."""
         await self.ask(q.Close(by=inputs.name_of_person(by)))

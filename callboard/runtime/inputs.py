@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
-from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, WhenBusy
+from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, Tell, WhenBusy
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.carrying import as_json
 from callboard.messages.typed.exact_form import exact_form
@@ -120,6 +120,18 @@ def note(text: str, delay: float | timedelta, id: str | None) -> Note:
         entry=Entry(role="note", author="application", text=text),
         delay=seconds,
         traceparent=current_traceparent(),
+    )
+
+
+def correction(assignment: str, text: str, by: str | None) -> Tell:
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidInput(f"A message to a worker must be text that is not empty, not {text!r:.80}.")
+    bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
+    return Tell(
+        id=new_id("correction"),
+        assignment=bounds.check_id("assignment", assignment),
+        text=well_formed(text),
+        by=name_of_person(by),
     )
 
 

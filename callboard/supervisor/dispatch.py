@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from callboard.journal import records as r
-from callboard.messages.envelopes import Answer, Envelope, ReturnBody
+from callboard.messages.envelopes import Answer, CorrectionBody, Envelope, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
@@ -21,7 +21,7 @@ ABSENT_SECONDS = 30
 STRANDED_SECONDS = 300
 """A job that no replica takes for so long fails."""
 _INTERNAL = r.CompensationBegan | r.FilteringBegan | r.InternalEnded
-_MOVES = r.Dispatched | r.Lost | r.Parked | r.Opened | r.Admitted | r.AttemptEnded | _INTERNAL
+_MOVES = r.Dispatched | r.Lost | r.Parked | r.Continued | r.Opened | r.Admitted | r.AttemptEnded | _INTERNAL
 _ENDINGS = r.Posted | r.AttemptEnded | r.Ended | r.Lost
 
 
@@ -39,7 +39,7 @@ class JobLocations:
     """The jobs that may have begun, ended or changed hands since the last delivery. No other is looked at."""
     check_holders: bool = False
     arrivals: list[tuple[str, Envelope]] = field(default_factory=list)
-    """The answers to calls since the last delivery, each with the job that it is for."""
+    """The answers and corrections since the last delivery, each with the job that it is for."""
     finished: list[str] = field(default_factory=list)
     """The workers' sessions that have ended since the last delivery."""
     calling: dict[str, dict[str, Usage]] = field(default_factory=dict)
@@ -79,8 +79,12 @@ class Dispatcher:
         if isinstance(body, ReturnBody):
             worker = state.open_job(job)
             locations.arrivals.append((worker.parent or "", envelope))
-            if worker.task and worker.task.session is None:
+            if worker.task and (
+                worker.task.session is None or worker.handle
+            ):  # A follow-up may be days away.
                 locations.finished.append(worker.session)
+        elif isinstance(body, CorrectionBody):
+            locations.arrivals.append((job or "", envelope))
         elif isinstance(body, Answer):
             locations.arrivals.append((answers.addressee(state, envelope, job).id, envelope))
 
@@ -90,6 +94,8 @@ class Dispatcher:
     def calls_cut_short(self, state: State, record: r.Record) -> dict[str, dict[str, Usage]]:
         """The model calls that the record would end, by job and model."""
         if not (calling := self.calling(state)) or not isinstance(record, _ENDINGS):
+            return {}
+        if isinstance(record, r.Posted) and isinstance(record.envelope.body, CorrectionBody):
             return {}
         ids = state.current.jobs if isinstance(record, r.Ended) else [record.job or ""]
         return {id: calling.pop(id) for id in ids if id in calling}

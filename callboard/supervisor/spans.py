@@ -11,6 +11,8 @@ from callboard.supervisor.routing.state import State
 if TYPE_CHECKING:
     from callboard.telemetry.tracer import Tracer
 
+_FAILURES = ("failed", "cancelled")
+
 
 def write_spans(tracer: "Tracer", state: State, record: r.Record, team: str) -> None:
     """Call before the record is applied."""
@@ -21,7 +23,7 @@ def write_spans(tracer: "Tracer", state: State, record: r.Record, team: str) -> 
                 tracer,
                 state,
                 job,
-                body.outcome if isinstance(body, ReturnBody) and body.outcome != "done" else None,
+                body.outcome if isinstance(body, ReturnBody) and body.outcome in _FAILURES else None,
             )
     elif isinstance(record, r.AttemptEnded):
         _write_retry(tracer, state, state.open_job(record.job), record)

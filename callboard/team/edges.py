@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from callboard.messages.errors import TeamError
-from callboard.messages.filters import Filter
+from callboard.messages.filters import Filter, Redact
 from callboard.team.checks import check_count, check_seconds
 from callboard.team.context import Condition
 from callboard.team.limits import Limits
@@ -54,6 +54,11 @@ class Edge:
         return () if self.filter is None else (self.filter,)  # type: ignore[return-value]
 
     @property
+    def redactions(self) -> tuple[Redact, ...]:
+        """The filters that also apply to a task, an input or a correction."""
+        return tuple(one for one in self.filters if isinstance(one, Redact))
+
+    @property
     def filter_name(self) -> str | None:
         return ", ".join(map(name_of, self.filters)) or None
 
@@ -83,6 +88,8 @@ class Worker(Edge):
     """Puts the answer into the assigner's transcript as a note, so that it travels with later transfers."""
     background: bool = False
     """The call is answered at once, and the worker's answer comes later, as a note."""
+    supervise: bool = False
+    """The assigner can correct the worker, check on it and send it back, and the worker can ask questions."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

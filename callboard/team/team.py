@@ -3,9 +3,10 @@
 import copy
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from callboard.messages.envelopes import USER
 from callboard.messages.errors import TeamError
 from callboard.messages.events import Reply
+from callboard.messages.filters import Redact
 from callboard.messages.transcript import Attachment
 from callboard.team.agent import Agent, E, as_model, checked_hooks
 from callboard.team.chart import Chart, ChartAgent, ChartEdge
@@ -25,6 +27,7 @@ from callboard.team.names import check_name, suggestion, tool_name
 from callboard.team.origin import origin_of
 from callboard.team.person import Person
 from callboard.team.prices import check_priced
+from callboard.team.supervision import check_supervision, unreachable_limits
 from callboard.team.workflow import Workflow
 
 
@@ -41,6 +44,8 @@ class Role:
     outputs: Mapping[str, type[BaseModel]] | None = None
     """For a workflow: what its workers answer with, unless that is text."""
     playback: Any = None
+    redactions: Mapping[str, tuple[Redact, ...]] = field(default_factory=dict)
+    """Those of the edges over which it is given work, by assigner."""
 
 
 class Team:
@@ -86,6 +91,8 @@ class Team:
         for agent in agents:
             self._check(agent)
         self._check_cost_limits()
+        for remark in unreachable_limits(self.agents, self.limits):
+            warnings.warn(remark, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"Team({', '.join(map(repr, self.agents))})"
@@ -138,6 +145,7 @@ class Team:
                         f"{agent} {verb} {edge.target!r}, which is not in the team. "
                         + suggestion(edge.target, self.agents)
                     )
+        check_supervision(agent, self.agents)
         model = role_of(self, agent.name).model
         if agent.hosted_tools and model and model.api == "chat":
             raise TeamError(
@@ -168,7 +176,14 @@ def role_of(team: Team, name: str) -> Role:
         agent.workers = tuple(_with_input(team, agent, edge) for edge in agent.workers)
     descriptions = {edge.target: team.agents[edge.target].description for edge in _edges(agent)}
     hooks = (*team.hooks, *agent.hooks)
-    role = Role(agent, agent.model or team.model, descriptions, hooks, team.close_when, None, team._playback)
+    redactions = {
+        assigner.name: edge.redactions
+        for assigner in team.agents.values()
+        for edge in assigner.workers
+        if edge.target == name and edge.redactions
+    }
+    model = agent.model or team.model
+    role = Role(agent, model, descriptions, hooks, team.close_when, None, team._playback, redactions)
     if isinstance(agent, Workflow):
         outputs = {
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from callboard.actors import inbox, prompts, user_code
+from callboard.actors import answers, inbox, prompts, user_code
 from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.model_response import take_response, with_report
 from callboard.actors.drivers.model_step import ModelStep
@@ -47,6 +47,7 @@ class ModelDriver:
         # First, since it also brings new messages, and the newest data, which conditions read.
         await job.obtain_permit(between_steps=True)
         await inbox.receive_messages(job)
+        await answers.take_arrivals(job)
         await job.refresh_toolset()
         tools = [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
         output = self._output if job.agent.output else None

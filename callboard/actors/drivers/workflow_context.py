@@ -17,7 +17,7 @@ from callboard.actors.session.changes import Resolved
 from callboard.actors.tools.attachments import put_back
 from callboard.messages import bounds
 from callboard.messages.bounds import decode_data
-from callboard.messages.errors import TeamError, ToolFailed, WorkerFailed
+from callboard.messages.errors import TeamError, ToolFailed, WorkerAsked, WorkerFailed
 from callboard.messages.transcript import Entry
 from callboard.messages.typed.carrying import adapter_of, as_json, parse, read
 from callboard.messages.typed.exact_form import exact_form
@@ -45,11 +45,21 @@ class RunContext(WorkflowContext):
         edge = self._edge(self._agent.workers, worker, "workers")
         if session is not None:
             bounds.check_id("session", session)
-            if edge.background:
-                raise TeamError(f"A background assignment to {edge.target!r} cannot share a session.")
-        call = await self._run.call(edge.tool_name, *self._input(edge, task), session)
+            if edge.background and not edge.supervise:
+                raise TeamError(
+                    f"A background assignment to {edge.target!r} cannot share a session. "
+                    "That takes Worker(..., supervise=True)."
+                )
+        if edge.input and edge.supervise and session is not None and isinstance(task, str):
+            arguments = _carried("The follow-up", task)  # It may be words, whatever the first task was.
+        else:
+            arguments = self._input(edge, task)
+        call = await self._run.call(edge.tool_name, *arguments, session)
         result = call.result
         assert result
+        if result.form == "asked":
+            message = f"{edge.target!r} asks: {result.text}"
+            raise WorkerAsked(message, worker=edge.target, question=result.text, session=call.session_name)
         if result.outcome != "ok":
             outcome: Any = "cancelled" if result.form == "cancelled" else "failed"
             message = f"The assignment to {edge.target!r} did not finish. {_cause(result)}"

@@ -22,6 +22,7 @@ Stage = Literal[
     "cleared",
     "deferred",
     "questioned",
+    "asking",
     "assigned",
     "chosen",
     "sleeping",
@@ -31,9 +32,9 @@ Stage = Literal[
 
 `merging` has returned, and waits for what it wrote to be merged into the conversation's data.
 `doubted` asks a person after a crash, `cleared` passed its checks before it went to the background,
-`questioned` waits for a `Person`, and `chosen` is the winning handoff.
+`questioned` waits for a `Person`, `asking` for the assigner, and `chosen` is the winning handoff.
 """
-ResultForm = Literal["json", "none", "lost", "failed", "cancelled"]
+ResultForm = Literal["json", "none", "lost", "asked", "failed", "cancelled"]
 """What a result's text stands for, unless it is plain text. A `lost` one is of a tool that did its work."""
 
 
@@ -52,6 +53,8 @@ class JobStarted(Value):
     """In a named session: the assigner's call, after which a shared answer is named."""
     compensates: bool | None = None
     """It only lets a workflow that was cancelled run its `finally` blocks."""
+    follows: bool | None = None
+    """It continues a supervised assignment, whose question may still be open."""
 
 
 class InputBlocked(Value):
@@ -85,6 +88,14 @@ class NoteAdded(Value):
     author: str
     text: str
     input: str | None = None
+
+
+class Corrected(Value):
+    """A message has reached a worker at work."""
+
+    kind: Literal["corrected"] = "corrected"
+    author: str
+    text: str
 
 
 class ReminderAdded(Value):
@@ -182,6 +193,8 @@ class Resolved(Value):
     code: FailureCode | None = None
     exact: str | None = None
     """For a workflow: the result's exact form."""
+    handle: str | None = None
+    """Of the supervised worker that the call concerned."""
 
 
 class Returned(Value):
@@ -302,6 +315,7 @@ Change = (
     JobStarted
     | TranscriptSet
     | NoteAdded
+    | Corrected
     | ReminderAdded
     | Prompted
     | Responded

@@ -13,6 +13,7 @@ _WAITING = (
     "doubted",
     "deferred",
     "questioned",
+    "asking",
     "assigned",
     "chosen",
     "sleeping",
@@ -50,6 +51,11 @@ class CallState:
     """That of the first call, where this one repeats it after a retry."""
     begins_as: Stage = "announced"
     """A repeat keeps an approval, and an unknown outcome."""
+
+    @property
+    def session_name(self) -> str:
+        """For an assignment to a supervised worker. It is the same when a workflow repeats the call."""
+        return self.session or self.first_ref or self.ref
 
     @property
     def signatures(self) -> list[tuple[str, str]]:

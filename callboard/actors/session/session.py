@@ -20,6 +20,9 @@ from callboard.messages.envelopes import Cleaned
 from callboard.messages.transcript import Entry
 from callboard.models.view import Cursor, FunctionCall, Output, Reminder, View, ViewItem
 
+_KEPT_MESSAGES = 30
+"""Of a dialogue's earlier assignments, so many stay word for word beside the first task."""
+
 
 @dataclass(frozen=True, slots=True)
 class PrivateItem:
@@ -70,6 +73,12 @@ class Session:
         self.input: str | None = None
         self.answers = 0
         """Responses without a call, in this job."""
+        self.questions = 0
+        """Those that its assigner has answered since it last gave an answer itself."""
+        self.has_unread = False
+        """Whether a correction has come since the model last responded."""
+        self.handles: dict[str, str] = {}
+        """Those of its supervised workers, each with the arguments of its first assignment."""
         self.exchange: Exchange | None = None
         """The newest response, if it is this job's."""
         self.run: RunRecord | None = None
@@ -85,6 +94,9 @@ class Session:
         """In a copy for trying a remedy: the changes that set it apart."""
 
         self._kept: tuple[int, ...] = ()
+        self._follows = False
+        self._restated: dict[int, Entry] = {}
+        """By position: a question and its answer, for when a summary takes the place of their call."""
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
         self._spoken: set[str] = set()
@@ -129,6 +141,10 @@ class Session:
                 self.input = change.input or self.input
                 self.request.add(self.position)
                 self._add_private(Entry(id="brief", role="note", author=change.author, text=change.text))
+            case c.Corrected():
+                self.request.add(self.position)
+                self.answers, self.has_unread = 0, True
+                self._add_private(Entry(id="correction", role="note", author=change.author, text=change.text))
             case c.ReminderAdded():
                 self._add_private(Reminder(text=change.text))
             case c.Prompted():
@@ -156,9 +172,8 @@ class Session:
             case c.CursorDropped():
                 self.cursor = None
             case c.Compacted():
-                note = Entry(
-                    id="summary", role="note", author="callboard", text=prompts.summary(change.summary)
-                )
+                text = prompts.summary(change.summary) + prompts.workers(self.handles)
+                note = Entry(id="summary", role="note", author="callboard", text=text)
                 self.summary, self._kept = PrivateItem(change.position, note), change.kept or ()
                 self.cursor, self.tokens, self._settled = None, 0, None
             case c.ContentHidden():
@@ -182,8 +197,11 @@ class Session:
             (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, None)), False
         self.job, self.task, self.answers = change.job, change.task, 0
         if not change.resumes:
-            self.request, self.said = set(), None
-        self.exchange = self.run.exchange if self.run else None
+            earlier = sorted(self.request) if change.follows else []
+            self.request, self.said = {*earlier[:1], *earlier[-_KEPT_MESSAGES:]}, None
+        self._follows = bool(change.follows)
+        if self.run or not (change.follows and self.exchange and self.exchange.unanswered):
+            self.exchange = self.run.exchange if self.run else None
         if change.call:
             self.own_answers.add(note_id(change.call))
 
@@ -198,7 +216,12 @@ class Session:
         else:
             # The past has changed, so whatever was made of it is void.
             self.cursor, self.tokens, self._settled = None, 0, None
-            if any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
+            held, given = ({entry.id for entry in some} for some in (self.transcript[keep:], entries))
+            if self._follows and held <= given:
+                # What its assigner said meanwhile must not cost a long run its summary.
+                new = (entry for entry in entries if entry.id not in held and self._is_summarised(entry))
+                self._kept += tuple(entry.position for entry in new)
+            elif any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
                 self.summary = None
             self._own = [
                 own
@@ -234,6 +257,8 @@ class Session:
 
     def _add_private(self, item: Entry | Reminder) -> None:
         self._own.append(PrivateItem(self.position, item))
+        if self.exchange and not self.exchange.is_answered:  # Its results are yet to come before this.
+            self._settled = None
         self._extend([item])
 
     def _extend(self, items: Iterable[ViewItem]) -> None:
@@ -260,6 +285,7 @@ class Session:
         self.counted = change.input_tokens or 0
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.answers += not calls
+        self.questions, self.has_unread = self.questions if calls else 0, False
         self._calls += len(calls)
         self._provider_items += output.native is not None
         self._extend(() if calls else [output])
@@ -273,6 +299,15 @@ class Session:
             self.unknown_calls = {
                 signature: key for signature, key in self.unknown_calls.items() if key != call.key
             }
+        if result.handle:
+            self.handles.setdefault(result.handle, call.arguments)
+        if call.stage == "asking" and result.outcome == "ok" and call.result:
+            text = prompts.answered_question(call.arguments, call.result.text)
+            self._restated[self.exchange.position] = Entry(
+                id="answer", role="note", author="callboard", text=text
+            )
+            self.request.add(self.exchange.position)
+            self.questions += 1
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)
@@ -294,8 +329,7 @@ class Session:
                 item
                 for position, items in self._interleaved()
                 if position in self._kept
-                for item in self._hidden.over_block(position, items)
-                if isinstance(item, Entry)
+                for item in self._hidden.over_block(position, self._as_kept(position, items))
             )
             yield self.summary.position, [self.summary.item, *kept]
         hidden = self.summary.position if self.summary else -1
@@ -304,6 +338,11 @@ class Session:
             for position, items in self._interleaved()
             if position > hidden and items
         )
+
+    def _as_kept(self, position: int, items: list[ViewItem]) -> list[ViewItem]:
+        if position in self._restated and any(isinstance(item, Output) and item.calls for item in items):
+            return [self._restated[position]]
+        return [item for item in items if isinstance(item, Entry)]
 
     def _interleaved(self) -> Iterator[tuple[int, list[ViewItem]]]:
         held = {entry.id for entry in self.transcript}

@@ -1,7 +1,8 @@
-"""The tools that a model gets besides its agent's own: those for background work, and a client's."""
+"""The tools that a model gets besides its agent's own: for background work, for dialogue, and a client's."""
 
 import functools
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,19 +25,49 @@ def cancel_background_work(id: str) -> None:
     """
 
 
-QUERIES = (list_background_work, cancel_background_work)
-"""The supervisor answers these, so the functions only describe them."""
+def message_worker(worker: str, text: str) -> None:
+    """Write to a worker to which you gave a task.
+
+    One that is still at work reads this before its next step. One that has ended, or has asked you a
+    question, goes on with all that it knew, and answers again.
+
+    Args:
+        worker: Its handle, as you were told it: its name, a hyphen and a number.
+        text: A correction, an answer, or what to do next.
+    """
+
+
+def check_worker(worker: str) -> None:
+    """See how a worker stands, what it has cost and what it did last. This does not disturb it.
+
+    Args:
+        worker: Its handle, as you were told it: its name, a hyphen and a number.
+    """
+
+
+def ask_assigner(question: str) -> None:
+    """Ask whoever gave you the task, if you cannot go on without knowing. The result is their answer.
+
+    Args:
+        question: With all that they need to answer it, since they do not see your work.
+    """
+
+
+QUERIES = (list_background_work, cancel_background_work, check_worker)
+"""The supervisor answers these, as it does the two others above, so the functions only describe them."""
 
 
 async def ask_client(**_: Any) -> None:
     """There is nothing to start, since the client learns of the call from its response."""
 
 
-def tools_for(agent: Agent, client_tools: str | None) -> list[Tool[..., Any]]:
-    has_background = any(one.background for one in agent.tools) or any(
-        one.background for one in agent.workers
-    )
-    tools = [*_queries()] if has_background else []
+def tools_for(agent: Agent, client_tools: str | None, is_supervised: bool) -> list[Tool[..., Any]]:
+    functions: list[Callable[..., None]] = []
+    if any(one.background for one in agent.tools) or any(one.background for one in agent.workers):
+        functions += list_background_work, cancel_background_work
+    if any(edge.supervise for edge in agent.workers):
+        functions += message_worker, check_worker
+    tools = [*map(_as_tool, [*functions, ask_assigner] if is_supervised else functions)]
     for declared in json.loads(client_tools) if client_tools and agent.client_tools else ():
         parameters = SchemaParameters(declared.pop("parameters"))
         tools.append(Tool(ask_client, parameters=parameters, deferred=True, on_crash="retry", **declared))
@@ -58,5 +89,5 @@ def checked_rewrite(declared: str, rewrite: str) -> str:
 
 
 @functools.cache
-def _queries() -> tuple[Tool[..., Any], ...]:
-    return tool(list_background_work), tool(cancel_background_work)
+def _as_tool(function: Callable[..., None]) -> Tool[..., Any]:
+    return tool(function)

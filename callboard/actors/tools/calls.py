@@ -1,19 +1,20 @@
 """Answering every call that a driver makes: tools, approvals, assignments, and last the handoff."""
 
 import asyncio
+import json
 from typing import Any
 
 from pydantic import ValidationError
 
-from callboard.actors import answers, prompts, transfers
+from callboard.actors import answers, dialogue, prompts, transfers
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.run_record import SLEEP
-from callboard.actors.tools import checks, execution, outcomes
+from callboard.actors.tools import built_in, checks, execution, outcomes
 from callboard.actors.tools.arguments import arguments_of, with_exact
 from callboard.actors.user_code import GuardrailFailed
-from callboard.messages.steps import Called, Dropped, HandOver, Park, Slept, Started
+from callboard.messages.steps import Called, Dropped, Finish, HandOver, Park, Slept, Started
 from callboard.team.edges import Edge, Handoff, Worker
 from callboard.team.tools import Tool
 
@@ -28,7 +29,7 @@ class CallRunner:
         assert self._job.session.exchange
         return self._job.session.exchange
 
-    async def answer(self, driver: Driver) -> Park | HandOver | None:
+    async def answer(self, driver: Driver) -> Park | HandOver | Finish | None:
         """Go as far as this replica can. Gives None when the driver is to see the results."""
         job = self._job
         if not job.session.exchange or not job.session.exchange.calls:
@@ -51,9 +52,9 @@ class CallRunner:
                 await job.wakeup.wait()
         if job.session.run:
             return Park(calls=())
-        if awaited := [call.ref for call in self._exchange.unanswered if call.stage != "chosen"]:
+        if awaited := [one.ref for one in self._exchange.unanswered if one.stage not in ("chosen", "asking")]:
             return Park(calls=tuple(awaited))
-        return await self._hand_over()
+        return dialogue.end_with_question(job) or await self._hand_over()
 
     async def _let_running_end(self) -> None:
         """The job is about to fail, which would leave their outcomes unknown."""
@@ -84,7 +85,7 @@ class CallRunner:
     async def _advance_all(self) -> list[checks.Start]:
         # Transfers go last, as one may wait for a tool that is answered in this same pass.
         idle = [call for call in self._exchange.actionable if call.is_cancelled or call not in self._running]
-        idle.sort(key=lambda call: isinstance(self._job.toolset.get(call.call.name), Edge))
+        idle.sort(key=lambda call: _is_transfer(self._job.toolset.get(call.call.name)))
         return [start for call in idle if (start := await self._advance(call))]
 
     def _cancel(self, call: CallState) -> None:
@@ -118,6 +119,9 @@ class CallRunner:
         if isinstance(offered, Edge) and call.stage == "new":
             await self._transfer(call, offered)
             return None
+        if isinstance(offered, Tool) and offered.function is built_in.ask_assigner:
+            await self._ask(call, offered)
+            return None
         if call.stage == "new":
             self._announce(call)
             self._job.stage(call, call.begins_as)
@@ -149,9 +153,22 @@ class CallRunner:
                 )
                 outcomes.record(self._job, tool, call, result)
 
+    async def _ask(self, call: CallState, tool: Tool[..., Any]) -> None:
+        """As with a transfer, the event is that of the return. The call outlives the job."""
+        self._job.stage(call, "assigned")
+        try:
+            question = tool.parameters.parse(call.arguments or "{}")["question"]
+        except ValueError as error:
+            checks.refuse_arguments(self._job, call, error)
+        else:
+            await dialogue.pose(self._job, call, question)
+
     async def _transfer(self, call: CallState, edge: Edge) -> None:
         try:
-            input = transfers.parse_input(edge, call.arguments, call.exact)
+            if self._job.session.run and isinstance(edge, Worker) and call.arguments.startswith('"'):
+                input: transfers.Input | None = transfers.words(edge, json.loads(call.arguments))
+            else:
+                input = transfers.parse_input(edge, call.arguments, call.exact)
         except Exception as error:
             self._announce(call)
             checks.refuse_arguments(self._job, call, error)
@@ -190,3 +207,7 @@ class CallRunner:
         if (winner[0].filters or self._job.role.hooks) and any(call.key for call in self._exchange.calls):
             await self._job.save()  # Results must not wait on the user's code.
         return HandOver(envelope=await transfers.handoff(self._job, *winner))
+
+
+def _is_transfer(offered: Tool[..., Any] | Edge | None) -> bool:
+    return isinstance(offered, Edge) or bool(offered and offered.function is built_in.message_worker)

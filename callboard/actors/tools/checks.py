@@ -125,7 +125,13 @@ async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values:
     elif needs_approval:
         _ask(job, call, tool, "asked", None)
     elif tool.function in built_in.QUERIES:
-        job.report(Queried(call=call.ref, cancel=values.get("id")))
+        job.report(Queried(call=call.ref, cancel=values.get("id"), check=values.get("worker")))
+        job.stage(call, "assigned")
+    elif tool.function is built_in.message_worker:
+        if envelope := await transfers.message(job, call, values["worker"], values["text"]):
+            job.unsaved.assignments.append(envelope)
+        else:  # The supervisor says which handles there are.
+            job.report(Queried(call=call.ref, check=values["worker"]))
         job.stage(call, "assigned")
     else:
         return call, tool, values

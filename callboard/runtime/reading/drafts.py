@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from callboard.messages.events import Event
 
+_BESIDE_TEXT = ("correction", "progress", "reasoning")
+"""These may come while a text is being streamed, and do not end it."""
+
 
 @dataclass(slots=True)
 class _Draft:
@@ -24,6 +27,9 @@ class Drafts:
         if event is None:
             for draft in self._drafts.values():
                 draft.resent = ""
+            return
+        if event.type in _BESIDE_TEXT:
+            yield event
             return
         key = (event.turn, event.assignment)
         if event.type == "text":

@@ -18,6 +18,7 @@ View = Literal["staff", "user"]
 
 _Holder = TypeVar("_Holder", Reply, Summary)
 _MESSAGE_EVENTS = frozenset({"text", "text_reset", "queued", "input", "retry", "message", "closed"})
+_FOR_STAFF = frozenset({"scheduled", "correction", "reasoning"})
 # These can quote an endpoint, a path or a tool's exception.
 _INTERNAL_ERRORS = frozenset(
     {"CallboardError", "TeamError", "TurnFailed", "Diverged", "StoreError", "ClusterError"}
@@ -45,7 +46,7 @@ class Viewer:
     def view(self, event: Event) -> Event | None:
         if self.is_staff:
             return event
-        if event.type == "scheduled" or (event.entry and event.entry.role == "note"):
+        if event.type in _FOR_STAFF or (event.entry and event.entry.role == "note"):
             return None
         if event.by or event.usage:
             usage = event.usage and _without_cost(event.usage)

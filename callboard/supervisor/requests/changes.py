@@ -23,6 +23,7 @@ _CLEAN_UP_SECONDS = 5
 
 
 @handles(q.Note, "team")
+@handles(q.Tell, "team")
 @handles(q.Skip, "team")
 @handles(q.SetData, "team")
 def execute(call: Call, change: q.Change) -> None:

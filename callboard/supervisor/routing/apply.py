@@ -13,6 +13,7 @@ from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import (
     AlarmBody,
     AssignmentBody,
+    CorrectionBody,
     HandoffBody,
     MergeBody,
     MessageBody,
@@ -99,6 +100,10 @@ def apply(state: State, record: r.Record) -> None:
             arrivals.end(state, record)
         case r.Parked():
             _park(state, state.open_job(record.job), record.calls)
+        case r.Continued():
+            job = state.open_job(record.job)
+            state.tree_of(job).release(job)
+            state.tree_of(job).make_ready(job)
         case r.Charged():
             jobs.charge(state, state.open_job(record.job), record.usage)
         case r.Stalled():
@@ -166,8 +171,8 @@ def _post(state: State, record: r.Posted) -> None:
     envelope, body = record.envelope, record.envelope.body
     if isinstance(body, HandoffBody | AssignmentBody):
         if record.keep:
-            envelope = envelope.with_transcript(
-                state.edges[edge_of(envelope)][: record.keep] + body.transcript
+            envelope = envelope.with_body(
+                transcript=state.edges[edge_of(envelope)][: record.keep] + body.transcript
             )
         state.edges[edge_of(envelope)] = envelope.transcript
     match body:
@@ -185,6 +190,8 @@ def _post(state: State, record: r.Posted) -> None:
             state.session(envelope.recipient).inbox.append(envelope)
         case AssignmentBody():
             jobs.assign(state, state.open_job(record.job), envelope, body)
+        case CorrectionBody():
+            jobs.correct(state, state.open_job(record.job), envelope, body)
         case ReturnBody():
             jobs.end_assignment(state, state.open_job(record.job), envelope, body)
         case AlarmBody() | MergeBody() | VerdictBody() | ResolutionBody() | ReceiptBody():
@@ -234,6 +241,8 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
         case Said():
             entry = state.entries[report.entry]
             state.transcript_ids += () if job.assignment or report.is_progress else (entry.id,)
+            if job.assignment:
+                state.session(job.session).said = entry.id
             outcome = "progress" if report.is_progress else None
             state.tell("message", job, text=entry.text, entry=entry, usage=usage, outcome=outcome)
         case Called():

@@ -60,9 +60,10 @@ def withdraw(state: State, record: r.Withdrawn) -> None:
     if waiting and turn in state.notes and turn not in state.assignments:
         state.withdrawn.add(turn)
         state.handled.add(waiting.entry.id)  # Or a repeat of its frame would set it again.
-    _conclude(
-        state, Reply(id=turn, status="cancelled", agent=state.control or ""), record.problem, by=record.by
-    )
+    reply = Reply(id=turn, status="cancelled", agent=state.control or "")
+    if record.reader:
+        reply = Reply(id=turn, status="done", agent=record.reader)
+    _conclude(state, reply, record.problem, by=record.by)
 
 
 def leave_behind(state: State) -> None:

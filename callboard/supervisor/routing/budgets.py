@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from callboard.journal import records as r
-from callboard.messages.envelopes import AssignmentLimits, Envelope
+from callboard.messages.envelopes import AssignmentBody, AssignmentLimits, Envelope
 from callboard.messages.errors import LimitReached, Problem, TurnFailed, batch_spent
 from callboard.messages.usage import BatchTag, Usage, rounded
 from callboard.supervisor.routing import compensation, transfers
@@ -116,15 +116,15 @@ def fan_out(turn: JobTree, assigner: JobState, limits: Limits) -> int:
     return min(bounds if assigner.background else [limits.fan_out, *bounds])
 
 
-def refuse_assignment(turn: JobTree, assigner: JobState, limits: Limits) -> str | None:
-    """Why the assigner's newest worker may not run, in words for its model."""
+def refuse_assignment(turn: JobTree, assigner: JobState, task: AssignmentBody, limits: Limits) -> str | None:
+    """Why the assigner may not have this worker too, in words for its model."""
     depths = [] if assigner.background else [(len(list(turn.lineage(assigner))), limits.depth)]
     depths += [(distance + 1, own.depth) for distance, _, own in _limited(turn, assigner)]
     for depth, most in depths:
         if depth > most:
             return f"Not run: assignments may nest only {most} deep. Do this part yourself."
     room = fan_out(turn, assigner, limits)
-    if len(assigner.children) - assigner.queued > room or not room:
+    if len(assigner.children) - assigner.queued + (not task.task_id) > room or not room:
         return f"Not run: only {room} assignments may run at once. Assign it again afterwards."
     return None
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from callboard.journal import records as r
-from callboard.messages.envelopes import AssignmentBody, HandoffBody, MessageBody, ReturnBody
+from callboard.messages.envelopes import AssignmentBody, CorrectionBody, HandoffBody, MessageBody, ReturnBody
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Delivery, Received
 from callboard.messages.steps import Screened
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State, edge_of
 
-_Shown = MessageBody | HandoffBody | AssignmentBody | ReturnBody
+_Shown = MessageBody | HandoffBody | AssignmentBody | CorrectionBody | ReturnBody
 
 
 def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Delivery:
@@ -24,6 +24,8 @@ def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Deliver
             and isinstance(record.envelope.body, _Shown)
         ):
             found = _describe(state, record)
+            if isinstance(record.envelope.body, CorrectionBody):
+                sessions[id] = state.open_job(record.job).session
         elif isinstance(record, r.Saved):
             session = sessions[record.job] = state.open_job(record.job).session
             reports = (one for one in record.progress.reports if isinstance(one, Screened))
@@ -31,7 +33,7 @@ def delivery(conversation: str, records: Iterable[r.Record], id: str) -> Deliver
         apply(state, record)
     if not found:
         raise NotFound(f"Conversation {conversation!r} has no transfer {id!r}.")
-    session = sessions.get(id, "") if found.kind == "assignment" else found.recipient
+    session = sessions.get(id, "") if found.kind in ("assignment", "correction") else found.recipient
     return found.model_copy(update={"received": _received(state, found, screenings.get(session, ()))})
 
 
@@ -51,6 +53,8 @@ def _describe(state: State, posted: r.Posted) -> Delivery:
     ends = {"id": envelope.id, "kind": body.kind, "sender": envelope.sender, "recipient": envelope.recipient}
     if isinstance(body, ReturnBody):
         return Delivery.model_validate({**ends, "text": body.text})
+    if isinstance(body, CorrectionBody):
+        return Delivery.model_validate({**ends, "text": body.text, "is_text_redacted": bool(body.redacted)})
     if isinstance(body, MessageBody):
         return Delivery.model_validate({**ends, "entries": [state.entries[id] for id in body.transcript]})
     assert isinstance(body, HandoffBody | AssignmentBody)

@@ -61,6 +61,9 @@ class JobState:
     parent: str | None = None
     background: str | None = None
     """The id of the background work that it is part of."""
+    assigner_session: str | None = None
+    early_corrections: list[Envelope] = field(default_factory=list)
+    """Those that came while it waited for room. Its session may be another's meanwhile."""
     children: dict[str, str] = field(default_factory=dict)
     """The jobs of its open assignments, by call."""
     queue: dict[str, Ids] = field(default_factory=dict)
@@ -98,6 +101,14 @@ class JobState:
     def task(self) -> AssignmentBody | None:
         body = self.assignment and self.assignment.body
         return body if isinstance(body, AssignmentBody) else None
+
+    @property
+    def handle(self) -> str | None:
+        return task.handle if (task := self.task) else None
+
+    @property
+    def name(self) -> str:
+        return self.handle or self.agent
 
     @property
     def internal(self) -> str | None:

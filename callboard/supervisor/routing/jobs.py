@@ -3,12 +3,14 @@
 from typing import Any
 
 from callboard.journal.records import AttemptEnded
-from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome, ReturnBody
+from callboard.messages.envelopes import AssignmentBody, CorrectionBody, Envelope, Outcome, ReturnBody
 from callboard.messages.events import Assignment
 from callboard.messages.usage import Usage, rounded
 from callboard.supervisor.routing import answers
 from callboard.supervisor.routing.job_tree import UNITS, Allowance, Ids, JobState, JobTree, OpenCall, Unit
-from callboard.supervisor.routing.state import SessionState, State
+from callboard.supervisor.routing.state import Handle, SessionState, State
+
+_RECENT_TOOLS = 5
 
 
 def assign(state: State, assigner: JobState, envelope: Envelope, task: AssignmentBody) -> None:
@@ -16,9 +18,13 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
     if task.session is not None:
         session = f"{assigner.session} {envelope.recipient!r} {task.session!r}"
         state.session(assigner.session).named[session] = None
+        if task.handle:
+            handle = Handle(envelope.recipient, task.session, session, envelope.id)
+            state.session(assigner.session).handles[task.handle] = handle
     worker = JobState(
         envelope.id, envelope.recipient, state.now, session, envelope, assigner.id, assigner.background
     )
+    worker.assigner_session = assigner.session
     set_clock(worker, task.limits.seconds if task.limits else None)
     worker.allowances = _allowances(assigner, worker.id, task)
     turn, call = tree.started_in or tree.id, task.tool_call
@@ -42,8 +48,11 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
         turn=turn,
         background=bool(task.background),
         tool=tool,
+        handle=task.handle,
+        follows=task.follows,
     )
     details = {"outcome": "background", "tool": tool, "call": task.call} if task.background else {}
+    details["handle"] = task.handle
     state.tell(
         "assignment", assigner, None, target=worker.agent, envelope=envelope.id, text=task.task, **details
     )
@@ -75,10 +84,20 @@ def start_assignment(state: State, worker: JobState) -> None:
     else:
         opening = worker.assignment.transcript
         session = state.sessions[worker.session] = SessionState(opening=opening, held=set(opening))
-    session.busy, worker.began = True, state.now
+        # A follow-up must find the first task there, should that be cancelled before it is taken.
+        session.inbox += [worker.assignment] if worker.handle else []
+    session.inbox += worker.early_corrections
+    session.busy, session.said, worker.began, worker.early_corrections = True, None, state.now, []
     _unfinished(state, worker).pop(worker.session, None)
     state.tree_of(worker).make_ready(worker)
     _update(state, worker, status="running", attempts=1, started_at=state.now)
+
+
+def correct(state: State, worker: JobState, envelope: Envelope, body: CorrectionBody) -> None:
+    is_queued = state.tree_of(worker).is_queued(worker)
+    (worker.early_corrections if is_queued else state.session(worker.session).inbox).append(envelope)
+    details = {"envelope": envelope.id, "handle": worker.handle, "sender": envelope.sender, "by": body.by}
+    state.tell("correction", worker, text=body.text, target=worker.agent, **details)
 
 
 def end_assignment(state: State, worker: JobState, envelope: Envelope, back: ReturnBody) -> None:
@@ -88,10 +107,11 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
     drop(state, worker)
     if has_started:
         session = state.sessions[worker.session]
-        session.busy, session.interrupted = False, session.interrupted or back.outcome != "done"
+        session.busy = False
+        session.interrupted |= back.outcome in ("failed", "cancelled")
         if task.session is None and task.task_id and back.outcome != "done":
             _unfinished(state, worker)[worker.session] = None
-        elif task.session is None:
+        elif task.session is None or session.is_orphan:
             forget(state, worker.session)
     if worker.parent:
         assigner = tree.jobs[worker.parent]
@@ -111,7 +131,11 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
         text=back.text,
         envelope=envelope.id,
         by=back.by,
+        handle=task.handle,
     )
+    if worker.parent and (call := assigner.calls.pop(back.call, None)):  # A follow-up is a tool's call.
+        outcome = "ok" if back.outcome in ("done", "asked") else "error"
+        state.tell("tool_result", assigner, call=back.call, tool=call.tool, outcome=outcome, text=back.text)
 
 
 def end_work(state: State, work: JobTree) -> None:
@@ -195,6 +219,9 @@ def amount_of(usage: Usage, unit: Unit) -> float:
 def note_run(state: State, job: JobState, call: OpenCall, outcome: Outcome) -> None:
     if not (call.started and job.task):
         return
+    if job.handle:
+        session = state.session(job.session)
+        session.recent_tools = (*session.recent_tools, f"{call.tool} ({outcome})")[-_RECENT_TOOLS:]
     for above in state.tree_of(job).lineage(job):
         if above.assignment:
             above.ran.append((call.tool, outcome))

@@ -34,6 +34,7 @@ from callboard.messages.requests import (
     Send,
     SetData,
     Skip,
+    Tell,
 )
 from callboard.messages.steps import (
     Dropped,
@@ -53,6 +54,8 @@ from callboard.supervisor.routing import (
     background,
     budgets,
     data_merge,
+    dialogue,
+    inquiries,
     queueing,
     timers,
     transfers,
@@ -60,6 +63,7 @@ from callboard.supervisor.routing import (
     waits,
 )
 from callboard.supervisor.routing.job_tree import JobState
+from callboard.supervisor.routing.receipts import receipt
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 
@@ -153,6 +157,8 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
             yield from waits.resolve(state, command)
         case Cancel():
             yield from _cancel(state, command)
+        case Tell():
+            yield from dialogue.tell(state, command, chart)
         case Skip():
             yield from timers.skip(state, command, chart)
         case Close():
@@ -188,10 +194,13 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             yield from transfers.cancel(state, state.open_job(job.children[report.call]))
         elif isinstance(report, Scheduled):
             yield from queueing.schedule(state, job, report)
-        elif isinstance(report, Queried):
-            yield from background.query(state, job, report)
+        elif isinstance(report, Queried) and report.cancel is not None:
+            yield from inquiries.answer(state, job, report)
     for envelope in step.assignments:
         yield from _assign(state, job, envelope, chart)
+    for report in step.progress.reports:  # Last, so that they tell of what this step has begun.
+        if isinstance(report, Queried) and report.cancel is None:
+            yield from inquiries.answer(state, job, report)
     match step.then:
         case None:
             pass
@@ -205,6 +214,10 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             yield from transfers.cancel_workers(state, job)
             yield transfers.post(state, envelope, job)
             yield from turns.open_job(state, envelope.id, chart)
+        case Finish() if job.task and not job.internal and state.unread(job):
+            yield r.Continued(job=job.id)
+        case Finish(text=text, is_question=True):
+            yield from transfers.send_back(state, job, "asked", text)
         case Finish(text=text, exact=exact) if job.task:
             yield from transfers.send_back(
                 state, job, "done", text, exact=exact if job.task.task_id else None
@@ -228,16 +241,29 @@ def _stops_batch(state: State, job: JobState, problem: Problem, chart: Chart) ->
 
 
 def _assign(state: State, job: JobState, envelope: Envelope, chart: Chart) -> Iterator[r.Record]:
-    if isinstance(envelope.body, AssignmentBody) and envelope.body.background:
-        yield from background.start(state, job, envelope, envelope.body, chart)
-        return
-    yield transfers.post(state, envelope, job)
-    tree = state.tree_of(job)
-    worker = tree.jobs[envelope.id]
-    if refusal := budgets.refuse_assignment(tree, job, chart.limits):
-        yield from transfers.send_back(state, worker, "failed", refusal, "limit")
-    elif not tree.is_queued(worker):
-        yield from budgets.first_permit(state, worker, chart)
+    tree, sent = state.tree_of(job), envelope.body
+    assert isinstance(sent, AssignmentBody)
+    refusal = None if sent.background else budgets.refuse_assignment(tree, job, sent, chart.limits)
+    if refusal and sent.supervised_by == "model" and not sent.handle:  # What never begins takes no handle.
+        envelope = envelope.with_body(session=None)
+    elif sent.supervised_by:
+        if isinstance(addressed := dialogue.address(state, job, envelope, sent, chart), list):
+            yield from addressed
+            return
+        envelope = addressed
+    task = envelope.body
+    assert isinstance(task, AssignmentBody)
+    if task.background:
+        yield from background.start(state, job, envelope, task, chart)
+    elif refusal and sent.handle:  # In the worker's inbox it would be read beside its repeat.
+        yield receipt(state, job, task.call, "not_run", refusal)
+    else:
+        yield transfers.post(state, envelope, job)
+        worker = tree.jobs[envelope.id]
+        if refusal:
+            yield from transfers.send_back(state, worker, "failed", refusal, "limit")
+        elif not tree.is_queued(worker):
+            yield from budgets.first_permit(state, worker, chart)
 
 
 def _check_open(state: State) -> None:

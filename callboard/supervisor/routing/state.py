@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from callboard.journal.records import Queued
 from callboard.messages.entry_store import EntryStore
-from callboard.messages.envelopes import Envelope
+from callboard.messages.envelopes import CorrectionBody, Envelope
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
 from callboard.messages.steps import Data, Rank
@@ -45,6 +45,19 @@ class EventLog:
         return [self.at(later) for later in range(seq + 1, len(self.items) + 1)]
 
 
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """One session of a supervised worker, as its assigner knows it."""
+
+    worker: str
+    session: str
+    """Its name among those of the assigner."""
+    key: str
+    """In `State.sessions`."""
+    newest: str
+    """The id of its newest assignment."""
+
+
 @dataclass(slots=True)
 class SessionState:
     log: list[bytes] = field(default_factory=list)
@@ -62,10 +75,14 @@ class SessionState:
     """Whether an assignment is running in it."""
     named: Ids = field(default_factory=dict)
     """The named sessions of its workers, which last as long as it does."""
+    handles: dict[str, Handle] = field(default_factory=dict)
+    said: str | None = None
+    """In a worker's: the entry with its newest text in this assignment."""
+    recent_tools: tuple[str, ...] = ()
     shown: tuple[str, ...] = ()
     """In a person's: the entries that they were last given to read."""
     is_orphan: bool = False
-    """It is kept only until an internal job has ended in it."""
+    """It is kept only until an internal job or background work has ended in it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -247,6 +264,12 @@ class State:
 
     def tree_of(self, job: JobState) -> JobTree:
         return self.background[job.background] if job.background else self.current
+
+    def unread(self, worker: JobState) -> int:
+        """How many corrections it has yet to take."""
+        is_queued = self.tree_of(worker).is_queued(worker)
+        waiting = worker.early_corrections if is_queued else self.session(worker.session).inbox
+        return sum(isinstance(envelope.body, CorrectionBody) for envelope in waiting)
 
     def member_of(self, tree: JobTree) -> str:
         """The member whose work it is."""

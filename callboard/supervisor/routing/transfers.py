@@ -1,12 +1,11 @@
 """Records for the three transfers."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from callboard.journal import records as r
 from callboard.messages.cleaning import common_prefix, merge
 from callboard.messages.entry_store import result_id
-from callboard.messages.envelopes import Envelope, HandoffBody, ReturnBody
+from callboard.messages.envelopes import CorrectionBody, Ending, Envelope, HandoffBody, ReturnBody
 from callboard.messages.errors import FailureCode, Problem
 from callboard.messages.transcript import Entry
 from callboard.supervisor.routing import compensation, note_filters, queueing
@@ -16,19 +15,20 @@ from callboard.supervisor.routing.state import State, edge_of
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 _NOT_RETRIED = ("limit", "blocked", "diverged", "error", None)
+_ENDINGS = {"done": "is done", "asked": "asks", "failed": "did not succeed", "cancelled": "was cancelled"}
 
 
 def post(state: State, envelope: Envelope, sender: JobState | None) -> r.Posted:
     """A handoff or an assignment, less the part of its transcript that the journal already has."""
     keep = common_prefix(state.edges.get(edge_of(envelope), ()), envelope.transcript)
-    shortened = envelope.with_transcript(envelope.transcript[keep:]) if keep else envelope
+    shortened = envelope.with_body(transcript=envelope.transcript[keep:]) if keep else envelope
     return r.Posted(envelope=shortened, keep=keep, job=sender.id if sender else None)
 
 
 def send_back(
     state: State,
     worker: JobState,
-    outcome: Literal["done", "failed", "cancelled"],
+    outcome: Ending,
     text: str,
     code: FailureCode | None = None,
     *,
@@ -45,23 +45,58 @@ def send_back(
         yield from _end_internal(state, worker, outcome, text)
         return
     yield from compensation.cut_short(worker, is_resumable=is_resumable)
-    if outcome != "done" and (worker.calls or not worker.task.tool_call):
-        text += _effects(worker)
+    if outcome in ("failed", "cancelled") and (worker.calls or not worker.task.tool_call):
+        text += _effects(worker) + _left_behind(state, worker, outcome)
     envelope = Envelope(
         id=f"{worker.id}.return",
         cause=worker.id,
         conversation=state.id,
         sender=worker.agent,
         recipient=worker.assignment.sender,
-        body=ReturnBody(call=worker.task.call, outcome=outcome, text=text, code=code, by=by, exact=exact),
+        body=ReturnBody(
+            call=worker.task.call,
+            outcome=outcome,
+            text=text,
+            code=code,
+            by=by,
+            exact=exact,
+            handle=worker.handle,
+        ),
     )
     tree = state.tree_of(worker)
     yield r.Posted(envelope=envelope, job=worker.id)
     if worker.task.background and with_note:
         note = _outcome_note(state, worker, outcome, text)
-        yield queueing.own_note(state, tree, worker.id, note, traceparent=tree.origin)
+        if reader := _supervising_worker(state, worker):
+            told = {"id": f"{worker.id}.outcome", "body": CorrectionBody(text=note.text, is_outcome=True)}
+            yield r.Posted(envelope=envelope.model_copy(update=told), job=reader.id)
+            yield r.Withdrawn(turn=worker.id, reader=reader.agent)
+        else:
+            yield queueing.own_note(state, tree, worker.id, note, traceparent=tree.origin)
     elif worker.task.background:
         yield r.Withdrawn(turn=worker.id, by=by)
+
+
+def _supervising_worker(state: State, work: JobState) -> JobState | None:
+    """If one is still at work, the outcome is for it, as the member in control cannot use the handle."""
+    if not (work.task and work.task.supervised_by == "model"):
+        return None
+    trees = (tree for tree in state.trees if tree.id != work.background)
+    in_session = (job for tree in trees for job in tree.jobs.values() if job.session == work.assigner_session)
+    return next(
+        (job for job in in_session if job.assignment_id and not state.tree_of(job).is_queued(job)), None
+    )
+
+
+def _left_behind(state: State, worker: JobState, outcome: Ending) -> str:
+    if state.tree_of(worker).is_queued(worker):
+        return ""
+    said, text = state.session(worker.session).said, ""
+    if worker.handle and (unread := state.unread(worker)):
+        text += f" Messages that it had yet to read, and will read with the next one: {unread}."
+    if said and (outcome == "failed" or worker.handle):
+        text += f" Its last text: {state.entries[said].text}"
+    return text
 
 
 def _end_internal(state: State, job: JobState, outcome: str, text: str) -> Iterator[r.Record]:
@@ -79,12 +114,14 @@ def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> En
     assert worker.task
     call, result = worker.task.tool_call, result_id(worker.task.call)
     what = f"call to {call.tool}" if call else f"assignment to {worker.agent}"
-    ended = {"done": "is done", "failed": "did not succeed", "cancelled": "was cancelled"}[outcome]
+    name = f"{worker.handle}, {worker.id}" if worker.handle else worker.id
+    if outcome == "asked" and worker.task.supervised_by == "model":
+        text += f"\n{worker.handle} waits until you answer with message_worker."
     return Entry(
         id=f"{worker.id}.entry",
         role="note",
         author=worker.agent,
-        text=f"The background {what} ({worker.id}) {ended}: {text}",
+        text=f"The background {what} ({name}) {_ENDINGS[outcome]}: {text}",
         attachments=state.entries[result].attachments if call and result in state.entries else (),
     )
 

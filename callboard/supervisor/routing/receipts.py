@@ -1,0 +1,21 @@
+"""The supervisor's own answers to an agent's calls."""
+
+from callboard.journal import records as r
+from callboard.messages.envelopes import Envelope, Outcome, ReceiptBody
+from callboard.supervisor.routing.job_tree import JobState
+from callboard.supervisor.routing.state import State
+
+
+def receipt(
+    state: State, job: JobState, call: str, outcome: Outcome, text: str, started: str | None = None
+) -> r.Posted:
+    handle = state.assignments[started].handle if started else None
+    envelope = Envelope(
+        id=f"{call}.receipt",
+        cause=job.id,
+        conversation=state.id,
+        sender=job.agent,
+        recipient=job.agent,
+        body=ReceiptBody(call=call, outcome=outcome, text=text, started=started, handle=handle),
+    )
+    return r.Posted(envelope=envelope, job=job.id)
