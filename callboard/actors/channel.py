@@ -1,12 +1,18 @@
 """One job's line to the supervisor. It repeats its last step and its text if the link breaks."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable
 from typing import Any
 
 from callboard.messages.peers import Uplink
-from callboard.messages.steps import Ack, Calling, Job, Queueing, Step, Text
+from callboard.messages.steps import Ack, Calling, Job, Live, Queueing, Step, Text
 from callboard.messages.usage import Usage
+from callboard.messages.values import well_formed
+
+_PROGRESS_CHARACTERS = 2_000
+_PROGRESS_AT_ONCE = 100
+_PROGRESS_SECONDS = 0.02
 
 
 class _Nowhere:
@@ -30,6 +36,10 @@ class Channel:
         """By the model call that is under way."""
         self._is_call_untold = False
         self._queueing: Queueing | None = None
+        self._loop = asyncio.get_running_loop()
+        self._reasoning: list[str] = []
+        self._progress: deque[tuple[str, str]] = deque(maxlen=_PROGRESS_AT_ONCE)
+        self._is_progress_due = False
 
     @property
     def is_saving(self) -> bool:
@@ -65,11 +75,36 @@ class Channel:
             asyncio.get_running_loop().call_soon(self._flush)
         self._draft.append(delta)
 
+    def reasoning(self, delta: str) -> None:
+        if not self._is_muted:
+            if not self._reasoning:
+                self._loop.call_soon(self._flush)
+            self._reasoning.append(delta)
+
+    def progress(self, call: str, text: str) -> None:
+        """From any thread. Of a flood, only the newest are sent."""
+        if self._is_muted or self.finished or self._loop.is_closed():
+            return
+        self._progress.append((call, text[:_PROGRESS_CHARACTERS]))
+        if not self._is_progress_due:
+            self._is_progress_due = True
+            self._loop.call_soon_threadsafe(self._loop.call_later, _PROGRESS_SECONDS, self._flush_progress)
+
+    def _flush_progress(self) -> None:
+        self._is_progress_due = False
+        for _ in range(len(self._progress)):
+            call, text = self._progress.popleft()
+            if not self.finished:
+                self.uplink.send(Live(**self.about, type="progress", text=well_formed(text), call=call))
+
     def mute(self, muted: bool) -> None:
         self._is_muted = muted
         self._flush()
 
     def _flush(self) -> None:
+        if self._reasoning:
+            text, self._reasoning = well_formed("".join(self._reasoning)), []
+            self.uplink.send(Live(**self.about, type="reasoning", text=text))
         if self._sent < len(self._draft) and not self._is_muted:
             self.uplink.send(Text(**self.about, delta="".join(self._draft[self._sent :])))
             self._sent = len(self._draft)
@@ -90,6 +125,7 @@ class Channel:
 
     def _send(self, step: Step) -> None:
         self._flush()
+        self._flush_progress()
         self.uplink.send(step)
         self._step, self._draft, self._sent, self._spent = step, [], 0, None
 

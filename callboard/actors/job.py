@@ -13,12 +13,13 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.tools import built_in
 from callboard.actors.user_code import consult, describe, guard
-from callboard.messages import exact_json
+from callboard.messages import exact_json, large_texts
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS, decode_data
 from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Answer, AssignmentBody, CorrectionBody, Envelope, Outcome
 from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.requests import R, Request
 from callboard.messages.steps import (
     Ack,
     Answered,
@@ -31,7 +32,7 @@ from callboard.messages.steps import (
     Step,
     Then,
 )
-from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.transcript import Attachment, Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 from callboard.team.agent import check_tool_names, without_tools
@@ -42,7 +43,7 @@ from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
 
-_LONG_RESULT = 200
+LONG_RESULT = 200
 """Characters. From here on a result is stored once, as an entry that the event and the session both name."""
 
 _UNREPORTED = ("assigned", "chosen", "sleeping", "cancelling", "questioned", "asking")
@@ -61,6 +62,7 @@ class ToolResult:
     attachments: tuple[Attachment, ...] = ()
     form: ResultForm | None = None
     exact: str | None = None
+    omitted: Omitted | None = None
 
 
 class Playback(Protocol):
@@ -192,6 +194,14 @@ class JobContext:
             self.unsaved.entries.append(entry)
         return entry.id
 
+    async def ask(self, request: Request[R]) -> R:
+        return await self.replica.requests.ask(self.conversation, request)
+
+    async def shortened(self, entry: Entry) -> Entry:
+        """A new entry as it can be stored. User code is given `large_texts.whole` of one."""
+        text, omitted = await large_texts.shortened(entry.text, self.ask, self.id)
+        return entry.model_copy(update={"text": text, "omitted": omitted}) if omitted else entry
+
     def keep(self, entry: Entry) -> str:
         """Store an entry that goes into this session's own transcript."""
         self.unsaved.made.append(entry.id)
@@ -228,16 +238,18 @@ class JobContext:
         note: str | None = None,
         handoff: str | None = None,
         attachments: tuple[Attachment, ...] = (),
+        omitted: Omitted | None = None,
         **details: Any,
     ) -> None:
         text, entry = well_formed(text), None
-        if len(text) >= _LONG_RESULT or attachments:
+        if len(text) >= LONG_RESULT or attachments:
             result = Entry(
                 id=result_id(call.ref),
                 role="note",
                 author=self.agent.name,
                 text=text,
                 attachments=attachments,
+                omitted=omitted,
             )
             text, entry = "", self.store(result)
             self.unsaved.results.append(entry)
@@ -283,6 +295,12 @@ class JobContext:
         for extra in extras:
             toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
         self.toolset = toolset
+        self.offer_reader()
+
+    def offer_reader(self) -> None:
+        """Last, so that the other tools keep their places."""
+        if (name := self.session.aside.reader) and self.role.model and NO_TOOLS not in self.frame.data:
+            self.toolset.setdefault(name, built_in.reader(name))
 
     async def _client_tools(self) -> str | None:
         """The model reads what a client has declared, so it is input."""

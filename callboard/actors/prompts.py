@@ -1,6 +1,9 @@
 """Everything that Callboard itself says to a model."""
 
+import re
 from collections.abc import Iterable, Mapping
+
+from callboard.messages.large_texts import END
 
 NOT_RUN = "Not run: the turn ended before this call could start."
 CANCELLED = "Not run: the call was cancelled before it could start."
@@ -132,3 +135,25 @@ def clipped(text: str, longest: int) -> str:
     half = longest // 2
     remark = f"[Clipped: {len(text) - 2 * half:,} of {len(text):,} characters are left out here.]"
     return f"{text[:half]}\n{remark}\n{text[-half:]}"
+
+
+def in_part(text: str, size: int, longest: int, id: str, reader: str) -> str:
+    """The remark counts towards `longest`, unless that leaves hardly anything."""
+    half = min(max((longest - 200) // 2, min(longest // 2, 100), 1), END)
+    remark = (
+        f"[Clipped: {size - 2 * half:,} of {size:,} characters are left out here. The whole is kept as {id}: "
+        f"read or search it with {reader}.]"
+    )
+    return f"{text[:half]}\n{remark}\n{text[-half:]}"
+
+
+def cleared(text: str, size: int, attachments: int, id: str, reader: str) -> str:
+    """It must not read like a failure, or the model would make the call again."""
+    attached = f", {attachments} attached" if attachments else ""
+    return f"{text[:100]}… [Shortened for room. {reader} has it all as {id}: {size:,} characters{attached}.]"
+
+
+def tool_of_outcome(note: str) -> str | None:
+    """The tool, if the supervisor wrote this note about a background call."""
+    found = re.match(r"The background call to (\S+) ", note)
+    return found[1] if found else None

@@ -8,7 +8,7 @@ from functools import partial
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.user_code import GuardrailFailed
-from callboard.messages import cleaning
+from callboard.messages import cleaning, large_texts
 from callboard.messages.envelopes import Envelope, MessageBody, ResolutionBody, VerdictBody
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Screened, Warned
@@ -109,15 +109,16 @@ async def screen_entries(
         ):
             passed.append(entry)
             continue
+        whole = await large_texts.whole(entry, job.ask)
         try:
             judge = partial(_judge, job, entry.id, ctx=ctx, is_overtaken=is_overtaken)
-            screened = await _screened(entry, judge)
+            screened = await _screened(whole, judge)
         except Blocked as block:
             changed[entry.id], blocked = "", block if is_message else blocked
             continue
-        if screened != entry:  # The rewrite stands for it in this session, and in all that it passes on.
-            (rewrite,) = cleaning.seal([entry], [screened])
-            changed[entry.id] = job.keep(rewrite)
+        if screened != whole:  # The rewrite stands for it in this session, and in all that it passes on.
+            (rewrite,) = cleaning.seal([whole], [screened])
+            changed[entry.id] = job.keep(rewrite := await job.shortened(rewrite))
             entry = rewrite
         passed.append(entry)
     if changed:

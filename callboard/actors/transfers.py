@@ -10,12 +10,12 @@ from pydantic import BaseModel, Field, ValidationError
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session.exchanges import CallState
-from callboard.messages import cleaning, envelopes, exact_json
+from callboard.messages import cleaning, envelopes, exact_json, large_texts
 from callboard.messages.entry_store import note_id
 from callboard.messages.envelopes import Envelope
 from callboard.messages.errors import TurnFailed
 from callboard.messages.filters import redacted_text
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.typed.carrying import adapter_of, parse, read, readable
 from callboard.messages.typed.editing import edited, in_full
 from callboard.messages.typed.exact_form import form_of_parsed
@@ -101,7 +101,9 @@ async def assignment(
                 and earlier.result.outcome == "ok"
                 and not earlier.result.note
             ):
-                cleaning.insert_in_place(entries, shared_note(job, earlier, earlier.result.text))
+                cleaning.insert_in_place(
+                    entries, shared_note(job, earlier, earlier.result.text, earlier.omitted)
+                )
         return envelopes.AssignmentBody(
             transcript=await cross(job, edge, tuple(entries)),
             call=call.ref,
@@ -145,8 +147,9 @@ def background_call(job: JobContext, call: CallState, tool_call: envelopes.Backg
     return _envelope(job, "assignment", job.agent.name, body)
 
 
-def shared_note(job: JobContext, call: CallState, result: str) -> Entry:
-    return note_of(job, call, prompts.shared_result(call.call.name, call.arguments, result))
+def shared_note(job: JobContext, call: CallState, result: str, omitted: Omitted | None) -> Entry:
+    note = note_of(job, call, prompts.shared_result(call.call.name, call.arguments, result))
+    return note.model_copy(update={"omitted": omitted}) if omitted else note
 
 
 def note_of(job: JobContext, call: CallState, text: str) -> Entry:
@@ -178,6 +181,8 @@ def _envelope(job: JobContext, kind: str, recipient: str, body: envelopes.Body) 
 
 
 async def cross(job: JobContext, edge: Edge, entries: tuple[Entry, ...]) -> tuple[str, ...]:
+    if edge.filters and any(entry.omitted for entry in entries):
+        entries = tuple([await large_texts.whole(entry, job.ask) for entry in entries])
     for filter in edge.filters:
         try:
             entries = cleaning.seal(entries, await user_code.call(filter, entries))
@@ -186,4 +191,6 @@ async def cross(job: JobContext, edge: Edge, entries: tuple[Entry, ...]) -> tupl
             log.exception("%s failed", named)
             raise FilterFailed(f"{named} failed, so nothing was sent: {user_code.describe(error)}") from None
     known = job.session.entries
-    return tuple([entry.id if entry.id in known else job.store(entry) for entry in entries])
+    return tuple(
+        [entry.id if entry.id in known else job.store(await job.shortened(entry)) for entry in entries]
+    )

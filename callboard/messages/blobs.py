@@ -46,7 +46,19 @@ def part_numbers(reference: str) -> range:
     return range(int(reference.rpartition(":")[2]))
 
 
+async def reference_to(text: str) -> str:
+    digest = Digest()
+    for part in parts_of(text):
+        digest.add(part)
+        await asyncio.sleep(0)
+    return digest.reference
+
+
 def references_in(entry: Entry) -> list[str]:
+    return [*_attached(entry), entry.omitted.reference] if entry.omitted else _attached(entry)
+
+
+def _attached(entry: Entry) -> list[str]:
     return [file.url for file in entry.attachments if file.url and file.url.startswith(PREFIX)]
 
 
@@ -88,11 +100,7 @@ class BlobClient:
         references = {}
         for url in large_urls_in(entry):
             if not (blob := self._by_text.get(url)):
-                digest = Digest()
-                for part in parts_of(url):
-                    digest.add(part)
-                    await asyncio.sleep(0)
-                blob = self._remember(Blob(digest.reference, url))
+                blob = self._remember(Blob(await reference_to(url), url))
             held[blob.reference], references[url] = blob, blob.reference
         return with_urls(entry, references)
 
@@ -103,7 +111,7 @@ class BlobClient:
     async def whole(self, conversation: str, entry: Entry, held: Held) -> Entry:
         """An entry that has arrived, with its attachments in place of their references."""
         texts = {}
-        for reference in references_in(entry):
+        for reference in _attached(entry):
             blob = self._by_reference.get(reference) or await self._shared_download(conversation, reference)
             held[reference], texts[reference] = blob, blob.text
         return with_urls(entry, texts)

@@ -65,8 +65,8 @@ def _derived(
     # Validated afresh and all the way down, since `model_copy` lets anything into a field.
     fields = well_formed_json(entry.model_dump(warnings=False))
     checked = Entry.model_validate(fields | {"id": "", "replaces": replaces, "position": position})
-    bounds.check_entry(checked, text_limit=bounds.ATTACHMENT_CHARACTERS)
-    id = with_urls(checked, inherited).model_dump_json()
+    bounds.check_entry(checked, text_limit=2 * bounds.RESULT_CHARACTERS)
+    id = with_urls(checked, inherited).model_dump_json(exclude={"omitted"})
     while (id := f"entry_{hashlib.sha256(id.encode()).hexdigest()[:20]}") in taken:
         pass  # The same words twice are two entries.
     return checked.model_copy(update={"id": id})

@@ -31,6 +31,8 @@ class Reply(Value):
 EventType = Literal[
     "text",
     "text_reset",
+    "reasoning",
+    "progress",
     "queued",
     "scheduled",
     "input",
@@ -50,12 +52,13 @@ EventType = Literal[
     "failed",
     "done",
     "closed",
+    "compaction",
     "warning",
 ]
 
 
 class Event(Value):
-    """Something that happened. All but `text` and `text_reset` are stored, and have `seq` and `at`."""
+    """Something that happened. All but the first four types are stored, and have `seq` and `at`."""
 
     type: EventType
     turn: str
@@ -67,6 +70,8 @@ class Event(Value):
 
     delta: str | None = None
     text: str | None = None
+    omitted: int | None = None
+    """How many characters of a very large result are not in `text`. `chat.result` gives them all."""
     entry: Entry | None = None
     tool: str | None = None
     call: str | None = None

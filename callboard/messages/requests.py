@@ -141,6 +141,11 @@ class GetTranscript(Request[tuple[Entry, ...]]):
     """For only what the person who owes this answer was sent."""
 
 
+class GetResult(Request[Entry]):
+    call: str
+    """The id of a tool's call, or of an assignment."""
+
+
 class GetData(Request[Data]):
     pass
 

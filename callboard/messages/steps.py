@@ -118,6 +118,12 @@ class Warned(Value):
     text: str
 
 
+class MadeRoom(Value):
+    kind: Literal["made_room"] = "made_room"
+    outcome: Literal["cleared", "summarised"]
+    text: str
+
+
 Report = Annotated[
     Said
     | Called
@@ -130,7 +136,8 @@ Report = Annotated[
     | Slept
     | Dropped
     | Screened
-    | Warned,
+    | Warned
+    | MadeRoom,
     Field(discriminator="kind"),
 ]
 
@@ -251,6 +258,15 @@ class Calling(About):
     kind: Literal["calling"] = "calling"
     spent: dict[str, Usage] | None = None
     """So far, by model."""
+
+
+class Live(About):
+    """For those who listen now. It is not stored, and not repeated after a broken link."""
+
+    kind: Literal["live"] = "live"
+    type: Literal["progress", "reasoning"]
+    text: str
+    call: str | None = None
 
 
 class Queueing(About):
@@ -403,5 +419,5 @@ class Ping(Value):
     number: int
 
 
-FromAgent = Ping | Step | Calling | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
+FromAgent = Ping | Step | Calling | Live | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
 ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult

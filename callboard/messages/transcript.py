@@ -84,6 +84,17 @@ class Citation(Value):
     end: int | None = None
 
 
+class Omitted(Value):
+    """The middle of a very large result, which is stored apart. `remark` stands in its place in the text."""
+
+    reference: str
+    characters: int
+
+    @property
+    def remark(self) -> str:
+        return f"\n[{self.characters:,} characters are stored apart ({self.reference.split(':')[1][:12]}).]\n"
+
+
 class Entry(Value):
     """One message. A `note` is context for agents, such as a shared tool result; end users never see one."""
 
@@ -102,6 +113,7 @@ class Entry(Value):
 
     is_imported: bool | None = None
     """An answer in loaded history. Whoever loaded it may have written it, so guardrails take it for input."""
+    omitted: Omitted | None = None
 
     @property
     def originals(self) -> tuple[str, ...]:

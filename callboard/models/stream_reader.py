@@ -101,6 +101,10 @@ class StreamReader(ABC):
                 self._written_when_told = self.written
                 self.on_progress()
 
+    def _reasoned(self, piece: object) -> None:
+        if piece and isinstance(piece, str):
+            self._listener.reasoning(piece)
+
     def feed(self, event: str) -> None:
         if len(event) < 10 and event.strip() in ("[DONE]", ""):
             self.ended = "[DONE]" in event

@@ -217,6 +217,8 @@ class Listener(Protocol):
 
     def text(self, delta: str) -> None: ...
 
+    def reasoning(self, delta: str) -> None: ...
+
     def reset(self) -> None:
         """Withdraw the text so far."""
 
@@ -225,6 +227,9 @@ class NullListener:
     """For text that no caller may see, or not yet."""
 
     def text(self, delta: str) -> None:
+        pass
+
+    def reasoning(self, delta: str) -> None:
         pass
 
     def reset(self) -> None:

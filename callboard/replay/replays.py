@@ -19,7 +19,7 @@ from callboard.replay.recorder import record
 from callboard.replay.recording import Recording, load_recording
 from callboard.replay.replayer import Replayer, Replayers
 from callboard.replay.report import ReplayedConversation, ReplayReport
-from callboard.runtime.reading.stored_sessions import stored_records, whole_records
+from callboard.runtime.reading.stored_sessions import stored_records, whole_records, with_whole_results
 from callboard.runtime.runtime import Runtime
 from callboard.team.agent import Agent
 from callboard.team.checks import check_count
@@ -107,7 +107,8 @@ async def _stored(
         if not ids:
             raise NotFound("The store has no conversation to replay.")
         for id in ids:
-            yield record(id, await whole_records(runtime.conversation(id)))
+            chat = runtime.conversation(id)
+            yield record(id, await with_whole_results(chat, await whole_records(chat)))
 
 
 async def _loaded(recordings: list[Recording]) -> AsyncGenerator[Recording]:

@@ -104,6 +104,7 @@ class BlockingConversation(_Blocking):
     summary = _blocking(Conversation.summary)
     assignments = _blocking(Conversation.assignments)
     model_calls = _blocking(Conversation.model_calls)
+    result = _blocking(Conversation.result)
     data = _blocking(Conversation.data)
     delivery = _blocking(Conversation.delivery)
     export = _blocking(Conversation.export)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from callboard.messages import bounds
+from callboard.messages import bounds, large_texts
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
@@ -244,6 +244,11 @@ class Conversation:
 
         return await fetch_calls(self, start, limit)
 
+    async def result(self, id: str) -> str:
+        """The whole text of a result, however large, by the id of its call or of its assignment."""
+        found = await self.ask(q.GetResult(call=bounds.check_id("call", id)))
+        return await large_texts.whole_text(found.text, found.omitted, self.ask)
+
     async def data(self) -> dict[str, Any]:
         return bounds.decode_data(await self.ask(q.GetData()))
 
@@ -254,6 +259,13 @@ class Conversation:
     async def export(self) -> dict[str, Any]:
         """The summary, transcript, data, events and assignments, ready for `json.dump`."""
         whole = await self.ask(q.Export())
+        events = [
+            one.model_copy(update={"text": await self.result(one.call), "omitted": None})
+            if one.omitted and one.call
+            else one
+            for one in whole.events
+        ]
+        whole = whole.model_copy(update={"events": tuple(events)})
         return (
             await asyncio.to_thread(_as_plain_data, whole)
             if len(whole.events) > _MANY_EVENTS

@@ -148,9 +148,9 @@ def resolution(
         raise InvalidInput(f"A pending call is named by its id or its reference, as text, not by {id!r:.80}.")
     if error is not None and (not isinstance(error, str) or result is not None):
         raise InvalidInput("Give either a result, or an error as text.")
-    bounds.check_size("The reference", len(id), bounds.RESULT_CHARACTERS)
-    bounds.check_size("The error", len(error or ""), bounds.RESULT_CHARACTERS)
-    text = _as_json("The result", result, bounds.RESULT_CHARACTERS)
+    bounds.check_size("The reference", len(id), bounds.MESSAGE_CHARACTERS)
+    bounds.check_size("The error", len(error or ""), bounds.MESSAGE_CHARACTERS)
+    text = _as_json("The result", result, bounds.MESSAGE_CHARACTERS)
     with _storing("The result"):
         exact = exact_form(result)
     return Resolve(

@@ -7,7 +7,7 @@ from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Event
 from callboard.messages.peers import Peer
 from callboard.messages.requests import CallerResponse, Delta, Notice, Wait
-from callboard.messages.steps import Mute, Text
+from callboard.messages.steps import Live, Mute, Text
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 
@@ -113,7 +113,24 @@ class Subscribers:
         if not is_heard:
             self._mute(text, replica)
 
-    def _mute(self, text: Text, replica: Peer) -> None:
+    def relay_live(self, state: State, job: JobState, live: Live, replica: Peer) -> None:
+        turn, call = state.tree_of(job).id, job.calls.get(live.call or "")
+        event = Event(
+            type=live.type,
+            turn=turn,
+            agent=job.agent,
+            assignment=job.assignment_id,
+            delta=live.text if live.type == "reasoning" else None,
+            text=live.text if live.type == "progress" else None,
+            call=live.call,
+            tool=call.tool if call else None,
+        )
+        if not (listeners := [one for one in self._subscribers.get(state.id, ()) if one.hears(turn)]):
+            self._mute(live, replica)
+        for subscriber in listeners:
+            self._send(subscriber.peer, Notice(id=subscriber.request, events=(event,)))
+
+    def _mute(self, text: Text | Live, replica: Peer) -> None:
         muted = self._muted.setdefault(text.conversation, {})
         if muted.get(text.job) != (replica, text.epoch):
             muted[text.job] = (replica, text.epoch)

@@ -22,6 +22,7 @@ from callboard.messages.steps import (
     AcquireSlot,
     Calling,
     FromAgent,
+    Live,
     Missing,
     Ping,
     Queueing,
@@ -187,7 +188,7 @@ class Supervisor:
         self._rate_limiter.leave(peer)
 
     def from_agent(self, peer: Peer, frame: FromAgent | Text) -> None:
-        if isinstance(frame, Text) and (cached := self.running.get(frame.conversation)):
+        if isinstance(frame, Text | Live) and (cached := self.running.get(frame.conversation)):
             self.cache.guard(cached, partial(self._on_job_frame, peer, frame))  # Nothing is stored for text.
         elif isinstance(frame, AcquireSlot | ReleaseSlot):
             self._rate_limiter.receive(peer, frame)
@@ -222,7 +223,7 @@ class Supervisor:
             self.execute(cached, Streaming(frame.job, under_way))
 
     def _on_job_frame(
-        self, peer: Peer, frame: Step | Text | Queueing | Missing, cached: CachedConversation
+        self, peer: Peer, frame: Step | Text | Live | Queueing | Missing, cached: CachedConversation
     ) -> None:
         state = cached.state
         job = state.job(frame.job)
@@ -230,6 +231,8 @@ class Supervisor:
             self.cache.send(peer, Stop(conversation=state.id, job=frame.job, epoch=frame.epoch))
         elif isinstance(frame, Text):
             self.subscribers.relay(state, job, frame, peer)
+        elif isinstance(frame, Live):
+            self.subscribers.relay_live(state, job, frame, peer)
         elif isinstance(frame, Queueing):
             self.execute(cached, frame)
         elif isinstance(frame, Missing):

@@ -51,6 +51,14 @@ class Context:
     _scheduled: list[Scheduled] = field(default_factory=list, repr=False)
     _timers: int = field(default=0, repr=False)
     _unprompted: int = field(default=0, repr=False)
+    _on_progress: Callable[[str], None] | None = field(default=None, repr=False)
+
+    def progress(self, text: str) -> None:
+        """From a tool: a `progress` event for those who watch now. It is not stored, and no model sees it."""
+        if self.conversation_id and not self.key:
+            raise TeamError("ctx.progress works only in a tool.")
+        if self._on_progress:
+            self._on_progress(str(text))
 
     def handoff(self, target: str) -> None:
         """From a tool: once this response's calls are answered, hand over to one of the agent's targets."""

@@ -24,7 +24,7 @@ from typing import (
 from pydantic import BaseModel
 
 from callboard.messages.errors import TeamError
-from callboard.team.checks import check_choice, check_seconds
+from callboard.team.checks import check_choice, check_count, check_seconds
 from callboard.team.names import LONGEST_NAME, TOOL_NAME, tool_name
 from callboard.team.signatures import Signature, check_schema, is_unbound, name_of, underlying
 
@@ -67,6 +67,7 @@ class Tool(Generic[P, R]):
     background: bool = False
     deferred: bool = False
     result: type[BaseModel] | None = None
+    max_result: int | None = None
     binds_to: Literal["instance", "class"] | None = None
     """Set on a method that has yet to be taken from its instance or its class."""
 
@@ -79,6 +80,8 @@ class Tool(Generic[P, R]):
         check_seconds(f"{what}: timeout", self.timeout)
         if self.expires is not None:
             check_seconds(f"{what}: expires", self.expires)
+        if self.max_result is not None:
+            check_count(f"{what}: max_result", self.max_result, least=1)
         if self.result is not None:
             check_schema(f"{what}: result", self.result)
             if not self.deferred:
@@ -149,6 +152,7 @@ class Terms(TypedDict, total=False):
     background: bool
     deferred: bool
     result: type[BaseModel] | None
+    max_result: int | None
 
 
 @overload
@@ -170,6 +174,7 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
         background: Answer the call at once, and bring its outcome later, as a note.
         deferred: The function starts outside work and returns its reference. The result comes by `resolve`.
         result: A pydantic model that a deferred call's result must fit.
+        max_result: Of a result with more characters, the model sees the ends, and can read the rest.
     """
     if function is None:
         return lambda function: tool(function, **terms)

@@ -64,6 +64,9 @@ class Screen:
     def text(self, delta):
         self.deltas.append(delta)
 
+    def reasoning(self, delta):
+        pass
+
     def reset(self):
         self.deltas.clear()
         self.resets += 1

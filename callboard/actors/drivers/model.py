@@ -1,6 +1,7 @@
 """The driver that asks a model for each step."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from callboard.actors import answers, inbox, prompts, user_code
@@ -8,6 +9,7 @@ from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.model_response import take_response, with_report
 from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.job import JobContext
+from callboard.actors.session.clearing import SET_ASIDE
 from callboard.actors.transfers import Task
 from callboard.messages.errors import Diverged, TurnFailed
 from callboard.messages.steps import Finish
@@ -49,7 +51,7 @@ class ModelDriver:
         await inbox.receive_messages(job)
         await answers.take_arrivals(job)
         await job.refresh_toolset()
-        tools = [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
+        tools = partial(self._tools, job)
         output = self._output if job.agent.output else None
         step = ModelStep(job, self._models, self._recorder, await _instructions(job), tools, output)
         try:
@@ -65,8 +67,14 @@ class ModelDriver:
         finally:
             # Last, since a stored event ends the text that is being streamed.
             for warning in dict.fromkeys(filter(None, step.warnings)):
-                log.warning("Agent %r in conversation %r: %s", job.agent.name, job.conversation, warning.text)
+                level = logging.INFO if warning is SET_ASIDE else logging.WARNING
+                log.log(
+                    level, "Agent %r in conversation %r: %s", job.agent.name, job.conversation, warning.text
+                )
                 job.report(warning)
+
+    def _tools(self, job: JobContext) -> list[ToolSpec]:
+        return [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
 
     async def close(self) -> None:
         await self._models.close()

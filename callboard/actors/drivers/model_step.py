@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.encoded_arguments import decoded
 from callboard.actors.drivers.model_response import REPAIRS
 from callboard.actors.job import JobContext
-from callboard.actors.session import compaction
+from callboard.actors.session import clearing, compaction
 from callboard.actors.session.changes import CursorDropped
 from callboard.actors.session.session import Session
 from callboard.messages.errors import TurnFailed
@@ -49,17 +49,19 @@ class ModelStep:
     models: Completer
     recorder: CallRecorder
     instructions: str
-    tools: list[ToolSpec]
+    describe_tools: Callable[[], list[ToolSpec]]
     output: OutputSpec | None
     warnings: list[Warned | None] = field(default_factory=list)
     compactions: int = 0
 
     async def complete(self) -> Completion:
         job = self.job
+        if job.session.unseen and clearing.set_aside_large(job):
+            self.warnings.append(clearing.SET_ASIDE)
         if compaction.is_nearly_full(job, self.instructions):
             self.warnings.append(compaction.clip_to_window(job))
             if compaction.is_nearly_full(job, self.instructions):
-                await compaction.compact(job, self._summarise)
+                await compaction.make_room(job, self.instructions, self._summarise)
         while True:
             try:
                 try:
@@ -91,6 +93,8 @@ class ModelStep:
         """Clipping loses what is newest, so it comes first only if a summary would gain little."""
         job = self.job
         clipped = compaction.clip_by_half(job) if compaction.is_mostly_newest(job.session) else None
+        if not clipped and await compaction.clear_after_overflow(job):
+            return True
         if not clipped and self.compactions < _COMPACTIONS and await compaction.compact(job, self._summarise):
             self.compactions += 1
             return True
@@ -109,7 +113,7 @@ class ModelStep:
             agent.name,
             self.instructions,
             view,
-            self.tools,
+            self.describe_tools(),  # Making room may have added one.
             agent.hosted_tools,
             self.output,
             session.cursor,
@@ -121,7 +125,7 @@ class ModelStep:
         await job.obtain_permit()
         completion = await self._call(job.model, prompt, listener, session)
         output = completion.output
-        if (calls := tuple(decoded(call, self.tools) for call in output.calls)) != output.calls:
+        if (calls := tuple(decoded(call, prompt.tools) for call in output.calls)) != output.calls:
             return replace(completion, output=output.model_copy(update={"calls": calls}))
         return completion
 
@@ -146,7 +150,8 @@ class ModelStep:
         job = self.job
         view = [Entry(role="user", text="user: Hello.", attachments=attachments)]
         key = self._key("control", len(attachments))
-        prompt = Prompt(job.agent.name, prompts.SUMMARISER, view, self.tools, job.agent.hosted_tools, key=key)
+        tools = self.describe_tools()
+        prompt = Prompt(job.agent.name, prompts.SUMMARISER, view, tools, job.agent.hosted_tools, key=key)
         await job.obtain_permit()
         try:
             await self._call(_stateless(job.model), prompt, NullListener(), None)

@@ -2,7 +2,7 @@
 
 from callboard.actors import transfers
 from callboard.actors.job import JobContext
-from callboard.messages import cleaning
+from callboard.messages import cleaning, large_texts
 from callboard.messages.steps import Finish
 
 
@@ -16,14 +16,15 @@ class NoteFilterDriver:
         (note,) = (job.session.entries[id] for id in job.body.transcript)
         edge = next((edge for edge in job.agent.handoffs if edge.target == job.body.task), None)
         ids = await transfers.cross(job, edge, (note,)) if edge else ()
-        if not (passed := [job.session.entries[id] for id in ids]):
+        note = await large_texts.whole(note, job.ask)
+        if not (passed := [await large_texts.whole(job.session.entries[id], job.ask) for id in ids]):
             return Finish(text="")
         text = "\n".join(entry.text for entry in passed)
         attachments = tuple(file for entry in passed for file in entry.attachments)
         (joined,) = cleaning.seal(
             [note], [note.model_copy(update={"text": text, "attachments": attachments})]
         )
-        return Finish(text=job.store(joined))
+        return Finish(text=job.store(await job.shortened(joined)))
 
     async def close(self) -> None:
         pass

@@ -14,7 +14,7 @@ from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
 from callboard.actors.session.run_record import ANSWERED
-from callboard.messages import bounds, exact_json
+from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Diverged, TurnFailed, WorkerFailed
 from callboard.messages.steps import Finish, HandOver
 from callboard.messages.typed.carrying import adapter_of, as_json, read
@@ -63,6 +63,10 @@ class WorkflowDriver:
                 f"The workflow {self._workflow.name!r} was cancelled and has run its clean-up, so it cannot "
                 "go on from where it was. Send a new message."
             )
+        for call in job.session.partial_results:  # The function's own loop can fetch nothing.
+            assert call.result
+            call.whole_text = await large_texts.whole_text(call.result.text, call.omitted, job.ask)
+        job.session.partial_results = []
         try:
             function = (
                 job.session.function

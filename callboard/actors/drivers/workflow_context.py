@@ -84,6 +84,8 @@ class RunContext(WorkflowContext):
             message = f"The call to {found.name!r} ended as {result.outcome!r}. {_cause(result)}"
             raise self._failed(result, ToolFailed(message, tool=found.name, outcome=result.outcome))
         adapter = _result_type(found)
+        if call.whole_text:
+            result = result.model_copy(update={"text": call.whole_text})
         try:
             if result.exact:
                 text = result.text if result.form == "json" else json.dumps(result.text)

@@ -204,7 +204,7 @@ class Returned(Value):
     ref: str
     text: str
     entry: str | None = None
-    """Holds its attachments."""
+    """Holds its attachments, and a long text."""
     form: ResultForm | None = None
     exact: str | None = None
     handoff: str | None = None
@@ -252,6 +252,16 @@ class ResultsClipped(Value):
     kind: Literal["clipped"] = "clipped"
     position: int
     characters: int
+
+
+class SetAside(Value):
+    """Each of these results gets an id, and the model sees only so many `characters` of it."""
+
+    kind: Literal["set_aside"] = "set_aside"
+    keys: tuple[str, ...]
+    """The refs of calls, and the ids of notes."""
+    characters: int
+    reader: str
 
 
 class RunStarted(Value):
@@ -329,6 +339,7 @@ Change = (
     | ContentHidden
     | MessageRejected
     | ResultsClipped
+    | SetAside
     | InputBlocked
     | GuardrailBroke
     | RunStarted

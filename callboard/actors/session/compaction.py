@@ -1,14 +1,16 @@
-"""Making a view fit: summarising its older part, or clipping its newest results. The journal stays whole."""
+"""Making a view fit: clearing old results, a summary, or clipping new results. The journal stays whole."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import accumulate
 
 from callboard.actors import prompts
 from callboard.actors.job import JobContext
+from callboard.actors.session import clearing
 from callboard.actors.session.changes import Compacted, ContentHidden, ResultsClipped
+from callboard.actors.session.clearing import CHARACTERS_PER_TOKEN
 from callboard.actors.session.hidden import can_clip
 from callboard.actors.session.session import Session
-from callboard.messages.steps import Warned
+from callboard.messages.steps import MadeRoom, Warned
 from callboard.messages.transcript import Attachment, Entry
 from callboard.models.view import (
     ContextOverflow,
@@ -24,9 +26,10 @@ from callboard.models.view import (
 Summariser = Callable[[str], Awaitable[str]]
 Blocks = list[tuple[int, str]]
 
-_CHARACTERS_PER_TOKEN = 4
 _FULL = 0.8
 _KEPT = 0.25
+_UNCLEARED = 0.1
+"""The share of the window in which the newest results stay whole."""
 _SMALLEST_PIECE = 500
 _LEFT_OUT = f"{prompts.MESSAGE_WITHHELD}\n"
 
@@ -37,17 +40,34 @@ CLIPPED = Warned(
 
 def is_nearly_full(job: JobContext, instructions: str) -> bool:
     window = job.model.context_window
-    if not window:
-        return False
-    characters = len(instructions) + job.session.view().total(_length)
-    return max(job.session.tokens, characters / _CHARACTERS_PER_TOKEN) >= _FULL * window
+    return bool(window and max(job.session.tokens, _estimate(job, instructions)) >= _FULL * window)
+
+
+def _estimate(job: JobContext, instructions: str) -> float:
+    return (len(instructions) + job.session.view().total(_length)) / CHARACTERS_PER_TOKEN
+
+
+async def make_room(job: JobContext, instructions: str, summarise: Summariser) -> None:
+    """Clearing is enough if it frees half the room. Any less would soon have to be done again."""
+    window = job.model.context_window or 0
+    density = max(job.session.tokens / _estimate(job, instructions), 1)
+    if clearing.clear_old(job, int(_UNCLEARED * window * CHARACTERS_PER_TOKEN / density)):
+        await job.save()
+        if density * _estimate(job, instructions) <= _FULL * window / 2:
+            return
+    await compact(job, summarise)
+
+
+async def clear_after_overflow(job: JobContext) -> bool:
+    if is_cleared := clearing.clear_old(job, int(_UNCLEARED * job.session.view().total(_length))):
+        await job.save()
+    return is_cleared
 
 
 def clip_to_window(job: JobContext) -> Warned | None:
     """If the newest results would nearly fill the declared window by themselves, give them half of it."""
-    window = (job.model.context_window or 0) * _CHARACTERS_PER_TOKEN
-    position, items = _newest(job.session)
-    sizes = [len(item.text) for item in items if can_clip(item)]
+    window = (job.model.context_window or 0) * CHARACTERS_PER_TOKEN
+    position, sizes = _newest_results(job.session)
     return _clip(job, position, sizes, window // 2) if window and sum(sizes) >= _FULL * window else None
 
 
@@ -59,11 +79,10 @@ def is_mostly_newest(session: Session) -> bool:
 
 def clip_by_half(job: JobContext) -> Warned | None:
     """After an overflow. Results that are short already lose their attachments."""
-    position, items = _newest(job.session)
-    sizes = [len(item.text) for item in items if can_clip(item)]
+    position, sizes = _newest_results(job.session)
     if max(sizes, default=0) > 2 * _SMALLEST_PIECE:
         return _clip(job, position, sizes, sum(sizes) // 2)
-    if not any(isinstance(item, Result) and item.attachments for item in items):
+    if not any(isinstance(item, Result) and item.attachments for item in _newest(job.session)[1]):
         return None
     job.change(ContentHidden(part="result_attachments"))
     return Warned(outcome="hidden", text="The attachments of tool results are too large for the model.")
@@ -80,7 +99,10 @@ def ever_shorter(session: Session) -> list[ResultsClipped]:
 
 
 def _clip(job: JobContext, position: int, sizes: list[int], room: int) -> Warned:
-    job.change(_clipping(position, sizes, room))
+    clipped, session = _clipping(position, sizes, room), job.session
+    if keys := [key for key, shown in _unseen(session).items() if shown > clipped.characters]:
+        clearing.set_aside(job, keys, clipped.characters)
+    job.change(clipped)  # A task or a note from outside may be as long.
     return CLIPPED
 
 
@@ -90,6 +112,18 @@ def _clipping(position: int, sizes: list[int], room: int) -> ResultsClipped:
     while len(sizes) > 1 and sizes[-1] * len(sizes) <= room:
         room -= sizes.pop()
     return ResultsClipped(position=position, characters=max(room // len(sizes), _SMALLEST_PIECE))
+
+
+def _unseen(session: Session) -> dict[str, int]:
+    """How much is shown of each result that the model has yet to see."""
+    return {key: session.aside.shown.get(key) or new.size for key, new in session.unseen.items()}
+
+
+def _newest_results(session: Session) -> tuple[int, list[int]]:
+    """Their sizes. A correction or a message may have come after them."""
+    position, items = _newest(session)
+    sizes = [len(item.text) for item in items if can_clip(item)], list(_unseen(session).values())
+    return position, max(sizes, key=sum)
 
 
 def _newest(session: Session) -> tuple[int, list[ViewItem]]:
@@ -112,6 +146,8 @@ async def compact(job: JobContext, summarise: Summariser) -> bool:
     # Each piece is recorded, so that a turn that runs out of budget leaves less for the next.
     async for compacted in _summaries(summarise, summary, older, _piece(job, size), InputRefused):
         job.change(_keeping_request(job.session, compacted))
+    text = "The model now sees a summary in place of the older part of its history."
+    job.report(MadeRoom(outcome="summarised", text=text))
     return True
 
 
@@ -142,7 +178,7 @@ def as_text(session: Session) -> str:
 
 def _piece(job: JobContext, size: int) -> int:
     window = job.model.context_window
-    return max((window * _CHARACTERS_PER_TOKEN if window else size) // 2, _SMALLEST_PIECE)
+    return max((window * CHARACTERS_PER_TOKEN if window else size) // 2, _SMALLEST_PIECE)
 
 
 async def _summaries(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from callboard.actors import prompts
 from callboard.actors.session.changes import Resolved, Returned, Stage, Staged
 from callboard.messages import exact_json
-from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.transcript import Attachment, Entry, Omitted
 from callboard.models.view import FunctionCall, Output, Result, ViewItem
 
 _WAITING = (
@@ -41,11 +41,14 @@ class CallState:
     result: Resolved | None = None
     attachments: tuple[Attachment, ...] = ()
     """Of its result."""
+    omitted: Omitted | None = None
 
     # The rest is for a workflow's calls.
     session: str | None = None
     exact: str | None = None
     """The exact form of the arguments as they were given."""
+    whole_text: str | None = None
+    """Of a result with an omitted part, once that has been fetched."""
     is_cancelled: bool = False
     first_ref: str | None = None
     """That of the first call, where this one repeats it after a retry."""
@@ -129,7 +132,7 @@ class Exchange:
         call = self._open.pop(result.ref)
         self._actionable.pop(result.ref, None)
         call.result = result.model_copy(update={"text": entry.text}) if entry else result
-        call.attachments = entry.attachments if entry else ()
+        call.attachments, call.omitted = (entry.attachments, entry.omitted) if entry else ((), None)
         return call
 
     def has_handoff_before(self, call: CallState) -> bool:
@@ -142,7 +145,7 @@ class Exchange:
         for call in self.calls:
             if result := call.result:
                 call.result = result.model_copy(update={"text": prompts.result_withheld(result.outcome)})
-                call.attachments = ()
+                call.attachments, call.omitted = (), None
 
     def withhold_arguments(self) -> None:
         if self.calls:

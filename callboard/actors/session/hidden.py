@@ -22,7 +22,7 @@ class HiddenContent:
 
     def over_entry(self, entry: Entry) -> Entry:
         if self.texts.issuperset(entry.originals):
-            entry = entry.with_text(prompts.MESSAGE_WITHHELD)
+            entry = entry.with_text(prompts.MESSAGE_WITHHELD).model_copy(update={"omitted": None})
         return _without_attachments(entry) if self.attachments.issuperset(entry.originals) else entry
 
     def over_exchange(self, entry: str | None, items: list[ViewItem]) -> list[ViewItem]:

@@ -10,6 +10,7 @@ from typing import Protocol, assert_never
 
 from callboard.actors import prompts
 from callboard.actors.session import changes as c
+from callboard.actors.session.aside import Aside, holds_result
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.hidden import HiddenContent
 from callboard.actors.session.run_record import ANSWERED, RunRecord
@@ -17,8 +18,9 @@ from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
 from callboard.messages.entry_store import EntryStore, note_id
 from callboard.messages.envelopes import Cleaned
+from callboard.messages.large_texts import size_of
 from callboard.messages.transcript import Entry
-from callboard.models.view import Cursor, FunctionCall, Output, Reminder, View, ViewItem
+from callboard.models.view import Cursor, FunctionCall, Output, Reminder, Result, View, ViewItem
 
 _KEPT_MESSAGES = 30
 """Of a dialogue's earlier assignments, so many stay word for word beside the first task."""
@@ -30,6 +32,15 @@ class PrivateItem:
 
     position: int
     item: Entry | Reminder
+
+
+@dataclass(frozen=True, slots=True)
+class Unseen:
+    """A result that has been in no request that was answered."""
+
+    tool: str | None
+    size: int
+    is_partial: bool
 
 
 class Suspended(Protocol):
@@ -63,6 +74,10 @@ class Session:
         """The entries that a person was last given to read."""
         self.untried: set[str] = set()
         """The entries that have been in no request that was answered."""
+        self.unseen: dict[str, Unseen] = {}
+        self.aside = Aside()
+        self.partial_results: list[CallState] = []
+        """Those of a workflow that it has yet to fetch whole."""
         self.rejected: set[str] = set()
         self.unjudged: set[str] = set()
         """The entries and envelopes on which an input guardrail has broken."""
@@ -184,6 +199,11 @@ class Session:
             case c.ResultsClipped():
                 self._hidden.clips[change.position] = change.characters
                 self.cursor, self.counted, self._settled = None, 0, None
+            case c.SetAside():
+                self.aside.apply(change)
+                self._settled = None
+                if not change.characters:  # The others have yet to be sent.
+                    self.cursor, self.tokens, self.counted = None, 0, 0
             case _:
                 assert_never(change)
 
@@ -229,6 +249,10 @@ class Session:
                 if not (isinstance(own, PrivateItem) and isinstance(own.item, Reminder))
             ]
         self.untried |= {entry.id for entry in entries} - {entry.id for entry in self.transcript[keep:]}
+        for entry in entries:
+            if entry.role == "note" and entry.id in self.untried and holds_result(entry):
+                size = size_of(entry.text, entry.omitted)
+                self.unseen[entry.id] = Unseen(prompts.tool_of_outcome(entry.text), size, bool(entry.omitted))
         self.transcript[keep:] = entries
         asked = [
             entry
@@ -285,6 +309,7 @@ class Session:
         self.counted = change.input_tokens or 0
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.answers += not calls
+        self.unseen = {}
         self.questions, self.has_unread = self.questions if calls else 0, False
         self._calls += len(calls)
         self._provider_items += output.native is not None
@@ -313,7 +338,12 @@ class Session:
             self._shared.add(result.note)
         if self.run:
             self.run.answered(call)
-        elif self.exchange.is_answered and self.exchange.output.calls:
+            self.partial_results += [call] if call.omitted else []
+            return
+        if call.stage != "asking" and call.result:
+            size = size_of(call.result.text, call.omitted)
+            self.unseen[call.ref] = Unseen(call.call.name, size, bool(call.omitted))
+        if self.exchange.is_answered and self.exchange.output.calls:
             self._extend(self.exchange.items(with_text=True))
 
     def view(self) -> View:
@@ -354,16 +384,61 @@ class Session:
                 if isinstance(own, PrivateItem):
                     yield own.position, [own.item]
                 elif own.entry is None or own.entry in held:
-                    yield own.position, self._hidden.over_exchange(own.entry, own.items(with_text=True))
+                    yield (
+                        own.position,
+                        self._hidden.over_exchange(own.entry, self._items(own, with_text=True)),
+                    )
                 else:
-                    yield own.position, own.items(with_text=False)
+                    yield own.position, self._items(own, with_text=False)
 
         for entry in self.transcript:
             yield from own_before(entry.position)
-            # The agent's own text is shown in its exchange, and its own shared result as that result.
-            if entry.id not in self._spoken and not self._shared.issuperset(entry.originals):
-                yield entry.position, [self._hidden.over_entry(entry)]
+            if self._is_shown(entry):
+                yield entry.position, [self._as_shown(entry)]
         yield from own_before(float("inf"))
+
+    def _is_shown(self, entry: Entry) -> bool:
+        """The agent's own text is shown in its exchange, and its own shared result as that result."""
+        return entry.id not in self._spoken and not self._shared.issuperset(entry.originals)
+
+    def _as_shown(self, entry: Entry) -> Entry:
+        entry = self._hidden.over_entry(entry)
+        return self.aside.over(entry.id, entry, entry.omitted)
+
+    def _items(self, exchange: Exchange, *, with_text: bool) -> list[ViewItem]:
+        items = exchange.items(with_text=with_text)
+        if not (self.aside.ids and exchange.calls):
+            return items
+        answered = [call for call in exchange.calls if call.result]
+        results = zip(answered, (item for item in items if isinstance(item, Result)), strict=True)
+        return [items[0], *(self.aside.over(call.ref, result, call.omitted) for call, result in results)]
+
+    def clearable(self) -> list[tuple[str, Entry | Result]]:
+        """The results in the view as they are shown, oldest first, less what the job works on."""
+        found: list[tuple[int, str, Entry | Result]] = [
+            (entry.position, entry.id, self._as_shown(entry))
+            for entry in self.transcript
+            if holds_result(entry) and self._is_shown(entry) and entry.position not in self.request
+        ]
+        for own in self._own:
+            if isinstance(own, Exchange):
+                results = (item for item in self._items(own, with_text=True) if isinstance(item, Result))
+                calls = zip(own.calls, results, strict=True)
+                found += (
+                    (own.position, call.ref, result) for call, result in calls if call.stage != "asking"
+                )
+        hidden = self.summary.position if self.summary else -1
+        return [(key, item) for at, key, item in sorted(found, key=lambda one: one[0]) if at > hidden]
+
+    def given_result(self, key: str) -> Entry | None:
+        """As the model may see it: a filter may have removed a note since, or a server refused it."""
+        for call in self.calls():
+            if call.ref == key and call.result:
+                text, files = call.result.text, call.attachments
+                if call.position <= self._hidden.result_attachments_until:
+                    files = ()
+                return Entry(role="note", text=text, attachments=files, omitted=call.omitted)
+        return next((self._hidden.over_entry(entry) for entry in self.transcript if entry.id == key), None)
 
     def _is_summarised(self, entry: Entry) -> bool:
         return self.summary is not None and entry.position <= self.summary.position

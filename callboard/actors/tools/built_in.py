@@ -1,4 +1,4 @@
-"""The tools that a model gets besides its agent's own: for background work, for dialogue, and a client's."""
+"""A model's tools besides its agent's own: for background work, dialogue and results, and a client's."""
 
 import functools
 import json
@@ -53,8 +53,19 @@ def ask_assigner(question: str) -> None:
     """
 
 
+def read_result(id: str, offset: int = 0, find: str | None = None) -> None:
+    """Read a page of a result of which you were shown only a part, or search it.
+
+    Args:
+        id: As the result gave it, such as result-1.
+        offset: The number of characters to pass over.
+        find: In place of a page, list the places where exactly this text occurs.
+    """
+
+
+READER = read_result.__name__
 QUERIES = (list_background_work, cancel_background_work, check_worker)
-"""The supervisor answers these, as it does the two others above, so the functions only describe them."""
+"""The supervisor answers these. All the functions above only describe their tools."""
 
 
 async def ask_client(**_: Any) -> None:
@@ -72,6 +83,11 @@ def tools_for(agent: Agent, client_tools: str | None, is_supervised: bool) -> li
         parameters = SchemaParameters(declared.pop("parameters"))
         tools.append(Tool(ask_client, parameters=parameters, deferred=True, on_crash="retry", **declared))
     return tools
+
+
+@functools.cache
+def reader(name: str) -> Tool[..., Any]:
+    return tool(read_result, name=name)
 
 
 def checked_rewrite(declared: str, rewrite: str) -> str:

@@ -11,7 +11,7 @@ from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Detached, Stage
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools import arguments, built_in
+from callboard.actors.tools import arguments, built_in, result_reader
 from callboard.actors.tools.arguments import Values, arguments_of
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages.envelopes import BackgroundCall
@@ -127,6 +127,8 @@ async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values:
     elif tool.function in built_in.QUERIES:
         job.report(Queried(call=call.ref, cancel=values.get("id"), check=values.get("worker")))
         job.stage(call, "assigned")
+    elif tool.function is built_in.read_result:
+        await result_reader.read(job, call, **values)
     elif tool.function is built_in.message_worker:
         if envelope := await transfers.message(job, call, values["worker"], values["text"]):
             job.unsaved.assignments.append(envelope)

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from callboard.actors import prompts, spans, user_code
@@ -14,8 +15,8 @@ from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
-from callboard.actors.tools.results import as_text, least_size, listed
-from callboard.messages import bounds, exact_json
+from callboard.actors.tools.results import as_text, is_larger, listed
+from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import InvalidInput
 from callboard.messages.steps import Data, DataWrite
 from callboard.messages.typed import data_values
@@ -29,6 +30,7 @@ from callboard.team.tools import OutcomeUnknown, Tool
 log = logging.getLogger("callboard")
 
 _SMALL_CHARACTERS = 20_000
+_EXACT_CHARACTERS = 16_000_000
 _BLOCKING_SECONDS = 0.2
 _BLOCKED = (
     "The async tool %r of agent %r blocked the event loop for %.1f seconds, which stalled every conversation "
@@ -40,18 +42,20 @@ async def run_tool(
     job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
 ) -> ToolResult:
     if job.playback:
-        return await job.playback.result(job, call)
-    with spans.tool_call(job, call) as describe:
-        result = await _run(job, tool, call, arguments)
-        describe(result.outcome, result.text)
-    return result
+        result = await job.playback.result(job, call)
+    else:
+        with spans.tool_call(job, call) as describe:
+            result = await _run(job, tool, call, arguments)
+            describe(result.outcome, result.text)
+    text, omitted = await large_texts.shortened(result.text, job.ask, job.id)
+    return replace(result, text=text, omitted=omitted) if omitted else result
 
 
 async def _run(
     job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
 ) -> ToolResult:
     ctx, before = job.context(call.key or ""), dict(job.data)
-    ctx.data = WatchedData(ctx.data)
+    ctx.data, ctx._on_progress = WatchedData(ctx.data), partial(job.channel.progress, call.ref)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
     timeout = asyncio.timeout(tool.timeout)
     try:
@@ -68,7 +72,11 @@ async def _run(
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
         result = await _content_of(value, tool.timeout, for_code=bool(job.session.run) and not tool.deferred)
-        bounds.check_size("Its result", len(result.text), bounds.RESULT_CHARACTERS)
+        limit = bounds.MESSAGE_CHARACTERS if tool.deferred else bounds.RESULT_CHARACTERS
+        bounds.check_size("Its result", len(result.text), limit)
+        bounds.check_size(
+            "Its result, with the types of its values,", len(result.exact or ""), _EXACT_CHARACTERS
+        )
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
     try:
@@ -98,11 +106,9 @@ async def _call(agent: str, tool: Tool[..., Any], arguments: dict[str, Any]) -> 
 
 
 async def _content_of(value: object, seconds: float, *, for_code: bool) -> ToolResult:
-    if (size := 0 if isinstance(value, str) else least_size(value)) > bounds.RESULT_CHARACTERS:
-        raise InvalidInput(
-            f"Its result has more than {bounds.RESULT_CHARACTERS:,} characters, which is the limit."
-        )
-    if isinstance(value, str) or (size < _SMALL_CHARACTERS and is_json_data(value)):
+    if isinstance(value, str):
+        bounds.check_size("Its result", len(value), bounds.RESULT_CHARACTERS)
+    if not is_larger(value, _SMALL_CHARACTERS) and is_json_data(value):
         return ToolResult("ok", as_text(value), form=_form_of(value))
     # On a thread, since a table takes time, and a lazy query is only run now.
     async with asyncio.timeout(seconds):
@@ -111,6 +117,10 @@ async def _content_of(value: object, seconds: float, *, for_code: bool) -> ToolR
 
 
 def _converted(value: object, for_code: bool) -> ToolResult:
+    if is_larger(value, bounds.RESULT_CHARACTERS):
+        raise InvalidInput(
+            f"Its result has more than {bounds.RESULT_CHARACTERS:,} characters, which is the limit."
+        )
     if is_json_data(value):
         return ToolResult("ok", as_text(value), form=_form_of(value))
     value = listed(value) if isinstance(value, Iterator) else value

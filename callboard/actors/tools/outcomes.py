@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from callboard.actors import prompts, transfers
-from callboard.actors.job import JobContext, ToolResult
+from callboard.actors.job import LONG_RESULT, JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm, Returned
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
@@ -29,15 +29,16 @@ def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolR
     if not result.write:
         _conclude(job, tool, call, result, handoff, close, notes)
         return
-    entry = None
-    if result.attachments:
-        entry = job.store(Entry(role="note", author=job.agent.name, text="", attachments=result.attachments))
+    text, entry = result.text, None
+    if result.attachments or len(text) >= LONG_RESULT:
+        held = {"text": text, "attachments": result.attachments, "omitted": result.omitted}
+        text, entry = "", job.store(Entry.model_validate({"role": "note", "author": job.agent.name, **held}))
         job.unsaved.results.append(entry)
     job.unsaved.writes.append(result.write)
     job.change(
         Returned(
             ref=call.ref,
-            text=result.text,
+            text=text,
             entry=entry,
             form=result.form,
             exact=result.exact,
@@ -51,11 +52,14 @@ def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolR
 def merged(job: JobContext, call: CallState, collision: str | None) -> None:
     held = call.returned
     assert held
+    entry = job.session.entries[held.entry] if held.entry else Entry(role="note", text="")
+    text = held.text or entry.text
     if collision is not None:
-        job.answer(call, "error", prompts.collided(collision, held.text), form="lost")
+        job.answer(call, "error", prompts.collided(collision, text), omitted=entry.omitted, form="lost")
         return
-    attachments = job.session.entries[held.entry].attachments if held.entry else ()
-    result = ToolResult("ok", held.text, attachments=attachments, form=held.form, exact=held.exact)
+    result = ToolResult(
+        "ok", text, attachments=entry.attachments, form=held.form, exact=held.exact, omitted=entry.omitted
+    )
     tool = next((tool for tool in job.agent.tools if tool.name == call.call.name), None)
     _conclude(job, tool, call, result, held.handoff, held.close, held.notes)
 
@@ -117,7 +121,7 @@ def _answer(
     job: JobContext, call: CallState, result: ToolResult, handoff: str | None, *, is_shared: bool
 ) -> None:
     note = (
-        job.keep(transfers.shared_note(job, call, result.text))
+        job.keep(transfers.shared_note(job, call, result.text, result.omitted))
         if is_shared and result.outcome == "ok"
         else None
     )
@@ -129,6 +133,7 @@ def _answer(
             note,
             handoff,
             result.attachments,
+            result.omitted,
             form=result.form,
             exact=result.exact,
         )
@@ -137,4 +142,4 @@ def _answer(
     text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
     if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
-    job.answer(call, result.outcome, text, note, handoff, result.attachments)
+    job.answer(call, result.outcome, text, note, handoff, result.attachments, result.omitted)

@@ -17,7 +17,8 @@ from callboard.actors.tools.orm_columns import django_columns, django_row_names,
 from callboard.messages import bounds
 from callboard.messages.values import well_formed
 
-_MOST_ITEMS = bounds.RESULT_CHARACTERS // 2
+_MOST_ITEMS = bounds.RESULT_ITEMS
+_ITEMS_AT_ONCE = 5_000
 _ROWS = ("Row", "RowMapping", "Record", "DictRow", "RealDictRow")
 """Of sqlite3, SQLAlchemy, asyncpg and psycopg2."""
 _ABRIDGED = re.compile(r"^<.*>$| at 0x[0-9a-f]+|\.\.\.|…", re.DOTALL | re.IGNORECASE)
@@ -34,24 +35,38 @@ def as_text(value: object, *, hide: bool = True) -> str:
         return "Done."
     converter = _Converter(hide)
     try:
-        return to_json(converter.plain(value), fallback=converter.unfamiliar).decode()
+        return _as_json(converter.plain(value), converter)
     except PydanticSerializationError as error:
         raise ValueError(str(error).removeprefix("Error serializing to JSON: ")) from None
 
 
-def least_size(value: object) -> int:
-    """Its text has at least so many characters. Counting ends at the limit, however huge it is."""
+def _as_json(value: Any, converter: "_Converter") -> str:
+    """A long list in pieces, since the encoder holds up all threads, and the limit may soon be passed."""
+    if type(value) is not list or len(value) <= _ITEMS_AT_ONCE:
+        return to_json(value, fallback=converter.unfamiliar).decode()
+    pieces, size = [], 0
+    for start in range(0, len(value), _ITEMS_AT_ONCE):
+        pieces.append(_as_json(value[start : start + _ITEMS_AT_ONCE], converter)[1:-1])
+        if (size := size + len(pieces[-1])) > bounds.RESULT_CHARACTERS:
+            raise ValueError(f"It has more than {bounds.RESULT_CHARACTERS:,} characters, which is the limit")
+    return f"[{','.join(pieces)}]"
+
+
+def is_larger(value: object, limit: int) -> bool:
+    """Whether its text must have more characters than that. Counting ends there, however huge it is."""
     size, unseen, seen = 0, [value], set()
-    while unseen and size <= bounds.RESULT_CHARACTERS:
+    while unseen and size <= limit:
         part: Any = unseen.pop()
         if (kind := type(part)) is str:
-            size += len(part)
+            size += len(part) + (2 if part is not value else 0)
         elif kind in (list, tuple, dict) and id(part) not in seen:  # It may hold itself.
             seen.add(id(part))
-            size += (5 if kind is dict else 2) * len(part)
-            if size <= bounds.RESULT_CHARACTERS:
+            size += (2 if kind is dict else 1) * len(part) + 1
+            if size <= limit:
                 unseen += [*part, *part.values()] if kind is dict else part
-    return size
+        else:
+            size += max(part.bit_length() * 3 // 10, 1) if kind is int else 3 if kind is float else 1
+    return size > limit
 
 
 def listed(values: Iterable[Any]) -> list[Any]:

@@ -66,6 +66,7 @@ class MessagesReader(StreamReader):
         for name in _STREAMED_FIELDS:
             if name in delta:
                 block[name] = block.get(name, "") + delta[name]
+        self._reasoned(delta.get("thinking"))
         self._wrote(delta.get("thinking") or delta.get("partial_json"))
         if "citation" in delta:
             block.setdefault("citations", []).append(delta["citation"])

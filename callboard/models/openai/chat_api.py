@@ -127,9 +127,11 @@ class ChatReader(StreamReader):
         if reasoning := delta.get("reasoning_content"):
             self._reasoning.append(reasoning)
         if thought := reasoning or delta.get("reasoning"):
+            self._reasoned(thought)
             self._wrote(thought)
         for piece in delta.get("reasoning_details") or ():
             self._take_reasoning_detail(piece)
+            self._reasoned(None if thought else piece.get("text") or piece.get("summary"))
         if annotations := delta.get("annotations"):
             self._annotations += annotations
         text: str | list[Json] | None = delta.get("content")

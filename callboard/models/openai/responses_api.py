@@ -131,6 +131,10 @@ class ResponsesReader(StreamReader):
             raise reported(event)
         else:
             self._wrote(event.get("delta"))
+            if kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
+                self._reasoned(event.get("delta"))
+            elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
+                self._reasoned(BETWEEN_MESSAGES)
         return None
 
     def _check_history(self, response: Json) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from callboard.messages.events import Event
 
-_BESIDE_TEXT = ("correction", "progress", "reasoning")
+_BESIDE_TEXT = ("correction", "progress", "reasoning", "compaction")
 """These may come while a text is being streamed, and do not end it."""
 
 

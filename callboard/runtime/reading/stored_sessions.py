@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from callboard.actors.session.changes import CHANGES, Change
 from callboard.actors.session.session import Session
 from callboard.journal import records as r
+from callboard.messages import large_texts
 from callboard.messages.blobs import BlobClient, Held
 from callboard.messages.codec import long_texts_in
+from callboard.messages.entry_store import result_id
 from callboard.messages.errors import StoreError
 from callboard.messages.requests import GetRecords, GetTexts
 from callboard.runtime.asking import with_entries
@@ -46,6 +48,19 @@ async def whole_records(chat: Conversation) -> list[r.Record]:
         return records
     blobs, held = BlobClient(lambda _, request: chat.ask(request)), Held()
     return await with_entries(records, lambda entry: blobs.whole(chat.id, entry, held))
+
+
+async def with_whole_results(chat: Conversation, records: list[r.Record]) -> list[r.Record]:
+    async def whole(record: r.Record) -> r.Record:
+        if not (isinstance(record, r.Stored) and any(entry.omitted for entry in record.entries)):
+            return record
+        entries = [
+            await large_texts.whole(entry, chat.ask) if entry.id.endswith(result_id("")) else entry
+            for entry in record.entries
+        ]
+        return record.model_copy(update={"entries": tuple(entries)})
+
+    return [await whole(record) for record in records]
 
 
 class StoredSessions:

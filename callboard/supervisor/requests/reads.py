@@ -35,6 +35,11 @@ def summary(call: Call, _: object) -> Summary:
     return call.state.summary()
 
 
+@handles(q.GetResult)
+def result(call: Call, wanted: q.GetResult) -> Entry:
+    return queries.result(call.state, wanted.call)
+
+
 @handles(q.GetTranscript)
 def transcript(call: Call, wanted: q.GetTranscript) -> tuple[Entry, ...]:
     return (

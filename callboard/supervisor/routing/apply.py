@@ -22,12 +22,14 @@ from callboard.messages.envelopes import (
     ReturnBody,
     VerdictBody,
 )
+from callboard.messages.events import EventType
 from callboard.messages.steps import (
     Answered,
     Asked,
     Called,
     Deferred,
     Dropped,
+    MadeRoom,
     Progress,
     Queried,
     Report,
@@ -264,13 +266,15 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             call = job.calls.pop(report.call)
             answers.lapse(state, job, report.call)
             jobs.note_run(state, job, call, report.outcome)
+            result = state.entries[report.entry] if report.entry else None
             state.tell(
                 "tool_result",
                 job,
                 call=report.call,
                 tool=call.tool,
                 outcome=report.outcome,
-                text=state.entries[report.entry].text if report.entry else report.text,
+                text=result.text if result else report.text,
+                omitted=result.omitted.characters if result and result.omitted else None,
             )
         case Slept():
             state.tree_of(job).add_timer(report.call, state.now + report.seconds, job)
@@ -287,7 +291,8 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             pass  # The records that follow say what came of it.
         case Screened():
             pass  # Only a question about that delivery reads it.
-        case Warned():
-            state.tell("warning", job, outcome=report.outcome, text=report.text, usage=usage)
+        case Warned() | MadeRoom():
+            type: EventType = "warning" if isinstance(report, Warned) else "compaction"
+            state.tell(type, job, outcome=report.outcome, text=report.text, usage=usage)
         case _:
             assert_never(report)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from callboard.journal import records as r
 from callboard.messages.blobs import references_in
+from callboard.messages.entry_store import result_id
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event
 from callboard.messages.transcript import Entry
@@ -38,6 +39,17 @@ def assignments(state: State) -> tuple[Assignment, ...]:
         one.model_copy(update={"status": "waiting"}) if one.id in waiting else one
         for one in state.assignments.values()
     )
+
+
+def result(state: State, id: str) -> Entry:
+    """By the id of a call or of an assignment. Of a background call, the real one and not the receipt."""
+    is_call = id not in state.assignments or state.assignments[id].tool
+    for event in reversed(state.events.after(0)):
+        if event.type == ("tool_result" if is_call else "return") and id in (event.call, event.assignment):
+            if event.omitted:
+                return state.entries[result_id(event.call or "")]
+            return Entry(role="note", author=event.agent, text=event.text or "")
+    raise NotFound(f"Conversation {state.id!r} has no call or assignment {id!r} that has ended.")
 
 
 def shown_to_person(state: State, pending: str) -> tuple[Entry, ...]:

@@ -112,7 +112,8 @@ def _end_internal(state: State, job: JobState, outcome: str, text: str) -> Itera
 def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> Entry:
     """It leaves out the task, since it may go to another member."""
     assert worker.task
-    call, result = worker.task.tool_call, result_id(worker.task.call)
+    call, id = worker.task.tool_call, result_id(worker.task.call)
+    result = state.entries[id] if call and id in state.entries else None
     what = f"call to {call.tool}" if call else f"assignment to {worker.agent}"
     name = f"{worker.handle}, {worker.id}" if worker.handle else worker.id
     if outcome == "asked" and worker.task.supervised_by == "model":
@@ -122,7 +123,8 @@ def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> En
         role="note",
         author=worker.agent,
         text=f"The background {what} ({name}) {_ENDINGS[outcome]}: {text}",
-        attachments=state.entries[result].attachments if call and result in state.entries else (),
+        attachments=result.attachments if result else (),
+        omitted=result.omitted if result and outcome == "done" else None,
     )
 
 

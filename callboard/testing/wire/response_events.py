@@ -114,7 +114,18 @@ def _item_events(item: Json, vendor: VendorProfile) -> Iterator[Json]:
             yield {"type": "response.function_call_arguments.delta", "delta": delta, **owner}
         if not vendor.bare_responses:
             yield {"type": "response.function_call_arguments.done", "arguments": item["arguments"], **owner}
+    elif item["type"] == "reasoning":
+        for index, part in enumerate(item["summary"]):
+            yield from ({**event, **owner, "summary_index": index} for event in _summary_events(part))
     yield {"type": "response.output_item.done", "item": item}
+
+
+def _summary_events(part: Json) -> Iterator[Json]:
+    yield {"type": "response.reasoning_summary_part.added", "part": {**part, "text": ""}}
+    for delta in deltas(part["text"]):
+        yield {"type": "response.reasoning_summary_text.delta", "delta": delta}
+    yield {"type": "response.reasoning_summary_text.done", "text": part["text"]}
+    yield {"type": "response.reasoning_summary_part.done", "part": part}
 
 
 def _just_begun(item: Json) -> Json:
