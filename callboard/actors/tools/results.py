@@ -3,10 +3,12 @@
 Libraries are recognised by their attributes, so that none is imported here.
 """
 
+import json
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from email.message import Message
-from itertools import islice
+from itertools import accumulate, chain, islice
 from types import MemberDescriptorType
 from typing import Any
 
@@ -19,6 +21,8 @@ from callboard.messages.values import well_formed
 
 _MOST_ITEMS = bounds.RESULT_ITEMS
 _ITEMS_AT_ONCE = 5_000
+_FEW_ITEMS = 200
+_MEASURE = json.JSONEncoder(skipkeys=True, ensure_ascii=False, separators=(",", ":"), default=lambda _: 0)
 _ROWS = ("Row", "RowMapping", "Record", "DictRow", "RealDictRow")
 """Of sqlite3, SQLAlchemy, asyncpg and psycopg2."""
 _ABRIDGED = re.compile(r"^<.*>$| at 0x[0-9a-f]+|\.\.\.|…", re.DOTALL | re.IGNORECASE)
@@ -54,19 +58,26 @@ def _as_json(value: Any, converter: "_Converter") -> str:
 
 def is_larger(value: object, limit: int) -> bool:
     """Whether its text must have more characters than that. Counting ends there, however huge it is."""
-    size, unseen, seen = 0, [value], set()
-    while unseen and size <= limit:
-        part: Any = unseen.pop()
-        if (kind := type(part)) is str:
-            size += len(part) + (2 if part is not value else 0)
-        elif kind in (list, tuple, dict) and id(part) not in seen:  # It may hold itself.
-            seen.add(id(part))
-            size += (2 if kind is dict else 1) * len(part) + 1
-            if size <= limit:
-                unseen += [*part, *part.values()] if kind is dict else part
-        else:
-            size += max(part.bit_length() * 3 // 10, 1) if kind is int else 3 if kind is float else 1
-    return size > limit
+    with suppress(ValueError, RecursionError):  # It holds itself, which converting it will say.
+        return any(size > limit for size in accumulate(_least_sizes(value)))
+    return False
+
+
+def _least_sizes(value: Any) -> Iterator[int]:
+    """Of its pieces. Rows are measured by the encoder in C, for which any object is one character."""
+    if isinstance(value, str):
+        yield len(value)
+    elif type(value) in (list, tuple, dict):
+        if len(value) > _MOST_ITEMS:
+            raise OverflowError(f"It has more than {_MOST_ITEMS:,} items")
+        yield len(value)
+        items = [*value, *value.values()] if type(value) is dict else value
+        if len(items) <= _FEW_ITEMS:
+            yield from chain.from_iterable(_least_sizes(item) for item in items)
+            return
+        for start in range(0, len(items), _FEW_ITEMS):
+            some = items[start : start + _FEW_ITEMS]
+            yield len(_MEASURE.encode(some)) - len(some) - 1
 
 
 def listed(values: Iterable[Any]) -> list[Any]:

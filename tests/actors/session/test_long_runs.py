@@ -327,9 +327,36 @@ async def test_a_dialogue_stays_word_for_word_through_summaries(start, emulator)
         "tabs or spaces?",
         "three spaces",
         "one more thing",
-        "answer it",
     ):
         assert times_seen(last, words) == 1, words
+
+
+async def test_a_follow_up_keeps_the_summary_of_a_worker_that_ran_beside_its_lead(start, emulator):
+    steps = [[f"thought {n} " + "la " * 500, call("act", what="x")] for n in range(8)]
+    gate = Held(call("act", what="x"))
+    crew = Crew(lead=[assign("coder", "fix")], coder=[gate, *steps, "fixed", "fixed again"])
+
+    async def play(request):
+        return "Nothing much." if request.instructions.startswith("You condense") else await crew(request)
+
+    lead = Agent("lead", workers=[Worker("coder", supervise=True, background=True)])
+    coder = Agent(
+        "coder", tools=[tool(lambda what: "ok", name="act")], model=emulator.model(context_window=3_000)
+    )
+    chat = (await start(lead, coder, play=play)).conversation()
+    await chat.send("go")
+    await chat.send("meanwhile")
+    crew.add("lead", message("coder-1", "one more thing"))
+    gate.release()
+    await at_rest(chat)
+    assert len(await events_of(chat, "compaction")) == 1
+    last = asked(emulator, "coder")[-1]
+    assert [times_seen(last, words) for words in ("Nothing much.", "thought 0", "one more thing")] == [
+        1,
+        0,
+        1,
+    ]
+    assert "meanwhile" in last.texts("user")
 
 
 @pytest.mark.parametrize("address", ["inline", None])

@@ -384,8 +384,8 @@ UNSENDABLE = {
     "private": (Guarded, "Guarded has no JSON form"),
     "lock": (threading.Lock, "lock has no JSON form"),
     "binary": (lambda: b"\xff\xd8", "utf-8"),
-    "endless": (itertools.count, "more than 500,000 items"),
-    "huge": (lambda: numpy.zeros((1000, 1000)), "1,000,000 values"),
+    "endless": (itertools.count, "more than 5,000,000 items"),
+    "huge": (lambda: numpy.zeros((3000, 2000)), "6,000,000 values"),
     "circular": (circular, "RecursionError"),
 }
 

@@ -72,7 +72,8 @@ async def test_bad_arguments_go_back_to_the_model(start, arguments, complaint):
 
 
 async def test_a_result_past_the_limit_is_refused(start):
-    assert "the limit is 1,000,000" in await result_of(start, tool(lambda: "x" * 1_000_001, name="act"))
+    too_large = tool(lambda: "x" * (50 * 2**20 + 1), name="act")
+    assert "the limit is 52,428,800" in await result_of(start, too_large)
 
 
 async def test_sync_tools_that_block_hold_up_no_other_conversation(start):
@@ -150,7 +151,7 @@ async def test_anthropic_is_told_which_results_are_failures(start, emulator):
     assert [block.get("is_error", False) for block in blocks] == [False, True, True, True]
 
 
-async def test_a_result_of_one_and_a_half_million_rows_is_refused_before_any_is_converted(start):
+async def test_a_result_of_millions_of_rows_is_refused_before_any_is_converted(start):
     converted = []
 
     class Row(BaseModel):
@@ -165,6 +166,8 @@ async def test_a_result_of_one_and_a_half_million_rows_is_refused_before_any_is_
     assert await result_of(start, returning([Row()])) == '[{"state":"sent"}]'
     assert converted
     converted.clear()
-    for rows in ([Row()] * 1_500_000, {"rows": [Row(), *[{"id": 7, "state": "sent"}] * 1_500_000]}):
-        result = await result_of(start, returning(rows))
-        assert "more than 1,000,000 characters" in result and converted == []
+    for rows, limit in (
+        ([Row()] * 5_000_001, "5,000,000 items"),
+        ({"rows": [Row(), *[{"id": 7, "state": "sent" * 10}] * 1_500_000]}, "52,428,800 characters"),
+    ):
+        assert f"more than {limit}" in await result_of(start, returning(rows)) and converted == []
