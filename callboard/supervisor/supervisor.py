@@ -282,8 +282,14 @@ class Supervisor:
             self._review()
 
     def _review(self) -> None:
+        """A flood may have piled up while its agent had no replica, and must not reach one all at once."""
         for cached in list(self.running.values()):
-            self.cache.guard(cached, self._review_one)
+            state, review = cached.state, partial(self.cache.guard, cached, self._review_one)
+            rank = state.rank(state.turn) if state.turn else "live"
+            if rank == "live" or any(job.holder for tree in state.trees for job in tree.jobs.values()):
+                review()
+            else:
+                self.scheduler.submit(rank, (cached, "review"), review)
 
     def _review_one(self, cached: CachedConversation) -> None:
         self.dispatcher.review(cached.state)
