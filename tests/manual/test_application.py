@@ -134,6 +134,14 @@ def test_the_script_runs_a_team_from_two_threads(folder):
     assert (done.stdout.count("An order of a guest"), done.stderr) == (2, "")
 
 
+def test_the_report_reads_the_store_of_a_team_that_runs(folder):
+    with BlockingRuntime(load_team("desk.py"), address="inline") as runtime:
+        del sys.modules["desk"]
+        runtime.conversation("reported").send("Hi")
+        done = subprocess.run([sys.executable, "report.py"], capture_output=True, text=True)
+        assert (done.stdout.splitlines()[0], done.stderr) == ("reported 2", "")
+
+
 async def test_uvicorn_with_a_runtime_of_its_own_takes_one_worker_and_says_so(folder, port):
     with running(folder, f"uvicorn fastapi_app:app --port {port} --workers 2") as output:
         await until(lambda: "Runtime.attach(name)" in output())
