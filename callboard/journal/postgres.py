@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Self, TypeVar
 
 import psycopg
@@ -203,11 +203,8 @@ class PostgresJournal(Journal):
         self._is_in_doubt = False
 
     def refuse_if_in_use(self) -> None:
-        if (
-            presence.is_beating(self._read)
-            if self.format > 2
-            else presence.is_polled(self._read, self._quoted_schema)
-        ):
+        is_polled = partial(presence.is_polled, self._query, self._quoted_schema)
+        if presence.is_beating(self._read) if self.format > 2 else self._run(is_polled, writing=True):
             raise presence.in_use(self.name)
 
     def _before_taking_over(self, claimant: Claimant) -> None:

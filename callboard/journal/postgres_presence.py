@@ -51,12 +51,16 @@ def is_beating(query: Query) -> bool:
 
 
 def is_polled(query: Query, quoted_schema: str) -> bool:
-    """For a store of an older format. Its teams do not beat, but they look for due timers every second."""
+    """For a store of an older format. Its teams do not beat, but they look for due timers every second.
+
+    Call it in a transaction. A pooler would else give both the same connection, whose last query is this one.
+    """
     ((since,),) = query("SELECT clock_timestamp()", ())
     statement = """SELECT 1 FROM pg_stat_activity
                    WHERE datname = current_database() AND query_start > ? AND strpos(query, ?) > 0"""
     for _ in range(30):
         time.sleep(0.1)
+        query("SELECT pg_stat_clear_snapshot()", ())
         if query(statement, (since, f"{quoted_schema}.conversations")):
             return True
     return False
