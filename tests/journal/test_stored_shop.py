@@ -120,6 +120,7 @@ def test_a_migration_that_fails_after_any_statement_leaves_format_2(store):
             journal._query = failing_after(statements, journal._query)
             with suppress(ZeroDivisionError):
                 journal.claim(Claimant(shard=0, run="next", attempt=0), take_over=True)
+                del journal._query  # Closing makes a query too.
                 break
     with closing(Store.locate(store, "shop").open(read_only=True)) as journal:
         assert (journal.format, len(journal.unindexed())) == (3, 8) and statements > 8

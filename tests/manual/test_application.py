@@ -19,6 +19,8 @@ from samples import samples
 
 from callboard import Agent, BlockingRuntime, NotFound, StoreError, Team
 from callboard.cli.teams import load_team
+from callboard.cluster.lifecycle.environment import EMBEDDED_SETTINGS, TOKEN
+from callboard.cluster.on_ray import embedded
 from callboard.cluster.on_ray.host import RayHost
 from callboard.testing import Emulator, call
 
@@ -70,6 +72,9 @@ def folder(tmp_path_factory):
         patch.setattr(sys, "path", list(sys.path))
         patch.setenv("OPENAI_BASE_URL", emulator.base_url)
         patch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+        # The embedded Ray stands in for a cluster here, so other programs need its settings.
+        for name, value in {**EMBEDDED_SETTINGS, TOKEN: embedded._token()}.items():
+            patch.setenv(name, value)
         BlockingRuntime(load_team("desk.py"), store="deployed.db", pass_env=["OPENAI_BASE_URL"]).deploy()
         del sys.modules["desk"]
         yield folder

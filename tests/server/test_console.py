@@ -336,12 +336,12 @@ async def test_a_failed_turn_is_retried(serve, page):
 
 
 async def test_a_warning_is_shown(serve, page):
-    with Emulator(lambda request: "ok", vendor="ollama", context_window=3_000) as small:
-        served = await serve(Agent("a"), model=small.model())
-        for _ in range(4):
-            await served.runtime.conversation("long").send("some ordinary words " * 500)
+    read_log = tool(lambda: "All is well. " * 5_000, name="read_log")
+    with Emulator(script(a=[call("read_log"), "Read."]), context_window=3_000) as small:
+        served = await serve(Agent("a", tools=[read_log]), model=small.model())
+        await served.runtime.conversation("long").send("Read the log")
     await page.goto(f"{served.url}/#/c/long")
-    await expect(page.locator(".warning")).to_contain_text("seems to cut long prompts")
+    await expect(page.locator(".warning")).to_contain_text("A result is too large for the model")
 
 
 async def test_cost_and_what_the_model_saw(serve, page, emulator):

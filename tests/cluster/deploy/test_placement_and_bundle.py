@@ -54,13 +54,13 @@ def test_lack_of_room_names_what_is_needed():
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     files = {
-        "shop_team.py": "import shop_tools.config, pydantic",
-        "shop_tools/__init__.py": "",
-        "shop_tools/config.py": "def later():\n from shop_lazy import thing\n from .shop_unrelated import it",
-        "shop_tools/.env": "KEY=1",
-        "shop_tools/dump.csv": "",
-        "shop_lazy.py": "",
-        "shop_unrelated.py": "",
+        "kiosk_team.py": "import kiosk_tools.config, pydantic",
+        "kiosk_tools/__init__.py": "",
+        "kiosk_tools/config.py": "def later():\n from kiosk_lazy import thing\n from .kiosk_other import it",
+        "kiosk_tools/.env": "KEY=1",
+        "kiosk_tools/dump.csv": "",
+        "kiosk_lazy.py": "",
+        "kiosk_other.py": "",
         "prompts/billing.md": "",
         "prompts/prod.env": "KEY=1",
         ".env": "KEY=1",
@@ -74,9 +74,9 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "prompts/settings").symlink_to(tmp_path / ".env")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    importlib.import_module("shop_team")
+    importlib.import_module("kiosk_team")
     yield tmp_path
-    for name in [name for name in sys.modules if name.startswith("shop_")]:
+    for name in [name for name in sys.modules if name.startswith("kiosk_")]:
         del sys.modules[name]
 
 
@@ -87,7 +87,7 @@ def shipped(project, *extra):
     return {name for name in names if (project / name).exists()}
 
 
-CODE = {"shop_team.py", "shop_tools/__init__.py", "shop_tools/config.py", "shop_lazy.py"}
+CODE = {"kiosk_team.py", "kiosk_tools/__init__.py", "kiosk_tools/config.py", "kiosk_lazy.py"}
 
 
 def test_bundle_has_the_code_that_is_used_and_nothing_else(project):
@@ -101,7 +101,7 @@ def test_bundle_is_made_while_other_code_parses_python(project):
     def parse(*_):
         ast.parse("pass")
 
-    (project / "shop_lazy.py").write_text("pass\n" * 2 * gc.get_threshold()[0])
+    (project / "kiosk_lazy.py").write_text("pass\n" * 2 * gc.get_threshold()[0])
     gc.callbacks.append(parse)
     try:
         assert shipped(project) == CODE
@@ -119,7 +119,11 @@ def test_file_that_cannot_be_read_is_named(project, monkeypatch):
 
 
 def test_even_the_whole_folder_goes_without_keys_and_journals(project):
-    assert shipped(project, ".") - CODE == {"prompts/billing.md", "shop_tools/dump.csv", "shop_unrelated.py"}
+    assert shipped(project, ".") - CODE == {
+        "prompts/billing.md",
+        "kiosk_tools/dump.csv",
+        "kiosk_other.py",
+    }
 
 
 @pytest.mark.parametrize("name", [".env", "prompts/settings", "journal", ".callboard", "absent", ".."])
