@@ -33,6 +33,7 @@ SERVERS = [
     ("openai", "responses", "emulated"),
     ("openai", "chat", "emulated"),
     ("mistral", "chat", "emulated"),
+    ("vllm", "chat", "emulated"),  # Its roles must alternate.
     ("anthropic", "messages", "claude-sonnet-4-5"),
     ("anthropic", "messages", "claude-opus-5-5"),  # Its thinking is bound to all that came before.
 ]
