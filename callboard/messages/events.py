@@ -82,6 +82,8 @@ class Event(Value):
     target: str | None = None
     envelope: str | None = None
     handle: str | None = None
+    follows: str | None = None
+    """Of an assignment that continues another: that one's id."""
     sender: str | None = None
     """Of a correction: the assigner, or `"user"` for the application and staff."""
     approval: Approval | None = None

@@ -1,6 +1,7 @@
 """A text too large for a frame. Its entry has both ends, and the journal keeps the middle as a blob."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from callboard.messages import blobs
@@ -39,6 +40,16 @@ async def pieces(text: str, omitted: Omitted | None, ask: Ask, start: int = 0) -
             part = await ask(GetBlob(reference=omitted.reference, part=number))
             yield part[max(start - number * blobs.PART, 0) :]
         yield tail[max(start - omitted.characters, 0) :]
+
+
+async def page(text: str, omitted: Omitted | None, ask: Ask, start: int, limit: int | None) -> str:
+    taken, size = [], 0
+    async with aclosing(pieces(text, omitted, ask, start)) as rest:
+        async for piece in rest:
+            taken.append(piece)
+            if limit is not None and (size := size + len(piece)) >= limit:
+                break
+    return "".join(taken)[:limit]
 
 
 async def whole_text(text: str, omitted: Omitted | None, ask: Ask) -> str:

@@ -244,10 +244,16 @@ class Conversation:
 
         return await fetch_calls(self, start, limit)
 
-    async def result(self, id: str) -> str:
-        """The whole text of a result, however large, by the id of its call or of its assignment."""
+    async def result(self, id: str, *, offset: int = 0, limit: int | None = None) -> str:
+        """The whole text of a result, however large, by the id of its call or of its assignment.
+
+        With `offset` and `limit`, only those characters are fetched.
+        """
+        for name, count in (("offset", offset), ("limit", 0 if limit is None else limit)):
+            if isinstance(count, bool) or not isinstance(count, int) or count < 0:
+                raise InvalidInput(f"{name} must be a number of characters, not {count!r:.80}.")
         found = await self.ask(q.GetResult(call=bounds.check_id("call", id)))
-        return await large_texts.whole_text(found.text, found.omitted, self.ask)
+        return await large_texts.page(found.text, found.omitted, self.ask, offset, limit)
 
     async def data(self) -> dict[str, Any]:
         return bounds.decode_data(await self.ask(q.GetData()))

@@ -25,6 +25,8 @@ SECRET_CHARACTERS = 32
 """A name that a client chooses is taken for a secret from this length on. A UUID will do."""
 
 _MISHAPS = {"error": "The tool failed.", "unknown": "The outcome is unknown."}
+_DIALOGUE_TOOLS = frozenset({"message_worker", "check_worker", "ask_assigner", "list_background_work"})
+"""Their calls and results quote what a lead and its workers tell each other, and what the work has cost."""
 _NONCE = 24
 _SIGNATURE = 12
 
@@ -49,9 +51,15 @@ class Requester(Viewer):
             raise Forbidden(f"{what} needs a staff token or a staff sign-in.")
 
     def view(self, event: Event) -> Event | None:
-        """A client that is shown tools is still shown no exception, which may quote anything."""
+        """A client that is shown tools is still shown no exception, and no dialogue with a worker."""
         seen = Viewer.view(self, event)
-        if seen and not self.is_staff and seen.type == "tool_result" and seen.outcome in _MISHAPS:
+        if self.is_staff or not seen:
+            return seen
+        if seen.tool in _DIALOGUE_TOOLS and seen.type in ("tool_call", "tool_result"):
+            return None
+        if seen.follows or seen.outcome == "asked":
+            return seen.model_copy(update={"text": None})
+        if seen.type == "tool_result" and seen.outcome in _MISHAPS:
             return seen.model_copy(update={"text": _MISHAPS[seen.outcome]})
         return seen
 

@@ -86,6 +86,8 @@ ROUTES = {
     ("POST", f"{CHAT}/notes"): (403, 403, 202),
     ("POST", f"{CHAT}/fork"): (403, 403, 201),
     ("POST", f"{CHAT}/assignments/{{assignment}}/cancel"): (403, 403, 204),
+    ("POST", f"{CHAT}/assignments/{{assignment}}/tell"): (403, 403, 409),  # A person reads no correction.
+    ("GET", f"{CHAT}/results/{{result}}"): (403, 403, 404),  # No call has ended.
     ("DELETE", CHAT): (403, 403, 204),
 }
 PUBLIC = ("/", "/healthz", "/api/openapi.json")
@@ -112,12 +114,18 @@ async def private_case(served):
         "ag-ui": {"threadId": "t", "runId": "r", "messages": [{"id": "m", **MESSAGE}]},
         "messages": {"text": "hello"},
         "notes": {"text": "hello"},
+        "tell": {"text": "hello"},
         "{approval}": {"approve": True},
         "{pending}": {"result": "Yes."},
         "resolve": {"id": pending, "result": "Yes."},
         "purge": {"owner": "ann"},
     }
-    return ids | {"pending": pending, "assignment": asked.id, "envelope": asked.id}, bodies
+    return ids | {
+        "pending": pending,
+        "assignment": asked.id,
+        "envelope": asked.id,
+        "result": asked.id,
+    }, bodies
 
 
 def routes_of(routes):

@@ -100,6 +100,13 @@ class Translator:
                 yield from self._enter(event.assignment)
                 value = {"agent": event.agent, "reason": event.text}
                 yield encode(core.CustomEvent(name="retry", value=value, subagent_run_id=event.assignment))
+            # A background worker is no sub-agent of this run.
+            case "correction" if is_news and event.assignment in self._assignments:
+                yield from self._enter(event.assignment)
+                value = {"agent": event.agent, "from": event.by or event.sender, "text": event.text}
+                yield encode(
+                    core.CustomEvent(name="correction", value=value, subagent_run_id=event.assignment)
+                )
             case "approval" if event.approval:
                 self._askers[event.approval.id] = event.assignment
             case "done" if stored.reply:
@@ -208,6 +215,10 @@ class Translator:
         del self._open[subagent]
         if event.outcome == "done":
             yield encode(core.SubagentFinishedEvent(subagent_run_id=subagent, result=event.text))
+        elif event.outcome == "asked":  # Not suspended: the answer starts a sub-agent with another id.
+            value = {"agent": event.agent, "text": event.text}
+            yield encode(core.CustomEvent(name="question", value=value, subagent_run_id=subagent))
+            yield encode(core.SubagentFinishedEvent(subagent_run_id=subagent))
         else:
             message = event.text or "The worker gave no result."
             yield encode(

@@ -78,6 +78,16 @@ class NewNote(Body):
     """Names that turn. Repeating it sets nothing."""
 
 
+class Correction(Body):
+    text: str = Field(min_length=1, max_length=bounds.MESSAGE_CHARACTERS)
+
+
+class ResultPage(Body):
+    text: str
+    next_offset: int | None
+    """Where the next page begins, or null if this is the last."""
+
+
 class Resolution(Body):
     result: Any = None
     """A person's answer is text."""

@@ -24,6 +24,7 @@ from callboard.server.api import shapes
 from callboard.server.api.shapes import (
     CallContext,
     Chat,
+    Correction,
     Forking,
     Identity,
     Named,
@@ -32,6 +33,7 @@ from callboard.server.api.shapes import (
     Purged,
     Purging,
     ResolutionByName,
+    ResultPage,
 )
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
@@ -42,6 +44,7 @@ from callboard.server.stored_events import around_call, newest_event_about
 from callboard.team.chart import Chart
 
 _PAGE = 250
+_RESULT_PAGE = 1_000_000
 _Item = TypeVar("_Item", ModelItem, Entry)
 
 
@@ -205,6 +208,28 @@ def _without_content(item: _Item) -> _Item:
 async def cancel_assignment(request: Request, chat: Chat, assignment: PathId) -> None:
     """Ends it and those below it. Its assigner is told, and the turn goes on."""
     await chat.cancel(assignment=shapes.unescaped(assignment), by=requester_of(request).name)
+
+
+@router.post("/conversations/{conversation}/assignments/{assignment}/tell", status_code=202)
+async def tell_worker(request: Request, chat: Chat, assignment: PathId, correction: Correction) -> Named:
+    """Corrects a worker, named by its assignment's id or its handle, and gives the envelope's id.
+
+    It reads the text once, before its next model call. If it has ended, the answer is 409.
+    """
+    by = requester_of(request).name
+    return Named(id=await chat.tell(shapes.unescaped(assignment), correction.text, by=by))
+
+
+@router.get("/conversations/{conversation}/results/{result}")
+async def read_result(
+    chat: Chat,
+    result: PathId,
+    offset: Annotated[int, Query(ge=0, description="The number of characters to pass over.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=_RESULT_PAGE, description="In characters.")] = 100_000,
+) -> ResultPage:
+    """A page of a result, however large, by the id of its call or of its assignment."""
+    text = await chat.result(shapes.unescaped(result), offset=offset, limit=limit + 1)
+    return ResultPage(text=text[:limit], next_offset=offset + limit if len(text) > limit else None)
 
 
 @router.get("/conversations/{conversation}/deliveries/{envelope}")

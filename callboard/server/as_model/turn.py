@@ -98,7 +98,7 @@ class Turn:
                         raise HttpRefusal(
                             502, "TextWithdrawn", "The team withdrew text that was already sent."
                         )
-                    if event.delta and not unseen:
+                    if event.type == "text" and event.delta and not unseen:  # Reasoning has deltas too.
                         yield event.delta if drafting or not self.said else BETWEEN_MESSAGES + event.delta
                         drafting = True
                     elif event.type == "text_reset" and drafting and streamed:

@@ -7,7 +7,7 @@ import { agentName, badge, counted, dollars, number } from "./format.js";
 
 const PAGE = 25;
 const REFRESH_MILLISECONDS = 1000;
-const STATUSES = ["running", "waiting", "queued", "failed", "cancelled", "done"];
+const STATUSES = ["running", "waiting", "asked", "queued", "failed", "cancelled", "done"];
 
 const isOpen = (assignment) => assignment.ended_at === null;
 
@@ -90,9 +90,10 @@ export class AssignmentPanel {
     return el(
       "li",
       { key: one.id, "aria-level": one.depth + 1, style: { "--depth": one.depth } },
-      el("p", null, agentName(one.worker), el("bdi", { class: "task", title: task }, task), badge(one.status)),
+      el("p", null, agentName(one.worker, one.handle), el("bdi", { class: "task", title: task }, task), badge(one.status)),
       el("p", null, el("span", { class: "figures" }, figures(one)), isOpen(one) && el("button", { class: "quiet", onclick }, "Cancel")),
       one.status === "failed" && el("p", { class: "bad" }, one.result),
+      one.status === "asked" && el("p", null, el("bdi", null, one.result)),
     );
   }
 }

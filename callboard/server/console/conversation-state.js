@@ -2,7 +2,7 @@
 
 import { awaitedOf } from "./call-state.js";
 
-const ENVELOPES = ["input", "note", "handoff", "assignment", "return", "decision"];
+const ENVELOPES = ["input", "note", "handoff", "assignment", "correction", "return", "decision"];
 
 export class ConversationState {
   /** What the chat shows, in order. An item's `version` rises when it changes. */
@@ -84,6 +84,10 @@ export class ConversationState {
         return this.#add(within, event.seq, { kind: "notice", text: "The turn goes on from where it failed." });
       case "warning":
         return this.#warn(within, event, event.text);
+      case "compaction":
+        return this.#add(within, event.seq, { kind: "notice", text: event.text });
+      case "correction":
+        return this.#add(within, event.seq, { kind: "note", entry: { author: event.by ?? event.sender, text: event.text }, at: event.at });
       case "tool_call":
         this.calls.push(event);
         return this.#add(within, event.call, { kind: "tool", call: event });

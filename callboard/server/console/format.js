@@ -10,8 +10,8 @@ export const useAgents = (given) => (agents = given.map((agent) => agent.name));
 /** The style that gives an agent's colour, which is the same everywhere. */
 export const tint = (agent) => ({ "--hue": HUES[Math.max(agents.indexOf(agent), 0) % HUES.length] });
 
-export const agentName = (agent) =>
-  agent === "user" ? el("span", { class: "name user" }, agent) : el("bdi", { class: "name", style: tint(agent) }, agent);
+export const agentName = (agent, handle) =>
+  agent === "user" ? el("span", { class: "name user" }, agent) : el("bdi", { class: "name", style: tint(agent) }, handle ?? agent);
 
 export const number = (value) => value.toLocaleString("en");
 

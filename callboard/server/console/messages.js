@@ -77,7 +77,7 @@ function worker({ key, event, items, result, status = "running" }, chat) {
   return el(
     "details",
     { key, class: "step worker", open: !result },
-    el("summary", null, icon("assignment"), agentName(event.target), task, event.outcome && badge("background"), outcome(result, status)),
+    el("summary", null, icon("assignment"), agentName(event.target, event.handle), task, event.outcome && badge("background"), outcome(result, status)),
     el("div", { class: "work" }, messages(items, chat, key)),
     result && result.outcome !== "done" && el("pre", { tabindex: 0 }, result.text, result.by && ` Cancelled by ${result.by}.`),
   );

@@ -6,12 +6,13 @@ import { cached, el } from "./dom.js";
 import { agentName, argumentsOf, asJson, callText, counted, entryList, muted, section, time } from "./format.js";
 import { icon } from "./icons.js";
 
-const KINDS = { input: "Message", note: "Note", handoff: "Handoff", assignment: "Assignment", return: "Return", decision: "Decision" };
+const KINDS = { input: "Message", note: "Note", handoff: "Handoff", assignment: "Assignment", correction: "Correction", return: "Return", decision: "Decision" };
 const MOST_SHOWN = 40;
-const TEXTS = { handoff: "Input", assignment: "Task", return: "Result" };
+const TEXTS = { handoff: "Input", assignment: "Task", correction: "Message", return: "Result" };
 
 const ends = (event) => {
-  const [from, to] = event.envelope ? [event.agent, event.target] : [event.by ?? event.entry?.author ?? "staff", event.agent];
+  const sender = event.type === "correction" ? (event.by ?? event.sender) : event.agent;
+  const [from, to] = event.envelope ? [sender, event.target] : [event.by ?? event.entry?.author ?? "staff", event.agent];
   return [agentName(from), " → ", agentName(to)];
 };
 
@@ -49,6 +50,7 @@ function contents(delivery, sendersCalls) {
   const got = delivery.received ?? delivery;
   const text = got.text && section(TEXTS[kind], el("pre", null, got.text));
   if (kind === "return") return [text, muted("A return carries only this. The worker's own messages and tool calls stay behind.")];
+  if (kind === "correction") return [text, delivery.received && section(`Changed or blocked by the guardrails of ${recipient}`, screened(delivery), "screened")];
   const callList = el("ol", { class: "entries" }, sendersCalls.map((call) => el("li", null, el("code", null, callText(call)))));
   return [
     text,

@@ -52,7 +52,7 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
         follows=task.follows,
     )
     details = {"outcome": "background", "tool": tool, "call": task.call} if task.background else {}
-    details["handle"] = task.handle
+    details |= {"handle": task.handle, "follows": task.follows}
     state.tell(
         "assignment", assigner, None, target=worker.agent, envelope=envelope.id, text=task.task, **details
     )
