@@ -88,6 +88,8 @@ def _supervision(worker: Worker) -> Iterator[str]:
         yield f"limits: {', '.join(own) or 'the defaults'}"
     if worker.share_result:
         yield "shares its result"
+    if worker.supervise:
+        yield "supervised"
 
 
 def _reached(team: Team) -> set[str]:

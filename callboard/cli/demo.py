@@ -57,17 +57,17 @@ def demo(
 
 
 def _play(demo: Demo, store: Path, address: str | None, *, chat: bool, background: bool) -> None:
-    from callboard.cli.turns.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
+    from callboard.cli.turns.chat_loop import KEYS  # prompt_toolkit is slow to import.
     from callboard.cli.turns.line_reader import is_interactive
+    from callboard.cli.turns.terminal_chat import TerminalChat
 
-    printer = TurnPrinter(console())
+    screen = console()
     hosting = "all in this process" if address == "inline" else "each a Ray actor"
-    printer.note(
-        f"A support desk of {len(demo.team.agents)} agents, {hosting}: {', '.join(demo.team.agents)}."
-    )
-    printer.note(one_line(demo.note))
+    members = f"{len(demo.team.agents)} agents, {hosting}: {', '.join(demo.team.agents)}"
+    screen.print(f"A support desk of {members}.\n{one_line(demo.note)}", style="dim")
     with BlockingRuntime(demo.team, address=address, store=store) as runtime:
         opened = runtime.conversation()
+        printer = TurnPrinter(screen, opened, steps=True)
         if background:
             _play_background(opened, printer)
         else:
@@ -76,7 +76,7 @@ def _play(demo: Demo, store: Path, address: str | None, *, chat: bool, backgroun
         if chat and is_interactive():
             printer.note("\nYour turn. Try " + " or ".join(f'"{one}"' for one in FURTHER_QUESTIONS))
             printer.note(KEYS)
-            ChatLoop(opened, printer).run()
+            TerminalChat(opened, printer).run()
 
 
 def _ask(chat: BlockingConversation, printer: TurnPrinter, question: str) -> None:

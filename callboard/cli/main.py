@@ -22,6 +22,7 @@ from callboard.cli.records.replay import replay
 from callboard.cli.records.show import show
 from callboard.cli.records.usage import usage
 from callboard.cli.serve import serve
+from callboard.cli.tell import tell
 from callboard.cli.text import plain
 from callboard.cli.turns.run import chat, run
 from callboard.messages.errors import CallboardError
@@ -45,6 +46,7 @@ app.command()(usage)
 app.command()(replay)
 app.command()(approvals)
 app.command()(pending)
+app.command()(tell)
 app.command()(purge)
 app.command()(deploy)
 app.command()(status)

@@ -40,6 +40,7 @@ LocalOption = Annotated[
     bool, typer.Option("--local", help="Give every agent a small model that runs on this machine.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+VerboseOption = Annotated[bool, typer.Option("--verbose", "-v", help="Print each step of each worker.")]
 ConversationOption = Annotated[
     str | None,
     typer.Option("--conversation", "-c", metavar="ID", help="Continue this conversation, or start it."),

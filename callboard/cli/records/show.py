@@ -12,12 +12,24 @@ from callboard.cli.event_formatter import EventFormatter
 from callboard.cli.options import JsonOption, OptionalTeam, StoreOption, WrongUsage
 from callboard.cli.records.call_listing import call_listing
 from callboard.cli.teams import local_time, reading
-from callboard.cli.text import aligned, as_json, console, counted, dollars, marked, one_line, usage_text
+from callboard.cli.text import (
+    aligned,
+    as_json,
+    console,
+    counted,
+    dollars,
+    marked,
+    one_line,
+    plain,
+    usage_text,
+)
+from callboard.cli.turns.replies import command_line
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, Summary
 from callboard.requests import Export, Exported
 
 _MOST_SIBLINGS = 20
+_LONGEST = 500
 _HEADS = ("WORKER", "STATUS", "ATTEMPTS", "TIME", "TOKENS", "COST", "TASK")
 
 
@@ -33,14 +45,20 @@ def show(
     calls: Annotated[
         bool, typer.Option("--calls", help="With -c: show what each model call was sent, and its response.")
     ] = False,
+    result: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="With -c: print the whole result of this call or assignment."),
+    ] = None,
     json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
     """List stored conversations, or show one's transfers, tools, assignments and cost."""
-    if (assignments or calls) and conversation is None:
-        raise WrongUsage(f"{'--calls' if calls else '--assignments'} needs -c ID.")
-    if assignments and calls:
-        raise WrongUsage("Give --assignments or --calls, not both.")
+    parts = {"--assignments": assignments, "--calls": calls, "--result": result is not None}
+    wanted = [option for option, is_given in parts.items() if is_given]
+    if wanted and conversation is None:
+        raise WrongUsage(f"{wanted[0]} needs -c ID.")
+    if len(wanted) > 1:
+        raise WrongUsage(f"Give {wanted[0]} or {wanted[1]}, not both.")
     with reading(team, store) as runtime:
         if conversation is None:
             _list(runtime.conversations(limit=limit + 1), limit, json=json)
@@ -50,7 +68,9 @@ def show(
             whole = chat.ask(Export())
         except NotFound as error:
             raise NotFound(f"{error} Leave out -c to list those that there are.") from None
-        if calls and json:
+        if result is not None:
+            print((as_json if json else plain)(chat.result(result)))
+        elif calls and json:
             _print_list(call.model_dump(mode="json") for call in chat.model_calls())
         elif calls:
             print("\n".join(call_listing(chat.model_calls())) or "No model has been called.")
@@ -58,7 +78,9 @@ def show(
             print(as_json(chat.export()["assignments"] if assignments else chat.export(), indent=2))
         else:
             if not assignments:
-                console().print(Text("\n").join(_timeline(whole)), end="\n\n" if whole.assignments else "\n")
+                again = command_line("show", *filter(None, [team]), "-c", chat.id, store=store)
+                timeline = Text("\n").join(_timeline(whole, again))
+                console().print(timeline, end="\n\n" if whole.assignments else "\n")
             if assignments or whole.assignments:
                 print(*assignment_tree(whole.assignments, whole=assignments), sep="\n")
 
@@ -101,9 +123,9 @@ def _row(summary: Summary) -> tuple[str, ...]:
     )
 
 
-def _timeline(whole: Exported) -> Iterator[Text]:
+def _timeline(whole: Exported, command: str) -> Iterator[Text]:
     summary = whole.summary
-    lines, began = EventFormatter(whole=True), summary.created_at
+    lines, began, is_cut = EventFormatter(longest=_LONGEST), summary.created_at, False
     yield Text(f"{one_line(summary.id)}: {summary.status}, {counted(summary.turns, 'turn')}", "bold")
     for event in whole.events:
         at = event.at or began
@@ -113,11 +135,26 @@ def _timeline(whole: Exported) -> Iterator[Text]:
         if line := lines.of(event) or _ending(event):
             used = None if event.type in ("done", "failed") else event.usage
             tokens = f"  [{marked(counted(used.total_tokens, 'token'), used)}]" if used else ""
-            yield Text.assemble((f"{at - began:7.2f}s ", "dim"), line, (tokens, "dim"))
+            yield Text.assemble(
+                (f"{at - began:7.2f}s ", "dim"), line, (_whole_result(event), "dim"), (tokens, "dim")
+            )
+            is_cut |= line.plain.endswith("…") or bool(_whole_result(event))
         if event.reply and event.reply.status != "waiting" and len(event.reply.usage_by_agent) > 1:
             for agent, usage in event.reply.usage_by_agent.items():
                 yield Text(f"{'':11}{one_line(agent)}: {usage_text(usage)}", "dim")
+    if is_cut:
+        yield Text(f"\nLong texts are cut. To see one result whole: {command} --result ID", "dim")
+        yield Text(f"To see everything: {command} --json", "dim")
     yield Text(f"\nIn all: {usage_text(summary.usage)}")
+
+
+def _whole_result(event: Event) -> str:
+    """The size and the id of a result that is cut."""
+    id = {"tool_result": event.call, "return": event.assignment}.get(event.type)
+    if not id or len(event.text or "") <= _LONGEST:
+        return ""
+    size = f"over {event.omitted:,}" if event.omitted else f"{len(event.text or ''):,}"
+    return f"  [{size} characters: --result {one_line(id)}]"
 
 
 def _ending(event: Event) -> Text | None:
@@ -162,7 +199,7 @@ def _tally(assignments: Iterable[Assignment]) -> str:
 
 def _assignment_row(one: Assignment, indent: str) -> tuple[str, ...]:
     seconds = "" if one.started_at is None else f"{(one.ended_at or time.time()) - one.started_at:,.2f}s"
-    why = f" ({one_line(one.result or '', 120)})" if one.status == "failed" else ""
+    why = f" ({one_line(one.result or '', 120)})" if one.status in ("failed", "asked") else ""
     figures = (
         str(one.attempts),
         seconds,
@@ -170,4 +207,7 @@ def _assignment_row(one: Assignment, indent: str) -> tuple[str, ...]:
         marked(dollars(one.usage.cost), one.usage),
     )
     task = f"{one.tool} {one.task}" if one.tool else one.task
-    return (indent + one_line(one.worker), one.status, *figures, one_line(task, 60) + why)
+    # Without a handle, the id is the only name that `callboard tell` knows it by.
+    why += f" ({one.id})" if one.ended_at is None and not (one.handle or one.tool) else ""
+    name = one_line(one.handle or one.worker) + (" (again)" if one.follows else "")
+    return (indent + name, one.status, *figures, one_line(task, 60) + why)

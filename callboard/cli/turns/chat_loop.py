@@ -1,4 +1,7 @@
-"""A person's side of one conversation: their messages, their decisions, and Ctrl-C."""
+"""A person's side of one conversation: their messages, their decisions, and Ctrl-C.
+
+This loop reads a line only between turns, as suits a pipe. `TerminalChat` keeps a prompt open all the time.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -16,11 +19,15 @@ from callboard.messages.errors import Busy, CallboardError, Conflict, InvalidInp
 from callboard.messages.events import Event, Summary
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Pending
+from callboard.requests import Export
 from callboard.runtime.blocking import BlockingConversation
 
 _HISTORY_SHOWN = 10
+_WORKERS_NAMED = 20
 _RETRY = "/retry"
 _STAFF = "/staff"
+TELL = "/tell"
+COMMANDS = (TELL, _RETRY, _STAFF)
 KEYS = "Ctrl-C cancels a turn, and Ctrl-D leaves."
 
 
@@ -43,44 +50,49 @@ class ChatLoop:
         """Show where an existing conversation stands, and follow a turn that it has under way."""
         if not self.summary():
             return
-        past = self._chat.export()
-        self._printer.seq = len(past["events"])
-        entries = past["transcript"]
+        past = self._chat.ask(Export())
+        self._printer.recall(past.events)
+        entries = past.transcript
         self._reader = LineReader(
-            self._printer.console, (plain(entry["text"]) for entry in entries if entry["role"] == "user")
+            self._printer.console, (plain(entry.text) for entry in entries if entry.role == "user")
         )
         if len(entries) > _HISTORY_SHOWN:
             self._printer.note(f"({counted(len(entries) - _HISTORY_SHOWN, 'earlier message')})")
         for entry in entries[-_HISTORY_SHOWN:]:
-            is_users, text = entry["role"] == "user", entry["text"]
+            is_users, text = entry.role == "user", entry.text
             self._printer.console.print(
-                user_message(text) if is_users else self._printer.formatter.message(entry["author"], text)
+                user_message(text) if is_users else self._printer.formatter.message(entry.author, text)
             )
-        if past["error"]:
-            self._show_failure(past["error"]["message"])
+        if past.summary.error:
+            self._show_failure(past.summary.error.message)
+        self._pick_up()
+
+    def _pick_up(self) -> None:
         if not (self._asks_at_once and self._blocking()):
-            self._follow(self._chat.events(self._printer.seq))
+            self._follow()
 
     def run(self) -> None:
         """Until the person leaves or the conversation closes."""
         threading.Thread(target=self._watch, daemon=True).start()
-        message: str | None = ""
         with suppress(EOFError):
             while self._ask_approvals():
-                if message is not None:
-                    self._printer.console.print()
                 try:
-                    message = self._reader.message(lambda: self._newest > self._printer.seq)
+                    message = self._next_message()
                 except KeyboardInterrupt:
                     self._printer.note(KEYS)
                     continue
-                turn = new_id("turn")
                 if message is None:
-                    self._follow(self._chat.events(self._printer.seq))
+                    self._follow()
+                elif message.split()[:1] == [TELL]:
+                    self._tell(message.strip().removeprefix(TELL).strip())
                 elif message.strip() == _STAFF:
                     self._answer_as_staff()
                 elif message.strip():
-                    self._follow(self._take_turn(message, turn), turn)
+                    self._take_turn(message)
+
+    def _next_message(self) -> str | None:
+        """None if there is news to show first."""
+        return self._reader.message(lambda: self._newest > self._printer.seq)
 
     def _watch(self) -> None:
         """Notices what happens while the person types. It ends with the runtime."""
@@ -88,13 +100,31 @@ class ChatLoop:
             for event in self._chat.events(self._printer.seq, follow=True):
                 self._newest = event.seq or self._newest
 
-    def _take_turn(self, message: str, turn: str) -> Iterator[Event]:
-        """With the events of all that runs ahead of it or beside it."""
-        if message.strip() == _RETRY:
-            self._chat.retry(id=turn, wait=False)
+    def _take_turn(self, message: str) -> None:
+        turn = new_id("turn")
+        try:
+            if message.strip() == _RETRY:
+                self._chat.retry(id=turn, wait=False)
+            else:
+                self._chat.post(message, id=turn)
+        except KeyboardInterrupt:
+            self._cancel(turn)
+        except (InvalidInput, Busy, Conflict, NotFound) as error:
+            self._printer.note(f"Error: {plain(str(error))}", "red")
         else:
-            self._chat.post(message, id=turn)
-        yield from self._chat.events(self._printer.seq)
+            self._follow(turn)
+
+    def _tell(self, words: str) -> None:
+        try:
+            worker, text = self._printer.tree.addressee(words)
+            if not text:
+                raise InvalidInput(f"Type {TELL}, a worker's name, and your message.")
+            self._chat.tell(worker, text)
+        except (InvalidInput, Busy, Conflict, NotFound) as error:
+            at_work = ", ".join(self._printer.tree.at_work()[:_WORKERS_NAMED]) or "nobody"
+            self._printer.note(f"Error: {plain(str(error))} At work: {at_work}.", "red")
+        else:
+            self._follow()
 
     def summary(self) -> Summary | None:
         """None until the first message."""
@@ -102,28 +132,33 @@ class ChatLoop:
             return self._chat.summary()
         return None
 
-    def _follow(self, events: Iterable[Event], turn: str | None = None) -> None:
+    def _follow(self, turn: str | None = None) -> None:
+        """Show all that happens until no turn runs. Ctrl-C cancels `turn`, or else the current one."""
         try:
-            self._printer.show(self._with_remarks(events))
+            self._printer.show(self._with_remarks(self._chat.events(self._printer.seq)))
         except KeyboardInterrupt:
             self._cancel(turn)
-        except (InvalidInput, Busy, Conflict) as error:
-            self._printer.note(f"Error: {plain(str(error))}", "red")
 
     def _with_remarks(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
             yield event
-            if event.type == "failed":
-                self._show_failure(event.text or "")
-            elif event.reply and event.reply.status == "cancelled":
-                what = "turn" if event.reply.started_by == "user" else "work"
-                self._printer.note(f"The {what} is cancelled.", "yellow")
-            elif event.type == "pending" or (
-                event.type == "approval" and event.approval and event.approval.background
-            ):
-                self._printer.note(f"  To answer as staff, type {_STAFF}")
-            elif self._asks_at_once and event.type in ("approval", "decision") and self._blocking():
+            self._remark(event)
+            if self._asks_at_once and event.type in ("approval", "decision") and self._blocking():
                 return
+
+    def _remark(self, event: Event) -> None:
+        if event.type == "failed":
+            self._show_failure(event.text or "")
+        elif event.reply and event.reply.status == "cancelled":
+            what = "turn" if event.reply.started_by == "user" else "work"
+            self._printer.note(f"The {what} is cancelled.", "yellow")
+        elif event.type == "pending" or (
+            event.type == "approval" and event.approval and event.approval.background
+        ):
+            self._printer.note(f"  To answer as staff, type {_STAFF}")
+        elif event.type == "queued" and event.entry and event.entry.role == "user":
+            hint = f" To reach a worker now, type {TELL}" if self._printer.tree.at_work() else ""
+            self._printer.note(f"  That waits until this turn ends.{hint}")
 
     def _blocking(self) -> list[Approval]:
         """The approvals that hold up the turn."""
@@ -138,7 +173,7 @@ class ChatLoop:
         with suppress(NotFound):  # Ctrl-C came before the message was stored.
             self._chat.cancel(turn)
         if self.summary():  # The events say which tools may have run all the same.
-            self._follow(self._chat.events(self._printer.seq))
+            self._follow()
 
     def _ask_approvals(self) -> bool:
         """Ask for every approval that the conversation waits for. Says whether it takes another message."""
@@ -152,8 +187,9 @@ class ChatLoop:
                 self._printer.note(plain(str(error)), "red")
                 if self._asks_at_once and self._blocking():
                     continue
-            self._follow(self._chat.events(self._printer.seq))
+            self._follow()
         if (summary := self.summary()) and summary.status == "closed":
+            self._follow()
             self._printer.note("The conversation is closed.")
             return False
         return True
@@ -171,7 +207,7 @@ class ChatLoop:
             self._printer.note("The rest goes on waiting.")
         except (Conflict, InvalidInput) as error:
             self._printer.note(plain(str(error)), "red")
-        self._follow(self._chat.events(self._printer.seq))
+        self._follow()
 
 
 def ask_decision(

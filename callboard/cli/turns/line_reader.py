@@ -1,13 +1,11 @@
 """What the person types: with line editing in a terminal, and line by line from a pipe."""
 
-import asyncio
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.document import Document
 from prompt_toolkit.history import InMemoryHistory
 from rich.console import Console
 from rich.text import Text
@@ -27,29 +25,13 @@ class LineReader:
 
     def __init__(self, console: Console, earlier: Iterable[str] = ()) -> None:
         self._console = console
-        self._history = InMemoryHistory(list(earlier))
+        self.history = InMemoryHistory(list(earlier))
         self._piped = piped_lines()
         self._next_line: Future[str | None] | None = None
-        self._draft = Document()
 
     def message(self, has_news: Callable[[], bool]) -> str | None:
-        """None as soon as there is news to show. What was typed so far is there again at the next call."""
-        if not is_interactive():
-            return self._read_piped("you: ", has_news)
-        session = PromptSession[str | None](history=self._history)
-
-        async def watch() -> None:
-            while not has_news():
-                await asyncio.sleep(_LOOK_SECONDS)
-            if not session.app.is_done:
-                self._draft, session.app.erase_when_done = session.default_buffer.document, True
-                session.app.exit(result=None)
-
-        def start_watching() -> None:
-            session.app.create_background_task(watch())
-
-        draft, self._draft = self._draft, Document()
-        return session.prompt([("bold", "you: ")], default=draft, pre_run=start_watching)
+        """From a pipe. None as soon as there is news to show."""
+        return self._read_piped("\nyou: ", has_news)
 
     def answer(self, question: str, draft: str = "") -> str:
         """Kept out of the history of messages."""

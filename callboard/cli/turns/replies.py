@@ -48,7 +48,8 @@ def exit_unless_done(reply: Reply, command: Callable[..., str]) -> None:
 
 def unfinished_text(summary: Summary) -> str | None:
     """For a command that is about to end, and with it the runtime."""
-    counts = ((summary.background, "background task"), (summary.timers, "timer"))
+    turns = int(summary.status == "running")
+    counts = ((turns, "turn"), (summary.background, "background task"), (summary.timers, "timer"))
     if left := [counted(count, what) for count, what in counts if count]:
         return f"Left in the store, to go on when the team next runs: {' and '.join(left)}."
     return None

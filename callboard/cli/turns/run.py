@@ -14,6 +14,7 @@ from callboard.cli.options import (
     LocalOption,
     StoreOption,
     TeamArgument,
+    VerboseOption,
     WrongUsage,
 )
 from callboard.cli.teams import opened_team
@@ -50,6 +51,7 @@ def run(
     ] = False,
     json: JsonOption = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not show transfers and tools.")] = False,
+    verbose: VerboseOption = False,
     store: StoreOption = None,
     address: AddressOption = None,
     local: LocalOption = False,
@@ -66,14 +68,15 @@ def run(
         else inputs.message(text, attachments=map(str, attach or ()), data=given).entry.attachments
     )
     is_watched = sys.stdout.isatty() and sys.stderr.isatty() and not (json or quiet)
-    printer = TurnPrinter(console(stderr=True), messages=is_watched)
-    printer.console.quiet = quiet
+    screen = console(stderr=True)
+    screen.quiet = quiet
     with (
         redirect_stdout(sys.stderr),  # What a tool prints is not the answer.
         opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store, take_over=False) as runtime,
     ):
         chat = runtime.conversation(conversation)
+        printer = TurnPrinter(screen, chat, messages=is_watched, steps=verbose)
         try:
             printer.show(
                 retry_events(chat, turn)
@@ -111,21 +114,28 @@ def _message(given: str | None) -> str:
 def chat(
     team: TeamArgument,
     conversation: ConversationOption = None,
+    verbose: VerboseOption = False,
     store: StoreOption = None,
     address: AddressOption = None,
     local: LocalOption = False,
 ) -> None:
-    """Talk to a team, and watch its transfers and tools."""
+    """Talk to a team, and watch its transfers, tools and workers."""
     from callboard.cli.turns.chat_loop import KEYS, ChatLoop  # prompt_toolkit is slow to import.
+    from callboard.cli.turns.line_reader import is_interactive
+    from callboard.cli.turns.terminal_chat import TerminalChat
 
-    printer = TurnPrinter(console())
     with (
         opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store, take_over=False) as runtime,
     ):
         opened = runtime.conversation(conversation)
+        printer = TurnPrinter(console(), opened, steps=verbose)
         printer.note(f"Team {loaded.name}. {KEYS}")
-        loop = ChatLoop(opened, printer, asks_at_once=bool(runtime.chart.workflows))
+        loop = (
+            TerminalChat(opened, printer)
+            if is_interactive()
+            else ChatLoop(opened, printer, asks_at_once=bool(runtime.chart.workflows))
+        )
         loop.show_history()
         loop.run()
         if (summary := loop.summary()) and summary.status != "closed":
