@@ -123,3 +123,19 @@ def test_testing_a_team(tmp_path):
         (tmp_path / name).write_bytes((EXAMPLES / name).read_bytes())
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout
+
+
+def test_supervised_coders(keyless):
+    printed = keyless("supervised_coders.py")
+    for lines in (
+        ["correction for coder-1: From now on, keep the old names.", "coder-1 done: I have ported billing."],
+        ["coder-2 asked: Some files", "follow-up for coder-2: Yes", "coder-2 done: I have ported shipping."],
+        [
+            "coder-3 done",
+            "follow-up for coder-3: FAILED search/part_17.py",
+            "coder-3: done, model calls: 2\n",
+        ],
+    ):
+        places = [printed.index(line) for line in lines]
+        assert places == sorted(places)
+    assert printed.count("lead: Its tests pass.") == 3
