@@ -4,10 +4,12 @@ import os
 
 import pytest
 import ray
+from dialogue_kit import Crew, Held
 
-from callboard import Runtime
+from callboard import BlockingRuntime, Runtime
 from callboard.cli.teams import load_team
-from callboard.testing import call
+from callboard.cluster.on_ray.host import RayHost
+from callboard.testing import assign, call
 
 TILL = """
 import os, threading
@@ -43,3 +45,33 @@ def test_a_turn_begun_by_run_is_finished_through_a_deployment(callboard, emulato
     finally:
         asyncio.run(Runtime.down("till", address=address))
     assert done.status == 0 and int(done.out) != os.getpid()
+
+
+SHOP = """
+from callboard import Agent, Team, Worker
+
+lead = Agent("lead", workers=[Worker("coder", supervise=True)])
+team = Team(lead, Agent("coder"), name="workshop", model="emulated")
+"""
+
+
+@pytest.mark.slow
+def test_tell_reaches_a_deployment(callboard, emulator, folder):
+    (folder / "workshop.py").write_text(SHOP)
+    last = Held("fixed")
+    emulator.play = Crew(lead=[assign("coder", "fix")], coder=[last, "fixed, with tabs"])
+    asyncio.run(RayHost(None).open())
+    address = ray.get_runtime_context().gcs_address
+    BlockingRuntime(load_team("workshop.py"), address=address, pass_env=["OPENAI_BASE_URL"]).deploy()
+    try:
+        with BlockingRuntime.attach("workshop", address=address) as runtime:
+            chat = runtime.conversation("job")
+            chat.post("go")
+            asyncio.run(last.asked())
+            where = ["--deployed", "workshop", "--address", address, "-c", "job"]
+            told = callboard("tell", *where, "--to", "coder-1", "--text", "use tabs", "--by", "ada")
+            last.release()
+            assert (told.status, chat.wait().text) == (0, "coder-1 answered: fixed, with tabs")
+            assert [one.by for one in chat.events() if one.type == "correction"] == ["ada"]
+    finally:
+        BlockingRuntime.down("workshop", address=address)

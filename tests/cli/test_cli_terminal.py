@@ -21,14 +21,22 @@ WITH_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.
 
 
 class Terminal:
-    def __init__(self, *words):
+    def __init__(self, *words, inline=True):
         self._screen = pyte.Screen(COLUMNS, ROWS)
         self._screen.write_process_input = self.type
         self._ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
         environment = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
         self.process = subprocess.Popen(
-            [sys.executable, "-c", WITH_TERMINAL, "-m", "callboard", *words, "--address", "inline"],
+            [
+                sys.executable,
+                "-c",
+                WITH_TERMINAL,
+                "-m",
+                "callboard",
+                *words,
+                *["--address", "inline"] * inline,
+            ],
             stdin=theirs,
             env={**environment, "TERM": "xterm"},
         )
@@ -72,7 +80,7 @@ class Terminal:
 @pytest.fixture
 async def terminal(folder):
     opened = []
-    yield lambda *words: opened.append(Terminal(*words)) or opened[-1]
+    yield lambda *words, **how: opened.append(Terminal(*words, **how)) or opened[-1]
     for one in opened:
         one.close()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from dialogue_kit import Crew, Held, ask, message, times_seen
 from helpers import asked, until
-from test_cli_terminal import CTRL_C, CTRL_D, ROWS, terminal  # noqa: F401
+from test_cli_terminal import CTRL_C, CTRL_D, terminal  # noqa: F401
 
 from callboard import Runtime
 from callboard.cli.teams import load_team
@@ -103,6 +103,21 @@ async def test_the_tree_is_live_and_the_prompt_takes_a_correction(terminal, emul
     assert "running" not in screen.text and "a.py" not in screen.text
 
 
+@pytest.mark.slow
+async def test_the_tree_and_a_correction_on_ray(terminal, emulator, folder):  # noqa: F811
+    emulator.play = Crew(lead=[assign("coder", "fix")], coder=[call("build")])
+    screen = terminal("chat", "crew.py", inline=False)
+    await screen.answer("you:", "go\r")
+    await matches(screen, r"^  coder-1 +running +1 step .* is in build")
+    screen.type("/tell coder-1 use tabs\r")
+    await screen.shows("coder-1 is told by you: use tabs")
+    (folder / "built").touch()
+    await screen.shows("coder-1 returns to lead (2 steps")
+    await screen.answer("you:", CTRL_D)
+    assert await screen.status() == 0
+    assert times_seen(asked(emulator, "coder")[-1], "use tabs") == 1
+
+
 async def test_background_workers_stay_in_view_and_a_new_chat_finds_them(terminal, emulator):  # noqa: F811
     emulator.play = Crew(
         lead=[assign("coder", "fix"), "Started."], coder=[call("edit", file="a.py"), call("push")]
@@ -130,8 +145,9 @@ async def test_a_tree_larger_than_the_screen_keeps_those_at_work(terminal, emula
     emulator.play = play
     screen = terminal("chat", "crew.py")
     await screen.answer("you:", "go\r")
-    await matches(screen, r"^  coder-70 +running .*\n  \d\d more: \d\d done\n. *\nyou:\Z")
-    assert screen.text.count("\n") < ROWS and "says: Still" in screen.text
+    # A lasting line is still on the screen, so none of the tree has scrolled off it.
+    await matches(screen, r"returns to lead .*\n  coder-1 +done ")
+    await matches(screen, r"^  coder-70 +running .* says: Still.*\n  \d\d more: \d\d done\n. *\nyou:\Z")
     screen.type("a draft" + CTRL_C)
     await screen.answer("you:", "/tell coder-70 hurry\r")  # The first Ctrl-C only cleared the line.
     await screen.shows("coder-70 is told by you")

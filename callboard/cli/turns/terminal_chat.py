@@ -88,7 +88,7 @@ class TerminalChat(ChatLoop):
         self._has_question = False
         self._region = self._draw()
         try:
-            with patch_stdout():
+            with patch_stdout(raw=True):
                 message = session.prompt(pre_run=start_drawing)
         except KeyboardInterrupt:
             if session.default_buffer.text:
