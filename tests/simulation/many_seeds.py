@@ -1,4 +1,4 @@
-"""Runs the simulation in which all features meet, on every core. `make simulate` calls this."""
+"""Runs the simulations of all features and of dialogues, on every core. `make simulate` calls this."""
 
 import argparse
 import gc
@@ -14,14 +14,19 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
-from simulated_everything import FEATURES, CrossedWorld
+import simulated_dialogue
+import simulated_everything
+from simulated_dialogue import DialogueWorld
+from simulated_everything import CrossedWorld
 
 from callboard.cluster.links import link
-from callboard.messages import blobs
+from callboard.messages import blobs, large_texts
 from callboard.supervisor.storage import cache
 
+FEATURES = simulated_everything.FEATURES | simulated_dialogue.FEATURES
 
-def run_seed(seed):
+
+def run_seed(seed, kind):
     """Raises if a promise is broken, and otherwise tells what happened."""
     logs = BufferingHandler(sys.maxsize)
     logs.setLevel(logging.ERROR)
@@ -32,7 +37,8 @@ def run_seed(seed):
         patch.setattr(cache, "SNAPSHOT_ROWS", 2)
         patch.setattr(blobs, "PART", blobs.LARGE_URL // 2)
         patch.setattr(link, "_CALL_SECONDS", 3)
-        world = CrossedWorld(seed, Path(folder) / "store.db")
+        patch.setattr(large_texts, "LONGEST_INLINE", simulated_dialogue.LONGEST_INLINE)
+        world = kind(seed, Path(folder) / "store.db")
         world.run().check()
     errors = [text for text in map(logs.format, logs.buffer) if "has taken over" not in text]
     assert not errors, errors
@@ -41,7 +47,7 @@ def run_seed(seed):
 
 def _try_seed(seed):
     try:
-        return run_seed(seed)
+        return run_seed(seed, CrossedWorld) + run_seed(seed, DialogueWorld)
     except (Exception, pytest.fail.Exception):
         print(f"Seed {seed} failed.\n{traceback.format_exc()}", flush=True)
         return Counter(runs=1, failed=1)

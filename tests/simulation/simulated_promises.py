@@ -23,27 +23,13 @@ class Views:
 
     def check(self, prompt, label):
         view, text = prompt.view, " ".join(item.text for item in prompt.view)
-        self._check_form(view)
+        check_form(view)
         assert prompt.agent != "back" or SECRET not in text, "a filter was passed"
         assert RUDE not in text, "an answer was shown as it stood before its guardrail"
         if prompt.tools:  # A summary is asked for with the agent's own view as one message.
             assert prompt.agent != "front" or BANNED not in text, "a guardrail was passed"
             self._check_privacy(prompt)
             self._check_memory(prompt, label)
-
-    def _check_form(self, view):
-        ends_on_answer = isinstance(view[-1], Output) or getattr(view[-1], "role", None) == "assistant"
-        assert not ends_on_answer, "a request ends on an answer"
-        entries = _entries(view)
-        assert len(entries) == len({entry.id for entry in entries}), "a message stands twice"
-        assert entries == sorted(entries, key=lambda entry: entry.position), "messages are out of order"
-        assert _calls(view) == [item.call for item in view if isinstance(item, Result)], (
-            "a call has no result"
-        )
-        for index, item in enumerate(view):
-            if isinstance(item, Output):
-                assert all(isinstance(one, Result) for one in view[index + 1 : index + 1 + len(item.calls)])
-            assert not isinstance(item, Reminder) or "says" not in item.text, "a reminder has a model's text"
 
     def _check_privacy(self, prompt):
         for call in _calls(prompt.view):
@@ -74,8 +60,22 @@ class Views:
             assert may_be_filtered or is_kept, "it forgot"
 
 
+def check_form(view):
+    ends_on_answer = isinstance(view[-1], Output) or getattr(view[-1], "role", None) == "assistant"
+    assert not ends_on_answer, "a request ends on an answer"
+    entries = _entries(view)
+    assert len(entries) == len({entry.id for entry in entries}), "a message stands twice"
+    assert entries == sorted(entries, key=lambda entry: entry.position), "messages are out of order"
+    assert _calls(view) == [item.call for item in view if isinstance(item, Result)], "a call has no result"
+    for index, item in enumerate(view):
+        if isinstance(item, Output):
+            assert all(isinstance(one, Result) for one in view[index + 1 : index + 1 + len(item.calls)])
+        assert not isinstance(item, Reminder) or "says" not in item.text, "a reminder has a model's text"
+
+
 def _entries(view):
-    return [item for item in view if isinstance(item, Entry) and item.id not in ("brief", "summary")]
+    private = ("brief", "summary", "correction", "answer")
+    return [item for item in view if isinstance(item, Entry) and item.id not in private]
 
 
 def _calls(view):

@@ -8,14 +8,18 @@ from contextlib import closing
 from zlib import crc32
 
 import pytest
+import simulated_dialogue
 from many_seeds import run_seed
 from simulated_desk import FAULTS, World
-from simulated_everything import FEATURES
+from simulated_dialogue import DialogueWorld
+from simulated_everything import FEATURES, CrossedWorld
 from simulated_later_work import LaterWorld
 from simulated_workflow import WorkflowWorld
 
 from callboard.journal.base import Fetched
 from callboard.messages import blobs
+from callboard.messages.envelopes import CorrectionBody
+from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage import cache, snapshots
@@ -91,8 +95,54 @@ def test_promises_hold_where_all_features_meet(first):
     seen = Counter()
     for seed in range(first, first + BATCH):
         print("seed", seed)
-        seen += run_seed(seed)
+        seen += run_seed(seed, CrossedWorld)
     assert seen.keys() >= FEATURES
+
+
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+def test_a_message_to_a_worker_is_seen_exactly_once(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH):
+        print("seed", seed)
+        seen += run_seed(seed, DialogueWorld)
+    assert seen.keys() >= simulated_dialogue.FEATURES
+
+
+def end_without_reading(patch):
+    patch.setattr(State, "unread", lambda state, worker: 0)
+
+
+def drop_messages_at_a_retry(patch):
+    def end_attempt(state, worker, record, original=jobs.end_attempt):
+        inbox = state.session(worker.session).inbox
+        inbox[:] = [one for one in inbox if not isinstance(one.body, CorrectionBody)]
+        original(state, worker, record)
+
+    patch.setattr(jobs, "end_attempt", end_attempt)
+
+
+def deliver_again_after_a_cancel(patch):
+    def end_assignment(state, worker, envelope, back, original=jobs.end_assignment):
+        inbox = state.session(worker.session).inbox
+        inbox += [one for one in inbox if isinstance(one.body, CorrectionBody)]
+        original(state, worker, envelope, back)
+
+    patch.setattr(jobs, "end_assignment", end_assignment)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (end_without_reading, r" saw \[|an outcome is lost"),
+        (drop_messages_at_a_retry, r" saw \[|an outcome is lost"),
+        (deliver_again_after_a_cancel, "seen twice"),
+    ],
+)
+def test_a_planted_fault_in_the_dialogue_is_found(plant, complaint, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(100):
+            run_seed(seed, DialogueWorld)
 
 
 @pytest.mark.slow
