@@ -85,9 +85,10 @@ def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str
     else:
         note = None
         if any(edge.share_result for edge in job.agent.workers if edge.target == worker):
-            note = job.keep(transfers.note_of(job, call, prompts.shared_answer(worker, back.text)))
+            shared = transfers.note_of(job, call, prompts.shared_answer(worker, back.text))
+            note = job.keep(shared.model_copy(update={"omitted": back.omitted}))
         text = prompts.shared_answer(handle, back.text) if handle else back.text
-        job.answer(call, "ok", text, note, exact=back.exact, handle=handle)
+        job.answer(call, "ok", text, note, omitted=back.omitted, exact=back.exact, handle=handle)
 
 
 def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:

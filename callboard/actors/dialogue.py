@@ -6,11 +6,12 @@ from callboard.actors.screening import screen_text
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.user_code import GuardrailFailed
-from callboard.messages import bounds
+from callboard.messages import bounds, large_texts
 from callboard.messages.envelopes import USER, CorrectionBody, Envelope
 from callboard.messages.errors import Blocked
 from callboard.messages.filters import redacted_text
 from callboard.messages.steps import Finish, Screened, Warned
+from callboard.messages.transcript import Entry
 from callboard.messages.values import well_formed
 
 _BLOCKED = Warned(outcome="hidden", text="An input guardrail has blocked a message to this worker.")
@@ -22,8 +23,8 @@ async def screen_correction(job: JobContext, envelope: Envelope) -> c.Corrected:
     assert isinstance(body, CorrectionBody) and job.assignment
     # What comes from outside has not met the edge's code.
     redactions = job.role.redactions.get(job.assignment.sender, ()) if envelope.sender == USER else ()
-    sent = redacted_text(redactions, body.text)
-    if sent != body.text:
+    whole = await large_texts.whole_text(body.text, body.omitted, job.ask)
+    if (sent := redacted_text(redactions, whole)) != whole:
         job.report(Screened(envelope=envelope.id, text=sent))
     try:
         text = await screen_text(job, envelope, sent, is_overtaken=True)
@@ -32,7 +33,13 @@ async def screen_correction(job: JobContext, envelope: Envelope) -> c.Corrected:
     author = "application" if envelope.sender == USER else envelope.sender
     has_answered = bool(job.session.exchange and not job.session.exchange.calls)
     text = text if body.is_outcome else prompts.correction(text)
-    return c.Corrected(author=author, text=f"{text}\n\n{prompts.ANSWER_AGAIN}" if has_answered else text)
+    text = f"{text}\n\n{prompts.ANSWER_AGAIN}" if has_answered else text
+    if not body.is_outcome:
+        return c.Corrected(author=author, text=text)
+    note = await job.shortened(Entry(id=f"{envelope.id}.text", role="note", author=author, text=text))
+    if note.omitted:  # The journal keeps a blob for as long as an entry names it.
+        job.store(note)
+    return c.Corrected(author=author, text=note.text, result=f"{envelope.cause}.entry", omitted=note.omitted)
 
 
 async def pose(job: JobContext, call: CallState, question: str) -> None:

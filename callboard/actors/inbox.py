@@ -122,7 +122,9 @@ def _answer_leftovers(job: JobContext, *, handed_back: bool) -> None:
             fallback = call.call.name.removeprefix("transfer_to_")
             job.answer(call, "ok", prompts.transferred(targets.get(call.call.name, fallback)))
         elif call.stage == "asking":
-            if not any(body.is_answer for _, body in _tasks(job)):
+            # To a second attempt, the answer in its task is that to an earlier question.
+            is_retried = job.session.task == ((job.body and job.body.task_id) or job.id)
+            if is_retried or not any(body.is_answer for _, body in _tasks(job)):
                 job.answer(call, "not_run", prompts.UNANSWERED)
         elif call.key:
             job.answer(call, "unknown", prompts.unknown("the turn ended while it was running"))

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from callboard.messages.errors import FailureCode
+from callboard.messages.transcript import Omitted
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval
 
@@ -122,6 +123,7 @@ class CorrectionBody(Value):
     redacted: bool | None = None
     is_outcome: bool | None = None
     """They come from background work that this worker supervises."""
+    omitted: Omitted | None = None
 
 
 class ReturnBody(Value):
@@ -137,6 +139,7 @@ class ReturnBody(Value):
     exact: str | None = None
     """For a workflow: the exact form of a typed answer."""
     handle: str | None = None
+    omitted: Omitted | None = None
 
 
 class AlarmBody(Value):

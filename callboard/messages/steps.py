@@ -11,7 +11,7 @@ from pydantic import Field
 from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval, Pending
@@ -208,6 +208,7 @@ class Finish(Value):
     exact: str | None = None
     """The output's exact form."""
     is_question: bool | None = None
+    omitted: Omitted | None = None
 
 
 class Fail(Value):

@@ -266,8 +266,8 @@ class Conversation:
         """The summary, transcript, data, events and assignments, ready for `json.dump`."""
         whole = await self.ask(q.Export())
         events = [
-            one.model_copy(update={"text": await self.result(one.call), "omitted": None})
-            if one.omitted and one.call
+            one.model_copy(update={"text": await self.result(key), "omitted": None})
+            if one.omitted and (key := one.call or one.assignment)
             else one
             for one in whole.events
         ]

@@ -18,6 +18,7 @@ from callboard import (
     Person,
     Team,
     TeamError,
+    TurnFailed,
     Worker,
     WorkerAsked,
     filters,
@@ -534,3 +535,103 @@ async def test_a_dialogue_on_ray(start, emulator):
     step.release()
     assert (await chat.wait()).text == "coder-1 answered: tabs"
     assert times_seen(asked(emulator, "coder")[-1], "be brief") == 1
+
+
+async def test_what_was_said_beside_a_worker_comes_after_its_work(leading, emulator, mode):
+    step = Held(call("act", what="x"))
+    crew = Crew(lead=[assign("coder", "fix"), "started", "noted"], coder=[step, "fixed", "again"])
+    chat = await leading(crew, mode=mode, background=True)
+    await chat.send("go")
+    await chat.send("meanwhile")
+    crew.add("lead", message("coder-1", "more"))
+    step.release()
+    await at_rest(chat)
+    crew.add("lead", message("coder-1", "once more"))
+    chat = await leading(crew, mode=mode, background=True)  # The session is built anew, from the journal.
+    await chat.send("and now")
+    await at_rest(chat)
+    *_, worked, sent_back, restored = map(outline, asked(emulator, "coder"))
+    assert sent_back[: len(worked)] == worked and restored[: len(sent_back)] == sent_back
+    assert ("user", "meanwhile") in sent_back[len(worked) :]
+
+
+async def test_a_question_that_a_retry_cuts_short_is_answered_once(start, emulator, mode):
+    crew = Crew(
+        lead=[assign("coder", "fix"), message("coder-1", "tabs")],
+        coder=[ask("tabs?"), [ask("how wide?"), call("hang")], "fixed"],
+    )
+
+    async def hang():
+        await asyncio.Future()
+
+    lead = Agent("lead", workers=[Worker("coder", supervise=True, timeout=1, retries=1)])
+    chat = (await start(lead, Agent("coder", tools=[hang]), play=crew, mode=mode)).conversation()
+    assert (await chat.send("go")).text == "coder-1 answered: fixed"
+    assert asked(emulator, "coder")[-1].results[0].text == "No answer came to this question."
+
+
+def with_senior(**edge):
+    senior = Agent("senior", tools=[effect([])], workers=[Worker("coder", supervise=True, background=True)])
+    lead = Agent("lead", workers=[Worker("senior", **edge), Worker("coder", supervise=True)])
+    return lead, senior, Agent("coder")
+
+
+async def test_a_lead_is_not_asked_to_answer_under_anothers_handle(start):
+    question = Held(ask("tabs?"))
+    crew = Crew(lead=[assign("senior", "ship")], senior=[assign("coder", "fix"), "begun"], coder=[question])
+    chat = (await start(*with_senior(), play=crew)).conversation()
+    await chat.send("go")
+    question.release()
+    note = (await at_rest(chat))[-1]
+    assert "(senior's coder-1, " in note and "Only senior can answer" in note and "you answer" not in note
+
+
+async def test_an_outcome_that_its_assigner_never_read_goes_to_the_member_in_control(start):
+    stuck = Held("never")
+    crew = Crew(lead=[assign("senior", "ship")], senior=[assign("coder", "fix"), stuck], coder=["fixed"])
+    chat = (await start(*with_senior(), play=crew)).conversation()
+    await chat.post("go")
+    await stuck.asked()
+    await reach(chat, done=1)
+    await chat.cancel(assignment=(await chat.assignments())[0].id)
+    assert " ".join(await at_rest(chat)).count("is done: fixed") == 1
+
+
+async def test_an_assigner_hears_of_messages_that_will_never_be_read(start):
+    stuck = Held("never")
+    crew = Crew(lead=[assign("coder", "fix")], coder=[stuck])
+    chat = (await start(Agent("lead", workers=["coder"]), Agent("coder"), play=crew)).conversation()
+    await chat.post("go")
+    await stuck.asked()
+    (worker,) = await chat.assignments()
+    await chat.tell(worker.id, "use tabs")
+    await chat.cancel(assignment=worker.id)
+    assert "Messages that it did not get to read: 1." in (await chat.wait()).text
+
+
+async def test_a_tell_to_a_queued_assignment_outlives_a_retry_of_the_turn(start, emulator):
+    fails = [True]
+    trigger = Held("now")
+
+    @workflow(workers=["coder", "timer"])
+    async def flow(ctx, text):
+        both = asyncio.gather(*(ctx.assign("coder", task, session="one") for task in "ab"))
+        await ctx.assign("timer", "wait")
+        if fails:
+            raise RuntimeError("a bug")
+        return str(await both)
+
+    stuck = Held("never")
+    crew = Crew(coder=[stuck, "did a", "did b"], timer=[trigger])
+    chat = (await start(flow, Agent("coder"), Agent("timer"), play=crew)).conversation()
+    await chat.post("go")
+    await stuck.asked()
+    for one in (await chat.assignments())[1:]:
+        await chat.tell(one.id, f"mind {one.task}")
+    trigger.release()
+    with pytest.raises(TurnFailed):
+        await chat.wait()
+    fails.clear()
+    assert (await chat.retry()).text == "['did a', 'did b']"
+    last = asked(emulator, "coder")[-1]
+    assert [times_seen(last, "mind a"), times_seen(last, "mind b")] == [1, 1]

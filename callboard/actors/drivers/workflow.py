@@ -149,7 +149,7 @@ class WorkflowDriver:
             )
             raise self._failure(error)
         value = task.result()
-        written, exact = self._carried(value)
+        written, exact = self._carried(value, is_return=job.body is not None)
         text, output = await self._guarded(job, written), None
         if isinstance(value, BaseModel):
             exact = exact if text == written else _rewritten(type(value), written, exact, text)
@@ -159,18 +159,21 @@ class WorkflowDriver:
                 raise self._bad_answer(
                     f"does not fit {type(value).__name__}: {mismatches(invalid)}"
                 ) from None
+        omitted = None
+        if job.body and not isinstance(value, BaseModel):
+            text, omitted = await large_texts.shortened(text, job.ask, job.id)
         if ANSWERED not in record.marks:  # A retry may come here a second time.
             job.change(c.Marked(key=ANSWERED))
             if text.strip():
-                say(job, text)
+                say(job, text, omitted=omitted)
         asked = (call.result.handoff for call in record.results.values() if call.result)
         if chosen := function.ctx.chosen_handoff:
             return HandOver(envelope=await transfers.handoff(job, chosen[0], transfers.parse_input(*chosen)))
         for edge in (edge for target in asked for edge in job.agent.handoffs if edge.target == target):
             return HandOver(envelope=await transfers.handoff(job, edge, None))
-        return Finish(text=text, output=output, exact=exact)
+        return Finish(text=text, output=output, exact=exact, omitted=omitted)
 
-    def _carried(self, value: object) -> tuple[str, str | None]:
+    def _carried(self, value: object, *, is_return: bool) -> tuple[str, str | None]:
         wanted = self._workflow.output
         if not isinstance(value, wanted or (str, BaseModel, type(None))):
             expected = wanted.__name__ if wanted else "text or a pydantic model"
@@ -179,7 +182,8 @@ class WorkflowDriver:
             is_typed = isinstance(value, BaseModel)
             text = as_json(value, separators=(",", ":")) if is_typed else str(value or "")
             exact = exact_form(value) if is_typed else None
-            bounds.check_size("It", len(text), bounds.MESSAGE_CHARACTERS)
+            limit = bounds.RESULT_CHARACTERS if is_return and not is_typed else bounds.MESSAGE_CHARACTERS
+            bounds.check_size("It", len(text), limit)
         except ValueError as error:
             raise self._bad_answer(f"cannot be stored. {str(error).rstrip('.')}") from None
         return well_formed(text), exact

@@ -67,8 +67,9 @@ class RunContext(WorkflowContext):
                 result, WorkerFailed(message, worker=edge.target, outcome=outcome, code=result.code)
             )
         output = None if edge.background else (self._run.job.role.outputs or {}).get(edge.target)
+        text = call.whole_text or result.text
         try:
-            return read(adapter_of(output), result.text, result.exact) if output else result.text
+            return read(adapter_of(output), text, result.exact) if output else text
         except ValidationError as error:  # The model was edited after the answer was given.
             message = f"The stored answer of {edge.target!r} no longer fits its output: {mismatches(error)}."
             raise WorkerFailed(message, worker=edge.target) from None

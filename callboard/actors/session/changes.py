@@ -8,6 +8,7 @@ from callboard.messages.codec import Codec
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import FailureCode
 from callboard.messages.steps import Scheduled
+from callboard.messages.transcript import Omitted
 from callboard.messages.values import Value
 from callboard.models.view import Cursor, Output
 
@@ -96,6 +97,9 @@ class Corrected(Value):
     kind: Literal["corrected"] = "corrected"
     author: str
     text: str
+    result: str | None = None
+    """The id of the note, if it is the outcome of the worker's own background worker."""
+    omitted: Omitted | None = None
 
 
 class ReminderAdded(Value):

@@ -33,6 +33,11 @@ class PrivateItem:
     position: int
     item: Entry | Reminder
 
+    @property
+    def outcome(self) -> Entry | None:
+        """The note, if it tells a worker how its own background worker ended."""
+        return self.item if isinstance(self.item, Entry) and holds_result(self.item) else None
+
 
 @dataclass(frozen=True, slots=True)
 class Unseen:
@@ -86,6 +91,7 @@ class Session:
         self.task: str | None = None
         self.is_blocked = False
         self.input: str | None = None
+        self.responses = 0
         self.answers = 0
         """Responses without a call, in this job."""
         self.questions = 0
@@ -110,6 +116,8 @@ class Session:
 
         self._kept: tuple[int, ...] = ()
         self._follows = False
+        self._late: dict[str, int] = {}
+        """The place in the view of each entry that came with a follow-up, and is older than that."""
         self._restated: dict[int, Entry] = {}
         """By position: a question and its answer, for when a summary takes the place of their call."""
         self._own: list[Exchange | PrivateItem] = []
@@ -157,9 +165,7 @@ class Session:
                 self.request.add(self.position)
                 self._add_private(Entry(id="brief", role="note", author=change.author, text=change.text))
             case c.Corrected():
-                self.request.add(self.position)
-                self.answers, self.has_unread = 0, True
-                self._add_private(Entry(id="correction", role="note", author=change.author, text=change.text))
+                self._correct(change)
             case c.ReminderAdded():
                 self._add_private(Reminder(text=change.text))
             case c.Prompted():
@@ -225,6 +231,16 @@ class Session:
         if change.call:
             self.own_answers.add(note_id(change.call))
 
+    def _correct(self, change: c.Corrected) -> None:
+        self.answers, self.has_unread = 0, True
+        note = Entry(id=change.result or "correction", role="note", author=change.author, text=change.text)
+        if change.result:
+            self.unseen[note.id] = Unseen(None, size_of(note.text, change.omitted), bool(change.omitted))
+            note = note.model_copy(update={"omitted": change.omitted})
+        else:
+            self.request.add(self.position)
+        self._add_private(note)
+
     def drop_function(self) -> None:
         if self.function:
             self.function.close()
@@ -233,15 +249,12 @@ class Session:
     def _take(self, keep: int, entries: list[Entry]) -> None:
         if keep == len(self.transcript) and all(entry.position > self.position for entry in entries):
             self._extend(entries)
+        elif self._follows and {entry.id for entry in self.transcript[keep:]} <= {one.id for one in entries}:
+            self._add_late(entries)
         else:
             # The past has changed, so whatever was made of it is void.
             self.cursor, self.tokens, self._settled = None, 0, None
-            held, given = ({entry.id for entry in some} for some in (self.transcript[keep:], entries))
-            if self._follows and held <= given:
-                # What its assigner said meanwhile must not cost a long run its summary.
-                new = (entry for entry in entries if entry.id not in held and self._is_summarised(entry))
-                self._kept += tuple(entry.position for entry in new)
-            elif any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
+            if any(map(self._is_summarised, (*self.transcript[keep:], *entries))):
                 self.summary = None
             self._own = [
                 own
@@ -262,6 +275,17 @@ class Session:
         if self.job and not self.task:
             self.request.update(entry.position for entry in asked[-1:])
         self.position = max([self.position, *(entry.position for entry in entries)])
+
+    def _add_late(self, entries: list[Entry]) -> None:
+        """What was said while the worker ran comes after its work, which it did without knowing of it."""
+        held = {entry.id for entry in self.transcript}
+        if new := [entry for entry in entries if entry.id not in held]:
+            self.position += 1
+            self._late |= {entry.id: self.position for entry in new if entry.position < self.position}
+            self._extend(new)
+
+    def _place(self, entry: Entry) -> int:
+        return self._late.get(entry.id, entry.position)
 
     def _withhold(self, change: c.ContentHidden) -> None:
         self.cursor, self.counted, self._settled = None, 0, None
@@ -308,6 +332,7 @@ class Session:
         self.position, self.tokens = change.position + len(calls), change.tokens
         self.counted = change.input_tokens or 0
         self.cursor = change.cursor if change.conversation == self.conversation else None
+        self.responses += 1
         self.answers += not calls
         self.unseen = {}
         self.questions, self.has_unread = self.questions if calls else 0, False
@@ -382,7 +407,7 @@ class Session:
             while waiting and waiting[-1].position < position:
                 own = waiting.pop()
                 if isinstance(own, PrivateItem):
-                    yield own.position, [own.item]
+                    yield own.position, [self._as_shown(own.outcome) if own.outcome else own.item]
                 elif own.entry is None or own.entry in held:
                     yield (
                         own.position,
@@ -391,10 +416,10 @@ class Session:
                 else:
                     yield own.position, self._items(own, with_text=False)
 
-        for entry in self.transcript:
-            yield from own_before(entry.position)
+        for entry in sorted(self.transcript, key=self._place) if self._late else self.transcript:
+            yield from own_before(self._place(entry))
             if self._is_shown(entry):
-                yield entry.position, [self._as_shown(entry)]
+                yield self._place(entry), [self._as_shown(entry)]
         yield from own_before(float("inf"))
 
     def _is_shown(self, entry: Entry) -> bool:
@@ -416,9 +441,9 @@ class Session:
     def clearable(self) -> list[tuple[str, Entry | Result]]:
         """The results in the view as they are shown, oldest first, less what the job works on."""
         found: list[tuple[int, str, Entry | Result]] = [
-            (entry.position, entry.id, self._as_shown(entry))
+            (self._place(entry), entry.id, self._as_shown(entry))
             for entry in self.transcript
-            if holds_result(entry) and self._is_shown(entry) and entry.position not in self.request
+            if holds_result(entry) and self._is_shown(entry) and self._place(entry) not in self.request
         ]
         for own in self._own:
             if isinstance(own, Exchange):
@@ -427,6 +452,8 @@ class Session:
                 found += (
                     (own.position, call.ref, result) for call, result in calls if call.stage != "asking"
                 )
+            elif own.outcome:
+                found.append((own.position, own.outcome.id, self._as_shown(own.outcome)))
         hidden = self.summary.position if self.summary else -1
         return [(key, item) for at, key, item in sorted(found, key=lambda one: one[0]) if at > hidden]
 
@@ -438,13 +465,15 @@ class Session:
                 if call.position <= self._hidden.result_attachments_until:
                     files = ()
                 return Entry(role="note", text=text, attachments=files, omitted=call.omitted)
-        return next((self._hidden.over_entry(entry) for entry in self.transcript if entry.id == key), None)
+        outcomes = (own.outcome for own in self._own if isinstance(own, PrivateItem) and own.outcome)
+        notes = (*self.transcript, *outcomes)
+        return next((self._hidden.over_entry(entry) for entry in notes if entry.id == key), None)
 
     def _is_summarised(self, entry: Entry) -> bool:
-        return self.summary is not None and entry.position <= self.summary.position
+        return self.summary is not None and self._place(entry) <= self.summary.position
 
     def has_responded_since(self, entry: Entry) -> bool:
-        return any(isinstance(own, Exchange) and own.position > entry.position for own in self._own)
+        return any(isinstance(own, Exchange) and own.position > self._place(entry) for own in self._own)
 
     def calls(self) -> Iterator[CallState]:
         exchanges = [self.run.exchange] if self.run else self._own

@@ -25,6 +25,7 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
         envelope.id, envelope.recipient, state.now, session, envelope, assigner.id, assigner.background
     )
     worker.assigner_session = assigner.session
+    worker.early_corrections = state.session(assigner.session).undelivered.pop(task.task_id or "", [])
     set_clock(worker, task.limits.seconds if task.limits else None)
     worker.allowances = _allowances(assigner, worker.id, task)
     turn, call = tree.started_in or tree.id, task.tool_call
@@ -115,6 +116,8 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
             forget(state, worker.session)
     if worker.parent:
         assigner = tree.jobs[worker.parent]
+        if worker.early_corrections and task.task_id:
+            state.session(assigner.session).undelivered[task.task_id] = worker.early_corrections
         state.session(assigner.session).inbox.append(envelope)
         state.resume(tree)  # A cancelled assignment may have been all that the turn waited for.
         assigner.awaited.discard(back.call)
@@ -123,6 +126,7 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
     else:
         end_work(state, tree)
     _update(state, worker, status=back.outcome, ended_at=state.now, result=back.text)
+    omitted = back.omitted.characters if back.omitted else None
     state.tell(
         "return",
         worker,
@@ -131,11 +135,20 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
         text=back.text,
         envelope=envelope.id,
         by=back.by,
+        omitted=omitted,
         handle=task.handle,
     )
     if worker.parent and (call := assigner.calls.pop(back.call, None)):  # A follow-up is a tool's call.
         outcome = "ok" if back.outcome in ("done", "asked") else "error"
-        state.tell("tool_result", assigner, call=back.call, tool=call.tool, outcome=outcome, text=back.text)
+        state.tell(
+            "tool_result",
+            assigner,
+            call=back.call,
+            tool=call.tool,
+            outcome=outcome,
+            text=back.text,
+            omitted=omitted,
+        )
 
 
 def end_work(state: State, work: JobTree) -> None:

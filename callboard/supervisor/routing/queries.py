@@ -47,7 +47,9 @@ def result(state: State, id: str) -> Entry:
     for event in reversed(state.events.after(0)):
         if event.type == ("tool_result" if is_call else "return") and id in (event.call, event.assignment):
             if event.omitted:
-                return state.entries[result_id(event.call or "")]
+                # A worker's return is stored as what it said, and a tool's result under its call.
+                said = (one.entry for one in state.events if one.entry and one.entry.text == event.text)
+                return next(said, None) or state.entries[result_id(event.call or "")]
             return Entry(role="note", author=event.agent, text=event.text or "")
     raise NotFound(f"Conversation {state.id!r} has no call or assignment {id!r} that has ended.")
 

@@ -218,9 +218,9 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             yield r.Continued(job=job.id)
         case Finish(text=text, is_question=True):
             yield from transfers.send_back(state, job, "asked", text)
-        case Finish(text=text, exact=exact) if job.task:
+        case Finish(text=text, exact=exact, omitted=omitted) if job.task:
             yield from transfers.send_back(
-                state, job, "done", text, exact=exact if job.task.task_id else None
+                state, job, "done", text, exact=exact if job.task.task_id else None, omitted=omitted
             )
         case Finish(text=text, output=output, exact=exact):
             yield from transfers.cancel_workers(state, job)

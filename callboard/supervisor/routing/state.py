@@ -76,6 +76,8 @@ class SessionState:
     named: Ids = field(default_factory=dict)
     """The named sessions of its workers, which last as long as it does."""
     handles: dict[str, Handle] = field(default_factory=dict)
+    undelivered: dict[str, list[Envelope]] = field(default_factory=dict)
+    """In a workflow's, by task: corrections to an assignment that ended in the queue, kept for a retry."""
     said: str | None = None
     """In a worker's: the entry with its newest text in this assignment."""
     recent_tools: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from callboard.messages.cleaning import common_prefix, merge
 from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import CorrectionBody, Ending, Envelope, HandoffBody, ReturnBody
 from callboard.messages.errors import FailureCode, Problem
-from callboard.messages.transcript import Entry
+from callboard.messages.transcript import Entry, Omitted
 from callboard.supervisor.routing import compensation, note_filters, queueing
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State, edge_of
@@ -35,6 +35,7 @@ def send_back(
     with_note: bool = True,
     by: str | None = None,
     exact: str | None = None,
+    omitted: Omitted | None = None,
     is_resumable: bool = False,
 ) -> Iterator[r.Record]:
     """End an assignment, and first those below it. A background one's outcome then comes as a note."""
@@ -60,15 +61,19 @@ def send_back(
             code=code,
             by=by,
             exact=exact,
+            omitted=omitted,
             handle=worker.handle,
         ),
     )
     tree = state.tree_of(worker)
     yield r.Posted(envelope=envelope, job=worker.id)
     if worker.task.background and with_note:
-        note = _outcome_note(state, worker, outcome, text)
-        if reader := _supervising_worker(state, worker):
-            told = {"id": f"{worker.id}.outcome", "body": CorrectionBody(text=note.text, is_outcome=True)}
+        reader = _supervising_worker(state, worker)
+        is_for_assigner = bool(reader) or worker.assigner_session == state.control
+        note = _outcome_note(state, worker, outcome, text, omitted, is_for_assigner)
+        if reader:
+            body = CorrectionBody(text=note.text, omitted=note.omitted, is_outcome=True)
+            told = {"id": f"{worker.id}.outcome", "body": body}
             yield r.Posted(envelope=envelope.model_copy(update=told), job=reader.id)
             yield r.Withdrawn(turn=worker.id, reader=reader.agent)
         else:
@@ -91,12 +96,21 @@ def _supervising_worker(state: State, work: JobState) -> JobState | None:
 def _left_behind(state: State, worker: JobState, outcome: Ending) -> str:
     if state.tree_of(worker).is_queued(worker):
         return ""
-    said, text = state.session(worker.session).said, ""
-    if worker.handle and (unread := state.unread(worker)):
-        text += f" Messages that it had yet to read, and will read with the next one: {unread}."
+    said, text = state.session(worker.session).said, _unread(state, worker)
     if said and (outcome == "failed" or worker.handle):
         text += f" Its last text: {state.entries[said].text}"
     return text
+
+
+def _unread(state: State, worker: JobState) -> str:
+    if not (count := state.unread(worker)):
+        return ""
+    if worker.task and worker.task.session is not None:
+        return f" Messages that it had yet to read, and will read with the next one: {count}."
+    # Its session ends here, and nobody else has been told how its own workers ended.
+    bodies = (envelope.body for envelope in state.session(worker.session).inbox)
+    outcomes = (f" {body.text}" for body in bodies if isinstance(body, CorrectionBody) and body.is_outcome)
+    return f" Messages that it did not get to read: {count}.{''.join(outcomes)}"
 
 
 def _end_internal(state: State, job: JobState, outcome: str, text: str) -> Iterator[r.Record]:
@@ -109,14 +123,21 @@ def _end_internal(state: State, job: JobState, outcome: str, text: str) -> Itera
         yield from note_filters.end(state, job, "" if failure else text, failure)
 
 
-def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> Entry:
+def _outcome_note(
+    state: State, worker: JobState, outcome: str, text: str, omitted: Omitted | None, is_for_assigner: bool
+) -> Entry:
     """It leaves out the task, since it may go to another member."""
     assert worker.task
     call, id = worker.task.tool_call, result_id(worker.task.call)
     result = state.entries[id] if call and id in state.entries else None
     what = f"call to {call.tool}" if call else f"assignment to {worker.agent}"
-    name = f"{worker.handle}, {worker.id}" if worker.handle else worker.id
-    if outcome == "asked" and worker.task.supervised_by == "model":
+    # Another reader may have a worker of its own under that handle.
+    assigner = state.assignments[worker.id].assigner
+    handle = worker.handle if is_for_assigner else f"{assigner}'s {worker.handle}"
+    name = f"{handle}, {worker.id}" if worker.handle else worker.id
+    if outcome == "asked" and not is_for_assigner:
+        text += f"\nOnly {assigner} can answer it."
+    elif outcome == "asked" and worker.task.supervised_by == "model":
         text += f"\n{worker.handle} waits until you answer with message_worker."
     return Entry(
         id=f"{worker.id}.entry",
@@ -124,7 +145,7 @@ def _outcome_note(state: State, worker: JobState, outcome: str, text: str) -> En
         author=worker.agent,
         text=f"The background {what} ({name}) {_ENDINGS[outcome]}: {text}",
         attachments=result.attachments if result else (),
-        omitted=result.omitted if result and outcome == "done" else None,
+        omitted=result.omitted if result and outcome == "done" else omitted,
     )
 
 

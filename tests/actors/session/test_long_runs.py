@@ -1,12 +1,14 @@
 import json
 import re
 import threading
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from dialogue_kit import Crew, Held, ask, check, message, times_seen
 from helpers import asked, collect, everything, outline
 from later_kit import at_rest, events_of
+from workflow_kit import reach
 
 from callboard import Agent, Attachment, Context, Handoff, Limits, NotFound, Worker, filters, tool, workflow
 from callboard.messages import blobs, bounds, large_texts
@@ -402,3 +404,98 @@ async def test_only_a_call_that_has_ended_has_a_result(testing):
     await chat.send("go")
     with pytest.raises(NotFound):
         await chat.result("call_1")
+
+
+@pytest.mark.parametrize("is_workflow", [False, True])
+async def test_a_large_outcome_is_set_aside_for_a_worker_too(start, emulator, is_workflow):
+    step = Held(call("run_tests", size=10))
+    steps = [call("run_tests", size=3_900)] * 10
+    crew = Crew(
+        lead=[assign("senior", "ship")],
+        senior=[assign("coder", "fix"), step, *steps, read(find="000123450"), "shipped"],
+        coder=[Answer(log_of(200_000))],
+    )
+    senior = Agent(
+        "senior",
+        tools=[logs()],
+        workers=[Worker("coder", supervise=True, background=True)],
+        model=emulator.model(context_window=8_000),
+    )
+    coder = verbose if is_workflow else Agent("coder")
+    chat = (await start(Agent("lead", workers=["senior"]), senior, coder, play=crew)).conversation()
+    await chat.post("go")
+    await reach(chat, done=1)
+    step.release()
+    assert await at_rest(chat) == ["shipped"]
+    requests = asked(emulator, "senior")
+    assert max(len(everything(one)) for one in requests) < 4 * 8_000
+    assert any(times_seen(one, "kept as result-1") for one in requests[:3])
+    assert times_seen(requests[-1], "all as result-1") == 1
+    assert "000123440,000123450" in requests[-1].last.text
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_large_return_is_read_in_pages(start, emulator, background):
+    replies = [assign("coder", "fix"), *["started"] * background, read(find="000123450"), "done"]
+    lead = Agent("lead", workers=[Worker("coder", supervise=True, background=background)])
+    crew = Crew(lead=replies, coder=[Answer(log_of(200_000), delay=0.3)])
+    chat = (await start(lead, Agent("coder"), play=crew)).conversation()
+    await chat.send("go")
+    await at_rest(chat)
+    assert max(one.size for one in emulator.requests) < 20_000
+    assert "000123440,000123450" in emulator.requests[-1].last.text
+    assert await chat.result((await chat.assignments())[0].id) == log_of(200_000)
+
+
+@workflow(name="coder")
+async def verbose(ctx, text):
+    return log_of(1_300_000)
+
+
+@pytest.mark.parametrize("edge", [{}, {"share_result": True}, {"background": True}, {"supervise": True}])
+async def test_a_workflows_large_return_is_kept(start, emulator, edge):
+    def play(request):
+        if "read_result" not in request.tools:
+            return "started" if request.results else assign("coder", "fix")
+        return "done" if request.last.name == "read_result" else read(find="000555550")
+
+    lead = Agent("lead", workers=[Worker("coder", **edge)])
+    chat = (await start(lead, verbose, play=play)).conversation()
+    await chat.send("go")
+    await at_rest(chat)
+    assert "000555540,000555550,000555560" in emulator.requests[-1].last.text
+    assert max(one.size for one in emulator.requests) < 20_000
+    assert await chat.result((await chat.assignments())[0].id) == log_of(1_300_000)
+    assert log_of(1_300_000) in [event.get("text") for event in (await chat.export())["events"]]
+
+
+async def test_a_workflow_gets_a_large_return_whole(start):
+    @workflow(workers=["coder"])
+    async def flow(ctx, text):
+        return str(await ctx.assign("coder", text) == log_of(1_300_000))
+
+    assert (await (await start(flow, verbose)).conversation().send("go")).text == "True"
+
+
+async def test_a_large_result_is_erased_with_its_conversation(testing, start, store):
+    chat = await testing(call("run_tests", size=1_300_000), "done")
+    await chat.send("go")
+    await chat.delete()
+    await start(Agent("coder"))
+    assert not any(b"000555550," in file.read_bytes() for file in store.parent.iterdir())
+
+
+async def test_thinking_that_is_bound_to_its_prompt_outlives_each_way_of_making_room(start, emulator):
+    def step(size):
+        return Answer("la " * 300, calls=[call("run_tests", size=size)], reasoning="hm")
+
+    crew = Crew(coder=[step(10), step(200_000), *[step(3_000)] * 30, "done"])
+
+    async def play(request):
+        return "Nothing much." if request.instructions.startswith("You condense") else await crew(request)
+
+    model = replace(emulator.model(api="messages", context_window=8_000), name="claude-opus-5-5")
+    chat = (await start(Agent("coder", tools=[logs()]), play=play, model=model)).conversation()
+    assert (await chat.send("go")).text == "done"
+    assert {one.outcome for one in await events_of(chat, "compaction")} == {"cleared", "summarised"}
+    assert not emulator.refusals and any(one.texts("reasoning") for one in emulator.requests[-5:])
