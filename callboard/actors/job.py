@@ -70,6 +70,9 @@ class Playback(Protocol):
 
     async def before_job(self, job: "JobContext") -> None: ...
 
+    async def before_step(self, job: "JobContext") -> None:
+        """Before a model's agent takes in the corrections that have come."""
+
     async def before_model_call(self, job: "JobContext") -> None: ...
 
     async def result(self, job: "JobContext", call: CallState) -> ToolResult:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from callboard.actors.tools.built_in import message_worker
 from callboard.messages.usage import Usage
 from callboard.replay.recording import RecordedTurn, Recording, TraceStep, call_text, canonical_json
 from callboard.replay.replayer import Played
@@ -94,7 +95,10 @@ class _Comparer:
         return min(alike, key=lambda n: candidates[n].text != step.text, default=0)
 
     def _signature(self, step: TraceStep) -> tuple[str, ...]:
-        return step.kind, step.agent, step.name, canonical_json(step.arguments or self._output(step))
+        arguments = step.arguments
+        if arguments and step.name == message_worker.__name__:  # Its text is as free as a task.
+            arguments = arguments | {"text": None}
+        return step.kind, step.agent, step.name, canonical_json(arguments or self._output(step))
 
     def _output(self, step: TraceStep) -> Any:
         if (step.kind, step.name) != ("return", "done") or step.agent not in self._typed:

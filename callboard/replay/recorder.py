@@ -12,7 +12,9 @@ from callboard.messages.envelopes import ResolutionBody, VerdictBody
 from callboard.messages.events import Event
 from callboard.messages.steps import Asked, Data, Deferred, Progress
 from callboard.messages.transcript import Entry
+from callboard.messages.usage import Usage
 from callboard.messages.waits import Approval, Awaited
+from callboard.replay.cues import CueRecorder
 from callboard.replay.recording import (
     RecordedAnswer,
     RecordedInput,
@@ -48,15 +50,23 @@ class _Recorder:
         self._writes: dict[str, r.DataSet] = {}
         self._answers: dict[str, RecordedAnswer] = {}
         self._calls_in_control = 0
+        self._cues = CueRecorder(self._state)
 
     def recording(self, records: Iterable[r.Record]) -> Recording:
         for record in self._stored.records(records):
+            self._cues.take(record)
             self._take(record)
         self._trace()
         self._name_works()
+        self._keep_unreported()
         state = self._state
         return Recording(
-            format=1, conversation=state.id, owner=state.owner, history=self._history, turns=self._taken
+            format=1,
+            conversation=state.id,
+            owner=state.owner,
+            history=self._history,
+            turns=self._taken,
+            cues=self._cues.cues(),
         )
 
     def _turn(self, id: str) -> RecordedTurn:
@@ -131,6 +141,7 @@ class _Recorder:
         tree = self._state.tree_of(job)
         turn = self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
         for session, change in self._stored.changes(step):
+            self._cues.change(job, change)
             if isinstance(change, c.Prompted):
                 is_outage = change.error in OUTAGE_CODES
             elif isinstance(change, c.Marked) and change.key.startswith("now "):
@@ -139,6 +150,7 @@ class _Recorder:
                 call = session.exchange.find(change.ref)
                 if call and (result := self._result(call, change, progress)):
                     turn.results.append(result)
+        self._cues.step(job, step)
         for report in progress.reports:
             if isinstance(report, Asked | Deferred):
                 self._ask(turn, report.approval if isinstance(report, Asked) else report.pending)
@@ -182,7 +194,7 @@ class _Recorder:
         for event in self._state.events:
             if not (step := self._traced(event)):
                 continue
-            is_outermost = event.assignment in (None, event.turn)
+            is_outermost = event.assignment in (None, event.turn) and event.turn not in self._cues.absorbed
             (self._turn(event.turn).steps if is_outermost else lanes[event.assignment or ""]).append(step)
             if event.type == "assignment":
                 lanes[event.envelope or ""] = step.steps
@@ -215,8 +227,19 @@ class _Recorder:
                     tool=one.tool,
                     nth=counts[kind],
                     was_cancelled=one.status == "cancelled",
+                    reached=self._cues.reached.get(one.id, 0),
                 )
                 counts[kind] += 1
+
+    def _keep_unreported(self) -> None:
+        """A supervised worker that began no turn has still been met by its assigner, so it is played."""
+        taken = {turn.id for turn in self._taken}
+        for one in self._state.assignments.values():
+            if one.background and one.handle and one.id not in taken:
+                work, last = self._turn(one.id), self._taken[-1]
+                last.results += work.results
+                last.answers += work.answers
+                last.usage += work.usage if one.id in self._cues.absorbed else Usage()
 
 
 def _input(queued: r.Queued) -> RecordedInput:
@@ -226,5 +249,5 @@ def _input(queued: r.Queued) -> RecordedInput:
 
 
 def record(conversation: str, records: Iterable[r.Record]) -> Recording:
-    """Background work that never reported back is left out."""
+    """Background work that never reported back is left out, unless it was supervised."""
     return _Recorder(conversation).recording(records)

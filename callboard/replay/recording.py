@@ -98,6 +98,25 @@ class RecordedWork(_Part):
     tool: str | None = None
     nth: int
     was_cancelled: bool = False
+    reached: int = 0
+    """The place of a supervised worker when it was cancelled. A follow-up goes on from there."""
+
+
+class RecordedCue(_Part):
+    """What happened beside a member at a place in its work: staff wrote to it, or its worker went on."""
+
+    member: str
+    """The name of an assignment, or for the members in control, the id of the turn."""
+    is_worker: bool = False
+    at: int
+    text: str | None = None
+    by: str | None = None
+    work: str | None = None
+    until: int | None = None
+    """The place that this work had reached. None for its end."""
+    stop: Literal["cancel", "withdraw"] | None = None
+    turn: str | None = None
+    """The turn that its outcome was waiting to begin."""
 
 
 class RecordedTurn(_Part):
@@ -133,6 +152,7 @@ class Recording(_Part):
     owner: str | None = None
     history: tuple[Entry, ...] = ()
     turns: list[RecordedTurn]
+    cues: list[RecordedCue] = Field(default_factory=list)
 
     def save(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=2, exclude_defaults=True) + "\n", encoding="utf-8")

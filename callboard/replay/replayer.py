@@ -1,7 +1,8 @@
 """Playing one recording to a team: its messages in order, and all else from outside as it came then."""
 
 import asyncio
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,13 +13,16 @@ from callboard.actors import prompts
 from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.arguments import arguments_of
-from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
+from callboard.messages.errors import Busy, Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
+from callboard.replay.cues import names_of
+from callboard.replay.pace import Pace
 from callboard.replay.recorder import answer_to
 from callboard.replay.recording import (
     RecordedAnswer,
+    RecordedCue,
     RecordedInput,
     RecordedResult,
     RecordedTurn,
@@ -48,13 +52,19 @@ class Played:
 
 
 class Replayer:
-    """One turn or piece of background work runs at a time. Other background work is held back."""
+    """One turn or piece of background work runs at a time. Other work moves only on a cue."""
 
     def __init__(self, recording: Recording, chat: Conversation) -> None:
         self._recording, self._chat = recording, chat
         self._results = [(turn.id, result) for turn in recording.turns for result in turn.results]
         self._answers = [(turn.id, answer) for turn in recording.turns for answer in turn.answers]
-        self._releases: dict[str, asyncio.Event] = {}
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._cues = list(recording.cues)
+        self._names: dict[str, str] = {}
+        self._steps: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
+        self._early: dict[str, asyncio.Event] = {}
+        """The turns that a cue has put into the queue. Each waits for its place in the recording."""
+        self._early_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._turn_of_wait: dict[str, str] = {}
         self._calls = 0
         self._begin(RecordedTurn(id=""))
@@ -84,6 +94,9 @@ class Replayer:
         if not id:
             return
         self._played.id = id
+        self._calls_left -= self._early_calls[id]
+        if id in self._early:
+            self._early[id].set()
         for retries_left in reversed(range(turn.retries + 1)):
             try:
                 await self._follow(id)
@@ -91,8 +104,12 @@ class Replayer:
             except TurnFailed as failure:
                 if failure.code in ("auth", "quota"):  # Every conversation would seem to have changed.
                     raise
-                if retries_left:
-                    id = await self._chat.retry(wait=False)
+                if not retries_left:
+                    return
+            try:
+                id = await self._chat.retry(wait=False)
+            except Conflict:  # It has failed after a cue, and the next turn has begun.
+                return
 
     async def _ask(self, request: q.Request[Any]) -> None:
         await self._chat.ask(request, wait=False)
@@ -107,19 +124,22 @@ class Replayer:
         return turn
 
     async def _release(self, work: RecordedWork | None) -> str | None:
-        kind = work and (work.assigner, work.worker, work.tool)
-        given = await self._chat.assignments()
-        alike = [one.id for one in given if one.background and (one.assigner, one.worker, one.tool) == kind]
-        if not work or work.nth >= len(alike):
+        if not (work and (id := await self._find(work))):
             return None
         if work.was_cancelled:
-            await self._chat.cancel(assignment=alike[work.nth])
+            await self._advance(id, work.reached)
+            if held := self._paces[id].held:
+                await self._give_cues(held, work.reached, in_order=False)
+            await self._chat.cancel(assignment=id)
         else:
-            self._released(alike[work.nth]).set()
-        return alike[work.nth]
+            self._paces[id].allow()
+        return id
 
-    def _released(self, work: str) -> asyncio.Event:
-        return self._releases.setdefault(work, asyncio.Event())
+    async def _find(self, work: RecordedWork) -> str | None:
+        kind = (work.assigner, work.worker, work.tool)
+        given = await self._chat.assignments()
+        alike = [one.id for one in given if one.background and (one.assigner, one.worker, one.tool) == kind]
+        return alike[work.nth] if work.nth < len(alike) else None
 
     async def _follow(self, turn: str) -> None:
         """Until the turn ends. Its waits get their recorded answers, and its timers ring at once."""
@@ -181,19 +201,109 @@ class Replayer:
         found = [n for n, (_, one) in enumerate(unused) if _key(one) == key]
         return unused.pop(min(found, key=lambda n: unused[n][0] != self._turn.id))[1] if found else None
 
+    # Cues
+
+    async def _reach(self, job: JobContext, place: int) -> None:
+        await self._give_cues(job, place, in_order=True)
+        if job.id == job.frame.turn and job.assignment and not job.internal:
+            await self._paces[job.id].reach(job, max(place, 0))
+        await self._give_cues(job, place, in_order=False)
+
+    def _place(self, job: JobContext) -> int:
+        steps = self._steps[job.id if job.assignment else f"turn {self._turn.id}"]
+        steps.add((job.agent.name, job.session.responses))
+        return 2 * (len(steps) - 1)
+
+    async def _give_cues(self, job: JobContext, place: float, *, in_order: bool) -> None:
+        """With `in_order`, none overtakes an earlier cue at which its assigner meets this job."""
+        if not self._cues:
+            return
+        if job.assignment and job.id not in self._names:
+            self._names = names_of(await self._chat.assignments())
+        member = self._names.get(job.id) if job.assignment else self._turn.id
+        for cue in self._cues:
+            if in_order and cue.work == member:
+                return
+            if cue.member == member and cue.at <= place and await self._give(job, cue):
+                self._cues = [one for one in self._cues if one is not cue]
+
+    async def _give(self, job: JobContext, cue: RecordedCue) -> bool:
+        """Not if it is about work that has yet to be assigned."""
+        if cue.text is not None:
+            with suppress(Busy, Conflict):
+                await self._ask(
+                    q.Tell(id=(id := new_id("tell")), assignment=job.id, text=cue.text, by=cue.by)
+                )
+                while not any(one.id == id for one in job.arrivals):
+                    await asyncio.sleep(_LOOK_SECONDS)
+            return True
+        self._names = names_of(await self._chat.assignments())
+        if not (work := next((id for id, name in self._names.items() if name == cue.work), None)):
+            return False
+        if held := self._paces[work].held:
+            await self._give_cues(held, self._paces[work].limit, in_order=True)
+        if cue.turn:
+            await self._queue_turns_before(cue.turn)
+        if cue.turn or cue.until is None or cue.stop:
+            self._early.setdefault(work, asyncio.Event())
+        await self._advance(work, cue.until)
+        if cue.stop == "cancel":
+            await self._chat.cancel(assignment=work)
+        elif cue.stop:
+            await self._chat.cancel(work)
+        return True
+
+    async def _queue_turns_before(self, id: str) -> None:
+        """Those that were ahead of this outcome in the queue."""
+        ids = [turn.id for turn in self._recording.turns]
+        between = slice(ids.index(self._turn.id) + 1, ids.index(id) if id in ids else 0)
+        for turn in self._recording.turns[between]:
+            if turn.input:
+                self._early.setdefault(turn.input.turn, asyncio.Event())
+                await self._post(turn.input)
+            elif turn.work and (work := await self._find(turn.work)):
+                self._early.setdefault(work, asyncio.Event())
+                await self._release(turn.work)
+                await self._advance(work, None)
+
+    async def _advance(self, work: str, until: int | None) -> None:
+        """Until it is held at that place, has ended, or waits for an answer that it never got."""
+        pace, unanswered = self._paces[work], set[str]()
+        pace.allow(math.inf if until is None else until)
+        idle, calls = count(), self._calls
+        while pace.limit and not pace.held and not unanswered and next(idle) < _IDLE_LOOKS:
+            if any(one.id == work and one.ended_at for one in await self._chat.assignments()):
+                return
+            summary = await self._chat.summary()
+            own = await self._of_turn(work, [*summary.approvals, *summary.pending])
+            unanswered = {one.id for one in own if not await self._answer(work, one)}
+            await self._ask(q.Skip(turn=work))
+            await asyncio.sleep(_LOOK_SECONDS)
+            if calls != self._calls:
+                idle, calls = count(), self._calls
+
+    def _is_early(self, job: JobContext) -> bool:
+        """Whether it is part of background work that a cue has moved, ahead of its own turn."""
+        return job.frame.turn in self._paces and job.frame.turn != self._played.id
+
     # What the agents call
 
     async def before_job(self, job: JobContext) -> None:
-        is_background = job.id == job.frame.turn and not job.internal
-        if is_background and not self._released(job.id).is_set():
-            job.channel.queueing(True)
-            await self._released(job.id).wait()
-            job.channel.queueing(False)
+        if not job.assignment and job.frame.turn in self._early:
+            await self._early[job.frame.turn].wait()
+        await self._reach(job, -1)
+
+    async def before_step(self, job: JobContext) -> None:
+        await self._reach(job, self._place(job))
 
     async def before_model_call(self, job: JobContext) -> None:
-        if self._turn.status == "cut_short" and self._calls_left[job.agent.name] < 1:
+        await self._reach(job, self._place(job) + 1)
+        if self._is_early(job):
+            self._early_calls[job.frame.turn][job.agent.name] += 1
+        elif self._turn.status == "cut_short" and self._calls_left[job.agent.name] < 1:
             await self._stop_here()
-        self._calls_left[job.agent.name] -= 1
+        else:
+            self._calls_left[job.agent.name] -= 1
         self._calls += 1
         self._calls_in_control += not job.assignment
         while self._steering and self._steering[0].after_calls <= self._calls_in_control:
@@ -203,7 +313,9 @@ class Replayer:
         arguments = arguments_of(call.arguments)
         wanted = RecordedResult(tool=call.call.name, arguments=arguments, outcome="ok", text="")
         if not (found := self._take(self._results, wanted)):
-            if self._turn.status == "cut_short":
+            if job.frame.turn in self._paces:  # It may have been stopped while this call ran.
+                await self._paces[job.frame.turn].wait_until_free(job)
+            if self._turn.status == "cut_short" and not self._is_early(job):
                 await self._stop_here()
             self._played.unrecorded.append(f"{job.agent.name} calls {call_text(wanted.tool, arguments)}")
             return ToolResult("error", _NOT_RECORDED)
@@ -231,6 +343,9 @@ class Replayers(dict[str, Replayer]):
 
     async def before_job(self, job: JobContext) -> None:
         await self[job.conversation].before_job(job)
+
+    async def before_step(self, job: JobContext) -> None:
+        await self[job.conversation].before_step(job)
 
     async def before_model_call(self, job: JobContext) -> None:
         await self[job.conversation].before_model_call(job)

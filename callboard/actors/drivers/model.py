@@ -48,6 +48,8 @@ class ModelDriver:
             raise Diverged(f"{job.agent.name!r} was a workflow when this turn began, and is now an agent.")
         # First, since it also brings new messages, and the newest data, which conditions read.
         await job.obtain_permit(between_steps=True)
+        if job.playback:
+            await job.playback.before_step(job)
         await inbox.receive_messages(job)
         await answers.take_arrivals(job)
         await job.refresh_toolset()

@@ -1,0 +1,128 @@
+"""Recording how far a worker had come whenever it was written to, looked at or stopped.
+
+A member's place counts its model's responses: 2n is after n of them, and 2n + 1 is during the next call.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from callboard.actors.session import changes as c
+from callboard.journal import records as r
+from callboard.messages.envelopes import USER, AssignmentBody, CorrectionBody, ReturnBody
+from callboard.messages.events import Assignment
+from callboard.messages.steps import Queried
+from callboard.replay.recording import RecordedCue
+from callboard.supervisor.routing.job_tree import JobState
+from callboard.supervisor.routing.state import State
+
+
+def names_of(assignments: Iterable[Assignment]) -> dict[str, str]:
+    """By id, names that are the same in each run, in whatever order parallel workers go."""
+    names: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for one in assignments:
+        stem = f"{names.get(one.parent or '', '')}/{one.assigner}>{one.tool or one.worker}"
+        counts[stem] += 1
+        names[one.id] = f"{stem}#{counts[stem]}"
+    return names
+
+
+class CueRecorder:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._cues: list[RecordedCue] = []
+        self._responses: Counter[str] = Counter()
+        self._unread: defaultdict[str, list[tuple[RecordedCue, int]]] = defaultdict(list)
+        """By assignment: the cue of each correction, and how many responses had come before it."""
+        self._cued: dict[str, int | None] = {}
+        """By background work: where its newest cue leaves it."""
+        self._turn = ""
+        self.reached: dict[str, int] = {}
+        """The place of each supervised worker that was cancelled."""
+        self.absorbed: set[str] = set()
+        """The work whose outcome went to a worker, and so began no turn."""
+
+    def cues(self) -> list[RecordedCue]:
+        names = names_of(self._state.assignments.values())
+        for cue in self._cues:
+            cue.member = names[cue.member] if cue.is_worker else cue.member
+            cue.work = names[cue.work] if cue.work else None
+        return self._cues
+
+    def take(self, record: r.Record) -> None:
+        """Before it is applied."""
+        if isinstance(record, r.Began):
+            self._turn = self._state.queue[0].turn
+            self._cued[self._turn] = None
+        elif isinstance(record, r.Posted) and (job := self._state.job(record.job or "")):
+            body = record.envelope.body
+            if isinstance(body, CorrectionBody):
+                self._corrected(job, record, body)
+            elif isinstance(body, AssignmentBody) and body.follows:
+                self._look(job, body.follows)
+            elif isinstance(body, ReturnBody) and body.outcome == "cancelled" and job.handle:
+                self.reached[job.id] = self._last_place(job.id)
+
+    def change(self, job: JobState, change: c.Change) -> None:
+        if isinstance(change, c.Responded):
+            self._responses[self._member(job)] += 1
+        elif isinstance(change, c.Corrected) and self._unread[job.id]:
+            cue, before = self._unread[job.id].pop(0)
+            place = before + self._responses[job.id]
+            if cue.work == job.id:
+                cue.until = place
+            else:
+                cue.at = place
+
+    def step(self, job: JobState, step: r.Saved) -> None:
+        """After its changes."""
+        cancels = {report.cancel for report in step.progress.reports if isinstance(report, Queried)}
+        for name, handle in self._state.session(job.session).handles.items() if cancels else ():
+            self._look(job, handle.newest, is_last=not cancels.isdisjoint((name, handle.newest)))
+
+    def _last_place(self, id: str) -> int:
+        """Of a worker that is being cancelled. What it has not read came during its next call."""
+        return 2 * self._responses[id] + bool(self._unread[id])
+
+    def _member(self, job: JobState) -> str:
+        return job.id if job.assignment else self._turn
+
+    def _cue_at(self, job: JobState) -> RecordedCue:
+        """During the model call whose response it is acting on."""
+        member = self._member(job)
+        cue = RecordedCue(member=member, is_worker=bool(job.assignment), at=2 * self._responses[member] - 1)
+        self._cues.append(cue)
+        return cue
+
+    def _look(self, job: JobState, id: str, *, is_last: bool = False) -> None:
+        work = self._state.assignments[id]
+        place = None if work.ended_at else self._last_place(id) if is_last else 2 * self._responses[id]
+        if work.background and self._cued.get(id, 0) not in (place, None):
+            self._move(self._cue_at(job), id, place)
+
+    def _move(self, cue: RecordedCue, id: str, place: int | None) -> None:
+        cue.work, cue.until, self._cued[id] = id, place, place
+        if place is None:
+            has_turn = any(queued.turn == id for queued in self._state.queue)
+            cue.turn = id if has_turn else None
+            if id in self.reached:
+                cue.until = self.reached[id]
+                cue.stop = "cancel" if has_turn or id in self.absorbed else "withdraw"
+
+    def _corrected(self, worker: JobState, posted: r.Posted, body: CorrectionBody) -> None:
+        envelope, responses, unread = posted.envelope, self._responses[worker.id], self._unread[worker.id]
+        # Unless it turns out to be read sooner, it came during the worker's next call.
+        place = 2 * responses + 1
+        if envelope.sender == USER or body.is_outcome:
+            cue = RecordedCue(member=worker.id, is_worker=True, at=place)
+            self._cues.append(cue)
+            if body.is_outcome:
+                self.absorbed.add(envelope.cause)
+                self._move(cue, envelope.cause, None)
+            else:
+                cue.text, cue.by = body.text, body.by
+        elif worker.id == worker.background:
+            self._move(cue := self._cue_at(self._state.open_job(envelope.cause)), worker.id, place)
+        else:  # In the foreground, it can only have come with the task.
+            cue = RecordedCue(member="", at=0)
+        unread.append((cue, responses))
