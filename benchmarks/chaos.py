@@ -3,8 +3,9 @@
     python -m benchmarks.chaos [--conversations 1000] [--kills 50] [--shards 1] [--seed 0]
 
 The conversations come in waves, and in the midst of each an actor gets SIGKILL. Every agent has one
-replica, so nothing can stand in for the victim. A quarter of them go through a workflow, and a quarter
+replica, so nothing can stand in for the victim. A fifth of them go through a workflow, and a fifth
 begin background work, a timer and a deferred call, whose result a reader of `runtime.events` brings.
+In another fifth a worker with large results is corrected, asks a question and is sent back.
 A conversation that starts just after the kill measures the time to progress: until the victim's first
 step for it is in the journal.
 """
@@ -25,9 +26,11 @@ from dataclasses import dataclass, field, fields
 from itertools import count
 from pathlib import Path
 
+from benchmarks import chaos_dialogue
 from callboard import (
     Agent,
     CallboardError,
+    Conflict,
     Context,
     Event,
     Runtime,
@@ -49,8 +52,12 @@ _FIRST_STEP = {
     "billing": "tool_call",
     "checkout": "assignment",
     "cases": "tool_call",
+    "lead": "assignment",
+    "coder": "tool_call",
 }
-_STEPS_OF_A_TURN = 6
+_ROUTES = {"checkout": "checkout", "cases": "cases", "lead": "lead", "coder": "lead"}
+"""The first word of a message that reaches each of these."""
+_STEPS_OF_A_TURN = 16
 _NOTES = ("call to charge", "The timer is due", "is done: delivered", "assignment to billing")
 
 
@@ -62,6 +69,9 @@ class Report:
     results_invented: int = 0
     notes_lost_or_repeated: int = 0
     """Background outcomes, timers and outside results that the model did not see exactly once."""
+    messages_lost_or_repeated: int = 0
+    """Tasks, corrections, answers and follow-ups that a worker did not see exactly once."""
+    large_results_lost: int = 0
     outcomes_unknown: int = 0
     """Calls that a kill interrupted and that were reported so, as `on_crash="report"` asks."""
     calls_retried: int = 0
@@ -71,7 +81,12 @@ class Report:
     @property
     def passed(self) -> bool:
         return not (
-            self.turns_lost or self.effects_repeated or self.results_invented or self.notes_lost_or_repeated
+            self.turns_lost
+            or self.effects_repeated
+            or self.results_invented
+            or self.notes_lost_or_repeated
+            or self.messages_lost_or_repeated
+            or self.large_results_lost
         )
 
 
@@ -115,7 +130,7 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
         return ctx.key
 
     return Team(
-        Agent("triage", handoffs=["billing", "checkout", "cases"]),
+        Agent("triage", handoffs=["billing", "checkout", "cases", "lead"]),
         Agent(
             "cases",
             tools=[tool(charge, background=True), remind, ship],
@@ -123,11 +138,14 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
         ),
         checkout,
         Agent("billing", tools=[charge, charge_by_key]),
+        *chaos_dialogue.agents(emulator, tool(charge)),
         model=emulator.model(),
     )
 
 
 def play(request: Request) -> Answer:
+    if request.agent in ("lead", "coder"):
+        return (chaos_dialogue.play_lead if request.agent == "lead" else chaos_dialogue.play_coder)(request)
     if request.agent == "cases" and len(request.texts("call")) == 0:
         return Answer(
             calls=[call("charge"), call("remind"), call("ship"), assign("billing", "audit")], delay=0.05
@@ -140,7 +158,7 @@ def play(request: Request) -> Answer:
         return Answer(request.results[0].text, chunk_delay=0.01)
     wanted = request.texts("user")[0].split()[0]
     if request.agent == "triage":
-        step = transfer(wanted if wanted in ("checkout", "cases") else "billing")
+        step = transfer(_ROUTES.get(wanted, "billing"))
     elif wanted in ("checkout", "cases"):
         return Answer(request.last.text[-7:], delay=random.uniform(0.02, 0.08))
     else:
@@ -152,6 +170,7 @@ class Storm:
     def __init__(self, runtime: Runtime, shards: int, seed: int) -> None:
         self.turns: dict[str, list[Event]] = {}
         self.recoveries: list[tuple[str, float]] = []
+        self.told: set[str] = set()
         self._runtime = runtime
         self._shards = shards
         self._random = random.Random(seed)
@@ -172,15 +191,17 @@ class Storm:
         shard = victim.replica if victim.role == "supervisor" else 0
         probe = next(id for id in self._ids if shard_of(id, self._shards) == shard)
         await asyncio.gather(
-            self._converse(probe, 0, victim.name if victim.name in ("checkout", "cases") else "charge"),
+            self._converse(probe, 0, _ROUTES.get(victim.name, "charge")),
             *turns,
         )
-        steps = (event.at for event in self.turns[probe] if event.type == _FIRST_STEP[victim.name])
+        own = (event for event in self.turns[probe] if victim.name in ("supervisor", event.agent))
+        steps = (event.at for event in own if event.type == _FIRST_STEP[victim.name])
         self.recoveries.append((victim.name, (next(steps, None) or float("inf")) - killed))
 
     async def _converse(self, id: str, delay: float, wanted: str | None = None) -> None:
         events = self.turns[id] = []
-        wanted = wanted or self._random.choice(["charge", "charge_by_key", "checkout", "cases"])
+        wanted = wanted or self._random.choice(["charge", "charge_by_key", "checkout", "cases", "lead"])
+        tell_at = self._random.randrange(5, 45)
         await asyncio.sleep(delay)
         with suppress(CallboardError, TimeoutError):  # The audit finds the turn without an ending.
             async with asyncio.timeout(_LOST_AFTER_SECONDS):
@@ -191,6 +212,10 @@ class Storm:
                         if event.seq:
                             events.append(event)
                             self._steps += 1
+                        if wanted == "lead" and event.seq == tell_at:
+                            with suppress(Conflict):  # The worker has just ended.
+                                await chat.tell("coder-1", chaos_dialogue.TELL)
+                                self.told.add(id)
                         if event.type in ("done", "failed") and _notes_in(events) >= _notes_owed(events):
                             break
 
@@ -206,10 +231,11 @@ def _notes_in(events: list[Event]) -> int:
 
 
 def _notes_owed(events: list[Event]) -> int:
-    return len(_NOTES) * any(event.target == "cases" for event in events)
+    to_the_coder = sum(event.type == "assignment" and event.target == "coder" for event in events)
+    return to_the_coder or len(_NOTES) * any(event.target == "cases" for event in events)
 
 
-def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
+def audit(turns: dict[str, list[Event]], ledger: str, told: set[str]) -> Report:
     keys = defaultdict(list)
     for conversation, key in map(str.split, ledger.splitlines()):
         keys[conversation].append(key)
@@ -219,7 +245,12 @@ def audit(turns: dict[str, list[Event]], ledger: str) -> Report:
         outcomes = [
             event.outcome for event in events if event.type == "tool_result" and "charge" in event.tool
         ]
-        if _notes_owed(events):
+        if any(event.target == "lead" for event in events):
+            report.messages_lost_or_repeated += chaos_dialogue.messages_lost_or_repeated(
+                events, was_told=id in told
+            )
+            report.large_results_lost += chaos_dialogue.results_lost(events)
+        elif _notes_owed(events):
             report.notes_lost_or_repeated += sum(not reply or reply.text.count(note) != 1 for note in _NOTES)
         is_whole = [event.seq for event in events] == list(range(1, len(events) + 1))
         report.turns_lost += not (reply and reply.status == "done" and is_whole and len(outcomes) == 1)
@@ -246,7 +277,7 @@ async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, 
                 await storm.wave(len(range(wave, conversations, kills)))
                 emulator.requests.clear()
             webhook.cancel()
-    report = audit(storm.turns, ledger.read_text())
+    report = audit(storm.turns, ledger.read_text(), storm.told)
     report.recoveries = storm.recoveries
     return report
 
@@ -254,7 +285,7 @@ async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, 
 def show(report: Report) -> None:
     print(f"{report.conversations:,} conversations, {len(report.recoveries)} actors killed")
     for name in (one.name for one in fields(report)[1:-1]):
-        print(f"  {name.replace('_', ' '):<24}{getattr(report, name):>5}")
+        print(f"  {name.replace('_', ' '):<28}{getattr(report, name):>5}")
     print("Seconds from a kill to progress (the aim is a median under 3):")
     for victim in (*_FIRST_STEP, "all"):
         if times := [seconds for name, seconds in report.recoveries if victim in (name, "all")]:
