@@ -79,6 +79,10 @@ def _marks_sent(view):
     return [mark for text in texts for mark in _MARK.findall(text)]
 
 
+def _outcomes(view):
+    return re.findall(r"The background .*?, (assignment_\w+)\)", " ".join(item.text for item in view))
+
+
 class TalkativeModel:
     def __init__(self, world):
         self.world = world
@@ -86,6 +90,8 @@ class TalkativeModel:
         """Responses with calls, so that the run comes to an end."""
         self.shown = {}
         """By the label of a response: the marks, and the outcomes of background work, that it answered."""
+        self.summarised = set()
+        """The outcomes that a summary has been asked to stand for."""
         self.results, self.pages, self.was_late = {}, 0, False
 
     async def complete(self, model, prompt, listener):
@@ -94,6 +100,8 @@ class TalkativeModel:
         if prompt.tools:
             with self.world.noting_errors():
                 self._check(prompt.view, label)
+        else:
+            self.summarised.update(_outcomes(prompt.view))
         await self.world.moment(boundary=True, slow=0.4)
         if dice.random() < 0.07:
             raise ModelError("The server is down.", code="unavailable")
@@ -129,7 +137,8 @@ class TalkativeModel:
         check_form(view)
         marks = _marks_sent(view)
         assert len(marks) == len(set(marks)), "a message is seen twice"
-        outcomes = re.findall(r"The background .*?, (assignment_\w+)\)", " ".join(one.text for one in view))
+        outcomes = _outcomes(view)
+        assert len(outcomes) == len(set(outcomes)), "an outcome is seen twice"
         self.shown[label] = marks, outcomes
         self.was_late |= any("before your answer was passed on" in item.text for item in view)
         results = [item for item in view if isinstance(item, Result)]
@@ -261,9 +270,8 @@ class DialogueWorld(World):
                 elif event.outcome in ("done", "asked"):
                     seen, seen_outcomes = self.model.shown[_ANSWER.search(event.text)[1]]
                     assert seen == marks[session], f"{event.handle} saw {seen} of {marks[session]}"
-                    assert all(seen_outcomes.count(one) == 1 for one in outcomes[session]), (
-                        "an outcome is lost"
-                    )
+                    known = {*seen_outcomes, *self.model.summarised}
+                    assert known.issuperset(outcomes[session]), "an outcome is lost"
                     self.seen.update(open_since.pop(session, ()))
 
     def tally(self):

@@ -65,7 +65,9 @@ def check_form(view):
     assert not ends_on_answer, "a request ends on an answer"
     entries = _entries(view)
     assert len(entries) == len({entry.id for entry in entries}), "a message stands twice"
-    assert entries == sorted(entries, key=lambda entry: entry.position), "messages are out of order"
+    # The outcome of a worker's own worker is in no transcript, and so has no position.
+    positions = [entry.position for entry in entries if entry.position or not entry.id.endswith(".entry")]
+    assert positions == sorted(positions), "messages are out of order"
     assert _calls(view) == [item.call for item in view if isinstance(item, Result)], "a call has no result"
     for index, item in enumerate(view):
         if isinstance(item, Output):
