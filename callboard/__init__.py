@@ -22,6 +22,7 @@ from callboard.messages.errors import (
     WorkerFailed,
 )
 from callboard.messages.events import Assignment, Delivery, Event, Received, Reply, Summary, Waiting
+from callboard.messages.files.files import Files
 from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Spending, Usage
@@ -38,9 +39,13 @@ from callboard.team.mcp import MCPServer
 from callboard.team.model import Model, Price, Retries
 from callboard.team.person import Person
 from callboard.team.team import Team
+from callboard.team.toolkit import Toolkit
 from callboard.team.tools import OutcomeUnknown, Tool, tool
 from callboard.team.workflow import Workflow, workflow
 from callboard.team.workflow_context import WorkflowContext
+from callboard.toolkits.bubblewrap import Bubblewrap
+from callboard.toolkits.sandbox import CommandResult, Sandbox
+from callboard.toolkits.workspace import Workspace
 
 __all__ = [
     "ActorStatus",
@@ -51,10 +56,12 @@ __all__ = [
     "Blocked",
     "BlockingConversation",
     "BlockingRuntime",
+    "Bubblewrap",
     "Busy",
     "CallboardError",
     "Citation",
     "ClusterError",
+    "CommandResult",
     "Conflict",
     "Context",
     "Conversation",
@@ -63,6 +70,7 @@ __all__ = [
     "Diverged",
     "Entry",
     "Event",
+    "Files",
     "Handoff",
     "InvalidInput",
     "Item",
@@ -84,6 +92,7 @@ __all__ = [
     "Reply",
     "Retries",
     "Runtime",
+    "Sandbox",
     "Spending",
     "Status",
     "StoreError",
@@ -94,6 +103,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolFailed",
+    "Toolkit",
     "Transfer",
     "TurnFailed",
     "Usage",
@@ -103,6 +113,7 @@ __all__ = [
     "WorkerFailed",
     "Workflow",
     "WorkflowContext",
+    "Workspace",
     "filters",
     "tool",
     "workflow",

@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 from later_kit import Planner
+from postgres_server import Postgres
 from workflow_kit import Workers
 
 from callboard import Agent, Retries, Runtime, Team
@@ -53,6 +54,20 @@ def planner(emulator):
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "store.db"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def each_store(request, tmp_path):
+    """In place of the usual file, each database in turn."""
+    if request.param == "sqlite":
+        return str(tmp_path / "store.db")
+    return request.getfixturevalue("postgres").new_database()
 
 
 @pytest.fixture

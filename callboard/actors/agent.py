@@ -105,7 +105,7 @@ class AgentActor:
 
     def _forget(self, key: Key) -> None:
         if rest := self._resting.pop(key, None):
-            rest[0].drop_function()
+            rest[0].close()
 
     def _on_job_frame(self, frame: Arrived | Ack | Stop | Mute) -> None:
         key = (frame.conversation, frame.job)
@@ -166,7 +166,7 @@ class AgentActor:
                 _give_up(job.channel, job.session.length, bug)
         finally:
             if not is_kept:
-                job.session.drop_function()
+                job.session.close()
 
     async def stop(self, grace: float) -> None:
         """Give running tools `grace` seconds to finish and be saved. The jobs go on elsewhere, or later."""

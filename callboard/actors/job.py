@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Protocol, cast
 
 from callboard.actors.channel import Channel
+from callboard.actors.files.tool_files import CallWorkspaces
 from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved, ResultForm, Stage, Staged
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.tools import built_in
+from callboard.actors.tools.on_demand import Catalog, catalog_of
 from callboard.actors.user_code import consult, describe, guard
 from callboard.messages import exact_json, large_texts
 from callboard.messages.blobs import Held
@@ -19,6 +24,7 @@ from callboard.messages.bounds import NO_TOOLS, decode_data
 from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Answer, AssignmentBody, CorrectionBody, Envelope, Outcome
 from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.files.values import FileWrite, Location
 from callboard.messages.requests import R, Request
 from callboard.messages.steps import (
     Ack,
@@ -36,9 +42,11 @@ from callboard.messages.transcript import Attachment, Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 from callboard.team.agent import check_tool_names, without_tools
+from callboard.team.chart import choose_workspace
 from callboard.team.context import Context, ReadOnlyData
 from callboard.team.edges import Edge
 from callboard.team.model import Model
+from callboard.team.tool_counts import most_tools
 from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
@@ -63,6 +71,8 @@ class ToolResult:
     form: ResultForm | None = None
     exact: str | None = None
     omitted: Omitted | None = None
+    files: tuple[FileWrite, ...] = ()
+    memo: dict[str, str] | None = None
 
 
 class Playback(Protocol):
@@ -126,6 +136,7 @@ class JobContext:
         self.unsaved = UnsavedStep()
         self.data = dict(frame.data)
         self.toolset: Toolset = {}
+        self.catalog: Catalog | None = None
         """What the newest response may call."""
         self.arrivals: list[Envelope] = []
         """The answers and corrections that came after the job did, and are yet to be taken."""
@@ -199,6 +210,19 @@ class JobContext:
 
     async def ask(self, request: Request[R]) -> R:
         return await self.replica.requests.ask(self.conversation, request)
+
+    async def ask_about(self, files: Location, request: Request[R]) -> R:
+        return await self.replica.requests.ask(files.conversation, request, files.owner)
+
+    def workspaces(self, *, is_tool: bool) -> CallWorkspaces:
+        terms = partial(choose_workspace, self.role.workspaces)
+        return CallWorkspaces(self.frame, terms, self.ask_about, self.session.local_trees, is_tool=is_tool)
+
+    def with_memo(self, ctx: Context) -> dict[str, str]:
+        """Lets it be written to, and gives what is."""
+        written: dict[str, str] = {}
+        ctx.memo = ChainMap(written, self.session.memo)
+        return written
 
     async def shortened(self, entry: Entry) -> Entry:
         """A new entry as it can be stored. User code is given `large_texts.whole` of one."""
@@ -276,6 +300,8 @@ class JobContext:
             input=exact_json.loads(self.session.input) if self.session.input else None,
             data=ReadOnlyData(decode_data(self.data)),
             resources=self.replica.resources,
+            memo=cast("dict[str, str]", MappingProxyType(self.session.memo)),
+            _workspaces=self.workspaces(is_tool=False),
             _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
             _timers=self.timers,
             _unprompted=self.frame.unprompted or 0,
@@ -287,6 +313,8 @@ class JobContext:
             for server in agent.tool_sources:
                 tools += await self.replica.mcp_tools(server, (self.conversation, self.frame.owner))
             check_tool_names(agent, tools)
+        if self.role.model and self.frame.files and not self.frame.files.can_write:
+            tools = [tool for tool in tools if not (tool.on_files and tool.on_files[1] == "write")]
         toolset: Toolset = {tool.name: tool for tool in tools}
         for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
             if edge.when is None or await consult("condition", edge.when, self.context()):
@@ -295,10 +323,23 @@ class JobContext:
         extras = (
             built_in.tools_for(agent, await self._client_tools(), is_supervised) if self.role.model else ()
         )
-        for extra in extras:
+        hidden = tuple(tool for tool in tools if tool.on_demand) if self.role.model else ()
+        self.catalog = catalog_of(hidden) if hidden else None
+        for extra in (self.catalog.tool, *extras) if self.catalog else extras:
             toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
         self.toolset = toolset
         self.offer_reader()
+
+    def shown_tools(self) -> Toolset:
+        """Without those on demand that were not found. Where there is a limit, the newest finds stay."""
+        if not self.catalog:
+            return self.toolset
+        shown = {name: one for name, one in self.toolset.items() if not getattr(one, "on_demand", False)}
+        found = [name for name in self.session.found if name in self.toolset and name not in shown]
+        if most := most_tools(self.role.model):
+            found = found[max(len(shown) + len(found) - most, 0) :]
+        in_order = sorted(found, key=lambda name: (self.session.found[name], name))
+        return shown | {name: self.toolset[name] for name in in_order}
 
     def offer_reader(self) -> None:
         """Last, so that the other tools keep their places."""

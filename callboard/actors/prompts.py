@@ -102,6 +102,18 @@ def collided(key: str, result: str) -> str:
     )
 
 
+def files_refused(workspaces: list[str], why: str, result: str) -> str:
+    return error(
+        f"the tool ran, but nothing that it wrote to {' or '.join(map(repr, workspaces))} was kept. {why} "
+        f"Any other effect stands. It returned: {result}"
+    )
+
+
+def tools_found(names: Iterable[str]) -> str:
+    listed = ", ".join(names)
+    return f"You can now call: {listed}." if listed else "No tool has those words. Try others."
+
+
 def no_such_tool(name: str, offered: Iterable[str]) -> str:
     return error(f"there is no tool named {name!r}. Available: {', '.join(offered) or 'none'}.")
 

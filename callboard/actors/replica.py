@@ -10,12 +10,14 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from callboard.actors import user_code
+from callboard.actors.files.layout import remove_abandoned
 from callboard.messages.blobs import BlobClient
 from callboard.messages.errors import TeamError
 from callboard.messages.peers import Uplink, shard_of
 from callboard.messages.requests import CallerRequest, CallerResponse, R, Request
 from callboard.team.mcp import MCPServer
 from callboard.team.team import Role
+from callboard.team.toolkit import check_toolkits
 from callboard.team.tools import Tool
 from callboard.telemetry.switch import open_tracer
 
@@ -31,9 +33,9 @@ class Requests:
         self._pending: dict[int, tuple[Uplink, CallerRequest, asyncio.Future[CallerResponse]]] = {}
         self._ids = count()
 
-    async def ask(self, conversation: str, request: Request[R]) -> R:
+    async def ask(self, conversation: str, request: Request[R], owner: str | None = None) -> R:
         uplink = self.uplinks[shard_of(conversation, len(self.uplinks))]
-        frame = CallerRequest.of(next(self._ids), conversation, request)
+        frame = CallerRequest.of(next(self._ids), conversation, request, owner=owner)
         answered: asyncio.Future[CallerResponse] = asyncio.get_running_loop().create_future()
         self._pending[frame.id] = (uplink, frame, answered)
         uplink.send(frame)
@@ -77,7 +79,12 @@ class ReplicaContext:
     async def open(self) -> None:
         if self.tracer:
             self._exits.push_async_callback(asyncio.to_thread, self.tracer.close)
-        for name, factory in self.role.agent.resources.items():
+        agent = self.role.agent
+        if agent.toolkits:
+            await asyncio.to_thread(remove_abandoned)
+            await asyncio.to_thread(check_toolkits, agent.toolkits)
+        own = {name: factory for kit in agent.toolkits for name, factory in kit.resources().items()}
+        for name, factory in (own | agent.resources).items():
             try:
                 self.resources[name] = await self._make(factory)
             except Exception as error:

@@ -77,6 +77,7 @@ async def handoff(job: JobContext, edge: Handoff, input: Input | None) -> Envelo
         return envelopes.HandoffBody(
             transcript=await cross(job, edge, tuple(job.session.transcript)),
             filter=edge.filter_name,
+            files=edge.files,
             input=input.text if input else None,
             exact=input.exact if input else None,
             redacted=(input and input.is_redacted) or None,
@@ -112,6 +113,7 @@ async def assignment(
             redacted=task.is_redacted or None,
             typed=task.is_typed,
             filter=edge.filter_name,
+            files=edge.files,
             timeout=edge.timeout,
             retries=edge.retries or None,
             limits=envelopes.AssignmentLimits.of(edge.limits) if edge.limits else None,
@@ -143,6 +145,7 @@ def background_call(job: JobContext, call: CallState, tool_call: envelopes.Backg
         task=call.arguments,
         background=True,
         tool_call=tool_call,
+        files="write",
     )
     return _envelope(job, "assignment", job.agent.name, body)
 

@@ -18,7 +18,9 @@ from callboard.team.limits import Limits
 from callboard.team.model import Model
 from callboard.team.person import Person
 from callboard.team.team import Role, Team, chart_of, role_of
+from callboard.team.toolkit import check_toolkits
 from callboard.team.workflow import Workflow
+from callboard.toolkits.skills import Skills
 
 
 def check(
@@ -36,6 +38,7 @@ def check(
 
     for name in loaded.agents:
         ship(role_of(loaded, name))
+    check_toolkits(kit for agent in loaded.agents.values() for kit in agent.toolkits)
     print(*(_flowchart(loaded) if mermaid else _outline(loaded)), sep="\n")
     if live and not asyncio.run(check_models(loaded)):
         raise typer.Exit(1)
@@ -53,6 +56,9 @@ def _outline(team: Team) -> Iterator[str]:
             yield f"  Warning: no handoff or assignment leads here from {first}."
         if tools := _tools(agent):
             yield f"  tools: {one_line(', '.join(tools))}"
+        for skill in (one for kit in agent.toolkits if isinstance(kit, Skills) for one in kit.found.values()):
+            yield f"  skill {skill.name} ({counted(len(skill.files), 'file')})"
+            yield from (f"    Warning: {one_line(problem)}" for problem in skill.problems)
         for verb, edges in (("hands off to", agent.handoffs), ("assigns work to", agent.workers)):
             for edge in edges:
                 terms = _terms(edge)
@@ -60,8 +66,10 @@ def _outline(team: Team) -> Iterator[str]:
 
 
 def _tools(agent: Agent) -> list[str]:
+    sent = [tool for tool in agent.tools if not tool.on_demand]
     return [
-        *(f"{tool.name} (needs approval)" if tool.approval else tool.name for tool in agent.tools),
+        *(f"{tool.name} (needs approval)" if tool.approval else tool.name for tool in sent),
+        *([f"{len(agent.tools) - len(sent)} on demand"] if len(sent) < len(agent.tools) else []),
         *(f"{hosted['type']} (hosted)" for hosted in agent.hosted_tools),
         *map(repr, agent.tool_sources),
     ]
@@ -72,6 +80,7 @@ def _terms(edge: Edge) -> str:
         edge.filter_name and f"filter: {edge.filter_name}",
         edge.input and f"input: {edge.input.__name__}",
         edge.when and "conditional",
+        edge.files and f"files: {edge.files}",
         *(_supervision(edge) if isinstance(edge, Worker) else ()),
     )
     return one_line("; ".join(term for term in terms if isinstance(term, str)))
@@ -140,8 +149,9 @@ async def _check(model: Model, roles: list[Role]) -> bool:
 
     agents = ", ".join(role.agent.name for role in roles)
     print("\n" + one_line(f"Model {model.name} (api={model.api!r}), for {agents}"))
+    on_demand = {tool.name for role in roles for tool in role.agent.tools if tool.on_demand}
     tools = {
-        role.agent.name: list(specs.values())
+        role.agent.name: [spec for spec in specs.values() if spec.name not in on_demand]
         for role in roles
         if (specs := declared_tools(role)) or role.agent.tool_sources
     }

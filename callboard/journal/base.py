@@ -18,6 +18,7 @@ from callboard.journal.positions import NOTHING, Positions
 from callboard.journal.records import RECORDS, Record
 from callboard.journal.search_terms import terms, words_of
 from callboard.journal.writes import (
+    BlobRemoval,
     Erasure,
     OwnerErasure,
     Write,
@@ -26,6 +27,7 @@ from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary, Waiting
+from callboard.messages.files.values import MEMORY, reference_of
 from callboard.messages.requests import Browse, FeedItem, GetSpending, ListWaiting, PendingPlace, Place
 from callboard.messages.usage import Spending
 from callboard.messages.values import Value
@@ -290,16 +292,21 @@ class Journal(ABC):
         rows = commit.rows_of(writes, shard, self._next_feed_number)
         erased = [one.conversation for one in writes if isinstance(one, Erasure)]
         owners = {one.owner for one in writes if isinstance(one, OwnerErasure)}
+        removals = [one for one in writes if isinstance(one, BlobRemoval)]
 
         def work() -> None:
             if not self._begin_commit():
                 return
+            for removal in removals:
+                for among, part in in_lists(removal.references):
+                    statement = f"DELETE FROM @blobs WHERE conversation = ? AND reference {among}"
+                    self._query(statement, (removal.conversation, *part))
             gone = self._erase(erased, shard) if erased or owners else set()
             self._insert(rows)
             if forgotten := owners | gone:
                 self._insert(erasure.forget_owners(self._take_rows, forgotten, shard))
 
-        if erased or owners or not self._commit_at_once(rows):
+        if erased or owners or removals or not self._commit_at_once(rows):
             self._run(work, writing=True)
 
     def _commit_at_once(self, rows: commit.Rows) -> bool:
@@ -392,6 +399,15 @@ class Journal(ABC):
         rows = self._read(query, (conversation, reference, part))
         return rows[0][0].decode(errors="replace") if rows else None  # The digest shows any damage.
 
+    def contents(self, conversation: str, digests: Sequence[str], part: int) -> dict[str, bytes]:
+        """One part of each of these files' contents."""
+        by_reference, found = {reference_of(digest): digest for digest in digests}, dict[str, bytes]()
+        for among, some in in_lists(list(by_reference)):
+            where = f"conversation = ? AND part = ? AND reference {among}"
+            query = f"SELECT reference, data FROM @blobs WHERE {where}"
+            found |= {by_reference[one]: data for one, data in self._read(query, (conversation, part, *some))}
+        return found
+
     def blob(self, conversation: str, texts: Texts, reference: str) -> str:
         if reference not in texts:
             query = "SELECT data FROM @blobs WHERE conversation = ? AND reference = ? ORDER BY part"
@@ -483,8 +499,14 @@ class Journal(ABC):
 
     def browse(self, wanted: Browse) -> list[Summary]:
         tests = {"status = ?": wanted.status, "c.updated < ?": wanted.before, "owner = ?": wanted.owner}
-        tests[f"substr(id, 1, {len(UNLISTED)}) <> ?"] = UNLISTED
         tables, order, fixed = "@conversations AS c", "c.updated", []
+        if wanted.unused_memory:
+            tests[f"substr(id, 1, {len(MEMORY)}) = ?"] = MEMORY
+            fixed.append(
+                "NOT EXISTS (SELECT 1 FROM @conversations AS o WHERE o.owner = c.owner AND o.id <> c.id)"
+            )
+        else:
+            tests[f"substr(id, 1, {len(UNLISTED)}) <> ?"] = UNLISTED
         if wanted.without_open_work:
             fixed.append("approvals = 0 AND active = 0 AND due IS NULL")
         if wanted.search:

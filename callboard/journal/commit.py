@@ -74,7 +74,13 @@ def rows_of(writes: Sequence[w.Write], shard: int, feed_number: Callable[[float]
                 key = (digest_of(one.name), one.id)
                 keyed[PENDING][key] = (*key, one.conversation, int(one.is_open), one.created)
             case w.BlobRow():
-                keyed[BLOBS][place] = (one.conversation, one.reference, one.part, one.text.encode())
+                data = one.text.encode() if isinstance(one.text, str) else one.text
+                keyed[BLOBS][one.conversation, one.reference, one.part] = (
+                    one.conversation,
+                    one.reference,
+                    one.part,
+                    data,
+                )
             case w.SnapshotRow():
                 snapshot = (one.conversation, one.version, one.covered, zlib.crc32(one.data), one.data)
                 keyed[SNAPSHOTS][one.conversation] = snapshot

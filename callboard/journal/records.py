@@ -8,6 +8,7 @@ from callboard.messages.codec import Codec
 from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import AssignmentLimits, Envelope
 from callboard.messages.errors import Problem
+from callboard.messages.files.values import File
 from callboard.messages.steps import Data, Progress
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
@@ -277,6 +278,28 @@ class DataSet(Value):
     """The tool call that wrote it, unless the application did."""
 
 
+class ContentsUploaded(Value):
+    """The journal has them, or their first parts, for a write that is yet to come."""
+
+    kind: Literal["contents_uploaded"] = "contents_uploaded"
+    write: str
+    digests: tuple[str, ...]
+
+
+class FilesWritten(Value):
+    """Without changes, the write was given up."""
+
+    kind: Literal["files_written"] = "files_written"
+    write: str
+    tree: str
+    changes: tuple[tuple[str, File | None], ...]
+
+
+class ContentsRemoved(Value):
+    kind: Literal["contents_removed"] = "contents_removed"
+    digests: tuple[str, ...]
+
+
 class Forked(Value):
     """The records before this one are a copy of another conversation's."""
 
@@ -320,6 +343,9 @@ Record = (
     | Owned
     | Handled
     | DataSet
+    | ContentsUploaded
+    | FilesWritten
+    | ContentsRemoved
     | Forked
 )
 

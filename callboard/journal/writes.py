@@ -61,7 +61,15 @@ class BlobRow:
     conversation: str
     reference: str
     part: int
-    text: str
+    text: str | bytes
+
+
+@dataclass(frozen=True, slots=True)
+class BlobRemoval:
+    """Takes effect before the rows of its commit are added."""
+
+    conversation: str
+    references: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +120,7 @@ Write = (
     | OwnerErasure
     | RecordsRow
     | BlobRow
+    | BlobRemoval
     | SnapshotRow
     | BookmarkRow
     | FeedRow

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from callboard.messages.errors import FailureCode
 from callboard.messages.transcript import Omitted
+from callboard.messages.files.values import Grant
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval
 
@@ -47,6 +48,7 @@ class HandoffBody(Value):
     """The input's exact form. Only a workflow reads it."""
     redacted: bool | None = None
     """Whether a filter changed the input."""
+    files: Grant | None = None
     cleaned: Cleaned = Cleaned()
 
 
@@ -104,6 +106,7 @@ class AssignmentBody(Value):
     internal: Literal["compensation", "filter"] | None = None
     """For a job that the supervisor starts by itself. A filter's `task` is the handoff's target."""
     cleaned: Cleaned = Cleaned()
+    files: Grant | None = None
     supervised_by: Literal["model", "workflow"] | None = None
     handle: str | None = None
     """The supervisor gives it. If the sender has named one, this is a message to that worker."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar, c
 from callboard.messages.codec import Codec
 from callboard.messages.errors import CallboardError, InvalidInput, Problem
 from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
+from callboard.messages.files.values import Access, FileWrite, Listing
 from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Grouping, Spending
@@ -248,6 +249,8 @@ class Browse(Request[list[Summary]]):
     owner: str | None = None
     search: str | None = None
     without_open_work: bool | None = None
+    unused_memory: bool | None = None
+    """In place of conversations: the memory of each owner who has none left."""
 
 
 class ListWaiting(Request[list[Summary]]):
@@ -342,6 +345,48 @@ class GetBlob(Request[str]):
     part: int
 
 
+class FileAccess(Value):
+    """Of the member in control."""
+
+    member: str | None = None
+    access: Access
+    owner: str | None = None
+    trees: tuple[str, ...]
+    """All of the conversation's, whoever has them."""
+
+
+class GetFileAccess(Request[FileAccess]):
+    pass
+
+
+class ListFiles(Request[Listing]):
+    tree: str
+    path: str | None = None
+    """For this file alone."""
+    since: str | None = None
+
+
+class GetContents(Request[dict[str, bytes]]):
+    """One part of each of these contents, where the store has it."""
+
+    digests: tuple[str, ...]
+    part: int
+
+
+class PutContents(Request[None]):
+    write: str
+    parts: tuple[tuple[str, int, bytes], ...]
+    """Each with its content's digest, and its number."""
+    job: str | None = None
+
+
+class WriteFiles(Request[None]):
+    """Without changes, it gives up what was uploaded for it."""
+
+    write: FileWrite
+    job: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     """Where a bookmark leads."""
@@ -361,7 +406,21 @@ class GetBookmark(Request[Place | None]):
     digest: str
 
 
-Change = Send | Note | Retry | Decide | Resolve | Cancel | Tell | Skip | Close | Import | SetData
+Change = (
+    Send
+    | Note
+    | Retry
+    | Decide
+    | Resolve
+    | Cancel
+    | Tell
+    | Skip
+    | Close
+    | Import
+    | SetData
+    | PutContents
+    | WriteFiles
+)
 """The requests on which the router decides."""
 
 

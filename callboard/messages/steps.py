@@ -12,6 +12,7 @@ from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
 from callboard.messages.transcript import Entry, Omitted
+from callboard.messages.files.values import Access
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval, Pending
@@ -316,6 +317,9 @@ class Job(About):
     """The keys of the background calls whose outcome is unknown."""
     rank: Rank | None = None
     """None for live work."""
+    began: float = 0
+    files: Access | None = None
+    """None for the conversation's first files, to read and write."""
 
 
 class Arrived(About):

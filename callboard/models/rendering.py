@@ -51,6 +51,8 @@ class Message:
     """Only if it may be replayed. Its calls are those of `calls`, in the same order, before repair."""
     phase: Phase | None = None
     is_error: bool = False
+    finds: tuple[str, ...] = ()
+    loads: tuple[str, ...] = ()
 
     def native_items(self, call_type: str) -> list[Json]:
         """Nothing if a call was added or removed since, as the output could then not be replayed whole."""
@@ -109,9 +111,11 @@ class Rendering:
                 self._add_output(item, None if item.edited else native)
             elif isinstance(item, Result):
                 answers = self._ids.answer(item.call)
-                self._unsettled.append(
-                    Message("tool", item.text, item.attachments, answers=answers, is_error=item.is_error)
+                message = Message(
+                    "tool", item.text, item.attachments, answers=answers, is_error=item.is_error
                 )
+                message.finds, message.loads = item.finds, item.loads
+                self._unsettled.append(message)
             elif isinstance(item, Reminder):
                 self._unsettled.append(Message(vendor.cue_role, item.text))
             else:

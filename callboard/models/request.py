@@ -8,7 +8,7 @@ from callboard.models.schemas import for_the_wire
 from callboard.models.tool_schemas import OfferedTools
 from callboard.models.transport.encoding import Json, Written, dump
 from callboard.models.vendors import Vendor
-from callboard.models.view import Cursor, Prompt, View
+from callboard.models.view import Cursor, Prompt, ToolSpec, View
 from callboard.team.model import Model
 
 _NEED_TOOLS = ("tool_choice", "parallel_tool_calls", "max_tool_calls")
@@ -42,6 +42,17 @@ class ModelRequest:
             self.vendor.schema_beside_tools or not has_tools
         )
 
+    @property
+    def loads_tools(self) -> bool:
+        """Whether the tools that a search finds go into the history, and not ahead of it."""
+        is_searched = self.prompt.found is not None and bool(self.prompt.tools)
+        return is_searched and self.model.api in self.vendor.loads_tools_in
+
+    @property
+    def loaded(self) -> dict[str, ToolSpec]:
+        found = self.prompt.found if self.loads_tools else None
+        return {tool.name: tool for tool in self.tools.specs if tool.name in found} if found else {}
+
     def instructions(self, *, with_schema: bool) -> str:
         if not (with_schema and self.prompt.output):
             return self.prompt.instructions
@@ -57,7 +68,7 @@ class ModelRequest:
     @property
     def encoding(self) -> object:
         """All that an API may look at when it encodes a message."""
-        return self.model.name, self.tools.aliases
+        return self.model.name, self.tools.aliases, self.loaded
 
     def items(self, encode: Callable[[list[Message]], list[Json]]) -> list[Json | Written]:
         """The messages in an API's form. Those that have settled are encoded only once."""

@@ -39,6 +39,8 @@ class Vendor:
     """Thinking is refused after a changed prompt, although the model's name does not say so."""
     plain_parameter_names: bool = False
     """The names of a tool's parameters have only ASCII letters, digits, `_`, `.` and `-`."""
+    loads_tools_in: tuple[Api, ...] = ()
+    """Where a tool can be added in the middle of the history, which keeps the prompt's cache."""
     encrypts_on_request: bool = False
     """Reasoning can be replayed only if `include` asked for it."""
 
@@ -59,6 +61,7 @@ VENDORS: Mapping[VendorName, Vendor] = {
         hosts=("api.openai.com",),
         key_variable="OPENAI_API_KEY",
         keeps_history=True,
+        loads_tools_in=("responses",),
         reports_cutoff=True,
         cue_role="developer",
         schema_beside_tools=True,
@@ -77,6 +80,7 @@ VENDORS: Mapping[VendorName, Vendor] = {
         key_variable="ANTHROPIC_API_KEY",
         keeps_history=False,
         plain_parameter_names=True,
+        loads_tools_in=("messages",),
         schema_apis=("messages",),
         schema_beside_tools=True,
     ),
@@ -126,6 +130,7 @@ _CORRECTIONS: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"reasoning_content.*must be passed back", {"wants_reasoning_content": True}),
     (r"bound to a different conversation", {"binds_thinking": True}),
     (r"property keys should match pattern", {"plain_parameter_names": True}),
+    (r"additional_tools|missing namespace|tool.reference|defer_loading", {"loads_tools_in": ()}),
     (r"missing a thought_signature", {"stand_in_signature": _SKIP_SIGNATURE}),
     (
         r"cannot be combined with tool|function calling with a response mime type",

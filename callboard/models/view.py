@@ -1,6 +1,6 @@
 """What an agent shows a model and what it gets back, in terms that belong to no API."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -42,6 +42,10 @@ class Result(Value):
     text: str
     attachments: tuple[Attachment, ...] = ()
     is_error: bool = False
+    finds: tuple[str, ...] = ()
+    """Of a search: the tools that it has found."""
+    loads: tuple[str, ...] = ()
+    """Those of them that no earlier search had."""
 
 
 class Reminder(Value):
@@ -129,6 +133,8 @@ class Prompt:
     """Told when the call begins, and when it ends, a wait for the model's limits."""
     on_usage: Callable[[str, Usage], None] | None = None
     """Told what the call has cost so far on a model, from the moment that it is sent."""
+    found: Collection[str] | None = None
+    """If tools are searched for: those that a result in the view loads."""
     counted: int = 0
     """The input tokens of an earlier prompt that this one only adds to, if there is one."""
 

@@ -10,6 +10,7 @@ from callboard.cluster.background import Background
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.errors import CallboardError, ClusterError
 from callboard.messages.events import Event
+from callboard.messages.files.files import Files
 from callboard.runtime.batches.batch import IfEdited, check_items
 from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.conversation import Conversation
@@ -78,6 +79,17 @@ def _iterating(
     return call
 
 
+class BlockingFiles(_Blocking):
+    """`Files`, with methods that block."""
+
+    def __init__(self, files: Files, background: Background) -> None:
+        self._inner, self._background = files, background
+
+    get, put, delete = _blocking(Files.get), _blocking(Files.put), _blocking(Files.delete)
+    info, list, details = _blocking(Files.info), _blocking(Files.list), _blocking(Files.details)
+    put_folder, save = _blocking(Files.put_folder), _blocking(Files.save)
+
+
 class BlockingConversation(_Blocking):
     """`Conversation`, with methods that block."""
 
@@ -111,6 +123,13 @@ class BlockingConversation(_Blocking):
     set_data = _blocking(Conversation.set_data)
     load = _blocking(Conversation.load)
     delete = _blocking(Conversation.delete)
+
+    @property
+    def files(self) -> BlockingFiles:
+        return self.workspace()
+
+    def workspace(self, name: str | None = None) -> BlockingFiles:
+        return BlockingFiles(self._inner.workspace(name), self._background)
 
     def fork(self, id: str | None = None, *, after: str | None = None) -> "BlockingConversation":
         return BlockingConversation(self._wait(self._inner.fork(id, after=after)), self._background)

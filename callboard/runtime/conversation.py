@@ -10,12 +10,14 @@ from callboard.messages import bounds, large_texts
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
+from callboard.messages.files.files import Files
 from callboard.messages.model_calls import RecordedCall
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.data_values import as_plain_json
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
 from callboard.runtime.asking import Asker
+from callboard.runtime.files import export_files, files_of
 from callboard.runtime.reading.drafts import Drafts
 from callboard.runtime.reading.views import View, viewer_for, with_typed_output
 from callboard.team.agent import as_model
@@ -62,6 +64,14 @@ class Conversation:
 
     def __repr__(self) -> str:
         return f"Conversation({self.id!r})"
+
+    @property
+    def files(self) -> Files:
+        """The default workspace of the member in control. It can be used before the first message."""
+        return self.workspace()
+
+    def workspace(self, name: str | None = None) -> Files:
+        return files_of(self._caller, self._chart, self.id, self._owner, name)
 
     # Turns
 
@@ -262,21 +272,25 @@ class Conversation:
         """What a transfer carried and what it left behind. Its event has the envelope's id."""
         return await self.ask(q.GetDelivery(envelope=bounds.check_id("envelope", envelope)))
 
-    async def export(self) -> dict[str, Any]:
-        """The summary, transcript, data, events and assignments, ready for `json.dump`."""
+    async def export(self, *, brief: bool = False) -> dict[str, Any]:
+        """The summary, transcript, data, events, assignments and files, ready for `json.dump`.
+
+        With `brief`, it has no files, and only the ends of very large results.
+        """
         whole = await self.ask(q.Export())
-        events = [
-            one.model_copy(update={"text": await self.result(key), "omitted": None})
-            if one.omitted and (key := one.call or one.assignment)
-            else one
-            for one in whole.events
-        ]
-        whole = whole.model_copy(update={"events": tuple(events)})
-        return (
-            await asyncio.to_thread(_as_plain_data, whole)
-            if len(whole.events) > _MANY_EVENTS
-            else _as_plain_data(whole)
-        )
+        if not brief and any(one.omitted for one in whole.events):
+            whole = whole.model_copy(
+                update={"events": tuple([await self._whole(one) for one in whole.events])}
+            )
+        is_long = len(whole.events) > _MANY_EVENTS
+        plain = await asyncio.to_thread(_as_plain_data, whole) if is_long else _as_plain_data(whole)
+        found = [] if brief else await export_files(self._caller, self.id, self._owner)
+        return plain | {"files": found} if found else plain
+
+    async def _whole(self, event: Event) -> Event:
+        if not (event.omitted and (key := event.call or event.assignment)):
+            return event
+        return event.model_copy(update={"text": await self.result(key), "omitted": None})
 
     # The conversation as a whole
 

@@ -54,6 +54,7 @@ from callboard.team.import_guard import refuse_to_run_on_import
 from callboard.team.limits import Limits
 from callboard.team.names import check_name
 from callboard.team.team import Team, chart_of
+from callboard.team.toolkit import check_toolkits
 
 if TYPE_CHECKING:
     from callboard.cluster.on_ray.host import RayHost
@@ -228,6 +229,9 @@ class Runtime:
         """Opens the host. What can be checked before any actor starts is checked here."""
         assert self.team
         agents, store = agent_plans(self.team, host.ship), await self._claimed_store()
+        toolkits = [kit for agent in self.team.agents.values() for kit in agent.toolkits]
+        if toolkits and self._address in (None, "inline"):  # On a cluster, each replica checks its own node.
+            await asyncio.to_thread(check_toolkits, toolkits)
         await host.open()
         if isinstance(host, Cluster):
             await host.prepare(agents, self._ship or ())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from callboard.journal import records as r
 from callboard.messages.envelopes import Answer, CorrectionBody, Envelope, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.files.values import Access
 from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
@@ -20,6 +21,7 @@ ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""
 STRANDED_SECONDS = 300
 """A job that no replica takes for so long fails."""
+_FIRST_FILES = Access()
 _INTERNAL = r.CompensationBegan | r.FilteringBegan | r.InternalEnded
 _MOVES = r.Dispatched | r.Lost | r.Parked | r.Continued | r.Opened | r.Admitted | r.AttemptEnded | _INTERNAL
 _ENDINGS = r.Posted | r.AttemptEnded | r.Ended | r.Lost
@@ -290,4 +292,6 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         unprompted=state.unprompted or None,
         unknown_calls=tuple(state.unknown_calls) or None,
         rank=None if (rank := state.rank(tree)) == "live" else rank,
+        began=job.began,
+        files=None if session.files == _FIRST_FILES else session.files,
     )

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from callboard.team.mcp import MCPServer
 from callboard.team.model import Model
 from callboard.team.names import check_name, suggestion
 from callboard.team.signatures import check_schema, name_of, underlying
+from callboard.team.toolkit import Toolkit
 from callboard.team.tools import Tool, tool
 
 E = TypeVar("E", bound=Edge)
@@ -55,7 +57,8 @@ class Agent(Generic[Output]):
 
     Args:
         description: Tells other agents' models when to turn to this one.
-        tools: Functions, MCP servers, and dicts that declare the provider's hosted tools.
+        tools: Functions, workspaces, MCP servers, and dicts that declare the provider's hosted tools.
+        skills: Folders of Agent Skills. They are read now, and travel with the team.
         output: A pydantic model that the final answer must fit.
         replicas: How many actors serve this agent, or `(low, high)` to follow the load.
             With `(0, high)` it has no process while it has no work.
@@ -71,7 +74,8 @@ class Agent(Generic[Output]):
         instructions: Instructions = "",
         description: str = "",
         model: Model | str | None = None,
-        tools: Iterable[Callable[..., Any] | MCPServer | Mapping[str, Any]] = (),
+        tools: Iterable[Callable[..., Any] | Toolkit | MCPServer | Mapping[str, Any]] = (),
+        skills: Iterable[str | os.PathLike[str]] = (),
         handoffs: Iterable[Handoff | str] = (),
         workers: Iterable[Worker | str] = (),
         output: type[Output] | None = None,
@@ -91,9 +95,17 @@ class Agent(Generic[Output]):
         self.description = description
         self.model = as_model(f"{self}", model)
         offered = listed(f"{self}: tools", tools)
+        if folders := listed(f"{self}: skills", skills):
+            offered += (self._skills(folders, offered),)
         self.tool_sources = tuple(one for one in offered if isinstance(one, MCPServer))
         self.hosted_tools = tuple(dict(one) for one in offered if isinstance(one, Mapping))
-        self.tools = tuple(self._tool(one) for one in offered if not isinstance(one, MCPServer | Mapping))
+        self.toolkits = tuple(one for one in offered if isinstance(one, Toolkit))
+        self.tools = tuple(
+            self._tool(function)
+            for one in offered
+            if not isinstance(one, MCPServer | Mapping)
+            for function in (one.tools() if isinstance(one, Toolkit) else [one])
+        )
         self.handoffs = self._edges(Handoff, "handoffs", handoffs)
         self.workers = self._edges(Worker, "workers", workers)
         self.output = cast(type[BaseModel] | None, output)
@@ -110,6 +122,14 @@ class Agent(Generic[Output]):
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
+
+    def _skills(self, folders: Iterable[str | os.PathLike[str]], beside: Iterable[object]) -> Toolkit:
+        from callboard.toolkits.skills import Skills
+
+        try:
+            return Skills(folders, can_run=any(getattr(one, "sandbox", None) for one in beside))
+        except TeamError as error:
+            raise TeamError(f"{self}: {error}") from None
 
     def _tool(self, function: Any) -> Tool[..., Any]:
         try:
@@ -162,7 +182,7 @@ class Agent(Generic[Output]):
 def without_tools(agent: Agent) -> Agent:
     """A copy that gives one answer in words. Its instructions, guardrails and hooks stay."""
     bare = copy.copy(agent)
-    bare.tools = bare.tool_sources = bare.hosted_tools = bare.handoffs = bare.workers = ()
+    bare.tools = bare.toolkits = bare.tool_sources = bare.hosted_tools = bare.handoffs = bare.workers = ()
     bare.output, bare.rounds, bare.client_tools = None, 1, False
     return bare
 

@@ -1,10 +1,14 @@
 """A team as plain data, for those that must not run its code: supervisors and attached callers."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
+from callboard.messages.errors import NotFound
+from callboard.messages.files.values import DEFAULT_WORKSPACE, WorkspaceTerms
 from callboard.messages.values import Value
 from callboard.team.limits import Limits
+from callboard.team.names import suggestion
 
 
 class ChartEdge(Value):
@@ -22,6 +26,7 @@ class ChartAgent(Value):
     workers: tuple[ChartEdge, ...] = ()
     kind: Literal["agent", "workflow", "person"] = "agent"
     client_tools: bool = False
+    workspaces: tuple[WorkspaceTerms, ...] = ()
 
 
 class Chart(Value):
@@ -44,3 +49,19 @@ class Chart(Value):
     @cached_property
     def workflows(self) -> frozenset[str]:
         return frozenset(agent.name for agent in self.agents if agent.kind == "workflow")
+
+    def workspace(self, member: str | None, name: str | None) -> WorkspaceTerms:
+        own_first = sorted(self.agents, key=lambda agent: agent.name != member) if member else self.agents
+        return choose_workspace([one for agent in own_first for one in agent.workspaces], name)
+
+
+def choose_workspace(known: Sequence[WorkspaceTerms], name: str | None) -> WorkspaceTerms:
+    """Without a name: the one called `files`, or else the first that belongs to the conversation."""
+    for one in known:
+        if one.name == (name or DEFAULT_WORKSPACE):
+            return one
+    if name in (None, DEFAULT_WORKSPACE):
+        return next((one for one in known if one.scope == "conversation" and not name), WorkspaceTerms())
+    raise NotFound(
+        f"The team has no workspace {name!r}. {suggestion(str(name), [one.name for one in known])}"
+    )

@@ -1,7 +1,7 @@
 """What user code is given while it runs in an agent."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from callboard.messages.errors import TeamError
 from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Entry
 from callboard.team.names import suggestion
+from callboard.team.tool_files import ToolFiles
 
 
 class ReadOnlyData(dict[str, Any]):
@@ -44,6 +45,8 @@ class Context:
     data: dict[str, Any] = field(default_factory=dict)
     """The conversation's data. Only a tool can write to it. Its writes are stored with its result."""
     resources: Mapping[str, Any] = field(default_factory=dict)
+    memo: MutableMapping[str, str] = field(default_factory=dict)
+    """What this agent's tools have noted in this session. No model sees it. It is written as `data` is."""
 
     _targets: Sequence[str] = field(default=(), repr=False)
     _handoff: str | None = field(default=None, repr=False)
@@ -52,6 +55,17 @@ class Context:
     _timers: int = field(default=0, repr=False)
     _unprompted: int = field(default=0, repr=False)
     _on_progress: Callable[[str], None] | None = field(default=None, repr=False)
+    _workspaces: Callable[[str | None], ToolFiles] | None = field(default=None, repr=False)
+
+    @property
+    def files(self) -> ToolFiles:
+        """Those of the agent's default workspace."""
+        return self.workspace()
+
+    def workspace(self, name: str | None = None) -> ToolFiles:
+        if not self._workspaces:
+            raise TeamError("Files are in the store, so this tool needs a team that runs, as in `rehearse`.")
+        return self._workspaces(name)
 
     def progress(self, text: str) -> None:
         """From a tool: a `progress` event for those who watch now. It is not stored, and no model sees it."""

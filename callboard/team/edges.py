@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import ClassVar, get_args
 
 from pydantic import BaseModel
 
 from callboard.messages.errors import TeamError
+from callboard.messages.files.values import Grant
 from callboard.messages.filters import Filter, Redact
-from callboard.team.checks import check_count, check_seconds
+from callboard.team.checks import check_choice, check_count, check_seconds
 from callboard.team.context import Condition
 from callboard.team.limits import Limits
 from callboard.team.names import check_name, tool_name
@@ -27,6 +28,11 @@ class Edge:
     """Takes the place of the tool's usual arguments."""
     when: Condition | None = None
     """The edge is offered to the model only while this holds."""
+    files: Grant | None = None
+    """What the receiver may do with the sender's files. With `"none"`, it has files of its own.
+
+    By default a handoff may write and a worker may read, but an edge with a filter passes none.
+    """
 
     def __post_init__(self) -> None:
         check_name(f"The target of a {type(self).__name__}", self.target)
@@ -40,6 +46,8 @@ class Edge:
                 raise TeamError(
                     f"{what}: call the filter to make it, as in filters.{function.__name__}(...)."
                 )
+        if self.files is not None:
+            check_choice(f"{what}: files", self.files, get_args(Grant))
         if self.input is not None:
             check_schema(f"{what}: input", self.input)
 

@@ -70,6 +70,10 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"MCPServer({self.place.label!r})"
 
+    @property
+    def has_on_demand(self) -> bool:
+        return any(terms.get("on_demand") for terms in (self.terms, *self.per_tool.values()))
+
     def _check(self) -> None:
         check_seconds(f"{self}: start_timeout", self.start_timeout)
         if not isinstance(self.prefix, str) or (self.prefix and not TOOL_NAME.fullmatch(self.prefix)):

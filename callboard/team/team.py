@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from callboard.messages.envelopes import USER
 from callboard.messages.errors import TeamError
 from callboard.messages.events import Reply
+from callboard.messages.files.values import WorkspaceTerms
 from callboard.messages.filters import Redact
 from callboard.messages.transcript import Attachment
 from callboard.team.agent import Agent, E, as_model, checked_hooks
@@ -28,6 +29,7 @@ from callboard.team.origin import origin_of
 from callboard.team.person import Person
 from callboard.team.prices import check_priced
 from callboard.team.supervision import check_supervision, unreachable_limits
+from callboard.team.tool_counts import check_tool_count
 from callboard.team.workflow import Workflow
 
 
@@ -46,6 +48,8 @@ class Role:
     playback: Any = None
     redactions: Mapping[str, tuple[Redact, ...]] = field(default_factory=dict)
     """Those of the edges over which it is given work, by assigner."""
+    workspaces: tuple[WorkspaceTerms, ...] = ()
+    """The team's, with its own first."""
 
 
 class Team:
@@ -91,6 +95,7 @@ class Team:
         for agent in agents:
             self._check(agent)
         self._check_cost_limits()
+        self._check_workspaces()
         for remark in unreachable_limits(self.agents, self.limits):
             warnings.warn(remark, stacklevel=2)
 
@@ -147,9 +152,18 @@ class Team:
                     )
         check_supervision(agent, self.agents)
         model = role_of(self, agent.name).model
+        check_tool_count(agent, model)
         if agent.hosted_tools and model and model.api == "chat":
             raise TeamError(
                 f"{agent} has hosted tools, which need a model with api='responses' or 'messages'."
+            )
+
+    def _check_workspaces(self) -> None:
+        names = [one.name for one in _workspaces(*self.agents.values())]
+        for name in (name for name in names if names.count(name) > 1):
+            raise TeamError(
+                f"Two workspaces are named {name!r}, and differ in scope or max_bytes. Give the members the "
+                "same one, or rename one."
             )
 
     def _check_cost_limits(self) -> None:
@@ -182,8 +196,11 @@ def role_of(team: Team, name: str) -> Role:
         for edge in assigner.workers
         if edge.target == name and edge.redactions
     }
+    workspaces = _workspaces(agent, *team.agents.values())
     model = agent.model or team.model
-    role = Role(agent, model, descriptions, hooks, team.close_when, None, team._playback, redactions)
+    role = Role(
+        agent, model, descriptions, hooks, team.close_when, None, team._playback, redactions, workspaces
+    )
     if isinstance(agent, Workflow):
         outputs = {
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)
@@ -224,10 +241,15 @@ def _charted(team: Team, agent: Agent) -> ChartAgent:
         model=model.name if model else "",
         kind="agent" if model else "person" if isinstance(agent, Person) else "workflow",
         client_tools=bool(agent.client_tools),
+        workspaces=_workspaces(agent),
         tools=tuple(one.name for one in agent.tools),
         handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
         workers=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
     )
+
+
+def _workspaces(*agents: Agent) -> tuple[WorkspaceTerms, ...]:
+    return tuple(dict.fromkeys(kit.workspace for agent in agents for kit in agent.toolkits if kit.workspace))
 
 
 def _edges(agent: Agent) -> tuple[Edge, ...]:

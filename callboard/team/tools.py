@@ -31,6 +31,7 @@ from callboard.team.signatures import Signature, check_schema, is_unbound, name_
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+FileUse = Literal["read", "write", "run"]
 OnCrash = Literal["report", "retry", "ask"]
 Approver = Literal["staff", "user"]
 
@@ -68,6 +69,10 @@ class Tool(Generic[P, R]):
     deferred: bool = False
     result: type[BaseModel] | None = None
     max_result: int | None = None
+    keep: bool = False
+    on_demand: bool = False
+    on_files: tuple[str, FileUse] | None = None
+    """The workspace that it works on, and how. A response's calls on one workspace keep their order."""
     binds_to: Literal["instance", "class"] | None = None
     """Set on a method that has yet to be taken from its instance or its class."""
 
@@ -153,6 +158,8 @@ class Terms(TypedDict, total=False):
     deferred: bool
     result: type[BaseModel] | None
     max_result: int | None
+    keep: bool
+    on_demand: bool
 
 
 @overload
@@ -175,6 +182,8 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
         deferred: The function starts outside work and returns its reference. The result comes by `resolve`.
         result: A pydantic model that a deferred call's result must fit.
         max_result: Of a result with more characters, the model sees the ends, and can read the rest.
+        keep: The model keeps each result word for word, however long the session grows.
+        on_demand: The model is sent its schema only once it has found it with `search_tools`.
     """
     if function is None:
         return lambda function: tool(function, **terms)

@@ -16,6 +16,7 @@ from callboard.team.context import Guardrail, Hook
 from callboard.team.edges import Handoff, Worker
 from callboard.team.mcp import MCPServer
 from callboard.team.signatures import check_schema, name_of, underlying
+from callboard.team.toolkit import Toolkit
 from callboard.team.workflow_context import WorkflowContext
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ WorkflowFunction = Callable[[WorkflowContext, Any], Awaitable[T]]
 class WorkflowOptions(TypedDict, total=False):
     name: str
     description: str
-    tools: Iterable[Callable[..., Any] | MCPServer]
+    tools: Iterable[Callable[..., Any] | Toolkit | MCPServer]
     handoffs: Iterable[Handoff | str]
     workers: Iterable[Worker | str]
     replicas: int | tuple[int, int]

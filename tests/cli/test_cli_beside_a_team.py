@@ -6,7 +6,6 @@ from contextlib import closing
 
 import psycopg
 import pytest
-from postgres_server import Postgres
 
 from callboard import BlockingRuntime, StoreError
 from callboard.cli.teams import load_team
@@ -14,12 +13,6 @@ from callboard.journal import postgres_presence
 from callboard.journal.base import Claimant, InUse
 from callboard.journal.store import Store
 from callboard.testing import call, script, transfer
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with Postgres() as server:
-        yield server
 
 
 @pytest.fixture

@@ -1,22 +1,12 @@
 import pytest
-from postgres_server import Postgres
 
 from callboard.journal.base import Claimant
 from callboard.journal.store import Store
 
 
-@pytest.fixture(scope="session")
-def postgres():
-    with Postgres() as server:
-        yield server
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def store(request, tmp_path):
-    """In place of the usual file, each database in turn."""
-    if request.param == "sqlite":
-        return str(tmp_path / "store.db")
-    return request.getfixturevalue("postgres").new_database()
+@pytest.fixture
+def store(each_store):
+    return each_store
 
 
 @pytest.fixture

@@ -9,10 +9,12 @@ from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.model_response import take_response, with_report
 from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.job import JobContext
+from callboard.actors.session.changes import Noted, Opened
 from callboard.actors.session.clearing import SET_ASIDE
+from callboard.actors.tools.execution import checked_memo
 from callboard.actors.transfers import Task
-from callboard.messages.errors import Diverged, TurnFailed
-from callboard.messages.steps import Finish
+from callboard.messages.errors import Blocked, Diverged, TurnFailed
+from callboard.messages.steps import Finish, Warned
 from callboard.messages.values import well_formed
 from callboard.models.view import Completer, Completion, ModelError, OutputSpec, ToolSpec
 from callboard.team.edges import Edge, Handoff, Worker
@@ -52,6 +54,8 @@ class ModelDriver:
             await job.playback.before_step(job)
         await inbox.receive_messages(job)
         await answers.take_arrivals(job)
+        if job.agent.toolkits and not job.session.is_opened:
+            await _open_session(job)
         await job.refresh_toolset()
         tools = partial(self._tools, job)
         output = self._output if job.agent.output else None
@@ -76,7 +80,7 @@ class ModelDriver:
                 job.report(warning)
 
     def _tools(self, job: JobContext) -> list[ToolSpec]:
-        return [self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.values()]
+        return [self._specs.get(id(one)) or _describe(self._role, one) for one in job.shown_tools().values()]
 
     async def close(self) -> None:
         await self._models.close()
@@ -89,7 +93,26 @@ async def _instructions(job: JobContext) -> str:
         raise TurnFailed(
             f"The instructions of agent {job.agent.name!r} gave {type(text).__name__}, not text."
         )
-    return well_formed(text)
+    return well_formed("\n\n".join(filter(None, [text, *(kit.instructions() for kit in job.agent.toolkits)])))
+
+
+async def _open_session(job: JobContext) -> None:
+    """What is read from files is input, so it passes the guardrails. What they block is left out."""
+    ctx, notes = job.context(), []
+    memo = job.with_memo(ctx)
+    for kit in job.agent.toolkits:
+        if note := await kit.opening(ctx):
+            try:
+                notes.append(await user_code.guard(job.agent.input_guardrails, ctx, note))
+            except user_code.GuardrailFailed:
+                raise
+            except Blocked:
+                job.report(
+                    Warned(outcome="hidden", text=f"An input guardrail has blocked the note of {kit!r}.")
+                )
+    if written := checked_memo(memo):
+        job.change(Noted(memo=written))
+    job.change(Opened(text=well_formed("\n\n".join(notes))))
 
 
 def declared_tools(role: Role) -> dict[int, ToolSpec]:

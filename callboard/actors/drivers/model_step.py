@@ -119,6 +119,7 @@ class ModelStep:
             session.cursor,
             key=self._key(len(view), view.total(text_length)),
             must_fit=self.output is not None and session.answers >= REPAIRS,
+            found=_found_in_view(session) if job.catalog else None,
             counted=session.counted if session.tokens and self._only_grows(session) else 0,
         )
         listener = NullListener() if agent.output_guardrails else job.channel
@@ -202,6 +203,11 @@ class ModelStep:
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
         self.recorder.record(job, prompt, shown, completion, time.monotonic() - began)
         return completion
+
+
+def _found_in_view(session: Session) -> set[str]:
+    summarised = session.summary.position if session.summary else -1
+    return {name for name, position in session.found.items() if position > summarised}
 
 
 def _stateless(model: Model) -> Model:

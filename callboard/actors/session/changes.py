@@ -7,8 +7,9 @@ from pydantic import Field
 from callboard.messages.codec import Codec
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import FailureCode
-from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Omitted
+from callboard.messages.files.values import FileWrite
+from callboard.messages.steps import DataWrite, Scheduled
 from callboard.messages.values import Value
 from callboard.models.view import Cursor, Output
 
@@ -18,6 +19,7 @@ Stage = Literal[
     "asked",
     "approved",
     "started",
+    "writing",
     "merging",
     "doubted",
     "cleared",
@@ -31,7 +33,7 @@ Stage = Literal[
 ]
 """Where an unanswered call stands.
 
-`merging` has returned, and waits for what it wrote to be merged into the conversation's data.
+`writing` has returned, and its files are yet to be committed. `merging` waits likewise for its data.
 `doubted` asks a person after a crash, `cleared` passed its checks before it went to the background,
 `questioned` waits for a `Person`, `asking` for the assigner, and `chosen` is the winning handoff.
 """
@@ -199,6 +201,10 @@ class Resolved(Value):
     """For a workflow: the result's exact form."""
     handle: str | None = None
     """Of the supervised worker that the call concerned."""
+    is_kept: bool | None = None
+    """It stays word for word."""
+    finds: tuple[str, ...] | None = None
+    """The tools on demand that a search has found."""
 
 
 class Returned(Value):
@@ -214,6 +220,24 @@ class Returned(Value):
     handoff: str | None = None
     close: bool = False
     notes: tuple[Scheduled, ...] = ()
+    memo: dict[str, str] | None = None
+    files: tuple[FileWrite, ...] | None = None
+    write: DataWrite | None = None
+    """With `files`: what is to be merged after them."""
+
+
+class Noted(Value):
+    """What a tool wrote to `ctx.memo`."""
+
+    kind: Literal["noted"] = "noted"
+    memo: dict[str, str]
+
+
+class Opened(Value):
+    """What the agent's toolkits tell the model ahead of all else, if anything."""
+
+    kind: Literal["opened"] = "opened"
+    text: str
 
 
 class CursorDropped(Value):
@@ -337,6 +361,8 @@ Change = (
     | CallOpened
     | Detached
     | Returned
+    | Noted
+    | Opened
     | Resolved
     | CursorDropped
     | Compacted

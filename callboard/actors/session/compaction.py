@@ -141,7 +141,7 @@ async def compact(job: JobContext, summarise: Summariser) -> bool:
     while older and (kept := kept + len(older[-1][1])) <= _KEPT * size:
         older.pop()
     summary = older.pop(0)[1] if job.session.summary and older else ""
-    if all(position in job.session.request for position, _ in older):
+    if all(position in job.session.request | job.session.pinned for position, _ in older):
         return False
     # Each piece is recorded, so that a turn that runs out of budget leaves less for the next.
     async for compacted in _summaries(summarise, summary, older, _piece(job, size), InputRefused):
@@ -160,7 +160,9 @@ async def summary_of_all(job: JobContext, summarise: Summariser) -> Compacted | 
 
 
 def _keeping_request(session: Session, compacted: Compacted) -> Compacted:
-    kept = tuple(sorted(position for position in session.request if position <= compacted.position))
+    kept = tuple(
+        sorted(position for position in session.request | session.pinned if position <= compacted.position)
+    )
     return compacted.model_copy(update={"kept": kept or None})
 
 

@@ -38,6 +38,10 @@ class CallState:
     key: str | None = None
     handoff: str | None = None
     returned: Returned | None = None
+    loads: tuple[str, ...] = ()
+    """Those of its finds that are new to the session."""
+    first_conflict: float | None = None
+    """When this replica first found that someone else had changed its files. It is no part of the log."""
     result: Resolved | None = None
     attachments: tuple[Attachment, ...] = ()
     """Of its result."""
@@ -54,6 +58,11 @@ class CallState:
     """That of the first call, where this one repeats it after a retry."""
     begins_as: Stage = "announced"
     """A repeat keeps an approval, and an unknown outcome."""
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether its result is never set aside, cleared or summarised."""
+        return self.stage == "asking" or bool(self.result and self.result.is_kept)
 
     @property
     def session_name(self) -> str:
@@ -161,6 +170,8 @@ class Exchange:
                     text=call.result.text,
                     attachments=call.attachments,
                     is_error=call.result.outcome != "ok",
+                    finds=call.result.finds or (),
+                    loads=call.loads,
                 )
                 for call in self.calls
                 if call.result

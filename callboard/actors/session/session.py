@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol, assert_never
 
 from callboard.actors import prompts
+from callboard.actors.files.tool_files import LocalTree
 from callboard.actors.session import changes as c
 from callboard.actors.session.aside import Aside, holds_result
 from callboard.actors.session.exchanges import CallState, Exchange
@@ -18,6 +19,7 @@ from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
 from callboard.messages.entry_store import EntryStore, note_id
 from callboard.messages.envelopes import Cleaned
+from callboard.messages.files.values import Location
 from callboard.messages.large_texts import size_of
 from callboard.messages.transcript import Entry
 from callboard.models.view import Cursor, FunctionCall, Output, Reminder, Result, View, ViewItem
@@ -83,6 +85,14 @@ class Session:
         self.aside = Aside()
         self.partial_results: list[CallState] = []
         """Those of a workflow that it has yet to fetch whole."""
+        self.memo: dict[str, str] = {}
+        self.found: dict[str, int] = {}
+        """The tools on demand, the last that was found last, each with the position of its first find."""
+        self.is_opened = False
+        self.pinned: set[int] = set()
+        """The positions of what stays word for word in all later jobs too."""
+        self.local_trees: dict[Location, LocalTree] = {}
+        """No part of the log."""
         self.rejected: set[str] = set()
         self.unjudged: set[str] = set()
         """The entries and envelopes on which an input guardrail has broken."""
@@ -118,8 +128,8 @@ class Session:
         self._follows = False
         self._late: dict[str, int] = {}
         """The place in the view of each entry that came with a follow-up, and is older than that."""
-        self._restated: dict[int, Entry] = {}
-        """By position: a question and its answer, for when a summary takes the place of their call."""
+        self._restated: dict[int, list[Entry]] = {}
+        """By position: the results that are kept, for when a summary takes the place of their call."""
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
         self._spoken: set[str] = set()
@@ -187,7 +197,12 @@ class Session:
                     self.detached |= dict.fromkeys(found.signatures, change.key)
             case c.Returned():
                 assert self.exchange
-                self.exchange.stage(c.Staged(ref=change.ref, stage="merging")).returned = change
+                stage = c.Staged(ref=change.ref, stage="writing" if change.files else "merging")
+                self.exchange.stage(stage).returned = change
+            case c.Noted():
+                self.memo |= change.memo
+            case c.Opened():
+                self._open(change.text)
             case c.Resolved():
                 self._resolve(change)
             case c.CursorDropped():
@@ -240,6 +255,21 @@ class Session:
         else:
             self.request.add(self.position)
         self._add_private(note)
+
+    def _open(self, text: str) -> None:
+        self.is_opened = True
+        if text:
+            self._own.insert(
+                0, PrivateItem(0, Entry(id="opening", role="note", author="callboard", text=text))
+            )
+            self.pinned.add(0)
+            self.cursor, self.counted, self._settled, self._kept = None, 0, None, (0, *self._kept)
+
+    def close(self) -> None:
+        """It leaves this replica."""
+        self.drop_function()
+        for tree in self.local_trees.values():
+            tree.layout.close()
 
     def drop_function(self) -> None:
         if self.function:
@@ -349,15 +379,13 @@ class Session:
             self.unknown_calls = {
                 signature: key for signature, key in self.unknown_calls.items() if key != call.key
             }
+        for name in result.finds or ():
+            call.loads += () if name in self.found else (name,)
+            self.found[name] = self.found.pop(name, self.exchange.position)
         if result.handle:
             self.handles.setdefault(result.handle, call.arguments)
-        if call.stage == "asking" and result.outcome == "ok" and call.result:
-            text = prompts.answered_question(call.arguments, call.result.text)
-            self._restated[self.exchange.position] = Entry(
-                id="answer", role="note", author="callboard", text=text
-            )
-            self.request.add(self.exchange.position)
-            self.questions += 1
+        if call.is_kept and result.outcome == "ok" and call.result:
+            self._keep(call, call.result.text, self.exchange.position)
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)
@@ -365,11 +393,23 @@ class Session:
             self.run.answered(call)
             self.partial_results += [call] if call.omitted else []
             return
-        if call.stage != "asking" and call.result:
+        if call.result and (call.omitted or not call.is_kept):
             size = size_of(call.result.text, call.omitted)
             self.unseen[call.ref] = Unseen(call.call.name, size, bool(call.omitted))
         if self.exchange.is_answered and self.exchange.output.calls:
             self._extend(self.exchange.items(with_text=True))
+
+    def _keep(self, call: CallState, result: str, position: int) -> None:
+        if call.stage == "asking":
+            text = prompts.answered_question(call.arguments, result)
+            self.request.add(position)
+            self.questions += 1
+        else:
+            text = prompts.shared_result(call.call.name, call.arguments, result)
+            self.pinned.add(position)
+        self._restated.setdefault(position, []).append(
+            Entry(id="kept", role="note", author="callboard", text=text)
+        )
 
     def view(self) -> View:
         """What the model is shown. Every call must have been answered."""
@@ -396,7 +436,7 @@ class Session:
 
     def _as_kept(self, position: int, items: list[ViewItem]) -> list[ViewItem]:
         if position in self._restated and any(isinstance(item, Output) and item.calls for item in items):
-            return [self._restated[position]]
+            return [*self._restated[position]]
         return [item for item in items if isinstance(item, Entry)]
 
     def _interleaved(self) -> Iterator[tuple[int, list[ViewItem]]]:
@@ -449,9 +489,7 @@ class Session:
             if isinstance(own, Exchange):
                 results = (item for item in self._items(own, with_text=True) if isinstance(item, Result))
                 calls = zip(own.calls, results, strict=True)
-                found += (
-                    (own.position, call.ref, result) for call, result in calls if call.stage != "asking"
-                )
+                found += ((own.position, call.ref, result) for call, result in calls if not call.is_kept)
             elif own.outcome:
                 found.append((own.position, own.outcome.id, self._as_shown(own.outcome)))
         hidden = self.summary.position if self.summary else -1

@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+from collections.abc import Callable, Coroutine
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from pydantic import ValidationError
 
 from callboard.actors import answers, dialogue, prompts, transfers
 from callboard.actors.drivers.driver import Driver
+from callboard.actors.files import writing
 from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.run_record import SLEEP
@@ -22,7 +26,9 @@ from callboard.team.tools import Tool
 class CallRunner:
     def __init__(self, job: JobContext) -> None:
         self._job = job
-        self._running: dict[CallState, tuple[Tool[..., Any], asyncio.Task[ToolResult]]] = {}
+        self._running: dict[CallState, tuple[Callable[[Any], None], asyncio.Task[Any]]] = {}
+        """Tools and commits of files, each with what takes its outcome."""
+        self._to_write: list[CallState] = []
 
     @property
     def _exchange(self) -> Exchange:
@@ -45,7 +51,7 @@ class CallRunner:
             except GuardrailFailed:
                 await self._let_running_end()
                 raise
-            if not (starts or self._running or driver.has_news(job)):
+            if not (starts or self._to_write or self._running or driver.has_news(job)):
                 break
             await self._start(starts)
             if not driver.has_news(job):
@@ -70,7 +76,7 @@ class CallRunner:
         job = self._job
         if job.replica.stopping:
             # Nothing new starts, so nothing new can be left in doubt when the replica stops.
-            starts = []
+            starts, self._to_write = [], []
             if not self._running:
                 await job.save()
                 await asyncio.Future()
@@ -78,9 +84,19 @@ class CallRunner:
             self._mark_started(call, tool)
         await job.save()  # The start of a tool is durable before the tool runs.
         for call, tool, arguments in starts:
-            task = asyncio.create_task(execution.run_tool(job, tool, call, arguments))
-            task.add_done_callback(lambda _: job.wakeup.set())
-            self._running[call] = (tool, task)
+            self._run(
+                call,
+                execution.run_tool(job, tool, call, arguments),
+                partial(outcomes.record, job, tool, call),
+            )
+        while self._to_write:
+            call = self._to_write.pop()
+            self._run(call, writing.commit(job, call), partial(writing.conclude, job, call))
+
+    def _run(self, call: CallState, work: Coroutine[Any, Any, Any], take: Callable[[Any], None]) -> None:
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._job.wakeup.set())
+        self._running[call] = (take, task)
 
     async def _advance_all(self) -> list[checks.Start]:
         # Transfers go last, as one may wait for a tool that is answered in this same pass.
@@ -109,6 +125,9 @@ class CallRunner:
 
     async def _advance(self, call: CallState) -> checks.Start | None:
         offered = self._job.toolset.get(call.call.name)
+        if call.stage == "writing":  # It has run, so not even a cancel stops this.
+            self._to_write += [] if call in self._running else [call]
+            return None
         if call.is_cancelled:
             self._cancel(call)
             return None
@@ -122,6 +141,8 @@ class CallRunner:
         if isinstance(offered, Tool) and offered.function is built_in.ask_assigner:
             await self._ask(call, offered)
             return None
+        if call.stage == "new" and self._must_wait(call):
+            return None
         if call.stage == "new":
             self._announce(call)
             self._job.stage(call, call.begins_as)
@@ -130,8 +151,22 @@ class CallRunner:
         elif isinstance(offered, Tool):
             return await checks.check(self._job, call, offered)
         else:
-            checks.refuse(self._job, call, prompts.no_such_tool(call.call.name, self._job.toolset))
+            checks.refuse(self._job, call, prompts.no_such_tool(call.call.name, self._job.shown_tools()))
         return None
+
+    def _must_wait(self, call: CallState) -> bool:
+        """A model that edits a file, and in the same response tests or assigns it, means that order."""
+        toolset = self._job.toolset
+        if self._job.session.run or not self._job.agent.toolkits:
+            return False
+        own = getattr(offered := toolset.get(call.call.name), "on_files", None)
+        for earlier in takewhile(lambda other: other is not call, self._exchange.unanswered):
+            if other := getattr(toolset.get(earlier.call.name), "on_files", None):
+                if _is_transfer(offered) and other[1] != "read":
+                    return True
+                if own and other[0] == own[0] and {own[1], other[1]} != {"read"}:
+                    return True
+        return False
 
     def _announce(self, call: CallState) -> None:
         self._job.report(
@@ -143,15 +178,14 @@ class CallRunner:
         self._job.report(Started(call=call.ref, is_deferred=tool.deferred or None))
 
     def _collect(self) -> None:
-        for call, (tool, task) in list(self._running.items()):
+        for call, (take, task) in list(self._running.items()):
             if task.done():
                 del self._running[call]
-                result = (
+                take(
                     ToolResult("unknown", prompts.unknown("it was cancelled"))
                     if task.cancelled()
                     else task.result()
                 )
-                outcomes.record(self._job, tool, call, result)
 
     async def _ask(self, call: CallState, tool: Tool[..., Any]) -> None:
         """As with a transfer, the event is that of the return. The call outlives the job."""
@@ -175,12 +209,16 @@ class CallRunner:
             return
         if not isinstance(edge, Worker):
             self._job.stage(call, "chosen")
-        elif not (
-            edge.share and any(sibling.call.name in edge.share for sibling in self._exchange.unanswered)
-        ):
+        elif not self._lacks_something(call, edge):
             assert input
             self._job.unsaved.assignments.append(await transfers.assignment(self._job, edge, call, input))
             self._job.stage(call, "assigned")
+
+    def _lacks_something(self, call: CallState, edge: Worker) -> bool:
+        """A result that the worker is to be given, or a file that the model has written just before."""
+        if edge.share and any(sibling.call.name in edge.share for sibling in self._exchange.unanswered):
+            return True
+        return self._must_wait(call)
 
     async def _hand_over(self) -> HandOver | None:
         """The first handoff wins, whether the model called it or a tool asked for it."""
@@ -201,7 +239,7 @@ class CallRunner:
                 except ValidationError as error:  # The team was edited while the call waited.
                     checks.refuse_arguments(self._job, call, error)
             else:
-                self._job.answer(call, "error", prompts.no_such_tool(call.call.name, self._job.toolset))
+                self._job.answer(call, "error", prompts.no_such_tool(call.call.name, self._job.shown_tools()))
         if not winner:
             return None
         if (winner[0].filters or self._job.role.hooks) and any(call.key for call in self._exchange.calls):

@@ -13,6 +13,7 @@ from callboard.actors.session.changes import Detached, Stage
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import arguments, built_in, result_reader
 from callboard.actors.tools.arguments import Values, arguments_of
+from callboard.actors.tools.on_demand import search_tools
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages.envelopes import BackgroundCall
 from callboard.messages.errors import Blocked
@@ -129,6 +130,9 @@ async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values:
         job.stage(call, "assigned")
     elif tool.function is built_in.read_result:
         await result_reader.read(job, call, **values)
+    elif tool.function is search_tools and job.catalog:
+        names = await job.catalog.search(values["query"])
+        job.answer(call, "ok", prompts.tools_found(names), finds=names or None)
     elif tool.function is built_in.message_worker:
         if envelope := await transfers.message(job, call, values["worker"], values["text"]):
             job.unsaved.assignments.append(envelope)

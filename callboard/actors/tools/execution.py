@@ -11,13 +11,14 @@ from typing import Any
 
 from callboard.actors import prompts, spans, user_code
 from callboard.actors.credentials import HIDDEN, masked
+from callboard.actors.files.tool_files import CallWorkspaces
 from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.results import as_text, is_larger, listed
 from callboard.messages import bounds, exact_json, large_texts
-from callboard.messages.errors import InvalidInput
+from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.steps import Data, DataWrite
 from callboard.messages.typed import data_values
 from callboard.messages.typed.carrying import readable
@@ -45,16 +46,24 @@ async def run_tool(
         result = await job.playback.result(job, call)
     else:
         with spans.tool_call(job, call) as describe:
-            result = await _run(job, tool, call, arguments)
+            workspaces = job.workspaces(is_tool=True)
+            result = await _run(job, tool, call, arguments, workspaces)
+            if result.outcome != "ok":
+                await workspaces.discard()
             describe(result.outcome, result.text)
     text, omitted = await large_texts.shortened(result.text, job.ask, job.id)
     return replace(result, text=text, omitted=omitted) if omitted else result
 
 
 async def _run(
-    job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
+    job: JobContext,
+    tool: Tool[..., Any],
+    call: CallState,
+    arguments: dict[str, Any],
+    workspaces: CallWorkspaces,
 ) -> ToolResult:
     ctx, before = job.context(call.key or ""), dict(job.data)
+    ctx._workspaces, memo = workspaces, job.with_memo(ctx)
     ctx.data, ctx._on_progress = WatchedData(ctx.data), partial(job.channel.progress, call.ref)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
     timeout = asyncio.timeout(tool.timeout)
@@ -68,6 +77,8 @@ async def _run(
         if timeout.expired():
             log.warning("Tool %r of agent %r timed out after %g seconds", tool.name, ctx.agent, tool.timeout)
             return ToolResult("unknown", prompts.unknown(f"it timed out after {tool.timeout:g} seconds"))
+        if tool.on_files and isinstance(error, Conflict | InvalidInput | NotFound):  # The model's mistake.
+            return ToolResult("error", prompts.error(well_formed(str(error))))
         log.exception("Tool %r of agent %r raised", tool.name, ctx.agent)
         return ToolResult("error", prompts.error(user_code.describe(error)))
     try:
@@ -80,9 +91,20 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
     try:
-        return replace(result, ctx=ctx, write=write_of(call.ref, before, ctx.data))
+        result = replace(result, ctx=ctx, write=write_of(call.ref, before, ctx.data))
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
+    try:
+        return replace(result, memo=checked_memo(memo), files=await workspaces.finish())
+    except CallboardError as error:
+        return _lost(tool, ctx, "what it wrote cannot be kept", error)
+
+
+def checked_memo(memo: dict[str, str]) -> dict[str, str] | None:
+    if not all(isinstance(text, str) for pair in memo.items() for text in pair):
+        raise InvalidInput("The keys and values of ctx.memo must be text.")
+    bounds.check_size("What it wrote to ctx.memo", bounds.size_of(memo), bounds.DATA_CHARACTERS)
+    return {well_formed(key): well_formed(value) for key, value in memo.items()} or None
 
 
 def _lost(tool: Tool[..., Any], ctx: Context, what: str, error: Exception) -> ToolResult:

@@ -7,7 +7,7 @@ from typing import Any
 
 from callboard.actors import prompts, transfers
 from callboard.actors.job import LONG_RESULT, JobContext, ToolResult
-from callboard.actors.session.changes import ResultForm, Returned
+from callboard.actors.session.changes import Noted, ResultForm, Returned
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import arguments_of, with_exact
@@ -23,10 +23,10 @@ from callboard.team.tools import Tool
 
 
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
-    """The tool's function has ended. If it wrote to the data, its result waits until that has merged."""
+    """The tool's function has ended. If it wrote to files or data, its result waits for that to stand."""
     handoff, close, notes = requests_of(result.ctx)
     job.timers += len(notes)
-    if not result.write:
+    if not (result.write or result.files):
         _conclude(job, tool, call, result, handoff, close, notes)
         return
     text, entry = result.text, None
@@ -34,7 +34,7 @@ def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolR
         held = {"text": text, "attachments": result.attachments, "omitted": result.omitted}
         text, entry = "", job.store(Entry.model_validate({"role": "note", "author": job.agent.name, **held}))
         job.unsaved.results.append(entry)
-    job.unsaved.writes.append(result.write)
+    job.unsaved.writes += [result.write] if result.write and not result.files else []
     job.change(
         Returned(
             ref=call.ref,
@@ -45,21 +45,37 @@ def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolR
             handoff=handoff,
             close=close,
             notes=tuple(notes),
+            memo=result.memo,
+            files=result.files or None,
+            write=result.write if result.files else None,
         )
     )
 
 
-def merged(job: JobContext, call: CallState, collision: str | None) -> None:
+def held_result(job: JobContext, call: CallState) -> ToolResult:
     held = call.returned
     assert held
     entry = job.session.entries[held.entry] if held.entry else Entry(role="note", text="")
-    text = held.text or entry.text
+    result = ToolResult("ok", held.text or entry.text, form=held.form, exact=held.exact, memo=held.memo)
+    return replace(result, attachments=entry.attachments, omitted=entry.omitted)
+
+
+def after_files(job: JobContext, call: CallState) -> None:
+    if call.returned and call.returned.write:
+        job.unsaved.writes.append(call.returned.write)
+        job.stage(call, "merging")
+    else:
+        merged(job, call, None)
+
+
+def merged(job: JobContext, call: CallState, collision: str | None) -> None:
+    held, result = call.returned, held_result(job, call)
+    assert held
     if collision is not None:
-        job.answer(call, "error", prompts.collided(collision, text), omitted=entry.omitted, form="lost")
+        job.answer(
+            call, "error", prompts.collided(collision, result.text), omitted=result.omitted, form="lost"
+        )
         return
-    result = ToolResult(
-        "ok", text, attachments=entry.attachments, form=held.form, exact=held.exact, omitted=entry.omitted
-    )
     tool = next((tool for tool in job.agent.tools if tool.name == call.call.name), None)
     _conclude(job, tool, call, result, held.handoff, held.close, held.notes)
 
@@ -73,6 +89,8 @@ def _conclude(
     close: bool,
     notes: Sequence[Scheduled],
 ) -> None:
+    if result.memo:
+        job.change(Noted(memo=result.memo))
     if tool and tool.deferred and result.outcome == "ok":
         job.stage(call, "deferred", handoff=handoff)
         reference = None if result.form == "none" else result.text
@@ -142,4 +160,7 @@ def _answer(
     text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
     if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
-    job.answer(call, result.outcome, text, note, handoff, result.attachments, result.omitted)
+    is_kept = getattr(job.toolset.get(call.call.name), "keep", False) and result.outcome == "ok"
+    job.answer(
+        call, result.outcome, text, note, handoff, result.attachments, result.omitted, is_kept=is_kept or None
+    )

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -25,6 +25,12 @@ _LONGEST_TEXT = 6_000_000
 """Text has to be decoded whole, and more would fit no window."""
 _MOST_UNIONS = 16
 """In an output's schema."""
+_UNUSED_TOOL: Json = {
+    "name": "callboard_unused",
+    "description": "Unused.",
+    "input_schema": {"type": "object"},
+}
+"""The first deferred tool changes the start of the prompt. With this one, that is so before any find."""
 
 
 def body(request: ModelRequest) -> Json:
@@ -47,10 +53,15 @@ def body(request: ModelRequest) -> Json:
         fields["output_config"] = {**settings.get("output_config", {}), "format": output_format}
     if (instructions := request.instructions(with_schema=schema is None)).strip():
         fields["system"] = [{"type": "text", "text": instructions, **mark}]
-    tools = [
+    tools: list[Json] = [
         {"name": tool.name, "description": tool.description, "input_schema": for_the_wire(tool.parameters)[0]}
         for tool in request.tools.specs
     ]
+    loaded = request.loaded
+    if request.loads_tools:
+        deferred = [_UNUSED_TOOL, *(tool for tool in tools if tool["name"] in loaded)]
+        tools = [tool for tool in tools if tool["name"] not in loaded]
+        tools += (tool | {"defer_loading": True} for tool in deferred)
     request.finished(fields, tools)
     settled = None
     if request.history.settled:
@@ -59,10 +70,10 @@ def body(request: ModelRequest) -> Json:
             (request.encoding, start.digest, is_bound),
             partial(thinking.Settled, start),
             lambda done, more: done.extend(
-                _messages(request.as_sent(more), is_first=not done.count), is_bound
+                _messages(request.as_sent(more), loaded, is_first=not done.count), is_bound
             ),
         )
-    messages = _messages(request.as_sent(request.history.rest), is_first=not settled)
+    messages = _messages(request.as_sent(request.history.rest), loaded, is_first=not settled)
     fields["messages"] = [settled, *messages] if settled else messages
     thinking.keep_valid(messages, fields, request)
     # Two cache breakpoints: what all of the agent's conversations share, and all of this one.
@@ -113,12 +124,12 @@ def _unions(node: Any) -> int:
     return is_union + sum(map(_unions, node.values()))
 
 
-def _messages(rendered: list[Message], *, is_first: bool) -> list[Json]:
+def _messages(rendered: list[Message], loaded: Collection[str], *, is_first: bool) -> list[Json]:
     """The user speaks first, and the roles alternate."""
     messages: list[Json] = [{"role": "user" if is_first else "assistant", "content": []}]
     for message in rendered:
         role = "assistant" if message.role == "assistant" else "user"
-        if not (blocks := list(_blocks(message))):
+        if not (blocks := list(_blocks(message, loaded))):
             continue
         # Thinking must open its message.
         if messages[-1]["role"] == role and messages[-1]["content"] and blocks[0]["type"] in thinking.KINDS:
@@ -134,9 +145,13 @@ def _messages(rendered: list[Message], *, is_first: bool) -> list[Json]:
     return messages
 
 
-def _blocks(message: Message) -> Iterator[Json]:
+def _blocks(message: Message, loaded: Collection[str]) -> Iterator[Json]:
     content = [*map(_attached, message.attachments), *_text(message.text)]
     if message.role == "tool":
+        # References cannot stand beside text, which here only names the same tools.
+        content = [
+            {"type": "tool_reference", "tool_name": one} for one in message.finds if one in loaded
+        ] or content
         yield {
             "type": "tool_result",
             "tool_use_id": message.answers,

@@ -21,7 +21,7 @@ from callboard.models.stream_reader import (
     usage_from,
 )
 from callboard.models.transport.encoding import Json, by_reference, without_nulls
-from callboard.models.view import FunctionCall, Listener
+from callboard.models.view import FunctionCall, Listener, ToolSpec
 
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
@@ -30,8 +30,12 @@ def body(request: ModelRequest) -> Json:
     model, vendor = request.model, request.vendor
     instructions, output_format = instructions_and_format(request)
 
+    loaded = request.loaded
+
     def encode(messages: list[Message]) -> list[Json]:
         items = [item for message in messages for item in _items(message)]
+        if request.prompt.found is not None:
+            items = list(_with_found_tools(items, messages, loaded))
         if "phase" in vendor.unsupported_fields:
             return [without_nulls(item | {"phase": None}) for item in items]
         return items
@@ -44,7 +48,25 @@ def body(request: ModelRequest) -> Json:
         fields["text"] = {**fields.get("text", {}), "format": {"type": "json_schema", **output_format}}
     if vendor.encrypts_on_request and _ENCRYPTED_REASONING not in (include := fields.get("include") or []):
         fields["include"] = [*include, _ENCRYPTED_REASONING]
-    return request.finished(fields, [{"type": "function", **function_of(one)} for one in request.tools.specs])
+    return request.finished(fields, [_tool(one) for one in request.tools.specs if one.name not in loaded])
+
+
+def _tool(tool: ToolSpec) -> Json:
+    return {"type": "function", **function_of(tool)}
+
+
+def _with_found_tools(
+    items: list[Json], messages: list[Message], loaded: dict[str, ToolSpec]
+) -> Iterator[Json]:
+    """A tool that was added in the history has a namespace of its own name, which its calls must give."""
+    loads = {message.answers: message.loads for message in messages if message.loads}
+    for item in items:
+        if item.get("type") == "function_call":
+            item = without_nulls(item | {"namespace": item["name"] if item["name"] in loaded else None})
+        yield item
+        names = loads.get(item["call_id"], ()) if item.get("type") == "function_call_output" else ()
+        if tools := [_tool(loaded[name]) for name in names if name in loaded]:
+            yield {"type": "additional_tools", "role": "developer", "tools": tools}
 
 
 def _items(message: Message) -> Iterator[Json]:

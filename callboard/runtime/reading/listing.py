@@ -119,6 +119,9 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
     spared, count = set[str](), 0
     while ids := [summary.id for summary in await browse(caller, wanted) if summary.id not in spared]:
         count += sum(await asyncio.gather(*map(delete, ids)))
+    memory = wanted.model_copy(update={"unused_memory": True})
+    while ids := [summary.id for summary in await browse(caller, memory) if summary.id not in spared]:
+        await asyncio.gather(*map(delete, ids))
     await caller.ask("", q.EndPurge(owner=None if wanted.without_open_work else wanted.owner))
     return count
 

@@ -133,6 +133,10 @@ async def fork(call: Call, request: q.Fork) -> None:
     references = queries.blobs_of(copied)
     await call.store.blobs.copy(request.source, call.conversation, () if is_taken else references)
 
+    await call.store.blobs.copy_contents(
+        request.source, call.conversation, {} if is_taken else queries.contents_of(copied)
+    )
+
     def fill() -> None:
         state = call.state
         if request.id in state.handled:

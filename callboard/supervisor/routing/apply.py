@@ -134,6 +134,12 @@ def apply(state: State, record: r.Record) -> None:
             state.data |= record.data
             for key in record.erased or ():
                 state.data.pop(key, None)
+        case r.ContentsUploaded():
+            state.files.uploaded(record, state.now)
+        case r.FilesWritten():
+            state.files.write(record, state.now)
+        case r.ContentsRemoved():
+            state.files.remove(record.digests)
         case r.CutShort():
             internal_jobs.cut_short(state, state.open_job(record.job), record.is_resumable)
         case r.CompensationBegan():
@@ -146,6 +152,7 @@ def apply(state: State, record: r.Record) -> None:
             internal_jobs.pass_note(state, record)
         case r.Forked():
             state.cut_runs.clear()  # The original makes up for them.
+            state.files.after_fork()
             arrivals.leave_behind(state)
             state.closing, state.created = False, state.now
             state.usage = Usage() if record.resets_usage else state.usage
@@ -189,6 +196,10 @@ def _post(state: State, record: r.Posted) -> None:
             state.control = envelope.recipient
             state.left_by[envelope.sender] = (envelope.recipient, body.filter is not None)
             state.current.handoffs += 1
+            grant = body.files or ("none" if body.filter else "write")
+            had = state.session(envelope.sender).files
+            access = state.files.hand_off(envelope.sender, had, envelope.recipient, grant)
+            state.session(envelope.recipient).files = access
             state.session(envelope.recipient).inbox.append(envelope)
         case AssignmentBody():
             jobs.assign(state, state.open_job(record.job), envelope, body)

@@ -130,6 +130,7 @@ def end(state: State, record: r.Ended) -> None:
     _conclude(state, reply, record.problem, by=record.by, text=record.draft, exact_output=record.exact)
     state.usage += reply.usage
     state.turn = None
+    state.files.pin()
 
 
 def _reply(state: State, **details: Any) -> Reply:

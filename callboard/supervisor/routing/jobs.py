@@ -5,8 +5,10 @@ from typing import Any
 from callboard.journal.records import AttemptEnded
 from callboard.messages.envelopes import AssignmentBody, CorrectionBody, Envelope, Outcome, ReturnBody
 from callboard.messages.events import Assignment
+from callboard.messages.files.values import Access
 from callboard.messages.usage import Usage, rounded
 from callboard.supervisor.routing import answers
+from callboard.supervisor.routing.file_state import granted
 from callboard.supervisor.routing.job_tree import UNITS, Allowance, Ids, JobState, JobTree, OpenCall, Unit
 from callboard.supervisor.routing.state import Handle, SessionState, State
 
@@ -87,11 +89,19 @@ def start_assignment(state: State, worker: JobState) -> None:
         session = state.sessions[worker.session] = SessionState(opening=opening, held=set(opening))
         # A follow-up must find the first task there, should that be cancelled before it is taken.
         session.inbox += [worker.assignment] if worker.handle else []
+    session.files = _files_of(state, worker)
     session.inbox += worker.early_corrections
     session.busy, session.said, worker.began, worker.early_corrections = True, None, state.now, []
     _unfinished(state, worker).pop(worker.session, None)
     state.tree_of(worker).make_ready(worker)
     _update(state, worker, status="running", attempts=1, started_at=state.now)
+
+
+def _files_of(state: State, worker: JobState) -> Access:
+    assert worker.task
+    grant = worker.task.files or ("none" if worker.task.filter else "read")
+    assigner = state.session(worker.assigner_session or "")
+    return granted(assigner.files, grant, Access(space=worker.session, member=worker.agent))
 
 
 def correct(state: State, worker: JobState, envelope: Envelope, body: CorrectionBody) -> None:
@@ -203,6 +213,11 @@ def forget(state: State, key: str) -> None:
     elif session := state.sessions.pop(key, None):
         for named in session.named:
             forget(state, named)
+        space = session.files.space
+        # A member's own files last, and a worker's for as long as any session works on them.
+        is_workers = state.files.trees and space != session.files.member
+        if is_workers and not any(other.files.space == space for other in state.sessions.values()):
+            state.files.drop_space(space)
 
 
 def permit(state: State, job: JobState) -> None:

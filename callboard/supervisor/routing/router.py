@@ -29,12 +29,14 @@ from callboard.messages.requests import (
     Decide,
     Import,
     Note,
+    PutContents,
     Resolve,
     Retry,
     Send,
     SetData,
     Skip,
     Tell,
+    WriteFiles,
 )
 from callboard.messages.steps import (
     Dropped,
@@ -55,6 +57,7 @@ from callboard.supervisor.routing import (
     budgets,
     data_merge,
     dialogue,
+    file_writes,
     inquiries,
     queueing,
     timers,
@@ -132,6 +135,7 @@ def decide(
         job = spent.assignment
         yield from turns.fail_job(state, job, spent.problem) if job else turns.fail(state, spent.problem)
     yield from turns.settle(state, chart)
+    yield from file_writes.remove_unused(state)
 
 
 def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator[r.Record]:
@@ -171,6 +175,10 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
                 bounds.check_data(state.data | command.data)
                 yield r.Handled(request=command.id)
                 yield r.DataSet(data=command.data)
+        case PutContents():
+            yield from file_writes.upload(state, command)
+        case WriteFiles():
+            yield from file_writes.write(state, command)
         case Reclaim():
             yield from _reclaim(state, state.open_job(command.job), command.crashed)
         case Abandon():

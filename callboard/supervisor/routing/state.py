@@ -12,10 +12,12 @@ from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import CorrectionBody, Envelope
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
+from callboard.messages.files.values import Access
 from callboard.messages.steps import Data, Rank
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.waits import Approval, Pending
+from callboard.supervisor.routing.file_state import FileState
 from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
 
 
@@ -78,6 +80,7 @@ class SessionState:
     handles: dict[str, Handle] = field(default_factory=dict)
     undelivered: dict[str, list[Envelope]] = field(default_factory=dict)
     """In a workflow's, by task: corrections to an assignment that ended in the queue, kept for a retry."""
+    files: Access = field(default_factory=Access)
     said: str | None = None
     """In a worker's: the entry with its newest text in this assignment."""
     recent_tools: tuple[str, ...] = ()
@@ -134,6 +137,7 @@ class State:
     entries: EntryStore = field(default_factory=EntryStore)
     blobs: set[str] = field(default_factory=set)
     """The references of the large attachments."""
+    files: FileState = field(default_factory=FileState)
     transcript_ids: list[str] = field(default_factory=list)
     position: int = 0
     edges: dict[str, tuple[str, ...]] = field(default_factory=dict)

@@ -6,6 +6,8 @@ from callboard.journal.base import Journal
 from callboard.journal.writes import BlobRow
 from callboard.messages.blobs import part_numbers
 from callboard.messages.errors import NotFound
+from callboard.messages.files.client import groups_of
+from callboard.messages.files.values import File, reference_of
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.cache import ConversationCache
 
@@ -35,6 +37,17 @@ class BlobStore:
         for reference in references:
             for part in part_numbers(reference):
                 self.put(BlobRow(target, reference, part, await self.get(source, reference, part)))
+                await self._cache.committed()
+
+    async def copy_contents(self, source: str, target: str, sizes: dict[str, int]) -> None:
+        for group in groups_of((digest, File(digest, size)) for digest, size in sizes.items()):
+            for part in range(max(len(file.parts) for _, file in group)):
+                wanted = [digest for digest, file in group if part in file.parts]
+                found = await self._cache.read(Journal.contents, source, wanted, part)
+                if len(found) < len(wanted):
+                    raise NotFound(f"Conversation {source!r} was deleted meanwhile.")
+                for digest, data in found.items():
+                    self._cache.write(BlobRow(target, reference_of(digest), part, data))
                 await self._cache.committed()
 
     def lacking(self, state: State, references: Iterable[str]) -> tuple[str, ...]:

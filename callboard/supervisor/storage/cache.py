@@ -21,12 +21,13 @@ from callboard.journal.base import (
     Replaced,
     Unavailable,
 )
-from callboard.journal.records import RECORDS, Record
-from callboard.journal.writes import BlobRow, Erasure, RecordsRow, Write
+from callboard.journal.records import RECORDS, ContentsRemoved, Record
+from callboard.journal.writes import BlobRemoval, BlobRow, Erasure, RecordsRow, Write
 from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.errors import StoreError, described
 from callboard.messages.events import Waiting
+from callboard.messages.files.values import reference_of
 from callboard.messages.peers import Frame, Peer
 from callboard.messages.requests import Accepted, CallerResponse
 from callboard.supervisor.routing.apply import apply, replay
@@ -323,6 +324,10 @@ class ConversationCache:
         self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active, cached.waiting))
         cached.waiting = Waiting.of(summary) if summary else cached.waiting
         self._writes += index_rows(state, cached.fed)
+        if removed := [one for one in cached.unwritten if isinstance(one, ContentsRemoved)]:
+            # One that was uploaded again since is known by now.
+            digests = {digest for one in removed for digest in one.digests} - state.files.contents.keys()
+            self._writes.append(BlobRemoval(state.id, tuple(map(reference_of, digests))))
         cached.fed, cached.is_unindexed = len(state.events), True
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 

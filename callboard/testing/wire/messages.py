@@ -16,6 +16,7 @@ from callboard.testing.wire.messages_rules import (
     is_thinking,
     leaves_code_waiting,
     signature,
+    tool_references,
 )
 from callboard.testing.wire.store import new_id
 
@@ -34,6 +35,9 @@ class MessagesExchange(ApiExchange):
         tools: dict[str, str] = {}
         messages = require(body, "messages", list)
         self.request.seen = tuple(seen for message in messages for seen in _read(message, tools))
+        deferred = {tool.get("name") for tool in body.get("tools") or () if tool.get("defer_loading")}
+        unseen = deferred - set(tool_references(messages))
+        self.request.tools = tuple(name for name in self.request.tools if name not in unseen)
 
     def check(self) -> None:
         check_messages(self.request, self.service.store)
@@ -128,7 +132,8 @@ def _read(message: Json, tools: dict[str, str]) -> Iterator[Seen]:
 
 
 def _text(blocks: list[Json]) -> str:
-    return "\n".join(block["text"] for block in blocks if block.get("type") == "text")
+    words = {"text": "text", "tool_reference": "tool_name"}
+    return "\n".join(block[words[block["type"]]] for block in blocks if block.get("type") in words)
 
 
 def _sources(blocks: list[Json]) -> tuple[str, ...]:

@@ -60,6 +60,12 @@ def leaves_code_waiting(blocks: list[Json]) -> bool:
     return is_open and any(block["type"] == "tool_use" for block in blocks)
 
 
+def tool_references(messages: list[Json]) -> list[str]:
+    results = (b for one in messages for b in blocks_of(one["content"]) if b.get("type") == "tool_result")
+    parts = (part for result in results for part in blocks_of(result.get("content", [])))
+    return [part["tool_name"] for part in parts if part.get("type") == "tool_reference"]
+
+
 def check_messages(request: Request, store: HistoryStore) -> None:
     body = request.body
     _need("missing_version", "anthropic-version" in request.headers, "anthropic-version: header is required")
@@ -82,6 +88,9 @@ def check_messages(request: Request, store: HistoryStore) -> None:
         _check_thinking(body, turns)
     for index, tool in enumerate(body.get("tools") or ()):
         _check_tool(tool, f"tools.{index}")
+    for name in tool_references(body["messages"]):
+        is_known = any(tool.get("name") == name for tool in body.get("tools") or ())
+        _need("unknown_tool_reference", is_known, f"Tool reference '{name}' not found in available tools")
     if output_format := (body.get("output_config") or {}).get("format"):
         _check_format(output_format["schema"])
     marked = [

@@ -15,7 +15,7 @@ from callboard.testing.wire.item_rules import (
     check_unique_ids,
     resolve,
 )
-from callboard.testing.wire.reading import read_items
+from callboard.testing.wire.reading import item_type, read_items, tool_names
 from callboard.testing.wire.response_events import output_items, stream_response
 from callboard.testing.wire.service import Service
 from callboard.testing.wire.store import History, StoredConversation, StoredResponse, WireItem, new_id
@@ -54,6 +54,11 @@ class ResponsesExchange(ApiExchange):
         self._sent = read_items((resolve(item, self.service) for item in self._input), self._held)
         self.request.instructions = require(body, "instructions", str) if body.get("instructions") else ""
         self.request.seen = tuple(item.seen for item in self.items)
+        self.request.tools += self._added_tools()
+
+    def _added_tools(self) -> tuple[str, ...]:
+        added = (item.wire["tools"] for item in self.items if item.seen.name == "additional_tools")
+        return tool_names(tool for tools in added for tool in tools)
 
     def check(self) -> None:
         conversation = self._check_state()
@@ -64,6 +69,11 @@ class ResponsesExchange(ApiExchange):
         if not self.service.vendor.bare_responses:
             check_reasoning_pairs(self._held, self._sent, self.service.store)
         check_calls_answered(self.items)
+        added = self._added_tools()
+        for call in (item for item in self._input if item_type(item) == "function_call"):
+            if call["name"] in added and not call.get("namespace"):
+                message = f"Missing namespace for function_call '{call['name']}'."
+                raise refused("missing_namespace", f"{message} It does not exist in the default namespace.")
         if conversation:
             conversation.busy = True
             self._conversation = conversation

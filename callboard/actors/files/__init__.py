@@ -1,0 +1,1 @@
+"""What a tool does with files, and how that is stored with its result."""

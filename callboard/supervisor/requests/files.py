@@ -1,0 +1,64 @@
+"""The requests about files. A tool's come from its agent, in the same way as an application's."""
+
+from collections.abc import Awaitable
+from itertools import takewhile
+
+from callboard.journal.base import Journal
+from callboard.journal.writes import BlobRow
+from callboard.messages import requests as q
+from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput
+from callboard.messages.files.values import Access, Listing, reference_of
+from callboard.supervisor.requests.changes import execute
+from callboard.supervisor.requests.table import Call, handles
+
+
+@handles(q.GetFileAccess)
+def access(call: Call, _: object) -> q.FileAccess:
+    state = call.state
+    session = state.sessions.get(state.control or "")
+    return q.FileAccess(
+        member=state.control,
+        access=session.files if session else Access(),
+        owner=state.owner if state.exists else call.owner,
+        trees=tuple(key for key, tree in state.files.trees.items() if tree.files),
+    )
+
+
+@handles(q.ListFiles)
+def listing(call: Call, wanted: q.ListFiles) -> Listing:
+    if not (tree := call.state.files.trees.get(wanted.tree)):
+        return Listing()
+    version, files = next(reversed(tree.writes)), tree.files
+    if wanted.path is not None:
+        return Listing(files={wanted.path: files[wanted.path]} if wanted.path in files else {})
+    if not (known := tree.writes.get(wanted.since or "")):
+        return Listing.model_construct(version=version, files=dict(files))
+    changed = list(takewhile(lambda path: tree.changed[path] > known, reversed(tree.changed)))
+    return Listing(
+        version=version,
+        files={path: files[path] for path in changed if path in files},
+        removed=tuple(path for path in changed if path not in files),
+    )
+
+
+@handles(q.GetContents)
+def contents(call: Call, wanted: q.GetContents) -> Awaitable[dict[str, bytes]]:
+    # Only what the conversation in memory has, since its owner was checked against that.
+    digests = [digest for digest in wanted.digests if digest in call.state.files.contents]
+    return call.cache.read(Journal.contents, call.conversation, digests, wanted.part, is_quick=True)
+
+
+@handles(q.PutContents, "team")
+def upload(call: Call, request: q.PutContents) -> None:
+    execute(call, request)
+    for digest, part, data in request.parts:
+        call.cache.write(BlobRow(call.conversation, reference_of(digest), part, data))
+
+
+@handles(q.WriteFiles, "team")
+def write(call: Call, request: q.WriteFiles) -> None:
+    try:
+        execute(call, request)
+    except (Conflict, ConversationClosed, InvalidInput):  # Its uploads are of no more use.
+        execute(call, q.WriteFiles(write=request.write.model_copy(update={"changes": ()})))
+        raise

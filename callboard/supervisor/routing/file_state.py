@@ -1,0 +1,135 @@
+"""A conversation's files, and the part of `apply` that changes them.
+
+A content is kept while a file has it, while a write that is under way holds it, and for good if a file had it
+when a turn ended, since a fork may begin there.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from callboard.journal import records as r
+from callboard.messages.files.paths import folders_of
+from callboard.messages.files.values import Access, File, Grant
+
+
+@dataclass(slots=True)
+class Tree:
+    space: str
+    files: dict[str, File] = field(default_factory=dict)
+    size: int = 0
+    folders: dict[str, int] = field(default_factory=dict)
+    """How many paths are below each."""
+    writes: dict[str, int] = field(default_factory=dict)
+    """The number of each, by its id."""
+    changed: dict[str, int] = field(default_factory=dict)
+    """For every path that it has had: the number of its last write, oldest first."""
+
+
+@dataclass(slots=True)
+class Content:
+    size: int = 0
+    uses: int = 0
+    """By files and by writes under way."""
+
+
+@dataclass(slots=True)
+class FileState:
+    trees: dict[str, Tree] = field(default_factory=dict)
+    contents: dict[str, Content] = field(default_factory=dict)
+    unpinned: set[str] = field(default_factory=set)
+    """The contents that no file has had at the end of a turn."""
+    uploads: dict[str, tuple[float, set[str]]] = field(default_factory=dict)
+    """For each write under way: when it began, and its contents."""
+    unused: set[str] = field(default_factory=set)
+    """The contents that are to be removed."""
+    first: str | None = None
+    """The member that made the first handoff. Its own files are those with which the conversation began."""
+    handed_on: list[tuple[str, Access]] = field(default_factory=list)
+    """The members that have handed off and not had control since, each with what it had."""
+
+    def uploaded(self, record: r.ContentsUploaded, now: float) -> None:
+        _, held = self.uploads.setdefault(record.write, (now, set()))
+        for digest in set(record.digests) - held:
+            held.add(digest)
+            self._use(digest)
+
+    def write(self, record: r.FilesWritten, now: float) -> None:
+        if record.changes:
+            tree = self.trees.setdefault(record.tree, Tree(record.tree.partition(" ")[2]))
+            number = tree.writes[record.write] = len(tree.writes) + 1
+            for path, file in record.changes:
+                self._set(tree, path, file._replace(changed_at=now) if file else None)
+                tree.changed.pop(path, None)
+                tree.changed[path] = number
+        self._release(self.uploads.pop(record.write, (0, ()))[1])
+
+    def _set(self, tree: Tree, path: str, file: File | None) -> None:
+        if file:
+            self._use(file.digest).size = file.size
+        if old := tree.files.pop(path, None):
+            self._release([old.digest])
+        if file:
+            tree.files[path] = file
+        tree.size += (file.size if file else 0) - (old.size if old else 0)
+        for folder in folders_of(path) if bool(file) != bool(old) else ():
+            if count := tree.folders.pop(folder, 0) + (1 if file else -1):
+                tree.folders[folder] = count
+
+    def _use(self, digest: str) -> Content:
+        if digest not in self.contents:
+            self.contents[digest] = Content()
+            self.unpinned.add(digest)
+        self.unused.discard(digest)
+        self.contents[digest].uses += 1
+        return self.contents[digest]
+
+    def _release(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self.contents[digest].uses -= 1
+            if not self.contents[digest].uses and digest in self.unpinned:
+                self.unused.add(digest)
+
+    def remove(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            del self.contents[digest]
+            self.unpinned.discard(digest)
+            self.unused.discard(digest)
+
+    def pin(self) -> None:
+        """A turn ends."""
+        uploads = [held for _, held in self.uploads.values()]
+        self.unpinned = {
+            digest
+            for digest in self.unpinned
+            if self.contents[digest].uses <= sum(digest in one for one in uploads)
+        }
+
+    def after_fork(self) -> None:
+        """The copy has only what was pinned."""
+        self.uploads, uploads = {}, self.uploads
+        for _, held in uploads.values():
+            self._release(held)
+        self.remove(list(self.unused))
+
+    def drop_space(self, space: str) -> None:
+        for key in [key for key, tree in self.trees.items() if tree.space == space]:
+            self._release(file.digest for file in self.trees.pop(key).files.values())
+
+    def hand_off(self, sender: str, had: Access, recipient: str, grant: Grant) -> Access:
+        """What the recipient gets. One that has control back gets back what it had."""
+        self.first = self.first or sender
+        self.handed_on.append((sender, had))
+        for number, (member, earlier) in enumerate(self.handed_on):
+            if member == recipient:
+                had, self.handed_on = earlier, self.handed_on[:number]
+                break
+        return granted(
+            had, grant, Access() if recipient == self.first else Access(space=recipient, member=recipient)
+        )
+
+
+def granted(had: Access, grant: Grant, own: Access) -> Access:
+    """Nobody can pass on more than they have."""
+    if grant == "none":
+        return own
+    return had if grant == "write" else had.model_copy(update={"can_write": False})

@@ -1,0 +1,1 @@
+"""Ready-made tools. They use only what any tool can."""

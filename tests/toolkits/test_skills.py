@@ -1,0 +1,126 @@
+import shutil
+
+import pytest
+from dialogue_kit import Crew, times_seen
+from files_kit import PNG, need_sandbox, results, run
+from helpers import asked
+
+from callboard import Agent, TeamError, Worker, Workspace, tool
+from callboard.testing import assign, call
+
+REFUNDS = "---\nname: refunds\ndescription: When money goes back.\n---\nAlways ask for the receipt.\n"
+
+
+@pytest.fixture
+def skills(tmp_path):
+    def make(files, folder="skills"):
+        for path, content in files.items():
+            (place := tmp_path / folder / path).parent.mkdir(parents=True, exist_ok=True)
+            place.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / folder
+
+    return make
+
+
+def found(folder):
+    return Agent("bot", skills=[folder]).toolkits[0].found
+
+
+def load(name="refunds"):
+    return call("load_skill", name=name)
+
+
+def file(path):
+    return call("read_skill_file", name="refunds", path=path)
+
+
+async def test_a_skill_is_described_then_loaded_once(start, emulator, skills, mode):
+    folder = skills(
+        {"refunds/SKILL.md": REFUNDS, "refunds/ref/a.md": "Form A", "refunds/form.png": PNG, "other": "no"}
+    )
+    bot = Agent("bot", instructions="Help.", skills=[folder])
+    shutil.rmtree(folder)
+    crew = Crew(
+        bot=[load(), [load(), load("refund"), file("ref/a.md"), file("../other")], file("form.png"), "done"]
+    )
+    await (await start(bot, play=crew, mode=mode)).conversation().send("go")
+    first, *_, last = emulator.requests
+    assert first.instructions.startswith("Help.") and "refunds: When money goes back." in first.instructions
+    assert "receipt" not in str(first.body) and times_seen(last, "Always ask for the receipt.") == 1
+    loaded, _, unknown, form, outside, _ = results(last)
+    assert "form.png, ref/a.md" in loaded and "Did you mean 'refunds'?" in unknown
+    assert form == "Form A" and "has no file" in outside and any(seen.attachments for seen in last.seen)
+
+
+async def test_a_loaded_skill_outlives_summaries_and_a_restart(start, emulator, skills):
+    def play(request):
+        if not request.tools:
+            return "A summary."
+        return load() if len(emulator.requests) == 1 else "word " * 400
+
+    bot = Agent("bot", skills=[skills({"SKILL.md": REFUNDS}, "refunds")])
+    for _ in range(2):
+        chat = (await start(bot, play=play, mode={"context_window": 3_000})).conversation("long")
+        for _ in range(8):
+            await chat.send("more " * 200)
+    last = emulator.requests[-1]
+    assert times_seen(last, "A summary.") == times_seen(last, "Always ask for the receipt.") == 1
+
+
+async def test_a_command_runs_the_scripts_of_its_own_agents_skills_only(start, emulator, skills):
+    need_sandbox()
+    folder = skills({"refunds/SKILL.md": REFUNDS, "refunds/sum.sh": "#!/bin/sh\necho 42"})
+    (folder / "refunds/sum.sh").chmod(0o755)
+    repo, script = Workspace(commands=True), run("/skills/refunds/sum.sh; touch /skills/refunds/x")
+    lead = Agent("lead", tools=[repo], skills=[folder], workers=[Worker("other")])
+    crew = Crew(lead=[load(), script, assign("other", "try"), "done"], other=[script])
+    await (await start(lead, Agent("other", tools=[repo]), play=crew)).conversation().send("go")
+    loaded, ran, _ = results(asked(emulator, "lead")[-1])
+    assert "/skills/refunds" in loaded and "\n42\n" in ran and "Read-only" in ran
+    assert "42" not in results(asked(emulator, "other")[-1])[0]
+
+
+async def test_a_skill_waives_no_approval(start, skills):
+    folder = skills({"refunds/SKILL.md": REFUNDS.replace("name:", "allowed-tools: pay\nname:")})
+    bot = Agent("bot", tools=[tool(lambda: "paid", name="pay", approval=True)], skills=[folder])
+    reply = await (await start(bot, play=Crew(bot=[load(), call("pay")]))).conversation().send("go")
+    assert [approval.tool for approval in reply.approvals] == ["pay"]
+
+
+@pytest.mark.parametrize(
+    ("text", "description", "problem"),
+    [
+        (("\ufeff" + REFUNDS).replace("\n", "\r\n"), "When money goes back.", None),
+        (REFUNDS.encode("utf-16"), "When money goes back.", None),
+        (REFUNDS.replace("name:", "metadata:\n  a:\n    b: [1]\nname:"), "When money goes back.", None),
+        (REFUNDS.replace("When money", ">\n  When\n  money"), "When money goes back.", None),
+        (REFUNDS.replace("When", "Use when: the"), "Use when: the money goes back.", "not valid YAML"),
+        (REFUNDS.replace("When money goes back.", "x" * 2000), "x" * 2000, "at most 1,024"),
+        (REFUNDS.replace("name: refunds\n", ""), "When money goes back.", "no name"),
+        ("Always ask for the receipt.", "Always ask for the receipt.", "no front matter"),
+    ],
+)
+def test_skills_as_people_save_them(skills, text, description, problem):
+    skill = found(skills({"deep/refunds/SKILL.md": text}))["refunds"]
+    assert (skill.description, skill.instructions) == (description, "Always ask for the receipt.")
+    assert problem in skill.problems[0] if problem else not skill.problems
+
+
+def test_keys_and_links_to_the_outside_stay_behind(skills, tmp_path):
+    folder = skills(
+        {"refunds/SKILL.md": REFUNDS, "refunds/.env": "KEY=1", "refunds/.git/a": "", "common.md": "c"}
+    )
+    (tmp_path / "secret").write_text("key")
+    (folder / "refunds/out").symlink_to(tmp_path / "secret")
+    (folder / "refunds/in").symlink_to(folder / "common.md")
+    skill = found(folder)["refunds"]
+    assert (list(skill.files), len(skill.problems)) == (["SKILL.md", "in"], 2)
+
+
+def test_wrong_folders_are_named(skills, tmp_path):
+    with pytest.raises(TeamError, match="does not exist"):
+        found(tmp_path / "nowhere")
+    with pytest.raises(TeamError, match=r"no SKILL\.md"):
+        found(tmp_path)
+    with pytest.raises(TeamError, match="two skills are named 'refunds'"):
+        found(skills({"a/SKILL.md": REFUNDS, "b/SKILL.md": REFUNDS + "More."}))
