@@ -17,6 +17,7 @@ from callboard.cli.cluster import deploy, down, scale, status
 from callboard.cli.demo import demo
 from callboard.cli.inbox import approvals, pending
 from callboard.cli.options import WrongUsage
+from callboard.cli.records.files import files
 from callboard.cli.records.purge import purge
 from callboard.cli.records.replay import replay
 from callboard.cli.records.show import show
@@ -42,6 +43,7 @@ app.command()(batch)
 app.command()(serve)
 app.command()(check)
 app.command()(show)
+app.command()(files)
 app.command()(usage)
 app.command()(replay)
 app.command()(approvals)

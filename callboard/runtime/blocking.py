@@ -150,11 +150,16 @@ class BlockingRuntime(_Blocking):
 
     @classmethod
     def open_store(
-        cls, team: Team | None = None, store: str | os.PathLike[str] | None = None, *, take_over: bool = False
+        cls,
+        team: Team | None = None,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        write: bool = False,
+        take_over: bool = False,
     ) -> Self:
         """`Runtime.open_store`, used inside a plain `with`."""
         stored = cls.__new__(cls)
-        stored._inner = Runtime.open_store(team, store, take_over=take_over)
+        stored._inner = Runtime.open_store(team, store, write=write, take_over=take_over)
         return stored
 
     def deploy(self) -> None:

@@ -162,13 +162,18 @@ class Runtime:
 
     @staticmethod
     def open_store(
-        team: Team | None = None, store: str | os.PathLike[str] | None = None, *, take_over: bool = False
+        team: Team | None = None,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        write: bool = False,
+        take_over: bool = False,
     ) -> "Runtime":
         """A runtime that only reads a team's store, to use inside `async with`. No actor starts.
 
-        It disturbs no team that runs. With `take_over` it owns the store, and can also delete and purge.
+        It disturbs no team that runs. With `write` it can also put files, delete and purge, and is refused
+        while a team runs. `take_over` is like that, but stops a team that runs on PostgreSQL.
         """
-        return _Stored(team, store, take_over)
+        return _Stored(team, store, write, take_over)
 
     async def deploy(self) -> None:
         """In place of `async with`: leave the team running on the cluster, and return once it serves.
@@ -435,16 +440,22 @@ class _Attached(Runtime):
 
 
 class _Stored(Runtime):
-    def __init__(self, team: Team | None, store: str | os.PathLike[str] | None, take_over: bool) -> None:
+    def __init__(
+        self, team: Team | None, store: str | os.PathLike[str] | None, write: bool, take_over: bool
+    ) -> None:
         self.team = team
         self.chart = chart_of(team) if team else Chart(name="", agents=(), limits=Limits())
         self._given_store = None if store is None else os.fspath(store)
-        self._take_over = take_over
+        self._write, self._take_over = write, take_over
         self._state = None
 
     async def _start(self, exits: AsyncExitStack) -> _Open:
-        self._store = await asyncio.to_thread(find_existing, self.team, self._given_store)
-        await (answerer := StoreAnswerer(self._store, take_over=self._take_over)).open(exits)
+        if self.team and self._write:
+            self._store = await asyncio.to_thread(find_store, self.team, self._given_store, claim=True)
+        else:
+            self._store = await asyncio.to_thread(find_existing, self.team, self._given_store)
+        answerer = StoreAnswerer(self._store, write=self._write, take_over=self._take_over)
+        await answerer.open(exits, may_create=bool(self.team and self._write))
         return _Open(StoreAsker(answerer))
 
 

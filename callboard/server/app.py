@@ -15,7 +15,7 @@ from callboard.runtime.runtime import Runtime
 from callboard.server import errors
 from callboard.server.access import Access, console_address, is_guarded, with_new_token
 from callboard.server.agui.run import run_agent
-from callboard.server.api import conversations, staff
+from callboard.server.api import conversations, files, staff
 from callboard.server.as_model import chat, models, responses
 from callboard.server.context import ServerContext, StreamLimit, context_of, requester_of
 from callboard.server.middleware import AccessMiddleware
@@ -62,6 +62,7 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
     ):
         app.add_api_route(path, endpoint, methods=[method], include_in_schema=False)
     app.include_router(conversations.router)
+    app.include_router(files.router)
     app.include_router(staff.router)
     app.mount("/console", StaticFiles(directory=_CONSOLE))
     return app

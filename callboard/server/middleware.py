@@ -91,6 +91,8 @@ class AccessMiddleware:
             await self._admit(scope, path, began)
             if scope["method"] == "POST":
                 receive = _replaying(await self._read_json(headers, receive), receive)
+            elif scope["method"] == "PUT":
+                receive = _replaying(await self._read_body(headers, receive), receive)
         except HttpRefusal as refusal:
             return await refusal.response(path)(scope, receive, respond)
         return await self._app(scope, receive, respond)
@@ -118,7 +120,7 @@ class AccessMiddleware:
             message = "Send a valid token as `Authorization: Bearer <token>`."
             raise HttpRefusal(401, "Unauthorized", message, headers={"www-authenticate": "Bearer"})
 
-    async def _read_json(self, headers: Headers, receive: Receive) -> bytes:
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         declared = headers.get(b"content-length", b"")
         if declared.isdigit():
             self._check_size(int(declared[:19]))
@@ -134,11 +136,14 @@ class AccessMiddleware:
                     self._check_size(len(body))
         except TimeoutError:
             raise HttpRefusal(408, "Timeout", f"The body did not arrive within {_BODY_SECONDS} s.") from None
-        if not body:
+        return bytes(body)
+
+    async def _read_json(self, headers: Headers, receive: Receive) -> bytes:
+        if not (body := await self._read_body(headers, receive)):
             return b""
         if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpRefusal(415, "InvalidInput", "Send the body as `Content-Type: application/json`.")
-        return await checked_json(bytes(body))
+        return await checked_json(body)
 
     def _check_size(self, size: int) -> None:
         if size > self._access.max_body:
@@ -171,7 +176,7 @@ def _cors(origin: bytes) -> list[tuple[bytes, bytes]]:
 
 def _preflight(headers: Headers) -> Response:
     allowed = {
-        "access-control-allow-methods": "GET, POST, DELETE",
+        "access-control-allow-methods": "GET, POST, PUT, DELETE",
         "access-control-allow-headers": headers.get(b"access-control-request-headers", b"").decode("latin-1"),
         "access-control-max-age": "600",
     }

@@ -3,12 +3,15 @@
 import asyncio
 import io
 import json
+import os
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from files_kit import need_sandbox
 from helpers import asked, everything
 
 from callboard.testing import assign, call, script, transfer
@@ -139,3 +142,20 @@ def test_supervised_coders(keyless):
         places = [printed.index(line) for line in lines]
         assert places == sorted(places)
     assert printed.count("lead: Its tests pass.") == 3
+
+
+def test_fixing_a_test_goes_on_after_a_kill(tmp_path):
+    need_sandbox()
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("OPENAI", "RAY_"))
+    }
+    options = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, EXAMPLES / "fix_a_test.py", "out"]
+    with subprocess.Popen(command, **options) as first:
+        assert any("CHANGES.md" in line for line in first.stdout)
+        time.sleep(0.3)  # So that the command has usually made its change.
+        first.kill()
+    assert not (tmp_path / "out").exists()
+    assert "The tests pass." in subprocess.run(command, check=True, **options).stdout
+    assert (tmp_path / "out/CHANGES.md").read_text().count("No cent is lost") == 1
+    assert subprocess.run([sys.executable, "-m", "unittest"], cwd=tmp_path / "out").returncode == 0

@@ -75,7 +75,7 @@ def show(
         elif calls:
             print("\n".join(call_listing(chat.model_calls())) or "No model has been called.")
         elif json:
-            print(as_json(chat.export()["assignments"] if assignments else chat.export(), indent=2))
+            print(as_json(chat.export(brief=True)["assignments"] if assignments else chat.export(), indent=2))
         else:
             if not assignments:
                 again = command_line("show", *filter(None, [team]), "-c", chat.id, store=store)

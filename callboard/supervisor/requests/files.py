@@ -1,5 +1,6 @@
 """The requests about files. A tool's come from its agent, in the same way as an application's."""
 
+import time
 from collections.abc import Awaitable
 from itertools import takewhile
 
@@ -8,8 +9,8 @@ from callboard.journal.writes import BlobRow
 from callboard.messages import requests as q
 from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput
 from callboard.messages.files.values import Access, Listing, reference_of
-from callboard.supervisor.requests.changes import execute
 from callboard.supervisor.requests.table import Call, handles
+from callboard.supervisor.routing import file_writes
 
 
 @handles(q.GetFileAccess)
@@ -48,17 +49,25 @@ def contents(call: Call, wanted: q.GetContents) -> Awaitable[dict[str, bytes]]:
     return call.cache.read(Journal.contents, call.conversation, digests, wanted.part, is_quick=True)
 
 
-@handles(q.PutContents, "team")
+@handles(q.PutContents, "writing")
 def upload(call: Call, request: q.PutContents) -> None:
-    execute(call, request)
+    _execute(call, request)
     for digest, part, data in request.parts:
         call.cache.write(BlobRow(call.conversation, reference_of(digest), part, data))
 
 
-@handles(q.WriteFiles, "team")
+@handles(q.WriteFiles, "writing")
 def write(call: Call, request: q.WriteFiles) -> None:
     try:
-        execute(call, request)
+        _execute(call, request)
     except (Conflict, ConversationClosed, InvalidInput):  # Its uploads are of no more use.
-        execute(call, q.WriteFiles(write=request.write.model_copy(update={"changes": ()})))
+        _execute(call, q.WriteFiles(write=request.write.model_copy(update={"changes": ()})))
         raise
+
+
+def _execute(call: Call, request: q.PutContents | q.WriteFiles) -> None:
+    if call.store.supervisor:
+        call.execute(request)
+        return
+    for record in file_writes.while_stopped(call.state, request, time.time(), call.owner):
+        call.cache.record(call.cached, record)

@@ -40,17 +40,18 @@ class UncachedStore:
 
 
 class StoreAnswerer:
-    """It only reads, unless it has taken the store over."""
+    """It only reads, unless it is told to write or to take the store over."""
 
-    def __init__(self, store: Store, *, take_over: bool) -> None:
-        self._store, self._may_write = store, take_over
+    def __init__(self, store: Store, *, write: bool, take_over: bool) -> None:
+        self._store, self._may_write, self._take_over = store, write or take_over, take_over
         self._open: UncachedStore
 
-    async def open(self, exits: AsyncExitStack) -> None:
-        # First for reading in any case, so that a mistyped path does not become a new store.
-        journal = await asyncio.to_thread(self._store.open, read_only=True)
+    async def open(self, exits: AsyncExitStack, *, may_create: bool) -> None:
+        if not may_create:  # For reading first, so that a mistyped path does not become a new store.
+            journal = await asyncio.to_thread(self._store.open, read_only=True)
+            if self._may_write:
+                journal.close()
         if self._may_write:
-            journal.close()
             exits.enter_context(self._store.owned())
             journal = await asyncio.to_thread(self._claimed)
         cache = ConversationCache(journal, ThreadPoolExecutor(1), is_read_only=not self._may_write)
@@ -63,7 +64,8 @@ class StoreAnswerer:
         journal = self._store.open()
         try:
             journal.claim(
-                Claimant(shard=0, run=new_id("purge"), attempt=0, began=time.time()), take_over=True
+                Claimant(shard=0, run=new_id("purge"), attempt=0, began=time.time()),
+                take_over=self._take_over,
             )
         except StoreError:
             journal.close()
@@ -75,7 +77,9 @@ class StoreAnswerer:
         if needs == "team":
             raise CallboardError("That needs a team that runs. This runtime has only opened its store.")
         if needs == "writing" and not self._may_write:
-            raise StoreError("The store was opened for reading. To erase from it, pass take_over=True.")
+            raise StoreError(
+                "The store was opened for reading. To change it, pass write=True or take_over=True."
+            )
         done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._open.answer(conversation, request, owner, done.set_result)
         if isinstance(outcome := await asyncio.shield(done), CallboardError):

@@ -34,6 +34,18 @@ def write(state: State, request: WriteFiles) -> Iterator[r.Record]:
     )
 
 
+def while_stopped(
+    state: State, request: PutContents | WriteFiles, now: float, owner: str | None
+) -> Iterator[r.Record]:
+    """In a store that no team runs on. Nothing else moves, and no open turn is charged the time."""
+    if records := list(upload(state, request) if isinstance(request, PutContents) else write(state, request)):
+        is_new = not state.exists
+        yield r.Clock(at=max(now, state.now), counted=False)
+        yield from [r.Owned(owner=owner)] if owner and is_new else []
+        yield from records
+        yield from remove_unused(state)
+
+
 def _check_writer(state: State, job: str | None) -> None:
     if state.closed and job is None:
         raise ConversationClosed(f"Conversation {state.id!r} is closed, so its files can only be read.")

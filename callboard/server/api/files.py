@@ -1,0 +1,73 @@
+"""A conversation's files, for whoever may use the conversation."""
+
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, Query, Request
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from callboard.messages.files.files import Files
+from callboard.server.api import shapes
+from callboard.server.api.shapes import Chat
+from callboard.server.context import context_of, requester_of
+
+router = APIRouter(
+    prefix="/api/conversations/{conversation}/files",
+    tags=["files"],
+    dependencies=[shapes.TOKEN],
+    responses=shapes.FAILURES,
+)
+
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+class ListedFile(BaseModel):
+    path: str
+    size: int
+    sha256: str
+    changed_at: float
+
+
+async def _files(
+    request: Request,
+    chat: Chat,
+    workspace: Annotated[str | None, Query(description="Staff only. Another than the default.")] = None,
+) -> Files:
+    if workspace is not None:
+        requester_of(request).need_staff("Naming a workspace")
+    known = [one for agent in context_of(request).runtime.chart.agents for one in agent.workspaces]
+    if not any(one.scope == "conversation" for one in known):
+        requester_of(request).need_staff("Using files, in a team that has no workspace for them,")
+    return chat.workspace(workspace)
+
+
+ChosenFiles = Annotated[Files, Depends(_files)]
+
+
+@router.get("")
+async def list_files(files: ChosenFiles, folder: str = "") -> list[ListedFile]:
+    """Those of the member in control, sorted by path."""
+    return [
+        ListedFile(path=path, size=file.size, sha256=file.digest, changed_at=file.changed_at)
+        for path, file in (await files.details(folder)).items()
+    ]
+
+
+@router.get("/{path:path}", response_class=Response, responses={200: {"content": _BYTES}})
+async def get_file(files: ChosenFiles, path: str) -> Response:
+    """Always as a download, so that no browser runs what an agent has written."""
+    content = await files.get(path := shapes.unescaped(path))
+    name = {"content-disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}"}
+    return Response(content, headers=name, media_type="application/octet-stream")
+
+
+@router.put("/{path:path}", status_code=204, openapi_extra={"requestBody": {"content": _BYTES}})
+async def put_file(request: Request, files: ChosenFiles, path: str) -> None:
+    """The body is the content. This works before the first message too."""
+    await files.put(shapes.unescaped(path), await request.body())
+
+
+@router.delete("/{path:path}", status_code=204)
+async def delete_file(files: ChosenFiles, path: str) -> None:
+    await files.delete(shapes.unescaped(path))

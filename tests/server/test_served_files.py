@@ -1,0 +1,55 @@
+import pytest
+from files_kit import PNG, read
+from helpers import echo
+from server_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, with_tokens
+
+from callboard import Agent, Workspace
+from callboard.server import Principal
+
+
+def authenticate(request):
+    return (
+        Principal(name) if (name := request.headers.get("authorization", "")[7:]) in ("ann", "bob") else None
+    )
+
+
+@pytest.fixture
+async def served(serve):
+    coder = Agent("coder", tools=[Workspace(), Workspace("memory", scope="owner")])
+    access = with_tokens(authenticate=authenticate, max_body=10_000)
+    return await serve(coder, access=access, play=lambda request: echo(request) or read("a/é %.txt"))
+
+
+async def new_chat(served, token):
+    return "/api/conversations/" + (await served.post("/api/conversations", token)).json()["id"]
+
+
+@pytest.mark.parametrize(("own", "other"), [(CLIENT, OTHER_CLIENT), ("ann", "bob")])
+async def test_files_are_for_those_who_may_use_the_conversation(served, own, other):
+    chat = await new_chat(served, own)
+
+    async def ask(method, path, token=own, **more):
+        return await served.http.request(method, f"{chat}/files{path}", headers=bearer(token), **more)
+
+    assert (await ask("PUT", "/a/é %25.txt", content=b"one\r\n")).status_code == 204
+    await ask("PUT", "/page.html", content=PNG)
+    assert (await served.post(f"{chat}/messages", own, text="read")).json()["text"] == "one\r\n"
+    for token in (own, STAFF):
+        listed = (await ask("GET", "", token)).json()
+        assert [(one["path"], one["size"]) for one in listed] == [("a/é %.txt", 5), ("page.html", len(PNG))]
+    got = await ask("GET", "/page.html")
+    assert (got.content, got.headers["content-type"]) == (PNG, "application/octet-stream")
+    assert got.headers["content-disposition"].startswith("attachment")
+    for method, path in (("GET", ""), ("GET", "/page.html"), ("PUT", "/new"), ("DELETE", "/page.html")):
+        assert (await ask(method, path, other)).status_code == 404
+    assert (await ask("GET", "?workspace=memory")).status_code == 403
+    assert (await ask("PUT", "/large", content=bytes(10_001))).status_code == 413
+    assert (await ask("PUT", "/..%2F..%2Fout")).status_code == 400
+    assert (await ask("DELETE", "/page.html")).status_code == 204
+    assert (await ask("GET", "/page.html")).status_code == 404
+
+
+async def test_a_team_without_a_workspace_stores_nothing_for_clients(serve):
+    served = await serve()
+    chat = await new_chat(served, CLIENT)
+    assert (await served.http.put(f"{chat}/files/a", headers=bearer(CLIENT), content=b"x")).status_code == 403
