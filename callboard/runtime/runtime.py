@@ -454,7 +454,9 @@ class _Stored(Runtime):
             self._store = await asyncio.to_thread(find_store, self.team, self._given_store, claim=True)
         else:
             self._store = await asyncio.to_thread(find_existing, self.team, self._given_store)
-        answerer = StoreAnswerer(self._store, write=self._write, take_over=self._take_over)
+        if self._write and not self._take_over:
+            self._store = await asyncio.to_thread(self._store.if_unused)
+        answerer = StoreAnswerer(self._store, write=self._write or self._take_over)
         await answerer.open(exits, may_create=bool(self.team and self._write))
         return _Open(StoreAsker(answerer))
 

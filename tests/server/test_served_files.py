@@ -50,6 +50,6 @@ async def test_files_are_for_those_who_may_use_the_conversation(served, own, oth
 
 
 async def test_a_team_without_a_workspace_stores_nothing_for_clients(serve):
-    served = await serve()
+    served = await serve(access=with_tokens())
     chat = await new_chat(served, CLIENT)
     assert (await served.http.put(f"{chat}/files/a", headers=bearer(CLIENT), content=b"x")).status_code == 403

@@ -1,5 +1,6 @@
 """Answering requests from a store that no team runs on. No agent starts, so no key is needed."""
 
+from callboard.messages.requests import Change
 import asyncio
 import time
 from collections import Counter
@@ -25,6 +26,8 @@ class UncachedStore:
         self.cache = cache
         self._open = OpenStore(cache, BlobStore(cache), None)
         self._asked: Counter[str] = Counter()
+        self._changed: set[str] = set()
+        """These stay, since the store may not have their records yet. Nobody else writes then."""
 
     def answer(
         self, conversation: str, request: Request[Any], owner: str | None, respond: Callable[[Any], None]
@@ -32,18 +35,20 @@ class UncachedStore:
         def finish(outcome: Any) -> None:
             respond(outcome)
             self._asked -= Counter([conversation])
-            if conversation not in self._asked:
+            if conversation not in self._asked and conversation not in self._changed:
                 self.cache.conversations.pop(conversation, None)
 
         self._asked[conversation] += 1
+        if isinstance(request, Change):
+            self._changed.add(conversation)
         Call(self._open, conversation, owner, finish).answer(request)
 
 
 class StoreAnswerer:
-    """It only reads, unless it is told to write or to take the store over."""
+    """It only reads, unless it is told to write. Then it takes the store over."""
 
-    def __init__(self, store: Store, *, write: bool, take_over: bool) -> None:
-        self._store, self._may_write, self._take_over = store, write or take_over, take_over
+    def __init__(self, store: Store, *, write: bool) -> None:
+        self._store, self._may_write = store, write
         self._open: UncachedStore
 
     async def open(self, exits: AsyncExitStack, *, may_create: bool) -> None:
@@ -65,7 +70,7 @@ class StoreAnswerer:
         try:
             journal.claim(
                 Claimant(shard=0, run=new_id("purge"), attempt=0, began=time.time()),
-                take_over=self._take_over,
+                take_over=True,
             )
         except StoreError:
             journal.close()

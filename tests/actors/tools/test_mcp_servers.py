@@ -127,6 +127,14 @@ async def test_a_servers_tools_work_like_any_others(start, emulator, notes, tran
     assert len(set(notes.noted("keys"))) == 2
 
 
+async def test_a_servers_tools_can_be_on_demand(start, emulator, notes):
+    play = script(clerk=[call("search_tools", query="adding numbers"), call("add", a=2, b=3), "done"])
+    runtime = await start(Agent("clerk", tools=[notes.stdio(on_demand=True)]), play=play)
+    await runtime.conversation().send("go")
+    first, second, last = emulator.requests
+    assert (first.tools, second.tools, last.last.text) == (("search_tools",), ("search_tools", "add"), "5")
+
+
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_a_tool_that_the_server_adds_is_offered(start, emulator, notes, transport):
     if transport == "http":
