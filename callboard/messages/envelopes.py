@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from callboard.messages.errors import FailureCode
-from callboard.messages.transcript import Omitted
 from callboard.messages.files.values import Grant
+from callboard.messages.transcript import Omitted
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval
 

@@ -11,8 +11,8 @@ from pydantic import Field
 from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
-from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.files.values import Access
+from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
 from callboard.messages.waits import Approval, Pending

@@ -7,9 +7,9 @@ from pydantic import Field
 from callboard.messages.codec import Codec
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import FailureCode
-from callboard.messages.transcript import Omitted
 from callboard.messages.files.values import FileWrite
 from callboard.messages.steps import DataWrite, Scheduled
+from callboard.messages.transcript import Omitted
 from callboard.messages.values import Value
 from callboard.models.view import Cursor, Output
 

@@ -1,8 +1,4 @@
-"""A session: all that one agent knows of one conversation, or of one assignment.
-
-It is a transcript, which may cross to other agents, and the agent's own exchanges, which never do.
-The model's view is the two, interleaved by position.
-"""
+"""A session: all that one agent knows of a conversation or an assignment, and how each step changes it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,9 +7,9 @@ from typing import Protocol, assert_never
 from callboard.actors import prompts
 from callboard.actors.files.tool_files import LocalTree
 from callboard.actors.session import changes as c
-from callboard.actors.session.aside import Aside, holds_result
+from callboard.actors.session.aside import holds_result
 from callboard.actors.session.exchanges import CallState, Exchange
-from callboard.actors.session.hidden import HiddenContent
+from callboard.actors.session.history import History, PrivateItem
 from callboard.actors.session.run_record import ANSWERED, RunRecord
 from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
@@ -22,23 +18,10 @@ from callboard.messages.envelopes import Cleaned
 from callboard.messages.files.values import Location
 from callboard.messages.large_texts import size_of
 from callboard.messages.transcript import Entry
-from callboard.models.view import Cursor, FunctionCall, Output, Reminder, Result, View, ViewItem
+from callboard.models.view import Cursor, FunctionCall, Output, Reminder, ViewItem
 
 _KEPT_MESSAGES = 30
 """Of a dialogue's earlier assignments, so many stay word for word beside the first task."""
-
-
-@dataclass(frozen=True, slots=True)
-class PrivateItem:
-    """A note or a reminder that is for this agent alone."""
-
-    position: int
-    item: Entry | Reminder
-
-    @property
-    def outcome(self) -> Entry | None:
-        """The note, if it tells a worker how its own background worker ended."""
-        return self.item if isinstance(self.item, Entry) and holds_result(self.item) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,21 +37,18 @@ class Suspended(Protocol):
     def close(self) -> None: ...
 
 
-class Session:
+class Session(History):
     def __init__(self, conversation: str, length: int) -> None:
+        super().__init__()
         self.conversation = conversation
         self.length = length
         """How many steps have been saved."""
         self.entries = EntryStore()
         self.blobs: Held = {}
         """The large attachments of its entries. The journal has each."""
-        self.transcript: list[Entry] = []
         self.position = 0
         self.cursor: Cursor | None = None
         self.tokens = 0
-        self.summary: PrivateItem | None = None
-        self.request: set[int] = set()
-        """The positions of what the job is working on: its task, the user's newest words, or a note."""
         self.said: Entry | None = None
         """The fullest thing that the model has said beside a call, while working on that."""
         self.counted = 0
@@ -82,7 +62,6 @@ class Session:
         self.untried: set[str] = set()
         """The entries that have been in no request that was answered."""
         self.unseen: dict[str, Unseen] = {}
-        self.aside = Aside()
         self.partial_results: list[CallState] = []
         """Those of a workflow that it has yet to fetch whole."""
         self.memo: dict[str, str] = {}
@@ -124,19 +103,8 @@ class Session:
         self.trial: tuple[c.Change, ...] = ()
         """In a copy for trying a remedy: the changes that set it apart."""
 
-        self._kept: tuple[int, ...] = ()
         self._follows = False
-        self._late: dict[str, int] = {}
-        """The place in the view of each entry that came with a follow-up, and is older than that."""
-        self._restated: dict[int, list[Entry]] = {}
-        """By position: the results that are kept, for when a summary takes the place of their call."""
-        self._own: list[Exchange | PrivateItem] = []
-        self._hidden = HiddenContent()
-        self._spoken: set[str] = set()
-        self._shared: set[str] = set()
         self._calls = self._provider_items = 0
-        # All that is known to stay as it is, so that a long view is not built anew for each call.
-        self._settled: View | None = None
 
     def restore(self, opening: Iterable[str], log: Iterable[bytes]) -> None:
         """From a worker's assigned transcript, and the saved steps."""
@@ -314,9 +282,6 @@ class Session:
             self._late |= {entry.id: self.position for entry in new if entry.position < self.position}
             self._extend(new)
 
-    def _place(self, entry: Entry) -> int:
-        return self._late.get(entry.id, entry.position)
-
     def _withhold(self, change: c.ContentHidden) -> None:
         self.cursor, self.counted, self._settled = None, 0, None
         if change.part in ("messages", "attachments"):
@@ -411,90 +376,6 @@ class Session:
             Entry(id="kept", role="note", author="callboard", text=text)
         )
 
-    def view(self) -> View:
-        """What the model is shown. Every call must have been answered."""
-        if self._settled is None:
-            self._settled = View(item for _, items in self.blocks() for item in items)
-        return self._settled
-
-    def blocks(self) -> Iterator[tuple[int, list[ViewItem]]]:
-        """The view, in pieces that must not be split, each with its position."""
-        if self.summary:
-            kept = (
-                item
-                for position, items in self._interleaved()
-                if position in self._kept
-                for item in self._hidden.over_block(position, self._as_kept(position, items))
-            )
-            yield self.summary.position, [self.summary.item, *kept]
-        hidden = self.summary.position if self.summary else -1
-        yield from (
-            (position, self._hidden.over_block(position, items))
-            for position, items in self._interleaved()
-            if position > hidden and items
-        )
-
-    def _as_kept(self, position: int, items: list[ViewItem]) -> list[ViewItem]:
-        if position in self._restated and any(isinstance(item, Output) and item.calls for item in items):
-            return [*self._restated[position]]
-        return [item for item in items if isinstance(item, Entry)]
-
-    def _interleaved(self) -> Iterator[tuple[int, list[ViewItem]]]:
-        held = {entry.id for entry in self.transcript}
-        waiting = self._own[::-1]
-
-        def own_before(position: float) -> Iterator[tuple[int, list[ViewItem]]]:
-            while waiting and waiting[-1].position < position:
-                own = waiting.pop()
-                if isinstance(own, PrivateItem):
-                    yield own.position, [self._as_shown(own.outcome) if own.outcome else own.item]
-                elif own.entry is None or own.entry in held:
-                    yield (
-                        own.position,
-                        self._hidden.over_exchange(own.entry, self._items(own, with_text=True)),
-                    )
-                else:
-                    yield own.position, self._items(own, with_text=False)
-
-        for entry in sorted(self.transcript, key=self._place) if self._late else self.transcript:
-            yield from own_before(self._place(entry))
-            if self._is_shown(entry):
-                yield self._place(entry), [self._as_shown(entry)]
-        yield from own_before(float("inf"))
-
-    def _is_shown(self, entry: Entry) -> bool:
-        """The agent's own text is shown in its exchange, and its own shared result as that result."""
-        return entry.id not in self._spoken and not self._shared.issuperset(entry.originals)
-
-    def _as_shown(self, entry: Entry) -> Entry:
-        entry = self._hidden.over_entry(entry)
-        return self.aside.over(entry.id, entry, entry.omitted)
-
-    def _items(self, exchange: Exchange, *, with_text: bool) -> list[ViewItem]:
-        items = exchange.items(with_text=with_text)
-        if not (self.aside.ids and exchange.calls):
-            return items
-        answered = [call for call in exchange.calls if call.result]
-        results = zip(answered, (item for item in items if isinstance(item, Result)), strict=True)
-        return [items[0], *(self.aside.over(call.ref, result, call.omitted) for call, result in results)]
-
-    def clearable(self) -> list[tuple[str, Entry | Result]]:
-        """The results in the view as they are shown, oldest first, less what the job works on."""
-        found: list[tuple[int, str, Entry | Result]] = [
-            (self._place(entry), entry.id, self._as_shown(entry))
-            for entry in self.transcript
-            if holds_result(entry) and self._is_shown(entry) and self._place(entry) not in self.request
-        ]
-        for own in self._own:
-            if isinstance(own, Exchange):
-                results = (item for item in self._items(own, with_text=True) if isinstance(item, Result))
-                calls = zip(own.calls, results, strict=True)
-                found += ((own.position, call.ref, result) for call, result in calls if not call.is_kept)
-            elif own.outcome:
-                found.append((own.position, own.outcome.id, self._as_shown(own.outcome)))
-        hidden = self.summary.position if self.summary else -1
-        return [(key, item) for at, key, item in sorted(found, key=lambda one: one[0]) if at > hidden]
-
     def given_result(self, key: str) -> Entry | None:
         """As the model may see it: a filter may have removed a note since, or a server refused it."""
         for call in self.calls():
@@ -506,12 +387,6 @@ class Session:
         outcomes = (own.outcome for own in self._own if isinstance(own, PrivateItem) and own.outcome)
         notes = (*self.transcript, *outcomes)
         return next((self._hidden.over_entry(entry) for entry in notes if entry.id == key), None)
-
-    def _is_summarised(self, entry: Entry) -> bool:
-        return self.summary is not None and self._place(entry) <= self.summary.position
-
-    def has_responded_since(self, entry: Entry) -> bool:
-        return any(isinstance(own, Exchange) and own.position > self._place(entry) for own in self._own)
 
     def calls(self) -> Iterator[CallState]:
         exchanges = [self.run.exchange] if self.run else self._own

@@ -1,6 +1,5 @@
 """Answering requests from a store that no team runs on. No agent starts, so no key is needed."""
 
-from callboard.messages.requests import Change
 import asyncio
 import time
 from collections import Counter
@@ -12,7 +11,7 @@ from typing import Any
 from callboard.journal.base import Claimant, Journal
 from callboard.journal.store import Store
 from callboard.messages.errors import CallboardError, StoreError
-from callboard.messages.requests import Request
+from callboard.messages.requests import Change, Request
 from callboard.messages.values import new_id
 from callboard.supervisor.requests.table import HANDLERS, Call, OpenStore
 from callboard.supervisor.storage.blob_store import BlobStore
