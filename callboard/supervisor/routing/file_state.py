@@ -121,7 +121,11 @@ class FileState:
         self.handed_on.append((sender, had))
         for number, (member, earlier) in enumerate(self.handed_on):
             if member == recipient:
-                had, self.handed_on = earlier, self.handed_on[:number]
+                self.handed_on = self.handed_on[:number]
+                # What a filter hides cannot be in files that the sender could not change.
+                if grant == "none" and not (had.can_write and had.space == earlier.space):
+                    return earlier
+                had = earlier
                 break
         return granted(
             had, grant, Access() if recipient == self.first else Access(space=recipient, member=recipient)

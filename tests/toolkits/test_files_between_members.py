@@ -1,0 +1,103 @@
+"""Whose files a member has, as work moves through a team."""
+
+import tempfile
+
+import pytest
+from dialogue_kit import Crew, Held, message
+from files_kit import need_sandbox, read, results, run, write
+from helpers import asked, until
+
+from callboard import Agent, Handoff, Person, Worker, Workspace, filters
+from callboard.testing import assign, call, transfer
+
+REPO = Workspace()
+BRIEF = filters.last(1)
+
+
+async def test_a_member_gets_its_files_back_from_one_that_never_had_them(start, emulator):
+    triage = Agent("triage", handoffs=["coder"])
+    coder = Agent("coder", tools=[REPO], handoffs=[Handoff("critic", filter=BRIEF)])
+    critic = Agent("critic", tools=[REPO], handoffs=[Handoff("coder", filter=BRIEF)])
+    crew = Crew(
+        triage=[transfer("coder")],
+        coder=[transfer("critic"), call("list_files"), transfer("critic"), "done"],
+        critic=[write("notes", "x"), transfer("coder"), call("list_files"), transfer("coder")],
+    )
+    chat = (await start(triage, coder, critic, play=crew)).conversation()
+    await chat.files.put("app.py", "code")
+    await chat.send("go")
+    assert "app.py (4)" in results(asked(emulator, "coder")[-1])
+    assert "notes (1)" in results(asked(emulator, "critic")[-1])
+    assert await chat.files.list() == ["app.py"]
+
+
+async def test_a_filter_on_the_way_back_hides_what_was_written_meanwhile(start):
+    triage = Agent("triage", handoffs=["coder"])
+    coder = Agent("coder", tools=[REPO], handoffs=["billing"])
+    billing = Agent("billing", tools=[REPO], handoffs=[Handoff("coder", filter=BRIEF)])
+    crew = Crew(
+        triage=[transfer("coder")],
+        coder=[transfer("billing"), call("list_files")],
+        billing=[write("card", "1234"), transfer("coder")],
+    )
+    chat = (await start(triage, coder, billing, play=crew)).conversation()
+    assert (await chat.send("go")).text == "There are no such files."
+
+
+@pytest.mark.parametrize(
+    ("terms", "sees", "leaves"),
+    [
+        ({"files": "write"}, "first (1)\nsecret (1)", ["first", "second", "secret"]),
+        ({"files": "none"}, "first (1)", ["secret"]),
+        ({"filter": BRIEF}, "first (1)", ["secret"]),
+    ],
+)
+async def test_a_follow_up_has_the_files_of_the_first_task(start, emulator, terms, sees, leaves):
+    lead = Agent("lead", tools=[REPO], workers=[Worker("coder", supervise=True, **terms)])
+    crew = Crew(
+        lead=[assign("coder", "go"), "ok", message("coder-1", "more"), "ok"],
+        coder=[write("first", "x"), "done", call("list_files"), write("second", "x"), "done"],
+    )
+    chat = (await start(lead, Agent("coder", tools=[REPO]), play=crew)).conversation()
+    await chat.files.put("secret", "x")
+    await chat.send("one")
+    await chat.send("two")
+    assert results(asked(emulator, "coder")[-1])[1] == sees
+    assert await chat.files.list() == leaves
+
+
+async def test_files_while_a_person_has_control(start):
+    desk = Agent("desk", tools=[Workspace(max_bytes=10)], handoffs=["staff"])
+    crew = Crew(desk=[write("a", "one"), transfer("staff"), read("b")])
+    chat = (await start(desk, Person("staff", handoffs=["desk"]), play=crew)).conversation()
+    (waiting,) = (await chat.send("go")).pending
+    assert await chat.files.get("a") == b"one"
+    await chat.files.put("b", "two")
+    assert (await chat.resolve(waiting.id, "Over to you", handoff="desk")).text == "two"
+
+
+async def test_files_that_come_first_leave_the_conversation_new(start):
+    runtime = await start(Agent("desk", tools=[REPO]), play=Crew())
+    for id in ("sent", "loaded"):
+        await runtime.conversation(id, owner="ann").files.put("a", "text")
+    assert {(one.owner, one.turns, one.status) for one in await runtime.conversations()} == {
+        ("ann", 0, "idle")
+    }
+    await runtime.conversation("sent", owner="ann").send("First words", after=None)
+    await runtime.conversation("loaded", owner="ann").load([{"role": "user", "content": "Old words"}])
+    assert {one.title for one in await runtime.conversations(owner="ann")} == {"First words", "Old words"}
+    assert await runtime.conversation("loaded").files.get("a") == b"text"
+
+
+async def test_no_folder_outlives_its_worker_or_a_deleted_conversation(start, tmp_path, monkeypatch):
+    need_sandbox()
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    repo = Workspace(commands=True)
+    crew = Crew(lead=[run("echo a > a"), assign("coder", "go")], coder=[run("cat a")])
+    lead = Agent("lead", tools=[repo], workers=["coder"])
+    chat = (await start(lead, Agent("coder", tools=[repo]), play=crew)).conversation()
+    await chat.send("go")
+    await until(lambda: len(list(temporary.glob("callboard-files-*"))) == 1)
+    await chat.delete()
+    await until(lambda: not list(temporary.glob("callboard-files-*")))
