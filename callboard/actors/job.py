@@ -88,6 +88,9 @@ class Playback(Protocol):
     async def result(self, job: "JobContext", call: CallState) -> ToolResult:
         """In place of running the tool."""
 
+    def opening(self, job: "JobContext") -> str | None:
+        """In place of the toolkits' note at the start of a session, such as an owner's memory."""
+
     def now(self, job: "JobContext") -> float | None:
         """In place of a workflow's clock."""
 

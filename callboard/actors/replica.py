@@ -80,7 +80,7 @@ class ReplicaContext:
         if self.tracer:
             self._exits.push_async_callback(asyncio.to_thread, self.tracer.close)
         agent = self.role.agent
-        if agent.toolkits:
+        if agent.toolkits and self.role.playback is None:  # A replay runs no command.
             await asyncio.to_thread(remove_abandoned)
             await asyncio.to_thread(check_toolkits, agent.toolkits)
         own = {name: factory for kit in agent.toolkits for name, factory in kit.resources().items()}

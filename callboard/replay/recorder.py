@@ -146,6 +146,8 @@ class _Recorder:
                 is_outage = change.error in OUTAGE_CODES
             elif isinstance(change, c.Marked) and change.key.startswith("now "):
                 turn.times.append(float(change.value))
+            elif isinstance(change, c.Opened):
+                turn.openings.setdefault(job.agent, []).append(change.text)
             elif isinstance(change, c.Resolved | c.Staged) and session.exchange:
                 call = session.exchange.find(change.ref)
                 if call and (result := self._result(call, change, progress)):
@@ -239,6 +241,8 @@ class _Recorder:
                 work, last = self._turn(one.id), self._taken[-1]
                 last.results += work.results
                 last.answers += work.answers
+                for agent, notes in work.openings.items():
+                    last.openings.setdefault(agent, []).extend(notes)
                 last.usage += work.usage if one.id in self._cues.absorbed else Usage()
 
 

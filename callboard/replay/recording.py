@@ -133,6 +133,8 @@ class RecordedTurn(_Part):
     answers: list[RecordedAnswer] = Field(default_factory=list)
     times: list[float] = Field(default_factory=list)
     """What workflows read from their clock."""
+    openings: dict[str, list[str]] = Field(default_factory=dict)
+    """By agent: what its toolkits told it as each of its sessions began."""
 
     steps: list[TraceStep] = Field(default_factory=list)
     calls: dict[str, int] = Field(default_factory=dict)

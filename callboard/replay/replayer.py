@@ -58,6 +58,10 @@ class Replayer:
         self._recording, self._chat = recording, chat
         self._results = [(turn.id, result) for turn in recording.turns for result in turn.results]
         self._answers = [(turn.id, answer) for turn in recording.turns for answer in turn.answers]
+        self._openings: defaultdict[str, list[str]] = defaultdict(list)
+        for turn in recording.turns:
+            for agent, notes in turn.openings.items():
+                self._openings[agent] += notes
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self._cues = list(recording.cues)
         self._names: dict[str, str] = {}
@@ -329,6 +333,11 @@ class Replayer:
         write = DataWrite(call=call.ref, after=found.written, erased=found.erased) if has_written else None
         return ToolResult(found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact)
 
+    def opening(self, agent: str) -> str | None:
+        """The last also serves any further session. Without one, the toolkits are asked."""
+        notes = self._openings[agent]
+        return (notes.pop(0) if len(notes) > 1 else "".join(notes)) or None
+
     def now(self) -> float | None:
         return next(self._times, None)
 
@@ -352,6 +361,9 @@ class Replayers(dict[str, Replayer]):
 
     async def result(self, job: JobContext, call: CallState) -> ToolResult:
         return await self[job.conversation].result(job, call)
+
+    def opening(self, job: JobContext) -> str | None:
+        return self[job.conversation].opening(job.agent.name)
 
     def now(self, job: JobContext) -> float | None:
         return self[job.conversation].now()

@@ -235,7 +235,8 @@ class Runtime:
         assert self.team
         agents, store = agent_plans(self.team, host.ship), await self._claimed_store()
         toolkits = [kit for agent in self.team.agents.values() for kit in agent.toolkits]
-        if toolkits and self._address in (None, "inline"):  # On a cluster, each replica checks its own node.
+        # On a cluster, each replica checks its own node. A replay runs no command.
+        if toolkits and self._address in (None, "inline") and self.team._playback is None:
             await asyncio.to_thread(check_toolkits, toolkits)
         await host.open()
         if isinstance(host, Cluster):

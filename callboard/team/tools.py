@@ -73,6 +73,8 @@ class Tool(Generic[P, R]):
     on_demand: bool = False
     on_files: tuple[str, FileUse] | None = None
     """The workspace that it works on, and how. A response's calls on one workspace keep their order."""
+    reads_team: bool = False
+    """It only gives a part of the team's declaration. So a replay runs it, and an edit of that part shows."""
     binds_to: Literal["instance", "class"] | None = None
     """Set on a method that has yet to be taken from its instance or its class."""
 

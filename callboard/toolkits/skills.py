@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,8 @@ class Skills(Toolkit):
 
     def tools(self) -> Sequence[Tool[..., Any]]:
         load = tool(self.load_skill, on_crash="retry", keep=True)
-        return [load, tool(self.read_skill_file, on_crash="retry")] if self._offered else []
+        both = (load, tool(self.read_skill_file, on_crash="retry"))
+        return [replace(one, reads_team=True) for one in both] if self._offered else []
 
     def resources(self) -> Mapping[str, Callable[[], Any]]:
         return {SKILLS: self._lay_out} if self._can_run else {}

@@ -98,6 +98,9 @@ async def _instructions(job: JobContext) -> str:
 
 async def _open_session(job: JobContext) -> None:
     """What is read from files is input, so it passes the guardrails. What they block is left out."""
+    if job.playback and (recorded := job.playback.opening(job)) is not None:
+        job.change(Opened(text=recorded))
+        return
     ctx, notes = job.context(), []
     memo = job.with_memo(ctx)
     for kit in job.agent.toolkits:
