@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from callboard.actors import answers, dialogue, prompts
 from callboard.actors.drivers import background_call
+from callboard.actors.files import writing
 from callboard.actors.job import JobContext
 from callboard.actors.screening import Unjudged, screen_entries, screen_text
 from callboard.actors.session import changes as c
@@ -41,6 +42,7 @@ async def receive(job: JobContext) -> None:
         await _take_joined(job, transcripts)
         return
     requests = [one for one in transcripts if not _is_aside(one)]
+    await writing.settle(job)
     _answer_leftovers(job, handed_back=bool(requests) and isinstance(requests[0].body, HandoffBody))
     if job.internal:
         job.change(c.JobStarted(job=job.attempt, task=session.task, resumes=True, compensates=True))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from callboard.messages.large_texts import END
 
 NOT_RUN = "Not run: the turn ended before this call could start."
+ENDED_FIRST = "The work was stopped before that was stored."
 CANCELLED = "Not run: the call was cancelled before it could start."
 SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlier one was chosen."
 EXPIRED = "Not run: nobody approved the call in time."

@@ -284,6 +284,8 @@ class ContentsUploaded(Value):
     kind: Literal["contents_uploaded"] = "contents_uploaded"
     write: str
     digests: tuple[str, ...]
+    job: str | None = None
+    """They are held no longer than it lasts."""
 
 
 class FilesWritten(Value):

@@ -380,8 +380,8 @@ class PutContents(Request[None]):
     job: str | None = None
 
 
-class WriteFiles(Request[None]):
-    """Without changes, it gives up what was uploaded for it."""
+class WriteFiles(Request[bool]):
+    """Says whether the write stands. Without changes, one that does not yet is given up for good."""
 
     write: FileWrite
     job: str | None = None

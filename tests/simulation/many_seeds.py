@@ -1,4 +1,4 @@
-"""Runs the simulations of all features and of dialogues, on every core. `make simulate` calls this."""
+"""Runs the simulations of all features, dialogues and files, on every core. `make simulate` calls this."""
 
 import argparse
 import gc
@@ -16,14 +16,16 @@ from pathlib import Path
 import pytest
 import simulated_dialogue
 import simulated_everything
+import simulated_files
 from simulated_dialogue import DialogueWorld
 from simulated_everything import CrossedWorld
+from simulated_files import FilesWorld
 
 from callboard.cluster.links import link
 from callboard.messages import blobs, large_texts
 from callboard.supervisor.storage import cache
 
-FEATURES = simulated_everything.FEATURES | simulated_dialogue.FEATURES
+FEATURES = simulated_everything.FEATURES | simulated_dialogue.FEATURES | simulated_files.FEATURES
 
 
 def run_seed(seed, kind):
@@ -47,7 +49,7 @@ def run_seed(seed, kind):
 
 def _try_seed(seed):
     try:
-        return run_seed(seed, CrossedWorld) + run_seed(seed, DialogueWorld)
+        return run_seed(seed, CrossedWorld) + run_seed(seed, DialogueWorld) + run_seed(seed, FilesWorld)
     except (Exception, pytest.fail.Exception):
         print(f"Seed {seed} failed.\n{traceback.format_exc()}", flush=True)
         return Counter(runs=1, failed=1)

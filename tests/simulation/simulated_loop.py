@@ -99,7 +99,10 @@ class Loop(asyncio.AbstractEventLoop):
         return callback
 
     def run_in_executor(self, executor, function, *args):
-        return executor.run(function, *args)
+        if executor:
+            return executor.run(function, *args)
+        (done := self.create_future()).set_result(function(*args))
+        return done
 
     def run_until_complete(self, work):
         hooks = sys.get_asyncgen_hooks()

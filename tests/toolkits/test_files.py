@@ -2,6 +2,7 @@ import asyncio
 import base64
 import os
 import random
+import threading
 import unicodedata
 
 import pytest
@@ -240,6 +241,30 @@ async def test_a_tool_with_other_effects_is_not_run_again_after_a_conflict(codin
     told = (await sending).text
     assert "the tool ran" in told and "paid" in told and len(began) == 1
     assert await chat.files.get("log") == b"other"
+
+
+async def test_a_tool_that_cannot_be_stopped_leaves_nothing_after_a_purge(start, store):
+    began, go_on, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def remember(ctx: Context):
+        ctx.files.put("early", bytes(600_000))
+        began.set()
+        go_on.wait(10)
+        try:
+            ctx.workspace("memory").put("late", bytes(600_000))
+        finally:
+            ended.set()
+
+    bot = Agent("bot", tools=[Workspace(), Workspace("memory", scope="owner"), remember])
+    runtime = await start(bot, play=Crew(bot=[call("remember")]))
+    await (chat := runtime.conversation(owner="ann")).post("go")
+    await until(began.is_set)
+    await chat.cancel()
+    assert stored_contents(store) == []
+    await runtime.purge(owner="ann")
+    go_on.set()
+    await until(ended.is_set)
+    assert stored_contents(store) == []
 
 
 async def test_a_plain_tool_writes_files_and_data_together(coding):

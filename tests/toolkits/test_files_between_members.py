@@ -3,7 +3,7 @@
 import tempfile
 
 import pytest
-from dialogue_kit import Crew, Held, message
+from dialogue_kit import Crew, message
 from files_kit import need_sandbox, read, results, run, write
 from helpers import asked, until
 

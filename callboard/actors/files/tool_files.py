@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.actors.files.layout import Layout
+from callboard.messages.errors import Conflict
 from callboard.messages.files.client import Ask, FileClient, TreeCopy, locate
 from callboard.messages.files.draft import Draft
 from callboard.messages.files.files import Files
 from callboard.messages.files.values import Access, FileWrite, Location, WorkspaceTerms
+from callboard.messages.requests import PutContents, Request
 from callboard.messages.steps import Job
 from callboard.team.tool_files import OnDisk
 
@@ -74,6 +76,7 @@ class CallWorkspaces:
         self._frame, self._terms, self._ask, self._local, self._is_tool = frame, terms, ask, local, is_tool
         self._loop = asyncio.get_running_loop()
         self._drafts: dict[Location, Draft] = {}
+        self._is_over = False
 
     def __call__(self, name: str | None) -> CallFiles:
         frame = self._frame
@@ -81,8 +84,17 @@ class CallWorkspaces:
         location = locate(self._terms(name), access, frame.conversation, frame.owner)
         local = self._local.setdefault(location, LocalTree())
         refusal = _ONLY_IN_TOOLS if not self._is_tool else None if access.can_write else _ONLY_READS
-        draft = Draft(FileClient(self._ask, location, frame.job, local.copy), refusal)
+        draft = Draft(FileClient(self._ask_in_time, location, frame.job, local.copy), refusal)
         return CallFiles(self._drafts.setdefault(location, draft), local.layout, frame.began, self._loop)
+
+    async def _ask_in_time(self, location: Location, request: Request[Any]) -> Any:
+        """A plain function cannot be stopped. It must not put back what a purge has erased meanwhile."""
+        if self._is_over and isinstance(request, PutContents):
+            raise Conflict("This call has ended, so what it writes is not kept.")
+        return await self._ask(location, request)
+
+    def end(self) -> None:
+        self._is_over = True
 
     async def finish(self) -> tuple[FileWrite, ...]:
         return tuple([write for draft in self._drafts.values() if (write := await draft.finish())])

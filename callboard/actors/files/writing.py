@@ -4,6 +4,7 @@ So after a crash the write is simply sent again, also to the other shard that ha
 """
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from callboard.actors import prompts
@@ -12,6 +13,7 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import outcomes
 from callboard.messages.errors import CallboardError, Conflict, ConversationClosed, InvalidInput
 from callboard.messages.files.client import FileClient
+from callboard.messages.files.values import FileWrite
 from callboard.team.tools import Tool
 
 Refusal = tuple[int, CallboardError]
@@ -24,8 +26,34 @@ async def commit(job: JobContext, call: CallState) -> Refusal | None:
         try:
             await FileClient(job.ask_about, write.location, job.id).write(write)
         except (Conflict, ConversationClosed, InvalidInput) as refusal:
+            await _give_up(job, call.returned.files[number + 1 :])
             return number, refusal
     return None
+
+
+async def _give_up(job: JobContext, writes: Sequence[FileWrite]) -> list[FileWrite]:
+    """Gives those that do not stand, and now never will."""
+    return [one for one in writes if await FileClient(job.ask_about, one.location).give_up(one.id)]
+
+
+async def settle(job: JobContext) -> None:
+    """Answers the calls whose files were on their way when the last job ended, as the store has it."""
+    for call in job.session.exchange.unanswered if job.session.exchange else ():
+        if call.stage != "writing":
+            continue
+        assert call.returned and call.returned.files
+        tool = next((tool for tool in job.agent.tools if tool.name == call.call.name), None)
+        lost = [one.location.workspace.name for one in await _give_up(job, call.returned.files)]
+        if lost or call.returned.write:
+            _refuse(job, call, lost + ["ctx.data"] * bool(call.returned.write), prompts.ENDED_FIRST)
+        elif not (tool and tool.deferred):  # Nothing waits for the result of one that is.
+            outcomes.merged(job, call, None)
+
+
+def _refuse(job: JobContext, call: CallState, names: list[str], why: str) -> None:
+    result = outcomes.held_result(job, call)
+    text = prompts.files_refused(names, why, result.text)
+    job.answer(call, "error", text, omitted=result.omitted, form="lost")
 
 
 def conclude(job: JobContext, call: CallState, refusal: Refusal | None) -> None:
@@ -41,6 +69,4 @@ def conclude(job: JobContext, call: CallState, refusal: Refusal | None) -> None:
     else:
         assert call.returned and call.returned.files
         names = [write.location.workspace.name for write in call.returned.files[written:]]
-        result = outcomes.held_result(job, call)
-        text = prompts.files_refused(names, str(error), result.text)
-        job.answer(call, "error", text, omitted=result.omitted, form="lost")
+        _refuse(job, call, names, str(error))

@@ -42,12 +42,15 @@ _BLOCKED = (
 async def run_tool(
     job: JobContext, tool: Tool[..., Any], call: CallState, arguments: dict[str, Any]
 ) -> ToolResult:
-    if job.playback:
+    if job.playback and not tool.reads_team:
         result = await job.playback.result(job, call)
     else:
         with spans.tool_call(job, call) as describe:
             workspaces = job.workspaces(is_tool=True)
-            result = await _run(job, tool, call, arguments, workspaces)
+            try:
+                result = await _run(job, tool, call, arguments, workspaces)
+            finally:
+                workspaces.end()
             if result.outcome != "ok":
                 await workspaces.discard()
             describe(result.outcome, result.text)
@@ -66,11 +69,11 @@ async def _run(
     ctx._workspaces, memo = workspaces, job.with_memo(ctx)
     ctx.data, ctx._on_progress = WatchedData(ctx.data), partial(job.channel.progress, call.ref)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
-    timeout = asyncio.timeout(tool.timeout)
+    timeout, hooks = asyncio.timeout(tool.timeout), () if job.playback else job.role.hooks
     try:
         async with timeout:
             action = ToolCall(tool.name, arguments)
-            value = await user_code.around(job.role.hooks, ctx, action, lambda: _call(ctx.agent, tool, given))
+            value = await user_code.around(hooks, ctx, action, lambda: _call(ctx.agent, tool, given))
     except OutcomeUnknown as error:
         return ToolResult("unknown", prompts.unknown(well_formed(masked(str(error)))))
     except Exception as error:

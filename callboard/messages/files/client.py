@@ -101,6 +101,11 @@ class FileClient:
         """Raises `Conflict` if a file is no longer as it was read, and `InvalidInput` past a limit."""
         await self._ask(self.location, q.WriteFiles(write=write, job=self._job))
 
+    async def give_up(self, write: str) -> bool:
+        """Frees what was uploaded for it. Gives False if it is too late, since the write stands."""
+        nothing = FileWrite(id=write, location=self.location, changes=())
+        return not await self._ask(self.location, q.WriteFiles(write=nothing))
+
 
 def groups_of(files: Iterable[tuple[str, File]]) -> Iterator[list[tuple[str, File]]]:
     group: list[tuple[str, File]] = []

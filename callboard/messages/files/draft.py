@@ -105,7 +105,7 @@ class Draft:
         return FileWrite(id=self.id, location=self.client.location, changes=changes) if changes else None
 
     async def discard(self) -> None:
-        """Frees what was uploaded. Without this, the store does so after a day."""
+        """Frees what was uploaded. Without this, the store does so when the job ends, or after a day."""
         if self._has_uploaded:
             with suppress(CallboardError):
-                await self.client.write(FileWrite(id=self.id, location=self.client.location, changes=()))
+                await self.client.give_up(self.id)

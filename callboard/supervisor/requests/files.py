@@ -57,12 +57,13 @@ def upload(call: Call, request: q.PutContents) -> None:
 
 
 @handles(q.WriteFiles, "writing")
-def write(call: Call, request: q.WriteFiles) -> None:
+def write(call: Call, request: q.WriteFiles) -> bool:
     try:
         _execute(call, request)
     except (Conflict, ConversationClosed, InvalidInput):  # Its uploads are of no more use.
         _execute(call, q.WriteFiles(write=request.write.model_copy(update={"changes": ()})))
         raise
+    return call.state.files.stands(request.write)
 
 
 def _execute(call: Call, request: q.PutContents | q.WriteFiles) -> None:

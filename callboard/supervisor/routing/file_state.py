@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from callboard.journal import records as r
 from callboard.messages.files.paths import folders_of
-from callboard.messages.files.values import Access, File, Grant
+from callboard.messages.files.values import Access, File, FileWrite, Grant
 
 
 @dataclass(slots=True)
@@ -33,13 +33,22 @@ class Content:
 
 
 @dataclass(slots=True)
+class Upload:
+    began: float
+    job: str | None
+    digests: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
 class FileState:
     trees: dict[str, Tree] = field(default_factory=dict)
     contents: dict[str, Content] = field(default_factory=dict)
     unpinned: set[str] = field(default_factory=set)
     """The contents that no file has had at the end of a turn."""
-    uploads: dict[str, tuple[float, set[str]]] = field(default_factory=dict)
-    """For each write under way: when it began, and its contents."""
+    uploads: dict[str, Upload] = field(default_factory=dict)
+    """For each write under way."""
+    given_up: set[str] = field(default_factory=set)
+    """The writes that must not stand, should a late request for one still come."""
     unused: set[str] = field(default_factory=set)
     """The contents that are to be removed."""
     first: str | None = None
@@ -48,7 +57,7 @@ class FileState:
     """The members that have handed off and not had control since, each with what it had."""
 
     def uploaded(self, record: r.ContentsUploaded, now: float) -> None:
-        _, held = self.uploads.setdefault(record.write, (now, set()))
+        held = self.uploads.setdefault(record.write, Upload(now, record.job)).digests
         for digest in set(record.digests) - held:
             held.add(digest)
             self._use(digest)
@@ -61,7 +70,14 @@ class FileState:
                 self._set(tree, path, file._replace(changed_at=now) if file else None)
                 tree.changed.pop(path, None)
                 tree.changed[path] = number
-        self._release(self.uploads.pop(record.write, (0, ()))[1])
+        else:
+            self.given_up.add(record.write)
+        if upload := self.uploads.pop(record.write, None):
+            self._release(upload.digests)
+
+    def stands(self, write: FileWrite) -> bool:
+        tree = self.trees.get(write.location.tree)
+        return bool(tree and write.id in tree.writes)
 
     def _set(self, tree: Tree, path: str, file: File | None) -> None:
         if file:
@@ -97,7 +113,7 @@ class FileState:
 
     def pin(self) -> None:
         """A turn ends."""
-        uploads = [held for _, held in self.uploads.values()]
+        uploads = [upload.digests for upload in self.uploads.values()]
         self.unpinned = {
             digest
             for digest in self.unpinned
@@ -107,8 +123,8 @@ class FileState:
     def after_fork(self) -> None:
         """The copy has only what was pinned."""
         self.uploads, uploads = {}, self.uploads
-        for _, held in uploads.values():
-            self._release(held)
+        for upload in uploads.values():
+            self._release(upload.digests)
         self.remove(list(self.unused))
 
     def drop_space(self, space: str) -> None:

@@ -13,22 +13,28 @@ from callboard.supervisor.routing.state import State
 
 _UPLOAD_SECONDS = 86_400
 """After so long, what was uploaded for a write that never came is removed."""
+_GIVEN_UP = "The write was given up."
 
 
 def upload(state: State, request: PutContents) -> Iterator[r.Record]:
     _check_writer(state, request.job)
+    if request.write in state.files.given_up:
+        raise Conflict(_GIVEN_UP)
     digests = tuple(dict.fromkeys(digest for digest, _, _ in request.parts))
-    yield r.ContentsUploaded(write=request.write, digests=digests)
+    yield r.ContentsUploaded(write=request.write, digests=digests, job=request.job)
 
 
 def write(state: State, request: WriteFiles) -> Iterator[r.Record]:
     write, key = request.write, request.write.location.tree
-    tree = state.files.trees.get(key) or Tree("")
-    if write.id in tree.writes or not (write.changes or write.id in state.files.uploads):
+    if state.files.stands(write) or (
+        not write.changes and (write.id in state.files.given_up or not state.exists)
+    ):
         return
     if write.changes:
         _check_writer(state, request.job)
-        _check(state, tree, write)
+        _check(state, state.files.trees.get(key) or Tree(""), write)
+        if write.id in state.files.given_up:
+            raise Conflict(_GIVEN_UP)
     yield r.FilesWritten(
         write=write.id, tree=key, changes=tuple((path, file) for path, file, _ in write.changes)
     )
@@ -87,8 +93,8 @@ def _check_folders(tree: Tree, exists: dict[str, bool]) -> None:
 
 
 def remove_unused(state: State) -> Iterator[r.Record]:
-    for id, (began, _) in list(state.files.uploads.items()):
-        if state.now - began > _UPLOAD_SECONDS:
+    for id, one in list(state.files.uploads.items()):
+        if state.now - one.began > _UPLOAD_SECONDS or (one.job and not state.job(one.job)):
             yield r.FilesWritten(write=id, tree="", changes=())
     if state.files.unused:
         yield r.ContentsRemoved(digests=tuple(sorted(state.files.unused)))

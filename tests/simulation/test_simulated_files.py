@@ -1,0 +1,48 @@
+from collections import Counter
+
+import pytest
+from many_seeds import run_seed
+from simulated_files import FEATURES, FilesWorld
+from test_simulated_faults import BATCH, FIRST, SEEDS
+
+from callboard.actors.files import writing
+from callboard.supervisor.routing import file_writes
+
+
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 2, BATCH // 2))
+def test_each_write_that_was_told_of_is_in_the_files_once(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH // 2):
+        print("seed", seed)
+        seen += run_seed(seed, FilesWorld)
+    assert seen.keys() >= FEATURES
+
+
+def write_over_others(patch):
+    patch.setattr(file_writes, "_check", lambda state, tree, write: None)
+
+
+def forget_a_write_when_its_job_ends(patch):
+    async def settle(job):
+        pass
+
+    patch.setattr(writing, "settle", settle)
+
+
+def keep_what_was_uploaded(patch):
+    patch.setattr(file_writes, "remove_unused", lambda state: ())
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (write_over_others, "a write was lost"),
+        (forget_a_write_when_its_job_ends, "applied twice|a write stands"),
+        (keep_what_was_uploaded, "nothing needs"),
+    ],
+)
+def test_a_planted_fault_in_the_files_is_found(plant, complaint, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(100):
+            run_seed(seed, FilesWorld)
