@@ -31,6 +31,7 @@ _PARTS = {
     "messages": "earlier messages",
     "attachments": "attachments",
     "result_attachments": "attachments of tool results",
+    "opening": "notes from the start of its session, such as its memory",
 }
 
 
@@ -78,7 +79,9 @@ def _attachments(session: Session) -> Iterator[list[ContentHidden]]:
 
 def _new_content(job: JobContext) -> Iterator[list[ContentHidden]]:
     """All that was in an answered request has passed the filter."""
-    session = job.session
+    session, opening = job.session, [ContentHidden(part="opening")]
+    if not session.responses and _with(session, opening).view() != session.view():
+        yield opening
     untried = [entry for entry in _earlier(session) if entry.id in session.untried]
     words = [
         ContentHidden(part="messages", originals=_ids(untried)),

@@ -258,7 +258,9 @@ class ContentHidden(Value):
     """The provider refused part of the view, so remarks stand in for it."""
 
     kind: Literal["withheld"] = "withheld"
-    part: Literal["results", "arguments", "result_attachments", "messages", "attachments"] = "results"
+    part: Literal["results", "arguments", "result_attachments", "messages", "attachments", "opening"] = (
+        "results"
+    )
     """The first two are those of the last response, and the notes since then count as results.
 
     `result_attachments` are those of every result so far.

@@ -20,6 +20,7 @@ from callboard.messages.large_texts import size_of
 from callboard.messages.transcript import Entry
 from callboard.models.view import Cursor, FunctionCall, Output, Reminder, ViewItem
 
+_OPENING = "opening"
 _KEPT_MESSAGES = 30
 """Of a dialogue's earlier assignments, so many stay word for word beside the first task."""
 
@@ -65,6 +66,9 @@ class Session(History):
         self.partial_results: list[CallState] = []
         """Those of a workflow that it has yet to fetch whole."""
         self.memo: dict[str, str] = {}
+        self._just_noted: list[str] = []
+        self._noted_with_kept: dict[int, list[str]] = {}
+        """By position: the keys that came into `memo` with a result that is kept."""
         self.found: dict[str, int] = {}
         """The tools on demand, the last that was found last, each with the position of its first find."""
         self.is_opened = False
@@ -168,8 +172,10 @@ class Session(History):
                 stage = c.Staged(ref=change.ref, stage="writing" if change.files else "merging")
                 self.exchange.stage(stage).returned = change
             case c.Noted():
+                self._just_noted = [key for key in change.memo if key not in self.memo]
                 self.memo |= change.memo
             case c.Opened():
+                self._just_noted = []
                 self._open(change.text)
             case c.Resolved():
                 self._resolve(change)
@@ -228,7 +234,7 @@ class Session(History):
         self.is_opened = True
         if text:
             self._own.insert(
-                0, PrivateItem(0, Entry(id="opening", role="note", author="callboard", text=text))
+                0, PrivateItem(0, Entry(id=_OPENING, role="note", author="callboard", text=text))
             )
             self.pinned.add(0)
             self.cursor, self.counted, self._settled, self._kept = None, 0, None, (0, *self._kept)
@@ -291,12 +297,23 @@ class Session(History):
         if change.part == "result_attachments":
             self._hidden.result_attachments_until = self.position
             return
+        if change.part == "opening":
+            self._own = [own for own in self._own if not _is_opening(own)]
+            return
         for index, own in reversed(list(enumerate(self._own))):
             if isinstance(own, Exchange):
+                if change.part == "results":
+                    self._forget_kept(own.position)
                 (own.withhold_results if change.part == "results" else own.withhold_arguments)()
                 return
             if change.part == "results" and isinstance(own.item, Entry):
                 self._own[index] = PrivateItem(own.position, own.item.with_text(prompts.MESSAGE_WITHHELD))
+
+    def _forget_kept(self, position: int) -> None:
+        """A summary must not bring these results back, and their tools must not think that they were seen."""
+        self._restated.pop(position, None)
+        for key in self._noted_with_kept.pop(position, ()):
+            self.memo.pop(key, None)
 
     def _add_private(self, item: Entry | Reminder) -> None:
         self._own.append(PrivateItem(self.position, item))
@@ -351,6 +368,8 @@ class Session(History):
             self.handles.setdefault(result.handle, call.arguments)
         if call.is_kept and result.outcome == "ok" and call.result:
             self._keep(call, call.result.text, self.exchange.position)
+            self._noted_with_kept.setdefault(self.exchange.position, []).extend(self._just_noted)
+        self._just_noted = []
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)
@@ -394,3 +413,7 @@ class Session(History):
 
     def cleaned(self) -> Cleaned:
         return Cleaned(tool_calls=self._calls, provider_items=self._provider_items)
+
+
+def _is_opening(own: Exchange | PrivateItem) -> bool:
+    return isinstance(own, PrivateItem) and isinstance(own.item, Entry) and own.item.id == _OPENING
