@@ -10,9 +10,9 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from callboard.actors import user_code
-from callboard.actors.files.layout import remove_abandoned
 from callboard.messages.blobs import BlobClient
 from callboard.messages.errors import TeamError
+from callboard.messages.files.temporary import remove_abandoned
 from callboard.messages.peers import Uplink, shard_of
 from callboard.messages.requests import CallerRequest, CallerResponse, R, Request
 from callboard.team.mcp import MCPServer

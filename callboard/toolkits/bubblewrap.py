@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -29,6 +30,8 @@ _SETTINGS = ["alternatives", "ld.so.*", "localtime", "passwd", "group", "nsswitc
 _SETTINGS += ["mime.types", "fonts", "python3*", "java*", "ssl/certs", "ssl/openssl.cnf", "ssl/cert.pem"]
 _SETTINGS += ["pki/ca-trust", "pki/tls/certs", "protocols", "services"]
 _HOSTS = b"127.0.0.1 localhost sandbox\n::1 localhost\n"
+# Git commits nothing without an author, and a global setting would last for only one command.
+_GIT = b"[user]\nname = Agent\nemail = agent@sandbox\n"
 # If the machine runs short of memory, the kernel ends the command and not its agent.
 _OUTSIDE = 'echo 1000 > /proc/self/oom_score_adj; exec nice "$@"'
 # A shell is process 1, so that nothing is left once bubblewrap ends. The command is not, and takes signals.
@@ -119,10 +122,15 @@ class Bubblewrap(Sandbox):
         if not (program := shutil.which("bwrap") or shutil.which("bwrap", path=beside_python)):
             raise TeamError(f"No command can be run, since the program bwrap is missing. {_REMEDY}")
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-        with tempfile.TemporaryFile() as hosts, tempfile.TemporaryFile() as variables:
+        with (
+            tempfile.TemporaryFile() as hosts,
+            tempfile.TemporaryFile() as git,
+            tempfile.TemporaryFile() as variables,
+        ):
             # Not as arguments, which every user of the machine can read.
             settings = (part for pair in self._variables().items() for part in ("--setenv", *pair))
-            for file, content in ((hosts, _HOSTS), (variables, os.fsencode("\0".join(settings) + "\0"))):
+            files = {hosts: _HOSTS, git: _GIT, variables: os.fsencode("\0".join(settings) + "\0")}
+            for file, content in files.items():
                 file.write(content)
                 file.seek(0)
             arguments = [
@@ -131,10 +139,11 @@ class Bubblewrap(Sandbox):
                 *("--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"),
                 *("--clearenv", "--args", str(variables.fileno())),
                 *(["--share-net"] if self.network else ["--ro-bind-data", str(hosts.fileno()), "/etc/hosts"]),
+                *("--ro-bind-data", str(git.fileno()), "/etc/gitconfig"),
                 *self._mounts(folder, more, bounds.memory),
                 *("--chdir", ROOT, shell, "-c", _INSIDE, shell, command),
             ]
-            return run_bounded(arguments, (hosts.fileno(), variables.fileno()), folder, bounds, cancel)
+            return run_bounded(arguments, [file.fileno() for file in files], folder, bounds, cancel)
 
     def _variables(self) -> dict[str, str]:
         programs = [f"{folder}/bin" for folder in (*self.read_only, "/usr/local", "/usr", "")]
@@ -163,14 +172,17 @@ def _with_interpreters(folders: Iterable[str]) -> Iterator[str]:
     """A virtual environment is of no use without the Python that it was made from."""
     for folder in folders:
         with suppress(OSError):
-            if (Path(folder) / "pyvenv.cfg").exists():
-                link = Path(folder, "bin", (Path(folder) / "bin/python").readlink())
-                for python in {
-                    link.resolve(),
-                    link if link.parent != Path(folder, "bin") else link.resolve(),
-                }:
-                    installed = python.parent.parent
-                    if str(python.parent) not in _SYSTEM:
-                        is_whole = any(installed.glob("lib/python3*/os.py"))
-                        yield from [f"{installed}/bin", f"{installed}/lib"] if is_whole else [str(python)]
+            for python in _interpreters_of(Path(folder)):
+                installed = python.parent.parent
+                if str(python.parent) not in _SYSTEM and not python.is_relative_to(folder):
+                    is_whole = any(installed.glob("lib/python3*/os.py"))
+                    yield from [f"{installed}/bin", f"{installed}/lib"] if is_whole else [str(python)]
         yield folder
+
+
+def _interpreters_of(venv: Path) -> list[Path]:
+    """Where its settings and its link say that Python is, and where those lead. Its own may be a copy."""
+    settings, python = (venv / "pyvenv.cfg").read_text(errors="replace"), venv / "bin/python"
+    named = [Path(home.strip(), "python3") for home in re.findall(r"(?m)^home *=(.+)", settings)]
+    named += [python.parent / python.readlink()] if python.is_symlink() else []
+    return list(dict.fromkeys(place for one in named if one.exists() for place in (one, one.resolve())))

@@ -1,5 +1,6 @@
 """The tool that runs a command on a workspace's files."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from callboard.toolkits.sandbox import CommandResult, Sandbox
 SKILLS = "skills_folder"
 """The resource with the folder in which an agent's skills are laid out. A command sees it as `/skills`."""
 _PATHS_NAMED = 20
+_IN_GIT = re.compile(r"((?:^|/)\.git/).+")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Commands:
         remarks = []
         if folder.changed:
             kept = "Files changed" if files.can_write else "You may only read the files, so this was undone"
-            remarks.append(f"[{kept}: {some_of(folder.changed, _PATHS_NAMED)}]")
+            # Git's own files are many, and would crowd out the rest.
+            changed = dict.fromkeys(_IN_GIT.sub(r"\1", path) for path in folder.changed)
+            remarks.append(f"[{kept}: {some_of(list(changed), _PATHS_NAMED)}]")
         if folder.left_out:
             named = some_of(folder.left_out, _PATHS_NAMED)
             remarks.append(f"[Links, devices and odd names are not kept: {named}]")

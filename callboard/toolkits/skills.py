@@ -1,14 +1,14 @@
 """An agent's skills: the model sees each one's description, and loads the one that it needs."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from callboard.messages.errors import TeamError
-from callboard.messages.files import disk
+from callboard.messages.files import disk, temporary
 from callboard.team.context import Context
 from callboard.team.names import suggestion
 from callboard.team.toolkit import Toolkit
@@ -87,8 +87,9 @@ class Skills(Toolkit):
         return f"There is no skill {name!r:.80}. {suggestion(name, list(self._offered))}"
 
     def _lay_out(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="callboard-skills-") as folder:
-            root = Path(folder).resolve()
+        with ExitStack() as owned:
+            root = temporary.new_folder(owned)
+            owned.callback(temporary.remove, root.parent)
             for name, skill in self._offered.items():
                 for path, content in skill.files.items():
                     disk.write(root, f"{name}/{path}", content, path in skill.executables)

@@ -2,16 +2,18 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import sys
 import time
 import uuid
+import venv
 
 import psutil
 import pytest
 from dialogue_kit import Crew
 from files_kit import edit, need_sandbox, read, results, run, write
-from helpers import asked, until
+from helpers import asked, missing, until
 
 from callboard import Agent, Bubblewrap, CommandResult, Sandbox, TeamError, Worker, Workspace
 from callboard.testing import assign
@@ -80,6 +82,28 @@ async def test_no_link_is_followed_when_changes_are_read_back(coding, tmp_path):
     await chat.files.put("sub/secret", "mine")
     assert "not kept: " in (await chat.send("go")).text
     assert await chat.files.list() == [] and secret.read_text() == "key"
+
+
+async def test_no_mode_that_a_command_sets_hinders_the_next(coding):
+    locking = run("mkdir sub; echo 1 | tee sub/a b; chmod 444 b; chmod 555 sub .")
+    chat = await coding(locking, write("sub/c", "2"), run("echo 3 | tee sub/a b d >/dev/null"))
+    assert (await chat.send("go")).text == "Exit code 0.\n[Files changed: b, d, sub/a]"
+
+
+async def test_git_commits_without_being_set_up(coding):
+    if not shutil.which("git", path="/usr/local/bin:/usr/bin"):
+        missing("git is not installed")
+    chat = await coding(run("git init -q; echo 1 > a; git add a; git commit -qm one"))
+    assert (await chat.send("go")).text == "Exit code 0.\n[Files changed: .git/, a]"
+    chat = await coding(run("git fsck 2>/dev/null && git log --format=%s"))
+    assert (await chat.send("again")).text == "Exit code 0.\none"
+
+
+@pytest.mark.parametrize("symlinks", [True, False])
+async def test_a_virtual_environment_has_the_python_that_it_was_made_from(sh, tmp_path, symlinks):
+    venv.create(tmp_path / "venv", symlinks=symlinks)
+    result = await sh("python -c 'import sys; print(sys.version)'", read_only=[tmp_path / "venv"])
+    assert result.output.strip() == sys.version
 
 
 async def test_six_workers_commands_lose_no_change(start):

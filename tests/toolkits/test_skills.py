@@ -1,4 +1,8 @@
+import os
 import shutil
+import subprocess
+import sys
+import tempfile
 
 import pytest
 from dialogue_kit import Crew, times_seen
@@ -78,6 +82,23 @@ async def test_a_command_runs_the_scripts_of_its_own_agents_skills_only(start, e
     loaded, ran, _ = results(asked(emulator, "lead")[-1])
     assert "/skills/refunds" in loaded and "\n42\n" in ran and "Read-only" in ran
     assert "42" not in results(asked(emulator, "other")[-1])[0]
+
+
+async def test_the_skills_of_a_killed_process_are_removed_by_the_next(start, skills, tmp_path, monkeypatch):
+    folder = skills({"SKILL.md": REFUNDS}, "refunds")
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    program = (
+        "import os, sys; from callboard.toolkits.skills import Skills\n"
+        "(lay_out,) = Skills([sys.argv[1]], can_run=True).resources().values()\n"
+        "next(held := lay_out()); os._exit(0)"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program, folder], env=os.environ | {"TMPDIR": str(temporary)}, check=True
+    )
+    assert list(temporary.rglob("SKILL.md"))
+    await (await start(Agent("bot", skills=[folder]), play=Crew())).conversation().send("hello")
+    assert not list(temporary.rglob("SKILL.md"))
 
 
 async def test_a_skill_waives_no_approval(start, skills):

@@ -3,28 +3,24 @@
 import asyncio
 import hashlib
 import os
-import shutil
 import stat
-import tempfile
 import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
-from callboard.messages.files import disk, paths
+from callboard.messages.files import disk, paths, temporary
 from callboard.messages.files.client import ContentGone
 from callboard.messages.files.draft import Draft, check_file, check_room
 from callboard.messages.files.files import write_out
 from callboard.messages.files.values import File
 from callboard.team.tool_files import OnDisk
 
-_PREFIX = "callboard-files-"
 _IDLE_SECONDS = 300
 _CLOCK_STEP = 20_000_000
 """Nanoseconds. Two writes that are closer together may leave a file with the same times."""
+_READ_WRITE = stat.S_IRUSR | stat.S_IWUSR
 _EMPTY = File.of(b"")
 
 Signature = tuple[int, int, int, int]
@@ -59,16 +55,13 @@ class Layout:
         if self._idle:
             self._idle.cancel()
         if self._root:
-            threading.Thread(target=_remove, args=(self._root.parent,)).start()
+            threading.Thread(target=temporary.remove, args=(self._root.parent,)).start()
         self._owned.close()
         self._root, self._files, self._signatures = None, {}, {}
 
     async def _bring_up_to_date(self, draft: Draft) -> Path:
         if not self._root:
-            # Inside a folder that only this user can enter, whatever modes a command gives its files.
-            self._root = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve() / "workspace"
-            self._owned.enter_context(_lock_of(self._root))
-            self._root.mkdir()
+            self._root = temporary.new_folder(self._owned)
         gone = None
         while True:
             wanted = await draft.listing()
@@ -131,13 +124,9 @@ class Layout:
 
         def leave_out(place: str, is_cache: bool = False) -> None:
             folder.left_out += [] if is_cache else [os.path.relpath(place, root)]
-            _remove(Path(place))
+            temporary.remove(Path(place))
 
-        try:
-            found = list(disk.walk(root, leave_out))
-        except PermissionError:
-            _unlock(folder.path)
-            found = list(disk.walk(root, leave_out))
+        found = list(disk.walk(root, leave_out, unlock=True))
         size = sum(status.st_size for path, _, status in found if not path.endswith("/"))
         if size > sum(file.size for file in self._files.values()) or len(found) > len(self._files):
             check_room(draft.client.location.workspace, len(found), size)
@@ -162,8 +151,10 @@ def _examined(root: str, path: str, place: str, status: os.stat_result) -> tuple
     check_file(path, status.st_size)
     if place != (spelled := f"{root}/{path}"):  # In another form of Unicode, which a later step would miss.
         os.renames(place, place := spelled)
-    if not status.st_mode & stat.S_IRUSR:
-        os.chmod(place, status.st_mode | stat.S_IRUSR)
+    if (
+        status.st_mode & _READ_WRITE != _READ_WRITE
+    ):  # The store keeps no such mode, so neither does the folder.
+        os.chmod(place, status.st_mode | _READ_WRITE)
     with open(place, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return place, File(digest, status.st_size, disk.is_executable(status))
@@ -171,30 +162,3 @@ def _examined(root: str, path: str, place: str, status: os.stat_result) -> tuple
 
 def _signature(status: os.stat_result) -> Signature:
     return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def _unlock(folder: Path) -> None:
-    folder.chmod(0o700)
-    for inner in folder.iterdir():
-        if inner.is_dir() and not inner.is_symlink():
-            _unlock(inner)
-
-
-def _remove(place: Path) -> None:
-    with suppress(OSError, RecursionError):
-        if place.is_symlink() or not place.is_dir():
-            place.unlink()
-        else:
-            _unlock(place)
-            shutil.rmtree(place)
-
-
-def remove_abandoned() -> None:
-    """The folders of processes that were killed."""
-    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/workspace"):
-        with suppress(Timeout, OSError), _lock_of(root):
-            _remove(root.parent)
-
-
-def _lock_of(root: Path) -> BaseFileLock:
-    return FileLock(root.with_name("lock"), timeout=0, thread_local=False)

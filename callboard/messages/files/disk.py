@@ -13,12 +13,20 @@ _NO_LINK = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
 
 
 def walk(
-    folder: str, leave_out: Callable[[str, bool], None], inside: str = "", skip: Collection[str] = ()
+    folder: str,
+    leave_out: Callable[[str, bool], None],
+    inside: str = "",
+    skip: Collection[str] = (),
+    *,
+    unlock: bool = False,
 ) -> Iterator[tuple[str, str, os.stat_result]]:
     """Each file and empty folder: its path in a workspace, its place on disk, and its status.
 
     `leave_out` is given the place of all else, and whether that is only a cache.
+    With `unlock`, each folder is first given back to its owner, whatever a program has made of its mode.
     """
+    if unlock and (mode := os.lstat(folder).st_mode) & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(folder, mode | stat.S_IRWXU)
     is_empty = True
     with os.scandir(folder) as found:
         entries = [entry for entry in found if entry.name not in skip]
@@ -30,7 +38,7 @@ def walk(
             yield inside + name, entry.path, status
         elif stat.S_ISDIR(status.st_mode) and name not in _CACHES:
             is_empty = False
-            yield from walk(entry.path, leave_out, f"{inside}{name}/", skip)
+            yield from walk(entry.path, leave_out, f"{inside}{name}/", skip, unlock=unlock)
         else:
             leave_out(entry.path, name in _CACHES)
     if is_empty and inside:
