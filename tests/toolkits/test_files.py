@@ -27,6 +27,8 @@ from callboard import (
     workflow,
 )
 from callboard.messages.files import draft
+from callboard.messages.files.values import File, FileWrite, Location, WorkspaceTerms
+from callboard.messages.requests import PutContents, WriteFiles
 from callboard.testing import assign, call, transfer
 
 
@@ -119,6 +121,17 @@ class TestOnBothStores:
         assert await runtime.purge(owner="ann") == 2
         assert stored_contents(store) == [b"Bob's"]
         assert await runtime.conversation(owner="ann").workspace("memory").list() == []
+
+
+async def test_a_content_that_is_stored_and_replaced_in_one_commit_is_removed(coding, store):
+    chat = await coding()
+    await chat.files.put("a", "kept")
+    file, location = File.of(b"brief"), Location(conversation="job", space="", workspace=WorkspaceTerms())
+    await asyncio.gather(
+        chat.ask(PutContents(write="one", parts=((file.digest, 0, b"brief"),))),
+        chat.ask(WriteFiles(write=FileWrite(id="one", location=location, changes=()))),
+    )
+    assert stored_contents(store) == [b"kept"]
 
 
 async def test_memory_is_refused_without_an_owner(coding):

@@ -4,10 +4,10 @@ import tempfile
 
 import pytest
 from dialogue_kit import Crew, message
-from files_kit import need_sandbox, read, results, run, write
+from files_kit import edit, need_sandbox, read, results, run, stored_contents, write
 from helpers import asked, until
 
-from callboard import Agent, Handoff, Person, Worker, Workspace, filters
+from callboard import Agent, Conflict, Context, Handoff, Person, Team, Worker, Workspace, filters, tool
 from callboard.testing import assign, call, transfer
 
 REPO = Workspace()
@@ -83,7 +83,9 @@ async def test_files_that_come_first_leave_the_conversation_new(start):
     assert {(one.owner, one.turns, one.status) for one in await runtime.conversations()} == {
         ("ann", 0, "idle")
     }
-    await runtime.conversation("sent", owner="ann").send("First words", after=None)
+    with pytest.raises(Conflict):
+        await runtime.conversation("sent", owner="ann").send("Too early", after="none such")
+    await runtime.conversation("sent", owner="ann").send("First words")
     await runtime.conversation("loaded", owner="ann").load([{"role": "user", "content": "Old words"}])
     assert {one.title for one in await runtime.conversations(owner="ann")} == {"First words", "Old words"}
     assert await runtime.conversation("loaded").files.get("a") == b"text"
@@ -101,3 +103,60 @@ async def test_no_folder_outlives_its_worker_or_a_deleted_conversation(start, tm
     await until(lambda: len(list(temporary.glob("callboard-files-*"))) == 1)
     await chat.delete()
     await until(lambda: not list(temporary.glob("callboard-files-*")))
+
+
+async def test_a_workers_worker_writes_to_its_own_files_which_end_with_it(start, store):
+    lead = Agent("lead", tools=[REPO], workers=[Worker("middle", files="none")])
+    middle = Agent("middle", tools=[REPO], workers=[Worker("last", files="write")])
+    crew = Crew(
+        lead=[assign("middle", "go")], middle=[assign("last", "go"), read("a")], last=[write("a", "inner")]
+    )
+    chat = (await start(lead, middle, Agent("last", tools=[REPO]), play=crew)).conversation()
+    await chat.files.put("a", "outer")
+    assert (await chat.send("go")).text == "inner"
+    assert stored_contents(store) == [b"outer"]
+
+
+async def test_an_approved_call_works_on_the_files_as_they_are_by_then(start):
+    @tool(approval=True)
+    async def sign(ctx: Context):
+        await ctx.files.put("a", await ctx.files.get("a") + b", signed")
+
+    desk, crew = Agent("desk", tools=[REPO, sign]), Crew(desk=[[write("a", "draft"), call("sign")], "ok"])
+    chat = (await start(desk, play=crew)).conversation("job")
+    (approval,) = (await chat.send("go")).approvals
+    chat = (await start(desk)).conversation("job")
+    await chat.files.put("a", "final")
+    await chat.decide(approval.id, approve=True)
+    assert await chat.files.get("a") == b"final, signed"
+
+
+async def test_a_renamed_member_has_the_conversations_files(start):
+    crew = Crew(old=[write("a", "text"), "ok"], new=[read("a")])
+    await (await start(Agent("old", tools=[REPO]), play=crew)).conversation("job").send("go")
+    chat = (await start(Agent("new", tools=[REPO]))).conversation("job")
+    assert await chat.files.list() == ["a"]
+    assert (await chat.send("go")).text == "text"
+
+
+async def test_a_purge_amid_writes_to_memory_leaves_nothing(start, store):
+    def play(request):
+        return [call(f"{name}write_file", path="a", text=str(len(request.seen))) for name in ("", "m_")]
+
+    runtime = await start(Agent("bot", tools=[REPO, Workspace("m", scope="owner")]), play=play)
+    for _ in range(10):
+        for _ in range(4):
+            await (chat := runtime.conversation(owner="ann")).post("go")
+        await until(lambda: chat.workspace("m").info("a"))
+        assert await runtime.purge(owner="ann") == 4
+        assert await runtime.conversation(owner="ann").workspace("m").list() == []
+        assert stored_contents(store) == []
+
+
+def test_a_rehearsal_has_files(rehearse):
+    chat = rehearse(
+        Team(Agent("desk", tools=[REPO]), model="m"), desk=[edit("a", "x", "y"), "done"], strict=True
+    )
+    chat.files.put("a", "x")
+    chat.send("go")
+    assert chat.files.get("a") == b"y"

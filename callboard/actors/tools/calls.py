@@ -95,8 +95,13 @@ class CallRunner:
 
     def _run(self, call: CallState, work: Coroutine[Any, Any, Any], take: Callable[[Any], None]) -> None:
         task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._job.wakeup.set())
+        task.add_done_callback(self._on_done)
         self._running[call] = (take, task)
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled():
+            task.exception()  # Or asyncio would log it, should the job end before it is collected.
+        self._job.wakeup.set()
 
     async def _advance_all(self) -> list[checks.Start]:
         # Transfers go last, as one may wait for a tool that is answered in this same pass.

@@ -307,6 +307,17 @@ class ConversationCache:
             self._write_records(cached)
         self._on_flush(cached)
 
+    def _remove_blobs(self, conversation: str, references: set[str]) -> None:
+        """Also those that came in this same commit, whose rows would be added after the removal."""
+        self._writes = [
+            one
+            for one in self._writes
+            if not (
+                isinstance(one, BlobRow) and one.conversation == conversation and one.reference in references
+            )
+        ]
+        self._writes.append(BlobRemoval(conversation, tuple(references)))
+
     def _write_records(self, cached: CachedConversation) -> None:
         state, data = cached.state, RECORDS.pack(cached.unwritten, partial(self._refer, cached))
         listed_as = (
@@ -327,7 +338,7 @@ class ConversationCache:
         if removed := [one for one in cached.unwritten if isinstance(one, ContentsRemoved)]:
             # One that was uploaded again since is known by now.
             digests = {digest for one in removed for digest in one.digests} - state.files.contents.keys()
-            self._writes.append(BlobRemoval(state.id, tuple(map(reference_of, digests))))
+            self._remove_blobs(state.id, set(map(reference_of, digests)))
         cached.fed, cached.is_unindexed = len(state.events), True
         cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
