@@ -76,7 +76,7 @@ def check_form(view):
 
 
 def _entries(view):
-    private = ("brief", "summary", "correction", "answer")
+    private = ("brief", "summary", "correction", "kept")
     return [item for item in view if isinstance(item, Entry) and item.id not in private]
 
 
