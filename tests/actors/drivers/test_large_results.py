@@ -26,7 +26,7 @@ async def test_a_result_larger_than_the_window_is_clipped_for_the_model_alone(st
     play = script(a=[[call("read_log"), call("lookup")], "All is well.", "Bye."])
     with Emulator(play, context_window=8_000) as server:
         team = {"model": server.model(context_window=declared, **mode)}
-        agent = Agent("a", tools=[read_log, lookup])
+        agent = Agent("a", tools=[tool(read_log, max_result=len(LOG)), lookup])
         events = await collect((await start(agent, **team)).conversation("c").stream("Read the log"))
         refusals = len(server.refusals)
         await (await start(agent, **team)).conversation("c").send("Thanks")
@@ -42,7 +42,8 @@ async def test_a_worker_with_a_larger_window_is_still_given_the_whole_result(sta
     play = script(a=[call("read_log"), assign("w", "Read it"), "Done."], w=["Read."])
     with Emulator(play, context_window=8_000) as small:
         lead = Agent("a", tools=[tool(read_log, share=True)], workers=["w"], model=small.model())
-        await (await start(lead, Agent("w"), play=play)).conversation().send("Go")
+        worker = Agent("w", model=emulator.model(context_window=1_000_000))
+        await (await start(lead, worker, play=play)).conversation().send("Go")
     assert LOG in asked(emulator, "w")[0].texts()[1]
 
 

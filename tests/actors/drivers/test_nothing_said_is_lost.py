@@ -6,7 +6,7 @@ import pytest
 from helpers import echo
 
 from callboard import Agent, Attachment, Limits, workflow
-from callboard.testing import Emulator, assign, call, faults, script
+from callboard.testing import Answer, Emulator, assign, call, faults, script
 
 REPORT = "Invoice 1042 was charged twice."
 
@@ -45,12 +45,13 @@ def read() -> str:
 
 @pytest.mark.parametrize("as_worker", [False, True])
 async def test_summaries_keep_the_open_request_and_take_no_cap_meant_for_answers(start, as_worker):
-    asked, pages = "List each clause that names Northwind.", iter(range(20))
+    asked, pages = "List each clause that names Northwind.", iter(range(45))
 
     def play(request):
         if not request.tools:
             return "Pages were read."
-        return call("read") if next(pages, None) is not None else "Here."
+        # Its own words fill the window, so clearing results is not enough.
+        return Answer("Noted. " * 70, calls=[call("read")]) if next(pages, None) is not None else "Here."
 
     with Emulator(play, context_window=4_000) as small:
         model = small.model(context_window=4_000, settings={"max_output_tokens": 150})

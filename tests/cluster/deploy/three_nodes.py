@@ -15,11 +15,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from files_kit import need_sandbox
 from ray_nodes import Nodes, callboard, wait_until
 from samples import run, samples
 
-from callboard import Agent, BlockingRuntime, ClusterError, NotFound, Placement, Runtime, Team
-from callboard.testing import Emulator, call, transfer
+from callboard import Agent, BlockingRuntime, ClusterError, NotFound, Placement, Runtime, Team, Workspace
+from callboard.testing import Emulator, call, script, transfer
 
 HEAD, LEFT, RIGHT = "127.0.0.2", "127.0.0.3", "127.0.0.4"
 KEY = "key-that-only-the-launcher-has"
@@ -126,7 +127,7 @@ class Load:
 @pytest.fixture(scope="module")
 def desk():
     nodes = Nodes(HEAD)
-    nodes.add(LEFT)
+    nodes.add(LEFT, "--labels=zone=left")
     nodes.add(RIGHT, "--labels=zone=right", '--resources={"scanner": 1}')
     with Emulator(play, api_key=KEY) as emulator:
         yield Desk(nodes, emulator)
@@ -235,6 +236,29 @@ def test_other_team_shares_the_cluster_and_keeps_to_its_nodes(desk, runtime, tmp
                 other.scale("billing", 2)
             assert [actor.state for actor in actors(other, "billing")] == ["serving"]
     assert runtime.conversation("held").transcript()[-1].text == "refunded"
+
+
+def test_files_and_skills_reach_every_node(desk, tmp_path):
+    (skill := tmp_path / "stamp").mkdir()
+    (skill / "SKILL.md").write_text("---\nname: stamp\ndescription: Stamps.\n---\nRun stamp.sh.")
+    (skill / "stamp.sh").write_text("echo stamped >> form")
+    need_sandbox()
+    repo = Workspace(commands=True)
+    right = Agent("right", tools=[repo], skills=[skill], placement=Placement(labels={"zone": "right"}))
+    left = Agent("left", tools=[repo], handoffs=["right"], placement=Placement(labels={"zone": "left"}))
+    shutil.rmtree(skill)
+    replies = script(
+        left=[call("run_command", command="echo signed >> form"), transfer("right")],
+        right=[call("run_command", command="sh /skills/stamp/stamp.sh"), "Done."],
+    )
+    with Emulator(replies) as emulator:
+        team = Team(left, right, name="forms", model=emulator.model())
+        with BlockingRuntime(team, address=desk.nodes.address, store=os.environ["SEALED_STORE"]) as forms:
+            chat = forms.conversation()
+            chat.files.put("form", "filled\n")
+            chat.send("Go")
+            assert [first(forms.status(), name).node for name in ("left", "right")] == [LEFT, RIGHT]
+            assert chat.files.get("form") == b"filled\nsigned\nstamped\n"
 
 
 def test_losing_a_node(desk, runtime, load):
