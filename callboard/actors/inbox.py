@@ -55,7 +55,9 @@ async def receive(job: JobContext) -> None:
     else:
         task, resumes, asked_by = None, not requests, None
     redo = tuple(
-        call.ref for call in left_open if call.result and call.result.outcome not in ("ok", "denied")
+        call.ref
+        for call in left_open
+        if call.result and call.result.outcome not in ("ok", "denied") and call.result.form != "lost"
     )
     held = list(session.transcript) if assignment and session.job else []
     follows = bool(assignment and assignment.follows) or None

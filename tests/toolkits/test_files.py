@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import unicodedata
+from contextlib import suppress
 
 import pytest
 from dialogue_kit import Crew, Held
@@ -20,6 +21,7 @@ from callboard import (
     NotFound,
     Team,
     TeamError,
+    ToolFailed,
     Worker,
     Workspace,
     filters,
@@ -27,6 +29,7 @@ from callboard import (
     workflow,
 )
 from callboard.messages.files import draft
+from callboard.messages.files.client import FileClient
 from callboard.messages.files.values import File, FileWrite, Location, WorkspaceTerms
 from callboard.messages.requests import PutContents, WriteFiles
 from callboard.testing import assign, call, transfer
@@ -278,6 +281,47 @@ async def test_a_tool_that_cannot_be_stopped_leaves_nothing_after_a_purge(start,
     go_on.set()
     await until(ended.is_set)
     assert stored_contents(store) == []
+
+
+@pytest.mark.parametrize(
+    ("on_crash", "is_stored", "runs", "log"),
+    [
+        ("report", False, 1, b""),
+        ("report", True, 1, b"paid"),
+        ("retry", False, 2, b"paid"),
+        ("retry", True, 1, b"paid"),
+    ],
+)
+async def test_a_workflow_that_is_cut_off_in_a_commit_repeats_no_effect(
+    start, monkeypatch, on_crash, is_stored, runs, log
+):
+    ran, commit = [], FileClient.write
+
+    async def hang_once(client, change):
+        is_first = len(ran) == 1
+        if is_stored or not is_first:
+            await commit(client, change)
+        if is_first:
+            await asyncio.Future()
+
+    @tool(on_crash=on_crash)
+    async def refund(ctx: Context):
+        ran.append(ctx.key)
+        await ctx.files.put("log", await ctx.files.get("log") + b"paid")
+        ctx.data["refunded"] = True
+
+    @workflow(tools=[refund])
+    async def clerk(ctx, task):
+        with suppress(ToolFailed):
+            await ctx.call(refund)
+        return "done"
+
+    lead = Agent("lead", workers=[Worker("clerk", files="write", timeout=2, retries=1)])
+    chat = (await start(lead, clerk, play=Crew(lead=[assign("clerk", "pay")]))).conversation()
+    await chat.files.put("log", "")
+    monkeypatch.setattr(FileClient, "write", hang_once)
+    assert (await chat.send("go")).text == "done"
+    assert (len(ran), await chat.files.get("log")) == (runs, log)
 
 
 async def test_a_plain_tool_writes_files_and_data_together(coding):

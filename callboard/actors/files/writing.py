@@ -45,15 +45,19 @@ async def settle(job: JobContext) -> None:
         tool = next((tool for tool in job.agent.tools if tool.name == call.call.name), None)
         lost = [one.location.workspace.name for one in await _give_up(job, call.returned.files)]
         if lost or call.returned.write:
-            _refuse(job, call, lost + ["ctx.data"] * bool(call.returned.write), prompts.ENDED_FIRST)
+            is_undone = len(lost) == len(call.returned.files) and bool(tool and tool.on_crash == "retry")
+            names = lost + ["ctx.data"] * bool(call.returned.write)
+            _refuse(job, call, names, prompts.ENDED_FIRST, may_repeat=is_undone)
         elif not (tool and tool.deferred):  # Nothing waits for the result of one that is.
             outcomes.merged(job, call, None)
 
 
-def _refuse(job: JobContext, call: CallState, names: list[str], why: str) -> None:
+def _refuse(
+    job: JobContext, call: CallState, names: list[str], why: str, *, may_repeat: bool = False
+) -> None:
     result = outcomes.held_result(job, call)
     text = prompts.files_refused(names, why, result.text)
-    job.answer(call, "error", text, omitted=result.omitted, form="lost")
+    job.answer(call, "error", text, omitted=result.omitted, form=None if may_repeat else "lost")
 
 
 def conclude(job: JobContext, call: CallState, refusal: Refusal | None) -> None:
