@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from callboard.cluster.lifecycle.processes import tune_gc
+from callboard.cluster.lifecycle.processes import tune_interpreter
 from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
 from callboard.server.access import Access
@@ -90,6 +90,6 @@ async def serve(
         # Only now, because Ray sets a handler of its own as it starts.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(server.stop))
-        tune_gc()
+        tune_interpreter()
         on_ready(url_of(listener))
         await server.serve([listener])

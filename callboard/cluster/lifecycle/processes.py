@@ -8,6 +8,7 @@ import gc
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -77,7 +78,7 @@ class ActorProcess:
         except CallboardError as error:
             return self._heartbeat(problem=Problem.of(error))
         if environment:
-            tune_gc()
+            tune_interpreter()
         return self._heartbeat(**self._health())
 
     async def heartbeat(self, periods: int) -> bytes:
@@ -112,10 +113,12 @@ class ActorProcess:
         return {}
 
 
-def tune_gc() -> None:
+def tune_interpreter() -> None:
     """For a process that is ours alone. By default Python would keep scanning all that it has imported."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    # Beside a thread that computes, the event loop waits this long after each system call.
+    sys.setswitchinterval(0.001)
 
 
 def _broken(bug: BaseException) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -50,6 +51,7 @@ def _calls(
     for record in stored.records(records):
         if not isinstance(record, r.Saved):
             continue
+        time.sleep(0)  # Lets the event loop's thread run now, and not after Python's usual 5 ms.
         usage = record.progress.usage  # A step has at most one call, since each needs a permit.
         number += bool(usage)
         if limit is not None and number >= start + limit:
