@@ -33,7 +33,8 @@ team = Team(
 
 
 async def main(address: str | None = None, folder: str | Path = "fixed") -> None:
-    with with_any_model(team, play) as ready:
+    # The scripted model dies with this program. The actors last a moment longer, and must not give up on it.
+    with with_any_model(team, play, attempts=8) as ready:
         async with Runtime(ready, address=address) as runtime:
             chat = runtime.conversation("failing-test")
             if not await chat.files.list():

@@ -10,10 +10,10 @@ from callboard.testing import Emulator, Request
 
 
 @contextmanager
-def with_any_model(team: Team, play: Callable[[Request], Any]) -> Iterator[Team]:
+def with_any_model(team: Team, play: Callable[[Request], Any], attempts: int = 1) -> Iterator[Team]:
     if os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL"):
         yield team
         return
     print("There is no OPENAI_API_KEY, so the models' replies are scripted.")
     with Emulator(play) as emulator:
-        yield team.with_model(emulator.model(retries=Retries(attempts=1)))
+        yield team.with_model(emulator.model(retries=Retries(attempts=attempts)))

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 from later_kit import Planner
-from postgres_server import Postgres
+from postgres_server import Postgres, new_store
 from workflow_kit import Workers
 
 from callboard import Agent, Retries, Runtime, Team
@@ -63,11 +63,8 @@ def postgres():
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def each_store(request, tmp_path):
-    """In place of the usual file, each database in turn."""
-    if request.param == "sqlite":
-        return str(tmp_path / "store.db")
-    return request.getfixturevalue("postgres").new_database()
+def each_store(request):
+    return new_store(request)
 
 
 @pytest.fixture

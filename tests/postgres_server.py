@@ -112,3 +112,10 @@ class Postgres:
                 yield f"{url}&port=6432"
             finally:
                 pooler.kill()
+
+
+def new_store(request):
+    """For a fixture whose parameter is "sqlite" or "postgres"."""
+    if request.param == "sqlite":
+        return str(request.getfixturevalue("tmp_path") / "store.db")
+    return request.getfixturevalue("postgres").new_database()

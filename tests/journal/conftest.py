@@ -1,12 +1,14 @@
 import pytest
+from postgres_server import new_store
 
 from callboard.journal.base import Claimant
 from callboard.journal.store import Store
 
 
-@pytest.fixture
-def store(each_store):
-    return each_store
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request):
+    """In place of the usual file, each database in turn. A test can choose one."""
+    return new_store(request)
 
 
 @pytest.fixture

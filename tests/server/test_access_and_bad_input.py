@@ -98,7 +98,15 @@ async def test_every_route_needs_its_token(serve):
     paths = (await served.get("/api/openapi.json")).json()["paths"]
     for template, methods in paths.items():
         path = template.format(
-            conversation=own, turn="t", approval="a", envelope="e", assignment="w", pending="p", awaited="a"
+            conversation=own,
+            turn="t",
+            approval="a",
+            envelope="e",
+            assignment="w",
+            pending="p",
+            awaited="a",
+            path="f",
+            result="r",
         )
         for method, operation in methods.items():
             assert_refused(await served.http.request(method, path), 401)

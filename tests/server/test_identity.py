@@ -88,6 +88,10 @@ ROUTES = {
     ("POST", f"{CHAT}/assignments/{{assignment}}/cancel"): (403, 403, 204),
     ("POST", f"{CHAT}/assignments/{{assignment}}/tell"): (403, 403, 409),  # A person reads no correction.
     ("GET", f"{CHAT}/results/{{result}}"): (403, 403, 404),  # No call has ended.
+    # This team has no workspace. test_served_files.py has one that does.
+    ("GET", f"{CHAT}/files"): (403, 404, 200),
+    ("PUT", f"{CHAT}/files/{{path}}"): (403, 404, 204),
+    **{(method, f"{CHAT}/files/{{path}}"): (403, 404, 404) for method in ("GET", "DELETE")},
     ("DELETE", CHAT): (403, 403, 204),
 }
 PUBLIC = ("/", "/healthz", "/api/openapi.json")
@@ -125,6 +129,7 @@ async def private_case(served):
         "assignment": asked.id,
         "envelope": asked.id,
         "result": asked.id,
+        "path": "a.txt",
     }, bodies
 
 
