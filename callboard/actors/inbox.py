@@ -57,7 +57,7 @@ async def receive(job: JobContext) -> None:
     redo = tuple(
         call.ref
         for call in left_open
-        if call.result and call.result.outcome not in ("ok", "denied") and call.result.form != "lost"
+        if call.result and not call.result.has_done_its_work and call.result.outcome != "denied"
     )
     held = list(session.transcript) if assignment and session.job else []
     follows = bool(assignment and assignment.follows) or None

@@ -151,9 +151,8 @@ def _examined(root: str, path: str, place: str, status: os.stat_result) -> tuple
     check_file(path, status.st_size)
     if place != (spelled := f"{root}/{path}"):  # In another form of Unicode, which a later step would miss.
         os.renames(place, place := spelled)
-    if (
-        status.st_mode & _READ_WRITE != _READ_WRITE
-    ):  # The store keeps no such mode, so neither does the folder.
+    # The store keeps no such mode, so neither does the folder.
+    if status.st_mode & _READ_WRITE != _READ_WRITE:
         os.chmod(place, status.st_mode | _READ_WRITE)
     with open(place, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -206,6 +206,11 @@ class Resolved(Value):
     finds: tuple[str, ...] | None = None
     """The tools on demand that a search has found."""
 
+    @property
+    def has_done_its_work(self) -> bool:
+        """Then a retry must not make the call again, even if its result was lost."""
+        return self.outcome == "ok" or self.form == "lost"
+
 
 class Returned(Value):
     """What a tool gave, and asked for. It stands once what it wrote to the conversation's data has merged."""

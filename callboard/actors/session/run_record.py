@@ -116,7 +116,7 @@ class RunRecord:
     def stands(self, call: CallState) -> bool:
         """Whether the call has, or will get, a result that the function may be given."""
         if call.is_cancelled:  # It may have finished all the same.
-            return call.result is not None and (call.result.outcome == "ok" or call.result.form == "lost")
+            return call.result is not None and call.result.has_done_its_work
         return call.ref not in self.void
 
     def is_last_news(self, ref: str) -> bool:

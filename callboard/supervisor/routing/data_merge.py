@@ -5,10 +5,11 @@ from typing import Any
 
 from callboard.journal import records as r
 from callboard.messages import exact_json
-from callboard.messages.envelopes import Envelope, MergeBody
+from callboard.messages.envelopes import MergeBody
 from callboard.messages.steps import Data, DataWrite
 from callboard.messages.typed.data_values import TAG
 from callboard.messages.typed.editing import is_same
+from callboard.supervisor.routing import receipts
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 
@@ -35,15 +36,7 @@ def write(state: State, job: JobState, wanted: DataWrite) -> Iterator[r.Record]:
             erased=tuple(key for key, value in merged.items() if value is None) or None,
             call=wanted.call,
         )
-    envelope = Envelope(
-        id=f"{wanted.call}.merge",
-        cause=job.id,
-        conversation=state.id,
-        sender=job.agent,
-        recipient=job.agent,
-        body=MergeBody(call=wanted.call, collision=collision),
-    )
-    yield r.Posted(envelope=envelope, job=job.id)
+    yield receipts.answer(state, job, MergeBody(call=wanted.call, collision=collision))
 
 
 def _merge_key(key: str, wanted: DataWrite, present: Data) -> str | None:

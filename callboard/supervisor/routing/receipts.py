@@ -1,7 +1,7 @@
 """The supervisor's own answers to an agent's calls."""
 
 from callboard.journal import records as r
-from callboard.messages.envelopes import Envelope, Outcome, ReceiptBody
+from callboard.messages.envelopes import Envelope, MergeBody, Outcome, ReceiptBody
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 
@@ -10,12 +10,18 @@ def receipt(
     state: State, job: JobState, call: str, outcome: Outcome, text: str, started: str | None = None
 ) -> r.Posted:
     handle = state.assignments[started].handle if started else None
+    return answer(
+        state, job, ReceiptBody(call=call, outcome=outcome, text=text, started=started, handle=handle)
+    )
+
+
+def answer(state: State, job: JobState, body: ReceiptBody | MergeBody) -> r.Posted:
     envelope = Envelope(
-        id=f"{call}.receipt",
+        id=f"{body.call}.{body.kind}",
         cause=job.id,
         conversation=state.id,
         sender=job.agent,
         recipient=job.agent,
-        body=ReceiptBody(call=call, outcome=outcome, text=text, started=started, handle=handle),
+        body=body,
     )
     return r.Posted(envelope=envelope, job=job.id)
