@@ -5,6 +5,7 @@ import json
 
 import httpx2
 import pytest
+from api_routes import UNKNOWN_IDS
 from server_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, events_in, types, with_tokens
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -97,17 +98,7 @@ async def test_every_route_needs_its_token(serve):
     await served.post(f"/api/conversations/{own}/messages", CLIENT, text="hi")
     paths = (await served.get("/api/openapi.json")).json()["paths"]
     for template, methods in paths.items():
-        path = template.format(
-            conversation=own,
-            turn="t",
-            approval="a",
-            envelope="e",
-            assignment="w",
-            pending="p",
-            awaited="a",
-            path="f",
-            result="r",
-        )
+        path = template.format(conversation=own, **UNKNOWN_IDS)
         for method, operation in methods.items():
             assert_refused(await served.http.request(method, path), 401)
             if operation["tags"] == ["staff"]:

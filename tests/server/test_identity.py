@@ -6,6 +6,7 @@ from collections import defaultdict
 import jwt
 import openai
 import pytest
+from api_routes import API_ROUTES, UNKNOWN_IDS, api_bodies
 from later_kit import events_of
 from openai_kit import WAYS, go_on
 from server_kit import CLIENT, STAFF, bearer, events_in, with_tokens
@@ -46,53 +47,19 @@ async def served(serve, planner):
     return await serve(*members, access=ACCESS, play=planner)
 
 
-CHAT = "/api/conversations/{conversation}"
 MESSAGE = {"role": "user", "content": "hello"}
 # The status for the owner, another customer and staff. Nobody gets 401, unless the route is public.
 ROUTES = {
     ("GET", "/"): (200, 200, 200),
     ("GET", "/healthz"): (200, 200, 200),
-    ("GET", "/api/openapi.json"): (200, 200, 200),
     ("GET", "/v1/models"): (200, 200, 200),
     ("GET", "/v1/models/{id}"): (200, 200, 200),
     ("GET", "/v1/responses/{id}"): (200, 404, 200),
     ("POST", "/v1/responses"): (200, 400, 409),  # By then the owner has gone on from that open turn.
     ("POST", "/v1/chat/completions"): (200, 200, 200),
     ("POST", "/ag-ui"): (200, 200, 200),
-    ("GET", "/api/conversations"): (200, 200, 200),
-    ("POST", "/api/conversations"): (201, 201, 201),
-    **{("GET", f"{CHAT}{part}"): (200, 404, 200) for part in ("", "/transcript", "/events", "/turns/{turn}")},
-    ("POST", f"{CHAT}/messages"): (200, 404, 200),
-    ("POST", f"{CHAT}/retry"): (409, 404, 409),
-    ("POST", f"{CHAT}/cancel"): (204, 404, 204),
-    ("POST", f"{CHAT}/close"): (204, 404, 204),
-    ("POST", f"{CHAT}/approvals/{{approval}}"): (403, 404, 200),
-    ("POST", f"{CHAT}/pending/{{pending}}"): (403, 404, 200),
-    **{
-        ("GET", path): (403, 403, 200)
-        for path in (
-            *("/metrics", "/api/me", "/api/team", "/api/suggestions", "/api/status", "/api/usage"),
-            *("/api/approvals", "/api/pending", "/api/inbox", "/api/waiting", "/api/events"),
-            *(f"{CHAT}/{part}" for part in ("assignments", "export", "model-calls", "deliveries/{envelope}")),
-            *(
-                f"{CHAT}/{part}"
-                for part in ("approvals/{approval}", "context/{awaited}", "pending/{pending}")
-            ),
-            f"{CHAT}/pending/{{pending}}/transcript",
-        )
-    },
-    ("POST", "/api/resolve"): (403, 403, 200),
-    ("POST", "/api/purge"): (403, 403, 200),
-    ("POST", f"{CHAT}/notes"): (403, 403, 202),
-    ("POST", f"{CHAT}/fork"): (403, 403, 201),
-    ("POST", f"{CHAT}/assignments/{{assignment}}/cancel"): (403, 403, 204),
-    ("POST", f"{CHAT}/assignments/{{assignment}}/tell"): (403, 403, 409),  # A person reads no correction.
-    ("GET", f"{CHAT}/results/{{result}}"): (403, 403, 404),  # No call has ended.
-    # This team has no workspace. test_served_files.py has one that does.
-    ("GET", f"{CHAT}/files"): (403, 404, 200),
-    ("PUT", f"{CHAT}/files/{{path}}"): (403, 404, 204),
-    **{(method, f"{CHAT}/files/{{path}}"): (403, 404, 404) for method in ("GET", "DELETE")},
-    ("DELETE", CHAT): (403, 403, 204),
+    ("GET", "/metrics"): (403, 403, 200),
+    **API_ROUTES,
 }
 PUBLIC = ("/", "/healthz", "/api/openapi.json")
 
@@ -106,6 +73,7 @@ async def private_case(served):
     reply, (asked,) = await chat.wait(), await chat.assignments()
     approval, pending = reply.approvals[0].id, reply.pending[0].id
     ids = {
+        **UNKNOWN_IDS,
         "conversation": chat.id,
         "turn": reply.id,
         "approval": approval,
@@ -116,13 +84,7 @@ async def private_case(served):
         "responses": {"model": "desk", "input": "hello", "previous_response_id": newest.id},
         "completions": {"model": "desk", "messages": [MESSAGE]},
         "ag-ui": {"threadId": "t", "runId": "r", "messages": [{"id": "m", **MESSAGE}]},
-        "messages": {"text": "hello"},
-        "notes": {"text": "hello"},
-        "tell": {"text": "hello"},
-        "{approval}": {"approve": True},
-        "{pending}": {"result": "Yes."},
-        "resolve": {"id": pending, "result": "Yes."},
-        "purge": {"owner": "ann"},
+        **api_bodies(pending),
     }
     return ids | {
         "pending": pending,
@@ -148,7 +110,7 @@ async def test_every_route_as_the_owner_another_customer_staff_and_nobody(served
     for method, template in ROUTES:
         ids, bodies = await private_case(served)
         path = template.format(**ids | ({"id": "desk"} if "models" in template else {}))
-        body = bodies.get(template.rpartition("/")[2]) if method == "POST" else None
+        body = bodies.get(template.rpartition("/")[2]) if method in ("POST", "PUT") else None
         chat = served.runtime.conversation(ids["conversation"])
         before = await chat.export()
         for token in (None, BOB, ANN, SAM):

@@ -1,0 +1,58 @@
+"""Every route under /api, with what fills its path and body, for the tests that try them all."""
+
+CHAT = "/api/conversations/{conversation}"
+# The status for the owner, another customer and staff.
+API_ROUTES = {
+    ("GET", "/api/openapi.json"): (200, 200, 200),
+    ("GET", "/api/conversations"): (200, 200, 200),
+    ("POST", "/api/conversations"): (201, 201, 201),
+    **{("GET", f"{CHAT}{part}"): (200, 404, 200) for part in ("", "/transcript", "/events", "/turns/{turn}")},
+    ("POST", f"{CHAT}/messages"): (200, 404, 200),
+    ("POST", f"{CHAT}/retry"): (409, 404, 409),
+    ("POST", f"{CHAT}/cancel"): (204, 404, 204),
+    ("POST", f"{CHAT}/close"): (204, 404, 204),
+    ("POST", f"{CHAT}/approvals/{{approval}}"): (403, 404, 200),
+    ("POST", f"{CHAT}/pending/{{pending}}"): (403, 404, 200),
+    **{
+        ("GET", path): (403, 403, 200)
+        for path in (
+            *("/api/me", "/api/team", "/api/suggestions", "/api/status", "/api/usage"),
+            *("/api/approvals", "/api/pending", "/api/inbox", "/api/waiting", "/api/events"),
+            *(f"{CHAT}/{part}" for part in ("assignments", "export", "model-calls", "deliveries/{envelope}")),
+            *(
+                f"{CHAT}/{part}"
+                for part in ("approvals/{approval}", "context/{awaited}", "pending/{pending}")
+            ),
+            f"{CHAT}/pending/{{pending}}/transcript",
+        )
+    },
+    ("POST", "/api/resolve"): (403, 403, 200),
+    ("POST", "/api/purge"): (403, 403, 200),
+    ("POST", f"{CHAT}/notes"): (403, 403, 202),
+    ("POST", f"{CHAT}/fork"): (403, 403, 201),
+    ("POST", f"{CHAT}/assignments/{{assignment}}/cancel"): (403, 403, 204),
+    ("POST", f"{CHAT}/assignments/{{assignment}}/tell"): (403, 403, 409),  # A person reads no correction.
+    ("GET", f"{CHAT}/results/{{result}}"): (403, 403, 404),  # No call has ended.
+    # This team has no workspace. test_served_files.py has one that does.
+    ("GET", f"{CHAT}/files"): (403, 404, 200),
+    ("PUT", f"{CHAT}/files/{{path}}"): (403, 404, 204),
+    **{(method, f"{CHAT}/files/{{path}}"): (403, 404, 404) for method in ("GET", "DELETE")},
+    ("DELETE", CHAT): (403, 403, 204),
+}
+# For each parameter of a path, a value that names nothing.
+UNKNOWN_IDS = dict.fromkeys(
+    ("turn", "approval", "envelope", "assignment", "pending", "awaited", "path", "result"), "x"
+)
+
+
+def api_bodies(pending):
+    """By the last part of the path. `pending` is the id of an open question in a conversation of Ann's."""
+    return {
+        "messages": {"text": "hello"},
+        "notes": {"text": "hello"},
+        "tell": {"text": "hello"},
+        "{approval}": {"approve": True},
+        "{pending}": {"result": "Yes."},
+        "resolve": {"id": pending, "result": "Yes."},
+        "purge": {"owner": "ann"},
+    }
