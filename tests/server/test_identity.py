@@ -6,7 +6,7 @@ from collections import defaultdict
 import jwt
 import openai
 import pytest
-from api_routes import API_ROUTES, UNKNOWN_IDS, api_bodies
+from api_routes import API_ROUTES, CHAT, UNKNOWN_IDS, api_bodies
 from later_kit import events_of
 from openai_kit import WAYS, go_on
 from server_kit import CLIENT, STAFF, bearer, events_in, with_tokens
