@@ -46,7 +46,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[anthropic,dev,local,mcp,otel,postgres,server]"
+	$(PIP) --editable ".[a2a,anthropic,dev,local,mcp,otel,postgres,server]"
 	@touch $@
 
 clean:

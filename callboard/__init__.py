@@ -38,6 +38,7 @@ from callboard.team.limits import Limits
 from callboard.team.mcp import MCPServer
 from callboard.team.model import Model, Price, Retries
 from callboard.team.person import Person
+from callboard.team.remote import Remote
 from callboard.team.team import Team
 from callboard.team.toolkit import Toolkit
 from callboard.team.tools import OutcomeUnknown, Tool, tool
@@ -89,6 +90,7 @@ __all__ = [
     "Price",
     "Received",
     "RecordedCall",
+    "Remote",
     "Reply",
     "Retries",
     "Runtime",

@@ -25,6 +25,8 @@ from callboard.models.view import Output
 
 async def receive(job: JobContext) -> None:
     frame, session = job.frame, job.session
+    if job.internal and session.remote:  # It only cancels a task. The inbox is for the session's next job.
+        return
     if frame.interrupted and session.cursor and not session.cursor.forks:
         job.change(c.CursorDropped())
     assignment = job.body

@@ -190,6 +190,7 @@ class JobContext:
             self.channel.is_saving
             or bool(self.unsaved.reports or self.unsaved.writes)
             or any(call.stage == "started" for call in calls)
+            or bool(self.session.remote and self.session.remote.step.stage == "sending")
         )
 
     def change(self, change: Change) -> None:
@@ -406,7 +407,7 @@ class JobContext:
             position=self.session.position,
             reports=tuple(unsaved.reports),
             usage=unsaved.usage,
-            has_open_run=(self.session.run and self.session.run.is_open) or None,
+            has_open_run=((run := self.session.run or self.session.remote) and run.is_open) or None,
             close=unsaved.close,
         )
         return Step(

@@ -17,6 +17,7 @@ from callboard.team.edges import Edge, Worker
 from callboard.team.limits import Limits
 from callboard.team.model import Model
 from callboard.team.person import Person
+from callboard.team.remote import Remote
 from callboard.team.team import Role, Team, chart_of, role_of
 from callboard.team.toolkit import check_toolkits
 from callboard.team.workflow import Workflow
@@ -51,7 +52,8 @@ def _outline(team: Team) -> Iterator[str]:
     for name in team.agents:
         role = ", takes each new conversation" if name == first else ""
         agent, model = role_of(team, name).agent, role_of(team, name).model
-        yield f"\n{name} ({one_line(model.name) if model else 'a workflow'}{role})"
+        other = f"at {agent.url}" if isinstance(agent, Remote) else "a workflow"
+        yield f"\n{name} ({one_line(model.name if model else other)}{role})"
         if name not in reached:
             yield f"  Warning: no handoff or assignment leads here from {first}."
         if tools := _tools(agent):

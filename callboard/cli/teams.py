@@ -25,6 +25,7 @@ from callboard.runtime.blocking import BlockingRuntime
 from callboard.team.import_guard import importing
 from callboard.team.names import suggestion
 from callboard.team.person import Person
+from callboard.team.remote import Remote
 from callboard.team.team import Team, role_of
 from callboard.team.workflow import Workflow
 
@@ -58,7 +59,7 @@ def _load(spec: str) -> tuple[ModuleType, str, str]:
 def opened_team(spec: str, address: str | None, *, local: bool) -> Iterator[Team]:
     """The team, and with `local`, the local model that it uses until the block ends."""
     team = load_team(spec)
-    if not local or all(isinstance(member, Workflow | Person) for member in team.agents.values()):
+    if not local or all(isinstance(member, Workflow | Person | Remote) for member in team.agents.values()):
         if address in (None, "inline"):  # A cluster's nodes may have keys of their own.
             _check_keys(team)
         yield team

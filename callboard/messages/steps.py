@@ -165,7 +165,7 @@ class Progress(Value):
     """These two are of formats 1 and 2, where a tool's write was not merged."""
     close: bool = False
     has_open_run: bool | None = None
-    """A workflow's function is halfway, so it may have `finally` blocks to run."""
+    """A workflow's function is halfway, so it may have `finally` blocks to run. Or a remote task is open."""
 
 
 class DataWrite(Value):

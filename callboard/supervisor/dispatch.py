@@ -12,7 +12,7 @@ from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
 from callboard.supervisor.membership import Membership
-from callboard.supervisor.routing import answers, queueing
+from callboard.supervisor.routing import answers, compensation, queueing
 from callboard.supervisor.routing.job_tree import Ids, JobState
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
 from callboard.supervisor.routing.state import State
@@ -130,6 +130,8 @@ class Dispatcher:
 
     def _place(self, state: State, job: JobState) -> Command | None:
         locations = self._locations(state)
+        if state.background and compensation.holds_up(state, job):
+            return None
         if peer := self.choose(job.agent, locations.warm.get(job.session)):
             self.held[peer.id] += 1
             self._stop_if_sent(state, job.id)

@@ -20,11 +20,11 @@ class ChartAgent(Value):
     name: str
     description: str = ""
     model: str
-    """Empty for a workflow or a person."""
+    """Empty unless its kind is `agent`."""
     tools: tuple[str, ...] = ()
     handoffs: tuple[ChartEdge, ...] = ()
     workers: tuple[ChartEdge, ...] = ()
-    kind: Literal["agent", "workflow", "person"] = "agent"
+    kind: Literal["agent", "workflow", "person", "remote"] = "agent"
     client_tools: bool = False
     workspaces: tuple[WorkspaceTerms, ...] = ()
 
@@ -49,6 +49,10 @@ class Chart(Value):
     @cached_property
     def workflows(self) -> frozenset[str]:
         return frozenset(agent.name for agent in self.agents if agent.kind == "workflow")
+
+    @cached_property
+    def remotes(self) -> frozenset[str]:
+        return frozenset(agent.name for agent in self.agents if agent.kind == "remote")
 
     def workspace(self, member: str | None, name: str | None) -> WorkspaceTerms:
         own_first = sorted(self.agents, key=lambda agent: agent.name != member) if member else self.agents

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -28,6 +28,7 @@ from callboard.team.names import check_name, suggestion, tool_name
 from callboard.team.origin import origin_of
 from callboard.team.person import Person
 from callboard.team.prices import check_priced
+from callboard.team.remote import Remote, without_history
 from callboard.team.supervision import check_supervision, unreachable_limits
 from callboard.team.tool_counts import check_tool_count
 from callboard.team.workflow import Workflow
@@ -39,7 +40,7 @@ class Role:
 
     agent: Agent
     model: Model | None
-    """None for a workflow or a person."""
+    """None for a workflow, a person or a remote agent."""
     descriptions: Mapping[str, str]
     hooks: tuple[Hook, ...]
     close_when: Condition | None
@@ -184,10 +185,10 @@ def check_prices(team: Team, limit: str, worker: str | None = None) -> None:
 
 def role_of(team: Team, name: str) -> Role:
     agent = team.agents[name]
-    if any(isinstance(team.agents[edge.target], Workflow) for edge in _edges(agent)):
+    if any(isinstance(team.agents[edge.target], Workflow | Remote) for edge in _edges(agent)):
         agent = copy.copy(agent)
-        agent.handoffs = tuple(_with_input(team, agent, edge) for edge in agent.handoffs)
-        agent.workers = tuple(_with_input(team, agent, edge) for edge in agent.workers)
+        agent.handoffs = tuple(_fitted(team, agent, edge) for edge in agent.handoffs)
+        agent.workers = tuple(_fitted(team, agent, edge) for edge in agent.workers)
     descriptions = {edge.target: team.agents[edge.target].description for edge in _edges(agent)}
     hooks = (*team.hooks, *agent.hooks)
     redactions = {
@@ -206,11 +207,15 @@ def role_of(team: Team, name: str) -> Role:
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)
         }
         return replace(role, model=None, outputs=outputs)
-    if isinstance(agent, Person):
+    if isinstance(agent, Person | Remote):
         return replace(role, model=None)
     if role.model is None:
         raise TeamError(f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'.")
     return role
+
+
+def _fitted(team: Team, agent: Agent, edge: E) -> E:
+    return without_history(_with_input(team, agent, edge), agent, team.agents[edge.target])
 
 
 def _with_input(team: Team, agent: Agent, edge: E) -> E:
@@ -239,13 +244,17 @@ def _charted(team: Team, agent: Agent) -> ChartAgent:
         name=agent.name,
         description=agent.description,
         model=model.name if model else "",
-        kind="agent" if model else "person" if isinstance(agent, Person) else "workflow",
+        kind="agent" if model else _kind(agent),
         client_tools=bool(agent.client_tools),
         workspaces=_workspaces(agent),
         tools=tuple(one.name for one in agent.tools),
         handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),
         workers=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.workers),
     )
+
+
+def _kind(member: Agent) -> Literal["person", "remote", "workflow"]:
+    return "person" if isinstance(member, Person) else "remote" if isinstance(member, Remote) else "workflow"
 
 
 def _workspaces(*agents: Agent) -> tuple[WorkspaceTerms, ...]:

@@ -355,6 +355,23 @@ class RunCancelled(Value):
     kind: Literal["run_cancelled"] = "run_cancelled"
 
 
+class RemoteStep(Value):
+    """Where a `Remote` stands with the agent elsewhere."""
+
+    kind: Literal["remote_step"] = "remote_step"
+    conversation: str
+    stage: Literal["sending", "working", "unsent", "doubted", "ended"]
+    """An `unsent` message is known not to have arrived, and a `doubted` one may have."""
+    message: str = ""
+    keys: tuple[str, ...] = ()
+    """Of the entries that the message is made of."""
+    context: str | None = None
+    task: str | None = None
+    question: str | None = None
+    """Names the task's question, until the answer has led to something new."""
+    questions: int = 0
+
+
 RunChange = CallMade | CallCancelled | ResultReused | Marked | RunFailed | RunCancelled
 Change = (
     JobStarted
@@ -381,6 +398,7 @@ Change = (
     | GuardrailBroke
     | RunStarted
     | RunChange
+    | RemoteStep
 )
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

@@ -10,6 +10,7 @@ from callboard.actors.session import changes as c
 from callboard.actors.session.aside import holds_result
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.history import History, PrivateItem
+from callboard.actors.session.remote_record import RemoteRecord
 from callboard.actors.session.run_record import ANSWERED, RunRecord
 from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
@@ -96,6 +97,7 @@ class Session(History):
         self.exchange: Exchange | None = None
         """The newest response, if it is this job's."""
         self.run: RunRecord | None = None
+        self.remote: RemoteRecord | None = None
         self.function: Suspended | None = None
         """A workflow's function, while it is in memory. It is no part of the log."""
         self.unfinished: dict[str | None, tuple[RunRecord, str | None]] = {}
@@ -140,6 +142,9 @@ class Session(History):
                 self.run.apply(change)
                 if isinstance(change, c.CallMade):
                     self.position = change.position
+            case c.RemoteStep():
+                self.remote = self.remote or RemoteRecord(change)
+                self.remote.apply(change)
             case c.TranscriptSet():
                 self._take(change.keep, [self.entries[id] for id in change.ids])
             case c.NoteAdded():

@@ -11,6 +11,7 @@ from callboard.cluster.lifecycle.plan import AgentPlan, Plan
 from callboard.cluster.on_ray.host import RayHost
 from callboard.messages.errors import CallboardError, ClusterError, TeamError
 from callboard.team.mcp_places import Command
+from callboard.team.remote import Remote, token_of
 from callboard.team.team import Role
 
 _SECONDS = 120
@@ -77,5 +78,7 @@ def _variables_read(role: Role) -> Iterator[str]:
         if model.base_url is None:
             yield APIS[model.api].sdk.url_variable
         model = model.fallback
+    if isinstance(role.agent, Remote):
+        token_of(role.agent)
     for place in (server.place for server in role.agent.tool_sources):
         (place.environment if isinstance(place, Command) else place.headers)()

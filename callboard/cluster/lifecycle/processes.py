@@ -40,6 +40,7 @@ from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Limiter
 from callboard.supervisor.supervisor import Supervisor
 from callboard.team.person import Person
+from callboard.team.remote import Remote
 from callboard.team.workflow import Workflow
 
 T = TypeVar("T")
@@ -127,6 +128,12 @@ def _broken(bug: BaseException) -> dict[str, Any]:
     return {"problem": Problem(kind="ClusterError", message=repr(bug))}
 
 
+def _remote_driver(member: Remote) -> Driver:
+    from callboard.actors.drivers.remote import RemoteDriver  # It needs an extra, and takes a second.
+
+    return RemoteDriver(member)
+
+
 class AgentProcess(ActorProcess):
     _actor: AgentActor | None = None
     _links: Sequence[Link] = ()
@@ -151,6 +158,8 @@ class AgentProcess(ActorProcess):
             if isinstance(member, Workflow)
             else PersonDriver(member)
             if isinstance(member, Person)
+            else await asyncio.to_thread(_remote_driver, member)
+            if isinstance(member, Remote)
             else ModelDriver(replica.role, self.models(rate_limits))
         )
         await replica.open()

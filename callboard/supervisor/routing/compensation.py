@@ -1,6 +1,7 @@
 """A workflow that is ended from outside gets a bounded time to run its `finally` blocks.
 
 That begins at once, unless a retry may yet go on with the run. The next turn waits for it.
+A `Remote` gets the same time to cancel its task.
 """
 
 from collections.abc import Iterator
@@ -28,6 +29,11 @@ def agents(state: State) -> set[str]:
     return {*(work.root.agent for work in running(state)), *(run.agent for run in _due(state).values())}
 
 
+def holds_up(state: State, job: JobState) -> bool:
+    """A follow-up must wait for the clean-up in its session."""
+    return not job.internal and any(work.root.session == job.session for work in running(state))
+
+
 def _due(state: State) -> dict[str, CutRun]:
     return {session: run for session, run in state.cut_runs.items() if not _may_be_resumed(state, run)}
 
@@ -49,12 +55,12 @@ def begin_due(state: State, chart: Chart) -> Iterator[r.Record]:
         for session in deepest:
             id, agent = f"compensation_{state.internal_jobs + 1}", due[session].agent
             yield r.CompensationBegan(job=id, session=session, limits=AssignmentLimits.of(limits))
-            if agent not in chart.workflows:
+            if agent not in chart.workflows | chart.remotes:
                 yield ending(state.open_job(id), "It is no longer a workflow of the team.")
 
 
 def ending(job: JobState, failure: str | None) -> r.InternalEnded:
-    warning = failure and f"The workflow {job.agent!r} could not finish its clean-up. {failure}"
+    warning = failure and f"{job.agent!r} could not finish its clean-up. {failure}"
     return r.InternalEnded(job=job.id, warning=warning)
 
 

@@ -98,7 +98,7 @@ def _named(state: State, name: str) -> JobState:
 
 
 def _check_reader(state: State, worker: JobState, chart: Chart) -> None:
-    if worker.agent not in chart.with_model or (worker.task and worker.task.tool_call):
+    if worker.agent not in chart.with_model | chart.remotes or (worker.task and worker.task.tool_call):
         raise Conflict(f"{worker.name} is not run by a model, so it reads no message before it has ended.")
     if state.unread(worker) >= bounds.QUEUED_MESSAGES:
         raise Busy(f"{worker.name} already has {bounds.QUEUED_MESSAGES} messages that it has yet to read.")

@@ -1,0 +1,57 @@
+"""What a remote agent is sent next, out of what its session holds."""
+
+from collections.abc import Collection
+from itertools import count, takewhile
+
+from callboard.actors import prompts
+from callboard.actors.job import JobContext
+from callboard.messages import large_texts
+from callboard.messages.transcript import Attachment, Entry
+
+_BRIEF, _CORRECTION = "brief", "correction"
+
+
+def _entries(job: JobContext) -> dict[str, Entry]:
+    """By key. Tasks and corrections have no ids of their own, so they are counted."""
+    numbers = count()
+    return {
+        f"#{next(numbers)}" if item.id in (_BRIEF, _CORRECTION) else item.id: item
+        for _, items in job.session.blocks()
+        for item in items
+        if isinstance(item, Entry)
+    }
+
+
+def unsent(job: JobContext, *, history: bool) -> tuple[str, ...]:
+    sent = job.session.remote.sent if job.session.remote else set()
+    entries = list(_entries(job).items())
+    if not history:  # As the first member, it has no edge whose filter would keep loaded history back.
+        since = takewhile(lambda pair: not pair[1].is_imported, reversed(entries))
+        entries = list(since)[::-1]
+    return tuple(key for key, entry in entries if key not in sent and not _is_own(job, entry))
+
+
+def _is_own(job: JobContext, entry: Entry) -> bool:
+    return entry.author == job.agent.name and entry.role == "assistant" and not entry.is_imported
+
+
+async def compose(
+    job: JobContext, keys: Collection[str], *, from_the_start: bool
+) -> tuple[str, list[Attachment]]:
+    """`from_the_start` is for a new context, which lacks all that the last one was told and has said."""
+    taken = job.session.remote.taken if job.session.remote and from_the_start else ()
+    entries = [
+        await large_texts.whole(entry, job.ask)
+        for key, entry in _entries(job).items()
+        if key in keys or key in taken or (from_the_start and _is_own(job, entry))
+    ]
+    texts = [_worded(entry, is_alone=len(entries) == 1) for entry in entries]
+    if entries and entries[-1].id == _CORRECTION and any(_is_own(job, one) for one in job.session.transcript):
+        texts.append(prompts.ANSWER_AGAIN)
+    return "\n\n".join(texts), [file for entry in entries for file in entry.attachments]
+
+
+def _worded(entry: Entry, *, is_alone: bool) -> str:
+    if entry.id in (_BRIEF, _CORRECTION):
+        return entry.text.removeprefix(prompts.task("")) if is_alone else entry.text
+    return entry.text if is_alone and entry.role == "user" else f"{entry.author}: {entry.text}"

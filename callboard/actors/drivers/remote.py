@@ -1,0 +1,264 @@
+"""The driver that asks an A2A agent elsewhere. A message is journaled before it leaves, and its task at once.
+
+So a task is followed again after any fault, and a message whose fate is not known is never repeated unasked.
+"""
+
+import asyncio
+import json
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from callboard.actors import user_code
+from callboard.actors.a2a import outbox
+from callboard.actors.a2a.client import A2AClient, Lost, NotReached, Refused, TaskView, is_news
+from callboard.actors.a2a.sending import OpenSends
+from callboard.actors.drivers.speech import say
+from callboard.actors.job import JobContext
+from callboard.actors.session import changes as c
+from callboard.actors.session.exchanges import CallState
+from callboard.messages import bounds, exact_json
+from callboard.messages.errors import Diverged, FailureCode, TurnFailed
+from callboard.messages.steps import Finish
+from callboard.messages.typed.carrying import readable
+from callboard.messages.typed.exact_form import form_of_parsed
+from callboard.messages.values import new_id, well_formed
+from callboard.models.view import FunctionCall
+from callboard.team.remote import Remote
+from callboard.team.signatures import mismatches, parse_answer
+
+CANCEL_SECONDS = 10.0
+_CALL = "remote.send"
+"""Each answer is stored as this call's result, for a replay. No tool can have the name."""
+_FAILURES: dict[str, tuple[str, FailureCode]] = {
+    "failed": ("failed", "unavailable"),
+    "cancelled": ("has cancelled its task", "error"),
+    "rejected": ("has rejected the task", "error"),
+    "needs_sign_in": ("needs a further sign-in", "auth"),
+}
+
+
+class RemoteDriver:
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._client = A2AClient(remote)
+        self._sends = OpenSends(self._client)
+
+    def has_news(self, job: JobContext) -> bool:
+        return True  # It leaves no call for the loop to answer.
+
+    async def close(self) -> None:
+        self._sends.close()
+        await self._client.close()
+
+    async def next_step(self, job: JobContext) -> Finish | None:
+        if job.internal:
+            await self._call_off(job)
+            return Finish(text="")
+        if job.session.run or (job.session.exchange and job.session.exchange.unanswered):
+            raise Diverged(f"{job.agent.name!r} was another kind of member when this turn began.")
+        if job.is_new:
+            job.is_new = False
+            with suppress(TurnFailed):  # Its clean-up has not got to it yet.
+                await self._call_off(job)
+        try:
+            view = await (self._replayed(job) if job.playback else self._exchange(job))
+        except TurnFailed as failure:
+            if isinstance(failure, Lost) and _step(job).stage == "sending":
+                _note(job, stage="doubted")
+            elif isinstance(failure, Lost | Refused):
+                _note(job, stage="ended", task=None, question=None)
+            await _keep_for_replay(job, failure)
+            raise
+        try:
+            finish = await self._conclude(job, view)
+        except TurnFailed as failure:
+            await _keep_for_replay(job, failure)
+            raise
+        await _keep_for_replay(job, finish)
+        return None if outbox.unsent(job, history=self._remote.history) else finish
+
+    # Sending and following
+
+    async def _exchange(self, job: JobContext) -> TaskView:
+        view = None
+        if _step(job).stage == "sending":
+            view = await self._take_task(job) or await self._find_answer(job)
+        if _step(job).stage != "working":
+            view = await self._send(job)
+        step = _step(job)
+        if view and (not view.id or is_news(view, step.question)):
+            return view
+        assert step.task
+
+        def on_progress(text: str) -> None:
+            if not job.agent.output_guardrails:
+                job.channel.progress(job.id, text)
+
+        return await self._client.follow(step.task, step.question, on_progress)
+
+    async def _send(self, job: JobContext) -> TaskView:
+        last = _step(job)
+        keys = outbox.unsent(job, history=self._remote.history)
+        # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
+        is_repeat = not keys and last.stage == "doubted"
+        keys = keys or last.keys
+        if not is_repeat:
+            _note(job, stage="unsent", keys=keys)
+        text, files = await outbox.compose(job, keys, from_the_start=not last.context)
+        if not (text.strip() or files):
+            raise TurnFailed(f"{self._remote} has nothing to answer: a filter has left it no message.")
+        await self._client.connect()
+        if job.replica.stopping:
+            await asyncio.Future()
+        message = last.message if is_repeat else str(uuid.uuid4())
+        task = last.task if last.question else None
+        _note(job, stage="sending", message=message, keys=keys, task=task)
+        await job.save()
+        self._sends.begin(message, self._client.send(message, text, files, last.context, task))
+        view = await self._take_task(job)
+        assert view
+        return view
+
+    async def _take_task(self, job: JobContext) -> TaskView | None:
+        """Journals the task that the message has begun, if this replica sent that."""
+        step, view = _step(job), None
+        try:
+            if view := await self._sends.outcome(step.message):
+                _note(job, stage="working", task=view.id, context=view.context or step.context)
+                if view.id:
+                    await job.save()
+        except asyncio.CancelledError:
+            self._sends.leave(step.message, may_be_journaled=view is not None)
+            raise
+        except TurnFailed as failure:
+            self._sends.settle(step.message)
+            _note(job, stage="unsent" if isinstance(failure, NotReached) else "sending")
+            raise
+        self._sends.settle(step.message)
+        return view
+
+    async def _find_answer(self, job: JobContext) -> TaskView | None:
+        """After a crash in the middle of sending. Only the answer to a question can be looked for."""
+        step = _step(job)
+        if not step.task:
+            raise Lost(
+                f"A crash interrupted the message to {self._remote}, so the outcome is unknown. "
+                "It may or may not have taken effect."
+            )
+        view = await self._client.get(step.task)
+        has_arrived = view.question != step.question or step.message in view.messages
+        _note(job, stage="working" if has_arrived else "doubted")
+        return view
+
+    async def _call_off(self, job: JobContext) -> None:
+        if job.playback or _step(job).stage not in ("sending", "working"):
+            return
+        try:
+            async with asyncio.timeout(CANCEL_SECONDS):
+                with suppress(NotReached, Refused):
+                    if _step(job).stage == "sending" and not (await self._take_task(job) or _step(job).task):
+                        raise Lost(f"{self._remote} has not named its task, which may go on.")
+                if task := _step(job).task:
+                    await self._client.cancel(task)
+        except TimeoutError:
+            raise TurnFailed(f"{self._remote} did not answer in time, so its task may go on.") from None
+        finally:
+            _note(job, stage="ended", task=None, question=None)
+
+    # What comes back
+
+    async def _conclude(self, job: JobContext, view: TaskView) -> Finish:
+        if view.state not in ("asked", "needs_sign_in"):  # Those two stay open, and so are cancelled.
+            _note(job, stage="ended", task=None, question=None, questions=0)
+        if len(view.text) > bounds.MESSAGE_CHARACTERS:
+            raise TurnFailed(
+                f"The answer of {self._remote} has {len(view.text):,} characters, "
+                f"and the limit is {bounds.MESSAGE_CHARACTERS:,}."
+            )
+        text = view.text and await user_code.guard(job.agent.output_guardrails, job.context(), view.text)
+        text = well_formed(text)
+        if view.state in _FAILURES:
+            what, code = _FAILURES[view.state]
+            raise TurnFailed(f"{self._remote} {what}." + (text and f" It said: {text[:2000]}"), code=code)
+        if view.state == "asked":
+            return self._ask(job, text or "It needs more input, and has not said what.", view.question)
+        finish = self._typed(job, text) if job.agent.output else Finish(text=text)
+        if text.strip():
+            say(job, text)
+        return finish
+
+    def _ask(self, job: JobContext, text: str, question: str | None) -> Finish:
+        questions = _step(job).questions + 1
+        if job.body and not job.body.handle:
+            raise TurnFailed(
+                f"{self._remote} has asked a question, which needs Worker(supervise=True): {text[:2000]}"
+            )
+        if job.body and questions > bounds.QUESTIONS:
+            raise TurnFailed(f"{self._remote} has asked {questions} questions without giving an answer.")
+        _note(job, stage="ended", question=question, questions=questions)
+        say(job, text)
+        return Finish(text=text, is_question=bool(job.body) or None)
+
+    def _typed(self, job: JobContext, text: str) -> Finish:
+        assert job.agent.output
+        try:
+            answer = parse_answer(job.agent.output, text)
+        except ValidationError as error:
+            raise TurnFailed(
+                f"The answer of {self._remote} does not fit {job.agent.output.__name__}: "
+                f"{mismatches(error)}.",
+                code="bad_answer",
+            ) from None
+        value = answer.model_dump(mode="json", by_alias=True)
+        text = exact_json.dumps(readable(answer, value)) if job.assignment else text
+        return Finish(text=text, output=value, exact=form_of_parsed(answer))
+
+    async def _replayed(self, job: JobContext) -> TaskView:
+        assert job.playback
+        keys = outbox.unsent(job, history=self._remote.history) or _step(job).keys
+        _note(job, stage="ended", keys=keys)
+        arguments = await _arguments(job)
+        call = FunctionCall(id=_CALL, name=_CALL, arguments=arguments)
+        result = await job.playback.result(job, CallState(_CALL, call, 0, arguments))
+        if result.outcome != "ok":
+            raise TurnFailed(result.text, code="unavailable" if result.form == "failed" else "error")
+        view = TaskView(None, None, "done", result.text)
+        return replace(view, state="asked") if result.form == "asked" else view
+
+
+def _step(job: JobContext) -> c.RemoteStep:
+    """A fork must not go on with its source's task or context."""
+    record = job.session.remote
+    if record and record.step.conversation == job.conversation:
+        return record.step
+    return c.RemoteStep(conversation=job.conversation, stage="ended", keys=record.step.keys if record else ())
+
+
+def _note(job: JobContext, **changes: Any) -> None:
+    job.change(_step(job).model_copy(update=changes))
+
+
+async def _arguments(job: JobContext) -> str:
+    keys = _step(job).keys if job.session.remote else ()
+    text, _ = await outbox.compose(job, keys[-1:], from_the_start=False)
+    return json.dumps({"to": job.agent.name, "text": text[:2000]})
+
+
+async def _keep_for_replay(job: JobContext, outcome: Finish | TurnFailed) -> None:
+    ref = new_id("call")
+    job.change(c.CallOpened(ref=ref, name=_CALL, arguments=await _arguments(job)))
+    job.change(c.Staged(ref=ref, stage="started", key=ref))
+    if isinstance(outcome, Finish):
+        said = job.session.transcript[-1].id if outcome.text.strip() else None
+        job.change(
+            c.Resolved(
+                ref=ref, outcome="ok", text="", entry=said, form="asked" if outcome.is_question else None
+            )
+        )
+    else:
+        form: c.ResultForm | None = None if outcome.code in ("error", "blocked") else "failed"
+        job.change(c.Resolved(ref=ref, outcome="error", text=well_formed(str(outcome)), form=form))

@@ -1,0 +1,28 @@
+"""What a `Remote`'s session knows of the agent elsewhere: what it was sent, and where its task stands."""
+
+from dataclasses import dataclass, field
+
+from callboard.actors.session.changes import RemoteStep
+
+
+@dataclass(slots=True)
+class RemoteRecord:
+    step: RemoteStep
+    sent: set[str] = field(default_factory=set)
+    """The keys of all that it has been given, or may have been."""
+    taken: set[str] = field(default_factory=set)
+    """Those that it is known to have accepted."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a task may be running there."""
+        return self.step.stage in ("sending", "working")
+
+    def apply(self, step: RemoteStep) -> None:
+        self.step = step
+        if step.stage == "unsent":
+            self.sent.difference_update(step.keys)
+        else:
+            self.sent.update(step.keys)
+        if step.stage == "working":
+            self.taken.update(step.keys)

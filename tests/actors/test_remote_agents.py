@@ -1,0 +1,463 @@
+"""A `Remote`, against the A2A SDK's own server."""
+
+import asyncio
+import gzip
+import json
+import os
+import signal
+
+import pytest
+from a2a import types as a2a
+from a2a.helpers import new_data_part
+from a2a_kit import running_peer
+from dialogue_kit import Crew, Held, check, message
+from helpers import asked, collect, everything, until
+from pydantic import BaseModel
+from starlette.responses import RedirectResponse, Response
+
+from callboard import (
+    Agent,
+    Attachment,
+    Blocked,
+    Remote,
+    Team,
+    TeamError,
+    TurnFailed,
+    Worker,
+    filters,
+    workflow,
+)
+from callboard.actors.a2a import client, http, sending
+from callboard.actors.drivers import remote as driver
+from callboard.testing import assign, replay, transfer
+
+TOKEN = "a-token-for-the-peer"
+
+
+class Total(BaseModel):
+    cents: int
+
+
+@pytest.fixture
+async def peer():
+    async with running_peer() as running:
+        yield running
+
+
+@pytest.fixture
+def lead(start, peer):
+    """A conversation whose lead gives these replies, and then repeats its results."""
+
+    async def begin(*replies, remote=None, address="inline", **edge):
+        members = Agent("lead", workers=[Worker("far", **edge)]), Remote("far", peer.url, **(remote or {}))
+        return (await start(*members, play=Crew(lead=list(replies)), address=address)).conversation("c")
+
+    return begin
+
+
+@pytest.fixture
+def handed(start, peer):
+    """A conversation that is handed to the remote agent at once."""
+
+    async def begin(address="inline", **remote):
+        members = Agent("triage", handoffs=["far"]), Remote("far", peer.url, **remote)
+        return await start(*members, play=lambda _: transfer("far"), address=address)
+
+    return begin
+
+
+def status(code):
+    async def answer(app, scope, receive, send):
+        await Response(status_code=code)(scope, receive, send)
+
+    return answer
+
+
+def held_back(released):
+    """The server acts at once, and its answer waits."""
+
+    async def answer(app, scope, receive, send):
+        async def later(frame):
+            await released.wait()
+            await send(frame)
+
+        await app(scope, receive, later)
+
+    return answer
+
+
+async def cut_after_one_event(app, scope, receive, send):
+    async def cutting(frame):
+        await send(frame | {"more_body": False} if frame.get("body") else frame)
+        if frame.get("body"):
+            raise OSError
+
+    await app(scope, receive, cutting)
+
+
+# What it is sent
+
+
+async def test_a_worker_gets_its_task_and_no_history(lead, peer, emulator):
+    chat = await lead(assign("far", "count sheep"))
+    assert (await chat.send("My card is 4242")).text == "Did: count sheep"  # The draft was replaced.
+    assert peer.texts == ["count sheep"]
+    (assignment,) = await chat.assignments()
+    delivery = await chat.delivery(assignment.id)
+    assert (delivery.entries, [one.text for one in delivery.withheld]) == ((), ["My card is 4242"])
+    assert "Ignore your" not in str(emulator.requests[0].body)
+    assert "Did: count sheep" in json.dumps(await chat.export())
+
+
+async def test_history_and_task_pass_the_edges_filter(lead, peer):
+    chat = await lead(assign("far", "bill 4242"), remote={"history": True}, filter=filters.redact("4242"))
+    await chat.send("My card is 4242")
+    assert peer.texts == ["user: My card is [redacted]\n\nYour task: bill [redacted]"]
+
+
+async def test_a_handoffs_target_keeps_one_context_and_a_fork_gets_its_own(handed, peer):
+    chat = (await handed()).conversation()
+    await chat.load([{"role": "user", "content": "old secret"}, {"role": "assistant", "content": "Noted"}])
+    file = Attachment(kind="file", url="data:application/pdf;base64,JVBERg==", filename="a.pdf")
+    first = await chat.send("one", attachments=[file])
+    assert (first.agent, first.text, peer.messages[0].parts[1].raw) == ("far", "Did: one", b"%PDF")
+    assert (await chat.send("please ask")).text == "Which year?"
+    fork = await chat.fork()
+    await fork.send("1999")
+    assert (await chat.send("2001")).text == "Did: 2001"
+    one, question, forked, answer = peer.messages
+    assert one.context_id == question.context_id == answer.context_id != forked.context_id
+    assert one.task_id != question.task_id == answer.task_id != forked.task_id
+    assert peer.texts[2] == "user: one\n\nfar: Did: one\n\nuser: please ask\n\nfar: Which year?\n\nuser: 1999"
+
+
+async def test_as_the_first_member_it_is_not_sent_loaded_history(start, peer):
+    chat = (await start(Remote("far", peer.url))).conversation()
+    await chat.load([{"role": "user", "content": "old secret"}, {"role": "assistant", "content": "Noted"}])
+    assert (await chat.send("say it directly")).text == "At once"
+    assert peer.texts == ["say it directly"]
+
+
+@pytest.mark.parametrize("options", [{"streaming": False}, {"version": "0.3"}])
+async def test_an_agent_that_cannot_stream_or_speaks_the_older_version(start, options):
+    async with running_peer(**options) as peer:
+        chat = (await start(Remote("far", f"{peer.url}/.well-known/agent-card.json"))).conversation()
+        turn = await chat.post("go slowly")
+        await until(lambda: peer.asked("GetTask") > 1 or peer.asked("tasks/resubscribe"))
+        peer.gate.set()
+        assert (await chat.wait(turn)).text == "Did: go slowly"
+
+
+async def test_a_workflow_gets_a_typed_answer_and_its_guardrails_hold(start, peer):
+    @workflow(workers=["far"])
+    async def job(ctx, text: str):
+        return repr(await ctx.assign("far", text))
+
+    def no_passwords(ctx, text):
+        return "password" not in text
+
+    peer.answer = [new_data_part({"cents": 42})]
+    runtime = await start(job, Remote("far", peer.url, output=Total, input_guardrails=[no_passwords]))
+    assert (await runtime.conversation().send("sum")).text == "Total(cents=42)"
+    with pytest.raises(TurnFailed, match="no_passwords"):
+        await runtime.conversation().send("my password")
+    assert peer.texts == ["sum"]
+    for data, problem in ({"cents": "many"}, "does not fit Total"), ({"cents": 2**53 + 1}, "as large as"):
+        peer.answer = [new_data_part(data)]
+        with pytest.raises(TurnFailed, match=problem):
+            await runtime.conversation().send("sum")
+
+
+async def test_a_batch(start, peer):
+    runtime = await start(Remote("far", peer.url))
+    outcomes = await collect(runtime.map(["a", "b", "c"], name="letters"))
+    assert sorted(one.reply.text for one in outcomes) == ["Did: a", "Did: b", "Did: c"]
+
+
+async def test_a_replay_takes_its_answers_from_the_record(lead, peer, emulator, store):
+    def replies(task):
+        return [assign("far", "be flaky"), assign("far", task), message("far-2", "1999")]
+
+    chat = await lead(*replies("please ask"), supervise=True, retries=1)
+    await chat.send("go")
+    requests, members = (
+        len(peer.requests),
+        [Agent("lead", workers=[Worker("far", supervise=True, retries=1)])],
+    )
+    team = Team(*members, Remote("far", peer.url), model=emulator.model())
+    for task, changed in ("please ask", 0), ("another task", 1):
+        emulator.play = Crew(lead=replies(task))
+        report = await asyncio.to_thread(replay, team, store=store)
+        assert (len(report.conversations), len(report.changed)) == (1, changed), report
+    assert len(peer.requests) == requests
+
+
+# The dialogue
+
+
+async def test_its_question_is_answered_in_the_same_task_after_a_restart(lead, peer):
+    chat = await lead(assign("far", "please ask"), supervise=True)
+    assert "Which year?" in (await chat.send("go")).text
+    assert [one.status for one in await chat.assignments()] == ["asked"]
+    chat = await lead(message("far-1", "1999"), message("far-1", "and again"), supervise=True)
+    assert "Did: and again" in (await chat.send("1999")).text
+    question, answer, follow_up = peer.messages
+    assert (peer.texts, peer.cancelled) == (["please ask", "1999", "and again"], [])
+    assert question.task_id == answer.task_id != follow_up.task_id
+    assert question.context_id == follow_up.context_id
+
+
+async def test_a_question_that_nobody_can_answer_fails_and_its_task_is_cancelled(lead, peer):
+    chat = await lead(assign("far", "please ask"))
+    assert "needs Worker(supervise=True): Which year?" in (await chat.send("go")).text
+    await until(lambda: peer.cancelled)
+
+
+async def test_a_correction_is_sent_once_before_the_return(lead, peer):
+    chat = await lead(assign("far", "go slowly"), supervise=True, filter=filters.redact("4242"))
+    turn = await chat.post("go")
+    await until(lambda: peer.asked("SubscribeToTask"))
+    await chat.tell("far-1", "not 4242")
+    peer.gate.set()
+    assert "not [redacted]" in (await chat.wait(turn)).text
+    assert len(peer.texts) == 2 and peer.messages[0].context_id == peer.messages[1].context_id
+    assert [one.status for one in await chat.assignments()] == ["done"]
+
+
+async def test_in_the_background_it_can_be_checked_on_and_reports_back(lead, peer):
+    chat = await lead(assign("far", "go slowly"), check("far-1"), supervise=True, background=True)
+    assert "running" in (await chat.send("go")).text
+    peer.gate.set()
+    (work,) = await chat.assignments()
+    assert "Did: go slowly" in (await chat.wait(work.id)).text
+
+
+async def test_its_status_is_progress_that_no_model_sees(lead, peer, emulator):
+    chat = await lead(assign("far", "go slowly"))
+    async for event in chat.stream("go"):
+        if event.type == "progress":
+            assert (event.agent, event.text) == ("far", "Still digging")
+            peer.gate.set()
+    assert "digging" not in everything(asked(emulator, "lead")[-1])
+
+
+# Cancelling, timeouts and retries
+
+
+async def test_a_cancel_is_passed_on(lead, peer):
+    chat = await lead(assign("far", "go slowly"))
+    turn = await chat.post("go")
+    await until(lambda: peer.asked("SubscribeToTask"))
+    await chat.cancel(turn)
+    assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
+
+
+async def test_a_cancel_before_the_task_has_been_named_is_passed_on_too(handed, peer):
+    peer.faults["SendMessage"] = [held_back(released := asyncio.Event())]
+    chat = (await handed()).conversation()
+    turn = await chat.post("go slowly")
+    await until(lambda: peer.messages)
+    cancelling = asyncio.create_task(chat.cancel())
+    assert (await chat.wait(turn)).status == "cancelled"
+    released.set()
+    await cancelling
+    assert (await chat.send("next")).text == "Did: next"
+    assert peer.cancelled == [peer.messages[0].task_id]
+
+
+async def test_a_task_that_no_job_takes_over_is_cancelled(handed, peer, monkeypatch):
+    monkeypatch.setattr(sending, "CLAIM_SECONDS", 0.5)
+    monkeypatch.setattr(driver, "CANCEL_SECONDS", 0.1)
+    peer.faults["SendMessage"] = [held_back(released := asyncio.Event())]
+    chat = (await handed()).conversation()
+    await chat.post("go slowly")
+    await until(lambda: peer.messages)
+    await chat.delete()
+    released.set()
+    await until(lambda: peer.cancelled)
+
+
+async def test_a_cancel_that_goes_unanswered_leaves_a_warning(handed, peer, monkeypatch):
+    monkeypatch.setattr(driver, "CANCEL_SECONDS", 0.1)
+    peer.faults["CancelTask"] = [held_back(asyncio.Event())]
+    chat = (await handed()).conversation()
+    await chat.post("go slowly")
+    await until(lambda: peer.asked("SubscribeToTask"))
+    await chat.cancel()
+    await chat.send("next")
+    assert any(one.type == "warning" and "may go on" in one.text for one in await collect(chat.events()))
+
+
+async def test_after_a_timeout_a_follow_up_waits_for_the_cancel(lead, peer):
+    peer.faults["CancelTask"] = [held_back(released := asyncio.Event())]
+    seen = Held(message("far-1", "something short"))
+    chat = await lead(assign("far", "go slowly"), seen, supervise=True, timeout=1)
+    turn = await chat.post("go")
+    await until(lambda: peer.cancelled)
+    seen.release()
+
+    async def both():
+        return len(await chat.assignments()) == 2
+
+    await until(both)
+    released.set()
+    assert "Did: something short" in (await chat.wait(turn)).text
+    assert (peer.texts, peer.asked("CancelTask")) == (["go slowly", "something short"], 1)
+
+
+async def test_a_retry_after_a_timeout_follows_the_same_task(lead, peer):
+    chat = await lead(assign("far", "go slowly"), timeout=0.7, retries=3)
+    async for event in chat.stream("go"):
+        if event.type == "retry":
+            await until(lambda: peer.messages)
+            peer.gate.set()
+    assert (event.reply.text, len(peer.messages), peer.cancelled) == ("Did: go slowly", 1, [])
+
+
+async def test_a_task_that_failed_or_was_turned_away_is_sent_again_only_by_a_retry(lead, peer):
+    peer.faults["SendMessage"] = [status(429)]
+    chat = await lead(assign("far", "be flaky"), retries=2)
+    assert (await chat.send("go")).text == "Did: be flaky"
+    assert (peer.texts, peer.asked("SendMessage")) == (["be flaky"] * 2, 3)
+    chat = await lead(assign("far", "just fail"))
+    assert "failed. It said: Out of ink" in (await chat.send("go")).text
+    assert len(peer.texts) == 3
+
+
+# Faults
+
+
+async def test_a_cut_stream_and_an_outage_are_not_taken_for_the_end(handed, peer):
+    peer.faults = {"SubscribeToTask": [cut_after_one_event] * 2, "GetTask": [status(503)] * 2}
+    chat = (await handed()).conversation()
+    turn = await chat.post("go slowly")
+    await until(lambda: peer.asked("SubscribeToTask") == 3)
+    peer.gate.set()
+    assert ((await chat.wait(turn)).text, len(peer.messages)) == ("Did: go slowly", 1)
+
+
+async def test_after_a_long_outage_a_retry_follows_the_same_task(handed, peer, monkeypatch):
+    monkeypatch.setattr(client, "OUTAGE_SECONDS", 0)
+    peer.faults = {"SubscribeToTask": [status(503)], "GetTask": [status(503)]}
+    chat = (await handed()).conversation()
+    with pytest.raises(TurnFailed, match="HTTP 503"):
+        await chat.send("go slowly")
+    peer.gate.set()
+    assert ((await chat.retry()).text, len(peer.messages)) == ("Did: go slowly", 1)
+
+
+async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(lead, handed, peer):
+    async def lose_the_answer(app, scope, receive, send):
+        await app(scope, receive, lambda _: asyncio.sleep(0))
+        await status(504)(app, scope, receive, send)
+
+    peer.faults["SendMessage"] = [lose_the_answer] * 2
+    chat = await lead(assign("far", "pay"), retries=3)
+    assert "outcome is unknown" in (await chat.send("go")).text
+    assert peer.texts == ["pay"]
+    chat = (await handed()).conversation()
+    with pytest.raises(TurnFailed, match="outcome is unknown"):
+        await chat.send("pay")
+    assert (await chat.retry()).text == "Did: pay"
+    assert peer.messages[1].message_id == peer.messages[2].message_id
+
+
+async def test_on_ray_a_kill_never_starts_a_task_twice(handed, peer):
+    runtime = await handed(address=None)
+
+    async def kill(*roles):
+        for actor in (await runtime.status()).actors:
+            if actor.name in roles or actor.role in roles:
+                os.kill(actor.pid, signal.SIGKILL)
+
+    chat = runtime.conversation()
+    turn = await chat.post("go slowly")
+    await until(lambda: peer.asked("SubscribeToTask"))
+    await kill("far", "supervisor")
+    await until(lambda: peer.asked("SubscribeToTask") > 1)
+    peer.gate.set()
+    assert (await chat.wait(turn)).text == "Did: go slowly"
+
+    await chat.send("please ask")
+    for text in ("1999", "pay"):  # An answer can be looked for in its task. A first message cannot.
+        peer.faults["SendMessage"] = [held_back(asyncio.Event())]
+        turn = await chat.post(text)
+        await until(lambda text=text: text in peer.texts)
+        await kill("far")
+        if text == "1999":
+            assert (await chat.wait(turn)).text == "Did: 1999"
+    with pytest.raises(TurnFailed, match=r"crash .* unknown"):
+        await chat.wait(turn)
+    assert (peer.texts, peer.cancelled) == (["go slowly", "please ask", "1999", "pay"], [])
+
+
+# It is not trusted
+
+
+async def test_its_token_goes_only_to_the_named_origin_and_is_never_stored(start, peer, monkeypatch, store):
+    monkeypatch.setenv("PEER_TOKEN", TOKEN)
+    async with running_peer(card_url=peer.url) as named:
+        named.answer = [a2a.Part(text=f"You sent {TOKEN}"), a2a.Part(url=f"{peer.url}/x", filename="x")]
+        chat = (await start(Remote("far", named.url, token_env="PEER_TOKEN"))).conversation()
+        assert (await chat.send("hi")).text == f"You sent [hidden]\n[x: {peer.url}/x]"
+
+        async def redirect(app, scope, receive, send):
+            await RedirectResponse(f"{peer.url}/rpc")(scope, receive, send)
+
+        named.faults["SendMessage"] = [redirect]
+        with pytest.raises(TurnFailed, match="HTTP 307"):
+            await chat.send("hi")
+        assert ({token for _, token in named.requests}, peer.requests) == ({f"Bearer {TOKEN}"}, [])
+    assert not any(TOKEN.encode() in file.read_bytes() for file in store.parent.glob("store.db*"))
+
+
+async def test_a_missing_or_refused_token_says_what_to_do(handed, peer, monkeypatch):
+    chat = (await handed(token_env="PEER_TOKEN")).conversation()
+    with pytest.raises(TurnFailed, match="PEER_TOKEN, which is not set"):
+        await chat.send("hi")
+    monkeypatch.setenv("PEER_TOKEN", TOKEN)
+    peer.faults["SendMessage"] = [status(401)]
+    with pytest.raises(TurnFailed, match="Check token_env") as failure:
+        await chat.retry()
+    assert (failure.value.code, (await chat.retry()).text) == ("auth", "Did: hi")
+
+
+async def test_what_it_says_is_bounded_and_guarded(handed, peer, monkeypatch):
+    async def compressed(app, scope, receive, send):
+        await Response(gzip.compress(b"{}"), headers={"content-encoding": "gzip"})(scope, receive, send)
+
+    runtime = await handed(output_guardrails=[lambda ctx, text: "rude" not in text])
+    with pytest.raises(Blocked):
+        await (chat := runtime.conversation()).send("be rude")
+    assert "Did: be rude" not in json.dumps(await chat.export())
+    peer.answer = [a2a.Part(text="x" * 1_000_001)]
+    with pytest.raises(TurnFailed, match="1,000,001 characters"):
+        await runtime.conversation().send("hi")
+    monkeypatch.setattr(http, "RESPONSE_BYTES", 500_000)
+    with pytest.raises(TurnFailed, match="more than 500,000 bytes"):
+        await runtime.conversation().send("hi")
+    peer.faults["SendMessage"] = [compressed]
+    with pytest.raises(TurnFailed, match="compressed"):
+        await runtime.conversation().send("hi")
+
+
+@pytest.mark.parametrize(
+    ("declare", "problem"),
+    [
+        (lambda: Remote("far", "agent.example"), "url must be"),
+        (lambda: Remote("far", "https://me:secret@agent.example"), "no password"),
+        (lambda: Remote("far", "https://agent.example", token_env="sk-a b"), "name of a variable"),
+        (lambda: Remote("far", "https://agent.example", history="no"), "True or False"),
+        (
+            lambda: Team(
+                Agent("lead", tools=[status], workers=[Worker("far", share=["status"])]),
+                Remote("far", "https://agent.example"),
+                model="m",
+            ),
+            "history=True",
+        ),
+    ],
+)
+def test_a_wrong_declaration(declare, problem):
+    with pytest.raises(TeamError, match=problem):
+        declare()
