@@ -11,6 +11,7 @@ from callboard.messages.errors import (
     Conflict,
     ConversationClosed,
     Diverged,
+    Forbidden,
     InvalidInput,
     LimitReached,
     NotFound,
@@ -24,12 +25,15 @@ from callboard.messages.errors import (
 from callboard.messages.events import Assignment, Delivery, Event, Received, Reply, Summary, Waiting
 from callboard.messages.files.files import Files
 from callboard.messages.model_calls import ModelItem, RecordedCall
+from callboard.messages.quotas import Quota, QuotaUse
+from callboard.messages.schedules import Timer
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Spending, Usage
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.blocking import BlockingConversation, BlockingRuntime
 from callboard.runtime.conversation import Conversation
+from callboard.runtime.retries import Retried
 from callboard.runtime.runtime import Runtime
 from callboard.team.agent import Agent, Placement
 from callboard.team.context import Context, ModelCall, ToolCall, Transfer
@@ -46,6 +50,7 @@ from callboard.team.workflow import Workflow, workflow
 from callboard.team.workflow_context import WorkflowContext
 from callboard.toolkits.bubblewrap import Bubblewrap
 from callboard.toolkits.sandbox import CommandResult, Sandbox
+from callboard.toolkits.schedules import Schedules
 from callboard.toolkits.workspace import Workspace
 
 __all__ = [
@@ -72,6 +77,7 @@ __all__ = [
     "Entry",
     "Event",
     "Files",
+    "Forbidden",
     "Handoff",
     "InvalidInput",
     "Item",
@@ -88,13 +94,17 @@ __all__ = [
     "Person",
     "Placement",
     "Price",
+    "Quota",
+    "QuotaUse",
     "Received",
     "RecordedCall",
     "Remote",
     "Reply",
+    "Retried",
     "Retries",
     "Runtime",
     "Sandbox",
+    "Schedules",
     "Spending",
     "Status",
     "StoreError",
@@ -102,6 +112,7 @@ __all__ = [
     "Supervision",
     "Team",
     "TeamError",
+    "Timer",
     "Tool",
     "ToolCall",
     "ToolFailed",

@@ -47,6 +47,11 @@ class Channel:
             not self.finished or bool(self._step.progress.reports or self._step.writes)
         )
 
+    @property
+    def cost_so_far(self) -> float:
+        """Of the model call that is under way."""
+        return sum(usage.cost or 0 for usage in (self._spent or {}).values())
+
     def calling(self) -> None:
         self._tell_of_call({})
 

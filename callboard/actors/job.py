@@ -11,6 +11,7 @@ from typing import Any, Protocol, cast
 
 from callboard.actors.channel import Channel
 from callboard.actors.files.tool_files import CallWorkspaces
+from callboard.actors.model_choice import chosen_model
 from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved, ResultForm, Stage, Staged
 from callboard.actors.session.exchanges import CallState
@@ -149,6 +150,8 @@ class JobContext:
         """Set when one arrives, or a tool ends."""
         self._received = {envelope.id for envelope in frame.inbox}
         self._permit = frame.permit
+        self._model = self.role.model
+        self.has_quota = bool(frame.has_quota)
         self._screened_tools: str | None = None
         self._is_loaded = False
 
@@ -179,8 +182,8 @@ class JobContext:
 
     @property
     def model(self) -> Model:
-        assert self.role.model, "a workflow has no model"
-        return self.role.model
+        assert self._model, "a workflow has no model"
+        return self._model
 
     @property
     def has_effects_at_stake(self) -> bool:
@@ -216,7 +219,7 @@ class JobContext:
         return await self.replica.requests.ask(self.conversation, request)
 
     async def ask_about(self, files: Location, request: Request[R]) -> R:
-        return await self.replica.requests.ask(files.conversation, request, files.owner)
+        return await self.replica.requests.ask(files.conversation, request, files.owner, files.tenant)
 
     def workspaces(self, *, is_tool: bool) -> CallWorkspaces:
         terms = partial(choose_workspace, self.role.workspaces)
@@ -296,6 +299,7 @@ class JobContext:
         return Context(
             conversation_id=self.conversation,
             owner=self.frame.owner,
+            tenant=self.frame.tenant,
             turn=self.frame.turn,
             agent=self.agent.name,
             assignment=self.assignment.id if self.assignment and not self.internal else None,
@@ -312,22 +316,30 @@ class JobContext:
         )
 
     async def refresh_toolset(self) -> None:
+        """With the model, if a function chooses it."""
+        if choose := self.role.choose_model:
+            self._model = await chosen_model(choose, self.context(), needs_price=bool(self.frame.needs_price))
         agent, tools = self.agent, list(self.agent.tools)
         if agent.tool_sources:
             for server in agent.tool_sources:
                 tools += await self.replica.mcp_tools(server, (self.conversation, self.frame.owner))
             check_tool_names(agent, tools)
-        if self.role.model and self.frame.files and not self.frame.files.can_write:
+        if self.role.has_model and self.frame.files and not self.frame.files.can_write:
             tools = [tool for tool in tools if not (tool.on_files and tool.on_files[1] == "write")]
+        if conditions := dict.fromkeys(tool.when for tool in tools if tool.when):
+            holds = {when: await consult("condition", when, self.context()) for when in conditions}
+            tools = [tool for tool in tools if not tool.when or holds[tool.when]]
         toolset: Toolset = {tool.name: tool for tool in tools}
         for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
             if edge.when is None or await consult("condition", edge.when, self.context()):
                 toolset[edge.tool_name] = edge
         is_supervised = bool(self.body and self.body.handle)
         extras = (
-            built_in.tools_for(agent, await self._client_tools(), is_supervised) if self.role.model else ()
+            built_in.tools_for(agent, await self._client_tools(), is_supervised)
+            if self.role.has_model
+            else ()
         )
-        hidden = tuple(tool for tool in tools if tool.on_demand) if self.role.model else ()
+        hidden = tuple(tool for tool in tools if tool.on_demand) if self.role.has_model else ()
         self.catalog = catalog_of(hidden) if hidden else None
         for extra in (self.catalog.tool, *extras) if self.catalog else extras:
             toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
@@ -340,14 +352,14 @@ class JobContext:
             return self.toolset
         shown = {name: one for name, one in self.toolset.items() if not getattr(one, "on_demand", False)}
         found = [name for name in self.session.found if name in self.toolset and name not in shown]
-        if most := most_tools(self.role.model):
+        if most := most_tools(self._model):
             found = found[max(len(shown) + len(found) - most, 0) :]
         in_order = sorted(found, key=lambda name: (self.session.found[name], name))
         return shown | {name: self.toolset[name] for name in in_order}
 
     def offer_reader(self) -> None:
         """Last, so that the other tools keep their places."""
-        if (name := self.session.aside.reader) and self.role.model and NO_TOOLS not in self.frame.data:
+        if (name := self.session.aside.reader) and self.role.has_model and NO_TOOLS not in self.frame.data:
             self.toolset.setdefault(name, built_in.reader(name))
 
     async def _client_tools(self) -> str | None:
@@ -373,6 +385,7 @@ class JobContext:
         acknowledged = self.channel.save(await self._step(then))
         self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
         self.data = dict((ack := await acknowledged).data or {})
+        self.has_quota = bool(ack.has_quota)
         return ack
 
     async def finish(self, then: Then) -> bool:

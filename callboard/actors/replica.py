@@ -33,9 +33,11 @@ class Requests:
         self._pending: dict[int, tuple[Uplink, CallerRequest, asyncio.Future[CallerResponse]]] = {}
         self._ids = count()
 
-    async def ask(self, conversation: str, request: Request[R], owner: str | None = None) -> R:
+    async def ask(
+        self, conversation: str, request: Request[R], owner: str | None = None, tenant: str | None = None
+    ) -> R:
         uplink = self.uplinks[shard_of(conversation, len(self.uplinks))]
-        frame = CallerRequest.of(next(self._ids), conversation, request, owner=owner)
+        frame = CallerRequest.of(next(self._ids), conversation, request, owner=owner, tenant=tenant)
         answered: asyncio.Future[CallerResponse] = asyncio.get_running_loop().create_future()
         self._pending[frame.id] = (uplink, frame, answered)
         uplink.send(frame)

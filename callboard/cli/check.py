@@ -51,9 +51,9 @@ def _outline(team: Team) -> Iterator[str]:
     first, reached = next(iter(team.agents)), _reached(team)
     for name in team.agents:
         role = ", takes each new conversation" if name == first else ""
-        agent, model = role_of(team, name).agent, role_of(team, name).model
+        agent, model = role_of(team, name).agent, role_of(team, name).model_name
         other = f"at {agent.url}" if isinstance(agent, Remote) else "a workflow"
-        yield f"\n{name} ({one_line(model.name if model else other)}{role})"
+        yield f"\n{name} ({one_line(model or other)}{role})"
         if name not in reached:
             yield f"  Warning: no handoff or assignment leads here from {first}."
         if tools := _tools(agent):
@@ -140,7 +140,11 @@ async def check_models(team: Team) -> bool:
         while model:
             users.setdefault(model, []).append(role)
             model = model.fallback
-    if not users:
+    if chosen := [name for name in team.agents if role_of(team, name).choose_model]:
+        print(
+            f"\nNot checked, since a function chooses the model in each turn: {one_line(', '.join(chosen))}."
+        )
+    elif not users:
         print("\nThe team has only workflows, so there is no model to check.")
     return all([await _check(model, roles) for model, roles in users.items()])
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from callboard.journal import spending
 from callboard.journal import writes as w
-from callboard.journal.formats import PLACE, SUMMARY
+from callboard.journal.formats import PLACE, SUMMARY, failure_of
 from callboard.messages.events import Summary, Waiting
 
 
@@ -41,15 +41,16 @@ RECORDS = Table("records", ("conversation", "number", "checksum", "data"))
 CONVERSATIONS = _replacing(
     "conversations",
     "id",
-    "status approvals undecided pending for_clients due updated summary active owner indexed",
+    "status approvals undecided pending for_clients due updated summary active owner indexed tenant failure",
 )
 BLOBS = Table("blobs", ("conversation", "reference", "part", "data"), _ONCE)
 SNAPSHOTS = _replacing("snapshots", "conversation", "version covered checksum data")
-FEED = Table("feed", ("shard", "number", "conversation", "seq", "at"))
+FEED = Table("feed", ("shard", "number", "conversation", "seq", "at", "tenant"))
 PENDING = _replacing("pending", "digest id", "conversation is_open created")
 BOOKMARKS = _replacing("bookmarks", "digest", "conversation place")
 SETUPS = Table("setups", ("digest", "data"), _ONCE)
 SPENDING = _adding("spending", " ".join(spending.KEYS), " ".join(spending.SUMS))
+QUOTAS = _replacing("quotas", "tenant", "cost per concurrent")
 WAITING = _adding("waiting", "shard", "approvals pending for_clients")
 
 Rows = dict[Table, list[tuple[Any, ...]]]
@@ -69,7 +70,14 @@ def rows_of(writes: Sequence[w.Write], shard: int, feed_number: Callable[[float]
             case w.SpendingRow():
                 spent.append(one)
             case w.FeedRow():
-                keyed[FEED][place] = (shard, feed_number(one.at), one.conversation, one.seq, one.at)
+                keyed[FEED][place] = (
+                    shard,
+                    feed_number(one.at),
+                    one.conversation,
+                    one.seq,
+                    one.at,
+                    one.tenant,
+                )
             case w.PendingRow():
                 key = (digest_of(one.name), one.id)
                 keyed[PENDING][key] = (*key, one.conversation, int(one.is_open), one.created)
@@ -86,6 +94,8 @@ def rows_of(writes: Sequence[w.Write], shard: int, feed_number: Callable[[float]
                 keyed[SNAPSHOTS][one.conversation] = snapshot
             case w.BookmarkRow():
                 keyed[BOOKMARKS][one.digest] = (one.digest, one.conversation, PLACE.pack(one.place))
+            case w.QuotaRow(quota=quota):
+                keyed[QUOTAS][one.tenant] = (one.tenant, quota.cost, quota.per, quota.concurrent)
             case w.SetupRow():
                 keyed[SETUPS][one.digest] = (one.digest, one.data)
     rows = {table: list(found.values()) for table, found in keyed.items()}
@@ -114,6 +124,8 @@ def _listing(row: w.RecordsRow, summary: Summary, waiting: Waiting) -> tuple[Any
         int(row.is_active),
         summary.owner,
         0,
+        summary.tenant,
+        failure_of(summary),
     )
 
 

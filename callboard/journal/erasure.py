@@ -30,13 +30,17 @@ def forget_owners(take_rows: TakeRows, owners: set[str | None], shard: int) -> c
     """The spending of each who has no conversation left becomes nobody's. None stands for every owner."""
     tests = [("<> ''", ())] if None in owners else in_lists(sorted(filter(None, owners)))
     totals: dict[tuple[str, ...], Sequence[float]] = {}
+    keys = spending.KEYS[: spending.KEYS.index("owner")]
     for among, part in tests:
         for row in take_rows(
             "@spending AS s",
-            f"owner {among} AND NOT EXISTS (SELECT 1 FROM @conversations AS c WHERE c.owner = s.owner)",
-            ", ".join(("day", "agent", "model", "batch", *spending.SUMS)),
+            f"""owner {among} AND NOT EXISTS (
+                SELECT 1 FROM @conversations AS c
+                WHERE c.owner = s.owner AND coalesce(c.tenant, '') = s.tenant)""",
+            ", ".join((*keys, *spending.SUMS)),
             part,
         ):
-            before = totals.get(row[:4], [0] * len(spending.SUMS))
-            totals[row[:4]] = [one + other for one, other in zip(before, row[4:], strict=True)]
+            key, sums = row[: len(keys)], row[len(keys) :]
+            before = totals.get(key, [0] * len(sums))
+            totals[key] = [one + other for one, other in zip(before, sums, strict=True)]
     return {commit.SPENDING: [(*key, "", shard, *sums) for key, sums in totals.items()]} if totals else {}

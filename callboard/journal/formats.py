@@ -121,10 +121,15 @@ def _place_in(rows: list[Any]) -> Place:
 def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
     """Records gain only fields with defaults, so again no conversation's rows are touched."""
     for statement in (
-        "ALTER TABLE @spending ADD COLUMN estimated_calls BIGINT NOT NULL DEFAULT 0",
+        *spending.MIGRATE_TO_FORMAT_3,
+        "ALTER TABLE @conversations ADD COLUMN tenant TEXT",
+        "CREATE INDEX by_tenant ON @conversations (tenant, updated) WHERE tenant IS NOT NULL",
+        "ALTER TABLE @feed ADD COLUMN tenant TEXT",
+        "CREATE INDEX feed_by_tenant ON @feed (tenant, shard, number) WHERE tenant IS NOT NULL",
+        """CREATE TABLE @quotas (
+            tenant TEXT PRIMARY KEY, cost DOUBLE PRECISION, per TEXT NOT NULL, concurrent BIGINT)""",
         "ALTER TABLE @owners ADD COLUMN began DOUBLE PRECISION NOT NULL DEFAULT 0",
         "ALTER TABLE @owners ADD COLUMN alive DOUBLE PRECISION NOT NULL DEFAULT 0",
-        "CREATE INDEX spending_by_owner ON @spending (owner)",
         *own,
         # The index of format 2 lacks the ends of long messages, so the next search makes it anew.
         "UPDATE @conversations SET indexed = 0 WHERE indexed = 1",
@@ -134,6 +139,21 @@ def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
     ):
         query(statement, ())
     _count_waiting_calls(query)
+    _mark_failures(query)
+
+
+def failure_of(summary: Summary) -> str | None:
+    """A closed conversation cannot be retried, so it is not listed as failed."""
+    return (summary.error.code or "error") if summary.error and summary.status == "idle" else None
+
+
+def _mark_failures(query: Query) -> None:
+    query("ALTER TABLE @conversations ADD COLUMN failure TEXT", ())
+    for id, summary in query("SELECT id, summary FROM @conversations WHERE status = 'idle'", ()):
+        with suppress(ValueError, TypeError):  # A damaged one must not keep the store closed.
+            if failure := failure_of(SUMMARY.unpack(summary)):
+                query("UPDATE @conversations SET failure = ? WHERE id = ?", (failure, id))
+    query("CREATE INDEX failed ON @conversations (updated) WHERE failure IS NOT NULL", ())
 
 
 def _count_waiting_calls(query: Query) -> None:
@@ -153,6 +173,7 @@ def _count_waiting_calls(query: Query) -> None:
             f"CREATE INDEX waiting_for_{name} ON @conversations (updated, id) WHERE {test}"
             for name, test in WAITS_FOR.items()
         ),
+        "CREATE INDEX waiting_by_tenant ON @conversations (tenant) WHERE approvals > 0",
         """CREATE TABLE @waiting (
             shard INTEGER PRIMARY KEY, approvals BIGINT NOT NULL, pending BIGINT NOT NULL,
             for_clients BIGINT NOT NULL)""",

@@ -9,10 +9,11 @@ from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import AssignmentLimits, Envelope
 from callboard.messages.errors import Problem
 from callboard.messages.files.values import File
-from callboard.messages.steps import Data, Progress
+from callboard.messages.schedules import Schedule
+from callboard.messages.steps import Progress
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
-from callboard.messages.values import Value
+from callboard.messages.values import Data, Value
 
 
 class Clock(Value):
@@ -43,6 +44,17 @@ class Queued(Value):
     """For a note from the team's own work: the turn of the message that led to that work."""
     holder: str | None = None
     """For such a note: the member whose work it comes from, or the last whom a filter has passed it to."""
+    schedule: Schedule | None = None
+    """Set on a timer that stays when it falls due."""
+
+
+class Fired(Value):
+    """A schedule's time has come. A copy of its note joins the queue as `turn`, unless one is still there."""
+
+    kind: Literal["fired"] = "fired"
+    timer: str
+    turn: str | None = None
+    next_due: float
 
 
 class FellDue(Value):
@@ -73,6 +85,7 @@ class Reopened(Value):
     turn: str
     origin: str
     batch: BatchTag | None = None
+    gives_way: bool | None = None
 
 
 class Withdrawn(Value):
@@ -260,7 +273,8 @@ class Closed(Value):
 
 class Owned(Value):
     kind: Literal["owned"] = "owned"
-    owner: str
+    owner: str | None = None
+    tenant: str | None = None
 
 
 class Handled(Value):
@@ -315,6 +329,7 @@ Record = (
     Clock
     | Queued
     | FellDue
+    | Fired
     | Joined
     | Began
     | Reopened

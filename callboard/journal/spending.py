@@ -1,4 +1,4 @@
-"""The table of what has been spent: one row for each day, agent, model, batch and owner.
+"""The table of what has been spent: one row for each day, agent, model, batch, owner, tenant and release.
 
 Each shard has rows of its own, so that no commit waits for another shard's.
 """
@@ -18,7 +18,8 @@ from callboard.messages.usage import Spending, Usage, rounded
 
 Query = Callable[[str, Sequence[Any]], list[Any]]
 
-KEYS = ("day", "agent", "model", "batch", "owner", "shard")
+_KEYS_OF_FORMAT_2 = ("day", "agent", "model", "batch", "owner", "shard")
+KEYS = ("day", "agent", "model", "batch", "tenant", "release", "owner", "shard")
 _COUNTS = ("model_calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
 _SUMS_OF_FORMAT_2 = (*_COUNTS, "unpriced_calls", "cost")
 SUMS = (*_SUMS_OF_FORMAT_2, "estimated_calls")
@@ -29,7 +30,23 @@ CREATE_IN_FORMAT_2 = """CREATE TABLE @spending (
     output_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL, reasoning_tokens BIGINT NOT NULL,
     unpriced_calls BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (day, agent, model, batch, owner, shard))"""
-INSERT_IN_FORMAT_2 = f"INSERT INTO @spending VALUES ({', '.join('?' * len(KEYS + _SUMS_OF_FORMAT_2))})"
+INSERT_IN_FORMAT_2 = (
+    f"INSERT INTO @spending VALUES ({', '.join('?' * len(_KEYS_OF_FORMAT_2 + _SUMS_OF_FORMAT_2))})"
+)
+_AS_FORMAT_3 = f"""SELECT day, agent, model, batch, '' AS tenant, '' AS release, owner, shard,
+    {", ".join(_SUMS_OF_FORMAT_2)}, 0 AS estimated_calls FROM @spending"""
+MIGRATE_TO_FORMAT_3 = (
+    f"""CREATE TABLE @totals (
+        {", ".join(f"{name} TEXT NOT NULL" for name in KEYS[:-1])}, shard INTEGER NOT NULL,
+        {", ".join(f"{name} BIGINT NOT NULL" for name in _SUMS_OF_FORMAT_2[:-1])},
+        cost DOUBLE PRECISION NOT NULL, estimated_calls BIGINT NOT NULL, PRIMARY KEY ({", ".join(KEYS)}))""",
+    f"INSERT INTO @totals {_AS_FORMAT_3}",
+    "DROP TABLE @spending",
+    "ALTER TABLE @totals RENAME TO spending",
+    "CREATE INDEX by_batch ON @spending (batch)",
+    "CREATE INDEX spending_by_owner ON @spending (owner)",
+    "CREATE INDEX spending_by_tenant ON @spending (tenant, day)",
+)
 _MOST = 2**40
 """A server may report any count, and one that no column holds would fail every commit."""
 
@@ -39,7 +56,8 @@ def additions(rows: Iterable[SpendingRow], shard: int) -> list[tuple[Any, ...]]:
     for row in rows:
         usage, day = row.usage, time.strftime("%Y-%m-%d", time.gmtime(row.at))
         counts = [min(max(getattr(usage, name), 0), _MOST) for name in _COUNTS]
-        total = sums.setdefault((day, row.agent, row.model, row.batch, row.owner), [0] * len(SUMS))
+        key = (day, row.agent, row.model, row.batch, row.tenant, row.release, row.owner)
+        total = sums.setdefault(key, [0] * len(SUMS))
         amounts = (*counts, int(usage.cost is None), usage.cost or 0.0, usage.estimated_calls)
         for column, amount in enumerate(amounts):
             total[column] += amount
@@ -47,13 +65,18 @@ def additions(rows: Iterable[SpendingRow], shard: int) -> list[tuple[Any, ...]]:
 
 
 def totals(query: Query, wanted: GetSpending, format: int) -> list[Spending]:
-    tests = {"day >= ?": wanted.since, "day <= ?": wanted.until, "batch = ?": wanted.batch}
+    tests = {
+        "day >= ?": wanted.since,
+        "day <= ?": wanted.until,
+        "batch = ?": wanted.batch,
+        "tenant = ?": wanted.tenant,
+    }
     given = {test: value for test, value in tests.items() if value is not None}
-    sums = SUMS if format > 2 else (*_SUMS_OF_FORMAT_2, "0")
-    columns = ", ".join([*wanted.by, *(f"coalesce(sum({name}), 0)" for name in sums)])
+    table = "@spending" if format > 2 else f"({_AS_FORMAT_3}) AS older"
+    columns = ", ".join([*wanted.by, *(f"coalesce(sum({name}), 0)" for name in SUMS)])
     grouping = "GROUP BY {0} ORDER BY {0}".format(", ".join(wanted.by)) if wanted.by else ""
     where = " AND ".join(["TRUE", *given])
-    rows = query(f"SELECT {columns} FROM @spending WHERE {where} {grouping}", list(given.values()))
+    rows = query(f"SELECT {columns} FROM {table} WHERE {where} {grouping}", list(given.values()))
     return [_total(dict(zip(wanted.by, row, strict=False)), *row[len(wanted.by) :]) for row in rows]
 
 
@@ -85,7 +108,8 @@ def of_format_1(query: Query) -> list[tuple[Any, ...]]:
                 whole = [data for checksum, data in stored if checksum == zlib.crc32(data)]
                 yield from _spent_in(record for data in whole for record in r.RECORDS.unpack(data))
 
-    return [row[: len(KEYS + _SUMS_OF_FORMAT_2)] for row in additions(rows(), shard=0)]
+    named = (dict(zip(KEYS + SUMS, row, strict=True)) for row in additions(rows(), shard=0))
+    return [tuple(row[name] for name in _KEYS_OF_FORMAT_2 + _SUMS_OF_FORMAT_2) for row in named]
 
 
 def _spent_in(records: Iterable[r.Record]) -> list[SpendingRow]:

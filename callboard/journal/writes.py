@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from callboard.messages.events import Summary, Waiting
+from callboard.messages.quotas import Quota
 from callboard.messages.requests import Place
 from callboard.messages.usage import Usage
 
@@ -44,6 +45,7 @@ class FeedRow:
     conversation: str
     seq: int
     at: float
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,8 @@ class SpendingRow:
     usage: Usage
     batch: str = ""
     owner: str = ""
+    tenant: str = ""
+    release: str = ""
     conversation: ClassVar[None] = None
 
 
@@ -113,8 +117,17 @@ class SetupRow:
     conversation: ClassVar[None] = None
 
 
+@dataclass(frozen=True, slots=True)
+class QuotaRow:
+    tenant: str
+    quota: Quota
+    """One without limits stands for none."""
+    conversation: ClassVar[None] = None
+
+
 Write = (
-    SpendingRow
+    QuotaRow
+    | SpendingRow
     | SetupRow
     | Erasure
     | OwnerErasure

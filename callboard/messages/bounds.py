@@ -5,10 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 from callboard.messages.errors import Busy, InvalidInput
-from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.typed import data_values
-from callboard.messages.values import well_formed
+from callboard.messages.values import Data, well_formed
 
 ID_CHARACTERS = 200
 MESSAGE_CHARACTERS = 1_000_000

@@ -129,6 +129,10 @@ class NotFound(CallboardError, LookupError):
     """There is no such conversation, turn, approval or pending call."""
 
 
+class Forbidden(CallboardError):
+    """The caller is known, but may not do this."""
+
+
 class Conflict(CallboardError):
     """The request contradicts what has already happened, such as an earlier decision."""
 

@@ -115,6 +115,7 @@ class Summary(Value):
     id: str
     status: Literal["idle", "running", "waiting", "closed"]
     owner: str | None = None
+    tenant: str | None = None
     agent: str | None = None
     title: str = ""
     turns: int = 0

@@ -7,10 +7,12 @@ from callboard.messages.codec import Codec
 from callboard.messages.errors import CallboardError, InvalidInput, Problem
 from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
 from callboard.messages.files.values import Access, FileWrite, Listing
-from callboard.messages.steps import Data
+from callboard.messages.ownership import Ownership
+from callboard.messages.quotas import Quota, QuotaUse
+from callboard.messages.schedules import Schedule, Timer
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Grouping, Spending
-from callboard.messages.values import Value
+from callboard.messages.values import Data, Value
 
 WhenBusy = Literal["queue", "interrupt", "reject", "steer"]
 Ending = Event | None
@@ -34,6 +36,12 @@ class Request(Value, Generic[R]):
             cls.codec, _KINDS[cls.__name__] = Codec(cls), cls
 
 
+class ForTenant(Value):
+    """Part of a request about the whole store. A caller who is confined to a tenant has it set for them."""
+
+    tenant: str | None = None
+
+
 class Send(Request[Ending]):
     turn: str
     entry: Entry
@@ -50,6 +58,7 @@ class Note(Request[None]):
     turn: str
     entry: Entry
     delay: float
+    schedule: Schedule | None = None
     traceparent: str | None = None
 
 
@@ -99,6 +108,16 @@ class Retry(Request[Ending]):
     job: str
     traceparent: str | None = None
     batch: BatchTag | None = None
+    turns: int | None = None
+    """How many the conversation had when its failure was seen. With more, it is a `Conflict`."""
+    gives_way: bool | None = None
+    """It is one of many that nobody waits for, so it ranks as a timer's turn."""
+
+
+class CheckRetry(Request[None]):
+    """Raises as the retry would, and changes nothing."""
+
+    retry: Retry
 
 
 class Skip(Request[None]):
@@ -145,6 +164,10 @@ class GetTranscript(Request[tuple[Entry, ...]]):
 class GetResult(Request[Entry]):
     call: str
     """The id of a tool's call, or of an assignment."""
+
+
+class ListTimers(Request[tuple[Timer, ...]]):
+    """The earliest first."""
 
 
 class GetData(Request[Data]):
@@ -240,7 +263,7 @@ class UpdateSearch(Request[None]):
     """The shard adds to the search index what its conversations have gained."""
 
 
-class Browse(Request[list[Summary]]):
+class Browse(Request[list[Summary]], ForTenant):
     """Lists conversations, newest first. Any shard can answer."""
 
     status: str | None = None
@@ -249,11 +272,15 @@ class Browse(Request[list[Summary]]):
     owner: str | None = None
     search: str | None = None
     without_open_work: bool | None = None
+    failed: bool | None = None
+    """Those whose newest turn has failed."""
+    error: str | None = None
+    since: float | None = None
     unused_memory: bool | None = None
     """In place of conversations: the memory of each owner who has none left."""
 
 
-class ListWaiting(Request[list[Summary]]):
+class ListWaiting(Request[list[Summary]], ForTenant):
     """The conversations in which a call waits, the longest unchanged first. Any shard can answer."""
 
     waits_for: Literal["approval", "answer", "staff"]
@@ -263,7 +290,7 @@ class ListWaiting(Request[list[Summary]]):
     limit: int | None = 100
 
 
-class CountWaiting(Request[Waiting]):
+class CountWaiting(Request[Waiting], ForTenant):
     """Any shard can answer."""
 
 
@@ -273,7 +300,7 @@ class PendingPlace(Value):
     is_open: bool
 
 
-class FindPending(Request[list[PendingPlace]]):
+class FindPending(Request[list[PendingPlace]], ForTenant):
     """Which conversations have had a pending call with this id or reference. Any shard can answer."""
 
     name: str
@@ -291,7 +318,7 @@ class FeedItem(Value):
     at: float
 
 
-class ReadFeed(Request[list[FeedItem]]):
+class ReadFeed(Request[list[FeedItem]], ForTenant):
     """The next items of all conversations' feed. Any shard can answer."""
 
     after: tuple[int, ...]
@@ -307,13 +334,28 @@ class WaitForFeed(Request[tuple[int, int]]):
     seen: tuple[tuple[int, int], ...] = ()
 
 
-class GetSpending(Request[list[Spending]]):
+class GetSpending(Request[list[Spending]], ForTenant):
     """Totals the store's spending. Any shard can answer."""
 
     by: tuple[Grouping, ...] = ()
     since: str | None = None
     until: str | None = None
     batch: str | None = None
+
+
+class SetQuota(Request[None]):
+    """Stores it. `ReloadQuota` puts it in force on a shard."""
+
+    tenant: str
+    quota: Quota
+
+
+class ReloadQuota(Request[None]):
+    tenant: str
+
+
+class ListQuotas(Request[list[QuotaUse]], ForTenant):
+    """Any shard can answer."""
 
 
 class GetRecords(Request[list[bytes]]):
@@ -351,6 +393,7 @@ class FileAccess(Value):
     member: str | None = None
     access: Access
     owner: str | None = None
+    tenant: str | None = None
     trees: tuple[str, ...]
     """All of the conversation's, whoever has them."""
 
@@ -440,7 +483,8 @@ class CallerRequest(Value):
     after: int | None = None
     """When set, the caller also wants events: the stored ones past this `seq`, then the live ones."""
     owner: str | None = None
-    """Becomes that of a new conversation. One that exists without this owner is not found."""
+    tenant: str | None = None
+    """Each becomes that of a new conversation. One that exists without them is not found."""
     wait: bool = True
     """Whether the response waits for the end of the turn that the request concerns."""
 
@@ -448,6 +492,10 @@ class CallerRequest(Value):
     def of(cls, id: int, conversation: str, request: Request[Any], **details: Any) -> Self:
         name, packed = type(request).__name__, request.codec.pack(request)
         return cls(id=id, conversation=conversation, name=name, request=packed, **details)
+
+    @property
+    def ownership(self) -> Ownership:
+        return Ownership(self.owner, self.tenant)
 
     def unpacked(self) -> Request[Any]:
         try:

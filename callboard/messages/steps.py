@@ -12,15 +12,14 @@ from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
 from callboard.messages.files.values import Access
+from callboard.messages.schedules import Schedule
 from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.usage import Usage
-from callboard.messages.values import Value
+from callboard.messages.values import Data, Value
 from callboard.messages.waits import Approval, Pending
 
 Rank = Literal["live", "timer", "batch", "upkeep"]
 """Somebody waits for live work, and all the rest gives way to it."""
-Data = dict[str, str]
-"""A conversation's data: each key's value as JSON."""
 
 
 class Said(Value):
@@ -76,6 +75,7 @@ class Scheduled(Value):
     turn: str
     text: str
     delay: float
+    schedule: Schedule | None = None
 
 
 class Queried(Value):
@@ -308,6 +308,11 @@ class Job(About):
     suspect: bool = False
     """The job was there at several crashes, so it must not run beside another suspect."""
     owner: str | None = None
+    tenant: str | None = None
+    has_quota: bool | None = None
+    """Each model call then needs a slot of the tenant's quota. Every `Ack` says this anew."""
+    needs_price: bool | None = None
+    """A limit on cost applies, so a model that is chosen for the job must have a price."""
     client_tools: str | None = None
     timers: int | None = None
     """How many notes the conversation has that are yet to be taken."""
@@ -333,6 +338,7 @@ class Ack(About):
     kind: Literal["ack"] = "ack"
     index: int
     data: Data | None = None
+    has_quota: bool | None = None
     messages: tuple[Envelope, ...] | None = None
     """Those that have joined the turn, with their `entries`."""
     entries: tuple[Entry, ...] | None = None
@@ -369,6 +375,13 @@ class AcquireSlot(Value):
     age: float = 0
     """With `held`: the seconds since the slot was granted, for the count of requests per minute."""
     rank: Rank = "live"
+    tenant: str | None = None
+    group: str = ""
+    """The tenant, or else the owner, or else the conversation. Groups take turns."""
+    is_quota: bool = False
+    """The slot is one of the tenant's quota, and the endpoint only names that."""
+    may_cost: float | None = None
+    """For a quota: about the most that the call can cost. None if its model has no price."""
 
 
 class Throttle(Value):
@@ -386,6 +399,7 @@ class ReleaseSlot(Value):
     endpoint: str
     succeeded: bool = False
     throttle: Throttle | None = None
+    cost: float = 0
 
 
 class Throttled(Value):
@@ -400,6 +414,8 @@ class GrantSlot(Value):
     kind: Literal["grant"] = "grant"
     slot: str
     refusal: Problem | None = None
+    has_new_quota: bool | None = None
+    """Nothing is granted. The call is to begin again, under the quota that its tenant has now."""
 
 
 class CheckResult(Value):

@@ -47,7 +47,7 @@ def rounded(dollars: float) -> float:
     return round(dollars, _DIGITS)
 
 
-Grouping = Literal["day", "agent", "model", "batch", "owner"]
+Grouping = Literal["day", "agent", "model", "batch", "owner", "tenant", "release"]
 
 
 class Spending(Value):
@@ -62,6 +62,9 @@ class Spending(Value):
     """Empty for calls outside any batch."""
     owner: str | None = None
     """Empty for conversations without one, and for owners who were purged."""
+    tenant: str | None = None
+    release: str | None = None
+    """These two are empty where there was none."""
     usage: Usage
     known_cost: float
     """Of the calls that have a price."""

@@ -5,6 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+Data = dict[str, str]
+"""A conversation's data: each key's value as JSON."""
+
 
 class Value(BaseModel):
     # Deferred, so that a process pays only for the schemas that it uses.

@@ -19,7 +19,7 @@ from callboard.models.request import ModelRequest
 from callboard.models.stream_reader import ParsedResponse, StreamReader
 from callboard.models.tool_schemas import OfferedTools
 from callboard.models.transport.encoding import dump
-from callboard.models.transport.endpoint import EndpointClient, slows_everyone, wait_after
+from callboard.models.transport.endpoint import EndpointClient, slows_everyone, token_of, wait_after
 from callboard.models.vendors import adapted
 from callboard.models.view import (
     Completion,
@@ -118,7 +118,11 @@ class RetryingCall:
     async def _limited_attempt(self) -> Completion:
         if not self._limiter:
             return await self._attempt()
-        async with self._limiter(self._endpoint.address.site.url, self._model, self._prompt) as slow_down:
+        address, model = self._endpoint.address, self._model
+        # A declared provider's tokens are all for one account, however often they change.
+        token = await token_of(model) if model.token_provider and self._prompt.is_model_chosen else None
+        credential = address.fingerprint(token) if token else self._endpoint.credential
+        async with self._limiter(address.site.url, model, self._prompt, credential) as slow_down:
             try:
                 return await self._attempt()
             except AttemptFailed as failure:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import OrderedDict
 from dataclasses import replace
 
 import openai  # noqa: F401 (a spare process imports it ahead of its first call)
@@ -12,11 +13,14 @@ from callboard.models.diagnosis import explain
 from callboard.models.failures import OUTAGES, AttemptFailed
 from callboard.models.transport.address import Address, address_of
 from callboard.models.transport.endpoint import EndpointClient
+from callboard.models.transport.http import Sender
 from callboard.models.view import Completion, Limiter, Listener, ModelError, Prompt
 from callboard.team.model import Model
 from callboard.team.prices import listing_of
 
 log = logging.getLogger(__name__)
+_ENDPOINTS = 5_000
+"""Of so many servers and keys, the most recently used, it remembers what it has learnt."""
 
 
 class ModelClient:
@@ -24,7 +28,8 @@ class ModelClient:
 
     def __init__(self, limiter: Limiter | None = None) -> None:
         self._limiter = limiter
-        self._endpoints: dict[Address, EndpointClient] = {}
+        self._sender: Sender | None = None
+        self._endpoints: OrderedDict[Address, EndpointClient] = OrderedDict()
         self._looked_up: set[str] = set()
 
     async def complete(self, model: Model, prompt: Prompt, listener: Listener) -> Completion:
@@ -63,11 +68,19 @@ class ModelClient:
 
     def endpoint(self, model: Model) -> EndpointClient:
         address = address_of(model)
-        return self._endpoints.get(address) or self._endpoints.setdefault(address, EndpointClient(address))
+        if endpoint := self._endpoints.get(address):
+            self._endpoints.move_to_end(address)
+            return endpoint
+        if len(self._endpoints) >= _ENDPOINTS:
+            self._endpoints.popitem(last=False)
+        self._sender = self._sender or Sender()
+        return self._endpoints.setdefault(address, EndpointClient(address, self._sender))
 
     async def close(self) -> None:
-        while self._endpoints:
-            await self._endpoints.popitem()[1].close()
+        sender, self._sender = self._sender, None
+        self._endpoints.clear()
+        if sender:
+            await sender.close()
 
 
 def _after(first: ModelError, then: Completion | ModelError) -> tuple[Usage, dict[str, Usage] | None]:

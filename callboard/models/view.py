@@ -129,6 +129,11 @@ class Prompt:
     """This is the last try at `output`, so enforcing its schema matters more than offering the tools."""
     rank: Rank = "live"
     """The call gives way to others at the model's limits, and sits out its rate limit."""
+    tenant: str | None = None
+    group: str = ""
+    """Calls that wait are taken from each group in turn."""
+    is_model_chosen: bool = False
+    """A function gave the model, so its `token_provider` may stand for any account."""
     on_queue: Callable[[bool], None] | None = None
     """Told when the call begins, and when it ends, a wait for the model's limits."""
     on_usage: Callable[[str, Usage], None] | None = None
@@ -249,7 +254,9 @@ SlowDown = Callable[[float | None], None]
 class Limiter(Protocol):
     """Holds each HTTP request to a model's server until the model's limits let it through."""
 
-    def __call__(self, url: str, model: Model, prompt: Prompt) -> AbstractAsyncContextManager[SlowDown]: ...
+    def __call__(
+        self, url: str, model: Model, prompt: Prompt, credential: str = ""
+    ) -> AbstractAsyncContextManager[SlowDown]: ...
 
 
 class Completer(Protocol):

@@ -10,9 +10,10 @@ from callboard.actors.tools.arguments import arguments_of
 from callboard.journal import records as r
 from callboard.messages.envelopes import ResolutionBody, VerdictBody
 from callboard.messages.events import Event
-from callboard.messages.steps import Asked, Data, Deferred, Progress
+from callboard.messages.steps import Asked, Deferred, Progress
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
+from callboard.messages.values import Data
 from callboard.messages.waits import Approval, Awaited
 from callboard.replay.cues import CueRecorder
 from callboard.replay.recording import (
@@ -64,6 +65,7 @@ class _Recorder:
             format=1,
             conversation=state.id,
             owner=state.owner,
+            tenant=state.tenant,
             history=self._history,
             turns=self._taken,
             cues=self._cues.cues(),

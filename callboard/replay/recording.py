@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from callboard.actors.session.changes import ResultForm
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import InvalidInput
-from callboard.messages.steps import Data
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
+from callboard.messages.values import Data
 from callboard.team.signatures import mismatches
 
 _OUR_IDS = re.compile(r"\b(assignment|note)_[0-9a-f]{20}\b")
@@ -152,6 +152,7 @@ class Recording(_Part):
     format: Literal[1]
     conversation: str
     owner: str | None = None
+    tenant: str | None = None
     history: tuple[Entry, ...] = ()
     turns: list[RecordedTurn]
     cues: list[RecordedCue] = Field(default_factory=list)

@@ -141,9 +141,9 @@ async def _replay_all(
             if not before:
                 return
             # Instructions may read the id, so it stays unless two files have the same.
-            owner = {"owner": before.owner} if before.owner else {}
+            whose = before.model_dump(include={"owner", "tenant"}, exclude_none=True)
             chat = runtime.conversation(
-                None if before.conversation in replayers else before.conversation, **owner
+                None if before.conversation in replayers else before.conversation, **whose
             )
             replayers[chat.id] = replayer = Replayer(before, chat)
             played = await replayer.play()

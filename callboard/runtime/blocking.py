@@ -1,5 +1,6 @@
 """The same runtime for programs that are not async. Its event loop runs on a thread of its own."""
 
+import copy
 import functools
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
@@ -104,6 +105,7 @@ class BlockingConversation(_Blocking):
     ask = _blocking(Conversation.ask)
     post = _blocking(Conversation.post)
     note = _blocking(Conversation.note)
+    timers = _blocking(Conversation.timers)
     wait = _blocking(Conversation.wait)
     decide = _blocking(Conversation.decide)
     resolve = _blocking(Conversation.resolve)
@@ -196,9 +198,20 @@ class BlockingRuntime(_Blocking):
         finally:
             self._background.close()
 
-    def conversation(self, id: str | None = None, *, owner: str = ANYONE) -> BlockingConversation:
+    def for_tenant(self, tenant: str) -> Self:
+        """`Runtime.for_tenant`."""
         self._check_open()
-        return BlockingConversation(self._inner.conversation(id, owner=owner), self._background)
+        confined = copy.copy(self)
+        confined._inner = self._inner.for_tenant(tenant)
+        return confined
+
+    def conversation(
+        self, id: str | None = None, *, owner: str = ANYONE, tenant: str = ANYONE
+    ) -> BlockingConversation:
+        self._check_open()
+        return BlockingConversation(
+            self._inner.conversation(id, owner=owner, tenant=tenant), self._background
+        )
 
     def map(
         self,
@@ -208,10 +221,12 @@ class BlockingRuntime(_Blocking):
         concurrency: int = 50,
         max_cost: float | None = None,
         if_edited: IfEdited = "refuse",
+        tenant: str = ANYONE,
     ) -> Generator[Outcome]:
         """`Runtime.map`. The items are read on the calling thread, as a database's cursor may need."""
         check_items(items, Iterable)
-        source, batch = iter(items), self._wait(self._inner._batch(name, concurrency, max_cost, if_edited))
+        source = iter(items)
+        batch = self._wait(self._inner._for(tenant)._batch(name, concurrency, max_cost, if_edited))
         try:
             while True:
                 for item in source if batch.has_room else ():
@@ -237,6 +252,9 @@ class BlockingRuntime(_Blocking):
     resolve = _blocking(Runtime.resolve)
     events = _iterating(Runtime.events)
     usage = _blocking(Runtime.usage)
+    set_quota = _blocking(Runtime.set_quota)
+    quotas = _blocking(Runtime.quotas)
+    retry_failed = _blocking(Runtime.retry_failed)
     ask = _blocking(Runtime.ask)
     ready = _blocking(Runtime.ready)
     scale = _blocking(Runtime.scale)

@@ -16,6 +16,7 @@ from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.blobs import PREFIX, BlobClient, Held
 from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
 from callboard.messages.events import Event
+from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import shard_of
 from callboard.messages.requests import (
     Accepted,
@@ -54,7 +55,7 @@ class _Pending:
     ask: Request[Any]
     after: int | None = None
     wait: bool = True
-    owner: str | None = None
+    whose: Ownership = UNCONFINED
     id: int = -1
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     events: deque[Event | None] = field(default_factory=deque)
@@ -93,9 +94,9 @@ class Caller:
         await asyncio.gather(*(link.close() for link in old))
 
     async def ask(
-        self, conversation: str, request: Request[R], *, wait: bool = True, owner: str | None = None
+        self, conversation: str, request: Request[R], *, wait: bool = True, whose: Ownership = UNCONFINED
     ) -> R:
-        pending = await self._prepare(conversation, request, None, wait, owner)
+        pending = await self._prepare(conversation, request, None, wait, whose)
         try:
             while not pending.response:
                 await self._wait_for_news(pending)
@@ -113,11 +114,15 @@ class Caller:
         shards = len(self._links)
         return [next(id for id in map(str, count()) if shard_of(id, shards) == n) for n in range(shards)]
 
-    async def ask_every_shard(self, request: Request[R]) -> list[R]:
-        return await asyncio.gather(*(self.ask(id, request) for id in self._one_id_of_each_shard()))
+    async def ask_every_shard(self, request: Request[R], whose: Ownership = UNCONFINED) -> list[R]:
+        return await asyncio.gather(
+            *(self.ask(id, request, whose=whose) for id in self._one_id_of_each_shard())
+        )
 
-    async def ask_any_shard(self, request: Request[R]) -> R:
-        asking = [asyncio.create_task(self.ask(id, request)) for id in self._one_id_of_each_shard()]
+    async def ask_any_shard(self, request: Request[R], whose: Ownership = UNCONFINED) -> R:
+        asking = [
+            asyncio.create_task(self.ask(id, request, whose=whose)) for id in self._one_id_of_each_shard()
+        ]
         try:
             return await next(iter(asyncio.as_completed(asking)))
         finally:
@@ -125,10 +130,15 @@ class Caller:
                 task.cancel()
 
     async def follow(
-        self, conversation: str, request: Request[Any], after: int, drafts: Drafts, owner: str | None = None
+        self,
+        conversation: str,
+        request: Request[Any],
+        after: int,
+        drafts: Drafts,
+        whose: Ownership = UNCONFINED,
     ) -> AsyncGenerator[Event]:
         """The events past `after`, and last the turn's ending, if the request concerns one turn."""
-        pending = await self._prepare(conversation, request, after, True, owner)
+        pending = await self._prepare(conversation, request, after, True, whose)
         try:
             while pending.events or not pending.response:
                 if not pending.events:
@@ -144,9 +154,9 @@ class Caller:
             yield event
 
     async def _prepare(
-        self, conversation: str, ask: Request[Any], after: int | None, wait: bool, owner: str | None
+        self, conversation: str, ask: Request[Any], after: int | None, wait: bool, whose: Ownership
     ) -> _Pending:
-        pending = _Pending(self._link(conversation), conversation, ask, after, wait, owner)
+        pending = _Pending(self._link(conversation), conversation, ask, after, wait, whose)
         pending.ask = await with_entries(ask, partial(self._blobs.by_reference, held=pending.blobs))
         return pending
 
@@ -197,7 +207,7 @@ class Caller:
             pending.ask,
             after=pending.after,
             wait=pending.wait,
-            owner=pending.owner,
+            **pending.whose._asdict(),
         )
         pending.link.send(request)
 

@@ -12,6 +12,8 @@ from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
 from callboard.messages.files.files import Files
 from callboard.messages.model_calls import RecordedCall
+from callboard.messages.ownership import UNCONFINED, Ownership
+from callboard.messages.schedules import Timer, When
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.data_values import as_plain_json
 from callboard.messages.values import new_id
@@ -54,13 +56,13 @@ class Resolving(TypedDict, total=False):
 
 class Conversation:
     def __init__(
-        self, id: str, caller: Asker, chart: Chart, team: Team | None, owner: str | None = None
+        self, id: str, caller: Asker, chart: Chart, team: Team | None, whose: Ownership = UNCONFINED
     ) -> None:
         self.id = bounds.check_id("conversation", id)
         self._caller = caller
         self._chart = chart
         self._team = team
-        self._owner = owner
+        self._whose = whose
 
     def __repr__(self) -> str:
         return f"Conversation({self.id!r})"
@@ -71,7 +73,7 @@ class Conversation:
         return self.workspace()
 
     def workspace(self, name: str | None = None) -> Files:
-        return files_of(self._caller, self._chart, self.id, self._owner, name)
+        return files_of(self._caller, self._chart, self.id, self._whose, name)
 
     # Turns
 
@@ -97,7 +99,7 @@ class Conversation:
 
     async def _turn_events(self, request: q.Send | q.Wait, view: View) -> AsyncGenerator[Event]:
         viewer, ending = viewer_for(view), None
-        events = self._caller.follow(self.id, request, 0, Drafts(always_text=True), self._owner)
+        events = self._caller.follow(self.id, request, 0, Drafts(always_text=True), self._whose)
         async with aclosing(events):
             async for event in events:
                 ending = event if event.type in ("done", "failed") else None
@@ -111,13 +113,19 @@ class Conversation:
         await self.ask(send, wait=False)
         return send.turn
 
-    async def note(self, text: str, *, delay: float | timedelta = 0, id: str | None = None) -> str:
-        """Tell the team something that is not the user's words. After `delay` seconds it starts a turn.
+    async def note(
+        self, text: str, *, delay: float | timedelta = 0, id: str | None = None, **when: Unpack[When]
+    ) -> str:
+        """Tell the team something that is not the user's words. It starts a turn whenever it falls due.
 
-        Gives that turn's id as soon as the note is stored. The same note under its `id` sets nothing.
+        Gives an id for `wait` and `cancel`, once it is stored. The same note under its `id` sets nothing.
         """
-        await self.ask(note := inputs.note(text, delay, id))
+        await self.ask(note := inputs.note(text, delay, id, when))
         return note.turn
+
+    async def timers(self) -> tuple[Timer, ...]:
+        """The notes that are yet to come, the earliest first."""
+        return await self.ask(q.ListTimers())
 
     async def wait(self, id: str | None = None) -> Reply:
         """A turn's reply, the newest by default, once it ends or waits for a person."""
@@ -227,7 +235,7 @@ class Conversation:
         if isinstance(after, bool) or not isinstance(after, int) or after < 0:
             raise InvalidInput(f"after must be an event's seq, or 0 for all events, not {after!r}.")
         viewer, watch = viewer_for(view), q.Watch(forever=follow)
-        events = self._caller.follow(self.id, watch, after, Drafts(always_text=False), self._owner)
+        events = self._caller.follow(self.id, watch, after, Drafts(always_text=False), self._whose)
         async with aclosing(events):
             async for event in events:
                 if seen := viewer.view(self._typed(event)):
@@ -284,7 +292,7 @@ class Conversation:
             )
         is_long = len(whole.events) > _MANY_EVENTS
         plain = await asyncio.to_thread(_as_plain_data, whole) if is_long else _as_plain_data(whole)
-        found = [] if brief else await export_files(self._caller, self.id, self._owner)
+        found = [] if brief else await export_files(self._caller, self.id, self._whose)
         return plain | {"files": found} if found else plain
 
     async def _whole(self, event: Event) -> Event:
@@ -332,7 +340,7 @@ class Conversation:
 
     async def fork(self, id: str | None = None, *, after: str | None = None) -> "Conversation":
         """A new conversation that is this one as it stood after a finished turn, the newest by default."""
-        fork = Conversation(inputs.conversation_id(id), self._caller, self._chart, self._team, self._owner)
+        fork = Conversation(inputs.conversation_id(id), self._caller, self._chart, self._team, self._whose)
         await fork.ask(q.Fork(id=new_id("fork"), source=self.id, turn=_turn(after)))
         return fork
 
@@ -342,7 +350,7 @@ class Conversation:
 
     async def ask(self, request: q.Request[q.R], *, wait: bool = True) -> q.R:
         """Any of `callboard.requests`, for what has no method. Without `wait`, no turn is waited for."""
-        return await self._caller.ask(self.id, request, wait=wait, owner=self._owner)
+        return await self._caller.ask(self.id, request, wait=wait, whose=self._whose)
 
     def _reply(self, ending: Event | None) -> Reply:
         if ending is None:

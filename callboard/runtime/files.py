@@ -11,18 +11,22 @@ from callboard.messages.files.client import FileClient, locate
 from callboard.messages.files.draft import Draft
 from callboard.messages.files.files import Files
 from callboard.messages.files.values import Location, WorkspaceTerms
+from callboard.messages.ownership import Ownership
 from callboard.runtime.asking import Asker
 from callboard.team.chart import Chart
 
 
-def files_of(caller: Asker, chart: Chart, conversation: str, owner: str | None, name: str | None) -> Files:
+def files_of(caller: Asker, chart: Chart, conversation: str, whose: Ownership, name: str | None) -> Files:
     @asynccontextmanager
     async def committing() -> AsyncIterator[Draft]:
         # Asked each time, since control may have passed to a member with other files.
-        found = await caller.ask(conversation, q.GetFileAccess(), owner=owner)
+        found = await caller.ask(conversation, q.GetFileAccess(), whose=whose)
         workspace = chart.workspace(found.member, name)
         draft = Draft(
-            FileClient(partial(_ask, caller), locate(workspace, found.access, conversation, found.owner))
+            FileClient(
+                partial(_ask, caller),
+                locate(workspace, found.access, conversation, Ownership(found.owner, found.tenant)),
+            )
         )
         try:
             yield draft
@@ -36,16 +40,16 @@ def files_of(caller: Asker, chart: Chart, conversation: str, owner: str | None, 
 
 
 async def _ask(caller: Asker, location: Location, request: q.Request[Any]) -> Any:
-    return await caller.ask(location.conversation, request, owner=location.owner)
+    return await caller.ask(location.conversation, request, whose=Ownership(location.owner, location.tenant))
 
 
-async def export_files(caller: Asker, conversation: str, owner: str | None) -> list[dict[str, Any]]:
+async def export_files(caller: Asker, conversation: str, whose: Ownership) -> list[dict[str, Any]]:
     """Every member's, with their contents. An owner's memory belongs to no one conversation."""
     found = []
-    for tree in (await caller.ask(conversation, q.GetFileAccess(), owner=owner)).trees:
+    for tree in (await caller.ask(conversation, q.GetFileAccess(), whose=whose)).trees:
         name, _, space = tree.partition(" ")
         location = Location(
-            conversation=conversation, owner=owner, space=space, workspace=WorkspaceTerms(name=name)
+            conversation=conversation, space=space, workspace=WorkspaceTerms(name=name), **whose._asdict()
         )
         client = FileClient(partial(_ask, caller), location)
         files = {

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
 from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, Tell, WhenBusy
+from callboard.messages.schedules import When, checked_schedule
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.carrying import as_json
 from callboard.messages.typed.exact_form import exact_form
@@ -24,7 +25,7 @@ Attachable = Attachment | str | os.PathLike[str]
 
 
 ANYONE: Any = object()
-"""The default of an `owner`. It is not None, which a missing user would be."""
+"""The default of an `owner` or a `tenant`. It is not None, which a missing user would be."""
 
 
 def owner(given: str) -> str | None:
@@ -113,12 +114,13 @@ def _storing(what: str) -> Iterator[None]:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
 
 
-def note(text: str, delay: float | timedelta, id: str | None) -> Note:
+def note(text: str, delay: float | timedelta, id: str | None, when: When) -> Note:
     text, seconds = bounds.check_note(text, delay)
     return Note(
         turn=new_id("note") if id is None else bounds.check_id("note", id),
         entry=Entry(role="note", author="application", text=text),
         delay=seconds,
+        schedule=checked_schedule(seconds, **when),
         traceparent=current_traceparent(),
     )
 

@@ -17,18 +17,23 @@ from callboard.cluster.lifecycle.plan import Cluster, Plan, Supervision, agent_p
 from callboard.cluster.lifecycle.status import Status
 from callboard.journal.store import Store
 from callboard.journal.team_stores import find_existing, find_store
+from callboard.messages import bounds
 from callboard.messages.errors import (
     CallboardError,
     ClusterError,
+    FailureCode,
+    Forbidden,
     InvalidInput,
     TeamError,
 )
 from callboard.messages.events import Event, Reply, Summary, Waiting
-from callboard.messages.requests import Browse, CountWaiting, R, Request
+from callboard.messages.ownership import Ownership
+from callboard.messages.quotas import Quota, QuotaUse
+from callboard.messages.requests import Browse, CountWaiting, ListQuotas, R, ReloadQuota, Request, SetQuota
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
-from callboard.runtime.asking import Asker, StoreAsker
+from callboard.runtime.asking import Asker, StoreAsker, TenantAsker
 from callboard.runtime.batches.batch import Batch, IfEdited, check_batch, check_items, outcomes
 from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.caller import Caller
@@ -36,16 +41,19 @@ from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.inputs import spending_query
 from callboard.runtime.reading.feed import read_feed
 from callboard.runtime.reading.listing import (
+    Moment,
     Standing,
     all_waiting,
     browse,
     find_pending,
     inbox_page,
     listing,
+    narrowed,
     purge,
     purgeable,
 )
 from callboard.runtime.reading.views import with_typed_output
+from callboard.runtime.retries import Retried, retry_all
 from callboard.supervisor.requests.stored import StoreAnswerer
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
@@ -90,6 +98,7 @@ class _DefaultList(tuple[Any, ...]):
 
 DEFAULT_SHARDS = _DefaultCount(1)
 _NOTHING = _DefaultList()
+_NOT_FOR_A_TENANT = "The actors serve all tenants, so that is not for one of them."
 
 
 @dataclass(frozen=True)
@@ -97,9 +106,12 @@ class _Open:
     caller: Asker
     actors: tuple[Host, _Manager] | None = None
     """None if only a store is open."""
+    is_confined: bool = False
 
     @property
     def manager(self) -> _Manager:
+        if self.is_confined:
+            raise Forbidden(_NOT_FOR_A_TENANT)
         if not self.actors:
             raise CallboardError("This runtime has only opened a store, so it has no actors.")
         return self.actors[1]
@@ -122,6 +134,9 @@ class Runtime:
         ship: Files and folders that they get besides the team's Python code.
         take_over: Whether to stop a team that runs on the same PostgreSQL store. If not, opening raises.
     """
+
+    tenant: str | None = None
+    """Set on what `for_tenant` gives."""
 
     def __init__(
         self,
@@ -263,14 +278,22 @@ class Runtime:
             )
         return self._state
 
-    def conversation(self, id: str | None = None, *, owner: str = inputs.ANYONE) -> Conversation:
-        """The conversation with this id, or a new one. It and its `owner` are stored with its first message.
+    def for_tenant(self, tenant: str) -> "Runtime":
+        """This runtime, as far as it concerns one tenant. It needs no opening or closing of its own."""
+        return _Confined(self, bounds.check_name("A tenant", tenant))
 
-        If it exists without that owner, each of its methods raises `NotFound`.
+    def _for(self, tenant: str) -> "Runtime":
+        return self if tenant is inputs.ANYONE else self.for_tenant(tenant)
+
+    def conversation(
+        self, id: str | None = None, *, owner: str = inputs.ANYONE, tenant: str = inputs.ANYONE
+    ) -> Conversation:
+        """The conversation with this id, or a new one. It is stored with its first message.
+
+        So are its `owner` and `tenant`. If it exists without them, each of its methods raises `NotFound`.
         """
-        return Conversation(
-            inputs.conversation_id(id), self._open.caller, self.chart, self.team, inputs.owner(owner)
-        )
+        caller, whose = self._for(tenant)._open.caller, Ownership(inputs.owner(owner))
+        return Conversation(inputs.conversation_id(id), caller, self.chart, self.team, whose)
 
     async def map(
         self,
@@ -280,6 +303,7 @@ class Runtime:
         concurrency: int = 50,
         max_cost: float | None = None,
         if_edited: IfEdited = "refuse",
+        tenant: str = inputs.ANYONE,
     ) -> AsyncGenerator[Outcome]:
         """Give each item a conversation of its own, and yield the outcomes as they come.
 
@@ -289,7 +313,7 @@ class Runtime:
         """
         check_items(items, Iterable, AsyncIterable)
         async with aclosing(
-            outcomes(await self._batch(name, concurrency, max_cost, if_edited), items)
+            outcomes(await self._for(tenant)._batch(name, concurrency, max_cost, if_edited), items)
         ) as ended:
             async for outcome in ended:
                 yield outcome
@@ -297,7 +321,14 @@ class Runtime:
     async def _batch(self, name: str, concurrency: int, max_cost: float | None, if_edited: IfEdited) -> Batch:
         check_batch(self.team, name, concurrency, max_cost, if_edited)
         return Batch(
-            self._open.caller, self.conversation, self._digest(), name, concurrency, max_cost, if_edited
+            self._open.caller,
+            self.conversation,
+            self._digest(),
+            name,
+            concurrency,
+            max_cost,
+            if_edited,
+            self.tenant,
         )
 
     def _digest(self) -> Callable[[], str | None]:
@@ -313,31 +344,60 @@ class Runtime:
         before: float | None = None,
         limit: int | None = 100,
         owner: str = inputs.ANYONE,
+        tenant: str = inputs.ANYONE,
         search: str | None = None,
+        failed: bool = False,
+        error: FailureCode | None = None,
+        since: Moment | None = None,
     ) -> list[Summary]:
         """Newest first. For the next page, pass the last one's `updated_at` as `before`.
 
         `search` finds those that have all its words in their messages, their id or their owner's name.
+        `failed` finds those whose newest turn has failed, and `error` those where it failed with this code.
+        `since` leaves out those that have not changed from then on.
         """
-        return await self._browse(listing(status, before, limit, inputs.owner(owner), search))
+        wanted = listing(status, before, limit, inputs.owner(owner), search)
+        return await self._for(tenant)._browse(narrowed(wanted, failed, error, since))
 
-    async def purge(self, *, owner: str = inputs.ANYONE, older_than: float | None = None) -> int:
-        """Delete an owner's conversations, or those unchanged for so many seconds, and give their number.
+    async def retry_failed(
+        self,
+        *,
+        since: Moment | None = None,
+        error: FailureCode | None = None,
+        owner: str = inputs.ANYONE,
+        tenant: str = inputs.ANYONE,
+        dry_run: bool = False,
+    ) -> list[Retried]:
+        """Retry the newest turn of each conversation that `conversations(failed=True, ...)` finds.
 
-        `older_than` spares those with open work.
+        It returns once the new turns are stored. With `dry_run` it only says what it would do.
         """
-        return await purge(self._open.caller, purgeable(inputs.owner(owner), older_than))
+        found = await self.conversations(
+            failed=True, error=error, since=since, owner=owner, tenant=tenant, limit=None
+        )
+        return await retry_all(self._for(tenant)._open.caller, found, dry_run=dry_run)
 
-    async def approvals(self) -> list[Approval]:
+    async def purge(
+        self, *, owner: str = inputs.ANYONE, tenant: str = inputs.ANYONE, older_than: float | None = None
+    ) -> int:
+        """Delete the conversations of an owner or a tenant, or those unchanged for so many seconds.
+
+        Gives their number. `older_than` spares those with open work.
+        """
+        wanted = purgeable(inputs.owner(owner), older_than, has_tenant=tenant is not inputs.ANYONE)
+        return await purge(self._for(tenant)._open.caller, wanted)
+
+    async def approvals(self, *, tenant: str = inputs.ANYONE) -> list[Approval]:
         """Every undecided approval, in all conversations, oldest conversation first."""
-        return [
-            one for summary in await all_waiting(self._open.caller, "approval") for one in summary.approvals
-        ]
+        summaries = await all_waiting(self._for(tenant)._open.caller, "approval")
+        return [one for summary in summaries for one in summary.approvals]
 
-    async def pending(self) -> list[Pending]:
+    async def pending(self, *, tenant: str = inputs.ANYONE) -> list[Pending]:
         """Every call that waits for a result or for a person, in all conversations, oldest first."""
-        found = (one for summary in await all_waiting(self._open.caller, "answer") for one in summary.pending)
-        return sorted(found, key=lambda one: one.created_at)
+        summaries = await all_waiting(self._for(tenant)._open.caller, "answer")
+        return sorted(
+            (one for summary in summaries for one in summary.pending), key=lambda one: one.created_at
+        )
 
     async def inbox(self, *, after: Summary | None = None, limit: int = 100) -> list[Summary]:
         """A page of the conversations that wait for staff, the longest unchanged first.
@@ -386,10 +446,21 @@ class Runtime:
         since: date | str | None = None,
         until: date | str | None = None,
         batch: str | None = None,
+        tenant: str = inputs.ANYONE,
     ) -> list[Spending]:
         """What the store's conversations have spent, deleted ones too. Days are in UTC, and both count."""
-        wanted = spending_query(by, since, until, batch)
-        return await self.ask(wanted)
+        return await self._for(tenant).ask(spending_query(by, since, until, batch))
+
+    async def set_quota(self, tenant: str, quota: Quota | None) -> None:
+        """Store a tenant's quota, or with None remove it. It is in force on every shard when this returns."""
+        if not isinstance(quota, Quota | None):
+            raise InvalidInput(f"A quota is Quota(cost=..., concurrent=...) or None, not {quota!r:.80}.")
+        await self.ask(SetQuota(tenant=bounds.check_name("A tenant", tenant), quota=quota or Quota()))
+        await self._open.caller.ask_every_shard(ReloadQuota(tenant=tenant))
+
+    async def quotas(self, *, tenant: str = inputs.ANYONE) -> list[QuotaUse]:
+        """Each tenant that has a quota, with what it has spent in the present period."""
+        return await self._for(tenant).ask(ListQuotas())
 
     async def ask(self, request: Request[R]) -> R:
         """Any of `callboard.requests` that is about the whole store, for what has no method."""
@@ -408,6 +479,26 @@ class Runtime:
     async def status(self) -> Status:
         status = await self._open.manage(lambda manager: manager.status())
         return status.model_copy(update={"store": self._store.label}) if self._store else status
+
+
+class _Confined(Runtime):
+    tenant: str
+
+    def __init__(self, whole: Runtime, tenant: str) -> None:
+        self._whole, self.tenant = whole, tenant
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)
+
+    @property
+    def _open(self) -> _Open:
+        return _Open(TenantAsker(self._whole._open.caller, self.tenant), is_confined=True)
+
+    def _digest(self) -> Callable[[], str | None]:
+        return self._whole._digest()
+
+    async def deploy(self, **_: Any) -> None:
+        raise Forbidden(_NOT_FOR_A_TENANT)
 
 
 class _Attached(Runtime):

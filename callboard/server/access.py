@@ -12,6 +12,7 @@ from starlette.requests import Request
 
 from callboard.messages import bounds
 from callboard.messages.errors import InvalidInput
+from callboard.runtime.inputs import ANYONE
 
 SHORTEST_TOKEN = 16
 
@@ -23,16 +24,20 @@ class Principal:
     Args:
         name: A client's is the owner of their conversations. A staff member's is recorded with what they do.
         data: Merged into the data of a client's conversation with each of their messages.
+        tenant: Confines them, staff too, to this tenant's conversations. Those that they begin are its.
     """
 
     name: str
     staff: bool = False
     data: Mapping[str, Any] | None = None
+    tenant: str = ANYONE
 
     def __post_init__(self) -> None:
         bounds.check_name("A principal's name", self.name)
         if not isinstance(self.staff, bool):  # A claim such as "false" must not make anyone staff.
             raise InvalidInput(f"staff must be True or False, not {self.staff!r:.80}.")
+        if self.tenant is not ANYONE:  # A claim that is missing must not stand for every tenant.
+            bounds.check_name("A principal's tenant", self.tenant)
         if self.data is not None:
             bounds.encode_data(self.data)
 

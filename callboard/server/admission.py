@@ -7,6 +7,7 @@ from starlette.requests import Request
 
 from callboard.actors import user_code
 from callboard.messages.errors import InvalidInput
+from callboard.runtime.inputs import ANYONE
 from callboard.server.access import Access, Principal, host_name, is_guarded, is_loopback, tokens_of
 from callboard.server.requester import Requester
 
@@ -24,11 +25,17 @@ async def identify(access: Access, request: Request) -> Requester | None:
             )
     if not (principal := await _signed_in(access, request)):
         return None
+    tenant = None if principal.tenant is ANYONE else principal.tenant
+    within = f"tenant {tenant}\n" if tenant else ""  # No token has a space, and no name a line break.
     if principal.staff:
-        return Requester(name=principal.name)
-    key = f"owner {principal.name}".encode()  # No token has a space.
+        return Requester(name=principal.name, tenant=tenant, key=within.encode())
     return Requester(
-        is_staff=False, sees_tools=access.show_tools, name=principal.name, key=key, data=principal.data
+        is_staff=False,
+        sees_tools=access.show_tools,
+        name=principal.name,
+        tenant=tenant,
+        key=f"{within}owner {principal.name}".encode(),
+        data=principal.data,
     )
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 from starlette.requests import Request
@@ -64,7 +64,11 @@ class ServerContext:
 
 
 def context_of(request: Request) -> ServerContext:
+    """Its runtime reaches no further than the requester's tenant."""
     context: ServerContext = request.app.state.context
+    requester: Requester | None = request.scope.get("requester")
+    if requester and requester.tenant:
+        return replace(context, runtime=context.runtime.for_tenant(requester.tenant))
     return context
 
 

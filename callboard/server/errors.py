@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
-from callboard.messages.errors import CallboardError, FailureCode, Problem
-from callboard.server.requester import Forbidden, Requester
+from callboard.messages.errors import CallboardError, FailureCode, Forbidden, Problem
+from callboard.server.requester import Requester
 
 log = logging.getLogger("callboard")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from callboard.messages.errors import CallboardError, InvalidInput, NotFound
+from callboard.messages.errors import Forbidden, InvalidInput, NotFound
 from callboard.messages.events import Event
 from callboard.messages.transcript import Attachment
 from callboard.runtime.conversation import Conversation
@@ -31,15 +31,12 @@ _NONCE = 24
 _SIGNATURE = 12
 
 
-class Forbidden(CallboardError):
-    """The token is valid, but does not allow this."""
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Requester(Viewer):
     name: str | None = None
+    tenant: str | None = None
     key: bytes = field(default=b"", repr=False)
-    """Differs for each client token and each signed-in client. All staff share one."""
+    """Differs for each client token and each signed-in client. All staff of one tenant share one."""
     data: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @property

@@ -12,10 +12,11 @@ from callboard.messages.peers import Peer
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
 from callboard.supervisor.membership import Membership
-from callboard.supervisor.routing import answers, compensation, queueing
+from callboard.supervisor.routing import answers, budgets, compensation, queueing
 from callboard.supervisor.routing.job_tree import Ids, JobState
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
 from callboard.supervisor.routing.state import State
+from callboard.team.limits import Limits
 
 ABSENT_SECONDS = 30
 """A replica that is alive but has no link to this shard for so long loses its jobs."""
@@ -49,7 +50,10 @@ class JobLocations:
 
 
 class Dispatcher:
-    def __init__(self, membership: Membership, send: Callable[..., None]) -> None:
+    def __init__(
+        self, membership: Membership, send: Callable[..., None], has_quota: Callable[[str | None], bool]
+    ) -> None:
+        self._has_quota = has_quota
         self.membership = membership
         self.peers: dict[str, Peer] = {}
         self.held: Counter[str] = Counter()
@@ -200,7 +204,8 @@ class Dispatcher:
         elif locations.sent[job.id][:2] == (peer, job.epoch):
             return
         elsewhere = locations.warm.get(job.session)
-        self._send(peer, _describe(state, job, warm=elsewhere is peer))
+        limits, has_quota = self.membership.chart.limits, self._has_quota(state.tenant)
+        self._send(peer, _describe(state, job, limits, has_quota=has_quota, warm=elsewhere is peer))
         self.given_jobs[peer] = None
         if elsewhere and elsewhere.id != peer.id:
             self._send(elsewhere, Forget(conversation=state.id, session=job.session), urgent=False)
@@ -259,7 +264,7 @@ class Dispatcher:
         self._absent.pop(peer.id, None)
 
 
-def _describe(state: State, job: JobState, *, warm: bool) -> Job:
+def _describe(state: State, job: JobState, limits: Limits, *, has_quota: bool, warm: bool) -> Job:
     session, tree = state.session(job.session), state.tree_of(job)
     arriving = {
         id: None for envelope in session.inbox for id in envelope.transcript if id not in session.held
@@ -289,6 +294,9 @@ def _describe(state: State, job: JobState, *, warm: bool) -> Job:
         interrupted=session.interrupted,
         suspect=job.suspect,
         owner=state.owner,
+        tenant=state.tenant,
+        has_quota=has_quota or None,
+        needs_price=budgets.has_cost_limit(state, job, limits) or None,
         client_tools=None if job.background else state.client_tools,
         timers=state.open_notes or None,
         unprompted=state.unprompted or None,

@@ -16,8 +16,8 @@ from callboard.team.chart import Chart
 class Ledger:
     def __init__(self, cache: ConversationCache) -> None:
         self._cache = cache
-        self._batches: dict[str, float] = {}
-        """The least that each batch with a `max_cost` has cost. Other shards' part comes late.
+        self._batches: dict[tuple[str, str], float] = {}
+        """The least that each batch with a `max_cost` has cost, by tenant and name. Other shards' part lags.
 
         It is kept while no item runs, since an item's timer may yet start a turn.
         """
@@ -49,23 +49,27 @@ class Ledger:
 
     def _add(self, state: State, job: str, by_model: Mapping[str, Usage], now: float) -> None:
         agent, batch = state.open_job(job).agent, state.batch
+        whose = (batch.name if batch else "", state.owner or "", state.tenant or "")
         for model, usage in by_model.items():
-            self._cache.write(
-                SpendingRow(now, agent, model, usage, batch.name if batch else "", state.owner or "")
-            )
+            self._cache.write(SpendingRow(now, agent, model, usage, *whose))
             if batch and batch.max_cost:
-                self._batches[batch.name] = rounded(self._total(state) + (usage.cost or 0))
+                self._batches[_batch_of(state)] = rounded(self._total(state) + (usage.cost or 0))
 
     def _total(self, state: State) -> float:
         assert state.batch
-        return max(self._batches.get(state.batch.name, 0), state.batch.spent)
+        return max(self._batches.get(_batch_of(state), 0), state.batch.spent)
 
     async def refresh(self, running: Iterable[CachedConversation]) -> None:
         """Learn what other shards, and earlier runs, have spent on the batches that run here."""
-        names = {batch.name for cached in running if (batch := cached.state.batch) and batch.max_cost}
-        for name in names:
-            (stored,) = await self._cache.read(Journal.spending, GetSpending(batch=name), is_quick=True)
-            self._batches[name] = max(self._batches.get(name, 0), stored.known_cost)
+        for key in {_batch_of(one.state) for one in running if one.state.batch and one.state.batch.max_cost}:
+            wanted = GetSpending(tenant=key[0], batch=key[1])
+            (stored,) = await self._cache.read(Journal.spending, wanted, is_quick=True)
+            self._batches[key] = max(self._batches.get(key, 0), stored.known_cost)
 
     def reset(self) -> None:
         self._batches.clear()
+
+
+def _batch_of(state: State) -> tuple[str, str]:
+    assert state.batch
+    return state.tenant or "", state.batch.name

@@ -1,18 +1,22 @@
-"""Limits on a model at a server. One shard counts for the whole team, so they hold over a cluster.
+"""Limits on a model for one credential, and tenants' quotas. One shard counts each, for the whole team.
 
 Live calls go first. Those of lesser rank, from timers and batches, also leave them a share of each limit.
 """
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
 from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
 from callboard.supervisor.fair_queue import FairQueue
+from callboard.supervisor.quotas import Account, Quotas
 
 CALM_SECONDS = 60.0
 """So long after the last pause, the endpoint is taken to be well again."""
@@ -23,7 +27,7 @@ _STEADY_SECONDS = 5.0
 """The window stays as it is for so many times the pause, but no longer than this."""
 
 QUEUED_CALLS = 1_000
-"""Of live conversations, at a declared limit. Other queues are bounded by the number of running turns."""
+"""Of one tenant's live conversations, at a declared limit. The number of running turns bounds the others."""
 MINUTE = 60.0
 _RECONNECT_SECONDS = 1.0
 """How long replicas get to declare the slots that they hold, after a restart or a broken link."""
@@ -74,12 +78,18 @@ class Backoff:
         return self.paused_until + CALM_SECONDS
 
 
+class _Waiting(NamedTuple):
+    peer: Peer
+    request: AcquireSlot
+    since: float
+
+
 @dataclass(slots=True)
 class _Endpoint:
     name: str
     granted: dict[str, Peer] = field(default_factory=dict)
     lesser_slots: set[str] = field(default_factory=set)
-    queue: FairQueue[tuple[Peer, AcquireSlot]] = field(default_factory=FairQueue)
+    queue: FairQueue[_Waiting] = field(default_factory=FairQueue)
     starts: dict[str, float] = field(default_factory=dict)
     """When each slot of the last minute was granted, oldest first."""
     is_sorted: bool = True
@@ -87,6 +97,10 @@ class _Endpoint:
     last_lesser: float = -math.inf
     backoff: Backoff | None = None
     timer: asyncio.TimerHandle | None = None
+    live_calls: Counter[str | None] = field(default_factory=Counter)
+    """In the queue, by tenant."""
+    account: Account | None = None
+    """Set if this stands for a tenant's quota."""
 
     def forget_before(self, time: float) -> None:
         if not self.is_sorted:
@@ -96,16 +110,47 @@ class _Endpoint:
 
     def hold(self, peer: Peer, request: AcquireSlot) -> None:
         self.granted[request.slot] = peer
+        if self.account:
+            self.account.under_way[request.slot] = request.may_cost or 0
         if request.rank != "live":
             self.lesser_slots.add(request.slot)
 
     def drop(self, slot: str) -> None:
         self.lesser_slots.discard(slot)
         self.granted.pop(slot, None)
-        self.queue.remove(slot)
+        if self.account:
+            self.account.under_way.pop(slot, None)
+        if waiting := self.queue.remove(slot):
+            self._count(waiting.request, -1)
+
+    def enqueue(self, peer: Peer, request: AcquireSlot, now: float) -> None:
+        self.drop(request.slot)
+        self.queue.put(request.rank, request.slot, _Waiting(peer, request, now), request.group)
+        self._count(request, 1)
+
+    def take(self) -> None:
+        self._count(self.queue.take().request, -1)
+
+    def _count(self, request: AcquireSlot, change: int) -> None:
+        if request.rank == "live":
+            self.live_calls[request.tenant] += change
+            if not self.live_calls[request.tenant]:
+                del self.live_calls[request.tenant]
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.granted or self.queue or self.backoff)
+
+    @property
+    def remembered_until(self) -> float:
+        is_limit = not self.account
+        return max(self.last_live + (_LIVE_SECONDS if is_limit else MINUTE), self.last_lesser + MINUTE)
 
     def has_room(self, request: AcquireSlot, now: float) -> bool:
-        for most in filter(None, (request.max_concurrent, self.backoff.window if self.backoff else None)):
+        if self.account and not self.account.has_room:
+            return False
+        declared = self.account.quota.concurrent if self.account else request.max_concurrent
+        for most in filter(None, (declared, self.backoff.window if self.backoff else None)):
             is_shared = most > _FEW_SLOTS or now - self.last_live < _LIVE_SECONDS
             share = _lesser_share(most) if is_shared else most
             if len(self.granted) >= most or (request.rank != "live" and len(self.lesser_slots) >= share):
@@ -133,7 +178,8 @@ def _lesser_share(most: int) -> int:
 
 
 class RateLimiter:
-    def __init__(self, replicas: Mapping[str, Peer], *, restarted: bool) -> None:
+    def __init__(self, replicas: Mapping[str, Peer], quotas: Quotas, *, restarted: bool) -> None:
+        self._quotas = quotas
         self._replicas = replicas
         self._endpoints: dict[str, _Endpoint] = {}
         self._loop = asyncio.get_running_loop()
@@ -154,6 +200,11 @@ class RateLimiter:
         self._admit(endpoint)
 
     def _acquire(self, endpoint: _Endpoint, peer: Peer, request: AcquireSlot, now: float) -> None:
+        if request.is_quota and request.tenant:
+            endpoint.account = endpoint.account or self._quotas.open(
+                request.tenant, partial(self._admit, endpoint)
+            )
+            self._quotas.use(endpoint.account)
         is_declared = request.max_concurrent or request.requests_per_minute
         endpoint.last_live = now if request.rank == "live" else endpoint.last_live
         if request.held:
@@ -162,16 +213,19 @@ class RateLimiter:
                 endpoint.backoff.window = max(endpoint.backoff.window, len(endpoint.granted))
             if request.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
                 endpoint.starts[request.slot], endpoint.is_sorted = now - request.age, False
-        elif is_declared and request.rank == "live" and endpoint.queue.count("live") >= QUEUED_CALLS:
+        elif is_declared and request.rank == "live" and endpoint.live_calls[request.tenant] >= QUEUED_CALLS:
             error = Busy(
                 f"{QUEUED_CALLS:,} model calls already wait for {request.endpoint}. Try again later."
             )
             peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(error)))
         else:
-            endpoint.queue.put(request.rank, request.slot, (peer, request))
+            endpoint.enqueue(peer, request, now)
 
     def _release(self, endpoint: _Endpoint, release: ReleaseSlot, now: float) -> None:
         endpoint.drop(release.slot)
+        if endpoint.account:
+            endpoint.account.charge(release.cost)
+            self._quotas.use(endpoint.account)
         if release.throttle:
             if not endpoint.backoff:
                 endpoint.backoff = Backoff()
@@ -180,6 +234,13 @@ class RateLimiter:
         elif endpoint.backoff and release.succeeded:
             is_pressed = len(endpoint.granted) + 1 >= _lesser_share(endpoint.backoff.window)
             endpoint.backoff.succeeded(now, is_full=is_pressed)
+
+    def send_back(self, tenant: str) -> None:
+        """Its quota has changed, and that also holds for the calls that already wait at a model."""
+        for endpoint in [one for one in self._endpoints.values() if not one.account]:
+            for peer, request, _ in [one for one in endpoint.queue if one.request.tenant == tenant]:
+                endpoint.drop(request.slot)
+                peer.send(GrantSlot(slot=request.slot, has_new_quota=True))
 
     def _announce(self, endpoint: _Endpoint) -> None:
         for peer in self._replicas.values():
@@ -192,8 +253,8 @@ class RateLimiter:
 
     def leave(self, peer: Peer) -> None:
         self._hold_until = self._loop.time() + _RECONNECT_SECONDS
-        for endpoint in self._endpoints.values():
-            waiting = {request.slot: asker for asker, request in endpoint.queue}
+        for endpoint in list(self._endpoints.values()):
+            waiting = {one.request.slot: one.peer for one in endpoint.queue}
             for slot, holder in (endpoint.granted | waiting).items():
                 if holder is peer:
                     endpoint.drop(slot)
@@ -210,26 +271,43 @@ class RateLimiter:
             self._announce(endpoint)
         wake = endpoint.backoff.calm_at if endpoint.backoff else math.inf
         while endpoint.queue:
-            peer, request = endpoint.queue.first()
+            peer, request, _ = endpoint.queue.first()
             not_before = max(self._hold_until, endpoint.not_before(request))
-            if not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now):
-                endpoint.queue.take()
-                peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(_hopeless(endpoint))))
+            is_hopeless = not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now)
+            if (
+                refusal := _hopeless(endpoint)
+                if is_hopeless
+                else endpoint.account and endpoint.account.refusal(request)
+            ):
+                endpoint.take()
+                peer.send(GrantSlot(slot=request.slot, refusal=Problem.of(refusal)))
                 continue
             if not endpoint.has_room(request, now):
                 break
             if not_before > now:
                 wake = min(wake, not_before)
                 break
-            endpoint.queue.take()
+            endpoint.take()
             endpoint.hold(peer, request)
             endpoint.starts.pop(request.slot, None)  # A grant that was lost on its way counts once.
             endpoint.starts[request.slot] = now
             if request.rank != "live":  # A timer that is a little late must not lower the rate.
                 endpoint.last_lesser = max(not_before, now - 0.01)
             peer.send(GrantSlot(slot=request.slot))
+        if endpoint.is_idle:  # Credentials come and go.
+            wake = max(endpoint.remembered_until, self._hold_until)
+            if wake <= now and not endpoint.starts:
+                self._forget(endpoint)
+                return
+            wake = max(wake, now + MINUTE)
         if wake < math.inf:
             endpoint.timer = self._loop.call_at(wake + 0.001, self._admit, endpoint)
+
+    def _forget(self, endpoint: _Endpoint) -> None:
+        if self._endpoints.get(endpoint.name) is endpoint:
+            del self._endpoints[endpoint.name]
+            if endpoint.account:
+                self._quotas.close(endpoint.account)
 
 
 def _hopeless(endpoint: _Endpoint) -> CallboardError:

@@ -36,9 +36,11 @@ class Scheduler:
         self._unanswered: set[int] = set()
         self._live_until = 0.0
 
-    def submit(self, rank: Rank, key: Hashable, work: Callable[[], object], turns: float = 1) -> None:
+    def submit(
+        self, rank: Rank, key: Hashable, work: Callable[[], object], turns: float = 1, group: Hashable = None
+    ) -> None:
         """`turns` is about how many turns' worth of work it sets going."""
-        self.queue.put(rank, key, (work, turns))
+        self.queue.put(rank, key, (work, turns), group)
         self._has_work.set()
 
     async def turn(self, rank: Rank) -> None:

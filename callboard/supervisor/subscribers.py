@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Event
+from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer
 from callboard.messages.requests import CallerResponse, Delta, Notice, Wait
 from callboard.messages.steps import Live, Mute, Text
@@ -21,7 +22,9 @@ class Subscriber:
     after: int | None
     """None to hear only the ending."""
     forever: bool = False
-    owner: str | None = None
+    last_firing: str | None = None
+    """Whoever waits for a schedule waits for the firing after this one."""
+    whose: Ownership = UNCONFINED
     """A conversation that is followed before it exists may turn out to be another's."""
 
     def hears(self, turn: str) -> bool:
@@ -38,6 +41,7 @@ class Subscribers:
         self._muted: dict[str, dict[str, tuple[Peer, int]]] = {}
 
     def join(self, state: State, subscriber: Subscriber) -> None:
+        subscriber.last_firing = state.firings.get(subscriber.turn or "")
         if subscriber.turn is not None and subscriber.after is not None:
             subscriber.after = max(subscriber.after, state.turns.get(subscriber.turn, 0))
         if self._update(state, subscriber):
@@ -67,11 +71,13 @@ class Subscribers:
     def _update(self, state: State, subscriber: Subscriber) -> bool:
         """Tell the subscriber what is new. Says whether there is more to come."""
         try:
-            state.check_owner(subscriber.owner)
+            state.check_owner(subscriber.whose)
         except NotFound as error:
             self._send(subscriber.peer, CallerResponse(id=subscriber.request, problem=Problem.of(error)))
             return False
         own = subscriber.turn
+        if (firing := state.firings.get(own or "")) and firing != subscriber.last_firing:
+            own = subscriber.turn = firing
         if own in state.joined:
             subscriber.turn = state.joined[own]
             self._unmute(state, subscriber)

@@ -14,6 +14,7 @@ from callboard.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
+from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer, shard_of
 from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
@@ -37,6 +38,7 @@ from callboard.messages.usage import Usage
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
+from callboard.supervisor.quotas import Quotas
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.requests.result_checks import ResultChecks
 from callboard.supervisor.routing import budgets, timers
@@ -85,10 +87,11 @@ class Supervisor:
         )
         self.subscribers = Subscribers(self.cache.send, self.cache.send_text)
         self.blobs = BlobStore(self.cache)
-        self.dispatcher = Dispatcher(membership, self.cache.send)
+        self.quotas = Quotas(self.cache, clock)
+        self.dispatcher = Dispatcher(membership, self.cache.send, self.quotas.applies_to)
         self.scheduler = Scheduler(self.cache, self.dispatcher)
         self.search = SearchUpdater(self.cache, partial(self.scheduler.turn, "upkeep"))
-        self.shard = shard
+        self.shard, self._shards = shard, shards
         self.running: dict[str, CachedConversation] = {}
         self.fenced: Fenced | None = None
         self.drop_links: Callable[[], None] = lambda: None
@@ -96,7 +99,7 @@ class Supervisor:
         self._on_demand = on_demand
         self.result_checks = ResultChecks(self.dispatcher, on_demand)
         self._demanded: set[str] = set()
-        self._rate_limiter = RateLimiter(self.dispatcher.peers, restarted=restarted)
+        self.rate_limiter = RateLimiter(self.dispatcher.peers, self.quotas, restarted=restarted)
         self._ledger = Ledger(self.cache)
         self.owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
@@ -110,6 +113,7 @@ class Supervisor:
     async def start(self) -> None:
         self.cache.spawn(self.cache.commit_forever())
         with suppress(LostCommits):  # The sweep tries again.
+            await self.quotas.load()
             await self._open_unfinished()
         self.cache.spawn(self._sweep_forever())
         self.cache.spawn(self.scheduler.run_forever())
@@ -121,25 +125,25 @@ class Supervisor:
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
 
-    def execute(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
+    def execute(self, cached: CachedConversation, command: Command, whose: Ownership = UNCONFINED) -> None:
         """Decide one command and all that follows from it. Raises if it is refused."""
-        self._decide(cached, command, owner)
+        self._decide(cached, command, whose)
         self.cache.guard(cached, self._follow_up)
 
-    def _decide(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
+    def _decide(self, cached: CachedConversation, command: Command, whose: Ownership = UNCONFINED) -> None:
         """All of it or nothing."""
         kept = len(cached.unwritten)
         try:
-            self._record(cached, command, owner)
+            self._record(cached, command, whose)
         except CallboardError:
             raise
         except Exception:
             self.cache.take_back(cached, kept)
             raise
 
-    def _record(self, cached: CachedConversation, command: Command, owner: str | None = None) -> None:
+    def _record(self, cached: CachedConversation, command: Command, whose: Ownership = UNCONFINED) -> None:
         chart = self.dispatcher.membership.chart
-        for record in decide(cached.state, command, chart, self.clock(), owner):
+        for record in decide(cached.state, command, chart, self.clock(), whose):
             for job, spent in self.dispatcher.calls_cut_short(cached.state, record).items():
                 self._ledger.cut_short(cached, job, spent, chart, is_lost=isinstance(record, Lost))
             if self._tracer:
@@ -179,19 +183,19 @@ class Supervisor:
 
     def agent_joined(self, peer: Peer, *, is_emptied: bool = False) -> None:
         self.dispatcher.joined(peer, is_emptied=is_emptied)
-        self._rate_limiter.join(peer)
+        self.rate_limiter.join(peer)
         self._review()
 
     def agent_left(self, peer: Peer) -> None:
         if self.dispatcher.peers.get(peer.id) is peer:
             del self.dispatcher.peers[peer.id]
-        self._rate_limiter.leave(peer)
+        self.rate_limiter.leave(peer)
 
     def from_agent(self, peer: Peer, frame: FromAgent | Text) -> None:
         if isinstance(frame, Text | Live) and (cached := self.running.get(frame.conversation)):
             self.cache.guard(cached, partial(self._on_job_frame, peer, frame))  # Nothing is stored for text.
         elif isinstance(frame, AcquireSlot | ReleaseSlot):
-            self._rate_limiter.receive(peer, frame)
+            self.rate_limiter.receive(peer, frame)
         elif isinstance(frame, Ping):
             self.scheduler.answered(frame)
         elif isinstance(frame, ResultChecked):
@@ -264,6 +268,7 @@ class Supervisor:
             epoch=step.epoch,
             index=step.index,
             data=None if last else state.data,
+            has_quota=self.quotas.applies_to(state.tenant) or None,
             messages=tuple(messages) or None,
             entries=tuple(state.entries[id] for one in messages for id in one.transcript) or None,
         )
@@ -289,7 +294,7 @@ class Supervisor:
             if rank == "live" or any(job.holder for tree in state.trees for job in tree.jobs.values()):
                 review()
             else:
-                self.scheduler.submit(rank, (cached, "review"), review)
+                self.scheduler.submit(rank, (cached, "review"), review, group=state.tenant)
 
     def _review_one(self, cached: CachedConversation) -> None:
         self.dispatcher.review(cached.state)
@@ -308,7 +313,7 @@ class Supervisor:
             conversations=len(self.cache.conversations),
             running=len(states),
             queued=sum(len(state.queue) for state in states)
-            + self._rate_limiter.queued
+            + self.rate_limiter.queued
             + len(self.scheduler.queue)
             - self.scheduler.queue.count("upkeep"),
         )
@@ -340,7 +345,7 @@ class Supervisor:
         if cached.state.is_active:
             self._wake(cached)
         else:
-            self.scheduler.submit("timer", cached, partial(self._wake, cached))
+            self.scheduler.submit("timer", cached, partial(self._wake, cached), group=cached.state.tenant)
 
     def _wake(self, cached: CachedConversation) -> None:
         self.catch_up(cached)
@@ -373,6 +378,7 @@ class Supervisor:
                     self.dispatcher.emptied.clear()
                 await self._open_due()
                 await self._ledger.refresh(self.running.values())
+                await self.quotas.refresh(is_shared=self._shards > 1)
             except StoreError as error:
                 _report(error)
 
@@ -380,7 +386,8 @@ class Supervisor:
 
     async def _open_due(self) -> None:
         """The earliest first, and no more than can run, as a long outage may leave very many."""
-        room = min(RUNNING_TURNS - len(self.running), _DUE_AT_ONCE) - self.scheduler.queue.count("timer")
+        most = RUNNING_TURNS - RUNNING_TURNS // 10  # The rest is for live turns.
+        room = min(most - len(self.running), _DUE_AT_ONCE) - self.scheduler.queue.count("timer")
         until, after = self.clock() + _LOOK_AHEAD, (0.0, "")
         while room > 0:
             page = await self.cache.read(Journal.due, until, after, _DUE_AT_ONCE, is_quick=True)
@@ -484,6 +491,7 @@ class Supervisor:
         self._timers, self.running, self._recovered = {}, {}, False
         self._eviction.reset()
         self._ledger.reset()
+        self.quotas.reset()
         self.dispatcher.reset()
         self.blobs.forget()
         for peer in list(self.dispatcher.peers.values()):

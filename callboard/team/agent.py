@@ -24,6 +24,7 @@ from callboard.team.tools import Tool, tool
 
 E = TypeVar("E", bound=Edge)
 Output = TypeVar("Output", default=Any, covariant=True)
+ModelChoice = Callable[[Context], Model | Awaitable[Model]]
 Instructions = str | Callable[[Context], str | Awaitable[str]]
 
 # Anthropic's have a date after their name.
@@ -57,6 +58,7 @@ class Agent(Generic[Output]):
 
     Args:
         description: Tells other agents' models when to turn to this one.
+        model: A model, or a function that gives one for a `Context`. It is asked before each call.
         tools: Functions, workspaces, MCP servers, and dicts that declare the provider's hosted tools.
         skills: Folders of Agent Skills. They are read now, and travel with the team.
         output: A pydantic model that the final answer must fit.
@@ -73,7 +75,7 @@ class Agent(Generic[Output]):
         *,
         instructions: Instructions = "",
         description: str = "",
-        model: Model | str | None = None,
+        model: Model | str | ModelChoice | None = None,
         tools: Iterable[Callable[..., Any] | Toolkit | MCPServer | Mapping[str, Any]] = (),
         skills: Iterable[str | os.PathLike[str]] = (),
         handoffs: Iterable[Handoff | str] = (),
@@ -93,7 +95,7 @@ class Agent(Generic[Output]):
         self.name = name
         self.instructions = instructions
         self.description = description
-        self.model = as_model(f"{self}", model)
+        self.model = declared_model(f"{self}", model)
         offered = listed(f"{self}: tools", tools)
         if folders := listed(f"{self}: skills", skills):
             offered += (self._skills(folders, offered),)
@@ -204,6 +206,20 @@ def as_model(owner: str, model: Model | str | None) -> Model | None:
     if model is not None and not isinstance(model, Model | str):
         raise TeamError(f"{owner}: model must be a Model or a model's name, not {model!r}.")
     return Model(model) if isinstance(model, str) else model
+
+
+def declared_model(owner: str, given: Model | str | ModelChoice | None) -> Model | ModelChoice | None:
+    if callable(given) and not isinstance(given, type):
+        return given
+    found = model = as_model(owner, cast("Model | str | None", given))
+    while model:
+        if model.api_key:
+            raise TeamError(
+                f"{owner}: a declared model travels with the team's code, so it cannot hold a key. Name the "
+                "key's variable with api_key_env, or give a function that makes the Model."
+            )
+        model = model.fallback
+    return found
 
 
 def replica_range(owner: str, replicas: int | tuple[int, int]) -> tuple[int, int]:

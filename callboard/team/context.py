@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from callboard.messages import bounds
 from callboard.messages.errors import TeamError
+from callboard.messages.schedules import When, checked_schedule
 from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Entry
 from callboard.team.names import suggestion
@@ -33,6 +34,8 @@ class Context:
     conversation_id: str = ""
     owner: str | None = None
     """Whose conversation it is. A tool should look up that customer's records alone."""
+    tenant: str | None = None
+    """The account that pays for it."""
     turn: str = ""
     agent: str = ""
     assignment: str | None = None
@@ -89,19 +92,22 @@ class Context:
         """From a tool: close the conversation when this turn ends."""
         self._close = True
 
-    def schedule(self, text: str, *, delay: float | timedelta = 0) -> str:
-        """From a tool: a note that starts a turn after `delay` seconds. It is set if the tool succeeds.
+    def schedule(self, text: str, *, delay: float | timedelta = 0, **when: Unpack[When]) -> str:
+        """From a tool: a note that starts a turn whenever it falls due. It is set if the tool succeeds.
 
         Gives an id for `chat.wait` and `chat.cancel`.
         """
         if self.conversation_id and not self.key:
             raise TeamError("ctx.schedule works only in a tool.")
         text, seconds = bounds.check_note(text, delay)
+        schedule = checked_schedule(seconds, **when)
         bounds.check_timers(self._timers + len(self._scheduled))
         bounds.check_unprompted(self._unprompted)
         # The same in every attempt at the call, as the tool may have given it to another service.
         digest = hashlib.sha256(f"{self.key} {len(self._scheduled)}".encode()).hexdigest()
-        self._scheduled.append(Scheduled(turn=f"note_{digest[:20]}", text=text, delay=seconds))
+        self._scheduled.append(
+            Scheduled(turn=f"note_{digest[:20]}", text=text, delay=seconds, schedule=schedule)
+        )
         return self._scheduled[-1].turn
 
 

@@ -90,9 +90,13 @@ class Price:
             check_amount("Price: cache_write", self.cache_write)
 
 
+class _NoKey(str):
+    """Unlike None and empty text, which a failed look-up gives, it lets the environment's key be used."""
+
+
 @dataclass(frozen=True)
 class Model:
-    """A model at an endpoint. Holds the name of a key's variable, never the key."""
+    """A model at an endpoint. One that is declared holds the name of a key's variable, never the key."""
 
     name: str
     _: KW_ONLY
@@ -100,6 +104,8 @@ class Model:
     state: State = "local"
     base_url: str | None = field(default=None, repr=False)  # It may hold a password.
     api_key_env: str | None = None
+    api_key: str = field(default=_NoKey(), repr=False)
+    """Only in a model that a function gives, such as a tenant's own."""
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Further fields of each request, such as `temperature`."""
     vendor: VendorName | None = None
@@ -163,6 +169,12 @@ class Model:
             )
         if self.token_provider is not None and not callable(self.token_provider):
             raise self._wrong("token_provider must be a function that gives a token, never the token itself.")
+        if not isinstance(self.api_key, _NoKey):
+            if not (is_header_value(self.api_key) and self.api_key.strip()):
+                raise self._wrong("api_key must be a key: printable ASCII text, on one line, and not empty.")
+            if self.token_provider or self.api_key_env:
+                raise self._wrong("give only one of api_key, api_key_env and token_provider.")
+            object.__setattr__(self, "api_key", self.api_key.strip())
         if self.token_provider and self.api_key_env:
             raise self._wrong("give either api_key_env or token_provider, and not both.")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from callboard.messages.errors import TeamError
 from callboard.messages.usage import Usage, rounded
-from callboard.team.model import Model, Price
+from callboard.team.model import ANSWER_LIMITS, Model, Price
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # What the vendors that charge for writing to their cache take, as multiples.
 _WRITE_OVER_INPUT = 1.25
 _HOUR_OVER_WRITE = 1.6
+_LONG_ANSWER_TOKENS = 16_000
 
 Listing = tuple["Provider", "ModelInfo"]
 
@@ -168,3 +169,11 @@ def reader_of(api: str) -> tuple["Provider", str]:
     provider = _provider(id="anthropic" if api == "messages" else "openai")
     assert provider
     return provider, "default" if api == "messages" else api
+
+
+def most_cost(model: Model, input_tokens: int) -> float | None:
+    """About the most that one call can cost, on the model or a fallback. None if a price is unknown."""
+    written = next(filter(None, map(model.settings.get, ANSWER_LIMITS)), _LONG_ANSWER_TOKENS)
+    cost = priced(model, Usage(model_calls=1, input_tokens=input_tokens, output_tokens=written)).cost
+    other = most_cost(model.fallback, input_tokens) if model.fallback else 0
+    return None if cost is None or other is None else max(cost, other)

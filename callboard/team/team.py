@@ -18,7 +18,7 @@ from callboard.messages.events import Reply
 from callboard.messages.files.values import WorkspaceTerms
 from callboard.messages.filters import Redact
 from callboard.messages.transcript import Attachment
-from callboard.team.agent import Agent, E, as_model, checked_hooks
+from callboard.team.agent import Agent, E, ModelChoice, checked_hooks, declared_model
 from callboard.team.chart import Chart, ChartAgent, ChartEdge
 from callboard.team.context import Condition, Hook
 from callboard.team.edges import Edge
@@ -29,6 +29,7 @@ from callboard.team.origin import origin_of
 from callboard.team.person import Person
 from callboard.team.prices import check_priced
 from callboard.team.remote import Remote, without_history
+from callboard.team.signatures import name_of
 from callboard.team.supervision import check_supervision, unreachable_limits
 from callboard.team.tool_counts import check_tool_count
 from callboard.team.workflow import Workflow
@@ -40,7 +41,7 @@ class Role:
 
     agent: Agent
     model: Model | None
-    """None for a workflow, a person or a remote agent."""
+    """None for a member that has none, and where `choose_model` gives it."""
     descriptions: Mapping[str, str]
     hooks: tuple[Hook, ...]
     close_when: Condition | None
@@ -51,6 +52,17 @@ class Role:
     """Those of the edges over which it is given work, by assigner."""
     workspaces: tuple[WorkspaceTerms, ...] = ()
     """The team's, with its own first."""
+    choose_model: ModelChoice | None = None
+
+    @property
+    def has_model(self) -> bool:
+        return bool(self.model or self.choose_model)
+
+    @property
+    def model_name(self) -> str:
+        return (
+            f"{name_of(self.choose_model)}()" if self.choose_model else self.model.name if self.model else ""
+        )
 
 
 class Team:
@@ -71,7 +83,7 @@ class Team:
         self,
         *agents: Agent,
         name: str | None = None,
-        model: Model | str | None = None,
+        model: Model | str | ModelChoice | None = None,
         limits: Limits | None = None,
         hooks: Iterable[Hook] = (),
         close_when: Condition | None = None,
@@ -85,7 +97,7 @@ class Team:
         check_name("A team", self.name)
         self._is_named = name is not None
         self._origin = origin_of(self)
-        self.model = as_model("Team", model)
+        self.model = declared_model("Team", model)
         self.limits = Limits() if limits is None else limits
         self.hooks = checked_hooks("Team", hooks)
         self.close_when = close_when
@@ -117,10 +129,10 @@ class Team:
 
         return run_once(self, message, attachments=attachments, data=data, address=address, store=store)
 
-    def with_model(self, model: Model | str) -> "Team":
+    def with_model(self, model: Model | str | ModelChoice) -> "Team":
         """A copy in which every agent uses this model, as for a test."""
         team = copy.copy(self)
-        team.model = as_model("Team", model)
+        team.model = declared_model("Team", model)
         team.agents = {name: copy.copy(agent) for name, agent in self.agents.items()}
         for agent in team.agents.values():
             agent.model = None
@@ -198,20 +210,19 @@ def role_of(team: Team, name: str) -> Role:
         if edge.target == name and edge.redactions
     }
     workspaces = _workspaces(agent, *team.agents.values())
-    model = agent.model or team.model
     role = Role(
-        agent, model, descriptions, hooks, team.close_when, None, team._playback, redactions, workspaces
+        agent, None, descriptions, hooks, team.close_when, None, team._playback, redactions, workspaces
     )
     if isinstance(agent, Workflow):
         outputs = {
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)
         }
-        return replace(role, model=None, outputs=outputs)
+        return replace(role, outputs=outputs)
     if isinstance(agent, Person | Remote):
-        return replace(role, model=None)
-    if role.model is None:
+        return role
+    if (model := agent.model or team.model) is None:
         raise TeamError(f"{agent} has no model. Give one to the agent or to the team: model='gpt-5.4-mini'.")
-    return role
+    return replace(role, model=model) if isinstance(model, Model) else replace(role, choose_model=model)
 
 
 def _fitted(team: Team, agent: Agent, edge: E) -> E:
@@ -239,11 +250,11 @@ def chart_of(team: Team) -> Chart:
 
 
 def _charted(team: Team, agent: Agent) -> ChartAgent:
-    model = role_of(team, agent.name).model
+    model = role_of(team, agent.name).model_name
     return ChartAgent(
         name=agent.name,
         description=agent.description,
-        model=model.name if model else "",
+        model=model,
         kind="agent" if model else _kind(agent),
         client_tools=bool(agent.client_tools),
         workspaces=_workspaces(agent),

@@ -12,6 +12,8 @@ class Toolkit:
     """Goes into an agent's `tools`. It travels to the replicas with the team."""
 
     workspace: WorkspaceTerms | None = None
+    sets_timers = False
+    """The model then also gets the tools that list and cancel them."""
 
     def tools(self) -> Sequence[Tool[..., Any]]:
         return ()

@@ -71,6 +71,7 @@ class Tool(Generic[P, R]):
     max_result: int | None = None
     keep: bool = False
     on_demand: bool = False
+    when: Callable[..., Any] | None = None
     on_files: tuple[str, FileUse] | None = None
     """The workspace that it works on, and how. A response's calls on one workspace keep their order."""
     reads_team: bool = False
@@ -95,6 +96,8 @@ class Tool(Generic[P, R]):
                 raise TeamError(
                     f"{what}: `result` is the type of a result from outside, so it needs deferred=True."
                 )
+        if not (self.when is None or callable(self.when)):
+            raise TeamError(f"{what}: when must be a function that takes a Context, not {self.when!r}.")
         if not isinstance(self.approval, bool):
             self._check_predicate(what)
 
@@ -162,6 +165,7 @@ class Terms(TypedDict, total=False):
     max_result: int | None
     keep: bool
     on_demand: bool
+    when: Callable[..., Any] | None
 
 
 @overload
@@ -186,6 +190,7 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
         max_result: Of a result with more characters, the model sees the ends, and can read the rest.
         keep: The model keeps each result word for word, however long the session grows.
         on_demand: The model is sent its schema only once it has found it with `search_tools`.
+        when: Takes a `Context`. The tool is offered, and can be run, only where this holds.
     """
     if function is None:
         return lambda function: tool(function, **terms)

@@ -17,6 +17,7 @@ class WorkflowContext(ABC):
 
     conversation_id: str
     owner: str | None
+    tenant: str | None
 
     @overload
     async def assign(self, worker: Agent[T], task: str | BaseModel, *, session: str | None = None) -> T: ...

@@ -167,7 +167,7 @@ async def test_each_attempt_at_a_limited_model_passes_the_limiter(emulate):
     passes = []
 
     @asynccontextmanager
-    async def limiter(endpoint, model, prompt):
+    async def limiter(endpoint, model, prompt, credential):
         if len(passes) == 2:
             raise Busy("The queue is full.")
         before = len(server.requests)

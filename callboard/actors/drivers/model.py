@@ -8,6 +8,7 @@ from callboard.actors import answers, inbox, prompts, user_code
 from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.model_response import take_response, with_report
 from callboard.actors.drivers.model_step import ModelStep
+from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Noted, Opened
 from callboard.actors.session.clearing import SET_ASIDE
@@ -29,9 +30,9 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 class ModelDriver:
-    def __init__(self, role: Role, models: Completer) -> None:
+    def __init__(self, role: Role, models: Completer, limits: RateLimitClient) -> None:
         self._role = role
-        self._models = models
+        self._models, self._limits = models, limits
         agent = role.agent
         self._output = (
             OutputSpec(tool_name("", agent.output.__name__), schema_of(agent.output))
@@ -59,7 +60,9 @@ class ModelDriver:
         await job.refresh_toolset()
         tools = partial(self._tools, job)
         output = self._output if job.agent.output else None
-        step = ModelStep(job, self._models, self._recorder, await _instructions(job), tools, output)
+        step = ModelStep(
+            job, self._models, self._limits, self._recorder, await _instructions(job), tools, output
+        )
         try:
             try:
                 completion: Completion | None = await step.complete()

@@ -1,8 +1,10 @@
 """Getting one response from a model, and mending a view that its server will not take."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,6 +13,7 @@ from callboard.actors.drivers import refusals
 from callboard.actors.drivers.call_recorder import CallRecorder
 from callboard.actors.drivers.encoded_arguments import decoded
 from callboard.actors.drivers.model_response import REPAIRS
+from callboard.actors.drivers.rate_limit_client import QuotaChanged, RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.session import clearing, compaction
 from callboard.actors.session.changes import CursorDropped
@@ -18,6 +21,7 @@ from callboard.actors.session.session import Session
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Warned
 from callboard.messages.transcript import Attachment, Entry
+from callboard.messages.usage import Usage
 from callboard.models.view import (
     Completer,
     Completion,
@@ -31,10 +35,12 @@ from callboard.models.view import (
     OutputSpec,
     Prompt,
     ToolSpec,
+    View,
     text_length,
 )
 from callboard.team.context import ModelCall
 from callboard.team.model import ANSWER_LIMITS, Model
+from callboard.team.prices import most_cost
 
 _COMPACTIONS = 2
 _SUMMARY_TOKENS = 4_096
@@ -47,6 +53,7 @@ class ModelStep:
 
     job: JobContext
     models: Completer
+    limits: RateLimitClient
     recorder: CallRecorder
     instructions: str
     describe_tools: Callable[[], list[ToolSpec]]
@@ -135,6 +142,7 @@ class ModelStep:
         agent = self.job.agent
         is_fixed = isinstance(agent.instructions, str) and not (agent.tool_sources or agent.client_tools)
         is_fixed = is_fixed and not any(edge.when for edge in (*agent.handoffs, *agent.workers))
+        is_fixed = is_fixed and not (self.job.role.choose_model or any(one.when for one in agent.tools))
         return is_fixed and not session.cleaned().provider_items
 
     async def _summarise(self, text: str) -> str:
@@ -183,14 +191,39 @@ class ModelStep:
         job = self.job
         if job.playback:
             await job.playback.before_model_call(job)
-        began = time.monotonic()
-        job.channel.calling()
+        frame = job.frame
         prompt = replace(
             prompt,
-            rank=job.frame.rank or "live",
+            rank=frame.rank or "live",
+            tenant=frame.tenant,
+            group=f"tenant {frame.tenant}"
+            if frame.tenant
+            else f"owner {frame.owner}"
+            if frame.owner
+            else frame.conversation,
+            is_model_chosen=bool(job.role.choose_model),
             on_queue=job.channel.queueing,
             on_usage=job.channel.spending,
         )
+        began = time.monotonic()
+        while True:
+            try:
+                async with await self._quota(model, prompt) if job.has_quota else nullcontext():
+                    return await self._recorded_call(model, prompt, listener, shown, began)
+            except QuotaChanged:
+                job.has_quota = True
+
+    async def _quota(self, model: Model, prompt: Prompt) -> AbstractAsyncContextManager[None]:
+        estimate = partial(most_cost, model, _most_input_tokens(prompt))
+        # The first look-up of a price loads the table.
+        may_cost = estimate() if model.price and not model.fallback else await asyncio.to_thread(estimate)
+        return self.limits.quota(prompt, may_cost, partial(_cost_of_call, self.job, self.job.unsaved.usage))
+
+    async def _recorded_call(
+        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None, began: float
+    ) -> Completion:
+        job = self.job
+        job.channel.calling()
         with spans.model_call(job, model, prompt) as describe:
             try:
                 completion = await self.models.complete(model, prompt, listener)
@@ -203,6 +236,21 @@ class ModelStep:
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
         self.recorder.record(job, prompt, shown, completion, time.monotonic() - began)
         return completion
+
+
+def _most_input_tokens(prompt: Prompt) -> int:
+    """Half a token for each character is more than most text takes."""
+    tools = sum(len(tool.description) + len(str(tool.parameters)) for tool in prompt.tools)
+    return (len(prompt.instructions) + tools + View.of(prompt.view).total(text_length)) // 2
+
+
+def _cost_of_call(job: JobContext, before: Usage | None) -> float:
+    """One that was cut short has cost what it had come to."""
+    return (
+        (job.unsaved.usage.cost or 0)
+        if job.unsaved.usage and job.unsaved.usage is not before
+        else job.channel.cost_so_far
+    )
 
 
 def _found_in_view(session: Session) -> set[str]:

@@ -5,13 +5,14 @@ A model without declared limits needs no slot, until that shard says that its en
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.steps import AcquireSlot, GrantSlot, Rank, ReleaseSlot, Throttle, Throttled
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
 from callboard.messages.values import new_id
 from callboard.models.view import Prompt, SlowDown
 from callboard.team.model import Model
@@ -21,14 +22,23 @@ _NOTICEABLE_WAIT = 0.05
 """Seconds. Stopping a job's time takes two records, which a shorter wait is not worth."""
 
 
+class QuotaChanged(Exception):
+    """A call that waited for a slot is to begin again."""
+
+
 @dataclass(slots=True, eq=False)
 class _Request:
+    wanted: Callable[..., AcquireSlot]
+    """Given a slot's id. Most requests never need one."""
     endpoint: str
-    model: Model
-    rank: Rank
     acquire: AcquireSlot | None = None
     """None while the shard has not heard of the request."""
     granted: "asyncio.Future[GrantSlot] | None" = None
+
+    @classmethod
+    def to(cls, endpoint: str, prompt: Prompt, **terms: Any) -> "_Request":
+        whose: dict[str, Any] = {"rank": prompt.rank, "tenant": prompt.tenant, "group": prompt.group}
+        return cls(partial(AcquireSlot, endpoint=endpoint, **whose, **terms), endpoint)
 
 
 class RateLimitClient:
@@ -41,8 +51,31 @@ class RateLimitClient:
         self._recent: deque[tuple[float, AcquireSlot]] = deque()
 
     @asynccontextmanager
-    async def __call__(self, url: str, model: Model, prompt: Prompt) -> AsyncIterator[SlowDown]:
-        request = _Request(f"{model.name} at {url}", model, prompt.rank)  # Vendors count for each model.
+    async def quota(
+        self, prompt: Prompt, may_cost: float | None, cost: Callable[[], float]
+    ) -> AsyncIterator[None]:
+        """Around a whole model call of a tenant that has a quota. `cost` says what it has cost so far."""
+        request = _Request.to(f"the quota of {prompt.tenant!r}", prompt, is_quota=True, may_cost=may_cost)
+        self._requests[request] = None
+        try:
+            await self._wait_for_slot(request, prompt)
+            yield
+        finally:
+            del self._requests[request]
+            assert request.acquire
+            self._send(ReleaseSlot(slot=request.acquire.slot, endpoint=request.endpoint, cost=cost()))
+
+    @asynccontextmanager
+    async def __call__(
+        self, url: str, model: Model, prompt: Prompt, credential: str = ""
+    ) -> AsyncIterator[SlowDown]:
+        # Vendors count for each model and key.
+        request = _Request.to(
+            f"{model.name} at {url} (key {credential})" if credential else f"{model.name} at {url}",
+            prompt,
+            max_concurrent=model.max_concurrent,
+            requests_per_minute=model.requests_per_minute,
+        )
         self._requests[request] = None
         succeeded, throttle = False, None
 
@@ -53,7 +86,7 @@ class RateLimitClient:
                 first_wait=model.retries.first_wait,
                 longest_wait=model.retries.longest_wait,
                 retry_after=retry_after,
-                gives_way=request.rank != "live",
+                gives_way=prompt.rank != "live",
             )
 
         try:
@@ -84,14 +117,16 @@ class RateLimitClient:
 
         timer = loop.call_later(_NOTICEABLE_WAIT, partial(tell, True))
         try:
-            refusal = (await granted).refusal
+            grant = await granted
         finally:
             timer.cancel()
             del self._grants[acquire.slot]
         if is_told:
             tell(False)
-        if refusal:
-            raise refusal.error()
+        if grant.has_new_quota:
+            raise QuotaChanged
+        if grant.refusal:
+            raise grant.refusal.error()
 
     def _uplink(self, endpoint: str) -> Uplink:
         return self.uplinks[shard_of(endpoint, len(self.uplinks))]
@@ -107,7 +142,7 @@ class RateLimitClient:
                     self._send(_acquire(request).model_copy(update={"held": True}))
         elif (found := self._grants.get(frame.slot)) and not found[1].done():
             found[1].set_result(frame)
-            if found[0].requests_per_minute and not frame.refusal:
+            if found[0].requests_per_minute and not (frame.refusal or frame.has_new_quota):
                 now = asyncio.get_running_loop().time()
                 self._recent.append((now, found[0]))
                 while self._recent[0][0] <= now - _MINUTE:
@@ -130,11 +165,5 @@ class RateLimitClient:
 
 
 def _acquire(request: _Request) -> AcquireSlot:
-    request.acquire = AcquireSlot(
-        slot=new_id("slot"),
-        endpoint=request.endpoint,
-        max_concurrent=request.model.max_concurrent,
-        requests_per_minute=request.model.requests_per_minute,
-        rank=request.rank,
-    )
+    request.acquire = request.wanted(slot=new_id("slot"))
     return request.acquire

@@ -35,6 +35,7 @@ E = TypeVar("E", bound=Edge)
 class RunContext(WorkflowContext):
     def __init__(self, run: WorkflowRun) -> None:
         self.conversation_id, self.owner = run.job.conversation, run.job.frame.owner
+        self.tenant = run.job.frame.tenant
         self.chosen_handoff: tuple[Handoff, str, str | None] | None = None
         """With the arguments that a model would have given, and their exact form."""
         self.failed_calls: dict[BaseException, str] = {}

@@ -14,8 +14,7 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.run_record import SLEEP, CallKey, RunRecord
 from callboard.messages.bounds import COMPENSATION_SECONDS, LONGEST_DELAY
 from callboard.messages.errors import Diverged, TeamError, TurnFailed
-from callboard.messages.steps import Data
-from callboard.messages.values import new_id
+from callboard.messages.values import Data, new_id
 
 Answer = asyncio.Future[CallState]
 

@@ -12,6 +12,7 @@ from callboard.messages.files.client import Ask, FileClient, TreeCopy, locate
 from callboard.messages.files.draft import Draft
 from callboard.messages.files.files import Files
 from callboard.messages.files.values import Access, FileWrite, Location, WorkspaceTerms
+from callboard.messages.ownership import Ownership
 from callboard.messages.requests import PutContents, Request
 from callboard.messages.steps import Job
 from callboard.team.tool_files import OnDisk
@@ -81,7 +82,7 @@ class CallWorkspaces:
     def __call__(self, name: str | None) -> CallFiles:
         frame = self._frame
         access = frame.files or Access()
-        location = locate(self._terms(name), access, frame.conversation, frame.owner)
+        location = locate(self._terms(name), access, frame.conversation, Ownership(frame.owner, frame.tenant))
         local = self._local.setdefault(location, LocalTree())
         refusal = _ONLY_IN_TOOLS if not self._is_tool else None if access.can_write else _ONLY_READS
         draft = Draft(FileClient(self._ask_in_time, location, frame.job, local.copy), refusal)

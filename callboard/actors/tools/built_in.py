@@ -74,7 +74,8 @@ async def ask_client(**_: Any) -> None:
 
 def tools_for(agent: Agent, client_tools: str | None, is_supervised: bool) -> list[Tool[..., Any]]:
     functions: list[Callable[..., None]] = []
-    if any(one.background for one in agent.tools) or any(one.background for one in agent.workers):
+    goes_on_later = any(one.background for one in agent.tools) or any(one.background for one in agent.workers)
+    if goes_on_later or any(kit.sets_timers for kit in agent.toolkits):
         functions += list_background_work, cancel_background_work
     if any(edge.supervise for edge in agent.workers):
         functions += message_worker, check_worker

@@ -19,11 +19,11 @@ from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.results import as_text, is_larger, listed
 from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
-from callboard.messages.steps import Data, DataWrite
+from callboard.messages.steps import DataWrite
 from callboard.messages.typed import data_values
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import exact_form, form_of_data, is_json_data
-from callboard.messages.values import well_formed
+from callboard.messages.values import Data, well_formed
 from callboard.team.context import Context, ToolCall
 from callboard.team.signatures import underlying
 from callboard.team.tools import OutcomeUnknown, Tool

@@ -1,11 +1,12 @@
 """One managed actor: started, watched by heartbeat, and restarted when it fails."""
 
 import asyncio
+import functools
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal
 
 from callboard.cluster.hosts import Gone, Handle, Unreachable
@@ -24,6 +25,7 @@ from callboard.messages.values import new_id
 log = logging.getLogger("callboard")
 
 _START_SECONDS = 180.0
+_SLOW_START_SECONDS = 15.0
 _NEW_NODE_SECONDS = 600.0
 _SHORTAGE_CHECK_SECONDS = 3.0
 _RETRY_AFTER_REFUSAL = 10.0
@@ -75,7 +77,10 @@ class ManagedActor:
         on_heartbeat: Callable[["ManagedActor", Heartbeat], None],
         spare: Callable[[], Handle | None] | None = None,
         shortage: Callable[[], Shortage | None] | None = None,
+        starts: asyncio.Semaphore | None = None,
     ) -> None:
+        """`starts` is shared by the actors of which only a few may start at once."""
+        self._starts = starts
         self.role, self.name, self.replica = role, name, replica
         self.state: ActorState = "pending"
         self.incarnation: str | None = None
@@ -147,7 +152,8 @@ class ManagedActor:
             born = None
             try:
                 if self.state != "serving":
-                    await self._bring_up()
+                    async with self._turn_to_start():
+                        await self._bring_up()
                 born = clock()
                 await self._watch()
             except CallboardError as refusal:
@@ -160,6 +166,21 @@ class ManagedActor:
                 log.exception("%s met an unexpected error", self)
                 self._become("down", problem=Problem.of(ClusterError(f"{self} cannot be run: {bug!r}.")))
                 await asyncio.sleep(_RETRY_AFTER_REFUSAL)
+
+    @asynccontextmanager
+    async def _turn_to_start(self) -> AsyncIterator[None]:
+        """One that takes long, as when it waits for a node, lets the next begin."""
+        if not self._starts:
+            yield
+            return
+        await self._starts.acquire()
+        release = functools.cache(self._starts.release)  # Only once.
+        timer = asyncio.get_running_loop().call_later(_SLOW_START_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
 
     async def _bring_up(self) -> None:
         await self._await_blank()

@@ -37,6 +37,7 @@ class ActorPool:
         self.on_trial = False
         """While set, turns wait for an agent that cannot start, since a rollback may still serve them."""
         self._host = host
+        self._starts_from_zero = asyncio.Semaphore(host.parallel_starts + 1)
         self._save_checkpoint = save_checkpoint
         self._on_waiting = on_waiting
         self._run, self._began = new_id("run"), time.time()
@@ -136,6 +137,7 @@ class ActorPool:
             on_heartbeat=lambda *_: None,
             shortage=partial(host.shortage, agent.placement) if isinstance(host, Cluster) else None,
             spare=partial(host.take_spare, agent.placement) if isinstance(host, Cluster) else None,
+            starts=None if agent.replicas[0] else self._starts_from_zero,
         )
         self.replicas.append(actor)
         return actor

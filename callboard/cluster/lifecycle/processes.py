@@ -160,7 +160,7 @@ class AgentProcess(ActorProcess):
             if isinstance(member, Person)
             else await asyncio.to_thread(_remote_driver, member)
             if isinstance(member, Remote)
-            else ModelDriver(replica.role, self.models(rate_limits))
+            else ModelDriver(replica.role, self.models(rate_limits), rate_limits)
         )
         await replica.open()
         actor = self._actor = AgentActor(replica, driver, rate_limits)

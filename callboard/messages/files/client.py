@@ -18,21 +18,31 @@ from callboard.messages.files.values import (
     WorkspaceTerms,
     memory_of,
 )
+from callboard.messages.ownership import Ownership
 
 Ask = Callable[[Location, q.Request[Any]], Awaitable[Any]]
 
 _FILES_AT_ONCE = 400
 
 
-def locate(workspace: WorkspaceTerms, access: Access, conversation: str, owner: str | None) -> Location:
+def locate(workspace: WorkspaceTerms, access: Access, conversation: str, whose: Ownership) -> Location:
+    owner, tenant = whose
     if workspace.scope == "conversation":
-        return Location(conversation=conversation, owner=owner, space=access.space, workspace=workspace)
+        return Location(
+            conversation=conversation, owner=owner, tenant=tenant, space=access.space, workspace=workspace
+        )
     if owner is None:
         raise InvalidInput(
             f"The workspace {workspace.name!r} belongs to the conversation's owner, and this one has none. "
             "Begin it with runtime.conversation(id, owner=...)."
         )
-    return Location(conversation=memory_of(owner), owner=owner, space=access.member, workspace=workspace)
+    return Location(
+        conversation=memory_of(owner, tenant),
+        owner=owner,
+        tenant=tenant,
+        space=access.member,
+        workspace=workspace,
+    )
 
 
 class ContentGone(Conflict):

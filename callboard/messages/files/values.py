@@ -69,6 +69,7 @@ class Location(Value):
 
     conversation: str
     owner: str | None = None
+    tenant: str | None = None
     space: str
     workspace: WorkspaceTerms
 
@@ -77,8 +78,9 @@ class Location(Value):
         return f"{self.workspace.name} {self.space}"
 
 
-def memory_of(owner: str) -> str:
-    return MEMORY + hashlib.sha256(owner.encode()).hexdigest()
+def memory_of(owner: str, tenant: str | None = None) -> str:
+    """Two tenants may each have an owner of this name. No name holds a line break."""
+    return MEMORY + hashlib.sha256((f"{tenant}\n{owner}" if tenant else owner).encode()).hexdigest()
 
 
 class FileWrite(Value):

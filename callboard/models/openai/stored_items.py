@@ -11,6 +11,7 @@ from callboard.models.failures import AttemptFailed
 from callboard.models.transport.address import address_of
 from callboard.models.transport.encoding import Json
 from callboard.models.transport.endpoint import EndpointClient, wait_after
+from callboard.models.transport.http import Sender
 from callboard.team.model import Model
 
 _MOST_REQUESTS = 5_000
@@ -20,7 +21,8 @@ _PAGE = {"limit": "100", "order": "asc", "include[]": "message.input_image.image
 
 async def read_items(model: Model, stored_id: str, *, is_conversation: bool, agent: str) -> list[Json]:
     """Oldest first."""
-    endpoint = EndpointClient(address_of(model))
+    address, sender = address_of(model), Sender()
+    endpoint = EndpointClient(address, sender)
     store = _Store(endpoint, model, agent)
     try:
         return await (store.conversation(stored_id) if is_conversation else store.chain(stored_id))
@@ -33,7 +35,7 @@ async def read_items(model: Model, stored_id: str, *, is_conversation: bool, age
             "It may have expired, never have been stored, or belong to another key's project."
         ) from None
     finally:
-        await endpoint.close()
+        await sender.close()
 
 
 class _Store:

@@ -1,11 +1,12 @@
 """Where a model's requests go and how they are authorised. Secrets leave here only as headers and query."""
 
 import base64
+import hashlib
 import importlib.util
 import ipaddress
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from urllib.request import getproxies
@@ -20,6 +21,7 @@ _PLACEHOLDER_KEY = "no-key"
 # Shorter values are dummies such as "x", and hiding those would garble every message.
 _SHORTEST_SECRET = 4
 _KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
+_KEY_WORDS = re.compile("auth|key|token|secret")
 _PUBLIC_QUERY = "api-version"
 _ANY_VARIABLE = "a variable to this server's key, and name it with Model(api_key_env=...)"
 _MODEL_SERVER_PORTS = (11434, 1234)
@@ -85,6 +87,13 @@ class Address:
         headers.update(self.own_headers)
         return headers
 
+    def fingerprint(self, token: str | None = None) -> str:
+        """Tells credentials apart, and gives none away. Empty if there is none."""
+        keys = [value for name, value in self.own_headers if _KEY_WORDS.search(name)]
+        keys += [value for name, value in parse_qsl(self.site.query) if name != _PUBLIC_QUERY]
+        secret = "\n".join(filter(None, (token, self.key, self.site.login, *keys))).replace("Bearer ", "")
+        return hashlib.sha256(secret.encode()).hexdigest()[:12] if secret else ""
+
     def without_secrets(self, text: str) -> str:
         """For text from a server or a library, which may repeat what it was sent."""
         secrets = [self.key or "", self.site.query]
@@ -106,6 +115,8 @@ def address_of(model: Model) -> Address:
     default = os.environ.get(sdk.url_variable, "").strip() or sdk.url
     site = _site(model.base_url, default, sdk, model.vendor)
     headers = tuple((name.lower(), value) for name, value in model.headers.items()) if model.headers else ()
+    if model.api_key:  # The environment's organisation and project belong to the environment's key.
+        return Address(replace(site, gets_account_headers=False), "", model.api_key, headers)
     if model.token_provider or (site.is_hosted and not model.api_key_env and _holds_a_key(headers)):
         return Address(site, "", None, headers)
     variables = (model.api_key_env,) if model.api_key_env else site.key_variables

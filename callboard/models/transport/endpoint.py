@@ -14,7 +14,7 @@ from callboard.models.failures import AttemptFailed, Kind, json_or_text, reporte
 from callboard.models.stream_reader import StreamReader
 from callboard.models.transport.address import Address
 from callboard.models.transport.encoding import EventSplitter, Json, JsonBody
-from callboard.models.transport.http import Route, Sender, sdk_headers
+from callboard.models.transport.http import Route, Sender
 from callboard.models.transport.pacing import ReadPacer
 from callboard.models.vendors import Vendor
 from callboard.team.model import Model, Retries, is_header_value
@@ -23,7 +23,6 @@ from callboard.team.model import Model, Retries, is_header_value
 _FIRST_CONNECT_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _DRAIN_SECONDS = 1.0
-_STARTS_PER_LOOP_PASS = 16
 _ERROR_BYTES = 1_000_000
 
 # Each timeout takes seconds, and an address that has never answered is more likely wrong than busy.
@@ -31,10 +30,10 @@ _ATTEMPTS_AT_A_SILENT_ADDRESS = 2
 
 
 class EndpointClient:
-    """A pool of connections, and what has been learnt about the server. Holds nothing of a conversation."""
+    """What has been learnt about a server with one credential. Holds nothing of a conversation."""
 
-    def __init__(self, address: Address) -> None:
-        self.address = address
+    def __init__(self, address: Address, sender: Sender) -> None:
+        self.address, self.credential = address, address.fingerprint()
         self.has_answered = False
         self.models_down: set[str] = set()
         self.input_rates: dict[str, float | None] = {}
@@ -45,9 +44,7 @@ class EndpointClient:
         self.proven_states: set[tuple[str, str]] = set()
         """Each model and state mode for which the server was seen to keep history."""
         self.proving = asyncio.Lock()
-        self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
-        self._sender = Sender(address.site)
-        self._pacer = ReadPacer()
+        self._sender, self._pacer = sender, sender.pacer
         self._sdk_headers: dict[str, str] = {}
         self._routes: dict[tuple[str, str, float, bool], Route] = {}
 
@@ -55,14 +52,8 @@ class EndpointClient:
         return self.dialects.get(model.name, self.address.site.vendor)
 
     async def ready(self) -> None:
-        """Wait for the SDK's headers, and spread a burst of requests over several passes of the event loop.
-
-        Thousands started in one pass would stall the loop for seconds, and their connections time out.
-        """
-        if not self._sdk_headers:  # On a thread, since the replica must go on answering its heartbeat.
-            self._sdk_headers = await asyncio.to_thread(sdk_headers, self.address.site)
-        await self._starts.acquire()
-        asyncio.get_running_loop().call_soon(self._starts.release)
+        self._sdk_headers = self._sdk_headers or await self._sender.sdk_headers(self.address.site)
+        await self._sender.wait_to_start()
 
     async def stream(
         self, path: str, body: Json, model: Model, agent: str, reader: StreamReader, key: str | None
@@ -91,20 +82,17 @@ class EndpointClient:
             raise AttemptFailed(Kind.NO_SUCH_API, "the answer is not a JSON object")
         return content
 
-    async def close(self) -> None:
-        await self._sender.close()
-
     def _route(self, path: str, model: Model) -> Route:
         patience = _CONNECT_SECONDS if self.has_answered else _FIRST_CONNECT_SECONDS
         timeout = aiohttp.ClientTimeout(connect=patience, sock_read=model.timeout)
-        return Route.to(self.address.url_of(path, model.name), timeout)
+        return self._sender.route(self.address.site, self.address.url_of(path, model.name), timeout)
 
     @asynccontextmanager
     async def _response(
         self, route: Route, body: Json | None, model: Model, agent: str, key: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One with a good status. However the block ends, the response is closed."""
-        token = await _token(model) if model.token_provider else None
+        token = await token_of(model) if model.token_provider else None
         headers = self._sdk_headers | self.address.headers(token)
         if body is None:
             del headers["content-type"]
@@ -128,7 +116,7 @@ class EndpointClient:
                 response.release()
 
 
-async def _token(model: Model) -> str:
+async def token_of(model: Model) -> str:
     assert model.token_provider
     try:
         async with asyncio.timeout(model.timeout):

@@ -3,8 +3,10 @@
 No cookie is kept, and no redirect followed: that would carry a conversation to a host never named.
 """
 
+import asyncio
 import importlib
 from dataclasses import dataclass
+from ssl import SSLContext
 
 import aiohttp
 import httpx2
@@ -12,8 +14,10 @@ from yarl import URL
 
 from callboard.models.transport.address import Site
 from callboard.models.transport.encoding import JsonBody
+from callboard.models.transport.pacing import ReadPacer
 
 _KEEP_ALIVE_SECONDS = 15
+_STARTS_PER_LOOP_PASS = 16
 # An SDK adds others from the environment, such as OpenAI's organisation and project.
 _FOR_ANY_SERVER = ("accept", "content-type", "user-agent", "anthropic-version")
 
@@ -22,14 +26,11 @@ _FOR_ANY_SERVER = ("accept", "content-type", "user-agent", "anthropic-version")
 class Route:
     url: URL
     timeout: aiohttp.ClientTimeout
-
-    @classmethod
-    def to(cls, url: str, timeout: aiohttp.ClientTimeout) -> "Route":
-        # yarl's own quoting would undo some escapes, which spoils a signed query.
-        return cls(URL(str(httpx2.URL(url)), encoded=True), timeout)
+    proxy: str | None
+    trust: SSLContext | bool
 
 
-def sdk_headers(site: Site) -> dict[str, str]:
+def _sdk_headers(site: Site) -> dict[str, str]:
     """The vendor's default headers that this site may see. Blocks, since importing an SDK takes seconds."""
     client = getattr(importlib.import_module(site.sdk.name), site.sdk.client)(
         api_key="unused",  # Each request brings its own credentials.
@@ -47,15 +48,39 @@ def sdk_headers(site: Site) -> dict[str, str]:
 
 
 class Sender:
-    def __init__(self, site: Site) -> None:
-        # Loading the trusted certificates takes 50 ms, and plain HTTP needs none.
-        trust = httpx2.create_ssl_context() if site.url.startswith("https:") else True
+    """One pool of connections for all servers and keys. An idle connection is closed after some seconds."""
+
+    def __init__(self) -> None:
+        self.pacer = ReadPacer()
+        self._starts = asyncio.Semaphore(_STARTS_PER_LOOP_PASS)
+        self._sdk_headers: dict[tuple[str, bool], dict[str, str]] = {}
+        self._importing = asyncio.Lock()
+        self._trust: SSLContext | None = None
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=trust),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"accept-encoding": "identity"},  # Compression holds back a stream's events.
-            proxy=site.proxy(),  # Not `trust_env`, which would also send the passwords in ~/.netrc.
         )
+
+    async def sdk_headers(self, site: Site) -> dict[str, str]:
+        async with self._importing:
+            if (kind := (site.sdk.name, site.gets_account_headers)) not in self._sdk_headers:
+                # On a thread, since the replica must go on answering its heartbeat.
+                self._sdk_headers[kind] = await asyncio.to_thread(_sdk_headers, site)
+        return self._sdk_headers[kind]
+
+    async def wait_to_start(self) -> None:
+        """Thousands started in one pass would stall the event loop for seconds, and time out connecting."""
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
+
+    def route(self, site: Site, url: str, timeout: aiohttp.ClientTimeout) -> Route:
+        # Loading the trusted certificates takes 50 ms, and plain HTTP needs none.
+        if url.startswith("https:") and not self._trust:
+            self._trust = httpx2.create_ssl_context()
+        # yarl's own quoting would undo some escapes, which spoils a signed query.
+        # The proxy is not left to `trust_env`, which would also send the passwords in ~/.netrc.
+        return Route(URL(str(httpx2.URL(url)), encoded=True), timeout, site.proxy(), self._trust or True)
 
     async def open(
         self, route: Route, headers: dict[str, str], body: JsonBody | None
@@ -69,6 +94,8 @@ class Sender:
             headers=headers,
             data=body and (body.chunks() if body.long_strings else body.pieces[0]),
             timeout=route.timeout,
+            proxy=route.proxy,
+            ssl=route.trust,
             allow_redirects=False,
         )
 

@@ -33,6 +33,7 @@ from callboard.messages.errors import (
     batch_spent,
 )
 from callboard.messages.events import Reply
+from callboard.messages.quotas import is_quota_spent
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
@@ -106,12 +107,14 @@ class Batch:
         concurrency: int,
         max_cost: float | None,
         if_edited: IfEdited,
+        tenant: str | None,
     ) -> None:
+        self._tenant = tenant
         self._digest, self._if_edited = digest, if_edited
         self._caller = caller
         self._conversation = conversation
         self._name, self._concurrency = name, concurrency
-        self._budget = BatchBudget(caller, name, max_cost)
+        self._budget = BatchBudget(caller, name, max_cost, tenant)
         self._over_budget = str(batch_spent(name, max_cost)) if max_cost else None
         self._occurrences = Occurrences()
         self._added = 0
@@ -166,6 +169,8 @@ class Batch:
         identity = content if item.key is None else f"key {item.key}"
         if (equals := self._occurrences.add(identity)) and item.key is not None:
             raise InvalidInput(f"An earlier item has the key {item.key!r:.80} too. Each needs its own.")
+        if self._tenant:  # Another may have a batch of this name.
+            identity = f"{self._tenant}\n{identity}"
         chat = self._conversation(conversation_of(self._name, identity, equals))
         return chat, send.model_copy(update={"turn": turn_id(content, self._digest())})
 
@@ -259,7 +264,9 @@ class Batch:
     def _stops_all(self, error: CallboardError) -> bool:
         """Whether the next item would fail in the same way."""
         if isinstance(error, TurnFailed):
-            return error.code in BATCH_STOPPING_CODES or str(error) == self._over_budget
+            return (
+                error.code in BATCH_STOPPING_CODES or str(error) == self._over_budget or is_quota_spent(error)
+            )
         return isinstance(error, Busy | ClusterError | StoreError | TeamError | TeamEdited)
 
 

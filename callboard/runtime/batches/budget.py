@@ -14,7 +14,8 @@ from callboard.runtime.asking import Asker
 
 
 class BatchBudget:
-    def __init__(self, caller: Asker, name: str, max_cost: float | None) -> None:
+    def __init__(self, caller: Asker, name: str, max_cost: float | None, tenant: str | None) -> None:
+        self._total = GetSpending(batch=name, tenant=tenant or "")
         self._caller = caller
         self._name = name
         self._max_cost = max_cost
@@ -41,7 +42,7 @@ class BatchBudget:
         while True:
             self._item_ended.clear()
             running, finished = self._running, self._finished
-            (total,) = await self._caller.ask("", GetSpending(batch=self._name))
+            (total,) = await self._caller.ask("", self._total)
             self._at_start = self._at_start or total
             if total.unpriced_calls > self._at_start.unpriced_calls:
                 raise TeamError(

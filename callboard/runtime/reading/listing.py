@@ -4,20 +4,24 @@ import asyncio
 import math
 import sys
 import time
+from datetime import datetime, timedelta
 from typing import Literal, get_args
 
 from pydantic import ValidationError
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
-from callboard.messages.errors import Conflict, InvalidInput, NotFound
+from callboard.messages.errors import Conflict, FailureCode, InvalidInput, NotFound
 from callboard.messages.events import Summary
+from callboard.messages.ownership import Ownership
 from callboard.messages.requests import FindPending, ListDeferring, PendingPlace
 from callboard.messages.values import well_formed
 from callboard.runtime.asking import Asker
 
 Standing = Literal["idle", "running", "waiting", "closed"]
 
+Moment = datetime | timedelta | float
+"""A time, how long ago it was, or seconds since 1970."""
 _PURGED_AT_ONCE = 100
 _PAGE = 250
 
@@ -44,6 +48,28 @@ def listing(
         raise InvalidInput(
             f"before is seconds since 1970, such as a summary's updated_at, not {before!r:.80}."
         ) from None
+
+
+def narrowed(wanted: q.Browse, failed: bool, error: str | None, since: Moment | None) -> q.Browse:
+    if not isinstance(failed, bool):
+        raise InvalidInput(f"failed must be True or False, not {failed!r:.80}.")
+    if error is not None and error not in get_args(FailureCode):
+        raise InvalidInput(f"error is one of {', '.join(get_args(FailureCode))}, not {error!r:.80}.")
+    since = None if since is None else seconds_of("since", since)
+    return wanted.model_copy(update={"failed": failed or bool(error) or None, "error": error, "since": since})
+
+
+def seconds_of(what: str, moment: Moment) -> float:
+    """Since 1970."""
+    if isinstance(moment, timedelta):
+        return time.time() - moment.total_seconds()
+    if isinstance(moment, datetime):
+        return moment.timestamp()
+    if type(moment) not in (int, float) or not abs(moment) <= sys.float_info.max:
+        raise InvalidInput(
+            f"{what} is a datetime, a timedelta before now, or seconds since 1970, not {moment!r:.80}."
+        )
+    return float(moment)
 
 
 async def browse(caller: Asker, wanted: q.Browse) -> list[Summary]:
@@ -90,9 +116,9 @@ async def all_waiting(caller: Asker, waits_for: Literal["approval", "answer"]) -
         wanted = wanted.model_copy(update={"after": (page[-1].updated_at, page[-1].id)})
 
 
-def purgeable(owner: str | None, older_than: float | None) -> q.Browse:
-    if owner is None and older_than is None:
-        raise InvalidInput("Say what to purge: an owner, older_than, or both.")
+def purgeable(owner: str | None, older_than: float | None, *, has_tenant: bool) -> q.Browse:
+    if owner is None and older_than is None and not has_tenant:
+        raise InvalidInput("Say what to purge: an owner, a tenant, older_than, or several.")
     if older_than is None:
         return q.Browse(owner=owner, limit=_PURGED_AT_ONCE)
     if (
@@ -111,7 +137,9 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
 
     async def delete(id: str) -> bool:
         try:
-            await caller.ask(id, q.Delete(in_purge=True, idle_before=wanted.before), owner=wanted.owner)
+            await caller.ask(
+                id, q.Delete(in_purge=True, idle_before=wanted.before), whose=Ownership(wanted.owner)
+            )
         except (Conflict, NotFound):  # It has changed since it was listed.
             spared.add(id)
         return id not in spared

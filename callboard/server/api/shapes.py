@@ -9,7 +9,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, Response
 
 from callboard.messages import bounds
-from callboard.messages.errors import Problem
+from callboard.messages.errors import Forbidden, Problem
 from callboard.messages.events import Event, Reply
 from callboard.messages.transcript import Attachment, Entry
 from callboard.requests import WhenBusy
@@ -17,7 +17,7 @@ from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.runtime import Runtime
 from callboard.server.context import context_of, requester_of
 from callboard.server.middleware import ESCAPED_SLASH
-from callboard.server.requester import Forbidden, Requester
+from callboard.server.requester import Requester
 
 Id = Annotated[str, Field(min_length=1, max_length=bounds.ID_CHARACTERS)]
 PathId = Annotated[str, Path(min_length=1, max_length=bounds.ID_CHARACTERS)]

@@ -35,12 +35,24 @@ def execute(call: Call, change: q.Change) -> None:
 def take_turn(call: Call, request: q.Send | q.Retry) -> None:
     if request.turn not in call.state.turns:
         _check_blobs(call, [request.entry] if isinstance(request, q.Send) else [])
-        if len(call.supervisor.running) >= bounds.RUNNING_TURNS:
-            raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
+        _check_room(call)
     call.execute(request)
     if call.subscriber:
         call.cache.send(call.subscriber.peer, q.Accepted(id=call.subscriber.request))
     call.follow(request.turn)
+
+
+def _check_room(call: Call) -> None:
+    """A tenant may take as much as it leaves free, so its flood leaves room for the others."""
+    running, tenant = call.supervisor.running, call.state.tenant if call.state.exists else call.whose.tenant
+    if (free := bounds.RUNNING_TURNS - len(running)) <= 0:
+        raise Busy(f"{bounds.RUNNING_TURNS:,} turns are already running. Try again later.")
+    if (
+        tenant
+        and len(running) >= free
+        and sum(one.state.tenant == tenant for one in running.values()) >= free
+    ):
+        raise Busy(f"Tenant {tenant!r} has its share of the running turns. Try again later.")
 
 
 @handles(q.Import, "team")
@@ -73,11 +85,8 @@ def wait(call: Call, wanted: q.Wait) -> None:
 @handles(q.Watch, "team")
 def watch(call: Call, wanted: q.Watch) -> None:
     if subscriber := call.subscriber:
-        subscriber.after, subscriber.forever, subscriber.owner = (
-            subscriber.after or 0,
-            wanted.forever,
-            call.owner,
-        )
+        subscriber.after, subscriber.forever = subscriber.after or 0, wanted.forever
+        subscriber.whose = call.whose
     call.follow(None)
 
 
@@ -129,7 +138,7 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
     is_taken, records = call.state.exists, await records_of(call, request.source)
-    copied = queries.up_to_end_of_turn(request.source, records, request.turn, call.owner)
+    copied = queries.up_to_end_of_turn(request.source, records, request.turn, call.whose)
     references = queries.blobs_of(copied)
     await call.store.blobs.copy(request.source, call.conversation, () if is_taken else references)
 
@@ -157,7 +166,7 @@ def set_bookmark(call: Call, request: q.SetBookmark) -> None:
         call.cache.write(BookmarkRow(request.digest, request.place))
 
 
-@handles(q.UpdateSearch, "team", whole_store=True)
+@handles(q.UpdateSearch, "team", whole_store=True, for_any_tenant=True)
 async def index(call: Call, _: object) -> None:
     await call.supervisor.search.before_search(call.supervisor.owns, call.supervisor.clock())
 
@@ -186,6 +195,6 @@ async def _scrub(call: Call, erased: Awaitable[None]) -> None:
     await call.store.eraser.scrub()
 
 
-@handles(q.EndPurge, "writing", whole_store=True)
+@handles(q.EndPurge, "writing", whole_store=True, for_any_tenant=True)
 async def end_purge(call: Call, request: q.EndPurge) -> None:
     await call.store.eraser.end_purge(request.owner)

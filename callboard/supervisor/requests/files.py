@@ -20,7 +20,8 @@ def access(call: Call, _: object) -> q.FileAccess:
     return q.FileAccess(
         member=state.control,
         access=session.files if session else Access(),
-        owner=state.owner if state.exists else call.owner,
+        owner=state.owner if state.exists else call.whose.owner,
+        tenant=state.tenant if state.exists else call.whose.tenant,
         trees=tuple(key for key, tree in state.files.trees.items() if tree.files),
     )
 
@@ -70,5 +71,5 @@ def _execute(call: Call, request: q.PutContents | q.WriteFiles) -> None:
     if call.store.supervisor:
         call.execute(request)
         return
-    for record in file_writes.while_stopped(call.state, request, time.time(), call.owner):
+    for record in file_writes.while_stopped(call.state, request, time.time(), call.whose):
         call.cache.record(call.cached, record)

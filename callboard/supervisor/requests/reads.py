@@ -10,11 +10,12 @@ from callboard.journal.records import Record
 from callboard.messages import requests as q
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
-from callboard.messages.steps import Data
+from callboard.messages.schedules import Timer
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Spending
+from callboard.messages.values import Data
 from callboard.supervisor.requests.table import Call, handles
-from callboard.supervisor.routing import outlines, queries, waits
+from callboard.supervisor.routing import outlines, queries, router, timers, waits
 from callboard.supervisor.routing.deliveries import delivery
 
 _ROWS_A_PAGE = 200
@@ -35,6 +36,11 @@ def summary(call: Call, _: object) -> Summary:
     return call.state.summary()
 
 
+@handles(q.CheckRetry)
+def check_retry(call: Call, wanted: q.CheckRetry) -> None:
+    router.check_retry(call.state, wanted.retry)
+
+
 @handles(q.GetResult)
 def result(call: Call, wanted: q.GetResult) -> Entry:
     return queries.result(call.state, wanted.call)
@@ -45,6 +51,11 @@ def transcript(call: Call, wanted: q.GetTranscript) -> tuple[Entry, ...]:
     return (
         queries.shown_to_person(call.state, wanted.pending) if wanted.pending else (*call.state.transcript,)
     )
+
+
+@handles(q.ListTimers)
+def list_timers(call: Call, _: object) -> tuple[Timer, ...]:
+    return timers.listed(call.state)
 
 
 @handles(q.GetData)
@@ -126,7 +137,7 @@ def inspect(call: Call, wanted: q.GetDelivery) -> Awaitable[Delivery]:
 # About the store
 
 
-@handles(q.GetBlob, whole_store=True)
+@handles(q.GetBlob, whole_store=True, for_any_tenant=True)
 async def blob(call: Call, wanted: q.GetBlob) -> str:
     return await call.store.blobs.get(call.conversation, wanted.reference, wanted.part)
 
@@ -142,26 +153,27 @@ async def list_waiting(call: Call, wanted: q.ListWaiting) -> list[Summary]:
 
 
 @handles(q.CountWaiting, whole_store=True)
-async def count_waiting(call: Call, _: object) -> Waiting:
-    return await call.cache.read(Journal.waiting)
+async def count_waiting(call: Call, wanted: q.CountWaiting) -> Waiting:
+    return await call.cache.read(Journal.waiting, wanted.tenant)
 
 
 @handles(q.FindPending, whole_store=True)
 async def find_pending(call: Call, wanted: q.FindPending) -> list[q.PendingPlace]:
-    return await call.cache.read(Journal.find_pending, wanted.name, is_quick=True)
+    return await call.cache.read(Journal.find_pending, wanted.name, wanted.tenant, is_quick=True)
 
 
-@handles(q.ListDeferring, "team", whole_store=True)
+@handles(q.ListDeferring, "team", whole_store=True, for_any_tenant=True)
 def deferring(call: Call, _: object) -> list[str]:
-    return [id for cached in call.supervisor.running.values() for id in waits.deferring(cached.state)]
+    states = (cached.state for cached in call.supervisor.running.values())
+    return [id for one in states if call.whose.tenant in (None, one.tenant) for id in waits.deferring(one)]
 
 
 @handles(q.ReadFeed, whole_store=True)
 async def feed(call: Call, wanted: q.ReadFeed) -> list[q.FeedItem]:
-    return await call.cache.read(Journal.feed, wanted.after)
+    return await call.cache.read(Journal.feed, wanted.after, wanted.tenant)
 
 
-@handles(q.WaitForFeed, whole_store=True)
+@handles(q.WaitForFeed, whole_store=True, for_any_tenant=True)
 async def wait_for_feed(call: Call, wanted: q.WaitForFeed) -> tuple[int, int]:
     supervisor = call.store.supervisor
     shard = supervisor.shard if supervisor else 0
@@ -176,11 +188,11 @@ async def spending(call: Call, wanted: q.GetSpending) -> list[Spending]:
     return await call.cache.read(Journal.spending, wanted)
 
 
-@handles(q.GetSetups, whole_store=True)
+@handles(q.GetSetups, whole_store=True, for_any_tenant=True)
 async def setups(call: Call, wanted: q.GetSetups) -> dict[str, bytes]:
     return await call.cache.read(Journal.setups, wanted.digests)
 
 
-@handles(q.GetBookmark, whole_store=True)
+@handles(q.GetBookmark, whole_store=True, for_any_tenant=True)
 async def bookmark(call: Call, wanted: q.GetBookmark) -> q.Place | None:
     return await call.cache.read(Journal.bookmark, wanted.digest, is_quick=True)

@@ -34,9 +34,10 @@ class RequestServer:
         except CallboardError as error:
             self._cache.send(peer, q.CallerResponse.refusing(frame.id, error))
             return
-        if isinstance(request, q.Send | q.Retry) and request.batch:
+        is_batch = isinstance(request, q.Send | q.Retry) and request.batch
+        if is_batch or (isinstance(request, q.Retry) and request.gives_way):
             self._supervisor.scheduler.submit(
-                "batch", (peer.id, frame.id), partial(self._answer, peer, frame, request)
+                "batch", (peer.id, frame.id), partial(self._answer, peer, frame, request), group=frame.tenant
             )
         else:
             self._answer(peer, frame, request)
@@ -49,7 +50,7 @@ class RequestServer:
             peer.send(q.CallerResponse.to(frame.id, request, outcome))
 
         def read_the_store() -> None:
-            self._committed.answer(frame.conversation, request, frame.owner, respond_at_once)
+            self._committed.answer(frame.conversation, request, frame.ownership, respond_at_once)
 
         def respond(outcome: Any) -> None:
             response = q.CallerResponse.to(frame.id, request, outcome)
@@ -60,9 +61,9 @@ class RequestServer:
         if self._supervisor.fenced:
             respond_at_once(self._supervisor.fenced)
         elif is_read and not handler.is_about_conversation:  # It rests on no commit that is under way.
-            Call(self._store, frame.conversation, frame.owner, respond_at_once).answer(request)
+            Call(self._store, frame.conversation, frame.ownership, respond_at_once).answer(request)
         elif is_read and self._cache.failure:
             read_the_store()
         else:
             subscriber = Subscriber(peer, frame.id, None, frame.after) if frame.wait else None
-            Call(self._store, frame.conversation, frame.owner, respond, subscriber).answer(request)
+            Call(self._store, frame.conversation, frame.ownership, respond, subscriber).answer(request)

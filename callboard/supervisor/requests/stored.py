@@ -11,6 +11,7 @@ from typing import Any
 from callboard.journal.base import Claimant, Journal
 from callboard.journal.store import Store
 from callboard.messages.errors import CallboardError, StoreError
+from callboard.messages.ownership import Ownership
 from callboard.messages.requests import Change, Request
 from callboard.messages.values import new_id
 from callboard.supervisor.requests.table import HANDLERS, Call, OpenStore
@@ -29,7 +30,7 @@ class UncachedStore:
         """These stay, since the store may not have their records yet. Nobody else writes then."""
 
     def answer(
-        self, conversation: str, request: Request[Any], owner: str | None, respond: Callable[[Any], None]
+        self, conversation: str, request: Request[Any], whose: Ownership, respond: Callable[[Any], None]
     ) -> None:
         def finish(outcome: Any) -> None:
             respond(outcome)
@@ -40,7 +41,7 @@ class UncachedStore:
         self._asked[conversation] += 1
         if isinstance(request, Change):
             self._changed.add(conversation)
-        Call(self._open, conversation, owner, finish).answer(request)
+        Call(self._open, conversation, whose, finish).answer(request)
 
 
 class StoreAnswerer:
@@ -76,7 +77,7 @@ class StoreAnswerer:
             raise
         return journal
 
-    async def answer(self, conversation: str, request: Request[Any], owner: str | None) -> Any:
+    async def answer(self, conversation: str, request: Request[Any], whose: Ownership) -> Any:
         needs, cache = HANDLERS[type(request)].needs, self._open.cache
         if needs == "team":
             raise CallboardError("That needs a team that runs. This runtime has only opened its store.")
@@ -85,7 +86,7 @@ class StoreAnswerer:
                 "The store was opened for reading. To change it, pass write=True or take_over=True."
             )
         done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._open.answer(conversation, request, owner, done.set_result)
+        self._open.answer(conversation, request, whose, done.set_result)
         if isinstance(outcome := await asyncio.shield(done), CallboardError):
             raise outcome
         if needs == "writing":

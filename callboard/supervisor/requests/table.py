@@ -1,4 +1,4 @@
-"""The table of handlers, and what stands around it once: the check of the owner, and the fault boundary.
+"""The table of handlers, and what stands around it once: the check of ownership, and the fault boundary.
 
 A running shard and a store on disk answer through the same table.
 """
@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from callboard.journal.base import Unavailable
-from callboard.messages.errors import CallboardError, StoreError, described
-from callboard.messages.requests import Change, Delete, Request
+from callboard.messages.errors import CallboardError, Forbidden, StoreError, described
+from callboard.messages.ownership import Ownership
+from callboard.messages.requests import Change, Delete, ForTenant, Request
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
@@ -33,22 +34,30 @@ class Handler:
     function: Callable[["Call", Any], Any]
     needs: Need
     is_about_conversation: bool
+    is_for_any_tenant: bool
 
 
 HANDLERS: dict[type[Request[Any]], Handler] = {}
 
 
 def handles(
-    kind: type[Request[R]], needs: Need = "reading", *, whole_store: bool = False
+    kind: type[Request[R]],
+    needs: Need = "reading",
+    *,
+    whole_store: bool = False,
+    for_any_tenant: bool = False,
 ) -> Callable[[Callable[["Call", Any], R | Awaitable[R]]], Callable[["Call", Any], Any]]:
     """Unless it is about the `whole_store`, the handler is called with its conversation loaded.
 
     Requests for one conversation are handled in order. A handler that awaits has given up its place, and
     must come back to the conversation with `call.inside`.
+
+    About the whole store, a tenant may ask what is `ForTenant`, and what is `for_any_tenant` because it shows
+    nothing of the others.
     """
 
     def register(function: Callable[["Call", Any], Any]) -> Callable[["Call", Any], Any]:
-        HANDLERS[kind] = Handler(function, needs, not whole_store)
+        HANDLERS[kind] = Handler(function, needs, not whole_store, for_any_tenant)
         return function
 
     return register
@@ -71,12 +80,12 @@ class Call:
         self,
         store: OpenStore,
         conversation: str,
-        owner: str | None,
+        whose: Ownership,
         respond: Callable[[Any], None],
         subscriber: Subscriber | None = None,
     ) -> None:
         self.store, self.cache = store, store.cache
-        self.conversation, self.owner = conversation, owner
+        self.conversation, self.whose = conversation, whose
         self.subscriber = subscriber
         """Set if the caller waits for the end of the turn that the request concerns."""
         self._respond = respond
@@ -93,14 +102,14 @@ class Call:
 
     def answer(self, request: Request[Any]) -> None:
         handler = HANDLERS[type(request)]
-        work = partial(handler.function, self, request)
         if not handler.is_about_conversation:
-            self._run(work, self._finish)
+            self._run(lambda: handler.function(self, self._confined(request)), self._finish)
             return
+        work = partial(handler.function, self, request)
 
         def refuse(error: StoreError) -> None:
             # What cannot be read can still be erased, though not for an owner whom nothing vouches for.
-            may_erase = isinstance(request, Delete) and (request.in_purge or not self.owner)
+            may_erase = isinstance(request, Delete) and (request.in_purge or not any(self.whose))
             if may_erase and not isinstance(error, Unavailable):
                 self.cache.guard(
                     self.cache.blank(self.conversation), partial(self._enter, work, self._finish)
@@ -109,6 +118,14 @@ class Call:
                 self._respond(error)
 
         self.cache.open(self.conversation, partial(self._enter, work, self._finish), refuse)
+
+    def _confined(self, request: Request[Any]) -> Request[Any]:
+        tenant = self.whose.tenant
+        if tenant is None or HANDLERS[type(request)].is_for_any_tenant:
+            return request
+        if isinstance(request, ForTenant) and request.tenant in (None, tenant):
+            return request.model_copy(update={"tenant": tenant})
+        raise Forbidden(f"That reaches beyond the tenant {tenant!r}.")
 
     async def inside(self, work: Callable[[], R]) -> R:
         """Do `work` with the conversation as it is now. It may have changed, or left memory."""
@@ -129,7 +146,7 @@ class Call:
 
     def execute(self, change: Change) -> None:
         """Raises if the router refuses it, or a bug in it has cost the conversation its place in memory."""
-        self.supervisor.execute(self.cached, change, self.owner)
+        self.supervisor.execute(self.cached, change, self.whose)
         self._check_is_kept()
 
     def follow(self, turn: str | None) -> None:
@@ -148,7 +165,7 @@ class Call:
         self, work: Callable[[], Any], then: Callable[[Any], None], cached: CachedConversation
     ) -> None:
         def checked() -> Any:
-            cached.state.check_owner(self.owner)
+            cached.state.check_owner(self.whose)
             if self.store.supervisor:
                 self.store.supervisor.catch_up(cached)
                 self._check_is_kept()

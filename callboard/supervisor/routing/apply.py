@@ -80,6 +80,8 @@ def apply(state: State, record: r.Record) -> None:
             arrivals.accept(state, record)
         case r.FellDue():
             arrivals.fall_due(state, record.turn)
+        case r.Fired():
+            arrivals.fire(state, record)
         case r.Joined():
             arrivals.join(state, record.turn)
         case r.Began():
@@ -88,6 +90,7 @@ def apply(state: State, record: r.Record) -> None:
             state.turns[record.turn] = len(state.events)
             state.retries.add(record.turn)
             state.turn = JobTree(record.turn, state.now, record.origin, cause=record.turn)
+            state.turn.is_from_timer = bool(record.gives_way)
             state.batch, state.is_batch_spent = record.batch, False
             state.tell("retry", None)
         case r.Admitted():
@@ -127,7 +130,7 @@ def apply(state: State, record: r.Record) -> None:
             state.closed = True
             state.tell("closed", None, next(reversed(state.turns), ""), by=record.by)
         case r.Owned():
-            state.owner = record.owner
+            state.owner, state.tenant = record.owner, record.tenant
         case r.Handled():
             state.handled.add(record.request)
         case r.DataSet():

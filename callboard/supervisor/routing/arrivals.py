@@ -10,9 +10,9 @@ from callboard.messages.blobs import references_in
 from callboard.messages.errors import Conflict, Problem
 from callboard.messages.events import Reply
 from callboard.messages.requests import Note, Send
-from callboard.messages.steps import Data
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
+from callboard.messages.values import Data
 from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.job_tree import JobTree
 from callboard.supervisor.routing.state import State, waits_of
@@ -43,6 +43,17 @@ def accept(state: State, queued: r.Queued) -> None:
 def fall_due(state: State, turn: str) -> None:
     del state.scheduled_at[turn]
     _enqueue(state, state.timers.pop(turn), is_told=bool(state.turn or state.queue))
+
+
+def fire(state: State, fired: r.Fired) -> None:
+    timer = state.timers[fired.timer]
+    state.timers[fired.timer] = timer.model_copy(update={"due": fired.next_due})
+    if fired.turn:
+        entry = timer.entry.model_copy(update={"id": f"{timer.entry.id}.{len(state.turns)}"})
+        state.firings[fired.timer] = fired.turn
+        state.notes.add(fired.turn)
+        firing = timer.model_copy(update={"turn": fired.turn, "entry": entry})
+        _enqueue(state, firing, is_told=bool(state.turn or state.queue))
 
 
 def _enqueue(state: State, queued: r.Queued, *, is_told: bool) -> None:
@@ -99,7 +110,7 @@ def join(state: State, turn: str) -> None:
 
 
 def _take(state: State, queued: r.Queued) -> None:
-    state.unprompted = state.unprompted + 1 if queued.is_unprompted else 0
+    state.unprompted = state.unprompted + 1 if queued.is_unprompted and not queued.schedule else 0
     state.data |= queued.data or {}
     state.position += 1
     entry = queued.entry.model_copy(update={"position": state.position})
@@ -191,11 +202,19 @@ def is_repeated_note(state: State, note: Note, now: float) -> bool:
         return False
     if state.digests.get(note.turn) != digest_of(note.entry):
         raise _taken(state, note.turn, "another note")
-    if (timer := state.timers.get(note.turn)) and timer.due:
-        is_same_delay = abs(timer.due - state.scheduled_at[note.turn] - note.delay) < 1e-3
-        if not is_same_delay and abs(timer.due - now - note.delay) > _SAME_TIME:
-            raise _taken(state, note.turn, "a note that is due at another time", "Cancel that one first.")
+    if (timer := state.timers.get(note.turn)) and not _is_same_time(state, timer, note, now):
+        raise _taken(state, note.turn, "a note that is due at another time", "Cancel that one first.")
     return True
+
+
+def _is_same_time(state: State, timer: r.Queued, note: Note, now: float) -> bool:
+    schedule, due = note.schedule, timer.due or 0
+    if timer.schedule or (schedule and schedule.repeats):
+        return bool(schedule and timer.schedule and schedule.is_like(timer.schedule))
+    if schedule:
+        return abs(due - schedule.first(now)) <= _SAME_TIME
+    is_same_delay = abs(due - state.scheduled_at[note.turn] - note.delay) < 1e-3
+    return is_same_delay or abs(due - now - note.delay) <= _SAME_TIME
 
 
 def _taken(state: State, id: str, owner: str, remedy: str = "Choose another.") -> Conflict:

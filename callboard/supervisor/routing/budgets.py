@@ -71,6 +71,11 @@ def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
     return _allowance_spent(state, job, limits, {})
 
 
+def has_cost_limit(state: State, job: JobState, limits: Limits) -> bool:
+    is_own = any(one.unit == "cost" and one.limit for one in job.allowances)
+    return bool(limits.cost or is_own or (state.batch and state.batch.max_cost))
+
+
 def check_under_way(state: State, job: JobState, limits: Limits, under_way: Mapping[str, Usage]) -> None:
     """Cuts a stream that runs on past a limit. `under_way` is what each job's model call has cost so far."""
     if spent := _allowance_spent(state, job, limits, under_way):

@@ -6,9 +6,10 @@ from typing import Any
 from callboard.journal import records as r
 from callboard.messages import exact_json
 from callboard.messages.envelopes import MergeBody
-from callboard.messages.steps import Data, DataWrite
+from callboard.messages.steps import DataWrite
 from callboard.messages.typed.data_values import TAG
 from callboard.messages.typed.editing import is_same
+from callboard.messages.values import Data
 from callboard.supervisor.routing import receipts
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State

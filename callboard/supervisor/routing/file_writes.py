@@ -7,6 +7,7 @@ from callboard.messages.errors import Conflict, ConversationClosed, InvalidInput
 from callboard.messages.files import paths
 from callboard.messages.files.draft import check_file, check_room
 from callboard.messages.files.values import ABSENT, FileWrite
+from callboard.messages.ownership import Ownership
 from callboard.messages.requests import PutContents, WriteFiles
 from callboard.supervisor.routing.file_state import Tree
 from callboard.supervisor.routing.state import State
@@ -41,13 +42,13 @@ def write(state: State, request: WriteFiles) -> Iterator[r.Record]:
 
 
 def while_stopped(
-    state: State, request: PutContents | WriteFiles, now: float, owner: str | None
+    state: State, request: PutContents | WriteFiles, now: float, whose: Ownership
 ) -> Iterator[r.Record]:
     """In a store that no team runs on. Nothing else moves, and no open turn is charged the time."""
     if records := list(upload(state, request) if isinstance(request, PutContents) else write(state, request)):
         is_new = not state.exists
         yield r.Clock(at=max(now, state.now), counted=False)
-        yield from [r.Owned(owner=owner)] if owner and is_new else []
+        yield from [r.Owned(**whose._asdict())] if any(whose) and is_new else []
         yield from records
         yield from remove_unused(state)
 

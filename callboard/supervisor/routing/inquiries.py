@@ -6,7 +6,7 @@ from callboard.journal import records as r
 from callboard.messages.events import Assignment
 from callboard.messages.steps import Queried
 from callboard.messages.waits import Approval
-from callboard.supervisor.routing import dialogue, transfers
+from callboard.supervisor.routing import dialogue, timers, transfers
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.receipts import receipt
 from callboard.supervisor.routing.state import Handle, State
@@ -43,7 +43,8 @@ def answer(state: State, job: JobState, asked: Queried) -> Iterator[r.Record]:
             for id in (*works, *asking)
         ]
         lines += (
-            f"{id}: a note, due in {(note.due or 0) - state.now:.0f} seconds: {note.entry.text:.200}"
+            f"{id}: {_kind_of(note)}, due in {(note.due or 0) - state.now:.0f} seconds: "
+            f"{note.entry.text:.200}"
             for id, note in notes.items()
         )
         yield receipt(state, job, asked.call, "ok", "\n".join(lines) or "You have no work in the background.")
@@ -53,7 +54,7 @@ def answer(state: State, job: JobState, asked: Queried) -> Iterator[r.Record]:
         text = f"{ended.handle}: {ended.result}" if ended.handle else ended.result or ""
         yield receipt(state, job, asked.call, "ok", text)
     elif target in notes:
-        yield r.Withdrawn(turn=target)
+        yield from timers.withdraw(state, target)
         yield receipt(state, job, asked.call, "ok", "The note was cancelled.")
     else:
         text = f"Error: you have no background work {asked.cancel!r:.80}. It may have ended already."
@@ -97,3 +98,10 @@ def _standing(state: State, work: Assignment) -> str:
         if asker == job.id
     ]
     return f"waits for {', '.join(awaited)}" if awaited else "waits" if tree.is_waiting else "is running"
+
+
+def _kind_of(note: r.Queued) -> str:
+    if not (schedule := note.schedule):
+        return "a note"
+    rounds = f"cron {schedule.cron}" if schedule.cron else f"every {schedule.every:g} seconds"
+    return f"a note that repeats ({rounds}, {schedule.tz or 'UTC'})"

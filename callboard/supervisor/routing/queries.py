@@ -7,6 +7,7 @@ from callboard.messages.blobs import references_in
 from callboard.messages.entry_store import result_id
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event
+from callboard.messages.ownership import Ownership
 from callboard.messages.transcript import Entry
 from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.state import State
@@ -16,7 +17,7 @@ _PREVIEW = 1_000
 
 
 def up_to_end_of_turn(
-    conversation: str, records: Iterable[r.Record], turn: str | None, owner: str | None
+    conversation: str, records: Iterable[r.Record], turn: str | None, whose: Ownership
 ) -> list[r.Record]:
     state, seen, end = State(conversation), [], 0
     for record in records:
@@ -24,7 +25,7 @@ def up_to_end_of_turn(
         if isinstance(record, r.Ended) and (turn is None or state.joined.get(turn, turn) == state.current.id):
             end = len(seen)
         apply(state, record)
-    state.check_owner(owner)
+    state.check_owner(whose)
     if not end:
         which = "" if turn is None else f" {turn!r}"
         raise NotFound(f"Conversation {conversation!r} has no finished turn{which} to fork after.")

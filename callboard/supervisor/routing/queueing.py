@@ -7,6 +7,7 @@ from callboard.journal import records as r
 from callboard.messages import bounds
 from callboard.messages.envelopes import USER, Envelope, MessageBody
 from callboard.messages.errors import Busy, Problem
+from callboard.messages.schedules import Schedule
 from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Entry
 from callboard.supervisor.routing import note_filters
@@ -37,8 +38,16 @@ def schedule(state: State, job: JobState, wanted: Scheduled) -> Iterator[r.Recor
         yield r.Withdrawn(turn=wanted.turn, problem=Problem.of(refusal))
     else:
         entry = Entry(id=f"{wanted.turn}.entry", role="note", author=job.agent, text=wanted.text)
-        due = state.now + wanted.delay if wanted.delay else None
-        yield own_note(state, state.tree_of(job), wanted.turn, entry, due=due)
+        when = timing(state.now, wanted.delay, wanted.schedule)
+        yield own_note(state, state.tree_of(job), wanted.turn, entry, **when)
+
+
+def timing(now: float, delay: float, schedule: Schedule | None) -> dict[str, Any]:
+    """As the fields of a queued note."""
+    if not schedule:
+        return {"due": now + delay if delay else None}
+    schedule = schedule.anchored(now, delay)
+    return {"due": schedule.first(now), "schedule": schedule if schedule.repeats else None}
 
 
 def post(state: State, queued: r.Queued, agent: str) -> r.Posted:

@@ -22,6 +22,7 @@ from callboard.messages.errors import (
     Problem,
     TurnFailed,
 )
+from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.requests import (
     Cancel,
     Change,
@@ -114,9 +115,9 @@ Command = Change | Step | Queueing | Streaming | Dispatch | Reclaim | Abandon | 
 
 
 def decide(
-    state: State, command: Command, chart: Chart, now: float, owner: str | None = None
+    state: State, command: Command, chart: Chart, now: float, whose: Ownership = UNCONFINED
 ) -> Iterator[r.Record]:
-    """The `owner` is that of the conversation, should this command begin it."""
+    """`whose` the conversation becomes, should this command begin it."""
     counted = command.counted if isinstance(command, Tick) else not isinstance(command, Reclaim)
     clock = r.Clock(at=max(now, state.now), counted=counted)
     try:
@@ -124,7 +125,9 @@ def decide(
         if not isinstance(command, Tick):
             if (first := next(records, None)) is None:
                 return
-            records = chain([r.Owned(owner=owner)] if owner and not state.exists else [], [first], records)
+            records = chain(
+                [r.Owned(**whose._asdict())] if any(whose) and not state.exists else [], [first], records
+            )
         # A cancel that finds nothing to end does not count as an update.
         if clock.at > state.now and (
             state.turn or not isinstance(command, Cancel) or command.turn or command.assignment
@@ -314,13 +317,23 @@ def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
         raise NotFound(f"There is no conversation {state.id!r}. A note needs one that has begun.")
     _check_open(state)
     bounds.check_timers(state.open_notes)
-    due = now + note.delay if note.delay else None
-    yield queueing.enqueue(state, note.turn, note.entry, due=due, traceparent=note.traceparent)
+    when = queueing.timing(now, note.delay, note.schedule)
+    traceparent = None if when.get("schedule") else note.traceparent  # Each firing is a trace of its own.
+    yield queueing.enqueue(state, note.turn, note.entry, traceparent=traceparent, **when)
 
 
 def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
     if retry.turn in state.retries:
         return
+    check_retry(state, retry)
+    origin = retry.traceparent or retry.job
+    yield r.Reopened(turn=retry.turn, origin=origin, batch=retry.batch, gives_way=retry.gives_way)
+    yield from turns.open_job(state, retry.job, chart)
+
+
+def check_retry(state: State, retry: Retry) -> None:
+    if retry.turns not in (None, len(state.turns) - len(state.joined)):
+        raise Conflict(f"Conversation {state.id!r} has gone on since it failed.")
     if state.knows(retry.turn):
         raise Conflict(f"{retry.turn!r} is the id of a message in conversation {state.id!r}. Choose another.")
     _check_open(state)
@@ -334,8 +347,6 @@ def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
         raise Conflict(
             f"A guardrail blocked the newest turn of conversation {state.id!r}. Send a new message."
         )
-    yield r.Reopened(turn=retry.turn, origin=retry.traceparent or retry.job, batch=retry.batch)
-    yield from turns.open_job(state, retry.job, chart)
 
 
 def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
@@ -360,7 +371,8 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
     elif cancel.turn in state.works:
         yield from transfers.cancel(state, state.background[cancel.turn].root, with_note=False, by=cancel.by)
     elif cancel.turn in state.timers or any(queued.turn == cancel.turn for queued in state.queue):
-        yield r.Withdrawn(turn=cancel.turn, by=cancel.by)
+        yield r.Handled(request=cancel.id)  # Or a repeat would end the next note that has this id.
+        yield from timers.withdraw(state, cancel.turn, cancel.by)
 
 
 def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:

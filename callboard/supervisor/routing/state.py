@@ -13,9 +13,11 @@ from callboard.messages.envelopes import CorrectionBody, Envelope
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
 from callboard.messages.files.values import Access
-from callboard.messages.steps import Data, Rank
+from callboard.messages.ownership import Ownership
+from callboard.messages.steps import Rank
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
+from callboard.messages.values import Data
 from callboard.messages.waits import Approval, Pending
 from callboard.supervisor.routing.file_state import FileState
 from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
@@ -123,6 +125,7 @@ class State:
     created: float = 0.0
     now: float = 0.0
     owner: str | None = None
+    tenant: str | None = None
     control: str | None = None
     closing: bool = False
     closed: bool = False
@@ -173,6 +176,8 @@ class State:
     """Of each message and note, by which a repeat is recognised."""
     scheduled_at: dict[str, float] = field(default_factory=dict)
     """For each timer."""
+    firings: dict[str, str] = field(default_factory=dict)
+    """For each schedule that has fired: the turn of its newest firing."""
     withdrawn: set[str] = field(default_factory=set)
     """The ids of the notes that were cancelled, and have not been used again."""
     retries: set[str] = field(default_factory=set)
@@ -220,9 +225,9 @@ class State:
     def transcript(self) -> list[Entry]:
         return [self.entries[id] for id in self.transcript_ids]
 
-    def check_owner(self, owner: str | None) -> None:
+    def check_owner(self, whose: Ownership) -> None:
         """Another's conversation is answered for as one that does not exist."""
-        if owner is not None and self.exists and owner != self.owner:
+        if self.exists and not (whose.owner in (None, self.owner) and whose.tenant in (None, self.tenant)):
             raise NotFound(f"There is no conversation {self.id!r}.")
 
     def knows(self, turn: str) -> bool:
@@ -302,6 +307,7 @@ class State:
             id=self.id,
             status=self.status,
             owner=self.owner,
+            tenant=self.tenant,
             agent=self.control,
             title=self.entries[self.transcript_ids[0]].text[:80] if self.transcript_ids else "",
             turns=len(self.turns) - len(self.joined),

@@ -1,14 +1,19 @@
 """What falls due by the clock: a note, a workflow's sleep, the pause before a retry, and an expiry."""
 
 from collections.abc import Iterator
+from itertools import count
 
 from callboard.journal import records as r
 from callboard.messages.envelopes import AlarmBody, Envelope
 from callboard.messages.requests import Skip
+from callboard.messages.schedules import Timer
 from callboard.supervisor.routing import budgets, compensation, transfers, waits
 from callboard.supervisor.routing.job_tree import JobTree
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
+
+_NAME_CHARACTERS = 180
+"""Of a schedule's id, in that of a firing. An id has 200 at most."""
 
 
 def next_due(state: State) -> float | None:
@@ -32,7 +37,39 @@ def fire(state: State, chart: Chart) -> Iterator[r.Record]:
         yield from _wake_jobs(state, tree, chart, state.now)
     for note in sorted(state.timers.values(), key=lambda note: note.due or 0):
         if (note.due or 0) <= state.now:
-            yield r.FellDue(turn=note.turn)
+            yield _fired(state, note) if note.schedule else r.FellDue(turn=note.turn)
+
+
+def _fired(state: State, timer: r.Queued) -> r.Fired:
+    """While its last firing still waits in the queue, this one is missed, and becomes one with that."""
+    assert timer.schedule
+    names = (f"{timer.turn[:_NAME_CHARACTERS]}@{number}" for number in count(len(state.turns) + 1))
+    turn = (
+        None if _waiting_firing(state, timer.turn) else next(name for name in names if not state.knows(name))
+    )
+    return r.Fired(timer=timer.turn, turn=turn, next_due=timer.schedule.next(state.now))
+
+
+def _waiting_firing(state: State, timer: str) -> str | None:
+    return next((one.turn for one in state.queue if one.turn == state.firings.get(timer)), None)
+
+
+def withdraw(state: State, turn: str, by: str | None = None) -> Iterator[r.Record]:
+    for one in filter(None, (_waiting_firing(state, turn), turn)):
+        yield r.Withdrawn(turn=one, by=by)
+
+
+def listed(state: State) -> tuple[Timer, ...]:
+    return tuple(
+        Timer(
+            id=note.turn,
+            text=note.entry.text,
+            due_at=note.due or 0,
+            author=note.entry.author,
+            **(note.schedule.model_dump(exclude={"at"}) if note.schedule else {}),
+        )
+        for note in sorted(state.timers.values(), key=lambda note: note.due or 0)
+    )
 
 
 def skip(state: State, wanted: Skip, chart: Chart) -> Iterator[r.Record]:

@@ -10,7 +10,7 @@ from callboard.supervisor.routing.state import State
 def index_rows(state: State, after: int) -> Iterator[Write]:
     for event in state.events.after(after):
         if event.type in ("approval", "pending") or _ends_turn(state, event):
-            yield FeedRow(state.id, event.seq or 0, event.at or 0)
+            yield FeedRow(state.id, event.seq or 0, event.at or 0, state.tenant)
         if pending := event.pending:
             for name in filter(None, {pending.id, pending.reference}):
                 yield PendingRow(name, state.id, pending.id, event.type == "pending", pending.created_at)

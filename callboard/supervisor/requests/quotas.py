@@ -1,0 +1,28 @@
+"""The requests about tenants' quotas."""
+
+import time
+
+from callboard.journal.base import Journal
+from callboard.journal.writes import QuotaRow
+from callboard.messages import requests as q
+from callboard.messages.quotas import QuotaUse
+from callboard.supervisor.requests.table import Call, handles
+
+
+@handles(q.SetQuota, "writing", whole_store=True)
+async def set_quota(call: Call, request: q.SetQuota) -> None:
+    call.cache.write(QuotaRow(request.tenant, request.quota))
+    await call.cache.committed()
+
+
+@handles(q.ReloadQuota, whole_store=True)
+async def reload_quota(call: Call, request: q.ReloadQuota) -> None:
+    if supervisor := call.store.supervisor:
+        await supervisor.quotas.reload(request.tenant)
+        supervisor.rate_limiter.send_back(request.tenant)
+
+
+@handles(q.ListQuotas, whole_store=True)
+async def list_quotas(call: Call, wanted: q.ListQuotas) -> list[QuotaUse]:
+    now = call.store.supervisor.clock() if call.store.supervisor else time.time()
+    return await call.cache.read(Journal.quota_uses, now, [wanted.tenant] if wanted.tenant else None)

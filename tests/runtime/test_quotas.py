@@ -1,0 +1,161 @@
+"""A tenant's quota holds over all its work, on every shard."""
+
+import asyncio
+from datetime import UTC, date, datetime
+
+import pytest
+from helpers import collect, until
+
+from callboard import Agent, InvalidInput, LimitReached, Price, Quota, Runtime, TurnFailed, Worker
+from callboard.cluster.lifecycle.processes import SupervisorProcess
+from callboard.testing import assign
+
+PRICED = {"price": Price(0, 1_000_000)}
+"""A dollar for each token that the model writes."""
+
+
+async def outcomes(runtime, count, tenant="acme"):
+    sends = (runtime.conversation(tenant=tenant).send("hi") for _ in range(count))
+    return await asyncio.gather(*sends, return_exceptions=True)
+
+
+async def cost_of_a_call(runtime):
+    return (await runtime.conversation().send("hi")).usage.cost
+
+
+@pytest.mark.parametrize("address", ["inline", None])
+async def test_many_messages_at_once_pass_a_quota_by_one_call_at_most(start, each_store, address):
+    options = {"store": each_store, "shards": 2}
+    runtime = await start(Agent("desk"), play=lambda _: "hi", mode=PRICED, runtime=options, address=address)
+    each = await cost_of_a_call(runtime)
+    await runtime.set_quota("acme", quota := Quota(cost=10.5 * each))
+    ended = await outcomes(runtime, 200)
+    assert sum(isinstance(one, LimitReached) for one in ended) == 189
+    assert [(one.tenant, one.quota, one.spent) for one in await runtime.quotas()] == [
+        ("acme", quota, 11 * each)
+    ]
+    assert (await runtime.conversation(tenant="bolt").send("hi")).text == "hi"
+
+    await runtime.set_quota("acme", None)
+    assert len(await runtime.retry_failed(tenant="acme", error="limit")) == 189
+
+    async def all_answered():
+        return (await runtime.usage(by=[], tenant="acme"))[0].usage.model_calls == 200
+
+    await until(all_answered)
+    assert await runtime.quotas() == []
+
+
+async def test_a_quota_and_its_spending_outlast_a_restart_and_a_purge(start, store):
+    runtime = await start(Agent("desk"), play=lambda _: "hi", mode=PRICED)
+    each = (await runtime.conversation(owner="ann", tenant="acme").send("hi")).usage.cost
+    await runtime.set_quota("acme", Quota(cost=each))
+    await runtime.purge(owner="ann")
+    runtime = await start(Agent("desk"), mode=PRICED)
+    chat = runtime.conversation(tenant="acme")
+    with pytest.raises(LimitReached, match="'acme' has used up its quota") as refusal:
+        await chat.send("hi")
+    assert refusal.value.usage.model_calls == 0
+    await runtime.set_quota("acme", Quota(cost=2 * each))
+    assert (await chat.retry()).text == "hi"
+
+
+async def test_a_quota_is_set_in_a_store_that_no_team_runs_on(start, store):
+    async with Runtime.open_store(
+        (await start(Agent("desk"), runtime={"store": f"{store}2"})).team, store, write=True
+    ) as stored:
+        await stored.set_quota("acme", Quota(cost=0))
+    runtime = await start(Agent("desk"), mode=PRICED)
+    with pytest.raises(LimitReached):
+        await runtime.conversation(tenant="acme").send("hi")
+
+
+async def test_a_new_period_begins_with_nothing_spent(start, monkeypatch):
+    now = [datetime(2030, 1, 31, 23, 59, tzinfo=UTC).timestamp()]
+    monkeypatch.setattr(SupervisorProcess, "clock", lambda _: now[0])
+    runtime = await start(Agent("desk"), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=0.5))
+    assert [type(one).__name__ for one in await outcomes(runtime, 2)].count("LimitReached") == 1
+    now[0] += 61
+    assert [type(one).__name__ for one in await outcomes(runtime, 2)].count("LimitReached") == 1
+
+
+@pytest.mark.parametrize(("per", "first"), [("day", 16), ("week", 14), ("month", 1)])
+def test_periods_follow_the_calendar(per, first):
+    assert Quota(per=per).first_day(datetime(2030, 1, 16, 23, tzinfo=UTC).timestamp()) == date(2030, 1, first)
+
+
+async def test_it_covers_workers_background_work_timers_and_batches(start, emulator):
+    def play(request):
+        return assign("clerk", "go") if request.last.text == "hi" else "done"
+
+    team = Agent("desk", workers=[Worker("clerk", background=True)]), Agent("clerk")
+    runtime = await start(*team, play=play, mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=0.5))
+    chat = runtime.conversation(tenant="acme")
+    with pytest.raises(LimitReached):
+        await chat.send("hi")
+    (work,) = await chat.assignments()
+    with pytest.raises(LimitReached):
+        await chat.wait(work.id)
+    assert "quota" in (await chat.assignments())[0].result
+    with pytest.raises(LimitReached):
+        await chat.wait(await chat.note("Now.", delay=0.01))
+    with pytest.raises(LimitReached):
+        await collect(runtime.map(map(str, range(1_000)), name="all", concurrency=2, tenant="acme"))
+    assert len(emulator.requests) == 1
+    assert len(await runtime.conversations()) <= 3
+
+
+async def test_it_holds_at_once_for_calls_that_already_wait_at_a_model(start, emulator):
+    is_open = []
+
+    async def play(_):
+        return await until(lambda: is_open and "hi")
+
+    async def all_wait():
+        return (await runtime.status()).queued == 9
+
+    runtime = await start(
+        Agent("desk"), play=play, mode={**PRICED, "max_concurrent": 1}, runtime={"shards": 2}
+    )
+    flood = asyncio.create_task(outcomes(runtime, 10))
+    await until(all_wait)
+    await runtime.set_quota("acme", Quota(cost=0))
+    is_open.append(True)
+    assert sum(isinstance(one, LimitReached) for one in await flood) == 9
+    assert len(emulator.requests) == 1
+
+
+@pytest.mark.parametrize(("quota", "most"), [(Quota(concurrent=3), 3), (Quota(cost=100), 12)])
+async def test_calls_run_at_once_up_to_concurrent_and_freely_far_from_the_limit(start, quota, most):
+    counts = {"now": 0, "most": 0}
+
+    async def play(_):
+        counts["now"] += 1
+        counts["most"] = max(counts.values())
+        await until(lambda: counts["most"] >= most)
+        await asyncio.sleep(0.05)
+        counts["now"] -= 1
+        return "hi"
+
+    runtime = await start(Agent("desk"), play=play, mode={"price": Price(1, 5)}, runtime={"shards": 2})
+    await runtime.set_quota("acme", quota)
+    assert {one.text for one in await outcomes(runtime, 12)} == {"hi"}
+    assert counts["most"] == most
+
+
+async def test_a_model_without_a_price_is_not_free(start, emulator):
+    runtime = await start(Agent("desk"))
+    await runtime.set_quota("acme", Quota(cost=5))
+    with pytest.raises(TurnFailed, match="price of the model or its fallback is unknown"):
+        await runtime.conversation(tenant="acme").send("hi")
+    assert not emulator.requests
+
+
+@pytest.mark.parametrize(
+    "terms", [{"cost": -1}, {"cost": "5"}, {"cost": float("nan")}, {"per": "year"}, {"concurrent": 0}]
+)
+def test_a_wrong_quota_is_refused(terms):
+    with pytest.raises(InvalidInput, match="quota"):
+        Quota(**terms)
