@@ -85,8 +85,11 @@ def serve(
     drain: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long turns get to end after SIGTERM.")
     ] = 30,
+    stdio: Annotated[
+        bool, typer.Option("--stdio", help="Speak only MCP, on standard input and output, and open no port.")
+    ] = False,
 ) -> None:
-    """Serve a team over HTTP: as an OpenAI model, over AG-UI, by its own API, and in a console.
+    """Serve a team over HTTP: as an OpenAI model, over AG-UI, A2A and MCP, by its own API, and in a console.
 
     Tokens come from CALLBOARD_STAFF_TOKEN, CALLBOARD_STAFF_TOKENS (name=token, separated by commas) and
     CALLBOARD_CLIENT_TOKENS (separated by commas). Without any, a staff token is made and printed.
@@ -95,9 +98,18 @@ def serve(
     need_server_extra()
     from callboard.server import Access, http_server
     from callboard.server.access import is_guarded, with_new_token
+    from callboard.server.extras import is_installed
 
     load_env(Path.cwd())
     with ExitStack() as exits:
+        if stdio:
+            if authenticate or allow_host or allow_origin or (host, port) != ("127.0.0.1", 8000):
+                raise WrongUsage("--stdio opens no port, so it takes no option for HTTP.")
+            if not is_installed("mcp"):
+                raise CallboardError(f"--stdio needs the mcp package. {install_extra('mcp')}")
+            from callboard.server.mcp import stdio as over_stdio
+
+            wire = exits.enter_context(over_stdio.private_stdout())
         if deployed:
             runtime = Runtime.attach(deployed, address=address)
         elif team:
@@ -107,6 +119,9 @@ def serve(
             )
         else:
             raise WrongUsage("Name the team to serve, or give --deployed NAME.")
+        if stdio:
+            _run(over_stdio.serve(runtime, wire, show_tools=show_tools))
+            return
         access = Access(
             staff_token=os.environ.get("CALLBOARD_STAFF_TOKEN", "").strip() or None,
             client_tokens=_listed("CALLBOARD_CLIENT_TOKENS"),
@@ -170,9 +185,12 @@ def need_server_extra() -> None:
 
 def _announce(runtime: Runtime, access: "Access", made_token: str | None, url: str) -> None:
     from callboard.server.access import console_address
+    from callboard.server.extras import is_installed
 
     print(f"Serving {one_line(runtime.chart.name)} at {url}")
     print(f"  Console  {console_address(url, made_token)}\n  OpenAI   {url}/v1\n  AG-UI    {url}/ag-ui")
+    for extra in filter(is_installed, ("a2a", "mcp")):
+        print(f"  {extra.upper()}      {url}/{extra}")
     print(f"  API      {url}/api/openapi.json")
     if made_token:
         print(

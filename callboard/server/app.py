@@ -18,6 +18,7 @@ from callboard.server.agui.run import run_agent
 from callboard.server.api import conversations, files, staff
 from callboard.server.as_model import chat, models, responses
 from callboard.server.context import ServerContext, StreamLimit, context_of, requester_of
+from callboard.server.extras import route_of
 from callboard.server.middleware import AccessMiddleware
 
 _CONSOLE = Path(__file__).with_name("console")
@@ -53,6 +54,10 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         ("POST", "/v1/responses", responses.create),
         ("POST", "/v1/chat/completions", chat.create),
         ("POST", "/ag-ui", run_agent),
+        ("POST", "/a2a", route_of("a2a", "call")),
+        ("POST", "/a2a/", route_of("a2a", "call")),  # Some clients take the address for a folder.
+        ("POST", "/mcp", route_of("mcp", "call")),
+        ("GET", "/.well-known/agent-card.json", route_of("a2a", "card")),
         ("GET", "/v1/responses/{id}", responses.retrieve),
         ("GET", "/v1/models", models.list_all),
         ("GET", "/v1/models/{id}", models.retrieve),

@@ -29,6 +29,8 @@ _STATUS = {
     "TurnFailed": 502,
     "Diverged": 502,
 }
+_UNREADABLE = {("/a2a", 400): -32700, ("/a2a", 415): -32005, ("/mcp", 400): -32700}
+"""The JSON-RPC codes for a body that cannot be read."""
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -61,6 +63,9 @@ class HttpRefusal(Exception):
             # The official client repeats a 409 or a 5xx, which would run the turn's tools again.
             once = {} if self.status in (408, 429) else {"x-should-retry": "false"}
             return JSONResponse({"error": self.for_openai()}, self.status, {**self.headers, **once})
+        if code := _UNREADABLE.get((path.rstrip("/"), self.status)):
+            error = {"code": code, "message": self.message}
+            return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, self.status)
         body = self.for_agui() if path.startswith("/ag-ui") else self.for_api()
         return JSONResponse(body, self.status, self.headers)
 

@@ -26,7 +26,7 @@ ESCAPED_SLASH = "\0"
 """Stands for %2F during routing, so that an id may hold a slash. No id can hold this character."""
 
 _BODY_SECONDS = 60
-_PUBLIC = ("/", "/healthz", "/api/openapi.json")
+_PUBLIC = ("/", "/healthz", "/api/openapi.json", "/.well-known/agent-card.json")
 _SAFETY = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),

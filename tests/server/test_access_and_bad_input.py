@@ -105,7 +105,7 @@ async def test_every_route_needs_its_token(serve):
                 assert_refused(await served.http.request(method, path, headers=bearer(CLIENT)), 403)
             elif own in path:
                 assert_refused(await served.http.request(method, path, headers=bearer(OTHER_CLIENT)), 404)
-    for path in ROUTES:
+    for path in (*ROUTES, "/a2a", "/a2a/", "/mcp"):
         assert_refused(await served.post(path, "a-token-that-is-wrong", text="hi"), 401)
     assert_refused(await served.get("/metrics", CLIENT), 403)
     assert_refused(await served.post(MESSAGES, CLIENT, text="hi"), 404)

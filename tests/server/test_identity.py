@@ -58,10 +58,18 @@ ROUTES = {
     ("POST", "/v1/responses"): (200, 400, 409),  # By then the owner has gone on from that open turn.
     ("POST", "/v1/chat/completions"): (200, 200, 200),
     ("POST", "/ag-ui"): (200, 200, 200),
+    ("GET", "/.well-known/agent-card.json"): (200, 200, 200),
+    ("POST", "/a2a"): (200, 200, 200),  # JSON-RPC has its errors in the body.
+    ("POST", "/a2a/"): (200, 200, 200),
+    ("POST", "/mcp"): (200, 200, 200),
     ("GET", "/metrics"): (403, 403, 200),
     **API_ROUTES,
 }
-PUBLIC = ("/", "/healthz", "/api/openapi.json")
+PUBLIC = ("/", "/healthz", "/api/openapi.json", "/.well-known/agent-card.json")
+
+
+def rpc(method, **params):
+    return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
 
 
 async def private_case(served):
@@ -84,6 +92,9 @@ async def private_case(served):
         "responses": {"model": "desk", "input": "hello", "previous_response_id": newest.id},
         "completions": {"model": "desk", "messages": [MESSAGE]},
         "ag-ui": {"threadId": "t", "runId": "r", "messages": [{"id": "m", **MESSAGE}]},
+        "a2a": rpc("tasks/get", id=f"{chat.id}:{first.id}"),
+        "": rpc("tasks/cancel", id=f"{chat.id}:{reply.id}"),
+        "mcp": rpc("tools/call", name="ask_desk", arguments={"message": "hello", "conversation": chat.id}),
         **api_bodies(pending),
     }
     return ids | {

@@ -1,1 +1,1 @@
-"""Calling an A2A agent. Only a replica of a `Remote` imports this."""
+"""Calling an A2A agent. It needs the a2a extra, so it is imported only where it is used."""
