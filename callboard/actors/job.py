@@ -17,6 +17,7 @@ from callboard.actors.session.changes import CHANGES, Change, Resolved, ResultFo
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
 from callboard.actors.tools import built_in
+from callboard.actors.tools.input_request import InputNeeded
 from callboard.actors.tools.on_demand import Catalog, catalog_of
 from callboard.actors.user_code import consult, describe, guard
 from callboard.messages import exact_json, large_texts
@@ -74,6 +75,8 @@ class ToolResult:
     omitted: Omitted | None = None
     files: tuple[FileWrite, ...] = ()
     memo: dict[str, str] | None = None
+    needs: InputNeeded | None = None
+    """In place of a result."""
 
 
 class Playback(Protocol):
@@ -322,7 +325,7 @@ class JobContext:
         agent, tools = self.agent, list(self.agent.tools)
         if agent.tool_sources:
             for server in agent.tool_sources:
-                tools += await self.replica.mcp_tools(server, (self.conversation, self.frame.owner))
+                tools += await self.replica.mcp_tools(server, self.context())
             check_tool_names(agent, tools)
         if self.role.has_model and self.frame.files and not self.frame.files.can_write:
             tools = [tool for tool in tools if not (tool.on_files and tool.on_files[1] == "write")]

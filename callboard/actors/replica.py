@@ -15,6 +15,7 @@ from callboard.messages.errors import TeamError
 from callboard.messages.files.temporary import remove_abandoned
 from callboard.messages.peers import Uplink, shard_of
 from callboard.messages.requests import CallerRequest, CallerResponse, R, Request
+from callboard.team.context import Context
 from callboard.team.mcp import MCPServer
 from callboard.team.team import Role
 from callboard.team.toolkit import check_toolkits
@@ -22,7 +23,8 @@ from callboard.team.tools import Tool
 from callboard.telemetry.switch import open_tracer
 
 if TYPE_CHECKING:
-    from callboard.actors.tools.mcp.sessions import MCPSessions, User
+    from callboard.actors.tools.mcp.pool import MCPPool
+    from callboard.actors.tools.mcp.sessions import MCPSessions
 
 log = logging.getLogger("callboard")
 
@@ -66,17 +68,17 @@ class ReplicaContext:
         self.requests = Requests()
         self.blobs = BlobClient(self.requests.ask)
         self.tracer = open_tracer()
-        self._mcp_clients: dict[MCPServer, MCPSessions] = {}
+        self._mcp_clients: dict[MCPServer, MCPPool | MCPSessions] = {}
         self._exits = contextlib.AsyncExitStack()
 
-    async def mcp_tools(self, server: MCPServer, user: "User") -> Sequence[Tool[..., Any]]:
+    async def mcp_tools(self, server: MCPServer, ctx: Context) -> Sequence[Tool[..., Any]]:
         if server not in self._mcp_clients:
             # The import takes a second, in which the replica must go on answering its heartbeat.
-            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp.sessions")
+            module = await asyncio.to_thread(importlib.import_module, "callboard.actors.tools.mcp.pool")
             if server not in self._mcp_clients:
-                client = self._mcp_clients[server] = module.MCPSessions(server)
+                client = self._mcp_clients[server] = module.connections_to(server)
                 self._exits.push_async_callback(client.close)
-        return await self._mcp_clients[server].tools(user)
+        return await self._mcp_clients[server].tools(ctx)
 
     async def open(self) -> None:
         if self.tracer:

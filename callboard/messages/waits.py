@@ -43,7 +43,8 @@ class Pending(Value):
     created_at: float = 0.0
     expires_at: float | None = None
     message: str | None = None
-    """For a person: the start of the task, or of the newest message that they were sent."""
+    """For a person: the start of the task, or of the newest message that they were sent. Or an MCP
+    server's question."""
     handoffs: tuple[str, ...] = ()
     """The members that its answer may give control to."""
     result_schema: dict[str, Any] | None = None

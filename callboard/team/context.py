@@ -57,6 +57,7 @@ class Context:
     _scheduled: list[Scheduled] = field(default_factory=list, repr=False)
     _timers: int = field(default=0, repr=False)
     _unprompted: int = field(default=0, repr=False)
+    _input: str | None = field(default=None, repr=False)
     _on_progress: Callable[[str], None] | None = field(default=None, repr=False)
     _workspaces: Callable[[str | None], ToolFiles] | None = field(default=None, repr=False)
 

@@ -2,11 +2,12 @@
 
 import importlib.util
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from callboard.messages.errors import TeamError
 from callboard.team.checks import check_seconds, install_extra, listed
+from callboard.team.context import Context
 from callboard.team.mcp_places import Command, Endpoint
 from callboard.team.names import TOOL_NAME, suggestion
 from callboard.team.tools import Terms, tool
@@ -26,6 +27,7 @@ class MCPServer:
         shared: Let one process of the command serve all owners. Otherwise each gets their own.
         token_env: The name of the variable that holds a bearer token for the URL.
         header_env: For each further header, the name of the variable that holds its value.
+        headers: Takes a `Context` and gives further headers, such as a customer's token. It may be async.
         start_timeout: Seconds in which the server must list its tools.
         terms: The terms of all its tools, such as `approval=True`.
     """
@@ -44,22 +46,28 @@ class MCPServer:
         shared: bool = False,
         token_env: str | None = None,
         header_env: Mapping[str, str] | None = None,
+        headers: Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]] | None = None,
         start_timeout: float = 30.0,
         **terms: Unpack[Terms],
     ) -> None:
         if not importlib.util.find_spec("mcp"):
             raise TeamError(f"MCPServer needs the mcp package. {install_extra('mcp')}")
         self.place: Command | Endpoint
-        if command is not None and url is None and not (token_env or header_env):
+        if command is not None and url is None and not (token_env or header_env or headers):
             self.place = Command.checked(command, env, pass_env, cwd)
         elif url is not None and command is None and not (env or pass_env or cwd or shared):
             self.place = Endpoint.checked(url, token_env, header_env)
         else:
             raise TeamError(
                 "MCPServer takes either a command (with env, pass_env, cwd and shared) "
-                "or a url (with token_env and header_env)."
+                "or a url (with token_env, header_env and headers)."
             )
         self.chosen = None if tools is None else listed(f"{self}: tools", tools)
+        if not (headers is None or callable(headers)):
+            raise TeamError(
+                f"{self}: headers must be a function that takes a Context. Fixed ones go in header_env."
+            )
+        self.headers = headers
         self.shared = shared
         self.prefix = prefix
         self.terms = terms

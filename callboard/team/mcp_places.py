@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl, urlsplit
@@ -67,6 +67,8 @@ class Endpoint:
     url: str
     token_env: str | None
     header_env: Mapping[str, str]
+    given: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """The headers that a function gave. Only a replica's own copy has any."""
 
     @classmethod
     def checked(cls, url: str, token_env: str | None, header_env: Mapping[str, str] | None) -> Self:
@@ -89,12 +91,13 @@ class Endpoint:
             raise TurnFailed(
                 f"A variable for the MCP server {self.label!r} holds a character that no header has."
             )
-        return headers
+        return {name.lower(): value for name, value in headers.items()} | dict(self.given)
 
     def secrets(self) -> list[str]:
         parts, names = urlsplit(self.url), (self.token_env or "", *self.header_env.values())
         in_url = [parts.password or "", *(value for _, value in parse_qsl(parts.query))]
-        return [*in_url, *(os.environ.get(name, "").strip() for name in names)]
+        given = [part for _, value in self.given for part in (value, value.rpartition(" ")[2])]
+        return [*in_url, *given, *(os.environ.get(name, "").strip() for name in names)]
 
 
 def _texts(option: str, given: Mapping[str, str] | None) -> dict[str, str]:

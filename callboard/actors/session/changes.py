@@ -24,6 +24,7 @@ Stage = Literal[
     "doubted",
     "cleared",
     "deferred",
+    "eliciting",
     "questioned",
     "asking",
     "assigned",
@@ -35,6 +36,7 @@ Stage = Literal[
 
 `writing` has returned, and its files are yet to be committed. `merging` waits likewise for its data.
 `doubted` asks a person after a crash, `cleared` passed its checks before it went to the background,
+`eliciting` waits for input that an MCP server has asked for, and is `cleared` again by the answer.
 `questioned` waits for a `Person`, `asking` for the assigner, and `chosen` is the winning handoff.
 """
 ResultForm = Literal["json", "none", "lost", "asked", "failed", "cancelled"]
@@ -166,6 +168,8 @@ class Staged(Value):
     """What a deferred call's function asked for."""
     pinned: str | None = None
     """The validated values of the arguments, which are the ones to run."""
+    resume: str | None = None
+    """What a call that has asked for input is to go on from."""
 
 
 class CallOpened(Value):

@@ -12,6 +12,7 @@ _WAITING = (
     "asked",
     "doubted",
     "deferred",
+    "eliciting",
     "questioned",
     "asking",
     "assigned",
@@ -35,6 +36,7 @@ class CallState:
     asked_about: str | None = None
     """The arguments as they were before any edit that is yet to be checked."""
     pinned: str | None = None
+    resume: str | None = None
     key: str | None = None
     handoff: str | None = None
     returned: Returned | None = None
@@ -124,7 +126,7 @@ class Exchange:
         call = self._open[change.ref]
         call.stage, call.key = change.stage, change.key or call.key
         call.arguments, call.handoff = change.arguments or call.arguments, change.handoff
-        call.pinned = change.pinned or call.pinned
+        call.pinned, call.resume = change.pinned or call.pinned, change.resume or call.resume
         if change.pinned or change.stage in ("asked", "doubted"):
             call.asked_about = call.arguments or "{}"
         if change.stage in _WAITING:

@@ -16,6 +16,7 @@ from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.changes import ResultForm
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
+from callboard.actors.tools.input_request import InputNeeded
 from callboard.actors.tools.results import as_text, is_larger, listed
 from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
@@ -66,6 +67,7 @@ async def _run(
     workspaces: CallWorkspaces,
 ) -> ToolResult:
     ctx, before = job.context(call.key or ""), dict(job.data)
+    ctx._input = call.resume
     ctx._workspaces, memo = workspaces, job.with_memo(ctx)
     ctx.data, ctx._on_progress = WatchedData(ctx.data), partial(job.channel.progress, call.ref)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
@@ -74,6 +76,8 @@ async def _run(
         async with timeout:
             action = ToolCall(tool.name, arguments)
             value = await user_code.around(hooks, ctx, action, lambda: _call(ctx.agent, tool, given))
+    except InputNeeded as needed:
+        return ToolResult("not_run", "It waits for input.", needs=needed)
     except OutcomeUnknown as error:
         return ToolResult("unknown", prompts.unknown(well_formed(masked(str(error)))))
     except Exception as error:

@@ -11,6 +11,7 @@ from callboard.actors.session.changes import Noted, ResultForm, Returned
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import arguments_of, with_exact
+from callboard.actors.tools.input_request import InputGiven
 from callboard.actors.tools.results import as_text
 from callboard.messages.envelopes import ResolutionBody
 from callboard.messages.steps import Deferred, Scheduled
@@ -24,6 +25,13 @@ from callboard.team.tools import Tool
 
 def record(job: JobContext, tool: Tool[..., Any], call: CallState, result: ToolResult) -> None:
     """The tool's function has ended. If it wrote to files or data, its result waits for that to stand."""
+    if needed := result.needs:
+        job.stage(call, "eliciting", resume=needed.state)
+        asked = {"message": needed.message, "result_schema": needed.schema, "handoffs": ()}
+        job.report(
+            Deferred(pending=_pending(job, tool, call, None).model_copy(update=asked), expires=tool.expires)
+        )
+        return
     handoff, close, notes = requests_of(result.ctx)
     job.timers += len(notes)
     if not (result.write or result.files):
@@ -120,6 +128,9 @@ def _pending(job: JobContext, tool: Tool[..., Any], call: CallState, reference: 
 
 
 def resolve(job: JobContext, call: CallState, resolution: ResolutionBody) -> None:
+    if call.stage == "eliciting":
+        job.stage(call, "cleared", resume=InputGiven.packed(call.resume or "null", resolution))
+        return
     if resolution.outcome == "expired":
         result = ToolResult("unknown", prompts.unknown("no result came in time"))
     elif resolution.outcome == "error":

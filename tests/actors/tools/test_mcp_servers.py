@@ -368,6 +368,7 @@ async def test_owners_share_no_process_of_a_command(start, monkeypatch):
     assert len({nobodys, anns, *others}) == 4
     await until(lambda: sum(map(is_running, (anns, *others))) == 1)
     assert await process() == nobodys
+    assert await process(owner="ann", tenant="acme") != await process(owner="ann", tenant="globex")
 
 
 async def test_a_shared_command_serves_all_owners(start):

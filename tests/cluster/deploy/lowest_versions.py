@@ -9,7 +9,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from callboard import Agent, ClusterError, MCPServer
+from callboard import Agent, ClusterError, MCPServer, Remote, Runtime, Team
 from callboard.cli.main import app
 from callboard.testing import call
 
@@ -61,6 +61,17 @@ async def test_extras_serve_a_turn_with_an_mcp_tool(start, monkeypatch):
         assert answer.output_text == result["content"][0]["text"]
         for path in ("/", "/api/conversations", "/metrics", "/api/openapi.json"):
             assert (await served.get(path)).status_code == 200, path
+
+
+async def test_extras_call_a_team_over_a2a(start, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(TESTS / "server")
+    from server_kit import STAFF, serving
+
+    monkeypatch.setenv("CLERK_TOKEN", STAFF)
+    async with serving(await start(Agent("clerk"), play=lambda _: "Hello")) as served:
+        team = Team(Remote("clerk", served.url, token_env="CLERK_TOKEN"))
+        async with Runtime(team, address="inline", store=tmp_path / "caller.db") as runtime:
+            assert (await runtime.conversation().send("Hi")).text == "Hello"
 
 
 def test_extras_load_the_exporters_of_spans():

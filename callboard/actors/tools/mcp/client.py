@@ -15,13 +15,16 @@ import jsonschema  # type: ignore[import-untyped]  # noqa: F401 (loaded on this 
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from callboard.actors.tools.input_request import InputGiven
 from callboard.actors.tools.mcp.connection import Delivery, MCPConnection
 from callboard.actors.tools.mcp.digits import structured_content
+from callboard.actors.tools.mcp.elicitation import InputRequired, Questions, Unanswerable
 from callboard.actors.tools.schema_parameters import SchemaParameters
 from callboard.messages import exact_json
 from callboard.messages.errors import TeamError, TurnFailed
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed
+from callboard.team.context import Context
 from callboard.team.names import TOOL_NAME, suggestion, tool_name
 from callboard.team.tools import OutcomeUnknown, Tool
 
@@ -154,27 +157,54 @@ class MCPClient:
             **terms,
         )
 
-    async def call(self, name: str, arguments: dict[str, Any], key: str) -> object:
-        status = None
+    async def call(self, name: str, arguments: dict[str, Any], ctx: Context) -> object:
+        questions, status = Questions.after(InputGiven.unpacked(ctx._input) if ctx._input else None), None
+        if questions.open:
+            raise questions.next()
         for _ in range(2):
             try:
                 connection = await self.connected()
             except (TurnFailed, TeamError) as error:
                 raise MCPToolError(f"Nothing ran. {error}") from None
             try:
-                return await self._send(connection, name, arguments, key)
+                return await self._send(connection, name, arguments, ctx, questions)
             except _SessionLost as lost:
                 (status,) = lost.args
                 connection.retire()
         raise MCPToolError(f"Nothing ran: {self._label} keeps turning the call away, with HTTP {status}.")
 
     async def _send(
-        self, connection: MCPConnection, name: str, arguments: dict[str, Any], key: str
+        self,
+        connection: MCPConnection,
+        name: str,
+        arguments: dict[str, Any],
+        ctx: Context,
+        questions: Questions,
     ) -> object:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            amount = f"{progress:g} of {total:g}" if total else f"{progress:g}"
+            ctx.progress(connection.without_secrets(message or amount))
+
         delivery = Delivery()
         try:
             with delivery.watching():
-                result = await connection.call(name, arguments, {KEY: key})
+                result = await connection.call(
+                    name,
+                    arguments,
+                    meta={KEY: ctx.key},
+                    progress_callback=on_progress,
+                    request_state=questions.request_state,
+                    input_responses=questions.answers or None,
+                )
+        except InputRequired as asked:
+            try:
+                questions = questions.next_round(asked.result, connection.without_secrets)
+            except (Unanswerable, ValueError) as error:
+                why = error if isinstance(error, Unanswerable) else "its request is malformed"
+                raise MCPToolError(
+                    f"The call was not finished: {self._label} needs input, but {why}."
+                ) from None
+            raise questions.next() from None
         except asyncio.CancelledError:
             self._unchecked = connection  # Perhaps a timeout: the next call first sees whether it is stuck.
             raise

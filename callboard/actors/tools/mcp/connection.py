@@ -24,6 +24,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
 from callboard.actors.tools.mcp import digits
+from callboard.actors.tools.mcp.elicitation import ask_outside
 from callboard.actors.tools.mcp.listing import ToolListing
 from callboard.child_processes import watched
 from callboard.messages.errors import TurnFailed
@@ -124,9 +125,9 @@ class MCPConnection:
         if not self._calls:
             self.end()
 
-    async def call(self, tool: str, arguments: dict[str, Any], meta: Any) -> types.CallToolResult:
+    async def call(self, tool: str, arguments: dict[str, Any], **options: Any) -> types.CallToolResult:
         with self._in_use():
-            return await self._client.call_tool(tool, arguments, meta=meta)
+            return await self._client.call_tool(tool, arguments, **options)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -171,7 +172,7 @@ class MCPConnection:
                     transport,
                     cache=None,
                     validate_tool_results=False,
-                    middleware=[_default_content],
+                    middleware=[_default_content, ask_outside],
                     message_handler=self.listing.hear,
                 )
                 async with client as self._client, anyio.create_task_group() as tasks:
