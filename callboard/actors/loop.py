@@ -6,6 +6,7 @@ from callboard.actors import inbox, user_code
 from callboard.actors.drivers.background_call import BackgroundCallDriver
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.note_filter import NoteFilterDriver
+from callboard.actors.drivers.takeover import TakeoverDriver, is_driven_by_staff
 from callboard.actors.job import JobContext
 from callboard.actors.tools.calls import CallRunner
 from callboard.actors.transfers import FilterFailed
@@ -20,6 +21,8 @@ async def run_job(job: JobContext, driver: Driver) -> Then:
     calls = CallRunner(job)
     if job.background_call or job.internal == "filter":
         driver = BackgroundCallDriver() if job.background_call else NoteFilterDriver()
+    elif (takeover := job.frame.takeover) and is_driven_by_staff(job, takeover):
+        driver = TakeoverDriver(takeover)
     try:
         if job.playback:
             await job.playback.before_job(job)

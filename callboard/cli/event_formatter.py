@@ -89,6 +89,8 @@ class EventFormatter:
                 return Text.assemble(("returns to ", "dim"), self.name(event.target or ""))
             case "return":
                 return Text(f"returns {event.outcome}{detail}", "red")
+            case "takeover":
+                return Text(f"gives way to {one_line(event.by or 'staff')}", "yellow")
             case "retry" if event.assignment:
                 return Text(f"failed, and will try again{detail}", "yellow")
             case "retry":

@@ -14,6 +14,7 @@ from callboard.messages.steps import Progress
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.values import Data, Value
+from callboard.messages.waits import Takeover
 
 
 class Clock(Value):
@@ -44,6 +45,8 @@ class Queued(Value):
     """For a note from the team's own work: the turn of the message that led to that work."""
     holder: str | None = None
     """For such a note: the member whose work it comes from, or the last whom a filter has passed it to."""
+    takeover: Takeover | None = None
+    """Then it goes to the head of the queue, and nobody is given its entry."""
     schedule: Schedule | None = None
     """Set on a timer that stays when it falls due."""
 

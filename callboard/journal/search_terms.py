@@ -9,7 +9,7 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces between words, and neither have emoji.
 # Their characters and pairs of them stand in.
@@ -29,6 +29,10 @@ _IGNORED = re.compile(
 """Accents and their like. Any other mark, such as a vowel sign, a tone or voicing, makes another word."""
 _LETTER = rf"[^\W_{_UNSPACED}]"
 _ASCII_WORD = re.compile("[a-z0-9]+")
+_BEGINNING = range(3, 21)
+"""The lengths at which the beginning of a word finds it. A hash has no beginning, so each is a term."""
+_WORDS_WITH_BEGINNINGS = 10_000
+"""Of one conversation. A pasted log must not fill the index."""
 
 
 @functools.cache
@@ -38,11 +42,24 @@ def _word() -> re.Pattern[str]:
     return re.compile(rf"([{_UNSPACED}]+)|{_LETTER}+(?:(?![\0-\x7f])[{marks}]+{_LETTER}*)*")
 
 
-def terms(texts: Iterable[str], *, owner: str | None, status: str | None) -> list[str]:
-    """For a conversation and for a query alike."""
+def terms(
+    texts: Iterable[str], *, owner: str | None, status: str | None, is_stored: bool = False
+) -> list[str]:
+    """For a query, or with `is_stored` for a conversation, which has the beginnings of its words too."""
     words = dict.fromkeys(chain.from_iterable(map(words_of, texts)))
+    if is_stored:
+        words |= dict.fromkeys(chain.from_iterable(map(beginnings_of, islice(words, _WORDS_WITH_BEGINNINGS))))
     labels = [f"{kind} {value}" for kind, value in (("owner", owner), ("status", status)) if value]
     return [hashlib.blake2s(word.encode(), digest_size=6).hexdigest() for word in chain(labels, words)]
+
+
+def beginnings_of(word: str) -> list[str]:
+    return [word[:length] for length in _BEGINNING if length < len(word)]
+
+
+def runs_in(text: str) -> Iterator[re.Match[str]]:
+    """Each word as it is written. Group 1 is set for a run of a script without spaces."""
+    return _word().finditer(text)
 
 
 def words_of(text: str) -> Iterator[str]:

@@ -40,6 +40,7 @@ EventType = Literal[
     "message",
     "tool_call",
     "tool_result",
+    "takeover",
     "handoff",
     "assignment",
     "correction",

@@ -11,7 +11,7 @@ from callboard.messages.ownership import Ownership
 from callboard.messages.quotas import Quota, QuotaUse
 from callboard.messages.schedules import Schedule, Timer
 from callboard.messages.transcript import Entry
-from callboard.messages.usage import BatchTag, Grouping, Spending
+from callboard.messages.usage import BatchTag, Grouping, Spending, Usage
 from callboard.messages.values import Data, Value
 
 WhenBusy = Literal["queue", "interrupt", "reject", "steer"]
@@ -120,6 +120,14 @@ class CheckRetry(Request[None]):
     retry: Retry
 
 
+class TakeOver(Request[Ending]):
+    turn: str
+    person: str | None = None
+    text: str | None = None
+    handoff: str | None = None
+    by: str | None = None
+
+
 class Skip(Request[None]):
     """So that a replay need not wait: an approval or pending call expires, or else a timer rings."""
 
@@ -168,6 +176,16 @@ class GetResult(Request[Entry]):
 
 class ListTimers(Request[tuple[Timer, ...]]):
     """The earliest first."""
+
+
+class GetUsageByAgent(Request[dict[str, Usage]]):
+    """It adds up to the summary's `usage`."""
+
+
+class GetExcerpt(Request[tuple[str, ...]]):
+    """The text around a search's words in the messages. Every second part is a match."""
+
+    search: str
 
 
 class GetData(Request[Data]):
@@ -292,6 +310,12 @@ class ListWaiting(Request[list[Summary]], ForTenant):
 
 class CountWaiting(Request[Waiting], ForTenant):
     """Any shard can answer."""
+
+
+class WaitForInbox(Request[tuple[int, int]]):
+    """As `WaitForFeed`, for any change to a conversation in which a call waits."""
+
+    seen: tuple[tuple[int, int], ...] = ()
 
 
 class PendingPlace(Value):
@@ -457,6 +481,7 @@ Change = (
     | Resolve
     | Cancel
     | Tell
+    | TakeOver
     | Skip
     | Close
     | Import

@@ -16,7 +16,7 @@ from callboard.messages.schedules import Schedule
 from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data, Value
-from callboard.messages.waits import Approval, Pending
+from callboard.messages.waits import Approval, Pending, Takeover
 
 Rank = Literal["live", "timer", "batch", "upkeep"]
 """Somebody waits for live work, and all the rest gives way to it."""
@@ -325,6 +325,7 @@ class Job(About):
     began: float = 0
     files: Access | None = None
     """None for the conversation's first files, to read and write."""
+    takeover: Takeover | None = None
 
 
 class Arrived(About):

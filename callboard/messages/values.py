@@ -37,3 +37,8 @@ def well_formed_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [well_formed_json(item) for item in value]
     return value
+
+
+def shortened(text: str, longest: int) -> str:
+    """With a mark where it is cut."""
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"

@@ -53,4 +53,14 @@ class Pending(Value):
     background: bool = False
 
 
+class Takeover(Value):
+    """A turn that staff begin, in which control goes to a `Person`."""
+
+    person: str
+    text: str | None = None
+    handoff: str | None = None
+    """With neither of these two, the person owes an answer."""
+    by: str | None = None
+
+
 Awaited = Approval | Pending

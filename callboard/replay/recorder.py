@@ -250,7 +250,11 @@ class _Recorder:
 
 def _input(queued: r.Queued) -> RecordedInput:
     return RecordedInput(
-        turn=queued.turn, entry=queued.entry, data=queued.data, client_tools=queued.client_tools
+        turn=queued.turn,
+        entry=queued.entry,
+        data=queued.data,
+        client_tools=queued.client_tools,
+        takeover=queued.takeover,
     )
 
 

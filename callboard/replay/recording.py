@@ -13,6 +13,7 @@ from callboard.messages.errors import InvalidInput
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data
+from callboard.messages.waits import Takeover
 from callboard.team.signatures import mismatches
 
 _OUR_IDS = re.compile(r"\b(assignment|note)_[0-9a-f]{20}\b")
@@ -53,6 +54,7 @@ class RecordedInput(_Part):
     client_tools: str | None = None
     after_calls: int = 0
     """For one that steered a turn: how many model calls the members in control had made in it."""
+    takeover: Takeover | None = None
 
 
 class RecordedResult(_Part):

@@ -120,6 +120,12 @@ class Replayer:
 
     async def _post(self, given: RecordedInput, when_busy: q.WhenBusy = "queue") -> str:
         turn, entry = given.turn, given.entry
+        if given.takeover:
+            with suppress(Conflict, InvalidInput):  # The edited team is elsewhere, or lacks that person.
+                await self._ask(q.TakeOver(turn=turn, **dict(given.takeover)))
+                return turn
+            self._played.unrecorded.append(f"the takeover by {given.takeover.person} no longer fits")
+            return ""
         if entry.role == "note" and when_busy == "queue":
             await self._ask(q.Note(turn=turn, entry=entry, delay=0))
         else:

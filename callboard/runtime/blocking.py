@@ -112,6 +112,7 @@ class BlockingConversation(_Blocking):
     retry = _blocking(Conversation.retry)
     cancel = _blocking(Conversation.cancel)
     tell = _blocking(Conversation.tell)
+    take_over = _blocking(Conversation.take_over)
     close = _blocking(Conversation.close)
     events = _iterating(Conversation.events)
     transcript = _blocking(Conversation.transcript)

@@ -222,6 +222,21 @@ class Conversation:
         await self.ask(correction := inputs.correction(assignment, text, by))
         return correction.id
 
+    async def take_over(
+        self,
+        text: str | None = None,
+        *,
+        person: str | None = None,
+        handoff: str | None = None,
+        id: str | None = None,
+        by: str | None = None,
+    ) -> Reply:
+        """Give control to a `Person`, in a new turn that cancels any open one.
+
+        The person says `text`, and hands back with `handoff`. With neither, the turn waits for their answer.
+        """
+        return self._reply(await self.ask(inputs.takeover(text, person, handoff, id, by)))
+
     async def close(self, *, by: str | None = None) -> None:
         """End the turn, background work and timers, and refuse further input. It can still be read."""
         await self.ask(q.Close(by=inputs.name_of_person(by)))

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
-from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, Tell, WhenBusy
+from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, Tell, WhenBusy, TakeOver
 from callboard.messages.schedules import When, checked_schedule
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.carrying import as_json
@@ -133,6 +133,21 @@ def correction(assignment: str, text: str, by: str | None) -> Tell:
         id=new_id("correction"),
         assignment=bounds.check_id("assignment", assignment),
         text=well_formed(text),
+        by=name_of_person(by),
+    )
+
+
+def takeover(
+    text: str | None, person: str | None, handoff: str | None, id: str | None, by: str | None
+) -> TakeOver:
+    if text is not None and not (isinstance(text, str) and text.strip()):
+        raise InvalidInput(f"A person's message must be text that is not empty, not {text!r:.80}.")
+    bounds.check_size("The message", len(text or ""), bounds.MESSAGE_CHARACTERS)
+    return TakeOver(
+        turn=new_id("takeover") if id is None else bounds.check_id("turn", id),
+        person=None if person is None else bounds.check_id("agent", person),
+        text=text and well_formed(text),
+        handoff=None if handoff is None else bounds.check_id("agent", handoff),
         by=name_of_person(by),
     )
 

@@ -304,4 +304,5 @@ def _describe(state: State, job: JobState, limits: Limits, *, has_quota: bool, w
         rank=None if (rank := state.rank(tree)) == "live" else rank,
         began=job.began,
         files=None if session.files == _FIRST_FILES else session.files,
+        takeover=tree.takeover,
     )

@@ -118,7 +118,7 @@ async def test_a_missing_owner_never_means_everyone(start, planner, owner):
     assert len(await runtime.conversations()) == 1
 
 
-async def test_search_finds_whole_words_in_messages_ids_and_owners(start, planner):
+async def test_search_finds_words_and_their_beginnings_in_messages_ids_and_owners(start, planner):
     runtime = await start(AGENT, runtime={"shards": 2})
     said = {"ticket-41": "Wo ist mein Päckchen?", "ticket-42": "REFUND order_7, o'clock", "c": "退款还没有到"}
     for id, text in said.items():
@@ -132,7 +132,11 @@ async def test_search_finds_whole_words_in_messages_ids_and_owners(start, planne
         "order 7": ["ticket-42"],
         "退款": ["c"],
         "c@shop.example": ["c"],
-        "ref": [],
+        "ref": ["ticket-41", "ticket-42"],
+        "päck sho": ["ticket-41"],
+        "fund": [],
+        "refunds": [],
+        "pa": [],
         '" OR * NEAR(a b) \0': [],
         "?!": [],
         "  ": ["ticket-41", "c", "ticket-42"],

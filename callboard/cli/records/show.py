@@ -129,7 +129,7 @@ def _timeline(whole: Exported, command: str) -> Iterator[Text]:
     yield Text(f"{one_line(summary.id)}: {summary.status}, {counted(summary.turns, 'turn')}", "bold")
     for event in whole.events:
         at = event.at or began
-        if event.type in ("input", "retry") and not event.assignment:
+        if event.type in ("input", "retry", "takeover") and not event.assignment:
             began = at
             yield Text(f"\n{local_time(at)}  {one_line(event.turn)}", "dim")
         if line := lines.of(event) or _ending(event):

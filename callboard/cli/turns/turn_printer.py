@@ -105,7 +105,7 @@ class TurnPrinter:
             self._drafts.pop(event.assignment, None)
             self._thoughts.pop(event.assignment, None)
             self._activity = self._activity if event.assignment else None
-        if event.type in ("input", "note", "retry") and not event.assignment:
+        if event.type in ("input", "note", "retry", "takeover") and not event.assignment:
             self._turn = event.turn
         if event.turn == self._turn and event.type not in ("queued", "scheduled", "correction"):
             self._is_running = event.type not in ("done", "failed", "closed")

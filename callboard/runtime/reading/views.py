@@ -18,7 +18,7 @@ View = Literal["staff", "user"]
 
 _Holder = TypeVar("_Holder", Reply, Summary)
 _MESSAGE_EVENTS = frozenset({"text", "text_reset", "queued", "input", "retry", "message", "closed"})
-_FOR_STAFF = frozenset({"scheduled", "correction", "reasoning", "compaction"})
+_FOR_STAFF = frozenset({"scheduled", "takeover", "correction", "reasoning", "compaction"})
 # These can quote an endpoint, a path or a tool's exception.
 _INTERNAL_ERRORS = frozenset(
     {"CallboardError", "TeamError", "TurnFailed", "Diverged", "StoreError", "ClusterError"}

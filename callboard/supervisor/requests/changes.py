@@ -55,6 +55,12 @@ def _check_room(call: Call) -> None:
         raise Busy(f"Tenant {tenant!r} has its share of the running turns. Try again later.")
 
 
+@handles(q.TakeOver, "team")
+def take_over(call: Call, request: q.TakeOver) -> None:
+    call.execute(request)
+    call.follow(request.turn)
+
+
 @handles(q.Import, "team")
 def load(call: Call, history: q.Import) -> None:
     _check_blobs(call, history.entries)

@@ -7,16 +7,18 @@ from itertools import chain
 
 from callboard.journal.base import Journal
 from callboard.journal.records import Record
+from callboard.journal.search_excerpts import excerpt
 from callboard.messages import requests as q
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
 from callboard.messages.schedules import Timer
 from callboard.messages.transcript import Entry
-from callboard.messages.usage import Spending
+from callboard.messages.usage import Spending, Usage
 from callboard.messages.values import Data
 from callboard.supervisor.requests.table import Call, handles
 from callboard.supervisor.routing import outlines, queries, router, timers, waits
 from callboard.supervisor.routing.deliveries import delivery
+from callboard.supervisor.storage.search_updates import search_texts
 
 _ROWS_A_PAGE = 200
 _FEED_SECONDS = 15
@@ -56,6 +58,19 @@ def transcript(call: Call, wanted: q.GetTranscript) -> tuple[Entry, ...]:
 @handles(q.ListTimers)
 def list_timers(call: Call, _: object) -> tuple[Timer, ...]:
     return timers.listed(call.state)
+
+
+@handles(q.GetUsageByAgent)
+def usage_by_agent(call: Call, _: object) -> dict[str, Usage]:
+    _check_exists(call)
+    return call.state.usage_by_agent
+
+
+@handles(q.GetExcerpt)
+def matching_text(call: Call, wanted: q.GetExcerpt) -> Awaitable[tuple[str, ...]]:
+    _check_exists(call)
+    texts = [*search_texts(call.state), call.state.owner or "", call.conversation]
+    return asyncio.to_thread(excerpt, texts, wanted.search)
 
 
 @handles(q.GetData)
@@ -181,6 +196,14 @@ async def wait_for_feed(call: Call, wanted: q.WaitForFeed) -> tuple[int, int]:
         with suppress(TimeoutError):  # Only a team that runs knows of its commits.
             await asyncio.wait_for(call.cache.fed.wait(), _FEED_SECONDS if supervisor else _POLL_SECONDS)
     return shard, call.cache.feed_mark
+
+
+@handles(q.WaitForInbox, "team", whole_store=True)
+async def wait_for_inbox(call: Call, wanted: q.WaitForInbox) -> tuple[int, int]:
+    shard, changes = call.supervisor.shard, call.cache.inbox_changes
+    if (shard, changes.mark) in wanted.seen:
+        await changes.wait(_FEED_SECONDS)
+    return shard, changes.mark
 
 
 @handles(q.GetSpending, whole_store=True)

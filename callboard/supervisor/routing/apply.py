@@ -159,6 +159,7 @@ def apply(state: State, record: r.Record) -> None:
             arrivals.leave_behind(state)
             state.closing, state.created = False, state.now
             state.usage = Usage() if record.resets_usage else state.usage
+            state.usage_by_agent = {} if record.resets_usage else state.usage_by_agent
             for session in state.sessions.values():
                 session.interrupted = True
         case _:
@@ -199,6 +200,8 @@ def _post(state: State, record: r.Posted) -> None:
             state.control = envelope.recipient
             state.left_by[envelope.sender] = (envelope.recipient, body.filter is not None)
             state.current.handoffs += 1
+            if state.current.takeover and state.current.takeover.person == envelope.sender:
+                state.current.takeover = None
             grant = body.files or ("none" if body.filter else "write")
             had = state.session(envelope.sender).files
             access = state.files.hand_off(envelope.sender, had, envelope.recipient, grant)

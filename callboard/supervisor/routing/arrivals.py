@@ -57,7 +57,7 @@ def fire(state: State, fired: r.Fired) -> None:
 
 
 def _enqueue(state: State, queued: r.Queued, *, is_told: bool) -> None:
-    state.queue.append(queued)
+    state.queue.insert(0 if queued.takeover else len(state.queue), queued)
     state.turns[queued.turn] = len(state.events)
     if is_told:
         state.tell("queued", None, queued.turn, text=queued.entry.text, entry=queued.entry)
@@ -92,7 +92,7 @@ def begin(state: State, agent: str) -> None:
     queued = state.queue.pop(0)
     origin = queued.traceparent or queued.entry.id
     state.turn = JobTree(queued.turn, state.now, origin, cause=queued.cause or queued.turn)
-    state.turn.is_from_timer = queued.due is not None
+    state.turn.is_from_timer, state.turn.takeover = queued.due is not None, queued.takeover
     state.acted.clear()
     state.control, state.client_tools = agent, queued.client_tools
     # What an item's background work or timer brings back is still the batch's.
@@ -112,6 +112,9 @@ def join(state: State, turn: str) -> None:
 def _take(state: State, queued: r.Queued) -> None:
     state.unprompted = state.unprompted + 1 if queued.is_unprompted and not queued.schedule else 0
     state.data |= queued.data or {}
+    if queued.takeover:
+        state.tell("takeover", None, target=queued.takeover.person, by=queued.takeover.by)
+        return
     state.position += 1
     entry = queued.entry.model_copy(update={"position": state.position})
     state.entries.add([entry])

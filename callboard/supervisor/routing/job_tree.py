@@ -11,7 +11,7 @@ from typing import Literal
 
 from callboard.messages.envelopes import AssignmentBody, Envelope, Outcome
 from callboard.messages.usage import Usage
-from callboard.messages.waits import Awaited
+from callboard.messages.waits import Awaited, Takeover
 
 SUSPECT_CRASHES = 2
 """After so many crashes a job runs apart from other suspects, so that the next crash has one culprit."""
@@ -141,6 +141,8 @@ class JobTree:
     ends_at: float | None = None
     """For a compensation: when it may wait no longer."""
     is_from_timer: bool = False
+    takeover: Takeover | None = None
+    """For a turn that staff began, until the person hands on."""
     jobs: dict[str, JobState] = field(default_factory=dict)
     ready: dict[str, Ids] = field(default_factory=dict)
     """The jobs that need a replica now, by agent."""

@@ -233,8 +233,9 @@ def charge(state: State, job: JobState, usage: Usage) -> None:
         state.spent[allowance.key] = rounded(
             state.spent.get(allowance.key, 0) + amount_of(usage, allowance.unit)
         )
-    before = tree.usage.get(job.agent)
-    tree.usage[job.agent] = before + usage if before else usage
+    for totals in (tree.usage, state.usage_by_agent):
+        before = totals.get(job.agent)
+        totals[job.agent] = before + usage if before else usage
     for above in tree.lineage(job):
         if above.assignment_id:
             _update(state, above, usage=state.assignments[above.id].usage + usage)

@@ -22,7 +22,7 @@ def _outline(state: State, turn: str, seen: dict[str, int]) -> TurnOutline:
     awaited = (one for one, _ in state.turn.waits.values()) if state.turn and state.turn.id == turn else ()
     return TurnOutline(
         id=turn,
-        began=not seen.keys().isdisjoint(("input", "note", "retry")),
+        began=not seen.keys().isdisjoint(("input", "note", "retry", "takeover")),
         called_tools="tool_call" in seen,
         asked_approval="approval" in seen,
         waited="waiting" in seen,

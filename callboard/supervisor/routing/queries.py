@@ -9,6 +9,7 @@ from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event
 from callboard.messages.ownership import Ownership
 from callboard.messages.transcript import Entry
+from callboard.messages.values import shortened
 from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.state import State
 
@@ -78,8 +79,11 @@ def around_call(state: State, awaited: str) -> tuple[tuple[Entry, ...], tuple[Ev
         e for e in state.events if ((e.approval or e.pending or e).call == found.call) and not e.envelope
     )
     return (
-        tuple(one.model_copy(update={"text": one.text[:_PREVIEW], "attachments": ()}) for one in entries),
-        tuple(one.model_copy(update={"text": one.text and one.text[:_PREVIEW]}) for one in events),
+        tuple(
+            one.model_copy(update={"text": shortened(one.text, _PREVIEW), "attachments": ()})
+            for one in entries
+        ),
+        tuple(one.model_copy(update={"text": one.text and shortened(one.text, _PREVIEW)}) for one in events),
     )
 
 

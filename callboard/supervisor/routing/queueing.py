@@ -57,7 +57,7 @@ def post(state: State, queued: r.Queued, agent: str) -> r.Posted:
         conversation=state.id,
         sender=USER,
         recipient=agent,
-        body=MessageBody(transcript=(queued.entry.id,)),
+        body=MessageBody(transcript=() if queued.takeover else (queued.entry.id,)),
     )
     return r.Posted(envelope=envelope)
 

@@ -17,7 +17,6 @@ from callboard.messages.errors import (
     Blocked,
     Busy,
     Conflict,
-    ConversationClosed,
     NotFound,
     Problem,
     TurnFailed,
@@ -36,6 +35,7 @@ from callboard.messages.requests import (
     Send,
     SetData,
     Skip,
+    TakeOver,
     Tell,
     WriteFiles,
 )
@@ -61,6 +61,7 @@ from callboard.supervisor.routing import (
     file_writes,
     inquiries,
     queueing,
+    takeovers,
     timers,
     transfers,
     turns,
@@ -166,6 +167,8 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
             yield from _cancel(state, command)
         case Tell():
             yield from dialogue.tell(state, command, chart)
+        case TakeOver():
+            yield from takeovers.take_over(state, command, chart)
         case Skip():
             yield from timers.skip(state, command, chart)
         case Close():
@@ -174,7 +177,7 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
             yield from _import(state, command, chart)
         case SetData():
             if command.id not in state.handled:
-                _check_open(state)
+                turns.check_open(state)
                 bounds.check_data(state.data | command.data)
                 yield r.Handled(request=command.id)
                 yield r.DataSet(data=command.data)
@@ -277,17 +280,12 @@ def _assign(state: State, job: JobState, envelope: Envelope, chart: Chart) -> It
             yield from budgets.first_permit(state, worker, chart)
 
 
-def _check_open(state: State) -> None:
-    if state.closed:
-        raise ConversationClosed(f"Conversation {state.id!r} is closed. Start a new one, or fork this one.")
-
-
 def _send(state: State, send: Send) -> Iterator[r.Record]:
     if arrivals.is_repeated_message(state, send):
         return
     if send.after is not None and send.after != next(reversed(state.turns), None):
         raise Conflict(f"Turn {send.after!r} is not the newest in conversation {state.id!r}.")
-    _check_open(state)
+    turns.check_open(state)
     if (state.turn or state.queue) and send.when_busy == "reject":
         raise Busy(f"Conversation {state.id!r} is in the middle of a turn.")
     if sum(queued.entry.role == "user" for queued in state.queue) >= bounds.QUEUED_MESSAGES:
@@ -315,7 +313,7 @@ def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
         return
     if not state.exists:
         raise NotFound(f"There is no conversation {state.id!r}. A note needs one that has begun.")
-    _check_open(state)
+    turns.check_open(state)
     bounds.check_timers(state.open_notes)
     when = queueing.timing(now, note.delay, note.schedule)
     traceparent = None if when.get("schedule") else note.traceparent  # Each firing is a trace of its own.
@@ -336,7 +334,7 @@ def check_retry(state: State, retry: Retry) -> None:
         raise Conflict(f"Conversation {state.id!r} has gone on since it failed.")
     if state.knows(retry.turn):
         raise Conflict(f"{retry.turn!r} is the id of a message in conversation {state.id!r}. Choose another.")
-    _check_open(state)
+    turns.check_open(state)
     ending = None if state.turn else state.ending(next(reversed(state.turns), ""))
     if not (ending and ending.error):
         raise Conflict(
@@ -378,7 +376,7 @@ def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
 def _import(state: State, history: Import, chart: Chart) -> Iterator[r.Record]:
     if history.entries[0].id in state.entries:
         return
-    _check_open(state)
+    turns.check_open(state)
     if state.entries.stored:
         raise Conflict(f"Conversation {state.id!r} has begun. History can only be loaded into a new one.")
     entries = tuple(

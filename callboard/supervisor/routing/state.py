@@ -131,6 +131,8 @@ class State:
     closed: bool = False
     data: Data = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
+    usage_by_agent: dict[str, Usage] = field(default_factory=dict)
+    """Unlike `usage`, with that of the open work."""
     spent: dict[str, float] = field(default_factory=dict)
     """By the key of each `Allowance`."""
     batch: BatchTag | None = None
@@ -309,7 +311,7 @@ class State:
             owner=self.owner,
             tenant=self.tenant,
             agent=self.control,
-            title=self.entries[self.transcript_ids[0]].text[:80] if self.transcript_ids else "",
+            title=_title_of(self.entries[self.transcript_ids[0]]) if self.transcript_ids else "",
             turns=len(self.turns) - len(self.joined),
             created_at=self.created,
             updated_at=self.now,
@@ -319,6 +321,11 @@ class State:
             timers=len(self.timers),
             error=ending.error if ending else None,
         )
+
+
+def _title_of(first: Entry) -> str:
+    files = (one.filename or f"({one.kind})" for one in first.attachments)
+    return (first.text if first.text.strip() else ", ".join(files))[:80]
 
 
 def waits_of(trees: Iterable[JobTree]) -> dict[str, Any]:

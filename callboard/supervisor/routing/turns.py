@@ -130,6 +130,11 @@ def fail_job(state: State, job: JobState, problem: Problem) -> Iterator[r.Record
     return transfers.fail_attempt(state, job, problem) if job.assignment else fail(state, problem)
 
 
+def check_open(state: State) -> None:
+    if state.closed:
+        raise ConversationClosed(f"Conversation {state.id!r} is closed. Start a new one, or fork this one.")
+
+
 def close(state: State, by: str | None = None) -> Iterator[r.Record]:
     if state.turn:
         yield from cancel(state, by)

@@ -34,6 +34,7 @@ from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.routing.timers import next_due
 from callboard.supervisor.storage import snapshots
+from callboard.supervisor.storage.inbox_changes import InboxChanges
 from callboard.supervisor.storage.indexes import index_rows
 from callboard.supervisor.storage.loading import Loader, Outcome, because_of
 from callboard.supervisor.storage.readers import Reader
@@ -107,6 +108,7 @@ class ConversationCache:
         self.feed_mark = journal.feed_number
         self.fed = asyncio.Event()
         """Set, and replaced, when a commit has added to the feed."""
+        self.inbox_changes = InboxChanges()
         self._thread = thread
         self._readers = [Reader(journal, new_thread(), self.blocking) for _ in "12"] if new_thread else []
         """A turn may wait for the first, so whatever can take long goes to the last."""
@@ -440,6 +442,7 @@ class ConversationCache:
         ):
             self.failure = None
             self.write(Erasure(_PROBE))
+        self.inbox_changes.after_commit(writes)
         if self.feed_mark != self.journal.feed_number:
             self.feed_mark = self.journal.feed_number
             self.fed.set()

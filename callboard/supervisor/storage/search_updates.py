@@ -107,6 +107,6 @@ def _index(journal: Journal, documents: dict[str, _Document | None], now: float)
         except Exception:
             log.exception("Conversation %r could not be indexed", id)
             document = _Document(now, [id])
-        found = terms(document.texts, owner=document.owner, status=document.status)
+        found = terms(document.texts, owner=document.owner, status=document.status, is_stored=True)
         rows.append(SearchRow(id, document.at, found))
     return journal.index(rows)
