@@ -312,7 +312,7 @@ class CountWaiting(Request[Waiting], ForTenant):
     """Any shard can answer."""
 
 
-class WaitForInbox(Request[tuple[int, int]]):
+class WaitForInbox(Request[tuple[int, int]], ForTenant):
     """As `WaitForFeed`, for any change to a conversation in which a call waits."""
 
     seen: tuple[tuple[int, int], ...] = ()

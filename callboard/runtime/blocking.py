@@ -10,7 +10,6 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from callboard.cluster.background import Background
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.errors import CallboardError, ClusterError
-from callboard.messages.events import Event
 from callboard.messages.files.files import Files
 from callboard.runtime.batches.batch import IfEdited, check_items
 from callboard.runtime.batches.items import Item, Outcome
@@ -64,12 +63,12 @@ def _blocking(
 
 
 def _iterating(
-    method: Callable[Concatenate[Any, P], AsyncGenerator[Event]],
-) -> Callable[Concatenate[Any, P], Iterator[Event]]:
-    def call(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Event]:
+    method: Callable[Concatenate[Any, P], AsyncGenerator[T]],
+) -> Callable[Concatenate[Any, P], Iterator[T]]:
+    def call(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         events = method(self._inner, *args, **kwargs)
 
-        async def next_event() -> Event | None:
+        async def next_event() -> T | None:
             return await anext(events, None)
 
         # If the loop is left early, the event loop closes the abandoned generator.
@@ -252,6 +251,7 @@ class BlockingRuntime(_Blocking):
     waiting = _blocking(Runtime.waiting)
     resolve = _blocking(Runtime.resolve)
     events = _iterating(Runtime.events)
+    watch_inbox = _iterating(Runtime.watch_inbox)
     usage = _blocking(Runtime.usage)
     set_quota = _blocking(Runtime.set_quota)
     quotas = _blocking(Runtime.quotas)

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import InvalidInput
-from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, Tell, WhenBusy, TakeOver
+from callboard.messages.requests import Decide, GetSpending, Note, Resolve, Send, TakeOver, Tell, WhenBusy
 from callboard.messages.schedules import When, checked_schedule
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.typed.carrying import as_json

@@ -39,7 +39,7 @@ from callboard.runtime.batches.items import Item, Outcome
 from callboard.runtime.caller import Caller
 from callboard.runtime.conversation import Conversation, Resolving
 from callboard.runtime.inputs import spending_query
-from callboard.runtime.reading.feed import read_feed
+from callboard.runtime.reading.feed import read_feed, watch_inbox
 from callboard.runtime.reading.listing import (
     Moment,
     Standing,
@@ -426,6 +426,12 @@ class Runtime:
         chat = self.conversation(found.conversation)
         reply: Reply | None = await chat.resolve(found.id, result, wait=wait, **options)
         return reply
+
+    async def watch_inbox(self) -> AsyncGenerator[Waiting]:
+        """What `waiting` gives: now, and again whenever a conversation in which a call waits has changed."""
+        async with aclosing(watch_inbox(self._open.caller)) as changes:
+            async for counts in changes:
+                yield counts
 
     async def events(self, after: str | None = None, *, follow: bool = True) -> AsyncGenerator[Event]:
         """The approvals, pending calls and ended turns of all conversations, and then those to come.

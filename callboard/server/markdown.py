@@ -4,6 +4,7 @@ HTML stays text, links go only to the web or to mail, and an image becomes a lin
 """
 
 import asyncio
+import re
 from html import escape
 
 from linkify_it import LinkifyIt  # type: ignore[import-untyped]
@@ -14,6 +15,8 @@ from markdown_it.token import Token
 from callboard.messages.transcript import Entry
 
 _LONGEST = 100_000
+_OUTCOME = re.compile(r"(The background [^\n]+?) \((?:([^\n]+?), )?assignment_\w+\) ([a-z ]+:) ")
+"""How the note with a background outcome begins."""
 
 
 class _Parser(MarkdownIt):
@@ -48,9 +51,18 @@ _PARSER.core.ruler.push("fit_to_console", _fit_to_console)
 
 
 async def html_of(entry: Entry) -> str | None:
-    """None for what the user wrote, which is shown as it is."""
-    if entry.role == "user":
+    """None for what the user or the application wrote, which is shown as it is."""
+    if entry.role == "user" or (entry.role == "note" and entry.author == "application"):
         return None
-    if len(entry.text) > _LONGEST:
-        return f'<p class="plain">{escape(entry.text)}</p>'
-    return str(await asyncio.to_thread(_PARSER.render, entry.text))
+    text = _without_id(entry.text) if entry.role == "note" else entry.text
+    if len(text) > _LONGEST:
+        return f'<p class="plain">{escape(text)}</p>'
+    return str(await asyncio.to_thread(_PARSER.render, text))
+
+
+def _without_id(note: str) -> str:
+    """Only a model needs the assignment's id. The result gets a line of its own, where Markdown can begin."""
+    if not (found := _OUTCOME.match(note)):
+        return note
+    what, handle, ending = found.groups()
+    return f"{what}{f' ({handle})' if handle else ''} {ending}\n\n{note[found.end() :]}"

@@ -26,6 +26,20 @@ API_ROUTES = {
             f"{CHAT}/pending/{{pending}}/transcript",
         )
     },
+    **{
+        ("GET", path): (403, 403, 200)
+        for path in (
+            "/api/inbox/events",
+            *(f"{CHAT}/{part}" for part in ("usage", "workspaces", "model-calls/outline")),
+        )
+    },
+    # These two need a parameter.
+    **{("GET", path): (403, 403, 400) for path in ("/api/purge", f"{CHAT}/excerpt")},
+    ("POST", f"{CHAT}/takeover"): (403, 403, 200),
+    **{("GET", path): (403, 403, 200) for path in ("/api/quotas", f"{CHAT}/timers")},
+    ("DELETE", f"{CHAT}/timers/{{timer}}"): (403, 403, 404),
+    ("POST", "/api/retry"): (403, 403, 200),
+    ("POST", "/api/quotas"): (403, 403, 204),
     ("POST", "/api/resolve"): (403, 403, 200),
     ("POST", "/api/purge"): (403, 403, 200),
     ("POST", f"{CHAT}/notes"): (403, 403, 202),
@@ -41,7 +55,7 @@ API_ROUTES = {
 }
 # For each parameter of a path, a value that names nothing.
 UNKNOWN_IDS = dict.fromkeys(
-    ("turn", "approval", "envelope", "assignment", "pending", "awaited", "path", "result"), "x"
+    ("turn", "approval", "envelope", "assignment", "pending", "awaited", "path", "result", "timer"), "x"
 )
 
 
@@ -54,5 +68,7 @@ def api_bodies(pending):
         "{approval}": {"approve": True},
         "{pending}": {"result": "Yes."},
         "resolve": {"id": pending, "result": "Yes."},
+        "quotas": {"tenant": "acme", "cost": 5},
+        "retry": {},
         "purge": {"owner": "ann"},
     }

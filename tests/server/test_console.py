@@ -352,9 +352,9 @@ async def test_cost_and_what_the_model_saw(serve, page, emulator):
     await say(page, "Hi there")
     await expect(page.locator("#spent")).to_contain_text("1 model call, for $2.00")
     await button(page, "Show model calls").click()
-    await page.locator(".model-calls summary").click()
+    await page.locator(".model-calls button").click()
     for text in (HTML, "Hi there", "Hello."):
-        await expect(page.locator(".model-calls")).to_contain_text(text)
+        await expect(page.locator(".model-call")).to_contain_text(text)
     await button(page, "Close").click()
 
     (original,) = await served.runtime.conversations()

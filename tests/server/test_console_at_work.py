@@ -42,7 +42,7 @@ def message_box(page):
 
 async def after_two_refreshes(page):
     for _ in range(2):
-        async with page.expect_response("**/api/waiting"):
+        async with page.expect_response("**/api/conversations?*"):
             pass
 
 
@@ -153,10 +153,10 @@ async def test_the_list_searches_filters_and_pages_and_is_one_stop_for_tab(serve
     await page.keyboard.press("ArrowDown")
     await expect(rows.nth(1).locator("a")).to_be_focused()
 
-    await page.get_by_label("Search").fill("about C10")
-    await expect(rows).to_contain_text(["about c10"])
+    await page.get_by_label("Search").fill("abo C999")
+    await expect(rows).to_contain_text(["about c999"])
     await expect(rows).to_have_count(1)
-    await page.get_by_label("Owner").fill("o4")
+    await page.get_by_label("Owner").fill("o3")
     await expect(page.get_by_text("Nothing matches.")).to_be_visible()
     await page.get_by_label("Search").fill("")
     await page.get_by_label("Owner").fill("o3")
@@ -302,7 +302,7 @@ async def test_a_server_that_hangs_is_not_taken_for_a_healthy_one(shop, page):
     served, held = await shop(), []
     await page.goto(served.url)
     await after_two_refreshes(page)
-    await page.route("**/api/waiting", lambda route: held.append(route), times=1)
+    await page.route("**/api/conversations?*", lambda route: held.append(route), times=1)
     await expect(page.locator("#offline")).to_contain_text("What you see is stale")
     await expect(page.locator("#offline")).to_be_visible()
     await held[0].continue_()

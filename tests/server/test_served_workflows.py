@@ -37,7 +37,7 @@ async def test_staff_list_assignments_and_cancel_one_and_clients_do_neither(serv
     turn = (await served.post(f"{path}/messages", CLIENT, text="?slow quick", wait=False)).json()["id"]
     await reach(served.runtime.conversation(path.rpartition("/")[2]), done=1, running=1)
     slow, quick = (await served.get(f"{path}/assignments", STAFF, params={"longest": 5})).json()
-    assert (slow["status"], quick["result"], quick["attempts"]) == ("running", "did q", 1)
+    assert (slow["status"], quick["result"], quick["attempts"]) == ("running", "did q…", 1)
 
     cancel = f"{path}/assignments/{slow['id']}/cancel"
     assert (await served.get(f"{path}/assignments", CLIENT)).status_code == 403

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from callboard.messages import requests as q
 from callboard.messages.errors import InvalidInput
-from callboard.messages.events import Event
+from callboard.messages.events import Event, Waiting
 from callboard.runtime.asking import Asker
 
 CURSOR = r"^[0-9]{1,18}(-[0-9]{1,18}){0,255}$"
@@ -33,6 +33,16 @@ async def read_feed(caller: Asker, after: str | None, *, follow: bool) -> AsyncG
             return
         if not items:
             shard, marks[shard] = await caller.ask_any_shard(q.WaitForFeed(seen=tuple(marks.items())))
+
+
+async def watch_inbox(caller: Asker) -> AsyncGenerator[Waiting]:
+    marks = dict(await caller.ask_every_shard(q.WaitForInbox()))
+    while True:
+        yield await caller.ask("", q.CountWaiting())
+        seen = tuple(marks.items())
+        while await caller.ask_any_shard(q.WaitForInbox(seen=seen)) in seen:
+            pass  # It has only waited for as long as it may.
+        marks = dict(await caller.ask_every_shard(q.WaitForInbox()))
 
 
 async def _events_of(caller: Asker, items: Sequence[q.FeedItem]) -> dict[tuple[str, int | None], Event]:

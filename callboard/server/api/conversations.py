@@ -9,13 +9,12 @@ from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 
 from callboard.messages import bounds
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, FailureCode
 from callboard.messages.events import Event, Reply, Summary
 from callboard.messages.transcript import Entry
 from callboard.messages.values import new_id
 from callboard.requests import Cancel
 from callboard.runtime.conversation import Sending
-from callboard.runtime.inputs import ANYONE
 from callboard.runtime.reading.listing import Standing
 from callboard.server.api import shapes
 from callboard.server.api.shapes import (
@@ -27,6 +26,7 @@ from callboard.server.api.shapes import (
     PathId,
     Resolution,
     Retrying,
+    given,
 )
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
@@ -67,9 +67,10 @@ async def send_message(request: Request, chat: Chat, message: NewMessage) -> Rep
     requester.check_attachments(message.attachments)
     if message.data is not None:
         requester.need_staff("Setting data, which tools trust,")
-    if message.owner is not None:
-        requester.need_staff("Naming an owner")
-        chat = context_of(request).runtime.conversation(chat.id, owner=message.owner)
+    if message.owner is not None or message.tenant is not None:
+        requester.need_staff("Naming an owner" if message.owner else "Naming a tenant")
+        runtime = context_of(request).runtime
+        chat = runtime.conversation(chat.id, owner=given(message.owner), tenant=given(message.tenant))
     options = Sending(
         id=message.id,
         when_busy=message.when_busy,
@@ -101,6 +102,10 @@ async def list_conversations(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     owner: str | None = None,
     search: Annotated[str | None, Query(description="Words in its messages, its id or its owner.")] = None,
+    tenant: str | None = None,
+    failed: Annotated[bool, Query(description="Only those whose newest turn has failed.")] = False,
+    error: Annotated[FailureCode | None, Query(description="Only those that failed with this code.")] = None,
+    since: Annotated[float | None, Query(allow_inf_nan=False, description="The oldest `updated_at`.")] = None,
 ) -> list[Summary]:
     """Newest first. For the next page, pass the last one's `updated_at` as `before`.
 
@@ -111,7 +116,15 @@ async def list_conversations(
         requester.need_staff("Listing these conversations")
     owner = requester.owner or owner
     found = await context_of(request).runtime.conversations(
-        status=status, before=before, limit=limit, search=search, owner=ANYONE if owner is None else owner
+        status=status,
+        before=before,
+        limit=limit,
+        search=search,
+        owner=given(owner),
+        tenant=given(tenant),
+        failed=failed,
+        error=error,
+        since=since,
     )
     return [requester.view_of(summary) for summary in found]
 

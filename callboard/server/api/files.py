@@ -10,6 +10,7 @@ from starlette.responses import Response
 from callboard.messages.files.files import Files
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat
+from callboard.server.api.workspaces import files_held_by
 from callboard.server.context import context_of, requester_of
 
 router = APIRouter(
@@ -33,12 +34,17 @@ async def _files(
     request: Request,
     chat: Chat,
     workspace: Annotated[str | None, Query(description="Staff only. Another than the default.")] = None,
+    holder: Annotated[
+        str | None, Query(description="Staff only, to read. As `/workspaces` gives it.")
+    ] = None,
 ) -> Files:
-    if workspace is not None:
+    if workspace is not None or holder is not None:
         requester_of(request).need_staff("Naming a workspace")
     known = [one for agent in context_of(request).runtime.chart.agents for one in agent.workspaces]
     if not any(one.scope == "conversation" for one in known):
         requester_of(request).need_staff("Using files, in a team that has no workspace for them,")
+    if holder is not None:
+        return files_held_by(chat, context_of(request).runtime.chart.workspace(None, workspace), holder)
     return chat.workspace(workspace)
 
 

@@ -1,6 +1,6 @@
 """The bodies and parameters of `/api`, as its OpenAPI document describes them."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Path, Request
 from fastapi.security import HTTPBearer
@@ -10,10 +10,12 @@ from starlette.responses import JSONResponse, Response
 
 from callboard.messages import bounds
 from callboard.messages.errors import Forbidden, Problem
-from callboard.messages.events import Event, Reply
+from callboard.messages.events import Event, Reply, Summary
+from callboard.messages.model_calls import ModelItem
 from callboard.messages.transcript import Attachment, Entry
 from callboard.requests import WhenBusy
 from callboard.runtime.conversation import Conversation, Resolving
+from callboard.runtime.inputs import ANYONE
 from callboard.runtime.runtime import Runtime
 from callboard.server.context import context_of, requester_of
 from callboard.server.middleware import ESCAPED_SLASH
@@ -21,6 +23,7 @@ from callboard.server.requester import Requester
 
 Id = Annotated[str, Field(min_length=1, max_length=bounds.ID_CHARACTERS)]
 PathId = Annotated[str, Path(min_length=1, max_length=bounds.ID_CHARACTERS)]
+_Item = TypeVar("_Item", ModelItem, Entry)
 
 
 class Body(BaseModel):
@@ -53,6 +56,8 @@ class NewMessage(Body):
     """Staff only. Merged into the data that tools see."""
     owner: Id = Field(default=None)  # type: ignore[assignment]  # It may be left out, but not null.
     """Staff only. The owner of the conversation, which this message may begin."""
+    tenant: Id = Field(default=None)  # type: ignore[assignment]
+    """Staff only. Likewise its tenant."""
     client_tools: list[ClientTool] = Field(default=[], max_length=bounds.CLIENT_TOOLS)
     """Offered in this turn to the agents that allow it. Their calls become pending."""
     wait: bool = Field(default=True, strict=True)
@@ -75,7 +80,13 @@ class NewNote(Body):
     delay: float = Field(default=0, ge=0, le=bounds.LONGEST_DELAY, strict=True)
     """Seconds until it starts a turn."""
     id: Id | None = None
-    """Names that turn. Repeating it sets nothing."""
+    """Names that turn, or the schedule. Repeating it sets nothing."""
+    at: float | None = Field(default=None, allow_inf_nan=False, strict=True)
+    """Seconds since 1970, in place of `delay`."""
+    every: float | None = Field(default=None, allow_inf_nan=False, strict=True)
+    """Seconds between its turns."""
+    cron: str | None = Field(default=None, max_length=200)
+    tz: str | None = Field(default=None, max_length=200)
 
 
 class Correction(Body):
@@ -113,6 +124,19 @@ class Retrying(Body):
     """If false, the answer is 202 with the turn's id as soon as the turn has begun."""
 
 
+class TakingOver(Body):
+    text: str | None = Field(default=None, max_length=bounds.MESSAGE_CHARACTERS)
+    """Said to the user, as the person."""
+    handoff: Id | None = None
+    """Hands back to one of the person's `handoffs`. With neither this nor text, the person owes an answer."""
+    person: Id | None = None
+    """By default the one in control, or else the team's first."""
+    id: Id | None = None
+    """Names the turn. Repeating the request gives that turn's reply."""
+    wait: bool = Field(default=True, strict=True)
+    """If false, the answer is 202 with the turn's id as soon as it is stored."""
+
+
 class Cancellation(Body):
     turn: Id | None = None
     """By default, the current one. Staff may also name a note or background work."""
@@ -126,6 +150,8 @@ class Forking(Body):
 
 class Purging(Body):
     owner: Id = Field(default=None)  # type: ignore[assignment]  # It may be left out, but not null.
+    tenant: Id = Field(default=None)  # type: ignore[assignment]
+    """Alone, all of that tenant's conversations."""
     older_than: float | None = Field(default=None, ge=0, strict=True)
     """Seconds. Conversations with open work are spared."""
 
@@ -134,8 +160,18 @@ class Purged(Body):
     count: int
 
 
+class PurgePreview(Body):
+    count: int
+    newest: list[Summary]
+    """The first 20."""
+    open_turns: int
+    background: int
+    timers: int
+
+
 class Identity(Body):
     name: str | None
+    tenant: str | None
     signed_in: bool
 
 
@@ -175,6 +211,11 @@ _FRAME = {
 EVENTS = {"text/event-stream": {"schema": {"type": "object", "properties": _FRAME, "required": ["data"]}}}
 
 
+def given(name: str | None) -> str:
+    """An owner or a tenant that a request may leave out, as the runtime takes it."""
+    return ANYONE if name is None else name
+
+
 def unescaped(id: str) -> str:
     return id.replace(ESCAPED_SLASH, "/")
 
@@ -196,6 +237,17 @@ async def _chat(request: Request, conversation: PathId) -> Conversation:
 
 
 Chat = Annotated[Conversation, Depends(_chat)]
+
+
+def without_content(item: _Item) -> _Item:
+    """Of its embedded attachments, which would be sent again and again."""
+    if not item.attachments:
+        return item
+    attachments = (
+        one.model_copy(update={"url": "data:,"}) if one.url and one.url.startswith("data:") else one
+        for one in item.attachments
+    )
+    return item.model_copy(update={"attachments": tuple(attachments)})
 
 
 async def resolve(

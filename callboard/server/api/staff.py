@@ -1,26 +1,27 @@
 """The routes that need the staff token."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from datetime import date
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from callboard.cluster.lifecycle.status import Status
-from callboard.messages import exact_json
+from callboard.messages import bounds, exact_json
 from callboard.messages.errors import CallboardError, NotFound
 from callboard.messages.events import Assignment, Delivery, Event, Reply, Summary
-from callboard.messages.model_calls import ModelItem, RecordedCall
+from callboard.messages.schedules import Timer, When
 from callboard.messages.transcript import Entry
-from callboard.messages.usage import Grouping, Spending
+from callboard.messages.usage import Grouping, Spending, Usage
 from callboard.messages.waits import Approval, Pending
-from callboard.requests import ListWaiting
-from callboard.runtime.inputs import ANYONE
+from callboard.requests import GetExcerpt, GetUsageByAgent, ListWaiting
+from callboard.runtime import inputs
 from callboard.runtime.reading.feed import CURSOR
-from callboard.server.api import shapes
+from callboard.server.api import model_calls, operations, shapes, workspaces
 from callboard.server.api.shapes import (
     CallContext,
     Chat,
@@ -31,9 +32,12 @@ from callboard.server.api.shapes import (
     NewNote,
     PathId,
     Purged,
+    PurgePreview,
     Purging,
     ResolutionByName,
     ResultPage,
+    TakingOver,
+    given,
 )
 from callboard.server.context import context_of, requester_of
 from callboard.server.errors import refusal_of
@@ -44,8 +48,10 @@ from callboard.server.stored_events import around_call, newest_event_about
 from callboard.team.chart import Chart
 
 _PAGE = 250
+_BETWEEN_PUSHES = 0.25
+"""Seconds. The changes of a busy inbox are told together."""
 _RESULT_PAGE = 1_000_000
-_Item = TypeVar("_Item", ModelItem, Entry)
+_NAMED_IN_A_PURGE = 20
 
 
 async def _only_staff(request: Request) -> None:
@@ -59,11 +65,15 @@ router = APIRouter(
     responses=shapes.FAILURES,
     route_class=ExactRoute,
 )
+router.include_router(model_calls.router)
+router.include_router(operations.router)
+router.include_router(workspaces.router)
 
 
 @router.get("/me")
 async def get_identity(request: Request) -> Identity:
-    return Identity(name=requester_of(request).name, signed_in=True)
+    requester = requester_of(request)
+    return Identity(name=requester.name, tenant=requester.tenant, signed_in=True)
 
 
 @router.get("/team")
@@ -89,10 +99,13 @@ async def get_usage(
     since: date | None = None,
     until: date | None = None,
     batch: str | None = None,
+    tenant: str | None = None,
 ) -> list[Spending]:
     """What all conversations have spent, deleted ones too. Days are in UTC, and both count."""
     runtime = context_of(request).runtime
-    return await runtime.usage(by=by or ("day", "agent", "model"), since=since, until=until, batch=batch)
+    return await runtime.usage(
+        by=by or ("day", "agent", "model"), since=since, until=until, batch=batch, tenant=given(tenant)
+    )
 
 
 @router.get("/approvals")
@@ -151,17 +164,87 @@ async def list_waiting(
     return list({one.id: one for one in found}.values())
 
 
+@router.get("/inbox/events", response_class=Response, responses={200: {"content": shapes.EVENTS}})
+async def stream_inbox_changes(
+    request: Request, follow: Annotated[bool, Query(description="Stay open for the changes.")] = False
+) -> Response:
+    """What `/waiting` gives: now, and again whenever a conversation in which a call waits has changed."""
+    context, requester = context_of(request), requester_of(request)
+
+    async def frames() -> AsyncGenerator[bytes]:
+        try:
+            async with aclosing(context.runtime.watch_inbox()) as changes:
+                async for counts in changes:
+                    yield frame(counts._asdict())
+                    if not follow:
+                        return
+                    await asyncio.sleep(_BETWEEN_PUSHES)
+        except CallboardError as error:
+            yield frame(refusal_of(error, requester).for_api(), "error")
+
+    held = context.stream_limit.admitting(requester, address_of(request.scope)) if follow else None
+    return EventStream(frames(), until=context.draining, holding=held)
+
+
 @router.get("/waiting")
 async def count_waiting(request: Request) -> dict[str, int]:
     """How many `approvals` and `pending` calls are open. `for_clients` of the latter are not for staff."""
     return (await context_of(request).runtime.waiting())._asdict()
 
 
+@router.get("/purge")
+async def preview_purge(
+    request: Request, owner: Annotated[shapes.Id, Query()], tenant: str | None = None
+) -> PurgePreview:
+    """What erasing this owner would take now. Nothing is erased."""
+    found = await context_of(request).runtime.conversations(owner=owner, tenant=given(tenant), limit=None)
+    return PurgePreview(
+        count=len(found),
+        newest=found[:_NAMED_IN_A_PURGE],
+        open_turns=sum(one.status in ("running", "waiting") for one in found),
+        background=sum(one.background for one in found),
+        timers=sum(one.timers for one in found),
+    )
+
+
 @router.post("/purge")
 async def purge_conversations(request: Request, which: Purging) -> Purged:
-    """Erase an owner's conversations, or those that are old."""
+    """Erase an owner's or a tenant's conversations, or those that are old."""
     runtime = context_of(request).runtime
-    return Purged(count=await runtime.purge(owner=which.owner or ANYONE, older_than=which.older_than))
+    return Purged(
+        count=await runtime.purge(
+            owner=given(which.owner), tenant=given(which.tenant), older_than=which.older_than
+        )
+    )
+
+
+@router.post(
+    "/conversations/{conversation}/takeover", response_model=Reply, responses={202: {"model": Named}}
+)
+async def take_over(request: Request, chat: Chat, how: TakingOver | None = None) -> Reply | Response:
+    """Give control to a person, in a new turn that cancels any open one. They may write and hand back.
+
+    If that person owes an answer already, the answer is 409: resolve that.
+    """
+    how, by = how or TakingOver(), requester_of(request).name
+    if how.wait:
+        return await chat.take_over(how.text, person=how.person, handoff=how.handoff, id=how.id, by=by)
+    await chat.ask(takeover := inputs.takeover(how.text, how.person, how.handoff, how.id, by), wait=False)
+    return JSONResponse({"id": takeover.turn}, 202)
+
+
+@router.get("/conversations/{conversation}/usage")
+async def get_usage_by_agent(chat: Chat) -> dict[str, Usage]:
+    """What each agent has spent in it, background work included. A fork starts from nothing."""
+    return await chat.ask(GetUsageByAgent())
+
+
+@router.get("/conversations/{conversation}/excerpt")
+async def get_excerpt(
+    chat: Chat, search: Annotated[str, Query(min_length=1, max_length=bounds.SEARCH_CHARACTERS)]
+) -> list[str]:
+    """The text around what a search has found in it. Every second part is a match."""
+    return list(await chat.ask(GetExcerpt(search=search)))
 
 
 @router.get("/conversations/{conversation}/assignments")
@@ -169,39 +252,15 @@ async def list_assignments(
     chat: Chat,
     longest: Annotated[int | None, Query(ge=1, description="Cut tasks and results to this length.")] = None,
 ) -> list[Assignment]:
-    """Those of all turns, in the order in which they were given."""
+    """Those of all turns, in the order in which they were given. A text that is cut ends with "…"."""
+
+    def cut(text: str) -> str:
+        return f"{text[:longest]}…" if longest and len(text) > longest else text
+
     return [
-        one.model_copy(update={"task": one.task[:longest], "result": one.result and one.result[:longest]})
+        one.model_copy(update={"task": cut(one.task), "result": one.result and cut(one.result)})
         for one in await chat.assignments()
     ]
-
-
-@router.get("/conversations/{conversation}/model-calls")
-async def list_model_calls(
-    chat: Chat,
-    start: Annotated[int, Query(ge=0)] = 0,
-    limit: Annotated[int, Query(ge=1, le=100)] = 20,
-    brief: Annotated[bool, Query(description="Leave out the instructions, tools and items.")] = False,
-) -> list[RecordedCall]:
-    """What each model was shown, and what it answered. Embedded attachments come without their content."""
-    calls = await chat.model_calls(start=start, limit=limit)
-    if brief:
-        return [call.model_copy(update=dict.fromkeys(("instructions", "tools", "items"))) for call in calls]
-    return [
-        call.model_copy(update={"items": call.items and tuple(map(_without_content, call.items))})
-        for call in calls
-    ]
-
-
-def _without_content(item: _Item) -> _Item:
-    """Of its embedded attachments, which would be sent again and again."""
-    if not item.attachments:
-        return item
-    attachments = (
-        one.model_copy(update={"url": "data:,"}) if one.url and one.url.startswith("data:") else one
-        for one in item.attachments
-    )
-    return item.model_copy(update={"attachments": tuple(attachments)})
 
 
 @router.post("/conversations/{conversation}/assignments/{assignment}/cancel", status_code=204)
@@ -271,13 +330,28 @@ async def get_context(chat: Chat, awaited: PathId) -> CallContext:
 def _with_all_unanswered(entries: Sequence[Entry], least: int) -> list[Entry]:
     """A person's answer counts for all that has come since the last, so none of it is left out or cut."""
     answered = max((n + 1 for n, one in enumerate(entries) if one.role == "assistant"), default=0)
-    return [_without_content(one) for one in entries[max(min(answered, len(entries) - least), 0) :]]
+    return [shapes.without_content(one) for one in entries[max(min(answered, len(entries) - least), 0) :]]
 
 
 @router.post("/conversations/{conversation}/notes", status_code=202)
 async def add_note(chat: Chat, note: NewNote) -> Named:
     """Tell the team something that is not the user's words. It starts a turn when it is due."""
-    return Named(id=await chat.note(note.text, delay=note.delay, id=note.id))
+    when = When(at=note.at, every=note.every, cron=note.cron, tz=note.tz)
+    return Named(id=await chat.note(note.text, delay=note.delay, id=note.id, **when))
+
+
+@router.get("/conversations/{conversation}/timers")
+async def list_timers(chat: Chat) -> list[Timer]:
+    """The notes that are yet to come, schedules too, the earliest first."""
+    return list(await chat.timers())
+
+
+@router.delete("/conversations/{conversation}/timers/{timer}", status_code=204)
+async def cancel_timer(request: Request, chat: Chat, timer: PathId) -> None:
+    """Ends a timer or a schedule. One that has rung meanwhile is a 404, and its turn goes on."""
+    if (id := shapes.unescaped(timer)) not in (one.id for one in await chat.timers()):
+        raise NotFound(f"Conversation {chat.id!r} has no timer {id!r}. It may have rung, or been cancelled.")
+    await chat.cancel(id, by=requester_of(request).name)
 
 
 @router.get("/conversations/{conversation}/export", response_model=dict[str, Any])

@@ -2,7 +2,7 @@
 
 import { api } from "./api.js";
 import { byId, el, onRedraw, render } from "./dom.js";
-import { agentName, badge, counted, dollars, number, table } from "./format.js";
+import { agentName, badge, compact, counted, dollars, number, sum, table } from "./format.js";
 
 let shown = null;
 
@@ -10,9 +10,6 @@ export async function refreshActors(team) {
   const [status, spending] = await Promise.all([api("status"), api("usage?by=agent&by=model")]);
   shown = { team, status, spending };
 }
-
-const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
-const compact = (value) => value.toLocaleString("en", { notation: "compact" });
 
 function figures({ status, spending }) {
   const scope = "in the whole store";

@@ -12,6 +12,9 @@ export const conversationLink = (id) => `#/c/${encodeURIComponent(id)}`;
 
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
+// Unlike `randomUUID`, this also works on a page that is served without TLS.
+export const newId = () => `turn_${[...crypto.getRandomValues(new Uint32Array(3))].map((part) => part.toString(36)).join("")}`;
+
 export async function request(path, { method, body, headers, signal }) {
   const response = await fetch(`api/${path}`, {
     method,

@@ -1,9 +1,10 @@
-// The tree of a conversation's assignments, where staff can cancel one.
+// The tree of a conversation's workers: how far each has come, and the ways to its thread and to cancelling it.
 
 import { api, conversationPath, pause } from "./api.js";
 import { confirmFirst } from "./dialog.js";
 import { el, redraw, toast } from "./dom.js";
-import { agentName, badge, counted, dollars, number } from "./format.js";
+import { badge, counted, dollars, duration, number, time, tokensOf, workerName } from "./format.js";
+import { openThread } from "./thread.js";
 
 const PAGE = 25;
 const REFRESH_MILLISECONDS = 1000;
@@ -22,12 +23,18 @@ function treeOf(assignments, status) {
   return below(null, 0);
 }
 
-function figures({ attempts, started_at, ended_at, usage }) {
+function figures({ attempts, started_at, ended_at, usage, tool }) {
   if (started_at === null) return "Not started";
-  const seconds = Math.max((ended_at ?? Date.now() / 1000) - started_at, 0);
-  const time = seconds < 120 ? `${seconds.toFixed(1)} s` : `${number(Math.round(seconds / 60))} min`;
-  const tokens = counted(usage.input_tokens + usage.output_tokens, "token");
-  return [counted(attempts, "attempt"), time, tokens, usage.cost && dollars(usage.cost)].filter(Boolean).join(" · ");
+  const seconds = duration(Math.max((ended_at ?? Date.now() / 1000) - started_at, 0));
+  if (tool) return seconds;
+  const parts = [counted(usage.model_calls, "step"), attempts > 1 && counted(attempts, "attempt"), seconds, counted(tokensOf(usage), "token"), usage.cost && dollars(usage.cost)];
+  return parts.filter(Boolean).join(" · ");
+}
+
+/** How often room was made in its model's window. */
+function roomMade(items) {
+  const times = Map.groupBy(items.filter((item) => item.event?.type === "compaction"), (item) => item.event.outcome);
+  return [...times].map(([how, all]) => badge(how, all.length > 1 ? `${how} ${all.length} times` : how));
 }
 
 export class AssignmentPanel {
@@ -74,7 +81,7 @@ export class AssignmentPanel {
     const rows = treeOf(assignments, this.#status);
     return (
       assignments.length > 0 && [
-        el("h2", null, "Assignments"),
+        el("h2", null, "Workers"),
         el("div", { id: "assignment-filters", role: "group", "aria-label": "Show only" }, STATUSES.map(filter)),
         el("ol", { id: "assignment-tree", tabindex: 0 }, rows.slice(0, this.#limit).map((one) => this.#row(one))),
         rows.length > this.#limit && el("button", { class: "quiet fold", onclick: () => (this.#limit *= 4) }, "Show more"),
@@ -84,16 +91,26 @@ export class AssignmentPanel {
 
   #row(one) {
     const path = `${conversationPath(this.conversation)}/assignments/${encodeURIComponent(one.id)}/cancel`;
-    const task = one.tool ? `${one.tool} ${one.task}` : one.task;
-    const consequence = `${one.worker} stops work on “${task}”, as do its own workers. The team is told.`;
+    const { task } = one;
+    const item = this.state.worker(one.id);
+    const consequence = `${one.tool ?? one.handle ?? one.worker} stops work on “${task}”, as do its own workers. The team is told.`;
     const onclick = () => confirmFirst(this.conversation, "Cancel this assignment?", consequence, "Cancel it", () => api(path, "POST"));
     return el(
       "li",
       { key: one.id, "aria-level": one.depth + 1, style: { "--depth": one.depth } },
-      el("p", null, agentName(one.worker, one.handle), el("bdi", { class: "task", title: task }, task), badge(one.status)),
-      el("p", null, el("span", { class: "figures" }, figures(one)), isOpen(one) && el("button", { class: "quiet", onclick }, "Cancel")),
+      el("p", null, workerName({ ...one, target: one.worker }), el("bdi", { class: "task", title: task }, task), badge(one.status)),
+      isOpen(one) && item?.activity && el("p", null, el("bdi", { class: "task activity" }, item.activity)),
       one.status === "failed" && el("p", { class: "bad" }, one.result),
       one.status === "asked" && el("p", null, el("bdi", null, one.result)),
+      el("p", { class: "figures" }, figures(one)),
+      el(
+        "footer",
+        null,
+        one.started_at && time(one.started_at),
+        one.follows && badge("follow-up"),
+        item && [roomMade(item.items), el("button", { key: "thread", class: "link", onclick: () => openThread(this.state, one.id) }, "Thread")],
+        isOpen(one) && el("button", { key: "cancel", class: "link", onclick }, "Cancel"),
+      ),
     );
   }
 }

@@ -20,6 +20,9 @@ const setTyped = (awaited, field, text) => setDraft(awaited.conversation, `${fie
 const typing = (awaited, field) => editing(awaited.conversation, `${field} ${awaited.call}`);
 const wasSent = (awaited) => typed(awaited, "sent") === awaited.id;
 
+/** Once the server is back, that it did not answer is no longer news. */
+export const forgetOutage = () => refusals.forEach((refusal) => refusal.isUnconfirmed && (refusal.message = undefined));
+
 /** `context` goes below the heading. `seen` is the id of the newest message that is shown with the card. */
 export function card(events, { context, footer, seen, onSent } = {}) {
   const standing = standingOf(events);
@@ -87,7 +90,7 @@ async function submit(standing, bodyOf, onSent) {
     await api(pathOf(standing), "POST", (body = { ...bodyOf(), wait: false }));
     setTyped(awaited, "sent", awaited.id);
   } catch (error) {
-    const message = error.status === 409 && body.seen ? "Your answer was not sent, because the conversation has moved on. Read what is new." : error.message;
+    const message = error.status === 409 && body?.seen ? "Your answer was not sent, because the conversation has moved on. Read what is new." : error.message;
     refusals.set(key, { message, isUnconfirmed: Boolean(body) && !(error.status < 500) });
   }
   sending.delete(key);
@@ -106,7 +109,7 @@ function decisionFields(standing, send) {
   };
   const undoEdit = () => (setTyped(awaited, "edit", null), refusals.delete(keyOf(awaited)));
   const [isEditing, reason] = [typed(awaited, "edit") !== null, () => typed(awaited, "reason") || null];
-  const given = answer ? { value: answer.text ?? "" } : { placeholder: "Reason (optional)" };
+  const given = answer ? { value: answer.text ?? "", title: answer.text } : { placeholder: "Reason (optional)" };
   return [
     isEditing && el("textarea", { ...typing(awaited, "edit"), "aria-label": "Arguments, as JSON", rows: 4, spellcheck: "false" }),
     el("input", { ...typing(awaited, "reason"), "aria-label": "Reason", ...given }),
@@ -123,7 +126,11 @@ function resolutionFields(standing, send, seen) {
   const box = el("textarea", { ...typing(awaited, "answer"), "aria-label": label, placeholder: label, rows: 2, dir: "auto" });
   if (awaited.tool) {
     const result = () => ({ result: awaited.result_schema ? exactJson(text()) : text() });
-    return [box, choice("Report a failure", send(() => ({ error: text() }))), choice("Resolve", send(result), "primary")];
+    const failure = () => {
+      if (!text().trim()) throw new Error("Write in the box what went wrong. The agent is told that.");
+      return { error: text() };
+    };
+    return [box, choice("Report a failure", send(failure)), choice("Resolve", send(result), "primary")];
   }
   const read = async () => {
     const entries = await api(`${pathOf(standing)}/transcript`);

@@ -1,23 +1,14 @@
 // The box in which the customer's message is written. Each conversation has its own draft and attachments.
 // Where a person is to answer, staff would take it for their own, so there it opens only if they ask.
 
-import { api, conversationPath } from "./api.js";
+import { api, conversationPath, newId } from "./api.js";
 import { byId, el, guarded, render } from "./dom.js";
 import { draftOf, setDraft } from "./drafts.js";
 import { holdsConversations, summaryOf } from "./erasures.js";
+import { dataUrlOf } from "./format.js";
 import { icon } from "./icons.js";
 
-const read = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    const kind = file.type.startsWith("image/") ? "image" : "file";
-    reader.onload = () => resolve({ kind, url: reader.result, filename: file.name });
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });
-
-// Unlike `randomUUID`, this also works on a page that is served without TLS.
-const newId = () => `turn_${[...crypto.getRandomValues(new Uint32Array(3))].map((part) => part.toString(36)).join("")}`;
+const read = async (file) => ({ kind: file.type.startsWith("image/") ? "image" : "file", url: await dataUrlOf(file), filename: file.name });
 
 export class Composer {
   /** Null for a new conversation. */
@@ -62,10 +53,12 @@ export class Composer {
     return isPerson || pending.some((one) => !one.tool && !one.background);
   }
 
-  draw(standing) {
+  /** `drawReplyBox` is told whether staff may want their own box, and says whether it is shown. */
+  draw(standing, drawReplyBox) {
     const isShut = this.#conversation !== this.#chosen && Boolean(this.#conversation) && this.#isForStaff(standing);
     for (const id of ["files", "text", "attach", "send"]) byId(id).hidden = isShut;
-    for (const id of ["takeover", "as-customer"]) byId(id).hidden = !isShut;
+    byId("as-customer").hidden = !isShut;
+    byId("takeover").hidden = drawReplyBox(isShut) || !isShut;
     const files = this.#files.get(this.#conversation) ?? [];
     const chip = (file) => {
       const onclick = () => this.#files.set(this.#conversation, files.filter((other) => other !== file));

@@ -1,8 +1,14 @@
 // A conversation as the console shows it. It is made from what is stored, so a reload changes nothing.
 
-import { awaitedOf } from "./call-state.js";
+import { awaitedOf, isEdit } from "./call-state.js";
 
 const ENVELOPES = ["input", "note", "handoff", "assignment", "correction", "return", "decision"];
+
+/** The words by which a message is known: its text, or else what was attached. */
+const gistOf = ({ text, attachments = [] }) => (text.trim() ? text : attachments.map((one) => one.filename ?? `(${one.kind})`).join(", "));
+
+/** Whether a card asks the person in control for an answer. */
+const isOwed = (item) => item.kind === "card" && item.events.length === 1 && item.events[0].pending && !item.events[0].pending.tool && !item.events[0].assignment;
 
 export class ConversationState {
   /** What the chat shows, in order. An item's `version` rises when it changes. */
@@ -13,8 +19,8 @@ export class ConversationState {
   workers = new Map();
   /** Unfinished text, by assignment. The agent in control has the key "". */
   drafts = new Map();
-  /** What each agent has spent, by turn. A turn that waits has its figures so far. */
-  usage = new Map();
+  /** What began each turn. */
+  requests = new Map();
   /** As the server lists them. No event tells when one leaves the queue, or what it has spent. */
   assignments = [];
   /** The keys of the long lists that the person has asked to see whole. */
@@ -26,9 +32,35 @@ export class ConversationState {
   #byKey = new Map();
   #turn = null;
   #failure = null;
+  /** The event that began the newest turn, if staff did. */
+  #takeover = null;
+  /** Who gave the answer that a person is about to say. */
+  #answeredBy = null;
 
-  constructor(firstAgent) {
-    this.control = firstAgent;
+  constructor(id, firstAgent) {
+    Object.assign(this, { id, control: firstAgent });
+  }
+
+  get hasFailed() {
+    return this.status === "idle" && this.#failure !== null;
+  }
+
+  /** The pending answer of the person in control, if any. */
+  get owed() {
+    return this.openTurn && this.items.findLast(isOwed)?.events[0].pending;
+  }
+
+  /** The item of an assignment, running or ended. */
+  worker(id) {
+    return this.#byKey.get(id);
+  }
+
+  /** An assignment with those that it follows and those that follow it, oldest first. */
+  threadOf(id) {
+    const thread = [this.worker(id)];
+    while (this.worker(thread[0].event.follows)) thread.unshift(this.worker(thread[0].event.follows));
+    while (thread.at(-1).next) thread.push(thread.at(-1).next);
+    return thread;
   }
 
   /** The id of the turn that runs or waits, if any. */
@@ -40,7 +72,7 @@ export class ConversationState {
   begin(entries) {
     const items = entries.map((entry) => ({ kind: "message", key: entry.id, version: 0, entry, html: entry.html }));
     this.items.unshift(...items);
-    this.title = entries[0]?.text ?? this.title;
+    if (entries.length) this.title = gistOf(entries[0]);
   }
 
   list(assignments) {
@@ -58,11 +90,19 @@ export class ConversationState {
     }
     if (event.type === "text_reset" || event.type === "message") this.drafts.delete(speaker);
     if (ENVELOPES.includes(event.type)) this.envelopes.push(event);
+    this.#noteActivity(event);
     this.#apply(event, this.workers.get(event.assignment)?.items ?? this.items);
   }
 
+  /** What a worker was last seen to do. A tool's progress is not stored, so a reload loses it until the next. */
+  #noteActivity({ type, assignment, call, tool, text }) {
+    if (type === "progress") this.#change(call, { progress: text });
+    const activity = { progress: `${tool}: ${text}`, tool_call: `in ${tool}`, tool_result: `after ${tool}`, message: text }[type];
+    if (activity && this.workers.has(assignment)) this.#change(assignment, { activity });
+  }
+
   #apply(event, within) {
-    const said = { kind: event.entry?.role === "note" ? "note" : "message", entry: event.entry, html: event.html, at: event.at };
+    const said = { kind: event.entry?.role === "note" ? "note" : "message", entry: event.entry, html: event.html, at: event.at, event };
     switch (event.type) {
       case "scheduled":
         return this.#addWaiting(event, { ...said, kind: "note", entry: { text: event.text }, at: event.due_at, mark: "scheduled" });
@@ -70,14 +110,19 @@ export class ConversationState {
         return this.#addWaiting(event, { ...said, mark: "queued" });
       case "input":
       case "note":
-        this.title ||= event.text;
+        this.title ||= gistOf(event.entry);
+        if (!this.requests.has(event.turn)) this.requests.set(event.turn, this.worker(event.turn)?.event?.text ?? gistOf(event.entry));
         this.newestEntry = event.entry?.id ?? this.newestEntry;
         this.#beginTurn(event);
         this.#add(within, event.seq, said);
         return this.#moveAnswersToTheEnd();
       case "message":
         if (event.outcome === "progress") return this.#add(this.items, event.seq, { kind: "progress", event });
-        return this.#add(within, event.seq, said);
+        return this.#add(within, event.seq, { ...said, by: this.#answeredBy?.agent === event.agent ? this.#answeredBy.by : null });
+      case "takeover":
+        this.#beginTurn(event);
+        [this.#takeover, this.#answeredBy] = [event, { agent: event.target, by: event.by }];
+        return;
       case "retry":
         if (event.assignment) return this.#warn(within, event, `${event.agent} failed, and will try again: ${event.text}`);
         this.#beginTurn(event);
@@ -85,9 +130,9 @@ export class ConversationState {
       case "warning":
         return this.#warn(within, event, event.text);
       case "compaction":
-        return this.#add(within, event.seq, { kind: "notice", text: event.text });
+        return this.#add(within, event.seq, { kind: "notice", text: event.text, event });
       case "correction":
-        return this.#add(within, event.seq, { kind: "note", entry: { author: event.by ?? event.sender, text: event.text }, at: event.at });
+        return this.#add(within, event.seq, { kind: "note", entry: { author: event.by ?? event.sender, text: event.text }, at: event.at, event });
       case "tool_call":
         this.calls.push(event);
         return this.#add(within, event.call, { kind: "tool", call: event });
@@ -96,9 +141,10 @@ export class ConversationState {
         return this.#change(event.call, { result: event });
       case "handoff":
         this.control = event.target;
-        return this.#add(within, event.seq, { kind: "handoff", event });
+        return this.#add(within, event.seq, { kind: "handoff", event, takeover: this.#takeover?.target === event.target && this.#takeover });
       case "assignment":
-        return this.workers.set(event.envelope, this.#add(within, event.envelope, { kind: "worker", event, items: [] }));
+        this.workers.set(event.envelope, this.#add(within, event.envelope, { kind: "worker", event, items: [] }));
+        return this.#change(event.follows, { next: this.worker(event.envelope) });
       case "return":
         this.workers.delete(event.assignment);
         if (event.turn === this.#turn) this.status = "running";
@@ -106,6 +152,8 @@ export class ConversationState {
       case "decision":
       case "resolution":
         if (event.turn === this.#turn) this.status = "running";
+        if (event.pending && !event.pending.tool) this.#answeredBy = event;
+        if (event.outcome === "approved") this.#change(event.approval.call, { ran: event, isEdited: isEdit(event) });
       // Falls through.
       case "approval":
       case "pending": {
@@ -129,7 +177,6 @@ export class ConversationState {
 
   /** A person answers all that is above their card. */
   #moveAnswersToTheEnd() {
-    const isOwed = (item) => item.kind === "card" && item.events.length === 1 && item.events[0].pending && !item.events[0].pending.tool && !item.events[0].assignment;
     const at = this.items.findLastIndex(isOwed);
     if (at >= 0) this.items.push(...this.items.splice(at, 1));
   }
@@ -146,21 +193,21 @@ export class ConversationState {
     this.#remove((item) => item.awaits && (item.awaits === event.turn || (event.entry && item.entry.id === event.entry.id)));
     this.#change(this.#failure, { canRetry: false });
     Object.assign(this, { status: "running", control: event.agent });
-    [this.#turn, this.#failure] = [event.turn, null];
+    [this.#turn, this.#failure, this.#takeover] = [event.turn, null, null];
   }
 
   #endTurn(event) {
     const status = event.reply?.status ?? "failed";
     this.status = status === "waiting" ? "waiting" : "idle";
-    this.usage.set(event.turn, event.reply?.usage_by_agent ?? event.usage_by_agent ?? {});
     if (status === "cancelled" && event.text) {
       const entry = { role: "assistant", author: event.agent, text: event.text };
       this.#add(this.items, `stopped ${event.seq}`, { kind: "message", entry, at: event.at, mark: "stopped" });
     }
     if (status === "failed") {
-      this.#add(this.items, (this.#failure = `failure ${event.seq}`), { kind: "failure", text: event.text, seq: event.seq, canRetry: true });
+      this.#add(this.items, (this.#failure = `failure ${event.seq}`), { kind: "failure", text: event.text, seq: event.seq, canRetry: event.error.kind !== "Blocked" });
     }
     this.#remove((item) => item.kind === "ending" && item.event.turn === event.turn);
+    if (this.#takeover && status === "done" && !event.usage.model_calls) return;
     this.#add(this.items, event.seq, { kind: "ending", event, status });
   }
 

@@ -1,21 +1,26 @@
-// The open conversation: its chat, and beside it the graph, the assignments, the envelopes and the tokens.
+// The open conversation: its chat, and beside it the graph, the workers, the timers, the files, the envelopes and the tokens.
 
 import { api, conversationLink, conversationPath } from "./api.js";
 import { AssignmentPanel } from "./assignments.js";
 import { pausingMovedCards } from "./card.js";
 import { Composer } from "./composer.js";
+import { setFilters } from "./conversation-list.js";
 import { ConversationState } from "./conversation-state.js";
 import { confirmFirst } from "./dialog.js";
 import { byId, el, guarded, onRedraw, redraw, render, toast } from "./dom.js";
+import { eraseOwner } from "./erase-owner.js";
 import { erased, holdsConversations, summaryOf } from "./erasures.js";
+import { filePanels, loadWorkspaces } from "./files.js";
 import { follow } from "./following.js";
-import { agentName, badge, clock, counted, muted } from "./format.js";
+import { agentName, badge, clock, counted, muted, shortened, standingOfSummary } from "./format.js";
 import { graphOf } from "./graph.js";
 import { messages } from "./messages.js";
 import { openModelCalls } from "./model-calls.js";
 import { offerStop } from "./stop-button.js";
+import { drawReplyBox, offerTakeover, peopleOf } from "./takeover.js";
 import { timeline } from "./timeline.js";
-import { spentText, usageTable } from "./usage.js";
+import { timerPanel } from "./timers.js";
+import { usagePanel } from "./usage.js";
 
 const NEAR_THE_END = 80;
 
@@ -25,10 +30,14 @@ export class ConversationView {
   id = undefined;
   #following = new AbortController();
   #summary = null;
+  /** What no event tells: `usage`, `workspaces` and `timers`, as of the summary in `of`. */
+  #details = null;
   /** Why there is nothing to show, if the store lacks the conversation. */
   #missing = null;
   /** Whether scrolling to the end was put off, to keep a card under the pointer. */
   #scrollOwed = false;
+  /** Where the chat was last scrolled to its end. A picture that loads afterwards moves that end. */
+  #endedAt = null;
 
   /** `onChange` is called when what the server lists is likely to be out of date. */
   constructor(team, suggestions, onChange) {
@@ -39,12 +48,14 @@ export class ConversationView {
     this.#wireActions();
     byId("scroller").addEventListener("pointerout", () => this.#scrollOwed && redraw());
     byId("scroller").addEventListener("wheel", () => (this.#scrollOwed = false), { passive: true });
+    const afterPicture = () => (this.#scrollOwed ||= byId("scroller").scrollTop >= (this.#endedAt ?? Infinity));
+    byId("scroller").addEventListener("load", guarded(afterPicture), { capture: true });
     onRedraw(() => (byId("conversation-view").hidden ? this.#missing && this.#drawAround() : this.#draw()));
     holdsConversations(() => [], (id) => id === this.id && this.#drop());
   }
 
   get #title() {
-    return (this.state.title || this.#summary?.title || this.id || "New conversation").slice(0, 200);
+    return shortened(this.state.title || this.#summary?.title || this.id || "New conversation", 200);
   }
 
   /** Each action keeps the conversation that was open at its click, whatever is opened afterwards. */
@@ -56,11 +67,19 @@ export class ConversationView {
       goOnTo(id, "#/");
     };
     const named = () => ["“", el("bdi", null, this.#title), "”", this.#summary?.owner && [" of ", el("bdi", null, this.#summary.owner)]];
+    const closing = () => {
+      const { background = 0, timers = 0 } = this.#summary ?? {};
+      const open = [this.state.openTurn && "an open turn", background && counted(background, "background task"), timers && counted(timers, "timer")].filter(Boolean);
+      const now = open.length > 0 && ` It has ${new Intl.ListFormat("en").format(open)} now.`;
+      return [el("p", null, named(), " will take no more messages."), el("p", null, "Closing also ends its timers, schedules and background work.", now)];
+    };
     const actions = {
-      "model-calls": openModelCalls,
+      "model-calls": () => openModelCalls(this.state),
+      "take-over": () => offerTakeover(this.team, this.state),
+      erase: (id) => eraseOwner(this.#summary, this.#details?.workspaces ?? [], () => (goOnTo(id, "#/"), setFilters())),
       fork: async (id) => goOnTo(id, conversationLink((await post(id, "fork")).id)),
-      close: (id) => confirmFirst(id, "Close this case?", [named(), " will take no more messages."], "Close the case", () => post(id, "close")),
-      delete: (id) => confirmFirst(id, "Delete this conversation?", [named(), " is erased from the store for good."], "Delete it", () => erase(id)),
+      close: (id) => confirmFirst(id, "Close this case?", closing(), "Close the case", () => post(id, "close")),
+      delete: (id) => confirmFirst(id, "Delete this conversation?", el("p", null, named(), " is erased from the store for good."), "Delete it", () => erase(id)),
     };
     for (const [name, action] of Object.entries(actions)) byId(name).onclick = guarded(({ detail }) => detail > 1 || action(this.id));
   }
@@ -77,9 +96,10 @@ export class ConversationView {
   #start() {
     this.#following.abort();
     const { signal } = (this.#following = new AbortController());
-    const state = (this.state = new ConversationState(this.team.agents[0].name));
+    const state = (this.state = new ConversationState(this.id, this.team.agents[0].name));
     const panel = (this.panel = new AssignmentPanel(this.id, state, signal));
     byId("messages").replaceChildren();
+    [this.#details, this.#endedAt] = [null, null];
     if (!this.id || this.#missing) return;
     const take = (events) => {
       const before = state.status;
@@ -87,7 +107,7 @@ export class ConversationView {
       const first = events.find((event) => event.seq === 1);
       if (first?.entry?.position > 1) guarded(() => this.#loadEarlier(state, first.entry.position - 1))();
       if (events.some((event) => event.seq && (event.assignment || state.workers.size))) panel.refresh();
-      if (state.status !== before || events.some((event) => event.type === "done")) this.onChange();
+      if (state.status !== before || events.some((event) => ["done", "scheduled"].includes(event.type))) this.onChange();
       redraw();
     };
     follow(this.id, signal, () => state.drafts.clear(), take).catch((error) => toast(error.message));
@@ -104,6 +124,16 @@ export class ConversationView {
     const wasMissing = this.#missing;
     [this.#summary, this.#missing] = [summary, null];
     if (wasMissing) this.#start();
+    await this.#loadDetails(summary).catch((error) => error.status === 404 || Promise.reject(error));
+  }
+
+  async #loadDetails(summary) {
+    const [{ id, state, team }, of] = [this, JSON.stringify(summary)];
+    if (of === this.#details?.of) return;
+    const hasFiles = team.agents.some((agent) => agent.workspaces.length);
+    const path = conversationPath(id);
+    const [usage, workspaces, timers] = await Promise.all([api(`${path}/usage`), hasFiles ? loadWorkspaces(id) : [], summary.timers ? api(`${path}/timers`) : []]);
+    if (state === this.state && summary.updated_at >= (this.#details?.at ?? 0)) this.#details = { of, at: summary.updated_at, usage, workspaces, timers };
   }
 
   #drop() {
@@ -125,7 +155,8 @@ export class ConversationView {
   #drawAround() {
     const { id, state } = this;
     const [missing, summary] = [this.#missing, this.#summary];
-    const status = state.status === "new" && summary ? summary.status : state.status;
+    const status = state.status === "new" && summary ? standingOfSummary(summary) : state.hasFailed ? "failed" : state.status;
+    const people = peopleOf(this.team);
     const closed = status === "closed";
     const shown = {
       welcome: !id,
@@ -134,10 +165,12 @@ export class ConversationView {
       actions: id && !missing,
       composer: !closed && !missing,
       close: !closed,
+      "take-over": !closed && people.length > 0 && !people.some((one) => one.name === state.control),
+      erase: summary?.owner,
       "model-calls": id && !missing,
     };
     for (const [part, isShown] of Object.entries(shown)) byId(part).hidden = !isShown;
-    const owner = summary?.owner && el("bdi", { class: "chip" }, summary.owner);
+    const owner = ["tenant", "owner"].map((part) => summary?.[part] && el("bdi", { class: "chip", title: `The ${part}` }, summary[part]));
     const closing = state.closing && `Closed${state.closing.by ? ` by ${state.closing.by}` : ""} at ${clock(state.closing.at)}. `;
     render(byId("title"), this.#title);
     render(byId("state"), !missing && [badge(status), owner, !closed && [agentName(state.control), " is in control"]]);
@@ -146,11 +179,15 @@ export class ConversationView {
     render(byId("closing"), closing, "It can still be read, but takes no more messages.");
     render(byId("graph"), this.graph(state));
     render(byId("assignments"), this.panel.view());
-    render(byId("envelopes"), timeline(id, state));
-    render(byId("usage"), usageTable(state.usage.values()));
-    render(byId("spent"), summary && spentText(summary.usage));
+    render(byId("envelopes"), timeline(state));
+    const spent = this.#details && usagePanel(this.#details.usage);
+    render(byId("timers"), timerPanel(id, this.#details?.timers ?? [], this.onChange));
+    render(byId("workspaces"), filePanels(id, this.#details?.workspaces ?? []));
+    render(byId("usage"), spent?.table);
+    render(byId("spent"), spent?.line);
     offerStop(id, state.openTurn);
-    this.composer.draw(state.status === "new" ? (summary ?? {}) : { agent: state.control, pending: summary?.pending });
+    const standing = state.status === "new" ? (summary ?? {}) : { agent: state.control, pending: summary?.pending };
+    this.composer.draw(standing, (isWanted) => drawReplyBox(this.team, state, isWanted));
   }
 
   /** Follows the end of the chat, except that a card under the pointer stays where it is. */
@@ -167,6 +204,7 @@ export class ConversationView {
       this.#scrollOwed = atEnd && held !== null;
       if (held) scroller.scrollTop += held.getBoundingClientRect().top - top;
       else if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+      if (!held) this.#endedAt = atEnd ? scroller.scrollTop : null;
     });
   }
 }

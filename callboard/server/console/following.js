@@ -1,5 +1,5 @@
 // Following a conversation's events. A browser allows six connections to a server over all its tabs, so only the tab
-// that was used last holds a stream. The others ask for new events every second.
+// that was used last holds streams. The others ask for new events every second.
 
 import { conversationPath, pause, request } from "./api.js";
 import { fromJson } from "./format.js";
@@ -16,23 +16,29 @@ function takeStream() {
 }
 
 tabs.onmessage = ({ data }) => {
-  if (takenAt && data >= takenAt) (takenAt = 0), connection.abort();
+  if (!takenAt || data < takenAt) return;
+  connection.abort();
+  [takenAt, connection] = [0, new AbortController()];
 };
 for (const type of ["focus", "pointerdown", "keydown", "visibilitychange"]) addEventListener(type, takeStream);
+takeStream();
+
+/** Aborts when another tab takes the streams. Undefined if one has. */
+export const streamSignal = () => (takenAt ? connection.signal : undefined);
 
 /** Goes on until `signal` aborts. After `onConnect`, unfinished text comes from its start. */
 export async function follow(id, signal, onConnect, onEvents) {
   takeStream();
   for (let last = 0; !signal.aborted; await pause(POLL_MILLISECONDS)) {
     try {
-      connection = new AbortController();
       const response = await request(`${conversationPath(id)}/events?html=true&${takenAt ? "follow=true" : "live=false"}`, {
         headers: { "last-event-id": String(last) },
         signal: AbortSignal.any([signal, connection.signal]),
       });
       onConnect();
-      for await (const events of batches(response)) {
+      for await (const frames of batches(response)) {
         if (signal.aborted) return;
+        const events = frames.filter((frame) => frame.type);
         last = events.findLast((event) => event.seq)?.seq ?? last;
         onEvents(events);
       }
@@ -43,14 +49,13 @@ export async function follow(id, signal, onConnect, onEvents) {
   }
 }
 
-async function* batches(response) {
+export async function* batches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let chunk; !(chunk = await reader.read()).done; ) {
     const lines = chunk.value.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
-    const data = lines.filter((line) => line.startsWith("data: ")).map((line) => fromJson(line.slice(6)));
-    yield data.filter((event) => event.type);
+    yield lines.filter((line) => line.startsWith("data: ")).map((line) => fromJson(line.slice(6)));
   }
 }

@@ -3,15 +3,30 @@
 import { el } from "./dom.js";
 
 const HUES = [252, 168, 32, 330, 204, 96, 8, 286];
+/** The server cuts a title at this length. */
+const TITLE = 80;
 let agents = [];
 
-export const useAgents = (given) => (agents = given.map((agent) => agent.name));
+export const useAgents = (given) => (agents = given);
+
+export const isModel = (name) => agents.some((agent) => agent.name === name && agent.kind === "agent");
 
 /** The style that gives an agent's colour, which is the same everywhere. */
-export const tint = (agent) => ({ "--hue": HUES[Math.max(agents.indexOf(agent), 0) % HUES.length] });
+export const tint = (agent) => ({ "--hue": HUES[Math.max(agents.findIndex((one) => one.name === agent), 0) % HUES.length] });
 
 export const agentName = (agent, handle) =>
   agent === "user" ? el("span", { class: "name user" }, agent) : el("bdi", { class: "name", style: tint(agent) }, handle ?? agent);
+
+/** Of an assignment's event. A background call is an assignment that its agent gives itself. */
+export const workerName = ({ tool, target, handle }) => (tool ? el("code", { class: "tool" }, tool) : agentName(target, handle));
+
+export const titleOf = (summary) => (summary.title.length >= TITLE ? `${summary.title}…` : summary.title || summary.id);
+
+export const shortened = (text, longest) => (text.length > longest ? `${text.slice(0, longest).toWellFormed()}…` : text);
+
+export const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
+
+export const tokensOf = (usage) => usage.input_tokens + usage.output_tokens;
 
 export const number = (value) => value.toLocaleString("en");
 
@@ -24,6 +39,19 @@ export function dollars(cost) {
   return `$${cost.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
+export const compact = (value) => value.toLocaleString("en", { notation: "compact" });
+
+export function bytes(size) {
+  const step = Math.min(Math.floor(Math.log10(size || 1) / 3), 2);
+  return `${(size / 1000 ** step).toFixed(step && 1)} ${["B", "kB", "MB"][step]}`;
+}
+
+export function duration(seconds) {
+  if (seconds == null) return "–";
+  if (seconds < 120) return `${seconds.toFixed(seconds < 1 ? 2 : 1)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : seconds < 172_800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86_400)} days`;
+}
+
 /** With the day, unless that is today. */
 export function clock(at) {
   const date = new Date(at * 1000);
@@ -34,7 +62,7 @@ export function clock(at) {
 export const time = (at, text = clock(at)) => el("time", { datetime: new Date(at * 1000).toISOString(), title: clock(at) }, text);
 
 export const usageText = (usage) =>
-  [counted(usage.model_calls, "model call"), counted(usage.input_tokens + usage.output_tokens, "token"), usage.cost && dollars(usage.cost)]
+  [counted(usage.model_calls, "model call"), counted(tokensOf(usage), "token"), usage.cost && dollars(usage.cost)]
     .filter(Boolean)
     .join(" · ");
 
@@ -47,6 +75,9 @@ export function ago(at) {
   if (minutes < 60) return minutes < 1 ? "now" : `${minutes} min`;
   return minutes < 1440 ? `${Math.floor(minutes / 60)} h` : new Date(at * 1000).toLocaleDateString();
 }
+
+/** A conversation whose newest turn has failed is idle to the server. */
+export const standingOfSummary = ({ status, error }) => (status === "idle" && error ? "failed" : status);
 
 export const badge = (state, label = state) => el("span", { class: "badge", "data-state": state }, label);
 
@@ -89,6 +120,12 @@ export function link(href, label) {
   if (!/^(https?:\/\/|mailto:)/i.test(href ?? "")) return null;
   return el("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
 }
+
+export const dataUrlOf = (blob) =>
+  new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(new Error(`${blob.name} cannot be read.`)) });
+    reader.readAsDataURL(blob);
+  });
 
 export function attachment({ kind, url, filename, file_id }) {
   const label = filename ?? file_id ?? (url.startsWith("data:") ? kind : url);

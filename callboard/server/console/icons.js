@@ -11,6 +11,8 @@ const ICONS = {
   return: "M19 19v-7a3 3 0 0 0-3-3H5M10 4L5 9l5 5",
   input: "M5 5h14v11H10l-5 4z",
   note: "M6 4h12v16H6zM9 9h6M9 13h6",
+  clock: "M12 3a9 9 0 1 0 0 18 9 9 0 0 0 0-18zM12 7v5l3 2",
+  repeat: "M4 11V9a3 3 0 0 1 3-3h12M16 3l3 3-3 3M20 13v2a3 3 0 0 1-3 3H5M8 21l-3-3 3-3",
   decision: "M5 13l4 4L19 7",
 };
 

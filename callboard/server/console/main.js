@@ -2,6 +2,7 @@
 
 import { refreshActors } from "./actors.js";
 import { api, pause } from "./api.js";
+import { forgetOutage } from "./card.js";
 import { markOpen, refreshList } from "./conversation-list.js";
 import { ConversationView } from "./conversation-view.js";
 import { closeDialog } from "./dialog.js";
@@ -9,7 +10,8 @@ import { byId, redraw, render } from "./dom.js";
 import { findErased } from "./erasures.js";
 import { clock, useAgents } from "./format.js";
 import { icon } from "./icons.js";
-import { refreshInbox } from "./inbox.js";
+import { followInbox } from "./inbox-changes.js";
+import { refreshInbox, takeInboxChange } from "./inbox.js";
 import { isRefusal, signIn } from "./sign-in.js";
 
 const REFRESH_MILLISECONDS = 2000;
@@ -47,6 +49,7 @@ function showPane(name) {
 function setOffline(isOffline) {
   const since = freshAt ? ` What you see is stale: it is from ${clock(freshAt / 1000)}.` : "";
   render(byId("offline"), `The server is not answering.${since} Trying again…`);
+  if (!isOffline && !byId("offline").hidden) forgetOutage(), redraw();
   byId("offline").hidden = !isOffline;
 }
 
@@ -83,13 +86,22 @@ async function refresh() {
   clearTimeout(overdue);
 }
 
+/** An address that was typed or cut short may have a % that begins no escape. */
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
 function route() {
   closeDialog();
   const [, view, id] = location.hash.split("/");
-  const isConversation = !["approvals", "actors"].includes(view);
+  const isConversation = !(["approvals", "actors"].includes(view) && !document.querySelector(`[data-view="${view}"]`).hidden);
   showView(isConversation ? "conversation-view" : view);
   if (isConversation) {
-    conversationView.open(view === "c" && id ? decodeURIComponent(id) : null);
+    conversationView.open(view === "c" && id ? decoded(id) : null);
     markOpen(conversationView.id);
     showPane("chat");
     if (!conversationView.id) requestAnimationFrame(() => byId("text").focus());
@@ -104,6 +116,7 @@ byId("skip").onclick = () => (showPane("chat"), byId(byId("text").hidden ? "as-c
 addEventListener("hashchange", route);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 route();
+followInbox(takeInboxChange, forgetOutage);
 for (;;) {
   await pause(REFRESH_MILLISECONDS);
   if (!document.hidden) await refresh();

@@ -2,8 +2,11 @@
 
 import { card } from "./card.js";
 import { cached, el } from "./dom.js";
-import { agentName, argumentsOf, asJson, attachment, badge, callText, counted, link, time, tint, usageText } from "./format.js";
+import { agentName, argumentsOf, asJson, attachment, badge, callText, counted, isModel, link, time, tint, usageText, workerName } from "./format.js";
 import { icon } from "./icons.js";
+import { openModelCalls } from "./model-calls.js";
+import { resultText } from "./results.js";
+import { openThread } from "./thread.js";
 
 const MOST_STEPS = 12;
 const ENDINGS = { done: "", waiting: "The turn waits.", cancelled: "The turn was cancelled.", failed: "The turn failed." };
@@ -33,9 +36,13 @@ export function messages(items, chat, assignment = "") {
   });
 }
 
-const footnote = ({ at, mark, by }) => el("footer", null, mark && badge(mark, by ? `${mark} by ${by}` : mark), at && time(at));
+const footnote = ({ at, mark, by }, more) => el("footer", null, mark ? badge(mark, by ? `${mark} by ${by}` : mark) : by && el("bdi", { class: "chip" }, by), at && time(at), more);
 
-function message(item) {
+const action = (label, onclick) => el("button", { key: label, class: "link", onclick }, label);
+
+const modelCall = (state, event) => event && isModel(event.agent) && action("Model call", () => openModelCalls(state, { event }));
+
+function message(item, { state }) {
   const { entry, html, key } = item;
   if (entry.role === "user") {
     const files = entry.attachments?.length > 0 && el("div", { class: "attached" }, entry.attachments.map(attachment));
@@ -51,36 +58,53 @@ function message(item) {
     "article",
     { class: "message by-agent", "aria-busy": key === "draft" && "true" },
     el("span", { class: "avatar", "aria-hidden": "true", style: tint(entry.author) }, [...entry.author][0]),
-    el("div", null, agentName(entry.author), prose, sources, footnote(item)),
+    el("div", null, agentName(entry.author), prose, sources, footnote(item, modelCall(state, item.event))),
   );
 }
 
-function note(item) {
+/** The outcome of background work is Markdown, which the server has rendered. */
+function note(item, { state }) {
   const { author, text } = item.entry;
-  return el("div", { class: "note" }, el("p", null, "Note", author && [" from ", agentName(author)], ": ", el("bdi", null, text)), footnote(item));
+  const work = item.html && state.worker(item.event.turn)?.event;
+  if (!work) return el("div", { class: "note" }, el("p", null, "Note", author && [" from ", agentName(author)], ": ", el("bdi", null, text)), footnote(item));
+  return el("div", { class: "note outcome" }, el("div", { class: "prose", dir: "auto", tabindex: 0, html: item.html }), footnote(item, action("Thread", () => openThread(state, work.envelope))));
 }
 
-function tool({ call, result }) {
+/** `ran` is the decision that approved it, which has the arguments as they were then. */
+function tool({ call, ran, isEdited, result, progress }, { state }) {
+  const made = ran ? { ...ran, tool: call.tool } : call;
   return el(
     "details",
     { class: "step" },
-    el("summary", null, el("code", null, callText(call)), outcome(result, "pending")),
-    el("pre", { tabindex: 0 }, asJson(argumentsOf(call), 2)),
-    result?.text && el("pre", { tabindex: 0 }, result.text),
+    el("summary", null, el("code", null, callText(made)), !result && progress && el("span", { class: "activity" }, progress), isEdited && badge("edited"), outcome(result, "pending")),
+    el("pre", { tabindex: 0 }, asJson(argumentsOf(made), 2)),
+    isEdited && el("p", { class: "muted" }, "Before the edit: ", el("code", null, callText(call))),
+    result && resultText(state.id, call.call, result),
+    footnote(call, modelCall(state, call)),
   );
 }
 
 const outcome = (result, otherwise) => (result ? badge(result.outcome, result.outcome.replace("_", " ")) : badge(otherwise));
 
 function worker({ key, event, items, result, status = "running" }, chat) {
-  const task = el("span", null, event.tool ?? event.text);
+  const { state } = chat;
+  const calls = !event.tool && isModel(event.target) && action("Model calls", () => openModelCalls(state, { assignments: [key] }));
+  const marks = [event.follows && badge("follow-up"), event.outcome && badge("background"), outcome(result, status)];
   return el(
     "details",
     { key, class: "step worker", open: !result },
-    el("summary", null, icon("assignment"), agentName(event.target, event.handle), task, event.outcome && badge("background"), outcome(result, status)),
+    el("summary", null, icon("assignment"), workerName(event), el("span", null, event.tool ? "" : event.text), marks),
     el("div", { class: "work" }, messages(items, chat, key)),
-    result && result.outcome !== "done" && el("pre", { tabindex: 0 }, result.text, result.by && ` Cancelled by ${result.by}.`),
+    result && (result.outcome !== "done" || result.omitted) && resultText(state.id, key, result),
+    result?.by && el("p", { class: "muted" }, `Cancelled by ${result.by}.`),
+    footnote(event, [action("Thread", () => openThread(state, key)), calls]),
   );
+}
+
+function handoff({ event, takeover }) {
+  const [from, to] = [agentName(event.agent), agentName(event.target)];
+  const said = takeover ? [takeover.by ? [el("bdi", null, takeover.by), " took over as ", to] : [to, " took over"], " from ", from] : [from, " handed off to ", to];
+  return el("p", { class: "divider handoff" }, said);
 }
 
 function ending({ event, status }) {
@@ -93,12 +117,12 @@ const VIEWS = {
   note,
   tool,
   ending,
-  handoff: ({ event }) => el("p", { class: "divider handoff" }, agentName(event.agent), " handed off to ", agentName(event.target)),
+  handoff,
   notice: ({ text }) => el("p", { class: "divider" }, text),
   progress: ({ event }) => el("p", { class: "progress" }, agentName(event.agent), " ", el("bdi", null, event.text)),
   warning: ({ text }) => el("p", { class: "warning" }, text),
   failure: ({ text, seq, canRetry }, { retry }) =>
-    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { onclick: () => retry(seq) }, "Retry")),
+    el("div", { class: "failure" }, el("p", null, text), canRetry && el("button", { onclick: ({ detail }) => detail > 1 || retry(seq) }, "Retry")),
   fold: ({ key, count }, { state }) =>
     el("button", { class: "quiet fold", onclick: () => state.unfolded.add(key) }, `Show ${counted(count, "more step")}`),
 };

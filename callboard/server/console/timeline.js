@@ -3,37 +3,48 @@
 import { api, conversationPath } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { cached, el } from "./dom.js";
-import { agentName, argumentsOf, asJson, callText, counted, entryList, muted, section, time } from "./format.js";
+import { agentName, argumentsOf, asJson, callText, counted, entryList, muted, section, shortened, time, workerName } from "./format.js";
 import { icon } from "./icons.js";
 
 const KINDS = { input: "Message", note: "Note", handoff: "Handoff", assignment: "Assignment", correction: "Correction", return: "Return", decision: "Decision" };
 const MOST_SHOWN = 40;
 const TEXTS = { handoff: "Input", assignment: "Task", correction: "Message", return: "Result" };
 
-const ends = (event) => {
-  const sender = event.type === "correction" ? (event.by ?? event.sender) : event.agent;
-  const [from, to] = event.envelope ? [sender, event.target] : [event.by ?? event.entry?.author ?? "staff", event.agent];
-  return [agentName(from), " → ", agentName(to)];
+/** `assigned` is the event of the assignment that this one begins, corrects or ends. */
+const ends = (event, assigned) => {
+  if (!event.envelope) return [agentName(event.by ?? event.entry?.author ?? "staff"), " → ", agentName(event.agent)];
+  const worker = assigned && workerName(assigned);
+  const from = { correction: agentName(event.by ?? event.sender), return: worker }[event.type] ?? agentName(event.agent);
+  return [from, " → ", event.type === "return" || !worker ? agentName(event.target) : worker];
 };
 
-export function timeline(conversation, { envelopes, calls, unfolded }) {
-  const row = (event) =>
-    el(
+const assignedOf = (state, event) => state.worker(event.type === "assignment" ? event.envelope : event.envelope && event.assignment)?.event;
+
+const kindOf = (event) => (event.type === "assignment" && event.tool ? "Background call" : KINDS[event.type]);
+
+export function timeline(state) {
+  const { id: conversation, envelopes, unfolded } = state;
+  const row = (event) => {
+    const assigned = assignedOf(state, event);
+    const task = assigned?.text ?? event.approval?.tool ?? (event.type === "note" ? state.worker(event.turn)?.event?.text : null) ?? event.text;
+    return el(
       "button",
-      { "data-kind": event.type, onclick: () => open(conversation, event, calls) },
+      { "data-kind": event.type, onclick: () => open(state, event) },
       icon(event.type),
-      el("span", null, el("strong", null, KINDS[event.type]), el("span", null, ends(event))),
+      el("span", null, el("span", null, el("strong", null, kindOf(event)), " ", ends(event, assigned)), task && el("bdi", { class: "task muted" }, shortened(task, 200))),
       time(event.at),
     );
+  };
   const shown = unfolded.has("envelopes") ? envelopes : envelopes.slice(-MOST_SHOWN);
   return [
     shown.length < envelopes.length && el("button", { class: "quiet fold", onclick: () => unfolded.add("envelopes") }, "Show earlier"),
-    el("ol", { id: "timeline" }, shown.map((event) => cached(`${conversation} ${event.seq}`, 0, () => el("li", null, row(event))))),
+    el("ol", { id: "timeline", class: "rows" }, shown.map((event) => cached(`${conversation} ${event.seq}`, 0, () => el("li", null, row(event))))),
   ];
 }
 
-async function open(conversation, event, calls) {
-  const title = [`${KINDS[event.type]}: `, ends(event)];
+async function open(state, event) {
+  const { id: conversation, calls } = state;
+  const title = [`${kindOf(event)}: `, ends(event, assignedOf(state, event)), " ", time(event.at)];
   if (event.approval) {
     const verdict = `${event.approval.tool}: ${event.outcome}${event.text ? ` (${event.text})` : ""}`;
     const approved = event.arguments && el("pre", null, asJson(argumentsOf(event), 2));

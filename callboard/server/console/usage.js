@@ -1,19 +1,15 @@
 // What a conversation has spent.
 
-import { agentName, counted, dollars, number, table } from "./format.js";
+import { agentName, counted, dollars, number, sum, table } from "./format.js";
 
-/** `turns` has each turn's usage by agent. */
-export function usageTable(turns) {
-  const byAgent = Map.groupBy([...turns].flatMap(Object.entries), ([agent]) => agent);
-  const row = ([agent, parts]) => {
-    const sum = (name) => parts.reduce((total, [, usage]) => total + usage[name], 0);
-    const isPriced = parts.every(([, usage]) => usage.cost != null);
-    return [agentName(agent), ...["model_calls", "input_tokens", "output_tokens"].map(sum).map(number), dollars(isPriced ? sum("cost") : null)];
+/** The table and the line below it come from the same figures. */
+export function usagePanel(byAgent) {
+  const rows = Object.entries(byAgent);
+  const row = ([agent, usage]) => [agentName(agent), ...[usage.model_calls, usage.input_tokens, usage.output_tokens].map(number), dollars(usage.cost)];
+  const calls = sum(rows, ([, usage]) => usage.model_calls);
+  const price = rows.some(([, usage]) => usage.cost == null) ? "at an unknown price" : `for ${dollars(sum(rows, ([, usage]) => usage.cost))}`;
+  return {
+    table: rows.length > 0 && table(["Agent", "Calls", "In", "Out", "Cost"], rows.map(row)),
+    line: `This conversation has made ${counted(calls, "model call")}, ${price}.`,
   };
-  return byAgent.size > 0 && table(["Agent", "Calls", "In", "Out", "Cost"], [...byAgent].map(row));
-}
-
-/** Unlike the turns' sum, a summary's usage has background work, and not what a fork's source spent. */
-export function spentText({ model_calls: calls, cost }) {
-  return `This conversation has made ${counted(calls, "model call")}, ${cost == null ? "at an unknown price" : `for ${dollars(cost)}`}.`;
 }

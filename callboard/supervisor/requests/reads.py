@@ -201,9 +201,9 @@ async def wait_for_feed(call: Call, wanted: q.WaitForFeed) -> tuple[int, int]:
 @handles(q.WaitForInbox, "team", whole_store=True)
 async def wait_for_inbox(call: Call, wanted: q.WaitForInbox) -> tuple[int, int]:
     shard, changes = call.supervisor.shard, call.cache.inbox_changes
-    if (shard, changes.mark) in wanted.seen:
-        await changes.wait(_FEED_SECONDS)
-    return shard, changes.mark
+    if (shard, changes.mark(wanted.tenant)) in wanted.seen:
+        await changes.wait(wanted.tenant, _FEED_SECONDS)
+    return shard, changes.mark(wanted.tenant)
 
 
 @handles(q.GetSpending, whole_store=True)

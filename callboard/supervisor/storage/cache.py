@@ -274,6 +274,7 @@ class ConversationCache:
     def erase(self, cached: CachedConversation) -> None:
         id = cached.state.id
         self.refused.pop(id, None)
+        self.inbox_changes.before_erasure(id, cached.state.tenant)
         cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
         cached.references, cached.unwritten, cached.fed, cached.waiting = {}, [], 0, Waiting()
         self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]

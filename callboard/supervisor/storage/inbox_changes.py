@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from callboard.journal.writes import Erasure, RecordsRow, Write
@@ -10,22 +11,36 @@ from callboard.journal.writes import Erasure, RecordsRow, Write
 
 class InboxChanges:
     def __init__(self) -> None:
-        self.mark = time.time_ns()
-        """Rises with each change. It starts from the time, so that a restarted shard repeats none."""
+        self._start = time.time_ns()
+        """So that a restarted shard repeats no mark."""
+        self._counts = Counter[str | None]()
+        """By tenant, since one must not learn when another is busy. None counts for all."""
+        self._erased: dict[str, str | None] = {}
         self._changed = asyncio.Event()
 
+    def mark(self, tenant: str | None) -> int:
+        return self._start + self._counts[tenant]
+
+    def before_erasure(self, conversation: str, tenant: str | None) -> None:
+        self._erased[conversation] = tenant
+
     def after_commit(self, writes: Iterable[Write]) -> None:
-        if any(map(_concerns_inbox, writes)):
-            self.mark += 1
+        if tenants := set(self._tenants_of(writes)):
+            self._counts.update(tenants | {None})
             self._changed.set()
             self._changed = asyncio.Event()
 
-    async def wait(self, seconds: float) -> None:
+    def _tenants_of(self, writes: Iterable[Write]) -> Iterator[str | None]:
+        for write in writes:
+            if isinstance(write, RecordsRow) and (summary := write.summary):
+                if summary.approvals or summary.pending or any(write.waiting_before):
+                    yield summary.tenant
+            elif isinstance(write, Erasure) and write.conversation in self._erased:
+                yield self._erased.pop(write.conversation)
+
+    async def wait(self, tenant: str | None, seconds: float) -> None:
+        mark = self.mark(tenant)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), seconds)
-
-
-def _concerns_inbox(write: Write) -> bool:
-    if isinstance(write, RecordsRow) and write.summary:
-        return bool(write.summary.approvals or write.summary.pending or any(write.waiting_before))
-    return isinstance(write, Erasure)
+            async with asyncio.timeout(seconds):
+                while self.mark(tenant) == mark:
+                    await self._changed.wait()
