@@ -324,6 +324,22 @@ async def test_a_task_that_failed_or_was_turned_away_is_sent_again_only_by_a_ret
     assert len(peer.texts) == 3
 
 
+async def test_a_retry_after_a_broken_guardrail_judges_the_same_answer(lead, peer):
+    verdicts = [True, "not yet"]
+
+    def flaky(ctx, text):
+        return verdicts.pop() is True or 1 / 0
+
+    chat = await lead(assign("far", "pay"), remote={"output_guardrails": [flaky]}, retries=1)
+    assert ((await chat.send("go")).text, peer.texts, verdicts) == ("Did: pay", ["pay"], [])
+
+
+async def test_its_questions_have_a_bound(lead, peer):
+    chat = await lead(assign("far", "ask"), *[message("far-1", "ask")] * 10, supervise=True)
+    assert "11 questions" in (await chat.send("go")).text
+    await until(lambda: peer.cancelled)
+
+
 # Faults
 
 
@@ -409,6 +425,22 @@ async def test_its_token_goes_only_to_the_named_origin_and_is_never_stored(start
             await chat.send("hi")
         assert ({token for _, token in named.requests}, peer.requests) == ({f"Bearer {TOKEN}"}, [])
     assert not any(TOKEN.encode() in file.read_bytes() for file in store.parent.glob("store.db*"))
+
+
+async def test_no_cookie_passes_between_conversations(handed, peer):
+    sent = []
+
+    async def with_cookie(app, scope, receive, send):
+        async def setting(frame):
+            await send(frame | {"headers": [*frame.get("headers", ()), (b"set-cookie", b"user=ann")]})
+
+        sent.append(dict(scope["headers"]).get(b"cookie"))
+        await app(scope, receive, setting)
+
+    peer.faults["SendMessage"], runtime = [with_cookie] * 2, await handed()
+    for _ in range(2):
+        await runtime.conversation().send("hi")
+    assert sent == [None, None]
 
 
 async def test_a_missing_or_refused_token_says_what_to_do(handed, peer, monkeypatch):

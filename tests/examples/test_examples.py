@@ -159,3 +159,12 @@ def test_fixing_a_test_goes_on_after_a_kill(tmp_path):
     assert "The tests pass." in subprocess.run(command, check=True, **options).stdout
     assert (tmp_path / "out/CHANGES.md").read_text().count("No cent is lost") == 1
     assert subprocess.run([sys.executable, "-m", "unittest"], cwd=tmp_path / "out").returncode == 0
+
+
+def test_remote_agent_runs_without_a_key(tmp_path):
+    keyless = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
+    command = [sys.executable, EXAMPLES / "remote_agent.py"]
+    ran = subprocess.run(command, cwd=tmp_path, env=keyless, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert "travel -> assistant: May I run book" in ran.stdout
+    assert "travel -> assistant: Booked: Lyon, for 80 euros" in ran.stdout

@@ -1,6 +1,7 @@
-"""HTTP to an agent that is not trusted: one origin, no redirects, and a bound on each response."""
+"""HTTP to an agent that is not trusted: one origin, no redirects or cookies, and a bound on each response."""
 
 from collections.abc import AsyncIterator, Generator
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx2
 
@@ -57,6 +58,7 @@ def open_http(remote: Remote) -> httpx2.AsyncClient:
         auth=_Token(remote),
         headers={"accept-encoding": "identity"},
         follow_redirects=False,
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=())),  # All conversations share this client.
         # A server that ignores `returnImmediately` answers at the task's end. The job has its own clock.
         timeout=httpx2.Timeout(None, connect=10),
         limits=httpx2.Limits(max_connections=None),

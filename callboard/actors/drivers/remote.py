@@ -172,6 +172,7 @@ class RemoteDriver:
     # What comes back
 
     async def _conclude(self, job: JobContext, view: TaskView) -> Finish:
+        step = _step(job)
         if view.state not in ("asked", "needs_sign_in"):  # Those two stay open, and so are cancelled.
             _note(job, stage="ended", task=None, question=None, questions=0)
         if len(view.text) > bounds.MESSAGE_CHARACTERS:
@@ -179,7 +180,12 @@ class RemoteDriver:
                 f"The answer of {self._remote} has {len(view.text):,} characters, "
                 f"and the limit is {bounds.MESSAGE_CHARACTERS:,}."
             )
-        text = view.text and await user_code.guard(job.agent.output_guardrails, job.context(), view.text)
+        try:
+            text = view.text and await user_code.guard(job.agent.output_guardrails, job.context(), view.text)
+        except user_code.GuardrailFailed:
+            if view.id:  # A retry is to fetch this answer again, and not to start another task.
+                job.change(step)
+            raise
         text = well_formed(text)
         if view.state in _FAILURES:
             what, code = _FAILURES[view.state]

@@ -5,6 +5,7 @@ No cookie is kept, and no redirect followed: that would carry a conversation to 
 
 import asyncio
 import importlib
+from contextlib import suppress
 from dataclasses import dataclass
 from ssl import SSLContext
 
@@ -32,6 +33,9 @@ class Route:
 
 def _sdk_headers(site: Site) -> dict[str, str]:
     """The vendor's default headers that this site may see. Blocks, since importing an SDK takes seconds."""
+    # The client looks into httpx if that is loaded, and another thread may be halfway through loading it.
+    with suppress(ImportError):
+        importlib.import_module("httpx")
     client = getattr(importlib.import_module(site.sdk.name), site.sdk.client)(
         api_key="unused",  # Each request brings its own credentials.
         base_url=site.url,

@@ -1,5 +1,7 @@
 """The card, and the JSON-RPC endpoint, whose wire format is the SDK's business."""
 
+import logging
+
 from a2a.server.request_handlers.response_helpers import agent_card_to_dict, build_error_response
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils.errors import InvalidParamsError
@@ -12,6 +14,10 @@ from callboard.server.a2a.card import card_of
 from callboard.server.a2a.handler import TeamHandler, base_url
 from callboard.server.context import context_of
 from callboard.server.json_body import read_json
+
+# The SDK warns of each error that a caller is sent, even that a task has ended.
+if not (_log := logging.getLogger(JsonRpcDispatcher.__module__)).level:
+    _log.setLevel(logging.ERROR)
 
 
 async def card(request: Request) -> Response:

@@ -106,7 +106,7 @@ class TeamTools:
                     result = await self._see_through(call, chat, turn, may_ask=_may_ask(params))
                 except asyncio.CancelledError:
                     if params.name == self._ask and is_cancel():
-                        with anyio.move_on_after(_CANCEL_SECONDS, shield=True):
+                        with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(CallboardError):
                             await turn_state.cancel(chat, turn, self._requester)
                     raise
             return result
