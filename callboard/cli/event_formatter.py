@@ -100,7 +100,7 @@ class EventFormatter:
             ):
                 return None
             case "progress":
-                return Text(f"is in {tool or 'a tool'}{detail}", "dim")
+                return Text(f"is in {tool}{detail}" if tool else f"is at work{detail}", "dim")
             case "compaction":
                 how = (
                     "summarises its older history" if event.outcome == "summarised" else "clears old results"
