@@ -21,6 +21,8 @@ let summaries = [];
 let query = "";
 let wanted = PAGE;
 let hasOlder = false;
+/** Why the server does not take the filters. */
+let refusal = null;
 /** Readings are numbered, because their answers may overtake each other. */
 let [readings, shownReading] = [0, 0];
 /** The ids as they are drawn. Their order stays while the person moves about in the list. */
@@ -51,7 +53,7 @@ export function setFilters(values = {}) {
   for (const [name, value] of Object.entries(values)) if (form[name]) form[name].value = value;
 }
 
-render(form.error, el("option", { key: "any", value: "" }, "Any error"), ERRORS.map((code) => el("option", { key: code, value: code }, code)));
+form.error.append(new Option("Any error", ""), ...ERRORS.map((code) => new Option(code)));
 setFilters(Object.fromEntries(new URLSearchParams(sessionStorage.getItem(STORED) ?? "")));
 
 export const markOpen = (id) => (openId = id);
@@ -65,15 +67,17 @@ export async function refreshList() {
   }
   const [count, number, found] = [wanted, ++readings, new Map()];
   let [before, hasMore] = ["", true];
+  let refused = null;
+  const noteRefusal = (error) => (error.status === 400 ? ((refused = error.message), []) : Promise.reject(error));
   while (hasMore && found.size < count) {
     const limit = Math.min(count - found.size, LARGEST_PAGE);
-    const page = await api(`conversations?limit=${limit}&${before}${new URLSearchParams(filtersOf(asked))}`);
+    const page = await api(`conversations?limit=${limit}&${before}${new URLSearchParams(filtersOf(asked))}`).catch(noteRefusal);
     for (const one of page) found.set(one.id, one);
     [before, hasMore] = [`before=${page.at(-1)?.updated_at}&`, page.length === limit];
   }
   if (asked !== query || number < shownReading) return;
   if (isReordered && count === wanted) [usedAt, isReordered] = [0, false];
-  [summaries, hasOlder, shownReading] = [[...found.values()], hasMore, number];
+  [summaries, hasOlder, shownReading, refusal] = [[...found.values()], hasMore, number, refused];
   loadExcerpts(new URLSearchParams(asked).get("search"), excerpts);
 }
 
@@ -112,7 +116,7 @@ function row(summary, isTabStop) {
       el("strong", { dir: "auto" }, isInTitle ? marked : titleOf(summary)),
       !isInTitle && marked.length > 0 && el("p", { class: "excerpt", dir: "auto" }, marked),
       el("span", null, badge(standingOfSummary(summary)), agent && agentName(agent), (owner || tenant) && el("bdi", { class: "owner" }, [tenant, owner].filter(Boolean).join(" / ")), time(updated_at, ago(updated_at))),
-      error && el("p", { class: "excerpt reason" }, error.message),
+      error && el("p", { class: "reason task", title: error.message }, error.code && `${error.code}: `, error.message),
       later.some(Boolean) && el("span", { class: "later" }, later),
     ),
   );
@@ -146,7 +150,7 @@ onRedraw(() => {
   const focused = order.find((id) => conversationLink(id) === document.activeElement.getAttribute("href"));
   const tabStop = focused ?? (order.includes(openId) ? openId : order[0]);
   render(list, order.map((id) => row(byIds.get(id), id === tabStop)));
-  Object.assign(byId("no-conversations"), { hidden: order.length > 0, textContent: query ? "Nothing matches." : "No conversations yet." });
+  Object.assign(byId("no-conversations"), { hidden: order.length > 0, textContent: refusal ?? (query ? "Nothing matches." : "No conversations yet.") });
   if (form.tenant.value || summaries.some((one) => one.tenant)) form.tenant.hidden = Boolean(me().tenant);
   byId("older").hidden = !hasOlder;
 });

@@ -10,15 +10,15 @@ const KINDS = { input: "Message", note: "Note", handoff: "Handoff", assignment: 
 const MOST_SHOWN = 40;
 const TEXTS = { handoff: "Input", assignment: "Task", correction: "Message", return: "Result" };
 
-/** `assigned` is the event of the assignment that this one begins, corrects or ends. */
+/** `assigned` is the event of the assignment that this one begins, corrects, ends or tells of. */
 const ends = (event, assigned) => {
-  if (!event.envelope) return [agentName(event.by ?? event.entry?.author ?? "staff"), " → ", agentName(event.agent)];
   const worker = assigned && workerName(assigned);
+  if (!event.envelope) return [worker ?? agentName(event.by ?? event.entry?.author ?? "staff"), " → ", agentName(event.agent)];
   const from = { correction: agentName(event.by ?? event.sender), return: worker }[event.type] ?? agentName(event.agent);
   return [from, " → ", event.type === "return" || !worker ? agentName(event.target) : worker];
 };
 
-const assignedOf = (state, event) => state.worker(event.type === "assignment" ? event.envelope : event.envelope && event.assignment)?.event;
+const assignedOf = (state, event) => state.worker({ assignment: event.envelope, note: event.turn }[event.type] ?? (event.envelope && event.assignment))?.event;
 
 const kindOf = (event) => (event.type === "assignment" && event.tool ? "Background call" : KINDS[event.type]);
 
@@ -26,7 +26,7 @@ export function timeline(state) {
   const { id: conversation, envelopes, unfolded } = state;
   const row = (event) => {
     const assigned = assignedOf(state, event);
-    const task = assigned?.text ?? event.approval?.tool ?? (event.type === "note" ? state.worker(event.turn)?.event?.text : null) ?? event.text;
+    const task = assigned?.text ?? event.approval?.tool ?? event.text;
     return el(
       "button",
       { "data-kind": event.type, onclick: () => open(state, event) },
