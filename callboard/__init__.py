@@ -2,7 +2,7 @@
 
 from callboard import filters
 from callboard.cluster.lifecycle.plan import Supervision
-from callboard.cluster.lifecycle.status import ActorStatus, Status
+from callboard.cluster.lifecycle.status import ActorStatus, ReleaseStatus, Status
 from callboard.messages.errors import (
     Blocked,
     Busy,
@@ -27,6 +27,7 @@ from callboard.messages.files.files import Files
 from callboard.messages.model_calls import ModelItem, RecordedCall
 from callboard.messages.quotas import Quota, QuotaUse
 from callboard.messages.schedules import Timer
+from callboard.messages.timings import Queue, Seconds, Timing
 from callboard.messages.transcript import Attachment, Citation, Entry
 from callboard.messages.usage import Spending, Usage
 from callboard.messages.waits import Approval, Pending
@@ -94,10 +95,12 @@ __all__ = [
     "Person",
     "Placement",
     "Price",
+    "Queue",
     "Quota",
     "QuotaUse",
     "Received",
     "RecordedCall",
+    "ReleaseStatus",
     "Remote",
     "Reply",
     "Retried",
@@ -105,6 +108,7 @@ __all__ = [
     "Runtime",
     "Sandbox",
     "Schedules",
+    "Seconds",
     "Spending",
     "Status",
     "StoreError",
@@ -113,6 +117,7 @@ __all__ = [
     "Team",
     "TeamError",
     "Timer",
+    "Timing",
     "Tool",
     "ToolCall",
     "ToolFailed",

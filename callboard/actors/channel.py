@@ -1,6 +1,7 @@
 """One job's line to the supervisor. It repeats its last step and its text if the link breaks."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable
 from typing import Any
@@ -27,6 +28,8 @@ class Channel:
         """The digests of those that the store is known to have. The replica's jobs share the set."""
         self.about: dict[str, Any] = {"conversation": job.conversation, "job": job.job, "epoch": job.epoch}
         self.finished = False
+        self.first_text_at: float | None = None
+        """Of the newest model call."""
         self._step: Step | None = None
         self._acknowledged: asyncio.Future[Ack] | None = None
         self._draft: list[str] = []
@@ -53,6 +56,7 @@ class Channel:
         return sum(usage.cost or 0 for usage in (self._spent or {}).values())
 
     def calling(self) -> None:
+        self.first_text_at = None
         self._tell_of_call({})
 
     def spending(self, model: str, usage: Usage) -> None:
@@ -78,6 +82,8 @@ class Channel:
         # Deltas that arrive in one read go out as one frame.
         if self._sent == len(self._draft) and not self._is_muted:
             asyncio.get_running_loop().call_soon(self._flush)
+        if not self._draft:
+            self.first_text_at = time.monotonic()
         self._draft.append(delta)
 
     def reasoning(self, delta: str) -> None:

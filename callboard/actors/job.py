@@ -40,6 +40,7 @@ from callboard.messages.steps import (
     Step,
     Then,
 )
+from callboard.messages.timings import Timed
 from callboard.messages.transcript import Attachment, Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
@@ -113,7 +114,18 @@ class UnsavedStep:
     spent: dict[str, Usage] | None = None
     setups: dict[str, bytes] = field(default_factory=dict)
     writes: list[DataWrite] = field(default_factory=list)
+    timings: list[Timed] = field(default_factory=list)
     close: bool = False
+
+    @property
+    def ms(self) -> tuple[int, int, int] | None:
+        if not self.timings:
+            return None
+        waiting, model, tools = (
+            round(1_000 * sum(one.seconds for one in self.timings if one.kind == kind))
+            for kind in ("waiting", "model", "tool")
+        )
+        return waiting, model, tools
 
 
 class JobContext:
@@ -152,6 +164,8 @@ class JobContext:
         self.wakeup = asyncio.Event()
         """Set when one arrives, or a tool ends."""
         self._received = {envelope.id for envelope in frame.inbox}
+        self.tool_ms: dict[str, int] = {}
+        """For the calls whose tool has ended, until they are answered."""
         self._permit = frame.permit
         self._model = self.role.model
         self.has_quota = bool(frame.has_quota)
@@ -291,7 +305,8 @@ class JobContext:
             text, entry = "", self.store(result)
             self.unsaved.results.append(entry)
         if call.stage not in _UNREPORTED:
-            self.report(Answered(call=call.ref, outcome=outcome, text=text, entry=entry))
+            ms = self.tool_ms.pop(call.ref, None)
+            self.report(Answered(call=call.ref, outcome=outcome, text=text, entry=entry, ms=ms))
         self.change(
             Resolved(
                 ref=call.ref, outcome=outcome, text=text, entry=entry, note=note, handoff=handoff, **details
@@ -423,6 +438,7 @@ class JobContext:
             position=self.session.position,
             reports=tuple(unsaved.reports),
             usage=unsaved.usage,
+            ms=unsaved.ms,
             has_open_run=((run := self.session.run or self.session.remote) and run.is_open) or None,
             close=unsaved.close,
         )
@@ -437,5 +453,6 @@ class JobContext:
             writes=tuple(unsaved.writes) or None,
             then=then,
             spent=unsaved.spent,
+            timings=tuple(unsaved.timings) or None,
             setups=unsaved.setups or None,
         )

@@ -20,7 +20,7 @@ from callboard.cli.options import (
     WrongUsage,
     check_deployed,
 )
-from callboard.cli.teams import local_time, opened_team, reading
+from callboard.cli.teams import attached_or_stored, local_time, opened_team
 from callboard.cli.text import arguments_in, as_json, call_text, one_line, pending_text
 from callboard.cli.text_input import parse_json, parse_object
 from callboard.cli.turns.replies import command_line, exit_unless_done, print_reply
@@ -28,7 +28,6 @@ from callboard.journal.base import InUse
 from callboard.messages.errors import Conflict, NotFound, TurnFailed
 from callboard.messages.events import Reply
 from callboard.messages.waits import Approval, Awaited, Pending
-from callboard.runtime.blocking import BlockingRuntime
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 
@@ -49,8 +48,7 @@ class Inbox:
         check_deployed(self.deployed, self.team, self.store, self.local)
 
     def read(self) -> tuple[list[Approval], list[Pending]]:
-        attached = self.deployed and BlockingRuntime.attach(self.deployed, address=self.address)
-        with attached or reading(self.team, self.store) as runtime:
+        with attached_or_stored(self.team, self.store, self.deployed, self.address) as runtime:
             return runtime.approvals(), runtime.pending()
 
     def answer(self, awaited: Awaited, how: Answering, *, json: bool) -> None:

@@ -13,18 +13,21 @@ import typer
 
 from callboard.cli.batches.batch import batch
 from callboard.cli.check import check
-from callboard.cli.cluster import deploy, down, scale, status
+from callboard.cli.cluster import deploy, down, promote, rollback, scale, status
 from callboard.cli.demo import demo
 from callboard.cli.inbox import approvals, pending
 from callboard.cli.options import WrongUsage
+from callboard.cli.quota import quota
 from callboard.cli.records.files import files
 from callboard.cli.records.purge import purge
 from callboard.cli.records.replay import replay
 from callboard.cli.records.show import show
 from callboard.cli.records.usage import usage
+from callboard.cli.retry import retry
 from callboard.cli.serve import serve
 from callboard.cli.tell import tell
 from callboard.cli.text import plain
+from callboard.cli.top import top
 from callboard.cli.turns.run import chat, run
 from callboard.messages.errors import CallboardError
 
@@ -45,13 +48,18 @@ app.command()(check)
 app.command()(show)
 app.command()(files)
 app.command()(usage)
+app.command()(quota)
 app.command()(replay)
 app.command()(approvals)
 app.command()(pending)
 app.command()(tell)
+app.command()(retry)
 app.command()(purge)
 app.command()(deploy)
+app.command()(promote)
+app.command()(rollback)
 app.command()(status)
+app.command()(top)
 app.command()(scale)
 app.command()(down)
 

@@ -1,6 +1,8 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated
+import re
+import time
+from typing import Annotated, Any
 
 import typer
 
@@ -63,6 +65,16 @@ ShipOption = Annotated[
     list[str] | None,
     typer.Option("--ship", metavar="PATH", help="Send this file or folder along with the code. Repeatable."),
 ]
+TenantOption = Annotated[str | None, typer.Option(metavar="NAME", help="Keep to this tenant.")]
+SinceOption = Annotated[
+    str | None,
+    typer.Option(metavar="AGE", help="Only those that have changed within so long, such as 30m or 2d."),
+]
+ErrorOption = Annotated[
+    str | None,
+    typer.Option(metavar="CODE", help="Only those that failed with this code, such as unavailable."),
+]
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 PortOption = Annotated[
     int,
     typer.Option("--port", min=0, max=65535, metavar="N", help="The port to listen on. 0 takes a free one."),
@@ -76,3 +88,19 @@ def check_deployed(deployed: str | None, *own: object) -> None:
             "A deployed team has its own code, files, variables, store, shards and models. "
             "Leave those arguments out."
         )
+
+
+def seconds_in(option: str, age: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdw]?)", age.strip().lower())):
+        raise WrongUsage(f"{option} is a number with s, m, h, d or w after it, such as 90d, not {age!r}.")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def those_given(**options: Any) -> dict[str, Any]:
+    """Where the runtime refuses None, since a missing name must not stand for everyone."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def failure_filter(since: str | None, error: str | None, tenant: str | None) -> dict[str, Any]:
+    start = None if since is None else time.time() - seconds_in("--since", since)
+    return those_given(since=start, error=error, tenant=tenant)

@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from callboard.cli.options import check_deployed
 from callboard.cli.text_input import load_env
 from callboard.messages.errors import CallboardError, TeamError
 from callboard.models.transport.address import address_of
@@ -170,6 +171,15 @@ def check_keys(team: Team) -> None:
 
 def reading(team: str | None, store: str | None, *, take_over: bool = False) -> BlockingRuntime:
     return BlockingRuntime.open_store(None if team is None else load_team(team), store, take_over=take_over)
+
+
+def attached_or_stored(
+    team: str | None, store: str | None, deployed: str | None, address: str | None, *, take_over: bool = False
+) -> BlockingRuntime:
+    check_deployed(deployed, team, store)
+    if deployed:
+        return BlockingRuntime.attach(deployed, address=address)
+    return reading(team, store, take_over=take_over)
 
 
 def local_time(at: float) -> str:

@@ -67,6 +67,10 @@ def marked(figure: str, usage: Usage) -> str:
     return f"~{figure}" if usage.estimated_calls and figure != "-" else figure
 
 
+def duration(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:,.2f}s"
+
+
 def dollars(cost: float | None) -> str:
     """One call often costs less than a cent, so small amounts get more digits."""
     if cost is None:

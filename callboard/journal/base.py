@@ -12,7 +12,7 @@ from functools import partial, reduce
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from callboard.journal import commit, erasure, quotas, spending
+from callboard.journal import commit, erasure, quotas, spending, timings
 from callboard.journal.formats import FORMAT, PLACE, SUMMARY, WAITS_FOR, failure_of, in_lists, migrate
 from callboard.journal.positions import NOTHING, Positions
 from callboard.journal.records import RECORDS, Record
@@ -21,6 +21,7 @@ from callboard.journal.writes import (
     BlobRemoval,
     Erasure,
     OwnerErasure,
+    TimingExpiry,
     Write,
 )
 from callboard.messages import blobs
@@ -29,7 +30,16 @@ from callboard.messages.errors import StoreError
 from callboard.messages.events import Summary, Waiting
 from callboard.messages.files.values import MEMORY, reference_of
 from callboard.messages.quotas import Quota, QuotaUse
-from callboard.messages.requests import Browse, FeedItem, GetSpending, ListWaiting, PendingPlace, Place
+from callboard.messages.requests import (
+    Browse,
+    FeedItem,
+    GetSpending,
+    GetTimings,
+    ListWaiting,
+    PendingPlace,
+    Place,
+)
+from callboard.messages.timings import Timing
 from callboard.messages.usage import Spending
 from callboard.messages.values import Value
 
@@ -294,10 +304,13 @@ class Journal(ABC):
         erased = [one.conversation for one in writes if isinstance(one, Erasure)]
         owners = {one.owner for one in writes if isinstance(one, OwnerErasure)}
         removals = [one for one in writes if isinstance(one, BlobRemoval)]
+        expiries = [one.before_minute for one in writes if isinstance(one, TimingExpiry)]
 
         def work() -> None:
             if not self._begin_commit():
                 return
+            for minute in expiries:
+                self._query(timings.EXPIRE, (minute, shard))
             for removal in removals:
                 for among, part in in_lists(removal.references):
                     statement = f"DELETE FROM @blobs WHERE conversation = ? AND reference {among}"
@@ -307,7 +320,7 @@ class Journal(ABC):
             if forgotten := owners | gone:
                 self._insert(erasure.forget_owners(self._take_rows, forgotten, shard))
 
-        if erased or owners or removals or not self._commit_at_once(rows):
+        if erased or owners or removals or expiries or not self._commit_at_once(rows):
             self._run(work, writing=True)
 
     def _commit_at_once(self, rows: commit.Rows) -> bool:
@@ -446,6 +459,9 @@ class Journal(ABC):
         if self.format > 1:
             return spending.totals(self._read, wanted, self.format)
         return spending.totals_in_format_1(self._read, wanted)
+
+    def timings(self, wanted: GetTimings) -> list[Timing]:
+        return timings.totals(self._read, wanted) if self.format > 2 else []
 
     def _damaged(self, part: str, error: Exception) -> StoreError:
         cause = str(error).partition("\n")[0]

@@ -4,13 +4,14 @@ No table's rows depend on another's, and none occurs twice. So PostgreSQL can ta
 """
 
 import hashlib
+import operator
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.journal import spending
+from callboard.journal import spending, timings
 from callboard.journal import writes as w
 from callboard.journal.formats import PLACE, SUMMARY, failure_of
 from callboard.messages.events import Summary, Waiting
@@ -50,6 +51,7 @@ PENDING = _replacing("pending", "digest id", "conversation is_open created")
 BOOKMARKS = _replacing("bookmarks", "digest", "conversation place")
 SETUPS = Table("setups", ("digest", "data"), _ONCE)
 SPENDING = _adding("spending", " ".join(spending.KEYS), " ".join(spending.SUMS))
+TIMINGS = _adding("timings", " ".join(timings.KEYS), " ".join(timings.SUMS))
 QUOTAS = _replacing("quotas", "tenant", "cost per concurrent")
 WAITING = _adding("waiting", "shard", "approvals pending for_clients")
 
@@ -94,6 +96,9 @@ def rows_of(writes: Sequence[w.Write], shard: int, feed_number: Callable[[float]
                 keyed[SNAPSHOTS][one.conversation] = snapshot
             case w.BookmarkRow():
                 keyed[BOOKMARKS][one.digest] = (one.digest, one.conversation, PLACE.pack(one.place))
+            case w.TimingRow():
+                before = keyed[TIMINGS].get(one.key, (0,) * len(one.sums))[-len(one.sums) :]
+                keyed[TIMINGS][one.key] = (*one.key, shard, *map(operator.add, before, one.sums))
             case w.QuotaRow(quota=quota):
                 keyed[QUOTAS][one.tenant] = (one.tenant, quota.cost, quota.per, quota.concurrent)
             case w.SetupRow():

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from callboard.journal import spending
+from callboard.journal import spending, timings
 from callboard.journal.records import RECORDS, DataSet
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.codec import Codec
@@ -122,6 +122,7 @@ def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
     """Records gain only fields with defaults, so again no conversation's rows are touched."""
     for statement in (
         *spending.MIGRATE_TO_FORMAT_3,
+        timings.CREATE,
         "ALTER TABLE @conversations ADD COLUMN tenant TEXT",
         "CREATE INDEX by_tenant ON @conversations (tenant, updated) WHERE tenant IS NOT NULL",
         "ALTER TABLE @feed ADD COLUMN tenant TEXT",

@@ -23,8 +23,9 @@ INDEXING = """
 
 _TYPES = {
     "bytea": "data summary place",
-    "float8": "due updated at created cost",
-    "text": "conversation id status owner reference digest day agent model batch tenant release failure per",
+    "float8": "due updated at created cost seconds",
+    "text": "conversation id status owner reference digest day agent model batch "
+    "tenant release failure per kind name error",
 }
 _TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
 

@@ -280,6 +280,14 @@ class Owned(Value):
     tenant: str | None = None
 
 
+class Released(Value):
+    """The job tree goes on under this release. Without a tree, those that begin from now on do."""
+
+    kind: Literal["released"] = "released"
+    release: str
+    tree: str | None = None
+
+
 class Handled(Value):
     """A request that must not take effect again if it is repeated."""
 
@@ -361,6 +369,7 @@ Record = (
     | NotePassed
     | Closed
     | Owned
+    | Released
     | Handled
     | DataSet
     | ContentsUploaded

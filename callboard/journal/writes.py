@@ -125,8 +125,25 @@ class QuotaRow:
     conversation: ClassVar[None] = None
 
 
+@dataclass(frozen=True, slots=True)
+class TimingRow:
+    """Is added to the row with this key, which has all the columns but the shard."""
+
+    key: tuple[int | str, ...]
+    sums: tuple[float, ...]
+    conversation: ClassVar[None] = None
+
+
+@dataclass(frozen=True, slots=True)
+class TimingExpiry:
+    before_minute: int
+    conversation: ClassVar[None] = None
+
+
 Write = (
-    QuotaRow
+    TimingRow
+    | TimingExpiry
+    | QuotaRow
     | SpendingRow
     | SetupRow
     | Erasure

@@ -8,6 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from callboard.messages.envelopes import Cleaned
 from callboard.messages.errors import Problem
+from callboard.messages.timings import Seconds
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Value
@@ -26,6 +27,9 @@ class Reply(Value):
     usage: Usage = Usage()
     usage_by_agent: dict[str, Usage] = Field(default_factory=dict)
     started_by: Literal["user", "note"] = "user"
+    seconds: Seconds = Seconds()
+    release: str | None = None
+    """In a deployment: the one under which the turn ended or waits."""
 
 
 EventType = Literal[
@@ -97,6 +101,10 @@ class Event(Value):
     error: Problem | None = None
     usage: Usage | None = None
     usage_by_agent: dict[str, Usage] | None = None
+    seconds: float | None = None
+    """Of a tool's result: for which the tool ran."""
+    release: str | None = None
+    """Of a failure, which has no reply to name it."""
     conversation: str | None = None
     cursor: str | None = None
     """These two are set by `runtime.events`."""

@@ -55,5 +55,8 @@ class RecordedCall(Value):
     error: FailureCode | None = None
     usage: Usage
     seconds: float | None = None
+    """In the model."""
+    waited: float = 0
+    """Seconds for a quota, the model's limits, or the next try at a failed request."""
     not_recorded: tuple[str, ...] = ()
     """The fields that are None because the store lacks them, as for calls from format 1."""

@@ -10,6 +10,7 @@ from callboard.messages.files.values import Access, FileWrite, Listing
 from callboard.messages.ownership import Ownership
 from callboard.messages.quotas import Quota, QuotaUse
 from callboard.messages.schedules import Schedule, Timer
+from callboard.messages.timings import Queue, Timing, TimingGroup
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Grouping, Spending, Usage
 from callboard.messages.values import Data, Value
@@ -380,6 +381,24 @@ class ReloadQuota(Request[None]):
 
 class ListQuotas(Request[list[QuotaUse]], ForTenant):
     """Any shard can answer."""
+
+
+class StoreTimings(Request[None]):
+    """The shard commits what it has measured since it last did."""
+
+
+class GetTimings(Request[list[Timing]]):
+    """Any shard can answer."""
+
+    since: float | None = None
+    """None for the totals, which tell apart only agents and errors."""
+    by: tuple[TimingGroup, ...] = ()
+    minutes: int | None = None
+    """The length of a step."""
+
+
+class ListQueues(Request[list[Queue]]):
+    """What waits on one shard."""
 
 
 class GetRecords(Request[list[bytes]]):

@@ -13,6 +13,7 @@ from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
 from callboard.messages.files.values import Access
 from callboard.messages.schedules import Schedule
+from callboard.messages.timings import Timed
 from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data, Value
@@ -50,6 +51,8 @@ class Answered(Value):
     text: str
     entry: str | None = None
     """Holds a long result, in place of `text`."""
+    ms: int | None = None
+    """For which its tool ran."""
 
 
 class Asked(Value):
@@ -160,6 +163,8 @@ class Progress(Value):
     reports: tuple[Report, ...] = ()
     usage: Usage | None = None
     """Set when the step spent the job's permit."""
+    ms: tuple[int, int, int] | None = None
+    """Spent on waiting, in a model, and in tools."""
     data: Data | None = None
     erased: tuple[str, ...] | None = None
     """These two are of formats 1 and 2, where a tool's write was not merged."""
@@ -240,6 +245,7 @@ class Step(About):
     then: Then | None = None
     spent: dict[str, Usage] | None = None
     """The step's usage by model, for the store's totals."""
+    timings: tuple[Timed, ...] | None = None
     setups: dict[str, bytes] | None = None
     """By digest: those that the step's model call names, and that the store may lack."""
 

@@ -111,6 +111,8 @@ class RetryingCall:
                 self._version += failure.is_cached
                 self._log(f"Trying again in {wait:.3f} s", failure)
                 await asyncio.sleep(wait)
+                if self._prompt.on_waited:
+                    self._prompt.on_waited(wait)
             else:
                 endpoint.models_down.discard(model.name)
                 return completion

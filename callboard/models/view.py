@@ -136,6 +136,8 @@ class Prompt:
     """A function gave the model, so its `token_provider` may stand for any account."""
     on_queue: Callable[[bool], None] | None = None
     """Told when the call begins, and when it ends, a wait for the model's limits."""
+    on_waited: Callable[[float], None] | None = None
+    """Told the seconds of each wait, for those limits or before another try."""
     on_usage: Callable[[str, Usage], None] | None = None
     """Told what the call has cost so far on a model, from the moment that it is sent."""
     found: Collection[str] | None = None

@@ -164,9 +164,9 @@ class BlockingRuntime(_Blocking):
         stored._inner = Runtime.open_store(team, store, write=write, take_over=take_over)
         return stored
 
-    def deploy(self) -> None:
+    def deploy(self, *, release: str | None = None, traffic: float | None = None) -> str:
         """`Runtime.deploy`: in place of `with`, leave the team running on the cluster."""
-        _wait_alone(self._inner.deploy())
+        return _wait_alone(self._inner.deploy(release=release, traffic=traffic))
 
     @staticmethod
     def down(name: str, *, address: str | None = None) -> None:
@@ -260,3 +260,13 @@ class BlockingRuntime(_Blocking):
     ready = _blocking(Runtime.ready)
     scale = _blocking(Runtime.scale)
     status = _blocking(Runtime.status)
+    timings = _blocking(Runtime.timings)
+    queues = _blocking(Runtime.queues)
+
+    def promote(self) -> str:
+        """`Runtime.promote`."""
+        return self._wait(self._inner.promote())
+
+    def rollback(self) -> str:
+        """`Runtime.rollback`."""
+        return self._wait(self._inner.rollback())

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypedDict, Unpack, overload
@@ -29,7 +29,18 @@ from callboard.messages.errors import (
 from callboard.messages.events import Event, Reply, Summary, Waiting
 from callboard.messages.ownership import Ownership
 from callboard.messages.quotas import Quota, QuotaUse
-from callboard.messages.requests import Browse, CountWaiting, ListQuotas, R, ReloadQuota, Request, SetQuota
+from callboard.messages.releases import name_of_release, new_release
+from callboard.messages.requests import (
+    Browse,
+    CountWaiting,
+    ListQueues,
+    ListQuotas,
+    R,
+    ReloadQuota,
+    Request,
+    SetQuota,
+)
+from callboard.messages.timings import Queue, Timing, TimingGroup, merged
 from callboard.messages.usage import Grouping, Spending
 from callboard.messages.waits import Approval, Pending
 from callboard.runtime import inputs
@@ -52,6 +63,7 @@ from callboard.runtime.reading.listing import (
     purge,
     purgeable,
 )
+from callboard.runtime.reading.timings import read_timings, timings_query, with_trial_figures
 from callboard.runtime.reading.views import with_typed_output
 from callboard.runtime.retries import Retried, retry_all
 from callboard.supervisor.requests.stored import StoreAnswerer
@@ -190,23 +202,47 @@ class Runtime:
         """
         return _Stored(team, store, write, take_over)
 
-    async def deploy(self) -> None:
+    async def deploy(self, *, release: str | None = None, traffic: float | None = None) -> str:
         """In place of `async with`: leave the team running on the cluster, and return once it serves.
 
-        An earlier deployment of the same name is drained first, and comes back if this one cannot start.
-        Its store stays, and so does each other setting that this runtime was not given.
+        It starts beside an earlier release of the same name, whose open turns finish where they are. That
+        one's store stays, and so does each other setting that this runtime was not given.
+
+        Args:
+            release: Its name, which this gives back. By default the time, in UTC.
+            traffic: For a trial: the percentage of the conversations that it takes.
         """
         from callboard.cluster.deploy import deployment, succession
 
         refuse_to_run_on_import()
         if not self.team:
             raise CallboardError("An attached runtime has no team to deploy.")
+        if traffic is not None and not (type(traffic) in (int, float) and 0 <= traffic <= 100):
+            raise InvalidInput(f"traffic is a percentage from 0 to 100, not {traffic!r:.80}.")
+        id = new_release(release)
         given = succession.Settings(
             self._given_store, self._shards, self._supervision, self._pass_env, self._ship
         )
         self.chart = await deployment.deploy(
-            self.team, _on_cluster(self._address, self._pass_env or ()), given
+            self.team, _on_cluster(self._address, self._pass_env or ()), given, id, traffic
         )
+        return name_of_release(id)
+
+    async def promote(self) -> str:
+        """In an attached runtime: give all new turns to the release on trial. Gives its name."""
+        raise self._not_deployed()
+
+    async def rollback(self) -> str:
+        """In an attached runtime: end the trial, or else return to the release before.
+
+        Gives the name of the release that serves then.
+        """
+        raise self._not_deployed()
+
+    def _not_deployed(self) -> CallboardError:
+        if self.tenant:
+            return Forbidden(_NOT_FOR_A_TENANT)
+        return CallboardError("Only a deployed team has releases. Use Runtime.attach(name).")
 
     @staticmethod
     async def down(name: str, *, address: str | None = None) -> None:
@@ -484,7 +520,26 @@ class Runtime:
 
     async def status(self) -> Status:
         status = await self._open.manage(lambda manager: manager.status())
+        status = await with_trial_figures(self._open.caller, status)
         return status.model_copy(update={"store": self._store.label}) if self._store else status
+
+    async def timings(
+        self,
+        *,
+        since: Moment | None = timedelta(minutes=15),
+        by: Iterable[TimingGroup] = ("agent", "name"),
+        minutes: int | None = None,
+    ) -> list[Timing]:
+        """How long turns, model calls, tools and waits have taken, and how many have failed.
+
+        The store has each minute of the last two days. With `minutes` they come in steps of so many.
+        With `since=None` they are the totals of all time, which tell apart only agents and errors.
+        """
+        return await read_timings(self._open.caller, timings_query(since, by, minutes))
+
+    async def queues(self) -> list[Queue]:
+        """What waits now, for what and for whom, the longest wait first."""
+        return merged(one for found in await self._open.caller.ask_every_shard(ListQueues()) for one in found)
 
 
 class _Confined(Runtime):
@@ -503,7 +558,7 @@ class _Confined(Runtime):
     def _digest(self) -> Callable[[], str | None]:
         return self._whole._digest()
 
-    async def deploy(self, **_: Any) -> None:
+    async def deploy(self, **_: Any) -> str:
         raise Forbidden(_NOT_FOR_A_TENANT)
 
 
@@ -526,15 +581,22 @@ class _Attached(Runtime):
         self.chart = deployment.current.chart
         exits.push_async_callback(caller.close)
 
-        async def turn_to_new_release() -> None:
+        async def turn_to_new_release(has_new_shards: bool) -> None:
             self.chart = deployment.current.chart
-            await caller.relink(deployment.shards)
+            if has_new_shards:
+                await caller.relink(deployment.shards)
 
         exits.callback(asyncio.create_task(deployment.follow(turn_to_new_release)).cancel)
         return _Open(caller, (host, deployment))
 
     def _digest(self) -> Callable[[], str | None]:
         return lambda: self._deployment.current.digest
+
+    async def promote(self) -> str:
+        return await self._open.manage(lambda _: self._deployment.promote())
+
+    async def rollback(self) -> str:
+        return await self._open.manage(lambda _: self._deployment.rollback())
 
 
 class _Stored(Runtime):

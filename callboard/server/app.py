@@ -94,5 +94,8 @@ async def _metrics(request: Request) -> Response:
     context = context_of(request)
     runtime = context.runtime
     waiting, spending = await runtime.waiting(), await runtime.usage(by=("agent", "model"))
-    body = context.metrics.render(await runtime.status(), waiting.approvals, waiting.pending, spending)
+    timings = await runtime.timings(since=None, by=("agent", "error"))
+    body = context.metrics.render(
+        await runtime.status(), waiting.approvals, waiting.pending, spending, timings
+    )
     return Response(body, media_type=CONTENT_TYPE_LATEST)

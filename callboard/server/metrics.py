@@ -1,13 +1,29 @@
 """Prometheus metrics: this server's requests, and the team's state at the moment of the scrape."""
 
 from collections import Counter as Tally
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from callboard.cluster.lifecycle.status import Status
+from callboard.messages.timings import BOUNDS, Timing
 from callboard.messages.usage import Spending
+
+_TIMED = {
+    "turn": "A turn, without its waits for people and timers.",
+    "first_token": "From a model's request to its first text.",
+    "model": "A model call, without its waits.",
+    "tool": "A tool's run.",
+    "waiting": "A model call's waits for a quota, the model's limits, or its next try.",
+}
 
 
 class Metrics:
@@ -29,11 +45,48 @@ class Metrics:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def render(self, status: Status, approvals: int, pending: int, spending: Iterable[Spending]) -> bytes:
-        of_the_team = generate_latest(_Snapshot(status, approvals, pending)) + generate_latest(
-            _Totals(spending)
+    def render(
+        self,
+        status: Status,
+        approvals: int,
+        pending: int,
+        spending: Iterable[Spending],
+        timings: Sequence[Timing],
+    ) -> bytes:
+        """`timings` are the totals, by agent and error."""
+        parts: tuple[Any, ...] = (
+            self._registry,
+            _Snapshot(status, approvals, pending),
+            _Totals(spending),
+            _Timings(timings),
         )
-        return generate_latest(self._registry) + of_the_team
+        return b"".join(map(generate_latest, parts))
+
+
+class _Timings:
+    """From the store too. The labels are the team's members and the fixed codes of failures."""
+
+    def __init__(self, timings: Sequence[Timing]) -> None:
+        self._timings = timings
+
+    def collect(self) -> Iterable[Metric]:
+        for kind, about in _TIMED.items():
+            own = [one for one in self._timings if one.kind == kind]
+            histogram = HistogramMetricFamily(f"callboard_{kind}_seconds", about, labels=["agent"])
+            for agent in dict.fromkeys(one.agent or "" for one in own):
+                parts = [one for one in own if one.agent == agent]
+                counts = accumulate(map(sum, zip(*(one.buckets for one in parts), strict=True)))
+                buckets = list(zip([*map(str, map(float, BOUNDS)), "+Inf"], counts, strict=True))
+                histogram.add_metric([agent], buckets, sum(one.seconds for one in parts))
+            yield histogram
+            if kind in ("turn", "model", "tool"):
+                failures = CounterMetricFamily(
+                    f"callboard_{kind}_failures", "Failures.", labels=["agent", "code"]
+                )
+                for one in own:
+                    if one.error:
+                        failures.add_metric([one.agent or "", one.error], one.count)
+                yield failures
 
 
 class _Totals:

@@ -9,13 +9,16 @@ from callboard.messages.envelopes import Answer, CorrectionBody, Envelope, Retur
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.files.values import Access
 from callboard.messages.peers import Peer
+from callboard.messages.releases import member_in
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
 from callboard.supervisor.membership import Membership
 from callboard.supervisor.routing import answers, budgets, compensation, queueing
-from callboard.supervisor.routing.job_tree import Ids, JobState
+from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.router import Abandon, Command, Dispatch, Reclaim
 from callboard.supervisor.routing.state import State
+from callboard.team.chart import Chart
 from callboard.team.limits import Limits
 
 ABSENT_SECONDS = 30
@@ -55,6 +58,8 @@ class Dispatcher:
     ) -> None:
         self._has_quota = has_quota
         self.membership = membership
+        self._charts = {**membership.others, membership.release: membership.chart}
+        """Without the releases that have ended on this shard."""
         self.peers: dict[str, Peer] = {}
         self.held: Counter[str] = Counter()
         self.emptied: set[str] = set()
@@ -66,6 +71,37 @@ class Dispatcher:
         self._absent: Counter[str] = Counter()
         self._seconds = 0
         self._rotation = 0
+
+    def set_membership(self, membership: Membership) -> bool:
+        """Says whether the releases have changed."""
+        ended = (self.membership.retiring - self._charts.keys()) & membership.retiring
+        charts = {**membership.others, membership.release: membership.chart}
+        before, self._charts = self._charts, {id: chart for id, chart in charts.items() if id not in ended}
+        self.membership = membership
+        return before != self._charts
+
+    def end(self, release: str) -> None:
+        """Once it has no work here. Parked work that wakes from now on goes to the newest."""
+        self._charts.pop(release, None)
+
+    def releases(self, state: State, *, is_batch: bool = False) -> Releases:
+        """A batch takes no part in a trial, since it must know which team gave its answers."""
+        is_batch = is_batch or state.batch is not None
+        return Releases(
+            self._charts, self.membership.release if is_batch else self.membership.release_for(state.id)
+        )
+
+    def wanted(self, state: State) -> Iterator[tuple[str, int]]:
+        """The agents for which jobs wait, each with their number."""
+        for tree in state.trees:
+            for ids in tree.ready.values():
+                yield self.member(state, tree.jobs[next(iter(ids))]), len(ids)
+
+    def member(self, state: State, job: JobState) -> str:
+        return member_in(self.releases(state).standing_for(state.tree_of(job).release), job.agent)
+
+    def chart(self, state: State, tree: JobTree | None) -> Chart:
+        return self.releases(state).chart(tree.release if tree else None)
 
     def observe(self, state: State, record: r.Record) -> None:
         """Call before the record is applied."""
@@ -136,12 +172,13 @@ class Dispatcher:
         locations = self._locations(state)
         if state.background and compensation.holds_up(state, job):
             return None
-        if peer := self.choose(job.agent, locations.warm.get(job.session)):
+        member = self.member(state, job)
+        if peer := self.choose(member, locations.warm.get(job.session)):
             self.held[peer.id] += 1
             self._stop_if_sent(state, job.id)
             locations.sent[job.id] = (peer, -1, job.session)
             return Dispatch(job.id, peer.id)
-        if problem := self.membership.down.get(job.agent):
+        if problem := self.membership.down.get(member):
             return Abandon(job.id, problem)
         if self._seconds - locations.stranded.setdefault(job.id, self._seconds) >= STRANDED_SECONDS:
             error = TurnFailed(
@@ -204,7 +241,7 @@ class Dispatcher:
         elif locations.sent[job.id][:2] == (peer, job.epoch):
             return
         elsewhere = locations.warm.get(job.session)
-        limits, has_quota = self.membership.chart.limits, self._has_quota(state.tenant)
+        limits, has_quota = self.chart(state, state.tree_of(job)).limits, self._has_quota(state.tenant)
         self._send(peer, _describe(state, job, limits, has_quota=has_quota, warm=elsewhere is peer))
         self.given_jobs[peer] = None
         if elsewhere and elsewhere.id != peer.id:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from callboard.journal import records as r
 from callboard.journal.base import Journal
 from callboard.journal.writes import SetupRow, SpendingRow
+from callboard.messages.releases import name_of_release
 from callboard.messages.requests import GetSpending
 from callboard.messages.steps import Step
 from callboard.messages.usage import Usage, rounded
@@ -49,7 +50,8 @@ class Ledger:
 
     def _add(self, state: State, job: str, by_model: Mapping[str, Usage], now: float) -> None:
         agent, batch = state.open_job(job).agent, state.batch
-        whose = (batch.name if batch else "", state.owner or "", state.tenant or "")
+        release = name_of_release(state.tree_of(state.open_job(job)).release)
+        whose = (batch.name if batch else "", state.owner or "", state.tenant or "", release)
         for model, usage in by_model.items():
             self._cache.write(SpendingRow(now, agent, model, usage, *whose))
             if batch and batch.max_cost:

@@ -6,7 +6,7 @@ Live calls go first. Those of lesser rank, from timers and batches, also leave t
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -15,6 +15,7 @@ from typing import NamedTuple
 from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+from callboard.messages.timings import Queue, WaitsFor
 from callboard.supervisor.fair_queue import FairQueue
 from callboard.supervisor.quotas import Account, Quotas
 
@@ -188,6 +189,15 @@ class RateLimiter:
     @property
     def queued(self) -> int:
         return sum(len(endpoint.queue) for endpoint in self._endpoints.values())
+
+    def queues(self) -> Iterator[Queue]:
+        now = self._loop.time()
+        for endpoint in self._endpoints.values():
+            cause: WaitsFor = "quota" if endpoint.account else "rate_limit" if endpoint.backoff else "limit"
+            for _, request, since in endpoint.queue:
+                yield Queue(
+                    waits_for=cause, what=endpoint.name, whom=request.group, count=1, seconds=now - since
+                )
 
     def receive(self, peer: Peer, frame: AcquireSlot | ReleaseSlot) -> None:
         if frame.endpoint not in self._endpoints:

@@ -16,7 +16,7 @@ from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
 from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer, shard_of
-from callboard.messages.requests import CallerResponse
+from callboard.messages.requests import CallerResponse, Retry, Send
 from callboard.messages.steps import (
     About,
     Ack,
@@ -34,13 +34,16 @@ from callboard.messages.steps import (
     Stop,
     Text,
 )
+from callboard.messages.timings import Timed
 from callboard.messages.usage import Usage
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
+from callboard.supervisor.monitor import Monitor
 from callboard.supervisor.quotas import Quotas
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.requests.result_checks import ResultChecks
+from callboard.supervisor.retirement import Retirement
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
 from callboard.supervisor.scheduler import SLIGHT, Scheduler
@@ -101,6 +104,8 @@ class Supervisor:
         self._demanded: set[str] = set()
         self.rate_limiter = RateLimiter(self.dispatcher.peers, self.quotas, restarted=restarted)
         self._ledger = Ledger(self.cache)
+        self._retirement = Retirement(self.dispatcher)
+        self.monitor = Monitor(self.cache, clock)
         self.owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
         self._eviction = Eviction(self.cache, clock)
@@ -121,6 +126,9 @@ class Supervisor:
     async def stop(self) -> None:
         for _, timer in self._timers.values():
             timer.cancel()
+        if self.monitor.store():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.cache.settled(), 1)
         await self.cache.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
@@ -142,8 +150,15 @@ class Supervisor:
             raise
 
     def _record(self, cached: CachedConversation, command: Command, whose: Ownership = UNCONFINED) -> None:
-        chart = self.dispatcher.membership.chart
-        for record in decide(cached.state, command, chart, self.clock(), whose):
+        is_batch = isinstance(command, Send | Retry) and command.batch is not None
+        releases = self.dispatcher.releases(cached.state, is_batch=is_batch)
+        chart = releases.chart()
+        for record in decide(cached.state, command, releases, self.clock(), whose):
+            if isinstance(record, Ended) and record.status != "cancelled":
+                turn, error = cached.state.current, (record.problem.code or "error") if record.problem else ""
+                self.monitor.add(
+                    turn.release, cached.state.control or "", [Timed("turn", "", turn.elapsed, error)]
+                )
             for job, spent in self.dispatcher.calls_cut_short(cached.state, record).items():
                 self._ledger.cut_short(cached, job, spent, chart, is_lost=isinstance(record, Lost))
             if self._tracer:
@@ -164,9 +179,7 @@ class Supervisor:
             self.running[state.id] = cached
             if state.turn and state.rank(state.turn) == "live":
                 self.scheduler.note_live_work()
-            if wanted := [
-                agent for tree in state.trees for agent in tree.ready if agent not in self._demanded
-            ]:
+            if wanted := [agent for agent, _ in self.dispatcher.wanted(state) if agent not in self._demanded]:
                 self._demanded.update(wanted)
                 self._on_demand()  # So that the manager starts these agents before the others.
         else:
@@ -249,6 +262,7 @@ class Supervisor:
                 self.subscribers.settle_draft(state.id, job.id)
                 self.dispatcher.calling(state).pop(job.id, None)
                 self._ledger.before_step(cached, frame, self.clock())
+                self.monitor.add(state.tree_of(job).release, job.agent, frame.timings or ())
                 self._decide(cached, frame)
             self._acknowledge(peer, frame, cached)
             self._follow_up(cached)
@@ -276,8 +290,7 @@ class Supervisor:
 
     def set_membership(self, membership: Membership) -> None:
         if membership.version > self.dispatcher.membership.version:
-            edited = membership.chart != self.dispatcher.membership.chart
-            self.dispatcher.membership = membership
+            edited = self.dispatcher.set_membership(membership)
             self._demanded.clear()  # An agent may have lost its last replica.
             for id, peer in list(self.dispatcher.peers.items()):
                 if id in membership.crashed:
@@ -304,12 +317,17 @@ class Supervisor:
         states = [cached.state for cached in self.running.values()]
         trees = [tree for state in states for tree in state.trees]
         jobs = [job for tree in trees for job in tree.jobs.values()]
+        waiting = self.result_checks.waiting.copy()
+        for agent, count in (one for state in states for one in self.dispatcher.wanted(state)):
+            waiting[agent] += count
         return Load(
+            open_work=self._retirement.review(self.cache.conversations.values(), self.clock())
+            if self._recovered
+            else {},
             # Until the unfinished turns are known, no replica may be taken for drained.
             membership=self.dispatcher.membership.version if self._recovered else -1,
             held=Counter(job.holder for job in jobs if job.holder),
-            waiting=Counter(agent for tree in trees for agent, ids in tree.ready.items() for _ in ids)
-            + self.result_checks.waiting,
+            waiting=waiting,
             conversations=len(self.cache.conversations),
             running=len(states),
             queued=sum(len(state.queue) for state in states)
@@ -322,7 +340,7 @@ class Supervisor:
 
     def _due(self, cached: CachedConversation) -> float | None:
         times = (
-            budgets.deadline(cached.state, self.dispatcher.membership.chart.limits),
+            budgets.deadline(cached.state, self.dispatcher.chart(cached.state, cached.state.turn).limits),
             timers.next_due(cached.state),
         )
         return min((time for time in times if time is not None), default=None)
@@ -367,6 +385,7 @@ class Supervisor:
             for id in self._eviction.due():
                 self.scheduler.submit("upkeep", id, partial(self._leave, id), SLIGHT)
             self._take_up_again()
+            self.monitor.store_if_due()
             if self.cache.failure:
                 self.cache.try_writing()
             if self.cache.journal.is_beat_due():

@@ -53,6 +53,11 @@ class Placement:
                 raise TeamError(f"Placement: the label {name!r} must be text, not {label!r}.")
 
 
+def needs(placement: Placement) -> dict[str, float]:
+    amounts = {"CPU": placement.cpus, "GPU": placement.gpus, **placement.resources}
+    return {name: need for name, need in amounts.items() if need}
+
+
 class Agent(Generic[Output]):
     """One member of a team. Each of its replicas is a Ray actor.
 

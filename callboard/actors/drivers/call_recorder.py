@@ -1,8 +1,10 @@
 """Noting in a session that a model was called: just enough to tell later what the model was shown."""
 
 import hashlib
+import time
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from callboard.actors.job import JobContext
 from callboard.actors.session import compaction
@@ -12,10 +14,36 @@ from callboard.actors.session.setup import SETUP, PrivateSetup, Setup
 from callboard.actors.tools import built_in
 from callboard.messages.cleaning import common_prefix
 from callboard.messages.model_calls import OfferedTool
+from callboard.messages.timings import Timed
 from callboard.messages.values import well_formed_json
 from callboard.models.view import Completion, ModelError, Prompt, RequestForm, ToolSpec
 
 _REMEMBERED = 256
+
+
+@dataclass(slots=True)
+class Stopwatch:
+    """For one model call."""
+
+    model: str
+    began: float = field(default_factory=time.monotonic)
+    waited: float = 0
+
+    def add_wait(self, seconds: float) -> None:
+        self.waited += seconds
+
+    def seconds(self, until: float | None = None) -> float:
+        return max((until or time.monotonic()) - self.began - self.waited, 0)
+
+
+def _timings(
+    ending: Completion | ModelError, watch: Stopwatch, seconds: float, first_text_at: float | None
+) -> Iterator[Timed]:
+    name, error = ending.model or watch.model, ending.code if isinstance(ending, ModelError) else ""
+    yield Timed("model", name, seconds, error, ending.usage.cost or 0)
+    yield Timed("waiting", name, watch.waited)
+    if first_text_at and not error:
+        yield Timed("first_token", name, watch.seconds(first_text_at))
 
 
 class CallRecorder:
@@ -31,10 +59,11 @@ class CallRecorder:
         prompt: Prompt,
         shown: Session | None,
         ending: Completion | ModelError,
-        seconds: float,
+        watch: Stopwatch,
     ) -> None:
         """`shown` is the session whose view the prompt has. A summary's has none."""
-        session = job.session
+        session, seconds = job.session, watch.seconds()
+        job.unsaved.timings += _timings(ending, watch, seconds, job.channel.first_text_at)
         is_fixed = not shown or isinstance(job.agent.instructions, str)
         clients = [spec for spec in prompt.tools if _is_clients(job, spec)] if job.frame.client_tools else []
         digest, packed = self._setup(prompt, ending.form, is_fixed, clients)
@@ -47,6 +76,7 @@ class CallRecorder:
         job.change(
             Prompted(
                 ms=round(seconds * 1_000),
+                waited_ms=round(watch.waited * 1_000) or None,
                 setup=None if digest == session.setup else digest,
                 private=_difference(session.private_setup, private) if shown else None,
                 error=ending.code if isinstance(ending, ModelError) else None,

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from functools import partial
 
 from callboard.actors import prompts, spans, user_code
 from callboard.actors.drivers import refusals
-from callboard.actors.drivers.call_recorder import CallRecorder
+from callboard.actors.drivers.call_recorder import CallRecorder, Stopwatch
 from callboard.actors.drivers.encoded_arguments import decoded
 from callboard.actors.drivers.model_response import REPAIRS
 from callboard.actors.drivers.rate_limit_client import QuotaChanged, RateLimitClient
@@ -20,6 +19,7 @@ from callboard.actors.session.changes import CursorDropped
 from callboard.actors.session.session import Session
 from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Warned
+from callboard.messages.timings import group_of
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.models.view import (
@@ -191,25 +191,21 @@ class ModelStep:
         job = self.job
         if job.playback:
             await job.playback.before_model_call(job)
-        frame = job.frame
+        frame, watch = job.frame, Stopwatch(model.name)
         prompt = replace(
             prompt,
             rank=frame.rank or "live",
             tenant=frame.tenant,
-            group=f"tenant {frame.tenant}"
-            if frame.tenant
-            else f"owner {frame.owner}"
-            if frame.owner
-            else frame.conversation,
+            group=group_of(frame.tenant, frame.owner, frame.conversation),
             is_model_chosen=bool(job.role.choose_model),
             on_queue=job.channel.queueing,
+            on_waited=watch.add_wait,
             on_usage=job.channel.spending,
         )
-        began = time.monotonic()
         while True:
             try:
                 async with await self._quota(model, prompt) if job.has_quota else nullcontext():
-                    return await self._recorded_call(model, prompt, listener, shown, began)
+                    return await self._recorded_call(model, prompt, listener, shown, watch)
             except QuotaChanged:
                 job.has_quota = True
 
@@ -220,7 +216,7 @@ class ModelStep:
         return self.limits.quota(prompt, may_cost, partial(_cost_of_call, self.job, self.job.unsaved.usage))
 
     async def _recorded_call(
-        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None, began: float
+        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None, watch: Stopwatch
     ) -> Completion:
         job = self.job
         job.channel.calling()
@@ -230,11 +226,11 @@ class ModelStep:
             except ModelError as error:
                 usage = error.usage.model_copy(update={"model_calls": 1})
                 job.spend(usage, error.by_model or {error.model or model.name: usage})
-                self.recorder.record(job, prompt, shown, error, time.monotonic() - began)
+                self.recorder.record(job, prompt, shown, error, watch)
                 raise
             describe(completion)
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
-        self.recorder.record(job, prompt, shown, completion, time.monotonic() - began)
+        self.recorder.record(job, prompt, shown, completion, watch)
         return completion
 
 

@@ -115,12 +115,15 @@ class RateLimitClient:
             if prompt.on_queue:
                 prompt.on_queue(is_waiting)
 
+        began = loop.time()
         timer = loop.call_later(_NOTICEABLE_WAIT, partial(tell, True))
         try:
             grant = await granted
         finally:
             timer.cancel()
             del self._grants[acquire.slot]
+        if prompt.on_waited:
+            prompt.on_waited(loop.time() - began)
         if is_told:
             tell(False)
         if grant.has_new_quota:

@@ -127,6 +127,7 @@ class Prompted(Value):
 
     kind: Literal["prompted"] = "prompted"
     ms: int
+    waited_ms: int | None = None
     setup: str | None = None
     """The digest of a `Setup`."""
     private: tuple[int, str, int] | None = None

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from callboard.actors.tools.results import as_text, is_larger, listed
 from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.steps import DataWrite
+from callboard.messages.timings import Timed
 from callboard.messages.typed import data_values
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import exact_form, form_of_data, is_json_data
@@ -47,11 +49,16 @@ async def run_tool(
         result = await job.playback.result(job, call)
     else:
         with spans.tool_call(job, call) as describe:
-            workspaces = job.workspaces(is_tool=True)
+            workspaces, began = job.workspaces(is_tool=True), time.monotonic()
             try:
                 result = await _run(job, tool, call, arguments, workspaces)
             finally:
                 workspaces.end()
+            seconds = time.monotonic() - began
+            job.tool_ms[call.ref] = round(seconds * 1_000)
+            job.unsaved.timings.append(
+                Timed("tool", tool.name, seconds, "" if result.outcome == "ok" else result.outcome)
+            )
             if result.outcome != "ok":
                 await workspaces.discard()
             describe(result.outcome, result.text)

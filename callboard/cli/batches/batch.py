@@ -22,8 +22,10 @@ from callboard.cli.options import (
     LocalOption,
     ShardsOption,
     StoreOption,
+    TenantOption,
     WrongUsage,
     check_deployed,
+    those_given,
 )
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console, counted, dollars, marked, usage_text
@@ -65,6 +67,7 @@ def batch(
         IfEdited, typer.Option(help="What becomes of answers from before the team was edited.")
     ] = "refuse",
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not show progress.")] = False,
+    tenant: TenantOption = None,
     deployed: DeployedOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
@@ -92,7 +95,12 @@ def batch(
             check_batch(loaded, name, concurrency, max_cost)
             runtime = BlockingRuntime(loaded, address=address, store=store, shards=shards, take_over=False)
         outcomes = exits.enter_context(runtime).map(
-            rows, name=name, concurrency=concurrency, max_cost=max_cost, if_edited=if_edited
+            rows,
+            name=name,
+            concurrency=concurrency,
+            max_cost=max_cost,
+            if_edited=if_edited,
+            **those_given(tenant=tenant),
         )
         try:
             with closing(outcomes), BatchProgress(total, quiet=quiet) as progress:

@@ -30,6 +30,7 @@ def _head(call: RecordedCall) -> str:
         call.turn,
         call.assignment,
         None if call.seconds is None else f"{call.seconds:.2f}s",
+        f"after waiting {call.waited:.2f}s" if call.waited >= 0.01 else None,
         usage_text(call.usage).partition(", ")[2],
     )
     return f"Call {call.number}: " + "  ".join(map(one_line, filter(None, facts)))

@@ -1,7 +1,6 @@
 """`callboard purge`."""
 
-import re
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,15 +9,15 @@ from callboard.cli.options import (
     DeployedOption,
     OptionalTeam,
     StoreOption,
+    TenantOption,
     WrongUsage,
     check_deployed,
+    seconds_in,
+    those_given,
 )
-from callboard.cli.teams import reading
+from callboard.cli.teams import attached_or_stored
 from callboard.cli.text import counted
 from callboard.journal.base import InUse
-from callboard.runtime.blocking import BlockingRuntime
-
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
 def purge(
@@ -26,6 +25,7 @@ def purge(
     owner: Annotated[
         str | None, typer.Option(metavar="NAME", help="Erase this owner's conversations.")
     ] = None,
+    tenant: TenantOption = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Erase those unchanged for so long, such as 90d or 12h.")
     ] = None,
@@ -36,21 +36,18 @@ def purge(
     store: StoreOption = None,
     address: AddressOption = None,
 ) -> None:
-    """Erase conversations for good, by owner or by age. Age spares those with open work."""
+    """Erase conversations for good, by owner, tenant or age. Age spares those with open work."""
     check_deployed(deployed, team, store)
-    if owner is None and older_than is None:
-        raise WrongUsage("Say what to purge: --owner, --older-than, or both.")
-    wanted: dict[str, Any] = {} if owner is None else {"owner": owner}
-    if older_than is not None:
-        wanted["older_than"] = _seconds(older_than)
+    age = None if older_than is None else seconds_in("--older-than", older_than)
+    if not (wanted := those_given(owner=owner, tenant=tenant, older_than=age)):
+        raise WrongUsage("Say what to purge: --owner, --tenant, --older-than, or several.")
     if team and store and "://" in store and not stopped:
         raise WrongUsage(
             "Purging takes the store over, which would stop a team that runs on it. Use --deployed NAME "
             "or the server's POST /api/purge, or if nothing runs, add --stopped."
         )
-    attached = deployed and BlockingRuntime.attach(deployed, address=address)
     try:
-        with attached or reading(team, store, take_over=True) as runtime:
+        with attached_or_stored(team, store, deployed, address, take_over=True) as runtime:
             count = runtime.purge(**wanted)
     except InUse:
         raise InUse(
@@ -58,9 +55,3 @@ def purge(
             "POST /api/purge), or stop it first."
         ) from None
     print(f"Erased {counted(count, 'conversation')}.")
-
-
-def _seconds(age: str) -> float:
-    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdw]?)", age.strip().lower())):
-        raise WrongUsage(f"--older-than is a number with s, m, h, d or w after it, such as 90d, not {age!r}.")
-    return float(found[1]) * _SECONDS[found[2]]

@@ -9,9 +9,20 @@ import typer
 from rich.text import Text
 
 from callboard.cli.event_formatter import EventFormatter
-from callboard.cli.options import JsonOption, OptionalTeam, StoreOption, WrongUsage
+from callboard.cli.options import (
+    AddressOption,
+    DeployedOption,
+    ErrorOption,
+    JsonOption,
+    OptionalTeam,
+    SinceOption,
+    StoreOption,
+    TenantOption,
+    WrongUsage,
+    failure_filter,
+)
 from callboard.cli.records.call_listing import call_listing
-from callboard.cli.teams import local_time, reading
+from callboard.cli.teams import attached_or_stored, local_time
 from callboard.cli.text import (
     aligned,
     as_json,
@@ -24,6 +35,7 @@ from callboard.cli.text import (
     usage_text,
 )
 from callboard.cli.turns.replies import command_line
+from callboard.journal.formats import failure_of
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Assignment, Event, Summary
 from callboard.requests import Export, Exported
@@ -49,8 +61,14 @@ def show(
         str | None,
         typer.Option(metavar="ID", help="With -c: print the whole result of this call or assignment."),
     ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="List those whose newest turn failed.")] = False,
+    error: ErrorOption = None,
+    since: SinceOption = None,
+    tenant: TenantOption = None,
     json: JsonOption = False,
+    deployed: DeployedOption = None,
     store: StoreOption = None,
+    address: AddressOption = None,
 ) -> None:
     """List stored conversations, or show one's transfers, tools, assignments and cost."""
     parts = {"--assignments": assignments, "--calls": calls, "--result": result is not None}
@@ -59,9 +77,14 @@ def show(
         raise WrongUsage(f"{wanted[0]} needs -c ID.")
     if len(wanted) > 1:
         raise WrongUsage(f"Give {wanted[0]} or {wanted[1]}, not both.")
-    with reading(team, store) as runtime:
+    narrowed = failure_filter(since, error, tenant)
+    if conversation is not None and (failed or narrowed):
+        raise WrongUsage(
+            "--failed, --error, --since and --tenant narrow the list, so they do not go with -c."
+        )
+    with attached_or_stored(team, store, deployed, address) as runtime:
         if conversation is None:
-            _list(runtime.conversations(limit=limit + 1), limit, json=json)
+            _list(runtime.conversations(limit=limit + 1, failed=failed, **narrowed), limit, json=json)
             return
         chat = runtime.conversation(conversation)
         try:
@@ -78,7 +101,8 @@ def show(
             print(as_json(chat.export(brief=True)["assignments"] if assignments else chat.export(), indent=2))
         else:
             if not assignments:
-                again = command_line("show", *filter(None, [team]), "-c", chat.id, store=store)
+                which = ["--deployed", deployed] if deployed else filter(None, [team])
+                again = command_line("show", *which, "-c", chat.id, store=store, address=address)
                 timeline = Text("\n").join(_timeline(whole, again))
                 console().print(timeline, end="\n\n" if whole.assignments else "\n")
             if assignments or whole.assignments:
@@ -110,11 +134,15 @@ def _print_list(items: Iterable[object]) -> None:
     print("[]" if separator == "[" else "\n]")
 
 
+def _standing(summary: Summary) -> str:
+    return f"failed ({code})" if (code := failure_of(summary)) else summary.status
+
+
 def _row(summary: Summary) -> tuple[str, ...]:
     return (
         one_line(summary.id),
         local_time(summary.updated_at),
-        summary.status,
+        _standing(summary),
         one_line(summary.agent or ""),
         str(summary.turns),
         marked(f"{summary.usage.total_tokens:,}", summary.usage),
@@ -126,7 +154,7 @@ def _row(summary: Summary) -> tuple[str, ...]:
 def _timeline(whole: Exported, command: str) -> Iterator[Text]:
     summary = whole.summary
     lines, began, is_cut = EventFormatter(longest=_LONGEST), summary.created_at, False
-    yield Text(f"{one_line(summary.id)}: {summary.status}, {counted(summary.turns, 'turn')}", "bold")
+    yield Text(f"{one_line(summary.id)}: {_standing(summary)}, {counted(summary.turns, 'turn')}", "bold")
     for event in whole.events:
         at = event.at or began
         if event.type in ("input", "retry", "takeover") and not event.assignment:
@@ -162,7 +190,10 @@ def _ending(event: Event) -> Text | None:
     if event.error:
         return Text(f"failed{spent}: {one_line(event.error.message)}", "red")
     if event.reply:
-        return Text(f"{event.reply.status}{spent}", "dim")
+        took, release = event.reply.seconds, event.reply.release
+        times = f", waiting {took.waiting:.2f}s, model {took.model:.2f}s, tools {took.tools:.2f}s"
+        known = (times if took.model or took.tools else "") + (f", release {release}" if release else "")
+        return Text(f"{event.reply.status}{spent}{known}", "dim")
     return Text("closed", "dim") if event.type == "closed" else None
 
 

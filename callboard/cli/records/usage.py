@@ -4,8 +4,16 @@ from typing import Annotated, Any
 
 import typer
 
-from callboard.cli.options import JsonOption, OptionalTeam, StoreOption
-from callboard.cli.teams import reading
+from callboard.cli.options import (
+    AddressOption,
+    DeployedOption,
+    JsonOption,
+    OptionalTeam,
+    StoreOption,
+    TenantOption,
+    those_given,
+)
+from callboard.cli.teams import attached_or_stored
 from callboard.cli.text import aligned, as_json, counted, dollars, marked, one_line
 from callboard.messages.usage import Spending
 
@@ -14,19 +22,25 @@ def usage(
     team: OptionalTeam = None,
     by: Annotated[
         str,
-        typer.Option(metavar="NAMES", help="Any of day, agent, model, batch and owner, with commas between."),
+        typer.Option(
+            metavar="NAMES", help="Any of day, agent, model, batch, owner, tenant and release, with commas."
+        ),
     ] = "day,agent,model",
     since: Annotated[str | None, typer.Option(metavar="DAY", help="The first day, as 2026-03-01.")] = None,
     until: Annotated[str | None, typer.Option(metavar="DAY", help="The last day. Days are in UTC.")] = None,
     batch: Annotated[str | None, typer.Option(metavar="NAME", help="Count only this batch.")] = None,
+    tenant: TenantOption = None,
     json: JsonOption = False,
+    deployed: DeployedOption = None,
     store: StoreOption = None,
+    address: AddressOption = None,
 ) -> None:
     """Total a store's model calls, tokens and cost. Deleted conversations still count."""
     groups: list[Any] = list(dict.fromkeys(by.replace(",", " ").lower().split()))
-    with reading(team, store) as runtime:
-        rows = runtime.usage(by=groups, since=since, until=until, batch=batch)
-        (total,) = runtime.usage(by=(), since=since, until=until, batch=batch)
+    wanted = those_given(since=since, until=until, batch=batch, tenant=tenant)
+    with attached_or_stored(team, store, deployed, address) as runtime:
+        rows = runtime.usage(by=groups, **wanted)
+        (total,) = runtime.usage(by=(), **wanted)
     if json:
         print(as_json([row.model_dump(mode="json") for row in rows], indent=2))
         return

@@ -14,8 +14,10 @@ from callboard.cli.options import (
     LocalOption,
     StoreOption,
     TeamArgument,
+    TenantOption,
     VerboseOption,
     WrongUsage,
+    those_given,
 )
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console
@@ -40,6 +42,7 @@ def run(
         str | None, typer.Argument(metavar="[MESSAGE]", help="Read from standard input if left out or '-'.")
     ] = None,
     conversation: ConversationOption = None,
+    tenant: TenantOption = None,
     attach: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="An image or a file to send. Repeatable.")
     ] = None,
@@ -75,7 +78,7 @@ def run(
         opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store, take_over=False) as runtime,
     ):
-        chat = runtime.conversation(conversation)
+        chat = runtime.conversation(conversation, **those_given(tenant=tenant))
         printer = TurnPrinter(screen, chat, messages=is_watched, steps=verbose)
         try:
             printer.show(
@@ -114,6 +117,7 @@ def _message(given: str | None) -> str:
 def chat(
     team: TeamArgument,
     conversation: ConversationOption = None,
+    tenant: TenantOption = None,
     verbose: VerboseOption = False,
     store: StoreOption = None,
     address: AddressOption = None,
@@ -128,7 +132,7 @@ def chat(
         opened_team(team, address, local=local) as loaded,
         BlockingRuntime(loaded, address=address, store=store, take_over=False) as runtime,
     ):
-        opened = runtime.conversation(conversation)
+        opened = runtime.conversation(conversation, **those_given(tenant=tenant))
         printer = TurnPrinter(console(), opened, steps=verbose)
         printer.note(f"Team {loaded.name}. {KEYS}")
         loop = (

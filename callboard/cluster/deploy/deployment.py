@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,14 +11,31 @@ from typing import Any
 
 from callboard.cluster.deploy import controller
 from callboard.cluster.deploy.key_check import check_keys
-from callboard.cluster.deploy.registry import CurrentRelease, Notes, Registry, Release, Trial, deployed_teams
-from callboard.cluster.deploy.succession import Settings, claim_of, store_for, variables_of, with_variables
+from callboard.cluster.deploy.registry import (
+    CurrentRelease,
+    Notes,
+    Probation,
+    Registry,
+    Release,
+    deployed_teams,
+)
+from callboard.cluster.deploy.succession import (
+    Settings,
+    claim_of,
+    own_digest,
+    store_for,
+    variables_of,
+    why_pause,
+    with_variables,
+)
 from callboard.cluster.hosts import Gone, Handle, Unreachable
 from callboard.cluster.lifecycle.plan import Plan, Supervision, agent_plans, shard_name
 from callboard.cluster.lifecycle.scaling import DRAIN_SECONDS
 from callboard.cluster.lifecycle.status import Status
 from callboard.cluster.on_ray.host import RayHost
-from callboard.messages.errors import CallboardError, ClusterError, NotFound
+from callboard.messages.errors import CallboardError, ClusterError, Conflict, NotFound
+from callboard.messages.releases import name_of_release
+from callboard.messages.values import new_id
 from callboard.team.chart import Chart
 from callboard.team.digest import digest_of
 from callboard.team.names import suggestion
@@ -30,8 +48,8 @@ _STATUS_SECONDS = 60.0
 _LONGEST_SECONDS = DRAIN_SECONDS + 300
 
 
-async def deploy(team: Team, host: RayHost, given: Settings) -> Chart:
-    """Returns once every agent serves. If one cannot, the earlier release is brought back."""
+async def deploy(team: Team, host: RayHost, given: Settings, id: str, traffic: float | None) -> Chart:
+    """Returns once every agent serves. If one cannot, the earlier release goes on, or is brought back."""
     agents = agent_plans(team, host.ship)
     await host.open()
     claim = await asyncio.to_thread(claim_of, team, has_store=given.store is not None)
@@ -50,17 +68,31 @@ async def deploy(team: Team, host: RayHost, given: Settings) -> Chart:
             settings.shards or 1,
             settings.supervision or Supervision(),
             with_variables(environment, passed) if given.pass_env is None else environment,
+            id,
         )
         await check_keys(host, plan, set(map(os.fsdecode, passed.keys() - variables_of(plan.environment))))
         _warn_of_secrets(plan)
         ship = tuple(os.path.relpath(path) for path in settings.ship or ())
         release = Release.of(
-            plan, bundle_uri=host.bundle_uri, node=node, ship=ship, digest=digest_of(team), claim=claim
+            plan,
+            bundle_uri=host.bundle_uri,
+            node=node,
+            ship=ship,
+            digest=digest_of(team),
+            claim=claim,
+            callboard=own_digest(),
         )
+        pause = await _why_pause(registry, earlier, release) if earlier else None
+        if traffic is not None and (pause or not earlier):
+            raise Conflict(
+                f"A trial runs beside a release that serves, but {pause or 'none is deployed'}. "
+                "Nothing was changed."
+            )
         try:
-            await _launch(registry, release, Trial(fallback=earlier))
-        except CallboardError as error:
-            raise type(error)(f"{error} {await _undo(registry, earlier)}") from None
+            if earlier and not pause:
+                await Deployment(registry.team).add(release, traffic)
+            else:
+                await _replace(registry, release, earlier, pause)
         except asyncio.CancelledError:
             log.warning(
                 "The new release of %r goes on starting, and is rolled back if it cannot. "
@@ -69,6 +101,36 @@ async def deploy(team: Team, host: RayHost, given: Settings) -> Chart:
             )
             raise
     return plan.chart
+
+
+async def _why_pause(registry: Registry, earlier: Release, release: Release) -> str | None:
+    """Why the release needs a controller and shards of its own."""
+    if reason := why_pause(earlier, release):
+        return reason
+    current = registry.current()
+    if (
+        not current
+        or registry.probation(current.generation)
+        or registry.generations() != {current.generation}
+    ):
+        return "an earlier deploy has not finished"
+    try:
+        async with asyncio.timeout(_STATUS_SECONDS):
+            manager = registry.namespace(current.generation).handle(controller.NAME)
+            status = _checked(await controller.call_through_restarts(partial(manager.call, "status"))).status
+    except (CallboardError, Gone, TimeoutError):
+        return "the team's actor manager does not answer"
+    is_down = status and any(one.role == "supervisor" and one.state == "down" for one in status.actors)
+    return "a supervisor is down" if is_down else None
+
+
+async def _replace(registry: Registry, release: Release, earlier: Release | None, pause: str | None) -> None:
+    if pause:
+        log.warning("This deploy pauses the team, because %s. Messages wait until it serves again.", pause)
+    try:
+        await _launch(registry, release, Probation(fallback=earlier))
+    except CallboardError as error:
+        raise type(error)(f"{error} {await _undo(registry, earlier)}") from None
 
 
 def _warn_of_secrets(plan: Plan) -> None:
@@ -84,8 +146,8 @@ def _warn_of_secrets(plan: Plan) -> None:
         )
 
 
-async def _launch(registry: Registry, release: Release, trial: Trial) -> None:
-    manager = controller.launch(registry, release, trial)
+async def _launch(registry: Registry, release: Release, probation: Probation) -> None:
+    manager = controller.launch(registry, release, probation)
     try:
         async with asyncio.timeout(_LONGEST_SECONDS):
             _checked(await controller.call_through_restarts(partial(manager.call, "ready")))
@@ -100,7 +162,7 @@ async def _undo(registry: Registry, earlier: Release | None) -> str:
         await _remove(registry)
         return "Nothing was deployed."
     try:
-        await _launch(registry, earlier, Trial(is_restored=True))
+        await _launch(registry, earlier, Probation(is_restored=True))
     except CallboardError as error:
         registry.save_notes(Notes.of(earlier))
         await _remove(registry)
@@ -111,7 +173,7 @@ async def _undo(registry: Registry, earlier: Release | None) -> str:
 async def take_down(team: str) -> None:
     registry = Registry(team)
     registry.check_version()
-    if team not in deployed_teams() and not registry.releases():
+    if team not in deployed_teams() and not registry.generations():
         raise _not_deployed(team)
     with registry.lock():
         if notes := registry.notes():
@@ -120,7 +182,7 @@ async def take_down(team: str) -> None:
 
 
 async def _remove(registry: Registry) -> None:
-    await controller.retire(registry, registry.releases())
+    await controller.retire(registry, registry.generations())
     registry.clear_current()
 
 
@@ -146,21 +208,25 @@ class Deployment:
         self._turn_to(current)
 
     def _turn_to(self, current: CurrentRelease) -> None:
-        namespace = self._registry.namespace(current.release)
+        namespace = self._registry.namespace(current.generation)
         self.current = current
         self.shards: Sequence[Handle] = [namespace.handle(shard_name(n)) for n in range(current.shards)]
         self._controller = namespace.handle(controller.NAME)
 
-    async def follow(self, on_release: Callable[[], Awaitable[None]]) -> None:
+    async def follow(self, on_change: Callable[[bool], Awaitable[None]]) -> None:
+        """`on_change` is told whether the shards are others."""
         while True:
             await asyncio.sleep(0.5)
             try:
                 current = await self._read_current()
             except ClusterError:  # The team is down. Each request reports that itself.
                 continue
-            if current.release != self.current.release:
+            if current.generation != self.current.generation:
                 self._turn_to(current)
-                await on_release()
+                await on_change(True)
+            elif current != self.current:
+                self.current = current
+                await on_change(False)
 
     async def _read_current(self) -> CurrentRelease:
         """Raises if the team is down, or has been deployed by another version."""
@@ -191,13 +257,40 @@ class Deployment:
     async def ready(self) -> None:
         await self._ask(_LONGEST_SECONDS, "ready")
 
+    async def add(self, release: Release, traffic: float | None) -> None:
+        await self._see_through("add", controller.RELEASE.pack(release), traffic)
+
+    async def promote(self) -> str:
+        return await self._see_through("promote", new_id("promotion"))
+
+    async def rollback(self) -> str:
+        return await self._see_through("rollback", new_id("rollback"))
+
+    async def _see_through(self, method: str, *args: Any) -> str:
+        """Gives the name of the release that has taken over. It goes on starting if this is cancelled."""
+        release, said = (await self._ask(_STATUS_SECONDS, method, *args)).awaited, 0
+        assert release
+        deadline = time.monotonic() + _LONGEST_SECONDS
+        while time.monotonic() < deadline:
+            reply = await self._ask(_STATUS_SECONDS, "outcome", release)
+            for notice in reply.notices[said:]:
+                log.warning("%s", notice)
+            if not reply.awaited:
+                return name_of_release(release)
+            said = len(reply.notices)
+            await asyncio.sleep(0.1)
+        raise ClusterError(
+            f"Release {name_of_release(release)!r} has not taken over within {_LONGEST_SECONDS:g} seconds, "
+            "and goes on starting. `callboard status` shows why, and `callboard rollback` gives it up."
+        )
+
     async def scale(self, agent: str, replicas: int) -> None:
         await self._ask(_LONGEST_SECONDS, "scale", agent, replicas)
 
     async def status(self) -> Status:
         status = (await self._ask(_STATUS_SECONDS, "status")).status
         assert status
-        release = await asyncio.to_thread(self._registry.release, self.current.release)
+        release = await asyncio.to_thread(self._registry.release, self.current.generation)
         return status.model_copy(update={"store": release.store.label}) if release else status
 
     async def check_shard(self, number: int) -> None:

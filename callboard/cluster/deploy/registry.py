@@ -1,9 +1,9 @@
 """What a Ray cluster remembers of a deployed team, in its own key-value store.
 
-Each deployment of a team is a release. Its actors carry its id in their names, in the team's namespace.
+A controller with its shards is a generation. Its actors carry its id in their names, in the team's namespace.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
@@ -21,22 +21,23 @@ from callboard.team.identity import Claim
 
 T = TypeVar("T")
 
-VERSION = 3
+VERSION = 4
 """Of all that a running deployment shares with its clients: frames, these entries, and pickled classes."""
 
 _NAMESPACE_PREFIX = "callboard:"
 _RELEASE_PREFIX = f"v{VERSION}"
 _CURRENT_KEY = f"v{VERSION}/current"
 _RELEASE_KEY = f"v{VERSION}/release/"
+_KEPT_KEY = f"v{VERSION}/kept/"
 _CHECKPOINT_KEY = f"v{VERSION}/checkpoint/"
-_TRIAL_KEY = f"v{VERSION}/trial/"
+_PROBATION_KEY = f"v{VERSION}/probation/"
 _NOTES_KEY = "notes"  # Later versions read it too.
 
 
 class CurrentRelease(Value):
     """All that a caller needs to find the release that serves now."""
 
-    release: str
+    generation: str
     chart: Chart
     shards: int
     digest: str
@@ -51,6 +52,10 @@ class StoredAgentPlan(Value):
 class Release(Value):
     """A plan as plain data."""
 
+    release: str
+    """Its id."""
+    callboard: str
+    """A digest of the launcher's copy of this package."""
     chart: Chart
     agents: dict[str, StoredAgentPlan]
     store: Store
@@ -72,11 +77,13 @@ class Release(Value):
 
     def plan(self) -> Plan:
         agents = {name: AgentPlan(**dict(agent)) for name, agent in self.agents.items()}
-        return Plan(self.chart, agents, self.store, self.shards, self.supervision, self.environment)
+        return Plan(
+            self.chart, agents, self.store, self.shards, self.supervision, self.environment, self.release
+        )
 
 
-class Trial(Value):
-    """Kept for a release until all its agents have served."""
+class Probation(Value):
+    """Kept for a generation until all its agents have served."""
 
     fallback: Release | None = None
     is_restored: bool = False
@@ -100,7 +107,7 @@ class Notes(Value):
 
 
 _NOTES: Codec[Notes] = Codec(Notes)
-_TRIAL: Codec[Trial] = Codec(Trial)
+_PROBATION: Codec[Probation] = Codec(Probation)
 _CURRENT: Codec[CurrentRelease] = Codec(CurrentRelease)
 _RELEASE: Codec[Release] = Codec(Release)
 _CHECKPOINT: Codec[Checkpoint] = Codec(Checkpoint)
@@ -121,7 +128,7 @@ def teams_of_other_versions() -> set[str]:
 
 
 def _living_actors() -> Iterator[tuple[str, str, str]]:
-    """Each one's team, release and name."""
+    """Each one's team, generation and name."""
     for namespace, actor in cluster_state.named_actors():
         release, slash, name = actor.partition("/")
         if slash and namespace.startswith(_NAMESPACE_PREFIX):
@@ -142,20 +149,20 @@ class Registry:
                 f"run `callboard down {self.team}` with it and then deploy the team with this one."
             )
 
-    def namespace(self, release: str) -> ActorNamespace:
-        return ActorNamespace(self._namespace, f"{release}/", detached=True)
+    def namespace(self, id: str, release: str = "") -> ActorNamespace:
+        return ActorNamespace(self._namespace, f"{id}/{release}/" if release else f"{id}/", detached=True)
 
     def lock(self) -> AbstractContextManager[None]:
         busy = Busy(f"Someone else is deploying {self.team!r} or taking it down. Try again later.")
         return cluster_state.lock("launcher", self._namespace, if_taken=busy)
 
-    def releases(self) -> set[str]:
+    def generations(self) -> set[str]:
         """Those of which anything is left. An entry holds secrets, and may outlast its actors."""
         entries = (key.partition(":") for key in cluster_state.keys_after(_RELEASE_KEY))
         return {id for id, _, team in entries if team == self.team} | self.actors().keys()
 
     def actors(self) -> dict[str, list[str]]:
-        """The names of the living actors, by release."""
+        """The names of the living actors, by generation."""
         found: dict[str, list[str]] = {}
         for team, release, name in _living_actors():
             if team == self.team:
@@ -172,31 +179,52 @@ class Registry:
         cluster_state.delete(self._key(_CURRENT_KEY))
 
     def release(self, id: str) -> Release | None:
+        """The current one of this generation."""
         return self._get(_RELEASE_KEY + id, _RELEASE)
 
     def add(self, release: Release) -> str:
-        """Gives it an id."""
-        id = new_id(_RELEASE_PREFIX)
-        cluster_state.put(self._key(_RELEASE_KEY + id), _RELEASE.pack(release))
+        """Gives the id of a new generation, which begins with it."""
+        self.set_release(id := new_id(_RELEASE_PREFIX), release)
         return id
 
-    def trial(self, id: str) -> Trial | None:
-        return self._get(_TRIAL_KEY + id, _TRIAL)
+    def set_release(self, id: str, release: Release) -> None:
+        cluster_state.put(self._key(_RELEASE_KEY + id), _RELEASE.pack(release))
 
-    def begin_trial(self, id: str, trial: Trial) -> None:
-        cluster_state.put(self._key(_TRIAL_KEY + id), _TRIAL.pack(trial))
+    def keep(self, id: str, release: Release) -> None:
+        """One that runs in this generation, or that a rollback may return to."""
+        cluster_state.put(self._key(f"{_KEPT_KEY}{id}/{release.release}"), _RELEASE.pack(release))
 
-    def end_trial(self, id: str) -> None:
-        cluster_state.delete(self._key(_TRIAL_KEY + id))
+    def kept(self, id: str, release: str) -> Release:
+        found = self._get(f"{_KEPT_KEY}{id}/{release}", _RELEASE)
+        assert found, "a release is kept before any checkpoint names it"
+        return found
+
+    def keep_only(self, id: str, releases: Collection[str]) -> None:
+        for key in cluster_state.keys_after(f"{_KEPT_KEY}{id}/"):
+            if key.partition(":")[0] not in releases:
+                cluster_state.delete(f"{_KEPT_KEY}{id}/{key}")
+
+    def probation(self, id: str) -> Probation | None:
+        return self._get(_PROBATION_KEY + id, _PROBATION)
+
+    def begin_probation(self, id: str, probation: Probation) -> None:
+        cluster_state.put(self._key(_PROBATION_KEY + id), _PROBATION.pack(probation))
+
+    def end_probation(self, id: str) -> None:
+        cluster_state.delete(self._key(_PROBATION_KEY + id))
 
     def last_good(self) -> Release | None:
         """The current release, unless that is gone or has yet to prove itself."""
         current = self.current()
-        if current and not self.trial(current.release) and (release := self.release(current.release)):
+        if (
+            current
+            and not self.probation(current.generation)
+            and (release := self.release(current.generation))
+        ):
             return release
-        for id in self.releases():
-            if (trial := self.trial(id)) and (
-                good := self.release(id) if trial.is_restored else trial.fallback
+        for id in self.generations():
+            if (probation := self.probation(id)) and (
+                good := self.release(id) if probation.is_restored else probation.fallback
             ):
                 return good
         return None
@@ -215,7 +243,8 @@ class Registry:
         cluster_state.put(self._key(_CHECKPOINT_KEY + id), _CHECKPOINT.pack(checkpoint))
 
     def forget(self, id: str) -> None:
-        self.end_trial(id)
+        self.end_probation(id)
+        self.keep_only(id, ())
         cluster_state.delete(self._key(_RELEASE_KEY + id))
         cluster_state.delete(self._key(_CHECKPOINT_KEY + id))
 

@@ -1,8 +1,10 @@
 """What a new release takes over from the one before it: its name, its store, and each setting not given."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from callboard.cluster.deploy.registry import (
     Notes,
@@ -96,3 +98,18 @@ def store_for(
             "Deploy from the node that has it, or name a store."
         )
     return kept, here
+
+
+def own_digest() -> str:
+    """Of this package's code, since two installs from git may have the same version number."""
+    root = Path(__file__).parents[2]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))).hexdigest()[:16]
+
+
+def why_pause(earlier: Release, release: Release) -> str | None:
+    """The change that the running shards cannot take."""
+    if earlier.callboard != release.callboard:
+        return "Callboard's own version changes"
+    if (earlier.store.location, earlier.node) != (release.store.location, release.node):
+        return "the store changes"
+    return "the number of shards changes" if earlier.shards != release.shards else None

@@ -20,6 +20,7 @@ from callboard.cluster.lifecycle.heartbeats import (
 from callboard.cluster.lifecycle.plan import ActorCheckpoint, Shortage, Supervision
 from callboard.cluster.lifecycle.status import ActorState, ActorStatus
 from callboard.messages.errors import CallboardError, ClusterError, Problem
+from callboard.messages.releases import member_in, name_of_release
 from callboard.messages.values import new_id
 
 log = logging.getLogger("callboard")
@@ -47,18 +48,18 @@ class Restarts:
 
     def __init__(self, policy: Supervision) -> None:
         self.count = 0
-        self._policy = policy
+        self.policy = policy
         self._times: deque[float] = deque()
         self._short_incarnations = 0
 
     def after_death(self, now: float, lived: float) -> tuple[float, bool]:
         """How long to wait before the next incarnation, and whether that is because the bound is reached."""
         self.count += 1
-        while self._times and self._times[0] <= now - self._policy.within:
+        while self._times and self._times[0] <= now - self.policy.within:
             self._times.popleft()
         self._times.append(now)
-        if len(self._times) > self._policy.restarts:
-            return self._times[0] + self._policy.within - now, True
+        if len(self._times) > self.policy.restarts:
+            return self._times[0] + self.policy.within - now, True
         self._short_incarnations = self._short_incarnations + 1 if lived < _STEADY_SECONDS else 0
         return min(_FIRST_PAUSE * (2**self._short_incarnations - 1), _LONGEST_PAUSE), False
 
@@ -78,9 +79,14 @@ class ManagedActor:
         spare: Callable[[], Handle | None] | None = None,
         shortage: Callable[[], Shortage | None] | None = None,
         starts: asyncio.Semaphore | None = None,
+        release: str = "",
     ) -> None:
         """`starts` is shared by the actors of which only a few may start at once."""
         self._starts = starts
+        self._let_next_start: Callable[[], None] = lambda: None
+        self.release, self.member = release, member_in(release, name)
+        self.lacks_room = False
+        """No node has room for it, and none is on its way."""
         self.role, self.name, self.replica = role, name, replica
         self.state: ActorState = "pending"
         self.incarnation: str | None = None
@@ -128,9 +134,13 @@ class ManagedActor:
             self.state = "serving" if self.incarnation else "starting"
             self._task = asyncio.create_task(self._keep())
 
+    def supervise_by(self, policy: Supervision) -> None:
+        self._policy = self.restarts.policy = policy
+
     def checkpoint(self) -> ActorCheckpoint:
         return ActorCheckpoint(
             name=self.name,
+            release=self.release,
             replica=self.replica,
             incarnation=self.incarnation if self.state == "serving" else None,
             has_served=self.has_served,
@@ -174,7 +184,7 @@ class ManagedActor:
             yield
             return
         await self._starts.acquire()
-        release = functools.cache(self._starts.release)  # Only once.
+        release = self._let_next_start = functools.cache(self._starts.release)  # Only once.
         timer = asyncio.get_running_loop().call_later(_SLOW_START_SECONDS, release)
         try:
             yield
@@ -226,18 +236,23 @@ class ManagedActor:
         try:
             while not (await asyncio.wait([call], timeout=_SHORTAGE_CHECK_SECONDS))[0]:
                 self._shortage = shortage = self._find_shortage() if self._find_shortage else None
+                self.lacks_room = bool(shortage and shortage.outlook != "growing")
+                if shortage:
+                    self._let_next_start()
                 if shortage and shortage.outlook == "refused":
                     raise ClusterError(f"{self} cannot be started. {shortage.reason}")
                 if shortage and shortage.outlook == "growing":
                     limit.reschedule(latest)
         finally:
             call.cancel()
+        self.lacks_room = False
         return HEARTBEAT.unpack(call.result())
 
     async def _watch(self) -> None:
-        policy, periods, earlier = self._policy, 1, None
-        quiet = int(min(QUIET_HEARTBEAT_SECONDS, policy.frozen_after / 3, policy.shrink_after / 3)) or 1
+        periods, earlier = 1, None
         while True:
+            policy = self._policy
+            quiet = int(min(QUIET_HEARTBEAT_SECONDS, policy.frozen_after / 3, policy.shrink_after / 3)) or 1
             heartbeat = await self._ask(
                 "heartbeat", periods, patience=periods * HEARTBEAT_SECONDS + policy.frozen_after
             )
@@ -339,6 +354,7 @@ class ManagedActor:
             sessions=self.heartbeat.sessions if self.heartbeat else 0,
             jobs=jobs,
             problem=problem,
+            release=name_of_release(self.release) or None,
         )
 
 

@@ -10,16 +10,23 @@ from callboard.cluster.hosts import Handle, Host
 from callboard.cluster.lifecycle.managed_actor import serving
 from callboard.cluster.lifecycle.plan import Checkpoint, Cluster, Plan
 from callboard.cluster.lifecycle.pool import ActorPool
+from callboard.cluster.lifecycle.releases import ReleaseManager
 from callboard.cluster.lifecycle.scaling import STOP_GRACE_SECONDS, Scaler
 from callboard.cluster.lifecycle.status import Status
 
 
 class ActorManager:
-    def __init__(self, host: Host, plan: Plan, save: Callable[[Checkpoint], None] | None = None) -> None:
-        self.plan = plan
+    def __init__(
+        self,
+        host: Host,
+        plan: Plan,
+        save: Callable[[Checkpoint], None] | None = None,
+        shard_host: Host | None = None,
+    ) -> None:
         self.pool: ActorPool = ActorPool(
             host,
             plan,
+            shard_host or host,
             save_checkpoint=self._save_checkpoint,
             on_waiting=lambda agent: self._scaler.start_for_work(agent),
         )
@@ -27,33 +34,45 @@ class ActorManager:
         self._host = host
         self._save = save
         self._scaler: Scaler = Scaler(self.pool)
+        self.releases = ReleaseManager(self.pool, self._scaler)
+
+    @property
+    def plan(self) -> Plan:
+        """That of the current release."""
+        return self.pool.plan
 
     async def start(self) -> Sequence[Handle]:
         """Returns the shards once they serve, and the first agent if it has a replica. The others follow."""
         for name, agent in self.plan.agents.items():
             for _ in range(agent.replicas[0]):
-                self.pool.add_replica(name)
+                self.pool.add_replica(self.plan.release, name)
         first = next(iter(self.plan.agents))
         needed = [*self.shards, *(actor for actor in self.pool.replicas[:1] if actor.name == first)]
         for actor in needed:
             actor.start()
         await serving(needed)
+        self._scaler.add(self.plan.release)
         self._run_background_tasks()
         return [shard.handle for shard in self.shards]
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """In place of `start`: take over the actors of a manager that has died."""
+        """In place of `start`: take over the actors of a manager that has died.
+
+        The pool must have the plan and the host of each release that runs.
+        """
         self.pool.adopt(checkpoint)
-        for name, least in checkpoint.least.items():
-            self._scaler.demands[name].set(least)
-        self.pool.publish()
+        for release in checkpoint.rollout.running:
+            self._scaler.add(release)
+        for member, demand in self._scaler.demands.items():
+            demand.set(checkpoint.least.get(member, demand.least))
+            demand.gives_way = member in checkpoint.giving_way
+        self.releases.resume()
         self.pool.spawn(self._scaler.drain([actor for actor in self.pool.replicas if actor.draining]))
         self._run_background_tasks()
 
     def _run_background_tasks(self) -> None:
         for _ in range(min(self._host.parallel_starts, len(self.pool.replicas))):
             self.pool.spawn(self._start_the_rest())
-        self._scaler.follow_the_load()
         if isinstance(self._host, Cluster):
             self.pool.spawn(self._host.keep_a_spare(self._is_busy, self.plan.supervision.shrink_after))
 
@@ -72,7 +91,8 @@ class ActorManager:
 
     async def ready(self, *, hurry: bool = True) -> None:
         """Without `hurry`, agents still start a few at a time, and those that turns wait for come first."""
-        staying = [actor for actor in self.pool.replicas if not actor.draining]
+        releases = (self.pool.rollout.current, self.pool.rollout.trial)
+        staying = [actor for actor in self.pool.replicas if actor.release in releases and not actor.draining]
         for actor in staying if hurry else ():
             actor.start()
         await serving([*self.shards, *staying])
@@ -97,7 +117,7 @@ class ActorManager:
         held, loads, present = (
             self.pool.held(),
             self.pool.loads(),
-            {actor.name for actor in self.pool.replicas},
+            {actor.name for actor in self.pool.replicas if actor.release == self.plan.release},
         )
         return Status(
             team=self.plan.chart.name,
@@ -105,6 +125,7 @@ class ActorManager:
             running=sum(load.running for load in loads),
             queued=sum(load.queued + sum(load.waiting.values()) for load in loads),
             scaled_to_zero=tuple(name for name in self.plan.agents if name not in present),
+            releases=self.releases.status(),
         )
 
     async def check_shard(self, number: int) -> None:
@@ -114,4 +135,6 @@ class ActorManager:
 
     def _save_checkpoint(self) -> None:
         if self._save:
-            self._save(self.pool.checkpoint({name: one.least for name, one in self._scaler.demands.items()}))
+            demands = self._scaler.demands.items()
+            least = {member: demand.least for member, demand in demands}
+            self._save(self.pool.checkpoint(least, tuple(member for member, one in demands if one.gives_way)))

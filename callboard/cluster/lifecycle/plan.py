@@ -7,6 +7,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from callboard.cluster.hosts import AgentCode, Handle
 from callboard.journal.store import Store
+from callboard.messages.errors import Problem
 from callboard.messages.values import Value
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
@@ -60,6 +61,7 @@ class Plan:
     shards: int
     supervision: Supervision
     environment: bytes | None
+    release: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,38 @@ class Cluster(Protocol):
         """That actor, if there is one and it will do."""
 
 
+class Rollout(Value):
+    """Which releases there are, by id, and what becomes of each."""
+
+    current: str = ""
+    earlier: tuple[str, ...] = ()
+    """Those that a rollback returns to, the last first."""
+    trial: str | None = None
+    traffic: float = 0
+    trial_began: float = 0
+    starting: str | None = None
+    starting_traffic: float | None = None
+    """Set if it starts for a trial."""
+    is_rollback: bool = False
+    is_awaited: bool = False
+    """New turns wait for the one that starts, since the current one has to make room for it first."""
+    retiring: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    """They never served, and their replicas are yet to be stopped."""
+    failure: tuple[str, Problem] | None = None
+    """The last that did not come to serve, and why."""
+    request: str | None = None
+    """The last promotion or rollback, which its caller repeats after a restart."""
+
+    @property
+    def running(self) -> tuple[str, ...]:
+        beside = filter(None, (self.trial, self.starting, *self.retiring, *self.dropped))
+        return (self.current, *beside)
+
+
 class ActorCheckpoint(Value):
     name: str
+    release: str
     replica: int
     incarnation: str | None = None
     """Set if it was serving."""
@@ -107,7 +139,9 @@ class Checkpoint(Value):
     shards: tuple[ActorCheckpoint, ...]
     replicas: tuple[ActorCheckpoint, ...]
     least: dict[str, int]
-    on_trial: bool
+    giving_way: tuple[str, ...]
+    on_probation: bool
+    rollout: Rollout
     began: float
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from callboard.cluster.hosts import Handle, Host, Unreachable
 from callboard.cluster.lifecycle.heartbeats import MEMBERSHIP, SHARD_CONFIG, Heartbeat, ShardConfig
 from callboard.cluster.lifecycle.managed_actor import ManagedActor
-from callboard.cluster.lifecycle.plan import Checkpoint, Cluster, Plan, shard_name
+from callboard.cluster.lifecycle.plan import Checkpoint, Cluster, Plan, Rollout, shard_name
 from callboard.cluster.lifecycle.processes import AgentProcess, SupervisorProcess
 from callboard.journal.base import Claimant
 from callboard.messages.values import new_id
@@ -25,19 +25,23 @@ class ActorPool:
         self,
         host: Host,
         plan: Plan,
+        shard_host: Host,
         *,
         save_checkpoint: Callable[[], None],
         on_waiting: Callable[[str], None],
     ) -> None:
         """`on_waiting` is given the name of an agent that has a job and no replica to take it."""
-        self.plan = plan
-        self.membership = Membership(version=0, chart=plan.chart)
-        self.shards = [self._shard(host, number) for number in range(plan.shards)]
+        self.plans = {plan.release: plan}
+        self.hosts = {plan.release: host}
+        """Each release's has its code."""
+        self.ending: set[str] = set()
+        self.rollout = Rollout(current=plan.release)
+        self.membership = Membership(version=0, chart=plan.chart, release=plan.release)
+        self.shards = [self._shard(shard_host, number) for number in range(plan.shards)]
         self.replicas: list[ManagedActor] = []
-        self.on_trial = False
+        self.on_probation = False
         """While set, turns wait for an agent that cannot start, since a rollback may still serve them."""
-        self._host = host
-        self._starts_from_zero = asyncio.Semaphore(host.parallel_starts + 1)
+        self._few_starts = asyncio.Semaphore(host.parallel_starts + 1)
         self._save_checkpoint = save_checkpoint
         self._on_waiting = on_waiting
         self._run, self._began = new_id("run"), time.time()
@@ -45,7 +49,11 @@ class ActorPool:
         self._crashed: deque[str] = deque(maxlen=256)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def checkpoint(self, least: dict[str, int]) -> Checkpoint:
+    @property
+    def plan(self) -> Plan:
+        return self.plans[self.rollout.current]
+
+    def checkpoint(self, least: dict[str, int], giving_way: tuple[str, ...]) -> Checkpoint:
         return Checkpoint(
             run=self._run,
             began=self._began,
@@ -55,18 +63,24 @@ class ActorPool:
             shards=tuple(actor.checkpoint() for actor in self.shards),
             replicas=tuple(actor.checkpoint() for actor in self.replicas),
             least=least,
-            on_trial=self.on_trial,
+            giving_way=giving_way,
+            rollout=self.rollout,
+            on_probation=self.on_probation,
         )
 
     def adopt(self, checkpoint: Checkpoint) -> None:
-        self._run, self._attempts, self.on_trial = checkpoint.run, checkpoint.attempts, checkpoint.on_trial
-        self._began = checkpoint.began
+        self._run, self._attempts, self.on_probation = (
+            checkpoint.run,
+            checkpoint.attempts,
+            checkpoint.on_probation,
+        )
+        self._began, self.rollout = checkpoint.began, checkpoint.rollout
         self._crashed.extend(checkpoint.crashed)
-        self.membership = Membership(version=checkpoint.version, chart=self.plan.chart)
+        self.membership = self._membership(checkpoint.version)
         for shard, saved in zip(self.shards, checkpoint.shards, strict=True):
             shard.adopt(saved)
         for saved in checkpoint.replicas:
-            self.add_replica(saved.name, saved.replica).adopt(saved)
+            self.add_replica(saved.release, saved.name, saved.replica).adopt(saved)
 
     async def stop(self, grace: float) -> None:
         for task in self._tasks:
@@ -112,32 +126,43 @@ class ActorPool:
         )
         return self.plan.environment, SHARD_CONFIG.pack(config)
 
-    def add_replica(self, name: str, number: int | None = None) -> ManagedActor:
+    def add_replica(self, release: str, name: str, number: int | None = None) -> ManagedActor:
         if number is None:
-            taken = {actor.replica for actor in self.replicas if actor.name == name}
+            taken = {
+                actor.replica for actor in self.replicas if (actor.release, actor.name) == (release, name)
+            }
             number = next(free for free in count() if free not in taken)
-        host, agent = self._host, self.plan.agents[name]
+        host, plan = self.hosts[release], self.plans[release]
+        agent = plan.agents[name]
+
+        is_beside = release == self.rollout.starting
 
         def spawn() -> Handle:
             if isinstance(host, Cluster) and (spare := host.take_spare(agent.placement)):
                 return spare
             # Draining replicas are not counted, since their resources will be freed.
             before = self.replicas[: self.replicas.index(actor)]
-            ahead = sum(other.name == name and not other.draining for other in before)
+            ahead = sum(other.member == actor.member and not other.draining for other in before)
             return host.spawn(f"agent-{name}-{number}", AgentProcess, agent.placement, replicas=ahead + 1)
 
         actor = ManagedActor(
             "agent",
             name,
             number,
-            self.plan.supervision,
+            plan.supervision,
+            release=release,
             spawn=spawn,
-            config=lambda _: (self.plan.environment, agent.code, [shard.handle for shard in self.shards]),
+            config=lambda _: (
+                plan.environment,
+                agent.code,
+                [shard.handle for shard in self.shards],
+                is_beside,
+            ),
             on_change=self.publish,
             on_heartbeat=lambda *_: None,
             shortage=partial(host.shortage, agent.placement) if isinstance(host, Cluster) else None,
             spare=partial(host.take_spare, agent.placement) if isinstance(host, Cluster) else None,
-            starts=None if agent.replicas[0] else self._starts_from_zero,
+            starts=self._few_starts if is_beside or not agent.replicas[0] else None,
         )
         self.replicas.append(actor)
         return actor
@@ -147,21 +172,40 @@ class ActorPool:
     def publish(self, changed: ManagedActor | None = None) -> None:
         if changed and changed.crashed:
             self._crashed.append(changed.crashed)
-        staying = [actor for actor in self.replicas if not actor.draining]
-        able = {actor.name for actor in staying if not actor.problem or self.on_trial}
-        self.membership = Membership(
-            version=self.membership.version + 1,
-            chart=self.plan.chart,
-            replicas={actor.incarnation: actor.name for actor in self.replicas if actor.incarnation},
-            draining=tuple(
-                actor.incarnation for actor in self.replicas if actor.incarnation and actor.draining
-            ),
-            crashed=tuple(self._crashed),
-            down={actor.name: actor.problem for actor in staying if actor.problem and actor.name not in able},
-        )
+        self.membership = self._membership(self.membership.version + 1)
         self._save_checkpoint()
         for shard in self.shards:
             self._inform(shard)
+
+    def _membership(self, version: int) -> Membership:
+        rollout = self.rollout
+        newest = rollout.starting if rollout.starting and rollout.is_awaited else rollout.current
+        others = {rollout.current, *filter(None, [rollout.trial]), *rollout.retiring} - {newest}
+        unproven = {rollout.starting, *rollout.dropped}
+        staying = [actor for actor in self.replicas if not (actor.draining or actor.release in unproven)]
+        able = {actor.member for actor in staying if not actor.problem or self.on_probation}
+        alive = {actor.incarnation: actor for actor in self.replicas if actor.incarnation}
+        return Membership(
+            version=version,
+            chart=self.plans[newest].chart,
+            release=newest,
+            others={release: self.plans[release].chart for release in others},
+            trial=rollout.trial,
+            traffic=rollout.traffic,
+            ending=tuple(self.ending & others),
+            replicas={id: actor.member for id, actor in alive.items()},
+            draining=tuple(id for id, actor in alive.items() if actor.draining or actor.release in unproven),
+            crashed=tuple(self._crashed),
+            down={one.member: one.problem for one in staying if one.problem and one.member not in able},
+        )
+
+    def is_known_everywhere(self, version: int) -> bool:
+        """A shard that is down holds no job, and its next incarnation starts with the newest membership."""
+        able = sum(not shard.problem for shard in self.shards)
+        return sum(load.membership >= version for load in self.loads()) >= able
+
+    async def hear_from_shards(self) -> None:
+        await asyncio.gather(*(shard.refresh() for shard in self.shards))
 
     def _shard_changed(self, shard: ManagedActor) -> None:
         self._save_checkpoint()

@@ -5,6 +5,7 @@ Every method is a coroutine on the actor's one event loop, so an answered heartb
 
 import asyncio
 import gc
+import importlib
 import logging
 import os
 import socket
@@ -39,8 +40,11 @@ from callboard.journal.base import Fenced, HeldBy, Journal
 from callboard.messages.errors import CallboardError, Problem, StoreError
 from callboard.models.view import Completer, Limiter
 from callboard.supervisor.supervisor import Supervisor
+from callboard.team.model import Model
 from callboard.team.person import Person
+from callboard.team.prices import listing_of
 from callboard.team.remote import Remote
+from callboard.team.team import Role
 from callboard.team.workflow import Workflow
 
 T = TypeVar("T")
@@ -134,6 +138,17 @@ def _remote_driver(member: Remote) -> Driver:
     return RemoteDriver(member)
 
 
+def _load_libraries(role: Role) -> None:
+    """Those that a first call would, which takes seconds."""
+    from callboard.models.apis import APIS
+
+    sdk = APIS[role.model.api if role.model else "responses"].sdk.name
+    for module in (sdk, *(["callboard.actors.tools.mcp.sessions"] if role.agent.tool_sources else [])):
+        with suppress(ImportError):  # The call says what to install.
+            importlib.import_module(module)
+    listing_of(role.model or Model("any"))
+
+
 class AgentProcess(ActorProcess):
     _actor: AgentActor | None = None
     _links: Sequence[Link] = ()
@@ -163,6 +178,8 @@ class AgentProcess(ActorProcess):
             else ModelDriver(replica.role, self.models(rate_limits), rate_limits)
         )
         await replica.open()
+        if config[2] and replica.role.has_model:  # Others serve meanwhile, so no turn need wait for this.
+            await asyncio.to_thread(_load_libraries, replica.role)
         actor = self._actor = AgentActor(replica, driver, rate_limits)
         links = [
             Link(

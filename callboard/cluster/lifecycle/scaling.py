@@ -12,6 +12,7 @@ from callboard.cluster.lifecycle.managed_actor import ManagedActor, serving
 from callboard.cluster.lifecycle.plan import Supervision
 from callboard.cluster.lifecycle.pool import ActorPool
 from callboard.messages.errors import CallboardError, ClusterError, InvalidInput, NotFound
+from callboard.messages.releases import member_in
 from callboard.team.names import suggestion
 
 _BURST_SECONDS = 2.0
@@ -26,6 +27,8 @@ _PAUSE_AFTER_FAILURE = 30.0
 
 class Demand:
     def __init__(self, policy: Supervision, least: int, most: int) -> None:
+        self.gives_way = False
+        """Its replicas are making room for another release's, so none is added."""
         self.least = least
         self.most = most
         self.is_elastic = least < most
@@ -60,35 +63,64 @@ class Demand:
 
 class Scaler:
     def __init__(self, pool: ActorPool) -> None:
-        plan = pool.plan
-        self.demands = {
-            name: Demand(plan.supervision, *agent.replicas) for name, agent in plan.agents.items()
-        }
+        self.demands: dict[str, Demand] = {}
+        """For each agent of each release, as `member_in` names it."""
+        self._members: dict[str, tuple[str, str]] = {}
         self._pool = pool
         self._halted = False
+
+    def add(self, release: str) -> None:
+        """Its replicas follow the load from now on."""
+        plan = self._pool.plans[release]
+        for name, agent in plan.agents.items():
+            member = member_in(release, name)
+            self._members[member] = (release, name)
+            self.demands[member] = demand = Demand(plan.supervision, *agent.replicas)
+            if demand.is_elastic:
+                self._pool.spawn(self._follow(member, demand))
+
+    def remove(self, release: str) -> None:
+        for member in self.members_of(release):
+            del self.demands[member], self._members[member]
+
+    def members_of(self, release: str) -> list[str]:
+        return [member for member, (its, _) in self._members.items() if its == release]
+
+    def fill(self, member: str, replicas: int) -> None:
+        """Start those that it lacks of so many."""
+        for _ in range(replicas - len(self.staying(member))):
+            self._pool.add_replica(*self._members[member]).start()
 
     def halt(self) -> None:
         self._halted = True
 
-    def _staying(self, agent: str) -> list[ManagedActor]:
-        return [actor for actor in self._pool.replicas if actor.name == agent and not actor.draining]
+    def staying(self, agent: str) -> list[ManagedActor]:
+        return [actor for actor in self._pool.replicas if actor.member == agent and not actor.draining]
 
     async def scale(self, agent: str, replicas: int) -> None:
-        if agent not in self.demands:
-            raise NotFound(f"The team has no agent {agent!r}. {suggestion(agent, self.demands)}")
-        if not replicas and self._pool.plan.agents[agent].replicas[0]:
+        """In the current release, and in one on trial."""
+        pool = self._pool
+        serving = [pool.plans[one] for one in (pool.rollout.current, pool.rollout.trial) if one is not None]
+        if not (plans := [plan for plan in serving if agent in plan.agents]):
+            raise NotFound(f"The team has no agent {agent!r}. {suggestion(agent, pool.plan.agents)}")
+        if not replicas and any(plan.agents[agent].replicas[0] for plan in plans):
             raise InvalidInput(
                 f"Agent {agent!r} needs at least 1 replica. To let it have none, declare replicas=(0, n)."
             )
+        for plan in plans:
+            await self._scale(member_in(plan.release, agent), agent, replicas)
+
+    async def _scale(self, member: str, agent: str, replicas: int) -> None:
         # In a task of the pool's, so that a caller who leaves does not leave it half done.
-        scaling = self._pool.spawn(self._set(agent, replicas))
+        scaling = self._pool.spawn(self._set(member, replicas))
         await asyncio.wait([scaling])
         if scaling.cancelled():
             raise ClusterError(f"The team was stopped while agent {agent!r} was being scaled.")
         scaling.result()
 
     async def _set(self, agent: str, replicas: int) -> None:
-        demand = self.demands[agent]
+        if not (demand := self.demands.get(agent)):  # Its release has ended meanwhile.
+            return
         before = demand.least
         demand.set(replicas)
         try:
@@ -99,10 +131,10 @@ class Scaler:
 
     async def _resize(self, agent: str, replicas: int, *, partly: bool = False) -> None:
         """If a new replica cannot start, the other new ones go as well, unless `partly`."""
-        if self._halted:
+        if self._halted or agent not in self._members:
             raise ClusterError("The team is being stopped or deployed again. Scale it afterwards.")
-        present = sorted(self._staying(agent), key=lambda actor: (bool(actor.problem), actor.replica))
-        added = [self._pool.add_replica(agent) for _ in range(replicas - len(present))]
+        present = sorted(self.staying(agent), key=lambda actor: (bool(actor.problem), actor.replica))
+        added = [self._pool.add_replica(*self._members[agent]) for _ in range(replicas - len(present))]
         staying = present[:replicas] + added
         for actor in staying:
             actor.start()
@@ -127,10 +159,9 @@ class Scaler:
         version = pool.membership.version
 
         def drained() -> bool:
-            # A shard that is down holds no job, and its next incarnation starts with the newest membership.
-            able = sum(not shard.problem for shard in pool.shards)
-            informed = sum(load.membership >= version for load in pool.loads()) >= able
-            return informed and not any(pool.held()[actor.incarnation or ""] for actor in actors)
+            return pool.is_known_everywhere(version) and not any(
+                pool.held()[one.incarnation or ""] for one in actors
+            )
 
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
@@ -138,7 +169,7 @@ class Scaler:
             async with asyncio.timeout_at(deadline):
                 while any(actor.incarnation for actor in actors) and not drained():
                     await asyncio.sleep(0.1)
-                    await asyncio.gather(*(shard.refresh() for shard in pool.shards))
+                    await pool.hear_from_shards()
         # A shard that is down reports no jobs, so a replica may still be running tools.
         grace = max(STOP_GRACE_SECONDS, deadline - clock())
         await asyncio.gather(*(actor.stop(grace) for actor in actors))
@@ -147,23 +178,18 @@ class Scaler:
 
     def start_for_work(self, agent: str) -> None:
         """A job waits for the agent, so its replicas start at once, and it gets one if it has none."""
-        if agent in self.demands and not self._staying(agent) and not self._halted:
+        if agent in self.demands and not self.staying(agent) and not self._halted:
             log.info("Agent %r has work, and gets a replica.", agent)
             self.demands[agent].note(asyncio.get_running_loop().time(), jobs=1)
-            self._pool.add_replica(agent)
-        for actor in self._staying(agent):
+            self._pool.add_replica(*self._members[agent])
+        for actor in self.staying(agent):
             actor.start()
 
-    def follow_the_load(self) -> None:
-        for agent, demand in self.demands.items():
-            if demand.is_elastic:
-                self._pool.spawn(self._follow(agent, demand))
-
     async def _follow(self, agent: str, demand: Demand) -> None:
-        while not self._halted:
-            present = len(self._staying(agent))
+        while not self._halted and agent in self.demands:
+            present = len(self.staying(agent))
             wanted = demand.replicas(asyncio.get_running_loop().time(), self._jobs(agent), present)
-            if wanted != present:
+            if wanted != present and not demand.gives_way:
                 log.info("Agent %r goes from %d to %d replicas.", agent, present, wanted)
                 adjusting = self._pool.spawn(self._adjust(agent, wanted))
                 if wanted > present:  # A drain may take long, and the load may come back meanwhile.
@@ -182,6 +208,6 @@ class Scaler:
         at_work = sum(
             held[actor.incarnation or ""] or actor.is_working
             for actor in self._pool.replicas
-            if actor.name == agent
+            if actor.member == agent
         )
         return at_work + sum(load.waiting.get(agent, 0) for load in self._pool.loads())

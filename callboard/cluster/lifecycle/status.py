@@ -19,6 +19,25 @@ class ActorStatus(Value):
     """In memory: an agent's sessions, or a supervisor's conversations."""
     jobs: int = 0
     problem: str | None = None
+    release: str | None = None
+
+
+class ReleaseStatus(Value):
+    name: str
+    state: Literal["current", "trial", "starting", "retiring"]
+    traffic: float = 0
+    """Its share of the conversations, in percent."""
+    open_work: int = 0
+    """How many conversations keep one that retires alive."""
+    kept_by: tuple[str, ...] = ()
+    """Some of those."""
+    since: float | None = None
+    """During a trial: when that began. The figures below count from then."""
+    turns: int = 0
+    failures: int = 0
+    median: float | None = None
+    p95: float | None = None
+    cost: float = 0
 
 
 class Status(Value):
@@ -34,3 +53,5 @@ class Status(Value):
     """The agents that have no actor until there is work for them."""
     store: str | None = None
     """Its file, or its database and schema."""
+    releases: tuple[ReleaseStatus, ...] = ()
+    """Of a deployment."""

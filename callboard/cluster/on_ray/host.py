@@ -32,12 +32,11 @@ from callboard.cluster.on_ray.nodes import (
     check_room,
     has_autoscaler,
     has_room,
-    needs,
     requirements,
 )
 from callboard.messages.errors import ClusterError
 from callboard.messages.values import new_id
-from callboard.team.agent import Placement
+from callboard.team.agent import Placement, needs
 from callboard.team.team import Role
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from ray.core.generated import autoscaler_pb2
 from ray.experimental import internal_kv
 
 from callboard.messages.errors import ClusterError
-from callboard.team.agent import Placement
+from callboard.team.agent import Placement, needs
 
 _SECONDS = 10
 _UNMANAGED = "node_"
@@ -33,11 +33,6 @@ class Node:
         return min(
             (int(self.resources.get(name, 0) / need + 1e-9) for name, need in wanted), default=math.inf
         )
-
-
-def needs(placement: Placement) -> dict[str, float]:
-    amounts = {"CPU": placement.cpus, "GPU": placement.gpus, **placement.resources}
-    return {name: need for name, need in amounts.items() if need}
 
 
 def _matches(value: str | None, test: str) -> bool:

@@ -79,7 +79,11 @@ def _calls(
 def _request(session: Session, change: c.Prompted, setups: Mapping[str, Setup]) -> dict[str, Any]:
     setup = setups.get(change.setup or session.setup)
     form = setup.form if setup else None
-    found: dict[str, Any] = {"seconds": change.ms / 1_000, "error": change.error}
+    found: dict[str, Any] = {
+        "seconds": change.ms / 1_000,
+        "waited": (change.waited_ms or 0) / 1_000,
+        "error": change.error,
+    }
     view: Sequence[ViewItem] = session.view()
     if change.summarised:
         view = [Entry(role="user", text=change.summarised.whole(compaction.as_text(session)))]

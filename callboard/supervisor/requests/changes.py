@@ -120,7 +120,7 @@ def _resolve(call: Call, request: q.Resolve, running: set[str]) -> Awaitable[Non
 
     pending = waits.open_waits(call.state).get(request.pending)
     if isinstance(pending, Pending) and pending.result_schema and request.error is None:
-        return call.after(call.supervisor.result_checks.check(pending, request), store)
+        return call.after(call.supervisor.result_checks.check(call.state, pending, request), store)
     store()
     return None
 

@@ -7,11 +7,13 @@ from contextlib import suppress
 from itertools import count
 
 from callboard.messages.errors import ClusterError, InvalidInput
+from callboard.messages.releases import member_in
 from callboard.messages.requests import Resolve
 from callboard.messages.steps import CheckResult, ResultChecked
 from callboard.messages.values import new_id
 from callboard.messages.waits import Pending
 from callboard.supervisor.dispatch import STRANDED_SECONDS, Dispatcher
+from callboard.supervisor.routing.state import State
 
 _LOOK_SECONDS = 0.1
 
@@ -24,8 +26,9 @@ class ResultChecks:
         self._on_demand = on_demand
         self._open: dict[str, asyncio.Future[str | None]] = {}
 
-    async def check(self, pending: Pending, resolve: Resolve) -> None:
+    async def check(self, state: State, pending: Pending, resolve: Resolve) -> None:
         assert pending.tool and pending.result_schema
+        release = next((tree.release for tree in state.trees if pending.id in tree.waits), "")
         frame = CheckResult(
             id=new_id("check"),
             tool=pending.tool,
@@ -35,29 +38,30 @@ class ResultChecks:
         )
         self._open[frame.id] = asyncio.get_running_loop().create_future()
         try:
-            mismatch = await self._ask(pending.agent, frame)
+            mismatch = await self._ask(state, release, pending.agent, frame)
         finally:
             del self._open[frame.id]
         if mismatch:
             raise InvalidInput(f"The result does not fit the tool {pending.tool!r}: {mismatch:.500}.")
 
-    async def _ask(self, agent: str, frame: CheckResult) -> str | None:
+    async def _ask(self, state: State, release: str, agent: str, frame: CheckResult) -> str | None:
         dispatcher, answer, asked = self._dispatcher, self._open[frame.id], None
         for look in count():
-            membership = dispatcher.membership
-            if answer.done() or agent not in membership.chart.names:
+            releases = dispatcher.releases(state)
+            member = member_in(releases.standing_for(release), agent)
+            if answer.done() or agent not in releases.chart(release).names:
                 break
-            if agent in membership.down or look * _LOOK_SECONDS > STRANDED_SECONDS:
+            if member in dispatcher.membership.down or look * _LOOK_SECONDS > STRANDED_SECONDS:
                 raise ClusterError(
                     f"Agent {agent!r} is down, so the result cannot be checked. The call stays open."
                 )
-            if asked := dispatcher.choose(agent, earlier := asked):
+            if asked := dispatcher.choose(member, earlier := asked):
                 if asked is not earlier:
                     asked.send(frame)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(asyncio.shield(answer), _LOOK_SECONDS)
             else:
-                await self._wait_for_replica(agent)
+                await self._wait_for_replica(member)
         return answer.result() if answer.done() else None
 
     async def _wait_for_replica(self, agent: str) -> None:

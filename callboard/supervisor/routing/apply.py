@@ -4,6 +4,7 @@ It reads no clock, team or limit. It changes the state in place, because a copy 
 make a long conversation quadratic.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
@@ -65,7 +66,7 @@ def apply(state: State, record: r.Record) -> None:
         case r.Dispatched():
             job = state.open_job(record.job)
             state.tree_of(job).hold(job, record.holder)
-            job.epoch, job.stepped = job.epoch + 1, False
+            job.epoch, job.stepped, job.moved_at = job.epoch + 1, False, state.now
         case r.Posted():
             _post(state, record)
         case r.Opened():
@@ -89,7 +90,9 @@ def apply(state: State, record: r.Record) -> None:
         case r.Reopened():
             state.turns[record.turn] = len(state.events)
             state.retries.add(record.turn)
-            state.turn = JobTree(record.turn, state.now, record.origin, cause=record.turn)
+            state.turn = JobTree(
+                record.turn, state.now, record.origin, cause=record.turn, release=state.release
+            )
             state.turn.is_from_timer = bool(record.gives_way)
             state.batch, state.is_batch_spent = record.batch, False
             state.tell("retry", None)
@@ -107,20 +110,21 @@ def apply(state: State, record: r.Record) -> None:
             _park(state, state.open_job(record.job), record.calls)
         case r.Continued():
             job = state.open_job(record.job)
-            state.tree_of(job).release(job)
+            state.tree_of(job).let_go(job)
             state.tree_of(job).make_ready(job)
         case r.Charged():
             jobs.charge(state, state.open_job(record.job), record.usage)
         case r.Stalled():
             job = state.open_job(record.job)
             state.tree_of(job).stall(job, record.is_waiting)
+            job.moved_at = state.now
         case r.BatchSpent():
             state.is_batch_spent = True
         case r.Paused():
             arrivals.pause(state)
         case r.Lost():
             job = state.open_job(record.job)
-            state.tree_of(job).release(job)
+            state.tree_of(job).let_go(job)
             state.tree_of(job).make_ready(job)
             job.crashes += record.crashed
             state.session(job.session).interrupted = True
@@ -131,6 +135,10 @@ def apply(state: State, record: r.Record) -> None:
             state.tell("closed", None, next(reversed(state.turns), ""), by=record.by)
         case r.Owned():
             state.owner, state.tenant = record.owner, record.tenant
+        case r.Released(tree=None):
+            state.release = record.release
+        case r.Released():
+            next(tree for tree in state.trees if tree.id == record.tree).release = record.release
         case r.Handled():
             state.handled.add(record.request)
         case r.DataSet():
@@ -170,6 +178,10 @@ def _advance(state: State, clock: r.Clock) -> None:
     for tree in state.trees if clock.counted else ():
         if tree.is_timed:
             tree.seconds += clock.at - state.now
+        if tree.is_active:
+            tree.elapsed += clock.at - state.now
+        if tree.ready:
+            tree.ms = (tree.ms[0] + round(1_000 * (clock.at - state.now)), *tree.ms[1:])
     state.created, state.now = state.created or clock.at, clock.at
 
 
@@ -223,7 +235,7 @@ def _park(state: State, job: JobState, calls: Sequence[str]) -> None:
     """Answers may have come while the job was still with its replica."""
     bodies = [envelope.body for envelope in state.session(job.session).inbox]
     job.awaited = set(calls) - {body.call for body in bodies if isinstance(body, ReturnBody)}
-    state.tree_of(job).release(job)
+    state.tree_of(job).let_go(job)
     if not calls:  # A workflow may run for weeks, and must not add up crashes that it has got past.
         job.crashes, job.has_open_run = 0, True
     has_news = not job.awaited or any(
@@ -249,6 +261,9 @@ def _save(state: State, job: JobState, progress: Progress) -> None:
     for key in progress.erased or ():
         state.data.pop(key, None)
     state.closing |= progress.close
+    job.moved_at = state.now
+    if progress.ms:
+        state.tree_of(job).ms = tuple(map(operator.add, state.tree_of(job).ms, progress.ms))
     if progress.usage:
         jobs.charge(state, job, progress.usage)
     for number, report in enumerate(progress.reports):
@@ -277,7 +292,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             )
         case Started():
             jobs.note_action(state, job)
-            job.calls[report.call].started = True
+            job.calls[report.call].started, job.calls[report.call].started_at = True, state.now
             job.calls[report.call].is_deferring = bool(report.is_deferred)
         case Answered():
             call = job.calls.pop(report.call)
@@ -292,6 +307,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 outcome=report.outcome,
                 text=result.text if result else report.text,
                 omitted=result.omitted.characters if result and result.omitted else None,
+                seconds=None if report.ms is None else report.ms / 1_000,
             )
         case Slept():
             state.tree_of(job).add_timer(report.call, state.now + report.seconds, job)

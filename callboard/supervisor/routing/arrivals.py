@@ -9,7 +9,9 @@ from callboard.messages import blobs, exact_json
 from callboard.messages.blobs import references_in
 from callboard.messages.errors import Conflict, Problem
 from callboard.messages.events import Reply
+from callboard.messages.releases import name_of_release
 from callboard.messages.requests import Note, Send
+from callboard.messages.timings import Seconds
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data
@@ -91,7 +93,9 @@ def leave_behind(state: State) -> None:
 def begin(state: State, agent: str) -> None:
     queued = state.queue.pop(0)
     origin = queued.traceparent or queued.entry.id
-    state.turn = JobTree(queued.turn, state.now, origin, cause=queued.cause or queued.turn)
+    state.turn = JobTree(
+        queued.turn, state.now, origin, cause=queued.cause or queued.turn, release=state.release
+    )
     state.turn.is_from_timer, state.turn.takeover = queued.due is not None, queued.takeover
     state.acted.clear()
     state.control, state.client_tools = agent, queued.client_tools
@@ -154,6 +158,8 @@ def _reply(state: State, **details: Any) -> Reply:
         agent=state.control or "",
         usage=sum(turn.usage.values(), Usage()),
         usage_by_agent=turn.usage,
+        seconds=Seconds(waiting=turn.ms[0] / 1_000, model=turn.ms[1] / 1_000, tools=turn.ms[2] / 1_000),
+        release=name_of_release(turn.release) or None,
         **waits_of(tree for tree in state.trees if turn.id in (tree.id, tree.started_in)),
         **details,
     )
@@ -164,6 +170,7 @@ def _conclude(state: State, reply: Reply, problem: Problem | None = None, **deta
         reply = reply.model_copy(update={"started_by": "note"})
     if problem:
         details |= {"error": problem, "text": problem.message, "usage_by_agent": reply.usage_by_agent}
+        details["release"] = reply.release
     else:
         details["reply"] = reply
     state.tell("failed" if problem else "done", None, reply.id, usage=reply.usage, **details)

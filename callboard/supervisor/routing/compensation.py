@@ -11,8 +11,8 @@ from callboard.journal import records as r
 from callboard.messages import bounds
 from callboard.messages.envelopes import AssignmentLimits
 from callboard.supervisor.routing.job_tree import JobState, JobTree
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import CutRun, State
-from callboard.team.chart import Chart
 
 
 def cut_short(job: JobState, *, is_resumable: bool) -> Iterator[r.Record]:
@@ -45,14 +45,15 @@ def _may_be_resumed(state: State, run: CutRun) -> bool:
     return bool(state.turn or (ending and ending.error and not (state.queue or state.closed)))
 
 
-def begin_due(state: State, chart: Chart) -> Iterator[r.Record]:
+def begin_due(state: State, releases: Releases) -> Iterator[r.Record]:
     """A worker's comes before its assigner's, as an inner `finally` comes before an outer one."""
     while due := _due(state):
         depth = max(*(run.depth for run in due.values()), *(work.depth for work in running(state)), 0)
         if not (deepest := [session for session, run in due.items() if run.depth == depth]):
             return
-        limits = replace(chart.limits, seconds=bounds.COMPENSATION_SECONDS, tokens=None, cost=None)
         for session in deepest:
+            chart = releases.chart(due[session].release)
+            limits = replace(chart.limits, seconds=bounds.COMPENSATION_SECONDS, tokens=None, cost=None)
             id, agent = f"compensation_{state.internal_jobs + 1}", due[session].agent
             yield r.CompensationBegan(job=id, session=session, limits=AssignmentLimits.of(limits))
             if agent not in chart.workflows | chart.remotes:

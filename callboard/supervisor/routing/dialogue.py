@@ -13,6 +13,7 @@ from callboard.messages.errors import Busy, Conflict, NotFound
 from callboard.messages.requests import Tell
 from callboard.supervisor.routing import receipts
 from callboard.supervisor.routing.job_tree import JobState
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import Handle, State
 from callboard.team.chart import Chart
 
@@ -66,11 +67,11 @@ def _correct(
     ]
 
 
-def tell(state: State, request: Tell, chart: Chart) -> Iterator[r.Record]:
+def tell(state: State, request: Tell, releases: Releases) -> Iterator[r.Record]:
     if request.id in state.handled:
         return
     worker = _named(state, request.assignment)
-    _check_reader(state, worker, chart)
+    _check_reader(state, worker, releases.chart(state.tree_of(worker).release))
     envelope = Envelope(
         id=request.id,
         cause=worker.id,

@@ -20,13 +20,14 @@ def cut_short(state: State, job: JobState, is_resumable: bool) -> None:
         turn=tree.started_in or tree.id,
         origin=tree.origin,
         cause=tree.cause,
+        release=tree.release,
         member=state.member_of(tree),
     )
 
 
 def begin_compensation(state: State, record: r.CompensationBegan) -> None:
     run = state.cut_runs.pop(record.session)
-    tree = JobTree(record.job, state.now, run.origin, run.turn, run.cause, run.member)
+    tree = JobTree(record.job, state.now, run.origin, run.turn, run.cause, run.member, release=run.release)
     tree.depth, tree.ends_at = run.depth, state.now + record.limits.seconds
     task = AssignmentBody(
         transcript=(), call=record.job, task="", limits=record.limits, internal="compensation"
@@ -37,7 +38,9 @@ def begin_compensation(state: State, record: r.CompensationBegan) -> None:
 def begin_filtering(state: State, record: r.FilteringBegan) -> None:
     note = next(queued for queued in state.queue if queued.turn == record.turn)
     state.entries.add([note.entry])
-    tree = JobTree(record.job, state.now, note.traceparent or note.entry.id, record.turn)
+    tree = JobTree(
+        record.job, state.now, note.traceparent or note.entry.id, record.turn, release=state.release
+    )
     task = AssignmentBody(
         transcript=(note.entry.id,),
         call=record.job,

@@ -24,6 +24,7 @@ Ids = dict[str, None]
 class OpenCall:
     tool: str
     started: bool = False
+    started_at: float | None = None
     is_deferring: bool = False
     """A deferred tool runs, and has yet to give its reference."""
 
@@ -76,6 +77,8 @@ class JobState:
     has_open_run: bool = False
     timers: Ids = field(default_factory=dict)
     holder: str | None = None
+    moved_at: float | None = None
+    """When it was last dispatched, saved a step, or ended a wait for a model's limits."""
     epoch: int = 0
     permit: bool = False
     awaited: set[str] = field(default_factory=set)
@@ -143,6 +146,11 @@ class JobTree:
     is_from_timer: bool = False
     takeover: Takeover | None = None
     """For a turn that staff began, until the person hands on."""
+    release: str = ""
+    elapsed: float = 0.0
+    """Unlike `seconds`, this has the waits for a replica and for a model's limits."""
+    ms: tuple[int, ...] = (0, 0, 0)
+    """Spent on waiting, in models, and in tools."""
     jobs: dict[str, JobState] = field(default_factory=dict)
     ready: dict[str, Ids] = field(default_factory=dict)
     """The jobs that need a replica now, by agent."""
@@ -212,7 +220,7 @@ class JobTree:
 
     def stop(self, job: JobState) -> None:
         """It is neither with a replica nor wants one, and none of its timers stands."""
-        self.release(job)
+        self.let_go(job)
         _discard(self.ready, job.agent, job.id)
         for id in list(job.timers):
             self.remove_timer(id)
@@ -257,7 +265,7 @@ class JobTree:
                 above.deadline = self.seconds + above.seconds_left
                 heapq.heappush(self.deadlines, (above.deadline, above.id))
 
-    def release(self, job: JobState) -> None:
+    def let_go(self, job: JobState) -> None:
         if not job.holder:
             return
         self.stall(job, False)

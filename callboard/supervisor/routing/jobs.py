@@ -38,7 +38,7 @@ def assign(state: State, assigner: JobState, envelope: Envelope, task: Assignmen
         worker.parent, worker.background = None, worker.id
         note_action(state, assigner)
         tree = state.background[worker.id] = JobTree(
-            worker.id, state.now, tree.origin, turn, tree.cause, state.member_of(tree)
+            worker.id, state.now, tree.origin, turn, tree.cause, state.member_of(tree), release=tree.release
         )
     tree.add(worker, queued=bool(task.task_id))
     state.assignments[worker.id] = Assignment(

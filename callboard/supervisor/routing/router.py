@@ -69,6 +69,7 @@ from callboard.supervisor.routing import (
 )
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.receipts import receipt
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 
@@ -116,13 +117,13 @@ Command = Change | Step | Queueing | Streaming | Dispatch | Reclaim | Abandon | 
 
 
 def decide(
-    state: State, command: Command, chart: Chart, now: float, whose: Ownership = UNCONFINED
+    state: State, command: Command, releases: Releases, now: float, whose: Ownership = UNCONFINED
 ) -> Iterator[r.Record]:
     """`whose` the conversation becomes, should this command begin it."""
     counted = command.counted if isinstance(command, Tick) else not isinstance(command, Reclaim)
     clock = r.Clock(at=max(now, state.now), counted=counted)
     try:
-        records = _route(state, command, chart, clock.at)
+        records = _route(state, command, releases, clock.at)
         if not isinstance(command, Tick):
             if (first := next(records, None)) is None:
                 return
@@ -134,15 +135,19 @@ def decide(
             state.turn or not isinstance(command, Cancel) or command.turn or command.assignment
         ):
             yield clock
+        if state.release != releases.newest:
+            yield r.Released(release=releases.newest)
         yield from records
     except budgets.BudgetSpent as spent:
         job = spent.assignment
         yield from turns.fail_job(state, job, spent.problem) if job else turns.fail(state, spent.problem)
-    yield from turns.settle(state, chart)
+    yield from turns.settle(state, releases)
     yield from file_writes.remove_unused(state)
 
 
-def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator[r.Record]:
+def _route(state: State, command: Command, releases: Releases, now: float) -> Iterator[r.Record]:
+    job = state.open_job(command.job) if isinstance(command, Step | Streaming) else None
+    chart = releases.chart(state.tree_of(job).release if job else None)
     match command:
         case Step():
             yield from _step(state, state.open_job(command.job), command, chart)
@@ -166,11 +171,11 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
         case Cancel():
             yield from _cancel(state, command)
         case Tell():
-            yield from dialogue.tell(state, command, chart)
+            yield from dialogue.tell(state, command, releases)
         case TakeOver():
             yield from takeovers.take_over(state, command, chart)
         case Skip():
-            yield from timers.skip(state, command, chart)
+            yield from timers.skip(state, command, releases)
         case Close():
             yield from () if state.closed else turns.close(state, command.by)
         case Import():
@@ -190,8 +195,10 @@ def _route(state: State, command: Command, chart: Chart, now: float) -> Iterator
         case Abandon():
             yield from turns.fail_job(state, state.open_job(command.job), command.problem)
         case Tick():
-            yield from timers.fire(state, chart)
-            yield from budgets.check_time(state, chart.limits)
+            yield from timers.fire(state, releases)
+            yield from budgets.check_time(
+                state, releases.chart(state.turn.release if state.turn else None).limits
+            )
         case _:
             assert_never(command)
 

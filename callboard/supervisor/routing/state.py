@@ -105,6 +105,7 @@ class CutRun:
     origin: str
     cause: str
     member: str
+    release: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +127,8 @@ class State:
     now: float = 0.0
     owner: str | None = None
     tenant: str | None = None
+    release: str = ""
+    """Under which work begins."""
     control: str | None = None
     closing: bool = False
     closed: bool = False

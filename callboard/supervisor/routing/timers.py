@@ -9,6 +9,7 @@ from callboard.messages.requests import Skip
 from callboard.messages.schedules import Timer
 from callboard.supervisor.routing import budgets, compensation, transfers, waits
 from callboard.supervisor.routing.job_tree import JobTree
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 
@@ -28,13 +29,13 @@ def next_due(state: State) -> float | None:
     return min(filter(None, times), default=None)
 
 
-def fire(state: State, chart: Chart) -> Iterator[r.Record]:
+def fire(state: State, releases: Releases) -> Iterator[r.Record]:
     yield from waits.expire(state)
     for work in compensation.running(state):
         if not work.is_active and (work.ends_at or 0) <= state.now:
             yield from transfers.send_back(state, work.root, "failed", compensation.too_slow())
     for tree in state.trees:
-        yield from _wake_jobs(state, tree, chart, state.now)
+        yield from _wake_jobs(state, tree, releases.chart(tree.release), state.now)
     for note in sorted(state.timers.values(), key=lambda note: note.due or 0):
         if (note.due or 0) <= state.now:
             yield _fired(state, note) if note.schedule else r.FellDue(turn=note.turn)
@@ -72,7 +73,7 @@ def listed(state: State) -> tuple[Timer, ...]:
     )
 
 
-def skip(state: State, wanted: Skip, chart: Chart) -> Iterator[r.Record]:
+def skip(state: State, wanted: Skip, releases: Releases) -> Iterator[r.Record]:
     for tree in [tree for tree in state.trees if tree.id == wanted.turn]:
         if wanted.expire in tree.waits:
             yield waits.expiry(tree.waits[wanted.expire][0])
@@ -82,7 +83,7 @@ def skip(state: State, wanted: Skip, chart: Chart) -> Iterator[r.Record]:
             and not tree.is_active
             and tree.waits.keys() <= {*wanted.unanswered}
         ):
-            yield from _wake_jobs(state, tree, chart, tree.due[0][0])
+            yield from _wake_jobs(state, tree, releases.chart(tree.release), tree.due[0][0])
 
 
 def _wake_jobs(state: State, tree: JobTree, chart: Chart, until: float) -> Iterator[r.Record]:

@@ -7,35 +7,38 @@ from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import ConversationClosed, Diverged, Problem
 from callboard.supervisor.routing import background, budgets, compensation, note_filters, queueing, transfers
 from callboard.supervisor.routing.job_tree import JobState, JobTree
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 
 
-def settle(state: State, chart: Chart) -> Iterator[r.Record]:
+def settle(state: State, releases: Releases) -> Iterator[r.Record]:
     """Whatever follows from the state alone: closing, the next turn, queued work, a changed team, a pause."""
     if state.closing and not state.turn and not state.closed:
         yield from close(state)
     for work in list(state.background.values()):
-        yield from _find_work(state, work, chart)
+        yield from _find_work(state, work, releases)
     if state.cut_runs:
-        yield from compensation.begin_due(state, chart)
+        yield from compensation.begin_due(state, releases)
     if not state.turn and state.queue and not compensation.agents(state):
-        yield from _begin(state, chart)
+        yield from _begin(state, releases.chart())
     if not (turn := state.turn):
         return
-    yield from _find_work(state, turn, chart)
+    yield from _find_work(state, turn, releases)
     if not state.turn:
-        yield from settle(state, chart)
+        yield from settle(state, releases)
         return
-    yield from queueing.pass_to_person(state, chart)
+    yield from queueing.pass_to_person(state, releases.chart())
     if state.cut_runs:
-        yield from compensation.begin_due(state, chart)
+        yield from compensation.begin_due(state, releases)
     if turn.is_waiting and not (turn.queueing and compensation.agents(state)):
         untold = any(queued.turn not in state.endings for queued in state.queue)
         yield from [r.Paused()] if untold or not turn.paused else ()
 
 
-def _find_work(state: State, tree: JobTree, chart: Chart) -> Iterator[r.Record]:
+def _find_work(state: State, tree: JobTree, releases: Releases) -> Iterator[r.Record]:
+    yield from releases.take_over(tree)
+    chart = releases.chart(tree.release)
     yield from _admit(state, tree, chart)
     while gone := [id for agent, ids in tree.ready.items() if agent not in chart.names for id in ids]:
         # Workers first, since a return makes its assigner ready.

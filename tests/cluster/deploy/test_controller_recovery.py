@@ -14,14 +14,16 @@ from callboard.cluster.lifecycle.plan import Checkpoint
 from callboard.messages.codec import Codec
 
 
-@pytest.mark.parametrize("on_trial", [True, False])
-async def test_turns_still_wait_for_a_release_on_trial_after_its_manager_restarts(emulator, store, on_trial):
+@pytest.mark.parametrize("on_probation", [True, False])
+async def test_turns_still_wait_for_a_release_on_probation_after_its_manager_restarts(
+    emulator, store, on_probation
+):
     broken = Agent("broken", resources={"pool": lambda: 1 / 0})
     team = Team(Agent("clerk", handoffs=["broken"]), broken, model=emulator.model())
     host, checkpoints = InlineHost(), []
     plan = await Runtime(team, store=store)._plan(host)
     first, second = ActorManager(host, plan, checkpoints.append), ActorManager(host, plan)
-    first.pool.on_trial = on_trial
+    first.pool.on_probation = on_probation
     try:
         await first.start()
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
@@ -30,7 +32,7 @@ async def test_turns_still_wait_for_a_release_on_trial_after_its_manager_restart
         second.resume(codec.unpack(codec.pack(checkpoints[-1])))
         with pytest.raises(CallboardError, match="ZeroDivisionError"):
             await second.ready()
-        assert list(second.pool.membership.down) == ([] if on_trial else ["broken"])
+        assert list(second.pool.membership.down) == ([] if on_probation else ["broken"])
     finally:
         await asyncio.gather(first.stop(), second.stop())
 

@@ -45,10 +45,15 @@ async def runtime_of(tmp_path_factory):
     await RayHost(None).open()
     with Emulator(lambda request: f"{request.instructions} heard {len(request.texts('user'))}") as emulator:
 
-        def make(name, address=None, supervision=None, pass_env=(), **options):
+        def make(name, address=None, supervision=None, pass_env=(), shards=1, **options):
             team = Team(Agent("clerk", instructions=name, **options), name=name, model=emulator.model())
             return Runtime(
-                team, address=address, store=folder / f"{name}.db", supervision=supervision, pass_env=pass_env
+                team,
+                address=address,
+                store=folder / f"{name}.db",
+                supervision=supervision,
+                pass_env=pass_env,
+                shards=shards,
             )
 
         async def launch(name):
@@ -65,7 +70,7 @@ async def runtime_of(tmp_path_factory):
             yield make
         finally:
             for name in ("sales", "support"):
-                if Registry(name).releases():
+                if Registry(name).generations():
                     await Runtime.down(name)
 
 
@@ -118,13 +123,13 @@ async def test_teams_do_not_meet_and_clients_share_one(runtime_of):
 @pytest.mark.slow
 async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime_of):
     registry = Registry("support")
-    before = registry.releases()
+    before = registry.generations()
     abandoned = asyncio.create_task(runtime_of("support").deploy())
     first = await until(lambda: registry.actors().keys() - before)
     abandoned.cancel()
     await asyncio.wait([abandoned])
     await runtime_of("support", supervision=Supervision(frozen_after=2)).deploy()
-    assert registry.releases() == {registry.current().release} != first
+    assert registry.generations() == {registry.current().generation} != first
 
 
 @pytest.mark.slow
@@ -138,9 +143,9 @@ async def test_frozen_manager_is_replaced(runtime_of):
 
 
 async def abandon(runtime):
-    """Interrupts the launcher as soon as the release has an actor. Gives the release's id."""
+    """Interrupts the launcher as soon as its new generation has an actor. Gives that one's id."""
     registry = Registry(runtime.chart.name)
-    before = registry.releases()
+    before = registry.generations()
     launcher = asyncio.create_task(runtime.deploy())
     (release,) = await until(lambda: registry.actors().keys() - before)
     launcher.cancel()
@@ -151,14 +156,14 @@ async def abandon(runtime):
 @pytest.mark.slow
 async def test_abandoned_release_that_cannot_start_brings_back_the_earlier_by_itself(runtime_of):
     registry = Registry("sales")
-    earlier = registry.current().release
-    flawed = await abandon(runtime_of("sales", resources={"pool": lambda: 1 / 0}))
-    await until(lambda: registry.current().release not in (earlier, flawed), seconds=120)
+    earlier = registry.current().generation
+    flawed = await abandon(runtime_of("sales", shards=2, resources={"pool": lambda: 1 / 0}))
+    await until(lambda: registry.current().generation not in (earlier, flawed), seconds=120)
     async with Runtime.attach("sales") as sales:
         assert (await sales.conversation("case").send("Hello")).text == "sales heard 3"
         await sales.ready()
-    (restored,) = registry.releases()
-    assert registry.trial(restored) is registry.trial(flawed) is None
+    (restored,) = registry.generations()
+    assert registry.probation(restored) is registry.probation(flawed) is None
 
 
 @pytest.mark.slow
@@ -170,18 +175,18 @@ async def test_a_failed_deploy_during_a_roll_back_still_brings_back_the_earlier(
     registry, flaw = Registry("twice"), {"pool": lambda: 1 / 0}
     await runtime_of("twice", resources={"pool": pool}).deploy()
     try:
-        (tmp_path / "held").touch()  # Keeps the release that is brought back on trial.
-        flawed = await abandon(runtime_of("twice", resources=flaw))
+        (tmp_path / "held").touch()  # Keeps the release that is brought back on probation.
+        flawed = await abandon(runtime_of("twice", shards=2, resources=flaw))
         assert "goes on starting" in caplog.text
-        await until(lambda: flawed not in registry.releases(), seconds=120)
-        (restored,) = registry.releases()
-        again = asyncio.create_task(runtime_of("twice", resources=flaw).deploy())
-        await until(lambda: restored not in registry.releases() or again.done(), seconds=120)
+        await until(lambda: flawed not in registry.generations(), seconds=120)
+        (restored,) = registry.generations()
+        again = asyncio.create_task(runtime_of("twice", shards=2, resources=flaw).deploy())
+        await until(lambda: restored not in registry.generations() or again.done(), seconds=120)
         (tmp_path / "held").unlink()
         with pytest.raises(TeamError, match="The earlier release serves again"):
             await again
     finally:
-        if registry.releases():
+        if registry.generations():
             await Runtime.down("twice")
 
 
@@ -191,7 +196,7 @@ async def test_abandoned_first_release_that_cannot_start_leaves_nothing(runtime_
     await abandon(runtime_of("first", pass_env=["DESK_KEY"], resources={"pool": lambda: 1 / 0}))
     assert "any client of this Ray cluster can read the value of DESK_KEY" in caplog.text
     assert "the-key" not in caplog.text
-    await until(lambda: not Registry("first").releases(), seconds=120)
+    await until(lambda: not Registry("first").generations(), seconds=120)
     assert not [key for key in cluster_state.keys_after("") if key.endswith(":first")]
 
 
@@ -225,10 +230,10 @@ async def test_deployment_can_be_served_over_http(runtime_of, tmp_path):
 
 async def test_down_forgets_the_keys_of_a_release_that_has_lost_all_its_actors(runtime_of):
     sales, lost = Registry("sales"), Registry("lost")
-    id = lost.add(sales.release(sales.current().release))
+    id = lost.add(sales.release(sales.current().generation))
     await Runtime.down("lost")
     assert lost.release(id) is None
-    assert sales.release(sales.current().release)
+    assert sales.release(sales.current().generation)
 
 
 @pytest.mark.parametrize("release", ["release_0a1b", f"v{VERSION}0_0a1b"])
@@ -253,7 +258,7 @@ async def test_deployment_of_another_version_is_refused_and_left_alone(runtime_o
         ):
             with pytest.raises(ClusterError, match=r"another version.*`callboard down other` with it"):
                 await request()
-        assert registry.actors() == {release: ["supervisor-0"]} and registry.releases() == {release}
+        assert registry.actors() == {release: ["supervisor-0"]} and registry.generations() == {release}
         async with Runtime.attach("sales") as unaffected:
             await unaffected.ready()
     finally:

@@ -36,7 +36,7 @@ async def test_a_redeploy_keeps_the_name_the_store_and_the_settings(emulator, tm
             assert len([one async for one in runtime.map(["Row"], name="march")]) == 1
         monkeypatch.delenv("TILL_KEY")
         await Runtime(team("teller")).deploy()
-        release = registry.release(serving := registry.current().release)
+        release = registry.release(serving := registry.current().generation)
         assert (release.shards, release.supervision, release.ship) == (2, supervision, ("prompt.txt",))
         async with Runtime.attach("cashier") as runtime:
             assert (await runtime.status()).store == str(tmp_path / "kept.db")
@@ -46,12 +46,12 @@ async def test_a_redeploy_keeps_the_name_the_store_and_the_settings(emulator, tm
         for lacking in (Runtime(team("teller", "OTHER_KEY")), Runtime(team("teller"), pass_env=[])):
             with pytest.raises(ClusterError, match=r"_KEY is not set.*Nothing was deployed or replaced"):
                 await lacking.deploy()
-        assert (registry.current().release, await say()) == (serving, "heard 2")
+        assert (registry.release(serving), await say()) == (release, "heard 2")
 
         await Runtime.down("cashier")
         monkeypatch.setenv("TILL_KEY", "the-key")
         await Runtime(team("teller"), pass_env=["TILL_KEY"]).deploy()
         assert await say() == "heard 3" and not Path(".callboard").exists()
     finally:
-        if registry.releases():
+        if registry.generations():
             await Runtime.down("cashier")
