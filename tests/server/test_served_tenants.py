@@ -19,6 +19,7 @@ PRINCIPALS = {
 }
 ACCESS = Access(
     staff_token=STAFF,
+    client_rate=600_000,
     authenticate=lambda request: PRINCIPALS.get(
         request.headers.get("authorization", "").removeprefix("Bearer ")
     ),
@@ -49,7 +50,7 @@ async def test_no_route_shows_or_changes_anything_of_another_tenant(served):
 
     before, secrets = (
         await acmes(),
-        ("my private matter", "May I?", "acme", ids["conversation"], ids["pending"]),
+        ("my private matter", "May I?", "acme", ids["conversation"][4:], ids["pending"]),
     )
     assert len(before[0]) == 2
     for method, template in ROUTES:
@@ -63,7 +64,7 @@ async def test_no_route_shows_or_changes_anything_of_another_tenant(served):
                 if path not in ("/", "/api/openapi.json"):
                     assert not [one for one in secrets if one in response.text and one not in sent], sent
                 if "{conversation}" in template:
-                    assert response.status_code in (403, 404) or response.status_code == 400, sent
+                    assert response.status_code in (400, 403, 404), sent
         assert await acmes() == before, (method, template)
     assert {one.tenant for one in await runtime.conversations()} == {"acme", "bolt"}
 

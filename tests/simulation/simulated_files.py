@@ -16,6 +16,7 @@ from simulated_tools import current
 
 import callboard as cb
 from callboard.messages.files.values import memory_of, reference_of
+from callboard.messages.ownership import Ownership
 from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.supervisor.routing.apply import replay
 from callboard.supervisor.storage import snapshots
@@ -114,7 +115,7 @@ class FilesWorld(World):
     async def _talk(self, chat):
         # After a restart of the program it all begins again, under the same ids.
         def owned(id):
-            return cb.Conversation(id, chat._caller, chat._chart, chat._team, owner=OWNER)
+            return cb.Conversation(id, chat._caller, chat._chart, chat._team, whose=Ownership(OWNER))
 
         chat = owned(chat.id)
         while chat.id == "fork" and not await self._has_forked(owned("a"), chat):
