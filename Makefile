@@ -28,6 +28,7 @@ simulate: $(VENV)/.test
 
 chaos: $(VENV)/.test
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+	$(BIN)/python -m benchmarks.chaos --conversations 100 --kills 10 --shards 2 --deploys 4 $(ARGS)
 
 bench: $(VENV)/.test .venv-peers/.installed
 	benchmarks/offline $(BIN)/python -m benchmarks.overhead $(ARGS)

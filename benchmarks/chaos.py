@@ -1,11 +1,15 @@
 """Conversations with a side-effecting tool, on real Ray, while actors are killed at random.
 
-    python -m benchmarks.chaos [--conversations 1000] [--kills 50] [--shards 1] [--seed 0]
+    python -m benchmarks.chaos [--conversations 1000] [--kills 50] [--shards 1] [--seed 0] [--deploys 0]
 
 The conversations come in waves, and in the midst of each an actor gets SIGKILL. Every agent has one
 replica, so nothing can stand in for the victim. A fifth of them go through a workflow, and a fifth
 begin background work, a timer and a deferred call, whose result a reader of `runtime.events` brings.
-In another fifth a worker with large results is corrected, asks a question and is sent back.
+In another fifth a worker with large results is corrected, asks a question and is sent back. In each
+wave a schedule also fires four times under a quota, and adds to a file each time.
+
+With `--deploys`, the team is a deployment whose release changes so many times, and the waves go on until it
+has. The victims then include replicas that start or retire, and the controller.
 A conversation that starts just after the kill measures the time to progress: until the victim's first
 step for it is in the journal.
 """
@@ -21,18 +25,19 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field, fields
 from itertools import count
 from pathlib import Path
 
-from benchmarks import chaos_dialogue
+from benchmarks import chaos_dialogue, chaos_releases, chaos_schedules
 from callboard import (
     Agent,
     CallboardError,
     Conflict,
     Context,
     Event,
+    Quota,
     Runtime,
     Supervision,
     Team,
@@ -42,6 +47,7 @@ from callboard import (
     tool,
     workflow,
 )
+from callboard.cluster.on_ray.host import RayHost
 from callboard.messages.peers import shard_of
 from callboard.testing import Answer, Emulator, Request, assign, call, transfer
 
@@ -55,7 +61,7 @@ _FIRST_STEP = {
     "lead": "assignment",
     "coder": "tool_call",
 }
-_ROUTES = {"checkout": "checkout", "cases": "cases", "lead": "lead", "coder": "lead"}
+_ROUTES = {"checkout": "checkout", "cases": "cases", "lead": "lead", "coder": "lead", "counter": "counter"}
 """The first word of a message that reaches each of these."""
 _STEPS_OF_A_TURN = 16
 _NOTES = ("call to charge", "The timer is due", "is done: delivered", "assignment to billing")
@@ -72,6 +78,8 @@ class Report:
     messages_lost_or_repeated: int = 0
     """Tasks, corrections, answers and follow-ups that a worker did not see exactly once."""
     large_results_lost: int = 0
+    firings_lost_or_repeated: int = 0
+    turns_that_mixed_releases: int = 0
     outcomes_unknown: int = 0
     """Calls that a kill interrupted and that were reported so, as `on_crash="report"` asks."""
     calls_retried: int = 0
@@ -87,10 +95,12 @@ class Report:
             or self.notes_lost_or_repeated
             or self.messages_lost_or_repeated
             or self.large_results_lost
+            or self.firings_lost_or_repeated
+            or self.turns_that_mixed_releases
         )
 
 
-def build_team(emulator: Emulator, ledger: Path) -> Team:
+def build_team(emulator: Emulator, ledger: Path, release: str | None = None) -> Team:
     async def pay(ctx: Context, key: str) -> str:
         await asyncio.sleep(0.05)
         with ledger.open("a") as file:
@@ -130,7 +140,7 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
         return ctx.key
 
     return Team(
-        Agent("triage", handoffs=["billing", "checkout", "cases", "lead"]),
+        Agent("triage", handoffs=["billing", "checkout", "cases", "lead", "counter"]),
         Agent(
             "cases",
             tools=[tool(charge, background=True), remind, ship],
@@ -139,11 +149,16 @@ def build_team(emulator: Emulator, ledger: Path) -> Team:
         checkout,
         Agent("billing", tools=[charge, charge_by_key]),
         *chaos_dialogue.agents(emulator, tool(charge)),
+        chaos_schedules.agent(),
+        name="chaos",
         model=emulator.model(),
+        hooks=[chaos_releases.noting(release, ledger.with_name("releases"))] if release else [],
     )
 
 
 def play(request: Request) -> Answer:
+    if request.agent == "counter":
+        return chaos_schedules.play(request)
     if request.agent in ("lead", "coder"):
         return (chaos_dialogue.play_lead if request.agent == "lead" else chaos_dialogue.play_coder)(request)
     if request.agent == "cases" and len(request.texts("call")) == 0:
@@ -171,6 +186,8 @@ class Storm:
         self.turns: dict[str, list[Event]] = {}
         self.recoveries: list[tuple[str, float]] = []
         self.told: set[str] = set()
+        self.never_parked: set[str] = set()
+        self.firings_lost_or_repeated = 0
         self._runtime = runtime
         self._shards = shards
         self._random = random.Random(seed)
@@ -179,28 +196,38 @@ class Storm:
 
     async def wave(self, size: int) -> None:
         await self._runtime.ready()
-        victim = self._random.choice((await self._runtime.status()).actors)
-        assert victim.pid
+        status = await self._runtime.status()
+        victims = [(one.name, one.replica, one.pid) for one in status.actors if one.pid]
+        name, replica, pid = self._random.choice(
+            victims + [("controller", 0, status.keeper_pid)] * bool(status.keeper_pid)
+        )
+        assert pid
+        counting = asyncio.create_task(
+            chaos_schedules.firings_lost_or_repeated(self._runtime, f"count-{next(self._ids)}")
+        )
         moment = self._steps + self._random.randrange((size - 1) * _STEPS_OF_A_TURN)
         turns = [asyncio.create_task(self._converse(next(self._ids), n * 0.02)) for n in range(size - 1)]
         while self._steps < moment and not all(turn.done() for turn in turns):
             await asyncio.sleep(0.002)
 
-        os.kill(victim.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # Its release has just ended.
+            os.kill(pid, signal.SIGKILL)
         killed = time.time()
-        shard = victim.replica if victim.role == "supervisor" else 0
+        shard = replica if name == "supervisor" else 0
         probe = next(id for id in self._ids if shard_of(id, self._shards) == shard)
         await asyncio.gather(
-            self._converse(probe, 0, _ROUTES.get(victim.name, "charge")),
+            self._converse(probe, 0, _ROUTES.get(name, "charge") if name in _FIRST_STEP else "charge"),
             *turns,
         )
-        own = (event for event in self.turns[probe] if victim.name in ("supervisor", event.agent))
-        steps = (event.at for event in own if event.type == _FIRST_STEP[victim.name])
-        self.recoveries.append((victim.name, (next(steps, None) or float("inf")) - killed))
+        self.firings_lost_or_repeated += await counting
+        own = (event for event in self.turns[probe] if name in ("supervisor", event.agent))
+        steps = (event.at for event in own if event.type == _FIRST_STEP.get(name))
+        self.recoveries.append((name, (next(steps, None) or float("inf")) - killed))
 
     async def _converse(self, id: str, delay: float, wanted: str | None = None) -> None:
         events = self.turns[id] = []
         wanted = wanted or self._random.choice(["charge", "charge_by_key", "checkout", "cases", "lead"])
+        self.never_parked.update([id] if wanted.startswith("charge") else [])
         tell_at = self._random.randrange(5, 45)
         await asyncio.sleep(delay)
         with suppress(CallboardError, TimeoutError):  # The audit finds the turn without an ending.
@@ -263,22 +290,40 @@ def audit(turns: dict[str, list[Event]], ledger: str, told: set[str]) -> Report:
     return report
 
 
-async def run(folder: Path, *, conversations: int, kills: int, shards: int = 1, seed: int = 0) -> Report:
-    ledger = folder / "ledger"
+async def run(
+    folder: Path, *, conversations: int, kills: int, shards: int = 1, seed: int = 0, deploys: int = 0
+) -> Report:
+    ledger, noted = folder / "ledger", folder / "releases"
     ledger.touch()
+    noted.touch()
     # A long run kills an actor more often than the default bound allows, which would leave it down.
-    policy = Supervision(restarts=Supervision().restarts + kills)
-    with Emulator(play) as emulator:
-        team = build_team(emulator, ledger)
-        async with Runtime(team, store=folder / "store.db", shards=shards, supervision=policy) as runtime:
-            storm = Storm(runtime, shards, seed)
-            webhook = asyncio.create_task(storm.bring_results())
-            for wave in range(kills):
-                await storm.wave(len(range(wave, conversations, kills)))
-                emulator.requests.clear()
-            webhook.cancel()
+    policy = Supervision(restarts=Supervision().restarts + kills + 100 * deploys)
+
+    def launcher(release: str | None) -> Runtime:
+        team = build_team(emulator, ledger, release)
+        return Runtime(team, store=folder / "store.db", shards=shards, supervision=policy)
+
+    async with AsyncExitStack() as exits:
+        emulator = exits.enter_context(Emulator(play))
+        if deploys:
+            await RayHost(None).open()
+            await launcher("v1").deploy(release="v1")
+            exits.push_async_callback(Runtime.down, "chaos")
+        runtime = await exits.enter_async_context(Runtime.attach("chaos") if deploys else launcher(None))
+        await runtime.set_quota("counted", Quota(concurrent=2))
+        storm = Storm(runtime, shards, seed)
+        webhook = asyncio.create_task(storm.bring_results())
+        releasing = asyncio.create_task(chaos_releases.Releaser(runtime, launcher, seed).run(deploys))
+        for wave in count():
+            if wave >= kills and releasing.done():
+                break
+            await storm.wave(len(range(wave % kills, conversations, kills)))
+            emulator.requests.clear()
+        webhook.cancel()
+        await releasing
     report = audit(storm.turns, ledger.read_text(), storm.told)
-    report.recoveries = storm.recoveries
+    report.recoveries, report.firings_lost_or_repeated = storm.recoveries, storm.firings_lost_or_repeated
+    report.turns_that_mixed_releases = chaos_releases.turns_mixed(noted.read_text(), storm.never_parked)
     return report
 
 
@@ -288,7 +333,8 @@ def show(report: Report) -> None:
         print(f"  {name.replace('_', ' '):<28}{getattr(report, name):>5}")
     print("Seconds from a kill to progress (the aim is a median under 3):")
     for victim in (*_FIRST_STEP, "all"):
-        if times := [seconds for name, seconds in report.recoveries if victim in (name, "all")]:
+        timed = (one for one in report.recoveries if one[0] in _FIRST_STEP)
+        if times := [seconds for name, seconds in timed if victim in (name, "all")]:
             median, worst = statistics.median(times), max(times)
             print(f"  {victim:<12}{len(times):>3} kills   median {median:5.2f}   worst {worst:5.2f}")
 
@@ -297,7 +343,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for name, default in (("conversations", 1_000), ("kills", 50), ("shards", 1), ("seed", 0)):
+    for name, default in (
+        ("conversations", 1_000),
+        ("kills", 50),
+        ("shards", 1),
+        ("seed", 0),
+        ("deploys", 0),
+    ):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if not 0 < 2 * options.kills <= options.conversations:

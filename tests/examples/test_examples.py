@@ -168,3 +168,18 @@ def test_remote_agent_runs_without_a_key(tmp_path):
     assert (ran.returncode, ran.stderr) == (0, "")
     assert "travel -> assistant: May I run book" in ran.stdout
     assert "travel -> assistant: Booked: Lyon, for 80 euros" in ran.stdout
+
+
+def test_tenants_runs_without_a_key(tmp_path):
+    keyless = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
+    command = [sys.executable, EXAMPLES / "tenants.py"]
+    ran = subprocess.run(command, cwd=tmp_path, env=keyless, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    for expected in (
+        "report of acme",
+        "not in your plan",
+        "402",
+        "09:00:00 (Europe/Berlin)",
+        "key-of-acme key-of-bolt",
+    ):
+        assert expected in ran.stdout

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -24,6 +25,14 @@ def can_seal() -> bool:
 
 
 def run_sealed(file: str, store: str, *options: str) -> int:
+    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    return run_command_sealed(
+        lambda home: [*pytest, f"--basetemp={home}/tests", HERE / file, *options], store
+    )
+
+
+def run_command_sealed(command_for: Callable[[str], list], store: str) -> int:
+    """`command_for` is given the home folder."""
     with tempfile.TemporaryDirectory(prefix="cb-", dir="/tmp") as home:  # Ray's sockets need a short path.
         # Ray asks cloud metadata addresses where it runs, unless this file exists.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -40,8 +49,7 @@ def run_sealed(file: str, store: str, *options: str) -> int:
             "RAY_prestart_worker_first_driver": "0",
             "SEALED_STORE": store,
         }
-        pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={home}/tests"]
-        return subprocess.run([*_SEAL, *pytest, HERE / file, *options], env=environment).returncode
+        return subprocess.run([*_SEAL, *command_for(home)], env=environment).returncode
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from sealing import can_seal, run_sealed
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("steps", ["three_nodes.py", "partition.py", "autoscaled.py"])
+@pytest.mark.parametrize("steps", ["three_nodes.py", "partition.py", "autoscaled.py", "operating.py"])
 def test_team_on_several_nodes_and_postgres(steps):
     """The report of the steps is in this test's output."""
     if not can_seal():

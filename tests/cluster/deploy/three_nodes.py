@@ -205,7 +205,7 @@ def test_killed_manager_adopts_its_actors_and_watches_them(runtime, load):
 def test_release_that_cannot_start_gives_way_to_the_earlier(desk, load):
     flaw = "assert '_ray_pkg_' not in __file__, 'it works only on my machine'"
     said = desk.deploy("flawed", flaw=flaw, fails=True)
-    assert "only on my machine" in said and "The earlier release serves again" in said
+    assert "only on my machine" in said and "The earlier release goes on serving" in said
     assert set(load.goes_on()) == {"first"}
 
 
@@ -216,6 +216,16 @@ def test_deploying_again_with_other_code_and_more_shards(desk, runtime, load):
     assert set(load.texts()) == {"first", "second"}  # None was interrupted.
     (approval,) = runtime.approvals()
     assert runtime.conversation("held").decide(approval.id, approve=True).text == "refunded"
+
+
+def test_a_trial_and_its_rollback_leave_the_shards_running(desk, runtime, load):
+    shards = {actor.pid for actor in actors(runtime, "supervisor")}
+    assert "trial" in desk.deploy("third", "--release=v3", "--traffic=100")
+    assert load.goes_on()[-1] == "third"
+    callboard("rollback", "desk", *desk.at)
+    wait_until(lambda: len(runtime.status().releases) == 1)
+    assert load.goes_on()[-1] == "second"
+    assert {actor.pid for actor in actors(runtime, "supervisor")} == shards
 
 
 def test_other_team_shares_the_cluster_and_keeps_to_its_nodes(desk, runtime, tmp_path):
@@ -261,15 +271,20 @@ def test_files_and_skills_reach_every_node(desk, tmp_path):
             assert chat.files.get("form") == b"filled\nsigned\nstamped\n"
 
 
-def test_losing_a_node(desk, runtime, load):
-    lost = wait_until(lambda: [actor for actor in actors(runtime, "billing") if actor.jobs])[0].node
-    assert lost in {actor.node for actor in actors(runtime, "supervisor")}
-    desk.nodes.kill(lost)
+def test_losing_a_node_while_a_release_starts(desk, runtime, load):
+    with ThreadPoolExecutor(1) as launcher:
+        deploying = launcher.submit(desk.deploy, "fourth")
+        wait_until(lambda: deploying.done() or len(runtime.status().releases) > 1)
+        lost = wait_until(lambda: [actor for actor in actors(runtime, "billing") if actor.jobs])[0].node
+        assert lost in {actor.node for actor in actors(runtime, "supervisor")}
+        desk.nodes.kill(lost)
+        deploying.result()
+    wait_until(lambda: len(runtime.status().releases) == 1)
     survivors = {HEAD, LEFT, RIGHT} - {lost}
     wait_until(
         lambda: all(one.state == "serving" and one.node in survivors for one in runtime.status().actors)
     )
-    load.goes_on()
+    assert "fourth" in load.goes_on()
 
 
 def test_no_turn_was_lost_and_no_effect_repeated(desk, runtime, load):
@@ -287,8 +302,10 @@ def test_status_command(desk):
     lines = [line.split() for line in callboard("status", "desk", *desk.at).splitlines()]
     assert lines[0] == ["desk:", "0", "turns", "running,", "0", "queued"]
     assert ["NODE", "ACTORS", "SESSIONS", "JOBS"] in lines
-    (billing,) = (line for line in lines if line[:1] == ["billing/0"])
-    assert (billing[1], billing[-1]) == ("serving", "1")
+    assert [line[1] for line in lines if line[:1] == ["billing/0"]] == ["serving"]
+    assert "1" in [
+        line[-1] for line in lines if line[:1] in (["supervisor/0"], ["supervisor/1"])
+    ]  # Restarts.
 
 
 def test_a_kuberay_workers_init_container_gets_past_its_health_check(desk):
