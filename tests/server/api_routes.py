@@ -36,7 +36,7 @@ API_ROUTES = {
     # These two need a parameter.
     **{("GET", path): (403, 403, 400) for path in ("/api/purge", f"{CHAT}/excerpt")},
     ("POST", f"{CHAT}/takeover"): (403, 403, 200),
-    **{("GET", path): (403, 403, 200) for path in ("/api/quotas", f"{CHAT}/timers")},
+    **{("GET", path): (403, 403, 200) for path in ("/api/quotas", "/api/overview", f"{CHAT}/timers")},
     ("DELETE", f"{CHAT}/timers/{{timer}}"): (403, 403, 404),
     ("POST", "/api/retry"): (403, 403, 200),
     ("POST", "/api/quotas"): (403, 403, 204),

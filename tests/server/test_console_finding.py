@@ -132,4 +132,6 @@ async def test_pictures_a_stray_percent_sign_and_a_phone(shop, stranger):
     await expect(page.locator("#conversations strong")).to_have_text("photo-0.svg")
     await expect(page.locator("#messages img").last).to_have_js_property("naturalHeight", 200)
     await expect(page.locator(".ending").last).to_be_in_viewport(ratio=1)
+    await page.set_viewport_size({"width": 320, "height": 480})  # As when the keyboard comes up.
+    await expect(page.locator(".ending").last).to_be_in_viewport(ratio=1)
     assert await page.evaluate("document.documentElement.scrollWidth") == 320

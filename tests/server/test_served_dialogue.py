@@ -178,6 +178,7 @@ async def test_the_console_shows_a_correction_a_clearing_and_a_question(serve, p
     await expect(page.locator("#assignment-tree")).to_contain_text("tabs?")
     await expect(page.locator(".worker .note p")).to_have_text(["Note from ada: <b>be brief</b>"])
     await expect(page.locator(".worker .divider").first).to_contain_text("older results")
+    await expect(page.locator("#assignment-tree footer .badge").first).to_contain_text("cleared")
     await expect(page.locator("#messages")).not_to_contain_text("PRIVATE")
     await check_accessibility(page)
     await page.locator('#timeline [data-kind="correction"]', has_text="ada → coder").click()

@@ -162,6 +162,10 @@ async def stream_events(
     after = max(after, last_event_id)
     events = chat.events(after, follow=follow) if live else events_after(chat, after)
     context, requester = context_of(request), requester_of(request)
+    if requester.is_staff and requester.tenant:
+        await (
+            chat.summary()
+        )  # In a stream, another tenant's would be told apart from one that does not exist.
     held = context.stream_limit.admitting(requester, address_of(request.scope)) if follow else None
     return EventStream(_frames(requester, events, html=html), until=context.draining, holding=held)
 

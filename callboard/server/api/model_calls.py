@@ -32,6 +32,7 @@ class CallOutline(BaseModel):
     error: FailureCode | None
     usage: Usage
     seconds: float | None
+    waited: float
 
 
 @router.get("")
@@ -80,4 +81,5 @@ def _outlines(conversation: str, records: Sequence[Record]) -> Iterator[CallOutl
             error=prompted.error if prompted else None,
             usage=usage,
             seconds=prompted.ms / 1_000 if prompted else None,
+            waited=(prompted.waited_ms or 0) / 1_000 if prompted else 0,
         )

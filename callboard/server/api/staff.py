@@ -21,7 +21,7 @@ from callboard.messages.waits import Approval, Pending
 from callboard.requests import GetExcerpt, GetUsageByAgent, ListWaiting
 from callboard.runtime import inputs
 from callboard.runtime.reading.feed import CURSOR
-from callboard.server.api import model_calls, operations, shapes, workspaces
+from callboard.server.api import model_calls, operations, overview, shapes, workspaces
 from callboard.server.api.shapes import (
     CallContext,
     Chat,
@@ -67,6 +67,7 @@ router = APIRouter(
 )
 router.include_router(model_calls.router)
 router.include_router(operations.router)
+router.include_router(overview.router)
 router.include_router(workspaces.router)
 
 

@@ -28,7 +28,7 @@ function actorTable({ team, status }) {
   const modelOf = (name) => team.agents.filter((agent) => agent.name === name).map((agent) => agent.model || `a ${agent.kind}`);
   const row = (actor) => [
     actor.role === "agent" ? agentName(actor.name) : el("strong", null, "supervisor"),
-    actor.replica,
+    [actor.replica, actor.release && [" ", el("span", { class: "chip" }, actor.release)]],
     [badge(actor.state), actor.problem && el("p", { class: "bad" }, actor.problem)],
     actor.role === "agent" ? modelOf(actor.name) : "–",
     actor.restarts,

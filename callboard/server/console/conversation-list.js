@@ -53,6 +53,12 @@ export function setFilters(values = {}) {
   for (const [name, value] of Object.entries(values)) if (form[name]) form[name].value = value;
 }
 
+/** From another view. */
+export function showConversations(filters) {
+  setFilters(filters);
+  location.hash = "#/list";
+}
+
 form.error.append(new Option("Any error", ""), ...ERRORS.map((code) => new Option(code)));
 setFilters(Object.fromEntries(new URLSearchParams(sessionStorage.getItem(STORED) ?? "")));
 

@@ -82,6 +82,11 @@ export class ConversationState {
     }
   }
 
+  /** No event tells when a schedule is next due. */
+  listTimers(timers) {
+    for (const { id, due_at } of timers) this.#change(this.items.findLast((item) => item.awaits === id)?.key, { at: due_at });
+  }
+
   take(event) {
     const speaker = event.assignment ?? "";
     if (event.type === "text") {

@@ -36,7 +36,7 @@ export class ConversationView {
   #missing = null;
   /** Whether scrolling to the end was put off, to keep a card under the pointer. */
   #scrollOwed = false;
-  /** Where the chat was last scrolled to its end. A picture that loads afterwards moves that end. */
+  /** Where the chat was last scrolled to its end. A picture that loads, or a box that changes its size, moves that end. */
   #endedAt = null;
 
   /** `onChange` is called when what the server lists is likely to be out of date. */
@@ -48,8 +48,9 @@ export class ConversationView {
     this.#wireActions();
     byId("scroller").addEventListener("pointerout", () => this.#scrollOwed && redraw());
     byId("scroller").addEventListener("wheel", () => (this.#scrollOwed = false), { passive: true });
-    const afterPicture = () => (this.#scrollOwed ||= byId("scroller").scrollTop >= (this.#endedAt ?? Infinity));
-    byId("scroller").addEventListener("load", guarded(afterPicture), { capture: true });
+    const keepAtEnd = guarded(() => (this.#scrollOwed ||= byId("scroller").scrollTop >= (this.#endedAt ?? Infinity)));
+    byId("scroller").addEventListener("load", keepAtEnd, { capture: true });
+    new ResizeObserver(keepAtEnd).observe(byId("scroller"));
     onRedraw(() => (byId("conversation-view").hidden ? this.#missing && this.#drawAround() : this.#draw()));
     holdsConversations(() => [], (id) => id === this.id && this.#drop());
   }
@@ -99,7 +100,7 @@ export class ConversationView {
     const state = (this.state = new ConversationState(this.id, this.team.agents[0].name));
     const panel = (this.panel = new AssignmentPanel(this.id, state, signal));
     byId("messages").replaceChildren();
-    [this.#details, this.#endedAt] = [null, null];
+    [this.#details, this.#endedAt] = [null, 0];
     if (!this.id || this.#missing) return;
     const take = (events) => {
       const before = state.status;
@@ -110,7 +111,7 @@ export class ConversationView {
       if (state.status !== before || events.some((event) => ["done", "scheduled"].includes(event.type))) this.onChange();
       redraw();
     };
-    follow(this.id, signal, () => state.drafts.clear(), take).catch((error) => toast(error.message));
+    follow(this.id, signal, () => state.drafts.clear(), take).catch((error) => error.status === 404 || toast(error.message));
   }
 
   async #loadEarlier(state, count) {
@@ -133,7 +134,9 @@ export class ConversationView {
     const hasFiles = team.agents.some((agent) => agent.workspaces.length);
     const path = conversationPath(id);
     const [usage, workspaces, timers] = await Promise.all([api(`${path}/usage`), hasFiles ? loadWorkspaces(id) : [], summary.timers ? api(`${path}/timers`) : []]);
-    if (state === this.state && summary.updated_at >= (this.#details?.at ?? 0)) this.#details = { of, at: summary.updated_at, usage, workspaces, timers };
+    if (state !== this.state || summary.updated_at < this.#details?.at) return;
+    this.#details = { of, at: summary.updated_at, usage, workspaces, timers };
+    state.listTimers(timers);
   }
 
   #drop() {
@@ -144,7 +147,7 @@ export class ConversationView {
 
   #welcome() {
     const { team, composer } = this;
-    const members = [...Map.groupBy(team.agents, (agent) => agent.kind)].map(([kind, all]) => counted(all.length, kind));
+    const members = [...Map.groupBy(team.agents, (agent) => agent.kind)].map(([kind, all]) => counted(all.length, kind === "remote" ? "remote agent" : kind));
     return [
       el("h2", null, `Talk to ${team.name}`),
       muted(`A team of ${members.join(" and ")}. `, agentName(team.agents[0].name), " answers first."),
@@ -204,7 +207,7 @@ export class ConversationView {
       this.#scrollOwed = atEnd && held !== null;
       if (held) scroller.scrollTop += held.getBoundingClientRect().top - top;
       else if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-      if (!held) this.#endedAt = atEnd ? scroller.scrollTop : null;
+      if (!held && scroller.clientHeight) this.#endedAt = atEnd ? scroller.scrollTop : null;
     });
   }
 }

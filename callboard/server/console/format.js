@@ -36,7 +36,7 @@ export const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ?
 export function dollars(cost) {
   if (cost == null) return "–";
   const digits = cost >= 1 || !cost ? 2 : cost >= 0.001 ? 4 : 6;
-  return `$${cost.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+  return `$${cost.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: digits })}`;
 }
 
 export const compact = (value) => value.toLocaleString("en", { notation: "compact" });

@@ -5,7 +5,7 @@ import { el } from "./dom.js";
 import { tint } from "./format.js";
 
 const [WIDTH, HEIGHT, DOWN, LANE, CORNER, MARGIN] = [132, 36, 46, 9, 7, 16];
-const CORNERS = { agent: 9, workflow: 2, person: HEIGHT / 2 };
+const CORNERS = { agent: 9, workflow: 2, remote: 9, person: HEIGHT / 2 };
 
 /** Each member comes soon after the first one that leads to it. */
 function ordered(agents) {
@@ -48,7 +48,7 @@ function box(member, row, state, doing, point) {
     el("title", null, [...about, targets("Hands off to", member.handoffs), targets("Assigns to", member.workers)].filter(Boolean).join("\n")),
     el("rect", { x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: CORNERS[member.kind] }),
     el("text", { y: -2 }, letters.length > 16 ? `${letters.slice(0, 15).join("")}…` : member.name),
-    el("text", { y: 12, class: "doing" }, { workflow: "code · ", person: "person · " }[member.kind], doing),
+    el("text", { y: 12, class: "doing" }, { workflow: "code · ", person: "person · ", remote: "remote · " }[member.kind], doing),
   );
 }
 

@@ -12,6 +12,7 @@ import { clock, useAgents } from "./format.js";
 import { icon } from "./icons.js";
 import { followInbox } from "./inbox-changes.js";
 import { refreshInbox, takeInboxChange } from "./inbox.js";
+import { refreshOverview } from "./overview.js";
 import { isRefusal, signIn } from "./sign-in.js";
 
 const REFRESH_MILLISECONDS = 2000;
@@ -75,6 +76,7 @@ async function refresh() {
       refreshList(),
       conversationView.refresh(),
       findErased(),
+      refreshOverview(),
       !byId("actors").hidden && refreshActors(team),
     ].map((work) => work && work.finally(redraw)));
     freshAt = Date.now();
@@ -98,13 +100,13 @@ function decoded(text) {
 function route() {
   closeDialog();
   const [, view, id] = location.hash.split("/");
-  const isConversation = !(["approvals", "actors"].includes(view) && !document.querySelector(`[data-view="${view}"]`).hidden);
+  const isConversation = !(["approvals", "overview", "actors"].includes(view) && !document.querySelector(`[data-view="${view}"]`).hidden);
   showView(isConversation ? "conversation-view" : view);
   if (isConversation) {
     conversationView.open(view === "c" && id ? decoded(id) : null);
     markOpen(conversationView.id);
-    showPane("chat");
-    if (!conversationView.id) requestAnimationFrame(() => byId("text").focus());
+    showPane(view === "list" ? "list" : "chat");
+    if (!conversationView.id && view !== "list") requestAnimationFrame(() => byId("text").focus());
   }
   redraw();
   refresh();

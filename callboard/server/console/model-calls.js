@@ -51,6 +51,7 @@ function heading(state, call) {
     counted(tokensOf(call.usage), "token"),
     call.usage.cost != null && dollars(call.usage.cost),
     call.seconds !== null && duration(call.seconds),
+    call.waited >= 0.05 && `waited ${duration(call.waited)}`,
     call.error && `failed: ${call.error}`,
   ];
   const task = worker?.text ?? state.requests.get(call.turn);
