@@ -5,10 +5,13 @@ import json
 import time
 
 import pytest
-from server_kit import STAFF, bearer, with_tokens
+from openai_kit import WAYS, assistant, go_on
+from server_kit import CLIENT, STAFF, bearer, with_tokens
+from test_agui import official_client, said
 
 from callboard import Agent, Person, TurnFailed, Workspace, tool
 from callboard.server import Principal
+from callboard.server.context import PERSON_NOTICE
 from callboard.testing import call, faults
 
 
@@ -44,6 +47,30 @@ async def test_a_takeover_is_named_and_safe_to_repeat(served):
     assert (await served.post(path, handoff="nobody")).status_code == 400
     assert (await served.post(path)).json()["status"] == "waiting"
     assert (await served.post(path, text="Unread.")).status_code == 409
+
+
+async def write_twice(runtime):
+    (summary,) = await runtime.conversations()
+    for text in ("Sam here.", "It is refunded."):
+        await runtime.conversation(summary.id).take_over(text)
+
+
+@WAYS
+async def test_an_openai_client_gets_what_staff_wrote_with_its_next_answer(served, ask):
+    history = await go_on(ask, served.openai(), [], "hello")
+    await write_twice(served.runtime)
+    history = await go_on(ask, served.openai(), history, "thanks")
+    assert history[-1] == assistant(f"Sam here.\n\nIt is refunded.\n\n{PERSON_NOTICE}")
+    assert len(await served.runtime.conversations()) == 1
+
+
+async def test_an_ag_ui_client_gets_what_staff_wrote_once(served):
+    async with official_client(served, CLIENT) as run:
+        await run(say="hello")
+        await write_twice(served.runtime)
+        await run()
+        _, messages = await run()
+    assert said(messages)[2:] == [("staff", "Sam here."), ("staff", "It is refunded.")]
 
 
 async def test_failures_are_filtered_and_retried_within_a_tenant(served, planner):

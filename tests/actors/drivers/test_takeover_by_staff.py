@@ -1,6 +1,7 @@
 """Staff take control, write more than once and hand back, without waiting for the user."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 from helpers import outline
@@ -134,3 +135,15 @@ async def test_a_replay_takes_over_where_staff_did(start, planner, emulator, sto
     await asyncio.to_thread(replay, team, *saved)
     before, after = emulator.requests[calls - 1], emulator.requests[-1]
     assert len(emulator.requests) == 2 * calls and outline(after) == outline(before)
+
+
+async def test_the_inbox_is_watched_on_every_shard(start, planner):
+    runtime = await start(Agent("bot"), STAFF, play=planner, runtime={"shards": 2})
+    async with aclosing(runtime.watch_inbox()) as changes:
+        assert (await anext(changes)).pending == 0
+        for count in range(1, 7):
+            await runtime.conversation(f"c{count}").send("hello")
+            await runtime.conversation(f"c{count}").take_over()
+            async with asyncio.timeout(10):  # Sooner than a shard answers by itself.
+                while (await anext(changes)).pending != count:
+                    pass
