@@ -179,8 +179,8 @@ class ManagedActor:
 
     @asynccontextmanager
     async def _turn_to_start(self) -> AsyncIterator[None]:
-        """One that takes long, as when it waits for a node, lets the next begin."""
-        if not self._starts:
+        """One that takes long, as when it waits for a node, lets the next begin. A restart never waits."""
+        if not self._starts or self.has_served:
             yield
             return
         await self._starts.acquire()

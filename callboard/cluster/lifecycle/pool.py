@@ -41,7 +41,9 @@ class ActorPool:
         self.replicas: list[ManagedActor] = []
         self.on_probation = False
         """While set, turns wait for an agent that cannot start, since a rollback may still serve them."""
-        self._few_starts = asyncio.Semaphore(host.parallel_starts + 1)
+        # Apart, so that no turn waits behind a deploy.
+        self._starts_from_zero = asyncio.Semaphore(host.parallel_starts + 1)
+        self._starts_beside = asyncio.Semaphore(host.parallel_starts)
         self._save_checkpoint = save_checkpoint
         self._on_waiting = on_waiting
         self._run, self._began = new_id("run"), time.time()
@@ -162,7 +164,11 @@ class ActorPool:
             on_heartbeat=lambda *_: None,
             shortage=partial(host.shortage, agent.placement) if isinstance(host, Cluster) else None,
             spare=partial(host.take_spare, agent.placement) if isinstance(host, Cluster) else None,
-            starts=self._few_starts if is_beside or not agent.replicas[0] else None,
+            starts=self._starts_beside
+            if is_beside
+            else None
+            if agent.replicas[0]
+            else self._starts_from_zero,
         )
         self.replicas.append(actor)
         return actor

@@ -28,7 +28,7 @@ from callboard import (
 from callboard.cluster.inline import InlineHost
 from callboard.cluster.lifecycle import managed_actor, processes, scaling
 from callboard.cluster.lifecycle.manager import ActorManager
-from callboard.testing import call, transfer
+from callboard.testing import assign, call, transfer
 
 QUICK = {"supervision": Supervision(jobs_per_replica=2, shrink_after=0.3)}
 
@@ -247,3 +247,24 @@ async def test_on_ray_its_process_ends_and_kills_lose_nothing(start, tmp_path):
     await at_zero(runtime, "clerk")
     await until(lambda: not psutil.pid_exists(supervised_team.attempts(tmp_path)[1][1]))
     assert (await chat.send("Thanks")).text == "You said Thanks."
+
+
+async def test_agents_that_start_from_zero_start_a_few_at_a_time(start, monkeypatch):
+    starting, most = [], [0]
+
+    async def pool():
+        starting.append(1)
+        most[0] = max(most[0], len(starting))
+        await asyncio.sleep(0.1)
+        starting.pop()
+
+    monkeypatch.setattr(InlineHost, "parallel_starts", 1)
+    clerks = [Agent(f"clerk{number}", replicas=(0, 1), resources={"pool": pool}) for number in range(8)]
+
+    def play(request):
+        is_first = request.agent == "lead" and not request.results
+        return [assign(clerk.name, "Go.") for clerk in clerks] if is_first else "Done."
+
+    runtime = await start(Agent("lead", workers=[clerk.name for clerk in clerks]), *clerks, play=play)
+    assert (await runtime.conversation().send("Go.")).usage.model_calls == 10
+    assert most == [2]
