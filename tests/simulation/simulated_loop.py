@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import sys
 from collections import deque
 from heapq import heappop, heappush
@@ -139,9 +140,14 @@ class Loop(asyncio.AbstractEventLoop):
             if task._log_traceback:
                 self.call_exception_handler({"message": "Nobody awaited it", "exception": task.exception()})
         self.call_exception_handler = lambda _: None
-        for task in self.tasks:
-            try:
-                task.get_coro().close()
-            except RuntimeError:
-                task.get_coro().close()  # It awaited in a `finally`.
+        # A real process is simply gone. Closed in the middle of an async generator, a coroutine meets errors.
+        logging.disable()
+        try:
+            for task in self.tasks:
+                try:
+                    task.get_coro().close()
+                except RuntimeError:
+                    task.get_coro().close()  # It awaited in a `finally`.
+        finally:
+            logging.disable(logging.NOTSET)
         self.tasks.clear()
