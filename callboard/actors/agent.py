@@ -51,8 +51,8 @@ class AgentActor:
         self._jobs: dict[Key, tuple[JobContext, asyncio.Task[None]]] = {}
         # A session is here only between jobs, so one whose job is stopped halfway is never seen again.
         self._resting: dict[Key, tuple[Session, Uplink]] = {}
-        # By session. A job whose `Stop` was lost may outlast the next, and its copy must not rest then.
-        self._newest: dict[Key, JobContext] = {}
+        # By session. It has one job at a time, so the next one stands in for a `Stop` that was lost.
+        self._at_work: dict[Key, JobContext] = {}
 
     @property
     def sessions(self) -> int:
@@ -71,11 +71,14 @@ class AgentActor:
     def drop_jobs(self, uplink: Uplink) -> None:
         """The store has lost commits, so any job from this shard may be ahead of it. They are sent anew."""
         self._stored_setups.clear()
-        for key, (job, task) in list(self._jobs.items()):
+        for key, (job, _) in list(self._jobs.items()):
             if job.channel.uplink is uplink:
-                job.channel.cut_off()
-                task.cancel()
-                del self._jobs[key]
+                self._end(key)
+
+    def _end(self, key: Key) -> None:
+        job, task = self._jobs.pop(key)
+        job.channel.cut_off()
+        task.cancel()
 
     def receive(self, uplink: Uplink, frame: ToAgent | CallerResponse) -> None:
         match frame:
@@ -116,7 +119,7 @@ class AgentActor:
         elif isinstance(frame, Mute):
             self._jobs[key][0].channel.mute(frame.muted)
         elif isinstance(frame, Stop) or self._jobs[key][0].channel.acknowledge(frame):
-            self._jobs.pop(key)[1].cancel()
+            self._end(key)
 
     def _start(self, frame: Job, uplink: Uplink) -> None:
         if self._is_closed:  # Its links outlast it by a moment. The job goes on elsewhere.
@@ -127,12 +130,15 @@ class AgentActor:
                 earlier[0].receive(frame.inbox)
             if earlier[0].frame.epoch >= frame.epoch:
                 return
-            self._jobs.pop(key)[1].cancel()
+            self._end(key)
+        other = self._at_work.get((frame.conversation, frame.session))
+        if other and not (other.channel.finished or other.channel.is_cut_off):
+            self._end((frame.conversation, other.id))
         self.jobs_taken += 1
         channel = Channel(frame, uplink, self._stored_setups)
         if session := self._session(frame):
             job = JobContext(frame, session, channel, self._replica)
-            self._newest[frame.conversation, frame.session] = job
+            self._at_work[frame.conversation, frame.session] = job
             task = asyncio.create_task(self._run(job))
             task.add_done_callback(lambda _: self._release(job))  # Also if it is cancelled before it runs.
             self._jobs[key] = (job, task)
@@ -147,8 +153,8 @@ class AgentActor:
         return None if frame.log is None else Session(frame.conversation, frame.length)
 
     def _release(self, job: JobContext) -> None:
-        if self._newest.get(key := (job.conversation, job.frame.session)) is job:
-            del self._newest[key]
+        if self._at_work.get(key := (job.conversation, job.frame.session)) is job:
+            del self._at_work[key]
 
     async def _run(self, job: JobContext) -> None:
         key, is_kept = (job.conversation, job.frame.session), False
@@ -157,7 +163,7 @@ class AgentActor:
                 if job.frame.suspect:
                     await job.save()  # From here on, a crash counts against this job.
                 ending = await loop.run_job(job, self._driver)
-            if is_kept := await job.finish(ending) and self._newest.get(key) is job:
+            if is_kept := await job.finish(ending) and not job.channel.is_cut_off:
                 self._resting[key] = (job.session, job.channel.uplink)
         except Exception as bug:
             if job.channel.finished:

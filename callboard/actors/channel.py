@@ -17,6 +17,8 @@ _PROGRESS_SECONDS = 0.02
 
 
 class _Nowhere:
+    is_up = False
+
     def send(self, frame: object) -> None:
         pass
 
@@ -43,6 +45,16 @@ class Channel:
         self._reasoning: list[str] = []
         self._progress: deque[tuple[str, str]] = deque(maxlen=_PROGRESS_AT_ONCE)
         self._is_progress_due = False
+        self._has_reconnected = False
+        """Since the last answer from the supervisor."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        return isinstance(self.uplink, _Nowhere)
+
+    @property
+    def may_have_missed_stop(self) -> bool:
+        return self._has_reconnected or not self.uplink.is_up
 
     @property
     def is_saving(self) -> bool:
@@ -51,9 +63,9 @@ class Channel:
         )
 
     @property
-    def cost_so_far(self) -> float:
-        """Of the model call that is under way."""
-        return sum(usage.cost or 0 for usage in (self._spent or {}).values())
+    def spent_so_far(self) -> dict[str, Usage]:
+        """By the model call that is under way, on each model."""
+        return self._spent or {}
 
     def calling(self) -> None:
         self.first_text_at = None
@@ -126,6 +138,8 @@ class Channel:
         self._draft, self._sent = [], 0
 
     def save(self, step: Step) -> Awaitable[Ack]:
+        if self.is_cut_off:  # The user's code has swallowed the cancellation.
+            raise asyncio.CancelledError
         self._send(step)
         self._acknowledged = asyncio.get_running_loop().create_future()
         return self._acknowledged
@@ -145,20 +159,20 @@ class Channel:
         if not self._step or ack.index != self._step.index:
             return False
         self.stored_setups.update(self._step.setups or ())
-        self._step = None
+        self._step, self._has_reconnected = None, False
         if self._acknowledged and not self._acknowledged.done():
             self._acknowledged.set_result(ack)
         return self.finished
 
     def cut_off(self) -> None:
-        """Its epoch may be given out again, so what it sends as it ends must not pass for the next job's."""
+        """For good. Its epoch may be given out again, and what it sends must not pass for the next job's."""
         self.uplink = _Nowhere()
 
     def repeat(self) -> None:
         # Even empty text gets an answer if the job ended while the link was down.
         self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
         self._sent, self._is_muted = len(self._draft), False
-        self._is_call_untold = True
+        self._is_call_untold = self._has_reconnected = True
         self._flush_call()
         if self._queueing:
             self.uplink.send(self._queueing)

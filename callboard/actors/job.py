@@ -388,8 +388,11 @@ class JobContext:
         return self._screened_tools
 
     async def obtain_permit(self, *, between_steps: bool = False) -> None:
-        """Before a model call. If the turn's budget is spent, the supervisor stops the job here."""
-        if not self._permit:
+        """Before a model call. If the turn's budget is spent, the supervisor stops the job here.
+
+        So it does if it has ended the job while the link was down.
+        """
+        if not self._permit or self.channel.may_have_missed_stop:
             ack = await self.save(RequestPermit(between_steps=between_steps or None))
             self._permit = True
             if ack.messages:

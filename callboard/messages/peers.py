@@ -24,6 +24,9 @@ class Peer(Protocol):
 class Uplink(Protocol):
     """The way to one supervisor shard. Frames sent while it is down are lost."""
 
+    @property
+    def is_up(self) -> bool: ...
+
     def send(self, frame: Frame) -> None: ...
 
 

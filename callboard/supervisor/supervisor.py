@@ -482,6 +482,9 @@ class Supervisor:
         _tell(error, unsent, self.subscribers.dismiss(conversation))
         self.subscribers.forget(conversation)
         self.dispatcher.stop_all(conversation)
+        for held in unsent:  # The dispatcher has already forgotten these jobs.
+            if isinstance(held.frame, Stop):
+                self.cache.send(held.peer, held.frame)
         self.blobs.forget(conversation)
         self._eviction.forget(conversation)
         self._evict(conversation)

@@ -1,45 +1,89 @@
+"""A job that was cancelled does nothing more, also if its `Stop` is lost, or its code will not hear of it."""
+
 import asyncio
+from contextlib import suppress
 
-from callboard import Agent
+import pytest
+from helpers import until
+
+from callboard import Agent, StoreError
 from callboard.actors.agent import AgentActor
-from callboard.actors.job import JobContext
+from callboard.cluster.links.link import Link
 from callboard.messages.steps import Forget, Stop
+from callboard.supervisor.storage.cache import ConversationCache
 
 
-async def test_a_cancelled_job_that_ends_late_does_not_replace_the_newer_session(start, monkeypatch):
-    began, release, finished = asyncio.Event(), asyncio.Event(), asyncio.Queue()
-    receive, finish, shown = AgentActor.receive, JobContext.finish, []
+class Hold:
+    """Keeps the first job before its model call, for which it has the permit."""
 
-    def lose_stops(actor, uplink, frame):
+    def __init__(self, *, is_deaf=False):
+        self.is_deaf, self.task, self.release = is_deaf, None, asyncio.Event()
+
+    async def chat(self, start):
+        async def hold_the_first(ctx, text):
+            if not self.task:
+                self.task = asyncio.current_task()
+                with suppress(*[asyncio.CancelledError] * self.is_deaf):
+                    await self.release.wait()
+
+        agent = Agent("desk", input_guardrails=[hold_the_first])
+        chat = (await start(agent, play=lambda one: f"re {one.last.text}")).conversation()
+        await chat.post("first")
+        await until(lambda: self.task is not None)
+        return chat
+
+
+@pytest.mark.parametrize("is_deaf", [False, True])
+async def test_the_next_job_of_its_session_ends_it(start, emulator, monkeypatch, is_deaf):
+    def lose_stops(actor, uplink, frame, receive=AgentActor.receive):
         if not isinstance(frame, Stop | Forget):
             receive(actor, uplink, frame)
 
-    async def tell_of_finish(job, then):
-        try:
-            return await finish(job, then)
-        finally:
-            finished.put_nowait(job)
-
-    async def hold_the_first(ctx, text):
-        if not began.is_set():
-            began.set()
-            await release.wait()
-
-    def play(request):
-        shown.append(repr(request))
-        return f"answer-{len(shown)}"
-
     monkeypatch.setattr(AgentActor, "receive", lose_stops)
-    monkeypatch.setattr(JobContext, "finish", tell_of_finish)
-    chat = (await start(Agent("desk", input_guardrails=[hold_the_first]), play=play)).conversation()
-    await chat.post("first")
-    await began.wait()
+    chat = await (hold := Hold(is_deaf=is_deaf)).chat(start)
     await chat.cancel()
-    assert (await chat.send("second")).text == "answer-1"
-    release.set()
-    for _ in range(2):
-        await finished.get()
+    assert (await chat.send("second")).text == "re second"
+    hold.release.set()
+    await until(hold.task.done)
     await chat.send("third")
+    assert [one.last.text for one in emulator.requests] == ["second", "third"]
+    assert emulator.requests[-1].texts("assistant") == ["re second"]
 
-    assert "answer-1" in shown[-1]
-    assert "answer-2" not in shown[-1]
+
+async def test_it_calls_no_model_while_its_link_is_down(start, emulator, monkeypatch):
+    links, may_connect = [], asyncio.Event()
+    may_connect.set()
+
+    async def connect_late(link, attempt, connect=Link._connect):
+        if link._party == "agent":
+            links.append(link)
+            await may_connect.wait()
+        await connect(link, attempt)
+
+    monkeypatch.setattr(Link, "_connect", connect_late)
+    chat = await (hold := Hold()).chat(start)
+    may_connect.clear()
+    await links[0].close()
+    links[0].restart()
+    await chat.cancel()
+    hold.release.set()
+    await asyncio.wait([hold.task], timeout=0.5)
+    may_connect.set()
+    await until(hold.task.done)
+    assert emulator.requests == []
+
+
+async def test_it_is_stopped_if_its_conversation_is_set_aside_with_the_stop_unsent(start, monkeypatch):
+    def fail_once(cache, peer, frame, send=ConversationCache.send, **how):
+        send(cache, peer, frame, **how)
+        if isinstance(frame, Stop) and not failures:
+            failures.append(StoreError("The store rejects its row."))
+            asyncio.get_running_loop().call_soon(cache.set_aside, frame.conversation, failures[0])
+            cache._work.clear()
+
+    failures = []
+    chat = await (hold := Hold()).chat(start)
+    monkeypatch.setattr(ConversationCache, "send", fail_once)
+    with suppress(StoreError):
+        await chat.cancel()
+    await until(hold.task.done, 10)

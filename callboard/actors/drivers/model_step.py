@@ -17,7 +17,7 @@ from callboard.actors.job import JobContext
 from callboard.actors.session import clearing, compaction
 from callboard.actors.session.changes import CursorDropped
 from callboard.actors.session.session import Session
-from callboard.messages.errors import TurnFailed
+from callboard.messages.errors import CallboardError, TurnFailed
 from callboard.messages.steps import Warned
 from callboard.messages.timings import group_of
 from callboard.messages.transcript import Attachment, Entry
@@ -207,6 +207,7 @@ class ModelStep:
                 async with await self._quota(model, prompt) if job.has_quota else nullcontext():
                     return await self._recorded_call(model, prompt, listener, shown, watch)
             except QuotaChanged:
+                await job.obtain_permit()
                 job.has_quota = True
 
     async def _quota(self, model: Model, prompt: Prompt) -> AbstractAsyncContextManager[None]:
@@ -228,6 +229,9 @@ class ModelStep:
                 job.spend(usage, error.by_model or {error.model or model.name: usage})
                 self.recorder.record(job, prompt, shown, error, watch)
                 raise
+            except (QuotaChanged, CallboardError):  # It got no slot for its next attempt.
+                _spend_on_attempts(job)
+                raise
             describe(completion)
         job.spend(completion.usage, completion.by_model or {completion.model: completion.usage})
         self.recorder.record(job, prompt, shown, completion, watch)
@@ -240,12 +244,20 @@ def _most_input_tokens(prompt: Prompt) -> int:
     return (len(prompt.instructions) + tools + View.of(prompt.view).total(text_length)) // 2
 
 
+def _spend_on_attempts(job: JobContext) -> None:
+    spent = {
+        name: usage.model_copy(update={"model_calls": 0}) for name, usage in job.channel.spent_so_far.items()
+    }
+    if (usage := sum(spent.values(), Usage())).total_tokens:
+        job.spend(usage, spent)
+
+
 def _cost_of_call(job: JobContext, before: Usage | None) -> float:
     """One that was cut short has cost what it had come to."""
     return (
         (job.unsaved.usage.cost or 0)
         if job.unsaved.usage and job.unsaved.usage is not before
-        else job.channel.cost_so_far
+        else sum(usage.cost or 0 for usage in job.channel.spent_so_far.values())
     )
 
 
