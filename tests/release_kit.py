@@ -63,10 +63,10 @@ class Desk:
         await self.deploy("v1", *agents)
         await self.settles_on("v1")
 
-    async def add(self, name, *agents, traffic=None, limits=None):
+    async def add(self, name, *agents, traffic=None, limits=None, **settings):
         model = self._emulator.model(price=Price(1, 1))
         team = Team(*(agents or self.agents(name)), name="none", model=model, limits=limits)
-        plan = await Runtime(team, store=self._store, shards=2)._plan(InlineHost())
+        plan = await Runtime(team, store=self._store, shards=2, **settings)._plan(InlineHost())
         self.manager.releases.add(replace(plan, release=(id := new_release(name))), InlineHost(), traffic)
         return id
 

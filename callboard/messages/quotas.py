@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Literal, get_args
 
-from callboard.messages.errors import InvalidInput, LimitReached
+from callboard.messages.errors import InvalidInput, LimitReached, TurnFailed
 from callboard.messages.values import Value
 
 Period = Literal["day", "week", "month"]
@@ -59,5 +59,6 @@ def quota_spent(tenant: str, quota: Quota) -> LimitReached:
     )
 
 
-def is_quota_spent(error: Exception) -> bool:
-    return isinstance(error, LimitReached) and _SPENT in str(error)
+def is_quota_spent(error: TurnFailed) -> bool:
+    """Also of a workflow that has let its worker's failure through."""
+    return error.code == LimitReached.code and _SPENT in str(error)

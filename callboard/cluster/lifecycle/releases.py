@@ -124,7 +124,7 @@ class ReleaseManager:
                 self._refill()
             self._end_those_without_work()
             rollout, is_known = self.rollout, self._pool.is_known_everywhere(self._changed_at)
-            if is_known and not (rollout.starting or rollout.retiring or rollout.dropped):
+            if is_known and not (rollout.starting or rollout.retiring or rollout.dropped or self._ending):
                 self._refill()
                 return
             await asyncio.sleep(_PAUSE if rollout.starting or not is_known else _PAUSE_WHILE_RETIRING)
@@ -138,12 +138,14 @@ class ReleaseManager:
 
     def _start(self, release: str) -> None:
         rollout = self.rollout
-        for name, agent in self._pool.plans[release].agents.items():
+        plan = self._pool.plans[release]
+        for name, agent in plan.agents.items():
             # It takes over the load that the current release has grown to meet.
             present = len(self._scaler.staying(member_in(rollout.current, name)))
-            self._scaler.fill(
-                member_in(release, name), max(agent.replicas[0], min(present, agent.replicas[1]))
-            )
+            # Even from zero, the first agent shows that the release can start, unless that needs a node.
+            proof = name == plan.chart.first and not needs(agent.placement)
+            least = max(agent.replicas[0], proof)
+            self._scaler.fill(member_in(release, name), max(least, min(present, agent.replicas[1])))
         replicas = self._replicas(release)
         short = [actor for actor in replicas if actor.lacks_room]
         for actor in replicas:

@@ -187,6 +187,9 @@ class Scaler:
 
     async def _follow(self, agent: str, demand: Demand) -> None:
         while not self._halted and agent in self.demands:
+            if self._members[agent][0] == self._pool.rollout.starting:  # Its load is yet to come.
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                continue
             present = len(self.staying(agent))
             wanted = demand.replicas(asyncio.get_running_loop().time(), self._jobs(agent), present)
             if wanted != present and not demand.gives_way:

@@ -51,7 +51,7 @@ def fire(state: State, fired: r.Fired) -> None:
     timer = state.timers[fired.timer]
     state.timers[fired.timer] = timer.model_copy(update={"due": fired.next_due})
     if fired.turn:
-        entry = timer.entry.model_copy(update={"id": f"{timer.entry.id}.{len(state.turns)}"})
+        entry = timer.entry.model_copy(update={"id": f"{timer.entry.id}@{fired.turn.rpartition('@')[2]}"})
         state.firings[fired.timer] = fired.turn
         state.notes.add(fired.turn)
         firing = timer.model_copy(update={"turn": fired.turn, "entry": entry})

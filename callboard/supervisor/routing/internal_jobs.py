@@ -38,9 +38,8 @@ def begin_compensation(state: State, record: r.CompensationBegan) -> None:
 def begin_filtering(state: State, record: r.FilteringBegan) -> None:
     note = next(queued for queued in state.queue if queued.turn == record.turn)
     state.entries.add([note.entry])
-    tree = JobTree(
-        record.job, state.now, note.traceparent or note.entry.id, record.turn, release=state.release
-    )
+    release = state.turn.release if state.turn else state.release  # That of whoever is to read it.
+    tree = JobTree(record.job, state.now, note.traceparent or note.entry.id, record.turn, release=release)
     task = AssignmentBody(
         transcript=(note.entry.id,),
         call=record.job,

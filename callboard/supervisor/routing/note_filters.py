@@ -55,7 +55,16 @@ def end(state: State, job: JobState, passed: str, failure: str | None) -> Iterat
             yield r.NotePassed(turn=queued.turn, entry=passed, holder=job.task.task)
         else:
             yield r.Withdrawn(turn=queued.turn, problem=Problem.of(TurnFailed(failure)) if failure else None)
-            yield from leave_for(state, job.agent, queued.entry)
+            if not _holds_earlier_firing(state, job.agent, queued):
+                yield from leave_for(state, job.agent, queued.entry)
+
+
+def _holds_earlier_firing(state: State, member: str, queued: r.Queued) -> bool:
+    """A schedule must not fill the inbox of a member that is long out of control."""
+    if not (queued.schedule and member in state.sessions):
+        return False
+    unread = (state.entries[id] for envelope in state.sessions[member].inbox for id in envelope.transcript)
+    return any((one.role, one.text) == ("note", queued.entry.text) for one in unread)
 
 
 def leave_for(state: State, member: str, note: Entry) -> Iterator[r.Record]:

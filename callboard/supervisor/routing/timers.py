@@ -42,17 +42,24 @@ def fire(state: State, releases: Releases) -> Iterator[r.Record]:
 
 
 def _fired(state: State, timer: r.Queued) -> r.Fired:
-    """While its last firing still waits in the queue, this one is missed, and becomes one with that."""
+    """While its last firing still waits to be read, this one is missed, and becomes one with that."""
     assert timer.schedule
     names = (f"{timer.turn[:_NAME_CHARACTERS]}@{number}" for number in count(len(state.turns) + 1))
-    turn = (
-        None if _waiting_firing(state, timer.turn) else next(name for name in names if not state.knows(name))
-    )
+    is_missed = _waiting_firing(state, timer.turn) or _is_with_person(state, timer.turn)
+    turn = None if is_missed else next(name for name in names if not state.knows(name))
     return r.Fired(timer=timer.turn, turn=turn, next_due=timer.schedule.next(state.now))
 
 
 def _waiting_firing(state: State, timer: str) -> str | None:
     return next((one.turn for one in state.queue if one.turn == state.firings.get(timer)), None)
+
+
+def _is_with_person(state: State, timer: str) -> bool:
+    """Its last firing has joined the turn that they are to answer."""
+    firing = state.firings.get(timer)
+    if not state.turn or firing not in state.joined:
+        return False
+    return any(envelope.cause == firing for envelope in state.session(state.turn.root.session).inbox)
 
 
 def withdraw(state: State, turn: str, by: str | None = None) -> Iterator[r.Record]:

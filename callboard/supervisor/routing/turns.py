@@ -28,7 +28,7 @@ def settle(state: State, releases: Releases) -> Iterator[r.Record]:
     if not state.turn:
         yield from settle(state, releases)
         return
-    yield from queueing.pass_to_person(state, releases.chart())
+    yield from queueing.pass_to_person(state, releases.chart(turn.release))
     if state.cut_runs:
         yield from compensation.begin_due(state, releases)
     if turn.is_waiting and not (turn.queueing and compensation.agents(state)):

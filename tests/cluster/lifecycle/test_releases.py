@@ -3,18 +3,25 @@
 import asyncio
 
 import pytest
-from helpers import until
+from helpers import collect, echo, until
 from release_kit import Desk
 
 from callboard import (
     Agent,
     Conflict,
+    Context,
+    Handoff,
     LimitReached,
     Limits,
+    Person,
+    Supervision,
     TeamError,
+    filters,
     tool,
     workflow,
 )
+from callboard.cluster.lifecycle.managed_actor import ManagedActor
+from callboard.testing import call, transfer
 
 
 @pytest.fixture
@@ -183,3 +190,95 @@ async def test_a_release_takes_over_the_replicas_that_the_load_has_added(desk):
     await desk.deploy("v2", *desk.agents("v2", replicas=(0, 2)))
     actors = (await desk.runtime.status()).actors
     assert [one.state for one in actors if (one.name, one.release) == ("desk", "v2")] == ["serving"] * 2
+
+
+async def test_a_release_that_scales_to_zero_shows_that_it_can_start(desk):
+    def no_database():
+        raise OSError("no database")
+
+    await desk.open(Agent("desk", replicas=(0, 2)), Agent("billing"))
+    await desk.runtime.scale("desk", 0)
+    with pytest.raises(TeamError, match="no database"):
+        await desk.deploy("v2", Agent("desk", replicas=(0, 2), resources={"pool": no_database}))
+
+
+async def test_replicas_that_start_slowly_are_not_taken_for_idle(desk):
+    starts = []
+
+    async def slow():
+        starts.append(None)
+        await until(lambda: not desk.is_held)
+
+    await desk.open(*desk.agents("v1", replicas=(0, 4)))
+    await desk.runtime.scale("desk", 1)
+    agents = desk.agents("v2", replicas=(0, 4), resources={"weights": slow})
+    deploying = asyncio.create_task(desk.deploy("v2", *agents, supervision=Supervision(shrink_after=0.01)))
+    await until(lambda: starts)
+    await asyncio.sleep(2.5)  # The load is looked at twice.
+    desk.is_held = False
+    await deploying
+    assert len(starts) == 1
+
+
+async def test_a_release_that_has_ended_to_make_room_gets_its_replicas_back_at_a_rollback(desk, monkeypatch):
+    stopping, may_stop = asyncio.Event(), asyncio.Event()
+
+    async def stop_late(actor, grace, stop=ManagedActor.stop):
+        if actor.release.startswith("v1"):
+            stopping.set()
+            await may_stop.wait()
+        await stop(actor, grace)
+
+    await desk.open(Agent("desk", replicas=2))
+    monkeypatch.setattr(ManagedActor, "stop", stop_late)
+    await desk.add("v2", Agent("desk", resources={"weights": lambda: until(lambda: not desk.is_held)}))
+    releases = desk.manager.releases
+    releases._change(is_awaited=True)  # As when no node has room for both.
+    await stopping.wait()
+    releases.withdraw("rollback")
+    desk.is_held = False
+    await until(lambda: not releases.rollout.dropped)
+    await asyncio.wait([releases._task], timeout=1)
+    may_stop.set()
+
+    async def serving():
+        return [
+            (one.release, one.state) for one in (await desk.runtime.status()).actors if one.role == "agent"
+        ]
+
+    async def is_whole():
+        return await serving() == [("v1", "serving")] * 2
+
+    await until(is_whole, 20)
+
+
+async def test_a_note_passes_the_filter_to_a_person_whom_the_next_release_lacks(desk, emulator):
+    def remind(ctx: Context) -> str:
+        return ctx.schedule("Card 4111.", every=0.2)
+
+    edge = Handoff("staff", filter=filters.redact("4111"))
+    agents = Agent("desk", tools=[remind, desk.agents("v1")[0].tools[0]], handoffs=[edge]), Person("staff")
+    await desk.open(*agents)
+    slow = asyncio.create_task(desk.runtime.conversation().send("hold"))
+    await until(lambda: desk.holding)
+    may_hand_off = []
+
+    async def play(request):
+        if request.last.text != "go":
+            return await until(
+                lambda: may_hand_off and ("ok" if "held" in echo(request) else transfer("staff"))
+            )
+        return call("remind")
+
+    emulator.play = play
+    chat = desk.runtime.conversation()
+    await chat.post("go")
+    await desk.deploy("v2", Agent("desk"))
+    may_hand_off.append(True)
+
+    async def notes():
+        return [one.text for one in await collect(chat.events()) if one.type == "note"]
+
+    assert "4111" not in (await until(notes))[0]
+    desk.is_held = False
+    await slow

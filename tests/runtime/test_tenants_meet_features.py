@@ -1,0 +1,187 @@
+"""Quotas, chosen models and schedules, set against the features that were there before them."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+from helpers import collect, echo, everything, until
+
+from callboard import (
+    Agent,
+    Context,
+    Handoff,
+    LimitReached,
+    Person,
+    Price,
+    Quota,
+    Schedules,
+    Team,
+    TurnFailed,
+    Worker,
+    tool,
+    workflow,
+)
+from callboard.cluster.lifecycle.processes import SupervisorProcess
+from callboard.testing import assign, call, faults, replay, transfer
+
+PRICED = {"price": Price(0, 1_000_000)}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [datetime(2030, 1, 1, tzinfo=UTC).timestamp()]
+    monkeypatch.setattr(SupervisorProcess, "clock", lambda _: now[0])
+    return now
+
+
+@tool
+def again(ctx: Context) -> str:
+    return ctx.schedule("Chase 4111.", every=60)
+
+
+async def notes(chat):
+    return [event for event in await collect(chat.events()) if event.type == "note"]
+
+
+async def test_a_spent_quota_stops_a_batch_of_workflows(start):
+    @workflow(workers=["clerk"])
+    async def flow(ctx, text: str) -> str:
+        return await ctx.assign("clerk", text)
+
+    runtime = await start(flow, Agent("clerk"), mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=0))
+    with pytest.raises(TurnFailed, match="used up its quota"):
+        await collect(runtime.map(map(str, range(20)), name="all", concurrency=2, tenant="acme"))
+
+
+async def test_an_attempt_that_failed_is_paid_for_when_a_quota_sends_its_call_back(start, emulator):
+    is_behind, is_open = [], []
+
+    async def play(request):
+        if request.last.text == "first":
+            await until(lambda: is_behind)
+            return faults.drop("Some words that were never finished.", after=3)
+        return await until(lambda: is_open and "hi")
+
+    async def queues():
+        return {one.whom for one in await runtime.queues() if one.waits_for == "limit"}
+
+    async def waits_again():
+        return await queues() == {"tenant acme"}
+
+    runtime = await start(Agent("desk"), play=play, mode={**PRICED, "max_concurrent": 1})
+    first = asyncio.create_task(runtime.conversation(tenant="acme").send("first"))
+    await until(lambda: emulator.requests)
+    await runtime.conversation().post("second")
+    is_behind.append(await until(queues))
+    await until(waits_again)
+    await runtime.set_quota("acme", Quota(cost=0))
+    with pytest.raises(LimitReached) as refusal:
+        await first
+    is_open.append(True)
+    assert (await runtime.quotas())[0].spent == refusal.value.usage.cost > 0
+
+
+async def test_a_chosen_model_serves_background_calls_and_large_returns_under_a_quota(start, emulator):
+    def play(request):
+        if request.agent == "clerk":
+            return "x" * 150_000
+        if request.last.text == "go":
+            return [assign("clerk", "write"), call("slow")]
+        return "ok"
+
+    slow = tool(lambda: "y" * 150_000, name="slow", background=True)
+    team = Agent("desk", tools=[slow], workers=[Worker("clerk")]), Agent("clerk")
+    runtime = await start(*team, play=play, model=lambda _: emulator.model(**PRICED))
+    await runtime.set_quota("acme", Quota(cost=1e9, concurrent=1))
+    chat = runtime.conversation(tenant="acme")
+    await chat.send("go")
+    for work in await chat.assignments():
+        if work.background:
+            assert (await chat.wait(work.id)).text == "ok"
+    assert [one.status for one in await chat.assignments()] == ["done"] * 2
+
+
+async def test_firings_do_not_pile_up_before_a_person_and_shut_the_user_out(start, clock):
+    chat = (await start(Person("staff"))).conversation()
+    await chat.send("hi")
+    await chat.note("Chase.", every=60)
+    for _ in range(120):
+        clock[0] += 60
+        await chat.summary()
+    await chat.send("Hello?")
+    taken = [event.text for event in await collect(chat.events()) if event.type in ("note", "input")]
+    assert taken == ["hi", "Chase.", "Hello?"]
+    await chat.resolve((await chat.summary()).pending[0].id, "Here.")
+    clock[0] += 60
+    await chat.wait()
+    assert len(await notes(chat)) == 2
+
+
+@pytest.mark.parametrize("passes", [True, False])
+async def test_each_firing_passes_the_filter_and_those_held_back_become_one(start, clock, emulator, passes):
+    def screen(entries):
+        kept = [one for one in entries if passes or one.role != "note"]
+        return [one.model_copy(update={"text": one.text.replace("4111", "****")}) for one in kept]
+
+    def play(request):
+        if request.agent == "desk" and request.last.text == "hi":
+            return [call("again"), transfer("billing")]
+        return transfer("desk") if request.last.text == "back" and request.agent == "billing" else "ok"
+
+    async def is_idle():
+        return (await chat.summary()).status == "idle"
+
+    desk = Agent("desk", tools=[again], handoffs=[Handoff("billing", filter=screen)])
+    chat = (await start(desk, Agent("billing", handoffs=["desk"]), play=play)).conversation()
+    await chat.send("hi")
+    for _ in range(4):
+        clock[0] += 60
+        await until(is_idle)
+    assert [one.text for one in await notes(chat)] == ["Chase ****."] * 4 * passes
+    assert not any("4111" in everything(one) for one in emulator.requests if one.agent == "billing")
+    if not passes:
+        await chat.send("back")
+        assert everything(emulator.requests[-1]).count("Chase 4111.") == 1
+
+
+async def test_a_firing_is_read_after_the_id_of_another_note_was_used_again(start, clock, emulator):
+    pay = tool(lambda: "paid", name="pay", approval=True)
+    play = lambda one: call("pay") if one.last.text == "pay" else "ok"  # noqa: E731
+    chat = (await start(Agent("desk", tools=[pay]), play=play)).conversation()
+    (approval,) = (await chat.send("pay")).approvals
+    await chat.cancel(await chat.note("Never.", id="other"))
+    await chat.decide(approval.id, approve=True)
+    await chat.note("Report.", every=60)
+    for _ in range(2):
+        clock[0] += 60
+        await chat.wait()
+        await chat.note("Much later.", id="other", delay=86_400)
+    assert len({one.entry.id for one in await notes(chat)}) == 2
+    assert everything(emulator.requests[-1]).count("Report.") == 2
+
+
+async def test_firings_are_exported_forked_and_replayed(start, clock, emulator, store):
+    def play(request):
+        return call("again") if request.last.text == "hi" else "ok"
+
+    runtime = await start(agent := Agent("desk", tools=[again, Schedules()]), play=play)
+    chat = runtime.conversation("c", tenant="acme")
+    await chat.send("hi")
+    turns = []
+    for _ in range(2):
+        clock[0] += 60
+        turns.append((await chat.wait()).id)
+    assert "Chase" in str(await chat.export())
+    fork = await chat.fork(after=turns[0])
+    assert ((await fork.send("more")).text, await fork.timers()) == ("ok", ())
+    await fork.delete()
+    report = await asyncio.to_thread(replay, Team(agent, model=emulator.model()), store=store)
+    assert (len(report.conversations[0].turns), len(report.changed)) == (3, 0)
+
+
+async def test_a_batch_ends_though_its_item_has_set_a_schedule(start):
+    runtime = await start(Agent("desk", tools=[again]), play=lambda one: echo(one) or call("again"))
+    for _ in range(2):
+        (outcome,) = await collect(runtime.map(["hi"], name="rows"))
+        assert outcome.reply.text.startswith("note_")
