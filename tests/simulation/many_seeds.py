@@ -1,4 +1,4 @@
-"""Runs the simulations of all features, dialogues and files, on every core. `make simulate` calls this."""
+"""Runs each of the simulated worlds for many seeds, on every core. `make simulate` calls this."""
 
 import argparse
 import gc
@@ -17,15 +17,23 @@ import pytest
 import simulated_dialogue
 import simulated_everything
 import simulated_files
+import simulated_releases
 from simulated_dialogue import DialogueWorld
 from simulated_everything import CrossedWorld
 from simulated_files import FilesWorld
+from simulated_releases import ReleasesWorld
 
 from callboard.cluster.links import link
 from callboard.messages import blobs, large_texts
 from callboard.supervisor.storage import cache
 
-FEATURES = simulated_everything.FEATURES | simulated_dialogue.FEATURES | simulated_files.FEATURES
+FEATURES = (
+    simulated_everything.FEATURES
+    | simulated_dialogue.FEATURES
+    | simulated_files.FEATURES
+    | simulated_releases.FEATURES
+)
+WORLDS = (CrossedWorld, DialogueWorld, FilesWorld, ReleasesWorld)
 
 
 def run_seed(seed, kind):
@@ -49,7 +57,7 @@ def run_seed(seed, kind):
 
 def _try_seed(seed):
     try:
-        return run_seed(seed, CrossedWorld) + run_seed(seed, DialogueWorld) + run_seed(seed, FilesWorld)
+        return sum((run_seed(seed, kind) for kind in WORLDS), Counter())
     except (Exception, pytest.fail.Exception):
         print(f"Seed {seed} failed.\n{traceback.format_exc()}", flush=True)
         return Counter(runs=1, failed=1)

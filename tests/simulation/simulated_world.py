@@ -77,6 +77,7 @@ class Handle:
     def __init__(self, world, name, kind):
         self.world, self.name, self.kind = world, name, kind
         self.process, self.actor, self.watched = Process(name), kind(world), None
+        self.is_gone = False
 
     @property
     def serves(self):
@@ -125,7 +126,9 @@ class Handle:
         self.world.later(3, old.kill)
 
     def _come_back(self):
-        self.process, self.actor = Process(self.name), self.kind(self.world)
+        if not self.is_gone:
+            self.process, self.actor = Process(self.name), self.kind(self.world)
 
     def kill(self):
+        self.is_gone = True
         self.process.kill()
