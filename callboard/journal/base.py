@@ -510,6 +510,8 @@ class Journal(ABC):
 
     def feed(self, after: Sequence[int], tenant: str | None = None) -> list[FeedItem]:
         """The next items after these numbers of each shard. Each shard's stay in their order."""
+        if self.format < 2:
+            return []
         ((last,),) = self._read("SELECT MAX(shard) FROM @feed")
         own, given = self._of_tenant(tenant)
         query = f"""SELECT shard, number, conversation, seq, at FROM @feed

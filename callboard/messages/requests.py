@@ -369,7 +369,7 @@ class GetSpending(Request[list[Spending]], ForTenant):
 
 
 class SetQuota(Request[None]):
-    """Stores it. `ReloadQuota` puts it in force on a shard."""
+    """Stores it. `ReloadQuota` puts it in force at once on the other shards."""
 
     tenant: str
     quota: Quota

@@ -90,6 +90,9 @@ class Price:
             check_amount("Price: cache_write", self.cache_write)
 
 
+_NAME_BYTES = 500
+
+
 class _NoKey(str):
     """Unlike None and empty text, which a failed look-up gives, it lets the environment's key be used."""
 
@@ -129,6 +132,11 @@ class Model:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise TeamError(f"A model needs a name, such as Model('gpt-5.4-mini'), not {self.name!r}.")
+        # It may be a tenant's choice, and what is spent under a name that the store rejects would be free.
+        if not self.name.isprintable() or len(self.name.encode()) > _NAME_BYTES:
+            raise TeamError(
+                f"A model's name is printable text of up to {_NAME_BYTES} bytes, not {self.name!r:.80}."
+            )
         if isinstance(self.fallback, str):
             raise self._wrong(f"fallback must be a Model. Write fallback=Model({self.fallback!r}, ...).")
         self._check_choices()

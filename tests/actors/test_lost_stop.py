@@ -9,6 +9,7 @@ from helpers import until
 from callboard import Agent, StoreError
 from callboard.actors.agent import AgentActor
 from callboard.cluster.links.link import Link
+from callboard.journal.base import Rejected
 from callboard.messages.steps import Forget, Stop
 from callboard.supervisor.storage.cache import ConversationCache
 
@@ -74,16 +75,15 @@ async def test_it_calls_no_model_while_its_link_is_down(start, emulator, monkeyp
 
 
 async def test_it_is_stopped_if_its_conversation_is_set_aside_with_the_stop_unsent(start, monkeypatch):
-    def fail_once(cache, peer, frame, send=ConversationCache.send, **how):
-        send(cache, peer, frame, **how)
-        if isinstance(frame, Stop) and not failures:
-            failures.append(StoreError("The store rejects its row."))
-            asyncio.get_running_loop().call_soon(cache.set_aside, frame.conversation, failures[0])
-            cache._work.clear()
+    def reject_the_cancel(cache, writes, write=ConversationCache._write_all):
+        if len(rejected) < 2 and any(one.conversation for one in writes):  # Among the others, and alone.
+            rejected.append(writes)
+            raise Rejected("The store rejects its row.")
+        write(cache, writes)
 
-    failures = []
+    rejected = []
     chat = await (hold := Hold()).chat(start)
-    monkeypatch.setattr(ConversationCache, "send", fail_once)
-    with suppress(StoreError):
+    monkeypatch.setattr(ConversationCache, "_write_all", reject_the_cancel)
+    with pytest.raises(StoreError):
         await chat.cancel()
     await until(hold.task.done, 10)

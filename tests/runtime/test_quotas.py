@@ -8,7 +8,9 @@ from helpers import collect, until
 
 from callboard import Agent, InvalidInput, LimitReached, Price, Quota, Runtime, TurnFailed, Worker
 from callboard.cluster.lifecycle.processes import SupervisorProcess
-from callboard.testing import assign
+from callboard.journal.base import Journal, Unavailable
+from callboard.requests import SetQuota
+from callboard.testing import assign, faults
 
 PRICED = {"price": Price(0, 1_000_000)}
 """A dollar for each token that the model writes."""
@@ -159,3 +161,41 @@ async def test_a_model_without_a_price_is_not_free(start, emulator):
 def test_a_wrong_quota_is_refused(terms):
     with pytest.raises(InvalidInput, match="quota"):
         Quota(**terms)
+
+
+async def test_a_quota_holds_if_its_caller_has_died_right_after_storing_it(start):
+    runtime = await start(Agent("desk"), mode=PRICED)
+    await runtime.ask(SetQuota(tenant="acme", quota=Quota(cost=0)))
+    with pytest.raises(LimitReached):
+        await runtime.conversation(tenant="acme").send("hi")
+
+
+async def test_cancelled_calls_use_a_quota_up_and_give_their_slots_back(start, emulator):
+    runtime = await start(
+        Agent("desk"), play=lambda _: faults.hang("Some words.", after=2), mode={"price": Price(1e6, 0)}
+    )
+    await runtime.set_quota("acme", Quota(cost=0.5, concurrent=1))
+    chat = runtime.conversation(tenant="acme")
+    async for event in chat.stream("hi"):
+        if event.type == "text":
+            await chat.cancel()
+    with pytest.raises(LimitReached):
+        await chat.send("again")
+    await runtime.set_quota("acme", Quota(cost=1e6, concurrent=1))
+    emulator.play = lambda _: "hi"
+    assert (await chat.retry()).text == "hi"
+
+
+async def test_no_call_passes_while_the_store_cannot_say_what_was_spent(start, emulator, monkeypatch):
+    def fail_at_first(journal, *args, read=Journal.quota_uses):
+        if len(failures) < 3:
+            failures.append(len(emulator.requests))
+            raise Unavailable("The store is away.")
+        return read(journal, *args)
+
+    failures = []
+    runtime = await start(Agent("desk"), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=0.5))
+    monkeypatch.setattr(Journal, "quota_uses", fail_at_first)
+    assert [type(one).__name__ for one in await outcomes(runtime, 3)].count("LimitReached") == 2
+    assert failures == [0, 0, 0]

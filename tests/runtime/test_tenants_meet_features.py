@@ -11,6 +11,7 @@ from callboard import (
     Context,
     Handoff,
     LimitReached,
+    Model,
     Person,
     Price,
     Quota,
@@ -185,3 +186,34 @@ async def test_a_batch_ends_though_its_item_has_set_a_schedule(start):
     for _ in range(2):
         (outcome,) = await collect(runtime.map(["hi"], name="rows"))
         assert outcome.reply.text.startswith("note_")
+
+
+@pytest.mark.parametrize("name", ["a\0b", "\ud800", "é" * 251], ids=len)
+async def test_a_model_whose_spending_could_not_be_stored_is_refused(start, emulator, name):
+    def model_for(ctx):
+        return Model(name if ctx.tenant == "odd" else "emulated", base_url=emulator.base_url)
+
+    runtime = await start(Agent("desk"), play=lambda _: "hi", model=model_for)
+    with pytest.raises(TurnFailed, match="name is printable"):
+        await runtime.conversation(tenant="odd").send("hi")
+    assert (await runtime.conversation(tenant="acme").send("hi")).text == "hi"
+
+
+@pytest.mark.parametrize("how", ["api_key", "token_provider", "headers"])
+async def test_a_key_that_the_server_quotes_is_in_no_error_log_or_export(start, emulator, caplog, how):
+    key = "tenants-own-0123456789"
+    given = {"api_key": key, "token_provider": lambda: key, "headers": {"Authorization": f"Bearer {key}"}}
+    model = lambda _: Model("emulated", base_url=emulator.base_url, **{how: given[how]})  # noqa: E731
+    caplog.set_level("DEBUG", "callboard")
+    runtime = await start(Agent("desk"), play=lambda _: faults.HttpError(401, f"Wrong: {key}"), model=model)
+    chat = runtime.conversation(tenant="acme")
+    with pytest.raises(TurnFailed, match="401") as failure:
+        await chat.send("hi")
+    shown = (
+        failure.value,
+        caplog.text,
+        await chat.export(),
+        await chat.model_calls(),
+        await runtime.timings(),
+    )
+    assert key not in repr(shown)

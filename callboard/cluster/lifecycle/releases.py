@@ -116,7 +116,7 @@ class ReleaseManager:
         self._change(**self._dropping(why), **changes)
 
     async def _carry_out(self) -> None:
-        while True:
+        while not self._scaler.is_halted:
             self._make_room()
             if self.rollout.starting:
                 self._start(self.rollout.starting)

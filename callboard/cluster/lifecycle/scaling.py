@@ -67,7 +67,7 @@ class Scaler:
         """For each agent of each release, as `member_in` names it."""
         self._members: dict[str, tuple[str, str]] = {}
         self._pool = pool
-        self._halted = False
+        self.is_halted = False
 
     def add(self, release: str) -> None:
         """Its replicas follow the load from now on."""
@@ -92,7 +92,7 @@ class Scaler:
             self._pool.add_replica(*self._members[member]).start()
 
     def halt(self) -> None:
-        self._halted = True
+        self.is_halted = True
 
     def staying(self, agent: str) -> list[ManagedActor]:
         return [actor for actor in self._pool.replicas if actor.member == agent and not actor.draining]
@@ -131,7 +131,7 @@ class Scaler:
 
     async def _resize(self, agent: str, replicas: int, *, partly: bool = False) -> None:
         """If a new replica cannot start, the other new ones go as well, unless `partly`."""
-        if self._halted or agent not in self._members:
+        if self.is_halted or agent not in self._members:
             raise ClusterError("The team is being stopped or deployed again. Scale it afterwards.")
         present = sorted(self.staying(agent), key=lambda actor: (bool(actor.problem), actor.replica))
         added = [self._pool.add_replica(*self._members[agent]) for _ in range(replicas - len(present))]
@@ -178,7 +178,7 @@ class Scaler:
 
     def start_for_work(self, agent: str) -> None:
         """A job waits for the agent, so its replicas start at once, and it gets one if it has none."""
-        if agent in self.demands and not self.staying(agent) and not self._halted:
+        if agent in self.demands and not self.staying(agent) and not self.is_halted:
             log.info("Agent %r has work, and gets a replica.", agent)
             self.demands[agent].note(asyncio.get_running_loop().time(), jobs=1)
             self._pool.add_replica(*self._members[agent])
@@ -186,7 +186,7 @@ class Scaler:
             actor.start()
 
     async def _follow(self, agent: str, demand: Demand) -> None:
-        while not self._halted and agent in self.demands:
+        while not self.is_halted and agent in self.demands:
             if self._members[agent][0] == self._pool.rollout.starting:  # Its load is yet to come.
                 await asyncio.sleep(HEARTBEAT_SECONDS)
                 continue

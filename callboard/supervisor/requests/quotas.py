@@ -13,6 +13,7 @@ from callboard.supervisor.requests.table import Call, handles
 async def set_quota(call: Call, request: q.SetQuota) -> None:
     call.cache.write(QuotaRow(request.tenant, request.quota))
     await call.cache.committed()
+    await reload_quota(call, q.ReloadQuota(tenant=request.tenant))  # Its caller may not live to ask for that.
 
 
 @handles(q.ReloadQuota, whole_store=True)

@@ -282,3 +282,16 @@ async def test_a_note_passes_the_filter_to_a_person_whom_the_next_release_lacks(
     assert "4111" not in (await until(notes))[0]
     desk.is_held = False
     await slow
+
+
+async def test_a_team_that_is_taken_down_does_not_go_on_with_a_deploy(desk):
+    await desk.open()
+    await desk.runtime.conversation().post("hold")
+    await until(lambda: desk.holding)
+    await desk.add("v2")
+    retiring = asyncio.create_task(desk.manager.retire(60))
+    await asyncio.wait([desk.manager.releases._task], timeout=3)
+    staying = [actor for actor in desk.manager.pool.replicas if not actor.draining]
+    desk.is_held = False
+    await retiring
+    assert (staying, desk.manager.plan.release[:2]) == ([], "v1")
