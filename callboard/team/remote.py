@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from callboard.messages.errors import TeamError, TurnFailed
 from callboard.messages.transcript import Entry
 from callboard.team.agent import Agent, E, Output
+from callboard.team.chart import ChartEdge
 from callboard.team.checks import install_extra
 from callboard.team.context import Guardrail
 from callboard.team.edges import Worker
@@ -85,6 +86,15 @@ def without_history(edge: E, sender: Agent, target: Agent) -> E:
     if edge.share:
         raise TeamError(f"{sender} shares results with {target}, which is sent those only with history=True.")
     return replace(edge, filter=(*edge.filters, no_history))
+
+
+def as_declared(edge: E) -> E:
+    """Without the filter that every edge to its target has, and that nothing can therefore get round."""
+    return replace(edge, filter=tuple(one for one in edge.filters if one not in (no_history, newest_request)))
+
+
+def has_declared_filter(edge: ChartEdge) -> bool:
+    return edge.filter not in (None, no_history.__name__, newest_request.__name__)
 
 
 def no_history(entries: Sequence[Entry]) -> Sequence[Entry]:

@@ -28,7 +28,12 @@ def unsent(job: JobContext, *, history: bool) -> tuple[str, ...]:
     if not history:  # As the first member, it has no edge whose filter would keep loaded history back.
         since = takewhile(lambda pair: not pair[1].is_imported, reversed(entries))
         entries = list(since)[::-1]
-    return tuple(key for key, entry in entries if key not in sent and not _is_own(job, entry))
+    return tuple(key for key, entry in entries if not (_is_among(sent, key, entry) or _is_own(job, entry)))
+
+
+def _is_among(sent: set[str], key: str, entry: Entry) -> bool:
+    """What a filter has made of messages that were sent is no new message."""
+    return key in sent or bool(entry.replaces and sent.issuperset(entry.replaces))
 
 
 def _is_own(job: JobContext, entry: Entry) -> bool:

@@ -64,6 +64,8 @@ class RemoteDriver:
             job.is_new = False
             with suppress(TurnFailed):  # Its clean-up has not got to it yet.
                 await self._call_off(job)
+            if job.session.remote and not outbox.unsent(job, history=self._remote.history):
+                return Finish(text="")  # It has control back. Its last message would start that task again.
         try:
             view = await (self._replayed(job) if job.playback else self._exchange(job))
         except TurnFailed as failure:

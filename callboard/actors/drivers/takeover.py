@@ -1,11 +1,18 @@
 """The driver of a turn that staff began: the member in control hands over, and the person speaks."""
 
+from collections.abc import Sequence
+
 from callboard.actors import transfers
 from callboard.actors.drivers.speech import say
 from callboard.actors.job import JobContext
+from callboard.messages import filters
+from callboard.messages.files.values import Grant
 from callboard.messages.steps import Finish, HandOver
 from callboard.messages.waits import Takeover
 from callboard.team.edges import Handoff
+from callboard.team.remote import as_declared
+
+_LEAST_FIRST: tuple[Grant, ...] = ("none", "read", "write")
 
 
 def is_driven_by_staff(job: JobContext, takeover: Takeover) -> bool:
@@ -23,7 +30,7 @@ class TakeoverDriver:
     async def next_step(self, job: JobContext) -> Finish | HandOver:
         takeover, edges = self._takeover, {edge.target: edge for edge in job.agent.handoffs}
         if job.agent.name != takeover.person:
-            edge = edges.get(takeover.person) or Handoff(takeover.person)
+            edge = edges.get(takeover.person) or _strictest_edge(job.agent.handoffs, takeover.person)
             return HandOver(envelope=await transfers.handoff(job, edge, None))
         if takeover.text:
             say(job, takeover.text)
@@ -33,3 +40,17 @@ class TakeoverDriver:
 
     async def close(self) -> None:
         pass
+
+
+def _strictest_edge(handoffs: Sequence[Handoff], person: str) -> Handoff:
+    """The person can pass on whatever they get, so they get no more than any of these edges gives."""
+    handoffs = [as_declared(edge) for edge in handoffs]
+    filtered = [edge for edge in handoffs if edge.filters]
+    if all(edge.filters == filtered[0].filters for edge in filtered):
+        chain = filtered[0].filters if filtered else ()
+    elif all(edge.filters == edge.redactions for edge in filtered):
+        chain = tuple(one for edge in filtered for one in edge.filters)
+    else:  # One filter can undo the next: after `nest()`, `last(1)` keeps everything.
+        chain = (filters.nothing(),)
+    grants = [edge.files or ("none" if edge.filters else "write") for edge in handoffs]
+    return Handoff(person, filter=chain or None, files=min(grants, key=_LEAST_FIRST.index, default=None))

@@ -4,7 +4,7 @@ Each is a turn of its own, which enters the queue at its head. The member in con
 so its edge's filter runs. See `actors/drivers/takeover.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from callboard.journal import records as r
 from callboard.messages.errors import Conflict, InvalidInput, NotFound
@@ -15,6 +15,7 @@ from callboard.supervisor.routing import arrivals, turns
 from callboard.supervisor.routing.state import State
 from callboard.team.chart import Chart
 from callboard.team.names import suggestion
+from callboard.team.remote import has_declared_filter
 
 
 def take_over(state: State, request: TakeOver, chart: Chart) -> Iterator[r.Record]:
@@ -33,6 +34,7 @@ def take_over(state: State, request: TakeOver, chart: Chart) -> Iterator[r.Recor
         raise Conflict(f"{person!r} is to answer a message already. Read it, and resolve that.")
     if (state.turn and state.turn.takeover) or any(queued.takeover for queued in state.queue):
         raise Conflict(f"Another takeover of conversation {state.id!r} is under way.")
+    _check_filters_hold(state.control or chart.first, person, chart)
     takeover = Takeover(person=person, text=request.text, handoff=request.handoff, by=request.by)
     yield r.Queued(turn=request.turn, entry=entry, takeover=takeover)
     if state.turn:
@@ -51,3 +53,26 @@ def _person(state: State, request: TakeOver, chart: Chart) -> str:
         hint = suggestion(request.handoff, targets)
         raise InvalidInput(f"{name!r} cannot hand off to {request.handoff!r}. {hint}")
     return name
+
+
+def _check_filters_hold(sender: str, person: str, chart: Chart) -> None:
+    """Without an edge to the person, the sender runs the filters of its handoffs. It can run no others."""
+    handoffs = {agent.name: [edge.target for edge in agent.handoffs] for agent in chart.agents}
+    if sender == person or sender not in handoffs or person in handoffs[sender]:
+        return
+    guarded = _reach(chart, [sender], past_filters=True) - _reach(chart, [sender, *handoffs[sender]])
+    if exposed := guarded & _reach(chart, handoffs[person]):
+        raise InvalidInput(
+            f"What {sender!r} knows reaches {min(exposed)!r} only through a filter, and {person!r} would be "
+            f"a way round it. Give {sender!r} a Handoff({person!r}, filter=...) that says what may pass."
+        )
+
+
+def _reach(chart: Chart, members: Iterable[str], *, past_filters: bool = False) -> set[str]:
+    edges = {agent.name: (*agent.handoffs, *agent.workers) for agent in chart.agents}
+    found, ahead = set[str](), list(members)
+    while ahead:
+        if (member := ahead.pop()) not in found:
+            found.add(member)
+            ahead += (edge.target for edge in edges[member] if past_filters or not has_declared_filter(edge))
+    return found
