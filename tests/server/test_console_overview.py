@@ -106,3 +106,11 @@ async def test_the_releases_of_a_trial_stand_side_by_side(start, emulator, store
         await check_accessibility(page)
         spent = (await served.get("/api/usage?by=release")).json()
     assert {one["release"]: one["usage"]["model_calls"] for one in spent} == turns
+
+
+async def test_a_tenants_calls_without_a_price_are_not_shown_as_free(serve, planner, page):
+    served = await serve(Agent("bot"), play=planner, access=with_tokens(authenticate=authenticate))
+    await served.runtime.conversation(tenant="acme").send("hello")
+    await page.context.set_extra_http_headers(bearer("acme"))
+    await page.goto(f"{served.url}/#/overview")
+    await expect(page.locator(".chart").last).to_contain_text("1 call at an unknown price")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from a2a_kit import running_peer
 from console_kit import button, check_accessibility, say
 from dialogue_kit import Crew, Held, ask, message
 from later_kit import at_rest
@@ -12,7 +13,7 @@ from playwright.async_api import expect
 from pydantic import BaseModel
 from test_console import PIXEL
 
-from callboard import Agent, Context, Handoff, Limits, Worker, Workspace, filters, tool
+from callboard import Agent, Context, Handoff, Limits, Remote, Worker, Workspace, filters, tool
 from callboard.testing import assign, call, transfer
 
 pytestmark = pytest.mark.slow
@@ -204,3 +205,24 @@ async def test_timers_and_schedules_are_listed_and_cancelled_and_close_says_that
     )
     await button(page, "Close the case").click()
     await expect(rows).to_have_count(0)
+
+
+async def test_a_remote_worker_shows_its_status_and_takes_a_correction(serve, page):
+    async with running_peer() as peer:
+        members = Agent("lead", workers=["far"]), Remote("far", peer.url)
+        served = await serve(*members, play=Crew(lead=[assign("far", "dig slowly")]))
+        chat = served.runtime.conversation("c", owner="a-customer-with-a-long-name@example.com")
+        turn = await chat.post("go")
+        await page.goto(f"{served.url}/#/c/c")
+        await expect(page.locator("#assignment-tree .activity")).to_have_text("Still digging")
+        await expect(page.locator("#assignment-tree .figures")).to_have_text(
+            re.compile("s · runs elsewhere$")
+        )
+        assert await page.locator("#conversations a").evaluate("row => row.scrollWidth === row.clientWidth")
+        await button(page.locator("#assignment-tree"), "Thread").click()
+        await page.get_by_role("textbox", name="Correction").fill("Dig deeper.")
+        await button(page, "Send the correction").click()
+        await expect(page.locator("dialog [data-kind=Correction]")).to_contain_text("Dig deeper.")
+        peer.gate.set()
+        await chat.wait(turn)
+        assert "Dig deeper." in peer.texts[1]

@@ -3,7 +3,7 @@
 import { api, conversationPath, pause } from "./api.js";
 import { confirmFirst } from "./dialog.js";
 import { el, redraw, toast } from "./dom.js";
-import { badge, counted, dollars, duration, number, time, tokensOf, workerName } from "./format.js";
+import { badge, counted, dollars, duration, isRemote, number, time, tokensOf, workerName } from "./format.js";
 import { openThread } from "./thread.js";
 
 const PAGE = 25;
@@ -23,10 +23,11 @@ function treeOf(assignments, status) {
   return below(null, 0);
 }
 
-function figures({ attempts, started_at, ended_at, usage, tool }) {
+function figures({ attempts, started_at, ended_at, usage, tool, worker }) {
   if (started_at === null) return "Not started";
   const seconds = duration(Math.max((ended_at ?? Date.now() / 1000) - started_at, 0));
   if (tool) return seconds;
+  if (isRemote(worker)) return [attempts > 1 && counted(attempts, "attempt"), seconds, "runs elsewhere"].filter(Boolean).join(" · ");
   const parts = [counted(usage.model_calls, "step"), attempts > 1 && counted(attempts, "attempt"), seconds, counted(tokensOf(usage), "token"), usage.cost && dollars(usage.cost)];
   return parts.filter(Boolean).join(" · ");
 }

@@ -102,7 +102,7 @@ export class ConversationState {
   /** What a worker was last seen to do. A tool's progress is not stored, so a reload loses it until the next. */
   #noteActivity({ type, assignment, call, tool, text }) {
     if (type === "progress") this.#change(call, { progress: text });
-    const activity = { progress: `${tool}: ${text}`, tool_call: `in ${tool}`, tool_result: `after ${tool}`, message: text }[type];
+    const activity = { progress: tool ? `${tool}: ${text}` : text, tool_call: `in ${tool}`, tool_result: `after ${tool}`, message: text }[type];
     if (activity && this.workers.has(assignment)) this.#change(assignment, { activity });
   }
 

@@ -9,7 +9,9 @@ let agents = [];
 
 export const useAgents = (given) => (agents = given);
 
-export const isModel = (name) => agents.some((agent) => agent.name === name && agent.kind === "agent");
+const isA = (kind) => (name) => agents.some((agent) => agent.name === name && agent.kind === kind);
+
+export const [isModel, isRemote] = [isA("agent"), isA("remote")];
 
 /** The style that gives an agent's colour, which is the same everywhere. */
 export const tint = (agent) => ({ "--hue": HUES[Math.max(agents.findIndex((one) => one.name === agent), 0) % HUES.length] });

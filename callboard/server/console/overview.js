@@ -62,11 +62,13 @@ function activityCharts({ since, step, steps, totals }) {
 /** A tenant's staff get these, as timings are not kept for each tenant. */
 function dailyCharts(days) {
   const labels = Array.from({ length: DAYS }, (_, n) => new Date(Date.now() - (DAYS - 1 - n) * 86_400_000).toISOString().slice(0, 10));
-  const daily = (title, valueOf, format, tone) => {
+  const daily = (title, valueOf, format, tone, more = "") => {
     const points = labels.map((label) => ({ label, values: [sum(days.filter((one) => one.day === label), valueOf)] }));
-    return chart({ title, figure: format(sum(days, valueOf)), about: `in ${DAYS} days`, points, format, tone });
+    return chart({ title, figure: format(sum(days, valueOf)), about: `in ${DAYS} days${more}`, points, format, tone });
   };
-  return [daily("Model calls", (one) => one.usage.model_calls, compact), daily("Cost", (one) => one.known_cost, dollars, "good")];
+  const unpriced = sum(days, (one) => one.unpriced_calls);
+  const leftOut = unpriced ? `, and ${counted(unpriced, "call")} at an unknown price` : "";
+  return [daily("Model calls", (one) => one.usage.model_calls, compact), daily("Cost", (one) => one.known_cost, dollars, "good", leftOut)];
 }
 
 function waitingTable({ activity, waiting }) {

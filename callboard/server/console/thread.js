@@ -4,7 +4,7 @@ import { api, conversationPath } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { el } from "./dom.js";
 import { draftOf, editing, setDraft } from "./drafts.js";
-import { agentName, badge, isModel, muted, time, workerName } from "./format.js";
+import { agentName, badge, isModel, isRemote, muted, time, workerName } from "./format.js";
 import { openModelCalls } from "./model-calls.js";
 import { resultText } from "./results.js";
 
@@ -47,8 +47,9 @@ export function openThread(state, id) {
     const thread = state.threadOf(id);
     const newest = thread.at(-1);
     const hasModel = isModel(newest.event.target) && !newest.event.tool;
-    const [isOpen, hasDraft] = [hasModel && !newest.result, Boolean(draftOf(state.id, draft))];
-    const box = { ...editing(state.id, draft), "aria-label": "Correction", placeholder: "The worker reads this before its next step.", rows: 2, dir: "auto" };
+    const [isOpen, hasDraft] = [(hasModel || isRemote(newest.event.target)) && !newest.result, Boolean(draftOf(state.id, draft))];
+    const placeholder = hasModel ? "The worker reads this before its next step." : "The worker is sent this when its present task ends.";
+    const box = { ...editing(state.id, draft), "aria-label": "Correction", placeholder, rows: 2, dir: "auto" };
     return [
       el("ol", { class: "entries thread" }, thread.map((worker) => lines(state, worker))),
       !newest.result && el("p", { class: "activity" }, badge(newest.status ?? "running"), " ", el("bdi", null, newest.activity)),
