@@ -1,9 +1,11 @@
 """Releases side by side, on inline actors. test_releasing.py has the same on Ray."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
 from helpers import collect, echo, until
+from pydantic import AfterValidator, create_model
 from release_kit import Desk
 
 from callboard import (
@@ -11,6 +13,7 @@ from callboard import (
     Conflict,
     Context,
     Handoff,
+    InvalidInput,
     LimitReached,
     Limits,
     Person,
@@ -295,3 +298,30 @@ async def test_a_team_that_is_taken_down_does_not_go_on_with_a_deploy(desk):
     desk.is_held = False
     await retiring
     assert (staying, desk.manager.plan.release[:2]) == ([], "v1")
+
+
+async def test_a_result_from_outside_is_checked_by_the_release_that_will_take_it(desk):
+    def agent(name, wanted):
+        def check(amount):
+            if amount != wanted:
+                raise ValueError("wrong amount")
+            return amount
+
+        result = create_model("Paid", amount=Annotated[int, AfterValidator(check)])
+        pay = tool(lambda: None, name="pay", deferred=True, result=result)
+        return Agent("desk", instructions=name, tools=[desk.agents(name)[0].tools[0], pay], replicas=(0, 1))
+
+    await desk.open(agent("v1", 5))
+    first, second = [(await desk.runtime.conversation().send("pay")).pending[0].id for _ in range(2)]
+    holding = desk.runtime.conversation()
+    await holding.post("hold")
+    await until(lambda: desk.holding)
+    await desk.deploy("v2", agent("v2", 7))
+    with pytest.raises(InvalidInput, match="does not fit"):
+        await desk.runtime.resolve(first, {"amount": 7})
+    assert (await desk.runtime.resolve(first, {"amount": 5})).release == "v1"
+    await holding.cancel()
+    await desk.settles_on("v2")
+    with pytest.raises(InvalidInput, match="does not fit"):
+        await desk.runtime.resolve(second, {"amount": 5})
+    assert (await desk.runtime.resolve(second, {"amount": 7})).release == "v2"
