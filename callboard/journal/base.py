@@ -3,20 +3,18 @@
 In a query, `@` before a table's name stands for the team's schema, and `?` for a parameter.
 """
 
-import heapq
 import zlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import islice
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from callboard.journal import commit, erasure, quotas, spending, timings
-from callboard.journal.formats import FORMAT, PLACE, SUMMARY, WAITS_FOR, failure_of, in_lists, migrate
+from callboard.journal import commit, erasure, timings
+from callboard.journal.formats import FORMAT, PLACE, in_lists, migrate
+from callboard.journal.listings import Listings
 from callboard.journal.positions import NOTHING, Positions
 from callboard.journal.records import RECORDS, Record
-from callboard.journal.search_terms import terms, words_of
 from callboard.journal.writes import (
     BlobRemoval,
     Erasure,
@@ -25,22 +23,11 @@ from callboard.journal.writes import (
     Write,
 )
 from callboard.messages import blobs
-from callboard.messages.bounds import UNLISTED
 from callboard.messages.errors import StoreError
-from callboard.messages.events import Summary, Waiting
-from callboard.messages.files.values import MEMORY, reference_of
-from callboard.messages.quotas import Quota, QuotaUse
+from callboard.messages.files.values import reference_of
 from callboard.messages.requests import (
-    Browse,
-    FeedItem,
-    GetSpending,
-    GetTimings,
-    ListWaiting,
-    PendingPlace,
     Place,
 )
-from callboard.messages.timings import Timing
-from callboard.messages.usage import Spending
 from callboard.messages.values import Value
 
 T = TypeVar("T")
@@ -52,7 +39,7 @@ Texts = dict[str, str]
 StoredRow = tuple[int, int, bytes]
 """A number, a checksum and data."""
 
-_FEED_PAGE = _TEXTS_A_PAGE = 100
+_TEXTS_A_PAGE = 100
 _FETCHED_AT_ONCE = 400
 _NO_SNAPSHOTS = "(SELECT conversation, 0 AS version, 0 AS covered, checksum, data FROM @records LIMIT 0)"
 
@@ -150,11 +137,9 @@ def _replaced(claimant: Claimant) -> Replaced:
     return Replaced(f"A new supervisor has taken over shard {claimant.shard} from this one.")
 
 
-class Journal(ABC):
+class Journal(Listings):
     name: str
     """For messages. Holds no password."""
-    format: int
-    """An older one than `FORMAT` can be read, and is migrated by `claim`."""
     _claimant: Claimant | None = None
     _search_statements: ClassVar[Mapping[int, Sequence[str]]]
 
@@ -200,10 +185,6 @@ class Journal(ABC):
     @abstractmethod
     def _unindex(self, conversations: Sequence[str]) -> None:
         """No update of the index may bring them back before this transaction ends."""
-
-    @abstractmethod
-    def _matching(self, terms: Sequence[str], before: float | None) -> tuple[dict[str, Any], str]:
-        """The tests on the table `search` that find all the terms, and its column for the order in time."""
 
     @abstractmethod
     def _take_rows(self, table: str, test: str, columns: str, parameters: Sequence[Any]) -> list[Any]:
@@ -262,16 +243,16 @@ class Journal(ABC):
 
         self._claimant, self.format = self._run(work, writing=True), FORMAT
 
-    def _before_taking_over(self, claimant: Claimant) -> None:  # noqa: B027
+    def _before_taking_over(self, claimant: Claimant) -> None:
         """In the claim's transaction. May raise `InUse`."""
 
-    def _after_claiming(self, claimant: Claimant) -> None:  # noqa: B027
+    def _after_claiming(self, claimant: Claimant) -> None:
         """In the claim's transaction."""
 
     def is_beat_due(self) -> bool:
         return False
 
-    def beat(self) -> None:  # noqa: B027
+    def beat(self) -> None:
         """Show other runtimes that this shard still runs, where no lock does. Never raises."""
 
     def _claims(self) -> Claims:
@@ -284,7 +265,7 @@ class Journal(ABC):
         """That of a claim. `stored` is how far the shard had come, unless it begins now."""
         return 0
 
-    def confirm(self) -> None:  # noqa: B027
+    def confirm(self) -> None:
         """Raises `LostCommits` unless the store still has all that this shard has committed."""
 
     def resume(self) -> None:
@@ -455,14 +436,6 @@ class Journal(ABC):
         query = "SELECT digest, data FROM @setups WHERE digest {}"
         return dict(row for among, part in in_lists(digests) for row in self._read(query.format(among), part))
 
-    def spending(self, wanted: GetSpending) -> list[Spending]:
-        if self.format > 1:
-            return spending.totals(self._read, wanted, self.format)
-        return spending.totals_in_format_1(self._read, wanted)
-
-    def timings(self, wanted: GetTimings) -> list[Timing]:
-        return timings.totals(self._read, wanted) if self.format > 2 else []
-
     def _damaged(self, part: str, error: Exception) -> StoreError:
         cause = str(error).partition("\n")[0]
         return Damaged(f"The store {self.name} is corrupt in {part} ({cause}). Restore it from a backup.")
@@ -476,111 +449,8 @@ class Journal(ABC):
                     ORDER BY due, id LIMIT {int(limit)}"""
         return self._read(query, (until, *after))
 
-    def _of_tenant(self, tenant: str | None) -> tuple[str, list[str]]:
-        """A test on a table's column `tenant`, which an older format lacks, and its parameters."""
-        if tenant is None:
-            return "1 = 1", []
-        return ("tenant = ?", [tenant]) if self.format > 2 else ("1 = 0", [])
-
-    def quotas(self, tenant: str | None = None) -> dict[str, Quota]:
-        test, given = self._of_tenant(tenant)
-        return quotas.stored(self._read, test, given) if self.format > 2 else {}
-
-    def quota_uses(self, now: float, tenants: Sequence[str] | None) -> list[QuotaUse]:
-        return quotas.uses(self._read, now, tenants) if self.format > 2 else []
-
-    def waiting(self, tenant: str | None = None) -> Waiting:
-        if self.format < 3:
-            summaries = self.list_waiting(ListWaiting(waits_for="staff", limit=None, tenant=tenant))
-            return reduce(Waiting.plus, map(Waiting.of, summaries), Waiting())
-        if tenant is None:
-            rows = self._read("SELECT approvals, pending, for_clients FROM @waiting")
-        else:
-            query = """SELECT undecided, pending, for_clients FROM @conversations
-                       WHERE tenant = ? AND approvals > 0"""
-            rows = self._read(query, (tenant,))
-        return reduce(Waiting.plus, (Waiting(*row) for row in rows), Waiting())
-
-    def list_waiting(self, wanted: ListWaiting) -> list[Summary]:
-        """An older format does not tell apart what they wait for."""
-        test = WAITS_FOR[wanted.waits_for] if self.format > 2 else "approvals > 0"
-        own, given = self._of_tenant(wanted.tenant)
-        query = f"{test} AND {own} AND (updated, id) > (?, ?) ORDER BY updated, id"
-        return self._summaries("@conversations", query, (*given, *wanted.after), wanted.limit)
-
-    def feed(self, after: Sequence[int], tenant: str | None = None) -> list[FeedItem]:
-        """The next items after these numbers of each shard. Each shard's stay in their order."""
-        if self.format < 2:
-            return []
-        ((last,),) = self._read("SELECT MAX(shard) FROM @feed")
-        own, given = self._of_tenant(tenant)
-        query = f"""SELECT shard, number, conversation, seq, at FROM @feed
-                    WHERE {own} AND shard = ? AND number > ? AND conversation <> ''
-                    ORDER BY number LIMIT {_FEED_PAGE}"""
-        pages = [
-            self._read(query, (*given, shard, after[shard] if shard < len(after) else 0))
-            for shard in range((last or 0) + 1)
-        ]
-        rows = islice(heapq.merge(*pages, key=lambda row: row[4]), _FEED_PAGE)
-        return [FeedItem(**dict(zip(FeedItem.model_fields, row, strict=True))) for row in rows]
-
-    def find_pending(self, name: str, tenant: str | None = None) -> list[PendingPlace]:
-        """Open ones first, and then the newest. Two are enough to tell whether a reference is ambiguous."""
-        own, given = self._of_tenant(tenant)
-        rows = self._read(
-            f"""SELECT conversation, id, is_open FROM @pending AS p WHERE digest = ?
-               AND EXISTS (SELECT 1 FROM @conversations AS c WHERE c.id = p.conversation AND {own})
-               ORDER BY is_open DESC, created DESC LIMIT 2""",
-            (commit.digest_of(name), *given),
-        )
-        return [PendingPlace(conversation=place, id=id, is_open=is_open) for place, id, is_open in rows]
-
     def unindexed(self) -> list[str]:
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE indexed = 0")]
-
-    def browse(self, wanted: Browse) -> list[Summary]:
-        tests = {"status = ?": wanted.status, "c.updated < ?": wanted.before, "owner = ?": wanted.owner}
-        tests["c.updated >= ?"] = wanted.since
-        tables, order, fixed = "@conversations AS c", "c.updated", []
-        if self.format > 2:
-            tests |= {"tenant = ?": wanted.tenant, "failure = ?": wanted.error}
-            fixed += ["failure IS NOT NULL"] if wanted.failed else []
-        elif wanted.tenant:
-            return []
-        elif wanted.failed:  # An older format has that only in the summaries.
-            every = self.browse(wanted.model_copy(update={"failed": None, "limit": None}))
-            return [one for one in every if failure_of(one) and wanted.error in (None, failure_of(one))][
-                : wanted.limit
-            ]
-        if wanted.unused_memory:
-            tests[f"substr(id, 1, {len(MEMORY)}) = ?"] = MEMORY
-            fixed.append(
-                """NOT EXISTS (SELECT 1 FROM @conversations AS o WHERE o.owner = c.owner AND o.id <> c.id
-                               AND coalesce(o.tenant, '') = coalesce(c.tenant, ''))"""
-            )
-        else:
-            tests[f"substr(id, 1, {len(UNLISTED)}) <> ?"] = UNLISTED
-        if wanted.without_open_work:
-            fixed.append("approvals = 0 AND active = 0 AND due IS NULL")
-        if wanted.search:
-            if not any(words_of(wanted.search)):
-                return []
-            found = terms([wanted.search], owner=wanted.owner, status=wanted.status)
-            matching, order = self._matching(found, wanted.before)
-            # In SQLite a cross join is one whose order is kept, so the index is read first.
-            tables, tests = f"@search CROSS JOIN {tables}", tests | matching
-            fixed.append("search.conversation = c.id")
-        given = {test: value for test, value in tests.items() if value is not None}
-        query = f"{' AND '.join([*fixed, *given])} ORDER BY {order} DESC"
-        return self._summaries(tables, query, list(given.values()), wanted.limit)
-
-    def _summaries(self, tables: str, where: str, given: Sequence[Any], limit: int | None) -> list[Summary]:
-        most = "" if limit is None else f"LIMIT {int(limit)}"
-        rows = self._read(f"SELECT summary FROM {tables} WHERE {where} {most}", given)
-        try:
-            return [SUMMARY.unpack(summary) for (summary,) in rows]
-        except (ValueError, TypeError) as error:
-            raise self._damaged("its list of conversations", error) from None
 
     def _checked_format(self) -> int:
         if (version := self._stored_format()) > FORMAT:
