@@ -6,7 +6,12 @@ from callboard.actors import inbox, user_code
 from callboard.actors.drivers.background_call import BackgroundCallDriver
 from callboard.actors.drivers.driver import Driver
 from callboard.actors.drivers.note_filter import NoteFilterDriver
-from callboard.actors.drivers.takeover import TakeoverDriver, is_driven_by_staff
+from callboard.actors.drivers.takeover import (
+    TakeoverDriver,
+    is_driven_by_staff,
+    requests_held,
+    would_run_again,
+)
 from callboard.actors.job import JobContext
 from callboard.actors.tools.calls import CallRunner
 from callboard.actors.transfers import FilterFailed
@@ -27,7 +32,10 @@ async def run_job(job: JobContext, driver: Driver) -> Then:
         if job.playback:
             await job.playback.before_job(job)
         await job.load_session()
+        held = requests_held(job)
         await inbox.receive(job)
+        if would_run_again(job, held):
+            return Finish(text="")
         if job.session.exchange:
             await job.refresh_toolset()
         while True:

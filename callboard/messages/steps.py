@@ -332,6 +332,7 @@ class Job(About):
     files: Access | None = None
     """None for the conversation's first files, to read and write."""
     takeover: Takeover | None = None
+    is_handed_back: bool | None = None
 
 
 class Arrived(About):

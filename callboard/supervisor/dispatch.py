@@ -342,4 +342,5 @@ def _describe(state: State, job: JobState, limits: Limits, *, has_quota: bool, w
         began=job.began,
         files=None if session.files == _FIRST_FILES else session.files,
         takeover=tree.takeover,
+        is_handed_back=tree.is_handed_back or None,
     )

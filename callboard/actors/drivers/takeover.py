@@ -11,6 +11,7 @@ from callboard.messages.steps import Finish, HandOver
 from callboard.messages.waits import Takeover
 from callboard.team.edges import Handoff
 from callboard.team.remote import as_declared
+from callboard.team.workflow import Workflow
 
 _LEAST_FIRST: tuple[Grant, ...] = ("none", "read", "write")
 
@@ -18,6 +19,18 @@ _LEAST_FIRST: tuple[Grant, ...] = ("none", "read", "write")
 def is_driven_by_staff(job: JobContext, takeover: Takeover) -> bool:
     """A person who has yet to say anything is asked, as after any handoff."""
     return job.agent.name != takeover.person or bool(takeover.text or takeover.handoff)
+
+
+def requests_held(job: JobContext) -> set[str]:
+    """The user's messages in any form. Only a job that staff have handed back to needs them."""
+    entries = job.session.transcript if job.frame.is_handed_back else ()
+    return {id for entry in entries if entry.role == "user" for id in entry.replaces or (entry.id,)}
+
+
+def would_run_again(job: JobContext, held: set[str]) -> bool:
+    """A workflow starts from the user's newest message, and would repeat all that it did for it."""
+    is_new_run = isinstance(job.agent, Workflow) and job.is_new and not (job.assignment or job.internal)
+    return bool(held) and is_new_run and requests_held(job) <= held
 
 
 class TakeoverDriver:

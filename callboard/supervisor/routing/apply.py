@@ -93,7 +93,7 @@ def apply(state: State, record: r.Record) -> None:
             state.turn = JobTree(
                 record.turn, state.now, record.origin, cause=record.turn, release=state.release
             )
-            state.turn.is_from_timer = bool(record.gives_way)
+            state.turn.is_from_timer, state.turn.takeover = bool(record.gives_way), state.cut_takeover
             state.batch, state.is_batch_spent = record.batch, False
             state.tell("retry", None)
         case r.Admitted():
@@ -211,9 +211,11 @@ def _post(state: State, record: r.Posted) -> None:
                 jobs.drop(state, sender)
             state.control = envelope.recipient
             state.left_by[envelope.sender] = (envelope.recipient, body.filter is not None)
-            state.current.handoffs += 1
-            if state.current.takeover and state.current.takeover.person == envelope.sender:
-                state.current.takeover = None
+            turn = state.current
+            turn.handoffs += not turn.takeover
+            turn.is_handed_back = bool(turn.takeover and turn.takeover.person == envelope.sender)
+            if turn.is_handed_back:
+                turn.takeover = None
             grant = body.files or ("none" if body.filter else "write")
             had = state.session(envelope.sender).files
             access = state.files.hand_off(envelope.sender, had, envelope.recipient, grant)

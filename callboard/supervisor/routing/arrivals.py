@@ -147,7 +147,7 @@ def end(state: State, record: r.Ended) -> None:
     reply = _reply(state, status=status, text=record.text, output=record.output)
     _conclude(state, reply, record.problem, by=record.by, text=record.draft, exact_output=record.exact)
     state.usage += reply.usage
-    state.turn = None
+    state.cut_takeover, state.turn = state.current.takeover, None
     state.files.pin()
 
 

@@ -112,7 +112,7 @@ def _limited(turn: JobTree, job: JobState) -> Iterator[tuple[int, JobState, Assi
 
 
 def check_handoff(turn: JobTree, handoff: Envelope, limits: Limits) -> None:
-    if turn.handoffs >= limits.handoffs:
+    if turn.handoffs >= limits.handoffs and not turn.takeover:
         raise BudgetSpent(
             "handoffs", limits.handoffs, f" when {handoff.sender!r} handed off to {handoff.recipient!r}"
         )

@@ -144,6 +144,8 @@ class JobTree:
     ends_at: float | None = None
     """For a compensation: when it may wait no longer."""
     is_from_timer: bool = False
+    is_handed_back: bool = False
+    """Whether its newest handoff ended a takeover."""
     takeover: Takeover | None = None
     """For a turn that staff began, until the person hands on."""
     release: str = ""

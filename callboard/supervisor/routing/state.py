@@ -18,7 +18,7 @@ from callboard.messages.steps import Rank
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.values import Data
-from callboard.messages.waits import Approval, Pending
+from callboard.messages.waits import Approval, Pending, Takeover
 from callboard.supervisor.routing.file_state import FileState
 from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
 
@@ -185,6 +185,8 @@ class State:
     """For each schedule that has fired: the turn of its newest firing."""
     withdrawn: set[str] = field(default_factory=set)
     """The ids of the notes that were cancelled, and have not been used again."""
+    cut_takeover: Takeover | None = None
+    """That of the newest turn, for its retry."""
     retries: set[str] = field(default_factory=set)
     joined: dict[str, str] = field(default_factory=dict)
     """For each message that got no turn of its own: the turn that it joined."""

@@ -14,6 +14,7 @@ from callboard import (
     ConversationClosed,
     Handoff,
     InvalidInput,
+    Limits,
     NotFound,
     Person,
     Price,
@@ -328,3 +329,44 @@ async def test_on_ray_it_cancels_a_worker_and_outlives_a_restart(start, planner,
     assert waiting.approvals and (await chat.wait(waiting.id)).status == "cancelled"
     assert (await chat.resolve(pending.id, "Ann here.", handoff="billing")).agent == "billing"
     assert "card [redacted]" in seen_by(emulator, "billing") and "4111" not in seen_by(emulator, "billing")
+
+
+async def test_a_retry_after_a_broken_filter_still_takes_over(start, planner):
+    failures = [RuntimeError("down")]
+
+    def flaky(entries):
+        if failures:
+            raise failures.pop()
+        return entries
+
+    bot = Agent("bot", handoffs=[Handoff("staff", filter=flaky)])
+    chat = (await start(bot, STAFF, play=planner)).conversation()
+    await chat.send("hello")
+    with pytest.raises(TurnFailed, match="down"):
+        await chat.take_over("Ann here.")
+    await chat.retry()
+    assert (await said(chat))[2:] == [("staff", "Ann here.")]
+
+
+async def test_a_hand_back_runs_a_workflow_only_for_a_new_message(start):
+    ran = []
+
+    @workflow
+    async def bot(ctx, message):
+        ran.append(message)
+        return "Done."
+
+    chat = (await start(bot, STAFF)).conversation()
+    await chat.send("pay")
+    assert (await chat.take_over("Ann here.", handoff="bot")).agent == "bot"
+    await chat.resolve((await chat.take_over()).pending[0].id, handoff="bot")
+    await chat.take_over("Ann again.")
+    await chat.resolve((await chat.send("ship")).pending[0].id, handoff="bot")
+    await chat.send("thanks")
+    assert ran == ["pay", "ship", "thanks"]
+
+
+async def test_the_limit_on_handoffs_does_not_stop_staff(start, planner):
+    chat = (await start(Agent("bot"), STAFF, play=planner, limits=Limits(handoffs=0))).conversation()
+    await chat.send("hello")
+    assert (await chat.take_over("Ann here.", handoff="bot")).agent == "bot"
