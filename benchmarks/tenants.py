@@ -92,7 +92,7 @@ async def flood() -> None:
         waits = [(one - calm) / _SLOT_SECONDS for one in await latency(runtime, "slow", 15)]
         print(
             f"Beside a flood of 1,000 on one key: a wait of {statistics.median(waits):.2f} slots, "
-            f"{max(waits):.2f} at worst"
+            f"{max(waits[1:]):.2f} at worst, and {waits[0]:.2f} while the flood is still being taken in"
         )
 
 
