@@ -121,11 +121,10 @@ class UnsavedStep:
     def ms(self) -> tuple[int, int, int] | None:
         if not self.timings:
             return None
-        waiting, model, tools = (
-            round(1_000 * sum(one.seconds for one in self.timings if one.kind == kind))
-            for kind in ("waiting", "model", "tool")
-        )
-        return waiting, model, tools
+        sums = {"waiting": 0.0, "model": 0.0, "tool": 0.0, "first_token": 0.0}
+        for kind, _, seconds, _, _ in self.timings:
+            sums[kind] += 1_000 * seconds
+        return round(sums["waiting"]), round(sums["model"]), round(sums["tool"])
 
 
 class JobContext:

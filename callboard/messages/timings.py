@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from callboard.messages.values import Value
 
@@ -27,14 +27,8 @@ class Seconds(Value):
     tools: float = 0
 
 
-class Timed(NamedTuple):
-    """One measurement, on its way from a replica."""
-
-    kind: Kind
-    name: str
-    seconds: float
-    error: str = ""
-    cost: float = 0
+Timed = tuple[Kind, str, float, str, float]
+"""One measurement on its way: its kind, name, seconds, error and cost. A class would cost each step more."""
 
 
 class Timing(Value):

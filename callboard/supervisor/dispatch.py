@@ -10,6 +10,7 @@ from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.files.values import Access
 from callboard.messages.peers import Peer
 from callboard.messages.releases import member_in
+from callboard.messages.requests import Retry, Send
 from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
 from callboard.supervisor.membership import Membership
@@ -60,6 +61,7 @@ class Dispatcher:
         self.membership = membership
         self._charts = {**membership.others, membership.release: membership.chart}
         """Without the releases that have ended on this shard."""
+        self._without_trial = Releases(self._charts, membership.release)
         self.peers: dict[str, Peer] = {}
         self.held: Counter[str] = Counter()
         self.emptied: set[str] = set()
@@ -78,18 +80,18 @@ class Dispatcher:
         charts = {**membership.others, membership.release: membership.chart}
         before, self._charts = self._charts, {id: chart for id, chart in charts.items() if id not in ended}
         self.membership = membership
+        self._without_trial = Releases(self._charts, membership.release)
         return before != self._charts
 
     def end(self, release: str) -> None:
         """Once it has no work here. Parked work that wakes from now on goes to the newest."""
         self._charts.pop(release, None)
 
-    def releases(self, state: State, *, is_batch: bool = False) -> Releases:
+    def releases(self, state: State, command: Command | None = None) -> Releases:
         """A batch takes no part in a trial, since it must know which team gave its answers."""
-        is_batch = is_batch or state.batch is not None
-        return Releases(
-            self._charts, self.membership.release if is_batch else self.membership.release_for(state.id)
-        )
+        if not self.membership.trial or state.batch or (isinstance(command, Send | Retry) and command.batch):
+            return self._without_trial
+        return Releases(self._charts, self.membership.release_for(state.id))
 
     def wanted(self, state: State) -> Iterator[tuple[str, int]]:
         """The agents for which jobs wait, each with their number."""
@@ -101,7 +103,7 @@ class Dispatcher:
         return member_in(self.releases(state).standing_for(state.tree_of(job).release), job.agent)
 
     def chart(self, state: State, tree: JobTree | None) -> Chart:
-        return self.releases(state).chart(tree.release if tree else None)
+        return (tree and self._charts.get(tree.release)) or self.releases(state).chart()
 
     def observe(self, state: State, record: r.Record) -> None:
         """Call before the record is applied."""

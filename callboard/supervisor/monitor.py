@@ -19,10 +19,10 @@ class Monitor:
 
     def add(self, release: str, agent: str, measured: Iterable[Timed]) -> None:
         minute = int(self._clock() // 60)
-        for one in measured:
-            key = (minute, one.kind, release, agent, one.name, one.error, bucket_of(one.seconds))
-            count, seconds, cost = self._sums.get(key, (0, 0, 0))
-            self._sums[key] = (count + 1, seconds + one.seconds, cost + one.cost)
+        for kind, name, seconds, error, cost in measured:
+            key = (minute, kind, release, agent, name, error, bucket_of(seconds))
+            before = self._sums.get(key, (0, 0, 0))
+            self._sums[key] = (before[0] + 1, before[1] + seconds, before[2] + cost)
 
     def store_if_due(self) -> None:
         if abs(self._clock() - self._stored_at) >= _STORE_SECONDS:

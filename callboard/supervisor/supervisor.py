@@ -16,7 +16,7 @@ from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
 from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer, shard_of
-from callboard.messages.requests import CallerResponse, Retry, Send
+from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
     About,
     Ack,
@@ -34,7 +34,6 @@ from callboard.messages.steps import (
     Stop,
     Text,
 )
-from callboard.messages.timings import Timed
 from callboard.messages.usage import Usage
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
@@ -46,6 +45,7 @@ from callboard.supervisor.requests.result_checks import ResultChecks
 from callboard.supervisor.retirement import Retirement
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
+from callboard.supervisor.routing.state import State
 from callboard.supervisor.scheduler import SLIGHT, Scheduler
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.storage.blob_store import BlobStore
@@ -150,25 +150,27 @@ class Supervisor:
             raise
 
     def _record(self, cached: CachedConversation, command: Command, whose: Ownership = UNCONFINED) -> None:
-        is_batch = isinstance(command, Send | Retry) and command.batch is not None
-        releases = self.dispatcher.releases(cached.state, is_batch=is_batch)
+        releases = self.dispatcher.releases(cached.state, command)
         chart = releases.chart()
         for record in decide(cached.state, command, releases, self.clock(), whose):
-            if isinstance(record, Ended) and record.status != "cancelled":
-                turn, error = cached.state.current, (record.problem.code or "error") if record.problem else ""
-                self.monitor.add(
-                    turn.release, cached.state.control or "", [Timed("turn", "", turn.elapsed, error)]
-                )
+            if type(record) is Ended:
+                self._note_ending(cached.state, record)
             for job, spent in self.dispatcher.calls_cut_short(cached.state, record).items():
                 self._ledger.cut_short(cached, job, spent, chart, is_lost=isinstance(record, Lost))
             if self._tracer:
                 write_spans(self._tracer, cached.state, record, chart.name)
             self.dispatcher.observe(cached.state, record)
             self.cache.record(cached, record)
-            if isinstance(record, Ended) and record.problem and not self.subscribers.follows(cached.state.id):
-                log.warning("A turn of conversation %r failed. %s", cached.state.id, record.problem.message)
-            elif isinstance(record, InternalEnded) and record.warning:
+            if type(record) is InternalEnded and record.warning:
                 log.warning("In conversation %r: %s", cached.state.id, record.warning)
+
+    def _note_ending(self, state: State, ending: Ended) -> None:
+        turn, problem = state.current, ending.problem
+        if ending.status != "cancelled":
+            error = (problem.code or "error") if problem else ""
+            self.monitor.add(turn.release, state.control or "", [("turn", "", turn.elapsed, error, 0)])
+        if problem and not self.subscribers.follows(state.id):
+            log.warning("A turn of conversation %r failed. %s", state.id, problem.message)
 
     def _follow_up(self, cached: CachedConversation) -> None:
         state = cached.state

@@ -40,10 +40,10 @@ def _timings(
     ending: Completion | ModelError, watch: Stopwatch, seconds: float, first_text_at: float | None
 ) -> Iterator[Timed]:
     name, error = ending.model or watch.model, ending.code if isinstance(ending, ModelError) else ""
-    yield Timed("model", name, seconds, error, ending.usage.cost or 0)
-    yield Timed("waiting", name, watch.waited)
+    yield "model", name, seconds, error, ending.usage.cost or 0
+    yield "waiting", name, watch.waited, "", 0
     if first_text_at and not error:
-        yield Timed("first_token", name, watch.seconds(first_text_at))
+        yield "first_token", name, watch.seconds(first_text_at), "", 0
 
 
 class CallRecorder:

@@ -22,7 +22,6 @@ from callboard.actors.tools.results import as_text, is_larger, listed
 from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.steps import DataWrite
-from callboard.messages.timings import Timed
 from callboard.messages.typed import data_values
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import exact_form, form_of_data, is_json_data
@@ -57,7 +56,7 @@ async def run_tool(
             seconds = time.monotonic() - began
             job.tool_ms[call.ref] = round(seconds * 1_000)
             job.unsaved.timings.append(
-                Timed("tool", tool.name, seconds, "" if result.outcome == "ok" else result.outcome)
+                ("tool", tool.name, seconds, "" if result.outcome == "ok" else result.outcome, 0)
             )
             if result.outcome != "ok":
                 await workspaces.discard()
