@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import re
 import uuid
 from decimal import Decimal
 
@@ -157,7 +158,8 @@ async def test_a_wait_for_staff_is_no_question_and_outlives_a_restart(start, des
         )
         await anext(stream)
     assert await collect(stream) == []  # A server that stops does not wait for staff.
-    assert task.status.state == WORKING and "approval" in remark(task) and "500" not in str(task)
+    assert task.status.state == WORKING and "approval" in remark(task)
+    assert not re.search(r"\b500\b", str(task))  # The amount, as against digits of an id or a time.
     async with serving(await start(*desk.agents, play=desk.play), ACCESS) as served:
         client = await connect(served, token, streaming=True)
         with pytest.raises(errors.UnsupportedOperationError):

@@ -119,8 +119,8 @@ class TalkativeModel:
         size = dice.choice([900, 900, 900, 3_000, LONGEST_INLINE + 8_000])
         page = {"id": dice.choice(ids or [""]), "offset": dice.choice([0, 500, large_texts.END - 50])}
         choices = {
-            "assign_to_coder": (1 if handles else 4, task),
-            "assign_to_senior": (1, task),
+            "assign_to_coder": (1 if handles else 8 if prompt.agent == "senior" else 4, task),
+            "assign_to_senior": (1 if "senior-" in text else 3, task),
             "message_worker": (6 * bool(handles), {"worker": handle, "text": f"mark-{label}"}),
             "check_worker": (0.5 * bool(handles), {"worker": handle}),
             "cancel_background_work": (bool(handles), {"id": handle}),
