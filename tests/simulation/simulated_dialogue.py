@@ -134,11 +134,11 @@ class TalkativeModel:
         return FunctionCall(id=label, name=name, arguments=json.dumps(choices[name][1]))
 
     def _check(self, view, label):
-        check_form(view)
         marks = _marks_sent(view)
         assert len(marks) == len(set(marks)), "a message is seen twice"
         outcomes = _outcomes(view)
         assert len(outcomes) == len(set(outcomes)), "an outcome is seen twice"
+        check_form(view)
         self.shown[label] = marks, outcomes
         self.was_late |= any("before your answer was passed on" in item.text for item in view)
         results = [item for item in view if isinstance(item, Result)]
