@@ -14,9 +14,9 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES
 from callboard.actors.session.session import Session
 from callboard.actors.tools.result_check import check_result
+from callboard.messages.caller_frames import CallerResponse
 from callboard.messages.errors import Problem, TurnFailed, described
 from callboard.messages.peers import Uplink
-from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
     Ack,
     Arrived,

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from callboard.actors import user_code
 from callboard.messages.blobs import BlobClient
+from callboard.messages.caller_frames import CallerRequest, CallerResponse
 from callboard.messages.errors import TeamError
 from callboard.messages.files.temporary import remove_abandoned
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.requests import CallerRequest, CallerResponse, R, Request
+from callboard.messages.requests import R, Request
 from callboard.team.context import Context
 from callboard.team.mcp import MCPServer
 from callboard.team.team import Role

@@ -14,24 +14,20 @@ from callboard.cluster.hosts import Handle
 from callboard.cluster.links.link import Link
 from callboard.cluster.on_ray.forks import INHERITED
 from callboard.messages.blobs import PREFIX, BlobClient, Held
-from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
-from callboard.messages.events import Event
-from callboard.messages.ownership import UNCONFINED, Ownership
-from callboard.messages.peers import shard_of
-from callboard.messages.requests import (
+from callboard.messages.caller_frames import (
     Accepted,
     CallerRequest,
     CallerResponse,
     Delta,
     Notice,
-    R,
-    Request,
-    Retry,
-    Send,
     ToCaller,
-    Wait,
     Withdraw,
 )
+from callboard.messages.errors import CallboardError, ClusterError, Problem, StoreError
+from callboard.messages.events import Event
+from callboard.messages.ownership import UNCONFINED, Ownership
+from callboard.messages.peers import shard_of
+from callboard.messages.requests import R, Request, Retry, Send, Wait
 from callboard.messages.values import new_id
 from callboard.runtime.asking import with_entries
 from callboard.runtime.reading.drafts import Drafts

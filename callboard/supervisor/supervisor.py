@@ -12,11 +12,11 @@ from itertools import islice
 from callboard.journal.base import Damaged, Fenced, Journal, LostCommits, Unavailable
 from callboard.journal.records import Ended, InternalEnded, Lost, Withdrawn
 from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
+from callboard.messages.caller_frames import CallerResponse
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
 from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer, shard_of
-from callboard.messages.requests import CallerResponse
 from callboard.messages.steps import (
     About,
     Ack,

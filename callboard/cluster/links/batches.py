@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, get_type_hints
 import msgpack
 from pydantic import Field
 
+from callboard.messages.caller_frames import CallerRequest, CallerResponse, Delta, FromCaller, ToCaller
 from callboard.messages.codec import Codec, plain_values
 from callboard.messages.peers import Frame
-from callboard.messages.requests import CallerRequest, CallerResponse, Delta, FromCaller, ToCaller
 from callboard.messages.steps import FromAgent, Text, ToAgent
 from callboard.messages.values import Value
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from callboard.cluster.links.batches import DOWN, POLL_SECONDS, UP, Outbox, Party, Position, Welcome
 from callboard.journal.positions import Positions
+from callboard.messages.caller_frames import CallerRequest
 from callboard.messages.peers import Frame
-from callboard.messages.requests import CallerRequest
 from callboard.supervisor.requests.serving import RequestServer
 from callboard.supervisor.supervisor import Supervisor
 

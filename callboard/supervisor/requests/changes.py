@@ -10,6 +10,7 @@ from callboard.journal.writes import BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
+from callboard.messages.caller_frames import Accepted, BlobsLacking
 from callboard.messages.errors import Busy, Conflict, NotFound
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Pending
@@ -38,7 +39,7 @@ def take_turn(call: Call, request: q.Send | q.Retry) -> None:
         _check_room(call)
     call.execute(request)
     if call.subscriber:
-        call.cache.send(call.subscriber.peer, q.Accepted(id=call.subscriber.request))
+        call.cache.send(call.subscriber.peer, Accepted(id=call.subscriber.request))
     call.follow(request.turn)
 
 
@@ -69,7 +70,7 @@ def load(call: Call, history: q.Import) -> None:
 
 def _check_blobs(call: Call, entries: Iterable[Entry]) -> None:
     if lacks := call.store.blobs.lacking(call.state, chain.from_iterable(map(references_in, entries))):
-        raise q.BlobsLacking(lacks)
+        raise BlobsLacking(lacks)
 
 
 @handles(q.PutBlob, "team")

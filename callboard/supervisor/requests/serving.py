@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from callboard.messages import requests as q
+from callboard.messages.caller_frames import CallerRequest, CallerResponse, FromCaller, Withdraw
 from callboard.messages.errors import CallboardError
 from callboard.messages.peers import Peer
 from callboard.supervisor.requests.stored import UncachedStore
@@ -22,8 +23,8 @@ class RequestServer:
     def caller_left(self, peer: Peer) -> None:
         self._supervisor.subscribers.leave_all(peer)
 
-    def from_caller(self, peer: Peer, frame: q.FromCaller) -> None:
-        if isinstance(frame, q.Withdraw):
+    def from_caller(self, peer: Peer, frame: FromCaller) -> None:
+        if isinstance(frame, Withdraw):
             self._supervisor.scheduler.queue.remove((peer.id, frame.id))
             # Through the cache, so that it cannot overtake the request that it withdraws.
             leave = partial(self._supervisor.subscribers.leave, frame.conversation, peer, frame.id)
@@ -32,7 +33,7 @@ class RequestServer:
         try:
             request = frame.unpacked()
         except CallboardError as error:
-            self._cache.send(peer, q.CallerResponse.refusing(frame.id, error))
+            self._cache.send(peer, CallerResponse.refusing(frame.id, error))
             return
         is_batch = isinstance(request, q.Send | q.Retry) and request.batch
         if is_batch or (isinstance(request, q.Retry) and request.gives_way):
@@ -42,18 +43,18 @@ class RequestServer:
         else:
             self._answer(peer, frame, request)
 
-    def _answer(self, peer: Peer, frame: q.CallerRequest, request: q.Request[Any]) -> None:
+    def _answer(self, peer: Peer, frame: CallerRequest, request: q.Request[Any]) -> None:
         handler = HANDLERS[type(request)]
         is_read = handler.needs == "reading"
 
         def respond_at_once(outcome: Any) -> None:
-            peer.send(q.CallerResponse.to(frame.id, request, outcome))
+            peer.send(CallerResponse.to(frame.id, request, outcome))
 
         def read_the_store() -> None:
             self._committed.answer(frame.conversation, request, frame.ownership, respond_at_once)
 
         def respond(outcome: Any) -> None:
-            response = q.CallerResponse.to(frame.id, request, outcome)
+            response = CallerResponse.to(frame.id, request, outcome)
             self._cache.send(
                 peer, response, about=frame.conversation, instead=read_the_store if is_read else None
             )

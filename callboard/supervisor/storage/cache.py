@@ -25,11 +25,11 @@ from callboard.journal.records import RECORDS, ContentsRemoved, Record
 from callboard.journal.writes import BlobRemoval, BlobRow, Erasure, RecordsRow, Write
 from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
+from callboard.messages.caller_frames import Accepted, CallerResponse
 from callboard.messages.errors import StoreError, described
 from callboard.messages.events import Waiting
 from callboard.messages.files.values import reference_of
 from callboard.messages.peers import Frame, Peer
-from callboard.messages.requests import Accepted, CallerResponse
 from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.routing.timers import next_due
