@@ -47,6 +47,8 @@ _QUIET_IDLING = {
     "memory_monitor_refresh_ms": 1_000,
     "kill_idle_workers_interval_ms": 1_000,
 }
+# At Ray's 15, an actor gets a thirtieth of a core that it shares with any busy program.
+_USUAL_PRIORITY = {"worker_niceness": 0}
 _STANDARD_ERROR = 2
 _HELPERS = (ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT)
 
@@ -79,7 +81,7 @@ def start() -> None:
                 include_dashboard=False,
                 object_store_memory=256 << 20,
                 _temp_dir=os.path.join(folder, "ray"),  # Ray opens its own folder to everyone.
-                _system_config=_QUICK_DEATHS | _QUIET_IDLING,
+                _system_config=_QUICK_DEATHS | _QUIET_IDLING | _USUAL_PRIORITY,
             )
     except Exception as error:
         raise ClusterError(f"The embedded Ray did not start: {error}") from None

@@ -8,7 +8,7 @@ import pytest
 import ray
 from packaging.requirements import Requirement
 
-from callboard import ClusterError
+from callboard import Agent, ClusterError
 from callboard.cluster.on_ray import embedded
 
 PROGRAM = """
@@ -44,6 +44,12 @@ def test_program_and_its_tools_keep_the_users_own_ray_settings(tmp_path, own):
         [sys.executable, "program.py"], cwd=tmp_path, env=environment | own, capture_output=True, text=True
     )
     assert ran.returncode == 0, ran.stderr
+
+
+async def test_actors_have_the_priority_of_the_program(start):
+    runtime = await start(Agent("clerk"), address=None)
+    priorities = {os.getpriority(os.PRIO_PROCESS, actor.pid) for actor in (await runtime.status()).actors}
+    assert priorities == {os.getpriority(os.PRIO_PROCESS, 0)}
 
 
 @pytest.mark.parametrize("version", ["2.56.1", "2.6.1", "2.610.0", "3.0.0.dev0"])
