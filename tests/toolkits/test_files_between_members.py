@@ -160,3 +160,23 @@ def test_a_rehearsal_has_files(rehearse):
     chat.files.put("a", "x")
     chat.send("go")
     assert chat.files.get("a") == b"y"
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+async def test_no_round_of_handoffs_brings_files_back_past_a_filter(start, emulator, is_first):
+    tools = [REPO, Workspace("memory", scope="owner")]
+    coder = Agent("coder", tools=tools, handoffs=["billing"])
+    billing = Agent("billing", tools=tools, handoffs=[Handoff("coder", filter=filters.redact("4111"))])
+    secrets = [write("card", "4111"), call("memory_write_file", path="card", text="4111")]
+    looks = [read("card"), call("memory_read_file", path="card"), write("mine", "x")]
+    crew = Crew(
+        triage=[transfer("coder")],
+        coder=[transfer("billing"), looks, "ok"] * 3,
+        billing=[secrets, transfer("coder")] * 3,
+    )
+    members = (coder, billing) if is_first else (Agent("triage", handoffs=["coder"]), coder, billing)
+    chat = (await start(*members, play=crew)).conversation(owner="ann")
+    for _ in range(3):
+        await chat.send("go")
+        assert await chat.files.list() == ["mine"]
+    assert not any("4111" in text for text in results(asked(emulator, "coder")[-1]))

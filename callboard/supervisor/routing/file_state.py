@@ -51,8 +51,10 @@ class FileState:
     """The writes that must not stand, should a late request for one still come."""
     unused: set[str] = field(default_factory=set)
     """The contents that are to be removed."""
-    first: str | None = None
-    """The member that made the first handoff. Its own files are those with which the conversation began."""
+    own: dict[str, Access] = field(default_factory=dict)
+    """What a member has behind a filter. For the first to hand off, that is the conversation's files."""
+    renewals: int = 0
+    """How often a member's own files were replaced by empty ones."""
     handed_on: list[tuple[str, Access]] = field(default_factory=list)
     """The members that have handed off and not had control since, each with what it had."""
 
@@ -133,19 +135,32 @@ class FileState:
 
     def hand_off(self, sender: str, had: Access, recipient: str, grant: Grant) -> Access:
         """What the recipient gets. One that has control back gets back what it had."""
-        self.first = self.first or sender
+        self.own = self.own or {sender: Access()}
         self.handed_on.append((sender, had))
+        passed = had
         for number, (member, earlier) in enumerate(self.handed_on):
             if member == recipient:
                 self.handed_on = self.handed_on[:number]
                 # What a filter hides cannot be in files that the sender could not change.
-                if grant == "none" and not (had.can_write and had.space == earlier.space):
+                if grant == "none" and not _can_change(had, earlier):
                     return earlier
-                had = earlier
+                passed = earlier
                 break
-        return granted(
-            had, grant, Access() if recipient == self.first else Access(space=recipient, member=recipient)
-        )
+        own = self.own.get(recipient) or Access(space=recipient, member=recipient)
+        if grant == "none" and _can_change(had, own):
+            own = self._renew(recipient)
+        return granted(passed, grant, own)
+
+    def _renew(self, member: str) -> Access:
+        """It had passed its own files on. Its first had no name, and later ones get a number."""
+        self.renewals += 1
+        name = f"{member!r} {self.renewals}" if self.own.get(member) != Access() else member
+        self.own[member] = Access(space=name, member=name)
+        return self.own[member]
+
+
+def _can_change(holder: Access, files: Access) -> bool:
+    return holder.can_write and holder.space == files.space
 
 
 def granted(had: Access, grant: Grant, own: Access) -> Access:
