@@ -22,6 +22,8 @@ class Ledger:
 
         It is kept while no item runs, since an item's timer may yet start a turn.
         """
+        self._active: set[tuple[str, str]] = set()
+        """Those that have spent since the last refresh, which a short turn may not live to see."""
 
     def before_step(self, cached: CachedConversation, step: Step, now: float) -> None:
         state = cached.state
@@ -56,6 +58,7 @@ class Ledger:
             self._cache.write(SpendingRow(now, agent, model, usage, *whose))
             if batch and batch.max_cost:
                 self._batches[_batch_of(state)] = rounded(self._total(state) + (usage.cost or 0))
+                self._active.add(_batch_of(state))
 
     def _total(self, state: State) -> float:
         assert state.batch
@@ -63,7 +66,9 @@ class Ledger:
 
     async def refresh(self, running: Iterable[CachedConversation]) -> None:
         """Learn what other shards, and earlier runs, have spent on the batches that run here."""
-        for key in {_batch_of(one.state) for one in running if one.state.batch and one.state.batch.max_cost}:
+        keys, self._active = self._active, set()
+        keys |= {_batch_of(one.state) for one in running if one.state.batch and one.state.batch.max_cost}
+        for key in keys:
             wanted = GetSpending(tenant=key[0], batch=key[1])
             (stored,) = await self._cache.read(Journal.spending, wanted, is_quick=True)
             self._batches[key] = max(self._batches.get(key, 0), stored.known_cost)

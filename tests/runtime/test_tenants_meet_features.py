@@ -217,3 +217,15 @@ async def test_a_key_that_the_server_quotes_is_in_no_error_log_or_export(start, 
         await runtime.timings(),
     )
     assert key not in repr(shown)
+
+
+async def test_a_batchs_budget_stops_the_schedule_that_an_item_has_set(start, clock):
+    play = lambda one: call("again") if one.last.text == "hi" else "ok"  # noqa: E731
+    runtime = await start(Agent("desk", tools=[again]), play=play, mode=PRICED)
+    (outcome,) = await collect(runtime.map(["hi"], name="rows", max_cost=6))
+    chat = runtime.conversation(outcome.conversation)
+    with pytest.raises(LimitReached, match="max_cost"):
+        for _ in range(10):
+            clock[0] += 60
+            await chat.wait()
+    assert (await runtime.usage(by=[]))[0].known_cost == 6

@@ -47,9 +47,9 @@ def permit(state: State, job: JobState, limits: Limits) -> r.Permitted:
 
 def first_permit(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
     """Saves a job the trouble of asking. Not every job calls a model."""
-    if state.tree_of(job).takeover:
+    if (tree := state.tree_of(job)).takeover:
         return
-    if state.unprompted and state.batch and state.batch.max_cost:
+    if state.batch and state.batch.max_cost and (state.unprompted or tree.is_from_timer):
         return  # No caller has admitted this turn, so its job asks, and the batch's spending is checked then.
     if job.agent in chart.with_model and not job.permit and not (job.task and job.task.tool_call):
         yield permit(state, job, chart.limits)
