@@ -214,12 +214,13 @@ class Conversation:
             q.Cancel(id=new_id("cancel"), turn=_turn(id), assignment=assignment, by=inputs.name_of_person(by))
         )
 
-    async def tell(self, assignment: str, text: str, *, by: str | None = None) -> str:
+    async def tell(self, assignment: str, text: str, *, id: str | None = None, by: str | None = None) -> str:
         """Correct a worker, named by its assignment's id or its handle. `Conflict` if it has ended.
 
         It reads the text once, before its next model call. Gives the envelope's id, for `delivery`.
+        The same correction under its `id` sends nothing, also once the worker has ended.
         """
-        await self.ask(correction := inputs.correction(assignment, text, by))
+        await self.ask(correction := inputs.correction(assignment, text, id, by))
         return correction.id
 
     async def take_over(

@@ -1,5 +1,6 @@
 """A caller's arguments as requests. What is wrong with them is refused here, before anything is sent."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -125,16 +126,21 @@ def note(text: str, delay: float | timedelta, id: str | None, when: When) -> Not
     )
 
 
-def correction(assignment: str, text: str, by: str | None) -> Tell:
+def correction(assignment: str, text: str, id: str | None, by: str | None) -> Tell:
     if not isinstance(text, str) or not text.strip():
         raise InvalidInput(f"A message to a worker must be text that is not empty, not {text!r:.80}.")
     bounds.check_size("The message", len(text), bounds.MESSAGE_CHARACTERS)
     return Tell(
-        id=new_id("correction"),
+        id=new_id("correction") if id is None else _correction_id(bounds.check_id("correction", id)),
         assignment=bounds.check_id("assignment", assignment),
         text=well_formed(text),
         by=name_of_person(by),
     )
+
+
+def _correction_id(given: str) -> str:
+    """It names the envelope, so it must be no other's."""
+    return f"correction_{hashlib.sha256(given.encode()).hexdigest()[:20]}"
 
 
 def takeover(

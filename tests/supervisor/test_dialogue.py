@@ -635,3 +635,17 @@ async def test_a_tell_to_a_queued_assignment_outlives_a_retry_of_the_turn(start,
     assert (await chat.retry()).text == "['did a', 'did b']"
     last = asked(emulator, "coder")[-1]
     assert [times_seen(last, "mind a"), times_seen(last, "mind b")] == [1, 1]
+
+
+async def test_a_correction_that_is_repeated_under_its_id_is_read_once(leading, emulator):
+    step = Held(call("act", what="a"))
+    chat = await leading(Crew(lead=[assign("coder", "fix")], coder=[step, "fixed"]))
+    await chat.post("go")
+    await step.asked()
+    envelopes = {await chat.tell("coder-1", "use tabs", id="go") for _ in range(2)}
+    with pytest.raises(Conflict, match="another correction"):
+        await chat.tell("coder-1", "use spaces", id="go")
+    step.release()
+    await chat.wait()
+    assert envelopes == {await chat.tell("coder-1", "use tabs", id="go")}
+    assert times_seen(asked(emulator, "coder")[-1], "use tabs") == 1

@@ -91,6 +91,8 @@ class NewNote(Body):
 
 class Correction(Body):
     text: str = Field(min_length=1, max_length=bounds.MESSAGE_CHARACTERS)
+    id: Id | None = None
+    """Repeating the request under this id sends nothing."""
 
 
 class ResultPage(Body):

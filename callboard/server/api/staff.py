@@ -277,7 +277,7 @@ async def tell_worker(request: Request, chat: Chat, assignment: PathId, correcti
     It reads the text once, before its next model call. If it has ended, the answer is 409.
     """
     by = requester_of(request).name
-    return Named(id=await chat.tell(shapes.unescaped(assignment), correction.text, by=by))
+    return Named(id=await chat.tell(shapes.unescaped(assignment), correction.text, id=correction.id, by=by))
 
 
 @router.get("/conversations/{conversation}/results/{result}")

@@ -69,6 +69,7 @@ def _correct(
 
 def tell(state: State, request: Tell, releases: Releases) -> Iterator[r.Record]:
     if request.id in state.handled:
+        _check_repeat(state, request)
         return
     worker = _named(state, request.assignment)
     _check_reader(state, worker, releases.chart(state.tree_of(worker).release))
@@ -82,6 +83,12 @@ def tell(state: State, request: Tell, releases: Releases) -> Iterator[r.Record]:
     )
     yield r.Handled(request=request.id)
     yield r.Posted(envelope=envelope, job=worker.id)
+
+
+def _check_repeat(state: State, request: Tell) -> None:
+    told = next(event for event in state.events if event.envelope == request.id)
+    if told.text != request.text or request.assignment not in (told.assignment, told.handle):
+        raise Conflict(f"That is the id of another correction in conversation {state.id!r}. Choose another.")
 
 
 def _named(state: State, name: str) -> JobState:
