@@ -443,11 +443,12 @@ class Journal(Listings):
     def running(self) -> list[str]:
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE active = 1")]
 
-    def due(self, until: float, after: tuple[float, str], limit: int) -> list[tuple[float, str]]:
-        """A page of the conversations with a timer or an expiry by then, each after its time."""
-        query = f"""SELECT due, id FROM @conversations WHERE due <= ? AND (due, id) > (?, ?)
-                    ORDER BY due, id LIMIT {int(limit)}"""
-        return self._read(query, (until, *after))
+    def due(self, until: float, skip: int, limit: int) -> list[tuple[str, str | None]]:
+        """A page of the conversations with a timer or an expiry by then, from each tenant in turn."""
+        query = f"""SELECT id, tenant FROM @conversations WHERE due <= ?
+                    ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY due, id), due, id
+                    LIMIT {int(limit)} OFFSET {int(skip)}"""
+        return self._read(query, (until,))
 
     def unindexed(self) -> list[str]:
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE indexed = 0")]

@@ -137,7 +137,7 @@ class Dispatcher:
 
     def calls_cut_short(self, state: State, record: r.Record) -> dict[str, dict[str, Usage]]:
         """The model calls that the record would end, by job and model."""
-        if not (calling := self.calling(state)) or not isinstance(record, _ENDINGS):
+        if not isinstance(record, _ENDINGS) or not (calling := self.calling(state)):
             return {}
         if isinstance(record, r.Posted) and isinstance(record.envelope.body, CorrectionBody):
             return {}

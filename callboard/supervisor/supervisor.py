@@ -7,11 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 
 from callboard.journal.base import Damaged, Fenced, Journal, LostCommits, Unavailable
 from callboard.journal.records import Ended, InternalEnded, Lost, Withdrawn
-from callboard.messages.bounds import RUNNING_TURNS, UNCUT_TOKENS
+from callboard.messages.bounds import UNCUT_TOKENS
 from callboard.messages.caller_frames import CallerResponse
 from callboard.messages.envelopes import MessageBody
 from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
@@ -35,6 +34,7 @@ from callboard.messages.steps import (
     Text,
 )
 from callboard.messages.usage import Usage
+from callboard.supervisor.alarms import Alarms
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.membership import Load, Membership
@@ -43,7 +43,6 @@ from callboard.supervisor.quotas import Quotas
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.requests.result_checks import ResultChecks
 from callboard.supervisor.retirement import Retirement
-from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.scheduler import SLIGHT, Scheduler
@@ -57,9 +56,6 @@ from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
 
-_LOOK_AHEAD = 2
-"""Seconds. A conversation is loaded so long before something in it is due, for a timer of its own."""
-_DUE_AT_ONCE = 2_000
 _SET_ASIDE_SECONDS = 30
 """A conversation that is set aside twice within so long is then refused for as long."""
 
@@ -109,7 +105,9 @@ class Supervisor:
         self.owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
         self._eviction = Eviction(self.cache, clock)
-        self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
+        self.alarms = Alarms(
+            self.cache, self.dispatcher, self.scheduler, clock, partial(self.execute, command=Tick())
+        )
         self._set_asides: dict[str, tuple[float, Problem | None]] = {}
         """Until when each is remembered, and the failure that its open work has yet to be ended with."""
         self._recovered = False
@@ -124,8 +122,7 @@ class Supervisor:
         self.cache.spawn(self.scheduler.run_forever())
 
     async def stop(self) -> None:
-        for _, timer in self._timers.values():
-            timer.cancel()
+        self.alarms.disarm_all()
         if self.monitor.store():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.cache.settled(), 1)
@@ -151,14 +148,13 @@ class Supervisor:
 
     def _record(self, cached: CachedConversation, command: Command, whose: Ownership = UNCONFINED) -> None:
         releases = self.dispatcher.releases(cached.state, command)
-        chart = releases.chart()
         for record in decide(cached.state, command, releases, self.clock(), whose):
             if type(record) is Ended:
                 self._note_ending(cached.state, record)
             for job, spent in self.dispatcher.calls_cut_short(cached.state, record).items():
-                self._ledger.cut_short(cached, job, spent, chart, is_lost=isinstance(record, Lost))
+                self._ledger.cut_short(cached, job, spent, releases.chart(), is_lost=isinstance(record, Lost))
             if self._tracer:
-                write_spans(self._tracer, cached.state, record, chart.name)
+                write_spans(self._tracer, cached.state, record, releases.chart().name)
             self.dispatcher.observe(cached.state, record)
             self.cache.record(cached, record)
             if type(record) is InternalEnded and record.warning:
@@ -186,7 +182,7 @@ class Supervisor:
                 self._on_demand()  # So that the manager starts these agents before the others.
         else:
             self.running.pop(state.id, None)
-        self._set_timer(cached)
+        self.alarms.arm(cached)
 
     def let_go(self, conversation: str) -> None:
         """Of one that is about to be erased."""
@@ -338,46 +334,7 @@ class Supervisor:
             - self.scheduler.queue.count("upkeep"),
         )
 
-    # Time
-
-    def _due(self, cached: CachedConversation) -> float | None:
-        times = (
-            budgets.deadline(cached.state, self.dispatcher.chart(cached.state, cached.state.turn).limits),
-            timers.next_due(cached.state),
-        )
-        return min((time for time in times if time is not None), default=None)
-
-    def _set_timer(self, cached: CachedConversation) -> None:
-        id = cached.state.id
-        due, (armed, timer) = self._due(cached), self._timers.get(id, (None, None))
-        if due is not None and armed is not None and armed <= due + 0.01:
-            return
-        if timer:
-            timer.cancel()
-            del self._timers[id]
-        if due is not None:
-            delay = max(due - self.clock(), 0) + 0.001
-            self._timers[id] = (due, asyncio.get_running_loop().call_later(delay, self._on_timer, cached))
-
-    def _on_timer(self, cached: CachedConversation) -> None:
-        """A turn that runs does not wait with its deadlines. Any number of others may fall due at once."""
-        del self._timers[cached.state.id]
-        if cached.state.is_active:
-            self._wake(cached)
-        else:
-            self.scheduler.submit("timer", cached, partial(self._wake, cached), group=cached.state.tenant)
-
-    def _wake(self, cached: CachedConversation) -> None:
-        self.catch_up(cached)
-        self.cache.guard(cached, self._set_timer)
-
-    def catch_up(self, cached: CachedConversation) -> None:
-        """Let deadlines that have passed take effect."""
-        self.cache.guard(cached, self._tick_if_due)
-
-    def _tick_if_due(self, cached: CachedConversation) -> None:
-        if (due := self._due(cached)) is not None and due <= self.clock():
-            self.execute(cached, Tick())
+    # Upkeep
 
     async def _sweep_forever(self) -> None:
         while not self.fenced:
@@ -397,31 +354,11 @@ class Supervisor:
                     await self._open_unfinished()
                 else:
                     self.dispatcher.emptied.clear()
-                await self._open_due()
+                await self.alarms.load_due(self.owns, len(self.running))
                 await self._ledger.refresh(self.running.values())
                 await self.quotas.refresh(is_shared=self._shards > 1)
             except StoreError as error:
                 _report(error)
-
-    # Memory
-
-    async def _open_due(self) -> None:
-        """The earliest first, and no more than can run, as a long outage may leave very many."""
-        most = RUNNING_TURNS - RUNNING_TURNS // 10  # The rest is for live turns.
-        room = min(most - len(self.running), _DUE_AT_ONCE) - self.scheduler.queue.count("timer")
-        until, after = self.clock() + _LOOK_AHEAD, (0.0, "")
-        while room > 0:
-            page = await self.cache.read(Journal.due, until, after, _DUE_AT_ONCE, is_quick=True)
-            for id in islice(
-                (id for _, id in page if id not in self.cache.conversations and self.owns(id)), room
-            ):
-                self.scheduler.submit(
-                    "timer", id, partial(self.cache.open, id, lambda _: None, _report), SLIGHT
-                )
-                room -= 1
-            if len(page) < _DUE_AT_ONCE:
-                return
-            after = page[-1]
 
     async def _open_unfinished(self) -> None:
         resets = self.cache.resets
@@ -443,7 +380,7 @@ class Supervisor:
             self.dispatcher.review(cached.state)
             self.execute(cached, Tick(counted=False))
         else:
-            self._set_timer(cached)
+            self.alarms.arm(cached)
 
     def _after_flush(self, cached: CachedConversation) -> None:
         if self._eviction.used(cached.state):
@@ -460,8 +397,7 @@ class Supervisor:
     def _evict(self, conversation: str) -> None:
         self.cache.conversations.pop(conversation, None)
         self.running.pop(conversation, None)
-        if timer := self._timers.pop(conversation, None):
-            timer[1].cancel()
+        self.alarms.disarm(conversation)
         self.dispatcher.forget(conversation)
 
     # Faults
@@ -510,9 +446,8 @@ class Supervisor:
         if isinstance(error, LostCommits):
             self.drop_links()  # Each peer then hears of the loss, and repeats what was not answered.
         _tell(error, unsent, self.subscribers.dismiss_all())
-        for _, timer in self._timers.values():
-            timer.cancel()
-        self._timers, self.running, self._recovered = {}, {}, False
+        self.alarms.disarm_all()
+        self.running, self._recovered = {}, False
         self._eviction.reset()
         self._ledger.reset()
         self.quotas.reset()

@@ -60,16 +60,16 @@ def test_listing(claim):
     assert listed() == ["held", "busy", "old"]
     assert listed(limit=1, before=3) == listed(status="running") == journal.running() == ["busy"]
     assert [one.id for one in journal.list_waiting(ListWaiting(waits_for="approval"))] == ["held"]
-    assert journal.due(50, (0, ""), 9) == [(50, "held")]
-    assert journal.due(49.9, (0, ""), 9) == journal.due(50, (50, "held"), 9) == []
+    assert journal.due(50, 0, 9) == [("held", None)]
+    assert journal.due(49.9, 0, 9) == journal.due(50, 1, 9) == []
 
 
 def test_what_is_due_comes_in_pages_that_lose_none_of_the_same_moment(claim):
     journal = claim()
     due = [(10, "z"), (20, "a"), (20, "b"), (20, "c"), (30, "a2")]
     journal.write([row(id, 0, due=at) for at, id in [(31, "later"), (None, "never"), *reversed(due)]])
-    pages = [journal.due(30, after, 2) for after in ((0, ""), due[1], due[3], due[4])]
-    assert pages == [due[:2], due[2:4], due[4:], []]
+    pages = [[id for id, _ in journal.due(30, skip, 2)] for skip in (0, 2, 4, 6)]
+    assert pages == [["z", "a"], ["b", "c"], ["a2"], []]
 
 
 def test_erasing_removes_one_conversation_and_frees_its_id(claim):

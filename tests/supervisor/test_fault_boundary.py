@@ -11,6 +11,7 @@ from callboard import Agent, CallboardError, StoreError, tool
 from callboard.actors.agent import AgentActor
 from callboard.actors.job import JobContext
 from callboard.journal import commit
+from callboard.supervisor.alarms import Alarms
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.routing import queries, timers
@@ -25,7 +26,7 @@ POINTS = [
     (Supervisor, "_follow_up"),
     (Supervisor, "_acknowledge"),
     (Supervisor, "_on_calling"),
-    (Supervisor, "_set_timer"),
+    (Alarms, "arm"),
     (Dispatcher, "deliver"),
     (Dispatcher, "observe"),
     (Subscribers, "publish"),
@@ -40,7 +41,7 @@ POINTS = [
     (AgentActor, "_session"),
     (JobContext, "finish"),
 ]
-HARMLESS = {("_set_timer", 1), ("rows_of", 1)}
+HARMLESS = {("arm", 1), ("rows_of", 1)}
 """These come while the conversation has no open work, or in a commit that is then made again."""
 
 

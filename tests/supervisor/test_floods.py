@@ -8,7 +8,7 @@ from helpers import collect, until
 
 from callboard import Agent, Runtime, Team
 from callboard.cluster.lifecycle.processes import SupervisorProcess
-from callboard.supervisor import supervisor
+from callboard.supervisor import alarms
 from callboard.supervisor.fair_queue import FairQueue
 
 FLOOD = 400
@@ -51,13 +51,13 @@ def test_a_key_that_waits_keeps_its_place_and_one_that_is_removed_loses_it():
 def overdue(emulator, store, monkeypatch):
     """Leaves timers in the store that all fell due while no team ran."""
 
-    async def set_timers(count):
+    async def set_timers(count, prefix="t", **whose):
         with monkeypatch.context() as patch:
             patch.setattr(SupervisorProcess, "clock", lambda _: time.time() - 7_200)
             async with Runtime(
                 Team(Agent("a"), model=emulator.model()), address="inline", store=store
             ) as runtime:
-                chats = [runtime.conversation(f"t{n}") for n in range(count)]
+                chats = [runtime.conversation(f"{prefix}{n}", **whose) for n in range(count)]
                 await asyncio.gather(
                     *(chat.load([{"role": "user", "content": "Remind me"}]) for chat in chats)
                 )
@@ -110,7 +110,14 @@ async def test_more_timers_than_a_page_holds_all_fire_once_on_every_shard(
     start, emulator, overdue, monkeypatch
 ):
     await overdue(12)
-    monkeypatch.setattr(supervisor, "_DUE_AT_ONCE", 3)
+    monkeypatch.setattr(alarms, "_DUE_AT_ONCE", 3)
     runtime = await start(Agent("a"), runtime={"shards": 2})
     assert sorted(await ended(runtime, 12)) == sorted(f"t{n}" for n in range(12))
     assert len(emulator.requests) == 12
+
+
+async def test_a_tenants_timer_passes_anothers_that_are_yet_to_be_loaded(start, overdue, monkeypatch):
+    await overdue(40, tenant="large")
+    await overdue(1, "small", tenant="small")
+    monkeypatch.setattr(alarms, "_DUE_AT_ONCE", 10)
+    assert "small0" in await ended(await start(Agent("a")), 10)

@@ -167,7 +167,7 @@ class Call:
         def checked() -> Any:
             cached.state.check_owner(self.whose)
             if self.store.supervisor:
-                self.store.supervisor.catch_up(cached)
+                self.store.supervisor.alarms.catch_up(cached)
                 self._check_is_kept()
             outcome = work()
             self._check_is_kept()
