@@ -16,10 +16,9 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES, Change, Resolved, ResultForm, Stage, Staged
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.session import Session
-from callboard.actors.tools import built_in
 from callboard.actors.tools.input_request import InputNeeded
-from callboard.actors.tools.on_demand import Catalog, catalog_of
-from callboard.actors.user_code import consult, describe, guard
+from callboard.actors.toolset import Toolset
+from callboard.actors.user_code import describe
 from callboard.messages import exact_json, large_texts
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS, decode_data
@@ -44,13 +43,10 @@ from callboard.messages.timings import Timed
 from callboard.messages.transcript import Attachment, Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
-from callboard.team.agent import check_tool_names, without_tools
+from callboard.team.agent import without_tools
 from callboard.team.chart import choose_workspace
 from callboard.team.context import Context, ReadOnlyData
-from callboard.team.edges import Edge
 from callboard.team.model import Model
-from callboard.team.tool_counts import most_tools
-from callboard.team.tools import Tool
 
 log = logging.getLogger("callboard")
 
@@ -59,8 +55,6 @@ LONG_RESULT = 200
 
 _UNREPORTED = ("assigned", "chosen", "sleeping", "cancelling", "questioned", "asking")
 """The stages of calls that are no tool's, or that the supervisor answers itself."""
-
-Toolset = dict[str, Tool[..., Any] | Edge]
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,9 +147,7 @@ class JobContext:
         self.agent = without_tools(self.role.agent) if NO_TOOLS in frame.data else self.role.agent
         self.unsaved = UnsavedStep()
         self.data = dict(frame.data)
-        self.toolset: Toolset = {}
-        self.catalog: Catalog | None = None
-        """What the newest response may call."""
+        self.toolset = Toolset()
         self.arrivals: list[Envelope] = []
         """The answers and corrections that came after the job did, and are yet to be taken."""
         self.messages: list[Envelope] = []
@@ -168,7 +160,6 @@ class JobContext:
         self._permit = frame.permit
         self._model = self.role.model
         self.has_quota = bool(frame.has_quota)
-        self._screened_tools: str | None = None
         self._is_loaded = False
 
     async def load_session(self) -> None:
@@ -336,55 +327,7 @@ class JobContext:
         """With the model, if a function chooses it."""
         if choose := self.role.choose_model:
             self._model = await chosen_model(choose, self.context(), needs_price=bool(self.frame.needs_price))
-        agent, tools = self.agent, list(self.agent.tools)
-        if agent.tool_sources:
-            for server in agent.tool_sources:
-                tools += await self.replica.mcp_tools(server, self.context())
-            check_tool_names(agent, tools)
-        if self.role.has_model and self.frame.files and not self.frame.files.can_write:
-            tools = [tool for tool in tools if not (tool.on_files and tool.on_files[1] == "write")]
-        if conditions := dict.fromkeys(tool.when for tool in tools if tool.when):
-            holds = {when: await consult("condition", when, self.context()) for when in conditions}
-            tools = [tool for tool in tools if not tool.when or holds[tool.when]]
-        toolset: Toolset = {tool.name: tool for tool in tools}
-        for edge in agent.workers if self.assignment else (*agent.handoffs, *agent.workers):
-            if edge.when is None or await consult("condition", edge.when, self.context()):
-                toolset[edge.tool_name] = edge
-        is_supervised = bool(self.body and self.body.handle)
-        extras = (
-            built_in.tools_for(agent, await self._client_tools(), is_supervised)
-            if self.role.has_model
-            else ()
-        )
-        hidden = tuple(tool for tool in tools if tool.on_demand) if self.role.has_model else ()
-        self.catalog = catalog_of(hidden) if hidden else None
-        for extra in (self.catalog.tool, *extras) if self.catalog else extras:
-            toolset.setdefault(extra.name, extra)  # A client must not be able to replace one of the agent's.
-        self.toolset = toolset
-        self.offer_reader()
-
-    def shown_tools(self) -> Toolset:
-        """Without those on demand that were not found. Where there is a limit, the newest finds stay."""
-        if not self.catalog:
-            return self.toolset
-        shown = {name: one for name, one in self.toolset.items() if not getattr(one, "on_demand", False)}
-        found = [name for name in self.session.found if name in self.toolset and name not in shown]
-        if most := most_tools(self._model):
-            found = found[max(len(shown) + len(found) - most, 0) :]
-        in_order = sorted(found, key=lambda name: (self.session.found[name], name))
-        return shown | {name: self.toolset[name] for name in in_order}
-
-    def offer_reader(self) -> None:
-        """Last, so that the other tools keep their places."""
-        if (name := self.session.aside.reader) and self.role.has_model and NO_TOOLS not in self.frame.data:
-            self.toolset.setdefault(name, built_in.reader(name))
-
-    async def _client_tools(self) -> str | None:
-        """The model reads what a client has declared, so it is input."""
-        if self._screened_tools is None and self.frame.client_tools and self.agent.client_tools:
-            text = await guard(self.agent.input_guardrails, self.context(), self.frame.client_tools)
-            self._screened_tools = built_in.checked_rewrite(self.frame.client_tools, text)
-        return self._screened_tools
+        await self.toolset.refresh(self)
 
     async def obtain_permit(self, *, between_steps: bool = False) -> None:
         """Before a model call. If the turn's budget is spent, the supervisor stops the job here.

@@ -1,16 +1,14 @@
 """What a conversation needs of whatever answers it: a running team, or a store on disk."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from typing import Any, Protocol, TypeVar
-
-from pydantic import BaseModel
 
 from callboard.messages.blobs import BlobClient
 from callboard.messages.errors import CallboardError, Forbidden
 from callboard.messages.events import Event
 from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.requests import Request
-from callboard.messages.transcript import Entry
+from callboard.runtime.entry_swap import with_entries
 from callboard.runtime.reading.drafts import Drafts
 from callboard.supervisor.requests.stored import StoreAnswerer
 
@@ -89,26 +87,3 @@ class TenantAsker:
         whose: Ownership = UNCONFINED,
     ) -> AsyncGenerator[Event]:
         return self._asker.follow(conversation, request, after, drafts, self._confined(whose))
-
-
-async def with_entries(value: R, swap: Callable[[Entry], Awaitable[Entry]]) -> R:
-    """A request or a result, with each entry that has attachments swapped. The rest stays the same object."""
-    found = {id(entry): await swap(entry) for entry in _entries_in(value)}
-    swapped: R = _swapped(value, found) if found else value
-    return swapped
-
-
-def _entries_in(value: Any) -> list[Entry]:
-    if isinstance(value, Entry):
-        return [value] if value.attachments else []
-    parts = vars(value).values() if isinstance(value, BaseModel) else value
-    has_parts = isinstance(value, BaseModel | tuple | list)
-    return [entry for part in parts if part for entry in _entries_in(part)] if has_parts else []
-
-
-def _swapped(value: Any, found: dict[int, Entry]) -> Any:
-    if isinstance(value, Entry):
-        return found.get(id(value), value)
-    if isinstance(value, BaseModel):
-        return value.model_copy(update={name: _swapped(part, found) for name, part in vars(value).items()})
-    return type(value)(_swapped(part, found) for part in value) if isinstance(value, tuple | list) else value

@@ -29,7 +29,7 @@ from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import shard_of
 from callboard.messages.requests import R, Request, Retry, Send, Wait
 from callboard.messages.values import new_id
-from callboard.runtime.asking import with_entries
+from callboard.runtime.entry_swap import with_entries
 from callboard.runtime.reading.drafts import Drafts
 
 log = logging.getLogger("callboard")

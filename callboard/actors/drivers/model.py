@@ -83,7 +83,9 @@ class ModelDriver:
                 job.report(warning)
 
     def _tools(self, job: JobContext) -> list[ToolSpec]:
-        return [self._specs.get(id(one)) or _describe(self._role, one) for one in job.shown_tools().values()]
+        return [
+            self._specs.get(id(one)) or _describe(self._role, one) for one in job.toolset.shown(job).values()
+        ]
 
     async def close(self) -> None:
         await self._models.close()

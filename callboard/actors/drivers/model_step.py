@@ -126,7 +126,7 @@ class ModelStep:
             session.cursor,
             key=self._key(len(view), view.total(text_length)),
             must_fit=self.output is not None and session.answers >= REPAIRS,
-            found=_found_in_view(session) if job.catalog else None,
+            found=_found_in_view(session) if job.toolset.catalog else None,
             counted=session.counted if session.tokens and self._only_grows(session) else 0,
         )
         listener = NullListener() if agent.output_guardrails else job.channel

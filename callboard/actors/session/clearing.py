@@ -57,4 +57,4 @@ def set_aside(job: JobContext, keys: Iterable[str], characters: int) -> None:
     while not job.session.aside.reader and reader in job.toolset:  # The agent's own keeps its name.
         reader += "_"
     job.change(SetAside(keys=tuple(keys), characters=characters, reader=reader))
-    job.offer_reader()
+    job.toolset.offer_reader(job)

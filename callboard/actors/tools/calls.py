@@ -156,7 +156,9 @@ class CallRunner:
         elif isinstance(offered, Tool):
             return await checks.check(self._job, call, offered)
         else:
-            checks.refuse(self._job, call, prompts.no_such_tool(call.call.name, self._job.shown_tools()))
+            checks.refuse(
+                self._job, call, prompts.no_such_tool(call.call.name, self._job.toolset.shown(self._job))
+            )
         return None
 
     def _must_wait(self, call: CallState) -> bool:
@@ -244,7 +246,9 @@ class CallRunner:
                 except ValidationError as error:  # The team was edited while the call waited.
                     checks.refuse_arguments(self._job, call, error)
             else:
-                self._job.answer(call, "error", prompts.no_such_tool(call.call.name, self._job.shown_tools()))
+                self._job.answer(
+                    call, "error", prompts.no_such_tool(call.call.name, self._job.toolset.shown(self._job))
+                )
         if not winner:
             return None
         if (winner[0].filters or self._job.role.hooks) and any(call.key for call in self._exchange.calls):

@@ -130,8 +130,8 @@ async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values:
         job.stage(call, "assigned")
     elif tool.function is built_in.read_result:
         await result_reader.read(job, call, **values)
-    elif tool.function is search_tools and job.catalog:
-        names = await job.catalog.search(values["query"])
+    elif tool.function is search_tools and job.toolset.catalog:
+        names = await job.toolset.catalog.search(values["query"])
         job.answer(call, "ok", prompts.tools_found(names), finds=names or None)
     elif tool.function is built_in.message_worker:
         if envelope := await transfers.message(job, call, values["worker"], values["text"]):

@@ -12,8 +12,8 @@ from callboard.messages.codec import long_texts_in
 from callboard.messages.entry_store import result_id
 from callboard.messages.errors import StoreError
 from callboard.messages.requests import GetRecords, GetTexts
-from callboard.runtime.asking import with_entries
 from callboard.runtime.conversation import Conversation
+from callboard.runtime.entry_swap import with_entries
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.queries import blobs_of
 from callboard.supervisor.routing.state import State
