@@ -1,4 +1,4 @@
-"""The samples of docs/application.md, and the mistakes that it lists, under the real servers and on Ray."""
+"""The samples of docs/application.md, and mistakes with them, under the real servers and on Ray."""
 
 import asyncio
 import os
