@@ -10,7 +10,7 @@ from callboard.messages.errors import TeamError, TurnFailed
 from callboard.messages.transcript import Entry
 from callboard.team.agent import Agent, E, Output
 from callboard.team.chart import ChartEdge
-from callboard.team.checks import install_extra
+from callboard.team.checks import check_amount, install_extra
 from callboard.team.context import Guardrail
 from callboard.team.edges import Worker
 from callboard.team.model import base_url_problem, is_variable_name
@@ -24,6 +24,7 @@ class Remote(Agent[Output]):
         description: Tells agents' models when to turn to it. Its card is never shown to them.
         token_env: The name of the variable that holds a bearer token for it.
         history: Also send it the transcript, as the edge's filter leaves that.
+        cost_per_message: What each message to it costs, in US dollars. A limit on cost needs this.
         output: A pydantic model that its answer must fit.
         input_guardrails: Judge what it is about to be sent.
         output_guardrails: Judge what it says.
@@ -37,6 +38,7 @@ class Remote(Agent[Output]):
         description: str = "",
         token_env: str | None = None,
         history: bool = False,
+        cost_per_message: float | None = None,
         output: type[Output] | None = None,
         input_guardrails: Iterable[Guardrail] = (),
         output_guardrails: Iterable[Guardrail] = (),
@@ -61,10 +63,20 @@ class Remote(Agent[Output]):
             raise TeamError(f"{self}: token_env takes the name of a variable, never the secret itself.")
         if not isinstance(history, bool):
             raise TeamError(f"{self}: history must be True or False, not {history!r}.")
+        if cost_per_message is not None:
+            check_amount(f"{self}: cost_per_message", cost_per_message)
         self.url, self.token_env, self.history = url, token_env, history
+        self.cost_per_message = cost_per_message
 
     def __repr__(self) -> str:
         return f"Remote({self.name!r})"
+
+
+def unknown_cost(remote: Remote, limit: str) -> str:
+    return (
+        f"{limit} cannot hold, because the cost of {remote} is unknown. Give it in US dollars: "
+        f"Remote({remote.name!r}, ..., cost_per_message=...)."
+    )
 
 
 def token_of(remote: Remote) -> str | None:

@@ -28,7 +28,7 @@ from callboard.team.names import check_name, suggestion, tool_name
 from callboard.team.origin import origin_of
 from callboard.team.person import Person
 from callboard.team.prices import check_priced
-from callboard.team.remote import Remote, without_history
+from callboard.team.remote import Remote, unknown_cost, without_history
 from callboard.team.signatures import name_of
 from callboard.team.supervision import check_supervision, unreachable_limits
 from callboard.team.tool_counts import check_tool_count
@@ -53,6 +53,8 @@ class Role:
     workspaces: tuple[WorkspaceTerms, ...] = ()
     """The team's, with its own first."""
     choose_model: ModelChoice | None = None
+    people: frozenset[str] = frozenset()
+    """The members that can take over from it without an edge."""
 
     @property
     def has_model(self) -> bool:
@@ -188,11 +190,13 @@ class Team:
 
 
 def check_prices(team: Team, limit: str, worker: str | None = None) -> None:
-    """Raises unless every model has a price, or with `worker`, every model that its assignments can call."""
+    """Raises unless every member has a price, or with `worker`, every one that its assignments can reach."""
     names = [worker] if worker else list(team.agents)
     for name in names:
         names += {edge.target for edge in team.agents[name].workers}.difference(names)
         check_priced(role_of(team, name).model, limit)
+        if isinstance(member := team.agents[name], Remote) and member.cost_per_message is None:
+            raise TeamError(unknown_cost(member, limit))
 
 
 def role_of(team: Team, name: str) -> Role:
@@ -212,6 +216,9 @@ def role_of(team: Team, name: str) -> Role:
     workspaces = _workspaces(agent, *team.agents.values())
     role = Role(
         agent, None, descriptions, hooks, team.close_when, None, team._playback, redactions, workspaces
+    )
+    role = replace(
+        role, people=frozenset(one.name for one in team.agents.values() if isinstance(one, Person))
     )
     if isinstance(agent, Workflow):
         outputs = {

@@ -43,7 +43,7 @@ class TakeoverDriver:
     async def next_step(self, job: JobContext) -> Finish | HandOver:
         takeover, edges = self._takeover, {edge.target: edge for edge in job.agent.handoffs}
         if job.agent.name != takeover.person:
-            edge = edges.get(takeover.person) or _strictest_edge(job.agent.handoffs, takeover.person)
+            edge = edges.get(takeover.person) or strictest_edge(job.agent.handoffs, takeover.person)
             return HandOver(envelope=await transfers.handoff(job, edge, None))
         if takeover.text:
             say(job, takeover.text)
@@ -55,7 +55,7 @@ class TakeoverDriver:
         pass
 
 
-def _strictest_edge(handoffs: Sequence[Handoff], person: str) -> Handoff:
+def strictest_edge(handoffs: Sequence[Handoff], person: str) -> Handoff:
     """The person can pass on whatever they get, so they get no more than any of these edges gives."""
     handoffs = [as_declared(edge) for edge in handoffs]
     filtered = [edge for edge in handoffs if edge.filters]

@@ -243,6 +243,25 @@ async def test_background_work_that_ends_meanwhile_gets_round_no_filter(start, p
     assert "4111" not in seen_by(emulator, "billing") and "card" in seen_by(emulator, "triage")
 
 
+async def test_a_person_without_an_edge_hears_of_background_work_through_the_filter(start, planner):
+    gate = asyncio.Event()
+
+    @tool(background=True)
+    async def refund() -> str:
+        await gate.wait()
+        return "Refunded to 4111"
+
+    planner.plans["refund"] = call("refund")
+    triage = Agent("triage", tools=[refund], handoffs=[Handoff("billing", filter=filters.redact("4111"))])
+    chat = (await start(triage, Agent("billing"), Person("staff"), play=planner)).conversation()
+    await chat.send("refund")
+    await chat.take_over("Ann here.")
+    gate.set()
+    (work,) = await chat.assignments()
+    (waiting,) = (await chat.wait(work.id)).pending
+    assert waiting.message.endswith("Refunded to [redacted]")
+
+
 async def test_a_schedule_goes_to_the_person_and_a_fork_and_an_export_keep_the_takeover(start, planner):
     chat = (await start(Agent("bot"), STAFF, play=planner)).conversation()
     await chat.send("hello")
