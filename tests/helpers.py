@@ -52,3 +52,16 @@ def outline(request):
 
 def everything(request):
     return "\n".join(f"{seen.name or ''} {seen.text}" for seen in request.seen)
+
+
+async def restart_supervisors(runtime):
+    for shard in runtime._open.manager.shards:
+        incarnation, old = shard.incarnation, shard.handle._actor
+        shard.handle.restart()
+        await old.stop(0)
+        old._wake.set()  # Ends its heartbeat, as a death would.
+        await until(
+            lambda shard=shard, incarnation=incarnation: (
+                shard.state == "serving" and shard.incarnation != incarnation
+            )
+        )

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.messages.peers import Uplink
@@ -47,6 +47,7 @@ class Channel:
         self._is_progress_due = False
         self._has_reconnected = False
         """Since the last answer from the supervisor."""
+        self._on_saved: tuple[Callable[[], None], ...] = ()
 
     @property
     def is_cut_off(self) -> bool:
@@ -144,6 +145,17 @@ class Channel:
         self._acknowledged = asyncio.get_running_loop().create_future()
         return self._acknowledged
 
+    def when_saved(self, then: Callable[[], None]) -> None:
+        """Once the next step is in the journal, or never will be."""
+        self._on_saved += (then,)
+        if self.is_cut_off:
+            self._tell_of_save()
+
+    def _tell_of_save(self) -> None:
+        waiting, self._on_saved = self._on_saved, ()
+        for then in waiting:
+            then()
+
     def finish(self, step: Step) -> None:
         self._send(step)
         self.finished = True
@@ -160,6 +172,8 @@ class Channel:
             return False
         self.stored_setups.update(self._step.setups or ())
         self._step, self._has_reconnected = None, False
+        if self._on_saved:
+            self._tell_of_save()
         if self._acknowledged and not self._acknowledged.done():
             self._acknowledged.set_result(ack)
         return self.finished
@@ -167,6 +181,8 @@ class Channel:
     def cut_off(self) -> None:
         """For good. Its epoch may be given out again, and what it sends must not pass for the next job's."""
         self.uplink = _Nowhere()
+        if self._on_saved:
+            self._tell_of_save()
 
     def repeat(self) -> None:
         # Even empty text gets an answer if the job ended while the link was down.

@@ -408,6 +408,8 @@ class ReleaseSlot(Value):
     succeeded: bool = False
     throttle: Throttle | None = None
     cost: float = 0
+    is_stored: bool = False
+    """In place of `cost`: the store has it, and the shard may or may not have read that."""
 
 
 class Throttled(Value):

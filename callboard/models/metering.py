@@ -84,6 +84,10 @@ class Meter:
         return self._rates[model.name]
 
 
+def estimated_tokens(text: str, attachments: int = 0) -> int:
+    return _tokens(_bytes(text)) + attachments * _TOKENS_PER_ATTACHMENT
+
+
 def _input_tokens(prompt: Prompt) -> int:
     tools = sum([_bytes(tool.description) + _BYTES_PER_SCHEMA for tool in prompt.tools])
     return _tokens(_bytes(prompt.instructions) + tools + View.of(prompt.view).total(_size))

@@ -160,8 +160,9 @@ class _Recorder:
                 self._ask(turn, report.approval if isinstance(report, Asked) else report.pending)
         if progress.usage and not is_outage:
             turn.usage += progress.usage
-            turn.calls[job.agent] = turn.calls.get(job.agent, 0) + 1
-            self._calls_in_control += not job.assignment
+            if progress.usage.model_calls:
+                turn.calls[job.agent] = turn.calls.get(job.agent, 0) + 1
+                self._calls_in_control += not job.assignment
 
     def _result(
         self, call: CallState, change: c.Resolved | c.Staged, step: Progress

@@ -27,6 +27,8 @@ class Account:
     quota: Quota = field(default_factory=Quota)
     is_known: bool = False
     """Calls wait while the store is being read."""
+    doubts: int = 0
+    """How often it has ceased to be known. A reading that began before the last of those is not enough."""
     since: date | None = None
     """The first day that `spent` covers."""
     spent: float = 0.0
@@ -43,7 +45,8 @@ class Account:
         if request.may_cost is None:
             return TurnFailed(
                 f"The quota of tenant {self.tenant!r} cannot hold, because the price of the model or its "
-                "fallback is unknown. Give it with Model(price=Price(input=..., output=...))."
+                "fallback is unknown. Give it with Model(price=Price(input=..., output=...)), or for a "
+                "remote agent with Remote(cost_per_message=...)."
             )
         return None
 
@@ -81,13 +84,13 @@ class Quotas:
     def close(self, account: Account) -> None:
         del self._accounts[account.tenant]
 
-    def use(self, account: Account) -> None:
+    def use(self, account: Account, *, is_stale: bool = False) -> None:
         """After a pause the store may have more, such as a new period or another caller's quota."""
         now = self._clock()
-        is_stale = now > account.used_at + _IN_USE_SECONDS or account.since != account.quota.first_day(now)
+        is_old = now > account.used_at + _IN_USE_SECONDS or account.since != account.quota.first_day(now)
         account.used_at = now
-        if is_stale and account.is_known:
-            account.is_known = False
+        if is_stale or (is_old and account.is_known):
+            account.is_known, account.doubts = False, account.doubts + 1
             self._cache.spawn(self._read_quietly(account))
 
     async def load(self) -> None:
@@ -125,16 +128,16 @@ class Quotas:
         if not accounts:
             return
         now, tenants = self._clock(), [one.tenant for one in accounts]
-        before = [one.spent for one in accounts]
+        before = [(one.spent, one.doubts) for one in accounts]
         stored = {
             one.tenant: one for one in await self._cache.read(Journal.quota_uses, now, tenants, is_quick=True)
         }
-        for account, spent_before in zip(accounts, before, strict=True):
+        for account, (spent_before, doubts) in zip(accounts, before, strict=True):
             use = stored.get(account.tenant)
             account.quota = use.quota if use else Quota()
             since = account.quota.first_day(now)
             # The store lacks the calls whose step is on its way, so within a period the sum never falls.
             known = account.spent if account.since == since else account.spent - spent_before
             account.since, account.spent = since, max(known, use.spent if use else 0)
-            account.is_known = True
+            account.is_known |= doubts == account.doubts
             account.on_change()

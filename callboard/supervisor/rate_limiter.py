@@ -235,7 +235,7 @@ class RateLimiter:
         endpoint.drop(release.slot)
         if endpoint.account:
             endpoint.account.charge(release.cost)
-            self._quotas.use(endpoint.account)
+            self._quotas.use(endpoint.account, is_stale=release.is_stored)
         if release.throttle:
             if not endpoint.backoff:
                 endpoint.backoff = Backoff()

@@ -4,12 +4,14 @@ import asyncio
 from datetime import UTC, date, datetime
 
 import pytest
-from helpers import collect, until
+from dialogue_kit import Held
+from helpers import collect, restart_supervisors, until
 
 from callboard import Agent, InvalidInput, LimitReached, Price, Quota, Runtime, TurnFailed, Worker
 from callboard.cluster.lifecycle.processes import SupervisorProcess
 from callboard.journal.base import Journal, Unavailable
 from callboard.requests import SetQuota
+from callboard.supervisor import rate_limiter
 from callboard.testing import assign, faults
 
 PRICED = {"price": Price(0, 1_000_000)}
@@ -199,3 +201,29 @@ async def test_no_call_passes_while_the_store_cannot_say_what_was_spent(start, e
     monkeypatch.setattr(Journal, "quota_uses", fail_at_first)
     assert [type(one).__name__ for one in await outcomes(runtime, 3)].count("LimitReached") == 2
     assert failures == [0, 0, 0]
+
+
+async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_crashed(start, monkeypatch):
+    monkeypatch.setattr(rate_limiter, "_RECONNECT_SECONDS", 0.1)
+    judged = Held(None)
+
+    async def judge(ctx, text):
+        if ctx.conversation_id == "first":
+            await judged.give()
+
+    async def has_come_to_the_quota():
+        return second.done() or any(
+            one.waits_for == "quota" and one.seconds > 0.5 for one in await runtime.queues()
+        )
+
+    runtime = await start(Agent("desk", output_guardrails=[judge]), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=1))
+    await (first := runtime.conversation("first", tenant="acme")).post("hi")
+    await judged.asked()
+    await restart_supervisors(runtime)
+    second = asyncio.create_task(runtime.conversation(tenant="acme").send("hi"))
+    await until(has_come_to_the_quota)
+    judged.release()
+    with pytest.raises(LimitReached):
+        await second
+    assert ((await first.wait()).text, (await runtime.quotas())[0].spent) == ("hi", 1)

@@ -214,7 +214,8 @@ class ModelStep:
         estimate = partial(most_cost, model, _most_input_tokens(prompt))
         # The first look-up of a price loads the table.
         may_cost = estimate() if model.price and not model.fallback else await asyncio.to_thread(estimate)
-        return self.limits.quota(prompt, may_cost, partial(_cost_of_call, self.job, self.job.unsaved.usage))
+        cost = partial(_cost_of_call, self.job, self.job.unsaved.usage)
+        return self.limits.quota(prompt, may_cost, cost, self.job.channel.when_saved)
 
     async def _recorded_call(
         self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None, watch: Stopwatch

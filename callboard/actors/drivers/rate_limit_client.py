@@ -41,6 +41,15 @@ class _Request:
         return cls(partial(AcquireSlot, endpoint=endpoint, **whose, **terms), endpoint)
 
 
+@dataclass(slots=True)
+class _Unsaved:
+    """A call under a quota that has ended. A shard that restarts finds its cost only once that is stored."""
+
+    held: AcquireSlot
+    is_declared: bool = False
+    is_saved: bool = False
+
+
 class RateLimitClient:
     def __init__(self) -> None:
         self.uplinks: Sequence[Uplink] = ()
@@ -49,10 +58,15 @@ class RateLimitClient:
         self._throttled: set[str] = set()
         # The last minute's requests, which a shard that restarts must hear of again to keep its count.
         self._recent: deque[tuple[float, AcquireSlot]] = deque()
+        self._unsaved: dict[str, _Unsaved] = {}
 
     @asynccontextmanager
     async def quota(
-        self, prompt: Prompt, may_cost: float | None, cost: Callable[[], float]
+        self,
+        prompt: Prompt,
+        may_cost: float | None,
+        cost: Callable[[], float],
+        when_saved: Callable[[Callable[[], None]], None],
     ) -> AsyncIterator[None]:
         """Around a whole model call of a tenant that has a quota. `cost` says what it has cost so far."""
         request = _Request.to(f"the quota of {prompt.tenant!r}", prompt, is_quota=True, may_cost=may_cost)
@@ -63,7 +77,23 @@ class RateLimitClient:
         finally:
             del self._requests[request]
             assert request.acquire
-            self._send(ReleaseSlot(slot=request.acquire.slot, endpoint=request.endpoint, cost=cost()))
+            slot, spent = request.acquire.slot, cost()
+            self._send(ReleaseSlot(slot=slot, endpoint=request.endpoint, cost=spent))
+            if spent:
+                held = request.acquire.model_copy(update={"held": True, "may_cost": spent})
+                self._unsaved[slot] = _Unsaved(held)
+                when_saved(partial(self._saved, slot))
+
+    def _saved(self, slot: str) -> None:
+        call = self._unsaved[slot]
+        call.is_saved = True
+        if self._uplink(call.held.endpoint).is_up:
+            self._settle(call)
+
+    def _settle(self, call: _Unsaved) -> None:
+        del self._unsaved[call.held.slot]
+        if call.is_declared:
+            self._send(ReleaseSlot(slot=call.held.slot, endpoint=call.held.endpoint, is_stored=True))
 
     @asynccontextmanager
     async def __call__(
@@ -165,6 +195,11 @@ class RateLimitClient:
             if request.acquire and self._uplink(request.endpoint) is uplink:
                 is_held = not request.granted or request.granted.done()
                 uplink.send(request.acquire.model_copy(update={"held": is_held}))
+        for call in [one for one in self._unsaved.values() if self._uplink(one.held.endpoint) is uplink]:
+            uplink.send(call.held)
+            call.is_declared = True
+            if call.is_saved:
+                self._settle(call)
 
 
 def _acquire(request: _Request) -> AcquireSlot:

@@ -13,9 +13,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from callboard.actors import user_code
-from callboard.actors.a2a import outbox
+from callboard.actors.a2a import metering, outbox
 from callboard.actors.a2a.client import A2AClient, Lost, NotReached, Refused, TaskView, is_news
 from callboard.actors.a2a.sending import OpenSends
+from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.drivers.speech import say
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
@@ -25,6 +26,7 @@ from callboard.messages.errors import Diverged, FailureCode, TurnFailed
 from callboard.messages.steps import Finish
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import form_of_parsed
+from callboard.messages.usage import Usage
 from callboard.messages.values import new_id, well_formed
 from callboard.models.view import FunctionCall
 from callboard.team.remote import Remote
@@ -42,8 +44,9 @@ _FAILURES: dict[str, tuple[str, FailureCode]] = {
 
 
 class RemoteDriver:
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Remote, limits: RateLimitClient) -> None:
         self._remote = remote
+        self._meter = metering.RemoteMeter(remote, limits)
         self._client = A2AClient(remote)
         self._sends = OpenSends(self._client)
 
@@ -103,6 +106,7 @@ class RemoteDriver:
         return await self._client.follow(step.task, step.question, on_progress)
 
     async def _send(self, job: JobContext) -> TaskView:
+        await self._meter.obtain_permit(job)
         last = _step(job)
         keys = outbox.unsent(job, history=self._remote.history)
         # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
@@ -114,23 +118,32 @@ class RemoteDriver:
         if not (text.strip() or files):
             raise TurnFailed(f"{self._remote} has nothing to answer: a filter has left it no message.")
         await self._client.connect()
-        if job.replica.stopping:
-            await asyncio.Future()
         message = last.message if is_repeat else str(uuid.uuid4())
         task = last.task if last.question else None
-        _note(job, stage="sending", message=message, keys=keys, task=task)
-        await job.save()
-        self._sends.begin(message, self._client.send(message, text, files, last.context, task))
-        view = await self._take_task(job)
+        usage, is_spent = self._meter.usage_of(text, len(files)), False
+        async with self._meter.quota(job, lambda: is_spent):
+            if job.replica.stopping:
+                await asyncio.Future()
+            _note(job, stage="sending", message=message, keys=keys, task=task)
+            await job.save()
+            job.channel.spending(metering.MODEL, usage)  # It counts even if the job is stopped or dies.
+            self._sends.begin(message, self._client.send(message, text, files, last.context, task))
+            is_spent = True
+            try:
+                view = await self._take_task(job, usage)
+            except (NotReached, Refused):
+                is_spent = False
+                raise
         assert view
         return view
 
-    async def _take_task(self, job: JobContext) -> TaskView | None:
-        """Journals the task that the message has begun, if this replica sent that."""
+    async def _take_task(self, job: JobContext, usage: Usage | None = None) -> TaskView | None:
+        """Journals the task that the message has begun, and its `usage`, if this replica sent that."""
         step, view = _step(job), None
         try:
             if view := await self._sends.outcome(step.message):
                 _note(job, stage="working", task=view.id, context=view.context or step.context)
+                metering.count(job, usage)
                 if view.id:
                     await job.save()
         except asyncio.CancelledError:
@@ -139,6 +152,7 @@ class RemoteDriver:
         except TurnFailed as failure:
             self._sends.settle(step.message)
             _note(job, stage="unsent" if isinstance(failure, NotReached) else "sending")
+            metering.count(job, None if isinstance(failure, NotReached | Refused) else usage)
             raise
         self._sends.settle(step.message)
         return view
@@ -175,6 +189,7 @@ class RemoteDriver:
 
     async def _conclude(self, job: JobContext, view: TaskView) -> Finish:
         step = _step(job)
+        metering.count_answer(job, view.text)
         if view.state not in ("asked", "needs_sign_in"):  # Those two stay open, and so are cancelled.
             _note(job, stage="ended", task=None, question=None, questions=0)
         if len(view.text) > bounds.MESSAGE_CHARACTERS:
@@ -227,7 +242,11 @@ class RemoteDriver:
 
     async def _replayed(self, job: JobContext) -> TaskView:
         assert job.playback
+        await self._meter.obtain_permit(job)
+        await job.playback.before_model_call(job)
         keys = outbox.unsent(job, history=self._remote.history) or _step(job).keys
+        text, files = await outbox.compose(job, keys, from_the_start=False)
+        metering.count(job, self._meter.usage_of(text, len(files)))
         _note(job, stage="ended", keys=keys)
         arguments = await _arguments(job)
         call = FunctionCall(id=_CALL, name=_CALL, arguments=arguments)

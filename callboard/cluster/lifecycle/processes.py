@@ -132,10 +132,10 @@ def _broken(bug: BaseException) -> dict[str, Any]:
     return {"problem": Problem(kind="ClusterError", message=repr(bug))}
 
 
-def _remote_driver(member: Remote) -> Driver:
+def _remote_driver(member: Remote, limits: RateLimitClient) -> Driver:
     from callboard.actors.drivers.remote import RemoteDriver  # It needs an extra, and takes a second.
 
-    return RemoteDriver(member)
+    return RemoteDriver(member, limits)
 
 
 def _load_libraries(role: Role) -> None:
@@ -173,7 +173,7 @@ class AgentProcess(ActorProcess):
             if isinstance(member, Workflow)
             else PersonDriver(member)
             if isinstance(member, Person)
-            else await asyncio.to_thread(_remote_driver, member)
+            else await asyncio.to_thread(_remote_driver, member, rate_limits)
             if isinstance(member, Remote)
             else ModelDriver(replica.role, self.models(rate_limits), rate_limits)
         )

@@ -47,7 +47,7 @@ class BatchBudget:
             if total.unpriced_calls > self._at_start.unpriced_calls:
                 raise TeamError(
                     "max_cost cannot hold, because the price of one of the team's models is unknown. "
-                    "Give it with Model(price=Price(...))."
+                    "Give it with Model(price=Price(...)), or Remote(cost_per_message=...)."
                 )
             if total.known_cost >= max_cost:
                 raise batch_spent(self._name, max_cost)

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 
 import pytest
-from helpers import until
+from helpers import restart_supervisors, until
 
 from callboard import Agent, Busy, ClusterError, Context, NotFound, Supervision, TeamError
 from callboard.actors.drivers import rate_limit_client
@@ -254,19 +254,6 @@ class Server:
 
 async def queued(runtime, number):
     return (await runtime.status()).queued == number
-
-
-async def restart_supervisors(runtime):
-    for shard in runtime._open.manager.shards:
-        incarnation, old = shard.incarnation, shard.handle._actor
-        shard.handle.restart()
-        await old.stop(0)
-        old._wake.set()  # Ends its heartbeat, as a death would.
-        await until(
-            lambda shard=shard, incarnation=incarnation: (
-                shard.state == "serving" and shard.incarnation != incarnation
-            )
-        )
 
 
 async def test_concurrency_holds_over_replicas_shards_and_a_restart(start, emulator):
