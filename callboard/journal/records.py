@@ -49,6 +49,8 @@ class Queued(Value):
     """Then it goes to the head of the queue, and nobody is given its entry."""
     schedule: Schedule | None = None
     """Set on a timer that stays when it falls due."""
+    is_held: bool | None = None
+    """In a replay: it can be listed and cancelled, but never falls due. Its notes come as recorded."""
 
 
 class Fired(Value):

@@ -59,10 +59,11 @@ BATCH_STOPPING_CODES = ("auth", "quota", "rate_limit")
 """The next item would fail in the same way."""
 
 
+BATCH_SPENT = "reached its limit of max_cost"
+
+
 def batch_spent(name: str, max_cost: float) -> LimitReached:
-    return LimitReached(
-        f"The batch {name!r} reached its limit of max_cost={max_cost:g}. Run it with a higher one to go on."
-    )
+    return LimitReached(f"The batch {name!r} {BATCH_SPENT}={max_cost:g}. Run it with a higher one to go on.")
 
 
 class Blocked(TurnFailed):

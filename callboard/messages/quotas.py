@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Literal, get_args
 
-from callboard.messages.errors import InvalidInput, LimitReached, TurnFailed
+from callboard.messages.errors import BATCH_SPENT, InvalidInput, LimitReached, TurnFailed
 from callboard.messages.values import Value
 
 Period = Literal["day", "week", "month"]
@@ -62,3 +62,8 @@ def quota_spent(tenant: str, quota: Quota) -> LimitReached:
 def is_quota_spent(error: TurnFailed) -> bool:
     """Also of a workflow that has let its worker's failure through."""
     return error.code == LimitReached.code and _SPENT in str(error)
+
+
+def is_out_of_funds(code: str | None, message: str) -> bool:
+    """Whether a failure is that of a tenant's quota or a batch's budget, which are no part of the team."""
+    return code == LimitReached.code and (_SPENT in message or BATCH_SPENT in message)

@@ -36,6 +36,7 @@ class Called(Value):
     tool: str
     arguments: dict[str, Any]
     exact_arguments: str | None = None
+    is_private: bool | None = None
 
 
 class Started(Value):
@@ -79,6 +80,7 @@ class Scheduled(Value):
     text: str
     delay: float
     schedule: Schedule | None = None
+    is_held: bool | None = None
 
 
 class Queried(Value):

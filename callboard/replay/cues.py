@@ -5,15 +5,20 @@ A member's place counts its model's responses: 2n is after n of them, and 2n + 1
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from callboard.actors.session import changes as c
 from callboard.journal import records as r
 from callboard.messages.envelopes import USER, AssignmentBody, CorrectionBody, ReturnBody
+from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.events import Assignment
-from callboard.messages.steps import Queried
+from callboard.messages.steps import Dropped, Queried
 from callboard.replay.recording import RecordedCue
+from callboard.supervisor.routing import budgets, transfers
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
+
+OUTAGE_CODES = ("unavailable", "rate_limit", "quota", "auth")
 
 
 def names_of(assignments: Iterable[Assignment]) -> dict[str, str]:
@@ -37,6 +42,11 @@ class CueRecorder:
         self._cued: dict[str, int | None] = {}
         """By background work: where its newest cue leaves it."""
         self._turn = ""
+        self._met_outage: set[str] = set()
+        """The jobs whose newest model call did."""
+        self._dropped: set[str] = set()
+        self._cancelled: defaultdict[str, list[RecordedCue]] = defaultdict(list)
+        """By assigner. If that goes on, these workers did not end with it: staff cancelled them."""
         self.reached: dict[str, int] = {}
         """The place of each supervised worker that was cancelled."""
         self.absorbed: set[str] = set()
@@ -54,18 +64,23 @@ class CueRecorder:
         if isinstance(record, r.Began):
             self._turn = self._state.queue[0].turn
             self._cued[self._turn] = None
+        elif isinstance(record, r.AttemptEnded):
+            self._cancelled.pop(record.job, None)
+            self._failed(self._state.open_job(record.job), record.problem)
         elif isinstance(record, r.Posted) and (job := self._state.job(record.job or "")):
             body = record.envelope.body
             if isinstance(body, CorrectionBody):
                 self._corrected(job, record, body)
             elif isinstance(body, AssignmentBody) and body.follows:
                 self._look(job, body.follows)
-            elif isinstance(body, ReturnBody) and body.outcome == "cancelled" and job.handle:
-                self.reached[job.id] = self._last_place(job.id)
+            elif isinstance(body, ReturnBody):
+                self._returned(job, body)
 
     def change(self, job: JobState, change: c.Change) -> None:
         if isinstance(change, c.Responded):
             self._responses[self._member(job)] += 1
+        elif isinstance(change, c.Prompted):
+            (self._met_outage.add if change.error in OUTAGE_CODES else self._met_outage.discard)(job.id)
         elif isinstance(change, c.Corrected) and self._unread[job.id]:
             cue, before = self._unread[job.id].pop(0)
             place = before + self._responses[job.id]
@@ -76,9 +91,30 @@ class CueRecorder:
 
     def step(self, job: JobState, step: r.Saved) -> None:
         """After its changes."""
+        self._cues += self._cancelled.pop(job.id, ())
+        self._dropped.update(report.call for report in step.progress.reports if isinstance(report, Dropped))
         cancels = {report.cancel for report in step.progress.reports if isinstance(report, Queried)}
         for name, handle in self._state.session(job.session).handles.items() if cancels else ():
             self._look(job, handle.newest, is_last=not cancels.isdisjoint((name, handle.newest)))
+
+    def _returned(self, worker: JobState, back: ReturnBody) -> None:
+        if back.outcome == "failed":
+            reason = back.text.removesuffix(transfers.aftermath(self._state, worker, back.outcome))
+            self._failed(worker, Problem.of(TurnFailed(reason, code=back.code or "error")))
+        elif back.outcome == "cancelled":
+            if worker.handle:
+                self.reached[worker.id] = self._last_place(worker.id)
+            if worker.parent and back.call not in self._dropped:
+                self._cancelled[worker.parent].append(self._ending(worker, stop="cancel"))
+
+    def _failed(self, worker: JobState, problem: Problem) -> None:
+        """What failed by the team's own doing must fail again by itself."""
+        if worker.id in self._met_outage or budgets.is_out_of_time(self._state.tree_of(worker), worker):
+            self._cues.append(self._ending(worker, failure=problem))
+        self._met_outage.discard(worker.id)
+
+    def _ending(self, worker: JobState, **how: Any) -> RecordedCue:
+        return RecordedCue(member=worker.id, is_worker=True, at=2 * self._responses[worker.id] + 1, **how)
 
     def _last_place(self, id: str) -> int:
         """Of a worker that is being cancelled. What it has not read came during its next call."""

@@ -10,12 +10,13 @@ from callboard.actors.tools.arguments import arguments_of
 from callboard.journal import records as r
 from callboard.messages.envelopes import ResolutionBody, VerdictBody
 from callboard.messages.events import Event
-from callboard.messages.steps import Asked, Deferred, Progress
+from callboard.messages.quotas import is_out_of_funds
+from callboard.messages.steps import Answered, Asked, Deferred, Progress, Scheduled
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data
 from callboard.messages.waits import Approval, Awaited
-from callboard.replay.cues import CueRecorder
+from callboard.replay.cues import OUTAGE_CODES, CueRecorder
 from callboard.replay.recording import (
     RecordedAnswer,
     RecordedInput,
@@ -26,8 +27,6 @@ from callboard.replay.recording import (
     TraceStep,
 )
 from callboard.runtime.reading.stored_sessions import StoredSessions
-
-OUTAGE_CODES = ("unavailable", "rate_limit", "quota", "auth")
 
 
 def answer_to(awaited: Awaited) -> RecordedAnswer:
@@ -112,7 +111,8 @@ class _Recorder:
                     problem.code if problem else None,
                 )
                 turn.text = problem.message if problem else record.text
-                if record.status != "cancelled" and turn.code not in OUTAGE_CODES:
+                is_outage = turn.code in OUTAGE_CODES or is_out_of_funds(turn.code, turn.text)
+                if record.status != "cancelled" and not is_outage:
                     turn.status = record.status
             case r.Forked():  # It goes on where its source may have closed.
                 for result in (result for turn in self._taken for result in turn.results):
@@ -191,6 +191,7 @@ class _Recorder:
         if result.outcome == "ok":
             write = self._writes.get(call.ref, step)  # Formats 1 and 2 have it in the step.
             result.written, result.erased, result.close = write.data or {}, write.erased or (), step.close
+            result.notes = _notes_of(call.ref, step)
         return result
 
     def _trace(self) -> None:
@@ -247,6 +248,17 @@ class _Recorder:
                 for agent, notes in work.openings.items():
                     last.openings.setdefault(agent, []).extend(notes)
                 last.usage += work.usage if one.id in self._cues.absorbed else Usage()
+
+
+def _notes_of(call: str, step: Progress) -> tuple[Scheduled, ...]:
+    """They follow the report of the call's end."""
+    notes, ended = [], None
+    for report in step.reports:
+        if isinstance(report, Answered | Deferred):
+            ended = report.call if isinstance(report, Answered) else report.pending.call
+        elif isinstance(report, Scheduled) and ended == call:
+            notes.append(report)
+    return tuple(notes)
 
 
 def _input(queued: r.Queued) -> RecordedInput:

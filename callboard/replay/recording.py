@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from callboard.actors.session.changes import ResultForm
 from callboard.messages.envelopes import Outcome
-from callboard.messages.errors import InvalidInput
+from callboard.messages.errors import InvalidInput, Problem
+from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data
@@ -71,6 +72,7 @@ class RecordedResult(_Part):
     written: Data = Field(default_factory=dict)
     erased: tuple[str, ...] = ()
     close: bool = False
+    notes: tuple[Scheduled, ...] = ()
 
 
 class RecordedAnswer(_Part):
@@ -119,6 +121,8 @@ class RecordedCue(_Part):
     stop: Literal["cancel", "withdraw"] | None = None
     turn: str | None = None
     """The turn that its outcome was waiting to begin."""
+    failure: Problem | None = None
+    """A timeout or an outage of the member itself. Without `work`, `stop` is its own too."""
 
 
 class RecordedTurn(_Part):

@@ -106,8 +106,9 @@ class Replayer:
                 await self._follow(id)
                 return
             except TurnFailed as failure:
-                if failure.code in ("auth", "quota"):  # Every conversation would seem to have changed.
-                    raise
+                recorded = {cue.failure.code for cue in self._recording.cues if cue.failure}
+                if failure.code in {"auth", "quota"} - recorded:
+                    raise  # Every conversation would seem to have changed.
                 if not retries_left:
                     return
             try:
@@ -127,6 +128,9 @@ class Replayer:
             self._played.unrecorded.append(f"the takeover by {given.takeover.person} no longer fits")
             return ""
         if entry.role == "note" and when_busy == "queue":
+            if any(timer.id == turn for timer in await self._chat.timers()):  # The note takes its place.
+                await self._chat.cancel(turn)
+                entry = entry.model_copy(update={"id": f"{entry.id}.replayed"})
             await self._ask(q.Note(turn=turn, entry=entry, delay=0))
         else:
             extras = {"data": given.data, "client_tools": given.client_tools, "when_busy": when_busy}
@@ -234,8 +238,19 @@ class Replayer:
         for cue in self._cues:
             if in_order and cue.work == member:
                 return
-            if cue.member == member and cue.at <= place and await self._give(job, cue):
+            if cue.member != member or cue.at > place:
+                continue
+            is_ending = bool(cue.failure or (cue.stop and not cue.work))
+            if is_ending or await self._give(job, cue):
                 self._cues = [one for one in self._cues if one is not cue]
+            if is_ending:
+                await self._end(job, cue)
+
+    async def _end(self, worker: JobContext, cue: RecordedCue) -> None:
+        if cue.failure:
+            raise cue.failure.error()
+        await self._chat.cancel(assignment=worker.id)
+        await asyncio.Future()
 
     async def _give(self, job: JobContext, cue: RecordedCue) -> bool:
         """Not if it is about work that has yet to be assigned."""
@@ -325,6 +340,8 @@ class Replayer:
         if not (found := self._take(self._results, wanted)):
             if job.frame.turn in self._paces:  # It may have been stopped while this call ran.
                 await self._paces[job.frame.turn].wait_until_free(job)
+            if job.assignment:  # Or its time may have run out.
+                await self._give_cues(job, self._place(job) + 1, in_order=False)
             if self._turn.status == "cut_short" and not self._is_early(job):
                 await self._stop_here()
             self._played.unrecorded.append(f"{job.agent.name} calls {call_text(wanted.tool, arguments)}")
@@ -335,6 +352,9 @@ class Replayer:
                 ctx.handoff(found.handoff)
         if found.close:
             ctx.close()
+        ctx._scheduled += (
+            note.model_copy(update={"is_held": True}) for note in found.notes if note.delay or note.schedule
+        )
         has_written = found.written or found.erased
         write = DataWrite(call=call.ref, after=found.written, erased=found.erased) if has_written else None
         return ToolResult(found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact)

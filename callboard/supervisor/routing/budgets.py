@@ -145,10 +145,14 @@ def check_time(state: State, limits: Limits) -> Iterator[r.Record]:
         yield from _check_assignments(state, state.turn)
 
 
+def is_out_of_time(tree: JobTree, job: JobState) -> bool:
+    left = job.seconds_left if job.deadline is None else job.deadline - tree.seconds
+    return left is not None and left <= _SLACK
+
+
 def _check_assignments(state: State, tree: JobTree) -> Iterator[r.Record]:
     for job in list(tree.jobs.values()):
-        left = job.seconds_left if job.deadline is None else job.deadline - tree.seconds
-        if not job.task or left is None or left > _SLACK or job.id not in tree.jobs:
+        if not (job.task and is_out_of_time(tree, job) and job.id in tree.jobs):
             continue
         if job.task.limits and job.seconds_beyond == 0:
             problem = BudgetSpent("seconds", job.task.limits.seconds, assignment=job).problem

@@ -39,7 +39,7 @@ def schedule(state: State, job: JobState, wanted: Scheduled) -> Iterator[r.Recor
     else:
         entry = Entry(id=f"{wanted.turn}.entry", role="note", author=job.agent, text=wanted.text)
         when = timing(state.now, wanted.delay, wanted.schedule)
-        yield own_note(state, state.tree_of(job), wanted.turn, entry, **when)
+        yield own_note(state, state.tree_of(job), wanted.turn, entry, is_held=wanted.is_held, **when)
 
 
 def timing(now: float, delay: float, schedule: Schedule | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ _NAME_CHARACTERS = 180
 
 
 def next_due(state: State) -> float | None:
-    times = [note.due for note in state.timers.values()]
+    times = [note.due for note in state.timers.values() if not note.is_held]
     for tree in state.trees:
         if tree.due:
             times.append(tree.due[0][0])
@@ -37,7 +37,7 @@ def fire(state: State, releases: Releases) -> Iterator[r.Record]:
     for tree in state.trees:
         yield from _wake_jobs(state, tree, releases.chart(tree.release), state.now)
     for note in sorted(state.timers.values(), key=lambda note: note.due or 0):
-        if (note.due or 0) <= state.now:
+        if (note.due or 0) <= state.now and not note.is_held:
             yield _fired(state, note) if note.schedule else r.FellDue(turn=note.turn)
 
 

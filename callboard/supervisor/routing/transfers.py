@@ -47,7 +47,7 @@ def send_back(
         return
     yield from compensation.cut_short(worker, is_resumable=is_resumable)
     if outcome in ("failed", "cancelled") and (worker.calls or not worker.task.tool_call):
-        text += _effects(worker) + _left_behind(state, worker, outcome)
+        text += aftermath(state, worker, outcome)
     envelope = Envelope(
         id=f"{worker.id}.return",
         cause=worker.id,
@@ -91,6 +91,11 @@ def _supervising_worker(state: State, work: JobState) -> JobState | None:
     return next(
         (job for job in in_session if job.assignment_id and not state.tree_of(job).is_queued(job)), None
     )
+
+
+def aftermath(state: State, worker: JobState, outcome: Ending) -> str:
+    """What its return says after the reason why it did not finish."""
+    return _effects(worker) + _left_behind(state, worker, outcome)
 
 
 def _left_behind(state: State, worker: JobState, outcome: Ending) -> str:
