@@ -429,3 +429,10 @@ def test_wrong_declarations_are_named():
         Worker("coder", files=True)
     with pytest.raises(TeamError, match="Two workspaces are named 'files'"):
         Team(Agent("a", tools=[Workspace()]), Agent("b", tools=[Workspace(max_bytes=1)]), model="m")
+
+
+async def test_text_that_utf_8_cannot_hold_is_refused_and_not_altered(start):
+    chat = (await start(Agent("coder", tools=[Workspace()]))).conversation()
+    with pytest.raises(InvalidInput, match="Give bytes"):
+        await chat.files.put("menu", b"caf\xe9".decode(errors="surrogateescape"))
+    assert await chat.files.list() == []

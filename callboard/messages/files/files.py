@@ -34,7 +34,10 @@ class Files:
         """Text is stored as UTF-8. A file that could be run stays so."""
         if not isinstance(content, bytes | bytearray | memoryview | str):
             raise InvalidInput(f"A file's content is bytes or text, not {type(content).__name__}.")
-        data = content.encode(errors="replace") if isinstance(content, str) else bytes(content)
+        try:
+            data = content.encode() if isinstance(content, str) else bytes(content)
+        except UnicodeEncodeError as error:
+            raise InvalidInput(f"The text for {path!r:.200} cannot be UTF-8 ({error}). Give bytes.") from None
         async with self._draft() as draft:
             old = await draft.client.find(path := paths.checked(path))
             await draft.put(path, data, bool(old and old.is_executable))
