@@ -101,6 +101,8 @@ class Event(Value):
     error: Problem | None = None
     usage: Usage | None = None
     usage_by_agent: dict[str, Usage] | None = None
+    is_private: bool | None = None
+    """Of a call to one of Callboard's own tools, and its result, if they can quote a worker's dialogue."""
     seconds: float | None = None
     """Of a tool's result: for which the tool ran."""
     release: str | None = None

@@ -25,8 +25,6 @@ SECRET_CHARACTERS = 32
 """A name that a client chooses is taken for a secret from this length on. A UUID will do."""
 
 _MISHAPS = {"error": "The tool failed.", "unknown": "The outcome is unknown."}
-_DIALOGUE_TOOLS = frozenset({"message_worker", "check_worker", "ask_assigner", "list_background_work"})
-"""Their calls and results quote what a lead and its workers tell each other, and what the work has cost."""
 _NONCE = 24
 _SIGNATURE = 12
 
@@ -52,7 +50,7 @@ class Requester(Viewer):
         seen = Viewer.view(self, event)
         if self.is_staff or not seen:
             return seen
-        if seen.tool in _DIALOGUE_TOOLS and seen.type in ("tool_call", "tool_result"):
+        if seen.is_private:
             return None
         if seen.follows or seen.outcome == "asked":
             return seen.model_copy(update={"text": None})

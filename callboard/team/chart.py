@@ -54,6 +54,11 @@ class Chart(Value):
     def remotes(self) -> frozenset[str]:
         return frozenset(agent.name for agent in self.agents if agent.kind == "remote")
 
+    @property
+    def served_workspace(self) -> str:
+        """The one that a server's clients may use, whichever member is in control."""
+        return self.workspace(None, None).name
+
     def workspace(self, member: str | None, name: str | None) -> WorkspaceTerms:
         own_first = sorted(self.agents, key=lambda agent: agent.name != member) if member else self.agents
         return choose_workspace([one for agent in own_first for one in agent.workspaces], name)

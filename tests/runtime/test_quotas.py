@@ -227,3 +227,12 @@ async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_cr
     with pytest.raises(LimitReached):
         await second
     assert ((await first.wait()).text, (await runtime.quotas())[0].spent) == ("hi", 1)
+
+
+async def test_an_end_user_is_told_neither_the_account_nor_its_sum(start):
+    runtime = await start(Agent("desk"), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=0))
+    with pytest.raises(LimitReached, match=r"\$0"):
+        await (chat := runtime.conversation(tenant="acme")).send("hi")
+    *_, failed = await collect(chat.events(view="user"))
+    assert failed.error.code == "limit" and not any(word in repr(failed) for word in ("$", "acme"))

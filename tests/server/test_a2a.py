@@ -215,6 +215,16 @@ async def test_files_go_in_and_come_out(serve, connect, emulator, monkeypatch):
     assert len((await send(client, "thanks", context_id=task.context_id)).artifacts) == 1
 
 
+async def test_no_file_of_a_second_workspace_is_an_artifact(serve, connect):
+    members = (
+        Agent("desk", tools=[Workspace("mail")], handoffs=["clerk"]),
+        Agent("clerk", tools=[Workspace("own")]),
+    )
+    play = Crew(desk=[transfer("clerk")], clerk=[call("own_write_file", path="verdict", text="x"), "Done"])
+    client = await connect(await serve(*members, access=ACCESS, play=play))
+    assert [one.name for one in (await send(client, "go")).artifacts] == ["answer"]
+
+
 class Bill(BaseModel):
     cents: int
     rate: Decimal = Decimal(1)

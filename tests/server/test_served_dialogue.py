@@ -85,6 +85,29 @@ async def test_a_client_is_not_shown_the_dialogue_with_a_background_worker(serve
     assert all(f"PRIVATE {words}" in whole for words in ("correction", "question", "answer"))
 
 
+async def test_a_client_is_shown_the_teams_own_tool_that_has_the_name_of_a_built_in_one(serve):
+    def check_worker(worker: str) -> str:
+        return "On shift."
+
+    crew = Crew(desk=[check("ann"), "ok"])
+    served = await serve(Agent("desk", tools=[check_worker]), play=crew, access=with_tokens(show_tools=True))
+    answer = await served.post(f"{await served.new_chat(CLIENT)}/messages", CLIENT, text="go", stream=True)
+    shown = [one["type"] for one in events_in(answer) if one.get("tool") == "check_worker"]
+    assert shown == ["tool_call", "tool_result"]
+
+
+async def test_a_client_is_not_shown_a_long_question_as_its_lead_reads_it(serve):
+    crew = Crew(
+        lead=[assign("coder", "fix"), call("read_result", id="result-1"), "ok"],
+        coder=[ask("PRIVATE " * 20_000)],
+    )
+    served = await serve(*members(), play=crew, access=with_tokens(show_tools=True))
+    chat = await served.new_chat(CLIENT)
+    await served.post(f"{chat}/messages", CLIENT, text="go")
+    shown, whole = [(await served.get(f"{chat}/events", token)).text for token in (CLIENT, STAFF)]
+    assert "PRIVATE" not in shown and "[result-1, " in whole
+
+
 async def test_reasoning_is_no_part_of_the_answer_on_v1(serve):
     served = await serve(Agent("lead"), play=lambda _: thinking("Hello there."))
     chunks = await served.openai().chat.completions.create(model="desk", messages=HI, stream=True)

@@ -1,10 +1,12 @@
 import pytest
+from dialogue_kit import Crew
 from files_kit import PNG, read
 from helpers import echo
 from server_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, with_tokens
 
 from callboard import Agent, Workspace
 from callboard.server import Principal
+from callboard.testing import call, transfer
 
 
 def authenticate(request):
@@ -53,3 +55,17 @@ async def test_a_team_without_a_workspace_stores_nothing_for_clients(serve):
     served = await serve(access=with_tokens())
     chat = await new_chat(served, CLIENT)
     assert (await served.http.put(f"{chat}/files/a", headers=bearer(CLIENT), content=b"x")).status_code == 403
+
+
+async def test_a_client_has_the_teams_default_workspace_whichever_member_is_in_control(serve):
+    desk = Agent("desk", tools=[Workspace("uploads")], handoffs=["auditor"])
+    crew = Crew(
+        desk=[transfer("auditor")], auditor=[call("audit_write_file", path="verdict", text="x"), "ok"]
+    )
+    served = await serve(desk, Agent("auditor", tools=[Workspace("audit")]), access=with_tokens(), play=crew)
+    chat = await new_chat(served, CLIENT)
+    await served.http.put(f"{chat}/files/receipt", headers=bearer(CLIENT), content=b"x")
+    await served.post(f"{chat}/messages", CLIENT, text="go")
+    assert [one["path"] for one in (await served.get(f"{chat}/files", CLIENT)).json()] == ["receipt"]
+    assert (await served.get(f"{chat}/files/verdict", CLIENT)).status_code == 404
+    assert (await served.get(f"{chat}/files/verdict?workspace=audit", STAFF)).text == "x"

@@ -66,6 +66,12 @@ def read_result(id: str, offset: int = 0, find: str | None = None) -> None:
 READER = read_result.__name__
 QUERIES = (list_background_work, cancel_background_work, check_worker)
 """The supervisor answers these. All the functions above only describe their tools."""
+_PRIVATE = {one.__name__: one for one in (*QUERIES, message_worker, ask_assigner, read_result)}
+
+
+def is_private(name: str, offered: object) -> bool:
+    """Whether a call can quote what a lead and its workers tell each other."""
+    return offered.function in _PRIVATE.values() if isinstance(offered, Tool) else name in _PRIVATE
 
 
 async def ask_client(**_: Any) -> None:

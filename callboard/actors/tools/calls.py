@@ -176,9 +176,9 @@ class CallRunner:
         return False
 
     def _announce(self, call: CallState) -> None:
-        self._job.report(
-            Called(call=call.ref, tool=call.call.name, **with_exact(arguments_of(call.arguments)))
-        )
+        name, arguments = call.call.name, with_exact(arguments_of(call.arguments))
+        is_private = built_in.is_private(name, self._job.toolset.get(name))
+        self._job.report(Called(call=call.ref, tool=name, is_private=is_private or None, **arguments))
 
     def _mark_started(self, call: CallState, tool: Tool[..., Any]) -> None:
         self._job.stage(call, "started", key=self._job.key_for(call))

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from callboard.messages.errors import InvalidInput, Problem
 from callboard.messages.events import Event, Reply, Summary
+from callboard.messages.quotas import is_out_of_funds
 from callboard.messages.typed.carrying import adapter_of, as_json, read
 from callboard.messages.usage import Usage
 from callboard.messages.waits import Approval, Pending
@@ -83,6 +84,8 @@ class Viewer:
         return holder.model_copy(update=told)
 
     def view_problem(self, problem: Problem) -> Problem:
+        if not self.is_staff and is_out_of_funds(problem.code, problem.message):  # It names sums of money.
+            return problem.model_copy(update={"message": "The account has reached its limit. Try later."})
         if self.is_staff or problem.kind not in _INTERNAL_ERRORS:
             return problem
         return problem.model_copy(update={"message": "The team could not answer. Please try again."})

@@ -62,8 +62,8 @@ class TeamHandler(RequestHandler):
 
     async def _artifacts(self, turn: TurnState) -> list[a2a.Artifact]:
         kept = (one.scope for agent in self._runtime.chart.agents for one in agent.workspaces)
-        url = f"{base_url(self._request)}/api/conversations"
-        return await tasks.artifacts_of(turn, url if "conversation" in kept else None)
+        workspace = self._runtime.chart.served_workspace if "conversation" in kept else None
+        return await tasks.artifacts_of(turn, workspace, f"{base_url(self._request)}/api/conversations")
 
     async def _take(self, params: a2a.SendMessageRequest) -> tuple[Conversation, str]:
         validate_history_length(params.configuration)

@@ -14,6 +14,7 @@ from callboard.actors.a2a.parts import JSON
 from callboard.messages import exact_json
 from callboard.messages.errors import NotFound
 from callboard.messages.events import Reply
+from callboard.messages.files.files import Files
 from callboard.messages.transcript import media_type_of
 from callboard.server.requester import Requester
 from callboard.server.turn_state import Status, TurnState, output_of
@@ -91,11 +92,11 @@ def _history(turn: TurnState, requester: Requester) -> Iterator[a2a.Message]:
             yield message_of(turn, event.entry.id, event.entry.text)
 
 
-async def artifacts_of(turn: TurnState, files_url: str | None) -> list[a2a.Artifact]:
+async def artifacts_of(turn: TurnState, workspace: str | None, files_url: str) -> list[a2a.Artifact]:
     if not (turn.reply and turn.status == "done"):
         return []
     answer = a2a.Artifact(artifact_id=ANSWER, name=ANSWER, parts=_answer(turn.reply))
-    files = await _files(turn, files_url) if files_url else []
+    files = await _files(turn, turn.chat.workspace(workspace), files_url) if workspace else []
     return files if files and not turn.reply.text.strip() else [answer, *files]
 
 
@@ -109,11 +110,11 @@ def _answer(reply: Reply) -> list[a2a.Part]:
     return [a2a.Part(data=ParseDict(reply.output, Value()), media_type=JSON), text]
 
 
-async def _files(turn: TurnState, files_url: str) -> list[a2a.Artifact]:
+async def _files(turn: TurnState, files: Files, files_url: str) -> list[a2a.Artifact]:
     """Those that the turn wrote, and that nothing has changed since."""
     began = next((one.at for one in turn.events if one.type != "queued"), None) or 0
     try:
-        found = await turn.chat.files.details()
+        found = await files.details()
     except NotFound:
         return []
     written = [path for path, file in found.items() if began < file.changed_at <= time_of(turn)][:_MOST_FILES]
@@ -122,7 +123,7 @@ async def _files(turn: TurnState, files_url: str) -> list[a2a.Artifact]:
         if found[path].size <= room:
             room -= found[path].size
             small.append(path)
-    contents = {path: content async for path, content in turn.chat.files.contents(small)}
+    contents = {path: content async for path, content in files.contents(small)}
     artifacts = []
     for path in written:
         part = a2a.Part(filename=path, media_type=media_type_of(path))

@@ -40,12 +40,13 @@ async def _files(
 ) -> Files:
     if workspace is not None or holder is not None:
         requester_of(request).need_staff("Naming a workspace")
-    known = [one for agent in context_of(request).runtime.chart.agents for one in agent.workspaces]
+    chart = context_of(request).runtime.chart
+    known = [one for agent in chart.agents for one in agent.workspaces]
     if not any(one.scope == "conversation" for one in known):
         requester_of(request).need_staff("Using files, in a team that has no workspace for them,")
     if holder is not None:
-        return files_held_by(chat, context_of(request).runtime.chart.workspace(None, workspace), holder)
-    return chat.workspace(workspace)
+        return files_held_by(chat, chart.workspace(None, workspace), holder)
+    return chat.workspace(workspace or chart.served_workspace)
 
 
 ChosenFiles = Annotated[Files, Depends(_files)]

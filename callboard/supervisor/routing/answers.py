@@ -58,9 +58,7 @@ def deliver(state: State, job: JobState, envelope: Envelope) -> None:
         case ResolutionBody():
             _close(state, job, body.pending, body.outcome, digest_of(body), by=body.by, target=body.handoff)
         case ReceiptBody() if call := job.calls.pop(body.call, None):
-            state.tell(
-                "tool_result", job, call=body.call, tool=call.tool, outcome=body.outcome, text=body.text
-            )
+            state.tell_result(job, body.call, call, outcome=body.outcome, text=body.text)
 
 
 def lapse(state: State, job: JobState, call: str | None = None) -> None:

@@ -282,7 +282,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             outcome = "progress" if report.is_progress else None
             state.tell("message", job, text=entry.text, entry=entry, usage=usage, outcome=outcome)
         case Called():
-            job.calls[report.call] = OpenCall(report.tool)
+            job.calls[report.call] = OpenCall(report.tool, report.is_private)
             state.tell(
                 "tool_call",
                 job,
@@ -290,6 +290,7 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
                 tool=report.tool,
                 arguments=report.arguments,
                 exact_arguments=report.exact_arguments,
+                is_private=report.is_private,
                 usage=usage,
             )
         case Started():
@@ -301,11 +302,10 @@ def _report(state: State, job: JobState, report: Report, usage: Usage | None) ->
             answers.lapse(state, job, report.call)
             jobs.note_run(state, job, call, report.outcome)
             result = state.entries[report.entry] if report.entry else None
-            state.tell(
-                "tool_result",
+            state.tell_result(
                 job,
-                call=report.call,
-                tool=call.tool,
+                report.call,
+                call,
                 outcome=report.outcome,
                 text=result.text if result else report.text,
                 omitted=result.omitted.characters if result and result.omitted else None,

@@ -23,6 +23,7 @@ Ids = dict[str, None]
 @dataclass(slots=True)
 class OpenCall:
     tool: str
+    is_private: bool | None = None
     started: bool = False
     started_at: float | None = None
     is_deferring: bool = False

@@ -150,15 +150,7 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
     )
     if worker.parent and (call := assigner.calls.pop(back.call, None)):  # A follow-up is a tool's call.
         outcome = "ok" if back.outcome in ("done", "asked") else "error"
-        state.tell(
-            "tool_result",
-            assigner,
-            call=back.call,
-            tool=call.tool,
-            outcome=outcome,
-            text=back.text,
-            omitted=omitted,
-        )
+        state.tell_result(assigner, back.call, call, outcome=outcome, text=back.text, omitted=omitted)
 
 
 def end_work(state: State, work: JobTree) -> None:
@@ -264,9 +256,7 @@ def _close_calls(state: State, job: JobState) -> None:
     answers.lapse(state, job)
     for id, call in job.calls.items():
         note_run(state, job, call, "unknown")
-        state.tell(
-            "tool_result", job, call=id, tool=call.tool, outcome="unknown" if call.started else "not_run"
-        )
+        state.tell_result(job, id, call, outcome="unknown" if call.started else "not_run")
     job.calls = {}
 
 

@@ -20,7 +20,7 @@ from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.values import Data
 from callboard.messages.waits import Approval, Pending, Takeover
 from callboard.supervisor.routing.file_state import FileState
-from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree
+from callboard.supervisor.routing.job_tree import Ids, JobState, JobTree, OpenCall
 
 
 @dataclass(slots=True, eq=False)
@@ -266,6 +266,9 @@ class State:
             **details,
         )
         self.events.append(event)
+
+    def tell_result(self, job: JobState, id: str, call: OpenCall, **details: Any) -> None:
+        self.tell("tool_result", job, call=id, tool=call.tool, is_private=call.is_private, **details)
 
     def session(self, key: str) -> SessionState:
         return self.sessions.get(key) or self.sessions.setdefault(key, SessionState())
