@@ -1,5 +1,6 @@
 """An agent's skills: the model sees each one's description, and loads the one that it needs."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -37,6 +38,8 @@ class Skills(Toolkit):
         if (size := sum(len(one) for skill in self.found.values() for one in skill.files.values())) > BYTES:
             raise TeamError(f"its skills have {size:,} bytes, and the limit is {BYTES:,}.")
         self._offered = {name: skill for name, skill in self.found.items() if skill.is_offered}
+        self._digest = _digest_of(self._offered)
+        """As text, it is part of the team's digest, by which a batch knows of an edit."""
 
     def instructions(self) -> str:
         lines = [f"- {name}: {skill.description}" for name, skill in self._offered.items()]
@@ -94,3 +97,12 @@ class Skills(Toolkit):
                 for path, content in skill.files.items():
                     disk.write(root, f"{name}/{path}", content, path in skill.executables)
             yield root
+
+
+def _digest_of(skills: Mapping[str, Skill]) -> str:
+    contents = sorted(
+        (name, path, hashlib.sha256(content).hexdigest())
+        for name, skill in skills.items()
+        for path, content in skill.files.items()
+    )
+    return hashlib.sha256(ascii(contents).encode()).hexdigest()
