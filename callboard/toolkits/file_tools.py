@@ -1,8 +1,11 @@
 """The tools with which a model reads and changes a workspace's files."""
 
+import asyncio
 import base64
 import hashlib
+import math
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -15,6 +18,7 @@ from callboard.team.context import Context
 _LISTED = 500
 _MATCHES = 100
 _LINE = 300
+_BLOCK = 50_000
 _IMAGE_BYTES = 5 * 2**20
 _BOM = "\ufeff"
 
@@ -37,10 +41,14 @@ class FileTools:
         self._note_seen(ctx, path, content)
         if (start_line <= 1 and lines is None) or (text := as_text(content)) is None:
             return shown(path, content)
-        text = text.removeprefix(_BOM)
-        all_lines, start = text.split("\n"), max(start_line - 1, 0)
-        part = all_lines[start : None if lines is None else start + max(lines, 0)]
-        return f"[Lines {start + 1} to {start + len(part)} of {len(all_lines)}.]\n" + "\n".join(part)
+        start, total, count, parts = max(start_line - 1, 0), 0, 0, []
+        end = math.inf if lines is None else start + max(lines, 0)
+        async for before, block in _blocks(text.removeprefix(_BOM)):
+            total = before + block.count("\n") + 1
+            if (first := max(start, before)) < (last := int(min(end, total))):
+                parts.append("\n".join(block.split("\n")[first - before : last - before]))
+                count += last - first
+        return f"[Lines {start + 1} to {start + count} of {total}.]\n" + "\n".join(parts)
 
     async def whole_text(self, ctx: Context, path: str) -> str:
         content = await ctx.workspace(self.workspace).get(path)
@@ -115,11 +123,8 @@ class FileTools:
             raise InvalidInput("There is no text to search for.")
         wanted, found = text.casefold(), list[str]()
         async for name, content in ctx.workspace(self.workspace).contents(await self._matching(ctx, path)):
-            whole = as_text(content) or ""
-            for number, line in enumerate(whole.split("\n"), 1) if wanted in whole.casefold() else ():
-                if (at := line.casefold().find(wanted)) >= 0:
-                    start = max(at - _LINE // 2, 0) if len(line) > _LINE else 0
-                    found.append(f"{name}:{number}: {line[start : start + _LINE].rstrip()}")
+            async for number, line in _lines_with(wanted, as_text(content) or ""):
+                found.append(f"{name}:{number}: {line}")
                 if len(found) > _MATCHES:
                     return "\n".join([*found[:_MATCHES], "[There are more. Narrow the search.]"])
         return "\n".join(found) or "No line has that text."
@@ -135,6 +140,25 @@ class FileTools:
 
     def _note_seen(self, ctx: Context, path: str, content: bytes) -> None:
         ctx.memo[self._key(path)] = _digest(content)
+
+
+async def _blocks(text: str) -> AsyncIterator[tuple[int, str]]:
+    """Whole lines, with the number of those before them. Other conversations go on between two blocks."""
+    start = before = 0
+    while (end := text.find("\n", start + _BLOCK)) >= 0:
+        yield before, text[start:end]
+        start, before = end + 1, before + text.count("\n", start, end) + 1
+        await asyncio.sleep(0)
+    yield before, text[start:]
+
+
+async def _lines_with(wanted: str, text: str) -> AsyncIterator[tuple[int, str]]:
+    """Each with its number. Of a long one, the part around the place."""
+    async for before, block in _blocks(text):
+        for number, line in enumerate(block.split("\n"), before + 1) if wanted in block.casefold() else ():
+            if (at := line.casefold().find(wanted)) >= 0:
+                start = max(at - _LINE // 2, 0) if len(line) > _LINE else 0
+                yield number, line[start : start + _LINE].rstrip()
 
 
 def shown(path: str, content: bytes) -> str | list[object]:

@@ -436,3 +436,22 @@ async def test_text_that_utf_8_cannot_hold_is_refused_and_not_altered(start):
     with pytest.raises(InvalidInput, match="Give bytes"):
         await chat.files.put("menu", b"caf\xe9".decode(errors="surrogateescape"))
     assert await chat.files.list() == []
+
+
+async def test_a_file_of_very_many_lines_is_searched_and_read_in_pieces(coding, emulator):
+    numbered = "\n".join(f"line {number}." for number in range(1, 20_001))
+    chat = await coding(
+        call("search_files", text="LINE 19999."),
+        read("log", start_line=2, lines=9_000),
+        read("log", start_line=19_999),
+        read("log", start_line=30_000),
+        "ok",
+    )
+    await chat.files.put("log", numbered)
+    await chat.send("go")
+    assert results(emulator.requests[-1]) == [
+        "log:19999: line 19999.",
+        "[Lines 2 to 9001 of 20000.]\n" + "\n".join(numbered.split("\n")[1:9_001]),
+        "[Lines 19999 to 20000 of 20000.]\nline 19999.\nline 20000.",
+        "[Lines 30000 to 29999 of 20000.]\n",
+    ]

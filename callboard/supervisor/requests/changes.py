@@ -144,14 +144,15 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
-    is_taken, records = call.state.exists, await records_of(call, request.source)
-    copied = queries.up_to_end_of_turn(request.source, records, request.turn, call.whose)
-    references = queries.blobs_of(copied)
-    await call.store.blobs.copy(request.source, call.conversation, () if is_taken else references)
+    def plan() -> tuple[list[r.Record], set[str], dict[str, int]]:
+        copied = queries.up_to_end_of_turn(request.source, records, request.turn, call.whose)
+        return copied, queries.blobs_of(copied), queries.contents_of(copied)
 
-    await call.store.blobs.copy_contents(
-        request.source, call.conversation, {} if is_taken else queries.contents_of(copied)
-    )
+    is_taken, records = call.state.exists, await records_of(call, request.source)
+    # It applies all the records, which would hold up the shard's other conversations.
+    copied, references, contents = await call.cache.read(lambda _: plan())
+    await call.store.blobs.copy(request.source, call.conversation, () if is_taken else references)
+    await call.store.blobs.copy_contents(request.source, call.conversation, {} if is_taken else contents)
 
     def fill() -> None:
         state = call.state
