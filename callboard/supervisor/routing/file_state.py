@@ -11,6 +11,8 @@ from callboard.journal import records as r
 from callboard.messages.files.paths import folders_of
 from callboard.messages.files.values import Access, File, FileWrite, Grant
 
+_UPLOAD_SECONDS = 86_400
+
 
 @dataclass(slots=True)
 class Tree:
@@ -37,6 +39,11 @@ class Upload:
     began: float
     job: str | None
     digests: set[str] = field(default_factory=set)
+
+    @property
+    def expires_at(self) -> float:
+        """Then it is removed, as its write will never come."""
+        return self.began + _UPLOAD_SECONDS
 
 
 @dataclass(slots=True)

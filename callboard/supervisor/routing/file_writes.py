@@ -12,8 +12,6 @@ from callboard.messages.requests import PutContents, WriteFiles
 from callboard.supervisor.routing.file_state import Tree
 from callboard.supervisor.routing.state import State
 
-_UPLOAD_SECONDS = 86_400
-"""After so long, what was uploaded for a write that never came is removed."""
 _GIVEN_UP = "The write was given up."
 
 
@@ -95,7 +93,7 @@ def _check_folders(tree: Tree, exists: dict[str, bool]) -> None:
 
 def remove_unused(state: State) -> Iterator[r.Record]:
     for id, one in list(state.files.uploads.items()):
-        if state.now - one.began > _UPLOAD_SECONDS or (one.job and not state.job(one.job)):
+        if one.expires_at <= state.now or (one.job and not state.job(one.job)):
             yield r.FilesWritten(write=id, tree="", changes=())
     if state.files.unused:
         yield r.ContentsRemoved(digests=tuple(sorted(state.files.unused)))
