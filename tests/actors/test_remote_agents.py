@@ -25,11 +25,12 @@ from callboard import (
     TurnFailed,
     Worker,
     filters,
+    tool,
     workflow,
 )
 from callboard.actors.a2a import client, http, sending
 from callboard.actors.drivers import remote as driver
-from callboard.testing import assign, replay, transfer
+from callboard.testing import assign, call, replay, transfer
 
 TOKEN = "a-token-for-the-peer"
 
@@ -493,3 +494,26 @@ async def test_what_it_says_is_bounded_and_guarded(handed, peer, monkeypatch):
 def test_a_wrong_declaration(declare, problem):
     with pytest.raises(TeamError, match=problem):
         declare()
+
+
+async def test_it_is_sent_a_task_once_beside_an_approval_and_the_export_has_its_answer(start, peer):
+    pay = tool(lambda: "paid", name="pay", approval=True)
+    members = Agent("lead", tools=[pay], workers=["far"]), Remote("far", peer.url)
+    runtime = await start(*members, play=Crew(lead=[[call("pay"), assign("far", "book")]]))
+    (approval,) = (await runtime.conversation("c").send("go")).approvals
+    chat = (await start(*members)).conversation("c")
+    assert (await chat.decide(approval.id, approve=True)).text == "paid | Did: book"
+    assert (peer.texts, (await chat.export())["assignments"][0]["result"]) == (["book"], "Did: book")
+
+
+async def test_a_purge_cancels_its_task(handed, peer):
+    runtime = await handed()
+    await runtime.conversation(owner="ann").post("slowly")
+    await until(lambda: peer.messages)
+    assert (await runtime.purge(owner="ann"), len(peer.cancelled)) == (1, 1)
+
+
+async def test_a_typed_task_reaches_it_exactly(lead, peer):
+    chat = await lead(call("assign_to_far", cents=2**63 + 1), input=Total)
+    await chat.send("go")
+    assert json.loads(peer.texts[0]) == {"cents": 2**63 + 1}

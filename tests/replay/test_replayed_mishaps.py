@@ -108,7 +108,9 @@ async def test_a_worker_whose_model_had_an_outage(start, emulator, replayed):
         return " ".join(type(one).__name__ for one in answers)
 
     play = lambda one: faults.HttpError(503, "Down.") if one.last.text.endswith("a") else "ok"  # noqa: E731
-    runtime = await start(flow, Agent("clerk"), play=play, model=emulator.model(retries=Retries(first_wait=0.001)))
+    runtime = await start(
+        flow, Agent("clerk"), play=play, model=emulator.model(retries=Retries(first_wait=0.001))
+    )
     await runtime.conversation().send("go")
     emulator.play = lambda _: "ok"
     (played,) = await replayed(flow, Agent("clerk"))

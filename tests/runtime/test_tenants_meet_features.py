@@ -4,14 +4,17 @@ import asyncio
 from datetime import UTC, datetime
 
 import pytest
+from dialogue_kit import Crew
 from helpers import collect, echo, everything, until
 
 from callboard import (
     Agent,
+    Blocked,
     Context,
     Handoff,
     LimitReached,
     Model,
+    NotFound,
     Person,
     Price,
     Quota,
@@ -229,3 +232,79 @@ async def test_a_batchs_budget_stops_the_schedule_that_an_item_has_set(start, cl
             clock[0] += 60
             await chat.wait()
     assert (await runtime.usage(by=[]))[0].known_cost == 6
+
+
+async def test_user_code_and_forks_keep_the_tenant_and_no_other_can_cancel_fork_or_export(
+    start, emulator, store
+):
+    seen = []
+    desk = Agent("desk", tools=[again], input_guardrails=[lambda ctx, text: seen.append(ctx.tenant)])
+    runtime = await start(desk, play=lambda one: echo(one) or call("again"))
+    await runtime.conversation("c", tenant="acme").send("hi")
+    foreign = runtime.conversation("c", tenant="bolt")
+    for act in (foreign.cancel, foreign.fork, foreign.export, foreign.retry, foreign.timers):
+        with pytest.raises(NotFound):
+            await act()
+    await asyncio.to_thread(replay, Team(desk, model=emulator.model()), store=store)
+    await (await runtime.conversation("c").fork()).send("hi")
+    assert seen == ["acme"] * 4  # The fork is also told of the timer that stays behind.
+
+
+async def test_an_approved_refund_runs_once_under_a_spent_quota_which_also_binds_a_fork(start):
+    ran = []
+    pay = tool(lambda: ran.append(1) or "paid", name="pay", approval=True)
+    runtime = await start(Agent("desk", tools=[pay]), play=lambda one: echo(one) or call("pay"), mode=PRICED)
+    chat = runtime.conversation(tenant="acme")
+    (approval,) = (await chat.send("hi")).approvals
+    await runtime.set_quota("acme", Quota(cost=1))
+    with pytest.raises(LimitReached):
+        await chat.decide(approval.id, approve=True)
+    with pytest.raises(LimitReached):
+        await (await chat.fork()).send("hi")
+    await runtime.set_quota("acme", None)
+    assert ((await chat.retry()).text, ran) == ("paid", [1])
+
+
+async def test_an_answer_that_a_guardrail_blocks_uses_the_quota_up(start):
+    def refuse(ctx, text):
+        raise Blocked("No.")
+
+    runtime = await start(Agent("desk", output_guardrails=[refuse]), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=1))
+    for failure in (Blocked, LimitReached):
+        with pytest.raises(failure):
+            await runtime.conversation(tenant="acme").send("hi")
+
+
+async def test_a_firing_that_a_guardrail_blocks_stays_unseen_and_the_next_comes(start, clock, emulator):
+    verdicts = [True, False, True]
+
+    def screen(ctx, text):
+        if not verdicts.pop(0):
+            raise Blocked("No.")
+
+    chat = (await start(Agent("desk", input_guardrails=[screen]), play=lambda _: "ok")).conversation()
+    await chat.send("hi")
+    await chat.note("Report.", every=60)
+    clock[0] += 60
+    with pytest.raises(Blocked):
+        await chat.wait()
+    clock[0] += 60
+    assert (await chat.wait()).text == "ok"
+    assert everything(emulator.requests[-1]).count("Report.") == 1
+
+
+async def test_a_retry_sets_no_schedule_again_and_only_a_purge_of_the_owner_ends_it(start, clock, emulator):
+    @workflow(tools=[again], workers=["clerk"])
+    async def flow(ctx, text: str) -> str:
+        await ctx.call(again)
+        return await ctx.assign("clerk", text)
+
+    runtime = await start(flow, Agent("clerk"), play=Crew(clerk=[faults.quota()]))
+    with pytest.raises(TurnFailed):
+        await (chat := runtime.conversation(owner="ann")).send("hi")
+    await chat.retry()
+    assert len(await chat.timers()) == 1
+    assert (await runtime.purge(older_than=0), await runtime.purge(owner="ann")) == (0, 1)
+    clock[0] += 60
+    assert (await chat.timers(), await runtime.conversations(), len(emulator.requests)) == ((), [], 2)

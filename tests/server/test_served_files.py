@@ -1,10 +1,10 @@
 import pytest
 from dialogue_kit import Crew
-from files_kit import PNG, read
-from helpers import echo
+from files_kit import PNG, need_sandbox, read, run
+from helpers import echo, everything
 from server_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, with_tokens
 
-from callboard import Agent, Workspace
+from callboard import Agent, Workspace, tool
 from callboard.server import Principal
 from callboard.testing import call, transfer
 
@@ -69,3 +69,27 @@ async def test_a_client_has_the_teams_default_workspace_whichever_member_is_in_c
     assert [one["path"] for one in (await served.get(f"{chat}/files", CLIENT)).json()] == ["receipt"]
     assert (await served.get(f"{chat}/files/verdict", CLIENT)).status_code == 404
     assert (await served.get(f"{chat}/files/verdict?workspace=audit", STAFF)).text == "x"
+
+
+async def test_no_protocol_shows_a_client_what_toolkits_give_the_model(serve, tmp_path, emulator):
+    need_sandbox()
+    (folder := tmp_path / "refunds").mkdir()
+    (folder / "SKILL.md").write_text("---\nname: refunds\ndescription: Rules.\n---\nPRIVATE rule.")
+    hidden = tool(lambda: "", name="PRIVATE_parcel", on_demand=True)
+    tools = [Workspace(commands=True), Workspace("memory", scope="owner"), hidden]
+    uses = [run("echo PRIVATE"), call("load_skill", name="refunds"), call("search_tools", query="parcel")]
+    served = await serve(
+        Agent("desk", tools=tools, skills=[folder]),
+        access=with_tokens(authenticate=authenticate),
+        play=lambda request: "Done." if request.results else uses,
+    )
+    await served.runtime.conversation(owner="ann").workspace("memory").put("MEMORY.md", "PRIVATE memory")
+    hi = [{"id": "m", "role": "user", "content": "hi"}]
+    answers = [
+        await served.post(f"{await new_chat(served, 'ann')}/messages", "ann", text="hi", stream=True),
+        await served.post("/ag-ui", "ann", threadId="t", runId="r", messages=hi),
+        await served.post("/v1/responses", "ann", model="desk", input="hi", stream=True),
+        await served.post("/v1/chat/completions", "ann", model="desk", messages=hi, stream=True),
+    ]
+    assert all("Done." in one.text and "PRIVATE" not in one.text for one in answers)
+    assert all("PRIVATE memory" in everything(request) for request in emulator.requests)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from server_kit import STAFF, bearer
+from server_kit import STAFF, bearer, with_tokens
 from test_identity import ANN, ROUTES, private_case, refund, whose
 
 from callboard import Agent, InvalidInput, Person, Quota, TurnFailed
@@ -100,3 +100,17 @@ async def test_metrics_have_histograms_and_failures_with_no_label_of_a_tenant(se
         assert samples[f"callboard_{kind}_seconds_bucket", "bot", "+Inf"] == count
     assert samples["callboard_turn_failures_total", "bot", "quota"] == 1
     assert not [key for key in samples if "t1" in key]
+
+
+async def test_a_spent_quota_is_answered_on_each_protocol_without_its_sum(serve):
+    access = with_tokens(authenticate=lambda _: Principal("ann", tenant="acme"))
+    served = await serve(Agent("desk"), access=access)
+    await served.runtime.set_quota("acme", Quota(cost=0))
+    hi = [{"id": "m", "role": "user", "content": "hi"}]
+    answers = [
+        await served.post(f"{await served.new_chat('ann')}/messages", "ann", text="hi"),
+        await served.post("/ag-ui", "ann", threadId="t", runId="r", messages=hi),
+        await served.post("/v1/responses", "ann", model="desk", input="hi"),
+        await served.post("/v1/chat/completions", "ann", model="desk", messages=hi, stream=True),
+    ]
+    assert [one.text for one in answers if "reached its limit" not in one.text or "$" in one.text] == []

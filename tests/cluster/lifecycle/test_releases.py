@@ -10,6 +10,7 @@ from release_kit import Desk
 
 from callboard import (
     Agent,
+    Blocked,
     Conflict,
     Context,
     Handoff,
@@ -18,13 +19,15 @@ from callboard import (
     Limits,
     Person,
     Supervision,
+    Team,
     TeamError,
+    TurnFailed,
     filters,
     tool,
     workflow,
 )
 from callboard.cluster.lifecycle.managed_actor import ManagedActor
-from callboard.testing import call, transfer
+from callboard.testing import call, replay, transfer
 
 
 @pytest.fixture
@@ -325,3 +328,43 @@ async def test_a_result_from_outside_is_checked_by_the_release_that_will_take_it
     with pytest.raises(InvalidInput, match="does not fit"):
         await desk.runtime.resolve(second, {"amount": 5})
     assert (await desk.runtime.resolve(second, {"amount": 7})).release == "v2"
+
+
+async def test_a_retry_and_a_fork_go_to_the_newest_and_the_record_keeps_each_turns_release(
+    desk, emulator, store
+):
+    await desk.open()
+    chat = desk.runtime.conversation("c")
+    await chat.send("hi")
+    with pytest.raises(TurnFailed):
+        await chat.send("fail")
+    await desk.deploy("v2")
+    emulator.play = lambda request: request.instructions
+    assert [(await one.retry()).text for one in (await chat.fork(), chat)] == ["v2", "v2"]
+    endings = [one for one in (await chat.export())["events"] if one["type"] in ("done", "failed")]
+    assert [one.get("reply", one)["release"] for one in endings] == ["v1", "v1", "v2"]
+    team = Team(*desk.agents("v2"), name="none", model=emulator.model())
+    report = await asyncio.to_thread(replay, team, store=store, conversations=["c"])
+    assert (len(report.conversations), report.changed) == (1, ())
+
+
+@pytest.mark.parametrize("end", ["cancel", "purge"])
+async def test_a_cancel_or_a_purge_of_its_last_turn_lets_a_release_end(desk, end):
+    await desk.open()
+    await (chat := desk.runtime.conversation(owner="ann")).post("hold")
+    await until(lambda: desk.holding)
+    await desk.deploy("v2")
+    await (chat.cancel() if end == "cancel" else desk.runtime.purge(owner="ann"))
+    await desk.settles_on("v2")
+    assert await desk.say(id=chat.id) == ("v2", "v2")
+
+
+async def test_a_call_that_is_approved_after_its_release_has_ended_meets_the_new_guardrail(desk):
+    def refuse(ctx, call):
+        raise Blocked("No longer.")
+
+    await desk.open()
+    (approval,) = (await (chat := desk.runtime.conversation()).send("pay")).approvals
+    await desk.deploy("v2", *desk.agents("v2", tool_guardrails=[refuse]))
+    await desk.settles_on("v2")
+    assert "No longer." in (await chat.decide(approval.id, approve=True)).text
