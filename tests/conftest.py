@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from contextlib import AsyncExitStack
@@ -23,9 +24,20 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def _needs_a_server(item):
+    """A test that is repeated on Ray or on PostgreSQL is slow there."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    is_on_postgres = "postgres" in item.fixturenames or any(one == "postgres" for one in given.values())
+    return is_on_postgres or given.get("address", "inline") is None
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in filter(_needs_a_server, items):
+        item.add_marker("slow")
     # The longest file goes first, so that it does not run alone at the end.
     items.sort(key=lambda item: item.path.parent.name != "simulation")
+    gc.freeze()  # Else each full collection would look through all that the tests have imported.
 
 
 def pytest_runtest_setup(item):

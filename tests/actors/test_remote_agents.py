@@ -379,6 +379,7 @@ async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(l
     assert peer.messages[1].message_id == peer.messages[2].message_id
 
 
+@pytest.mark.slow
 async def test_on_ray_a_kill_never_starts_a_task_twice(handed, peer):
     runtime = await handed(address=None)
 

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from callboard.demo import scripted
 from callboard.demo.desk import FURTHER_QUESTIONS, desk_team
 
@@ -13,6 +15,7 @@ STEPS = (
 )
 
 
+@pytest.mark.slow
 def test_the_scripted_demo_runs_on_ray_and_leaves_nothing_behind(tmp_path):
     here, temporary = tmp_path / "here", tmp_path / "tmp"
     here.mkdir()

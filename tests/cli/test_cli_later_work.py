@@ -40,6 +40,7 @@ def office(folder, planner):
     }
 
 
+@pytest.mark.slow
 def test_pending_lists_and_resolves(callboard):
     waiting = callboard("run", "office.py", "ship")
     assert waiting.status == 3 and "callboard pending office.py --resolve pending_" in waiting.err
@@ -94,6 +95,7 @@ def test_in_a_chat_the_customer_talks_on_and_can_stand_in_for_staff(callboard):
     assert "is done: refunded" in out
 
 
+@pytest.mark.slow
 async def test_a_turn_that_nobody_asked_for_shows_at_the_prompt_and_keeps_the_draft(terminal):  # noqa: F811
     screen = terminal("chat", "office.py")
     await screen.answer("you:", "soon\r")
@@ -104,6 +106,7 @@ async def test_a_turn_that_nobody_asked_for_shows_at_the_prompt_and_keeps_the_dr
     await screen.shows("bot: re half a thought")
 
 
+@pytest.mark.slow
 def test_it_also_shows_while_a_pipe_is_silent():
     command = [sys.executable, "-m", "callboard", "chat", "office.py", "--address", "inline"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as chat:

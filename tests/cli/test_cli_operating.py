@@ -15,6 +15,7 @@ team = Team(Agent("desk"), name="priced", model=lambda ctx: Model("emulated", pr
 """
 
 
+@pytest.mark.slow
 def test_a_quota_is_set_shown_met_and_lifted(callboard, folder, emulator):
     (folder / "priced.py").write_text(PRICED)
     emulator.play = lambda _: "hi"

@@ -15,6 +15,7 @@ def write(path, text):
     path.write_text(text, encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_help_imports_neither_ray_nor_openai():
     command = [sys.executable, "-X", "importtime", "-m", "callboard", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

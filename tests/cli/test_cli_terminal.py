@@ -85,6 +85,7 @@ async def terminal(folder):
         one.close()
 
 
+@pytest.mark.slow
 async def test_chat_in_a_terminal(terminal, emulator):
     emulator.play = script(
         triage=[transfer("billing")],
@@ -121,6 +122,7 @@ async def test_chat_in_a_terminal(terminal, emulator):
     await screen.shows("To go on: callboard chat shop.py -c")
 
 
+@pytest.mark.slow
 async def test_ctrl_c_in_run_cancels_the_stored_turn(terminal, emulator, callboard):
     emulator.play = lambda request: faults.hang("Still thinking", after=None)
     screen = terminal("run", "shop.py", "Hello", "-c", "case")

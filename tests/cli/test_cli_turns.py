@@ -148,6 +148,7 @@ def test_chat_ends_with_its_conversation(callboard, emulator):
     assert done.status == 0 and done.out.endswith("billing: Bye.\nThe conversation is closed.\n")
 
 
+@pytest.mark.slow
 def test_approvals_are_listed_across_conversations_and_decided_later(callboard, emulator):
     emulator.play = refunds
     waiting = [callboard("run", "shop.py", cents, "-c", f"case-{cents}") for cents in "123"]
@@ -202,6 +203,7 @@ def test_a_turn_that_fails_after_its_approval_says_what_the_tool_did(callboard, 
     assert "The decision counted, and refund ended with the outcome 'ok': refunded 60." in failed.err
 
 
+@pytest.mark.slow
 def test_deciding_beside_a_running_team_points_to_that_team(callboard, emulator):
     approve = waiting_refund(callboard, emulator)
     with BlockingRuntime(load_team("shop.py"), address="inline") as runtime:

@@ -67,6 +67,7 @@ async def matches(screen, pattern):
         pytest.fail(f"{pattern!r} did not appear:\n{screen.text}")
 
 
+@pytest.mark.slow
 async def test_the_tree_is_live_and_the_prompt_takes_a_correction(terminal, emulator, folder):  # noqa: F811
     last = Held("fixed")
     emulator.play = Crew(
@@ -118,6 +119,7 @@ async def test_the_tree_and_a_correction_on_ray(terminal, emulator, folder):  # 
     assert times_seen(asked(emulator, "coder")[-1], "use tabs") == 1
 
 
+@pytest.mark.slow
 async def test_background_workers_stay_in_view_and_a_new_chat_finds_them(terminal, emulator):  # noqa: F811
     emulator.play = Crew(
         lead=[assign("coder", "fix"), "Started."], coder=[call("edit", file="a.py"), call("push")]
@@ -136,6 +138,7 @@ async def test_background_workers_stay_in_view_and_a_new_chat_finds_them(termina
     await screen.shows("coder-1 is told by you: use tabs")
 
 
+@pytest.mark.slow
 async def test_a_tree_larger_than_the_screen_keeps_those_at_work(terminal, emulator):  # noqa: F811
     def play(request):
         if request.agent == "lead":
@@ -155,6 +158,7 @@ async def test_a_tree_larger_than_the_screen_keeps_those_at_work(terminal, emula
     await screen.shows("The turn is cancelled.\nyou:", last=True)
 
 
+@pytest.mark.slow
 async def test_an_approval_does_not_take_a_half_typed_line_for_its_answer(terminal, emulator):  # noqa: F811
     pushing = Held(call("push"))
     emulator.play = Crew(lead=[assign("coder", "fix")], coder=[pushing])
@@ -172,6 +176,7 @@ async def test_an_approval_does_not_take_a_half_typed_line_for_its_answer(termin
     assert "denied" in asked(emulator, "coder")[-1].last.text
 
 
+@pytest.mark.slow
 async def test_reasoning_and_progress_are_shown_while_they_last(terminal, emulator, folder):  # noqa: F811
     thinking = faults.hang(Answer(reasoning="Pondering it"), after=None)
     emulator.play = Crew(lead=[call("build"), assign("coder", "fix")], coder=[thinking])
@@ -186,6 +191,7 @@ async def test_reasoning_and_progress_are_shown_while_they_last(terminal, emulat
     await screen.shows("Left in the store")
 
 
+@pytest.mark.slow
 async def test_run_draws_the_tree_too(terminal, emulator, folder):  # noqa: F811
     emulator.play = Crew(lead=[assign("coder", "fix")], coder=[call("build"), "fixed"])
     screen = terminal("run", "crew.py", "go")
@@ -202,6 +208,7 @@ def six_coders(request):
     return call("edit", file="a.py") if len(request.texts("result")) < 30 else "fixed"
 
 
+@pytest.mark.slow
 def test_off_a_terminal_each_worker_takes_a_few_lines(callboard, emulator):
     emulator.play = six_coders
     out = callboard("chat", "crew.py", stdin=b"go\n").out
@@ -239,6 +246,7 @@ def test_tell_resumes_a_stopped_team_and_finishes_its_work(callboard, emulator, 
     assert "has ended as 'done'" in callboard(*tell, "--to", "coder-1", "--text", "more").err
 
 
+@pytest.mark.slow
 async def test_tell_reaches_a_running_server(callboard, emulator, monkeypatch):
     last = Held("fixed")
     emulator.play = Crew(lead=[assign("coder", "fix")], coder=[last, "fixed, with tabs"])

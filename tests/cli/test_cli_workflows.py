@@ -126,6 +126,7 @@ team = Team(release)
 """
 
 
+@pytest.mark.slow
 def test_chat_asks_for_approvals_that_race_a_timer(callboard, folder):
     (folder / "race.py").write_text(RACE)
     assert "Published" not in callboard("chat", "race.py", "-c", "case", stdin=b"Go\n").out

@@ -8,6 +8,8 @@ import pytest
 from callboard.demo.llama import find_server, serve
 from callboard.messages.errors import CallboardError
 
+pytestmark = pytest.mark.slow
+
 LOOK_UP = {
     "name": "look_up_invoice",
     "description": "Look up an invoice by its number.",

@@ -14,7 +14,7 @@ from callboard.demo.llama import find_server, local_model, serve
 from callboard.demo.weights import weights_path
 from callboard.messages.errors import CallboardError
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and scripts")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and scripts")]
 
 HEALTHY = """
 import http.server, os, sys

@@ -11,7 +11,7 @@ from callboard.demo import llama, local_model
 from callboard.models.client import ModelClient
 from callboard.models.probes import ModelProbe
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 TRIAGE = (
     "You route customers. Never answer yourself; always call exactly one tool. "
@@ -68,7 +68,6 @@ async def test_a_handoff_a_tool_and_a_follow_up(model, store):
     assert second.usage.input_tokens > 0
 
 
-@pytest.mark.slow
 async def test_a_typed_answer_after_a_tool(model, store):
     agent = Agent("billing", instructions=BILLING, tools=[get_invoice], output=Invoice)
     async with Runtime(Team(agent, model=model), address="inline", store=store) as runtime:
@@ -77,7 +76,6 @@ async def test_a_typed_answer_after_a_tool(model, store):
     assert events[-1].reply.output == Invoice(euros=49)
 
 
-@pytest.mark.slow
 async def test_an_overflow_is_recognised_and_the_result_clipped(model, small_window, store):
     def get_invoice(invoice_id: str) -> str:
         """Look up an invoice by its number."""
@@ -91,7 +89,6 @@ async def test_an_overflow_is_recognised_and_the_result_clipped(model, small_win
     assert events[-1].reply.status == "done" and events[-1].reply.text
 
 
-@pytest.mark.slow
 async def test_the_live_check(model):
     client = ModelClient()
     findings = [one async for one in ModelProbe(client, model).findings({"billing": []}, typed=False)]

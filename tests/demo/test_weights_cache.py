@@ -19,6 +19,8 @@ from callboard.demo.download import REVISION, TENSORS
 from callboard.demo.weights import ensure_weights, weights_path
 from callboard.messages.errors import CallboardError
 
+pytestmark = pytest.mark.slow
+
 posix_only = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and limits")
 
 

@@ -16,6 +16,8 @@ from helpers import asked, everything
 
 from callboard.testing import assign, call, script, transfer
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

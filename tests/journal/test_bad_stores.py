@@ -89,6 +89,7 @@ def on_a_small_disk(folder, program, *args, megabytes=1):
     return ran.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_a_full_disk_refuses_messages_and_loses_no_result_and_a_read_only_one_is_named(emulator, tmp_path):
 
     emulator.play = lambda request: request.last.text if request.results else call("pay")
@@ -129,6 +130,7 @@ def test_a_full_disk_refuses_messages_and_loses_no_result_and_a_read_only_one_is
     assert "Read-only file system" in read_only
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_reads_go_on_and_the_server_is_not_ready_until_there_is_room(emulator, tmp_path):
     emulator.play = lambda request: call("pay") if request.last.text == "pay" else f"re {request.last.text}"
     program = """

@@ -171,6 +171,7 @@ async def test_whole_conversation_over_two_runs(start):
     assert [entry.text for entry in await fork.transcript()] == ["Refund me", "refunded 5"]
 
 
+@pytest.mark.slow
 async def test_number_of_shards_changes_between_runs(start):
     ids = [f"case-{number}" for number in range(9)]
 

@@ -20,6 +20,8 @@ from callboard.messages import blobs
 from callboard.supervisor.storage import cache
 from callboard.testing import assign, call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def primary():

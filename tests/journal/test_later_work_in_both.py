@@ -39,6 +39,7 @@ async def test_what_fell_due_while_nothing_ran_is_taken_once_and_unasked(emulato
     assert len(said) == 3 and said[1] == "heard wake" and "no result came in time" in said[2]
 
 
+@pytest.mark.slow
 async def test_a_reader_misses_nothing_over_restarts_deletes_and_other_shards(start, planner):
     planner.plans = {"pay": call("act", what="pay"), "ship": call("ship", parcel="P1"), "fail": ""}
     runtime = await start(AGENT, runtime={"shards": 3})

@@ -20,6 +20,8 @@ from callboard.server import Access, create_app
 from callboard.supervisor.storage import snapshots
 from callboard.testing import call, transfer
 
+pytestmark = pytest.mark.slow
+
 FIRST_RELEASE = "312731a"
 RELEASED_PROGRAM = """
 import asyncio, json, sys
@@ -208,7 +210,6 @@ def test_a_reader_changes_nothing(exports, store):
     assert contents(store) == before
 
 
-@pytest.mark.slow
 def test_a_migration_that_is_killed_after_any_statement_leaves_the_store_as_it_was(exports, store):
     before, kills = contents(store), 0
     with run(KILLED_MIGRATIONS, store) as program:

@@ -8,6 +8,8 @@ from journal_rows import marks, row
 
 from callboard import Agent, Runtime, Team
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=[1, 3], ids=["one connection", "three connections"])
 def store(postgres, request):

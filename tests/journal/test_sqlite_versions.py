@@ -63,6 +63,7 @@ def traces_of(word, folder):
     return [trace for trace in wanted if trace.encode() in stored]
 
 
+@pytest.mark.slow
 def test_file_moves_between_old_and_new_and_each_erases_all(under, tmp_path):
     # Closing a conversation indexes it again, which leaves its earlier terms behind in the old one.
     assert under(OLDEST, "add zanzibar", "add quixote", "add xylophone", "close quixote", "add zebra") == [
@@ -82,6 +83,7 @@ def test_file_moves_between_old_and_new_and_each_erases_all(under, tmp_path):
     assert len(traces_of("zebra", tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_a_batch_runs_on_the_oldest(under):
     assert len(under(OLDEST, "batch parcel")) == 2
 

@@ -74,6 +74,7 @@ async def test_an_attachment_comes_back_whole_wherever_it_is_read(start, emulato
 
 
 @only_sqlite
+@pytest.mark.slow
 async def test_the_command_line_exports_it_too(start, store):
     chat = (await start(Agent("a"), play=lambda _: "Seen.")).conversation("case")
     await chat.send("Look", attachments=[picture()])
@@ -92,6 +93,7 @@ async def test_nesting_and_sending_again_copy_no_attachment(start, store, emulat
 
 
 @only_sqlite
+@pytest.mark.slow
 async def test_nesting_grows_the_journal_in_step_with_the_conversation(start, store, emulator):
     chat, sizes = (await start(*nesting_pair(), play=pass_each_turn)).conversation("case"), []
     for turn in range(60):

@@ -31,6 +31,7 @@ ELSEWHERE = ("docs/cluster.md", "docs/application.md", "docs/serving.md")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page not in ELSEWHERE])
+@pytest.mark.slow
 def test_the_samples_of_a_page_run(page, emulator, monkeypatch, tmp_path, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_BASE_URL", emulator.base_url)
@@ -51,6 +52,7 @@ def test_the_samples_of_a_page_run(page, emulator, monkeypatch, tmp_path, reques
         assert "Refunded 9900 cents" in emulator.requests[-1].last.text
 
 
+@pytest.mark.slow
 async def test_the_samples_on_serving_run_against_each_other(emulator, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     emulator.play = lambda request: str(request.texts("user"))

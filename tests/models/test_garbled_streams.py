@@ -39,6 +39,7 @@ def garbled(events, dice):
 
 @every_api
 @pytest.mark.parametrize("seed", [2, *slow(0, 1, 3)])
+@pytest.mark.slow
 async def test_a_garbled_stream_leaves_a_view_that_can_be_stored_and_sent(emulate, talk, serve, api, seed):
     upstream = emulate(lambda request: ANSWER, vendor="openrouter" if api == "chat" else "openai")
     dice, recorded = random.Random(seed), []

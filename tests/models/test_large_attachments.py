@@ -5,6 +5,7 @@ import hashlib
 import json
 import tracemalloc
 
+import pytest
 from aiohttp import web
 from model_kit import every_api, sse, user
 
@@ -37,6 +38,7 @@ async def test_any_text_survives_being_sliced():
 
 
 @every_api
+@pytest.mark.slow
 async def test_ten_requests_together_never_hold_one_copy(talk, serve, api):
     received = []
 

@@ -206,6 +206,7 @@ async def test_a_conversation_passes_between_openai_and_anthropic_in_both_direct
     assert "toolu_" not in str([request.body for request in openai.requests])
 
 
+@pytest.mark.slow
 async def test_on_ray_the_sdk_is_imported_by_the_actor_and_a_token_provider_runs_there(start, emulator):
     model = emulator.model(api="messages", token_provider=lambda: f"token-of-{os.getpid()}")
     play = script(a=[faults.quota(), "Hello."])

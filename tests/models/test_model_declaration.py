@@ -80,6 +80,7 @@ def test_every_vendor_that_can_be_named_is_described():
     assert set(get_args(VendorName)) == set(VENDORS)
 
 
+@pytest.mark.slow
 def test_the_vocabulary_and_history_do_not_import_the_openai_client():
     modules = "callboard.models.view, callboard.models.openai.history"
     code = f"import sys, {modules}; sys.exit('openai' in sys.modules)"

@@ -182,6 +182,7 @@ async def test_a_worker_hears_of_its_own_background_workers_at_the_same_steps(ta
 
 
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.slow
 async def test_large_results_are_read_and_cleared_as_before(talking, background):
     def run_tests(size: int, number: int = 0) -> str:
         return "".join(f"{at:09}," for at in range(0, size, 10))

@@ -75,6 +75,7 @@ def shown(emulator):
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.slow
 async def test_the_model_is_shown_the_same_and_nothing_runs(chat, desk, sandbox, emulator, store, is_saved):
     before, contents = shown(emulator), stored_contents(store)
     emulator.requests.clear()

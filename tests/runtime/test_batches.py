@@ -161,6 +161,7 @@ async def test_an_item_that_waits_for_approval_is_given_as_it_stands(start):
 @pytest.mark.parametrize(
     ("fault", "code"), [(faults.quota(), "quota"), (faults.HttpError(401, "Incorrect API key."), "auth")]
 )
+@pytest.mark.slow
 async def test_what_would_fail_every_item_stops_the_batch(start, emulator, fault, code):
     runtime = await start(Agent("clerk"), play=lambda r: shout(r) if len(emulator.requests) < 4 else fault)
     items, seen = [f"row {n}" for n in range(30)], []

@@ -172,6 +172,7 @@ async def test_a_reader_that_reconnects_gets_the_rest_and_the_text_so_far(chat):
     assert [event.type for event in rest if event.type != "text"] == ["input", "text_reset", "done"]
 
 
+@pytest.mark.slow
 async def test_a_reader_that_stops_reading_neither_stalls_the_turn_nor_collects_its_events(start):
     noop = tool(lambda: "ok", name="noop")
     play = script(a=[*[[call("noop")] * 120] * 12, "done"])

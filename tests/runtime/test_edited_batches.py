@@ -59,6 +59,7 @@ def test_an_edit_counts_if_it_can_change_an_answer(old, new, matters):
     assert old in TEAM and (digest(TEAM) != digest(TEAM.replace(old, new))) == matters
 
 
+@pytest.mark.slow
 def test_the_digest_is_the_same_in_another_process():
     program = TEAM + "from callboard.team.digest import digest_of\nprint(digest_of(team))"
     environment = os.environ | {"PYTHONHASHSEED": "7"}

@@ -95,6 +95,7 @@ def random_team(dice):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.slow
 async def test_each_call_is_what_the_model_received(start, mode, seed):
     dice, answers = random.Random(f"{seed} {mode}"), []
 

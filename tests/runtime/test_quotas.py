@@ -28,6 +28,7 @@ async def cost_of_a_call(runtime):
 
 
 @pytest.mark.parametrize("address", ["inline", None])
+@pytest.mark.slow
 async def test_many_messages_at_once_pass_a_quota_by_one_call_at_most(start, each_store, address):
     options = {"store": each_store, "shards": 2}
     runtime = await start(Agent("desk"), play=lambda _: "hi", mode=PRICED, runtime=options, address=address)

@@ -123,6 +123,7 @@ async def test_firings_do_not_pile_up_before_a_person_and_shut_the_user_out(star
 
 
 @pytest.mark.parametrize("passes", [True, False])
+@pytest.mark.slow
 async def test_each_firing_passes_the_filter_and_those_held_back_become_one(start, clock, emulator, passes):
     def screen(entries):
         kept = [one for one in entries if passes or one.role != "note"]

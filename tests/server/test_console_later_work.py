@@ -1,5 +1,6 @@
 """Takeovers, pending calls, notes and queued messages in the console, in Chromium."""
 
+import pytest
 from console_kit import button, say
 from playwright.async_api import expect
 from test_served_later_work import office  # noqa: F401
@@ -8,6 +9,7 @@ from callboard import Agent, Handoff, Person, filters
 from callboard.testing import transfer
 
 
+@pytest.mark.slow
 async def test_staff_read_what_was_handed_over_answer_and_hand_back(serve, planner, page):
     planner.plans["card 4111"] = transfer("staff")
     bot = Agent("bot", handoffs=[Handoff("staff", filter=filters.redact("4111"))])
@@ -31,6 +33,7 @@ async def test_staff_read_what_was_handed_over_answer_and_hand_back(serve, plann
     await expect(page.locator(".by-agent").last).to_contain_text("botre thanks")
 
 
+@pytest.mark.slow
 async def test_what_waits_survives_a_reload_and_what_follows_comes_at_once(office, page):  # noqa: F811
     served = await office()
     chat = served.runtime.conversation("case")

@@ -73,6 +73,7 @@ async def test_in_edited_arguments(served, number):
 
 
 @NUMBERS
+@pytest.mark.slow
 async def test_in_data_and_its_export(served, number):
     reply = await post(served, f"{CHAT}/messages", number, text="balance", data={"amount": "NUMBER"})
     assert reply.json()["text"] == f"balance {number}"

@@ -113,6 +113,7 @@ def routes_of(routes):
         )
 
 
+@pytest.mark.slow
 async def test_every_route_as_the_owner_another_customer_staff_and_nobody(served):
     documented = (await served.get("/api/openapi.json")).json()["paths"]
     routes = {(method.upper(), path) for path, methods in documented.items() for method in methods}

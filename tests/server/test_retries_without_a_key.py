@@ -204,6 +204,7 @@ async def test_an_unmarked_request_that_has_just_lost_its_answer_is_a_retry(serv
 
 
 @pytest.mark.parametrize("retries", [1, None], ids=["marked", "unmarked"])
+@pytest.mark.slow
 async def test_a_retry_joins_after_the_server_was_killed(tmp_path, emulator, retries):
     (tmp_path / "desk_team.py").write_text(TEAM)
     emulator.play = lambda asked: "Done." if asked.results else call("wait_for", name="go")

@@ -12,11 +12,14 @@ from pathlib import Path
 
 import httpx2
 import psutil
+import pytest
 from helpers import until
 from server_kit import STAFF, bearer, events_in
 
 from callboard import Agent, Runtime, Team
 from callboard.testing import call, faults
+
+pytestmark = pytest.mark.slow
 
 COMMAND = Path(sys.executable).with_name("callboard")
 TEAM = '''

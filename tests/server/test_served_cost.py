@@ -1,9 +1,11 @@
+import pytest
 from server_kit import CLIENT, STAFF, with_tokens
 
 from callboard import Agent, Price
 from callboard.testing import Answer
 
 
+@pytest.mark.slow
 async def test_cost_and_model_calls_are_for_staff_alone(serve, emulator):
     agent = Agent("desk", instructions="Secret rules.", model=emulator.model(price=Price(2, 0)))
     answer = Answer("Hi.", usage={"input_tokens": 1_000_000, "output_tokens": 0})

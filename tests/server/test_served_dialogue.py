@@ -49,6 +49,7 @@ def dialogue(request):
 
 
 @pytest.mark.parametrize("show_tools", [False, True])
+@pytest.mark.slow
 async def test_no_protocol_shows_a_client_reasoning_or_dialogue(serve, show_tools):
     served = await serve(*members(), play=dialogue, access=with_tokens(show_tools=show_tools))
     chat = await served.new_chat(CLIENT)
@@ -181,6 +182,7 @@ async def test_on_agui_a_question_is_no_error(serve):
     assert only(events, "RUN_FINISHED")["outcome"]["type"] == "success"
 
 
+@pytest.mark.slow
 async def test_the_console_shows_a_correction_a_clearing_and_a_question(serve, page):
     def read() -> str:
         return "line\n" * 600

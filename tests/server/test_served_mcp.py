@@ -182,6 +182,7 @@ team = Team(Agent("desk", tools=[subscribe, dawdle]), model=Model("m", base_url=
 
 
 @pytest.mark.parametrize(("era", "address"), [("auto", ["--address", "inline"]), ("legacy", [])])
+@pytest.mark.slow
 async def test_over_stdio_with_an_approval_progress_and_a_cancel(emulator, tmp_path, store, era, address):
     (tmp_path / "team.py").write_text(TEAM.format(url=emulator.base_url))
     emulator.play = lambda asked: asked.last.text if asked.results else call(asked.last.text)

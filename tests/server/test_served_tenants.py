@@ -34,6 +34,7 @@ async def served(serve, planner):
     return await serve(*members, access=ACCESS, play=planner)
 
 
+@pytest.mark.slow
 async def test_no_route_shows_or_changes_anything_of_another_tenant(served):
     """The table of routes is checked against the app's, so a new route is tried here too."""
     runtime = served.runtime

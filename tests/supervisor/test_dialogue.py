@@ -524,6 +524,7 @@ def test_a_tool_cannot_have_the_name_of_a_built_in_one():
         Team(Agent("lead", workers=[Worker("coder", supervise=True)]), coder, model="gpt-5.4")
 
 
+@pytest.mark.slow
 async def test_a_dialogue_on_ray(start, emulator):
     step = Held(call("act", what="x"))
     crew = Crew(lead=[assign("coder", "fix"), message("coder-1", "tabs")], coder=[step, ask("tabs?")])

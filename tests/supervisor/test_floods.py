@@ -86,17 +86,20 @@ async def check_that_a_live_turn_passes(runtime, emulator):
     assert order.index("live") < FLOOD / 2
 
 
+@pytest.mark.slow
 async def test_a_live_turn_passes_a_flood_of_timers(start, emulator, overdue):
     await overdue(FLOOD)
     await check_that_a_live_turn_passes(await start(Agent("a")), emulator)
 
 
+@pytest.mark.slow
 async def test_a_live_turn_passes_a_flood_of_timers_on_ray(start, emulator, overdue):
     await overdue(FLOOD)
     await check_that_a_live_turn_passes(await start(Agent("a"), address=None), emulator)
 
 
 @pytest.mark.parametrize("address", ["inline", None], ids=["inline", "on Ray"])
+@pytest.mark.slow
 async def test_a_live_turn_passes_a_flood_of_batch_items(start, emulator, address):
     runtime = await start(Agent("a"), play=lambda request: "Done.", address=address)
     await runtime.ready()

@@ -163,6 +163,7 @@ def test_names_in_any_script_work(rehearse, emulator):
     assert all(re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) for name in offered)
 
 
+@pytest.mark.slow
 def test_importing_callboard_imports_neither_ray_nor_openai():
     program = "import sys, callboard; print(sorted({'ray', 'openai'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from callboard import Agent
 from callboard.testing import Answer, call, faults, script
 
@@ -22,6 +24,7 @@ with TracerProvider().get_tracer("app").start_as_current_span("request") as span
 """
 
 
+@pytest.mark.slow
 def test_a_turn_hangs_under_the_callers_span_and_holds_content_when_asked(emulator, tmp_path):
     emulator.play = script(a=[call("lookup", order="7"), "answer"])
     settings = {
@@ -71,6 +74,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_a_span_names_the_provider_that_answered_as_the_conventions_do(emulator, tmp_path):
     written = Answer("Hi.", usage={"input_tokens": 9, "cache_write_tokens": 5})
     emulator.play = script(a=[written, faults.server_error(503), "Hi."])
@@ -98,6 +102,7 @@ Team(report, Agent("writer"), model=model).run("news", address="inline")
 """
 
 
+@pytest.mark.slow
 def test_a_workflow_its_tool_and_its_retried_worker_are_one_tree(emulator, tmp_path):
     emulator.play = script(writer=[faults.server_error(503), "A draft."])
     command, env = [sys.executable, "-c", WORKFLOW, emulator.base_url], {"OTEL_TRACES_EXPORTER": "console"}

@@ -179,6 +179,7 @@ def test_misuse_is_explained(wire):
         wire.emulator.start()
 
 
+@pytest.mark.slow
 def test_emulator_shares_no_code_with_the_client_that_it_checks():
     program = "import sys, callboard.testing; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

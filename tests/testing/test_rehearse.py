@@ -35,6 +35,7 @@ def test_it(rehearse, name, strict):
 """
 
 
+@pytest.mark.slow
 def test_a_slip_in_a_script_warns_and_fails_a_strict_test(tmp_path):
     (tmp_path / "test_desk.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:schemathesis", "--show-capture=no"]
@@ -111,6 +112,7 @@ def test_it(rehearse, name):
 """
 
 
+@pytest.mark.slow
 def test_strict_finds_what_a_workflow_swallowed(tmp_path):
     (tmp_path / "test_split.py").write_text(WORKFLOW_TESTS)
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]

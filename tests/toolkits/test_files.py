@@ -70,6 +70,7 @@ class TestOnBothStores:
         assert os.access(out / "run.sh", os.X_OK) and (out / "empty").is_dir() and not (out / "link").exists()
         assert await chat.files.get(unicodedata.normalize("NFD", "a/b/ü 名.txt")) == b"one\r\ntwo\r\n"
 
+    @pytest.mark.slow
     async def test_six_workers_edit_one_file_and_no_edit_is_lost(self, start, emulator):
         def play(request):
             if request.agent == "lead":
@@ -86,6 +87,7 @@ class TestOnBothStores:
         assert (await chat.files.get("all")).decode().split() == [f"[{line}]" for line in lines]
         assert {one for request in asked(emulator, "coder") for one in results(request)} == {"Edited all."}
 
+    @pytest.mark.slow
     async def test_a_fork_has_the_files_of_its_turn_and_goes_its_own_way(self, coding):
         chat = await coding(write("a", "first"), "ok", write("a", "second"), write("b", "b"), "ok")
         first = await chat.send("one")

@@ -139,6 +139,7 @@ async def test_a_renamed_member_has_the_conversations_files(start):
     assert (await chat.send("go")).text == "text"
 
 
+@pytest.mark.slow
 async def test_a_purge_amid_writes_to_memory_leaves_nothing(start, store):
     def play(request):
         return [call(f"{name}write_file", path="a", text=str(len(request.seen))) for name in ("", "m_")]

@@ -51,11 +51,13 @@ async def finds_and_calls(start, emulator, mode):
     assert results(last)[1::3] == ["refunded 7", "refunded 8"] and not emulator.refusals
 
 
+@pytest.mark.slow
 async def test_a_tool_is_sent_once_found_and_stays_through_a_restart(start, emulator, mode):
     await finds_and_calls(start, emulator, mode)
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.slow
 async def test_a_vendor_that_can_loads_a_tool_without_changing_the_prompts_start(start, emulator, vendor):
     await finds_and_calls(start, emulator, VENDORS[vendor])
     ahead = [

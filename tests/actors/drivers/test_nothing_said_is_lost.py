@@ -44,6 +44,7 @@ def read() -> str:
 
 
 @pytest.mark.parametrize("as_worker", [False, True])
+@pytest.mark.slow
 async def test_summaries_keep_the_open_request_and_take_no_cap_meant_for_answers(start, as_worker):
     asked, pages = "List each clause that names Northwind.", iter(range(45))
 

@@ -85,6 +85,7 @@ def lasting_objection(request):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 12))])
+@pytest.mark.slow
 async def test_after_any_turn_a_sane_model_gets_to_answer(start, mode, seed):
     dice, odd_replies, failures = random.Random(seed), 0, 0
 

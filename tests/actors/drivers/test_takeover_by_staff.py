@@ -332,6 +332,7 @@ async def test_an_edge_to_a_remote_agent_keeps_nothing_from_the_person(start, pl
         assert [one.text for one in await chat.transcript(pending=pending.id)] == ["hello", "re hello"]
 
 
+@pytest.mark.slow
 async def test_on_ray_it_cancels_a_worker_and_outlives_a_restart(start, planner, emulator):
     planner.plans["card 4111"] = assign("clerk", "refund")
     clerk = Agent("clerk", tools=[tool(lambda: "refunded", name="refund", approval=True)])

@@ -108,6 +108,7 @@ async def test_a_cancel_that_lands_as_its_call_completes_replays_down_the_same_b
     assert runs[:2] == ["a", "b"] and len(runs) == 3
 
 
+@pytest.mark.slow
 async def test_dropping_a_waiting_workflow_starts_nothing_from_its_finally(restart, runs, caplog):
     unwound = []
 

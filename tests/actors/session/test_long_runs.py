@@ -113,6 +113,7 @@ async def test_a_wrong_id_or_offset_is_an_error_that_the_model_can_mend(testing,
     assert [text.startswith("Error") for text in texts] == [True, True, True, False]
 
 
+@pytest.mark.slow
 async def test_the_largest_result_is_kept_through_a_restart_and_a_fork(testing, emulator, store):
     def dump() -> str:
         return "x" * (bounds.RESULT_CHARACTERS - 100_000) + "needle".ljust(100_000)
@@ -219,6 +220,7 @@ async def test_an_agents_own_tool_keeps_the_name_of_the_reader(testing, emulator
     )
 
 
+@pytest.mark.slow
 async def test_old_results_are_cleared_before_any_summary_and_can_be_read_again(testing, emulator, mode):
     def picture() -> list:
         return ["a picture", PIXEL]
@@ -273,6 +275,7 @@ async def run_long(start, store, steps, mode=None, address="inline"):
 
 
 @pytest.mark.parametrize("options", [{}, {"api": "messages"}])
+@pytest.mark.slow
 async def test_a_worker_of_five_hundred_steps(start, emulator, store, options):
     _, chat = await run_long(start, store, 500, options)
     assert (await chat.send("go")).text == "coder-1 answered: green"

@@ -244,6 +244,7 @@ class Oracle:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.slow
 async def test_the_promises_on_history_hold_and_all_modes_show_the_same(seed, tmp_path):
     scenario, dice = Scenario(seed), random.Random(seed)
     mixed = {name: dice.choice(MODES) for name in NAMES}
@@ -262,6 +263,7 @@ async def test_the_promises_on_history_hold_and_all_modes_show_the_same(seed, tm
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.slow
 async def test_a_replay_to_the_same_team_shows_its_models_the_same(seed, tmp_path):
     scenario = Scenario(seed)
     answered, _ = await scenario.run(tmp_path / "store.db", lambda _: {}, 0)

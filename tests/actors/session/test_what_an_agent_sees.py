@@ -294,6 +294,7 @@ async def test_a_broken_stream_withdraws_its_text(start, mode):
     assert "".join(event.delta for event in events[reset:] if event.type == "text") == "Second try"
 
 
+@pytest.mark.slow
 async def test_bytes_sent_stay_flat_over_200_turns_in_chain_mode_and_the_journal_grows_linearly(
     start, emulator, store
 ):

@@ -184,6 +184,7 @@ async def test_each_customers_headers_have_their_own_connection_and_are_never_st
     assert not any(b"token-of" in file.read_bytes() for file in store.parent.glob("store.db*"))
 
 
+@pytest.mark.slow
 async def test_on_ray_customers_who_call_at_once_each_send_their_own(clerk, airline):
     runtime = await clerk(None, headers=lambda ctx: {"Authorization": f"Bearer {ctx.tenant}"})
     tenants = [f"t{n}" for n in range(6)]

@@ -217,6 +217,7 @@ async def test_a_results_numbers_keep_their_digits(server, connect, deliver):
     assert await (await connect())() == ("ok", NUMBERS)
 
 
+@pytest.mark.slow
 async def test_they_do_over_stdio_too(connect):
     search = await connect([sys.executable, Path(__file__).with_name("echo_server.py")])
     assert await search(json.dumps({"result": f'{{"structuredContent": {NUMBERS}}}'})) == ("ok", NUMBERS)

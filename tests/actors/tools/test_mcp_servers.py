@@ -127,6 +127,7 @@ async def test_a_servers_tools_work_like_any_others(start, emulator, notes, tran
     assert len(set(notes.noted("keys"))) == 2
 
 
+@pytest.mark.slow
 async def test_a_servers_tools_can_be_on_demand(start, emulator, notes):
     play = script(clerk=[call("search_tools", query="adding numbers"), call("add", a=2, b=3), "done"])
     runtime = await start(Agent("clerk", tools=[notes.stdio(on_demand=True)]), play=play)
@@ -136,6 +137,7 @@ async def test_a_servers_tools_can_be_on_demand(start, emulator, notes):
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.slow
 async def test_a_tool_that_the_server_adds_is_offered(start, emulator, notes, transport):
     if transport == "http":
         await notes.listen()
@@ -149,6 +151,7 @@ async def test_a_tool_that_the_server_adds_is_offered(start, emulator, notes, tr
     await until(is_offered, 20)
 
 
+@pytest.mark.slow
 async def test_a_command_that_dies_is_started_again_and_its_call_is_not_repeated(start, notes):
     chat = (await start(Agent("clerk", tools=[notes.stdio()]), play=obey)).conversation()
     status, text = await outcome(chat, "die")
@@ -163,6 +166,7 @@ async def test_a_command_that_dies_is_started_again_and_its_call_is_not_repeated
 
 
 @pytest.mark.parametrize("has_sessions", [False, True])
+@pytest.mark.slow
 async def test_an_http_server_that_is_down_gives_errors_until_it_is_back(start, notes, has_sessions):
     if has_sessions:
         (notes.folder / "sessions").touch()
@@ -204,6 +208,7 @@ async def test_a_stuck_server_is_replaced_along_with_its_children(start, notes):
         (["sh", "-c", "cat > /dev/null; echo"], r"did not answer within 1 seconds"),
     ],
 )
+@pytest.mark.slow
 async def test_a_server_that_does_not_start_fails_only_its_own_agent(
     start, emulator, notes, command, message
 ):
@@ -221,6 +226,7 @@ async def test_a_server_that_does_not_start_fails_only_its_own_agent(
     assert poem == "Roses."
 
 
+@pytest.mark.slow
 async def test_a_command_gets_only_the_variables_named_and_their_values_stay_out_of_the_store(
     start, notes, monkeypatch, store
 ):
@@ -240,6 +246,7 @@ async def test_a_command_gets_only_the_variables_named_and_their_values_stay_out
     assert (await runtime.conversation().send("add a=1")).text == "1"
 
 
+@pytest.mark.slow
 async def test_wrong_tokens_and_names_are_explained(start, notes, monkeypatch):
     await notes.listen()
     monkeypatch.setenv("WRONG_TOKEN", "something-else")
@@ -323,6 +330,7 @@ async def test_on_ray_no_server_outlives_its_replica(start, notes):
     await notes.gone()
 
 
+@pytest.mark.slow
 async def test_structured_content_reaches_the_model_once(start):
     values = {"orders": [{"id": "A-17", "note": "café\nau lait", "paid": True}]}
     whole = json.dumps(values, ensure_ascii=False)
@@ -355,6 +363,7 @@ server.run()
 """
 
 
+@pytest.mark.slow
 async def test_owners_share_no_process_of_a_command(start, monkeypatch):
     monkeypatch.setattr(sessions, "PROCESSES", 2)
     runtime = await start(Agent("a", tools=[MCPServer([sys.executable, "-c", BROWSER])]), play=obey)
@@ -371,6 +380,7 @@ async def test_owners_share_no_process_of_a_command(start, monkeypatch):
     assert await process(owner="ann", tenant="acme") != await process(owner="ann", tenant="globex")
 
 
+@pytest.mark.slow
 async def test_a_shared_command_serves_all_owners(start):
     server = MCPServer([sys.executable, "-c", BROWSER], shared=True)
     runtime = await start(Agent("a", tools=[server]), play=obey)

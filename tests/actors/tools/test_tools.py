@@ -151,6 +151,7 @@ async def test_anthropic_is_told_which_results_are_failures(start, emulator):
     assert [block.get("is_error", False) for block in blocks] == [False, True, True, True]
 
 
+@pytest.mark.slow
 async def test_a_result_of_millions_of_rows_is_refused_before_any_is_converted(start):
     converted = []
 

@@ -74,6 +74,7 @@ async def runtime_of(tmp_path_factory):
                     await Runtime.down(name)
 
 
+@pytest.mark.slow
 async def test_second_launcher_of_one_team_is_refused(runtime_of):
     assert runtime_of.refused == ["sales"]
 

@@ -90,11 +90,13 @@ def shipped(project, *extra):
 CODE = {"kiosk_team.py", "kiosk_tools/__init__.py", "kiosk_tools/config.py", "kiosk_lazy.py"}
 
 
+@pytest.mark.slow
 def test_bundle_has_the_code_that_is_used_and_nothing_else(project):
     assert shipped(project) == CODE
     assert bundle() == bundle()
 
 
+@pytest.mark.slow
 def test_bundle_is_made_while_other_code_parses_python(project):
     """Another thread may, whenever the collector runs a finalizer. Here the collector itself does."""
 
@@ -118,6 +120,7 @@ def test_file_that_cannot_be_read_is_named(project, monkeypatch):
         bundle()
 
 
+@pytest.mark.slow
 def test_even_the_whole_folder_goes_without_keys_and_journals(project):
     assert shipped(project, ".") - CODE == {
         "prompts/billing.md",
@@ -127,11 +130,13 @@ def test_even_the_whole_folder_goes_without_keys_and_journals(project):
 
 
 @pytest.mark.parametrize("name", [".env", "prompts/settings", "journal", ".callboard", "absent", ".."])
+@pytest.mark.slow
 def test_naming_what_cannot_be_shipped_is_an_error(project, name):
     with pytest.raises(ClusterError, match=r"never shipped|cannot be shipped"):
         bundle([name])
 
 
+@pytest.mark.slow
 def test_bundle_has_a_size_limit(project, monkeypatch):
     monkeypatch.setattr(bundling, "LARGEST_BYTES", 10)
     with pytest.raises(ClusterError, match="the limit is 10"):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from helpers import asked, until
 from supervised_team import TOOLS, attempts, model_of, obey, release, team
 
@@ -28,6 +29,7 @@ with BlockingRuntime(desk, store=store) as runtime:
 """
 
 
+@pytest.mark.slow
 async def test_next_runtime_finishes_what_a_killed_program_left(emulator, store, tmp_path):
     quick, slow, approved = folders = [tmp_path / name for name in ("quick", "slow", "approved")]
     for folder in folders:

@@ -76,6 +76,7 @@ async def test_each_process_is_killed_in_turn(workers, emulator, store, tmp_path
         assert [event.text for event in await collect(chat.events())].count("Nearly there") == 1
 
 
+@pytest.mark.slow
 async def test_the_next_program_finishes_what_a_killed_one_left(workers, emulator, store, tmp_path):
     command = [sys.executable, "-c", PROGRAM, emulator.base_url, store, tmp_path]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}

@@ -141,6 +141,7 @@ async def test_a_turn_keeps_the_limits_of_its_release(desk):
         await desk.say("hold")
 
 
+@pytest.mark.slow
 async def test_a_trial_takes_its_share_keeps_it_and_is_set_beside_the_current_release(desk):
     async def on_trial():
         replies = await asyncio.gather(*(desk.say("hi", f"c{number}") for number in range(60)))

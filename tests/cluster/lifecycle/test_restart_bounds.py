@@ -22,6 +22,7 @@ def test_past_the_bound_the_pause_lasts_until_the_window_has_moved():
     assert restarts.after_death(115, lived=10) == (0, False)
 
 
+@pytest.mark.slow
 async def test_agent_past_its_bound_stays_down_and_its_callers_are_told(emulator, store, tmp_path):
     emulator.play = obey
     supervision = Supervision(restarts=1, within=3_600)

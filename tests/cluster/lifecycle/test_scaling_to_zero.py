@@ -218,6 +218,7 @@ async def test_a_manager_that_takes_over_finds_none_and_starts_none(emulator, st
         await second.stop()
 
 
+@pytest.mark.slow
 async def test_its_mcp_server_ends_with_it_and_starts_again(start):
     def servers():
         return [one for one in psutil.Process().children(recursive=True) if str(script) in one.cmdline()]

@@ -37,6 +37,7 @@ with Emulator(lambda request: request.last.text if request.results else call("se
 
 
 @pytest.mark.parametrize("own", [{}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "of-the-users-cluster"}])
+@pytest.mark.slow
 def test_program_and_its_tools_keep_the_users_own_ray_settings(tmp_path, own):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     (tmp_path / "program.py").write_text(PROGRAM)

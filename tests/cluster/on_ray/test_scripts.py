@@ -15,6 +15,8 @@ import pytest
 
 from callboard.testing import Emulator, call, faults
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
@@ -54,7 +56,6 @@ def launch(tmp_path, monkeypatch):
         process.kill()
 
 
-@pytest.mark.slow
 def test_a_script_runs_teams_quietly_gets_clear_errors_and_leaves_no_process(launch):
     def play(request):
         return " ".join(request.texts("user", "result")) if request.results else call("double", n=21)
@@ -150,7 +151,6 @@ def test_ctrl_c_cancels_the_turn_and_leaves_no_process(launch):
     assert launch.survivors() == []
 
 
-@pytest.mark.slow
 def test_an_everyday_script_works_from_threads_and_on_a_second_ray_and_a_fork_is_refused(
     launch, emulator, monkeypatch
 ):
