@@ -5,8 +5,9 @@ import json
 import pytest
 from dialogue_kit import Crew, Held, ask, message
 from helpers import collect, echo
+from pydantic import BaseModel
 
-from callboard import Agent, LimitReached, Limits, Worker, tool
+from callboard import Agent, Context, LimitReached, Limits, Worker, tool
 from callboard.testing import assign, call
 
 LOG = "PRIVATE " * 80_000 + "needle 7 " + "PRIVATE " * 80_000
@@ -84,3 +85,22 @@ async def test_each_item_of_a_batch_reads_its_own_large_result(start):
     runtime = await start(Agent("desk", tools=[dump]), play=play)
     outcomes = await collect(runtime.map(["0", "1"], name="rows"))
     assert [f"needle {one.index}" in one.reply.text for one in outcomes] == [True, True]
+
+
+class Order(BaseModel):
+    number: int
+
+
+async def test_a_workers_tools_keep_its_typed_input_through_an_answer_and_a_follow_up(start):
+    seen = []
+
+    def refund(ctx: Context) -> None:
+        seen.append(ctx.input)
+
+    crew = Crew(
+        lead=[call("assign_to_clerk", number=7), message("clerk-1", "Yes."), message("clerk-1", "Once more.")],
+        clerk=[ask("All of it?"), call("refund"), "done", call("refund"), "done"],
+    )
+    lead = Agent("lead", workers=[Worker("clerk", input=Order, supervise=True)])
+    await (await start(lead, Agent("clerk", tools=[refund]), play=crew)).conversation().send("go")
+    assert seen == [{"number": 7}] * 2

@@ -214,7 +214,8 @@ class Session(History):
         if not change.resumes or change.task != self.task:
             if self.task and self.run and ANSWERED not in self.run.marks:
                 self.unfinished[self.task] = (self.run, self.input)
-            (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, None)), False
+            kept = self.input if change.follows else None  # An answer or a follow-up is only words.
+            (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, kept)), False
         self.job, self.task, self.answers = change.job, change.task, 0
         if not change.resumes:
             earlier = sorted(self.request) if change.follows else []
