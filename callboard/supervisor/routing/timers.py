@@ -20,7 +20,7 @@ _NAME_CHARACTERS = 180
 def next_due(state: State) -> float | None:
     times = [note.due for note in state.timers.values() if not note.is_held]
     if state.files.uploads:  # An owner's memory has no job whose end would remove these.
-        times += (upload.expires_at for upload in state.files.uploads.values())
+        times += (upload.expires_at for upload in state.files.uploads.values() if not upload.job)
     for tree in state.trees:
         if tree.due:
             times.append(tree.due[0][0])
