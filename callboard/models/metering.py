@@ -46,8 +46,10 @@ class Meter:
 
         `was_at_work` is False if the server turned the request away.
         """
-        if reader.usage and reader.usage.input_tokens and (reader.has_final_counts or not reader.written):
-            used = priced(self._model, reader.usage, reader.reported)
+        counts = reader.usage  # A server may give -1 for what it does not know.
+        is_counted = counts and counts.input_tokens > 0 and counts.output_tokens >= 0
+        if counts and is_counted and (reader.has_final_counts or not reader.written):
+            used = priced(self._model, counts, reader.reported)
         elif was_at_work or reader.written:
             used = self._estimate(reader)
         else:
@@ -68,7 +70,7 @@ class Meter:
     def _estimate(self, reader: StreamReader) -> Usage:
         known = reader.usage or Usage()
         counts = {
-            "input_tokens": known.input_tokens or _input_tokens(self._prompt),
+            "input_tokens": max(known.input_tokens, 0) or _input_tokens(self._prompt),
             "output_tokens": max(known.output_tokens, _tokens(reader.written)),
             "estimated_calls": 1,
         }

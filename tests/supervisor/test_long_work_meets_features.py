@@ -98,7 +98,11 @@ async def test_a_workers_tools_keep_its_typed_input_through_an_answer_and_a_foll
         seen.append(ctx.input)
 
     crew = Crew(
-        lead=[call("assign_to_clerk", number=7), message("clerk-1", "Yes."), message("clerk-1", "Once more.")],
+        lead=[
+            call("assign_to_clerk", number=7),
+            message("clerk-1", "Yes."),
+            message("clerk-1", "Once more."),
+        ],
         clerk=[ask("All of it?"), call("refund"), "done", call("refund"), "done"],
     )
     lead = Agent("lead", workers=[Worker("clerk", input=Order, supervise=True)])
