@@ -1,9 +1,12 @@
 """The same few actions on one conversation, through Python, the command line and HTTP."""
 
 import asyncio
+import io
 import json
 import os
+import shutil
 import sys
+import zipfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -86,8 +89,6 @@ class CommandLine(Interface):
 
 
 class Http(Interface):
-    """Files go one to a request, eight at a time."""
-
     name = "HTTP"
 
     def __init__(self, http: aiohttp.ClientSession) -> None:
@@ -112,15 +113,11 @@ class Http(Interface):
         return "".join(page["text"] for page in pages)
 
     async def put_folder(self, folder: Path) -> None:
-        files = {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-        await asyncio.gather(*(self._ask("PUT", f"files/{path}", data=data) for path, data in files.items()))
+        archive = Path(shutil.make_archive(str(folder), "zip", folder))
+        await self._ask("PUT", "files.zip", data=io.BytesIO(archive.read_bytes()))
 
     async def save(self, folder: Path) -> None:
-        async def get(path: str) -> None:
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_bytes(await self._ask("GET", f"files/{path}"))
-
-        await asyncio.gather(*(get(one["path"]) for one in json.loads(await self._ask("GET", "files"))))
+        zipfile.ZipFile(io.BytesIO(await self._ask("GET", "files.zip"))).extractall(folder)
 
     async def quotas(self) -> Sequence[object]:
         async with self._http.get("/api/quotas") as answer:
@@ -145,6 +142,4 @@ async def served(team: Path, store: Path, address: Sequence[str]) -> AsyncIterat
 
 def client(url: str) -> aiohttp.ClientSession:
     token = {"authorization": f"Bearer {os.environ['BENCH_TOKEN']}"}
-    return aiohttp.ClientSession(
-        url, connector=aiohttp.TCPConnector(limit=8), raise_for_status=True, headers=token
-    )
+    return aiohttp.ClientSession(url, raise_for_status=True, headers=token)

@@ -15,7 +15,7 @@ from callboard.runtime.runtime import Runtime
 from callboard.server import errors
 from callboard.server.access import Access, console_address, is_guarded, with_new_token
 from callboard.server.agui.run import run_agent
-from callboard.server.api import conversations, files, staff
+from callboard.server.api import archives, conversations, files, staff
 from callboard.server.as_model import chat, models, responses
 from callboard.server.context import ServerContext, StreamLimit, context_of, requester_of
 from callboard.server.extras import route_of
@@ -45,7 +45,9 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         # Printed and not logged, since logs are kept and shipped.
         address = console_address("<the app's address>", access.staff_token)
         print(f"Callboard was given no token, so it made one. The console is at {address}", file=sys.stderr)
-    context = app.state.context = ServerContext(runtime, suggestions, StreamLimit(access.max_followers))
+    context = app.state.context = ServerContext(
+        runtime, suggestions, StreamLimit(access.max_followers), access.max_body
+    )
     app.add_middleware(AccessMiddleware, access=access, metrics=context.metrics)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.answer_error)
@@ -68,6 +70,7 @@ def create_app(runtime: Runtime, access: Access | None = None, *, suggestions: S
         app.add_api_route(path, endpoint, methods=[method], include_in_schema=False)
     app.include_router(conversations.router)
     app.include_router(files.router)
+    app.include_router(archives.router)
     app.include_router(staff.router)
     app.mount("/console", StaticFiles(directory=_CONSOLE))
     return app

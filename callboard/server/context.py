@@ -57,6 +57,7 @@ class ServerContext:
     runtime: Runtime
     suggestions: Sequence[str]
     stream_limit: StreamLimit
+    max_body: int
     metrics: Metrics = field(default_factory=Metrics)
     attempt_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
     draining: asyncio.Event = field(default_factory=asyncio.Event)

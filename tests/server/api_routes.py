@@ -49,6 +49,8 @@ API_ROUTES = {
     ("GET", f"{CHAT}/results/{{result}}"): (403, 403, 404),  # No call has ended.
     # This team has no workspace. test_served_files.py has one that does.
     ("GET", f"{CHAT}/files"): (403, 404, 200),
+    ("GET", f"{CHAT}/files.zip"): (403, 404, 200),
+    ("PUT", f"{CHAT}/files.zip"): (403, 404, 400),
     ("PUT", f"{CHAT}/files/{{path}}"): (403, 404, 204),
     **{(method, f"{CHAT}/files/{{path}}"): (403, 404, 404) for method in ("GET", "DELETE")},
     ("DELETE", CHAT): (403, 403, 204),

@@ -1,3 +1,6 @@
+import io
+import zipfile
+
 import pytest
 from dialogue_kit import Crew
 from files_kit import PNG, need_sandbox, read, run
@@ -42,7 +45,13 @@ async def test_files_are_for_those_who_may_use_the_conversation(served, own, oth
     got = await ask("GET", "/page.html")
     assert (got.content, got.headers["content-type"]) == (PNG, "application/octet-stream")
     assert got.headers["content-disposition"].startswith("attachment")
-    for method, path in (("GET", ""), ("GET", "/page.html"), ("PUT", "/new"), ("DELETE", "/page.html")):
+    for method, path in (
+        ("GET", ""),
+        ("GET", ".zip"),
+        ("GET", "/page.html"),
+        ("PUT", "/new"),
+        ("DELETE", "/page.html"),
+    ):
         assert (await ask(method, path, other)).status_code == 404
     assert (await ask("GET", "?workspace=memory")).status_code == 403
     assert (await ask("PUT", "/large", content=bytes(10_001))).status_code == 413
@@ -93,3 +102,50 @@ async def test_no_protocol_shows_a_client_what_toolkits_give_the_model(serve, tm
     ]
     assert all("Done." in one.text and "PRIVATE" not in one.text for one in answers)
     assert all("PRIVATE memory" in everything(request) for request in emulator.requests)
+
+
+def zipped(*members, method=zipfile.ZIP_DEFLATED):
+    """Each is a name, its content, and perhaps its mode."""
+    with zipfile.ZipFile(body := io.BytesIO(), "w") as archive:
+        for name, content, *mode in members:
+            member = zipfile.ZipInfo(name)
+            member.external_attr = sum(mode) << 16
+            archive.writestr(member, content, method)
+    return body.getvalue()
+
+
+async def test_a_folder_goes_in_and_out_as_one_zip_file(served):
+    chat = await new_chat(served, CLIENT)
+    body = zipped(
+        ("./", ""),
+        ("src/", ""),
+        ("src/run.sh", "echo", 0o100755),
+        ("docs\\é.txt", "From Windows"),
+        ("__MACOSX/src/._run.sh", "From Finder"),
+    )
+    url, token = f"{chat}/files.zip", bearer(CLIENT)
+    assert (await served.http.put(url, headers=bearer(OTHER_CLIENT), content=body)).status_code == 404
+    assert (await served.http.put(url, headers=token, content=body)).status_code == 204
+    archive = zipfile.ZipFile(io.BytesIO((await served.http.get(url, headers=token)).content))
+    found = {one.filename: (archive.read(one), one.external_attr >> 16) for one in archive.infolist()}
+    assert found == {"docs/é.txt": (b"From Windows", 0o100644), "src/run.sh": (b"echo", 0o100755)}
+
+
+GOOD = ("good.txt", "Good")
+BAD_ARCHIVES = {
+    "no zip file": b"Hello",
+    "Bad CRC": zipped(GOOD, method=zipfile.ZIP_STORED).replace(b"Good", b"Evil"),
+    "leads outside": zipped(GOOD, ("../out.txt", "")),
+    "is a link": zipped(GOOD, ("link", "good.txt", 0o120777)),
+    "both a file and a folder": zipped(GOOD, ("good.txt/inner", "")),
+    "another method": zipped(GOOD, method=zipfile.ZIP_BZIP2),
+    "10,000 bytes": zipped(GOOD, ("zeros", bytes(10_000))),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_ARCHIVES)
+async def test_nothing_of_a_bad_zip_file_is_added(served, cause):
+    chat = await new_chat(served, CLIENT)
+    answer = await served.http.put(f"{chat}/files.zip", headers=bearer(CLIENT), content=BAD_ARCHIVES[cause])
+    assert answer.status_code in (400, 413) and cause in answer.text
+    assert (await served.http.get(f"{chat}/files", headers=bearer(CLIENT))).json() == []

@@ -20,7 +20,7 @@ router = APIRouter(
     responses=shapes.FAILURES,
 )
 
-_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
 class ListedFile(BaseModel):
@@ -61,7 +61,7 @@ async def list_files(files: ChosenFiles, folder: str = "") -> list[ListedFile]:
     ]
 
 
-@router.get("/{path:path}", response_class=Response, responses={200: {"content": _BYTES}})
+@router.get("/{path:path}", response_class=Response, responses={200: {"content": BYTES}})
 async def get_file(files: ChosenFiles, path: str) -> Response:
     """Always as a download, so that no browser runs what an agent has written."""
     content = await files.get(path := shapes.unescaped(path))
@@ -69,7 +69,7 @@ async def get_file(files: ChosenFiles, path: str) -> Response:
     return Response(content, headers=name, media_type="application/octet-stream")
 
 
-@router.put("/{path:path}", status_code=204, openapi_extra={"requestBody": {"content": _BYTES}})
+@router.put("/{path:path}", status_code=204, openapi_extra={"requestBody": {"content": BYTES}})
 async def put_file(request: Request, files: ChosenFiles, path: str) -> None:
     """The body is the content. This works before the first message too."""
     await files.put(shapes.unescaped(path), await request.body())
