@@ -69,10 +69,16 @@ def _check_filters_hold(sender: str, person: str, chart: Chart) -> None:
 
 
 def _reach(chart: Chart, members: Iterable[str], *, past_filters: bool = False) -> set[str]:
-    edges = {agent.name: (*agent.handoffs, *agent.workers) for agent in chart.agents}
-    found, ahead = set[str](), list(members)
-    while ahead:
-        if (member := ahead.pop()) not in found:
-            found.add(member)
-            ahead += (edge.target for edge in edges[member] if past_filters or not has_declared_filter(edge))
+    """Handoffs first, and then assignments, since a worker cannot hand off."""
+    found = set(members)
+    for edges in (
+        {agent.name: agent.handoffs for agent in chart.agents},
+        {agent.name: agent.workers for agent in chart.agents},
+    ):
+        ahead = list(found)
+        while ahead:
+            passable = (one for one in edges[ahead.pop()] if past_filters or not has_declared_filter(one))
+            new = {edge.target for edge in passable} - found
+            found |= new
+            ahead += new
     return found

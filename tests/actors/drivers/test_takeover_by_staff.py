@@ -221,6 +221,15 @@ async def test_it_is_refused_where_it_would_get_round_a_filter_that_it_cannot_ru
     assert (await chat.transcript(pending=pending.id))[0].text == "card [redacted]"
 
 
+async def test_a_person_who_is_also_a_worker_is_no_way_round_a_filter(start, planner):
+    triage = Agent("triage", handoffs=["desk"], workers=["staff"])
+    desk = Agent("desk", handoffs=[Handoff("billing", filter=filters.redact("4111"))])
+    runtime = await start(triage, desk, Agent("billing"), Person("staff", handoffs=["billing"]), play=planner)
+    await (chat := runtime.conversation()).send("card 4111")
+    with pytest.raises(InvalidInput, match="reaches 'billing' only through a filter"):
+        await chat.take_over(handoff="billing")
+
+
 async def test_background_work_that_ends_meanwhile_gets_round_no_filter(start, planner, emulator):
     gate = asyncio.Event()
 
