@@ -373,7 +373,8 @@ class JobContext:
         return entry
 
     async def _step(self, then: Then | None) -> Step:
-        unsaved = self.unsaved
+        unsaved, run = self.unsaved, self.session.run or self.session.remote
+        has_open_run = bool(run and run.is_open) if run or self._is_loaded else self.frame.has_open_run
         progress = Progress(
             log=CHANGES.pack(unsaved.changes),
             taken=unsaved.taken,
@@ -384,7 +385,7 @@ class JobContext:
             reports=tuple(unsaved.reports),
             usage=unsaved.usage,
             ms=unsaved.ms,
-            has_open_run=((run := self.session.run or self.session.remote) and run.is_open) or None,
+            has_open_run=has_open_run or None,
             close=unsaved.close,
         )
         return Step(

@@ -315,6 +315,8 @@ class Job(About):
     """An earlier holder of the session may have acted without saving a step."""
     suspect: bool = False
     """The job was there at several crashes, so it must not run beside another suspect."""
+    has_open_run: bool | None = None
+    """As the journal has it, for a step that is saved before the session is loaded."""
     owner: str | None = None
     tenant: str | None = None
     has_quota: bool | None = None

@@ -344,5 +344,6 @@ def _describe(state: State, job: JobState, limits: Limits, *, has_quota: bool, w
         began=job.began,
         files=None if session.files == _FIRST_FILES else session.files,
         takeover=tree.takeover,
+        has_open_run=job.has_open_run or job.session in state.cut_runs or None,
         is_handed_back=tree.is_handed_back or None,
     )

@@ -30,6 +30,7 @@ from callboard import (
 )
 from callboard.actors.a2a import client, http, sending
 from callboard.actors.drivers import remote as driver
+from callboard.supervisor.routing.job_tree import JobState
 from callboard.testing import assign, call, replay, transfer
 
 TOKEN = "a-token-for-the-peer"
@@ -315,6 +316,13 @@ async def test_a_retry_after_a_timeout_follows_the_same_task(lead, peer):
     assert (event.reply.text, len(peer.messages), peer.cancelled) == ("Did: go slowly", 1, [])
 
 
+async def test_a_cancel_is_passed_on_for_a_job_that_was_there_at_several_crashes(lead, peer, monkeypatch):
+    monkeypatch.setattr(JobState, "suspect", True)  # Such a job saves a step before it loads its session.
+    chat = await lead(assign("far", "go slowly"), timeout=1.5, retries=1)
+    assert "timed out" in (await chat.send("go")).text
+    assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
+
+
 async def test_a_task_that_failed_or_was_turned_away_is_sent_again_only_by_a_retry(lead, peer):
     peer.faults["SendMessage"] = [status(429)]
     chat = await lead(assign("far", "be flaky"), retries=2)
@@ -363,11 +371,43 @@ async def test_after_a_long_outage_a_retry_follows_the_same_task(handed, peer, m
     assert ((await chat.retry()).text, len(peer.messages)) == ("Did: go slowly", 1)
 
 
-async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(lead, handed, peer):
-    async def lose_the_answer(app, scope, receive, send):
-        await app(scope, receive, lambda _: asyncio.sleep(0))
-        await status(504)(app, scope, receive, send)
+async def lose_the_answer(app, scope, receive, send):
+    await app(scope, receive, lambda _: asyncio.sleep(0))
+    await status(504)(app, scope, receive, send)
 
+
+async def test_an_answer_whose_receipt_is_lost_is_looked_for_in_its_task(handed, peer):
+    chat = (await handed()).conversation()
+    await chat.send("please ask")
+    peer.faults["SendMessage"] = [lose_the_answer]
+    assert (await chat.send("1999")).text == "Did: 1999"
+    assert (await chat.send("next")).text == "Did: next"
+    assert peer.texts == ["please ask", "1999", "next"]
+
+
+async def test_a_correction_does_not_replace_an_answer_that_a_restart_kept_from_its_task(start, peer):
+    async def never_arrive(app, scope, receive, send):
+        is_sent.set()
+        await asyncio.Event().wait()
+
+    members = Agent("lead", workers=[Worker("far", supervise=True)]), Remote("far", peer.url)
+    crew, is_sent = (
+        Crew(lead=[assign("far", "please ask"), answer := Held(message("far-1", "1999"))]),
+        asyncio.Event(),
+    )
+    chat = (runtime := await start(*members, play=crew)).conversation("c")
+    turn = await chat.post("go")
+    await until(lambda: peer.messages)
+    peer.faults["SendMessage"] = [never_arrive]
+    answer.release()
+    await is_sent.wait()
+    await chat.tell("far-1", "in euros")
+    await runtime.__aexit__()  # The next one finds the answer half sent.
+    await (await start(*members, play=crew)).conversation("c").wait(turn)
+    assert peer.texts[:2] == ["please ask", "1999"] and "in euros" in peer.texts[2]
+
+
+async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(lead, handed, peer):
     peer.faults["SendMessage"] = [lose_the_answer] * 2
     chat = await lead(assign("far", "pay"), retries=3)
     assert "outcome is unknown" in (await chat.send("go")).text

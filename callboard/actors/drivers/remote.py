@@ -90,10 +90,16 @@ class RemoteDriver:
 
     async def _exchange(self, job: JobContext) -> TaskView:
         view = None
-        if _step(job).stage == "sending":
-            view = await self._take_task(job) or await self._find_answer(job)
-        if _step(job).stage != "working":
-            view = await self._send(job)
+        try:
+            if _step(job).stage == "sending":
+                view = await self._take_task(job) or await self._find_answer(job)
+            if _step(job).stage != "working":
+                view = await self._send(job)
+        except Lost:  # Maybe only the reply is. An answer can be looked for in its task.
+            step = _step(job)
+            if not (step.task and _has_arrived(step, view := await self._client.get(step.task))):
+                raise
+            _note(job, stage="working")
         step = _step(job)
         if view and (not view.id or is_news(view, step.question)):
             return view
@@ -110,8 +116,9 @@ class RemoteDriver:
         last = _step(job)
         keys = outbox.unsent(job, history=self._remote.history)
         # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
-        is_repeat = not keys and last.stage == "doubted"
-        keys = keys or last.keys
+        # So does an answer that its task has not got, and it goes before whatever has come since.
+        is_repeat = last.stage == "sending" or (not keys and last.stage == "doubted")
+        keys = last.keys if is_repeat or not keys else keys
         if not is_repeat:
             _note(job, stage="unsent", keys=keys)
         text, files = await outbox.compose(job, keys, from_the_start=not last.context)
@@ -166,8 +173,8 @@ class RemoteDriver:
                 "It may or may not have taken effect."
             )
         view = await self._client.get(step.task)
-        has_arrived = view.question != step.question or step.message in view.messages
-        _note(job, stage="working" if has_arrived else "doubted")
+        if _has_arrived(step, view):
+            _note(job, stage="working")
         return view
 
     async def _call_off(self, job: JobContext) -> None:
@@ -175,7 +182,8 @@ class RemoteDriver:
             return
         try:
             async with asyncio.timeout(CANCEL_SECONDS):
-                with suppress(NotReached, Refused):
+                # An answer's task is known, whatever became of the answer.
+                with suppress(TurnFailed) if _step(job).task else suppress(NotReached, Refused):
                     if _step(job).stage == "sending" and not (await self._take_task(job) or _step(job).task):
                         raise Lost(f"{self._remote} has not named its task, which may go on.")
                 if task := _step(job).task:
@@ -263,6 +271,10 @@ def _step(job: JobContext) -> c.RemoteStep:
     if record and record.step.conversation == job.conversation:
         return record.step
     return c.RemoteStep(conversation=job.conversation, stage="ended", keys=record.step.keys if record else ())
+
+
+def _has_arrived(answer: c.RemoteStep, view: TaskView) -> bool:
+    return view.question != answer.question or answer.message in view.messages
 
 
 def _note(job: JobContext, **changes: Any) -> None:
