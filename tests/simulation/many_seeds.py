@@ -18,10 +18,14 @@ import simulated_dialogue
 import simulated_everything
 import simulated_files
 import simulated_releases
+import simulated_remote
+import simulated_takeovers
 from simulated_dialogue import DialogueWorld
 from simulated_everything import CrossedWorld
 from simulated_files import FilesWorld
 from simulated_releases import ReleasesWorld
+from simulated_remote import RemoteWorld
+from simulated_takeovers import TakeoverWorld
 
 from callboard.cluster.links import link
 from callboard.messages import blobs, large_texts
@@ -32,8 +36,10 @@ FEATURES = (
     | simulated_dialogue.FEATURES
     | simulated_files.FEATURES
     | simulated_releases.FEATURES
+    | simulated_remote.FEATURES
+    | simulated_takeovers.FEATURES
 )
-WORLDS = (CrossedWorld, DialogueWorld, FilesWorld, ReleasesWorld)
+WORLDS = (CrossedWorld, DialogueWorld, FilesWorld, ReleasesWorld, RemoteWorld, TakeoverWorld)
 
 
 def run_seed(seed, kind):

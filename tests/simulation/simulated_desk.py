@@ -8,9 +8,10 @@ import traceback
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 
+import pytest
 from simulated_loop import Loop, Process, settle
 from simulated_tools import ask, current, gated, report, retry
-from simulated_world import Host
+from simulated_world import EPOCH, Host
 
 from callboard import (
     Agent,
@@ -24,6 +25,8 @@ from callboard import (
     Usage,
     filters,
 )
+from callboard.actors.drivers import workflow
+from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import AgentPlan, Plan
 from callboard.journal.store import Store
@@ -129,6 +132,9 @@ class World:
         except Exception as error:
             self.errors.append(traceback.format_exception(error))
 
+    def now(self):
+        return EPOCH + self.loop.time()
+
     def later(self, delay, action):
         asyncio.get_running_loop().call_later(delay, action, context=contextvars.Context())
 
@@ -155,11 +161,20 @@ class World:
             elif handle.serves:  # One that has yet to start looks like one that Ray has yet to schedule.
                 handle.process.freeze()
 
+    def _patch(self, patch):
+        def start_workflow(*args):
+            self.loop.workflows.append(run := WorkflowRun(*args))
+            return run
+
+        patch.setattr(workflow, "WorkflowRun", start_workflow)
+
     def run(self):
         current.world = self
         loop = self.loop = Loop(on_error=self.errors.append)
         try:
-            loop.run_until_complete(asyncio.wait_for(self._run_programs(), 900))
+            with pytest.MonkeyPatch.context() as patch:
+                self._patch(patch)
+                loop.run_until_complete(asyncio.wait_for(self._run_programs(), 900))
         finally:
             loop.close()
         journal = self.store.open(read_only=True)

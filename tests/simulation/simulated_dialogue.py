@@ -127,6 +127,7 @@ class TalkativeModel:
             "ask_assigner": (1, {"question": f"wonders {label}"}),
             "run_tests": (5, {"label": label, "size": size}),
             "read_result": (2, page),
+            "transfer_to_coder": (0.7, {}),
         }
         names = [one.name for one in prompt.tools if one.name in choices]
         (name,) = dice.choices(names, [choices[name][0] for name in names])
@@ -161,10 +162,13 @@ class TalkativeModel:
 
 class DialogueWorld(World):
     ids = ("a",)
+    last_boundary = 220
+    causes = ("is down", "timed out", "reached its limit", "Not run")
+    """For which a worker may fail."""
 
     def __init__(self, seed, path):
         dice = random.Random(f"dialogue {seed}")
-        faults = {dice.randint(1, 220): dice.choice(FAULTS) for _ in range(dice.randint(1, 5))}
+        faults = {dice.randint(1, self.last_boundary): dice.choice(FAULTS) for _ in range(dice.randint(1, 5))}
         super().__init__(seed, path, noise=dice.choice([0, 0.005, 0.02]), faults=faults)
         self.model = TalkativeModel(self)
         self.told, self.refused = set(), set()
@@ -184,7 +188,7 @@ class DialogueWorld(World):
     async def _talk(self, chat):
         # After a restart of the program it all begins again, under the same ids.
         for turn in ("one", "two", "three"):
-            await chat.post(turn, id=turn)
+            await chat.post(f"turn-{turn}", id=turn)
             for _ in range(4):
                 await self.moment(slow=0.7)
                 await self._meddle(chat)
@@ -216,14 +220,16 @@ class DialogueWorld(World):
 
     # What must hold
 
+    def _may_fail_with(self, error):
+        return error.code in ("limit", "unavailable")
+
     def check(self):
         assert not self.errors, self.errors
         state = self.states["a"]
         for _, event in self.events("failed"):
-            assert event.error.code in ("limit", "unavailable"), event.error
+            assert self._may_fail_with(event.error), event.error
         for _, event in self.events("return"):
-            causes = ("is down", "timed out", "reached its limit", "Not run")
-            assert event.outcome != "failed" or any(cause in event.text for cause in causes), event.text
+            assert event.outcome != "failed" or any(cause in event.text for cause in self.causes), event.text
         assert all(one.ended_at for one in state.assignments.values()), "an assignment has no return"
         calls, results = ([one.call for _, one in self.events(type)] for type in ("tool_call", "tool_result"))
         assert sorted(calls) == sorted(results) == sorted(set(calls)), "a call has no result, or two"

@@ -78,6 +78,9 @@ class LaterWorld(World):
         """Changes when there may be news."""
         return self.loop.time()
 
+    def _hands_back_to(self, pending):
+        return "front"
+
     async def _answer(self, chat, event):
         """Twice, as a webhook may, or once and then the opposite."""
 
@@ -87,7 +90,7 @@ class LaterWorld(World):
                 await chat.decide(approval.id, approve=approve != contrary, wait=False)
             else:
                 pending = event.pending
-                handoff = "front" if pending.handoffs and not pending.tool else None
+                handoff = self._hands_back_to(pending) if pending.handoffs and not pending.tool else None
                 text = "never mind" if contrary else f"answer to {pending.id}"
                 await chat.resolve(pending.reference or pending.id, text, handoff=handoff, wait=False)
 

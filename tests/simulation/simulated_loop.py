@@ -67,6 +67,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.now = 0.0
         self.ready, self.timers, self.order = deque(), [], count()
         self.tasks = []  # Kept, so that no dead process's task is woken by the garbage collector.
+        self.workflows = []  # Each has tasks on a loop of its own.
 
     def time(self):
         return self.now
@@ -148,6 +149,11 @@ class Loop(asyncio.AbstractEventLoop):
                     task.get_coro().close()
                 except RuntimeError:
                     task.get_coro().close()  # It awaited in a `finally`.
+            self.ready.clear()
+            for run in self.workflows:
+                run.close()
+            for unwind in self.ready:
+                unwind.function()
         finally:
             logging.disable(logging.NOTSET)
         self.tasks.clear()

@@ -162,6 +162,8 @@ class Committed:
             assert self.turn in (None, event.turn), "two turns run at once"
             assert event.turn not in self.ended, "a turn ran twice"
             self.turn = event.turn
+        if event.type == "takeover":  # The handoffs to the person and back do not count.
+            self.handoffs[event.turn] -= 1 + (event.agent != event.target)
         if event.type == "handoff" and not event.envelope.endswith(".takeover"):
             self.handoffs[event.turn] += 1
             assert self.handoffs[event.turn] <= self.limits.handoffs, "a turn has too many handoffs"

@@ -47,12 +47,17 @@ async def flow(ctx, message):
 
 errand = workflow(name="errand", workers=["helper"], tools=[gated, report])(steps)
 helper = Agent("helper", tools=[report, ask, gated, deferred], workers=["staff"])
-staff = cb.Person("staff", handoffs=["front"], expires=20)
 
 
 @cache
 def team_with(traits, limits, *, is_edited):
     """The edit takes away an agent and a tool."""
+    to_back = [Handoff("back", filter=filters.redact(SECRET))] * (not is_edited)
+    to_staff, from_staff = ["staff"], ["front"]
+    if "staff reach back" in traits:  # So they must not learn the secret, with an edge to them or without.
+        to_staff = [Handoff("staff", filter=filters.redact(SECRET))] * ("edge to staff" in traits)
+        from_staff.append("back")
+    staff = cb.Person("staff", handoffs=from_staff, expires=20)
     back = Agent(
         "back",
         tools=[retry, ask, gated],
@@ -65,7 +70,7 @@ def team_with(traits, limits, *, is_edited):
     front = Agent(
         "front",
         tools=[*in_background[is_edited:], outside, remind],
-        handoffs=["staff", "flow", *[Handoff("back", filter=filters.redact(SECRET))] * (not is_edited)],
+        handoffs=[*to_staff, "flow", *to_back],
         workers=[
             Worker("helper", background=True),
             Worker("errand", background="errand in background" in traits),

@@ -60,7 +60,7 @@ class Supervisor(SupervisorProcess):
         return Disk(self.world)
 
     def clock(self):
-        return EPOCH + self.world.loop.time()
+        return self.world.now()
 
 
 class Host(InlineHost):

@@ -1,0 +1,67 @@
+from collections import Counter
+
+import pytest
+from many_seeds import run_seed
+from simulated_remote import FEATURES, RemoteWorld
+from test_simulated_faults import BATCH, FIRST, SEEDS
+
+from callboard.actors.a2a import outbox
+from callboard.actors.a2a.client import A2AClient, Lost
+from callboard.actors.drivers import remote
+from callboard.actors.drivers.remote import RemoteDriver
+
+
+@pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+def test_a_remote_task_is_started_once_and_followed_to_its_end(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH):
+        print("seed", seed)
+        seen += run_seed(seed, RemoteWorld)
+    assert seen.keys() >= FEATURES
+
+
+def send_again_after_a_crash(patch):
+    async def find_answer(driver, job):
+        remote._note(job, stage="doubted")
+
+    patch.setattr(RemoteDriver, "_find_answer", find_answer)
+
+
+def give_up_after_a_crash(patch):
+    async def exchange(driver, job, original=RemoteDriver._exchange):
+        if remote._step(job).stage == "working":
+            raise Lost("The outcome is unknown.")
+        return await original(driver, job)
+
+    patch.setattr(RemoteDriver, "_exchange", exchange)
+
+
+def keep_a_cancel_back(patch):
+    async def cancel(client, task):
+        pass
+
+    patch.setattr(A2AClient, "cancel", cancel)
+
+
+def keep_corrections_back(patch):
+    def unsent(job, history, original=outbox.unsent):
+        entries = outbox._entries(job)
+        return tuple(key for key in original(job, history=history) if entries[key].id != "correction")
+
+    patch.setattr(outbox, "unsent", unsent)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (send_again_after_a_crash, "sent twice|nobody was told"),
+        (give_up_after_a_crash, "not followed|not passed on"),
+        (keep_a_cancel_back, "not passed on"),
+        (keep_corrections_back, r"it got \["),
+    ],
+)
+def test_a_planted_fault_in_a_remote_member_is_found(plant, complaint, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(100):
+            run_seed(seed, RemoteWorld)
