@@ -12,7 +12,8 @@ from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.routing import budgets, timers
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.scheduler import SLIGHT, Scheduler
-from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
+from callboard.supervisor.storage.cache import ConversationCache
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 
 log = logging.getLogger("callboard")
 

@@ -10,7 +10,8 @@ from callboard.messages.requests import GetSpending
 from callboard.messages.steps import Step
 from callboard.messages.usage import Usage, rounded
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
+from callboard.supervisor.storage.cache import ConversationCache
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.team.chart import Chart
 
 

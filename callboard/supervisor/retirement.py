@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.routing.job_tree import JobTree
-from callboard.supervisor.storage.cache import CachedConversation
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.supervisor.storage.eviction import WAITING_SECONDS
 
 _NAMED = 5

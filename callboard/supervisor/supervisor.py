@@ -48,7 +48,8 @@ from callboard.supervisor.routing.state import State
 from callboard.supervisor.scheduler import SLIGHT, Scheduler
 from callboard.supervisor.spans import write_spans
 from callboard.supervisor.storage.blob_store import BlobStore
-from callboard.supervisor.storage.cache import CachedConversation, ConversationCache, HeldFrame
+from callboard.supervisor.storage.cache import ConversationCache, HeldFrame
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.supervisor.storage.eviction import Eviction
 from callboard.supervisor.storage.search_updates import SearchUpdater
 from callboard.supervisor.subscribers import Subscriber, Subscribers

@@ -17,7 +17,8 @@ from callboard.messages.ownership import Ownership
 from callboard.messages.requests import Change, Delete, ForTenant, Request
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.blob_store import BlobStore
-from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
+from callboard.supervisor.storage.cache import ConversationCache
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.supervisor.storage.eraser import Eraser
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor

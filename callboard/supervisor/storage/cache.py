@@ -9,7 +9,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -21,22 +21,21 @@ from callboard.journal.base import (
     Replaced,
     Unavailable,
 )
-from callboard.journal.records import RECORDS, ContentsRemoved, Record
-from callboard.journal.writes import BlobRemoval, BlobRow, Erasure, RecordsRow, Write
+from callboard.journal.records import Record
+from callboard.journal.writes import BlobRow, Erasure, Write
 from callboard.messages import blobs
 from callboard.messages.bounds import UNLISTED
 from callboard.messages.caller_frames import Accepted, CallerResponse
 from callboard.messages.errors import StoreError, described
 from callboard.messages.events import Waiting
-from callboard.messages.files.values import reference_of
 from callboard.messages.peers import Frame, Peer
 from callboard.supervisor.routing.apply import apply, replay
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.routing.timers import next_due
 from callboard.supervisor.storage import snapshots
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.supervisor.storage.inbox_changes import InboxChanges
-from callboard.supervisor.storage.indexes import index_rows
 from callboard.supervisor.storage.loading import Loader, Outcome, because_of
+from callboard.supervisor.storage.next_commit import NextCommit
 from callboard.supervisor.storage.readers import Reader
 
 T = TypeVar("T")
@@ -46,27 +45,6 @@ SNAPSHOT_ROWS = 32
 """A snapshot is worth writing once it saves reading so many rows."""
 _PAUSE_AFTER_FAILURE = 0.5
 _PROBE = f"{UNLISTED}probe"
-
-
-@dataclass(slots=True, eq=False)
-class CachedConversation:
-    """A conversation in memory."""
-
-    state: State
-    rows: int
-    covered: int = 0
-    """How many of the rows its stored snapshot stands for."""
-    references: dict[str, str] = field(default_factory=dict)
-    """For each long string that the journal already has."""
-    unwritten: list[Record] = field(default_factory=list)
-    fed: int = 0
-    """How many of its events the feed and the index of pending calls have been through."""
-    is_unindexed: bool = False
-    """Whether it has changed in memory since the search index had it."""
-    listed_as: object = None
-    """Changes whenever the conversation's summary is worth writing again."""
-    waiting: Waiting = field(default_factory=Waiting)
-    """As the store has counted them."""
 
 
 class HeldFrame(NamedTuple):
@@ -122,7 +100,7 @@ class ConversationCache:
         """The conversation whose work is being done."""
         self._loader: Loader[LoadWaiter] = Loader(self._fetch, self.read, self.spawn, self._take_in)
         self._touched: dict[CachedConversation, None] = {}
-        self._writes: list[Write] = []
+        self._next = NextCommit()
         self._outbox: list[HeldFrame] = []
         self._waiters: dict[asyncio.Future[None], str | None] = {}
         self._work = asyncio.Event()
@@ -193,7 +171,7 @@ class ConversationCache:
         log.error("%s", error)
         if cached := self.conversations.pop(conversation, None):
             self._touched.pop(cached, None)
-        self._writes = [write for write in self._writes if write.conversation != conversation]
+        self._next.drop(conversation)
         unsent = [held for held in (*in_commit, *self._outbox) if held.conversation == conversation]
         self._outbox = [held for held in self._outbox if held.conversation != conversation]
         for waiter in [waiter for waiter, about in self._waiters.items() if about == conversation]:
@@ -277,12 +255,13 @@ class ConversationCache:
         self.inbox_changes.before_erasure(id, cached.state.tenant)
         cached.state, cached.rows, cached.covered, cached.listed_as = State(id), 0, 0, None
         cached.references, cached.unwritten, cached.fed, cached.waiting = {}, [], 0, Waiting()
-        self._writes = [*(write for write in self._writes if write.conversation != id), Erasure(id)]
+        self._next.drop(id)
+        self._next.add(Erasure(id))
         self._touch(cached)
 
     def write(self, write: Write) -> None:
         """Add to the next commit."""
-        self._writes.append(write)
+        self._next.add(write)
         self._work.set()
 
     def snapshot(self, cached: CachedConversation) -> bool:
@@ -290,7 +269,7 @@ class ConversationCache:
         if cached.rows - cached.covered < SNAPSHOT_ROWS or self._is_read_only or self.failure:
             return False
         # Where no record had a long string, the snapshot need not be searched for any.
-        refer = partial(self._refer, cached) if cached.references else None
+        refer = partial(self._next.refer, cached) if cached.references else None
         try:
             self.write(snapshots.take(cached.state, cached.rows, refer))
         except Exception:  # The records can stand in for it.
@@ -298,52 +277,10 @@ class ConversationCache:
         cached.covered = cached.rows
         return True
 
-    def _refer(self, cached: CachedConversation, text: str) -> str:
-        if not (reference := cached.references.get(text)):
-            parts = list(blobs.parts_of(text))
-            reference = cached.references[text] = blobs.Digest(parts).reference
-            self._writes += (BlobRow(cached.state.id, reference, *part) for part in enumerate(parts))
-        return reference
-
     def _flush(self, cached: CachedConversation) -> None:
         if cached.unwritten:
-            self._write_records(cached)
+            self._next.add_records(cached)
         self._on_flush(cached)
-
-    def _remove_blobs(self, conversation: str, references: set[str]) -> None:
-        """Also those that came in this same commit, whose rows would be added after the removal."""
-        self._writes = [
-            one
-            for one in self._writes
-            if not (
-                isinstance(one, BlobRow) and one.conversation == conversation and one.reference in references
-            )
-        ]
-        self._writes.append(BlobRemoval(conversation, tuple(references)))
-
-    def _write_records(self, cached: CachedConversation) -> None:
-        state, data = cached.state, RECORDS.pack(cached.unwritten, partial(self._refer, cached))
-        listed_as = (
-            state.status,
-            state.control,
-            len(state.turns),
-            len(state.endings),
-            [(tree.id, *tree.waits) for tree in state.trees],
-            len(state.timers),
-            len(state.handled),
-            is_active := state.is_active,
-            due := next_due(state),
-        )
-        summary = None if listed_as == cached.listed_as else state.summary()
-        self._writes.append(RecordsRow(state.id, cached.rows, data, summary, due, is_active, cached.waiting))
-        cached.waiting = Waiting.of(summary) if summary else cached.waiting
-        self._writes += index_rows(state, cached.fed)
-        if removed := [one for one in cached.unwritten if isinstance(one, ContentsRemoved)]:
-            # One that was uploaded again since is known by now.
-            digests = {digest for one in removed for digest in one.digests} - state.files.contents.keys()
-            self._remove_blobs(state.id, set(map(reference_of, digests)))
-        cached.fed, cached.is_unindexed = len(state.events), True
-        cached.rows, cached.unwritten, cached.listed_as = cached.rows + 1, [], listed_as
 
     def send(
         self,
@@ -394,7 +331,7 @@ class ConversationCache:
             touched, self._touched = self._touched, {}
             for cached in touched:
                 self.guard(cached, self._flush, can_go_on=False)
-            writes, self._writes = self._writes, []
+            writes = self._next.take()
             outbox, waiters, self._outbox, self._waiters = self._outbox, self._waiters, [], {}
             self._is_holding = bool(outbox)
             try:
@@ -416,7 +353,8 @@ class ConversationCache:
                 if str(error) != str(self.failure):
                     log.error("%s", error)
                 self.failure, self._committing = error, []
-                unsent, self._outbox, self._touched, self._writes = outbox + self._outbox, [], {}, []
+                unsent, self._outbox, self._touched = outbox + self._outbox, [], {}
+                self._next = NextCommit()
                 self.conversations.clear()
                 self.resets += 1
                 for waiter in waiters | self._waiters:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from callboard.supervisor.routing import timers
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.storage.cache import CachedConversation, ConversationCache
+from callboard.supervisor.storage.cache import ConversationCache
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 
 IDLE_CONVERSATIONS = 1_000
 IDLE_SECONDS = 120
