@@ -40,13 +40,15 @@ FEATURES = (
     | simulated_takeovers.FEATURES
 )
 WORLDS = (CrossedWorld, DialogueWorld, FilesWorld, ReleasesWorld, RemoteWorld, TakeoverWorld)
+MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+"""A simulated crash never loses what the system has yet to write, so waiting for a disk shows nothing."""
 
 
 def run_seed(seed, kind):
     """Raises if a promise is broken, and otherwise tells what happened."""
     logs = BufferingHandler(sys.maxsize)
     logs.setLevel(logging.ERROR)
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir=MEMORY) as folder:
         patch.setattr(os, "urandom", random.Random(seed).randbytes)  # Ids decide some orders.
         patch.setattr(logging.getLogger(), "handlers", [*logging.getLogger().handlers, logs])
         # So that snapshots, attachments in parts and retries come up in a short run.
