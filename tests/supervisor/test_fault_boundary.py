@@ -16,7 +16,7 @@ from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
 from callboard.supervisor.routing import queries, timers
 from callboard.supervisor.routing.state import State
-from callboard.supervisor.storage import cache, eviction, search_updates, snapshots
+from callboard.supervisor.storage import eviction, next_commit, search_updates, snapshots
 from callboard.supervisor.storage.eviction import Eviction
 from callboard.supervisor.subscribers import Subscribers
 from callboard.supervisor.supervisor import Supervisor
@@ -34,7 +34,7 @@ POINTS = [
     (Ledger, "before_step"),
     (Eviction, "used"),
     (State, "summary"),
-    (cache, "index_rows"),
+    (next_commit, "index_rows"),
     (snapshots, "unpack"),
     (commit, "rows_of"),
     (timers, "fire"),
