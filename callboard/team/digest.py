@@ -24,7 +24,6 @@ from callboard.team.team import Team
 from callboard.team.tools import Tool
 
 _OPERATIONAL = {"replicas", "placement", "timeout", "retries", "limits", "expires", "on_crash", "resources"}
-_PRICES = {"cost_per_message"}
 _CHANGES = {"append", "extend", "add", "update", "pop", "setdefault", "clear", "remove", "discard", "insert"}
 
 
@@ -71,7 +70,7 @@ class _Describer:
             case Agent() | Edge() | Tool():
                 own = {name: one for name, one in vars(value).items() if name[0] != "_"}
                 schema = value.parameters.schema if isinstance(value, Tool) else None
-                left_out = {*_OPERATIONAL, *_PRICES, "model", "parameters"}
+                left_out = {*_OPERATIONAL, "cost_per_message", "model", "parameters"}
                 return [type(value).__name__, schema, {name: own[name] for name in own.keys() - left_out}]
             case type() if issubclass(value, BaseModel):
                 return [_schema(value)]

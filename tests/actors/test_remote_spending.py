@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from a2a_kit import running_peer
 from dialogue_kit import Held
-from helpers import collect, until
+from helpers import collect, restart_supervisors, until
 from starlette.responses import Response
 
 from callboard import (
@@ -65,6 +65,19 @@ async def test_a_quota_bounds_messages_at_once_and_a_retry_sends_the_one_that_it
     assert (len(peer.messages), len(refused), (await runtime.quotas())[0].spent) == (2, 3, 2)
     await runtime.set_quota("acme", Quota(cost=3))
     assert (await refused[0].retry()).text == f"Did: {refused[0].id}"
+
+
+@pytest.mark.slow
+async def test_a_long_task_holds_no_slot_of_the_quota_after_a_shard_restarts(start, peer):
+    runtime = await start(Remote("far", peer.url, cost_per_message=1))
+    await runtime.set_quota("acme", Quota(cost=2, concurrent=1))
+    await runtime.conversation(tenant="acme").post("slowly")
+    await until(lambda: peer.asked("SubscribeToTask"))
+    await restart_supervisors(runtime)
+    async with asyncio.timeout(30):
+        assert (await runtime.conversation(tenant="acme").send("hi")).text == "Did: hi"
+    with pytest.raises(LimitReached):
+        await runtime.conversation(tenant="acme").send("hi")
 
 
 async def test_a_batchs_budget_bounds_them(start, peer):

@@ -48,7 +48,15 @@ class RemoteMeter:
             group=group_of(frame.tenant, frame.owner, frame.conversation),
             on_queue=job.channel.queueing,
         )
-        return self._limits.quota(whose, cost, lambda: (cost or 0) * is_spent(), job.channel.when_saved)
+
+        def when_saved(then: Callable[[], None]) -> None:
+            """Its cost is saved with its task. The step after that may be hours away."""
+            if job.unsaved.usage:
+                job.channel.when_saved(then)
+            else:
+                then()
+
+        return self._limits.quota(whose, cost, lambda: (cost or 0) * is_spent(), when_saved)
 
 
 def count(job: JobContext, usage: Usage | None) -> None:
