@@ -134,6 +134,7 @@ async def test_a_folder_goes_in_and_out_as_one_zip_file(served):
 GOOD = ("good.txt", "Good")
 BAD_ARCHIVES = {
     "no zip file": b"Hello",
+    "can be read": zipped(GOOD)[:-3] + b"\x01\0\0",  # Its directory is said to begin past its end.
     "Bad CRC": zipped(GOOD, method=zipfile.ZIP_STORED).replace(b"Good", b"Evil"),
     "leads outside": zipped(GOOD, ("../out.txt", "")),
     "is a link": zipped(GOOD, ("link", "good.txt", 0o120777)),

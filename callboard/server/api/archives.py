@@ -65,7 +65,9 @@ def _unpack(body: bytes, root: Path, most_bytes: int) -> None:
                 raise HttpRefusal(413, "TooLarge", f"Unpacked, a zip file may have up to {limits}.")
             for member in members:
                 _unpack_one(archive, member, root)
-    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError, RuntimeError) as error:
+    except InvalidInput:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, RuntimeError) as error:
         raise InvalidInput(f"The body is no zip file with names in UTF-8 that can be read: {error}") from None
 
 
