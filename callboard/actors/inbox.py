@@ -130,7 +130,8 @@ def _answer_leftovers(job: JobContext, *, handed_back: bool) -> None:
         elif call.stage == "asking":
             # To a second attempt, the answer in its task is that to an earlier question.
             is_retried = job.session.task == ((job.body and job.body.task_id) or job.id)
-            if is_retried or not any(body.is_answer for _, body in _tasks(job)):
+            # A member that has since become a workflow or a remote agent takes the answer as a task.
+            if is_retried or not (job.role.has_model and any(body.is_answer for _, body in _tasks(job))):
                 job.answer(call, "not_run", prompts.UNANSWERED)
         elif call.key:
             job.answer(call, "unknown", prompts.unknown("the turn ended while it was running"))

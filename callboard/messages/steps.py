@@ -90,6 +90,8 @@ class Queried(Value):
     call: str
     cancel: str | None = None
     check: str | None = None
+    is_message: bool | None = None
+    """With `check`: the call was a message, and the agent has no edge for it."""
 
 
 class Slept(Value):

@@ -7,6 +7,7 @@ from callboard.actors import prompts
 from callboard.actors.job import JobContext
 from callboard.messages import large_texts
 from callboard.messages.transcript import Attachment, Entry
+from callboard.models.view import Output
 
 _BRIEF, _CORRECTION = "brief", "correction"
 
@@ -31,6 +32,20 @@ def unsent(job: JobContext, *, history: bool) -> tuple[str, ...]:
     return tuple(key for key, entry in entries if not (_is_among(sent, key, entry) or _is_own(job, entry)))
 
 
+def inherited(job: JobContext) -> tuple[str, ...]:
+    """The history that a session holds from when its member was of another kind, and so had no filter."""
+    seen = answered = 0
+    for item in (item for _, items in job.session.blocks() for item in items):
+        seen += isinstance(item, Entry)
+        if not item.calls if isinstance(item, Output) else getattr(item, "role", None) == "assistant":
+            answered = seen
+    return tuple(
+        key
+        for number, (key, entry) in enumerate(_entries(job).items())
+        if number < answered or (job.assignment and entry.id not in (_BRIEF, _CORRECTION))
+    )
+
+
 def _is_among(sent: set[str], key: str, entry: Entry) -> bool:
     """What a filter has made of messages that were sent is no new message."""
     return key in sent or bool(entry.replaces and sent.issuperset(entry.replaces))
@@ -44,11 +59,12 @@ async def compose(
     job: JobContext, keys: Collection[str], *, from_the_start: bool
 ) -> tuple[str, list[Attachment]]:
     """`from_the_start` is for a new context, which lacks all that the last one was told and has said."""
-    taken = job.session.remote.taken if job.session.remote and from_the_start else ()
+    record = job.session.remote
+    taken, sent = (record.taken, record.sent) if record and from_the_start else ((), ())
     entries = [
         await large_texts.whole(entry, job.ask)
         for key, entry in _entries(job).items()
-        if key in keys or key in taken or (from_the_start and _is_own(job, entry))
+        if key in keys or key in taken or (from_the_start and _is_own(job, entry) and key not in sent)
     ]
     texts = [_worded(entry, is_alone=len(entries) == 1) for entry in entries]
     if entries and entries[-1].id == _CORRECTION and any(_is_own(job, one) for one in job.session.transcript):

@@ -69,6 +69,9 @@ class RemoteDriver:
                 await self._call_off(job)
             if job.session.remote and not outbox.unsent(job, history=self._remote.history):
                 return Finish(text="")  # It has control back. Its last message would start that task again.
+        if not (job.session.remote or self._remote.history) and (held_back := outbox.inherited(job)):
+            _note(job, keys=held_back)  # They count as sent, and are not what a retry sends again.
+            _note(job, keys=())
         try:
             view = await (self._replayed(job) if job.playback else self._exchange(job))
         except TurnFailed as failure:

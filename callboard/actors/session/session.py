@@ -352,7 +352,7 @@ class Session(History):
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.responses += 1
         self.answers += not calls
-        self.unseen = {}
+        self.unseen, self.remote = {}, None  # If its member was remote, that knows nothing of what follows.
         self.questions, self.has_unread = self.questions if calls else 0, False
         self._calls += len(calls)
         self._provider_items += output.native is not None

@@ -137,7 +137,7 @@ async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values:
         if envelope := await transfers.message(job, call, values["worker"], values["text"]):
             job.unsaved.assignments.append(envelope)
         else:  # The supervisor says which handles there are.
-            job.report(Queried(call=call.ref, check=values["worker"]))
+            job.report(Queried(call=call.ref, check=values["worker"], is_message=True))
         job.stage(call, "assigned")
     else:
         return call, tool, values

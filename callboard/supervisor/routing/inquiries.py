@@ -24,7 +24,10 @@ def answer(state: State, job: JobState, asked: Queried) -> Iterator[r.Record]:
     """An agent is told only of what it began itself."""
     handles = dialogue.handles_of(state, job)
     if asked.check is not None:
-        if handle := handles.get(asked.check):
+        if asked.is_message and asked.check in handles:
+            text = f"Not sent: {handles[asked.check].worker} is no longer one of your workers."
+            yield receipt(state, job, asked.call, "not_run", text)
+        elif handle := handles.get(asked.check):
             yield receipt(state, job, asked.call, "ok", _describe_worker(state, handle))
         else:
             yield receipt(state, job, asked.call, "error", dialogue.no_such_handle(state, job, asked.check))
