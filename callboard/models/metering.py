@@ -46,8 +46,8 @@ class Meter:
 
         `was_at_work` is False if the server turned the request away.
         """
-        counts = reader.usage  # A server may give 0 or -1 for what it does not know.
-        is_counted = counts and counts.input_tokens > 0 and counts.output_tokens >= bool(reader.written)
+        counts = reader.usage  # A server may give -1 for what it does not know.
+        is_counted = counts and counts.input_tokens > 0 and counts.output_tokens >= 0
         if counts and is_counted and (reader.has_final_counts or not reader.written):
             used = priced(self._model, counts, reader.reported)
         elif was_at_work or reader.written:

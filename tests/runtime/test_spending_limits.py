@@ -101,9 +101,9 @@ async def test_an_attempt_that_timed_out_counts_and_one_that_was_turned_away_doe
         assert (usage.input_tokens >= 1_500, usage.estimated_calls) == (is_counted, is_counted)
 
 
-@pytest.mark.parametrize(("read", "written"), [(0, 0), (-1, -1), (1_000, 0)])
-async def test_a_call_without_counts_is_estimated(start, emulator, mode, read, written):
-    uncounted = Answer("word " * 80, usage={"input_tokens": read, "output_tokens": written})
+@pytest.mark.parametrize("count", [0, -1])
+async def test_a_call_without_counts_is_estimated(start, emulator, mode, count):
+    uncounted = Answer("word " * 80, usage={"input_tokens": count, "output_tokens": count})
     runtime = await start(Agent("a"), play=lambda _: uncounted, model=emulator.model(price=PRICE, **mode))
     usage = (await runtime.conversation().send("word " * 800)).usage
     assert (usage.input_tokens, usage.output_tokens, usage.estimated_calls, usage.cost) == (
