@@ -121,6 +121,7 @@ async def test_a_folder_goes_in_and_out_as_one_zip_file(served):
         ("src/", ""),
         ("src/run.sh", "echo", 0o100755),
         ("docs\\é.txt", "From Windows"),
+        ("src/__pycache__/run.pyc", "Kept"),
         ("__MACOSX/src/._run.sh", "From Finder"),
     )
     url, token = f"{chat}/files.zip", bearer(CLIENT)
@@ -128,7 +129,11 @@ async def test_a_folder_goes_in_and_out_as_one_zip_file(served):
     assert (await served.http.put(url, headers=token, content=body)).status_code == 204
     archive = zipfile.ZipFile(io.BytesIO((await served.http.get(url, headers=token)).content))
     found = {one.filename: (archive.read(one), one.external_attr >> 16) for one in archive.infolist()}
-    assert found == {"docs/é.txt": (b"From Windows", 0o100644), "src/run.sh": (b"echo", 0o100755)}
+    assert found == {
+        "docs/é.txt": (b"From Windows", 0o100644),
+        "src/run.sh": (b"echo", 0o100755),
+        "src/__pycache__/run.pyc": (b"Kept", 0o100644),
+    }
 
 
 GOOD = ("good.txt", "Good")
@@ -139,6 +144,7 @@ BAD_ARCHIVES = {
     "leads outside": zipped(GOOD, ("../out.txt", "")),
     "is a link": zipped(GOOD, ("link", "good.txt", 0o120777)),
     "both a file and a folder": zipped(GOOD, ("good.txt/inner", "")),
+    "twice": zipped(GOOD, ("./good.txt", "Other")),
     "another method": zipped(GOOD, method=zipfile.ZIP_BZIP2),
     "10,000 bytes": zipped(GOOD, ("zeros", bytes(10_000))),
 }

@@ -96,6 +96,13 @@ class Files:
                 await write_out(draft, Path(folder).resolve(), found)
 
 
+async def put_all(files: Files, found: Iterable[tuple[str, bytes, bool]]) -> None:
+    """All or nothing. Each is a checked path, its content, and whether it can be run."""
+    async with files._draft() as draft:
+        for path, content, is_executable in found:
+            await draft.put(path, content, is_executable)
+
+
 async def write_out(draft: Draft, root: Path, files: dict[str, File]) -> None:
     def write(some: builtins.list[tuple[str, bytes]]) -> None:
         for path, content in some:

@@ -3,19 +3,18 @@
 import asyncio
 import io
 import stat
-import tempfile
 import time
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response, StreamingResponse
 
 from callboard.messages.errors import InvalidInput
-from callboard.messages.files import disk, paths
-from callboard.messages.files.files import Files
+from callboard.messages.files import paths
+from callboard.messages.files.files import Files, put_all
 from callboard.messages.files.values import FILES, PART, File
 from callboard.server.api import shapes
 from callboard.server.api.files import BYTES, ChosenFiles
@@ -47,45 +46,40 @@ async def get_archive(files: ChosenFiles) -> Response:
 @router.put("", status_code=204, openapi_extra={"requestBody": {"content": BYTES}})
 async def add_archive(request: Request, files: ChosenFiles) -> None:
     """Adds all its files, or else none. Unpacked, it must be within the limit on a request."""
-    folder = tempfile.TemporaryDirectory(prefix="callboard-upload-", ignore_cleanup_errors=True)
-    try:
-        root = Path(folder.name).resolve()
-        await asyncio.to_thread(_unpack, await request.body(), root, context_of(request).max_body)
-        await files.put_folder(root)
-    finally:
-        await asyncio.to_thread(folder.cleanup)
+    await put_all(files, await asyncio.to_thread(_unpack, await request.body(), context_of(request).max_body))
 
 
-def _unpack(body: bytes, root: Path, most_bytes: int) -> None:
+def _unpack(body: bytes, most_bytes: int) -> list[tuple[str, bytes, bool]]:
     try:
         with zipfile.ZipFile(io.BytesIO(body), metadata_encoding="utf-8") as archive:
             members = [one for one in archive.infolist() if not one.filename.startswith(_FINDERS_NOTES)]
             if len(members) > FILES or sum(one.file_size for one in members) > most_bytes:
                 limits = f"{FILES:,} files and {most_bytes:,} bytes"
                 raise HttpRefusal(413, "TooLarge", f"Unpacked, a zip file may have up to {limits}.")
-            for member in members:
-                _unpack_one(archive, member, root)
+            found = [_unpack_one(archive, member) for member in members]
     except InvalidInput:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, RuntimeError) as error:
         raise InvalidInput(f"The body is no zip file with names in UTF-8 that can be read: {error}") from None
+    counts = Counter(path for path, *_ in found)
+    if twice := next((path for path in counts if counts[path] > 1 and not path.endswith("/")), None):
+        raise InvalidInput(f"The zip file has {twice!r} twice.")
+    # A workspace stores a folder only if that is empty.
+    implied = {"/", *(f"{folder}/" for path in counts for folder in paths.folders_of(path.rstrip("/")))}
+    return [one for one in found if one[0] not in implied]
 
 
-def _unpack_one(archive: zipfile.ZipFile, member: zipfile.ZipInfo, root: Path) -> None:
+def _unpack_one(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[str, bytes, bool]:
     name, mode = member.filename.replace("\\", "/"), member.external_attr >> 16  # PowerShell writes those.
-    path = paths.checked(name, may_be_root=name.endswith("/"))
+    if name.endswith("/"):
+        return f"{paths.checked(name, may_be_root=True)}/", b"", False
+    path = paths.checked(name)
     if stat.S_ISLNK(mode) or member.compress_type not in _BOUNDED:
         raise InvalidInput(
             f"{path!r} in the zip file is a link, or is packed by another method than deflate."
         )
     with archive.open(member) as file:
-        content = file.read(member.file_size + 1)
-    try:
-        disk.write(
-            root, f"{path or '.'}/" if name.endswith("/") else path, content, bool(mode & stat.S_IXUSR)
-        )
-    except (FileExistsError, IsADirectoryError, NotADirectoryError):
-        raise InvalidInput(f"In the zip file, a part of {path!r} is both a file and a folder.") from None
+        return path, file.read(member.file_size + 1), bool(mode & stat.S_IXUSR)
 
 
 class _Sink(io.RawIOBase):
