@@ -27,6 +27,7 @@ class ChartAgent(Value):
     kind: Literal["agent", "workflow", "person", "remote"] = "agent"
     client_tools: bool = False
     workspaces: tuple[WorkspaceTerms, ...] = ()
+    cost_per_message: float | None = None
 
 
 class Chart(Value):
@@ -53,6 +54,10 @@ class Chart(Value):
     @cached_property
     def remotes(self) -> frozenset[str]:
         return frozenset(agent.name for agent in self.agents if agent.kind == "remote")
+
+    @cached_property
+    def message_costs(self) -> dict[str, float]:
+        return {agent.name: agent.cost_per_message for agent in self.agents if agent.cost_per_message}
 
     @property
     def served_workspace(self) -> str:

@@ -56,6 +56,18 @@ async def test_a_turns_limits_bound_the_messages(start, peer, limits):
     assert len(peer.messages) == 2
 
 
+async def test_a_limit_on_cost_counts_the_messages_that_are_on_their_way(start, peer):
+    @workflow(workers=["far"])
+    async def all_at_once(ctx, text: str) -> str:
+        return str(len(await asyncio.gather(*(ctx.assign("far", "hi") for _ in range(int(text))))))
+
+    runtime = await start(all_at_once, Remote("far", peer.url, cost_per_message=1), limits=Limits(cost=2))
+    assert (await runtime.conversation().send("2")).text == "2"
+    with pytest.raises(LimitReached) as refusal:
+        await runtime.conversation().send("8")
+    assert len(peer.messages) <= 4 and (refusal.value.usage.cost or 0) <= 2
+
+
 async def test_a_quota_bounds_messages_at_once_and_a_retry_sends_the_one_that_it_refused(start, peer):
     runtime = await start(Remote("far", peer.url, cost_per_message=1))
     await runtime.set_quota("acme", Quota(cost=2))

@@ -39,8 +39,8 @@ class BatchBudgetSpent(BudgetSpent):
         self.problem, self.assignment = Problem.of(batch_spent(batch.name, batch.max_cost or 0)), work
 
 
-def permit(state: State, job: JobState, limits: Limits) -> r.Permitted:
-    if spent := _spent(state, job, limits):
+def permit(state: State, job: JobState, chart: Chart) -> r.Permitted:
+    if spent := _spent(state, job, chart):
         raise spent
     return r.Permitted(job=job.id)
 
@@ -52,17 +52,17 @@ def first_permit(state: State, job: JobState, chart: Chart) -> Iterator[r.Record
     if state.batch and state.batch.max_cost and (state.unprompted or tree.is_from_timer):
         return  # No caller has admitted this turn, so its job asks, and the batch's spending is checked then.
     if job.agent in chart.with_model and not job.permit and not (job.task and job.task.tool_call):
-        yield permit(state, job, chart.limits)
+        yield permit(state, job, chart)
 
 
 def first_permit_if_any(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
     """If none is left, the job will ask for one, and meet the limit then."""
-    if not _spent(state, job, chart.limits):
+    if not _spent(state, job, chart):
         yield from first_permit(state, job, chart)
 
 
-def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
-    turn = state.tree_of(job)
+def _spent(state: State, job: JobState, chart: Chart) -> BudgetSpent | None:
+    turn, limits = state.tree_of(job), chart.limits
     if not job.background and turn.permits >= limits.model_calls:  # Background work has its own count.
         return BudgetSpent("model_calls", limits.model_calls)
     if state.is_batch_spent and state.batch:
@@ -70,7 +70,17 @@ def _spent(state: State, job: JobState, limits: Limits) -> BudgetSpent | None:
     for _, above, own in reversed(list(_limited(turn, job))):
         if above.permits >= own.model_calls:
             return BudgetSpent("model_calls", own.model_calls, assignment=above)
-    return _allowance_spent(state, job, limits, {})
+    return _allowance_spent(state, job, limits, _on_their_way(state, chart) if chart.message_costs else {})
+
+
+def _on_their_way(state: State, chart: Chart) -> dict[str, Usage]:
+    """A message to a remote member cannot be cut short as a stream can, so it counts from its permit on."""
+    return {
+        job.id: Usage(cost=chart.message_costs[job.agent])
+        for tree in state.trees
+        for job in tree.jobs.values()
+        if job.permit and job.agent in chart.message_costs
+    }
 
 
 def has_cost_limit(state: State, job: JobState, limits: Limits) -> bool:

@@ -226,7 +226,7 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
         case None:
             pass
         case RequestPermit(between_steps=between_steps):
-            yield from () if job.permit else [budgets.permit(state, job, chart.limits)]
+            yield from () if job.permit else [budgets.permit(state, job, chart)]
             yield from queueing.steer(state, job) if between_steps else ()
         case Park(calls=calls):
             yield r.Parked(job=job.id, calls=calls)
