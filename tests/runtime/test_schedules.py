@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from dialogue_kit import Crew, Held
 from helpers import echo, until
 from later_kit import events_of
 
@@ -227,3 +228,19 @@ async def test_a_conversation_that_left_memory_is_woken_for_each_firing(start, e
     await chat.note("Report.", every=1, at=time.time() + 1)
     await start(Agent("desk"))
     await until(lambda: len(emulator.requests) >= 3)
+
+
+async def test_a_firing_can_be_cancelled_or_retried_and_its_schedule_goes_on(start, clock):
+    stuck = Held("never")
+    chat = await begun(start, play=Crew(desk=["hi", stuck, faults.quota(), "retried", "third"]))
+    await chat.note("Report.", every=60)
+    clock[0] += 60
+    await chat.summary()
+    await stuck.asked()
+    await chat.cancel()
+    clock[0] += 60
+    with pytest.raises(TurnFailed):
+        await chat.wait()
+    assert (await chat.retry()).text == "retried"
+    clock[0] += 60
+    assert ((await chat.wait()).text, await notes(chat)) == ("third", ["Report."] * 3)

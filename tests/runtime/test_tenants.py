@@ -355,3 +355,14 @@ async def test_a_store_is_read_for_one_tenant_without_a_team(start, store):
         assert [one.id for one in await stored.conversations(tenant="bolt")] == ["bolt"]
         with pytest.raises(NotFound):
             await stored.conversation("acme", tenant="bolt").transcript()
+
+
+async def test_an_approval_is_listed_for_and_decided_by_its_own_tenant_alone(start):
+    desk = Agent("desk", tools=[tool(lambda: "paid", name="pay", approval=True)])
+    runtime = await start(desk, play=lambda one: one.last.text if one.results else call("pay"))
+    own, other = (runtime.conversation("c", owner="ann", tenant=one) for one in ("acme", "bolt"))
+    (approval,) = (await own.send("go")).approvals
+    assert [len(await runtime.approvals(tenant=one)) for one in ("acme", "bolt")] == [1, 0]
+    with pytest.raises(NotFound):
+        await other.decide(approval.id, approve=True)
+    assert (await own.decide(approval.id, approve=True)).text == "paid"

@@ -13,6 +13,7 @@ from a2a.client import ClientConfig, create_client
 from a2a.helpers import new_data_part
 from a2a.types import TaskState
 from a2a.utils import errors
+from a2a_kit import running_peer
 from dialogue_kit import Crew, message
 from helpers import collect, until
 from pydantic import BaseModel
@@ -362,3 +363,34 @@ async def test_one_team_is_anothers_remote_worker(served, desk, emulator, monkey
 
 async def _staff_approvals(runtime):
     return [one for one in await runtime.approvals() if one.approver == "staff"]
+
+
+@pytest.mark.slow
+async def test_a_remote_member_is_served_with_its_question_and_its_cancel(serve, connect):
+    async with running_peer() as peer:
+        served = await serve(Remote("far", peer.url), access=ACCESS)
+        client = await connect(served)
+        question = await send(client, "please ask")
+        assert answer(question) == (DONE, "Which year?")
+        assert answer(await send(client, "1999", context_id=question.context_id)) == (DONE, "Did: 1999")
+        slow = await send(client, "slowly", at_once=True)
+        await until(lambda: "slowly" in peer.texts)
+        await client.cancel_task(a2a.CancelTaskRequest(id=slow.id))
+        await until(lambda: peer.cancelled)
+
+
+@pytest.mark.slow
+async def test_each_firing_of_a_schedule_is_a_task_that_does_not_show_its_note(serve, connect):
+    def remind(ctx: Context) -> str:
+        return ctx.schedule("PRIVATE", every=1)
+
+    crew = Crew(desk=[call("remind"), "Set.", *["Reminder!"] * 100])
+    client = await connect(await serve(Agent("desk", tools=[remind]), play=crew, access=ACCESS))
+    first = await send(client, "remind me")
+    wanted = a2a.ListTasksRequest(context_id=first.context_id, include_artifacts=True, history_length=9)
+
+    async def reminded():
+        listed = (await client.list_tasks(wanted)).tasks
+        return (DONE, "Reminder!") in map(answer, listed) and listed
+
+    assert "PRIVATE" not in str(await until(reminded))

@@ -26,7 +26,7 @@ from callboard import (
     workflow,
 )
 from callboard.messages import bounds
-from callboard.testing import Answer, assign, call, transfer
+from callboard.testing import Answer, assign, call, faults, transfer
 
 
 @pytest.fixture
@@ -650,3 +650,16 @@ async def test_a_correction_that_is_repeated_under_its_id_is_read_once(leading, 
     await chat.wait()
     assert envelopes == {await chat.tell("coder-1", "use tabs", id="go")}
     assert times_seen(asked(emulator, "coder")[-1], "use tabs") == 1
+
+
+@pytest.mark.slow
+async def test_an_answer_is_given_once_when_the_leads_turn_is_retried(leading, emulator):
+    crew = Crew(
+        lead=[assign("coder", "fix"), message("coder-1", "tabs"), faults.quota()],
+        coder=[ask("how?"), "fixed"],
+    )
+    chat = await leading(crew)
+    with pytest.raises(TurnFailed):
+        await chat.send("go")
+    assert (await chat.retry()).text == "coder-1 answered: fixed"
+    assert standing(await chat.assignments()) == [("coder-1", "asked"), ("coder-1", "done")]

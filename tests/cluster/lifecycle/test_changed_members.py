@@ -41,11 +41,13 @@ async def test_a_worker_that_has_become_a_workflow_gets_the_answer(answering):
     assert await answering(LEAD, coder) == "coder-1 answered: tabs"
 
 
+@pytest.mark.slow
 async def test_a_worker_that_has_become_remote_gets_the_task_and_the_answer_and_no_history(answering, peer):
     await answering(LEAD, Remote("coder", peer.url))
     assert peer.texts == ["Your task: fix\n\nYour task: tabs"]
 
 
+@pytest.mark.slow
 async def test_a_worker_that_has_become_remote_is_not_given_a_finished_task_again(start, peer):
     crew = Crew(lead=[assign("coder", "refund"), "ok", message("coder-1", "report")], coder=["refunded"])
     await (await start(LEAD, Agent("coder"), play=crew)).conversation("c").send("go")
@@ -53,6 +55,7 @@ async def test_a_worker_that_has_become_remote_is_not_given_a_finished_task_agai
     assert peer.texts == ["report"]
 
 
+@pytest.mark.slow
 async def test_a_member_that_has_become_remote_is_sent_no_history_also_after_a_rollback(start, peer):
     desk, crew = Agent("desk", handoffs=["billing"]), Crew(desk=[transfer("billing")])
     for text in ("one", "two"):

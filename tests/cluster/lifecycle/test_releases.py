@@ -369,3 +369,14 @@ async def test_a_call_that_is_approved_after_its_release_has_ended_meets_the_new
     await desk.deploy("v2", *desk.agents("v2", tool_guardrails=[refuse]))
     await desk.settles_on("v2")
     assert "No longer." in (await chat.decide(approval.id, approve=True)).text
+
+
+@pytest.mark.slow
+async def test_a_batch_goes_on_through_a_deploy(desk):
+    await desk.open()
+    rows = asyncio.create_task(collect(desk.runtime.map(["hold", "hold", "hi"], name="rows", concurrency=2)))
+    await until(lambda: desk.holding == 2)
+    await desk.deploy("v2")
+    desk.is_held = False
+    assert sorted(one.reply.release for one in await rows) == ["v1", "v1", "v2"]
+    await desk.settles_on("v2")
