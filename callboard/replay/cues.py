@@ -12,6 +12,7 @@ from callboard.journal import records as r
 from callboard.messages.envelopes import USER, AssignmentBody, CorrectionBody, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.events import Assignment
+from callboard.messages.quotas import is_out_of_funds
 from callboard.messages.steps import Dropped, Queried
 from callboard.replay.recording import RecordedCue
 from callboard.supervisor.routing import budgets, transfers
@@ -109,7 +110,8 @@ class CueRecorder:
 
     def _failed(self, worker: JobState, problem: Problem) -> None:
         """What failed by the team's own doing must fail again by itself."""
-        if worker.id in self._met_outage or budgets.is_out_of_time(self._state.tree_of(worker), worker):
+        is_outage = worker.id in self._met_outage or is_out_of_funds(problem.code, problem.message)
+        if is_outage or budgets.is_out_of_time(self._state.tree_of(worker), worker):
             self._cues.append(self._ending(worker, failure=problem))
         self._met_outage.discard(worker.id)
 

@@ -4,9 +4,11 @@ import asyncio
 import re
 
 import pytest
+from a2a_kit import running_peer
 from helpers import collect, echo, until
+from later_kit import at_rest
 
-from callboard import Agent, LimitReached, Price, Quota, Retries, Schedules, Team, Worker, workflow
+from callboard import Agent, LimitReached, Price, Quota, Remote, Retries, Schedules, Team, Worker, workflow
 from callboard.testing import assign, call, faults, replay, save_conversations
 
 PRICED = {"price": Price(0, 1_000_000)}
@@ -115,3 +117,42 @@ async def test_a_worker_whose_model_had_an_outage(start, emulator, replayed):
     emulator.play = lambda _: "ok"
     (played,) = await replayed(flow, Agent("clerk"))
     assert played.turns[0].after == "WorkerFailed str"
+
+
+@pytest.mark.slow
+async def test_background_work_that_a_quota_stopped(start, replayed):
+    async def use_it_up():
+        await until(lambda: is_spent)
+
+    def play(request):
+        if request.agent == "clerk":
+            return "done" if request.results else call("use_it_up")
+        return assign("clerk", "work") if request.last.text == "go" else "noted"
+
+    is_spent = False
+    members = Agent("lead", workers=[Worker("clerk", background=True)]), Agent("clerk", tools=[use_it_up])
+    runtime = await start(*members, play=play, mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=1e9))
+    await (chat := runtime.conversation(tenant="acme")).send("go")
+
+    async def has_called():
+        return (await chat.assignments())[0].usage.model_calls
+
+    await until(has_called)
+    await runtime.set_quota("acme", Quota(cost=0))
+    is_spent = True
+    await at_rest(chat)
+    await runtime.set_quota("acme", None)
+    await chat.retry()
+    assert len(await replayed(*members)) == 1
+
+
+@pytest.mark.slow
+async def test_a_turn_that_was_cancelled_while_a_remote_member_worked(start, replayed):
+    async with running_peer() as peer:
+        chat = (await start(far := Remote("far", peer.url))).conversation()
+        await chat.post("slowly")
+        await until(lambda: peer.asked("SubscribeToTask"))
+        await chat.cancel()
+        await chat.send("hi")
+    assert len(await replayed(far)) == 1

@@ -259,6 +259,7 @@ class RemoteDriver:
         text, files = await outbox.compose(job, keys, from_the_start=False)
         metering.count(job, self._meter.usage_of(text, len(files)))
         _note(job, stage="ended", keys=keys)
+        await job.save()  # As with a real task. A replay cancels a turn only once its calls are all stored.
         arguments = await _arguments(job)
         call = FunctionCall(id=_CALL, name=_CALL, arguments=arguments)
         result = await job.playback.result(job, CallState(_CALL, call, 0, arguments))
