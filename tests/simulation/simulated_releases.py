@@ -287,9 +287,9 @@ class ReleasesWorld(World):
 
     def _check_quota(self, journal):
         (spent,) = journal.spending(GetSpending(tenant="acme"))
-        # What a replica has yet to save, a shard that takes over the count cannot know.
+        assert spent.known_cost < self.quota.cost + 1, f"{spent.known_cost} against {self.quota}"
+        # A call that a fault cut off may count in the quota and not be in the journal.
         slack = 1 + 2 * (self.seen["faults"] + bool(self.noise))
-        assert spent.known_cost < self.quota.cost + slack, f"{spent.known_cost} against {self.quota}"
         self.seen["quota spent"] = bool(self.events("failed"))
         assert not self.events("failed") or spent.known_cost > self.quota.cost - slack
 
