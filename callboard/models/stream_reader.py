@@ -203,13 +203,15 @@ def as_text(arguments: Any) -> str:
 
 
 def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage | None:
+    """An output that was not counted has -1 tokens, as some servers write it, and so is estimated."""
     if not counts:
         return None
-    input_tokens = counts.get(input_name) or 0
+    input_tokens, output_tokens = counts.get(input_name) or 0, counts.get(output_name)
+    # xAI and Gemini count reasoning in the total, but not in the output.
+    rest = (counts.get("total_tokens") or 0) - input_tokens
     return Usage(
         input_tokens=input_tokens,
-        # xAI and Gemini count reasoning in the total, but not in the output.
-        output_tokens=max(counts.get(output_name) or 0, (counts.get("total_tokens") or 0) - input_tokens),
+        output_tokens=max(-1 if output_tokens is None else output_tokens, rest or -1),
         cached_tokens=(counts.get(f"{input_name}_details") or {}).get("cached_tokens") or 0,
         reasoning_tokens=(counts.get(f"{output_name}_details") or {}).get("reasoning_tokens") or 0,
     )

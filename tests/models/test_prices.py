@@ -2,7 +2,7 @@
 
 import pytest
 from aiohttp import web
-from model_kit import every_api, in_order, sse
+from model_kit import Session, every_api, in_order, sse
 
 from callboard import Model, Price, Usage
 from callboard.team.prices import Reported, listing_of, priced
@@ -97,3 +97,15 @@ def test_details_that_contradict_the_totals_are_left_out():
 def test_a_name_is_found_as_its_server_spells_it(name, url, provider):
     listing = listing_of(Model(name, base_url=url))
     assert (listing and listing[0].id) == provider
+
+
+@pytest.mark.parametrize("total", [{}, {"total_tokens": 7}])
+async def test_an_output_that_the_server_does_not_count_is_estimated(client, serve, total):
+    async def answer(request):
+        choice = {"delta": {"content": "word " * 80}, "finish_reason": "stop"}
+        events = sse({"choices": [choice], "usage": {"prompt_tokens": 7, **total}})
+        return web.Response(body=events, content_type="text/event-stream")
+
+    model = Model("any", api="chat", base_url=await serve(answer), price=Price(0, 1_000_000))
+    usage = (await Session(client, model).step()).usage
+    assert (usage.input_tokens, usage.output_tokens, usage.estimated_calls, usage.cost) == (7, 100, 1, 100)
