@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The quick tests often wait. The slow ones start processes of their own.
+TEST_PROCESSES ?= $(if $(CI),3,4)
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # Every actor is a new process, which would compile the package again.
@@ -12,7 +14,7 @@ demo: $(VENV)/.demo
 	@$(BIN)/callboard demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -314,6 +314,7 @@ async def test_an_autonomous_agent_goes_on_until_it_hands_off_or_uses_up_its_rou
 
 
 @pytest.mark.parametrize("known_window", [True, False], ids=["before the window fills", "upon overflow"])
+@pytest.mark.slow
 async def test_a_long_view_is_summarised_and_the_transcript_stays_whole(start, mode, known_window):
     def play(request):
         if "condense" in request.instructions:

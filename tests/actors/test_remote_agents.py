@@ -316,6 +316,7 @@ async def test_a_retry_after_a_timeout_follows_the_same_task(lead, peer):
     assert (event.reply.text, len(peer.messages), peer.cancelled) == ("Did: go slowly", 1, [])
 
 
+@pytest.mark.slow
 async def test_a_cancel_is_passed_on_for_a_job_that_was_there_at_several_crashes(lead, peer, monkeypatch):
     monkeypatch.setattr(JobState, "suspect", True)  # Such a job saves a step before it loads its session.
     chat = await lead(assign("far", "go slowly"), timeout=1.5, retries=1)
@@ -385,6 +386,7 @@ async def test_an_answer_whose_receipt_is_lost_is_looked_for_in_its_task(handed,
     assert peer.texts == ["please ask", "1999", "next"]
 
 
+@pytest.mark.slow
 async def test_a_correction_does_not_replace_an_answer_that_a_restart_kept_from_its_task(start, peer):
     async def never_arrive(app, scope, receive, send):
         is_sent.set()

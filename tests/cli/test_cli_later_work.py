@@ -115,6 +115,7 @@ def test_it_also_shows_while_a_pipe_is_silent():
         assert chat.wait() == 0
 
 
+@pytest.mark.slow
 def test_the_demo_shows_it_all(callboard):
     out = callboard("demo", "--scripted", "--background").out
     parts = [

@@ -124,6 +124,7 @@ def test_text_stays_text_everywhere(callboard, emulator):
     assert json.loads(outputs[-1])["transcript"][0]["text"] == HOSTILE
 
 
+@pytest.mark.slow
 def test_chat_approves_denies_and_edits(callboard, emulator):
     emulator.play = refunds
     typed = ["1 2 3", "what?", "y", "n", "too much", "e", "{", "e", '{"cents": "x"}', "e", '{"cents": 30}']

@@ -221,6 +221,7 @@ def test_off_a_terminal_each_worker_takes_a_few_lines(callboard, emulator):
     assert callboard("run", "crew.py", "go", "--verbose").err.count("coder-4 gets: edited a.py") == 30
 
 
+@pytest.mark.slow
 def test_tell_from_a_pipe(callboard, emulator):
     emulator.play = Crew(lead=[assign("coder", "fix"), "Started."], coder=[call("build")])
     lines = b"/tell coder-1 hi\ngo\n/tell\n/tell coder-1\n/tell coder-1 use tabs\n"
@@ -229,6 +230,7 @@ def test_tell_from_a_pipe(callboard, emulator):
     assert "coder-1 is told by you: use tabs" in out
 
 
+@pytest.mark.slow
 def test_tell_resumes_a_stopped_team_and_finishes_its_work(callboard, emulator, folder):
     def play(request):
         if request.agent == "lead":

@@ -184,6 +184,7 @@ async def test_age_spares_open_work_and_what_is_new(start, planner):
 
 
 @pytest.mark.parametrize("address", ["inline", None])
+@pytest.mark.slow
 async def test_a_purge_leaves_nothing_of_an_owner_while_others_go_on(
     start, planner, store, monkeypatch, address
 ):

@@ -108,6 +108,7 @@ def test_a_moved_file_keeps_its_store_unless_its_members_changed_too(run):
     assert run("team = Team(Agent('front'), Agent('billing'), model='m', name='other')", "help.py") == "other"
 
 
+@pytest.mark.slow
 def test_a_new_name_does_not_silently_begin_an_empty_store(run, store):
     run(DESK)
     named = DESK.replace("model=", "name='shop', model=")

@@ -46,6 +46,7 @@ async def complete(client, model, view, instructions="Be brief.", tools=(LOOKUP,
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("vendor", "api", "name"), SERVERS)
+@pytest.mark.slow
 async def test_each_request_of_a_growing_view_is_that_of_a_fresh_rendering(
     client, emulate, monkeypatch, vendor, api, name, seed
 ):

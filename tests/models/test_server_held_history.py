@@ -183,6 +183,7 @@ def random_reply(dice):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 async def test_every_mode_shows_the_model_the_same_conversation(emulate, talk, seed):
     async def conversation_seen(mode):
         story, mishaps, seen = random.Random(seed), random.Random(seed + 1), []

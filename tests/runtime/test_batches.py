@@ -358,6 +358,7 @@ async def test_a_workflow_may_still_do_without_a_worker_that_has_no_quota(start)
     assert texts(await collect(runtime.map(["a"], name="n"))) == ["quota"]
 
 
+@pytest.mark.slow
 async def test_an_items_timer_calls_no_model_once_the_budget_is_spent(start, emulator):
     def remind(ctx: Context):
         ctx.schedule("Look again.", delay=3)

@@ -189,6 +189,7 @@ async def test_cancelled_calls_use_a_quota_up_and_give_their_slots_back(start, e
     assert (await chat.retry()).text == "hi"
 
 
+@pytest.mark.slow
 async def test_no_call_passes_while_the_store_cannot_say_what_was_spent(start, emulator, monkeypatch):
     def fail_at_first(journal, *args, read=Journal.quota_uses):
         if len(failures) < 3:
@@ -204,6 +205,7 @@ async def test_no_call_passes_while_the_store_cannot_say_what_was_spent(start, e
     assert failures == [0, 0, 0]
 
 
+@pytest.mark.slow
 async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_crashed(start, monkeypatch):
     monkeypatch.setattr(rate_limiter, "_RECONNECT_SECONDS", 0.1)
     judged = Held(None)

@@ -92,6 +92,7 @@ def test_a_wrong_time_is_refused(when, problem):
         checked_schedule(0, **when)
 
 
+@pytest.mark.slow
 async def test_a_schedule_outlasts_failures_restarts_and_the_bound_on_unprompted_turns(
     start, clock, emulator
 ):

@@ -288,6 +288,7 @@ async def queued(runtime, count):
 
 
 @pytest.mark.parametrize(("by", "address"), [("tenant", "inline"), ("owner", "inline"), ("tenant", None)])
+@pytest.mark.slow
 async def test_behind_a_flood_another_waits_for_one_slot(start, by, address):
     gate = Gate()
     runtime = await start(Agent("desk"), play=gate, mode={"max_concurrent": 1}, address=address)

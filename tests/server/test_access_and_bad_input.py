@@ -92,6 +92,7 @@ async def test_a_page_elsewhere_cannot_drive_the_server(serve):
     assert preflight.headers["access-control-allow-origin"] == "https://shop.example"
 
 
+@pytest.mark.slow
 async def test_every_route_needs_its_token(serve):
     served = await serve(access=with_tokens())
     own = (await served.new_chat(CLIENT)).rpartition("/")[2]

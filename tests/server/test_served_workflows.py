@@ -121,6 +121,7 @@ async def test_a_client_is_not_told_which_call_diverged(serve, start):
 
 
 @WAYS
+@pytest.mark.slow
 async def test_v1_gives_a_workflows_answer_without_its_progress_and_knows_the_history(serve, workers, ask):
     served = await serve(research, Agent("searcher"), play=workers)
     history = await go_on(ask, served.openai(), [], "a b")

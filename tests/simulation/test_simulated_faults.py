@@ -58,6 +58,7 @@ def check_against(undisturbed, world):
 
 @both_kinds
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+@pytest.mark.slow
 def test_promises_hold_under_a_bad_network_and_crashes(kind, first, tmp_path):
     compared = 0
     for seed in range(first, first + BATCH):
@@ -78,6 +79,7 @@ def test_promises_hold_under_a_bad_network_and_crashes(kind, first, tmp_path):
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 2, BATCH // 2))
+@pytest.mark.slow
 def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
     seen = Counter()
     for seed in range(first, first + BATCH // 2):
@@ -100,6 +102,7 @@ def test_promises_hold_where_all_features_meet(first):
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+@pytest.mark.slow
 def test_a_message_to_a_worker_is_seen_exactly_once(first):
     seen = Counter()
     for seed in range(first, first + BATCH):

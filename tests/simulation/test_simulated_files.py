@@ -10,6 +10,7 @@ from callboard.supervisor.routing import file_writes
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 2, BATCH // 2))
+@pytest.mark.slow
 def test_each_write_that_was_told_of_is_in_the_files_once(first):
     seen = Counter()
     for seed in range(first, first + BATCH // 2):

@@ -15,6 +15,7 @@ from callboard.supervisor.quotas import Account
 SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 20 if os.environ.get("CI") else 8))
 
 
+@pytest.mark.slow
 def test_turns_keep_to_their_release_and_quotas_and_schedules_hold():
     seen = Counter()
     for seed in range(SEEDS):

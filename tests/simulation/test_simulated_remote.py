@@ -12,6 +12,7 @@ from callboard.actors.drivers.remote import RemoteDriver
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+@pytest.mark.slow
 def test_a_remote_task_is_started_once_and_followed_to_its_end(first):
     seen = Counter()
     for seed in range(first, first + BATCH):

@@ -12,6 +12,7 @@ from callboard.actors.drivers.takeover import TakeoverDriver
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
+@pytest.mark.slow
 def test_promises_hold_while_staff_take_over_and_hand_back(first):
     seen = Counter()
     for seed in range(first, first + BATCH):

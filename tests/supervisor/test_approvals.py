@@ -100,6 +100,7 @@ async def test_an_approval_expires_with_nobody_looking(desk, paid, emulator):
         await chat.decide(approval.id, approve=True)
 
 
+@pytest.mark.slow
 async def test_a_waiting_conversation_is_listed_and_holds_no_memory_in_any_actor(desk):
     runtime = await desk()
     replies = [await runtime.conversation(id).send("go") for id in "xy"]

@@ -324,6 +324,7 @@ async def test_a_tool_runs_beside_the_turn_with_its_context(start, planner):
         ({"approve": False, "reason": "no"}, [], "did not succeed: Not run: a person denied the call."),
     ],
 )
+@pytest.mark.slow
 async def test_an_approval_holds_up_no_chat_and_outlives_the_runtime(start, planner, decision, ran, heard):
     runs = []
     planner.plans["go"] = call("act", what="pay")

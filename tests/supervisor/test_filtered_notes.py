@@ -111,6 +111,7 @@ async def test_a_person_reads_a_note_as_the_filter_left_it(start, triage, handed
     assert "card [redacted] was" in note
 
 
+@pytest.mark.slow
 async def test_a_forks_model_is_told_what_goes_on_in_the_original(start, emulator, triage):
     chat = (await start(*triage())).conversation()
     await chat.send("tool")

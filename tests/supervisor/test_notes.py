@@ -65,6 +65,7 @@ async def test_timers_fire_in_the_order_of_their_times_and_not_before(chat):
     ]
 
 
+@pytest.mark.slow
 async def test_a_timer_is_in_no_memory_until_its_time(start, planner, emulator, monkeypatch):
     async def is_forgotten():
         return not any(actor.sessions for actor in (await runtime.status()).actors)

@@ -115,6 +115,7 @@ async def test_a_person_is_answered_while_a_batch_fills_the_limit(start, emulato
 
 
 @both_hosts
+@pytest.mark.slow
 async def test_rows_do_not_fail_at_a_server_that_takes_few_at_once(start, emulator, address):
     inside = 0
 
@@ -165,6 +166,7 @@ async def test_a_server_that_never_relents_stops_the_batch(start, monkeypatch):
 
 
 @both_hosts
+@pytest.mark.slow
 async def test_time_in_the_queue_is_not_the_turns(start, emulator, address):
     model = emulator.model(max_concurrent=2)
     runtime = await start(Agent("clerk"), model=model, limits=Limits(seconds=2.5), address=address)
@@ -174,6 +176,7 @@ async def test_time_in_the_queue_is_not_the_turns(start, emulator, address):
     assert {reply.text for reply in replies} == {"Done."}
 
 
+@pytest.mark.slow
 async def test_time_in_the_queue_is_not_a_workers_and_time_after_it_is(start, emulator):
     def play(request):
         if request.agent == "worker":

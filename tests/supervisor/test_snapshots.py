@@ -71,6 +71,7 @@ async def test_a_waiting_conversation_is_not_replayed_for_each_request(export, s
 
 
 @pytest.mark.parametrize("damage", ["checksum = 0", "version = 0", "data = X'01', checksum = 2768625435"])
+@pytest.mark.slow
 async def test_a_snapshot_that_cannot_be_used_is_passed_over_and_replaced(
     export, start, store, rows_read, damage
 ):

@@ -294,6 +294,7 @@ async def test_a_tool_that_cannot_be_stopped_leaves_nothing_after_a_purge(start,
         ("retry", True, 1, b"paid"),
     ],
 )
+@pytest.mark.slow
 async def test_a_workflow_that_is_cut_off_in_a_commit_repeats_no_effect(
     start, monkeypatch, on_crash, is_stored, runs, log
 ):

@@ -91,6 +91,7 @@ async def test_files_that_come_first_leave_the_conversation_new(start):
     assert await runtime.conversation("loaded").files.get("a") == b"text"
 
 
+@pytest.mark.slow
 async def test_no_folder_outlives_its_worker_or_a_deleted_conversation(start, tmp_path, monkeypatch):
     need_sandbox()
     (temporary := tmp_path / "temporary").mkdir()
@@ -164,6 +165,7 @@ def test_a_rehearsal_has_files(rehearse):
 
 
 @pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.slow
 async def test_no_round_of_handoffs_brings_files_back_past_a_filter(start, emulator, is_first):
     tools = [REPO, Workspace("memory", scope="owner")]
     coder = Agent("coder", tools=tools, handoffs=["billing"])

@@ -250,6 +250,7 @@ async def test_asyncios_own_timeouts_and_task_groups_work(start, workers):
     assert (await statuses(chat))["?never"] == "cancelled"
 
 
+@pytest.mark.slow
 async def test_a_sleep_costs_no_time_and_no_memory_and_outlives_the_runtime(start, monkeypatch):
     @workflow
     async def flow(ctx, message):

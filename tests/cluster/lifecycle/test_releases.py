@@ -114,6 +114,7 @@ async def test_a_workflow_that_sleeps_goes_on_under_the_newest_and_cleans_up_in_
     assert cleaned == ["v1", "v2"]
 
 
+@pytest.mark.slow
 async def test_a_short_pause_does_not_move_a_turn(desk):
     def flow(name):
         @workflow
@@ -209,6 +210,7 @@ async def test_a_release_that_scales_to_zero_shows_that_it_can_start(desk):
         await desk.deploy("v2", Agent("desk", replicas=(0, 2), resources={"pool": no_database}))
 
 
+@pytest.mark.slow
 async def test_replicas_that_start_slowly_are_not_taken_for_idle(desk):
     starts = []
 

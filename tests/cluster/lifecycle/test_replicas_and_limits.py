@@ -256,6 +256,7 @@ async def queued(runtime, number):
     return (await runtime.status()).queued == number
 
 
+@pytest.mark.slow
 async def test_concurrency_holds_over_replicas_shards_and_a_restart(start, emulator):
     server, model = Server(), emulator.model(max_concurrent=3)
     runtime = await start(Agent("clerk", replicas=3), play=server, model=model, runtime={"shards": 2})
@@ -290,6 +291,7 @@ async def test_two_models_at_one_server_have_a_limit_each(start, emulator):
     await turn
 
 
+@pytest.mark.slow
 async def test_requests_per_minute_hold_over_replicas_and_a_restart(start, emulator, monkeypatch):
     model = emulator.model(requests_per_minute=4)
     monkeypatch.setattr(rate_limiter, "MINUTE", 3_600)

@@ -80,6 +80,7 @@ async def test_only_those_with_work_start_and_they_come_back_with_their_history(
     assert starts == ["triage", "billing", "billing", "billing"]
 
 
+@pytest.mark.slow
 async def test_short_jobs_between_heartbeats_keep_the_replica(start):
     starts, lasting = [], {"supervision": Supervision(shrink_after=1.5)}
     runtime = await start(counting(starts), play=lambda _: "Hello.", runtime=lasting)
@@ -142,6 +143,7 @@ async def test_an_approval_waits_without_a_process_and_outlives_the_runtime(star
     assert starts == ["clerk", "clerk"]
 
 
+@pytest.mark.slow
 async def test_a_sleeping_workflow_has_no_process_until_its_timer(start):
     starts, effects = [], []
 
