@@ -36,7 +36,7 @@ from callboard.cluster.on_ray import cluster_state, embedded
 from callboard.cluster.on_ray.host import RayHost
 from callboard.testing import Emulator
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -74,7 +74,6 @@ async def runtime_of(tmp_path_factory):
                     await Runtime.down(name)
 
 
-@pytest.mark.slow
 async def test_second_launcher_of_one_team_is_refused(runtime_of):
     assert runtime_of.refused == ["sales"]
 
@@ -121,7 +120,6 @@ async def test_teams_do_not_meet_and_clients_share_one(runtime_of):
         assert (await local.conversation("case").send("Hello")).text == "support heard 2"
 
 
-@pytest.mark.slow
 async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime_of):
     registry = Registry("support")
     before = registry.generations()
@@ -133,7 +131,6 @@ async def test_deploying_right_after_an_abandoned_deployment_replaces_it(runtime
     assert registry.generations() == {registry.current().generation} != first
 
 
-@pytest.mark.slow
 async def test_frozen_manager_is_replaced(runtime_of):
     """On the deployment of the test before, which is quick to call an actor frozen."""
     async with Runtime.attach("support") as support:
@@ -154,7 +151,6 @@ async def abandon(runtime):
     return release
 
 
-@pytest.mark.slow
 async def test_abandoned_release_that_cannot_start_brings_back_the_earlier_by_itself(runtime_of):
     registry = Registry("sales")
     earlier = registry.current().generation
@@ -167,7 +163,6 @@ async def test_abandoned_release_that_cannot_start_brings_back_the_earlier_by_it
     assert registry.probation(restored) is registry.probation(flawed) is None
 
 
-@pytest.mark.slow
 async def test_a_failed_deploy_during_a_roll_back_still_brings_back_the_earlier(runtime_of, tmp_path, caplog):
     def pool():
         while (tmp_path / "held").exists():
@@ -191,7 +186,6 @@ async def test_a_failed_deploy_during_a_roll_back_still_brings_back_the_earlier(
             await Runtime.down("twice")
 
 
-@pytest.mark.slow
 async def test_abandoned_first_release_that_cannot_start_leaves_nothing(runtime_of, monkeypatch, caplog):
     monkeypatch.setenv("DESK_KEY", "the-key")
     await abandon(runtime_of("first", pass_env=["DESK_KEY"], resources={"pool": lambda: 1 / 0}))

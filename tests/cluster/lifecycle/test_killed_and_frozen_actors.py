@@ -13,7 +13,7 @@ from callboard import Runtime, Supervision, TurnFailed
 from callboard.cluster.on_ray.host import RayHandle
 from callboard.testing import Answer, Emulator, faults
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 FROZEN_AFTER = 3
 SPEECH = " ".join(f"word{number}" for number in range(40))
@@ -163,7 +163,6 @@ async def test_busy_agent_is_left_alone(runtime, tmp_path):
     assert (after.pid, after.restarts) == (before.pid, before.restarts)
 
 
-@pytest.mark.slow
 async def test_conversation_that_always_crashes_its_agent_fails_alone(runtime, server, tmp_path):
     # The neighbours are in mid-call at the first two crashes, so they come under suspicion as well.
     def play(request):
