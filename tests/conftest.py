@@ -4,6 +4,7 @@ import signal
 from contextlib import AsyncExitStack
 
 import pytest
+from helpers import slow
 from later_kit import Planner
 from postgres_server import Postgres, new_store
 from workflow_kit import Workers
@@ -45,7 +46,7 @@ def pytest_runtest_setup(item):
         pytest.skip('Left to CI, to keep this run short. Run it with: make test ARGS="-m slow"')
 
 
-@pytest.fixture(params=MODES)
+@pytest.fixture(params=["local", "chain", "messages", *slow("conversation", "chat")])
 def mode(request):
     """The options of a Model, for every API and state mode."""
     return MODES[request.param]
