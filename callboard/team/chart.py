@@ -60,6 +60,10 @@ class Chart(Value):
         return {agent.name: agent.cost_per_message for agent in self.agents if agent.cost_per_message}
 
     @property
+    def has_served_workspace(self) -> bool:
+        return any(one.scope == "conversation" for agent in self.agents for one in agent.workspaces)
+
+    @property
     def served_workspace(self) -> str:
         """The one that a server's clients may use, whichever member is in control."""
         return self.workspace(None, None).name

@@ -61,8 +61,8 @@ class TeamHandler(RequestHandler):
         return task
 
     async def _artifacts(self, turn: TurnState) -> list[a2a.Artifact]:
-        kept = (one.scope for agent in self._runtime.chart.agents for one in agent.workspaces)
-        workspace = self._runtime.chart.served_workspace if "conversation" in kept else None
+        chart = self._runtime.chart
+        workspace = chart.served_workspace if chart.has_served_workspace else None
         return await tasks.artifacts_of(turn, workspace, f"{base_url(self._request)}/api/conversations")
 
     async def _take(self, params: a2a.SendMessageRequest) -> tuple[Conversation, str]:

@@ -41,8 +41,7 @@ async def _files(
     if workspace is not None or holder is not None:
         requester_of(request).need_staff("Naming a workspace")
     chart = context_of(request).runtime.chart
-    known = [one for agent in chart.agents for one in agent.workspaces]
-    if not any(one.scope == "conversation" for one in known):
+    if not chart.has_served_workspace:
         requester_of(request).need_staff("Using files, in a team that has no workspace for them,")
     if holder is not None:
         return files_held_by(chat, chart.workspace(None, workspace), holder)
