@@ -3,9 +3,11 @@
 A2A reports no usage, so the tokens are estimated from what is sent and said.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
 
+from callboard.actors.a2a.client import NotReached, Refused
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.messages.errors import TurnFailed
@@ -17,6 +19,20 @@ from callboard.team.remote import Remote, unknown_cost
 
 MODEL = "a2a"
 """In the totals, in place of a model's name."""
+FREE = (NotReached, Refused)
+"""A message that fails so costs nothing."""
+
+
+@dataclass(slots=True)
+class Charge:
+    job: JobContext
+    usage: Usage
+    is_incurred: bool = False
+
+    def incur(self) -> None:
+        """As the message leaves. It then counts even if the job is stopped or dies."""
+        self.job.channel.spending(MODEL, self.usage)
+        self.is_incurred = True
 
 
 class RemoteMeter:
@@ -34,8 +50,18 @@ class RemoteMeter:
             raise TurnFailed(unknown_cost(self._remote, "The limit on cost"))
         await job.obtain_permit()
 
-    def quota(self, job: JobContext, is_spent: Callable[[], bool]) -> AbstractAsyncContextManager[None]:
-        """Around the sending of one message. `is_spent` says afterwards whether that counts."""
+    @asynccontextmanager
+    async def message(self, job: JobContext, text: str, attachments: int) -> AsyncIterator[Charge]:
+        """Around the sending of one message, which first waits for room in its tenant's quota."""
+        charge = Charge(job, self.usage_of(text, attachments))
+        async with self._quota(job, charge):
+            try:
+                yield charge
+            except FREE:
+                charge.is_incurred = False
+                raise
+
+    def _quota(self, job: JobContext, charge: Charge) -> AbstractAsyncContextManager[None]:
         if not job.has_quota:
             return nullcontext()
         frame, cost = job.frame, self._remote.cost_per_message
@@ -56,7 +82,7 @@ class RemoteMeter:
             else:
                 then()
 
-        return self._limits.quota(whose, cost, lambda: (cost or 0) * is_spent(), when_saved)
+        return self._limits.quota(whose, cost, lambda: (cost or 0) * charge.is_incurred, when_saved)
 
 
 def count(job: JobContext, usage: Usage | None) -> None:

@@ -16,7 +16,7 @@ def _entries(job: JobContext) -> dict[str, Entry]:
     """By key. Tasks and corrections have no ids of their own, so they are counted."""
     numbers = count()
     return {
-        f"#{next(numbers)}" if item.id in (_BRIEF, _CORRECTION) else item.id: item
+        f"#{next(numbers)}" if _is_private(item) else item.id: item
         for _, items in job.session.blocks()
         for item in items
         if isinstance(item, Entry)
@@ -26,24 +26,41 @@ def _entries(job: JobContext) -> dict[str, Entry]:
 def unsent(job: JobContext, *, history: bool) -> tuple[str, ...]:
     sent = job.session.remote.sent if job.session.remote else set()
     entries = list(_entries(job).items())
-    if not history:  # As the first member, it has no edge whose filter would keep loaded history back.
-        since = takewhile(lambda pair: not pair[1].is_imported, reversed(entries))
+    # No filter has seen loaded history, or what was sent while the member was of another kind.
+    if not history and job.assignment:
+        entries = [(key, entry) for key, entry in entries if _is_private(entry)]
+    elif not history:
+        since = takewhile(lambda pair: not _ends_history(job, pair[1]), reversed(entries))
         entries = list(since)[::-1]
     return tuple(key for key, entry in entries if not (_is_among(sent, key, entry) or _is_own(job, entry)))
 
 
 def inherited(job: JobContext) -> tuple[str, ...]:
     """The history that a session holds from when its member was of another kind, and so had no filter."""
-    seen = answered = 0
-    for item in (item for _, items in job.session.blocks() for item in items):
+    session, seen, answered = job.session, 0, 0
+    for item in (item for _, items in session.blocks() for item in items):
         seen += isinstance(item, Entry)
         if not item.calls if isinstance(item, Output) else getattr(item, "role", None) == "assistant":
             answered = seen
+    unanswered = {  # The other kind failed on them, or said nothing. A retry still needs its request.
+        entry.id
+        for entry in session.transcript
+        if entry.position <= session.local_until and entry.position not in session.request
+    }
     return tuple(
         key
         for number, (key, entry) in enumerate(_entries(job).items())
-        if number < answered or (job.assignment and entry.id not in (_BRIEF, _CORRECTION))
+        if number < answered or entry.id in unanswered or (job.assignment and not _is_private(entry))
     )
+
+
+def _is_private(entry: Entry) -> bool:
+    """A task, a typed input or a correction, which is no part of the transcript."""
+    return entry.id in (_BRIEF, _CORRECTION)
+
+
+def _ends_history(job: JobContext, entry: Entry) -> bool:
+    return bool(entry.is_imported) or (entry.role == "assistant" and not _is_own(job, entry))
 
 
 def _is_among(sent: set[str], key: str, entry: Entry) -> bool:
@@ -73,6 +90,6 @@ async def compose(
 
 
 def _worded(entry: Entry, *, is_alone: bool) -> str:
-    if entry.id in (_BRIEF, _CORRECTION):
+    if _is_private(entry):
         return entry.text.removeprefix(prompts.task("")) if is_alone else entry.text
     return entry.text if is_alone and entry.role == "user" else f"{entry.author}: {entry.text}"

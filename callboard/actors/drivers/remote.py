@@ -21,6 +21,7 @@ from callboard.actors.drivers.speech import say
 from callboard.actors.job import JobContext
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
+from callboard.actors.session.remote_record import SEND
 from callboard.messages import bounds, exact_json
 from callboard.messages.errors import Diverged, FailureCode, TurnFailed
 from callboard.messages.steps import Finish
@@ -33,8 +34,6 @@ from callboard.team.remote import Remote
 from callboard.team.signatures import mismatches, parse_answer
 
 CANCEL_SECONDS = 10.0
-_CALL = "remote.send"
-"""Each answer is stored as this call's result, for a replay. No tool can have the name."""
 _FAILURES: dict[str, tuple[str, FailureCode]] = {
     "failed": ("failed", "unavailable"),
     "cancelled": ("has cancelled its task", "error"),
@@ -117,35 +116,33 @@ class RemoteDriver:
     async def _send(self, job: JobContext) -> TaskView:
         await self._meter.obtain_permit(job)
         last = _step(job)
-        keys = outbox.unsent(job, history=self._remote.history)
-        # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
-        # So does an answer that its task has not got, and it goes before whatever has come since.
-        is_repeat = last.stage == "sending" or (not keys and last.stage == "doubted")
-        keys = last.keys if is_repeat or not keys else keys
-        if not is_repeat:
-            _note(job, stage="unsent", keys=keys)
+        message, keys = self._next_message(job)
         text, files = await outbox.compose(job, keys, from_the_start=not last.context)
         if not (text.strip() or files):
             raise TurnFailed(f"{self._remote} has nothing to answer: a filter has left it no message.")
         await self._client.connect()
-        message = last.message if is_repeat else str(uuid.uuid4())
         task = last.task if last.question else None
-        usage, is_spent = self._meter.usage_of(text, len(files)), False
-        async with self._meter.quota(job, lambda: is_spent):
+        async with self._meter.message(job, text, len(files)) as charge:
             if job.replica.stopping:
                 await asyncio.Future()
             _note(job, stage="sending", message=message, keys=keys, task=task)
             await job.save()
-            job.channel.spending(metering.MODEL, usage)  # It counts even if the job is stopped or dies.
+            charge.incur()
             self._sends.begin(message, self._client.send(message, text, files, last.context, task))
-            is_spent = True
-            try:
-                view = await self._take_task(job, usage)
-            except (NotReached, Refused):
-                is_spent = False
-                raise
+            view = await self._take_task(job, charge.usage)
         assert view
         return view
+
+    def _next_message(self, job: JobContext) -> tuple[str, tuple[str, ...]]:
+        """Its id, and the keys of what it is made of."""
+        last = _step(job)
+        keys = outbox.unsent(job, history=self._remote.history)
+        # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
+        # So does an answer that its task has not got, and it goes before whatever has come since.
+        if last.stage == "sending" or (not keys and last.stage == "doubted"):
+            return last.message, last.keys
+        _note(job, stage="unsent", keys=(keys := keys or last.keys))
+        return str(uuid.uuid4()), keys
 
     async def _take_task(self, job: JobContext, usage: Usage | None = None) -> TaskView | None:
         """Journals the task that the message has begun, and its `usage`, if this replica sent that."""
@@ -162,7 +159,7 @@ class RemoteDriver:
         except TurnFailed as failure:
             self._sends.settle(step.message)
             _note(job, stage="unsent" if isinstance(failure, NotReached) else "sending")
-            metering.count(job, None if isinstance(failure, NotReached | Refused) else usage)
+            metering.count(job, None if isinstance(failure, metering.FREE) else usage)
             raise
         self._sends.settle(step.message)
         return view
@@ -261,8 +258,8 @@ class RemoteDriver:
         _note(job, stage="ended", keys=keys)
         await job.save()  # As with a real task. A replay cancels a turn only once its calls are all stored.
         arguments = await _arguments(job)
-        call = FunctionCall(id=_CALL, name=_CALL, arguments=arguments)
-        result = await job.playback.result(job, CallState(_CALL, call, 0, arguments))
+        call = FunctionCall(id=SEND, name=SEND, arguments=arguments)
+        result = await job.playback.result(job, CallState(SEND, call, 0, arguments))
         if result.outcome != "ok":
             raise TurnFailed(result.text, code="unavailable" if result.form == "failed" else "error")
         view = TaskView(None, None, "done", result.text)
@@ -293,7 +290,7 @@ async def _arguments(job: JobContext) -> str:
 
 async def _keep_for_replay(job: JobContext, outcome: Finish | TurnFailed) -> None:
     ref = new_id("call")
-    job.change(c.CallOpened(ref=ref, name=_CALL, arguments=await _arguments(job)))
+    job.change(c.CallOpened(ref=ref, name=SEND, arguments=await _arguments(job)))
     job.change(c.Staged(ref=ref, stage="started", key=ref))
     if isinstance(outcome, Finish):
         said = job.session.transcript[-1].id if outcome.text.strip() else None

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from callboard.actors.session.changes import RemoteStep
 
+SEND = "remote.send"
+"""Each answer is stored as this call's result, for a replay. No tool can have the name."""
+
 
 @dataclass(slots=True)
 class RemoteRecord:

@@ -10,7 +10,7 @@ from callboard.actors.session import changes as c
 from callboard.actors.session.aside import holds_result
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.history import History, PrivateItem
-from callboard.actors.session.remote_record import RemoteRecord
+from callboard.actors.session.remote_record import SEND, RemoteRecord
 from callboard.actors.session.run_record import ANSWERED, RunRecord
 from callboard.messages.blobs import Held
 from callboard.messages.cleaning import insert_in_place
@@ -98,6 +98,8 @@ class Session(History):
         """The newest response, if it is this job's."""
         self.run: RunRecord | None = None
         self.remote: RemoteRecord | None = None
+        self.local_until = -1
+        """The position at which a model, a workflow or a person last set to work on it."""
         self.function: Suspended | None = None
         """A workflow's function, while it is in memory. It is no part of the log."""
         self.unfinished: dict[str | None, tuple[RunRecord, str | None]] = {}
@@ -130,6 +132,7 @@ class Session(History):
             case c.RunStarted():
                 self.run = RunRecord(change.input, change.exact, tuple(self.transcript))
                 self.exchange = self.run.exchange
+                self._work_locally()
             case (
                 c.CallMade()
                 | c.CallCancelled()
@@ -158,6 +161,7 @@ class Session(History):
             case c.Prompted():
                 self.setup = change.setup or self.setup
                 self.private_setup = change.private_setup(self.private_setup)
+                self._work_locally()
             case c.Responded():
                 self._respond(change)
             case c.Staged():
@@ -168,6 +172,8 @@ class Session(History):
                 call = CallState(change.ref, made, self.position, change.arguments)
                 self.exchange, self.input = Exchange(0, Output(), None, [call]), change.input or self.input
                 self.shown = [entry.id for entry in self.transcript]
+                if change.name != SEND:
+                    self._work_locally()
             case c.Detached():
                 assert self.exchange
                 if found := self.exchange.find(change.ref):
@@ -225,6 +231,10 @@ class Session(History):
             self.exchange = self.run.exchange if self.run else None
         if change.call:
             self.own_answers.add(note_id(change.call))
+
+    def _work_locally(self) -> None:
+        """If its member was remote, that knows nothing of what follows."""
+        self.remote, self.local_until = None, self.position
 
     def _correct(self, change: c.Corrected) -> None:
         self.answers, self.has_unread = 0, True
@@ -352,7 +362,7 @@ class Session(History):
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.responses += 1
         self.answers += not calls
-        self.unseen, self.remote = {}, None  # If its member was remote, that knows nothing of what follows.
+        self.unseen, self.remote = {}, None  # Older logs have no `Prompted` before it.
         self.questions, self.has_unread = self.questions if calls else 0, False
         self._calls += len(calls)
         self._provider_items += output.native is not None
