@@ -130,8 +130,8 @@ class BlockingConversation(_Blocking):
     def files(self) -> BlockingFiles:
         return self.workspace()
 
-    def workspace(self, name: str | None = None) -> BlockingFiles:
-        return BlockingFiles(self._inner.workspace(name), self._background)
+    def workspace(self, name: str | None = None, *, holder: str | None = None) -> BlockingFiles:
+        return BlockingFiles(self._inner.workspace(name, holder=holder), self._background)
 
     def fork(self, id: str | None = None, *, after: str | None = None) -> "BlockingConversation":
         return BlockingConversation(self._wait(self._inner.fork(id, after=after)), self._background)

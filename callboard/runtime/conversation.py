@@ -72,8 +72,12 @@ class Conversation:
         """The default workspace of the member in control. It can be used before the first message."""
         return self.workspace()
 
-    def workspace(self, name: str | None = None) -> Files:
-        return files_of(self._caller, self._chart, self.id, self._whose, name)
+    def workspace(self, name: str | None = None, *, holder: str | None = None) -> Files:
+        """As the member in control has it, or else a `holder`'s own files, even if it has left the team.
+
+        The empty name stands for the files with which the conversation began.
+        """
+        return files_of(self._caller, self._chart, self.id, self._whose, name, holder)
 
     # Turns
 

@@ -10,22 +10,25 @@ from callboard.messages import requests as q
 from callboard.messages.files.client import FileClient, locate
 from callboard.messages.files.draft import Draft
 from callboard.messages.files.files import Files
-from callboard.messages.files.values import Location, WorkspaceTerms
+from callboard.messages.files.values import Access, Location, WorkspaceTerms
 from callboard.messages.ownership import Ownership
 from callboard.runtime.asking import Asker
 from callboard.team.chart import Chart
 
 
-def files_of(caller: Asker, chart: Chart, conversation: str, whose: Ownership, name: str | None) -> Files:
+def files_of(
+    caller: Asker, chart: Chart, conversation: str, whose: Ownership, name: str | None, holder: str | None
+) -> Files:
     @asynccontextmanager
     async def committing() -> AsyncIterator[Draft]:
         # Asked each time, since control may have passed to a member with other files.
         found = await caller.ask(conversation, q.GetFileAccess(), whose=whose)
-        workspace = chart.workspace(found.member, name)
+        workspace = chart.workspace(holder or found.member, name)
+        access = found.access if holder is None else Access(space=holder, member=holder)
         draft = Draft(
             FileClient(
                 partial(_ask, caller),
-                locate(workspace, found.access, conversation, Ownership(found.owner, found.tenant)),
+                locate(workspace, access, conversation, Ownership(found.owner, found.tenant)),
             )
         )
         try:

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from dialogue_kit import Crew, message
 from files_kit import edit, need_sandbox, read, results, run, stored_contents, write
-from helpers import asked, until
+from helpers import asked, collect, until
 
 from callboard import Agent, Conflict, Context, Handoff, Person, Team, Worker, Workspace, filters, tool
 from callboard.testing import assign, call, transfer
@@ -138,6 +138,52 @@ async def test_a_renamed_member_has_the_conversations_files(start):
     chat = (await start(Agent("new", tools=[REPO]))).conversation("job")
     assert await chat.files.list() == ["a"]
     assert (await chat.send("go")).text == "text"
+
+
+async def test_a_renamed_members_own_files_and_memory_stay_under_its_old_name(start, store):
+    tools = [REPO, Workspace("memory", scope="owner")]
+
+    def team(name):
+        return Agent("triage", tools=tools, handoffs=[Handoff(name, filter=BRIEF)]), Agent(name, tools=tools)
+
+    crew = Crew(
+        triage=[transfer("old"), read("card"), transfer("new")],
+        old=[[write("card", "4111"), call("memory_write_file", path="a", text="kept")], "ok"],
+        new=[call("memory_read_file", path="a")],
+    )
+    chat = (await start(*team("old"), play=crew)).conversation("job", owner="ann")
+    await chat.files.put("upload", "x")
+    await chat.send("go")
+    chat = (await start(*team("new"))).conversation("job")
+    await chat.workspace("memory", holder="new").put(
+        "a", await chat.workspace("memory", holder="old").get("a")
+    )
+    assert (await chat.send("go")).text == "kept"
+    export = await chat.export()
+    assert [(one["holder"], one["path"]) for one in export["files"]] == [(None, "upload"), ("old", "card")]
+    assert not any(
+        "4111" in (one.text or "") for one in await collect(chat.events()) if one.agent == "triage"
+    )
+    for one in (chat, await chat.fork()):
+        assert await one.files.list() == []
+        assert await one.workspace(holder="").list() == ["upload"]
+        assert await one.workspace(holder="old").get("card") == b"4111"
+        await one.delete()
+    assert set(stored_contents(store)) == {b"kept"}
+
+
+@pytest.mark.parametrize("back", [None, BRIEF])
+async def test_a_member_that_takes_over_gets_no_files_that_a_filter_had_kept_from_it(start, back):
+    coder = Agent("coder", tools=[REPO], handoffs=[Handoff("critic", filter=BRIEF)])
+    crew = Crew(
+        coder=[write("secret", "x"), transfer("critic"), "ok"],
+        critic=[write("notes", "x"), transfer("coder"), call("list_files")],
+    )
+    critic = Agent("critic", tools=[REPO], handoffs=[Handoff("coder", filter=back)])
+    await (await start(coder, critic, play=crew)).conversation("job").send("go")
+    chat = (await start(Agent("critic", tools=[REPO]))).conversation("job")
+    assert (await chat.send("go")).text == "notes (1)"
+    assert await chat.workspace(holder="").list() == ["secret"]
 
 
 @pytest.mark.slow

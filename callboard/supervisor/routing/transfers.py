@@ -215,12 +215,16 @@ def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]
     if note := _what_it_ran(state, job):
         yield r.Stored(entries=(note,))
         transcript = merge(transcript, [note])
+    known = state.sessions.get(successor)
+    is_kept_apart = known and known.files.space != session.files.space  # As by a filter, which must hold.
     envelope = Envelope(
         id=f"{job.id}.takeover",
         cause=job.id,
         conversation=state.id,
         sender=job.agent,
         recipient=successor,
-        body=HandoffBody(transcript=tuple(entry.id for entry in transcript)),
+        body=HandoffBody(
+            transcript=tuple(entry.id for entry in transcript), files="none" if is_kept_apart else None
+        ),
     )
     yield post(state, envelope, job)
