@@ -74,7 +74,7 @@ async def deploy(team: Team, host: RayHost, given: Settings, id: str, traffic: f
         _warn_of_secrets(plan)
         ship = tuple(os.path.relpath(path) for path in settings.ship or ())
         release = Release.of(
-            plan,
+            plan.after(earlier.plan()) if earlier else plan,
             bundle_uri=host.bundle_uri,
             node=node,
             ship=ship,

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
+from pydantic import Field
+
 from callboard.cluster.lifecycle.plan import AgentPlan, Checkpoint, Plan, Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.cluster.on_ray.host import ActorNamespace
@@ -69,6 +71,7 @@ class Release(Value):
     digest: str
     """Of the team, so that an attached runtime can tell whose answers a batch has."""
     claim: Claim
+    scaled: dict[str, int] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, plan: Plan, **others: object) -> Self:
@@ -78,7 +81,14 @@ class Release(Value):
     def plan(self) -> Plan:
         agents = {name: AgentPlan(**dict(agent)) for name, agent in self.agents.items()}
         return Plan(
-            self.chart, agents, self.store, self.shards, self.supervision, self.environment, self.release
+            self.chart,
+            agents,
+            self.store,
+            self.shards,
+            self.supervision,
+            self.environment,
+            self.release,
+            self.scaled,
         )
 
 
@@ -214,14 +224,16 @@ class Registry:
         cluster_state.delete(self._key(_PROBATION_KEY + id))
 
     def last_good(self) -> Release | None:
-        """The current release, unless that is gone or has yet to prove itself."""
+        """The current release as it is scaled now, unless that is gone or has yet to prove itself."""
         current = self.current()
         if (
             current
             and not self.probation(current.generation)
             and (release := self.release(current.generation))
         ):
-            return release
+            checkpoint = self.checkpoint(current.generation)
+            scaled = release.plan().as_scaled(checkpoint.least if checkpoint else {}).scaled
+            return release.model_copy(update={"scaled": scaled})
         for id in self.generations():
             if (probation := self.probation(id)) and (
                 good := self.release(id) if probation.is_restored else probation.fallback

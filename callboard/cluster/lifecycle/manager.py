@@ -43,8 +43,8 @@ class ActorManager:
 
     async def start(self) -> Sequence[Handle]:
         """Returns the shards once they serve, and the first agent if it has a replica. The others follow."""
-        for name, agent in self.plan.agents.items():
-            for _ in range(agent.replicas[0]):
+        for name in self.plan.agents:
+            for _ in range(self.plan.least(name)):
                 self.pool.add_replica(self.plan.release, name)
         first = next(iter(self.plan.agents))
         needed = [*self.shards, *(actor for actor in self.pool.replicas[:1] if actor.name == first)]
@@ -135,6 +135,5 @@ class ActorManager:
 
     def _save_checkpoint(self) -> None:
         if self._save:
-            demands = self._scaler.demands.items()
-            least = {member: demand.least for member, demand in demands}
-            self._save(self.pool.checkpoint(least, tuple(member for member, one in demands if one.gives_way)))
+            giving_way = tuple(member for member, demand in self._scaler.demands.items() if demand.gives_way)
+            self._save(self.pool.checkpoint(self._scaler.least, giving_way))

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from callboard.cluster.hosts import AgentCode, Handle
 from callboard.journal.store import Store
 from callboard.messages.errors import Problem
+from callboard.messages.releases import member_in
 from callboard.messages.values import Value
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
@@ -62,6 +63,27 @@ class Plan:
     supervision: Supervision
     environment: bytes | None
     release: str = ""
+    scaled: Mapping[str, int] = field(default_factory=dict)
+    """For each agent that starts with another number of replicas than it declares."""
+
+    def least(self, agent: str) -> int:
+        return self.scaled.get(agent, self.agents[agent].replicas[0])
+
+    def as_scaled(self, least: Mapping[str, int]) -> Self:
+        """With the numbers that `scale` has set since it started. `least` is as in a `Checkpoint`."""
+        now = {name: least.get(member_in(self.release, name), self.least(name)) for name in self.agents}
+        return replace(
+            self, scaled={name: n for name, n in now.items() if n != self.agents[name].replicas[0]}
+        )
+
+    def keeps_replicas(self, agent: str, before: "Plan") -> bool:
+        """Whether both declare the same. If not, the declaration is the newer word."""
+        mine, earlier = self.agents.get(agent), before.agents.get(agent)
+        return bool(mine and earlier and mine.replicas == earlier.replicas)
+
+    def after(self, before: "Plan") -> Self:
+        kept = {name: n for name, n in before.scaled.items() if self.keeps_replicas(name, before)}
+        return replace(self, scaled=kept)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class ReleaseManager:
         `rollback` is the id of the request, if it is the release before.
         """
         superseded = self._dropping(Conflict("A later deploy has taken its place."))
+        plan = plan.after(self._pool.plan.as_scaled(self._scaler.least))
         self._pool.plans[plan.release], self._pool.hosts[plan.release], self.notices = plan, host, []
         self._scaler.add(plan.release)
         starting = {"starting": plan.release, "starting_traffic": traffic, "is_rollback": bool(rollback)}
@@ -144,8 +145,9 @@ class ReleaseManager:
             present = len(self._scaler.staying(member_in(rollout.current, name)))
             # Even from zero, the first agent shows that the release can start, unless that needs a node.
             proof = name == plan.chart.first and not needs(agent.placement)
-            least = max(agent.replicas[0], proof)
-            self._scaler.fill(member_in(release, name), max(least, min(present, agent.replicas[1])))
+            member = member_in(release, name)
+            least = max(self._scaler.demands[member].least, proof)
+            self._scaler.fill(member, max(least, min(present, agent.replicas[1])))
         replicas = self._replicas(release)
         short = [actor for actor in replicas if actor.lacks_room]
         for actor in replicas:

@@ -69,6 +69,10 @@ class Scaler:
         self._pool = pool
         self.is_halted = False
 
+    @property
+    def least(self) -> dict[str, int]:
+        return {member: demand.least for member, demand in self.demands.items()}
+
     def add(self, release: str) -> None:
         """Its replicas follow the load from now on."""
         plan = self._pool.plans[release]
@@ -76,6 +80,7 @@ class Scaler:
             member = member_in(release, name)
             self._members[member] = (release, name)
             self.demands[member] = demand = Demand(plan.supervision, *agent.replicas)
+            demand.set(plan.least(name))
             if demand.is_elastic:
                 self._pool.spawn(self._follow(member, demand))
 
@@ -98,7 +103,7 @@ class Scaler:
         return [actor for actor in self._pool.replicas if actor.member == agent and not actor.draining]
 
     async def scale(self, agent: str, replicas: int) -> None:
-        """In the current release, and in one on trial."""
+        """In the current release, in one on trial, and in those that follow with the same declaration."""
         pool = self._pool
         serving = [pool.plans[one] for one in (pool.rollout.current, pool.rollout.trial) if one is not None]
         if not (plans := [plan for plan in serving if agent in plan.agents]):
@@ -122,12 +127,28 @@ class Scaler:
         if not (demand := self.demands.get(agent)):  # Its release has ended meanwhile.
             return
         before = demand.least
-        demand.set(replicas)
+        self._demand(agent, replicas)
         try:
             await self._resize(agent, replicas)
         except CallboardError:
-            demand.set(min(before, replicas))
+            self._demand(agent, min(before, replicas))
+            self._pool.publish()  # The next deploy may read the number from the checkpoint.
             raise
+
+    def _demand(self, member: str, replicas: int) -> None:
+        """A release that is starting has already taken the earlier number, so it is told too."""
+        if member not in self.demands:
+            return
+        self.demands[member].set(replicas)
+        pool, (release, agent) = self._pool, self._members[member]
+        starting = pool.rollout.starting
+        if (
+            starting
+            and release == pool.rollout.current
+            and pool.plans[starting].keeps_replicas(agent, pool.plan)
+        ):
+            self.demands[successor := member_in(starting, agent)].set(replicas)
+            pool.spawn(self.drain(self.staying(successor)[replicas:]))
 
     async def _resize(self, agent: str, replicas: int, *, partly: bool = False) -> None:
         """If a new replica cannot start, the other new ones go as well, unless `partly`."""

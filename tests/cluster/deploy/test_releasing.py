@@ -94,6 +94,27 @@ async def test_deploy_trial_promotion_and_rollbacks_leave_the_shards_and_an_open
         assert sum(one.role == "supervisor" for one in (await runtime.status()).actors) == 2
 
 
+async def test_a_scaled_number_outlasts_deploys_with_and_without_a_pause(deploy):
+    async def replicas(release):
+        async with Runtime.attach("shop") as runtime:
+            return sum(
+                (one.role, one.release) == ("agent", release) for one in (await runtime.status()).actors
+            )
+
+    await deploy("v1")
+    async with Runtime.attach("shop") as runtime:
+        await runtime.scale("desk", 2)
+    await deploy("v2")
+    assert await replicas("v2") == 2
+    with pytest.raises(TeamError, match="The earlier release serves again"):
+        await deploy("broken", shards=2, replicas=(1, 3), resources={"pool": lambda: 1 / 0})
+    assert await replicas("v2") == 2
+    await deploy("v3", shards=2)
+    assert await replicas("v3") == 2
+    await deploy("v4", replicas=(1, 3))
+    assert await replicas("v4") == 1
+
+
 async def test_a_release_takes_over_although_its_launcher_and_the_controller_die(deploy, tmp_path):
     gate = str(tmp_path / "gate")
 

@@ -200,6 +200,34 @@ async def test_a_release_takes_over_the_replicas_that_the_load_has_added(desk):
     assert [one.state for one in actors if (one.name, one.release) == ("desk", "v2")] == ["serving"] * 2
 
 
+async def serving(desk, release):
+    actors = (await desk.runtime.status()).actors
+    return sum((one.name, one.release, one.state) == ("desk", release, "serving") for one in actors)
+
+
+@pytest.mark.parametrize(("declared", "scaled"), [(1, 3), (3, 1), ((1, 2), 3)])
+@pytest.mark.slow
+async def test_a_scaled_number_lasts_until_a_release_declares_another(desk, declared, scaled):
+    await desk.open(Agent("desk", replicas=declared))
+    await desk.runtime.scale("desk", scaled)
+    for name, replicas, expected in [("v2", declared, scaled), ("v3", declared, scaled), ("v4", 2, 2)]:
+        await desk.deploy(name, Agent("desk", replicas=replicas))
+        assert await serving(desk, name) == expected
+
+
+@pytest.mark.parametrize(("before", "meanwhile"), [(1, 3), (3, 2)])
+@pytest.mark.slow
+async def test_scaling_reaches_a_release_that_is_still_starting(desk, before, meanwhile):
+    await desk.open(Agent("desk"))
+    await desk.runtime.scale("desk", before)
+    id = await desk.add("v2", Agent("desk", resources={"weights": lambda: until(lambda: not desk.is_held)}))
+    await until(lambda: any(one.release == id for one in desk.manager.pool.replicas))
+    await desk.runtime.scale("desk", meanwhile)
+    desk.is_held = False
+    await desk.settles_on("v2")
+    assert await serving(desk, "v2") == meanwhile
+
+
 async def test_a_release_that_scales_to_zero_shows_that_it_can_start(desk):
     def no_database():
         raise OSError("no database")
