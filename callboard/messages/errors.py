@@ -16,6 +16,7 @@ FailureCode = Literal[
     "incomplete",
     "bad_answer",
     "limit",
+    "tenant_quota",
     "blocked",
     "diverged",
     "error",
@@ -50,7 +51,7 @@ class TurnFailed(CallboardError):
 
 
 class LimitReached(TurnFailed):
-    """The turn used up one of its `Limits`."""
+    """The turn used up one of its `Limits`, its batch's budget, or its tenant's quota."""
 
     code = "limit"
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Literal, get_args
 
-from callboard.messages.errors import BATCH_SPENT, InvalidInput, LimitReached, TurnFailed
+from callboard.messages.errors import BATCH_SPENT, FailureCode, InvalidInput, LimitReached
 from callboard.messages.values import Value
 
 Period = Literal["day", "week", "month"]
-_SPENT = "has used up its quota"
+QUOTA_SPENT: FailureCode = "tenant_quota"
+"""A code, since nothing else of a worker's failure outlasts a workflow that lets it through."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,13 @@ class QuotaUse(Value):
 
 def quota_spent(tenant: str, quota: Quota) -> LimitReached:
     return LimitReached(
-        f"Tenant {tenant!r} {_SPENT} of ${quota.cost:g} a {quota.per}. "
-        f"Retry next {quota.per}, or once the quota is raised."
+        f"Tenant {tenant!r} has used up its quota of ${quota.cost:g} a {quota.per}. "
+        f"Retry next {quota.per}, or once the quota is raised.",
+        code=QUOTA_SPENT,
     )
-
-
-def is_quota_spent(error: TurnFailed) -> bool:
-    """Also of a workflow that has let its worker's failure through."""
-    return error.code == LimitReached.code and _SPENT in str(error)
 
 
 def is_out_of_funds(code: str | None, message: str) -> bool:
     """Whether a failure is that of a tenant's quota or a batch's budget, which are no part of the team."""
-    return code == LimitReached.code and (_SPENT in message or BATCH_SPENT in message)
+    # In format 2, only its words tell a batch's budget from another limit.
+    return code == QUOTA_SPENT or (code == LimitReached.code and BATCH_SPENT in message)

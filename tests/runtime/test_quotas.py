@@ -7,7 +7,7 @@ import pytest
 from dialogue_kit import Held
 from helpers import collect, restart_supervisors, until
 
-from callboard import Agent, InvalidInput, LimitReached, Price, Quota, Runtime, TurnFailed, Worker
+from callboard import Agent, InvalidInput, LimitReached, Price, Quota, Runtime, TurnFailed, Worker, workflow
 from callboard.cluster.lifecycle.processes import SupervisorProcess
 from callboard.journal.base import Journal, Unavailable
 from callboard.requests import SetQuota
@@ -42,7 +42,7 @@ async def test_many_messages_at_once_pass_a_quota_by_one_call_at_most(start, eac
     assert (await runtime.conversation(tenant="bolt").send("hi")).text == "hi"
 
     await runtime.set_quota("acme", None)
-    assert len(await runtime.retry_failed(tenant="acme", error="limit")) == 189
+    assert len(await runtime.retry_failed(tenant="acme", error="tenant_quota")) == 189
 
     async def all_answered():
         return (await runtime.usage(by=[], tenant="acme"))[0].usage.model_calls == 200
@@ -238,4 +238,29 @@ async def test_an_end_user_is_told_neither_the_account_nor_its_sum(start):
     with pytest.raises(LimitReached, match=r"\$0"):
         await (chat := runtime.conversation(tenant="acme")).send("hi")
     *_, failed = await collect(chat.events(view="user"))
-    assert failed.error.code == "limit" and not any(word in repr(failed) for word in ("$", "acme"))
+    assert failed.error.code == "tenant_quota" and not any(word in repr(failed) for word in ("$", "acme"))
+
+
+async def test_a_spent_quota_is_known_through_a_workflow_and_its_worker_is_not_retried(start):
+    async def lead(ctx, message):
+        return await ctx.assign("desk", message)
+
+    runtime = await start(workflow(lead, workers=[Worker("desk", retries=2)]), Agent("desk"), mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=0))
+    with pytest.raises(TurnFailed, match=r"\$0") as failure:
+        await (chat := runtime.conversation(tenant="acme")).send("hi")
+    assert failure.value.code == "tenant_quota"
+    assert [one.attempts for one in await chat.assignments()] == [1]
+    assert "account has reached its limit" in (await collect(chat.events(view="user")))[-1].error.message
+
+
+async def test_another_limit_is_not_taken_for_a_spent_quota_by_its_words(start):
+    async def order(ctx, message):
+        if message == "first":
+            raise LimitReached("The supplier has used up its quota.")
+        return "ordered"
+
+    first, second = await collect(
+        (await start(workflow(order))).map(["first", "second"], name="n", concurrency=1)
+    )
+    assert (first.error.code, second.reply.text) == ("limit", "ordered")

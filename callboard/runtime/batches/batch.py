@@ -33,7 +33,7 @@ from callboard.messages.errors import (
     batch_spent,
 )
 from callboard.messages.events import Reply
-from callboard.messages.quotas import is_quota_spent
+from callboard.messages.quotas import QUOTA_SPENT
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
@@ -264,9 +264,7 @@ class Batch:
     def _stops_all(self, error: CallboardError) -> bool:
         """Whether the next item would fail in the same way."""
         if isinstance(error, TurnFailed):
-            return (
-                error.code in BATCH_STOPPING_CODES or str(error) == self._over_budget or is_quota_spent(error)
-            )
+            return error.code in (*BATCH_STOPPING_CODES, QUOTA_SPENT) or str(error) == self._over_budget
         return isinstance(error, Busy | ClusterError | StoreError | TeamError | TeamEdited)
 
 

@@ -14,7 +14,7 @@ from callboard.supervisor.routing.state import State, edge_of
 
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
-_NOT_RETRIED = ("limit", "blocked", "diverged", "error", None)
+_NOT_RETRIED = ("limit", "tenant_quota", "blocked", "diverged", "error", None)
 _ENDINGS = {"done": "is done", "asked": "asks", "failed": "did not succeed", "cancelled": "was cancelled"}
 
 
