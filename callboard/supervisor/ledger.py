@@ -14,6 +14,9 @@ from callboard.supervisor.storage.cache import ConversationCache
 from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.team.chart import Chart
 
+IDLE_BATCHES = 1_000
+"""The totals of so many are kept. An older one's is read again once it runs, as after a restart."""
+
 
 class Ledger:
     def __init__(self, cache: ConversationCache) -> None:
@@ -21,7 +24,7 @@ class Ledger:
         self._batches: dict[tuple[str, str], float] = {}
         """The least that each batch with a `max_cost` has cost, by tenant and name. Other shards' part lags.
 
-        It is kept while no item runs, since an item's timer may yet start a turn.
+        It is kept while no item runs, since an item's timer may yet start a turn. The oldest is first.
         """
         self._active: set[tuple[str, str]] = set()
         """Those that have spent since the last refresh, which a short turn may not live to see."""
@@ -72,7 +75,10 @@ class Ledger:
         for key in keys:
             wanted = GetSpending(tenant=key[0], batch=key[1])
             (stored,) = await self._cache.read(Journal.spending, wanted, is_quick=True)
-            self._batches[key] = max(self._batches.get(key, 0), stored.known_cost)
+            self._batches[key] = max(self._batches.pop(key, 0), stored.known_cost)
+        idle = [key for key in self._batches if key not in keys and key not in self._active]
+        for key in idle[:-IDLE_BATCHES]:
+            del self._batches[key]
 
     def reset(self) -> None:
         self._batches.clear()

@@ -27,6 +27,7 @@ from callboard import (
     workflow,
 )
 from callboard.messages import bounds
+from callboard.supervisor import ledger
 from callboard.supervisor.scheduler import Scheduler
 from callboard.testing import Answer, assign, call, faults
 
@@ -394,3 +395,20 @@ async def test_an_item_that_waited_its_turn_does_not_start_once_its_batch_is_lef
     gate.set()
     await collect(runtime.map(["Kept"], name="kept"))
     assert [one.title for one in await runtime.conversations()] == ["Kept"]
+
+
+@pytest.mark.slow
+async def test_a_shard_forgets_the_totals_of_old_batches(start, emulator, monkeypatch):
+    ledgers, refresh = set(), ledger.Ledger.refresh
+
+    async def noting(self, running):
+        await refresh(self, running)
+        ledgers.add(self)
+
+    monkeypatch.setattr(ledger.Ledger, "refresh", noting)
+    monkeypatch.setattr(ledger, "IDLE_BATCHES", 2)
+    model = emulator.model(price=Price(1, 1))
+    runtime = await start(Agent("clerk"), play=lambda _: Answer("Done.", usage=DOLLAR), model=model)
+    for name in "abcd":
+        await collect(runtime.map(["x"], name=name, max_cost=3))
+    await until(lambda: [list(one._batches.values()) for one in ledgers] == [[1, 1]])
