@@ -26,6 +26,7 @@ from callboard import (
     workflow,
 )
 from callboard.messages import bounds
+from callboard.supervisor.routing.state import EventLog
 from callboard.testing import Answer, assign, call, faults, transfer
 
 
@@ -638,7 +639,7 @@ async def test_a_tell_to_a_queued_assignment_outlives_a_retry_of_the_turn(start,
     assert [times_seen(last, "mind a"), times_seen(last, "mind b")] == [1, 1]
 
 
-async def test_a_correction_that_is_repeated_under_its_id_is_read_once(leading, emulator):
+async def test_a_correction_that_is_repeated_under_its_id_is_read_once(leading, emulator, monkeypatch):
     step = Held(call("act", what="a"))
     chat = await leading(Crew(lead=[assign("coder", "fix")], coder=[step, "fixed"]))
     await chat.post("go")
@@ -648,7 +649,9 @@ async def test_a_correction_that_is_repeated_under_its_id_is_read_once(leading, 
         await chat.tell("coder-1", "use spaces", id="go")
     step.release()
     await chat.wait()
-    assert envelopes == {await chat.tell("coder-1", "use tabs", id="go")}
+    with monkeypatch.context() as patch:
+        patch.delattr(EventLog, "__iter__")  # A repeat must not cost more in a long conversation.
+        assert envelopes == {await chat.tell("coder-1", "use tabs", id="go")}
     assert times_seen(asked(emulator, "coder")[-1], "use tabs") == 1
 
 

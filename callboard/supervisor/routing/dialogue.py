@@ -86,7 +86,7 @@ def tell(state: State, request: Tell, releases: Releases) -> Iterator[r.Record]:
 
 
 def _check_repeat(state: State, request: Tell) -> None:
-    told = next(event for event in state.events if event.envelope == request.id)
+    told = state.events.at(state.corrections[request.id])
     if told.text != request.text or request.assignment not in (told.assignment, told.handle):
         raise Conflict(f"That is the id of another correction in conversation {state.id!r}. Choose another.")
 

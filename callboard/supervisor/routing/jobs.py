@@ -109,6 +109,7 @@ def correct(state: State, worker: JobState, envelope: Envelope, body: Correction
     (worker.early_corrections if is_queued else state.session(worker.session).inbox).append(envelope)
     details = {"envelope": envelope.id, "handle": worker.handle, "sender": envelope.sender, "by": body.by}
     state.tell("correction", worker, text=body.text, target=worker.agent, **details)
+    state.corrections[envelope.id] = len(state.events)
 
 
 def end_assignment(state: State, worker: JobState, envelope: Envelope, back: ReturnBody) -> None:

@@ -194,6 +194,8 @@ class State:
     """The `seq` of the last event of each turn that has ended or waits."""
     settled: dict[str, Settled] = field(default_factory=dict)
     handled: set[str] = field(default_factory=set)
+    corrections: dict[str, int] = field(default_factory=dict)
+    """The `seq` of each one's event, by the id of its envelope."""
     events: EventLog = field(default_factory=EventLog)
 
     @property
