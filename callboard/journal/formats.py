@@ -134,8 +134,6 @@ def _migrate_to_format_3(query: Query, own: Sequence[str]) -> None:
         *own,
         # The index of format 2 lacks the ends of long messages, so the next search makes it anew.
         "UPDATE @conversations SET indexed = 0 WHERE indexed = 1",
-        "DROP INDEX @by_due",
-        "CREATE INDEX by_due ON @conversations (due, id) WHERE due IS NOT NULL",
         PRUNE_FEED,
     ):
         query(statement, ())
