@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Iterable
 from functools import partial
 from itertools import chain
 
-from callboard.journal import records as r
 from callboard.journal.writes import BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
@@ -14,9 +13,9 @@ from callboard.messages.caller_frames import Accepted, BlobsLacking
 from callboard.messages.errors import Busy, Conflict, NotFound
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Pending
-from callboard.supervisor.requests.reads import records_of
 from callboard.supervisor.requests.table import Call, handles
-from callboard.supervisor.routing import background, compensation, queries, waits
+from callboard.supervisor.routing import compensation, waits
+from callboard.supervisor.storage import forks
 
 PAUSE = 0.05
 """Between two looks at a conversation, while a request waits for something in it."""
@@ -144,26 +143,20 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
-    def plan() -> tuple[list[r.Record], set[str], dict[str, int]]:
-        copied = queries.up_to_end_of_turn(request.source, records, request.turn, call.whose)
-        return copied, queries.blobs_of(copied), queries.contents_of(copied)
-
-    is_taken, records = call.state.exists, await records_of(call, request.source)
-    # It applies all the records, which would hold up the shard's other conversations.
-    copied, references, contents = await call.cache.read(lambda _: plan())
-    await call.store.blobs.copy(request.source, call.conversation, () if is_taken else references)
-    await call.store.blobs.copy_contents(request.source, call.conversation, {} if is_taken else contents)
+    is_taken, now = call.state.exists, call.supervisor.clock()
+    copy = await call.cache.read(forks.make_copy, call.conversation, request, call.whose, now)
+    if not is_taken:
+        await call.store.blobs.copy(request.source, call.conversation, copy.attachments)
+        await call.store.blobs.copy_contents(request.source, call.conversation, copy.contents)
 
     def fill() -> None:
         state = call.state
         if request.id in state.handled:
             return
-        if state.exists or call.store.blobs.lacking(state, references):
+        if state.exists or call.store.blobs.lacking(state, copy.attachments):
             fate = "already exists" if state.exists else "was deleted meanwhile"
             raise Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
-        now = r.Clock(at=call.supervisor.clock())
-        own = (r.Forked(source=request.source, resets_usage=True), r.Handled(request=request.id))
-        call.cache.fill(call.cached, chain(copied, [now], background.leave_to_original(state), own))
+        copy.put_in_place(call.cache, call.cached, request)
 
     await call.inside(fill)
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import chain
 
 from callboard.journal.base import Journal
-from callboard.journal.records import Record
 from callboard.journal.search_excerpts import excerpt
 from callboard.messages import requests as q
 from callboard.messages.errors import NotFound
@@ -120,10 +119,6 @@ def export(call: Call, _: object) -> q.Exported:
         events=tuple(state.events),
         assignments=queries.assignments(state),
     )
-
-
-async def records_of(call: Call, conversation: str) -> list[Record]:
-    return list(chain.from_iterable(await call.cache.read(Journal.read, conversation)))
 
 
 # The owner was checked against memory. Where that has no conversation, the store may still have another's.

@@ -1,6 +1,6 @@
 """Questions about a conversation's past, answered by applying its records up to a point."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from callboard.journal import records as r
 from callboard.messages.blobs import references_in
@@ -10,7 +10,7 @@ from callboard.messages.events import Assignment, Event
 from callboard.messages.ownership import Ownership
 from callboard.messages.transcript import Entry
 from callboard.messages.values import shortened
-from callboard.supervisor.routing.apply import apply, replay
+from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 
 _LAST_MESSAGES = 3
@@ -95,12 +95,3 @@ def blobs_of(records: Iterable[r.Record]) -> set[str]:
         elif isinstance(record, r.Queued):
             entries.append(record.entry)
     return {reference for entry in entries for reference in references_in(entry)}
-
-
-def contents_of(records: Sequence[r.Record]) -> dict[str, int]:
-    """The size of each content that a fork after these records needs."""
-    if not any(isinstance(record, r.FilesWritten) for record in records):
-        return {}
-    files = replay("", records).files
-    files.after_fork()
-    return {digest: content.size for digest, content in files.contents.items()}
