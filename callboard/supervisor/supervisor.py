@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -37,12 +36,12 @@ from callboard.messages.usage import Usage
 from callboard.supervisor.alarms import Alarms
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.ledger import Ledger
+from callboard.supervisor.load_report import LoadReport
 from callboard.supervisor.membership import Load, Membership
 from callboard.supervisor.monitor import Monitor
 from callboard.supervisor.quotas import Quotas
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.supervisor.requests.result_checks import ResultChecks
-from callboard.supervisor.retirement import Retirement
 from callboard.supervisor.routing.router import Abandon, Command, Reclaim, Streaming, Tick, decide
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.scheduler import SLIGHT, Scheduler
@@ -101,7 +100,9 @@ class Supervisor:
         self._demanded: set[str] = set()
         self.rate_limiter = RateLimiter(self.dispatcher.peers, self.quotas, restarted=restarted)
         self._ledger = Ledger(self.cache)
-        self._retirement = Retirement(self.dispatcher)
+        self._load_report = LoadReport(
+            self.cache, self.dispatcher, self.scheduler, self.rate_limiter, self.result_checks
+        )
         self.monitor = Monitor(self.cache, clock)
         self.owns: Callable[[str], bool] = lambda conversation: shard_of(conversation, shards) == shard
         self.clock = clock
@@ -313,27 +314,7 @@ class Supervisor:
         self._follow_up(cached)
 
     def load(self) -> Load:
-        states = [cached.state for cached in self.running.values()]
-        trees = [tree for state in states for tree in state.trees]
-        jobs = [job for tree in trees for job in tree.jobs.values()]
-        waiting = self.result_checks.waiting.copy()
-        for agent, count in (one for state in states for one in self.dispatcher.wanted(state)):
-            waiting[agent] += count
-        return Load(
-            open_work=self._retirement.review(self.cache.conversations.values(), self.clock())
-            if self._recovered
-            else {},
-            # Until the unfinished turns are known, no replica may be taken for drained.
-            membership=self.dispatcher.membership.version if self._recovered else -1,
-            held=Counter(job.holder for job in jobs if job.holder),
-            waiting=waiting,
-            conversations=len(self.cache.conversations),
-            running=len(states),
-            queued=sum(len(state.queue) for state in states)
-            + self.rate_limiter.queued
-            + len(self.scheduler.queue)
-            - self.scheduler.queue.count("upkeep"),
-        )
+        return self._load_report.make(self.running.values(), self.clock(), is_recovered=self._recovered)
 
     # Upkeep
 
