@@ -29,6 +29,7 @@ class Channel:
         self.stored_setups = stored_setups
         """The digests of those that the store is known to have. The replica's jobs share the set."""
         self.about: dict[str, Any] = {"conversation": job.conversation, "job": job.job, "epoch": job.epoch}
+        self._whose = (job.conversation, job.job, job.epoch)
         self.finished = False
         self.first_text_at: float | None = None
         """Of the newest model call."""
@@ -79,7 +80,7 @@ class Channel:
     def _tell_of_call(self, spent: dict[str, Usage]) -> None:
         # What changes in one pass of the event loop goes out as one frame.
         if not self._is_call_untold:
-            asyncio.get_running_loop().call_soon(self._flush_call)
+            self._loop.call_soon(self._flush_call)
         self._spent, self._is_call_untold = spent, True
 
     def _flush_call(self) -> None:
@@ -94,7 +95,7 @@ class Channel:
     def text(self, delta: str) -> None:
         # Deltas that arrive in one read go out as one frame.
         if self._sent == len(self._draft) and not self._is_muted:
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._loop.call_soon(self._flush)
         if not self._draft:
             self.first_text_at = time.monotonic()
         self._draft.append(delta)
@@ -130,19 +131,19 @@ class Channel:
             text, self._reasoning = well_formed("".join(self._reasoning)), []
             self.uplink.send(Live(**self.about, type="reasoning", text=text))
         if self._sent < len(self._draft) and not self._is_muted:
-            self.uplink.send(Text(**self.about, delta="".join(self._draft[self._sent :])))
+            self.uplink.send(Text(*self._whose, "".join(self._draft[self._sent :])))
             self._sent = len(self._draft)
 
     def reset(self) -> None:
         if self._sent:
-            self.uplink.send(Text(**self.about, delta="", reset=True))
+            self.uplink.send(Text(*self._whose, "", reset=True))
         self._draft, self._sent = [], 0
 
     def save(self, step: Step) -> Awaitable[Ack]:
         if self.is_cut_off:  # The user's code has swallowed the cancellation.
             raise asyncio.CancelledError
         self._send(step)
-        self._acknowledged = asyncio.get_running_loop().create_future()
+        self._acknowledged = self._loop.create_future()
         return self._acknowledged
 
     def when_saved(self, then: Callable[[], None]) -> None:
@@ -186,7 +187,7 @@ class Channel:
 
     def repeat(self) -> None:
         # Even empty text gets an answer if the job ended while the link was down.
-        self.uplink.send(self._step or Text(**self.about, delta="".join(self._draft), reset=True))
+        self.uplink.send(self._step or Text(*self._whose, "".join(self._draft), reset=True))
         self._sent, self._is_muted = len(self._draft), False
         self._is_call_untold = self._has_reconnected = True
         self._flush_call()

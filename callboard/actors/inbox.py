@@ -101,6 +101,8 @@ async def receive_messages(job: JobContext) -> None:
 
 
 async def _take_joined(job: JobContext, messages: Sequence[Envelope]) -> None:
+    if not messages:
+        return
     newest = next((one for one in reversed(messages) if not _is_aside(one)), None)
     with _noting_a_block(job):
         for envelope in messages:

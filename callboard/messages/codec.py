@@ -43,11 +43,9 @@ class Codec(Generic[T]):
         return self._adapter.validator.validate_python
 
 
-def plain_values(data: bytes) -> Iterable[Any]:
-    """Values that were packed one by one and joined. They have yet to be validated."""
-    unpacker = msgpack.Unpacker(ext_hook=_read_extension, max_buffer_size=len(data) or 1)
-    unpacker.feed(data)
-    return unpacker
+def plain_value(data: bytes) -> Any:
+    """It has yet to be validated."""
+    return msgpack.unpackb(data, ext_hook=_read_extension)
 
 
 def long_texts_in(packed: Iterable[bytes]) -> list[str]:

@@ -32,11 +32,12 @@ class Meter:
         self._model = model
         self._prompt = prompt
         self._rates = rates
+        self._input_tokens = _input_tokens(prompt)
 
     def begin(self, reader: StreamReader) -> None:
         """From here on the attempt counts, even if its job is stopped or dies."""
         if tell := self._prompt.on_usage:
-            tokens, rate = _input_tokens(self._prompt), self._input_rate()
+            tokens, rate = self._input_tokens, self._input_rate()
             cost = None if rate is None else rounded(tokens * rate)
             tell(self._model.name, self._with(Usage(input_tokens=tokens, estimated_calls=1, cost=cost)))
             reader.on_progress = lambda: tell(self._model.name, self._with(self._estimate(reader)))
@@ -70,7 +71,7 @@ class Meter:
     def _estimate(self, reader: StreamReader) -> Usage:
         known = reader.usage or Usage()
         counts = {
-            "input_tokens": max(known.input_tokens, 0) or _input_tokens(self._prompt),
+            "input_tokens": max(known.input_tokens, 0) or self._input_tokens,
             "output_tokens": max(known.output_tokens, _tokens(reader.written)),
             "estimated_calls": 1,
         }

@@ -63,7 +63,7 @@ class StreamReader(ABC):
         """The bytes of text, reasoning and arguments so far."""
         self.on_progress: Callable[[], None] = lambda: None
         """Called now and then, as `usage` and `written` grow."""
-        self._written_when_told = 0
+        self._tell_at = _FEW_BYTES
         self._written_before_pause = 0
         self.correction: Json = {}
         """What the response gave away about its vendor."""
@@ -96,9 +96,9 @@ class StreamReader(ABC):
     def _wrote(self, piece: object) -> None:
         if isinstance(piece, str):
             self.written += len(piece) if piece.isascii() else len(piece.encode(errors="replace"))
-            # Often at first, so that an answer that is stopped early is not free.
-            if self.written - self._written_when_told >= min(max(self.written // 2, _FEW_BYTES), _MANY_BYTES):
-                self._written_when_told = self.written
+            if self.written >= self._tell_at:
+                # Often at first, so that an answer that is stopped early is not free.
+                self._tell_at = self.written + min(self.written, _MANY_BYTES)
                 self.on_progress()
 
     def _reasoned(self, piece: object) -> None:
@@ -135,7 +135,7 @@ class StreamReader(ABC):
         """Before the request for the rest, which has counts of its own."""
         self._written_before_pause += self.written
         self.ended, self.usage, self.reported, self.has_final_counts = False, None, Reported(), False
-        self.written = self._written_when_told = 0
+        self.written, self._tell_at = 0, _FEW_BYTES
 
     def answer(self) -> ParsedResponse:
         try:

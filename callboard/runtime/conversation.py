@@ -1,9 +1,10 @@
 """A conversation, as its caller holds it: only an id. Everything else is in the journal."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from callboard.messages import bounds, large_texts
@@ -85,7 +86,7 @@ class Conversation:
         """Take a turn. Returns when it ends or waits for a person, and raises if it fails."""
         return self._reply(await self.ask(await _send(message, options)))
 
-    async def stream(
+    def stream(
         self, message: str, *, view: View = "staff", **options: Unpack[Sending]
     ) -> AsyncGenerator[Event]:
         """Like `send`, as events. The last is `done`, or else `failed`, after which this raises.
@@ -93,21 +94,22 @@ class Conversation:
         The message is sent when iteration begins. Leaving the loop early does not end the turn.
         With `view="user"` it gives only what is fit to show the user.
         """
-        async with aclosing(self._turn_events(await _send(message, options), view)) as events:
-            async for event in events:
-                yield event
+        return self._turn_events(partial(_send, message, options), view)
 
     def follow(self, id: str, *, view: View = "staff") -> AsyncGenerator[Event]:
         """A turn's events from its start, as `stream` gave them or is giving them."""
         return self._turn_events(q.Wait(turn=bounds.check_id("turn", id)), view)
 
-    async def _turn_events(self, request: q.Send | q.Wait, view: View) -> AsyncGenerator[Event]:
+    async def _turn_events(
+        self, source: q.Wait | Callable[[], Awaitable[q.Send]], view: View
+    ) -> AsyncGenerator[Event]:
+        request = await source() if callable(source) else source
         viewer, ending = viewer_for(view), None
         events = self._caller.follow(self.id, request, 0, Drafts(always_text=True), self._whose)
         async with aclosing(events):
             async for event in events:
                 ending = event if event.type in ("done", "failed") else None
-                if seen := viewer.view(self._typed(event)):
+                if seen := viewer.view(self._typed(event) if ending else event):
                     yield seen
         self._reply(ending)
 

@@ -56,6 +56,7 @@ from callboard.telemetry.switch import open_tracer
 
 log = logging.getLogger("callboard")
 
+_UNSTORED = Text | Live
 _SET_ASIDE_SECONDS = 30
 """A conversation that is set aside twice within so long is then refused for as long."""
 
@@ -205,8 +206,8 @@ class Supervisor:
         self.rate_limiter.leave(peer)
 
     def from_agent(self, peer: Peer, frame: FromAgent | Text) -> None:
-        if isinstance(frame, Text | Live) and (cached := self.running.get(frame.conversation)):
-            self.cache.guard(cached, partial(self._on_job_frame, peer, frame))  # Nothing is stored for text.
+        if isinstance(frame, _UNSTORED) and (cached := self.running.get(frame.conversation)):
+            self.cache.guard(cached, partial(self._on_job_frame, peer, frame))
         elif isinstance(frame, AcquireSlot | ReleaseSlot):
             self.rate_limiter.receive(peer, frame)
         elif isinstance(frame, Ping):

@@ -98,6 +98,14 @@ async def test_a_silent_stream_is_given_up(emulate, talk, api):
         await session.say()
 
 
+@pytest.mark.slow
+async def test_a_stream_that_trickles_for_longer_than_the_timeout_is_read_whole(emulate, talk):
+    text = "word " * 40
+    server = emulate(lambda request: Answer(text, chunk_delay=0.06))
+    session = talk(server, timeout=1, retries=Retries(attempts=1))
+    assert (await session.say()).output.text == text
+
+
 @every_api
 async def test_cancelling_closes_the_stream(emulate, talk, api):
     server = emulate(lambda request: faults.hang(after=1))

@@ -37,9 +37,8 @@ def test_every_public_method_has_a_blocking_twin_with_the_same_parameters(kind, 
         assert parameters(blocking) == parameters(methods[name]), name
         assert getattr(blocking, "__wrapped__", methods[name]) is methods[name], name
         assert not (inspect.iscoroutinefunction(blocking) or inspect.isasyncgenfunction(blocking)), name
-        assert inspect.isgeneratorfunction(blocking) == inspect.isasyncgenfunction(methods[name]) or (
-            name == "follow"  # A plain function that returns the generator.
-        ), name
+        gives_events = "AsyncGenerator" in str(inspect.signature(methods[name]).return_annotation)
+        assert inspect.isgeneratorfunction(blocking) == gives_events, name
 
 
 def test_a_blocking_program_can_follow_a_turn_ask_and_read_a_store(emulator, store):

@@ -23,7 +23,7 @@ from callboard.team.identity import Claim
 
 T = TypeVar("T")
 
-VERSION = 4
+VERSION = 5
 """Of all that a running deployment shares with its clients: frames, these entries, and pickled classes."""
 
 _NAMESPACE_PREFIX = "callboard:"

@@ -262,7 +262,7 @@ class SupervisorProcess(ActorProcess):
             self.socket_server = SocketServer(self._take, self.pull)
             await self.socket_server.open(self.interface())
         self._links = LinkServer(supervisor)
-        supervisor.cache.spawn(self._links.drop_silent_peers())
+        supervisor.cache.spawn(self._links.watch_peers())
 
     def _health(self) -> dict[str, Any]:
         if not self._supervisor:

@@ -9,7 +9,7 @@ import msgpack
 from pydantic import Field
 
 from callboard.messages.caller_frames import CallerRequest, CallerResponse, Delta, FromCaller, ToCaller
-from callboard.messages.codec import Codec, plain_values
+from callboard.messages.codec import Codec, plain_value
 from callboard.messages.peers import Frame
 from callboard.messages.steps import FromAgent, Text, ToAgent
 from callboard.messages.values import Value
@@ -30,19 +30,16 @@ class FrameCodec:
     """For one direction of a link. It has at most one kind of frame that is a tuple."""
 
     def __init__(self, models: Any, short: Any = None) -> None:
-        self._models: Codec[Any] = Codec(Annotated[models, Field(discriminator="kind")])
+        self.models: Codec[Any] = Codec(Annotated[models, Field(discriminator="kind")])
         self._short = short
         self._fields: Codec[Any] = Codec(short and GenericAlias(tuple, tuple(get_type_hints(short).values())))
 
-    def pack(self, frame: Frame) -> bytes:
-        return msgpack.packb(frame) if isinstance(frame, tuple) else self._models.pack(frame)
-
     def unpack_all(self, batch: bytes) -> list[Any]:
         return [
-            self._short._make(self._fields.validate(plain))
+            tuple.__new__(self._short, self._fields.validate(plain))
             if type(plain) is list
-            else self._models.validate(plain)
-            for plain in plain_values(batch)
+            else self.models.validate(plain)
+            for plain in plain_value(batch)
         ]
 
 
@@ -55,7 +52,7 @@ DOWN: dict[Party, FrameCodec] = {
     "caller": FrameCodec(ToCaller | Position, Delta),
 }
 
-POLL_SECONDS = 2.0
+POLL_SECONDS = 2
 _BATCH_BYTES = 16_000
 """A batch is handled in one pass of the event loop, and a heartbeat takes about ten passes."""
 _BUSY_FRAMES = 6
@@ -63,19 +60,22 @@ _BUSY_PAUSE = 0.01
 
 
 class Outbox:
-    def __init__(self) -> None:
+    def __init__(self, codec: FrameCodec) -> None:
         self.size = 0
         self.ready = asyncio.Event()
         self._frames: deque[bytes] = deque()
+        self._codec = codec
+        self._packer = msgpack.Packer()
 
-    def put(self, frame: bytes, *, urgent: bool = True) -> None:
-        self._frames.append(frame)
-        self.size += len(frame)
+    def put(self, frame: Frame, *, urgent: bool = True) -> None:
+        packed = self._packer.pack(frame) if isinstance(frame, tuple) else self._codec.models.pack(frame)
+        self._frames.append(packed)
+        self.size += len(packed)
         if urgent:
             self.ready.set()
 
     def take(self) -> tuple[bytes, int]:
-        """The next batch, and the number of frames in it."""
+        """The next batch, which is a msgpack array, and the number of frames in it."""
         batch: list[bytes] = []
         size = 0
         while self._frames and (not batch or size + len(self._frames[0]) <= _BATCH_BYTES):
@@ -84,7 +84,7 @@ class Outbox:
         self.size -= size
         if not self._frames:
             self.ready.clear()
-        return b"".join(batch), len(batch)
+        return b"".join([self._packer.pack_array_header(len(batch)), *batch]), len(batch)
 
 
 async def pace(batch: bytes, frames: int) -> None:

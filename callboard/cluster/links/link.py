@@ -18,6 +18,7 @@ from callboard.messages.peers import Frame
 log = logging.getLogger("callboard")
 
 _CALL_SECONDS = 20.0
+_TICKS = 10
 _LONGEST_PAUSE = 0.25
 
 
@@ -42,6 +43,8 @@ class Link:
         self._on_connect, self._on_frame, self._on_loss = on_connect, on_frame, on_loss
         self._outbox: Outbox | None = None
         self._attempts = count()
+        self._call_ages: dict[str, int] = {}
+        """Of this connection's open calls, in ticks."""
         self.restart()
 
     def restart(self) -> None:
@@ -61,7 +64,7 @@ class Link:
 
     def send(self, frame: Frame) -> None:
         if self._outbox:
-            self._outbox.put(UP[self._party].pack(frame))
+            self._outbox.put(frame)
 
     async def close(self) -> None:
         self._task.cancel()
@@ -70,10 +73,10 @@ class Link:
     async def _keep_connected(self) -> None:
         pause = 0.0
         for attempt in self._attempts:
-            pause = min(pause + 0.025, _LONGEST_PAUSE)
+            pause, self._call_ages = min(pause + 0.025, _LONGEST_PAUSE), {}
             try:
-                await self._connect(attempt)
                 async with asyncio.timeout(_CALL_SECONDS):
+                    await self._connect(attempt)
                     address = await self._shard.socket_address()
                 pause = 0.0
                 await self._exchange(attempt, address)
@@ -88,7 +91,7 @@ class Link:
             self._on_loss(self)
 
     async def _exchange(self, attempt: int, address: SocketAddress | None) -> None:
-        self._outbox = Outbox()
+        self._outbox = Outbox(UP[self._party])
         try:
             self._on_connect(self)
             client = SocketClient(self._deliver)
@@ -97,7 +100,9 @@ class Link:
             if address:
                 await self._check_port(address)
             is_paced = address is not None  # Without one, the shard is in this process and calls are cheap.
-            await _together(self._push(attempt, self._outbox, is_paced), self._pull(attempt, is_paced))
+            await _together(
+                self._push(attempt, self._outbox, is_paced), self._pull(attempt, is_paced), self._time_calls()
+            )
         finally:
             self._outbox = None
 
@@ -134,18 +139,28 @@ class Link:
     def _deliver(self, batch: bytes) -> int:
         frames = DOWN[self._party].unpack_all(batch)
         for frame in frames:
-            if isinstance(frame, Position):
+            if type(frame) is Position:
                 self.position = frame.at
             else:
                 self._on_frame(self, frame)
         return len(frames)
 
     async def _call(self, method: str, *args: Any) -> Any:
-        async with asyncio.timeout(_CALL_SECONDS):
-            answer = await self._shard.call(method, self._id, *args)
-        if answer is None:
+        ages = self._call_ages
+        ages[method] = 0
+        if (answer := await self._shard.call(method, self._id, *args)) is None:
             raise Unreachable
+        del ages[method]
         return answer
+
+    async def _time_calls(self) -> None:
+        """A timer for each call would cost more than a call in this process does."""
+        while True:
+            await asyncio.sleep(_CALL_SECONDS / _TICKS)
+            for method in self._call_ages:
+                self._call_ages[method] += 1
+                if self._call_ages[method] > _TICKS:
+                    raise TimeoutError
 
 
 async def _together(*work: Coroutine[Any, Any, None]) -> None:

@@ -27,7 +27,7 @@ class LinkConnection:
         self.id = id
         self.attempt = attempt
         self.party = party
-        self.outbox = Outbox()
+        self.outbox = Outbox(DOWN[party])
         self.pushes = self.pulls = self.silence = 0
         self.is_open = True
         self._on_drop = on_drop
@@ -37,15 +37,15 @@ class LinkConnection:
     def send(self, frame: Frame, *, urgent: bool = True) -> None:
         if self.is_open:
             if (position := self._positions.acknowledged) is not None and position != self._told:
-                self.outbox.put(DOWN[self.party].pack(Position(at=position)), urgent=False)
+                self.outbox.put(Position(at=position), urgent=False)
                 self._told = position
-            self.outbox.put(DOWN[self.party].pack(frame), urgent=urgent)
+            self.outbox.put(frame, urgent=urgent)
 
     def drop(self) -> None:
         if self.is_open:
             self.is_open = False
             self.outbox.ready.set()
-            self.outbox = Outbox()
+            self.outbox = Outbox(DOWN[self.party])
             self._on_drop(self)
 
 
@@ -106,15 +106,14 @@ class LinkServer:
             return None
         connection.pulls, connection.silence = number + 1, 0
         outbox = connection.outbox
-        timer = asyncio.get_running_loop().call_later(POLL_SECONDS, outbox.ready.set)
-        try:
-            await outbox.ready.wait()
-        finally:
-            timer.cancel()
+        await outbox.ready.wait()
         return outbox.take()[0] if connection.is_open else None
 
-    async def drop_silent_peers(self) -> None:
-        """A reader that has vanished or fallen behind costs nothing. It catches up from the journal."""
+    async def watch_peers(self) -> None:
+        """Answers a pull that has waited long enough, and drops a reader that has vanished or fallen behind.
+
+        Such a reader catches up from the journal.
+        """
         while True:
             await asyncio.sleep(1)
             for connection in list(self._connections.values()):
@@ -122,3 +121,5 @@ class LinkServer:
                 behind = connection.silence > POLL_SECONDS and connection.outbox.size > _BACKLOG_BYTES
                 if behind or connection.silence > _SILENT_SECONDS:
                     connection.drop()
+                elif connection.silence >= POLL_SECONDS:
+                    connection.outbox.ready.set()

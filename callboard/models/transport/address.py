@@ -34,8 +34,8 @@ class Site:
 
     url: str
     """Without password and query, so fit for messages and the journal."""
-    sdk: Sdk
-    vendor: Vendor
+    sdk: Sdk = field(hash=False)
+    vendor: Vendor = field(hash=False)
     is_hosted: bool
     is_loopback: bool
     gets_account_headers: bool

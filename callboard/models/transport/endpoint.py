@@ -66,7 +66,8 @@ class EndpointClient:
                 raise _not_a_stream(await _error_body(response))
             self._pacer.streams += 1
             try:
-                await _read_events(response, reader, self._pacer)
+                # In a task of its own, or each chunk would resume all the callers' frames too.
+                await asyncio.create_task(_read_events(response, reader, self._pacer, model.timeout))
             except AttemptFailed as failure:
                 failure.heed(response.headers)
                 raise
@@ -129,24 +130,37 @@ async def token_of(model: Model) -> str:
     return token
 
 
-async def _read_events(response: aiohttp.ClientResponse, reader: StreamReader, pacer: ReadPacer) -> None:
-    stream, splitter = response.content, EventSplitter()
-    while chunk := await stream.readany():
-        for event in splitter.feed(chunk):
-            reader.feed(event)
-            if reader.ended:
-                if not stream.is_eof():
+async def _read_events(
+    response: aiohttp.ClientResponse, reader: StreamReader, pacer: ReadPacer, patience: float
+) -> None:
+    stream, splitter, now = response.content, EventSplitter(), asyncio.get_running_loop().time
+    transport = None
+    if (connection := response.connection) and connection.protocol:
+        transport = connection.transport
+        connection.protocol.read_timeout = None  # aiohttp would set a new timer for each chunk.
+    renew_at = now() + (slack := patience / 20)
+    async with asyncio.timeout_at(renew_at + patience) as silence:
+        while chunk := await stream.readany():
+            for event in splitter.feed(chunk):
+                reader.feed(event)
+                if reader.ended:
+                    silence.reschedule(None)
                     await _drain(stream)
-                return
-        # Only after the first text, so that neither it nor a response of calls alone ever waits.
-        if reader.has_text and (connection := response.connection) and connection.transport:
-            pacer.pause(connection.transport)
+                    return
+            if now() > renew_at:
+                silence.reschedule((renew_at := now() + slack) + patience)
+            # Only after the first text, so that neither it nor a response of calls alone ever waits.
+            # At the end, the connection is back in the pool.
+            if transport and reader.has_text and not stream.is_eof():
+                pacer.pause(transport)
     for event in splitter.finish():
         reader.feed(event)
 
 
 async def _drain(stream: aiohttp.StreamReader) -> None:
     """Only a connection that was read to its end is used again. The answer is whole either way."""
+    if stream.is_eof():
+        return
     with suppress(TimeoutError, aiohttp.ClientError):
         async with asyncio.timeout(_DRAIN_SECONDS):
             while await stream.readany():
@@ -174,7 +188,7 @@ def _lost(error: Exception, model: Model, otherwise: Kind) -> Exception:
             return AttemptFailed(Kind.UNREACHABLE, str(error.os_error))
         case aiohttp.ConnectionTimeoutError():
             return AttemptFailed(Kind.NO_ANSWER, "connecting timed out")
-        case aiohttp.SocketTimeoutError():
+        case TimeoutError():
             return AttemptFailed(Kind.BROKEN, f"silent for {model.timeout:g} s, which is the model's timeout")
         case aiohttp.ClientError():
             return AttemptFailed(otherwise, f"the connection was lost: {type(error).__name__}")

@@ -1,6 +1,6 @@
 """Keeps a reader's text true: the deltas since the last reset always add up to the stored message."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from callboard.messages.events import Event
@@ -23,19 +23,24 @@ class Drafts:
         self._always_text = always_text
         self._drafts: dict[tuple[str, str | None], _Draft] = {}
 
-    def take(self, event: Event | None) -> Iterator[Event]:
+    def take(self, event: Event | None) -> Iterable[Event]:
         if event is None:
-            for draft in self._drafts.values():
-                draft.resent = ""
-            return
-        if event.type in _BESIDE_TEXT:
-            yield event
-            return
-        key = (event.turn, event.assignment)
-        if event.type == "text":
-            yield from self._extend(self._drafts.setdefault(key, _Draft(event, [])), event)
-            return
-        ended = self._drafts.pop(key, None)
+            for one in self._drafts.values():
+                one.resent = ""
+            return ()
+        kind, key = event.type, (event.turn, event.assignment)
+        if kind == "text":
+            draft = self._drafts.get(key) or self._drafts.setdefault(key, _Draft(event, []))
+            if draft.resent is not None:
+                return _catch_up(draft, draft.resent + (event.delta or ""))
+            draft.shown.append(event.delta or "")
+        return (
+            (event,)
+            if kind == "text" or kind in _BESIDE_TEXT
+            else self._end(self._drafts.pop(key, None), event)
+        )
+
+    def _end(self, ended: _Draft | None, event: Event) -> Iterator[Event]:
         if event.type == "message" and (ended or self._always_text):
             yield from _bring_to(ended or _Draft(event, []), event.text or "")
         elif ended:
@@ -43,21 +48,18 @@ class Drafts:
         if event.type != "text_reset":
             yield event
 
-    def _extend(self, draft: _Draft, event: Event) -> Iterator[Event]:
-        if draft.resent is None:
-            draft.shown.append(event.delta or "")
-            yield event
-            return
-        draft.resent += event.delta or ""
-        if not "".join(draft.shown).startswith(draft.resent):
-            yield from _bring_to(draft, draft.resent)
-            draft.shown, draft.resent = [draft.resent], None
-
     def finish(self, ending: Event | None) -> Iterator[Event]:
         for draft in self._drafts.values():
             yield from _bring_to(draft, "")
         if ending:
             yield ending
+
+
+def _catch_up(draft: _Draft, resent: str) -> Iterator[Event]:
+    draft.resent = resent
+    if not "".join(draft.shown).startswith(resent):
+        yield from _bring_to(draft, resent)
+        draft.shown, draft.resent = [resent], None
 
 
 def _bring_to(draft: _Draft, text: str) -> Iterator[Event]:

@@ -2,18 +2,25 @@ import asyncio
 import socket
 from itertools import pairwise
 
+import msgpack
 import pytest
 from helpers import until
 
 from callboard.cluster.hosts import LOOPBACK, SocketAddress, Unreachable
+from callboard.cluster.links import link as links
 from callboard.cluster.links import sockets
-from callboard.cluster.links.batches import Outbox
+from callboard.cluster.links.batches import UP, Outbox
 from callboard.cluster.links.link import Link
 from callboard.cluster.links.sockets import SocketClient, SocketServer
+from callboard.messages.steps import Ping
+
+
+def batch_of(data):
+    return msgpack.packb([(data,)])
 
 
 class Echo:
-    """A shard that sends back each batch, and breaks the connection at b"bye"."""
+    """A shard that sends back each batch, and breaks the connection at one that says b"bye"."""
 
     def __init__(self):
         self.heard, self.unsent = [], asyncio.Queue()
@@ -22,14 +29,14 @@ class Echo:
     def push(self, id, attempt, number, batch):
         self.heard.append((id, attempt, number, len(batch)))
         self.unsent.put_nowait(batch)
-        return batch != b"bye"
+        return batch != batch_of(b"bye")
 
     async def pull(self, id, attempt, number):
         return await self.unsent.get()
 
     def visit(self, on_batch, first, secret=None):
-        outbox = Outbox()
-        outbox.put(first)
+        outbox = Outbox(UP["agent"])
+        outbox.put((first,))
 
         async def run():
             client = SocketClient(on_batch)
@@ -55,13 +62,14 @@ async def test_the_shortcut_serves_only_those_who_know_its_secret(shard):
 async def test_batches_of_any_size_cross_in_order_until_the_shard_refuses_one(shard):
     back = []
     outbox, visit = shard.visit(back.append, bytes(3_000_000))
-    outbox.put(b"small")
+    outbox.put((b"small",))
     await until(lambda: len(back) == 2)
-    outbox.put(b"bye")
+    outbox.put((b"bye",))
     with pytest.raises(Unreachable):
         await visit
-    assert back == [bytes(3_000_000), b"small"]
-    assert shard.heard == [("peer", 3, 0, 3_000_000), ("peer", 3, 1, 5), ("peer", 3, 2, 3)]
+    sent = [batch_of(data) for data in (bytes(3_000_000), b"small", b"bye")]
+    assert back == sent[:2]
+    assert shard.heard == [("peer", 3, number, len(batch)) for number, batch in enumerate(sent)]
 
 
 async def test_a_bug_in_the_reader_ends_the_link_with_that_bug(shard):
@@ -110,10 +118,31 @@ async def test_a_link_whose_port_is_blocked_goes_through_ray_and_says_so(caplog)
     assert calls == ["connect", "pull"] and "cannot be reached, so Ray's calls are used" in caplog.text
 
 
+@pytest.mark.parametrize("lost", ["push", "pull"])
+async def test_a_call_that_is_never_answered_breaks_the_connection(monkeypatch, lost):
+    monkeypatch.setattr(links, "_CALL_SECONDS", 0.05)
+    attempts = []
+
+    class Shard:
+        async def socket_address(self):
+            return None
+
+        async def call(self, method, id, attempt, *args):
+            if method == lost:
+                attempts.append(attempt)
+                await asyncio.Event().wait()
+            return msgpack.packb([]) if method == "pull" else True
+
+    link = Link(Shard(), "peer", "agent", on_connect=lambda link: link.send(Ping(number=1)), on_frame=print)
+    await until(lambda: 1 in attempts)
+    await link.close()
+    assert attempts[:2] == [0, 1]
+
+
 async def test_a_backlog_leaves_the_event_loop_time_for_other_work(shard):
     outbox, visit = shard.visit(lambda batch: None, bytes(50_000))
     for _ in range(99):
-        outbox.put(bytes(50_000))
+        outbox.put((bytes(50_000),))
     counts = [0]
     while counts[-1] < 100:
         await asyncio.sleep(0)
