@@ -9,7 +9,7 @@ from typing import Any
 
 from callboard.actors.session import changes as c
 from callboard.journal import records as r
-from callboard.messages.envelopes import USER, AssignmentBody, CorrectionBody, ReturnBody
+from callboard.messages.envelopes import USER, AlarmBody, AssignmentBody, CorrectionBody, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.events import Assignment
 from callboard.messages.quotas import is_out_of_funds
@@ -46,6 +46,7 @@ class CueRecorder:
         self._met_outage: set[str] = set()
         """The jobs whose newest model call did."""
         self._dropped: set[str] = set()
+        self._alarms: Counter[str] = Counter()
         self._cancelled: defaultdict[str, list[RecordedCue]] = defaultdict(list)
         """By assigner. If that goes on, these workers did not end with it: staff cancelled them."""
         self.reached: dict[str, int] = {}
@@ -66,8 +67,10 @@ class CueRecorder:
             self._turn = self._state.queue[0].turn
             self._cued[self._turn] = None
         elif isinstance(record, r.AttemptEnded):
-            self._cancelled.pop(record.job, None)
             self._failed(self._state.open_job(record.job), record.problem)
+        elif isinstance(record, r.Posted) and isinstance(alarm := record.envelope.body, AlarmBody):
+            timers = (tree.timers[alarm.call] for tree in self._state.trees if alarm.call in tree.timers)
+            self._alarms.update(job for _, job in timers)
         elif isinstance(record, r.Posted) and (job := self._state.job(record.job or "")):
             body = record.envelope.body
             if isinstance(body, CorrectionBody):
@@ -106,17 +109,21 @@ class CueRecorder:
             if worker.handle:
                 self.reached[worker.id] = self._last_place(worker.id)
             if worker.parent and back.call not in self._dropped:
-                self._cancelled[worker.parent].append(self._ending(worker, stop="cancel"))
+                self._cancelled[worker.parent] += self._ending(worker, stop="cancel")
 
     def _failed(self, worker: JobState, problem: Problem) -> None:
         """What failed by the team's own doing must fail again by itself."""
         is_outage = worker.id in self._met_outage or is_out_of_funds(problem.code, problem.message)
         if is_outage or budgets.is_out_of_time(self._state.tree_of(worker), worker):
-            self._cues.append(self._ending(worker, failure=problem))
+            self._cues += self._ending(worker, failure=problem)
+        self._cancelled.pop(worker.id, None)
         self._met_outage.discard(worker.id)
 
-    def _ending(self, worker: JobState, **how: Any) -> RecordedCue:
-        return RecordedCue(member=worker.id, is_worker=True, at=2 * self._responses[worker.id] + 1, **how)
+    def _ending(self, worker: JobState, **how: Any) -> list[RecordedCue]:
+        """After those of the workers that end with it."""
+        below = [cue.model_copy(update={"stop": "hold"}) for cue in self._cancelled.pop(worker.id, ())]
+        at, alarms = 2 * self._responses[worker.id] + 1, self._alarms[worker.id]
+        return [*below, RecordedCue(member=worker.id, is_worker=True, at=at, alarms=alarms, **how)]
 
     def _last_place(self, id: str) -> int:
         """Of a worker that is being cancelled. What it has not read came during its next call."""

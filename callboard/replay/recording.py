@@ -118,11 +118,18 @@ class RecordedCue(_Part):
     work: str | None = None
     until: int | None = None
     """The place that this work had reached. None for its end."""
-    stop: Literal["cancel", "withdraw"] | None = None
+    stop: Literal["cancel", "withdraw", "hold"] | None = None
+    """A worker that was cancelled along with its assigner is held until that is cut off."""
     turn: str | None = None
     """The turn that its outcome was waiting to begin."""
     failure: Problem | None = None
     """A timeout or an outage of the member itself. Without `work`, `stop` is its own too."""
+    alarms: int | None = None
+    """For a workflow that was cut off: how many of its timers had rung."""
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.failure or (self.stop and not self.work))
 
 
 class RecordedTurn(_Part):

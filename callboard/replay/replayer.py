@@ -14,6 +14,7 @@ from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.arguments import arguments_of
 from callboard.messages.errors import Busy, Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
+from callboard.messages.events import Event
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
@@ -31,6 +32,7 @@ from callboard.replay.recording import (
     call_text,
     canonical_json,
 )
+from callboard.replay.stalls import Stalls
 from callboard.runtime.conversation import Conversation
 
 T = TypeVar("T", RecordedResult, RecordedAnswer)
@@ -69,7 +71,10 @@ class Replayer:
         self._early: dict[str, asyncio.Event] = {}
         """The turns that a cue has put into the queue. Each waits for its place in the recording."""
         self._early_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._turn_of_wait: dict[str, str] = {}
+        self._events_of_waits: dict[str, Event] = {}
+        self._stalls = Stalls()
+        self._woken: set[str] = set()
+        """The workers that were woken only so that they can fail."""
         self._calls = 0
         self._begin(RecordedTurn(id=""))
 
@@ -170,6 +175,8 @@ class Replayer:
             if own := await self._of_turn(turn, [one for one in waits if one.id not in unanswered]):
                 unanswered |= {one.id for one in own if not await self._answer(turn, one)}
                 continue
+            if await self._cut_off_waiting(turn, [one for one in waits if one.id in unanswered]):
+                continue
             is_quiet = summary.usage.model_calls >= self._calls
             if calls != self._calls or not is_quiet:
                 idle, calls = count(), self._calls
@@ -179,11 +186,11 @@ class Replayer:
                 await self._ask(q.Skip(turn=turn, unanswered=tuple(unanswered)))
 
     async def _of_turn(self, turn: str, waits: list[Awaited]) -> list[Awaited]:
-        if any(one.id not in self._turn_of_wait for one in waits):
+        if any(one.id not in self._events_of_waits for one in waits):
             for event in await self._chat.ask(q.ListEvents()):
                 if event.type in ("approval", "pending") and (awaited := event.approval or event.pending):
-                    self._turn_of_wait[awaited.id] = event.turn
-        return [one for one in waits if self._turn_of_wait[one.id] == turn]
+                    self._events_of_waits[awaited.id] = event
+        return [one for one in waits if self._events_of_waits[one.id].turn == turn]
 
     async def _answer(self, turn: str, awaited: Awaited) -> bool:
         """Says whether there was an answer to give."""
@@ -232,25 +239,60 @@ class Replayer:
         """With `in_order`, none overtakes an earlier cue at which its assigner meets this job."""
         if not self._cues:
             return
-        if job.assignment and job.id not in self._names:
-            self._names = names_of(await self._chat.assignments())
-        member = self._names.get(job.id) if job.assignment else self._turn.id
+        member = await self._member(job)
         for cue in self._cues:
             if in_order and cue.work == member:
                 return
             if cue.member != member or cue.at > place:
                 continue
-            is_ending = bool(cue.failure or (cue.stop and not cue.work))
-            if is_ending or await self._give(job, cue):
-                self._cues = [one for one in self._cues if one is not cue]
-            if is_ending:
+            if cue.is_ending or await self._give(job, cue):
+                self._drop(cue)
+            if cue.is_ending:
                 await self._end(job, cue)
 
+    async def _member(self, job: JobContext) -> str:
+        if job.assignment and job.id not in self._names:
+            self._names = names_of(await self._chat.assignments())
+        return self._names.get(job.id, "") if job.assignment else self._turn.id
+
+    def _drop(self, cue: RecordedCue) -> None:
+        self._cues = [one for one in self._cues if one is not cue]
+
+    def _next_ending(self, member: str) -> RecordedCue | None:
+        return next((cue for cue in self._cues if cue.is_ending and cue.member == member), None)
+
     async def _end(self, worker: JobContext, cue: RecordedCue) -> None:
+        self._woken.discard(worker.id)
         if cue.failure:
             raise cue.failure.error()
-        await self._chat.cancel(assignment=worker.id)
-        await asyncio.Future()
+        if cue.stop != "hold":
+            await self._chat.cancel(assignment=worker.id)
+        await self._stalls.hold(worker)
+
+    async def _cut_off_waiting(self, turn: str, unanswered: list[Awaited]) -> bool:
+        """A worker that waits reaches no cue by itself. Says whether there was one to cut off."""
+        if not any(cue.is_ending for cue in self._cues):
+            return False
+        self._names = names_of(given := await self._chat.assignments())
+        running = [one for one in given if not one.ended_at]
+        asking = {self._events_of_waits[one.id].assignment or "": one.id for one in unanswered}
+        for worker in reversed(running):  # A worker's own workers come first.
+            cue = self._next_ending(self._names[worker.id])
+            if not cue or cue.stop == "hold" or worker.status == "queued":
+                continue
+            if not self._stalls.is_stalled(worker, running, asking):
+                continue
+            if not cue.failure:
+                self._drop(cue)
+                await self._chat.cancel(assignment=worker.id)
+                return True
+            self._woken.add(worker.id)
+            if below := [one for one in running if one.parent == worker.id and not one.background]:
+                await self._chat.cancel(assignment=below[0].id)
+            else:
+                await self._ask(q.Skip(turn=turn, expire=asking[worker.id]))
+            return True
+        return False
 
     async def _give(self, job: JobContext, cue: RecordedCue) -> bool:
         """Not if it is about work that has yet to be assigned."""
@@ -293,15 +335,16 @@ class Replayer:
 
     async def _advance(self, work: str, until: int | None) -> None:
         """Until it is held at that place, has ended, or waits for an answer that it never got."""
-        pace, unanswered = self._paces[work], set[str]()
+        pace, unanswered = self._paces[work], list[Awaited]()
         pace.allow(math.inf if until is None else until)
-        idle, calls = count(), self._calls
-        while pace.limit and not pace.held and not unanswered and next(idle) < _IDLE_LOOKS:
+        idle, calls, is_stuck = count(), self._calls, False
+        while pace.limit and not pace.held and not is_stuck and next(idle) < _IDLE_LOOKS:
             if any(one.id == work and one.ended_at for one in await self._chat.assignments()):
                 return
             summary = await self._chat.summary()
             own = await self._of_turn(work, [*summary.approvals, *summary.pending])
-            unanswered = {one.id for one in own if not await self._answer(work, one)}
+            unanswered = [one for one in own if one in unanswered or not await self._answer(work, one)]
+            is_stuck = not await self._cut_off_waiting(work, unanswered) and bool(unanswered)
             await self._ask(q.Skip(turn=work))
             await asyncio.sleep(_LOOK_SECONDS)
             if calls != self._calls:
@@ -317,6 +360,13 @@ class Replayer:
         if not job.assignment and job.frame.turn in self._early:
             await self._early[job.frame.turn].wait()
         await self._reach(job, -1)
+        if not (job.assignment and self._cues):
+            return
+        self._stalls.dispatched(job)
+        cue = self._next_ending(await self._member(job))
+        has_overslept = cue and cue.alarms is not None and self._stalls.alarms_of(job) > cue.alarms
+        if has_overslept or job.id in self._woken:
+            await self._give_cues(job, math.inf, in_order=False)
 
     async def before_step(self, job: JobContext) -> None:
         await self._reach(job, self._place(job))

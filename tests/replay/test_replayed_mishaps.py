@@ -7,24 +7,10 @@ import pytest
 from a2a_kit import running_peer
 from helpers import collect, echo, until
 from later_kit import at_rest
+from replay_kit import PRICED
 
-from callboard import Agent, LimitReached, Price, Quota, Remote, Retries, Schedules, Team, Worker, workflow
-from callboard.testing import assign, call, faults, replay, save_conversations
-
-PRICED = {"price": Price(0, 1_000_000)}
-
-
-@pytest.fixture
-def replayed(emulator, store, tmp_path):
-    """Through a saved file, which must have all that the store gives."""
-
-    def play(*members):
-        team = Team(*members, model=emulator.model(**PRICED))
-        report = replay(team, *save_conversations(team, tmp_path / "saved", store=store))
-        assert not report.changed, str(report)
-        return report.conversations
-
-    return lambda *members: asyncio.to_thread(play, *members)
+from callboard import Agent, LimitReached, Quota, Remote, Retries, Schedules, Worker, workflow
+from callboard.testing import assign, call, faults
 
 
 async def test_a_turn_that_a_quota_or_a_batchs_budget_stopped(start, replayed):

@@ -1,0 +1,3 @@
+from callboard import Price
+
+PRICED = {"price": Price(0, 1_000_000)}
