@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol, cast
 
 from callboard.actors.channel import Channel
+from callboard.actors.files.kept_reads import KeptReads
 from callboard.actors.files.tool_files import CallWorkspaces
 from callboard.actors.model_choice import chosen_model
 from callboard.actors.replica import ReplicaContext
@@ -25,6 +26,7 @@ from callboard.messages.bounds import NO_TOOLS, decode_data
 from callboard.messages.entry_store import result_id
 from callboard.messages.envelopes import Answer, AssignmentBody, CorrectionBody, Envelope, Outcome
 from callboard.messages.errors import Problem, TurnFailed
+from callboard.messages.files.client import FileClient
 from callboard.messages.files.values import FileWrite, Location
 from callboard.messages.requests import R, Request
 from callboard.messages.steps import (
@@ -89,6 +91,9 @@ class Playback(Protocol):
 
     def opening(self, job: "JobContext") -> str | None:
         """In place of the toolkits' note at the start of a session, such as an owner's memory."""
+
+    def files(self, job: "JobContext", *args: Any) -> FileClient:
+        """In place of the store, for code outside a tool. The arguments are a `FileClient`'s."""
 
     def now(self, job: "JobContext") -> float | None:
         """In place of a workflow's clock."""
@@ -228,12 +233,19 @@ class JobContext:
     async def ask_about(self, files: Location, request: Request[R]) -> R:
         return await self.replica.requests.ask(files.conversation, request, files.owner, files.tenant)
 
-    def workspaces(self, *, is_tool: bool) -> CallWorkspaces:
+    def workspaces(self, client: Callable[..., FileClient] = FileClient, *, is_tool: bool) -> CallWorkspaces:
         terms = partial(choose_workspace, self.role.workspaces)
-        return CallWorkspaces(self.frame, terms, self.ask_about, self.session.local_trees, is_tool=is_tool)
+        return CallWorkspaces(
+            self.frame, terms, self.ask_about, self.session.local_trees, client, is_tool=is_tool
+        )
+
+    def _reading_client(self, *args: Any) -> FileClient:
+        return self.playback.files(self, *args) if self.playback else KeptReads(self, *args)
 
     def with_memo(self, ctx: Context) -> dict[str, str]:
         """Lets it be written to, and gives what is."""
+        if not ctx.key:  # A toolkit's opening, which is recorded whole, so its reads need not be.
+            ctx._workspaces = self.workspaces(is_tool=False)
         written: dict[str, str] = {}
         ctx.memo = ChainMap(written, self.session.memo)
         return written
@@ -317,7 +329,7 @@ class JobContext:
             data=ReadOnlyData(decode_data(self.data)),
             resources=self.replica.resources,
             memo=cast("dict[str, str]", MappingProxyType(self.session.memo)),
-            _workspaces=self.workspaces(is_tool=False),
+            _workspaces=self.workspaces(self._reading_client, is_tool=False),
             _targets=() if self.assignment else [edge.target for edge in self.agent.handoffs],
             _timers=self.timers,
             _unprompted=self.frame.unprompted or 0,

@@ -82,7 +82,7 @@ class CueRecorder:
 
     def change(self, job: JobState, change: c.Change) -> None:
         if isinstance(change, c.Responded):
-            self._responses[self._member(job)] += 1
+            self._responses[self.member(job)] += 1
         elif isinstance(change, c.Prompted):
             (self._met_outage.add if change.error in OUTAGE_CODES else self._met_outage.discard)(job.id)
         elif isinstance(change, c.Corrected) and self._unread[job.id]:
@@ -129,12 +129,12 @@ class CueRecorder:
         """Of a worker that is being cancelled. What it has not read came during its next call."""
         return 2 * self._responses[id] + bool(self._unread[id])
 
-    def _member(self, job: JobState) -> str:
+    def member(self, job: JobState) -> str:
         return job.id if job.assignment else self._turn
 
     def _cue_at(self, job: JobState) -> RecordedCue:
         """During the model call whose response it is acting on."""
-        member = self._member(job)
+        member = self.member(job)
         cue = RecordedCue(member=member, is_worker=bool(job.assignment), at=2 * self._responses[member] - 1)
         self._cues.append(cue)
         return cue

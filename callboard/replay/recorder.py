@@ -16,7 +16,8 @@ from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data
 from callboard.messages.waits import Approval, Awaited
-from callboard.replay.cues import OUTAGE_CODES, CueRecorder
+from callboard.replay.cues import OUTAGE_CODES, CueRecorder, names_of
+from callboard.replay.reads import ReadRecorder
 from callboard.replay.recording import (
     RecordedAnswer,
     RecordedInput,
@@ -51,6 +52,7 @@ class _Recorder:
         self._answers: dict[str, RecordedAnswer] = {}
         self._calls_in_control = 0
         self._cues = CueRecorder(self._state)
+        self._reads = ReadRecorder()
 
     def recording(self, records: Iterable[r.Record]) -> Recording:
         for record in self._stored.records(records):
@@ -68,6 +70,8 @@ class _Recorder:
             history=self._history,
             turns=self._taken,
             cues=self._cues.cues(),
+            reads=self._reads.reads(names_of(state.assignments.values())),
+            contents=self._reads.contents,
         )
 
     def _turn(self, id: str) -> RecordedTurn:
@@ -144,6 +148,7 @@ class _Recorder:
         turn = self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
         for session, change in self._stored.changes(step):
             self._cues.change(job, change)
+            self._reads.change(self._cues.member(job), job, session, change)
             if isinstance(change, c.Prompted):
                 is_outage = change.error in OUTAGE_CODES
             elif isinstance(change, c.Marked) and change.key.startswith("now "):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from callboard.actors.session.changes import ResultForm
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import InvalidInput, Problem
+from callboard.messages.files.values import File
 from callboard.messages.steps import Scheduled
 from callboard.messages.transcript import Attachment, Entry
 from callboard.messages.usage import Usage
@@ -132,6 +133,20 @@ class RecordedCue(_Part):
         return bool(self.failure or (self.stop and not self.work))
 
 
+class RecordedRead(_Part):
+    """How the files differed from what a session's code had last seen of them outside a tool."""
+
+    member: str
+    """As a cue's."""
+    agent: str
+    visit: int
+    """Which of that agent's jobs it was, counting from 1."""
+    at: int
+    """After so many responses and results in that job."""
+    workspace: str
+    files: dict[str, File | None]
+
+
 class RecordedTurn(_Part):
     """A turn with its retries. One that background work starts also holds that work."""
 
@@ -169,6 +184,9 @@ class Recording(_Part):
     history: tuple[Entry, ...] = ()
     turns: list[RecordedTurn]
     cues: list[RecordedCue] = Field(default_factory=list)
+    reads: list[RecordedRead] = Field(default_factory=list)
+    contents: dict[str, str] = Field(default_factory=dict)
+    """Of the files that were so read: by digest, in base64."""
 
     def save(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=2, exclude_defaults=True) + "\n", encoding="utf-8")

@@ -15,11 +15,13 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.arguments import arguments_of
 from callboard.messages.errors import Busy, Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
 from callboard.messages.events import Event
+from callboard.messages.files.client import FileClient
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
 from callboard.replay.cues import names_of
 from callboard.replay.pace import Pace
+from callboard.replay.reads import PlayedReads, ReadPlayer
 from callboard.replay.recorder import answer_to
 from callboard.replay.recording import (
     RecordedAnswer,
@@ -72,6 +74,7 @@ class Replayer:
         """The turns that a cue has put into the queue. Each waits for its place in the recording."""
         self._early_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._events_of_waits: dict[str, Event] = {}
+        self.reads = ReadPlayer(recording, lambda what: self._played.unrecorded.append(what))
         self._stalls = Stalls()
         self._woken: set[str] = set()
         """The workers that were woken only so that they can fail."""
@@ -359,6 +362,8 @@ class Replayer:
     async def before_job(self, job: JobContext) -> None:
         if not job.assignment and job.frame.turn in self._early:
             await self._early[job.frame.turn].wait()
+        if self._recording.reads:
+            self.reads.dispatched(await self._member(job), job)
         await self._reach(job, -1)
         if not (job.assignment and self._cues):
             return
@@ -440,6 +445,9 @@ class Replayers(dict[str, Replayer]):
 
     def opening(self, job: JobContext) -> str | None:
         return self[job.conversation].opening(job.agent.name)
+
+    def files(self, job: JobContext, *args: Any) -> FileClient:
+        return PlayedReads(self[job.conversation].reads, job, *args)
 
     def now(self, job: JobContext) -> float | None:
         return self[job.conversation].now()

@@ -71,11 +71,13 @@ class CallWorkspaces:
         terms: Callable[[str | None], WorkspaceTerms],
         ask: Ask,
         local: dict[Location, LocalTree],
+        client: Callable[..., FileClient],
         *,
         is_tool: bool,
     ) -> None:
         self._frame, self._terms, self._ask, self._local, self._is_tool = frame, terms, ask, local, is_tool
         self._loop = asyncio.get_running_loop()
+        self._client = client
         self._drafts: dict[Location, Draft] = {}
         self._is_over = False
 
@@ -85,7 +87,7 @@ class CallWorkspaces:
         location = locate(self._terms(name), access, frame.conversation, Ownership(frame.owner, frame.tenant))
         local = self._local.setdefault(location, LocalTree())
         refusal = _ONLY_IN_TOOLS if not self._is_tool else None if access.can_write else _ONLY_READS
-        draft = Draft(FileClient(self._ask_in_time, location, frame.job, local.copy), refusal)
+        draft = Draft(self._client(self._ask_in_time, location, frame.job, local.copy), refusal)
         return CallFiles(self._drafts.setdefault(location, draft), local.layout, frame.began, self._loop)
 
     async def _ask_in_time(self, location: Location, request: Request[Any]) -> Any:

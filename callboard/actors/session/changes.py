@@ -7,7 +7,7 @@ from pydantic import Field
 from callboard.messages.codec import Codec
 from callboard.messages.envelopes import Outcome
 from callboard.messages.errors import FailureCode
-from callboard.messages.files.values import FileWrite
+from callboard.messages.files.values import File, FileWrite
 from callboard.messages.steps import DataWrite, Scheduled
 from callboard.messages.transcript import Omitted
 from callboard.messages.values import Value
@@ -360,6 +360,16 @@ class RunCancelled(Value):
     kind: Literal["run_cancelled"] = "run_cancelled"
 
 
+class FilesRead(Value):
+    """What code outside a tool found, and the session had not seen so. Only a replay needs it."""
+
+    kind: Literal["files_read"] = "files_read"
+    workspace: str
+    files: tuple[tuple[str, File | None], ...] = ()
+    contents: dict[str, bytes] | None = None
+    """By digest."""
+
+
 class RemoteStep(Value):
     """Where a `Remote` stands with the agent elsewhere."""
 
@@ -404,6 +414,7 @@ Change = (
     | RunStarted
     | RunChange
     | RemoteStep
+    | FilesRead
 )
 
 CHANGES: Codec[list[Change]] = Codec(list[Annotated[Change, Field(discriminator="kind")]])

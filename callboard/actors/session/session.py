@@ -9,6 +9,7 @@ from callboard.actors.files.tool_files import LocalTree
 from callboard.actors.session import changes as c
 from callboard.actors.session.aside import holds_result
 from callboard.actors.session.exchanges import CallState, Exchange
+from callboard.actors.session.files_seen import FilesSeen
 from callboard.actors.session.history import History, PrivateItem
 from callboard.actors.session.remote_record import SEND, RemoteRecord
 from callboard.actors.session.run_record import ANSWERED, RunRecord
@@ -77,6 +78,7 @@ class Session(History):
         """The positions of what stays word for word in all later jobs too."""
         self.local_trees: dict[Location, LocalTree] = {}
         """No part of the log."""
+        self.files_seen = FilesSeen()
         self.rejected: set[str] = set()
         self.unjudged: set[str] = set()
         """The entries and envelopes on which an input guardrail has broken."""
@@ -88,6 +90,8 @@ class Session(History):
         self.responses = 0
         self.answers = 0
         """Responses without a call, in this job."""
+        self.progress = 0
+        """Responses and results in this job. By these a replay knows when a file was read."""
         self.questions = 0
         """Those that its assigner has answered since it last gave an answer itself."""
         self.has_unread = False
@@ -190,6 +194,9 @@ class Session(History):
                 self._open(change.text)
             case c.Resolved():
                 self._resolve(change)
+            case c.FilesRead():
+                self.files_seen.update(change.workspace, change.files)
+                self.files_seen.digests.update(change.contents or ())
             case c.CursorDropped():
                 self.cursor = None
             case c.Compacted():
@@ -222,7 +229,7 @@ class Session(History):
                 self.unfinished[self.task] = (self.run, self.input)
             kept = self.input if change.follows else None  # An answer or a follow-up is only words.
             (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, kept)), False
-        self.job, self.task, self.answers = change.job, change.task, 0
+        self.job, self.task, self.answers, self.progress = change.job, change.task, 0, 0
         if not change.resumes:
             earlier = sorted(self.request) if change.follows else []
             self.request, self.said = {*earlier[:1], *earlier[-_KEPT_MESSAGES:]}, None
@@ -361,6 +368,7 @@ class Session(History):
         self.counted = change.input_tokens or 0
         self.cursor = change.cursor if change.conversation == self.conversation else None
         self.responses += 1
+        self.progress += 1
         self.answers += not calls
         self.unseen, self.remote = {}, None  # Older logs have no `Prompted` before it.
         self.questions, self.has_unread = self.questions if calls else 0, False
@@ -370,6 +378,7 @@ class Session(History):
 
     def _resolve(self, result: c.Resolved) -> None:
         assert self.exchange
+        self.progress += 1
         call = self.exchange.resolve(result, self.entries[result.entry] if result.entry else None)
         if call.key and result.outcome == "unknown":
             self.unknown_calls |= dict.fromkeys(call.signatures, call.key)
