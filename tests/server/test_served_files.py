@@ -136,6 +136,21 @@ async def test_a_folder_goes_in_and_out_as_one_zip_file(served):
     }
 
 
+async def test_empty_folders_survive_the_round_trip(served, tmp_path):
+    body, token = zipped(("logs/old/", ""), ("src/", ""), ("src/a", "A")), bearer(CLIENT)
+    for _ in range(2):
+        chat = await new_chat(served, CLIENT)
+        assert (await served.http.put(f"{chat}/files.zip", headers=token, content=body)).status_code == 204
+        await served.runtime.conversation(chat.rpartition("/")[2]).files.save(saved := tmp_path / chat[-8:])
+        assert (saved / "logs/old").is_dir()
+        body = (await served.http.get(f"{chat}/files.zip", headers=token)).content
+        members = zipfile.ZipFile(io.BytesIO(body)).infolist()
+        assert {one.filename: one.external_attr >> 16 for one in members} == {
+            "logs/old/": 0o40755,
+            "src/a": 0o100644,
+        }
+
+
 GOOD = ("good.txt", "Good")
 BAD_ARCHIVES = {
     "no zip file": b"Hello",

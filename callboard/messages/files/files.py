@@ -103,6 +103,12 @@ async def put_all(files: Files, found: Iterable[tuple[str, bytes, bool]]) -> Non
             await draft.put(path, content, is_executable)
 
 
+async def empty_folders(files: Files) -> dict[str, File]:
+    """Their paths end with a slash. One may have been given files since."""
+    async with files._draft() as draft:
+        return {path: file for path, file in (await draft.listing()).items() if path.endswith("/")}
+
+
 async def write_out(draft: Draft, root: Path, files: dict[str, File]) -> None:
     def write(some: builtins.list[tuple[str, bytes]]) -> None:
         for path, content in some:

@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from callboard.messages.errors import InvalidInput
 from callboard.messages.files import paths
-from callboard.messages.files.files import Files, put_all
+from callboard.messages.files.files import Files, empty_folders, put_all
 from callboard.messages.files.values import FILES, PART, File
 from callboard.server.api import shapes
 from callboard.server.api.files import BYTES, ChosenFiles
@@ -30,17 +30,17 @@ router = APIRouter(
 
 _ZIP = {"application/zip": {"schema": {"type": "string", "format": "binary"}}}
 _FINDERS_NOTES = "__MACOSX/"
+_DOS_FOLDER = 0x10
 _BOUNDED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 """The other methods unpack a block whole, however large it turns out to be."""
 
 
 @router.get("", response_class=Response, responses={200: {"content": _ZIP}})
 async def get_archive(files: ChosenFiles) -> Response:
-    """All the files."""
+    """All the files, and the empty folders."""
     name = {"content-disposition": "attachment; filename=files.zip"}
-    return StreamingResponse(
-        _packed(files, await files.details()), headers=name, media_type="application/zip"
-    )
+    packed = _packed(files, await files.details(), await empty_folders(files))
+    return StreamingResponse(packed, headers=name, media_type="application/zip")
 
 
 @router.put("", status_code=204, openapi_extra={"requestBody": {"content": BYTES}})
@@ -91,13 +91,22 @@ class _Sink(io.RawIOBase):
         return len(data)
 
 
-async def _packed(files: Files, details: dict[str, File]) -> AsyncIterator[bytes]:
+def _member(path: str, file: File) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(path, time.gmtime(file.changed_at)[:6])
+    if member.is_dir():
+        member.external_attr = (stat.S_IFDIR | 0o755) << 16 | _DOS_FOLDER
+    else:
+        member.external_attr = (stat.S_IFREG | (0o755 if file.is_executable else 0o644)) << 16
+    return member
+
+
+async def _packed(files: Files, details: dict[str, File], folders: dict[str, File]) -> AsyncIterator[bytes]:
     sink = _Sink()
     with zipfile.ZipFile(sink, "w") as archive:
+        for path in sorted(folders):
+            archive.writestr(_member(path, folders[path]), b"")
         async for path, content in files.contents(details):
-            member = zipfile.ZipInfo(path, time.gmtime(details[path].changed_at)[:6])
-            member.external_attr = (stat.S_IFREG | (0o755 if details[path].is_executable else 0o644)) << 16
-            archive.writestr(member, content)
+            archive.writestr(_member(path, details[path]), content)
             if len(sink.written) >= PART:
                 yield bytes(sink.written)
                 sink.written.clear()
