@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError
 
 from callboard.messages import exact_json
+from callboard.messages.surrogates import halves_escaped
 from callboard.messages.transcript import Citation, Phase
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id, well_formed, well_formed_json
@@ -92,6 +93,10 @@ class StreamReader(ABC):
 
     def _continue(self, body: Json) -> Json | None:
         return None
+
+    def _mending(self, calls: tuple[FunctionCall, ...]) -> Callable[[str], str]:
+        """What makes the response's text fit to be stored. A typed answer is a value, and not prose."""
+        return halves_escaped if self._request.prompt.output and not calls else well_formed
 
     def _wrote(self, piece: object) -> None:
         if isinstance(piece, str):
@@ -190,7 +195,7 @@ def calls_from(found: Iterable[tuple[Any, Any, Any]]) -> tuple[FunctionCall, ...
         if not call_id or call_id in calls:
             call_id = new_id("call")
         calls[call_id] = FunctionCall(
-            id=call_id, name=well_formed(name or "unnamed"), arguments=well_formed(as_text(arguments))
+            id=call_id, name=well_formed(name or "unnamed"), arguments=halves_escaped(as_text(arguments))
         )
     return tuple(calls.values())
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from callboard.messages import exact_json
+from callboard.messages.surrogates import halves_escaped
 from callboard.messages.values import well_formed
 from callboard.models.transport.encoding import Json
 from callboard.models.view import FunctionCall, ToolSpec
@@ -134,5 +135,5 @@ def _renamed(call: FunctionCall, names: Mapping[str, str]) -> FunctionCall:
     if names:
         with suppress(ValueError, AttributeError, RecursionError):  # The model is told of malformed ones.
             arguments = {names.get(name, name): one for name, one in exact_json.loads(call.arguments).items()}
-            return call.model_copy(update={"arguments": well_formed(exact_json.dumps(arguments))})
+            return call.model_copy(update={"arguments": halves_escaped(exact_json.dumps(arguments))})
     return call

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from callboard.messages import exact_json
-from callboard.messages.values import well_formed
+from callboard.messages.surrogates import halves_escaped
 from callboard.models.view import FunctionCall, ToolSpec
 
 Schema = Mapping[str, Any]
@@ -22,7 +22,7 @@ def decoded(call: FunctionCall, tools: Sequence[ToolSpec]) -> FunctionCall:
     with suppress(ValueError, RecursionError):
         written = exact_json.loads(call.arguments)
         if (meant := _decoded(written, [{"type": "object", **schema}], schema)) != written:
-            return call.model_copy(update={"arguments": well_formed(exact_json.dumps(meant))})
+            return call.model_copy(update={"arguments": halves_escaped(exact_json.dumps(meant))})
     return call
 
 

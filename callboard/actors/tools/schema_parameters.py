@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from callboard.messages import exact_json
+from callboard.messages import exact_json, surrogates
 from callboard.messages.json_schema import schema_error
-from callboard.messages.values import well_formed_json
 
 
 class SchemaParameters:
@@ -19,7 +18,9 @@ class SchemaParameters:
         return list(self.schema["properties"])
 
     def parse(self, arguments: str, exact: str | None = None) -> dict[str, Any]:
-        values = well_formed_json(exact_json.loads(arguments))
+        values = exact_json.loads(arguments)
+        if surrogates.has_escaped_half(arguments):
+            raise ValueError(surrogates.REASON)
         if not isinstance(values, dict):
             raise ValueError("they must be a JSON object")
         if mismatch := schema_error(self.schema, values):

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import RootModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from callboard.messages import exact_json
+from callboard.messages import exact_json, surrogates
 from callboard.messages.transcript import Attachment
 from callboard.messages.typed.fields import SECRETS, fields_of, has_fields, key_read, key_written
 from callboard.messages.typed.restoring import Restorer
@@ -68,7 +68,14 @@ def readable(value: object, data: Any, *, refuse_secrets: bool = False, by_name:
 
 def parse(adapter: TypeAdapter[Any], text: str, *, by_name: bool | None = None) -> Any:
     """JSON from outside as the type, with all the digits of its numbers. Raises `ValidationError`."""
-    value = adapter.validate_json(text, by_name=by_name)
+    try:
+        value = adapter.validate_json(text, by_name=by_name)
+    except ValidationError as error:
+        if surrogates.has_escaped_half(text):  # Pydantic says "unexpected end of hex escape".
+            raise ValidationError.from_exception_data(
+                error.title, [{"type": "json_invalid", "input": text, "ctx": {"error": surrogates.REASON}}]
+            ) from None
+        raise
     if not _FRACTION.search(text):
         return value
     # Pydantic's own reader makes a float of every such number, even for a `Decimal`.

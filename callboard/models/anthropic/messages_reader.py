@@ -1,8 +1,10 @@
 """The stream of the Messages API."""
 
+from collections.abc import Callable
+
 from callboard.messages.transcript import Citation
 from callboard.messages.usage import Usage
-from callboard.messages.values import well_formed, well_formed_json
+from callboard.messages.values import well_formed_json
 from callboard.models.anthropic import thinking
 from callboard.models.anthropic.messages_body import in_container
 from callboard.models.failures import AttemptFailed, Kind, check_finish_reason, cut_off, reported
@@ -107,12 +109,12 @@ class MessagesReader(StreamReader):
             reason = self._ending.get("stop_details", {}).get("explanation") or "no reason given"
             raise AttemptFailed(Kind.FILTERED, f"the model refused: {reason}")
         check_finish_reason(self._ending.get("stop_reason"))
-        passages, citations = self._passages()
         calls = calls_from(
             (block.get("id"), block.get("name"), block.get("partial_json") or block.get("input"))
             for block in self._blocks
             if block["type"] == "tool_use"
         )
+        passages, citations = self._passages(self._mending(calls))
         items = self._items()
         is_plain = all(item["type"] in ("text", "tool_use") and not item.get("citations") for item in items)
         native: Json = {} if is_plain else {"items": thinking.marked(items, self._body)}
@@ -121,14 +123,14 @@ class MessagesReader(StreamReader):
         text = BETWEEN_MESSAGES.join(passages)
         return ParsedResponse(text, calls, citations, native, final=passages[-1] if passages else "")
 
-    def _passages(self) -> tuple[list[str], tuple[Citation, ...]]:
+    def _passages(self, mend: Callable[[str], str]) -> tuple[list[str], tuple[Citation, ...]]:
         passages = [""]
         citations: list[Citation] = []
         for block in self._blocks:
             if block["type"] != "text":
                 passages += [""] if passages[-1] else []
                 continue
-            start, text = len(BETWEEN_MESSAGES.join(passages)), well_formed(block.get("text", ""))
+            start, text = len(BETWEEN_MESSAGES.join(passages)), mend(block.get("text", ""))
             passages[-1] += text
             citations += (
                 Citation(

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.messages.transcript import Attachment
-from callboard.messages.values import well_formed
 from callboard.models.failures import check_finish_reason, declined, reported
 from callboard.models.openai.body import citations_from, function_of, instructions_and_format
 from callboard.models.rendering import Message, unshown
@@ -177,9 +176,10 @@ class ChatReader(StreamReader):
             native |= {"reasoning_details": self._reasoning_details, "model": self._request.model.name}
         if any(call.extra_content for call in self._calls):
             native["extra_content"] = [call.extra_content for call in self._calls]
+        calls = calls_from((call.id, call.name, "".join(call.arguments)) for call in self._calls)
         return ParsedResponse(
-            text=well_formed("".join(self._text)),
-            calls=calls_from((call.id, call.name, "".join(call.arguments)) for call in self._calls),
+            text=self._mending(calls)("".join(self._text)),
+            calls=calls,
             citations=tuple(citations_from(self._annotations)),
             native=native,
         )

@@ -4,11 +4,10 @@ An old output is replayed in one of the two ways that servers accept: whole and 
 no reasoning, no hosted calls and no item ids.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from callboard.messages.transcript import Attachment, Citation, Phase
-from callboard.messages.values import well_formed
 from callboard.models.failures import AttemptFailed, Kind, cut_off, declined, reported
 from callboard.models.openai.body import citations_from, function_of, instructions_and_format
 from callboard.models.rendering import Message
@@ -179,9 +178,9 @@ class ResponsesReader(StreamReader):
         self._check_ending()
         # Servers leave items out of one place or the other.
         items = max(self._items, self._response.get("output") or [], key=len)
-        text, citations = _text_of(items)
         found = [item for item in items if item["type"] == "function_call"]
         calls = calls_from((item.get("call_id"), item.get("name"), item.get("arguments")) for item in found)
+        text, citations = _text_of(items, mend := self._mending(calls))
         is_as_stored = [call.id for call in calls] == [item.get("call_id") for item in found]
         messages = [item for item in items if item["type"] == "message"]
         answers = [item for item in messages if item.get("phase") != "commentary"][-1:]
@@ -191,7 +190,7 @@ class ResponsesReader(StreamReader):
             calls,
             citations,
             self._native(items, bool(citations)),
-            final=None if answers == messages else _text_of(answers)[0],
+            final=None if answers == messages else _text_of(answers, mend)[0],
             phase=phase if phase in get_args(Phase) else None,
             stored=self._response if is_as_stored and self._request.state["store"] else None,
         )
@@ -224,7 +223,7 @@ def _searches(items: list[Json]) -> dict[str, int]:
     }
 
 
-def _text_of(items: list[Json]) -> tuple[str, tuple[Citation, ...]]:
+def _text_of(items: list[Json], mend: Callable[[str], str]) -> tuple[str, tuple[Citation, ...]]:
     text = ""
     citations: list[Citation] = []
     for item in items:
@@ -237,7 +236,7 @@ def _text_of(items: list[Json]) -> tuple[str, tuple[Citation, ...]]:
             if part.get("type") == "output_text" and part.get("text"):
                 text, separator = text + separator, ""
                 citations += citations_from(part.get("annotations"), len(text))
-                text += well_formed(part["text"])
+                text += mend(part["text"])
     return text, tuple(citations)
 
 
