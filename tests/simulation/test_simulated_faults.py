@@ -1,7 +1,4 @@
-"""A failing test names its seed. CALLBOARD_SEEDS sets how many, and CALLBOARD_FIRST_SEED where they begin."""
-
 import logging
-import os
 import random
 from collections import Counter
 from contextlib import closing
@@ -9,7 +6,7 @@ from zlib import crc32
 
 import pytest
 import simulated_dialogue
-from many_seeds import run_seed
+from seed_runs import BATCH, FIRST, SEEDS, run_seeds
 from simulated_desk import FAULTS, World
 from simulated_dialogue import DialogueWorld
 from simulated_everything import FEATURES, CrossedWorld
@@ -24,9 +21,6 @@ from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage import cache, snapshots
 
-SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 200 if os.environ.get("CI") else 20))
-FIRST = int(os.environ.get("CALLBOARD_FIRST_SEED", "0"))
-BATCH = 20
 CRASHES = ["program", "kill agents", "kill supervisors"]
 
 both_kinds = pytest.mark.parametrize("kind", [World, WorkflowWorld])
@@ -94,21 +88,13 @@ def test_each_outcome_note_and_result_is_taken_once(first, tmp_path):
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
 def test_promises_hold_where_all_features_meet(first):
-    seen = Counter()
-    for seed in range(first, first + BATCH):
-        print("seed", seed)
-        seen += run_seed(seed, CrossedWorld)
-    assert seen.keys() >= FEATURES
+    assert run_seeds(CrossedWorld, BATCH, first) >= FEATURES
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
 @pytest.mark.slow
 def test_a_message_to_a_worker_is_seen_exactly_once(first):
-    seen = Counter()
-    for seed in range(first, first + BATCH):
-        print("seed", seed)
-        seen += run_seed(seed, DialogueWorld)
-    assert seen.keys() >= simulated_dialogue.FEATURES
+    assert run_seeds(DialogueWorld, BATCH, first) >= simulated_dialogue.FEATURES
 
 
 def end_without_reading(patch):
@@ -144,8 +130,7 @@ def deliver_again_after_a_cancel(patch):
 def test_a_planted_fault_in_the_dialogue_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(100):
-            run_seed(seed, DialogueWorld)
+        run_seeds(DialogueWorld, 100)
 
 
 @pytest.mark.slow

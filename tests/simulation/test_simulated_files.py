@@ -1,9 +1,7 @@
-from collections import Counter
 
 import pytest
-from many_seeds import run_seed
+from seed_runs import BATCH, FIRST, SEEDS, run_seeds
 from simulated_files import FEATURES, FilesWorld
-from test_simulated_faults import BATCH, FIRST, SEEDS
 
 from callboard.actors.files import writing
 from callboard.supervisor.routing import file_writes
@@ -12,11 +10,7 @@ from callboard.supervisor.routing import file_writes
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS // 2, BATCH // 2))
 @pytest.mark.slow
 def test_each_write_that_was_told_of_is_in_the_files_once(first):
-    seen = Counter()
-    for seed in range(first, first + BATCH // 2):
-        print("seed", seed)
-        seen += run_seed(seed, FilesWorld)
-    assert seen.keys() >= FEATURES
+    assert run_seeds(FilesWorld, BATCH // 2, first) >= FEATURES
 
 
 def write_over_others(patch):
@@ -45,5 +39,4 @@ def keep_what_was_uploaded(patch):
 def test_a_planted_fault_in_the_files_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(100):
-            run_seed(seed, FilesWorld)
+        run_seeds(FilesWorld, 100)

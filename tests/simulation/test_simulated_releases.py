@@ -1,10 +1,9 @@
 """A failing test names its seed. `make simulate` runs many more."""
 
 import os
-from collections import Counter
 
 import pytest
-from many_seeds import run_seed
+from seed_runs import run_seeds
 from simulated_releases import FEATURES, ReleasesWorld
 
 from callboard.messages.schedules import Schedule
@@ -17,11 +16,7 @@ SEEDS = int(os.environ.get("CALLBOARD_SEEDS", 20 if os.environ.get("CI") else 8)
 
 @pytest.mark.slow
 def test_turns_keep_to_their_release_and_quotas_and_schedules_hold():
-    seen = Counter()
-    for seed in range(SEEDS):
-        print("seed", seed)
-        seen += run_seed(seed, ReleasesWorld)
-    assert seen.keys() >= FEATURES
+    assert run_seeds(ReleasesWorld, SEEDS) >= FEATURES
 
 
 def end_releases_that_have_work(patch):
@@ -67,5 +62,4 @@ def fire_rounds_twice(patch):
 def test_a_planted_fault_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(30):
-            run_seed(seed, ReleasesWorld)
+        run_seeds(ReleasesWorld, 30)

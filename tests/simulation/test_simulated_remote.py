@@ -1,9 +1,7 @@
-from collections import Counter
 
 import pytest
-from many_seeds import run_seed
+from seed_runs import BATCH, FIRST, SEEDS, run_seeds
 from simulated_remote import FEATURES, RemoteWorld
-from test_simulated_faults import BATCH, FIRST, SEEDS
 
 from callboard.actors.a2a import outbox
 from callboard.actors.a2a.client import A2AClient, Lost
@@ -14,11 +12,7 @@ from callboard.actors.drivers.remote import RemoteDriver
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
 @pytest.mark.slow
 def test_a_remote_task_is_started_once_and_followed_to_its_end(first):
-    seen = Counter()
-    for seed in range(first, first + BATCH):
-        print("seed", seed)
-        seen += run_seed(seed, RemoteWorld)
-    assert seen.keys() >= FEATURES
+    assert run_seeds(RemoteWorld, BATCH, first) >= FEATURES
 
 
 def send_again_after_a_crash(patch):
@@ -64,5 +58,4 @@ def keep_corrections_back(patch):
 def test_a_planted_fault_in_a_remote_member_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(100):
-            run_seed(seed, RemoteWorld)
+        run_seeds(RemoteWorld, 100)

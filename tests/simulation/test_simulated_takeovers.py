@@ -1,9 +1,7 @@
-from collections import Counter
 
 import pytest
-from many_seeds import run_seed
+from seed_runs import BATCH, FIRST, SEEDS, run_seeds
 from simulated_takeovers import FEATURES, TakeoverWorld
-from test_simulated_faults import BATCH, FIRST, SEEDS
 
 from callboard import Handoff
 from callboard.actors import inbox, loop
@@ -14,11 +12,7 @@ from callboard.actors.drivers.takeover import TakeoverDriver
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
 @pytest.mark.slow
 def test_promises_hold_while_staff_take_over_and_hand_back(first):
-    seen = Counter()
-    for seed in range(first, first + BATCH):
-        print("seed", seed)
-        seen += run_seed(seed, TakeoverWorld)
-    assert seen.keys() >= FEATURES
+    assert run_seeds(TakeoverWorld, BATCH, first) >= FEATURES
 
 
 def hand_over_unfiltered(patch):
@@ -64,5 +58,4 @@ def drop_messages_to_staff(patch):
 def test_a_planted_fault_in_a_takeover_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(100):
-            run_seed(seed, TakeoverWorld)
+        run_seeds(TakeoverWorld, 100)
