@@ -283,6 +283,8 @@ class Replayer:
             cue = self._next_ending(self._names[worker.id])
             if not cue or cue.stop == "hold" or worker.status == "queued":
                 continue
+            if self._stalls.alarms_of(worker.id) < (cue.alarms or 0):  # A timer is to end this wait.
+                continue
             if not self._stalls.is_stalled(worker, running, asking):
                 continue
             if not cue.failure:
@@ -369,7 +371,7 @@ class Replayer:
             return
         self._stalls.dispatched(job)
         cue = self._next_ending(await self._member(job))
-        has_overslept = cue and cue.alarms is not None and self._stalls.alarms_of(job) > cue.alarms
+        has_overslept = cue and cue.alarms is not None and self._stalls.alarms_of(job.id) > cue.alarms
         if has_overslept or job.id in self._woken:
             await self._give_cues(job, math.inf, in_order=False)
 

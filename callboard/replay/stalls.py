@@ -20,8 +20,8 @@ class Stalls:
         self._jobs[job.id] = job
         self._alarms[job.id].update(one.id for one in job.frame.inbox if isinstance(one.body, AlarmBody))
 
-    def alarms_of(self, job: JobContext) -> int:
-        return len(self._alarms[job.id])
+    def alarms_of(self, assignment: str) -> int:
+        return len(self._alarms[assignment])
 
     async def hold(self, job: JobContext) -> None:
         """Until it is cancelled with its assigner."""

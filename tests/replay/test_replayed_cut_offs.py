@@ -1,6 +1,7 @@
 """A worker that was cut off while it waited is cut off there again."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from helpers import until
@@ -37,6 +38,14 @@ async def sleeping(ctx, text: str) -> str:
     return "woke"
 
 
+@workflow(name="clerk", tools=[pay, order], workers=["runner"])
+async def impatient(ctx, text: str) -> str:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(ctx.call(order), 0.2)
+    await ctx.assign("runner", "run")
+    return await ctx.call(pay)
+
+
 CLERKS = {
     "an approval": [Agent("clerk", tools=[pay])],
     "a webhook": [Agent("clerk", tools=[order])],
@@ -50,6 +59,7 @@ CLERKS = {
     ],
     "a worker's approval": [Agent("clerk", workers=["payer"]), Agent("payer", tools=[pay])],
     "a workflow's workers": [delegating, Agent("digger")],
+    "an approval after giving up on a webhook": [impatient, Agent("runner")],
     "a timer": [sleeping, Agent("runner")],
 }
 CASES = [(what, "cancel") for what in CLERKS]
@@ -80,7 +90,7 @@ async def test_a_worker_that_waited_for(start, emulator, replayed, what, how):
         summary = await chat.summary()
         if what == "a timer":
             return await slept(chat) == 2
-        return stuck or summary.approvals or summary.pending
+        return stuck or summary.approvals or (summary.pending and "giving up" not in what)
 
     async def has_reported():
         return len(await chat.transcript()) == 2 + edge.background

@@ -1,4 +1,3 @@
-
 import pytest
 from seed_runs import BATCH, FIRST, SEEDS, run_seeds
 from simulated_files import FEATURES, FilesWorld
