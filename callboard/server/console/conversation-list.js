@@ -12,7 +12,7 @@ const PAGE = 50;
 const LARGEST_PAGE = 1000;
 const TYPING_MILLISECONDS = 250;
 const STILL_MILLISECONDS = 1500;
-const ERRORS = ["unavailable", "rate_limit", "quota", "auth", "rejected", "refused", "overflow", "incomplete", "bad_answer", "limit", "blocked", "diverged", "error"];
+const ERRORS = ["unavailable", "rate_limit", "quota", "auth", "rejected", "refused", "overflow", "incomplete", "bad_answer", "limit", "tenant_quota", "blocked", "diverged", "error"];
 const STORED = "callboard.filters";
 
 const [form, list] = [byId("filters"), byId("conversations")];
