@@ -244,8 +244,6 @@ class JobContext:
 
     def with_memo(self, ctx: Context) -> dict[str, str]:
         """Lets it be written to, and gives what is."""
-        if not ctx.key:  # A toolkit's opening, which is recorded whole, so its reads need not be.
-            ctx._workspaces = self.workspaces(is_tool=False)
         written: dict[str, str] = {}
         ctx.memo = ChainMap(written, self.session.memo)
         return written

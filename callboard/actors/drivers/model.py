@@ -107,6 +107,7 @@ async def _open_session(job: JobContext) -> None:
         job.change(Opened(text=recorded))
         return
     ctx, notes = job.context(), []
+    ctx._workspaces = job.workspaces(is_tool=False)  # The note is recorded whole, so its reads need not be.
     memo = job.with_memo(ctx)
     for kit in job.agent.toolkits:
         if note := await kit.opening(ctx):

@@ -135,7 +135,7 @@ async def _read_events(
 ) -> None:
     stream, splitter, now = response.content, EventSplitter(), asyncio.get_running_loop().time
     transport = None
-    if (connection := response.connection) and connection.protocol:
+    if (connection := response.connection) and connection.protocol is not None:
         transport = connection.transport
         connection.protocol.read_timeout = None  # aiohttp would set a new timer for each chunk.
     renew_at = now() + (slack := patience / 20)
