@@ -123,6 +123,7 @@ async def test_an_unchanged_team_is_shown_the_same_and_nothing_is_reported(
         )
 
     before = shown()
+    await start(*agents)  # A shard on Ray would go on with its upkeep, and so change the store's file.
     assert_same(report := again(*agents))
     assert shown() == before
     assert str(report).startswith("0 of 2 conversations changed.\nModel calls: 16 -> 16.")
