@@ -23,6 +23,7 @@ MODES = {
 def pytest_configure():
     # A shell's `&` makes a process ignore Ctrl-C, which the programs that tests interrupt would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(20_000, 20, 20)  # Python's own would spend a tenth of the run on collecting.
 
 
 def _needs_a_server(item):
