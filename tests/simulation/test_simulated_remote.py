@@ -48,7 +48,7 @@ def keep_corrections_back(patch):
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (send_again_after_a_crash, "sent twice|nobody was told"),
+        (send_again_after_a_crash, "sent twice|answered twice|nobody was told"),
         (give_up_after_a_crash, "not followed|not passed on"),
         (keep_a_cancel_back, "not passed on"),
         (keep_corrections_back, r"it got \["),

@@ -114,12 +114,20 @@ class LinkServer:
 
         Such a reader catches up from the journal.
         """
-        while True:
-            await asyncio.sleep(1)
-            for connection in list(self._connections.values()):
-                connection.silence += 1
-                behind = connection.silence > POLL_SECONDS and connection.outbox.size > _BACKLOG_BYTES
-                if behind or connection.silence > _SILENT_SECONDS:
-                    connection.drop()
-                elif connection.silence >= POLL_SECONDS:
-                    connection.outbox.ready.set()
+        try:
+            while True:
+                await asyncio.sleep(1)
+                for connection in list(self._connections.values()):
+                    self._look_at(connection)
+        finally:  # The shard stops, and its peers must not go on waiting for it.
+            for connection in self._connections.values():
+                connection.outbox.ready.set()
+
+    @staticmethod
+    def _look_at(connection: LinkConnection) -> None:
+        connection.silence += 1
+        behind = connection.silence > POLL_SECONDS and connection.outbox.size > _BACKLOG_BYTES
+        if behind or connection.silence > _SILENT_SECONDS:
+            connection.drop()
+        elif connection.silence >= POLL_SECONDS:
+            connection.outbox.ready.set()
