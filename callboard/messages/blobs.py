@@ -119,12 +119,13 @@ class BlobClient:
     async def text(self, conversation: str, reference: str) -> str:
         return (await self._shared_download(conversation, reference)).text
 
-    def _shared_download(self, conversation: str, reference: str) -> Awaitable[Blob]:
+    async def _shared_download(self, conversation: str, reference: str) -> Blob:
         key = (conversation, reference)
         if not (task := self._downloads.get(key)):
             task = self._downloads[key] = asyncio.create_task(self._download(*key))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())  # All may have left.
-        return asyncio.shield(task)
+        await asyncio.wait([task])
+        return task.result()
 
     async def _download(self, conversation: str, reference: str) -> Blob:
         text, digest = "", Digest()

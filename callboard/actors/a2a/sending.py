@@ -29,7 +29,10 @@ class OpenSends:
         """None if this replica did not send it. Call `settle` or `leave` afterwards."""
         if wait := self._waits.pop(message, None):
             wait.cancel()
-        return await asyncio.shield(self._sends[message]) if message in self._sends else None
+        if not (send := self._sends.get(message)):
+            return None
+        await asyncio.wait([send])  # From Python 3.14, `shield` logs a failure that the next job will take.
+        return send.result()
 
     def settle(self, message: str) -> None:
         self._sends.pop(message, None)
