@@ -99,7 +99,7 @@ class TalkativeModel:
         label = f"{dice.getrandbits(48):012x}"
         if prompt.tools:
             with self.world.noting_errors():
-                self._check(prompt.view, label)
+                self._check(prompt.agent, prompt.view, label)
         else:
             self.summarised.update(_outcomes(prompt.view))
         await self.world.moment(boundary=True, slow=0.4)
@@ -134,12 +134,12 @@ class TalkativeModel:
         self.results[label] = log_of(label, size) if name == "run_tests" else None
         return FunctionCall(id=label, name=name, arguments=json.dumps(choices[name][1]))
 
-    def _check(self, view, label):
+    def _check(self, agent, view, label):
         marks = _marks_sent(view)
         assert len(marks) == len(set(marks)), "a message is seen twice"
         outcomes = _outcomes(view)
         assert len(outcomes) == len(set(outcomes)), "an outcome is seen twice"
-        check_form(view)
+        check_form(view, has_follow_ups=agent != "lead")
         self.shown[label] = marks, outcomes
         self.was_late |= any("before your answer was passed on" in item.text for item in view)
         results = [item for item in view if isinstance(item, Result)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from callboard import Entry
 from callboard.models.view import Output, Reminder, Result
@@ -60,19 +60,32 @@ class Views:
             assert may_be_filtered or is_kept, "it forgot"
 
 
-def check_form(view):
+def check_form(view, has_follow_ups=False):
     ends_on_answer = isinstance(view[-1], Output) or getattr(view[-1], "role", None) == "assistant"
     assert not ends_on_answer, "a request ends on an answer"
     entries = _entries(view)
     assert len(entries) == len({entry.id for entry in entries}), "a message stands twice"
-    # The outcome of a worker's own worker is in no transcript, and so has no position.
-    positions = [entry.position for entry in entries if entry.position or not entry.id.endswith(".entry")]
-    assert positions == sorted(positions), "messages are out of order"
+    for stretch in _stretches(view) if has_follow_ups else [entries]:
+        # The outcome of a worker's own worker is in no transcript, and so has no position.
+        positions = [entry.position for entry in stretch if entry.position or not entry.id.endswith(".entry")]
+        assert positions == sorted(positions), "messages are out of order"
     assert _calls(view) == [item.call for item in view if isinstance(item, Result)], "a call has no result"
     for index, item in enumerate(view):
         if isinstance(item, Output):
             assert all(isinstance(one, Result) for one in view[index + 1 : index + 1 + len(item.calls)])
         assert not isinstance(item, Reminder) or "says" not in item.text, "a reminder has a model's text"
+
+
+def _stretches(view):
+    """What came with each task, and what each author has said.
+
+    A follow-up may bring a message that is older than one which the worker has seen, if their authors ran
+    at the same time. It then stands after the work that was done without it.
+    """
+    cuts = [at for at, item in enumerate(view) if isinstance(item, Entry) and item.id == "brief"]
+    yield from (_entries(view[start:end]) for start, end in pairwise([0, *cuts, None]))
+    said = [entry for entry in _entries(view) if entry.role != "note"]
+    yield from ([one for one in said if one.author == author] for author in {one.author for one in said})
 
 
 def _entries(view):
