@@ -65,15 +65,12 @@ class Signature:
                 Annotated[hint, naming],
                 ... if parameter.default is parameter.empty else parameter.default,
             )
-            try:
-                schema_of(_model({key: self._fields[key]}))
-            except Exception as error:
-                raise TeamError(
-                    f"Tool {name!r}: no JSON schema can be built for its parameter `{key}: "
-                    f"{inspect.formatannotation(hint)}` ({type(error).__name__}). "
-                    "Use JSON types or a pydantic model, or make it one of the agent's resources."
-                ) from None
-        self.schema = schema_of(self._model)
+        try:
+            self.schema = schema_of(self._model)
+        except Exception:
+            for key, field in self._fields.items():
+                _check_parameter(name, key, field)
+            raise
 
     @property
     def names(self) -> list[str]:
@@ -91,6 +88,17 @@ class Signature:
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key != "_model"}
+
+
+def _check_parameter(tool: str, key: str, field: tuple[Any, Any]) -> None:
+    try:
+        schema_of(_model({key: field}))
+    except Exception as error:
+        raise TeamError(
+            f"Tool {tool!r}: no JSON schema can be built for its parameter `{key}: "
+            f"{inspect.formatannotation(get_args(field[0])[0])}` ({type(error).__name__}). "
+            "Use JSON types or a pydantic model, or make it one of the agent's resources."
+        ) from None
 
 
 def _hint(tool: str, function: Any, key: str) -> Any:
