@@ -47,7 +47,7 @@ def pytest_runtest_setup(item):
         pytest.skip('Left to CI, to keep this run short. Run it with: make test ARGS="-m slow"')
 
 
-@pytest.fixture(params=["local", "chain", "messages", *slow("conversation", "chat")])
+@pytest.fixture(params=["local", "chain", *slow("conversation", "chat", "messages")])
 def mode(request):
     """The options of a Model, for every API and state mode."""
     return MODES[request.param]

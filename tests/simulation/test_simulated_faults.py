@@ -127,6 +127,7 @@ def deliver_again_after_a_cancel(patch):
         (deliver_again_after_a_cancel, "seen twice"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_in_the_dialogue_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):

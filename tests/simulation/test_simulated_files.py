@@ -35,6 +35,7 @@ def keep_what_was_uploaded(patch):
         (keep_what_was_uploaded, "nothing needs"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_in_the_files_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):

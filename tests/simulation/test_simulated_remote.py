@@ -54,6 +54,7 @@ def keep_corrections_back(patch):
         (keep_corrections_back, r"it got \["),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_in_a_remote_member_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):

@@ -54,6 +54,7 @@ def drop_messages_to_staff(patch):
         (drop_messages_to_staff, r"it saw \["),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_in_a_takeover_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
