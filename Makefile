@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # The quick tests often wait. The slow ones start processes of their own.
-TEST_PROCESSES ?= $(if $(CI),3,5)
+TEST_PROCESSES ?= $(if $(CI),3,4)
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # Every actor is a new process, which would compile the package again.

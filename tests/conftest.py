@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 from contextlib import AsyncExitStack
 
@@ -11,6 +12,7 @@ from workflow_kit import Workers
 
 from callboard import Agent, Retries, Runtime, Team
 
+MEMORY = "/dev/shm"
 MODES = {
     "local": {},
     "chain": {"state": "chain"},
@@ -24,6 +26,17 @@ def pytest_configure():
     # A shell's `&` makes a process ignore Ctrl-C, which the programs that tests interrupt would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.set_threshold(20_000, 20, 20)  # Python's own would spend a tenth of the run on collecting.
+    if not os.environ.get("CI") and _has_room_in_memory():  # A short test mostly waits for its store's fsync.
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY)
+
+
+def _has_room_in_memory():
+    """A container's is small, and runs no programs."""
+    return (
+        os.access(MEMORY, os.W_OK)
+        and shutil.disk_usage(MEMORY).free > 2e9
+        and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+    )
 
 
 def _needs_a_server(item):
