@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from contextlib import AsyncExitStack
+from itertools import groupby
 
 import pytest
 from helpers import slow
@@ -46,9 +47,19 @@ def _needs_a_server(item):
     return is_on_postgres or given.get("address", "inline") is None
 
 
+def _further_cases(items):
+    """Of a test that opens a runtime, the quick run has the first case, the middle one and the last."""
+    quick = [one for one in items if "start" in one.fixturenames and not one.get_closest_marker("slow")]
+    for _, group in groupby(quick, key=lambda item: item.function):
+        cases = list(group)
+        yield from (case for case in cases[1:-1] if case is not cases[len(cases) // 2])
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in filter(_needs_a_server, items):
+        item.add_marker("slow")
+    for item in _further_cases(items):
         item.add_marker("slow")
     # The longest file goes first, so that it does not run alone at the end.
     items.sort(key=lambda item: item.path.parent.name != "simulation")

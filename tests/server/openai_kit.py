@@ -1,7 +1,6 @@
 """The four ways in which the official `openai` client asks `/v1`."""
 
 import pytest
-from helpers import slow
 from openai.types.chat import ChatCompletion
 
 SECRET = "0f8fad5b-d9cb-469f-a165-70867728950e"
@@ -33,7 +32,7 @@ async def by_responses_stream(client, messages, model="desk", **options):
     return text
 
 
-WAYS = pytest.mark.parametrize("ask", [by_chat_stream, by_responses, *slow(by_chat, by_responses_stream)])
+WAYS = pytest.mark.parametrize("ask", [by_chat, by_chat_stream, by_responses, by_responses_stream])
 
 
 async def go_on(ask, client, history, text, **options):
