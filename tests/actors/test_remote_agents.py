@@ -13,7 +13,7 @@ from a2a_kit import running_peer
 from dialogue_kit import Crew, Held, check, message
 from helpers import asked, collect, everything, until
 from pydantic import BaseModel
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from callboard import (
     Agent,
@@ -419,6 +419,28 @@ async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(l
         await chat.send("pay")
     assert (await chat.retry()).text == "Did: pay"
     assert peer.messages[1].message_id == peer.messages[2].message_id
+
+
+async def refuse(app, scope, receive, send):
+    error = {"code": -32602, "message": "Invalid parameters"}
+    await JSONResponse({"jsonrpc": "2.0", "id": "1", "error": error})(scope, receive, send)
+
+
+@pytest.mark.parametrize(("fault", "words"), [(status(429), "did not get"), (refuse, "refused")])
+@pytest.mark.parametrize("then", ["retry", "send"])
+async def test_a_message_stays_in_doubt_when_its_retry_does_not_get_through(handed, peer, fault, words, then):
+    peer.faults["SendMessage"] = [lose_the_answer, fault]
+    chat = (await handed()).conversation()
+    with pytest.raises(TurnFailed, match="outcome is unknown"):
+        await chat.send("pay")
+    with pytest.raises(TurnFailed, match=words):
+        await chat.retry()
+    if then == "retry":
+        await chat.retry()
+        assert peer.messages[0].message_id == peer.messages[1].message_id
+    else:
+        await chat.send("anything new?")
+        assert peer.texts == ["pay", "anything new?"]
 
 
 @pytest.mark.slow

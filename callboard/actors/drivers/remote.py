@@ -77,7 +77,7 @@ class RemoteDriver:
             if isinstance(failure, Lost) and _step(job).stage == "sending":
                 _note(job, stage="doubted")
             elif isinstance(failure, Lost | Refused):
-                _note(job, stage="ended", task=None, question=None)
+                _note(job, stage=_unless_in_doubt(job, "ended"), task=None, question=None)
             await _keep_for_replay(job, failure)
             raise
         try:
@@ -158,7 +158,9 @@ class RemoteDriver:
             raise
         except TurnFailed as failure:
             self._sends.settle(step.message)
-            _note(job, stage="unsent" if isinstance(failure, NotReached) else "sending")
+            _note(
+                job, stage=_unless_in_doubt(job, "unsent") if isinstance(failure, NotReached) else "sending"
+            )
             metering.count(job, None if isinstance(failure, metering.FREE) else usage)
             raise
         self._sends.settle(step.message)
@@ -276,6 +278,10 @@ def _step(job: JobContext) -> c.RemoteStep:
 
 def _has_arrived(answer: c.RemoteStep, view: TaskView) -> bool:
     return view.question != answer.question or answer.message in view.messages
+
+
+def _unless_in_doubt(job: JobContext, stage: str) -> str:
+    return "doubted" if job.session.remote and job.session.remote.is_in_doubt else stage
 
 
 def _note(job: JobContext, **changes: Any) -> None:

@@ -15,6 +15,8 @@ class RemoteRecord:
     """The keys of all that it has been given, or may have been."""
     taken: set[str] = field(default_factory=set)
     """Those that it is known to have accepted."""
+    is_in_doubt: bool = False
+    """An earlier try at the newest message may have arrived, whatever becomes of this one."""
 
     @property
     def is_open(self) -> bool:
@@ -23,6 +25,7 @@ class RemoteRecord:
 
     def apply(self, step: RemoteStep) -> None:
         self.step = step
+        self.is_in_doubt = step.stage == "doubted" or (self.is_in_doubt and step.stage == "sending")
         if step.stage == "unsent":
             self.sent.difference_update(step.keys)
         else:
