@@ -80,3 +80,16 @@ async def test_a_content_that_was_too_large_to_keep_is_named(start, emulator, st
     await chat.send("hi")
     report = await asyncio.to_thread(replay, Team(desk, model=emulator.model()), store=store)
     assert report.changed[0].unrecorded == ("desk reads the content of 'plan'",)
+
+
+async def test_a_session_keeps_only_so_much_of_a_file_that_keeps_changing(
+    start, emulator, store, monkeypatch
+):
+    monkeypatch.setattr(kept_reads, "SESSION_BYTES", 10)
+    desk = Agent("desk", instructions=with_plan, tools=[Workspace()])
+    for plan in ("1111", "2222", "3333"):  # Each time, the session is loaded from its log.
+        chat = (await start(desk, play=lambda _: "ok")).conversation("c")
+        await chat.files.put("plan", plan)
+        await chat.send("hi")
+    report = await asyncio.to_thread(replay, Team(desk, model=emulator.model()), store=store)
+    assert [turn.unrecorded for turn in report.changed] == [("desk reads the content of 'plan'",)]

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 STEP_BYTES = PART
 """Of contents, so that no commit is large."""
+SESSION_BYTES = 16 * PART
+"""A log is held in its shard's memory, and goes to a replica in one frame."""
 
 
 class KeptReads(FileClient):
@@ -45,7 +47,8 @@ class KeptReads(FileClient):
 
     def _room(self) -> int:
         reads = (one for one in self._reader.unsaved.changes if isinstance(one, FilesRead))
-        return STEP_BYTES - sum(len(content) for one in reads for content in (one.contents or {}).values())
+        unsaved = sum(len(content) for one in reads for content in (one.contents or {}).values())
+        return min(STEP_BYTES - unsaved, SESSION_BYTES - self._reader.session.files_seen.size)
 
     def _note(self, read: FilesRead) -> None:
         if not self._reader.channel.finished:  # Or the session in memory would be ahead of its log.

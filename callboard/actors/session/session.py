@@ -196,7 +196,7 @@ class Session(History):
                 self._resolve(change)
             case c.FilesRead():
                 self.files_seen.update(change.workspace, change.files)
-                self.files_seen.digests.update(change.contents or ())
+                self.files_seen.add_contents(change.contents or {})
             case c.CursorDropped():
                 self.cursor = None
             case c.Compacted():
