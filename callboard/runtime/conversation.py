@@ -78,6 +78,8 @@ class Conversation:
 
         The empty name stands for the files with which the conversation began.
         """
+        if holder not in (None, ""):
+            bounds.check_name("A holder", holder)
         return files_of(self._caller, self._chart, self.id, self._whose, name, holder)
 
     # Turns

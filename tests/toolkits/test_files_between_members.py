@@ -7,7 +7,21 @@ from dialogue_kit import Crew, message
 from files_kit import edit, need_sandbox, read, results, run, stored_contents, write
 from helpers import asked, collect, until
 
-from callboard import Agent, Conflict, Context, Handoff, Person, Team, Worker, Workspace, filters, tool
+from callboard import (
+    Agent,
+    Conflict,
+    Context,
+    Handoff,
+    InvalidInput,
+    NotFound,
+    Person,
+    Team,
+    Worker,
+    Workspace,
+    filters,
+    tool,
+)
+from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.testing import assign, call, transfer
 
 REPO = Workspace()
@@ -170,6 +184,37 @@ async def test_a_renamed_members_own_files_and_memory_stay_under_its_old_name(st
         assert await one.workspace(holder="old").get("card") == b"4111"
         await one.delete()
     assert set(stored_contents(store)) == {b"kept"}
+
+
+async def test_a_holder_that_is_no_name_is_refused(start):
+    chat = (await start(Agent("coder", tools=[REPO]))).conversation()
+    for holder in (5, "\ud800", "a\0b", "x" * 1000):
+        with pytest.raises(InvalidInput, match="A holder must be text"):
+            chat.workspace(holder=holder)
+
+
+@pytest.mark.parametrize(
+    ("deleted", "error", "left"), [("job", NotFound, []), ("copy", Conflict, [b"1", b"2"])]
+)
+async def test_a_delete_amid_a_fork_fails_it_and_leaves_no_copy(
+    start, store, monkeypatch, deleted, error, left
+):
+    async def one_by_one(self, source, target, sizes):
+        first, second = sizes.items()
+        await copy_contents(self, source, target, dict([first]))
+        await runtime.conversation(deleted).delete()
+        await copy_contents(self, source, target, dict([second]))
+
+    copy_contents = BlobStore.copy_contents
+    monkeypatch.setattr(BlobStore, "copy_contents", one_by_one)
+    runtime = await start(Agent("coder", tools=[REPO]), play=lambda _: "ok")
+    chat = runtime.conversation("job")
+    for name in "12":
+        await chat.files.put(name, name)
+    await chat.send("go")
+    with pytest.raises(error, match="deleted meanwhile"):
+        await chat.fork("copy")
+    assert stored_contents(store) == left
 
 
 @pytest.mark.parametrize("back", [None, BRIEF])

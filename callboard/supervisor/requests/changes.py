@@ -143,22 +143,40 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
-    is_taken, now = call.state.exists, call.supervisor.clock()
+    is_taken, now, blobs = call.state.exists, call.supervisor.clock(), call.store.blobs
     copy = await call.cache.read(forks.make_copy, call.conversation, request, call.whose, now)
-    if not is_taken:
-        await call.store.blobs.copy(request.source, call.conversation, copy.attachments)
-        await call.store.blobs.copy_contents(request.source, call.conversation, copy.contents)
 
     def fill() -> None:
         state = call.state
         if request.id in state.handled:
             return
-        if state.exists or call.store.blobs.lacking(state, copy.attachments):
+        if state.exists or was_erased() or blobs.lacking(state, copy.attachments):
             fate = "already exists" if state.exists else "was deleted meanwhile"
             raise Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
         copy.put_in_place(call.cache, call.cached, request)
 
-    await call.inside(fill)
+    with blobs.watching(call.conversation) as was_erased:
+        try:
+            if not is_taken:
+                await blobs.copy(request.source, call.conversation, copy.attachments)
+                await blobs.copy_contents(request.source, call.conversation, copy.contents)
+            await call.inside(fill)
+        except (Conflict, NotFound):
+            await _erase_copies(call)
+            raise
+
+
+async def _erase_copies(call: Call) -> None:
+    """Those of a fork that has failed. No purge would find them, since they belong to no conversation."""
+
+    def erase() -> bool:
+        if is_unused := not call.state.exists:
+            call.store.blobs.forget(call.conversation)
+            call.cache.erase(call.cached)
+        return is_unused
+
+    if await call.inside(erase):
+        await _scrub(call, call.cache.committed())
 
 
 @handles(q.SetBookmark, "writing")

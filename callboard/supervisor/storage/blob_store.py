@@ -1,6 +1,7 @@
 """The supervisor's side of large attachments: their parts pass to and from the journal, and none stays."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from callboard.journal.base import Journal
 from callboard.journal.writes import BlobRow
@@ -19,6 +20,7 @@ class BlobStore:
         self._cache = cache
         # The parts of recent uploads. To forget them, as a restart does, only costs another upload.
         self._uploads: dict[tuple[str, str], set[int]] = {}
+        self._watched: dict[object, str] = {}
 
     def put(self, row: BlobRow) -> None:
         self._cache.write(row)
@@ -32,6 +34,15 @@ class BlobStore:
         if text is None:
             raise NotFound(f"An attachment of conversation {conversation!r} is no longer in the store.")
         return text
+
+    @contextmanager
+    def watching(self, target: str) -> Iterator[Callable[[], bool]]:
+        """Gives a test of whether `target` was erased since, and with it what had been copied there."""
+        self._watched[watch := object()] = target
+        try:
+            yield lambda: watch not in self._watched
+        finally:
+            self._watched.pop(watch, None)
 
     async def copy(self, source: str, target: str, references: Iterable[str]) -> None:
         for reference in references:
@@ -61,6 +72,7 @@ class BlobStore:
 
     def forget(self, conversation: str | None = None) -> None:
         """The uploads of a conversation that was erased, or after a failed commit, those of all."""
+        self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
         self._uploads = {
             key: parts for key, parts in self._uploads.items() if conversation not in (None, key[0])
         }
