@@ -217,6 +217,25 @@ async def test_a_delete_amid_a_fork_fails_it_and_leaves_no_copy(
     assert stored_contents(store) == left
 
 
+async def test_a_fork_that_loses_its_id_leaves_the_winner_only_its_own_files(start, store, monkeypatch):
+    async def overtaken(self, source, target, sizes):
+        await copy_contents(self, source, target, sizes)
+        await runtime.conversation(target).files.put("also", "common")
+
+    copy_contents = BlobStore.copy_contents
+    monkeypatch.setattr(BlobStore, "copy_contents", overtaken)
+    runtime = await start(Agent("coder", tools=[REPO]), play=lambda _: "ok")
+    chat = runtime.conversation("job")
+    for name in ("secret", "common"):
+        await chat.files.put(name, name)
+    await chat.send("go")
+    with pytest.raises(Conflict, match="already exists"):
+        await chat.fork("copy")
+    await chat.delete()
+    assert stored_contents(store) == [b"common"]
+    assert await runtime.conversation("copy").files.get("also") == b"common"
+
+
 @pytest.mark.parametrize("back", [None, BRIEF])
 async def test_a_member_that_takes_over_gets_no_files_that_a_filter_had_kept_from_it(start, back):
     coder = Agent("coder", tools=[REPO], handoffs=[Handoff("critic", filter=BRIEF)])

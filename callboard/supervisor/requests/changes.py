@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Iterable
 from functools import partial
 from itertools import chain
 
-from callboard.journal.writes import BlobRow, BookmarkRow
+from callboard.journal.writes import BlobRemoval, BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
@@ -162,21 +162,23 @@ async def fork(call: Call, request: q.Fork) -> None:
                 await blobs.copy_contents(request.source, call.conversation, copy.contents)
             await call.inside(fill)
         except (Conflict, NotFound):
-            await _erase_copies(call)
+            if not is_taken:
+                await _erase_copies(call, copy)
             raise
 
 
-async def _erase_copies(call: Call) -> None:
-    """Those of a fork that has failed. No purge would find them, since they belong to no conversation."""
+async def _erase_copies(call: Call, copy: forks.Copy) -> None:
+    """Those of a fork that has failed. No purge of their owner would find them."""
 
-    def erase() -> bool:
-        if is_unused := not call.state.exists:
-            call.store.blobs.forget(call.conversation)
+    def erase() -> None:
+        call.store.blobs.forget(call.conversation)
+        if call.state.exists:
+            call.cache.write(BlobRemoval(call.conversation, copy.unused_by(call.cached)))
+        else:
             call.cache.erase(call.cached)
-        return is_unused
 
-    if await call.inside(erase):
-        await _scrub(call, call.cache.committed())
+    await call.inside(erase)
+    await _scrub(call, call.cache.committed())
 
 
 @handles(q.SetBookmark, "writing")
