@@ -40,7 +40,7 @@ class Meter:
             tokens, rate = self._input_tokens, self._input_rate()
             cost = None if rate is None else rounded(tokens * rate)
             tell(self._model.name, self._with(Usage(input_tokens=tokens, estimated_calls=1, cost=cost)))
-            reader.on_progress = lambda: tell(self._model.name, self._with(self._estimate(reader)))
+            reader.on_progress = lambda so_far: tell(self._model.name, self._with(self._estimate(so_far)))
 
     def end(self, reader: StreamReader, *, was_at_work: bool) -> None:
         """After each request, also one that paused, since a long prompt has a rate of its own.

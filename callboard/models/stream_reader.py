@@ -62,8 +62,8 @@ class StreamReader(ABC):
         self.has_final_counts = False
         self.written = 0
         """The bytes of text, reasoning and arguments so far."""
-        self.on_progress: Callable[[], None] = lambda: None
-        """Called now and then, as `usage` and `written` grow."""
+        self.on_progress: Callable[[StreamReader], None] = lambda _: None
+        """Called now and then, as `usage` and `written` grow. One that held the reader would make a cycle."""
         self._tell_at = _FEW_BYTES
         self._written_before_pause = 0
         self.correction: Json = {}
@@ -104,7 +104,7 @@ class StreamReader(ABC):
             if self.written >= self._tell_at:
                 # Often at first, so that an answer that is stopped early is not free.
                 self._tell_at = self.written + min(self.written, _MANY_BYTES)
-                self.on_progress()
+                self.on_progress(self)
 
     def _reasoned(self, piece: object) -> None:
         if piece and isinstance(piece, str):

@@ -1,6 +1,7 @@
 """Text on its way from a model to those who listen, and to nobody else."""
 
 import asyncio
+import gc
 
 import pytest
 from helpers import collect, until
@@ -9,7 +10,7 @@ from callboard import Agent
 from callboard.actors.channel import Channel
 from callboard.models.transport import pacing
 from callboard.supervisor.subscribers import Subscribers
-from callboard.testing import Answer, call, faults
+from callboard.testing import Answer, call, faults, transfer
 
 STORY = " ".join(f"word{number}" for number in range(40))
 
@@ -127,3 +128,28 @@ async def test_many_streams_are_read_together_but_no_first_text_waits(
         tick()
     for first, rest in zip(firsts, await rests, strict=True):
         assert first + "".join(event.delta or "" for event in rest) == STORY
+
+
+async def test_a_turn_leaves_nothing_that_only_the_garbage_collector_can_free(start, mode):
+    """Its prompt and attachments would stay in memory until then, and collecting stalls the loop."""
+
+    def look_up() -> str:
+        return "Found."
+
+    def play(request):
+        return transfer("bard") if request.agent == "desk" else STORY if request.results else call("look_up")
+
+    runtime = await start(
+        Agent("desk", handoffs=["bard"]), Agent("bard", tools=[look_up]), play=play, mode=mode
+    )
+    await runtime.conversation().send("Tell")
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        await collect(runtime.conversation().stream("Tell"))
+        gc.collect()
+        modules = {type(one).__module__ for one in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not {name for name in modules if name.startswith("callboard.") and ".testing." not in name}

@@ -52,7 +52,7 @@ class MessagesReader(StreamReader):
                 self._note_container(event["message"])
                 self._first_count = self.usage.input_tokens if self.usage else 0
                 self.has_final_counts = False
-                self.on_progress()
+                self.on_progress(self)
             case "message_delta":
                 self._ending |= without_nulls(event["delta"])
                 self._note_container(event["delta"])
