@@ -39,6 +39,8 @@ class TakeoverWorld(CrossedWorld):
         self.plans, self.accepted, self.took_part = {}, set(), set()
         self.seen = {}
         """By the label of a response, or the id of what staff were asked: the words that it came after."""
+        self.due = {}
+        """By that id: how many messages had been stored when staff began to read."""
 
     async def _cancel_something(self, chat):
         for number in range(3):
@@ -71,9 +73,11 @@ class TakeoverWorld(CrossedWorld):
     async def _answer(self, chat, event):
         if event.pending and event.pending.handoffs and not event.pending.tool:
             with suppress(cb.NotFound):  # It has lapsed.
+                # What joins after they have read is no fault. Against that, staff resolve with `seen=`.
+                due = len(_words(await chat.transcript()))
                 entries = await chat.transcript(pending=event.pending.id)
                 assert not any(SECRET in one.text for one in entries), "a filter was passed"
-                self.seen[event.pending.id] = _words(entries)
+                self.seen[event.pending.id], self.due[event.pending.id] = _words(entries), due
         await super()._answer(chat, event)
 
     # What must hold
@@ -138,7 +142,7 @@ class TakeoverWorld(CrossedWorld):
             elif event.type == "message" and event.agent in ("front", "back"):
                 self._check_seen(self.seen[event.text.split()[2]], said, due)
             elif event.type == "resolution" and event.pending.id in self.seen:
-                self._check_seen(self.seen[event.pending.id], said, due)
+                self._check_seen(self.seen[event.pending.id], said, self.due[event.pending.id])
         return said
 
     def _check_seen(self, seen, said, due):
