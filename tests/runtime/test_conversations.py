@@ -180,7 +180,7 @@ async def test_a_reader_that_stops_reading_neither_stalls_the_turn_nor_collects_
     stream = chat.stream("go")
     first = await anext(stream)
     assert (await chat.wait()).text == "done"
-    following = stream.ag_frame.f_locals["events"].ag_frame.f_locals["events"]
+    following = stream.ag_frame.f_locals["events"]
     assert len(following.ag_frame.f_locals["pending"].events) < 2_300
     seqs = [event.seq for event in [first, *await collect(stream)] if event.seq]
     assert seqs == list(range(1, 2 * 12 * 120 + 4))
