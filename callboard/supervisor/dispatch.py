@@ -71,6 +71,7 @@ class Dispatcher:
         self._send = send
         self._locations_by_id: dict[str, JobLocations] = {}
         self._absent: Counter[str] = Counter()
+        self._never_joined = set(membership.replicas)
         self._seconds = 0
         self._rotation = 0
 
@@ -301,6 +302,11 @@ class Dispatcher:
             self.emptied.add(peer.id)
         self.peers[peer.id] = peer
         self._absent.pop(peer.id, None)
+        self._never_joined.discard(peer.id)
+
+    def awaits_replicas(self) -> bool:
+        """Whether a replica that is older than this shard has yet to find it."""
+        return any(map(self._is_alive, self._never_joined))
 
 
 def _describe(state: State, job: JobState, limits: Limits, *, has_quota: bool, warm: bool) -> Job:

@@ -6,7 +6,7 @@ Live calls go first. Those of lesser rank, from timers and batches, also leave t
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -179,8 +179,15 @@ def _lesser_share(most: int) -> int:
 
 
 class RateLimiter:
-    def __init__(self, replicas: Mapping[str, Peer], quotas: Quotas, *, restarted: bool) -> None:
-        self._quotas = quotas
+    def __init__(
+        self,
+        replicas: Mapping[str, Peer],
+        quotas: Quotas,
+        *,
+        restarted: bool,
+        awaits_replicas: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._quotas, self._awaits_replicas = quotas, awaits_replicas
         self._replicas = replicas
         self._endpoints: dict[str, _Endpoint] = {}
         self._loop = asyncio.get_running_loop()
@@ -283,6 +290,9 @@ class RateLimiter:
         while endpoint.queue:
             peer, request, _ = endpoint.queue.first()
             not_before = max(self._hold_until, endpoint.not_before(request))
+            if endpoint.account and self._awaits_replicas():
+                # One that still waits for a frozen predecessor may have a call whose cost is not stored.
+                not_before = max(not_before, now + _RECONNECT_SECONDS / 4)
             is_hopeless = not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now)
             if (
                 refusal := _hopeless(endpoint)

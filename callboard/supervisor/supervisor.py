@@ -99,7 +99,12 @@ class Supervisor:
         self._on_demand = on_demand
         self.result_checks = ResultChecks(self.dispatcher, on_demand)
         self._demanded: set[str] = set()
-        self.rate_limiter = RateLimiter(self.dispatcher.peers, self.quotas, restarted=restarted)
+        self.rate_limiter = RateLimiter(
+            self.dispatcher.peers,
+            self.quotas,
+            restarted=restarted,
+            awaits_replicas=lambda: restarted and self.dispatcher.awaits_replicas(),
+        )
         self._ledger = Ledger(self.cache)
         self._load_report = LoadReport(
             self.cache, self.dispatcher, self.scheduler, self.rate_limiter, self.result_checks
