@@ -90,6 +90,14 @@ def planner(emulator):
 
 
 @pytest.fixture
+async def peer():
+    from a2a_kit import running_peer  # The core's tests also run without this extra.
+
+    async with running_peer() as running:
+        yield running
+
+
+@pytest.fixture
 def store(tmp_path):
     return tmp_path / "store.db"
 

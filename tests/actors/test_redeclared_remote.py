@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 import pytest
-from a2a_kit import running_peer
 
 from callboard import Agent, Blocked, Person, Remote, TurnFailed, Worker, workflow
 from callboard.testing import assign, call, faults, transfer
@@ -32,12 +31,6 @@ BETWEEN = {
     "agent": Agent("far"),
     "failing agent": Agent("far"),
 }
-
-
-@pytest.fixture
-async def peer():
-    async with running_peer() as running:
-        yield running
 
 
 @pytest.fixture

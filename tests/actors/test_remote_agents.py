@@ -41,12 +41,6 @@ class Total(BaseModel):
 
 
 @pytest.fixture
-async def peer():
-    async with running_peer() as running:
-        yield running
-
-
-@pytest.fixture
 def lead(start, peer):
     """A conversation whose lead gives these replies, and then repeats its results."""
 

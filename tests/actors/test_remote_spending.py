@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-from a2a_kit import running_peer
 from dialogue_kit import Held
 from helpers import collect, restart_supervisors, until
 from starlette.responses import Response
@@ -22,12 +21,6 @@ from callboard import (
     workflow,
 )
 from callboard.testing import assign, replay
-
-
-@pytest.fixture
-async def peer():
-    async with running_peer() as running:
-        yield running
 
 
 @workflow(workers=["far"])

@@ -1,19 +1,12 @@
 """A conversation outlives its team: a member may be gone, or of another kind, by its next turn."""
 
 import pytest
-from a2a_kit import running_peer
 from dialogue_kit import Crew, ask, message
 
 from callboard import Agent, Remote, Worker, workflow
 from callboard.testing import assign, transfer
 
 LEAD = Agent("lead", workers=[Worker("coder", supervise=True)])
-
-
-@pytest.fixture
-async def peer():
-    async with running_peer() as running:
-        yield running
 
 
 @pytest.fixture
