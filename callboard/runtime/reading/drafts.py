@@ -28,17 +28,16 @@ class Drafts:
             for one in self._drafts.values():
                 one.resent = ""
             return ()
-        kind, key = event.type, (event.turn, event.assignment)
-        if kind == "text":
-            draft = self._drafts.get(key) or self._drafts.setdefault(key, _Draft(event, []))
-            if draft.resent is not None:
-                return _catch_up(draft, draft.resent + (event.delta or ""))
-            draft.shown.append(event.delta or "")
-        return (
-            (event,)
-            if kind == "text" or kind in _BESIDE_TEXT
-            else self._end(self._drafts.pop(key, None), event)
-        )
+        if event.type in _BESIDE_TEXT:
+            return (event,)
+        key = (event.turn, event.assignment)
+        if event.type != "text":
+            return self._end(self._drafts.pop(key, None), event)
+        draft = self._drafts.get(key) or self._drafts.setdefault(key, _Draft(event, []))
+        if draft.resent is not None:
+            return _catch_up(draft, draft.resent + (event.delta or ""))
+        draft.shown.append(event.delta or "")
+        return (event,)
 
     def _end(self, ended: _Draft | None, event: Event) -> Iterator[Event]:
         if event.type == "message" and (ended or self._always_text):
