@@ -13,6 +13,7 @@ _BYTES_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1_000
 _BYTES_PER_SCHEMA = 200
 _SAMPLE = 1_000
+_NOTHING_COUNTED = Usage(model_calls=1)
 
 InputRates = dict[str, float | None]
 """Dollars for a token, by model. A look in the price table before each request would be too slow."""
@@ -24,8 +25,7 @@ _MOST_CHARACTERS_PER_TOKEN = 5
 
 class Meter:
     def __init__(self, model: Model, prompt: Prompt, rates: InputRates) -> None:
-        self.usage = Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
-        """Of the attempts that have ended."""
+        self._ended: Usage | None = None
         self.cache_writes = 0
         self.size = 0
         """How much of the window the newest request and its response take."""
@@ -34,12 +34,19 @@ class Meter:
         self._rates = rates
         self._input_tokens = _input_tokens(prompt)
 
+    @property
+    def usage(self) -> Usage:
+        """Of the attempts that have ended."""
+        model = self._model
+        return self._ended or Usage(model_calls=1, cost=0.0 if model.price or listing_of(model) else None)
+
     def begin(self, reader: StreamReader) -> None:
         """From here on the attempt counts, even if its job is stopped or dies."""
         if tell := self._prompt.on_usage:
             tokens, rate = self._input_tokens, self._input_rate()
             cost = None if rate is None else rounded(tokens * rate)
-            tell(self._model.name, self._with(Usage(input_tokens=tokens, estimated_calls=1, cost=cost)))
+            sent = Usage(model_calls=1, input_tokens=tokens, estimated_calls=1, cost=cost)
+            tell(self._model.name, self._with(sent))
             reader.on_progress = lambda so_far: tell(self._model.name, self._with(self._estimate(so_far)))
 
     def end(self, reader: StreamReader, *, was_at_work: bool) -> None:
@@ -55,7 +62,7 @@ class Meter:
             used = self._estimate(reader)
         else:
             return
-        self.usage = self._with(used)
+        self._ended = self._with(used)
         self.cache_writes += reader.reported.cache_writes
         self.size = (reader.prompt_tokens or used.input_tokens) + used.output_tokens
 
@@ -65,11 +72,14 @@ class Meter:
             tell(self._model.name, self.usage)
 
     def _with(self, attempt: Usage) -> Usage:
-        total = self.usage + attempt
-        return total if total.estimated_calls < 2 else total.model_copy(update={"estimated_calls": 1})
+        """However many attempts it takes, it is one call."""
+        if not self._ended:
+            return attempt
+        total = self._ended + attempt
+        return total.model_copy(update={"model_calls": 1, "estimated_calls": min(total.estimated_calls, 1)})
 
     def _estimate(self, reader: StreamReader) -> Usage:
-        known = reader.usage or Usage()
+        known = reader.usage or _NOTHING_COUNTED
         counts = {
             "input_tokens": max(known.input_tokens, 0) or self._input_tokens,
             "output_tokens": max(known.output_tokens, _tokens(reader.written)),

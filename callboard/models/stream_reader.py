@@ -72,11 +72,12 @@ class StreamReader(ABC):
         self._listener = listener
         self._reasoning_filter = ReasoningFilter()
         self._told: list[str] = []
+        self._untold = ""
         self._half_character = ""
 
     @property
     def has_text(self) -> bool:
-        return bool(self._told)
+        return bool(self._told or self._untold)
 
     @property
     def prompt_tokens(self) -> int:
@@ -110,21 +111,30 @@ class StreamReader(ABC):
         if piece and isinstance(piece, str):
             self._listener.reasoning(piece)
 
-    def feed(self, event: str) -> None:
-        if len(event) < 10 and event.strip() in ("[DONE]", ""):
-            self.ended = "[DONE]" in event
-            return
+    def feed(self, events: Iterable[str]) -> None:
+        """Those of one read. Their text is passed on in one piece."""
         try:
-            delta = self._take(load_start(event)[0])
-            if not delta:
-                return
-            self._wrote(delta)
-            if self._half_character or not delta.isascii():
-                delta = self._whole_characters(delta)
-            if not self._reasoning_filter.is_past:
-                delta = self._reasoning_filter.feed(delta)
+            try:
+                for event in events:
+                    if len(event) < 10 and event.strip() in ("[DONE]", ""):
+                        self.ended = "[DONE]" in event
+                    elif delta := self._take(load_start(event)[0]):
+                        self._untold += delta
+                    if self.ended:
+                        break
+            finally:  # What came before a failure is charged for.
+                text, self._untold = self._untold, ""
+                self._wrote(text)
         except _WRONG_SHAPE:
             raise AttemptFailed(Kind.BROKEN, "the stream held a malformed event") from None
+        if text:
+            self._tell(text)
+
+    def _tell(self, delta: str) -> None:
+        if self._half_character or not delta.isascii():
+            delta = self._whole_characters(delta)
+        if not self._reasoning_filter.is_past:
+            delta = self._reasoning_filter.feed(delta)
         if delta:
             self._told.append(delta)
             self._listener.text(delta)
@@ -215,6 +225,7 @@ def usage_from(counts: Json | None, input_name: str, output_name: str) -> Usage 
     # xAI and Gemini count reasoning in the total, but not in the output.
     rest = (counts.get("total_tokens") or 0) - input_tokens
     return Usage(
+        model_calls=1,
         input_tokens=input_tokens,
         output_tokens=max(-1 if output_tokens is None else output_tokens, rest or -1),
         cached_tokens=(counts.get(f"{input_name}_details") or {}).get("cached_tokens") or 0,

@@ -29,7 +29,7 @@ class Verdict(BaseModel):
 async def test_a_turn_with_parallel_calls(emulate, talk, mode):
     counts = {"input_tokens": 40, "cached_tokens": 30, "output_tokens": 9, "reasoning_tokens": 2}
     looking = ["Looking.", call("lookup", order="1"), call("lookup", order="2")]
-    server = emulate(in_order(looking, Answer("Both are on their way.", usage=counts)))
+    server = emulate(in_order(looking, Answer("Both are on their way.", usage=counts, chunk_delay=0.02)))
     session = talk(server, settings={"temperature": 0}, **mode)
     completion = await session.say("Where are they?", agent="счета & co")
 

@@ -4,7 +4,7 @@ import hashlib
 import time
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from callboard.actors.job import JobContext
 from callboard.actors.session import compaction
@@ -23,11 +23,14 @@ _REMEMBERED = 256
 
 @dataclass(slots=True)
 class Stopwatch:
-    """For one model call."""
+    """For one model call at a time."""
 
-    model: str
-    began: float = field(default_factory=time.monotonic)
+    model: str = ""
+    began: float = 0
     waited: float = 0
+
+    def start(self, model: str) -> None:
+        self.model, self.began, self.waited = model, time.monotonic(), 0
 
     def add_wait(self, seconds: float) -> None:
         self.waited += seconds

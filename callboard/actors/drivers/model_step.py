@@ -2,10 +2,11 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from callboard.actors import prompts, spans, user_code
 from callboard.actors.drivers import refusals
@@ -36,6 +37,7 @@ from callboard.models.view import (
     Prompt,
     ToolSpec,
     View,
+    ViewItem,
     text_length,
 )
 from callboard.team.context import ModelCall
@@ -60,6 +62,7 @@ class ModelStep:
     output: OutputSpec | None
     warnings: list[Warned | None] = field(default_factory=list)
     compactions: int = 0
+    watch: Stopwatch = field(default_factory=Stopwatch)
 
     async def complete(self) -> Completion:
         job = self.job
@@ -116,14 +119,13 @@ class ModelStep:
 
     async def _respond(self, session: Session) -> Completion:
         job, agent, view = self.job, self.job.agent, session.view()
-        prompt = Prompt(
-            agent.name,
+        prompt = self._prompt(
             self.instructions,
             view,
-            self.describe_tools(),  # Making room may have added one.
-            agent.hosted_tools,
-            self.output,
-            session.cursor,
+            tools=self.describe_tools(),  # Making room may have added one.
+            hosted_tools=agent.hosted_tools,
+            output=self.output,
+            cursor=session.cursor,
             key=self._key(len(view), view.total(text_length)),
             must_fit=self.output is not None and session.answers >= REPAIRS,
             found=_found_in_view(session) if job.toolset.catalog else None,
@@ -147,7 +149,7 @@ class ModelStep:
 
     async def _summarise(self, text: str) -> str:
         view = [Entry(role="user", text=text)]
-        prompt = Prompt(self.job.agent.name, prompts.SUMMARISER, view, key=self._key(text))
+        prompt = self._prompt(prompts.SUMMARISER, view, key=self._key(text))
         model = _for_summaries(self.job.model)
         await self.job.obtain_permit()
         if not (summary := (await self._call(model, prompt, NullListener(), None)).output.text):
@@ -160,13 +162,31 @@ class ModelStep:
         view = [Entry(role="user", text="user: Hello.", attachments=attachments)]
         key = self._key("control", len(attachments))
         tools = self.describe_tools()
-        prompt = Prompt(job.agent.name, prompts.SUMMARISER, view, tools, job.agent.hosted_tools, key=key)
+        prompt = self._prompt(
+            prompts.SUMMARISER, view, tools=tools, hosted_tools=job.agent.hosted_tools, key=key
+        )
         await job.obtain_permit()
         try:
             await self._call(_stateless(job.model), prompt, NullListener(), None)
         except ModelError as error:
             return error.code in ("incomplete", "bad_answer")  # What it answers does not matter.
         return True
+
+    def _prompt(self, instructions: str, view: Sequence[ViewItem], **details: Any) -> Prompt:
+        job, frame = self.job, self.job.frame
+        return Prompt(
+            job.agent.name,
+            instructions,
+            view,
+            **details,
+            rank=frame.rank or "live",
+            tenant=frame.tenant,
+            group=group_of(frame.tenant, frame.owner, frame.conversation),
+            is_model_chosen=bool(job.role.choose_model),
+            on_queue=job.channel.queueing,
+            on_waited=self.watch.add_wait,
+            on_usage=job.channel.spending,
+        )
 
     def _key(self, *request: object) -> str:
         """Made of what a resumed or retried job has too. `request` tells apart the calls at one position."""
@@ -191,21 +211,11 @@ class ModelStep:
         job = self.job
         if job.playback:
             await job.playback.before_model_call(job)
-        frame, watch = job.frame, Stopwatch(model.name)
-        prompt = replace(
-            prompt,
-            rank=frame.rank or "live",
-            tenant=frame.tenant,
-            group=group_of(frame.tenant, frame.owner, frame.conversation),
-            is_model_chosen=bool(job.role.choose_model),
-            on_queue=job.channel.queueing,
-            on_waited=watch.add_wait,
-            on_usage=job.channel.spending,
-        )
+        self.watch.start(model.name)
         while True:
             try:
                 async with await self._quota(model, prompt) if job.has_quota else nullcontext():
-                    return await self._recorded_call(model, prompt, listener, shown, watch)
+                    return await self._recorded_call(model, prompt, listener, shown)
             except QuotaChanged:
                 await job.obtain_permit()
                 job.has_quota = True
@@ -218,9 +228,9 @@ class ModelStep:
         return self.limits.quota(prompt, may_cost, cost, self.job.channel.when_saved)
 
     async def _recorded_call(
-        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None, watch: Stopwatch
+        self, model: Model, prompt: Prompt, listener: Listener, shown: Session | None
     ) -> Completion:
-        job = self.job
+        job, watch = self.job, self.watch
         job.channel.calling()
         with spans.model_call(job, model, prompt) as describe:
             try:

@@ -126,7 +126,20 @@ class Session(History):
                 self.apply(change)
 
     def apply(self, change: c.Change) -> None:
-        match change:
+        match change:  # The commonest first.
+            case c.Prompted():
+                self.setup = change.setup or self.setup
+                self.private_setup = change.private_setup(self.private_setup)
+                self._work_locally()
+            case c.Responded():
+                self._respond(change)
+            case c.Staged():
+                assert self.exchange
+                self.exchange.stage(change)
+            case c.Resolved():
+                self._resolve(change)
+            case c.TranscriptSet():
+                self._take(change.keep, [self.entries[id] for id in change.ids])
             case c.JobStarted():
                 self._start_job(change)
             case c.InputBlocked():
@@ -152,8 +165,6 @@ class Session(History):
             case c.RemoteStep():
                 self.remote = self.remote or RemoteRecord(change)
                 self.remote.apply(change)
-            case c.TranscriptSet():
-                self._take(change.keep, [self.entries[id] for id in change.ids])
             case c.NoteAdded():
                 self.input = change.input or self.input
                 self.request.add(self.position)
@@ -162,15 +173,6 @@ class Session(History):
                 self._correct(change)
             case c.ReminderAdded():
                 self._add_private(Reminder(text=change.text))
-            case c.Prompted():
-                self.setup = change.setup or self.setup
-                self.private_setup = change.private_setup(self.private_setup)
-                self._work_locally()
-            case c.Responded():
-                self._respond(change)
-            case c.Staged():
-                assert self.exchange
-                self.exchange.stage(change)
             case c.CallOpened():
                 made = FunctionCall(id=change.ref, name=change.name, arguments=change.arguments)
                 call = CallState(change.ref, made, self.position, change.arguments)
@@ -192,8 +194,6 @@ class Session(History):
             case c.Opened():
                 self._just_noted = []
                 self._open(change.text)
-            case c.Resolved():
-                self._resolve(change)
             case c.FilesRead():
                 self.files_seen.update(change.workspace, change.files)
                 self.files_seen.add_contents(change.contents or {})

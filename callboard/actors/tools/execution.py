@@ -104,11 +104,11 @@ async def _run(
     except Exception as error:
         return _lost(tool, ctx, "its result could not be sent", error)
     try:
-        result = replace(result, ctx=ctx, write=write_of(call.ref, before, ctx.data))
+        write = write_of(call.ref, before, ctx.data)
     except Exception as error:
         return _lost(tool, ctx, "what it wrote to ctx.data cannot be kept", error)
     try:
-        return replace(result, memo=checked_memo(memo), files=await workspaces.finish())
+        return replace(result, ctx=ctx, write=write, memo=checked_memo(memo), files=await workspaces.finish())
     except CallboardError as error:
         return _lost(tool, ctx, "what it wrote cannot be kept", error)
 

@@ -45,7 +45,7 @@ class MessagesReader(StreamReader):
                 self._blocks.append(block)
                 if block["type"] == "text":
                     # Citations cut one passage into many blocks. Only a hosted tool begins a new one.
-                    is_new = self._told and self._blocks[-2]["type"] != "text"
+                    is_new = self.has_text and self._blocks[-2]["type"] != "text"
                     return (BETWEEN_MESSAGES if is_new else "") + str(block.get("text", ""))
             case "message_start":
                 self._count(event["message"].get("usage"))
@@ -84,6 +84,7 @@ class MessagesReader(StreamReader):
         cached = count("cache_read_input_tokens", 0)
         self.reported.counts = self._counts
         self.usage = Usage(
+            model_calls=1,
             input_tokens=count("input_tokens", 0) + count("cache_creation_input_tokens", 0) + cached,
             output_tokens=count("output_tokens", 0),
             cached_tokens=cached,

@@ -136,7 +136,7 @@ class ResponsesReader(StreamReader):
             return delta
         if kind == "response.output_item.done":
             self._items.append(event["item"])
-            if self._told and event["item"]["type"] == "message":
+            if self.has_text and event["item"]["type"] == "message":
                 self._separator = BETWEEN_MESSAGES
         elif kind == "response.created":
             self._check_history(event["response"])

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ Json = dict[str, Any]
 _SLICE = 2**16
 # Random, so that no text can pass for the place of a long string.
 _PLACEHOLDER = os.urandom(16).hex()
+_FROM_DATA_ON = re.compile(r"\ndata:[^\S\n]*(.*(?:\n[^\r\n].*)*)")
+"""An event, from its first data up to the blank line."""
 
 # Not pydantic's parser, which refuses the half of a surrogate pair that a delta may end on.
 load = json.JSONDecoder().decode
@@ -106,25 +109,23 @@ class EventSplitter:
     """Cuts a stream into the data of its events, wherever the chunks happen to end."""
 
     def __init__(self) -> None:
-        self._open_line: list[bytes] = []
-        self._data: list[str] = []
+        self._open = bytearray(b"\n")
 
     def feed(self, chunk: bytes) -> list[str]:
-        self._open_line.append(chunk)
-        if b"\n" not in chunk:
+        held = self._open
+        held += chunk
+        new = -len(chunk) - 2  # A blank line may begin in the chunk before.
+        if (end := max(held.rfind(b"\n\n", new), held.rfind(b"\n\r\n", new))) < 0:
             return []
-        whole_lines, _, rest = b"".join(self._open_line).rpartition(b"\n")
-        self._open_line = [rest]
-        events = []
-        data = self._data
-        for line in whole_lines.decode(errors="replace").split("\n"):
-            if line.startswith("data:"):
-                data.append(line[5:].lstrip())
-            elif data and (not line or line == "\r"):
-                events.append("\n".join(data))
-                data.clear()
-        return events
+        events = _FROM_DATA_ON.findall(held[:end].decode(errors="replace"))
+        del held[: end + 1]
+        return [_data_in(event) if "\n" in event else event for event in events]
 
     def finish(self) -> list[str]:
         """The last event, from a server that left out the blank line after it."""
         return self.feed(b"\n\n")
+
+
+def _data_in(event: str) -> str:
+    first, *others = event.split("\n")
+    return "\n".join([first, *(line[5:].lstrip() for line in others if line.startswith("data:"))])

@@ -141,20 +141,18 @@ async def _read_events(
     renew_at = now() + (slack := patience / 20)
     async with asyncio.timeout_at(renew_at + patience) as silence:
         while chunk := await stream.readany():
-            for event in splitter.feed(chunk):
-                reader.feed(event)
-                if reader.ended:
-                    silence.reschedule(None)
-                    await _drain(stream)
-                    return
+            reader.feed(splitter.feed(chunk))
+            if reader.ended:
+                silence.reschedule(None)
+                await _drain(stream)
+                return
             if now() > renew_at:
                 silence.reschedule((renew_at := now() + slack) + patience)
             # Only after the first text, so that neither it nor a response of calls alone ever waits.
             # At the end, the connection is back in the pool.
             if transport and reader.has_text and not stream.is_eof():
                 pacer.pause(transport)
-    for event in splitter.finish():
-        reader.feed(event)
+    reader.feed(splitter.finish())
 
 
 async def _drain(stream: aiohttp.StreamReader) -> None:

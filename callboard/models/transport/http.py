@@ -7,10 +7,12 @@ import asyncio
 import importlib
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from ssl import SSLContext
 
 import aiohttp
 import httpx2
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from callboard.models.transport.address import Site
@@ -51,6 +53,28 @@ def _sdk_headers(site: Site) -> dict[str, str]:
     }
 
 
+class _Protocol(ResponseHandler):
+    """aiohttp resumes after every chunk, and so runs its parser again for each token, on no data."""
+
+    _is_full = False
+
+    def pause_reading(self) -> None:
+        self._is_full = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        if self._is_full or not resume_parser:
+            self._is_full = False
+            super().resume_reading(resume_parser)
+
+
+class _Connector(aiohttp.TCPConnector):
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+        protocol: type[ResponseHandler] = _Protocol
+        self._factory = partial(protocol, loop=asyncio.get_running_loop())
+
+
 class Sender:
     """One pool of connections for all servers and keys. An idle connection is closed after some seconds."""
 
@@ -61,7 +85,7 @@ class Sender:
         self._importing = asyncio.Lock()
         self._trust: SSLContext | None = None
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            connector=_Connector(),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"accept-encoding": "identity"},  # Compression holds back a stream's events.
         )
