@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict
 
 from callboard.cluster.hosts import Host
 from callboard.cluster.inline import InlineHost
+from callboard.cluster.interpreter import collecting_later
 from callboard.cluster.lifecycle.manager import ActorManager
 from callboard.cluster.lifecycle.plan import Cluster, Plan, Supervision, agent_plans
 from callboard.cluster.lifecycle.status import Status
@@ -230,6 +231,8 @@ class Runtime(Client):
         if not (self._take_over or store.is_file):
             self._store = await asyncio.to_thread(store.if_unused)
         exits.enter_context(store.owned())
+        if self._address == "inline":
+            exits.enter_context(collecting_later())
         host = self._host()
         manager = ActorManager(host, await self._plan(host))
         exits.push_async_callback(lambda: host.run(manager.stop()))

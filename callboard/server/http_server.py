@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from callboard.cluster.lifecycle.processes import tune_interpreter
+from callboard.cluster.interpreter import tune_interpreter
 from callboard.messages.errors import CallboardError
 from callboard.runtime.runtime import Runtime
 from callboard.server.access import Access

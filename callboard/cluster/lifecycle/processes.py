@@ -4,12 +4,10 @@ Every method is a coroutine on the actor's one event loop, so an answered heartb
 """
 
 import asyncio
-import gc
 import importlib
 import logging
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -24,6 +22,7 @@ from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.drivers.workflow import WorkflowDriver
 from callboard.actors.replica import ReplicaContext
 from callboard.cluster.hosts import LOOPBACK, AgentCode, Handle
+from callboard.cluster.interpreter import tune_interpreter
 from callboard.cluster.lifecycle.environment import ENVIRONMENT, LogForwarder
 from callboard.cluster.lifecycle.heartbeats import (
     HEARTBEAT,
@@ -116,14 +115,6 @@ class ActorProcess:
 
     def _health(self) -> dict[str, Any]:
         return {}
-
-
-def tune_interpreter() -> None:
-    """For a process that is ours alone. By default Python would keep scanning all that it has imported."""
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
-    # Beside a thread that computes, the event loop waits this long after each system call.
-    sys.setswitchinterval(0.001)
 
 
 def _broken(bug: BaseException) -> dict[str, Any]:
