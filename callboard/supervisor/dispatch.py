@@ -71,7 +71,6 @@ class Dispatcher:
         self._send = send
         self._locations_by_id: dict[str, JobLocations] = {}
         self._absent: Counter[str] = Counter()
-        self._never_joined = set(membership.replicas)
         self._seconds = 0
         self._rotation = 0
 
@@ -159,16 +158,14 @@ class Dispatcher:
             for id in list(locations.moved):
                 if not (job := state.job(id)) or not job.holder:
                     continue
-                if not self._is_alive(job.holder) or (
-                    job.holder in self.emptied and id not in locations.sent
-                ):
+                if not self.is_alive(job.holder) or (job.holder in self.emptied and id not in locations.sent):
                     yield Reclaim(id, crashed=job.holder in self.membership.crashed)
         while firsts := [tree.jobs[next(iter(ids))] for tree in state.trees for ids in tree.ready.values()]:
             if not (command := next(filter(None, (self._place(state, job) for job in firsts)), None)):
                 return
             yield command
 
-    def _is_alive(self, replica: str) -> bool:
+    def is_alive(self, replica: str) -> bool:
         return replica in self.membership.replicas and self._absent[replica] < ABSENT_SECONDS
 
     def _place(self, state: State, job: JobState) -> Command | None:
@@ -302,11 +299,6 @@ class Dispatcher:
             self.emptied.add(peer.id)
         self.peers[peer.id] = peer
         self._absent.pop(peer.id, None)
-        self._never_joined.discard(peer.id)
-
-    def awaits_replicas(self) -> bool:
-        """Whether a replica that is older than this shard has yet to find it."""
-        return any(map(self._is_alive, self._never_joined))
 
 
 def _describe(state: State, job: JobState, limits: Limits, *, has_quota: bool, warm: bool) -> Job:

@@ -6,7 +6,7 @@ Live calls go first. Those of lesser rank, from timers and batches, also leave t
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -184,14 +184,16 @@ class RateLimiter:
         replicas: Mapping[str, Peer],
         quotas: Quotas,
         *,
-        restarted: bool,
-        awaits_replicas: Callable[[], bool] = lambda: False,
+        earlier: Collection[str] | None = None,
+        is_alive: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        self._quotas, self._awaits_replicas = quotas, awaits_replicas
+        """After a restart, `earlier` are the replicas that may have slots from before it."""
+        self._quotas, self._is_alive = quotas, is_alive
+        self._unheard = set(earlier or ())
         self._replicas = replicas
         self._endpoints: dict[str, _Endpoint] = {}
         self._loop = asyncio.get_running_loop()
-        self._hold_until = self._loop.time() + _RECONNECT_SECONDS * restarted
+        self._hold_until = self._loop.time() + _RECONNECT_SECONDS * (earlier is not None)
 
     @property
     def queued(self) -> int:
@@ -264,6 +266,7 @@ class RateLimiter:
             peer.send(Throttled(endpoint=endpoint.name, is_on=endpoint.backoff is not None))
 
     def join(self, peer: Peer) -> None:
+        self._unheard.discard(peer.id)
         for endpoint in self._endpoints.values():
             if endpoint.backoff:
                 peer.send(Throttled(endpoint=endpoint.name, is_on=True))
@@ -271,11 +274,25 @@ class RateLimiter:
     def leave(self, peer: Peer) -> None:
         self._hold_until = self._loop.time() + _RECONNECT_SECONDS
         for endpoint in list(self._endpoints.values()):
-            waiting = {one.request.slot: one.peer for one in endpoint.queue}
-            for slot, holder in (endpoint.granted | waiting).items():
-                if holder is peer:
-                    endpoint.drop(slot)
+            for waiting in [one for one in endpoint.queue if one.peer is peer]:
+                endpoint.drop(waiting.request.slot)
             self._admit(endpoint)
+        self._loop.call_later(_RECONNECT_SECONDS, self._free_slots, peer, True)
+
+    def _free_slots(self, peer: Peer, was_away: bool) -> None:
+        """Its calls go on without a link. So they count until it is gone, or has declared them anew."""
+        is_away = peer.id not in self._replicas
+        if self._is_alive(peer.id) and (is_away or was_away):
+            self._loop.call_later(_RECONNECT_SECONDS, self._free_slots, peer, is_away)
+            return
+        for endpoint in list(self._endpoints.values()):
+            for slot in [slot for slot, holder in endpoint.granted.items() if holder is peer]:
+                endpoint.drop(slot)
+            self._admit(endpoint)
+
+    def close(self) -> None:
+        """So that no timer goes on waiting for a replica."""
+        self._is_alive = lambda _: False
 
     def _admit(self, endpoint: _Endpoint) -> None:
         if endpoint.timer:
@@ -290,7 +307,7 @@ class RateLimiter:
         while endpoint.queue:
             peer, request, _ = endpoint.queue.first()
             not_before = max(self._hold_until, endpoint.not_before(request))
-            if endpoint.account and self._awaits_replicas():
+            if endpoint.account and any(map(self._is_alive, self._unheard)):
                 # One that still waits for a frozen predecessor may have a call whose cost is not stored.
                 not_before = max(not_before, now + _RECONNECT_SECONDS / 4)
             is_hopeless = not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now)

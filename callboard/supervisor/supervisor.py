@@ -102,8 +102,8 @@ class Supervisor:
         self.rate_limiter = RateLimiter(
             self.dispatcher.peers,
             self.quotas,
-            restarted=restarted,
-            awaits_replicas=lambda: restarted and self.dispatcher.awaits_replicas(),
+            earlier=membership.replicas if restarted else None,
+            is_alive=self.dispatcher.is_alive,
         )
         self._ledger = Ledger(self.cache)
         self._load_report = LoadReport(
@@ -131,6 +131,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         self.alarms.disarm_all()
+        self.rate_limiter.close()
         if self.monitor.store():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.cache.settled(), 1)

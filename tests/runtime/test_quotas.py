@@ -7,12 +7,24 @@ import pytest
 from dialogue_kit import Held
 from helpers import collect, restart_supervisors, until
 
-from callboard import Agent, InvalidInput, LimitReached, Price, Quota, Runtime, TurnFailed, Worker, workflow
+from callboard import (
+    Agent,
+    InvalidInput,
+    LimitReached,
+    Price,
+    Quota,
+    Reply,
+    Runtime,
+    TurnFailed,
+    Worker,
+    workflow,
+)
 from callboard.cluster.lifecycle.processes import SupervisorProcess
+from callboard.cluster.links.server import LinkServer
 from callboard.journal.base import Journal, Unavailable
 from callboard.requests import SetQuota
 from callboard.supervisor import rate_limiter
-from callboard.testing import assign, faults
+from callboard.testing import Answer, assign, faults
 
 PRICED = {"price": Price(0, 1_000_000)}
 """A dollar for each token that the model writes."""
@@ -230,6 +242,34 @@ async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_cr
     with pytest.raises(LimitReached):
         await second
     assert ((await first.wait()).text, (await runtime.quotas())[0].spent) == ("hi", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quota", [Quota(cost=1), Quota(concurrent=1)])
+async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator, monkeypatch, quota):
+    monkeypatch.setattr(rate_limiter, "_RECONNECT_SECONDS", 0.05)
+
+    def connect(server, id, *args, connect=LinkServer.connect):
+        return None if id in cut_off else connect(server, id, *args)
+
+    cut_off = set()
+    monkeypatch.setattr(LinkServer, "connect", connect)
+    runtime = await start(Agent("desk", replicas=2), play=lambda _: Answer("hi", delay=1), mode=PRICED)
+    await runtime.ready()
+    await runtime.set_quota("acme", quota)
+    await (first := runtime.conversation(tenant="acme")).post("hi")
+    await until(lambda: emulator.requests)
+    dispatcher = runtime._open.manager.shards[0].handle._actor._supervisor.dispatcher
+    cut_off.update(+dispatcher.held)
+    dispatcher.peers[next(iter(cut_off))].drop()
+    second = asyncio.create_task(outcomes(runtime, 1))
+    await asyncio.sleep(0.6)
+    assert len(emulator.requests) == 1
+
+    await asyncio.sleep(0.6)  # The call ends, and what its replica says of that is lost.
+    cut_off.clear()
+    assert (await first.wait()).text == "hi"
+    assert isinstance((await second)[0], LimitReached if quota.cost else Reply)
 
 
 async def test_an_end_user_is_told_neither_the_account_nor_its_sum(start):

@@ -22,7 +22,7 @@ class Replica:
 
     def __init__(self, monkeypatch):
         self.granted, self.notices, self.now = [], [], 0.0
-        self.limiter = RateLimiter({self.id: self}, None, restarted=False)
+        self.limiter = RateLimiter({self.id: self}, None)
         monkeypatch.setattr(self.limiter, "_loop", self)
         self.limiter._hold_until = 0
 
