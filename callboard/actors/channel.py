@@ -93,12 +93,10 @@ class Channel:
         self.uplink.send(self._queueing)
 
     def text(self, delta: str) -> None:
-        # Deltas that arrive in one read go out as one frame.
-        if self._sent == len(self._draft) and not self._is_muted:
-            self._loop.call_soon(self._flush)
         if not self._draft:
             self.first_text_at = time.monotonic()
         self._draft.append(delta)
+        self._flush()
 
     def reasoning(self, delta: str) -> None:
         if not self._is_muted:

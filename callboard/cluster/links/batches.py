@@ -76,13 +76,18 @@ class Outbox:
 
     def take(self) -> tuple[bytes, int]:
         """The next batch, which is a msgpack array, and the number of frames in it."""
-        batch: list[bytes] = []
-        size = 0
-        while self._frames and (not batch or size + len(self._frames[0]) <= _BATCH_BYTES):
-            batch.append(self._frames.popleft())
-            size += len(batch[-1])
+        frames, size = self._frames, self.size
+        if size <= _BATCH_BYTES:
+            batch = list(frames)
+            frames.clear()
+        else:
+            batch = [frames.popleft()]
+            size = len(batch[0])
+            while frames and size + len(frames[0]) <= _BATCH_BYTES:
+                batch.append(frames.popleft())
+                size += len(batch[-1])
         self.size -= size
-        if not self._frames:
+        if not frames:
             self.ready.clear()
         return b"".join([self._packer.pack_array_header(len(batch)), *batch]), len(batch)
 
