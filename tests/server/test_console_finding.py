@@ -135,3 +135,47 @@ async def test_pictures_a_stray_percent_sign_and_a_phone(shop, stranger):
     await page.set_viewport_size({"width": 320, "height": 480})  # As when the keyboard comes up.
     await expect(page.locator(".ending").last).to_be_in_viewport(ratio=1)
     assert await page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+DRAW_IN_EVERY_FRAME = """async () => {
+  const { redraw } = await import("./console/dom.js");
+  const again = () => (redraw(), requestAnimationFrame(again));
+  again();
+}"""
+FRAMES = "async () => { for (const _ of '1234') await new Promise(requestAnimationFrame); }"
+
+
+@pytest.mark.parametrize("change", ["pictures", "keyboard", "turning"])
+async def test_a_draw_before_the_news_of_a_new_size_keeps_the_end_or_the_readers_place(shop, page, change):
+    """On a busy machine, a draw comes between a change of layout and the event that tells of it."""
+
+    async def resize():
+        if change == "pictures":
+            await page.locator("#messages img").evaluate_all(
+                "all => all.forEach((one) => (one.height = one.height > 50 ? 50 : 200))"
+            )
+            await page.evaluate(FRAMES)
+            await page.locator("#messages img").last.dispatch_event("load")
+        else:
+            size = {"width": 320, "height": 480} if change == "keyboard" else {"width": 640, "height": 400}
+            await page.set_viewport_size(upright if page.viewport_size == size else size)
+        await page.evaluate(FRAMES)
+
+    served, upright = await shop(), {"width": 320, "height": 640}
+    picture = Attachment(kind="image", url=f"data:image/svg+xml;base64,{TALL}")
+    for words in ["A few words. " * 20] * 3 + [""]:
+        await served.runtime.conversation("c").send(words, attachments=[picture])
+    await page.set_viewport_size(upright)
+    await page.goto(f"{served.url}/#/c/c")
+    await expect(page.locator(".ending")).to_have_count(4)
+    await expect(page.locator("#messages img").last).to_have_js_property("naturalHeight", 200)
+    await page.evaluate(DRAW_IN_EVERY_FRAME)
+    for _ in range(2):
+        await resize()
+        await expect(page.locator(".ending").last).to_be_in_viewport(ratio=1)
+
+    await page.locator("#scroller").evaluate("chat => (chat.scrollTop = 0)")
+    await page.evaluate(FRAMES)
+    for _ in range(2):
+        await resize()
+        await expect(page.locator("#scroller")).to_have_js_property("scrollTop", 0)

@@ -24,6 +24,11 @@ import { usagePanel } from "./usage.js";
 
 const NEAR_THE_END = 80;
 
+const isNearTheEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_THE_END;
+
+/** What moves the end of the chat without the reader's doing: the size of its box, and of its pictures. */
+const sizesOf = (box) => [box.clientWidth, box.clientHeight, ...[...box.querySelectorAll("img")].map((picture) => picture.height)].join();
+
 const post = (id, action, body) => api(`${conversationPath(id)}/${action}`, "POST", body);
 
 export class ConversationView {
@@ -36,8 +41,10 @@ export class ConversationView {
   #missing = null;
   /** Whether scrolling to the end was put off, to keep a card under the pointer. */
   #scrollOwed = false;
-  /** Where the chat was last scrolled to its end. A picture that loads, or a box that changes its size, moves that end. */
-  #endedAt = null;
+  /** As of the last draw. A draw compares them itself, since it may come before the event that tells of a change. */
+  #sizes = "";
+  /** Whether the chat was at its end while it had those sizes. */
+  #wasAtEnd = true;
 
   /** `onChange` is called when what the server lists is likely to be out of date. */
   constructor(team, suggestions, onChange) {
@@ -46,11 +53,15 @@ export class ConversationView {
       if (from === this.id) [location.hash, this.#scrollOwed] = [conversationLink(id), true];
     });
     this.#wireActions();
-    byId("scroller").addEventListener("pointerout", () => this.#scrollOwed && redraw());
-    byId("scroller").addEventListener("wheel", () => (this.#scrollOwed = false), { passive: true });
-    const keepAtEnd = guarded(() => (this.#scrollOwed ||= byId("scroller").scrollTop >= (this.#endedAt ?? Infinity)));
-    byId("scroller").addEventListener("load", keepAtEnd, { capture: true });
-    new ResizeObserver(keepAtEnd).observe(byId("scroller"));
+    const scroller = byId("scroller");
+    scroller.addEventListener("pointerout", () => this.#scrollOwed && redraw());
+    scroller.addEventListener("wheel", () => (this.#scrollOwed = false), { passive: true });
+    scroller.addEventListener("scroll", () => {
+      // When a size changes, the browser scrolls by itself.
+      if (sizesOf(scroller) === this.#sizes) this.#wasAtEnd = isNearTheEnd(scroller);
+    });
+    scroller.addEventListener("load", redraw, { capture: true });
+    new ResizeObserver(redraw).observe(scroller);
     onRedraw(() => (byId("conversation-view").hidden ? this.#missing && this.#drawAround() : this.#draw()));
     holdsConversations(() => [], (id) => id === this.id && this.#drop());
   }
@@ -100,7 +111,7 @@ export class ConversationView {
     const state = (this.state = new ConversationState(this.id, this.team.agents[0].name));
     const panel = (this.panel = new AssignmentPanel(this.id, state, signal));
     byId("messages").replaceChildren();
-    [this.#details, this.#endedAt] = [null, 0];
+    [this.#details, this.#wasAtEnd] = [null, true];
     if (!this.id || this.#missing) return;
     const take = (events) => {
       const before = state.status;
@@ -198,7 +209,7 @@ export class ConversationView {
     const [{ id, state }, scroller] = [this, byId("scroller")];
     // Named after its failure, so that a second click starts nothing.
     const retry = (seq) => post(id, "retry", { id: `retry_after_${seq}`, wait: false });
-    const atEnd = this.#scrollOwed || scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
+    const atEnd = this.#scrollOwed || isNearTheEnd(scroller) || (this.#wasAtEnd && sizesOf(scroller) !== this.#sizes);
     const held = scroller.querySelector(".approval:hover") ?? scroller.querySelector(".approval:has(:is(input, textarea):focus)");
     const top = held?.getBoundingClientRect().top;
     pausingMovedCards(scroller, () => {
@@ -207,7 +218,8 @@ export class ConversationView {
       this.#scrollOwed = atEnd && held !== null;
       if (held) scroller.scrollTop += held.getBoundingClientRect().top - top;
       else if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-      if (!held && scroller.clientHeight) this.#endedAt = atEnd ? scroller.scrollTop : null;
+      this.#sizes = sizesOf(scroller);
+      if (scroller.clientHeight) this.#wasAtEnd = atEnd;
     });
   }
 }
