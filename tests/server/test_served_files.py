@@ -8,6 +8,7 @@ from helpers import echo, everything
 from server_kit import CLIENT, OTHER_CLIENT, STAFF, bearer, with_tokens
 
 from callboard import Agent, Workspace, tool
+from callboard.messages.files.client import FileClient
 from callboard.server import Principal
 from callboard.testing import call, transfer
 
@@ -134,6 +135,20 @@ async def test_a_folder_goes_in_and_out_as_one_zip_file(served):
         "src/run.sh": (b"echo", 0o100755),
         "src/__pycache__/run.pyc": (b"Kept", 0o100644),
     }
+
+
+async def test_a_zip_file_shows_the_workspace_at_one_moment(served, monkeypatch):
+    async def listing_then_change(client):
+        found = dict(await listing(client))
+        monkeypatch.undo()
+        await served.http.put(url, headers=token, content=zipped(("later/", ""), ("a", "A")))
+        return found
+
+    url, token, listing = f"{await new_chat(served, CLIENT)}/files.zip", bearer(CLIENT), FileClient.listing
+    await served.http.put(url, headers=token, content=zipped(("empty/", ""), ("a", "A")))
+    monkeypatch.setattr(FileClient, "listing", listing_then_change)
+    archive = zipfile.ZipFile(io.BytesIO((await served.http.get(url, headers=token)).content))
+    assert archive.namelist() == ["empty/", "a"]
 
 
 async def test_empty_folders_survive_the_round_trip(served, tmp_path):

@@ -103,10 +103,14 @@ async def put_all(files: Files, found: Iterable[tuple[str, bytes, bool]]) -> Non
             await draft.put(path, content, is_executable)
 
 
-async def empty_folders(files: Files) -> dict[str, File]:
-    """Their paths end with a slash. One may have been given files since."""
+async def get_all(files: Files) -> AsyncIterator[tuple[str, File, bytes]]:
+    """From one listing: the folders that were stored empty, whose paths end with a slash, then the files."""
     async with files._draft() as draft:
-        return {path: file for path, file in (await draft.listing()).items() if path.endswith("/")}
+        found = dict(sorted((await draft.listing()).items()))
+        for path in [path for path in found if path.endswith("/")]:
+            yield path, found.pop(path), b""
+        async for path, content in draft.contents(found):
+            yield path, found[path], content
 
 
 async def write_out(draft: Draft, root: Path, files: dict[str, File]) -> None:

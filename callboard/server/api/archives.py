@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from callboard.messages.errors import InvalidInput
 from callboard.messages.files import paths
-from callboard.messages.files.files import Files, empty_folders, put_all
+from callboard.messages.files.files import Files, get_all, put_all
 from callboard.messages.files.values import FILES, PART, File
 from callboard.server.api import shapes
 from callboard.server.api.files import BYTES, ChosenFiles
@@ -39,8 +39,15 @@ _BOUNDED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 async def get_archive(files: ChosenFiles) -> Response:
     """All the files, and the empty folders."""
     name = {"content-disposition": "attachment; filename=files.zip"}
-    packed = _packed(files, await files.details(), await empty_folders(files))
-    return StreamingResponse(packed, headers=name, media_type="application/zip")
+    packed = _packed(files)
+    first = await anext(packed)  # Before the status is sent, so that a refusal can still be one.
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for piece in packed:
+            yield piece
+
+    return StreamingResponse(whole(), headers=name, media_type="application/zip")
 
 
 @router.put("", status_code=204, openapi_extra={"requestBody": {"content": BYTES}})
@@ -100,13 +107,11 @@ def _member(path: str, file: File) -> zipfile.ZipInfo:
     return member
 
 
-async def _packed(files: Files, details: dict[str, File], folders: dict[str, File]) -> AsyncIterator[bytes]:
+async def _packed(files: Files) -> AsyncIterator[bytes]:
     sink = _Sink()
     with zipfile.ZipFile(sink, "w") as archive:
-        for path in sorted(folders):
-            archive.writestr(_member(path, folders[path]), b"")
-        async for path, content in files.contents(details):
-            archive.writestr(_member(path, details[path]), content)
+        async for path, file, content in get_all(files):
+            archive.writestr(_member(path, file), content)
             if len(sink.written) >= PART:
                 yield bytes(sink.written)
                 sink.written.clear()
