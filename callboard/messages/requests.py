@@ -274,6 +274,10 @@ class Delete(Request[None]):
     """It is a `Conflict` if the conversation has open work, or has changed since."""
 
 
+class WaitForForks(Request[None]):
+    """Until the forks that the shard is making now are in the store, or have failed and left nothing."""
+
+
 class EndPurge(Request[None]):
     """Removes what the store still keeps of erased conversations, and any `owner` from its totals."""
 

@@ -144,12 +144,20 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
             spared.add(id)
         return id not in spared
 
-    spared, count = set[str](), 0
-    while ids := [summary.id for summary in await browse(caller, wanted) if summary.id not in spared]:
-        count += sum(await asyncio.gather(*map(delete, ids)))
-    memory = wanted.model_copy(update={"unused_memory": True})
-    while ids := [summary.id for summary in await browse(caller, memory) if summary.id not in spared]:
-        await asyncio.gather(*map(delete, ids))
+    async def delete_all(which: q.Browse) -> int:
+        deleted = 0
+        while ids := [summary.id for summary in await browse(caller, which) if summary.id not in spared]:
+            deleted += sum(await asyncio.gather(*map(delete, ids)))
+        return deleted
+
+    spared = set[str]()
+    count = await delete_all(wanted)
+    while True:  # A fork may have read its source before that went, and may itself be forked before it goes.
+        await caller.ask_every_shard(q.WaitForForks())
+        if not (late := await delete_all(wanted)):
+            break
+        count += late
+    await delete_all(wanted.model_copy(update={"unused_memory": True}))
     await caller.ask("", q.EndPurge(owner=None if wanted.without_open_work else wanted.owner))
     return count
 

@@ -1,7 +1,7 @@
 """The requests that change a conversation, or wait for its turns. The router decides what comes of most."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import chain
 
@@ -143,6 +143,11 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
+    with call.store.forks.one_more(), call.store.blobs.watching(call.conversation) as was_erased:
+        await _fork(call, request, was_erased)
+
+
+async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> None:
     is_taken, now, blobs = call.state.exists, call.supervisor.clock(), call.store.blobs
     copy = await call.cache.read(forks.make_copy, call.conversation, request, call.whose, now)
 
@@ -155,16 +160,15 @@ async def fork(call: Call, request: q.Fork) -> None:
             raise Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
         copy.put_in_place(call.cache, call.cached, request)
 
-    with blobs.watching(call.conversation) as was_erased:
-        try:
-            if not is_taken:
-                await blobs.copy(request.source, call.conversation, copy.attachments)
-                await blobs.copy_contents(request.source, call.conversation, copy.contents)
-            await call.inside(fill)
-        except (Conflict, NotFound):
-            if not is_taken:
-                await _erase_copies(call, copy)
-            raise
+    try:
+        if not is_taken:
+            await blobs.copy(request.source, call.conversation, copy.attachments)
+            await blobs.copy_contents(request.source, call.conversation, copy.contents)
+        await call.inside(fill)
+    except (Conflict, NotFound):
+        if not is_taken:
+            await _erase_copies(call, copy)
+        raise
 
 
 async def _erase_copies(call: Call, copy: forks.Copy) -> None:
@@ -214,6 +218,11 @@ def _erase(call: Call, request: q.Delete) -> Awaitable[None] | None:
 async def _scrub(call: Call, erased: Awaitable[None]) -> None:
     await erased
     await call.store.eraser.scrub()
+
+
+@handles(q.WaitForForks, "writing", whole_store=True, for_any_tenant=True)
+async def wait_for_forks(call: Call, _: object) -> None:
+    await call.store.forks.wait()
 
 
 @handles(q.EndPurge, "writing", whole_store=True, for_any_tenant=True)

@@ -20,6 +20,7 @@ from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import ConversationCache
 from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.supervisor.storage.eraser import Eraser
+from callboard.supervisor.storage.forks import RunningForks
 from callboard.supervisor.subscribers import Subscriber
 from callboard.supervisor.supervisor import Supervisor
 
@@ -70,6 +71,7 @@ class OpenStore:
     def __init__(self, cache: ConversationCache, blobs: BlobStore, supervisor: Supervisor | None) -> None:
         self.cache, self.blobs, self.supervisor = cache, blobs, supervisor
         self.eraser = Eraser(cache)
+        self.forks = RunningForks()
 
 
 class Call:

@@ -1,5 +1,8 @@
 """A fork is made whole on a reader's thread, since its history may take long to apply and to pack."""
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -45,6 +48,27 @@ class Copy:
         for write in self.writes:
             cache.write(write)
         cache.fill(blank, [r.Handled(request=request.id)])
+
+
+class RunningForks:
+    """No list shows a fork before it is whole, so a purge has to wait for these."""
+
+    def __init__(self) -> None:
+        self._endings: set[asyncio.Event] = set()
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        self._endings.add(ended := asyncio.Event())
+        try:
+            yield
+        finally:
+            self._endings.remove(ended)
+            ended.set()
+
+    async def wait(self) -> None:
+        """Not for those that begin meanwhile, so a stream of forks cannot keep it waiting."""
+        for ended in list(self._endings):
+            await ended.wait()
 
 
 def make_copy(journal: Journal, id: str, request: Fork, whose: Ownership, now: float) -> Copy:

@@ -1,0 +1,139 @@
+"""A purge that has returned leaves no fork that was under way, whichever shard was making it."""
+
+import asyncio
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+from helpers import until
+
+from callboard import Agent, Conflict, NotFound, Workspace
+from callboard.messages.peers import shard_of
+from callboard.supervisor.storage import forks
+from callboard.supervisor.storage.blob_store import BlobStore
+from callboard.supervisor.storage.cache import ConversationCache
+
+SHARDS = 2
+NEAR, FAR = (
+    next(id for id in "abcdefgh" if (shard_of(id, SHARDS) == shard_of("source", SHARDS)) is same)
+    for same in (True, False)
+)
+
+
+class Pause:
+    """Holds the first fork after it has read its source's records, or after its last read of all."""
+
+    def __init__(self, monkeypatch, after):
+        self.is_reached, self.over = False, asyncio.Event()
+        owner, name = (ConversationCache, "read") if after == "records" else (BlobStore, "copy_contents")
+        original = getattr(owner, name)
+
+        async def paused(this, first, *args, **options):
+            result = await original(this, first, *args, **options)
+            if not self.is_reached and (after != "records" or first is forks.make_copy):
+                self.is_reached = True
+                await self.over.wait()
+            return result
+
+        monkeypatch.setattr(owner, name, paused)
+
+
+@pytest.fixture
+async def runtime(start):
+    return await start(Agent("a", tools=[Workspace("repo")]), play=lambda _: "ok", runtime={"shards": SHARDS})
+
+
+@pytest.fixture
+async def source(runtime):
+    chat = runtime.conversation("source", owner="kim", tenant="shop")
+    await chat.files.put("notes", "Kim's secret")
+    await chat.send("Kim's words")
+    return chat
+
+
+def stored(store):
+    with closing(sqlite3.connect(store)) as db:
+        return {
+            id
+            for (id,) in db.execute("SELECT conversation FROM records UNION SELECT conversation FROM blobs")
+        }
+
+
+async def begin_fork(source, id, pause):
+    pause.forking = asyncio.create_task(source.fork(id))
+    await until(lambda: pause.is_reached)
+    return pause.forking
+
+
+async def purge_amid(runtime, store, pause, **whom):
+    """Lets the fork go on once the purge has had time to end. Gives what was stored then, or later."""
+
+    async def purge():
+        await runtime.purge(**whom)
+        return stored(store)
+
+    purging = asyncio.create_task(purge())
+    await until(lambda: "source" not in stored(store))
+    await asyncio.wait([purging], timeout=0.3)
+    pause.over.set()
+    left = await purging
+    with suppress(NotFound):
+        await pause.forking
+    return left | stored(store)
+
+
+@pytest.mark.parametrize("id", [NEAR, FAR])
+@pytest.mark.parametrize("after", ["records", "files"])
+@pytest.mark.parametrize("whom", [{"owner": "kim"}, {"tenant": "shop"}])
+async def test_a_purge_leaves_no_fork_that_was_under_way(
+    runtime, source, store, monkeypatch, whom, after, id
+):
+    await begin_fork(source, id, pause := Pause(monkeypatch, after))
+    assert not await purge_amid(runtime, store, pause, **whom)
+    assert not await runtime.conversations()
+
+
+async def test_a_purge_finds_the_fork_of_a_source_that_is_already_deleted(
+    runtime, source, store, monkeypatch
+):
+    await begin_fork(source, FAR, pause := Pause(monkeypatch, "files"))
+    await source.delete()
+    assert not await purge_amid(runtime, store, pause, owner="kim")
+
+
+async def test_a_purge_leaves_no_fork_that_began_after_its_listing(runtime, source, store, monkeypatch):
+    async def ask(conversation, request, **options):
+        if conversation == "source" and not pause.is_reached:
+            await begin_fork(source, FAR, pause)
+        return await original(conversation, request, **options)
+
+    pause, original = Pause(monkeypatch, "files"), runtime._caller.ask
+    monkeypatch.setattr(runtime._caller, "ask", ask)
+    assert not await purge_amid(runtime, store, pause, owner="kim")
+
+
+async def test_a_purge_spares_the_fork_of_another_owner(runtime, source, store, monkeypatch):
+    other = runtime.conversation("other", owner="bob", tenant="shop")
+    await other.send("Bob's words")
+    forking = await begin_fork(other, FAR, pause := Pause(monkeypatch, "files"))
+    assert await purge_amid(runtime, store, pause, owner="kim") == {"other", FAR}
+    assert await (await forking).transcript() == await other.transcript()
+
+
+async def test_a_fork_is_whole_if_a_delete_follows_its_last_read(source, monkeypatch):
+    forking = await begin_fork(source, FAR, pause := Pause(monkeypatch, "files"))
+    await source.delete()
+    pause.over.set()
+    assert await (await forking).files.get("notes") == b"Kim's secret"
+
+
+async def test_a_fork_does_not_appear_without_its_files_on_an_id_that_was_freed_meanwhile(
+    runtime, source, store, monkeypatch
+):
+    await runtime.conversation(FAR, owner="kim", tenant="shop").send("In the way")
+    forking = await begin_fork(source, FAR, pause := Pause(monkeypatch, "records"))
+    await runtime.conversation(FAR).delete()
+    pause.over.set()
+    with pytest.raises(Conflict, match="deleted meanwhile"):
+        await forking
+    assert stored(store) == {"source"}
