@@ -1,10 +1,10 @@
-"""Recording how far a worker had come whenever it was written to, looked at or stopped.
+"""Cues: how far a worker had come whenever it was written to, looked at or stopped.
 
 A member's place counts its model's responses: 2n is after n of them, and 2n + 1 is during the next call.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from callboard.actors.session import changes as c
@@ -31,6 +31,35 @@ def names_of(assignments: Iterable[Assignment]) -> dict[str, str]:
         counts[stem] += 1
         names[one.id] = f"{stem}#{counts[stem]}"
     return names
+
+
+class OpenCues:
+    """Those that a replay has yet to give. One may be dropped while they are gone through."""
+
+    def __init__(self, cues: Iterable[RecordedCue]) -> None:
+        self._cues = list(cues)
+
+    def __iter__(self) -> Iterator[RecordedCue]:
+        return iter(self._cues)
+
+    def __len__(self) -> int:
+        return len(self._cues)
+
+    @property
+    def has_endings(self) -> bool:
+        return any(cue.is_ending for cue in self._cues)
+
+    def next_ending(self, member: str) -> RecordedCue | None:
+        return next((cue for cue in self._cues if cue.is_ending and cue.member == member), None)
+
+    def take_messages(self, member: str) -> list[RecordedCue]:
+        messages = [cue for cue in self._cues if cue.text is not None and cue.member == member]
+        for cue in messages:
+            self.drop(cue)
+        return messages
+
+    def drop(self, cue: RecordedCue) -> None:
+        self._cues = [one for one in self._cues if one is not cue]
 
 
 class CueRecorder:
@@ -110,6 +139,8 @@ class CueRecorder:
                 self.reached[worker.id] = self._last_place(worker.id)
             if worker.parent and back.call not in self._dropped:
                 self._cancelled[worker.parent] += self._ending(worker, stop="cancel")
+            elif worker.handle and worker.id == worker.background:
+                self._cues += self._held_below(worker)
 
     def _failed(self, worker: JobState, problem: Problem) -> None:
         """What failed by the team's own doing must fail again by itself."""
@@ -121,9 +152,12 @@ class CueRecorder:
 
     def _ending(self, worker: JobState, **how: Any) -> list[RecordedCue]:
         """After those of the workers that end with it."""
-        below = [cue.model_copy(update={"stop": "hold"}) for cue in self._cancelled.pop(worker.id, ())]
+        below = self._held_below(worker)
         at, alarms = 2 * self._responses[worker.id] + 1, self._alarms[worker.id]
         return [*below, RecordedCue(member=worker.id, is_worker=True, at=at, alarms=alarms, **how)]
+
+    def _held_below(self, worker: JobState) -> list[RecordedCue]:
+        return [cue.model_copy(update={"stop": "hold"}) for cue in self._cancelled.pop(worker.id, ())]
 
     def _last_place(self, id: str) -> int:
         """Of a worker that is being cancelled. What it has not read came during its next call."""

@@ -30,12 +30,13 @@ from callboard.replay.recording import (
 from callboard.runtime.reading.stored_sessions import StoredSessions
 
 
-def answer_to(awaited: Awaited) -> RecordedAnswer:
+def answer_to(awaited: Awaited, asker: str | None) -> RecordedAnswer:
     """With no outcome yet."""
     return RecordedAnswer(
         to="approval" if isinstance(awaited, Approval) else "pending",
         name=awaited.tool or awaited.agent,
         arguments=awaited.arguments if awaited.tool else None,
+        asker=asker,
     )
 
 
@@ -62,6 +63,9 @@ class _Recorder:
         self._name_works()
         self._keep_unreported()
         state = self._state
+        names = names_of(state.assignments.values())
+        for answer in self._answers.values():
+            answer.asker = names.get(answer.asker or "")
         return Recording(
             format=1,
             conversation=state.id,
@@ -70,7 +74,7 @@ class _Recorder:
             history=self._history,
             turns=self._taken,
             cues=self._cues.cues(),
-            reads=self._reads.reads(names_of(state.assignments.values())),
+            reads=self._reads.reads(names),
             contents=self._reads.contents,
         )
 
@@ -135,11 +139,11 @@ class _Recorder:
     def _answer(self, id: str) -> RecordedAnswer:
         if id not in self._answers:  # A background call's approval, which comes in its assignment.
             tree = next(tree for tree in self._state.trees if id in tree.waits)
-            self._ask(self._turn(tree.id), tree.waits[id][0])
+            self._ask(self._turn(tree.id), *tree.waits[id])
         return self._answers[id]
 
-    def _ask(self, turn: RecordedTurn, awaited: Awaited) -> None:
-        self._answers[awaited.id] = answer_to(awaited)
+    def _ask(self, turn: RecordedTurn, awaited: Awaited, job: str) -> None:
+        self._answers[awaited.id] = answer_to(awaited, job)
         turn.answers.append(self._answers[awaited.id])
 
     def _step(self, step: r.Saved) -> None:
@@ -162,7 +166,7 @@ class _Recorder:
         self._cues.step(job, step)
         for report in progress.reports:
             if isinstance(report, Asked | Deferred):
-                self._ask(turn, report.approval if isinstance(report, Asked) else report.pending)
+                self._ask(turn, report.approval if isinstance(report, Asked) else report.pending, job.id)
         if progress.usage and not is_outage:
             turn.usage += progress.usage
             if progress.usage.model_calls:

@@ -84,6 +84,8 @@ class RecordedAnswer(_Part):
     """The tool, or the person."""
     arguments: dict[str, Any] | None = None
     """None for a person, whose task is free text."""
+    asker: str | None = None
+    """The name of the assignment that waited, if it was one."""
     outcome: Literal["approved", "denied", "ok", "error", "expired"] | None = None
     text: str | None = None
     """The reason, the error, or the result as JSON."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -19,7 +20,7 @@ from callboard.messages.files.client import FileClient
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
-from callboard.replay.cues import names_of
+from callboard.replay.cues import OpenCues, names_of
 from callboard.replay.pace import Pace
 from callboard.replay.reads import PlayedReads, ReadPlayer
 from callboard.replay.recorder import answer_to
@@ -34,7 +35,7 @@ from callboard.replay.recording import (
     call_text,
     canonical_json,
 )
-from callboard.replay.stalls import Stalls
+from callboard.replay.stalls import Asking, Stalls
 from callboard.runtime.conversation import Conversation
 
 T = TypeVar("T", RecordedResult, RecordedAnswer)
@@ -67,7 +68,7 @@ class Replayer:
             for agent, notes in turn.openings.items():
                 self._openings[agent] += notes
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
-        self._cues = list(recording.cues)
+        self._cues = OpenCues(recording.cues)
         self._names: dict[str, str] = {}
         self._steps: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
         self._early: dict[str, asyncio.Event] = {}
@@ -75,9 +76,7 @@ class Replayer:
         self._early_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._events_of_waits: dict[str, Event] = {}
         self.reads = ReadPlayer(recording, lambda what: self._played.unrecorded.append(what))
-        self._stalls = Stalls()
-        self._woken: set[str] = set()
-        """The workers that were woken only so that they can fail."""
+        self._stalls = Stalls(chat, self._cues)
         self._calls = 0
         self._begin(RecordedTurn(id=""))
 
@@ -152,7 +151,7 @@ class Replayer:
             await self._advance(id, work.reached)
             if held := self._paces[id].held:
                 await self._give_cues(held, work.reached, in_order=False)
-            await self._chat.cancel(assignment=id)
+            await self._stalls.cancel(id)
         else:
             self._paces[id].allow()
         return id
@@ -178,7 +177,9 @@ class Replayer:
             if own := await self._of_turn(turn, [one for one in waits if one.id not in unanswered]):
                 unanswered |= {one.id for one in own if not await self._answer(turn, one)}
                 continue
-            if await self._cut_off_waiting(turn, [one for one in waits if one.id in unanswered]):
+            if await self._stalls.cut_off_one(
+                turn, self._asking(one for one in waits if one.id in unanswered)
+            ):
                 continue
             is_quiet = summary.usage.model_calls >= self._calls
             if calls != self._calls or not is_quiet:
@@ -195,9 +196,12 @@ class Replayer:
                     self._events_of_waits[awaited.id] = event
         return [one for one in waits if self._events_of_waits[one.id].turn == turn]
 
+    def _asking(self, unanswered: Iterable[Awaited]) -> Asking:
+        return {self._events_of_waits[one.id].assignment or "": one.id for one in unanswered}
+
     async def _answer(self, turn: str, awaited: Awaited) -> bool:
         """Says whether there was an answer to give."""
-        wanted = answer_to(awaited)
+        wanted = answer_to(awaited, await self._name(self._events_of_waits[awaited.id].assignment))
         answer = self._take(self._answers, wanted)
         if not answer and self._turn.status != "cut_short":
             what = "an approval of" if isinstance(awaited, Approval) else "an answer from"
@@ -220,10 +224,11 @@ class Replayer:
         return True
 
     def _take(self, unused: list[tuple[str, T]], wanted: T) -> T | None:
-        """Each is given once. One from the same turn is preferred."""
+        """Each is given once. One for the same worker is preferred, and then one from the same turn."""
         key = _key(wanted)
         found = [n for n, (_, one) in enumerate(unused) if _key(one) == key]
-        return unused.pop(min(found, key=lambda n: unused[n][0] != self._turn.id))[1] if found else None
+        found.sort(key=lambda n: (_asker(unused[n][1]) != _asker(wanted), unused[n][0] != self._turn.id))
+        return unused.pop(found[0])[1] if found else None
 
     # Cues
 
@@ -249,55 +254,17 @@ class Replayer:
             if cue.member != member or cue.at > place:
                 continue
             if cue.is_ending or await self._give(job, cue):
-                self._drop(cue)
+                self._cues.drop(cue)
             if cue.is_ending:
-                await self._end(job, cue)
+                await self._stalls.end(job, cue)
 
     async def _member(self, job: JobContext) -> str:
-        if job.assignment and job.id not in self._names:
+        return (await self._name(job.id) or "") if job.assignment else self._turn.id
+
+    async def _name(self, assignment: str | None) -> str | None:
+        if assignment and assignment not in self._names:
             self._names = names_of(await self._chat.assignments())
-        return self._names.get(job.id, "") if job.assignment else self._turn.id
-
-    def _drop(self, cue: RecordedCue) -> None:
-        self._cues = [one for one in self._cues if one is not cue]
-
-    def _next_ending(self, member: str) -> RecordedCue | None:
-        return next((cue for cue in self._cues if cue.is_ending and cue.member == member), None)
-
-    async def _end(self, worker: JobContext, cue: RecordedCue) -> None:
-        self._woken.discard(worker.id)
-        if cue.failure:
-            raise cue.failure.error()
-        if cue.stop != "hold":
-            await self._chat.cancel(assignment=worker.id)
-        await self._stalls.hold(worker)
-
-    async def _cut_off_waiting(self, turn: str, unanswered: list[Awaited]) -> bool:
-        """A worker that waits reaches no cue by itself. Says whether there was one to cut off."""
-        if not any(cue.is_ending for cue in self._cues):
-            return False
-        self._names = names_of(given := await self._chat.assignments())
-        running = [one for one in given if not one.ended_at]
-        asking = {self._events_of_waits[one.id].assignment or "": one.id for one in unanswered}
-        for worker in reversed(running):  # A worker's own workers come first.
-            cue = self._next_ending(self._names[worker.id])
-            if not cue or cue.stop == "hold" or worker.status == "queued":
-                continue
-            if self._stalls.alarms_of(worker.id) < (cue.alarms or 0):  # A timer is to end this wait.
-                continue
-            if not self._stalls.is_stalled(worker, running, asking):
-                continue
-            if not cue.failure:
-                self._drop(cue)
-                await self._chat.cancel(assignment=worker.id)
-                return True
-            self._woken.add(worker.id)
-            if below := [one for one in running if one.parent == worker.id and not one.background]:
-                await self._chat.cancel(assignment=below[0].id)
-            else:
-                await self._ask(q.Skip(turn=turn, expire=asking[worker.id]))
-            return True
-        return False
+        return self._names.get(assignment or "")
 
     async def _give(self, job: JobContext, cue: RecordedCue) -> bool:
         """Not if it is about work that has yet to be assigned."""
@@ -320,7 +287,7 @@ class Replayer:
             self._early.setdefault(work, asyncio.Event())
         await self._advance(work, cue.until)
         if cue.stop == "cancel":
-            await self._chat.cancel(assignment=work)
+            await self._stalls.cancel(work)
         elif cue.stop:
             await self._chat.cancel(work)
         return True
@@ -339,7 +306,7 @@ class Replayer:
                 await self._advance(work, None)
 
     async def _advance(self, work: str, until: int | None) -> None:
-        """Until it is held at that place, has ended, or waits for an answer that it never got."""
+        """Until it is held at that place, has ended, or has stalled."""
         pace, unanswered = self._paces[work], list[Awaited]()
         pace.allow(math.inf if until is None else until)
         idle, calls, is_stuck = count(), self._calls, False
@@ -349,7 +316,9 @@ class Replayer:
             summary = await self._chat.summary()
             own = await self._of_turn(work, [*summary.approvals, *summary.pending])
             unanswered = [one for one in own if one in unanswered or not await self._answer(work, one)]
-            is_stuck = not await self._cut_off_waiting(work, unanswered) and bool(unanswered)
+            asking = self._asking(unanswered)
+            if not await self._stalls.cut_off_one(work, asking):
+                is_stuck = await self._stalls.has_stalled(work, asking)
             await self._ask(q.Skip(turn=work))
             await asyncio.sleep(_LOOK_SECONDS)
             if calls != self._calls:
@@ -362,17 +331,14 @@ class Replayer:
     # What the agents call
 
     async def before_job(self, job: JobContext) -> None:
-        if not job.assignment and job.frame.turn in self._early:
+        if job.assignment:
+            self._stalls.dispatched(job)
+        elif job.frame.turn in self._early:
             await self._early[job.frame.turn].wait()
         if self._recording.reads:
             self.reads.dispatched(await self._member(job), job)
         await self._reach(job, -1)
-        if not (job.assignment and self._cues):
-            return
-        self._stalls.dispatched(job)
-        cue = self._next_ending(await self._member(job))
-        has_overslept = cue and cue.alarms is not None and self._stalls.alarms_of(job.id) > cue.alarms
-        if has_overslept or job.id in self._woken:
+        if job.assignment and self._cues and self._stalls.is_overdue(job, await self._member(job)):
             await self._give_cues(job, math.inf, in_order=False)
 
     async def before_step(self, job: JobContext) -> None:
@@ -458,6 +424,10 @@ class Replayers(dict[str, Replayer]):
 def _key(one: RecordedResult | RecordedAnswer) -> tuple[str, ...]:
     names = (one.to, one.name) if isinstance(one, RecordedAnswer) else (one.tool,)
     return (*names, canonical_json(one.arguments))
+
+
+def _asker(one: RecordedResult | RecordedAnswer) -> str | None:
+    return one.asker if isinstance(one, RecordedAnswer) else None
 
 
 def _request(turn: str, id: str, answer: RecordedAnswer) -> q.Request[Any]:
