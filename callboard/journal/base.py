@@ -440,6 +440,12 @@ class Journal(Listings):
         cause = str(error).partition("\n")[0]
         return Damaged(f"The store {self.name} is corrupt in {part} ({cause}). Restore it from a backup.")
 
+    def with_only_blobs(self) -> list[str]:
+        """The ids under which something was uploaded or copied, and no conversation has followed."""
+        query = """SELECT conversation FROM (SELECT DISTINCT conversation FROM @blobs) AS b
+                   WHERE NOT EXISTS (SELECT 1 FROM @conversations WHERE id = b.conversation)"""
+        return [id for (id,) in self._read(query)]
+
     def running(self) -> list[str]:
         return [id for (id,) in self._read("SELECT id FROM @conversations WHERE active = 1")]
 

@@ -274,8 +274,8 @@ class Delete(Request[None]):
     """It is a `Conflict` if the conversation has open work, or has changed since."""
 
 
-class WaitForForks(Request[None]):
-    """Until the forks that the shard is making now are in the store, or have failed and left nothing."""
+class SettleForks(Request[None]):
+    """The shard waits for the forks that it is making now, and erases what broken-off ones had copied."""
 
 
 class EndPurge(Request[None]):

@@ -7,12 +7,15 @@ from contextlib import closing, suppress
 import pytest
 from helpers import until
 
-from callboard import Agent, Conflict, NotFound, Workspace
+from callboard import Agent, Attachment, Conflict, NotFound, StoreError, Workspace
+from callboard import requests as q
+from callboard.messages.blobs import Digest
 from callboard.messages.peers import shard_of
 from callboard.supervisor.storage import forks
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import ConversationCache
 
+LARGE = Attachment(kind="image", url="data:image/png;base64," + "A" * 1_000_000)
 SHARDS = 2
 NEAR, FAR = (
     next(id for id in "abcdefgh" if (shard_of(id, SHARDS) == shard_of("source", SHARDS)) is same)
@@ -137,3 +140,25 @@ async def test_a_fork_does_not_appear_without_its_files_on_an_id_that_was_freed_
     with pytest.raises(Conflict, match="deleted meanwhile"):
         await forking
     assert stored(store) == {"source"}
+
+
+async def test_a_purge_leaves_none_of_what_a_broken_off_fork_had_copied(runtime, source, store, monkeypatch):
+    async def broken_off(*args):
+        await copy_contents(*args)
+        raise StoreError("The store is out of reach.")
+
+    copy_contents = BlobStore.copy_contents
+    await source.send("Look", attachments=[LARGE])
+    monkeypatch.setattr(BlobStore, "copy_contents", broken_off)
+    for id in (NEAR, FAR):
+        with pytest.raises(StoreError):
+            await source.fork(id)
+    assert stored(store) == {"source", NEAR, FAR}
+    await runtime.purge(owner="kim")
+    assert not stored(store)
+
+
+async def test_a_purge_spares_the_upload_for_a_first_message(runtime, store):
+    await runtime.conversation(FAR).ask(q.PutBlob(reference=Digest(["text"]).reference, part=0, text="text"))
+    await runtime.purge(owner="kim")
+    assert stored(store) == {FAR}

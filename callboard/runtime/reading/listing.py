@@ -153,7 +153,7 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
     spared = set[str]()
     count = await delete_all(wanted)
     while True:  # A fork may have read its source before that went, and may itself be forked before it goes.
-        await caller.ask_every_shard(q.WaitForForks())
+        await caller.ask_every_shard(q.SettleForks())
         if not (late := await delete_all(wanted)):
             break
         count += late

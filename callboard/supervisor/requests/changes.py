@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import chain
 
+from callboard.journal.base import Journal
 from callboard.journal.writes import BlobRemoval, BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
 from callboard.messages.caller_frames import Accepted, BlobsLacking
-from callboard.messages.errors import Busy, Conflict, NotFound
+from callboard.messages.errors import Busy, Conflict, NotFound, StoreError
+from callboard.messages.ownership import UNCONFINED
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Pending
 from callboard.supervisor.requests.table import Call, handles
@@ -169,6 +171,9 @@ async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> 
         if not is_taken:
             await _erase_copies(call, copy)
         raise
+    except StoreError:  # Its copies cannot be erased now. A purge does that, unless they count as uploads.
+        blobs.forget_uploads(call.conversation)
+        raise
 
 
 async def _erase_copies(call: Call, copy: forks.Copy) -> None:
@@ -220,9 +225,20 @@ async def _scrub(call: Call, erased: Awaitable[None]) -> None:
     await call.store.eraser.scrub()
 
 
-@handles(q.WaitForForks, "writing", whole_store=True, for_any_tenant=True)
-async def wait_for_forks(call: Call, _: object) -> None:
+@handles(q.SettleForks, "writing", whole_store=True, for_any_tenant=True)
+async def settle_forks(call: Call, _: object) -> None:
     await call.store.forks.wait()
+    supervisor = call.store.supervisor
+    for id in await call.cache.read(Journal.with_only_blobs):
+        if supervisor and supervisor.owns(id):  # Without a team, they went when the store was claimed.
+            other = Call(call.store, id, UNCONFINED, lambda _: None)
+            await other.inside(partial(_erase_if_abandoned, other))
+
+
+def _erase_if_abandoned(call: Call) -> None:
+    """Nothing says whose these blobs are, so any purge erases them."""
+    if not (call.state.exists or call.store.blobs.is_filling(call.conversation)):
+        call.cache.erase(call.cached)
 
 
 @handles(q.EndPurge, "writing", whole_store=True, for_any_tenant=True)

@@ -70,9 +70,16 @@ class BlobStore:
             and not self._uploads.get((state.id, reference), set()).issuperset(part_numbers(reference))
         )
 
-    def forget(self, conversation: str | None = None) -> None:
-        """The uploads of a conversation that was erased, or after a failed commit, those of all."""
-        self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
+    def is_filling(self, conversation: str) -> bool:
+        """Whether a fork or an upload may still need the blobs under this id."""
+        return conversation in self._watched.values() or any(id == conversation for id, _ in self._uploads)
+
+    def forget_uploads(self, conversation: str | None) -> None:
         self._uploads = {
             key: parts for key, parts in self._uploads.items() if conversation not in (None, key[0])
         }
+
+    def forget(self, conversation: str | None = None) -> None:
+        """The uploads of a conversation that was erased, or after a failed commit, those of all."""
+        self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
+        self.forget_uploads(conversation)
