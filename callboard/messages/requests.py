@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from callboard.messages.codec import Codec
+from callboard.messages.errors import Problem
 from callboard.messages.events import Assignment, Delivery, Event, Summary, Waiting
 from callboard.messages.files.values import Access, FileWrite, Listing
 from callboard.messages.quotas import Quota, QuotaUse
@@ -138,6 +139,8 @@ class Skip(Request[None]):
     expire: str | None = None
     unanswered: tuple[str, ...] = ()
     """The timer rings only if nothing in the turn runs, and it waits for no other answers than these."""
+    fail: tuple[str, Problem] | None = None
+    """In place of either: this assignment's attempt fails so, as when its time runs out."""
 
 
 class Close(Request[None]):

@@ -177,9 +177,7 @@ class Replayer:
             if own := await self._of_turn(turn, [one for one in waits if one.id not in unanswered]):
                 unanswered |= {one.id for one in own if not await self._answer(turn, one)}
                 continue
-            if await self._stalls.cut_off_one(
-                turn, self._asking(one for one in waits if one.id in unanswered)
-            ):
+            if await self._stalls.cut_off_one(self._asking(one for one in waits if one.id in unanswered)):
                 continue
             is_quiet = summary.usage.model_calls >= self._calls
             if calls != self._calls or not is_quiet:
@@ -197,7 +195,7 @@ class Replayer:
         return [one for one in waits if self._events_of_waits[one.id].turn == turn]
 
     def _asking(self, unanswered: Iterable[Awaited]) -> Asking:
-        return {self._events_of_waits[one.id].assignment or "": one.id for one in unanswered}
+        return {self._events_of_waits[one.id].assignment for one in unanswered}
 
     async def _answer(self, turn: str, awaited: Awaited) -> bool:
         """Says whether there was an answer to give."""
@@ -317,7 +315,7 @@ class Replayer:
             own = await self._of_turn(work, [*summary.approvals, *summary.pending])
             unanswered = [one for one in own if one in unanswered or not await self._answer(work, one)]
             asking = self._asking(unanswered)
-            if not await self._stalls.cut_off_one(work, asking):
+            if not await self._stalls.cut_off_one(asking):
                 is_stuck = await self._stalls.has_stalled(work, asking)
             await self._ask(q.Skip(turn=work))
             await asyncio.sleep(_LOOK_SECONDS)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from callboard import requests as q
@@ -15,8 +15,8 @@ from callboard.replay.cues import OpenCues, names_of
 from callboard.replay.recording import RecordedCue
 from callboard.runtime.conversation import Conversation
 
-Asking = Mapping[str, str]
-"""By assignment: a wait of its own that never got an answer."""
+Asking = Collection[str | None]
+"""The assignments that wait for an answer that never came."""
 
 _SETTLING_SECONDS = 0.03
 
@@ -30,8 +30,6 @@ class Stalls:
         """The newest dispatch of each assignment."""
         self._alarms: defaultdict[str, set[str]] = defaultdict(set)
         self._held: set[JobContext] = set()
-        self._woken: set[str] = set()
-        """The workers that were woken only so that they can fail."""
 
     def dispatched(self, job: JobContext) -> None:
         self._jobs[job.id] = job
@@ -40,12 +38,10 @@ class Stalls:
     def is_overdue(self, job: JobContext, member: str) -> bool:
         """Whether it has been woken from the wait in which it was cut off."""
         cue = self._cues.next_ending(member)
-        has_overslept = cue and cue.alarms is not None and len(self._alarms[job.id]) > cue.alarms
-        return has_overslept or job.id in self._woken
+        return bool(cue and cue.alarms is not None and len(self._alarms[job.id]) > cue.alarms)
 
     async def end(self, worker: JobContext, cue: RecordedCue) -> None:
         """From within its own job. It does not return."""
-        self._woken.discard(worker.id)
         if cue.failure:
             raise cue.failure.error()
         if cue.stop != "hold":
@@ -54,7 +50,7 @@ class Stalls:
         self._held.add(worker)
         await asyncio.Future()
 
-    async def cut_off_one(self, turn: str, asking: Asking) -> bool:
+    async def cut_off_one(self, asking: Asking) -> bool:
         """Says whether the work has moved, by that or by itself, so that it needs another look."""
         if not self._cues.has_endings:
             return False
@@ -68,7 +64,7 @@ class Stalls:
                 continue
             if self._seems_stalled(worker, given, asking):
                 if await self._stays_so(worker, given):
-                    await self._cut_off(turn, worker, cue, given, asking)
+                    await self._cut_off(worker, cue)
                 return True
         return False
 
@@ -88,18 +84,12 @@ class Stalls:
                 )
         await self._chat.cancel(assignment=assignment)
 
-    async def _cut_off(
-        self, turn: str, worker: Assignment, cue: RecordedCue, given: Sequence[Assignment], asking: Asking
-    ) -> None:
-        if not cue.failure:
-            self._cues.drop(cue)
-            await self.cancel(worker.id)
-            return
-        self._woken.add(worker.id)
-        if below := _awaited_by(worker, given):
-            await self._chat.cancel(assignment=below[0].id)
+    async def _cut_off(self, worker: Assignment, cue: RecordedCue) -> None:
+        self._cues.drop(cue)
+        if cue.failure:
+            await self._chat.ask(q.Skip(turn=worker.turn, fail=(worker.id, cue.failure)), wait=False)
         else:
-            await self._chat.ask(q.Skip(turn=turn, expire=asking[worker.id]), wait=False)
+            await self.cancel(worker.id)
 
     def _seems_stalled(self, worker: Assignment, given: Sequence[Assignment], asking: Asking) -> bool:
         job = self._jobs.get(worker.id)

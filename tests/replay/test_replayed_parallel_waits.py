@@ -131,3 +131,14 @@ async def test_a_waiting_worker_leaves_the_same_messages_unread(talking, backgro
     await cancel(chat, 0)
     assert "yet to read" in (await at_rest(chat))[-1]
     again()
+
+
+async def test_a_worker_that_timed_out_beside_an_open_approval_is_told_the_same_on_its_retry(talking):
+    parrot = Parrot(
+        lead=[assign("clerk", "work")], clerk=[[assign("coder", "fix"), call("pay")]], coder=[Held("never")]
+    )
+    lead = Agent("lead", workers=[Worker("clerk", timeout=1, retries=1)])
+    chat, again = await talking(parrot, lead, Agent("clerk", tools=[pay], workers=["coder"]))
+    await chat.post("go")
+    await at_rest(chat)
+    again()

@@ -83,6 +83,11 @@ def listed(state: State) -> tuple[Timer, ...]:
 
 
 def skip(state: State, wanted: Skip, releases: Releases) -> Iterator[r.Record]:
+    if wanted.fail:
+        assignment, problem = wanted.fail
+        if (worker := state.job(assignment)) and worker.task:
+            yield from transfers.fail_attempt(state, worker, problem)
+        return
     for tree in [tree for tree in state.trees if tree.id == wanted.turn]:
         if wanted.expire in tree.waits:
             yield waits.expiry(tree.waits[wanted.expire][0])
