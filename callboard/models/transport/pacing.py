@@ -11,8 +11,10 @@ _STREAMS_PER_PASS = 200
 _BUSY_STREAMS = 4
 """Fewer than this are read as their tokens come."""
 _CROWDED_STREAMS = 50
-_LONGEST_PAUSE = 0.25
 """With so many streams, a tick that comes late shows a machine that is behind. It then reads less often."""
+_STREAMS_PER_LATENESS = 6
+"""The more streams there are, the more a skipped tick saves."""
+_LONGEST_PAUSE = 0.25
 
 
 class ReadPacer:
@@ -31,7 +33,8 @@ class ReadPacer:
             # By the clock, so that all replicas on a machine wake their supervisor at one time.
             pause = TICK_SECONDS - loop.time() % TICK_SECONDS
             if self.streams >= _CROWDED_STREAMS:
-                pause += min(8 * self._lateness, _LONGEST_PAUSE) // TICK_SECONDS * TICK_SECONDS
+                longer = self._lateness * self.streams / _STREAMS_PER_LATENESS
+                pause += min(longer, _LONGEST_PAUSE) // TICK_SECONDS * TICK_SECONDS
             self._due = loop.time() + pause
             loop.call_later(pause, self._resume)
         self._paused.append(transport)
