@@ -79,7 +79,7 @@ class CueRecorder:
         self._cancelled: defaultdict[str, list[RecordedCue]] = defaultdict(list)
         """By assigner. If that goes on, these workers did not end with it: staff cancelled them."""
         self.reached: dict[str, int] = {}
-        """The place of each supervised worker that was cancelled."""
+        """The place of each supervised worker, and each piece of background work, that was cancelled."""
         self.absorbed: set[str] = set()
         """The work whose outcome went to a worker, and so began no turn."""
 
@@ -135,11 +135,11 @@ class CueRecorder:
             reason = back.text.removesuffix(transfers.aftermath(self._state, worker, back.outcome))
             self._failed(worker, Problem.of(TurnFailed(reason, code=back.code or "error")))
         elif back.outcome == "cancelled":
-            if worker.handle:
+            if worker.handle or worker.id == worker.background:
                 self.reached[worker.id] = self._last_place(worker.id)
             if worker.parent and back.call not in self._dropped:
                 self._cancelled[worker.parent] += self._ending(worker, stop="cancel")
-            elif worker.handle and worker.id == worker.background:
+            elif worker.id == worker.background:
                 self._cues += self._held_below(worker)
 
     def _failed(self, worker: JobState, problem: Problem) -> None:

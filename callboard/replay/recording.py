@@ -106,7 +106,7 @@ class RecordedWork(_Part):
     nth: int
     was_cancelled: bool = False
     reached: int = 0
-    """The place of a supervised worker when it was cancelled. A follow-up goes on from there."""
+    """Its place when it was cancelled. Its assigner hears what it had done, and may follow it up."""
 
 
 class RecordedCue(_Part):

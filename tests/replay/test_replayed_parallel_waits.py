@@ -7,7 +7,8 @@ from dialogue_kit import Held, ask, message
 from helpers import until
 from later_kit import at_rest
 from test_replayed_cut_offs import order, pay
-from test_replayed_dialogues import Parrot, act, talking  # noqa: F401
+from test_replayed_dialogues import Parrot, act, gate, talking  # noqa: F401
+from workflow_kit import effect
 
 from callboard import Agent, Worker, workflow
 from callboard.testing import assign, call
@@ -106,6 +107,25 @@ async def test_a_supervised_background_worker_that_was_cancelled_above_its_own(t
     await (done(chat, 1) if coder == "has ended" else stuck.asked())
     await cancel(chat, 0)
     await at_rest(chat)
+    again()
+
+
+@pytest.mark.parametrize("stops_in", ["a model call", "a tool", "an approval"])
+async def test_the_assigner_of_cancelled_background_work_hears_what_it_had_done(talking, stops_in):
+    stuck, (building, build) = Held("never"), gate()
+    last = {"a model call": stuck, "a tool": call("build"), "an approval": call("pay")}[stops_in]
+    parrot = Parrot(lead=[assign("coder", "fix"), "started", "heard"], coder=[act("a"), last])
+    chat, again = await talking(
+        parrot, Agent("lead", workers=[Worker("coder", background=True)]), tools=[effect([]), pay, build]
+    )
+    await chat.send("go")
+    if stops_in == "an approval":
+        await approvals(chat, 1)
+    else:
+        await (stuck.asked() if last is stuck else building.asked())
+    await cancel(chat, 0)
+    await at_rest(chat)
+    assert any("had already run: act (ok)" in request for request in parrot.answers)
     again()
 
 
