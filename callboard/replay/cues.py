@@ -80,6 +80,10 @@ class CueRecorder:
         """By assigner. If that goes on, these workers did not end with it: staff cancelled them."""
         self.reached: dict[str, int] = {}
         """The place of each supervised worker, and each piece of background work, that was cancelled."""
+        self.cut_calls: set[str] = set()
+        """Those that were open then. What they were answered later is no tool's result."""
+        self.alarms_before: dict[str, int] = {}
+        """If it was asleep then: how many of its timers had rung."""
         self.absorbed: set[str] = set()
         """The work whose outcome went to a worker, and so began no turn."""
 
@@ -136,7 +140,10 @@ class CueRecorder:
             self._failed(worker, Problem.of(TurnFailed(reason, code=back.code or "error")))
         elif back.outcome == "cancelled":
             if worker.handle or worker.id == worker.background:
-                self.reached[worker.id] = self._last_place(worker.id)
+                self.reached[worker.id] = max(self._last_place(worker.id), int(_has_acted(worker)))
+                self.cut_calls.update(worker.calls)
+                if worker.timers:
+                    self.alarms_before[worker.id] = self._alarms[worker.id]
             if worker.parent and back.call not in self._dropped:
                 self._cancelled[worker.parent] += self._ending(worker, stop="cancel")
             elif worker.id == worker.background:
@@ -185,7 +192,7 @@ class CueRecorder:
             has_turn = any(queued.turn == id for queued in self._state.queue)
             cue.turn = id if has_turn else None
             if id in self.reached:
-                cue.until = self.reached[id]
+                cue.until, cue.alarms = self.reached[id], self.alarms_before.get(id)
                 cue.stop = "cancel" if has_turn or id in self.absorbed else "withdraw"
 
     def _corrected(self, worker: JobState, posted: r.Posted, body: CorrectionBody) -> None:
@@ -205,3 +212,8 @@ class CueRecorder:
         else:  # In the foreground, it can only have come with the task.
             cue = RecordedCue(member="", at=0)
         unread.append((cue, responses))
+
+
+def _has_acted(worker: JobState) -> bool:
+    """Work that no model drives has no other place than before and after its start."""
+    return bool(worker.ran or worker.calls or worker.timers)

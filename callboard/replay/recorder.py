@@ -177,7 +177,7 @@ class _Recorder:
         self, call: CallState, change: c.Resolved | c.Staged, step: Progress
     ) -> RecordedResult | None:
         """If the change is the end of a tool's function."""
-        if not call.key or call.stage in ("deferred", "assigned"):
+        if not call.key or call.stage in ("deferred", "assigned") or call.ref in self._cues.cut_calls:
             return None
         result = RecordedResult(
             tool=call.call.name,
@@ -243,6 +243,7 @@ class _Recorder:
                     nth=counts[kind],
                     was_cancelled=one.status == "cancelled",
                     reached=self._cues.reached.get(one.id, 0),
+                    alarms=self._cues.alarms_before.get(one.id),
                 )
                 counts[kind] += 1
 

@@ -107,6 +107,8 @@ class RecordedWork(_Part):
     was_cancelled: bool = False
     reached: int = 0
     """Its place when it was cancelled. Its assigner hears what it had done, and may follow it up."""
+    alarms: int | None = None
+    """If it was asleep then: how many of its timers had rung."""
 
 
 class RecordedCue(_Part):

@@ -35,7 +35,7 @@ from callboard.replay.recording import (
     call_text,
     canonical_json,
 )
-from callboard.replay.stalls import Asking, Stalls
+from callboard.replay.stalls import Asking, Stalls, awaited_by
 from callboard.runtime.conversation import Conversation
 
 T = TypeVar("T", RecordedResult, RecordedAnswer)
@@ -148,7 +148,7 @@ class Replayer:
         if not (work and (id := await self._find(work))):
             return None
         if work.was_cancelled:
-            await self._advance(id, work.reached)
+            await self._advance(id, work.reached, work.alarms)
             if held := self._paces[id].held:
                 await self._give_cues(held, work.reached, in_order=False)
             await self._stalls.cancel(id)
@@ -283,7 +283,7 @@ class Replayer:
             await self._queue_turns_before(cue.turn)
         if cue.turn or cue.until is None or cue.stop:
             self._early.setdefault(work, asyncio.Event())
-        await self._advance(work, cue.until)
+        await self._advance(work, cue.until, cue.alarms)
         if cue.stop == "cancel":
             await self._stalls.cancel(work)
         elif cue.stop:
@@ -303,21 +303,24 @@ class Replayer:
                 await self._release(turn.work)
                 await self._advance(work, None)
 
-    async def _advance(self, work: str, until: int | None) -> None:
-        """Until it is held at that place, has ended, or has stalled."""
+    async def _advance(self, work: str, until: int | None, alarms: int | None = None) -> None:
+        """Until it is held at that place, has ended, has stalled, or sleeps after so many alarms."""
         pace, unanswered = self._paces[work], list[Awaited]()
         pace.allow(math.inf if until is None else until)
         idle, calls, is_stuck = count(), self._calls, False
         while pace.limit and not pace.held and not is_stuck and next(idle) < _IDLE_LOOKS:
-            if any(one.id == work and one.ended_at for one in await self._chat.assignments()):
+            given = await self._chat.assignments()
+            if any(one.id == work and one.ended_at for one in given):
                 return
             summary = await self._chat.summary()
             own = await self._of_turn(work, [*summary.approvals, *summary.pending])
             unanswered = [one for one in own if one in unanswered or not await self._answer(work, one)]
-            asking = self._asking(unanswered)
+            sleeps_on = alarms is not None and self._stalls.alarms_of(work) >= alarms
+            asking = {*self._asking(unanswered), *[work] * sleeps_on}
             if not await self._stalls.cut_off_one(asking):
                 is_stuck = await self._stalls.has_stalled(work, asking)
-            await self._ask(q.Skip(turn=work))
+            if not sleeps_on or awaited_by(work, given):
+                await self._ask(q.Skip(turn=work))
             await asyncio.sleep(_LOOK_SECONDS)
             if calls != self._calls:
                 idle, calls = count(), self._calls

@@ -35,10 +35,13 @@ class Stalls:
         self._jobs[job.id] = job
         self._alarms[job.id].update(one.id for one in job.frame.inbox if isinstance(one.body, AlarmBody))
 
+    def alarms_of(self, assignment: str) -> int:
+        return len(self._alarms[assignment])
+
     def is_overdue(self, job: JobContext, member: str) -> bool:
         """Whether it has been woken from the wait in which it was cut off."""
         cue = self._cues.next_ending(member)
-        return bool(cue and cue.alarms is not None and len(self._alarms[job.id]) > cue.alarms)
+        return bool(cue and cue.alarms is not None and self.alarms_of(job.id) > cue.alarms)
 
     async def end(self, worker: JobContext, cue: RecordedCue) -> None:
         """From within its own job. It does not return."""
@@ -60,7 +63,7 @@ class Stalls:
             cue = self._cues.next_ending(names[worker.id])
             if not cue or cue.stop == "hold" or worker.ended_at or worker.status == "queued":
                 continue
-            if len(self._alarms[worker.id]) < (cue.alarms or 0):  # A timer is to end this wait.
+            if self.alarms_of(worker.id) < (cue.alarms or 0):  # A timer is to end this wait.
                 continue
             if self._seems_stalled(worker, given, asking):
                 if await self._stays_so(worker, given):
@@ -95,7 +98,7 @@ class Stalls:
         job = self._jobs.get(worker.id)
         if job in self._held or worker.status == "queued":
             return True
-        below = _awaited_by(worker, given)
+        below = awaited_by(worker.id, given)
         is_waiting = (not job or job.channel.finished) and (bool(below) or worker.id in asking)
         return is_waiting and all(self._seems_stalled(one, given, asking) for one in below)
 
@@ -113,5 +116,5 @@ class Stalls:
         return [self._jobs.get(worker.id), next(one.status for one in given if one.id == worker.id), below]
 
 
-def _awaited_by(worker: Assignment, given: Sequence[Assignment]) -> list[Assignment]:
-    return [one for one in given if one.parent == worker.id and not (one.background or one.ended_at)]
+def awaited_by(worker: str, given: Sequence[Assignment]) -> list[Assignment]:
+    return [one for one in given if one.parent == worker and not (one.background or one.ended_at)]

@@ -1,6 +1,7 @@
 """Where one part of the work waits while another goes on, a replay shows each model the same again."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from dialogue_kit import Held, ask, message
@@ -126,6 +127,35 @@ async def test_the_assigner_of_cancelled_background_work_hears_what_it_had_done(
     await cancel(chat, 0)
     await at_rest(chat)
     assert any("had already run: act (ok)" in request for request in parrot.answers)
+    again()
+
+
+@pytest.mark.parametrize("stops_in", ["a background tool", "a tool", "an approval", "a sleep"])
+async def test_the_assigner_of_a_cancelled_workflow_or_tool_hears_what_it_had_done(talking, stops_in):
+    (building, build), note = gate(), effect(done_before := [])
+
+    @workflow(name="clerk", tools=[note, build, pay])
+    async def clerk(ctx, task: str) -> str:
+        await ctx.sleep(0.01)
+        await ctx.call(note, what="a")
+        await (ctx.sleep(1_000) if task == "a sleep" else ctx.call(build if task == "a tool" else pay))
+        return "done"
+
+    first = call("build") if stops_in == "a background tool" else assign("clerk", stops_in)
+    parrot = Parrot(lead=[first, "started", "heard"])
+    lead = Agent(
+        "lead", tools=[replace(build, background=True)], workers=[Worker("clerk", background=True), "coder"]
+    )
+    chat, again = await talking(parrot, lead, clerk)
+    await chat.send("go")
+    if stops_in == "a sleep":
+        await until(lambda: done_before)
+        await asyncio.sleep(0.3)
+    else:
+        await (approvals(chat, 1) if stops_in == "an approval" else building.asked())
+    await cancel(chat, 0)
+    await at_rest(chat)
+    assert any("had already run" in one or "is unknown" in one for one in parrot.answers)
     again()
 
 
