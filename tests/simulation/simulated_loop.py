@@ -137,10 +137,8 @@ class Loop(asyncio.AbstractEventLoop):
                     process.held_back.append(callback)
 
     def close(self):
-        for task in self.tasks:  # asyncio tells of these only when it collects them.
-            if task._log_traceback:
-                self.call_exception_handler({"message": "Nobody awaited it", "exception": task.exception()})
-        self.call_exception_handler = lambda _: None
+        failed = [task for task in self.tasks if task._log_traceback]
+        on_error, self.call_exception_handler = self.call_exception_handler, lambda _: None
         # A real process is simply gone. Closed in the middle of an async generator, a coroutine meets errors.
         logging.disable()
         try:
@@ -156,4 +154,8 @@ class Loop(asyncio.AbstractEventLoop):
                 unwind.function()
         finally:
             logging.disable(logging.NOTSET)
+        for task in failed:  # asyncio tells of these only when it collects them.
+            # A process may die just before it would see that its call has failed. Its `finally` has now.
+            if task._log_traceback or not isinstance(task.exception(), Unreachable):
+                on_error({"message": "Nobody awaited it", "exception": task.exception()})
         self.tasks.clear()

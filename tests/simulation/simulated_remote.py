@@ -53,6 +53,7 @@ class Arrival:
     id: str
     marks: list
     task: a2a.Task
+    left_at: float
     at: float
     state: int = _WORKING
     label: str | None = None
@@ -63,7 +64,7 @@ class Arrival:
 class AgentElsewhere:
     def __init__(self, world):
         self.world, self.arrivals, self.tasks = world, [], {}
-        self.followers = defaultdict(set)
+        self.followers, self.looks = defaultdict(set), {}
 
     def _label(self):
         return f"{self.world.random.getrandbits(48):012x}"
@@ -88,27 +89,27 @@ class AgentElsewhere:
             if earlier or task.status.state != _ASKED:
                 self._check_overtaken(task, earlier, left_at)
             else:
-                self._take(message, task)
+                self._take(message, task, left_at)
         else:
             task = a2a.Task(id=f"task-{self._label()}", context_id=message.context_id or self._label())
-            self._take(message, self.tasks.setdefault(task.id, task))
+            self._take(message, self.tasks.setdefault(task.id, task), left_at)
         yield a2a.StreamResponse(task=await self._reply(task, httpx2.ReadError))
 
     def _check_overtaken(self, task, earlier, left_at):
-        """No sender can know of an answer that is still on its way, or that a replaced process sends."""
+        """No sender can know of an answer on its way when it looked, or of one from a replaced process."""
+        look = self.looks.get((PROCESS.get(), task.id), -1)
+        was_on_its_way = any(left_at < one.at or one.left_at <= look < one.at for one in earlier)
         is_replaced = all(one.process is not PROCESS.get() for one in self.world.host.handles)
-        is_overtaken = (
-            is_replaced or task.status.state == _CANCELLED or any(left_at < one.at for one in earlier)
-        )
+        is_overtaken = is_replaced or task.status.state == _CANCELLED or was_on_its_way
         with self.world.noting_errors():
             assert is_overtaken, "a question was answered twice"
 
-    def _take(self, message, task):
+    def _take(self, message, task, left_at):
         dice = self.world.random
         task.history.append(message)
         task.status.CopyFrom(a2a.TaskStatus(state=_WORKING))
         marks = _MARK.findall(message.parts[0].text)
-        self.arrivals.append(arrival := Arrival(message.message_id, marks, task, self.world.now()))
+        self.arrivals.append(arrival := Arrival(message.message_id, marks, task, left_at, self.world.now()))
         # Only a cancel ends a worker's longest, and only a worker has a timeout.
         seconds = dice.choice([0, 0.05, 0.3, 1, 2, 2 if "turn-" in message.parts[0].text else 9_999])
         (state,) = dice.choices([_DONE, _ASKED, _FAILED], [5, 3, 1])
@@ -122,6 +123,7 @@ class AgentElsewhere:
 
     async def get_task(self, request):
         await self._travel(httpx2.ConnectError)
+        self.looks[PROCESS.get(), request.id] = self.world.now()
         return await self._reply(self.tasks[request.id])
 
     async def subscribe(self, request, context):
