@@ -418,6 +418,12 @@ class ReleaseSlot(Value):
     """In place of `cost`: the store has it, and the shard may or may not have read that."""
 
 
+class SlotsDeclared(Value):
+    """On a new link, after the slots that the replica still holds. Any others that it had are free."""
+
+    kind: Literal["slots_declared"] = "slots_declared"
+
+
 class Throttled(Value):
     """Whether all requests to the endpoint now need a slot, also where the model declares no limit."""
 
@@ -456,5 +462,6 @@ class Ping(Value):
     number: int
 
 
-FromAgent = Ping | Step | Calling | Live | Queueing | Missing | AcquireSlot | ReleaseSlot | ResultChecked
+AboutSlots = AcquireSlot | ReleaseSlot | SlotsDeclared
+FromAgent = Ping | Step | Calling | Live | Queueing | Missing | AboutSlots | ResultChecked
 ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult

@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+from callboard.messages.steps import (
+    AboutSlots,
+    AcquireSlot,
+    GrantSlot,
+    ReleaseSlot,
+    SlotsDeclared,
+    Throttle,
+    Throttled,
+)
 from callboard.messages.timings import Queue, WaitsFor
 from callboard.supervisor.fair_queue import FairQueue
 from callboard.supervisor.quotas import Account, Quotas
@@ -30,8 +38,6 @@ _STEADY_SECONDS = 5.0
 QUEUED_CALLS = 1_000
 """Of one tenant's live conversations, at a declared limit. The number of running turns bounds the others."""
 MINUTE = 60.0
-_RECONNECT_SECONDS = 1.0
-"""How long replicas get to declare the slots that they hold, after a restart or a broken link."""
 _LIVE_SHARE = 0.1
 _FEW_SLOTS = 4
 _LIVE_SECONDS = 3_600.0
@@ -179,21 +185,21 @@ def _lesser_share(most: int) -> int:
 
 
 class RateLimiter:
+    """A replica's calls go on without a link, so its slots count until it declares them anew or dies."""
+
     def __init__(
         self,
         replicas: Mapping[str, Peer],
         quotas: Quotas,
         *,
-        earlier: Collection[str] | None = None,
-        is_alive: Callable[[str], bool] = lambda _: False,
+        earlier: Collection[str],
+        is_alive: Callable[[str], bool],
     ) -> None:
-        """After a restart, `earlier` are the replicas that may have slots from before it."""
-        self._quotas, self._is_alive = quotas, is_alive
-        self._unheard = set(earlier or ())
-        self._replicas = replicas
+        self._replicas, self._quotas, self._is_alive = replicas, quotas, is_alive
+        self._undeclared = set(earlier)
+        """The replicas from before this shard's restart. They may hold any slot, so none is given out."""
         self._endpoints: dict[str, _Endpoint] = {}
         self._loop = asyncio.get_running_loop()
-        self._hold_until = self._loop.time() + _RECONNECT_SECONDS * (earlier is not None)
 
     @property
     def queued(self) -> int:
@@ -208,7 +214,11 @@ class RateLimiter:
                     waits_for=cause, what=endpoint.name, whom=request.group, count=1, seconds=now - since
                 )
 
-    def receive(self, peer: Peer, frame: AcquireSlot | ReleaseSlot) -> None:
+    def receive(self, peer: Peer, frame: AboutSlots) -> None:
+        if isinstance(frame, SlotsDeclared):
+            self._free(lambda holder: holder.id == peer.id and holder is not peer)
+            self._stop_waiting_for({peer.id})
+            return
         if frame.endpoint not in self._endpoints:
             self._endpoints[frame.endpoint] = _Endpoint(frame.endpoint)
         endpoint, now = self._endpoints[frame.endpoint], self._loop.time()
@@ -266,50 +276,49 @@ class RateLimiter:
             peer.send(Throttled(endpoint=endpoint.name, is_on=endpoint.backoff is not None))
 
     def join(self, peer: Peer) -> None:
-        self._unheard.discard(peer.id)
         for endpoint in self._endpoints.values():
             if endpoint.backoff:
                 peer.send(Throttled(endpoint=endpoint.name, is_on=True))
 
     def leave(self, peer: Peer) -> None:
-        self._hold_until = self._loop.time() + _RECONNECT_SECONDS
         for endpoint in list(self._endpoints.values()):
             for waiting in [one for one in endpoint.queue if one.peer is peer]:
                 endpoint.drop(waiting.request.slot)
             self._admit(endpoint)
-        self._loop.call_later(_RECONNECT_SECONDS, self._free_slots, peer, True)
 
-    def _free_slots(self, peer: Peer, was_away: bool) -> None:
-        """Its calls go on without a link. So they count until it is gone, or has declared them anew."""
-        is_away = peer.id not in self._replicas
-        if self._is_alive(peer.id) and (is_away or was_away):
-            self._loop.call_later(_RECONNECT_SECONDS, self._free_slots, peer, is_away)
-            return
-        for endpoint in list(self._endpoints.values()):
-            for slot in [slot for slot, holder in endpoint.granted.items() if holder is peer]:
-                endpoint.drop(slot)
-            self._admit(endpoint)
+    def forget_dead_replicas(self) -> None:
+        self._free(lambda holder: holder.id not in self._replicas and not self._is_alive(holder.id))
+        self._stop_waiting_for({id for id in self._undeclared if not self._is_alive(id)})
 
-    def close(self) -> None:
-        """So that no timer goes on waiting for a replica."""
-        self._is_alive = lambda _: False
+    def _free(self, is_gone: Callable[[Peer], bool]) -> None:
+        for endpoint in [one for one in self._endpoints.values() if one.granted]:
+            if slots := [slot for slot, holder in endpoint.granted.items() if is_gone(holder)]:
+                for slot in slots:
+                    endpoint.drop(slot)
+                if endpoint.account:  # Only the store can tell what those calls have cost.
+                    self._quotas.use(endpoint.account, is_stale=True)
+                self._admit(endpoint)
+
+    def _stop_waiting_for(self, replicas: set[str]) -> None:
+        if self._undeclared & replicas:
+            self._undeclared -= replicas
+            for endpoint in list(self._endpoints.values()):
+                self._admit(endpoint)
 
     def _admit(self, endpoint: _Endpoint) -> None:
         if endpoint.timer:
             endpoint.timer.cancel()
+        if self._undeclared:
+            return
         now = self._loop.time()
-        if now >= self._hold_until:
-            endpoint.forget_before(now - MINUTE)
+        endpoint.forget_before(now - MINUTE)
         if endpoint.backoff and now >= endpoint.backoff.calm_at:
             endpoint.backoff = None
             self._announce(endpoint)
         wake = endpoint.backoff.calm_at if endpoint.backoff else math.inf
         while endpoint.queue:
             peer, request, _ = endpoint.queue.first()
-            not_before = max(self._hold_until, endpoint.not_before(request))
-            if endpoint.account and any(map(self._is_alive, self._unheard)):
-                # One that still waits for a frozen predecessor may have a call whose cost is not stored.
-                not_before = max(not_before, now + _RECONNECT_SECONDS / 4)
+            not_before = endpoint.not_before(request)
             is_hopeless = not_before > now and endpoint.backoff and endpoint.backoff.is_hopeless(now)
             if (
                 refusal := _hopeless(endpoint)
@@ -332,7 +341,7 @@ class RateLimiter:
                 endpoint.last_lesser = max(not_before, now - 0.01)
             peer.send(GrantSlot(slot=request.slot))
         if endpoint.is_idle:  # Credentials come and go.
-            wake = max(endpoint.remembered_until, self._hold_until)
+            wake = endpoint.remembered_until
             if wake <= now and not endpoint.starts:
                 self._forget(endpoint)
                 return

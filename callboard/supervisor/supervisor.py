@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
@@ -17,15 +17,14 @@ from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer, shard_of
 from callboard.messages.steps import (
     About,
+    AboutSlots,
     Ack,
-    AcquireSlot,
     Calling,
     FromAgent,
     Live,
     Missing,
     Ping,
     Queueing,
-    ReleaseSlot,
     RequestPermit,
     ResultChecked,
     Step,
@@ -71,7 +70,7 @@ class Supervisor:
         *,
         shard: int,
         shards: int,
-        restarted: bool,
+        earlier_replicas: Collection[str],
         clock: Callable[[], float],
         on_demand: Callable[[], None],
     ) -> None:
@@ -100,10 +99,7 @@ class Supervisor:
         self.result_checks = ResultChecks(self.dispatcher, on_demand)
         self._demanded: set[str] = set()
         self.rate_limiter = RateLimiter(
-            self.dispatcher.peers,
-            self.quotas,
-            earlier=membership.replicas if restarted else None,
-            is_alive=self.dispatcher.is_alive,
+            self.dispatcher.peers, self.quotas, earlier=earlier_replicas, is_alive=self.dispatcher.is_alive
         )
         self._ledger = Ledger(self.cache)
         self._load_report = LoadReport(
@@ -131,7 +127,6 @@ class Supervisor:
 
     async def stop(self) -> None:
         self.alarms.disarm_all()
-        self.rate_limiter.close()
         if self.monitor.store():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.cache.settled(), 1)
@@ -214,7 +209,7 @@ class Supervisor:
     def from_agent(self, peer: Peer, frame: FromAgent | Text) -> None:
         if isinstance(frame, _UNSTORED) and (cached := self.running.get(frame.conversation)):
             self.cache.guard(cached, partial(self._on_job_frame, peer, frame))
-        elif isinstance(frame, AcquireSlot | ReleaseSlot):
+        elif isinstance(frame, AboutSlots):
             self.rate_limiter.receive(peer, frame)
         elif isinstance(frame, Ping):
             self.scheduler.answered(frame)
@@ -328,6 +323,7 @@ class Supervisor:
     async def _sweep_forever(self) -> None:
         while not self.fenced:
             await asyncio.sleep(1)
+            self.rate_limiter.forget_dead_replicas()
             if self.dispatcher.tick():
                 self._review()
             for id in self._eviction.due():

@@ -1,6 +1,8 @@
 """A tenant's quota holds over all its work, on every shard."""
 
 import asyncio
+import os
+import signal
 from datetime import UTC, date, datetime
 
 import pytest
@@ -15,6 +17,7 @@ from callboard import (
     Quota,
     Reply,
     Runtime,
+    Supervision,
     TurnFailed,
     Worker,
     workflow,
@@ -23,8 +26,7 @@ from callboard.cluster.lifecycle.processes import SupervisorProcess
 from callboard.cluster.links.server import LinkServer
 from callboard.journal.base import Journal, Unavailable
 from callboard.requests import SetQuota
-from callboard.supervisor import rate_limiter
-from callboard.testing import Answer, assign, faults
+from callboard.testing import Answer, assign, faults, transfer
 
 PRICED = {"price": Price(0, 1_000_000)}
 """A dollar for each token that the model writes."""
@@ -218,8 +220,7 @@ async def test_no_call_passes_while_the_store_cannot_say_what_was_spent(start, e
 
 
 @pytest.mark.slow
-async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_crashed(start, monkeypatch):
-    monkeypatch.setattr(rate_limiter, "_RECONNECT_SECONDS", 0.1)
+async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_crashed(start):
     judged = Held(None)
 
     async def judge(ctx, text):
@@ -247,8 +248,6 @@ async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_cr
 @pytest.mark.slow
 @pytest.mark.parametrize("quota", [Quota(cost=1), Quota(concurrent=1)])
 async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator, monkeypatch, quota):
-    monkeypatch.setattr(rate_limiter, "_RECONNECT_SECONDS", 0.05)
-
     def connect(server, id, *args, connect=LinkServer.connect):
         return None if id in cut_off else connect(server, id, *args)
 
@@ -270,6 +269,33 @@ async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator
     cut_off.clear()
     assert (await first.wait()).text == "hi"
     assert isinstance((await second)[0], LimitReached if quota.cost else Reply)
+
+
+@pytest.mark.slow
+async def test_a_frozen_replicas_call_still_counts_after_its_shard_was_killed(start, emulator):
+    async def has_come_to_the_quota():
+        assert len(emulator.requests) == 2
+        return any(one.waits_for == "quota" and one.seconds > 1.5 for one in await runtime.queues())
+
+    def play(request):
+        return transfer("billing") if request.last.text == "billing" else Answer("hi", delay=1)
+
+    patient = {"supervision": Supervision(frozen_after=120)}
+    agents = Agent("desk", handoffs=["billing"]), Agent("billing")
+    runtime = await start(*agents, play=play, mode=PRICED, address=None, runtime=patient)
+    await runtime.ready()
+    await runtime.set_quota("acme", Quota(concurrent=1))
+    pids = {one.name if one.role == "agent" else one.role: one.pid for one in (await runtime.status()).actors}
+    await (first := runtime.conversation(tenant="acme")).post("billing")
+    await until(lambda: len(emulator.requests) == 2)
+    os.kill(pids["billing"], signal.SIGSTOP)
+    try:
+        os.kill(pids["supervisor"], signal.SIGKILL)
+        second = asyncio.create_task(runtime.conversation(tenant="acme").send("hi"))
+        await until(has_come_to_the_quota)
+    finally:
+        os.kill(pids["billing"], signal.SIGCONT)
+    assert ((await first.wait()).text, (await second).text, len(emulator.requests)) == ("hi", "hi", 3)
 
 
 async def test_an_end_user_is_told_neither_the_account_nor_its_sum(start):

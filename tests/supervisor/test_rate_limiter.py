@@ -1,13 +1,14 @@
 """Giving way to live conversations, slowing down together, and whose time a queue takes."""
 
 import asyncio
+import copy
 import time
 
 import pytest
 from helpers import collect, until
 
 from callboard import Agent, LimitReached, Limits, Retries, TurnFailed, Worker
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, SlotsDeclared, Throttle, Throttled
 from callboard.supervisor import rate_limiter
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.testing import Answer, assign, faults, transfer
@@ -18,13 +19,21 @@ both_hosts = pytest.mark.parametrize("address", ["inline", None])
 class Replica:
     """One end of a link to a limiter whose clock the test turns."""
 
-    id = "replica"
-
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, earlier=()):
+        self.id, self.alive = "replica", {"replica", "other"}
         self.granted, self.notices, self.now = [], [], 0.0
-        self.limiter = RateLimiter({self.id: self}, None)
+        self.limiter = RateLimiter({self.id: self}, None, earlier=earlier, is_alive=self.alive.__contains__)
         monkeypatch.setattr(self.limiter, "_loop", self)
-        self.limiter._hold_until = 0
+
+    def linked_as(self, id):
+        """Another link to the same limiter."""
+        link = copy.copy(self)
+        link.id = id
+        return link
+
+    def declare(self, *slots):
+        self.ask(*slots, held=True, max_concurrent=2)
+        self.limiter.receive(self, SlotsDeclared())
 
     def time(self):
         return self.now
@@ -98,6 +107,43 @@ async def test_a_batchs_429_pauses_no_live_call(replica):
     replica.release(at=1, throttle=Throttle(first_wait=5, longest_wait=60, gives_way=True))
     replica.ask("b1", "live")
     assert replica.granted == ["live"]
+
+
+async def test_slots_count_until_a_new_link_has_declared_which_are_held(replica):
+    (old := replica.linked_as("other")).ask("kept", "ended", max_concurrent=2)
+    replica.limiter.leave(old)
+    replica.limiter.join(new := replica.linked_as("other"))
+    replica.ask("live1", "live2", max_concurrent=2)
+    replica.now = 1_000
+    replica.limiter.forget_dead_replicas()
+    replica.release()
+    assert replica.granted == ["kept", "ended"]
+    new.declare("kept")
+    assert replica.granted[2:] == ["live1"]
+
+
+async def test_a_dead_replicas_slots_are_free(replica):
+    (other := replica.linked_as("other")).ask("lost", max_concurrent=1)
+    replica.ask("live", max_concurrent=1)
+    replica.limiter.leave(other)
+    replica.alive.remove("other")
+    replica.limiter.forget_dead_replicas()
+    assert replica.granted == ["lost", "live"]
+
+
+@pytest.mark.parametrize(("is_dead", "granted"), [(False, ["live1"]), (True, ["live1", "live2"])])
+async def test_a_restarted_shard_waits_to_hear_of_every_replicas_slots(monkeypatch, is_dead, granted):
+    replica = Replica(monkeypatch, earlier=["replica", "other"])
+    replica.declare()
+    replica.ask("live1", "live2", max_concurrent=2)
+    replica.limiter.forget_dead_replicas()
+    assert replica.granted == []
+    if is_dead:
+        replica.alive.remove("other")
+        replica.limiter.forget_dead_replicas()
+    else:
+        replica.linked_as("other").declare("kept")
+    assert replica.granted == granted
 
 
 @both_hosts

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from callboard.messages.peers import Uplink, shard_of
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, Throttle, Throttled
+from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, SlotsDeclared, Throttle, Throttled
 from callboard.messages.values import new_id
 from callboard.models.view import Prompt, SlowDown
 from callboard.team.model import Model
@@ -200,6 +200,7 @@ class RateLimitClient:
             call.is_declared = True
             if call.is_saved:
                 self._settle(call)
+        uplink.send(SlotsDeclared())
 
 
 def _acquire(request: _Request) -> AcquireSlot:

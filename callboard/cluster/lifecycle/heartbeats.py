@@ -20,6 +20,8 @@ class ShardConfig(Value):
     predecessor: str = ""
     """The only run from which it may take the store."""
     membership: Membership
+    earlier_replicas: tuple[str, ...]
+    """Those to which an earlier incarnation may have given slots."""
 
 
 class LogLine(Value):

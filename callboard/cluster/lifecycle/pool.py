@@ -118,6 +118,7 @@ class ActorPool:
     def _shard_config(self, shard: ManagedActor) -> Sequence[Any]:
         self._attempts += 1
         self._save_checkpoint()
+        started = [one.incarnation for one in self.replicas if one.incarnation and one.state != "starting"]
         config = ShardConfig(
             store=self.plan.store,
             claimant=Claimant(shard=shard.replica, run=self._run, attempt=self._attempts, began=self._began),
@@ -125,6 +126,7 @@ class ActorPool:
             first_incarnation=not shard.has_served,
             predecessor=shard.predecessor or "",
             membership=self.membership,
+            earlier_replicas=tuple(started) if shard.has_served else (),
         )
         return self.plan.environment, SHARD_CONFIG.pack(config)
 

@@ -244,7 +244,7 @@ class SupervisorProcess(ActorProcess):
             config.membership,
             shard=config.claimant.shard,
             shards=config.shards,
-            restarted=not config.first_incarnation,
+            earlier_replicas=config.earlier_replicas,
             clock=self.clock,
             on_demand=self._wake.set,
         )

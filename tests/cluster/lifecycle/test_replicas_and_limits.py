@@ -15,6 +15,7 @@ from callboard.cluster.lifecycle import managed_actor, scaling
 from callboard.cluster.lifecycle.processes import AgentProcess
 from callboard.cluster.lifecycle.scaling import Demand
 from callboard.supervisor import rate_limiter
+from callboard.supervisor.dispatch import ABSENT_SECONDS
 from callboard.testing import assign, call, transfer
 
 
@@ -265,12 +266,30 @@ async def test_concurrency_holds_over_replicas_shards_and_a_restart(start, emula
     await until(lambda: queued(runtime, 9))
     await restart_supervisors(runtime)
     await until(lambda: queued(runtime, 9))
-    await asyncio.sleep(1.5)  # Past the pause in which a new shard grants nothing anyway.
+    await asyncio.sleep(1.5)  # So that a slot too many would have been given.
     await until(lambda: server.inside >= 3)
 
     server.answer.set()
     assert {(await turn).text for turn in turns} == {"Done."}
     assert (server.most, len(emulator.requests)) == (3, 12)
+
+
+async def test_a_restarted_shard_does_not_wait_for_a_replica_that_is_starting(start, emulator):
+    async def connect():
+        connecting.set()
+        await asyncio.Event().wait()
+
+    connecting = asyncio.Event()
+    slow = Agent("slow", resources={"pool": connect}, replicas=(0, 1))
+    model = emulator.model(max_concurrent=1)
+    runtime = await start(
+        Agent("clerk", handoffs=["slow"]), slow, play=lambda _: transfer("slow"), model=model
+    )
+    await runtime.conversation().post("go")
+    await connecting.wait()
+    emulator.play = lambda _: "Done."
+    await restart_supervisors(runtime)
+    assert (await asyncio.wait_for(runtime.conversation().send("go"), ABSENT_SECONDS / 2)).text == "Done."
 
 
 async def test_two_models_at_one_server_have_a_limit_each(start, emulator):
