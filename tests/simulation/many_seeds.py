@@ -74,6 +74,7 @@ def _try_seed(seed):
 
 
 def _collect_only_between_runs():
+    _try_seed(0)  # So that what is imported or cached on first use is frozen too.
     gc.freeze()
     gc.disable()
 

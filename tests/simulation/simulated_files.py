@@ -100,6 +100,14 @@ class FilesWorld(World):
         super().__init__(seed, path, noise=noise, faults=faults, cancels=cancels)
         self.model, self.path = WritingModel(self), path
         self.runs, self.told, self.lines = Counter(), {}, {}
+        self.commits = self.strikes = 0
+
+    def on_commit(self, writes):
+        self.commits += 1
+
+    def _strike(self, fault):
+        self.strikes += 1
+        super()._strike(fault)
 
     def _team(self):
         terms = {"files": "write", "timeout": self.patience, "retries": 2}
@@ -178,4 +186,4 @@ class FilesWorld(World):
             "files forked": self.lines["fork"] & self.lines["a"],
             "write run again": max(self.runs.values(), default=0) > 1,
         }
-        return Counter(filter(took_part.get, FEATURES))
+        return Counter(filter(took_part.get, FEATURES), commits=self.commits, faults=self.strikes)
