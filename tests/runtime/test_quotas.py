@@ -278,7 +278,7 @@ async def test_a_frozen_replicas_call_still_counts_after_its_shard_was_killed(st
         return any(one.waits_for == "quota" and one.seconds > 1.5 for one in await runtime.queues())
 
     def play(request):
-        return transfer("billing") if request.last.text == "billing" else Answer("hi", delay=1)
+        return transfer("billing") if len(emulator.requests) == 1 else Answer("hi", delay=1)
 
     patient = {"supervision": Supervision(frozen_after=120)}
     agents = Agent("desk", handoffs=["billing"]), Agent("billing")
