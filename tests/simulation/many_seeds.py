@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
+import openai  # noqa: F401 - its import draws random bytes, which in a run would shift every id
 import pytest
 import simulated_dialogue
 import simulated_everything

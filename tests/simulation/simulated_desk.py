@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import json
 import random
+import time
 import traceback
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from callboard import (
     Usage,
     filters,
 )
+from callboard.actors import user_code
 from callboard.actors.drivers import workflow
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.cluster.lifecycle.manager import ActorManager
@@ -166,7 +168,15 @@ class World:
             self.loop.workflows.append(run := WorkflowRun(*args))
             return run
 
+        async def without_a_thread(work):
+            await self.moment()
+            return work()
+
         patch.setattr(workflow, "WorkflowRun", start_workflow)
+        # A real thread or clock would make a seed's run differ from one time to the next.
+        patch.setattr(user_code, "_in_thread", without_a_thread)
+        patch.setattr(time, "time", self.now)
+        patch.setattr(time, "monotonic", self.loop.time)
 
     def run(self):
         current.world = self

@@ -9,7 +9,6 @@ import random
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import cache
 
 from simulated_desk import FAULTS, World
 from simulated_loop import Process
@@ -45,8 +44,7 @@ _DOLLAR_A_CALL = cb.Model("simulated", price=cb.Price(0, 1_000_000), settings={"
 _NAMES = ("v0", "v1", "v2", "v3")
 
 
-@cache
-def _team(release):
+def _team_of(release):
     """Each has a worker that the others lack."""
 
     async def work(ctx: cb.Context, label: str):
@@ -65,6 +63,9 @@ def _team(release):
         cb.Agent(own, instructions=release, tools=tools[:1]),
         model=_DOLLAR_A_CALL,
     )
+
+
+_TEAMS = {release: _team_of(release) for release in _NAMES}
 
 
 class NamingHost(Host):
@@ -123,7 +124,7 @@ class ReleasesWorld(World):
         self.commits = 0
 
     def _team(self):
-        return _team("v0")
+        return _TEAMS["v0"]
 
     def on_commit(self, writes):
         self.commits += 1
@@ -135,7 +136,7 @@ class ReleasesWorld(World):
     # The operator
 
     def _plan(self, release):
-        team, host = _team(release), NamingHost(self, self.host.handles)
+        team, host = _TEAMS[release], NamingHost(self, self.host.handles)
         agents = {
             name: AgentPlan(host.ship(role_of(team, name)), one.placement, one.replicas)
             for name, one in team.agents.items()

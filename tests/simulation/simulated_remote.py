@@ -170,6 +170,7 @@ class RemoteWorld(DialogueWorld):
         return _team(self.seed % 2 == 0)
 
     def _patch(self, patch):
+        super()._patch(patch)
         patch.setattr(remote, "A2AClient", lambda member: Client(member, self.agent))
 
     # What must hold
