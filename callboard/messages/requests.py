@@ -202,6 +202,32 @@ class ListAssignments(Request[tuple[Assignment, ...]]):
     pass
 
 
+class JobWaits(Value):
+    epoch: int | None = None
+    """Set while it is with a replica."""
+    can_go_on: bool
+    """It needs a replica, or has yet to take in an answer there."""
+    tools: tuple[str, ...]
+    """The calls whose tool runs."""
+    answers: tuple[str, ...]
+    """The ids of its approvals and pending calls."""
+    workers: tuple[str, ...]
+    """Its assignments in the foreground, less those that wait for room."""
+    sleeps: bool
+    is_paused: bool
+    """Between two attempts."""
+
+
+class WorkerWaits(Value):
+    assignments: tuple[Assignment, ...]
+    waits: dict[str, JobWaits]
+    """For each that has begun and not ended."""
+
+
+class GetWorkerWaits(Request[WorkerWaits]):
+    """So that a replay can tell when a worker will get no further."""
+
+
 class TurnOutline(Value):
     """How far a turn has come, without what was said in it."""
 

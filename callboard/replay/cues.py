@@ -83,7 +83,7 @@ class CueRecorder:
         self.cut_calls: set[str] = set()
         """Those that were open then. What they were answered later is no tool's result."""
         self.alarms_before: dict[str, int] = {}
-        """If it was asleep then: how many of its timers had rung."""
+        """How many of its timers had rung by then."""
         self.absorbed: set[str] = set()
         """The work whose outcome went to a worker, and so began no turn."""
 
@@ -142,8 +142,7 @@ class CueRecorder:
             if worker.handle or worker.id == worker.background:
                 self.reached[worker.id] = max(self._last_place(worker.id), int(_has_acted(worker)))
                 self.cut_calls.update(worker.calls)
-                if worker.timers:
-                    self.alarms_before[worker.id] = self._alarms[worker.id]
+                self.alarms_before[worker.id] = self._alarms[worker.id]
             if worker.parent and back.call not in self._dropped:
                 self._cancelled[worker.parent] += self._ending(worker, stop="cancel")
             elif worker.id == worker.background:

@@ -108,7 +108,7 @@ class RecordedWork(_Part):
     reached: int = 0
     """Its place when it was cancelled. Its assigner hears what it had done, and may follow it up."""
     alarms: int | None = None
-    """If it was asleep then: how many of its timers had rung."""
+    """How many of its timers had rung by then."""
 
 
 class RecordedCue(_Part):

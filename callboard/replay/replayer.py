@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -15,7 +14,7 @@ from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.arguments import arguments_of
 from callboard.messages.errors import Busy, Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
-from callboard.messages.events import Event
+from callboard.messages.events import Event, Summary
 from callboard.messages.files.client import FileClient
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
@@ -35,7 +34,7 @@ from callboard.replay.recording import (
     call_text,
     canonical_json,
 )
-from callboard.replay.stalls import Asking, Stalls, awaited_by
+from callboard.replay.stalls import Stalls
 from callboard.runtime.conversation import Conversation
 
 T = TypeVar("T", RecordedResult, RecordedAnswer)
@@ -173,11 +172,9 @@ class Replayer:
                     if not (is_waiting := (await self._chat.wait(turn)).status == "waiting"):
                         return
             summary = await self._chat.summary()
-            waits: list[Awaited] = [*summary.approvals, *summary.pending]
-            if own := await self._of_turn(turn, [one for one in waits if one.id not in unanswered]):
-                unanswered |= {one.id for one in own if not await self._answer(turn, one)}
+            if await self._answer_all(turn, summary, unanswered):
                 continue
-            if await self._stalls.cut_off_one(self._asking(one for one in waits if one.id in unanswered)):
+            if await self._stalls.cut_off_one(unanswered):
                 continue
             is_quiet = summary.usage.model_calls >= self._calls
             if calls != self._calls or not is_quiet:
@@ -187,15 +184,19 @@ class Replayer:
             else:
                 await self._ask(q.Skip(turn=turn, unanswered=tuple(unanswered)))
 
+    async def _answer_all(self, turn: str, summary: Summary, unanswered: set[str]) -> bool:
+        """Says whether the turn had a new wait. Those without an answer are added to `unanswered`."""
+        waits: list[Awaited] = [*summary.approvals, *summary.pending]
+        own = await self._of_turn(turn, [one for one in waits if one.id not in unanswered])
+        unanswered |= {one.id for one in own if not await self._answer(turn, one)}
+        return bool(own)
+
     async def _of_turn(self, turn: str, waits: list[Awaited]) -> list[Awaited]:
         if any(one.id not in self._events_of_waits for one in waits):
             for event in await self._chat.ask(q.ListEvents()):
                 if event.type in ("approval", "pending") and (awaited := event.approval or event.pending):
                     self._events_of_waits[awaited.id] = event
         return [one for one in waits if self._events_of_waits[one.id].turn == turn]
-
-    def _asking(self, unanswered: Iterable[Awaited]) -> Asking:
-        return {self._events_of_waits[one.id].assignment for one in unanswered}
 
     async def _answer(self, turn: str, awaited: Awaited) -> bool:
         """Says whether there was an answer to give."""
@@ -241,7 +242,9 @@ class Replayer:
         steps.add((job.agent.name, job.session.responses))
         return 2 * (len(steps) - 1)
 
-    async def _give_cues(self, job: JobContext, place: float, *, in_order: bool) -> None:
+    async def _give_cues(
+        self, job: JobContext, place: float, *, in_order: bool, call: str | None = None
+    ) -> None:
         """With `in_order`, none overtakes an earlier cue at which its assigner meets this job."""
         if not self._cues:
             return
@@ -251,6 +254,8 @@ class Replayer:
                 return
             if cue.member != member or cue.at > place:
                 continue
+            if cue.is_ending and call:
+                await self._stalls.end_in_call(job, call)
             if cue.is_ending or await self._give(job, cue):
                 self._cues.drop(cue)
             if cue.is_ending:
@@ -305,22 +310,13 @@ class Replayer:
 
     async def _advance(self, work: str, until: int | None, alarms: int | None = None) -> None:
         """Until it is held at that place, has ended, has stalled, or sleeps after so many alarms."""
-        pace, unanswered = self._paces[work], list[Awaited]()
+        pace, unanswered = self._paces[work], set[str]()
         pace.allow(math.inf if until is None else until)
-        idle, calls, is_stuck = count(), self._calls, False
-        while pace.limit and not pace.held and not is_stuck and next(idle) < _IDLE_LOOKS:
-            given = await self._chat.assignments()
-            if any(one.id == work and one.ended_at for one in given):
+        idle, calls = count(), self._calls
+        while pace.limit and (not pace.held or self._stalls.is_stuck(pace.held)) and next(idle) < _IDLE_LOOKS:
+            await self._answer_all(work, await self._chat.summary(), unanswered)
+            if not await self._stalls.urge_on(work, unanswered, alarms):
                 return
-            summary = await self._chat.summary()
-            own = await self._of_turn(work, [*summary.approvals, *summary.pending])
-            unanswered = [one for one in own if one in unanswered or not await self._answer(work, one)]
-            sleeps_on = alarms is not None and self._stalls.alarms_of(work) >= alarms
-            asking = {*self._asking(unanswered), *[work] * sleeps_on}
-            if not await self._stalls.cut_off_one(asking):
-                is_stuck = await self._stalls.has_stalled(work, asking)
-            if not sleeps_on or awaited_by(work, given):
-                await self._ask(q.Skip(turn=work))
             await asyncio.sleep(_LOOK_SECONDS)
             if calls != self._calls:
                 idle, calls = count(), self._calls
@@ -362,10 +358,8 @@ class Replayer:
         arguments = arguments_of(call.arguments)
         wanted = RecordedResult(tool=call.call.name, arguments=arguments, outcome="ok", text="")
         if not (found := self._take(self._results, wanted)):
-            if job.frame.turn in self._paces:  # It may have been stopped while this call ran.
-                await self._paces[job.frame.turn].wait_until_free(job)
-            if job.assignment:  # Or its time may have run out.
-                await self._give_cues(job, self._place(job) + 1, in_order=False)
+            if job.assignment:
+                await self._wait_if_cut(job, call.ref)
             if self._turn.status == "cut_short" and not self._is_early(job):
                 await self._stop_here()
             self._played.unrecorded.append(f"{job.agent.name} calls {call_text(wanted.tool, arguments)}")
@@ -382,6 +376,14 @@ class Replayer:
         has_written = found.written or found.erased
         write = DataWrite(call=call.ref, after=found.written, erased=found.erased) if has_written else None
         return ToolResult(found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact)
+
+    async def _wait_if_cut(self, job: JobContext, call: str) -> None:
+        """A call has no recorded result if its worker was stopped, or ran out of time, while it ran."""
+        place, ending = self._place(job) + 1, self._cues.next_ending(await self._member(job))
+        if job.frame.turn in self._paces and not (ending and ending.at <= place):
+            with self._stalls.stuck_in(job, call):
+                await self._paces[job.frame.turn].wait_until_free(job)
+        await self._give_cues(job, place, in_order=False, call=call)
 
     def opening(self, agent: str) -> str | None:
         """The last also serves any further session. Without one, the toolkits are asked."""

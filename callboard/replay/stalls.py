@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from callboard import requests as q
 from callboard.actors.job import JobContext
@@ -13,35 +13,39 @@ from callboard.messages.events import Assignment
 from callboard.messages.values import new_id
 from callboard.replay.cues import OpenCues, names_of
 from callboard.replay.recording import RecordedCue
+from callboard.replay.standstill import Dispatch, Standstill
 from callboard.runtime.conversation import Conversation
-
-Asking = Collection[str | None]
-"""The assignments that wait for an answer that never came."""
-
-_SETTLING_SECONDS = 0.03
 
 
 class Stalls:
-    """A worker has stalled when it waits, and nothing that it waits for can go on."""
+    """`unanswered` are the ids of the approvals and pending calls for which the recording has no answer."""
 
     def __init__(self, chat: Conversation, cues: OpenCues) -> None:
         self._chat, self._cues = chat, cues
-        self._jobs: dict[str, JobContext] = {}
-        """The newest dispatch of each assignment."""
         self._alarms: defaultdict[str, set[str]] = defaultdict(set)
-        self._held: set[JobContext] = set()
+        self._held: set[Dispatch] = set()
+        self._stuck: set[tuple[Dispatch, str]] = set()
+        self._cutting = asyncio.Lock()
 
     def dispatched(self, job: JobContext) -> None:
-        self._jobs[job.id] = job
         self._alarms[job.id].update(one.id for one in job.frame.inbox if isinstance(one.body, AlarmBody))
-
-    def alarms_of(self, assignment: str) -> int:
-        return len(self._alarms[assignment])
 
     def is_overdue(self, job: JobContext, member: str) -> bool:
         """Whether it has been woken from the wait in which it was cut off."""
         cue = self._cues.next_ending(member)
-        return bool(cue and cue.alarms is not None and self.alarms_of(job.id) > cue.alarms)
+        return bool(cue and cue.alarms is not None and len(self._alarms[job.id]) > cue.alarms)
+
+    @contextmanager
+    def stuck_in(self, job: JobContext, call: str) -> Iterator[None]:
+        """While this call waits to be cut off. The job's other calls may still have some way to go."""
+        self._stuck.add(place := (_dispatch(job), call))
+        try:
+            yield
+        finally:
+            self._stuck.discard(place)
+
+    def is_stuck(self, job: JobContext) -> bool:
+        return any(dispatch == _dispatch(job) for dispatch, _ in self._stuck)
 
     async def end(self, worker: JobContext, cue: RecordedCue) -> None:
         """From within its own job. It does not return."""
@@ -49,34 +53,38 @@ class Stalls:
             raise cue.failure.error()
         if cue.stop != "hold":
             await self._chat.cancel(assignment=worker.id)
-        worker.channel.queueing(True)  # Its clock stands still until it is cancelled with its assigner.
-        self._held.add(worker)
-        await asyncio.Future()
+        self._held.add(_dispatch(worker))
+        await _wait_for_cut(worker)
 
-    async def cut_off_one(self, asking: Asking) -> bool:
-        """Says whether the work has moved, by that or by itself, so that it needs another look."""
+    async def end_in_call(self, worker: JobContext, call: str) -> None:
+        """It does not return."""
+        with self.stuck_in(worker, call):
+            await _wait_for_cut(worker)
+
+    async def cut_off_one(self, unanswered: Collection[str]) -> bool:
+        """Says whether there was one."""
         if not self._cues.has_endings:
             return False
-        given = await self._chat.assignments()
-        names = names_of(given)
-        for worker in reversed(given):  # A worker's own workers come first.
-            cue = self._cues.next_ending(names[worker.id])
-            if not cue or cue.stop == "hold" or worker.ended_at or worker.status == "queued":
-                continue
-            if self.alarms_of(worker.id) < (cue.alarms or 0):  # A timer is to end this wait.
-                continue
-            if self._seems_stalled(worker, given, asking):
-                if await self._stays_so(worker, given):
+        async with self._cutting:  # Or a second look would take the first attempt's stall for the next one's.
+            now = await self._look(unanswered, {})
+            names = names_of(now.assignments)
+            for worker in reversed(now.assignments):  # A worker's own workers come first.
+                cue = self._cues.next_ending(names[worker.id])
+                if cue and cue.stop != "hold" and now.has_stalled(worker.id):
                     await self._cut_off(worker, cue)
-                return True
+                    return True
         return False
 
-    async def has_stalled(self, work: str, asking: Asking) -> bool:
-        given = await self._chat.assignments()
-        (worker,) = (one for one in given if one.id == work)
-        if worker.status == "queued" or not (asking or self._held):  # It only waits for a free place.
+    async def urge_on(self, work: str, unanswered: Collection[str], alarms: int | None) -> bool:
+        """Says whether background work can go further. `alarms` is how many of its own timers are to ring."""
+        if await self.cut_off_one(unanswered):
+            return True
+        now = await self._look(unanswered, {} if alarms is None else {work: alarms})
+        if now.has_ended(work) or now.has_stalled(work):
             return False
-        return self._seems_stalled(worker, given, asking) and await self._stays_so(worker, given)
+        if now.needs_alarm(work):
+            await self._chat.ask(q.Skip(turn=work, unanswered=tuple(unanswered)), wait=False)
+        return True
 
     async def cancel(self, assignment: str) -> None:
         """After what staff wrote to it meanwhile, since its assigner is told how much it left unread."""
@@ -94,27 +102,21 @@ class Stalls:
         else:
             await self.cancel(worker.id)
 
-    def _seems_stalled(self, worker: Assignment, given: Sequence[Assignment], asking: Asking) -> bool:
-        job = self._jobs.get(worker.id)
-        if job in self._held or worker.status == "queued":
-            return True
-        below = awaited_by(worker.id, given)
-        is_waiting = (not job or job.channel.finished) and (bool(below) or worker.id in asking)
-        return is_waiting and all(self._seems_stalled(one, given, asking) for one in below)
-
-    async def _stays_so(self, worker: Assignment, given: Sequence[Assignment]) -> bool:
-        """It looks just the same while its last step, or its next dispatch, is on the way."""
-        before = self._standing(worker, given)
-        await asyncio.sleep(_SETTLING_SECONDS)
-        return self._standing(worker, await self._chat.assignments()) == before
-
-    def _standing(self, worker: Assignment, given: Sequence[Assignment]) -> list[object]:
-        """Of it and all below it."""
-        below = [
-            self._standing(one, given) for one in given if one.parent == worker.id and not one.background
-        ]
-        return [self._jobs.get(worker.id), next(one.status for one in given if one.id == worker.id), below]
+    async def _look(self, unanswered: Collection[str], alarms: dict[str, int]) -> Standstill:
+        # Noted first: a call that sticks later may have been started beside others that the answer lacks.
+        held, stuck = set(self._held), set(self._stuck)
+        found = await self._chat.ask(q.GetWorkerWaits())
+        for id, name in names_of(found.assignments).items():
+            if (cue := self._cues.next_ending(name)) and cue.alarms is not None:
+                alarms.setdefault(id, cue.alarms)
+        alarms_left = {id: count - len(self._alarms[id]) for id, count in alarms.items()}
+        return Standstill(found, unanswered, held, stuck, alarms_left)
 
 
-def awaited_by(worker: str, given: Sequence[Assignment]) -> list[Assignment]:
-    return [one for one in given if one.parent == worker and not (one.background or one.ended_at)]
+def _dispatch(job: JobContext) -> Dispatch:
+    return job.id, job.frame.epoch
+
+
+async def _wait_for_cut(worker: JobContext) -> None:
+    worker.channel.queueing(True)  # Its clock stands still meanwhile.
+    await asyncio.Future()
