@@ -206,7 +206,7 @@ class JobWaits(Value):
     epoch: int | None = None
     """Set while it is with a replica."""
     can_go_on: bool
-    """It needs a replica, or has yet to take in an answer there."""
+    """It needs a replica, or is about to take something in there."""
     tools: tuple[str, ...]
     """The calls whose tool runs."""
     answers: tuple[str, ...]

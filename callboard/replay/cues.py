@@ -37,29 +37,29 @@ class OpenCues:
     """Those that a replay has yet to give. One may be dropped while they are gone through."""
 
     def __init__(self, cues: Iterable[RecordedCue]) -> None:
-        self._cues = list(cues)
+        self._cues = {id(cue): cue for cue in cues}
 
     def __iter__(self) -> Iterator[RecordedCue]:
-        return iter(self._cues)
+        return (cue for key, cue in list(self._cues.items()) if key in self._cues)
 
     def __len__(self) -> int:
         return len(self._cues)
 
     @property
     def has_endings(self) -> bool:
-        return any(cue.is_ending for cue in self._cues)
+        return any(cue.is_ending for cue in self)
 
     def next_ending(self, member: str) -> RecordedCue | None:
-        return next((cue for cue in self._cues if cue.is_ending and cue.member == member), None)
+        return next((cue for cue in self if cue.is_ending and cue.member == member), None)
 
     def take_messages(self, member: str) -> list[RecordedCue]:
-        messages = [cue for cue in self._cues if cue.text is not None and cue.member == member]
+        messages = [cue for cue in self if cue.text is not None and cue.member == member]
         for cue in messages:
             self.drop(cue)
         return messages
 
     def drop(self, cue: RecordedCue) -> None:
-        self._cues = [one for one in self._cues if one is not cue]
+        self._cues.pop(id(cue), None)
 
 
 class CueRecorder:

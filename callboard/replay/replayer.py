@@ -256,10 +256,14 @@ class Replayer:
                 continue
             if cue.is_ending and call:
                 await self._stalls.end_in_call(job, call)
-            if cue.is_ending or await self._give(job, cue):
+            elif cue.is_ending:
                 self._cues.drop(cue)
-            if cue.is_ending:
                 await self._stalls.end(job, cue)
+            elif cue.text is not None:
+                self._cues.drop(cue)  # First, since each of the job's calls may come here.
+                await self._tell(job, cue, is_in_tool=bool(call) or self._stalls.is_stuck(job))
+            elif await self._give(cue):
+                self._cues.drop(cue)
 
     async def _member(self, job: JobContext) -> str:
         return (await self._name(job.id) or "") if job.assignment else self._turn.id
@@ -269,16 +273,17 @@ class Replayer:
             self._names = names_of(await self._chat.assignments())
         return self._names.get(assignment or "")
 
-    async def _give(self, job: JobContext, cue: RecordedCue) -> bool:
+    async def _tell(self, job: JobContext, cue: RecordedCue, *, is_in_tool: bool) -> None:
+        """Until it has arrived. While a tool runs, the job takes it in at once, and that is waited for."""
+        with suppress(Busy, Conflict):
+            await self._ask(
+                q.Tell(id=(id := new_id("tell")), assignment=job.id, text=cue.text or "", by=cue.by)
+            )
+            while await self._stalls.has_news(job) if is_in_tool else not _has_arrived(job, id):
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _give(self, cue: RecordedCue) -> bool:
         """Not if it is about work that has yet to be assigned."""
-        if cue.text is not None:
-            with suppress(Busy, Conflict):
-                await self._ask(
-                    q.Tell(id=(id := new_id("tell")), assignment=job.id, text=cue.text, by=cue.by)
-                )
-                while not any(one.id == id for one in job.arrivals):
-                    await asyncio.sleep(_LOOK_SECONDS)
-            return True
         self._names = names_of(await self._chat.assignments())
         if not (work := next((id for id, name in self._names.items() if name == cue.work), None)):
             return False
@@ -422,6 +427,10 @@ class Replayers(dict[str, Replayer]):
 
     def now(self, job: JobContext) -> float | None:
         return self[job.conversation].now()
+
+
+def _has_arrived(job: JobContext, envelope: str) -> bool:
+    return any(one.id == envelope for one in job.arrivals)
 
 
 def _key(one: RecordedResult | RecordedAnswer) -> tuple[str, ...]:

@@ -47,6 +47,10 @@ class Stalls:
     def is_stuck(self, job: JobContext) -> bool:
         return any(dispatch == _dispatch(job) for dispatch, _ in self._stuck)
 
+    async def has_news(self, job: JobContext) -> bool:
+        waits = (await self._chat.ask(q.GetWorkerWaits())).waits.get(job.id)
+        return bool(waits and waits.can_go_on)
+
     async def end(self, worker: JobContext, cue: RecordedCue) -> None:
         """From within its own job. It does not return."""
         if cue.failure:

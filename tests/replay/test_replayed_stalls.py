@@ -117,12 +117,16 @@ async def has_result(chat):
 
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("calls", [1, 2])
-async def test_a_worker_that_was_cut_off_in_its_tools(talking, calls, background):
+@pytest.mark.parametrize("messages", [0, 2])
+async def test_a_worker_that_was_cut_off_in_its_tools(talking, messages, calls, background):
     building, build = gate()
     parrot = Parrot(lead=[assign("coder", "fix")], coder=[[call("build")] * calls])
     chat, again = await talking(parrot, tools=[build], background=background)
     await chat.post("go")
     await building.asked()
+    for number in range(messages):
+        await chat.tell("coder-1", f"mind {number}")
+        await asyncio.sleep(LAG)
     await cancel(chat, 0)
     await at_rest(chat)
     again()
