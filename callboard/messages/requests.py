@@ -304,7 +304,14 @@ class Delete(Request[None]):
 
 
 class SettleForks(Request[None]):
-    """The shard waits for the forks that it is making now, and erases what broken-off ones had copied."""
+    """The shard waits for the forks that it is making now."""
+
+
+class EraseStrays(Request[None]):
+    """The shard erases the blobs that no conversation has followed: nobody's, and this owner's uploads."""
+
+    owner: str | None = None
+    spares_uploads: bool | None = None
 
 
 class EndPurge(Request[None]):

@@ -162,8 +162,9 @@ class Caller:
                 raise ClusterError(
                     f"The supervisor lost the message's attachments {_UPLOADS} times. Send it again."
                 )
+            uploader = BlobClient(partial(self.ask, whose=pending.whose))  # So that a purge knows whose.
             for reference in pending.lacks:
-                await self._blobs.upload(pending.conversation, pending.blobs[reference])
+                await uploader.upload(pending.conversation, pending.blobs[reference])
             pending.lacks, pending.uploads = (), uploads
         if pending.id not in self._pending:  # It is new, has lacked a blob, or its slow reader has caught up.
             self._open(pending)

@@ -7,11 +7,14 @@ from contextlib import closing, suppress
 import pytest
 from helpers import until
 
-from callboard import Agent, Attachment, Conflict, NotFound, StoreError, Workspace
+from callboard import Agent, Attachment, Busy, Conflict, NotFound, StoreError, Workspace
 from callboard import requests as q
+from callboard.journal.base import Journal, Unavailable
+from callboard.journal.writes import RecordsRow
+from callboard.messages import bounds
 from callboard.messages.blobs import Digest
 from callboard.messages.peers import shard_of
-from callboard.supervisor.storage import forks
+from callboard.supervisor.storage import forks, strays
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import ConversationCache
 
@@ -149,6 +152,7 @@ async def test_a_purge_leaves_none_of_what_a_broken_off_fork_had_copied(runtime,
 
     copy_contents = BlobStore.copy_contents
     await source.send("Look", attachments=[LARGE])
+    await runtime.purge(owner="ann")  # After this, the shards no longer search the store.
     monkeypatch.setattr(BlobStore, "copy_contents", broken_off)
     for id in (NEAR, FAR):
         with pytest.raises(StoreError):
@@ -162,3 +166,80 @@ async def test_a_purge_spares_the_upload_for_a_first_message(runtime, store):
     await runtime.conversation(FAR).ask(q.PutBlob(reference=Digest(["text"]).reference, part=0, text="text"))
     await runtime.purge(owner="kim")
     assert stored(store) == {FAR}
+
+
+async def refused_upload(runtime, id, **whose):
+    """The conversation is never begun, since its first message is refused after the upload."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Busy):
+        patch.setattr(bounds, "RUNNING_TURNS", 0)
+        await runtime.conversation(id, **whose).send("Look", attachments=[LARGE])
+
+
+@pytest.mark.parametrize(
+    ("whom", "spared"),
+    [
+        ({"owner": "kim"}, {"bob's"}),
+        ({"tenant": "shop"}, {"elsewhere"}),
+        ({"owner": "kim", "tenant": "shop"}, {"bob's", "elsewhere"}),
+        ({"owner": "kim", "older_than": 3_600}, {"kim's", "bob's", "elsewhere"}),
+    ],
+)
+async def test_a_purge_erases_what_was_uploaded_for_a_refused_message(runtime, store, whom, spared):
+    await refused_upload(runtime, "kim's", owner="kim", tenant="shop")
+    await refused_upload(runtime, "bob's", owner="bob", tenant="shop")
+    await refused_upload(runtime, "elsewhere", owner="kim", tenant="bank")
+    await runtime.purge(**whom)
+    assert stored(store) == spared
+    chat = runtime.conversation("kim's", owner="kim")
+    await chat.send("Look again", attachments=[LARGE])
+    assert (await chat.transcript())[0].attachments == (LARGE,)
+
+
+async def test_a_purge_spares_the_files_and_memory_of_one_who_has_sent_nothing(start, store):
+    agent = Agent("a", tools=[Workspace("repo"), Workspace("memory", scope="owner")])
+    runtime = await start(agent, runtime={"shards": SHARDS})
+    chat = runtime.conversation(owner="bob")
+    for name in ("repo", "memory"):
+        await chat.workspace(name).put("notes", "Bob's")
+    await runtime.purge(owner="kim")
+    assert [await chat.workspace(name).get("notes") for name in ("repo", "memory")] == [b"Bob's"] * 2
+
+
+async def test_a_shard_goes_through_all_blobs_only_for_its_first_purge(runtime, source, monkeypatch):
+    def counted(journal):
+        searches.append(journal)
+        return with_only_blobs(journal)
+
+    searches, with_only_blobs = [], Journal.with_only_blobs
+    monkeypatch.setattr(Journal, "with_only_blobs", counted)
+    monkeypatch.setattr(strays, "_MOST", 1)
+    for owner in ("ann", "bob", "kim"):
+        for _ in range(SHARDS + 1):
+            await runtime.conversation(owner=owner).send("Look", attachments=[LARGE])
+        await runtime.purge(owner=owner)
+    assert len(searches) == SHARDS
+
+
+async def test_a_purge_finds_the_uploads_that_a_shard_has_lost_track_of(runtime, store, monkeypatch):
+    await runtime.purge(owner="ann")
+    monkeypatch.setattr(strays, "_MOST", 1)
+    for number in range(SHARDS + 1):
+        await refused_upload(runtime, f"chat-{number}", owner="kim")
+    await runtime.purge(owner="kim")
+    assert not stored(store)
+
+
+async def test_a_purge_finds_the_copies_of_a_fork_whose_commit_failed(runtime, source, store, monkeypatch):
+    def failing(journal, writes):
+        if any(isinstance(one, RecordsRow) and one.conversation == FAR for one in writes):
+            raise Unavailable("The store is out of reach.")
+        write(journal, writes)
+
+    await runtime.purge(owner="ann")
+    write = Journal.write
+    monkeypatch.setattr(Journal, "write", failing)
+    with pytest.raises(StoreError):
+        await source.fork(FAR)
+    assert stored(store) == {"source", FAR}
+    await runtime.purge(owner="kim")
+    assert not stored(store)

@@ -157,6 +157,7 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
         if not (late := await delete_all(wanted)):
             break
         count += late
+    await caller.ask_every_shard(q.EraseStrays(owner=wanted.owner, spares_uploads=wanted.without_open_work))
     await delete_all(wanted.model_copy(update={"unused_memory": True}))
     await caller.ask("", q.EndPurge(owner=None if wanted.without_open_work else wanted.owner))
     return count

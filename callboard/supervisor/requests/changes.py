@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import chain
 
-from callboard.journal.base import Journal
 from callboard.journal.writes import BlobRemoval, BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
 from callboard.messages.caller_frames import Accepted, BlobsLacking
 from callboard.messages.errors import Busy, Conflict, NotFound, StoreError
-from callboard.messages.ownership import UNCONFINED
+from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Pending
 from callboard.supervisor.requests.table import Call, handles
@@ -39,6 +38,7 @@ def take_turn(call: Call, request: q.Send | q.Retry) -> None:
         _check_blobs(call, [request.entry] if isinstance(request, q.Send) else [])
         _check_room(call)
     call.execute(request)
+    call.store.blobs.strays.remove(call.conversation)
     if call.subscriber:
         call.cache.send(call.subscriber.peer, Accepted(id=call.subscriber.request))
     call.follow(request.turn)
@@ -67,6 +67,7 @@ def take_over(call: Call, request: q.TakeOver) -> None:
 def load(call: Call, history: q.Import) -> None:
     _check_blobs(call, history.entries)
     call.execute(history)
+    call.store.blobs.strays.remove(call.conversation)
 
 
 def _check_blobs(call: Call, entries: Iterable[Entry]) -> None:
@@ -78,6 +79,8 @@ def _check_blobs(call: Call, entries: Iterable[Entry]) -> None:
 def put_blob(call: Call, part: q.PutBlob) -> None:
     if part.job is None or call.state.job(part.job):
         call.store.blobs.put(BlobRow(call.conversation, part.reference, part.part, part.text))
+        if not call.state.exists:
+            call.store.blobs.strays.add(call.conversation, call.whose)
 
 
 @handles(q.Wait, "team")
@@ -146,7 +149,11 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
     with call.store.forks.one_more(), call.store.blobs.watching(call.conversation) as was_erased:
-        await _fork(call, request, was_erased)
+        try:
+            await _fork(call, request, was_erased)
+        except StoreError:  # Its copies cannot be erased now, so the next purge does that.
+            call.store.blobs.strays.add(call.conversation)
+            raise
 
 
 async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> None:
@@ -171,16 +178,13 @@ async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> 
         if not is_taken:
             await _erase_copies(call, copy)
         raise
-    except StoreError:  # Its copies cannot be erased now. A purge does that, unless they count as uploads.
-        blobs.forget_uploads(call.conversation)
-        raise
 
 
 async def _erase_copies(call: Call, copy: forks.Copy) -> None:
     """Those of a fork that has failed. No purge of their owner would find them."""
 
     def erase() -> None:
-        call.store.blobs.forget(call.conversation)
+        call.store.blobs.erased(call.conversation)
         if call.state.exists:
             call.cache.write(BlobRemoval(call.conversation, copy.unused_by(call.cached)))
         else:
@@ -215,7 +219,7 @@ def _erase(call: Call, request: q.Delete) -> Awaitable[None] | None:
         if compensation.agents(call.state):  # It needs what is about to be erased.
             return call.after(asyncio.sleep(PAUSE), partial(_erase, call, request))
         supervisor.let_go(call.conversation)
-    call.store.blobs.forget(call.conversation)
+    call.store.blobs.erased(call.conversation)
     call.cache.erase(call.cached)
     return None if request.in_purge else _scrub(call, call.cache.committed())
 
@@ -228,16 +232,29 @@ async def _scrub(call: Call, erased: Awaitable[None]) -> None:
 @handles(q.SettleForks, "writing", whole_store=True, for_any_tenant=True)
 async def settle_forks(call: Call, _: object) -> None:
     await call.store.forks.wait()
-    supervisor = call.store.supervisor
-    for id in await call.cache.read(Journal.with_only_blobs):
-        if supervisor and supervisor.owns(id):  # Without a team, they went when the store was claimed.
+
+
+@handles(q.EraseStrays, "writing", whole_store=True, for_any_tenant=True)
+async def erase_strays(call: Call, request: q.EraseStrays) -> None:
+    if not (supervisor := call.store.supervisor):  # They went when the store was claimed.
+        return
+    strays = call.store.blobs.strays
+    whose = None if request.spares_uploads else Ownership(request.owner, call.whose.tenant)
+    for id in await strays.find(whose):
+        if supervisor.owns(id):
             other = Call(call.store, id, UNCONFINED, lambda _: None)
-            await other.inside(partial(_erase_if_abandoned, other))
+            await other.inside(partial(_erase_stray, other))
+        else:
+            strays.remove(id)
 
 
-def _erase_if_abandoned(call: Call) -> None:
-    """Nothing says whose these blobs are, so any purge erases them."""
-    if not (call.state.exists or call.store.blobs.is_filling(call.conversation)):
+def _erase_stray(call: Call) -> None:
+    """A message that is still on its way has its attachments uploaded again."""
+    blobs = call.store.blobs
+    if call.state.exists:
+        blobs.strays.remove(call.conversation)
+    elif not blobs.is_watched(call.conversation):
+        blobs.erased(call.conversation)
         call.cache.erase(call.cached)
 
 

@@ -11,6 +11,7 @@ from callboard.messages.files.client import groups_of
 from callboard.messages.files.values import File, reference_of
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.cache import ConversationCache
+from callboard.supervisor.storage.strays import Strays
 
 _UPLOADS = 1_000
 
@@ -21,6 +22,7 @@ class BlobStore:
         # The parts of recent uploads. To forget them, as a restart does, only costs another upload.
         self._uploads: dict[tuple[str, str], set[int]] = {}
         self._watched: dict[object, str] = {}
+        self.strays = Strays(cache)
 
     def put(self, row: BlobRow) -> None:
         self._cache.write(row)
@@ -70,16 +72,20 @@ class BlobStore:
             and not self._uploads.get((state.id, reference), set()).issuperset(part_numbers(reference))
         )
 
-    def is_filling(self, conversation: str) -> bool:
-        """Whether a fork or an upload may still need the blobs under this id."""
-        return conversation in self._watched.values() or any(id == conversation for id, _ in self._uploads)
+    def is_watched(self, conversation: str) -> bool:
+        return conversation in self._watched.values()
 
-    def forget_uploads(self, conversation: str | None) -> None:
+    def erased(self, conversation: str) -> None:
+        self.strays.remove(conversation)
+        self._drop(conversation)
+
+    def forget(self, conversation: str | None = None) -> None:
+        """After a failed commit: the uploads of this conversation, or of all. Their blobs may be left."""
+        self.strays.lose_track()
+        self._drop(conversation)
+
+    def _drop(self, conversation: str | None) -> None:
+        self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
         self._uploads = {
             key: parts for key, parts in self._uploads.items() if conversation not in (None, key[0])
         }
-
-    def forget(self, conversation: str | None = None) -> None:
-        """The uploads of a conversation that was erased, or after a failed commit, those of all."""
-        self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
-        self.forget_uploads(conversation)
