@@ -14,6 +14,7 @@ from callboard.team.workflow import Workflow
 
 Contrast = tuple[str, str]
 """What happened before, and what after."""
+_NOTHING_MORE = ("nothing more", "nothing more")
 
 
 def compare(
@@ -56,8 +57,11 @@ class _Comparer:
         is_cut = old.status == "cut_short"
         if not new:
             return None if is_cut and old.work else (_ending(old), "this turn does not take place")
-        was_cancelled = old.work and old.work.was_cancelled  # At a moment that is not recorded.
-        old_steps, new_steps = (_after_return(one) if was_cancelled else one.steps for one in (old, new))
+        old_steps, new_steps = old.steps, new.steps
+        if old.work and old.work.was_cancelled:  # Its own steps are compared as far as both sides came.
+            (old_work, old_steps), (new_work, new_steps) = _split_at_return(old), _split_at_return(new)
+            if contrast := self._lanes(old_work, new_work, _NOTHING_MORE, (True, True)):
+                return contrast
         endings = (_ending(old), _ending(new))
         if contrast := self._lanes(old_steps, new_steps, endings, (is_cut, is_cut and new.status != "done")):
             return contrast
@@ -82,7 +86,7 @@ class _Comparer:
             # How far a worker gets before it is cancelled is a matter of timing.
             was_cancelled = bool(step.steps) and step.steps[-1].name == "cancelled"
             inner = (True, True) if was_cancelled else cut
-            if contrast := self._lanes(step.steps, twin.steps, ("nothing more", "nothing more"), inner):
+            if contrast := self._lanes(step.steps, twin.steps, _NOTHING_MORE, inner):
                 return contrast
         return (endings[0], self._text(left[0])) if left and not cut[0] else None
 
@@ -123,9 +127,11 @@ class _Comparer:
         return f"the assignment of {step.agent} ends as {step.name}: {step.text}"
 
 
-def _after_return(turn: RecordedTurn) -> list[TraceStep]:
-    returns = [n for n, step in enumerate(turn.steps) if step.kind == "return"]
-    return turn.steps[returns[0] + 1 :] if returns else [s for s in turn.steps if s.kind != "approval"]
+def _split_at_return(turn: RecordedTurn) -> tuple[list[TraceStep], list[TraceStep]]:
+    """The steps of its background work, and those that the outcome led to."""
+    if ends := [n + 1 for n, step in enumerate(turn.steps) if step.kind == "return"]:
+        return turn.steps[: ends[0]], turn.steps[ends[0] :]
+    return [], [step for step in turn.steps if step.kind != "approval"]
 
 
 def _ending(turn: RecordedTurn) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from dialogue_kit import Crew
 from helpers import until
 from later_kit import at_rest
 from test_replayed_cut_offs import order, pay
@@ -10,11 +11,11 @@ from test_replayed_dialogues import Parrot, act, gate, talking  # noqa: F401
 from test_replayed_parallel_waits import approvals, cancel, done
 from workflow_kit import effect
 
-from callboard import Agent, Worker, workflow
+from callboard import Agent, Team, Worker, workflow
 from callboard import requests as q
 from callboard.replay.replayer import Replayers
 from callboard.replay.stalls import Stalls
-from callboard.testing import assign, call
+from callboard.testing import assign, call, replay
 
 # ruff: noqa: F811
 
@@ -130,3 +131,21 @@ async def test_a_worker_that_was_cut_off_in_its_tools(talking, messages, calls, 
     await cancel(chat, 0)
     await at_rest(chat)
     again()
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("instead", [[call("build"), act("b")], "done"], ids=["other arguments", "an answer"])
+async def test_a_change_in_the_calls_that_were_cut_off_is_reported(
+    start, emulator, store, instead, background
+):
+    (building, build), crew = gate(), Crew(lead=[assign("coder", "fix")], coder=[[call("build"), act("a")]])
+    lead = Agent("lead", workers=[Worker("coder", background=background)])
+    members = lead, Agent("coder", tools=[build, pay, effect([])])
+    chat = (await start(*members, play=crew)).conversation()
+    await chat.post("go")
+    await building.asked()
+    await until(lambda: has_result(chat))
+    await cancel(chat, 0)
+    await at_rest(chat)
+    crew.replies = {"lead": [assign("coder", "fix")], "coder": [instead]}
+    assert replay(Team(*members, model=emulator.model()), store=store).changed
