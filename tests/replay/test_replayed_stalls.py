@@ -1,6 +1,7 @@
 """A worker is cut off only when all else in it has come as far as it did, however slowly that goes."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from dialogue_kit import Crew
@@ -88,6 +89,34 @@ async def test_a_sleep_beside_an_open_approval_ends_as_it_did(talking, worker, b
     chat, again = await talking(parrot, lead, *seniors, branching)
     await chat.post("go")
     await done(chat, 2)
+    await cancel(chat, 0)
+    await at_rest(chat)
+    again()
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_long_sleep_beside_a_tool_that_was_cut_off_is_skipped(talking, background):
+    @workflow(name="clerk", workers=["coder"])
+    async def clerk(ctx, task: str) -> str:
+        await ctx.sleep(1_000)
+        return await ctx.assign("coder", task)
+
+    async def has_been_woken():
+        await chat.ask(q.Skip(turn=turn, unanswered=(approval.id,)), wait=False)
+        return len(await chat.assignments()) == 3
+
+    building, build = gate()
+    parrot = Parrot(lead=[assign("senior", "ship")], senior=[[call("build"), assign("clerk", "fix")]])
+    lead = Agent("lead", workers=[Worker("senior", background=background)])
+    senior = Agent("senior", tools=[replace(build, approval=True)], workers=["clerk"])
+    chat, again = await talking(parrot, lead, senior, clerk)
+    await chat.post("go")
+    (approval,) = await approvals(chat, 1)
+    turn = (await chat.assignments())[0].id if background else (await chat.assignments())[0].turn
+    await until(has_been_woken)
+    await done(chat, 2)
+    await chat.decide(approval.id, approve=True, wait=False)
+    await building.asked()
     await cancel(chat, 0)
     await at_rest(chat)
     again()

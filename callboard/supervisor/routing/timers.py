@@ -94,7 +94,7 @@ def skip(state: State, wanted: Skip, releases: Releases) -> Iterator[r.Record]:
         elif (
             not wanted.expire
             and tree.due
-            and not tree.is_active
+            and not (tree.ready or tree.is_timed)  # A job that waits to be cut off is held, but not timed.
             and tree.waits.keys() <= {*wanted.unanswered}
         ):
             yield from _wake_jobs(state, tree, releases.chart(tree.release), tree.due[0][0])
