@@ -14,6 +14,7 @@ from callboard.journal.writes import RecordsRow
 from callboard.messages import bounds
 from callboard.messages.blobs import Digest
 from callboard.messages.peers import shard_of
+from callboard.runtime.reading import listing
 from callboard.supervisor.storage import forks, strays
 from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import ConversationCache
@@ -116,6 +117,21 @@ async def test_a_purge_leaves_no_fork_that_began_after_its_listing(runtime, sour
     pause, original = Pause(monkeypatch, "files"), runtime._caller.ask
     monkeypatch.setattr(runtime._caller, "ask", ask)
     assert not await purge_amid(runtime, store, pause, owner="kim")
+
+
+async def test_a_purge_ends_though_new_conversations_keep_coming(runtime, source, store, monkeypatch):
+    async def ask(conversation, request, **options):
+        if isinstance(request, q.Delete):
+            await runtime.conversation(owner="kim").send("One more")
+        return await original(conversation, request, **options)
+
+    original = runtime._caller.ask
+    monkeypatch.setattr(listing, "_SHORT_LISTS", 3)
+    monkeypatch.setattr(runtime._caller, "ask", ask)
+    with pytest.raises(Busy, match="deleted 3 conversations, but new ones keep coming"):
+        await runtime.purge(owner="kim")
+    monkeypatch.setattr(runtime._caller, "ask", original)
+    assert await runtime.purge(owner="kim") == 1 and not stored(store)
 
 
 async def test_a_purge_spares_the_fork_of_another_owner(runtime, source, store, monkeypatch):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from callboard.messages import bounds
 from callboard.messages import requests as q
-from callboard.messages.errors import Conflict, FailureCode, InvalidInput, NotFound
+from callboard.messages.errors import Busy, Conflict, FailureCode, InvalidInput, NotFound
 from callboard.messages.events import Summary
 from callboard.messages.ownership import Ownership
 from callboard.messages.requests import FindPending, ListDeferring, PendingPlace
@@ -23,6 +23,8 @@ Standing = Literal["idle", "running", "waiting", "closed"]
 Moment = datetime | timedelta | float
 """A time, how long ago it was, or seconds since 1970."""
 _PURGED_AT_ONCE = 100
+_SHORT_LISTS = 100
+"""A list that is not full had all there was. After so many, a purge only chases new conversations."""
 _PAGE = 250
 
 _FIRST_PAUSE = 0.02
@@ -134,6 +136,7 @@ def purgeable(owner: str | None, older_than: float | None, *, has_tenant: bool) 
 
 async def purge(caller: Asker, wanted: q.Browse) -> int:
     """Lists again until nothing new matches, so a fork that was made meanwhile goes too."""
+    spared, short_lists = set[str](), 0
 
     async def delete(id: str) -> bool:
         try:
@@ -145,12 +148,16 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
         return id not in spared
 
     async def delete_all(which: q.Browse) -> int:
+        nonlocal short_lists
         deleted = 0
-        while ids := [summary.id for summary in await browse(caller, which) if summary.id not in spared]:
+        while short_lists < _SHORT_LISTS:
+            found = await browse(caller, which)
+            if not (ids := [summary.id for summary in found if summary.id not in spared]):
+                break
             deleted += sum(await asyncio.gather(*map(delete, ids)))
+            short_lists += len(found) < _PURGED_AT_ONCE
         return deleted
 
-    spared = set[str]()
     count = await delete_all(wanted)
     while True:  # A fork may have read its source before that went, and may itself be forked before it goes.
         await caller.ask_every_shard(q.SettleForks())
@@ -160,6 +167,11 @@ async def purge(caller: Asker, wanted: q.Browse) -> int:
     await caller.ask_every_shard(q.EraseStrays(owner=wanted.owner, spares_uploads=wanted.without_open_work))
     await delete_all(wanted.model_copy(update={"unused_memory": True}))
     await caller.ask("", q.EndPurge(owner=None if wanted.without_open_work else wanted.owner))
+    if short_lists >= _SHORT_LISTS:
+        raise Busy(
+            f"The purge has deleted {count:,} conversations, but new ones keep coming. "
+            "Stop what begins them, and purge again."
+        )
     return count
 
 
