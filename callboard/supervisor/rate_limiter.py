@@ -302,7 +302,9 @@ class RateLimiter:
     def _stop_waiting_for(self, replicas: set[str]) -> None:
         if self._undeclared & replicas:
             self._undeclared -= replicas
-            for endpoint in list(self._endpoints.values()):
+            for endpoint in [] if self._undeclared else list(self._endpoints.values()):
+                if endpoint.account:  # A call that was saved since the store was read is declared by nobody.
+                    self._quotas.use(endpoint.account, is_stale=True)
                 self._admit(endpoint)
 
     def _admit(self, endpoint: _Endpoint) -> None:

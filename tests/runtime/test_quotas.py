@@ -26,6 +26,8 @@ from callboard.cluster.lifecycle.processes import SupervisorProcess
 from callboard.cluster.links.server import LinkServer
 from callboard.journal.base import Journal, Unavailable
 from callboard.requests import SetQuota
+from callboard.supervisor import quotas
+from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.testing import Answer, assign, faults, transfer
 
 PRICED = {"price": Price(0, 1_000_000)}
@@ -35,6 +37,22 @@ PRICED = {"price": Price(0, 1_000_000)}
 async def outcomes(runtime, count, tenant="acme"):
     sends = (runtime.conversation(tenant=tenant).send("hi") for _ in range(count))
     return await asyncio.gather(*sends, return_exceptions=True)
+
+
+@pytest.fixture
+def cut_off(monkeypatch):
+    """The replicas that can make no new link."""
+
+    def connect(server, id, *args, connect=LinkServer.connect):
+        return None if id in ids else connect(server, id, *args)
+
+    ids = set()
+    monkeypatch.setattr(LinkServer, "connect", connect)
+    return ids
+
+
+def dispatcher_of(runtime):
+    return runtime._open.manager.shards[0].handle._actor._supervisor.dispatcher
 
 
 async def cost_of_a_call(runtime):
@@ -247,18 +265,13 @@ async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_cr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quota", [Quota(cost=1), Quota(concurrent=1)])
-async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator, monkeypatch, quota):
-    def connect(server, id, *args, connect=LinkServer.connect):
-        return None if id in cut_off else connect(server, id, *args)
-
-    cut_off = set()
-    monkeypatch.setattr(LinkServer, "connect", connect)
+async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator, cut_off, quota):
     runtime = await start(Agent("desk", replicas=2), play=lambda _: Answer("hi", delay=1), mode=PRICED)
     await runtime.ready()
     await runtime.set_quota("acme", quota)
     await (first := runtime.conversation(tenant="acme")).post("hi")
     await until(lambda: emulator.requests)
-    dispatcher = runtime._open.manager.shards[0].handle._actor._supervisor.dispatcher
+    dispatcher = dispatcher_of(runtime)
     cut_off.update(+dispatcher.held)
     dispatcher.peers[next(iter(cut_off))].drop()
     second = asyncio.create_task(outcomes(runtime, 1))
@@ -269,6 +282,44 @@ async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator
     cut_off.clear()
     assert (await first.wait()).text == "hi"
     assert isinstance((await second)[0], LimitReached if quota.cost else Reply)
+
+
+@pytest.mark.slow
+async def test_a_call_counts_that_was_saved_while_a_restarted_shard_waited(
+    start, emulator, cut_off, monkeypatch
+):
+    def receive(limiter, peer, frame, receive=RateLimiter.receive):
+        if peer.id not in unheard:
+            receive(limiter, peer, frame)
+
+    async def play(_):
+        return await until(lambda: may_answer and "hi")
+
+    async def has_come_to_the_quota():
+        return any(one.waits_for == "quota" and one.seconds > 0.3 for one in await runtime.queues())
+
+    unheard, may_answer = set(), []
+    monkeypatch.setattr(RateLimiter, "receive", receive)
+    monkeypatch.setattr(quotas, "_IN_USE_SECONDS", 0.1)
+    runtime = await start(Agent("desk", replicas=2), play=play, mode=PRICED)
+    await runtime.ready()
+    await runtime.set_quota("acme", Quota(cost=1))
+    await (first := runtime.conversation(tenant="acme")).post("hi")
+    await until(lambda: emulator.requests)
+    cut_off.add(replica := next(iter(+dispatcher_of(runtime).held)))
+    await restart_supervisors(runtime)
+    second = asyncio.create_task(outcomes(runtime, 1))
+    await until(has_come_to_the_quota)
+
+    may_answer.append(True)
+    unheard.add(replica)  # Its next link brings the step, and breaks before the slots.
+    cut_off.clear()
+    assert (await first.wait()).text == "hi"
+    actors = [one.handle._actor._actor for one in runtime._open.manager.pool.replicas]
+    await until(lambda: not any(one._rate_limits._unsaved for one in actors))
+    unheard.clear()
+    dispatcher_of(runtime).peers[replica].drop()
+    assert isinstance((await second)[0], LimitReached)
 
 
 @pytest.mark.slow
