@@ -175,6 +175,11 @@ class ActorPool:
         self.replicas.append(actor)
         return actor
 
+    async def remove_replica(self, actor: ManagedActor, grace: float) -> None:
+        await actor.stop(grace)
+        self.replicas = [one for one in self.replicas if one is not actor]
+        self.publish()
+
     # The membership
 
     def publish(self, changed: ManagedActor | None = None) -> None:

@@ -193,9 +193,7 @@ class Scaler:
                     await pool.hear_from_shards()
         # A shard that is down reports no jobs, so a replica may still be running tools.
         grace = max(STOP_GRACE_SECONDS, deadline - clock())
-        await asyncio.gather(*(actor.stop(grace) for actor in actors))
-        pool.replicas = [actor for actor in pool.replicas if actor not in actors]
-        pool.publish()
+        await asyncio.gather(*(pool.remove_replica(actor, grace) for actor in actors))
 
     def start_for_work(self, agent: str) -> None:
         """A job waits for the agent, so its replicas start at once, and it gets one if it has none."""

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import Counter
+from contextlib import asynccontextmanager
 
 import pytest
 from helpers import restart_supervisors, until
@@ -290,6 +291,31 @@ async def test_a_restarted_shard_does_not_wait_for_a_replica_that_is_starting(st
     emulator.play = lambda _: "Done."
     await restart_supervisors(runtime)
     assert (await asyncio.wait_for(runtime.conversation().send("go"), ABSENT_SECONDS / 2)).text == "Done."
+
+
+@pytest.mark.slow
+async def test_a_restarted_shard_does_not_wait_for_a_replica_that_was_drained(start, emulator):
+    @asynccontextmanager
+    async def connect():
+        is_slow = next(numbers) == 2
+        yield
+        if is_slow:
+            await may_close.wait()
+
+    numbers, may_close = iter(range(3)), asyncio.Event()
+    clerk = Agent("clerk", resources={"pool": connect})
+    runtime = await start(clerk, play=lambda _: "Done.", model=emulator.model(max_concurrent=1))
+    await runtime.scale("clerk", 3)
+    leaving = runtime._open.manager.pool.replicas[1:]
+    shrinking = asyncio.create_task(runtime.scale("clerk", 1))
+    await until(lambda: any(one._task.done() for one in leaving))
+    await restart_supervisors(runtime)
+    try:
+        reply = await asyncio.wait_for(runtime.conversation().send("go"), ABSENT_SECONDS / 2)
+    finally:
+        may_close.set()
+    await shrinking
+    assert (reply.text, await states(runtime)) == ("Done.", ["serving"])
 
 
 async def test_two_models_at_one_server_have_a_limit_each(start, emulator):
