@@ -396,6 +396,8 @@ class AcquireSlot(Value):
     """The slot is one of the tenant's quota, and the endpoint only names that."""
     may_cost: float | None = None
     """For a quota: about the most that the call can cost. None if its model has no price."""
+    is_under_quota: bool = False
+    """For a model: the call has a slot of its tenant's quota, and cannot have missed a change to that."""
 
 
 class Throttle(Value):

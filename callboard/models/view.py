@@ -132,6 +132,8 @@ class Prompt:
     tenant: str | None = None
     group: str = ""
     """Calls that wait are taken from each group in turn."""
+    is_under_quota: bool = False
+    """The call has a slot of its tenant's quota."""
     is_model_chosen: bool = False
     """A function gave the model, so its `token_provider` may stand for any account."""
     on_queue: Callable[[bool], None] | None = None

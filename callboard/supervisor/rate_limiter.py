@@ -242,6 +242,8 @@ class RateLimiter:
                 endpoint.backoff.window = max(endpoint.backoff.window, len(endpoint.granted))
             if request.slot not in endpoint.starts:  # It was granted by an earlier incarnation of this shard.
                 endpoint.starts[request.slot], endpoint.is_sorted = now - request.age, False
+        elif not (request.is_quota or request.is_under_quota) and self._quotas.applies_to(request.tenant):
+            peer.send(GrantSlot(slot=request.slot, has_new_quota=True))
         elif is_declared and request.rank == "live" and endpoint.live_calls[request.tenant] >= QUEUED_CALLS:
             error = Busy(
                 f"{QUEUED_CALLS:,} model calls already wait for {request.endpoint}. Try again later."

@@ -164,6 +164,52 @@ async def test_it_holds_at_once_for_calls_that_already_wait_at_a_model(start, em
     assert len(emulator.requests) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [None, Quota(cost=1e9)])
+@pytest.mark.parametrize("has_crashed", [False, True])
+async def test_it_holds_for_waiting_calls_whose_replica_had_no_link(
+    start, emulator, cut_off, has_crashed, before
+):
+    is_open = []
+
+    async def play(_):
+        return await until(lambda: is_open and "hi")
+
+    async def all_wait():
+        return (await runtime.status()).queued == 4
+
+    runtime = await start(Agent("desk"), play=play, mode={**PRICED, "max_concurrent": 1})
+    await runtime.set_quota("acme", before)
+    flood = asyncio.create_task(outcomes(runtime, 5))
+    await until(all_wait)
+    (link,) = dispatcher_of(runtime).peers.values()
+    cut_off.add(link.id)
+    link.drop()
+    if has_crashed:
+        await restart_supervisors(runtime)
+    await runtime.set_quota("acme", Quota(cost=0))
+    cut_off.clear()
+    await until(lambda: dispatcher_of(runtime).peers)
+    is_open.append(True)
+    assert sum(isinstance(one, LimitReached) for one in await flood) == 4
+    assert len(emulator.requests) == 1
+
+
+async def test_it_holds_for_the_next_try_of_a_call_that_began_before_it(start, emulator):
+    is_set = []
+
+    async def play(_):
+        return await until(lambda: is_set and (faults.rate_limit() if len(emulator.requests) == 1 else "hi"))
+
+    runtime = await start(Agent("desk"), play=play, mode=PRICED)
+    call = asyncio.create_task(outcomes(runtime, 1))
+    await until(lambda: emulator.requests)
+    await runtime.set_quota("acme", Quota(cost=0))
+    is_set.append(True)
+    assert isinstance((await call)[0], LimitReached)
+    assert len(emulator.requests) == 1
+
+
 @pytest.mark.parametrize(("quota", "most"), [(Quota(concurrent=3), 3), (Quota(cost=100), 12)])
 async def test_calls_run_at_once_up_to_concurrent_and_freely_far_from_the_limit(start, quota, most):
     counts = {"now": 0, "most": 0}

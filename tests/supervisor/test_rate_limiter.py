@@ -10,6 +10,7 @@ from helpers import collect, until
 from callboard import Agent, LimitReached, Limits, Retries, TurnFailed, Worker
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, SlotsDeclared, Throttle, Throttled
 from callboard.supervisor import rate_limiter
+from callboard.supervisor.quotas import Quotas
 from callboard.supervisor.rate_limiter import RateLimiter
 from callboard.testing import Answer, assign, faults, transfer
 
@@ -22,7 +23,8 @@ class Replica:
     def __init__(self, monkeypatch, earlier=()):
         self.id, self.alive = "replica", {"replica", "other"}
         self.granted, self.notices, self.now = [], [], 0.0
-        self.limiter = RateLimiter({self.id: self}, None, earlier=earlier, is_alive=self.alive.__contains__)
+        quotas = Quotas(None, self.time)
+        self.limiter = RateLimiter({self.id: self}, quotas, earlier=earlier, is_alive=self.alive.__contains__)
         monkeypatch.setattr(self.limiter, "_loop", self)
 
     def linked_as(self, id):

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -214,7 +214,10 @@ class ModelStep:
         self.watch.start(model.name)
         while True:
             try:
-                async with await self._quota(model, prompt) if job.has_quota else nullcontext():
+                if not job.has_quota:
+                    return await self._recorded_call(model, prompt, listener, shown)
+                async with await self._quota(model, prompt):
+                    prompt = replace(prompt, is_under_quota=True)
                     return await self._recorded_call(model, prompt, listener, shown)
             except QuotaChanged:
                 await job.obtain_permit()

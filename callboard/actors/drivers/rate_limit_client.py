@@ -105,6 +105,7 @@ class RateLimitClient:
             prompt,
             max_concurrent=model.max_concurrent,
             requests_per_minute=model.requests_per_minute,
+            is_under_quota=prompt.is_under_quota,
         )
         self._requests[request] = None
         succeeded, throttle = False, None
@@ -194,7 +195,7 @@ class RateLimitClient:
         for request in self._requests:
             if request.acquire and self._uplink(request.endpoint) is uplink:
                 is_held = not request.granted or request.granted.done()
-                uplink.send(request.acquire.model_copy(update={"held": is_held}))
+                uplink.send(request.acquire.model_copy(update={"held": is_held, "is_under_quota": False}))
         for call in [one for one in self._unsaved.values() if self._uplink(one.held.endpoint) is uplink]:
             uplink.send(call.held)
             call.is_declared = True
