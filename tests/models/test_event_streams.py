@@ -1,14 +1,17 @@
 """A stream gives the same events however it is cut, laid out or compressed."""
 
+import asyncio
 import gzip
 import random
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 from aiohttp import web
 from model_kit import sse
 
 from callboard.models.transport.encoding import EventSplitter
+from callboard.models.transport.http import _Protocol
 from callboard.team.model import Retries
 
 STREAM = (
@@ -53,3 +56,17 @@ async def test_a_stream_that_outruns_its_reader_arrives_whole(serve, talk, is_co
     session = talk(await serve(server), api="chat", timeout=5, retries=Retries(attempts=1))
     assert (await session.say("Go")).output.text == word * 3_000
     assert "".join(session.screen.deltas) == word * 3_000
+
+
+async def test_a_stream_goes_on_after_a_read_whose_last_chunk_filled_the_buffer():
+    """The parser then takes that pause only in the next read, and does not say so."""
+    protocol, chunk = _Protocol(asyncio.get_running_loop()), b"1\r\nx\r\n"
+    protocol.connection_made(Mock())
+    protocol.set_response_params(read_bufsize=64)  # Five chunks fill it.
+    protocol.data_received(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + chunk * 5)
+    _, body = await protocol.read()
+    assert await body.readany() == b"xxxxx"
+    protocol.data_received(chunk * 3 + b"0\r\n\r\n")
+    async with asyncio.timeout(1):
+        assert await body.readany() + await body.readany() == b"xxx"
+    assert body.at_eof()

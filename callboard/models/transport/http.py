@@ -56,15 +56,15 @@ def _sdk_headers(site: Site) -> dict[str, str]:
 class _Protocol(ResponseHandler):
     """aiohttp resumes after every chunk, and so runs its parser again for each token, on no data."""
 
-    _is_full = False
+    _was_full = False
+    """It stays set, since the parser may take a pause as late as in the next read."""
 
     def pause_reading(self) -> None:
-        self._is_full = True
+        self._was_full = True
         super().pause_reading()
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        if self._is_full or not resume_parser:
-            self._is_full = False
+        if self._was_full or not resume_parser:
             super().resume_reading(resume_parser)
 
 
