@@ -210,6 +210,27 @@ async def test_it_holds_for_the_next_try_of_a_call_that_began_before_it(start, e
     assert len(emulator.requests) == 1
 
 
+@pytest.mark.parametrize("fault", [faults.drop("Lost", keep=True), faults.failed("Lost")])
+async def test_a_call_that_is_sent_back_does_not_go_on_in_a_doubtful_conversation(start, emulator, fault):
+    is_set = []
+
+    async def play(_):
+        return await until(lambda: is_set and fault) if len(emulator.requests) == 2 else "ok"
+
+    mode = {**PRICED, "state": "conversation", "max_concurrent": 1}
+    runtime = await start(Agent("desk"), play=play, mode=mode)
+    chat = runtime.conversation(tenant="acme")
+    await chat.send("One")
+    sending = asyncio.create_task(chat.send("Two"))
+    await until(lambda: len(emulator.requests) == 2)
+    await runtime.set_quota("acme", Quota(cost=1e9))
+    is_set.append(True)
+    await sending
+    _, failed, again = emulator.requests
+    assert again.texts() == ["One", "ok", "Two"]
+    assert again.body["conversation"] != failed.body["conversation"]
+
+
 @pytest.mark.parametrize(("quota", "most"), [(Quota(concurrent=3), 3), (Quota(cost=100), 12)])
 async def test_calls_run_at_once_up_to_concurrent_and_freely_far_from_the_limit(start, quota, most):
     counts = {"now": 0, "most": 0}

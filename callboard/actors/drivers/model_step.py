@@ -220,6 +220,8 @@ class ModelStep:
                     prompt = replace(prompt, is_under_quota=True)
                     return await self._recorded_call(model, prompt, listener, shown)
             except QuotaChanged:
+                if prompt.cursor and not prompt.cursor.forks:  # A failed attempt may have added to it.
+                    prompt = replace(prompt, cursor=None)
                 await job.obtain_permit()
                 job.has_quota = True
 
