@@ -293,9 +293,7 @@ class Journal(Listings):
             for minute in expiries:
                 self._query(timings.EXPIRE, (minute, shard))
             for removal in removals:
-                for among, part in in_lists(removal.references):
-                    statement = f"DELETE FROM @blobs WHERE conversation = ? AND reference {among}"
-                    self._query(statement, (removal.conversation, *part))
+                self._remove_blobs(removal)
             gone = self._erase(erased, shard) if erased or owners else set()
             self._insert(rows)
             if forgotten := owners | gone:
@@ -303,6 +301,14 @@ class Journal(Listings):
 
         if erased or owners or removals or expiries or not self._commit_at_once(rows):
             self._run(work, writing=True)
+
+    def _remove_blobs(self, removal: BlobRemoval) -> None:
+        id, references = removal.conversation, set(removal.references)
+        if removal.all_but:
+            stored = self._query("SELECT DISTINCT reference FROM @blobs WHERE conversation = ?", (id,))
+            references = {reference for (reference,) in stored} - references
+        for among, part in in_lists(list(references)):
+            self._query(f"DELETE FROM @blobs WHERE conversation = ? AND reference {among}", (id, *part))
 
     def _commit_at_once(self, rows: commit.Rows) -> bool:
         """The usual commit, where a database has a shorter way for it than a transaction."""

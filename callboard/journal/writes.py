@@ -72,6 +72,8 @@ class BlobRemoval:
 
     conversation: str
     references: tuple[str, ...]
+    all_but: bool = False
+    """The references are those that stay."""
 
 
 @dataclass(frozen=True, slots=True)

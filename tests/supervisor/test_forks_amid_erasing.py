@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import pytest
 from helpers import until
 
-from callboard import Agent, Attachment, Busy, Conflict, NotFound, StoreError, Workspace
+from callboard import Agent, Attachment, Busy, Conflict, Entry, NotFound, StoreError, Workspace
 from callboard import requests as q
 from callboard.journal.base import Journal, Unavailable
 from callboard.journal.writes import RecordsRow
@@ -20,6 +20,7 @@ from callboard.supervisor.storage.blob_store import BlobStore
 from callboard.supervisor.storage.cache import ConversationCache
 
 LARGE = Attachment(kind="image", url="data:image/png;base64," + "A" * 1_000_000)
+OTHER = Attachment(kind="image", url="data:image/png;base64," + "B" * 1_000_000)
 SHARDS = 2
 NEAR, FAR = (
     next(id for id in "abcdefgh" if (shard_of(id, SHARDS) == shard_of("source", SHARDS)) is same)
@@ -64,6 +65,11 @@ def stored(store):
             id
             for (id,) in db.execute("SELECT conversation FROM records UNION SELECT conversation FROM blobs")
         }
+
+
+def blobs_in(store):
+    with closing(sqlite3.connect(store)) as db:
+        return b"".join(data for (data,) in db.execute("SELECT data FROM blobs"))
 
 
 async def begin_fork(source, id, pause):
@@ -259,3 +265,79 @@ async def test_a_purge_finds_the_copies_of_a_fork_whose_commit_failed(runtime, s
     assert stored(store) == {"source", FAR}
     await runtime.purge(owner="kim")
     assert not stored(store)
+
+
+@pytest.mark.parametrize("winner", [{"owner": "bob", "tenant": "shop"}, {"owner": "kim", "tenant": "bank"}])
+async def test_a_fork_that_loses_its_id_to_another_leaves_nothing_there(
+    runtime, source, store, monkeypatch, winner
+):
+    forking = await begin_fork(source, FAR, pause := Pause(monkeypatch, "files"))
+    await runtime.conversation(FAR, **winner).files.put("notes", "The winner's")
+    pause.over.set()
+    with pytest.raises(NotFound):
+        await forking
+    await runtime.purge(owner="kim", tenant="shop")
+    assert blobs_in(store) == b"The winner's"
+
+
+async def leave_blobs(how, source, runtime, monkeypatch):
+    async def broken_off(*args):
+        await copy_contents(*args)
+        raise StoreError("The store is out of reach.")
+
+    if how == "upload":
+        await refused_upload(runtime, FAR, owner="kim", tenant="shop")
+        return
+    copy_contents = BlobStore.copy_contents
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
+        patch.setattr(BlobStore, "copy_contents", broken_off)
+        await source.fork(FAR)
+
+
+@pytest.mark.parametrize("how", ["upload", "fork"])
+@pytest.mark.parametrize("beginning", ["message", "attachment", "same attachment", "file", "import", "fork"])
+async def test_one_who_takes_an_id_does_not_inherit_its_blobs(
+    runtime, source, store, monkeypatch, how, beginning
+):
+    await source.send("Look", attachments=[LARGE])
+    await leave_blobs(how, source, runtime, monkeypatch)
+    chat, kept = runtime.conversation(FAR, owner="bob"), None
+    if beginning == "file":
+        await chat.files.put("notes", "Bob's")
+    elif beginning == "import":
+        await chat.ask(q.Import(entries=(Entry(role="user", text="Look", attachments=(kept := OTHER,)),)))
+    elif beginning == "fork":
+        await (other := runtime.conversation(owner="bob")).send("Look", attachments=[kept := OTHER])
+        await other.fork(FAR)
+    else:
+        kept = {"attachment": OTHER, "same attachment": LARGE}.get(beginning)
+        await chat.send("Look", attachments=[kept] if kept else [])
+    await runtime.purge(owner="kim")
+    assert b"Kim's secret" not in blobs_in(store)
+    assert (b"AAAA" in blobs_in(store)) is (kept is LARGE)
+    if kept:
+        assert (await chat.transcript())[0].attachments == (kept,)
+    if beginning == "file":
+        assert await chat.files.get("notes") == b"Bob's"
+
+
+async def test_of_two_first_messages_that_upload_to_one_id_one_is_taken(runtime, store):
+    files = {"kim": LARGE, "bob": OTHER}
+    sends = [runtime.conversation(FAR, owner=who).send("Look", attachments=[files[who]]) for who in files]
+    ended = dict(zip(files, await asyncio.gather(*sends, return_exceptions=True), strict=True))
+    (loser,) = [who for who in files if isinstance(ended[who], NotFound)]
+    del files[loser]
+    (kept,) = files.values()
+    assert (await runtime.conversation(FAR).transcript())[0].attachments == (kept,)
+    assert blobs_in(store) == kept.url.encode()
+
+
+async def test_each_store_removes_only_the_blobs_that_another_had_left(start, each_store):
+    runtime = await start(Agent("a"), play=lambda _: "ok", runtime={"store": each_store})
+    reference = Digest(["text"]).reference
+    await runtime.conversation("id", owner="kim").ask(q.PutBlob(reference=reference, part=0, text="text"))
+    chat = runtime.conversation("id", owner="bob")
+    await chat.send("Look", attachments=[LARGE])
+    assert (await chat.transcript())[0].attachments == (LARGE,)
+    with pytest.raises(NotFound):
+        await chat.ask(q.GetBlob(reference=reference, part=0))

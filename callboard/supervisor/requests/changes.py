@@ -11,7 +11,7 @@ from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
 from callboard.messages.caller_frames import Accepted, BlobsLacking
 from callboard.messages.errors import Busy, Conflict, NotFound, StoreError
-from callboard.messages.ownership import UNCONFINED, Ownership
+from callboard.messages.ownership import Ownership
 from callboard.messages.transcript import Entry
 from callboard.messages.waits import Pending
 from callboard.supervisor.requests.table import Call, handles
@@ -38,7 +38,6 @@ def take_turn(call: Call, request: q.Send | q.Retry) -> None:
         _check_blobs(call, [request.entry] if isinstance(request, q.Send) else [])
         _check_room(call)
     call.execute(request)
-    call.store.blobs.strays.remove(call.conversation)
     if call.subscriber:
         call.cache.send(call.subscriber.peer, Accepted(id=call.subscriber.request))
     call.follow(request.turn)
@@ -67,7 +66,6 @@ def take_over(call: Call, request: q.TakeOver) -> None:
 def load(call: Call, history: q.Import) -> None:
     _check_blobs(call, history.entries)
     call.execute(history)
-    call.store.blobs.strays.remove(call.conversation)
 
 
 def _check_blobs(call: Call, entries: Iterable[Entry]) -> None:
@@ -168,6 +166,7 @@ async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> 
             fate = "already exists" if state.exists else "was deleted meanwhile"
             raise Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
         copy.put_in_place(call.cache, call.cached, request)
+        blobs.begun(call.cached)
 
     try:
         if not is_taken:
@@ -176,7 +175,7 @@ async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> 
         await call.inside(fill)
     except (Conflict, NotFound):
         if not is_taken:
-            await _erase_copies(call, copy)
+            await _erase_copies(call.unconfined(call.conversation), copy)
         raise
 
 
@@ -242,7 +241,7 @@ async def erase_strays(call: Call, request: q.EraseStrays) -> None:
     whose = None if request.spares_uploads else Ownership(request.owner, call.whose.tenant)
     for id in await strays.find(whose):
         if supervisor.owns(id):
-            other = Call(call.store, id, UNCONFINED, lambda _: None)
+            other = call.unconfined(id)
             await other.inside(partial(_erase_stray, other))
         else:
             strays.remove(id)

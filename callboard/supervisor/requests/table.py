@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 
 from callboard.journal.base import Unavailable
 from callboard.messages.errors import CallboardError, Forbidden, StoreError, described
-from callboard.messages.ownership import Ownership
+from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.requests import Change, Delete, ForTenant, Request
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.blob_store import BlobStore
@@ -142,6 +142,10 @@ class Call:
         result: R = await done
         return result
 
+    def unconfined(self, conversation: str) -> "Call":
+        """For cleaning up, whoever has that id by then."""
+        return Call(self.store, conversation, UNCONFINED, lambda _: None)
+
     async def after(self, first: Awaitable[None], work: Callable[[], Any]) -> Any:
         """Go on `inside` the conversation once `first` is done. `work` may give another awaitable."""
         await first
@@ -149,8 +153,11 @@ class Call:
 
     def execute(self, change: Change) -> None:
         """Raises if the router refuses it, or a bug in it has cost the conversation its place in memory."""
+        is_new = not self.state.exists
         self.supervisor.execute(self.cached, change, self.whose)
         self._check_is_kept()
+        if is_new and self.state.exists:
+            self.store.blobs.begun(self.cached)
 
     def follow(self, turn: str | None) -> None:
         """The answer is that turn's ending, if the caller waits for it."""

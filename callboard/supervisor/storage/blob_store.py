@@ -9,8 +9,10 @@ from callboard.messages.blobs import part_numbers
 from callboard.messages.errors import NotFound
 from callboard.messages.files.client import groups_of
 from callboard.messages.files.values import File, reference_of
+from callboard.messages.ownership import Ownership
 from callboard.supervisor.routing.state import State
 from callboard.supervisor.storage.cache import ConversationCache
+from callboard.supervisor.storage.cached_conversation import CachedConversation
 from callboard.supervisor.storage.strays import Strays
 
 _UPLOADS = 1_000
@@ -72,6 +74,14 @@ class BlobStore:
             and not self._uploads.get((state.id, reference), set()).issuperset(part_numbers(reference))
         )
 
+    def begun(self, cached: CachedConversation) -> None:
+        """What another has left under its id goes now, since no purge would find it there."""
+        state = cached.state
+        if self.strays.is_anothers(state.id, Ownership(state.owner, state.tenant)):
+            self._cache.remove_unused_blobs(cached)
+            self._drop_uploads(state.id)
+        self.strays.remove(state.id)
+
     def is_watched(self, conversation: str) -> bool:
         return conversation in self._watched.values()
 
@@ -86,6 +96,9 @@ class BlobStore:
 
     def _drop(self, conversation: str | None) -> None:
         self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
+        self._drop_uploads(conversation)
+
+    def _drop_uploads(self, conversation: str | None) -> None:
         self._uploads = {
             key: parts for key, parts in self._uploads.items() if conversation not in (None, key[0])
         }

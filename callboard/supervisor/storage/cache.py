@@ -259,6 +259,10 @@ class ConversationCache:
         self._next.add(Erasure(id))
         self._touch(cached)
 
+    def remove_unused_blobs(self, cached: CachedConversation) -> None:
+        self._next.remove_unused_blobs(cached)
+        self._work.set()
+
     def write(self, write: Write) -> None:
         """Add to the next commit."""
         self._next.add(write)

@@ -57,13 +57,17 @@ class NextCommit:
             self._writes += (BlobRow(cached.state.id, reference, *part) for part in enumerate(parts))
         return reference
 
-    def _remove_blobs(self, conversation: str, references: set[str]) -> None:
+    def remove_unused_blobs(self, cached: CachedConversation) -> None:
+        state = cached.state
+        used = {*state.blobs, *map(reference_of, state.files.contents), *cached.references.values()}
+        self._remove_blobs(state.id, used, all_but=True)
+
+    def _remove_blobs(self, conversation: str, references: set[str], *, all_but: bool = False) -> None:
         """Also those that came in this same commit, whose rows would be added after the removal."""
         self._writes = [
             one
             for one in self._writes
-            if not (
-                isinstance(one, BlobRow) and one.conversation == conversation and one.reference in references
-            )
+            if not (isinstance(one, BlobRow) and one.conversation == conversation)
+            or (one.reference in references) == all_but
         ]
-        self._writes.append(BlobRemoval(conversation, tuple(references)))
+        self._writes.append(BlobRemoval(conversation, tuple(references), all_but))

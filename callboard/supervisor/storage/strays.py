@@ -26,6 +26,9 @@ class Strays:
             self.remove(next(iter(self._uploaders)))
             self.lose_track()
 
+    def is_anothers(self, id: str, whose: Ownership) -> bool:
+        return self._uploaders.get(id, whose) != whose
+
     def remove(self, id: str) -> None:
         self._uploaders.pop(id, None)
 
