@@ -41,7 +41,7 @@ StoredRow = tuple[int, int, bytes]
 
 _TEXTS_A_PAGE = 100
 _FETCHED_AT_ONCE = 400
-_NO_SNAPSHOTS = "(SELECT conversation, 0 AS version, 0 AS covered, checksum, data FROM @records LIMIT 0)"
+_NO_ROWS = "(SELECT conversation, 0 AS version, 0 AS covered, checksum, data FROM @records LIMIT 0)"
 
 ONE_RUNTIME = (
     "To share a team among several workers, run `callboard deploy` once, and use Runtime.attach(name) or "
@@ -104,6 +104,7 @@ class Fetched:
     snapshot: StoredRow | None
     """Its number is that of the rows that it stands for."""
     rows: list[StoredRow]
+    has_blobs: bool = False
 
     @property
     def size(self) -> int:
@@ -377,20 +378,24 @@ class Journal(Listings):
     def fetch(self, ids: Sequence[str], version: int) -> dict[str, Fetched]:
         """For each conversation, its snapshot of this version and the rows after it, all in one query."""
         found = {id: Fetched(id, None, []) for id in ids}
-        snapshots = "@snapshots" if self.format > 1 else _NO_SNAPSHOTS
+        snapshots, stored = ("@snapshots", "@blobs") if self.format > 1 else (_NO_ROWS, _NO_ROWS)
         for among, part in in_lists(ids, _FETCHED_AT_ONCE):
             query = f"""
-                WITH usable AS (SELECT * FROM {snapshots} AS s WHERE conversation {among} AND version = ?)
-                SELECT conversation, 0, covered, checksum, data FROM usable UNION ALL
-                SELECT r.conversation, 1, r.number, r.checksum, r.data
-                FROM (SELECT column1 AS id FROM (VALUES {", ".join(["(?)"] * len(part))}) AS ids) AS wanted
-                CROSS JOIN @records AS r WHERE r.conversation = wanted.id
-                AND r.number >= coalesce((SELECT covered FROM usable WHERE conversation = wanted.id), 0)"""
-            for id, is_record, number, checksum, data in self._read(query, (*part, version, *part)):
-                if is_record:
+                WITH usable AS (SELECT * FROM {snapshots} AS s WHERE conversation {among} AND version = ?),
+                wanted AS (SELECT column1 AS id FROM (VALUES {", ".join(["(?)"] * len(part))}) AS ids)
+                SELECT conversation, 'snapshot', covered, checksum, data FROM usable UNION ALL
+                SELECT r.conversation, 'record', r.number, r.checksum, r.data
+                FROM wanted CROSS JOIN @records AS r WHERE r.conversation = wanted.id
+                AND r.number >= coalesce((SELECT covered FROM usable WHERE conversation = wanted.id), 0)
+                UNION ALL SELECT id, 'blob', 0, 0, NULL FROM wanted
+                WHERE (SELECT 1 FROM {stored} AS b WHERE conversation = wanted.id LIMIT 1) = 1"""
+            for id, kind, number, checksum, data in self._read(query, (*part, version, *part)):
+                if kind == "record":
                     found[id].rows.append((number, checksum, data))
-                else:
+                elif kind == "snapshot":
                     found[id].snapshot = (number, checksum, data)
+                else:
+                    found[id].has_blobs = True
         for one in found.values():
             one.rows.sort()
         return found

@@ -357,6 +357,7 @@ class Supervisor:
         self._recovered = self.cache.resets == resets and not met_outage
 
     def _recover(self, cached: CachedConversation) -> None:
+        self.blobs.loaded(cached)
         until, problem = self._set_asides.get(cached.state.id, (0, None))
         if problem:
             self._set_asides[cached.state.id] = (until, None)

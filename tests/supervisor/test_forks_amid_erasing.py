@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing, suppress
 
 import pytest
-from helpers import until
+from helpers import restart_supervisors, until
 
 from callboard import Agent, Attachment, Busy, Conflict, Entry, NotFound, StoreError, Workspace
 from callboard import requests as q
@@ -332,10 +332,15 @@ async def test_of_two_first_messages_that_upload_to_one_id_one_is_taken(runtime,
     assert blobs_in(store) == kept.url.encode()
 
 
-async def test_each_store_removes_only_the_blobs_that_another_had_left(start, each_store):
+@pytest.mark.parametrize("since", ["nothing", "a restart", "many other uploads"])
+async def test_each_store_removes_only_the_blobs_that_another_had_left(start, each_store, monkeypatch, since):
+    monkeypatch.setattr(strays, "_MOST", 2)
     runtime = await start(Agent("a"), play=lambda _: "ok", runtime={"store": each_store})
     reference = Digest(["text"]).reference
-    await runtime.conversation("id", owner="kim").ask(q.PutBlob(reference=reference, part=0, text="text"))
+    for id in ("id", "second", "third") if since == "many other uploads" else ("id",):
+        await runtime.conversation(id, owner="kim").ask(q.PutBlob(reference=reference, part=0, text="text"))
+    if since == "a restart":
+        await restart_supervisors(runtime)
     chat = runtime.conversation("id", owner="bob")
     await chat.send("Look", attachments=[LARGE])
     assert (await chat.transcript())[0].attachments == (LARGE,)

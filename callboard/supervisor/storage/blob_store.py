@@ -74,6 +74,12 @@ class BlobStore:
             and not self._uploads.get((state.id, reference), set()).issuperset(part_numbers(reference))
         )
 
+    def loaded(self, cached: CachedConversation) -> None:
+        """A restart may have left blobs under an id that is about to be taken."""
+        state = cached.state
+        if cached.had_blobs and not state.exists and not self.is_watched(state.id):
+            self.strays.found(state.id)
+
     def begun(self, cached: CachedConversation) -> None:
         """What another has left under its id goes now, since no purge would find it there."""
         state = cached.state

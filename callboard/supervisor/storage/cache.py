@@ -207,6 +207,7 @@ class ConversationCache:
         references = {text: reference for reference, text in loaded.texts.items()}
         cached = CachedConversation(loaded.state, loaded.rows, loaded.covered, references)
         cached.fed, cached.waiting = len(loaded.state.events), loaded.waiting
+        cached.had_blobs = loaded.has_blobs
         self.conversations[conversation] = cached
         self.snapshot(cached)
         self._touch(cached)

@@ -26,3 +26,5 @@ class CachedConversation:
     """Changes whenever the conversation's summary is worth writing again."""
     waiting: Waiting = field(default_factory=Waiting)
     """As the store has counted them."""
+    had_blobs: bool = False
+    """When it was loaded."""

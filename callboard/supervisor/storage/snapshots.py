@@ -32,6 +32,7 @@ class Loaded:
     """How many of the rows a snapshot stood for."""
     texts: Texts
     waiting: Waiting
+    has_blobs: bool
 
 
 def load(journal: Journal, conversation: str) -> Loaded:
@@ -58,9 +59,8 @@ def unpack(journal: Journal, stored: Fetched) -> Loaded:
     for row in rows:  # One by one, so that other threads get their turn.
         for record in journal.unpacked(id, row, texts):
             apply(state, record)
-    return Loaded(
-        state, covered + len(rows), covered, texts, Waiting.of(state.summary()) if state.trees else Waiting()
-    )
+    waiting = Waiting.of(state.summary()) if state.trees else Waiting()
+    return Loaded(state, covered + len(rows), covered, texts, waiting, stored.has_blobs)
 
 
 def take(state: State, rows: int, refer: Callable[[str], str] | None) -> SnapshotRow:

@@ -26,6 +26,9 @@ class Strays:
             self.remove(next(iter(self._uploaders)))
             self.lose_track()
 
+    def found(self, id: str) -> None:
+        self.add(id, self._uploaders.pop(id, None))
+
     def is_anothers(self, id: str, whose: Ownership) -> bool:
         return self._uploaders.get(id, whose) != whose
 
