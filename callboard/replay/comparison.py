@@ -74,21 +74,22 @@ class _Comparer:
         self, old: Sequence[TraceStep], new: Sequence[TraceStep], endings: Contrast, cut: tuple[bool, bool]
     ) -> Contrast | None:
         """`cut` says of each side whether it may lack its last steps."""
-        left = list(new)
+        left, old_may_lack, new_may_lack = list(new), *cut
         for step in old:
-            if cut[0] and step.kind == "return" and step.name == "cancelled":
-                return None
-            if not left or (cut[1] and left[0].kind == "return" and left[0].name == "cancelled"):
-                return None if cut[1] else (self._text(step), endings[1])
+            if cut[0] and _is_cancel(step):
+                break
+            if not left or (cut[1] and _is_cancel(left[0])):
+                return None if new_may_lack else (self._text(step), endings[1])
             twin = left.pop(self._place(step, left))
             if self._signature(step) != self._signature(twin):
                 return self._text(step), self._text(twin)
             # How far a worker gets before it is cancelled is a matter of timing.
-            was_cancelled = bool(step.steps) and step.steps[-1].name == "cancelled"
-            inner = (True, True) if was_cancelled else cut
+            inner = (True, True) if step.steps and _is_cancel(step.steps[-1]) else cut
             if contrast := self._lanes(step.steps, twin.steps, _NOTHING_MORE, inner):
                 return contrast
-        return (endings[0], self._text(left[0])) if left and not cut[0] else None
+            old_may_lack = cut[0] and not _ends_sooner(step, twin)
+            new_may_lack = cut[1] and not _ends_sooner(twin, step)
+        return (endings[0], self._text(left[0])) if left and not old_may_lack else None
 
     def _place(self, step: TraceStep, candidates: Sequence[TraceStep]) -> int:
         """A workflow's calls may come in any order, since its tasks go on as their results arrive."""
@@ -125,6 +126,15 @@ class _Comparer:
         if step.name == "done":
             return f"{step.agent} returns {'its answer' if self._output(step) is None else step.text}"
         return f"the assignment of {step.agent} ends as {step.name}: {step.text}"
+
+
+def _is_cancel(step: TraceStep) -> bool:
+    return (step.kind, step.name) == ("return", "cancelled")
+
+
+def _ends_sooner(step: TraceStep, twin: TraceStep) -> bool:
+    """Whether its response ends here while the twin's goes on, which no cut explains."""
+    return step.ends_response is True and twin.ends_response is False
 
 
 def _split_at_return(turn: RecordedTurn) -> tuple[list[TraceStep], list[TraceStep]]:

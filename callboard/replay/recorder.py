@@ -27,6 +27,7 @@ from callboard.replay.recording import (
     Recording,
     TraceStep,
 )
+from callboard.replay.response_ends import ResponseEnds
 from callboard.runtime.reading.stored_sessions import StoredSessions
 
 
@@ -53,11 +54,13 @@ class _Recorder:
         self._answers: dict[str, RecordedAnswer] = {}
         self._calls_in_control = 0
         self._cues = CueRecorder(self._state)
+        self._responses = ResponseEnds()
         self._reads = ReadRecorder()
 
     def recording(self, records: Iterable[r.Record]) -> Recording:
         for record in self._stored.records(records):
             self._cues.take(record)
+            self._responses.take(record)
             self._take(record)
         self._trace()
         self._name_works()
@@ -152,6 +155,7 @@ class _Recorder:
         turn = self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
         for session, change in self._stored.changes(step):
             self._cues.change(job, change)
+            self._responses.change(change)
             self._reads.change(self._cues.member(job), job, session, change)
             if isinstance(change, c.Prompted):
                 is_outage = change.error in OUTAGE_CODES
@@ -213,6 +217,8 @@ class _Recorder:
             (self._turn(event.turn).steps if is_outermost else lanes[event.assignment or ""]).append(step)
             if event.type == "assignment":
                 lanes[event.envelope or ""] = step.steps
+            self._responses.traced(event, step)
+        self._responses.mark()
 
     def _traced(self, event: Event) -> TraceStep | None:
         agent, assignments = event.agent, self._state.assignments

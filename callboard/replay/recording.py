@@ -45,6 +45,8 @@ class TraceStep(_Part):
     text: str | None = None
     steps: list["TraceStep"] = Field(default_factory=list)
     """Those of an assignment's worker."""
+    ends_response: bool | None = None
+    """Whether the model's response led to no further step. None if a cut leaves that open."""
 
 
 class RecordedInput(_Part):
