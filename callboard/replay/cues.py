@@ -80,8 +80,6 @@ class CueRecorder:
         """By assigner. If that goes on, these workers did not end with it: staff cancelled them."""
         self.reached: dict[str, int] = {}
         """The place of each supervised worker, and each piece of background work, that was cancelled."""
-        self.cut_calls: set[str] = set()
-        """Those that were open then. What they were answered later is no tool's result."""
         self.alarms_before: dict[str, int] = {}
         """How many of its timers had rung by then."""
         self.absorbed: set[str] = set()
@@ -141,7 +139,6 @@ class CueRecorder:
         elif back.outcome == "cancelled":
             if worker.handle or worker.id == worker.background:
                 self.reached[worker.id] = max(self._last_place(worker.id), int(_has_acted(worker)))
-                self.cut_calls.update(worker.calls)
                 self.alarms_before[worker.id] = self._alarms[worker.id]
             if worker.parent and back.call not in self._dropped:
                 self._cancelled[worker.parent] += self._ending(worker, stop="cancel")

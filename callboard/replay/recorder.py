@@ -8,7 +8,7 @@ from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.arguments import arguments_of
 from callboard.journal import records as r
-from callboard.messages.envelopes import ResolutionBody, VerdictBody
+from callboard.messages.envelopes import ResolutionBody, ReturnBody, VerdictBody
 from callboard.messages.events import Event
 from callboard.messages.quotas import is_out_of_funds
 from callboard.messages.steps import Answered, Asked, Deferred, Progress, Scheduled
@@ -29,6 +29,7 @@ from callboard.replay.recording import (
 )
 from callboard.replay.response_ends import ResponseEnds
 from callboard.runtime.reading.stored_sessions import StoredSessions
+from callboard.supervisor.routing.job_tree import JobState
 
 
 def answer_to(awaited: Awaited, asker: str | None) -> RecordedAnswer:
@@ -39,6 +40,12 @@ def answer_to(awaited: Awaited, asker: str | None) -> RecordedAnswer:
         arguments=awaited.arguments if awaited.tool else None,
         asker=asker,
     )
+
+
+def result_of(call: CallState, asker: str | None) -> RecordedResult:
+    """With nothing in it yet."""
+    arguments = arguments_of(call.arguments)
+    return RecordedResult(tool=call.call.name, arguments=arguments, outcome="ok", text="", asker=asker)
 
 
 class _Recorder:
@@ -52,6 +59,9 @@ class _Recorder:
         self._data: Data = {}
         self._writes: dict[str, r.DataSet] = {}
         self._answers: dict[str, RecordedAnswer] = {}
+        self._running: dict[str, CallState] = {}
+        self._cut_calls: set[str] = set()
+        """What these are answered later is no tool's result, unless they are started again."""
         self._calls_in_control = 0
         self._cues = CueRecorder(self._state)
         self._responses = ResponseEnds()
@@ -64,11 +74,10 @@ class _Recorder:
             self._take(record)
         self._trace()
         self._name_works()
-        self._keep_unreported()
         state = self._state
         names = names_of(state.assignments.values())
-        for answer in self._answers.values():
-            answer.asker = names.get(answer.asker or "")
+        self._name_askers(names)
+        self._keep_unreported()
         return Recording(
             format=1,
             conversation=state.id,
@@ -114,6 +123,11 @@ class _Recorder:
                 answer = self._answer(body.pending)
                 answer.outcome, answer.text, answer.handoff = body.outcome, body.text, body.handoff
                 answer.by, answer.exact = body.by, body.exact
+            case r.Posted() if isinstance(record.envelope.body, ReturnBody):
+                if worker := state.job(record.job or ""):
+                    self._cut(worker)
+            case r.AttemptEnded():
+                self._cut(state.open_job(record.job))
             case r.Ended():
                 turn, problem = self._turn(state.current.id), record.problem
                 turn.agent, turn.output, turn.code = (
@@ -149,10 +163,26 @@ class _Recorder:
         self._answers[awaited.id] = answer_to(awaited, job)
         turn.answers.append(self._answers[awaited.id])
 
+    def _turn_of(self, job: JobState) -> RecordedTurn:
+        tree = self._state.tree_of(job)
+        return self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
+
+    def _cut(self, worker: JobState) -> None:
+        """Its attempt ends, and with it the calls that it has open."""
+        for ref in worker.calls:
+            if call := self._running.pop(ref, None):
+                result = result_of(call, worker.id)
+                result.outcome, result.text, result.was_cut = (
+                    "unknown",
+                    prompts.unknown("it was cancelled"),
+                    True,
+                )
+                self._turn_of(worker).results.append(result)
+                self._cut_calls.add(ref)
+
     def _step(self, step: r.Saved) -> None:
         job, progress, is_outage = self._state.open_job(step.job), step.progress, False
-        tree = self._state.tree_of(job)
-        turn = self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
+        turn = self._turn_of(job)
         for session, change in self._stored.changes(step):
             self._cues.change(job, change)
             self._responses.change(change)
@@ -164,9 +194,7 @@ class _Recorder:
             elif isinstance(change, c.Opened):
                 turn.openings.setdefault(job.agent, []).append(change.text)
             elif isinstance(change, c.Resolved | c.Staged) and session.exchange:
-                call = session.exchange.find(change.ref)
-                if call and (result := self._result(call, change, progress)):
-                    turn.results.append(result)
+                self._call_changed(job, session.exchange.find(change.ref), change, progress)
         self._cues.step(job, step)
         for report in progress.reports:
             if isinstance(report, Asked | Deferred):
@@ -177,19 +205,26 @@ class _Recorder:
                 turn.calls[job.agent] = turn.calls.get(job.agent, 0) + 1
                 self._calls_in_control += not job.assignment
 
+    def _call_changed(
+        self, job: JobState, call: CallState | None, change: c.Resolved | c.Staged, step: Progress
+    ) -> None:
+        if not call:
+            return
+        if isinstance(change, c.Staged) and change.stage == "started":
+            self._running[call.ref] = call
+            self._cut_calls.discard(call.ref)
+        elif result := self._result(job, call, change, step):
+            self._running.pop(call.ref, None)
+            self._turn_of(job).results.append(result)
+
     def _result(
-        self, call: CallState, change: c.Resolved | c.Staged, step: Progress
+        self, job: JobState, call: CallState, change: c.Resolved | c.Staged, step: Progress
     ) -> RecordedResult | None:
         """If the change is the end of a tool's function."""
-        if not call.key or call.stage in ("deferred", "assigned") or call.ref in self._cues.cut_calls:
+        if not call.key or call.stage in ("deferred", "assigned") or call.ref in self._cut_calls:
             return None
-        result = RecordedResult(
-            tool=call.call.name,
-            arguments=arguments_of(call.arguments),
-            outcome="ok",
-            text="",
-            handoff=change.handoff,
-        )
+        result = result_of(call, job.id)
+        result.handoff = change.handoff
         if isinstance(change, c.Resolved):
             entry = self._state.entries[change.entry] if change.entry else None
             text = entry.text if entry else change.text
@@ -252,6 +287,11 @@ class _Recorder:
                     alarms=self._cues.alarms_before.get(one.id),
                 )
                 counts[kind] += 1
+
+    def _name_askers(self, names: dict[str, str]) -> None:
+        for turn in (turn for id, turn in self._turns.items() if id == turn.id):
+            for one in turn.results + turn.answers:
+                one.asker = names.get(one.asker or "")
 
     def _keep_unreported(self) -> None:
         """A supervised worker that began no turn has still been met by its assigner, so it is played."""

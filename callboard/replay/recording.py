@@ -76,6 +76,10 @@ class RecordedResult(_Part):
     erased: tuple[str, ...] = ()
     close: bool = False
     notes: tuple[Scheduled, ...] = ()
+    asker: str | None = None
+    """The name of the assignment that called it, if it was one."""
+    was_cut: bool = False
+    """Its worker was stopped while it ran. It is listed so that it takes no other call's result."""
 
 
 class RecordedAnswer(_Part):

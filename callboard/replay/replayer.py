@@ -12,7 +12,6 @@ from callboard import requests as q
 from callboard.actors import prompts
 from callboard.actors.job import JobContext, ToolResult
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools.arguments import arguments_of
 from callboard.messages.errors import Busy, Conflict, ConversationClosed, InvalidInput, NotFound, TurnFailed
 from callboard.messages.events import Event, Summary
 from callboard.messages.files.client import FileClient
@@ -22,7 +21,7 @@ from callboard.messages.waits import Approval, Awaited
 from callboard.replay.cues import OpenCues, names_of
 from callboard.replay.pace import Pace
 from callboard.replay.reads import PlayedReads, ReadPlayer
-from callboard.replay.recorder import answer_to
+from callboard.replay.recorder import answer_to, result_of
 from callboard.replay.recording import (
     RecordedAnswer,
     RecordedCue,
@@ -226,7 +225,7 @@ class Replayer:
         """Each is given once. One for the same worker is preferred, and then one from the same turn."""
         key = _key(wanted)
         found = [n for n, (_, one) in enumerate(unused) if _key(one) == key]
-        found.sort(key=lambda n: (_asker(unused[n][1]) != _asker(wanted), unused[n][0] != self._turn.id))
+        found.sort(key=lambda n: (unused[n][1].asker != wanted.asker, unused[n][0] != self._turn.id))
         return unused.pop(found[0])[1] if found else None
 
     # Cues
@@ -360,14 +359,16 @@ class Replayer:
             await self._post(self._steering.pop(0), "steer")
 
     async def result(self, job: JobContext, call: CallState) -> ToolResult:
-        arguments = arguments_of(call.arguments)
-        wanted = RecordedResult(tool=call.call.name, arguments=arguments, outcome="ok", text="")
-        if not (found := self._take(self._results, wanted)):
+        wanted = result_of(call, await self._name(job.id if job.assignment else None))
+        found = self._take(self._results, wanted)
+        if not found or found.was_cut:
             if job.assignment:
-                await self._wait_if_cut(job, call.ref)
+                await self._wait_if_cut(job, call.ref, was_cut=bool(found))
             if self._turn.status == "cut_short" and not self._is_early(job):
                 await self._stop_here()
-            self._played.unrecorded.append(f"{job.agent.name} calls {call_text(wanted.tool, arguments)}")
+        if not found:
+            what = call_text(wanted.tool, wanted.arguments)
+            self._played.unrecorded.append(f"{job.agent.name} calls {what}")
             return ToolResult("error", _NOT_RECORDED)
         ctx = job.context()
         if found.handoff:
@@ -382,9 +383,11 @@ class Replayer:
         write = DataWrite(call=call.ref, after=found.written, erased=found.erased) if has_written else None
         return ToolResult(found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact)
 
-    async def _wait_if_cut(self, job: JobContext, call: str) -> None:
-        """A call has no recorded result if its worker was stopped, or ran out of time, while it ran."""
+    async def _wait_if_cut(self, job: JobContext, call: str, *, was_cut: bool) -> None:
+        """A call that is not recorded at all may have been about to start when its worker was stopped."""
         place, ending = self._place(job) + 1, self._cues.next_ending(await self._member(job))
+        if was_cut and ending:  # The model may have come here in fewer responses.
+            place = max(place, ending.at)
         if job.frame.turn in self._paces and not (ending and ending.at <= place):
             with self._stalls.stuck_in(job, call):
                 await self._paces[job.frame.turn].wait_until_free(job)
@@ -436,10 +439,6 @@ def _has_arrived(job: JobContext, envelope: str) -> bool:
 def _key(one: RecordedResult | RecordedAnswer) -> tuple[str, ...]:
     names = (one.to, one.name) if isinstance(one, RecordedAnswer) else (one.tool,)
     return (*names, canonical_json(one.arguments))
-
-
-def _asker(one: RecordedResult | RecordedAnswer) -> str | None:
-    return one.asker if isinstance(one, RecordedAnswer) else None
 
 
 def _request(turn: str, id: str, answer: RecordedAnswer) -> q.Request[Any]:

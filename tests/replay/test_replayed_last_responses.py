@@ -63,6 +63,7 @@ async def test_one_call_more_or_fewer_is_reported(difference, first):
 async def test_the_same_calls_in_fewer_responses_are_no_change(difference):
     again = await difference([A], [B, BUILD])
     assert not again([A, B], [BUILD])
+    assert not again([A, B, BUILD])
 
 
 async def test_an_approval_that_is_no_longer_asked_for_is_reported(difference):
