@@ -20,6 +20,7 @@ from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 
 OUTAGE_CODES = ("unavailable", "rate_limit", "quota", "auth")
+BEFORE_START = -1
 
 
 def names_of(assignments: Iterable[Assignment]) -> dict[str, str]:
@@ -156,7 +157,8 @@ class CueRecorder:
     def _ending(self, worker: JobState, **how: Any) -> list[RecordedCue]:
         """After those of the workers that end with it."""
         below = self._held_below(worker)
-        at, alarms = 2 * self._responses[worker.id] + 1, self._alarms[worker.id]
+        is_queued, alarms = self._state.tree_of(worker).is_queued(worker), self._alarms[worker.id]
+        at = BEFORE_START if is_queued else 2 * self._responses[worker.id] + 1
         return [*below, RecordedCue(member=worker.id, is_worker=True, at=at, alarms=alarms, **how)]
 
     def _held_below(self, worker: JobState) -> list[RecordedCue]:

@@ -168,7 +168,10 @@ class _Recorder:
         return self._turn(tree.started_in or "") if tree.root.internal else self._turn(tree.id)
 
     def _cut(self, worker: JobState) -> None:
-        """Its attempt ends, and with it the calls that it has open."""
+        """Its attempt ends, and with it the waits and calls that it has open."""
+        for id, (_, asker) in self._state.tree_of(worker).waits.items():
+            if asker == worker.id:
+                self._answer(id)  # So that a replay leaves it unanswered.
         for ref in worker.calls:
             if call := self._running.pop(ref, None):
                 result = result_of(call, worker.id)

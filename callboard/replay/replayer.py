@@ -18,7 +18,7 @@ from callboard.messages.files.client import FileClient
 from callboard.messages.steps import DataWrite
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval, Awaited
-from callboard.replay.cues import OpenCues, names_of
+from callboard.replay.cues import BEFORE_START, OpenCues, names_of
 from callboard.replay.pace import Pace
 from callboard.replay.reads import PlayedReads, ReadPlayer
 from callboard.replay.recorder import answer_to, result_of
@@ -338,7 +338,7 @@ class Replayer:
             await self._early[job.frame.turn].wait()
         if self._recording.reads:
             self.reads.dispatched(await self._member(job), job)
-        await self._reach(job, -1)
+        await self._reach(job, BEFORE_START)
         if job.assignment and self._cues and self._stalls.is_overdue(job, await self._member(job)):
             await self._give_cues(job, math.inf, in_order=False)
 

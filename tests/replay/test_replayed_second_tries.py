@@ -1,6 +1,7 @@
 """What was cut off is cut off again, and takes nothing that was recorded for a later try."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from dialogue_kit import Held, message
@@ -83,4 +84,35 @@ async def test_a_call_that_a_timeout_cut_off_before_a_retry(talking, worker, on_
     lead = Agent("lead", workers=[Worker(name, timeout=1, retries=1) for name in ("coder", "clerk")])
     chat, again = await talking(parrot, lead, clerk, tools=[build])
     await chat.send("go")
+    again()
+
+
+async def test_a_background_call_that_was_cancelled_before_its_approval(talking):
+    build = replace(gate()[1], approval=True, background=True)
+    parrot = Parrot(lead=[call("build"), "started"])
+    chat, again = await talking(parrot, Agent("lead", tools=[build], workers=["coder"]))
+    await chat.send("go")
+    await cancel(chat, 0)
+    await at_rest(chat)
+    again()
+
+
+@pytest.mark.parametrize("worker", ["coder", "clerk"])
+async def test_a_worker_that_was_cancelled_in_the_queue_does_no_work(talking, worker):
+    @workflow(name="clerk", workers=["coder"])
+    async def clerk(ctx, task: str) -> str:
+        return await ctx.assign("coder", task)
+
+    @workflow(name="lead", workers=["clerk", "coder"])
+    async def lead(ctx, text: str) -> str:
+        tasks = (ctx.assign(worker, task, session="one") for task in "ab")
+        return str([type(one).__name__ for one in await asyncio.gather(*tasks, return_exceptions=True)])
+
+    first = Held(act("a"))
+    chat, again = await talking(Parrot(coder=[first]), lead, clerk)
+    await chat.post("go")
+    await first.asked()
+    await cancel(chat, 1)
+    first.release()
+    await at_rest(chat)
     again()
