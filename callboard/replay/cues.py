@@ -5,7 +5,7 @@ A member's place counts its model's responses: 2n is after n of them, and 2n + 1
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from callboard.actors.session import changes as c
 from callboard.journal import records as r
@@ -98,6 +98,8 @@ class CueRecorder:
         if isinstance(record, r.Began):
             self._turn = self._state.queue[0].turn
             self._cued[self._turn] = None
+        elif isinstance(record, r.Ended) and record.status == "done":
+            self._cues += self._ended_with(self._state.current.root, "drop")
         elif isinstance(record, r.AttemptEnded):
             self._failed(self._state.open_job(record.job), record.problem)
         elif isinstance(record, r.Posted) and isinstance(alarm := record.envelope.body, AlarmBody):
@@ -134,17 +136,21 @@ class CueRecorder:
             self._look(job, handle.newest, is_last=not cancels.isdisjoint((name, handle.newest)))
 
     def _returned(self, worker: JobState, back: ReturnBody) -> None:
-        if back.outcome == "failed":
+        if back.outcome == "done":
+            self._cues += self._ended_with(worker, "drop")
+        elif back.outcome == "failed":
             reason = back.text.removesuffix(transfers.aftermath(self._state, worker, back.outcome))
             self._failed(worker, Problem.of(TurnFailed(reason, code=back.code or "error")))
         elif back.outcome == "cancelled":
             if worker.handle or worker.id == worker.background:
                 self.reached[worker.id] = max(self._last_place(worker.id), int(_has_acted(worker)))
                 self.alarms_before[worker.id] = self._alarms[worker.id]
-            if worker.parent and back.call not in self._dropped:
+            if worker.parent and back.call in self._dropped:
+                self._cues += self._ending(worker, stop="drop")
+            elif worker.parent:
                 self._cancelled[worker.parent] += self._ending(worker, stop="cancel")
             elif worker.id == worker.background:
-                self._cues += self._held_below(worker)
+                self._cues += self._ended_with(worker, "hold")
 
     def _failed(self, worker: JobState, problem: Problem) -> None:
         """What failed by the team's own doing must fail again by itself."""
@@ -156,13 +162,14 @@ class CueRecorder:
 
     def _ending(self, worker: JobState, **how: Any) -> list[RecordedCue]:
         """After those of the workers that end with it."""
-        below = self._held_below(worker)
+        below = self._ended_with(worker, "hold")
         is_queued, alarms = self._state.tree_of(worker).is_queued(worker), self._alarms[worker.id]
         at = BEFORE_START if is_queued else 2 * self._responses[worker.id] + 1
         return [*below, RecordedCue(member=worker.id, is_worker=True, at=at, alarms=alarms, **how)]
 
-    def _held_below(self, worker: JobState) -> list[RecordedCue]:
-        return [cue.model_copy(update={"stop": "hold"}) for cue in self._cancelled.pop(worker.id, ())]
+    def _ended_with(self, assigner: JobState, stop: Literal["hold", "drop"]) -> list[RecordedCue]:
+        cues = self._cancelled.pop(assigner.id, ())
+        return [cue.model_copy(update={"stop": stop}) if cue.stop == "cancel" else cue for cue in cues]
 
     def _last_place(self, id: str) -> int:
         """Of a worker that is being cancelled. What it has not read came during its next call."""

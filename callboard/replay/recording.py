@@ -129,8 +129,8 @@ class RecordedCue(_Part):
     work: str | None = None
     until: int | None = None
     """The place that this work had reached. None for its end."""
-    stop: Literal["cancel", "withdraw", "hold"] | None = None
-    """A worker that was cancelled along with its assigner is held until that is cut off."""
+    stop: Literal["cancel", "withdraw", "hold", "drop"] | None = None
+    """With "hold", a worker waits until its assigner is cut off. With "drop", until that gives up on it."""
     turn: str | None = None
     """The turn that its outcome was waiting to begin."""
     failure: Problem | None = None

@@ -256,7 +256,6 @@ class Replayer:
             if cue.is_ending and call:
                 await self._stalls.end_in_call(job, call)
             elif cue.is_ending:
-                self._cues.drop(cue)
                 await self._stalls.end(job, cue)
             elif cue.text is not None:
                 self._cues.drop(cue)  # First, since each of the job's calls may come here.

@@ -53,9 +53,11 @@ class Stalls:
 
     async def end(self, worker: JobContext, cue: RecordedCue) -> None:
         """From within its own job. It does not return."""
+        if cue.stop != "drop":  # That stays open, in case its assigner no longer gives up.
+            self._cues.drop(cue)
         if cue.failure:
             raise cue.failure.error()
-        if cue.stop != "hold":
+        if cue.stop == "cancel":
             await self._chat.cancel(assignment=worker.id)
         self._held.add(_dispatch(worker))
         await _wait_for_cut(worker)
@@ -72,12 +74,19 @@ class Stalls:
         async with self._cutting:  # Or a second look would take the first attempt's stall for the next one's.
             now = await self._look(unanswered, {})
             names = names_of(now.assignments)
-            for worker in reversed(now.assignments):  # A worker's own workers come first.
-                cue = self._cues.next_ending(names[worker.id])
-                if cue and cue.stop != "hold" and now.has_stalled(worker.id):
-                    await self._cut_off(worker, cue)
-                    return True
-        return False
+            endings = [
+                (worker, cue)
+                for worker in reversed(now.assignments)  # A worker's own workers come first.
+                if (cue := self._cues.next_ending(names[worker.id])) and now.has_stalled(worker.id)
+            ]
+            due = [(worker, cue) for worker, cue in endings if cue.stop not in ("hold", "drop")]
+            # Last, those that an edited workflow no longer gives up on.
+            due += [
+                (worker, cue) for worker, cue in endings if cue.stop == "drop" and now.holds_up(worker.id)
+            ]
+            if due:
+                await self._cut_off(*due[0])
+            return bool(due)
 
     async def urge_on(self, work: str, unanswered: Collection[str], alarms: int | None) -> bool:
         """Says whether background work can go further. `alarms` is how many of its own timers are to ring."""

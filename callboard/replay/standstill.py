@@ -40,16 +40,23 @@ class Standstill:
             return True
         if waits.can_go_on or waits.is_paused or any(id not in self.unanswered for id in waits.answers):
             return False
-        if waits.sleeps and self.alarms_left.get(worker, 0) > 0:
+        if self._is_to_wake(worker):
             return False
         if waits.epoch is not None:
             stuck = {call for where, call in self.stuck if where == dispatch}
             return bool(stuck) and stuck.issuperset(waits.tools)
-        return bool(waits.workers or waits.answers or (waits.sleeps and worker in self.alarms_left))
+        return bool(waits.workers or waits.answers or waits.sleeps)
+
+    def holds_up(self, worker: str) -> bool:
+        """Whether its assigner has stalled too."""
+        return any(worker in waits.workers and self.has_stalled(id) for id, waits in self.found.waits.items())
 
     def needs_alarm(self, worker: str) -> bool:
         """Whether it, or a worker below it, waits for a timer that is to ring."""
         if not (waits := self.found.waits.get(worker)):
             return False
-        is_due = waits.is_paused or (waits.sleeps and self.alarms_left.get(worker, 1) > 0)
-        return is_due or any(self.needs_alarm(one) for one in waits.workers)
+        return waits.is_paused or self._is_to_wake(worker) or any(map(self.needs_alarm, waits.workers))
+
+    def _is_to_wake(self, worker: str) -> bool:
+        """All timers ring, except those that had not when their worker was cut off."""
+        return self.found.waits[worker].sleeps and self.alarms_left.get(worker, 1) > 0

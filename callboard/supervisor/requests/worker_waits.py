@@ -1,4 +1,4 @@
-"""What each worker waits for, so that a replay can tell one that has stalled from one that is slow."""
+"""What each job waits for, so that a replay can tell one that has stalled from one that is slow."""
 
 from callboard.messages import requests as q
 from callboard.messages.envelopes import Answer, CorrectionBody
@@ -15,7 +15,7 @@ def worker_waits(call: Call, _: object) -> q.WorkerWaits:
         job.id: _waits_of(state, tree, job)
         for tree in state.trees
         for job in tree.jobs.values()
-        if job.assignment and not tree.is_queued(job)
+        if not tree.is_queued(job)
     }
     return q.WorkerWaits(assignments=queries.assignments(state), waits=waits)
 
