@@ -221,11 +221,11 @@ class JobWaits(Value):
 class WorkerWaits(Value):
     assignments: tuple[Assignment, ...]
     waits: dict[str, JobWaits]
-    """For each that has begun and not ended."""
+    """For each job that has begun and not ended, also the one in control."""
 
 
 class GetWorkerWaits(Request[WorkerWaits]):
-    """So that a replay can tell when a worker will get no further."""
+    """So that a replay can tell when a job will get no further."""
 
 
 class TurnOutline(Value):
