@@ -417,7 +417,7 @@ class ReleaseSlot(Value):
     throttle: Throttle | None = None
     cost: float = 0
     is_stored: bool = False
-    """In place of `cost`: the store has it, and the shard may or may not have read that."""
+    """Follows a release with a `cost`: the store has that now, and the shard may or may not have read it."""
 
 
 class SlotsDeclared(Value):

@@ -32,9 +32,18 @@ class Account:
     since: date | None = None
     """The first day that `spent` covers."""
     spent: float = 0.0
+    """At least: the store's sum and the shard's own count may each lack calls that the other has."""
+    unsaved: dict[str, float] = field(default_factory=dict)
+    """For each slot whose call has ended, its cost, until the replica says that the store has it."""
+    saved: float = 0.0
+    """The sum of all that has left `unsaved`."""
+    otherwise_stored: float = 0.0
+    """The store's last sum, less what `saved` was when that reading began."""
     dearest: float = 0.0
     under_way: dict[str, float] = field(default_factory=dict)
     """For each slot, what its call may cost."""
+    maybe_counted: set[str] = field(default_factory=set)
+    """Of those slots: the store's sum may have brought their cost into `spent` ahead of their release."""
     used_at: float = 0.0
 
     def refusal(self, request: AcquireSlot) -> CallboardError | None:
@@ -56,12 +65,31 @@ class Account:
         cost, concurrent = self.quota.cost, self.quota.concurrent
         if not self.is_known or (concurrent and len(self.under_way) >= concurrent):
             return False
-        return (
-            cost is None or self.spent + sum(max(one, self.dearest) for one in self.under_way.values()) < cost
-        )
+        held_back = sum(max(one, self.dearest) for one in self.under_way.values())
+        return cost is None or self.spent_at_most + held_back < cost
 
-    def charge(self, cost: float) -> None:
-        self.spent, self.dearest = rounded(self.spent + cost), max(self.dearest, cost)
+    @property
+    def spent_at_most(self) -> float:
+        """A call may count twice, until a reading begins after it was saved."""
+        return max(self.spent, rounded(self.otherwise_stored + self.saved + sum(self.unsaved.values())))
+
+    @property
+    def is_certain(self) -> bool:
+        return self.is_known and self.spent_at_most == self.spent
+
+    def hold(self, request: AcquireSlot) -> None:
+        if request.held and request.slot not in self.under_way:
+            self.maybe_counted.add(request.slot)
+        self.under_way[request.slot] = request.may_cost or 0
+
+    def drop(self, slot: str, cost: float) -> None:
+        self.under_way.pop(slot, None)
+        self.saved += self.unsaved.pop(slot, 0)
+        if cost:
+            self.unsaved[slot], self.dearest = cost, max(self.dearest, cost)
+            if slot not in self.maybe_counted:
+                self.spent = rounded(self.spent + cost)
+        self.maybe_counted.discard(slot)
 
 
 class Quotas:
@@ -114,8 +142,8 @@ class Quotas:
         now = self._clock()
         if self._tenants is None or (is_shared and now > self._loaded_at + _RELOAD_SECONDS):
             await self.load()
-        accounts = self._accounts.values()
-        await self._read([one for one in accounts if not one.is_known or now < one.used_at + _IN_USE_SECONDS])
+        accounts, lately = self._accounts.values(), now - _IN_USE_SECONDS
+        await self._read([one for one in accounts if not one.is_certain or one.used_at > lately])
 
     def reset(self) -> None:
         self._tenants = None
@@ -128,16 +156,19 @@ class Quotas:
         if not accounts:
             return
         now, tenants = self._clock(), [one.tenant for one in accounts]
-        before = [(one.spent, one.doubts) for one in accounts]
+        before = [(one.spent, one.saved, one.doubts) for one in accounts]
         stored = {
             one.tenant: one for one in await self._cache.read(Journal.quota_uses, now, tenants, is_quick=True)
         }
-        for account, (spent_before, doubts) in zip(accounts, before, strict=True):
+        for account, (spent_before, saved_before, doubts) in zip(accounts, before, strict=True):
             use = stored.get(account.tenant)
-            account.quota = use.quota if use else Quota()
+            account.quota, in_store = (use.quota, use.spent) if use else (Quota(), 0)
             since = account.quota.first_day(now)
             # The store lacks the calls whose step is on its way, so within a period the sum never falls.
             known = account.spent if account.since == since else account.spent - spent_before
-            account.since, account.spent = since, max(known, use.spent if use else 0)
-            account.is_known |= doubts == account.doubts
+            account.since, account.spent = since, max(known, in_store)
+            if in_store > known:
+                account.maybe_counted.update(account.under_way)
+            if doubts == account.doubts:
+                account.is_known, account.otherwise_stored = True, in_store - saved_before
             account.on_change()

@@ -95,6 +95,8 @@ class _Waiting(NamedTuple):
 class _Endpoint:
     name: str
     granted: dict[str, Peer] = field(default_factory=dict)
+    unsaved: dict[str, Peer] = field(default_factory=dict)
+    """Of a quota: the slots whose call has ended, and whose cost is not yet known to be stored."""
     lesser_slots: set[str] = field(default_factory=set)
     queue: FairQueue[_Waiting] = field(default_factory=FairQueue)
     starts: dict[str, float] = field(default_factory=dict)
@@ -118,15 +120,16 @@ class _Endpoint:
     def hold(self, peer: Peer, request: AcquireSlot) -> None:
         self.granted[request.slot] = peer
         if self.account:
-            self.account.under_way[request.slot] = request.may_cost or 0
+            self.account.hold(request)
         if request.rank != "live":
             self.lesser_slots.add(request.slot)
 
-    def drop(self, slot: str) -> None:
+    def drop(self, slot: str, cost: float = 0) -> None:
         self.lesser_slots.discard(slot)
         self.granted.pop(slot, None)
+        self.unsaved.pop(slot, None)
         if self.account:
-            self.account.under_way.pop(slot, None)
+            self.account.drop(slot, cost)
         if waiting := self.queue.remove(slot):
             self._count(waiting.request, -1)
 
@@ -146,7 +149,7 @@ class _Endpoint:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.granted or self.queue or self.backoff)
+        return not (self.granted or self.unsaved or self.queue or self.backoff)
 
     @property
     def remembered_until(self) -> float:
@@ -223,7 +226,7 @@ class RateLimiter:
             self._endpoints[frame.endpoint] = _Endpoint(frame.endpoint)
         endpoint, now = self._endpoints[frame.endpoint], self._loop.time()
         if isinstance(frame, ReleaseSlot):
-            self._release(endpoint, frame, now)
+            self._release(endpoint, peer, frame, now)
         else:
             self._acquire(endpoint, peer, frame, now)
         self._admit(endpoint)
@@ -252,11 +255,13 @@ class RateLimiter:
         else:
             endpoint.enqueue(peer, request, now)
 
-    def _release(self, endpoint: _Endpoint, release: ReleaseSlot, now: float) -> None:
-        endpoint.drop(release.slot)
+    def _release(self, endpoint: _Endpoint, peer: Peer, release: ReleaseSlot, now: float) -> None:
+        is_uncounted = release.is_stored and release.slot not in endpoint.unsaved
+        endpoint.drop(release.slot, release.cost)
         if endpoint.account:
-            endpoint.account.charge(release.cost)
-            self._quotas.use(endpoint.account, is_stale=release.is_stored)
+            if release.cost:
+                endpoint.unsaved[release.slot] = peer
+            self._quotas.use(endpoint.account, is_stale=is_uncounted)
         if release.throttle:
             if not endpoint.backoff:
                 endpoint.backoff = Backoff()
@@ -293,8 +298,9 @@ class RateLimiter:
         self._stop_waiting_for({id for id in self._undeclared if not self._is_alive(id)})
 
     def _free(self, is_gone: Callable[[Peer], bool]) -> None:
-        for endpoint in [one for one in self._endpoints.values() if one.granted]:
-            if slots := [slot for slot, holder in endpoint.granted.items() if is_gone(holder)]:
+        for endpoint in [one for one in self._endpoints.values() if one.granted or one.unsaved]:
+            holders = endpoint.unsaved | endpoint.granted
+            if slots := [slot for slot, holder in holders.items() if is_gone(holder)]:
                 for slot in slots:
                     endpoint.drop(slot)
                 if endpoint.account:  # Only the store can tell what those calls have cost.

@@ -288,7 +288,8 @@ class Supervisor:
             messages=tuple(messages) or None,
             entries=tuple(state.entries[id] for one in messages for id in one.transcript) or None,
         )
-        self.cache.send(peer, ack, urgent=not last)
+        # Near its limit, a quota waits to hear that the step's cost is stored.
+        self.cache.send(peer, ack, urgent=not last or bool(ack.has_quota))
 
     def set_membership(self, membership: Membership) -> None:
         if membership.version > self.dispatcher.membership.version:

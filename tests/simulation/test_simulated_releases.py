@@ -59,7 +59,6 @@ def fire_rounds_twice(patch):
         (fire_rounds_twice, "fired twice"),
     ],
 )
-@pytest.mark.slow
 def test_a_planted_fault_is_found(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):

@@ -41,15 +41,6 @@ class _Request:
         return cls(partial(AcquireSlot, endpoint=endpoint, **whose, **terms), endpoint)
 
 
-@dataclass(slots=True)
-class _Unsaved:
-    """A call under a quota that has ended. A shard that restarts finds its cost only once that is stored."""
-
-    held: AcquireSlot
-    is_declared: bool = False
-    is_saved: bool = False
-
-
 class RateLimitClient:
     def __init__(self) -> None:
         self.uplinks: Sequence[Uplink] = ()
@@ -58,7 +49,8 @@ class RateLimitClient:
         self._throttled: set[str] = set()
         # The last minute's requests, which a shard that restarts must hear of again to keep its count.
         self._recent: deque[tuple[float, AcquireSlot]] = deque()
-        self._unsaved: dict[str, _Unsaved] = {}
+        # Calls under a quota that have ended. A shard that restarts finds their cost only once it is stored.
+        self._unsaved: dict[str, AcquireSlot] = {}
 
     @asynccontextmanager
     async def quota(
@@ -80,20 +72,11 @@ class RateLimitClient:
             slot, spent = request.acquire.slot, cost()
             self._send(ReleaseSlot(slot=slot, endpoint=request.endpoint, cost=spent))
             if spent:
-                held = request.acquire.model_copy(update={"held": True, "may_cost": spent})
-                self._unsaved[slot] = _Unsaved(held)
+                self._unsaved[slot] = request.acquire.model_copy(update={"held": True, "may_cost": spent})
                 when_saved(partial(self._saved, slot))
 
     def _saved(self, slot: str) -> None:
-        call = self._unsaved[slot]
-        call.is_saved = True
-        if self._uplink(call.held.endpoint).is_up:
-            self._settle(call)
-
-    def _settle(self, call: _Unsaved) -> None:
-        del self._unsaved[call.held.slot]
-        if call.is_declared:
-            self._send(ReleaseSlot(slot=call.held.slot, endpoint=call.held.endpoint, is_stored=True))
+        self._send(ReleaseSlot(slot=slot, endpoint=self._unsaved.pop(slot).endpoint, is_stored=True))
 
     @asynccontextmanager
     async def __call__(
@@ -196,11 +179,9 @@ class RateLimitClient:
             if request.acquire and self._uplink(request.endpoint) is uplink:
                 is_held = not request.granted or request.granted.done()
                 uplink.send(request.acquire.model_copy(update={"held": is_held, "is_under_quota": False}))
-        for call in [one for one in self._unsaved.values() if self._uplink(one.held.endpoint) is uplink]:
-            uplink.send(call.held)
-            call.is_declared = True
-            if call.is_saved:
-                self._settle(call)
+        for held in self._unsaved.values():
+            if self._uplink(held.endpoint) is uplink:
+                uplink.send(held)
         uplink.send(SlotsDeclared())
 
 
