@@ -280,6 +280,39 @@ async def test_a_fork_that_loses_its_id_to_another_leaves_nothing_there(
     assert blobs_in(store) == b"The winner's"
 
 
+@pytest.mark.parametrize("after", ["records", "files"])
+async def test_a_fork_that_loses_its_id_and_then_its_store_leaves_nothing_there(
+    runtime, source, store, monkeypatch, after
+):
+    async def broken_off(*args):
+        await copy_contents(*args)
+        raise StoreError("The store is out of reach.")
+
+    await source.send("Look", attachments=[LARGE])
+    pause, copy_contents = Pause(monkeypatch, after), BlobStore.copy_contents
+    monkeypatch.setattr(BlobStore, "copy_contents", broken_off)
+    forking = await begin_fork(source, FAR, pause)
+    await runtime.conversation(FAR, owner="bob").files.put("notes", "Bob's")
+    pause.over.set()
+    with pytest.raises(StoreError):
+        await forking
+    await runtime.purge(owner="kim")
+    assert blobs_in(store) == b"Bob's"
+
+
+async def test_a_fork_that_is_asked_for_twice_at_once_is_whole(runtime, source, monkeypatch):
+    await source.send("Look", attachments=[LARGE])
+    pause, request = Pause(monkeypatch, "files"), q.Fork(id="fork-1", source="source")
+    fork = runtime.conversation(FAR, owner="kim", tenant="shop")
+    first = asyncio.create_task(fork.ask(request))
+    await until(lambda: pause.is_reached)
+    await fork.ask(request)
+    pause.over.set()
+    await first
+    assert await fork.transcript() == await source.transcript()
+    assert await fork.files.get("notes") == b"Kim's secret"
+
+
 async def leave_blobs(how, source, runtime, monkeypatch):
     async def broken_off(*args):
         await copy_contents(*args)

@@ -1,11 +1,11 @@
 """The requests that change a conversation, or wait for its turns. The router decides what comes of most."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
 from itertools import chain
 
-from callboard.journal.writes import BlobRemoval, BlobRow, BookmarkRow
+from callboard.journal.writes import BlobRow, BookmarkRow
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.blobs import references_in
@@ -17,6 +17,7 @@ from callboard.messages.waits import Pending
 from callboard.supervisor.requests.table import Call, handles
 from callboard.supervisor.routing import compensation, waits
 from callboard.supervisor.storage import forks
+from callboard.supervisor.storage.blob_store import Target
 
 PAUSE = 0.05
 """Between two looks at a conversation, while a request waits for something in it."""
@@ -146,15 +147,15 @@ def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
 
 @handles(q.Fork, "team")
 async def fork(call: Call, request: q.Fork) -> None:
-    with call.store.forks.one_more(), call.store.blobs.watching(call.conversation) as was_erased:
+    with call.store.forks.one_more(), call.store.blobs.copying_to(call.conversation) as target:
         try:
-            await _fork(call, request, was_erased)
+            await _fork(call, request, target)
         except StoreError:  # Its copies cannot be erased now, so the next purge does that.
             call.store.blobs.strays.add(call.conversation)
             raise
 
 
-async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> None:
+async def _fork(call: Call, request: q.Fork, target: Target) -> None:
     is_taken, now, blobs = call.state.exists, call.supervisor.clock(), call.store.blobs
     copy = await call.cache.read(forks.make_copy, call.conversation, request, call.whose, now)
 
@@ -162,31 +163,29 @@ async def _fork(call: Call, request: q.Fork, was_erased: Callable[[], bool]) -> 
         state = call.state
         if request.id in state.handled:
             return
-        if state.exists or was_erased() or blobs.lacking(state, copy.attachments):
+        if state.exists or target.is_lost or blobs.lacking(state, copy.attachments):
             fate = "already exists" if state.exists else "was deleted meanwhile"
             raise Conflict(f"Conversation {state.id!r} {fate}. Give the fork another id.")
         copy.put_in_place(call.cache, call.cached, request)
-        blobs.begun(call.cached)
+        blobs.begun(call.cached, target)
 
     try:
         if not is_taken:
-            await blobs.copy(request.source, call.conversation, copy.attachments)
-            await blobs.copy_contents(request.source, call.conversation, copy.contents)
+            await blobs.copy(request.source, target, copy.attachments)
+            await blobs.copy_contents(request.source, target, copy.contents)
         await call.inside(fill)
     except (Conflict, NotFound):
         if not is_taken:
-            await _erase_copies(call.unconfined(call.conversation), copy)
+            await _erase_copies(call.unconfined(call.conversation))
         raise
 
 
-async def _erase_copies(call: Call, copy: forks.Copy) -> None:
+async def _erase_copies(call: Call) -> None:
     """Those of a fork that has failed. No purge of their owner would find them."""
 
     def erase() -> None:
-        call.store.blobs.erased(call.conversation)
-        if call.state.exists:
-            call.cache.write(BlobRemoval(call.conversation, copy.unused_by(call.cached)))
-        else:
+        if not call.state.exists:  # Otherwise they went when the id was taken.
+            call.store.blobs.erased(call.conversation)
             call.cache.erase(call.cached)
 
     await call.inside(erase)
@@ -252,7 +251,7 @@ def _erase_stray(call: Call) -> None:
     blobs = call.store.blobs
     if call.state.exists:
         blobs.strays.remove(call.conversation)
-    elif not blobs.is_watched(call.conversation):
+    elif not blobs.is_target(call.conversation):
         blobs.erased(call.conversation)
         call.cache.erase(call.cached)
 

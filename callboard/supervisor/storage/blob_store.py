@@ -1,7 +1,8 @@
 """The supervisor's side of large attachments: their parts pass to and from the journal, and none stays."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from callboard.journal.base import Journal
 from callboard.journal.writes import BlobRow
@@ -18,12 +19,21 @@ from callboard.supervisor.storage.strays import Strays
 _UPLOADS = 1_000
 
 
+@dataclass(slots=True, eq=False)
+class Target:
+    """The id that a fork copies to."""
+
+    id: str
+    is_lost: bool = False
+    """It was erased or taken since. What had been copied there is gone, and no more may follow."""
+
+
 class BlobStore:
     def __init__(self, cache: ConversationCache) -> None:
         self._cache = cache
         # The parts of recent uploads. To forget them, as a restart does, only costs another upload.
         self._uploads: dict[tuple[str, str], set[int]] = {}
-        self._watched: dict[object, str] = {}
+        self._targets: set[Target] = set()
         self.strays = Strays(cache)
 
     def put(self, row: BlobRow) -> None:
@@ -40,29 +50,33 @@ class BlobStore:
         return text
 
     @contextmanager
-    def watching(self, target: str) -> Iterator[Callable[[], bool]]:
-        """Gives a test of whether `target` was erased since, and with it what had been copied there."""
-        self._watched[watch := object()] = target
+    def copying_to(self, id: str) -> Iterator[Target]:
+        self._targets.add(target := Target(id))
         try:
-            yield lambda: watch not in self._watched
+            yield target
         finally:
-            self._watched.pop(watch, None)
+            self._targets.discard(target)
 
-    async def copy(self, source: str, target: str, references: Iterable[str]) -> None:
+    async def copy(self, source: str, target: Target, references: Iterable[str]) -> None:
         for reference in references:
             for part in part_numbers(reference):
-                self.put(BlobRow(target, reference, part, await self.get(source, reference, part)))
+                text = await self.get(source, reference, part)
+                if target.is_lost:
+                    return
+                self.put(BlobRow(target.id, reference, part, text))
                 await self._cache.committed()
 
-    async def copy_contents(self, source: str, target: str, sizes: dict[str, int]) -> None:
+    async def copy_contents(self, source: str, target: Target, sizes: dict[str, int]) -> None:
         for group in groups_of((digest, File(digest, size)) for digest, size in sizes.items()):
             for part in range(max(len(file.parts) for _, file in group)):
                 wanted = [digest for digest, file in group if part in file.parts]
                 found = await self._cache.read(Journal.contents, source, wanted, part)
+                if target.is_lost:
+                    return
                 if len(found) < len(wanted):
                     raise NotFound(f"Conversation {source!r} was deleted meanwhile.")
                 for digest, data in found.items():
-                    self._cache.write(BlobRow(target, reference_of(digest), part, data))
+                    self._cache.write(BlobRow(target.id, reference_of(digest), part, data))
                 await self._cache.committed()
 
     def lacking(self, state: State, references: Iterable[str]) -> tuple[str, ...]:
@@ -77,19 +91,22 @@ class BlobStore:
     def loaded(self, cached: CachedConversation) -> None:
         """A restart may have left blobs under an id that is about to be taken."""
         state = cached.state
-        if cached.had_blobs and not state.exists and not self.is_watched(state.id):
+        if cached.had_blobs and not state.exists and not self.is_target(state.id):
             self.strays.found(state.id)
 
-    def begun(self, cached: CachedConversation) -> None:
+    def begun(self, cached: CachedConversation, fork: Target | None = None) -> None:
         """What another has left under its id goes now, since no purge would find it there."""
         state = cached.state
-        if self.strays.is_anothers(state.id, Ownership(state.owner, state.tenant)):
+        if fork:
+            self._targets.discard(fork)
+        whose = Ownership(state.owner, state.tenant)
+        if self.is_target(state.id) or self.strays.is_anothers(state.id, whose):
             self._cache.remove_unused_blobs(cached)
-            self._drop_uploads(state.id)
+            self._drop(state.id)
         self.strays.remove(state.id)
 
-    def is_watched(self, conversation: str) -> bool:
-        return conversation in self._watched.values()
+    def is_target(self, conversation: str) -> bool:
+        return any(target.id == conversation for target in self._targets)
 
     def erased(self, conversation: str) -> None:
         self.strays.remove(conversation)
@@ -101,10 +118,9 @@ class BlobStore:
         self._drop(conversation)
 
     def _drop(self, conversation: str | None) -> None:
-        self._watched = {watch: id for watch, id in self._watched.items() if id != conversation}
-        self._drop_uploads(conversation)
-
-    def _drop_uploads(self, conversation: str | None) -> None:
+        for target in [one for one in self._targets if one.id == conversation]:
+            target.is_lost = True
+            self._targets.remove(target)
         self._uploads = {
             key: parts for key, parts in self._uploads.items() if conversation not in (None, key[0])
         }

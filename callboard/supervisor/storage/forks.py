@@ -10,7 +10,6 @@ from itertools import chain
 from callboard.journal import records as r
 from callboard.journal.base import Journal
 from callboard.journal.writes import RecordsRow, Write
-from callboard.messages.files.values import reference_of
 from callboard.messages.ownership import Ownership
 from callboard.messages.requests import Fork
 from callboard.supervisor.routing import background, queries
@@ -36,12 +35,6 @@ class Copy:
     def contents(self) -> dict[str, int]:
         """The size of each that its files need."""
         return {digest: content.size for digest, content in self.made.state.files.contents.items()}
-
-    def unused_by(self, other: CachedConversation) -> tuple[str, ...]:
-        """The references of its blobs, less those of a conversation that has taken its id."""
-        contents = self.contents.keys() - other.state.files.contents.keys()
-        attachments = self.attachments - other.state.blobs - set(other.references.values())
-        return (*map(reference_of, contents), *attachments)
 
     def put_in_place(self, cache: ConversationCache, blank: CachedConversation, request: Fork) -> None:
         blank.state, blank.rows, blank.references = self.made.state, self.made.rows, self.made.references
