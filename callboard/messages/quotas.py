@@ -53,6 +53,11 @@ class QuotaUse(Value):
     """In that period."""
 
 
+def quota_endpoint(tenant: str | None) -> str:
+    """What its slots are asked for by. The shard of that name counts them."""
+    return f"the quota of {tenant!r}"
+
+
 def quota_spent(tenant: str, quota: Quota) -> LimitReached:
     return LimitReached(
         f"Tenant {tenant!r} has used up its quota of ${quota.cost:g} a {quota.per}. "

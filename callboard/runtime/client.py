@@ -13,7 +13,7 @@ from callboard.messages.errors import (
 )
 from callboard.messages.events import Event, Reply, Summary, Waiting
 from callboard.messages.ownership import Ownership
-from callboard.messages.quotas import Quota, QuotaUse
+from callboard.messages.quotas import Quota, QuotaUse, quota_endpoint
 from callboard.messages.requests import (
     Browse,
     CountWaiting,
@@ -245,7 +245,9 @@ class Client(ABC):
         """Store a tenant's quota, or with None remove it. It is in force on every shard when this returns."""
         if not isinstance(quota, Quota | None):
             raise InvalidInput(f"A quota is Quota(cost=..., concurrent=...) or None, not {quota!r:.80}.")
-        await self.ask(SetQuota(tenant=bounds.check_name("A tenant", tenant), quota=quota or Quota()))
+        change = SetQuota(tenant=bounds.check_name("A tenant", tenant), quota=quota or Quota())
+        # The shard that counts must know first, since the others send their waiting calls back to it.
+        await self._caller.ask(quota_endpoint(tenant), change)
         await self._caller.ask_every_shard(ReloadQuota(tenant=tenant))
 
     async def quotas(self, *, tenant: str = inputs.ANYONE) -> list[QuotaUse]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from datetime import UTC, date, datetime
 
 import pytest
@@ -22,9 +23,12 @@ from callboard import (
     Worker,
     workflow,
 )
+from callboard.actors.drivers import rate_limit_client
 from callboard.cluster.lifecycle.processes import SupervisorProcess
 from callboard.cluster.links.server import LinkServer
 from callboard.journal.base import Journal, Unavailable
+from callboard.messages.peers import shard_of
+from callboard.messages.quotas import quota_endpoint
 from callboard.requests import SetQuota
 from callboard.supervisor import quotas
 from callboard.supervisor.rate_limiter import RateLimiter
@@ -161,6 +165,40 @@ async def test_it_holds_at_once_for_calls_that_already_wait_at_a_model(start, em
     await runtime.set_quota("acme", Quota(cost=0))
     is_open.append(True)
     assert sum(isinstance(one, LimitReached) for one in await flood) == 9
+    assert len(emulator.requests) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tenant", ["acme", "bolt"])  # Each has another shard.
+async def test_a_lowered_quota_holds_for_calls_that_wait_at_a_model_on_a_quicker_shard(
+    start, emulator, monkeypatch, tenant
+):
+    def apart(endpoint, shards):
+        counting = shard_of(quota_endpoint(tenant), shards)
+        return counting if tenant in endpoint else 1 - counting
+
+    def slowly(journal, *args, read=Journal.quota_uses):
+        found = read(journal, *args)
+        time.sleep(0.2)
+        return found
+
+    async def play(_):
+        return await until(lambda: is_open and "hi")
+
+    async def all_wait():
+        return sum(one.count for one in await runtime.queues() if one.waits_for == "limit") == 4
+
+    is_open = []
+    monkeypatch.setattr(rate_limit_client, "shard_of", apart)
+    mode = {**PRICED, "max_concurrent": 1}
+    runtime = await start(Agent("desk"), play=play, mode=mode, runtime={"shards": 2})
+    await runtime.set_quota(tenant, Quota(cost=1e9))
+    flood = asyncio.create_task(outcomes(runtime, 5, tenant))
+    await until(all_wait)
+    monkeypatch.setattr(Journal, "quota_uses", slowly)
+    await runtime.set_quota(tenant, Quota(cost=0))
+    is_open.append(True)
+    assert sum(isinstance(one, LimitReached) for one in await flood) == 4
     assert len(emulator.requests) == 1
 
 

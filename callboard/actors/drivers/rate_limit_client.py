@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from callboard.messages.peers import Uplink, shard_of
+from callboard.messages.quotas import quota_endpoint
 from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, SlotsDeclared, Throttle, Throttled
 from callboard.messages.values import new_id
 from callboard.models.view import Prompt, SlowDown
@@ -61,7 +62,7 @@ class RateLimitClient:
         when_saved: Callable[[Callable[[], None]], None],
     ) -> AsyncIterator[None]:
         """Around a whole model call of a tenant that has a quota. `cost` says what it has cost so far."""
-        request = _Request.to(f"the quota of {prompt.tenant!r}", prompt, is_quota=True, may_cost=may_cost)
+        request = _Request.to(quota_endpoint(prompt.tenant), prompt, is_quota=True, may_cost=may_cost)
         self._requests[request] = None
         try:
             await self._wait_for_slot(request, prompt)
