@@ -369,6 +369,30 @@ async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_cr
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_crashed", [False, True])
+async def test_a_call_that_has_ended_takes_no_slot_on_a_new_link(start, has_crashed):
+    judged = Held(None)
+
+    async def judge(ctx, text):
+        if ctx.conversation_id == "first":
+            await judged.give()
+
+    runtime = await start(Agent("desk", output_guardrails=[judge]), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=100, concurrent=1))
+    await (first := runtime.conversation("first", tenant="acme")).post("hi")
+    await judged.asked()
+    if has_crashed:
+        await restart_supervisors(runtime)
+    else:
+        next(iter(dispatcher_of(runtime).peers.values())).drop()
+    try:
+        assert (await asyncio.wait_for(runtime.conversation(tenant="acme").send("hi"), 10)).text == "hi"
+    finally:
+        judged.release()
+    assert ((await first.wait()).text, (await runtime.quotas())[0].spent) == ("hi", 2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("quota", [Quota(cost=1), Quota(concurrent=1)])
 async def test_a_call_still_counts_while_its_replica_has_no_link(start, emulator, cut_off, quota):
     runtime = await start(Agent("desk", replicas=2), play=lambda _: Answer("hi", delay=1), mode=PRICED)

@@ -183,6 +183,8 @@ class RateLimitClient:
         for held in self._unsaved.values():
             if self._uplink(held.endpoint) is uplink:
                 uplink.send(held)
+                # Only its cost still counts. A guardrail may put off the saving for long.
+                uplink.send(ReleaseSlot(slot=held.slot, endpoint=held.endpoint, cost=held.may_cost or 0))
         uplink.send(SlotsDeclared())
 
 
