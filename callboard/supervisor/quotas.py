@@ -156,16 +156,16 @@ class Quotas:
         if not accounts:
             return
         now, tenants = self._clock(), [one.tenant for one in accounts]
-        before = [(one.spent, one.saved, one.doubts) for one in accounts]
+        before = [(one.saved, one.doubts) for one in accounts]
         stored = {
             one.tenant: one for one in await self._cache.read(Journal.quota_uses, now, tenants, is_quick=True)
         }
-        for account, (spent_before, saved_before, doubts) in zip(accounts, before, strict=True):
+        for account, (saved_before, doubts) in zip(accounts, before, strict=True):
             use = stored.get(account.tenant)
             account.quota, in_store = (use.quota, use.spent) if use else (Quota(), 0)
             since = account.quota.first_day(now)
             # The store lacks the calls whose step is on its way, so within a period the sum never falls.
-            known = account.spent if account.since == since else account.spent - spent_before
+            known = account.spent if account.since == since else 0
             account.since, account.spent = since, max(known, in_store)
             if in_store > known:
                 account.maybe_counted.update(account.under_way)

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from datetime import UTC, date, datetime
+from types import SimpleNamespace
 
 import pytest
 from dialogue_kit import Held
@@ -119,6 +120,26 @@ async def test_a_new_period_begins_with_nothing_spent(start, monkeypatch):
     assert [type(one).__name__ for one in await outcomes(runtime, 2)].count("LimitReached") == 1
     now[0] += 61
     assert [type(one).__name__ for one in await outcomes(runtime, 2)].count("LimitReached") == 1
+
+
+async def test_a_late_reading_of_the_old_period_adds_nothing_to_the_new_one():
+    async def read(_, at, tenants, is_quick):
+        readings.append(answer := asyncio.Future())
+        return [SimpleNamespace(tenant="acme", quota=Quota(cost=10), spent=await answer)]
+
+    now, readings, tasks = [datetime(2030, 1, 31, 23, 59, 59, tzinfo=UTC).timestamp()], [], []
+    cache = SimpleNamespace(read=read, spawn=lambda work: tasks.append(asyncio.create_task(work)))
+    shard = quotas.Quotas(cache, lambda: now[0])
+    shard._tenants = {"acme"}
+    account = shard.open("acme", lambda: None)
+    await until(lambda: readings)
+    now[0] += 1
+    cache.spawn(shard.refresh(is_shared=False))
+    await until(lambda: len(readings) == 2)
+    for answer, spent in zip(readings, (10, 0), strict=True):
+        answer.set_result(spent)
+    await asyncio.gather(*tasks)
+    assert (account.since, account.spent, account.has_room) == (date(2030, 2, 1), 0, True)
 
 
 @pytest.mark.parametrize(("per", "first"), [("day", 16), ("week", 14), ("month", 1)])
