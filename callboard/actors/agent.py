@@ -24,6 +24,7 @@ from callboard.messages.steps import (
     Fail,
     Forget,
     GrantSlot,
+    HasQuota,
     Job,
     Missing,
     Mute,
@@ -93,6 +94,9 @@ class AgentActor:
                 self._forget((frame.conversation, frame.session))
             case GrantSlot() | Throttled():
                 self._rate_limits.receive(frame)
+            case HasQuota():
+                for job, _ in self._jobs.values():
+                    job.has_quota |= job.frame.tenant == frame.tenant
             case Ping():
                 asyncio.get_running_loop().call_soon(uplink.send, frame)  # After the new jobs' first steps.
             case CheckResult():

@@ -358,7 +358,7 @@ class JobContext:
         acknowledged = self.channel.save(await self._step(then))
         self.session.length, self.unsaved = self.session.length + 1, UnsavedStep()
         self.data = dict((ack := await acknowledged).data or {})
-        self.has_quota = bool(ack.has_quota)
+        self.has_quota |= bool(ack.has_quota)  # A `HasQuota` may have come right behind it.
         return ack
 
     async def finish(self, then: Then) -> bool:

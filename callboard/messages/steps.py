@@ -442,6 +442,13 @@ class GrantSlot(Value):
     """Nothing is granted. The call is to begin again, under the quota that its tenant has now."""
 
 
+class HasQuota(Value):
+    """For the tenant's jobs that are at work, which would else hear of it only with their next step."""
+
+    kind: Literal["has_quota"] = "has_quota"
+    tenant: str
+
+
 class CheckResult(Value):
     kind: Literal["check_result"] = "check_result"
     id: str
@@ -466,4 +473,4 @@ class Ping(Value):
 
 AboutSlots = AcquireSlot | ReleaseSlot | SlotsDeclared
 FromAgent = Ping | Step | Calling | Live | Queueing | Missing | AboutSlots | ResultChecked
-ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | CheckResult
+ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | HasQuota | CheckResult

@@ -254,6 +254,21 @@ async def test_it_holds_for_waiting_calls_whose_replica_had_no_link(
     assert len(emulator.requests) == 1
 
 
+async def test_it_holds_for_a_job_that_began_before_it_and_has_made_no_call_yet(start, emulator):
+    judged = Held(None)
+
+    async def judge(ctx, text):
+        await judged.give()
+
+    runtime = await start(Agent("desk", input_guardrails=[judge]), play=lambda _: "hi", mode=PRICED)
+    call = asyncio.create_task(outcomes(runtime, 1))
+    await judged.asked()
+    await runtime.set_quota("acme", Quota(cost=0))
+    judged.release()
+    assert isinstance((await call)[0], LimitReached)
+    assert not emulator.requests
+
+
 async def test_it_holds_for_the_next_try_of_a_call_that_began_before_it(start, emulator):
     is_set = []
 

@@ -6,6 +6,7 @@ from callboard.journal.base import Journal
 from callboard.journal.writes import QuotaRow
 from callboard.messages import requests as q
 from callboard.messages.quotas import QuotaUse
+from callboard.messages.steps import HasQuota
 from callboard.supervisor.requests.table import Call, handles
 
 
@@ -21,6 +22,9 @@ async def reload_quota(call: Call, request: q.ReloadQuota) -> None:
     if supervisor := call.store.supervisor:
         await supervisor.quotas.reload(request.tenant)
         supervisor.rate_limiter.send_back(request.tenant)
+        if supervisor.quotas.applies_to(request.tenant):
+            for peer in supervisor.dispatcher.peers.values():
+                call.cache.send(peer, HasQuota(tenant=request.tenant))
 
 
 @handles(q.ListQuotas, whole_store=True)
