@@ -18,6 +18,8 @@ from callboard.supervisor.storage.cache import ConversationCache
 _RELOAD_SECONDS = 30
 """A caller that has stored a quota may die before it has told every shard."""
 _IN_USE_SECONDS = 5
+_READINGS_IN_DOUBT = 10
+"""A cost that stays unsaved so long is held up by a guardrail or a hook, so the store's sum lacks it."""
 
 
 @dataclass(slots=True)
@@ -35,6 +37,8 @@ class Account:
     """At least: the store's sum and the shard's own count may each lack calls that the other has."""
     unsaved: dict[str, float] = field(default_factory=dict)
     """For each slot whose call has ended, its cost, until the replica says that the store has it."""
+    readings: int = 0
+    """Of the store, since `unsaved` last changed."""
     saved: float = 0.0
     """The sum of all that has left `unsaved`."""
     otherwise_stored: float = 0.0
@@ -49,7 +53,7 @@ class Account:
     def refusal(self, request: AcquireSlot) -> CallboardError | None:
         if not self.is_known or self.quota.cost is None:
             return None
-        if self.spent >= self.quota.cost:
+        if (self.spent if self.readings < _READINGS_IN_DOUBT else self.spent_at_most) >= self.quota.cost:
             return quota_spent(self.tenant, self.quota)
         if request.may_cost is None:
             return TurnFailed(
@@ -84,6 +88,8 @@ class Account:
 
     def drop(self, slot: str, cost: float) -> None:
         self.under_way.pop(slot, None)
+        if cost or slot in self.unsaved:
+            self.readings = 0
         self.saved += self.unsaved.pop(slot, 0)
         if cost:
             self.unsaved[slot], self.dearest = cost, max(self.dearest, cost)
@@ -171,4 +177,5 @@ class Quotas:
                 account.maybe_counted.update(account.under_way)
             if doubts == account.doubts:
                 account.is_known, account.otherwise_stored = True, in_store - saved_before
+                account.readings += saved_before == account.saved
             account.on_change()

@@ -405,6 +405,21 @@ async def test_a_call_that_was_not_saved_yet_still_counts_after_its_shard_has_cr
 
 
 @pytest.mark.slow
+async def test_a_guardrail_that_asks_the_team_is_refused_if_its_own_call_spent_the_quota(start, monkeypatch):
+    async def judge(ctx, text):
+        if ctx.conversation_id == "first":
+            await restart_supervisors(runtime)  # The new shard cannot tell whether the store has the cost.
+            nested.extend(await outcomes(runtime, 1))
+
+    nested = []
+    monkeypatch.setattr(quotas, "_READINGS_IN_DOUBT", 2)
+    runtime = await start(Agent("desk", output_guardrails=[judge]), play=lambda _: "hi", mode=PRICED)
+    await runtime.set_quota("acme", Quota(cost=1))
+    assert (await asyncio.wait_for(runtime.conversation("first", tenant="acme").send("hi"), 15)).text == "hi"
+    assert {type(one) for one in nested} == {LimitReached}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("has_crashed", [False, True])
 async def test_a_call_that_has_ended_takes_no_slot_on_a_new_link(start, has_crashed):
     judged = Held(None)
