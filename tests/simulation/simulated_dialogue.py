@@ -18,6 +18,7 @@ from simulated_tools import current
 import callboard as cb
 from callboard.messages import large_texts
 from callboard.models.view import Completion, FunctionCall, ModelError, Output, Result
+from callboard.supervisor.routing.router import FATAL_CRASHES
 
 FEATURES = {
     "answered question",
@@ -226,10 +227,14 @@ class DialogueWorld(World):
     def check(self):
         assert not self.errors, self.errors
         state = self.states["a"]
+        # A job that every one of five faults has hit is given up, as it should be.
+        are_fatal = sum("agent" in fault for fault in self.faults.values()) >= FATAL_CRASHES
+        fatal = ["crashed or froze"] * are_fatal
         for _, event in self.events("failed"):
-            assert self._may_fail_with(event.error), event.error
+            assert self._may_fail_with(event.error) or any(one in event.text for one in fatal), event.error
+        causes = (*self.causes, *fatal)
         for _, event in self.events("return"):
-            assert event.outcome != "failed" or any(cause in event.text for cause in self.causes), event.text
+            assert event.outcome != "failed" or any(cause in event.text for cause in causes), event.text
         assert all(one.ended_at for one in state.assignments.values()), "an assignment has no return"
         calls, results = ([one.call for _, one in self.events(type)] for type in ("tool_call", "tool_result"))
         assert sorted(calls) == sorted(results) == sorted(set(calls)), "a call has no result, or two"

@@ -267,4 +267,4 @@ class RemoteWorld(DialogueWorld):
 def _cuts_short(event):
     outcome = event.reply.status if event.reply else event.outcome
     text = event.error.message if event.error else event.text or ""
-    return outcome == "cancelled" or "timed out" in text
+    return outcome == "cancelled" or "timed out" in text or "crashed or froze" in text
