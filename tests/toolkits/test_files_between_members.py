@@ -220,7 +220,7 @@ async def test_a_delete_amid_a_fork_fails_it_and_leaves_no_copy(
 async def test_a_fork_that_loses_its_id_leaves_the_winner_only_its_own_files(start, store, monkeypatch):
     async def overtaken(self, source, target, sizes):
         await copy_contents(self, source, target, sizes)
-        await runtime.conversation(target).files.put("also", "common")
+        await runtime.conversation(target.id).files.put("also", "common")
 
     copy_contents = BlobStore.copy_contents
     monkeypatch.setattr(BlobStore, "copy_contents", overtaken)
