@@ -55,6 +55,7 @@ class Arrival:
     task: a2a.Task
     left_at: float
     at: float
+    sender: object
     state: int = _WORKING
     label: str | None = None
     is_named: bool = False
@@ -99,7 +100,8 @@ class AgentElsewhere:
         """No sender can know of an answer on its way when it looked, or of one from a replaced process."""
         look = self.looks.get((PROCESS.get(), task.id), -1)
         was_on_its_way = any(left_at < one.at or one.left_at <= look < one.at for one in earlier)
-        is_replaced = all(one.process is not PROCESS.get() for one in self.world.host.handles)
+        senders = {PROCESS.get(), *(one.sender for one in earlier if 0 <= look < one.left_at)}
+        is_replaced = not senders <= {one.process for one in self.world.host.handles}
         is_overtaken = is_replaced or task.status.state == _CANCELLED or was_on_its_way
         with self.world.noting_errors():
             assert is_overtaken, "a question was answered twice"
@@ -109,7 +111,8 @@ class AgentElsewhere:
         task.history.append(message)
         task.status.CopyFrom(a2a.TaskStatus(state=_WORKING))
         marks = _MARK.findall(message.parts[0].text)
-        self.arrivals.append(arrival := Arrival(message.message_id, marks, task, left_at, self.world.now()))
+        arrival = Arrival(message.message_id, marks, task, left_at, self.world.now(), PROCESS.get())
+        self.arrivals.append(arrival)
         # Only a cancel ends a worker's longest, and only a worker has a timeout.
         seconds = dice.choice([0, 0.05, 0.3, 1, 2, 2 if "turn-" in message.parts[0].text else 9_999])
         (state,) = dice.choices([_DONE, _ASKED, _FAILED], [5, 3, 1])
