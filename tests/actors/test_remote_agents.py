@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import signal
+from functools import partial
 
 import pytest
 from a2a import types as a2a
@@ -380,27 +381,80 @@ async def test_an_answer_whose_receipt_is_lost_is_looked_for_in_its_task(handed,
     assert peer.texts == ["please ask", "1999", "next"]
 
 
-@pytest.mark.slow
-async def test_a_correction_does_not_replace_an_answer_that_a_restart_kept_from_its_task(start, peer):
-    async def never_arrive(app, scope, receive, send):
-        is_sent.set()
+class Delayed:
+    """A request that stays on its way until `arrive()`, whatever has become of its sender."""
+
+    def __init__(self):
+        self.is_sent = asyncio.Event()
+
+    async def __call__(self, app, scope, receive, send):
+        self.arrive = partial(app, scope, receive, lambda _: asyncio.sleep(0))
+        self.is_sent.set()
         await asyncio.Event().wait()
 
-    members = Agent("lead", workers=[Worker("far", supervise=True)]), Remote("far", peer.url)
-    crew, is_sent = (
-        Crew(lead=[assign("far", "please ask"), answer := Held(message("far-1", "1999"))]),
-        asyncio.Event(),
-    )
+
+@pytest.mark.slow
+async def test_a_correction_does_not_take_the_place_of_an_answer_in_doubt(start, peer):
+    members = Agent("lead", workers=[Worker("far", supervise=True, retries=3)]), Remote("far", peer.url)
+    crew = Crew(lead=[assign("far", "please ask"), answer := Held(message("far-1", "1999"))])
     chat = (runtime := await start(*members, play=crew)).conversation("c")
     turn = await chat.post("go")
     await until(lambda: peer.messages)
-    peer.faults["SendMessage"] = [never_arrive]
+    peer.faults["SendMessage"] = [delayed := Delayed()]
     answer.release()
-    await is_sent.wait()
+    await delayed.is_sent.wait()
     await chat.tell("far-1", "in euros")
     await runtime.__aexit__()  # The next one finds the answer half sent.
-    await (await start(*members, play=crew)).conversation("c").wait(turn)
-    assert peer.texts[:2] == ["please ask", "1999"] and "in euros" in peer.texts[2]
+    reply = await (await start(*members, play=crew)).conversation("c").wait(turn)
+    assert "outcome is unknown" in reply.text
+    assert peer.texts == ["please ask"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("address", ["inline", None])
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_an_answer_that_a_crash_left_on_its_way_is_given_once(handed, peer, address, arrives):
+    chat = (runtime := await handed(address)).conversation("c")
+    await chat.send("please ask")
+    peer.faults["SendMessage"] = [delayed := Delayed()]
+    turn = await chat.post("yes, and ask")  # A second copy would answer the question that this leads to.
+    await delayed.is_sent.wait()
+    if address:
+        await runtime.__aexit__()
+        chat = (await handed()).conversation("c")
+    else:
+        os.kill(next(one.pid for one in (await runtime.status()).actors if one.name == "far"), signal.SIGKILL)
+    with pytest.raises(TurnFailed, match=r"crash .* unknown"):
+        await chat.wait(turn)
+    if arrives:
+        await delayed.arrive()
+    assert (await chat.retry()).text == "Which year?"
+    assert (await chat.send("1999")).text == "Did: 1999"
+    assert peer.texts == ["please ask", "yes, and ask", "1999"]
+
+
+@pytest.mark.parametrize(("arrives", "sent"), [(True, ["1999", "2000"]), (False, ["2000"])])
+async def test_a_new_message_follows_what_became_of_an_answer_in_doubt(
+    handed, peer, emulator, store, arrives, sent
+):
+    async def time_out(app, scope, receive, send):
+        late.append(partial(app, scope, receive, lambda _: asyncio.sleep(0)))
+        await status(504)(app, scope, receive, send)
+
+    chat, late = (await handed()).conversation(), []
+    await chat.send("please ask")
+    peer.faults["SendMessage"] = [time_out]
+    with pytest.raises(TurnFailed, match="outcome is unknown"):
+        await chat.send("1999")
+    if arrives:
+        await late[0]()
+    assert (await chat.send("2000")).text == "Did: 2000"
+    assert peer.texts[1:] == sent
+    said = [event.text for event in await collect(chat.events()) if event.type == "message"]
+    assert said[1:] == [f"Did: {text}" for text in sent]
+    team = Team(Agent("triage", handoffs=["far"]), Remote("far", peer.url), model=emulator.model())
+    report = await asyncio.to_thread(replay, team, store=store)
+    assert (len(report.conversations), len(report.changed)) == (1, 0), report
 
 
 async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(lead, handed, peer):

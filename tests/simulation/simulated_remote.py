@@ -1,6 +1,6 @@
 """A dialogue whose worker, and the target of a handoff, is an A2A agent that outlives every fault.
 
-It stands in for the SDK's client and all beyond it. It starts a task even for a repeated message.
+It stands in for the SDK's client and all beyond it. It takes even a repeated message for a new one.
 """
 
 import asyncio
@@ -14,11 +14,11 @@ from a2a import types as a2a
 from a2a.client.errors import A2AClientError
 from a2a.utils import errors
 from simulated_dialogue import DialogueWorld
-from simulated_loop import PROCESS
 
 import callboard as cb
 from callboard.actors.a2a.client import A2AClient
 from callboard.actors.drivers import remote
+from callboard.actors.session import changes as c
 
 FEATURES = {
     "remote answer to a question",
@@ -53,19 +53,17 @@ class Arrival:
     id: str
     marks: list
     task: a2a.Task
-    left_at: float
     at: float
-    sender: object
     state: int = _WORKING
     label: str | None = None
     is_named: bool = False
-    """Whether the journal has its task's id."""
+    """Whether the journal has its task's id, and does not leave its arrival in doubt."""
 
 
 class AgentElsewhere:
     def __init__(self, world):
         self.world, self.arrivals, self.tasks = world, [], {}
-        self.followers, self.looks = defaultdict(set), {}
+        self.followers, self.turned_away = defaultdict(set), []
 
     def _label(self):
         return f"{self.world.random.getrandbits(48):012x}"
@@ -82,37 +80,25 @@ class AgentElsewhere:
         return copy
 
     async def send_message(self, request):
-        message, left_at = request.message, self.world.now()
+        message = request.message
         await self._travel(httpx2.ConnectError)
-        if message.task_id:
-            task = self.tasks[message.task_id]
-            earlier = [one for one in self.arrivals if one.id == message.message_id]
-            if earlier or task.status.state != _ASKED:
-                self._check_overtaken(task, earlier, left_at)
-            else:
-                self._take(message, task, left_at)
-        else:
+        if not message.task_id:
             task = a2a.Task(id=f"task-{self._label()}", context_id=message.context_id or self._label())
-            self._take(message, self.tasks.setdefault(task.id, task), left_at)
+            self._take(message, self.tasks.setdefault(task.id, task))
+        elif (task := self.tasks[message.task_id]).status.state == _ASKED:
+            self._take(message, task)
+        else:
+            if task.status.state != _CANCELLED:
+                self.turned_away.append((message.message_id, task))
+            raise errors.UnsupportedOperationError("It has not asked")
         yield a2a.StreamResponse(task=await self._reply(task, httpx2.ReadError))
 
-    def _check_overtaken(self, task, earlier, left_at):
-        """No sender can know of an answer on its way when it looked, or of one from a replaced process."""
-        look = self.looks.get((PROCESS.get(), task.id), -1)
-        was_on_its_way = any(left_at < one.at or one.left_at <= look < one.at for one in earlier)
-        senders = {PROCESS.get(), *(one.sender for one in earlier if 0 <= look < one.left_at)}
-        is_replaced = not senders <= {one.process for one in self.world.host.handles}
-        is_overtaken = is_replaced or task.status.state == _CANCELLED or was_on_its_way
-        with self.world.noting_errors():
-            assert is_overtaken, "a question was answered twice"
-
-    def _take(self, message, task, left_at):
+    def _take(self, message, task):
         dice = self.world.random
         task.history.append(message)
         task.status.CopyFrom(a2a.TaskStatus(state=_WORKING))
         marks = _MARK.findall(message.parts[0].text)
-        arrival = Arrival(message.message_id, marks, task, left_at, self.world.now(), PROCESS.get())
-        self.arrivals.append(arrival)
+        self.arrivals.append(arrival := Arrival(message.message_id, marks, task, self.world.now()))
         # Only a cancel ends a worker's longest, and only a worker has a timeout.
         seconds = dice.choice([0, 0.05, 0.3, 1, 2, 2 if "turn-" in message.parts[0].text else 9_999])
         (state,) = dice.choices([_DONE, _ASKED, _FAILED], [5, 3, 1])
@@ -126,7 +112,6 @@ class AgentElsewhere:
 
     async def get_task(self, request):
         await self._travel(httpx2.ConnectError)
-        self.looks[PROCESS.get(), request.id] = self.world.now()
         return await self._reply(self.tasks[request.id])
 
     async def subscribe(self, request, context):
@@ -163,7 +148,7 @@ class Client(A2AClient):
 
 class RemoteWorld(DialogueWorld):
     last_boundary = 150
-    causes = (*DialogueWorld.causes, "outcome is unknown", "did not get the message")
+    causes = (*DialogueWorld.causes, "outcome is unknown", "did not get the message", "It has not asked")
 
     def __init__(self, seed, path):
         super().__init__(seed, path)
@@ -179,7 +164,9 @@ class RemoteWorld(DialogueWorld):
     # What must hold
 
     def _may_fail_with(self, error):
-        return super()._may_fail_with(error) or "outcome is unknown" in error.message
+        return super()._may_fail_with(error) or re.search(
+            "outcome is unknown|It has not asked", error.message
+        )
 
     def _check_seen(self):
         state = self.states["a"]
@@ -190,9 +177,12 @@ class RemoteWorld(DialogueWorld):
             events[sessions[event.envelope if event.type == "assignment" else event.assignment]].append(event)
         said = Counter(_LABEL.findall(" ".join(one.text for _, one in self.events("message"))))
         assert set(said.values()) <= {1}, "an answer or a question came twice"
-        journal = b"".join(part for session in state.sessions.values() for part in session.log)
+        log = [one for own in state.sessions.values() for part in own.log for one in c.CHANGES.unpack(part)]
+        steps = [one for one in log if isinstance(one, c.RemoteStep)]
+        doubted, taken = ({one.message for one in steps if one.stage == at} for at in ("doubted", "working"))
         for one in (unclaimed := self.agent.arrivals):
-            one.is_named = one.task.id.encode() in journal
+            one.is_named = one.task.id in {step.task for step in steps} and one.id not in doubted - taken
+        self._check_turned_away(doubted)
         for own in events.values():
             stored_at = {one.text: one.at for one in own if one.type in ("input", "assignment", "correction")}
             arrivals = [one for one in unclaimed if stored_at.keys() >= set(one.marks)]
@@ -201,6 +191,13 @@ class RemoteWorld(DialogueWorld):
             self._check_followed(arrivals, own, stored_at)
             self._check_answers(arrivals, own)
         assert not unclaimed, "a message was sent that is not in the journal"
+
+    def _check_turned_away(self, doubted):
+        """Two answers meet at one question only if the first was in doubt, and someone asked for another."""
+        retried = any(not event.assignment for _, event in self.events("retry"))
+        for id, task in self.agent.turned_away:
+            taken = {one.message_id for one in task.history[1:]}
+            assert doubted & {id, *taken} and (retried or id not in taken), "a question was answered twice"
 
     def _check_sent_once(self, arrivals, stored_at):
         """Again only after its task has failed, or under the same id when the user retries."""

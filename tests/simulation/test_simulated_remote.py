@@ -15,10 +15,22 @@ def test_a_remote_task_is_started_once_and_followed_to_its_end(first):
 
 
 def send_again_after_a_crash(patch):
-    async def find_answer(driver, job):
-        remote._note(job, stage="doubted")
+    async def exchange(driver, job, original=RemoteDriver._exchange):
+        if remote._step(job).stage == "sending" and not await driver._take_task(job):
+            remote._note(job, stage="doubted")
+        return await original(driver, job)
 
-    patch.setattr(RemoteDriver, "_find_answer", find_answer)
+    patch.setattr(RemoteDriver, "_exchange", exchange)
+
+
+def overlook_an_answer_after_a_crash(patch):
+    async def exchange(driver, job, original=RemoteDriver._exchange):
+        if (step := remote._step(job)).stage == "sending" and step.task:
+            remote._note(job, stage="doubted")
+        return await original(driver, job)
+
+    patch.setattr(RemoteDriver, "_exchange", exchange)
+    patch.setattr(remote, "_has_arrived", lambda *_: False)
 
 
 def give_up_after_a_crash(patch):
@@ -49,6 +61,7 @@ def keep_corrections_back(patch):
     ("plant", "complaint"),
     [
         (send_again_after_a_crash, "sent twice|answered twice|nobody was told"),
+        (overlook_an_answer_after_a_crash, "answered twice|sent twice"),
         (give_up_after_a_crash, "not followed|not passed on"),
         (keep_a_cancel_back, "not passed on"),
         (keep_corrections_back, r"it got \["),

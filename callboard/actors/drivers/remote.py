@@ -91,17 +91,18 @@ class RemoteDriver:
     # Sending and following
 
     async def _exchange(self, job: JobContext) -> TaskView:
-        view = None
+        view = await self._find_answer(job) if _step(job).stage == "doubted" else None
         try:
-            if _step(job).stage == "sending":
-                view = await self._take_task(job) or await self._find_answer(job)
+            if _step(job).stage == "sending" and not (view := await self._take_task(job)):
+                raise Lost(
+                    f"A crash interrupted the message to {self._remote}, so the outcome is unknown. "
+                    "It may or may not have taken effect."
+                )
             if _step(job).stage != "working":
                 view = await self._send(job)
-        except Lost:  # Maybe only the reply is. An answer can be looked for in its task.
-            step = _step(job)
-            if not (step.task and _has_arrived(step, view := await self._client.get(step.task))):
+        except Lost:  # Maybe only the reply is.
+            if not (view := await self._find_answer(job)):
                 raise
-            _note(job, stage="working")
         step = _step(job)
         if view and (not view.id or is_news(view, step.question)):
             return view
@@ -138,8 +139,7 @@ class RemoteDriver:
         last = _step(job)
         keys = outbox.unsent(job, history=self._remote.history)
         # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
-        # So does an answer that its task has not got, and it goes before whatever has come since.
-        if last.stage == "sending" or (not keys and last.stage == "doubted"):
+        if not keys and last.stage == "doubted":
             return last.message, last.keys
         _note(job, stage="unsent", keys=(keys := keys or last.keys))
         return str(uuid.uuid4()), keys
@@ -167,16 +167,11 @@ class RemoteDriver:
         return view
 
     async def _find_answer(self, job: JobContext) -> TaskView | None:
-        """After a crash in the middle of sending. Only the answer to a question can be looked for."""
+        """Its task, if the message is an answer that has arrived. One that has not may be on its way."""
         step = _step(job)
-        if not step.task:
-            raise Lost(
-                f"A crash interrupted the message to {self._remote}, so the outcome is unknown. "
-                "It may or may not have taken effect."
-            )
-        view = await self._client.get(step.task)
-        if _has_arrived(step, view):
-            _note(job, stage="working")
+        if not (step.task and _has_arrived(step, view := await self._client.get(step.task))):
+            return None
+        _note(job, stage="working")
         return view
 
     async def _call_off(self, job: JobContext) -> None:
