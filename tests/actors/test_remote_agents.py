@@ -384,13 +384,13 @@ async def test_an_answer_whose_receipt_is_lost_is_looked_for_in_its_task(handed,
 class Delayed:
     """A request that stays on its way until `arrive()`, whatever has become of its sender."""
 
-    def __init__(self):
-        self.is_sent = asyncio.Event()
+    def __init__(self, respond=lambda *_: asyncio.Event().wait()):
+        self.is_sent, self._respond = asyncio.Event(), respond
 
     async def __call__(self, app, scope, receive, send):
         self.arrive = partial(app, scope, receive, lambda _: asyncio.sleep(0))
         self.is_sent.set()
-        await asyncio.Event().wait()
+        await self._respond(app, scope, receive, send)
 
 
 @pytest.mark.slow
@@ -433,28 +433,101 @@ async def test_an_answer_that_a_crash_left_on_its_way_is_given_once(handed, peer
     assert peer.texts == ["please ask", "yes, and ask", "1999"]
 
 
-@pytest.mark.parametrize(("arrives", "sent"), [(True, ["1999", "2000"]), (False, ["2000"])])
-async def test_a_new_message_follows_what_became_of_an_answer_in_doubt(
-    handed, peer, emulator, store, arrives, sent
-):
-    async def time_out(app, scope, receive, send):
-        late.append(partial(app, scope, receive, lambda _: asyncio.sleep(0)))
-        await status(504)(app, scope, receive, send)
+@pytest.fixture
+def in_doubt(handed, peer):
+    """A conversation whose answer a gateway has given up on, and the function that delivers it after all."""
 
-    chat, late = (await handed()).conversation(), []
-    await chat.send("please ask")
-    peer.faults["SendMessage"] = [time_out]
-    with pytest.raises(TurnFailed, match="outcome is unknown"):
-        await chat.send("1999")
-    if arrives:
-        await late[0]()
+    async def begin(answer):
+        async def deliver():
+            await delayed.arrive()
+            await until(lambda: answer in peer.texts)
+
+        chat = (await handed()).conversation()
+        await chat.send("please ask")
+        peer.faults["SendMessage"] = [delayed := Delayed(status(504))]
+        with pytest.raises(TurnFailed, match="outcome is unknown"):
+            await chat.send(answer)
+        return chat, deliver
+
+    return begin
+
+
+async def test_a_new_message_takes_the_place_of_an_answer_that_never_arrived(in_doubt, peer):
+    chat, _ = await in_doubt("1999")
     assert (await chat.send("2000")).text == "Did: 2000"
-    assert peer.texts[1:] == sent
-    said = [event.text for event in await collect(chat.events()) if event.type == "message"]
-    assert said[1:] == [f"Did: {text}" for text in sent]
+    assert peer.messages[0].task_id == peer.messages[1].task_id
+
+
+@pytest.mark.parametrize(("answer", "said"), [("yes", "Did: yes"), ("yes, and ask", "Which year?")])
+@pytest.mark.parametrize("then", ["retry", "send"])
+async def test_an_answer_that_is_typed_again_is_held_back_once_the_first_has_arrived(
+    in_doubt, peer, emulator, store, answer, said, then
+):
+    chat, deliver = await in_doubt(answer)
+    await deliver()
+    with pytest.raises(TurnFailed, match=f"earlier answer.* It said: {said}"):
+        await chat.send("yes!")
+    assert peer.texts == ["please ask", answer]
+    await (chat.retry() if then == "retry" else chat.send("1999"))
+    assert peer.texts[2:] == ["yes!" if then == "retry" else "1999"]
+    assert (peer.messages[2].task_id == peer.messages[0].task_id) == ("ask" in answer)
     team = Team(Agent("triage", handoffs=["far"]), Remote("far", peer.url), model=emulator.model())
     report = await asyncio.to_thread(replay, team, store=store)
     assert (len(report.conversations), len(report.changed)) == (1, 0), report
+
+
+@pytest.mark.parametrize("fault", [504, 429])
+async def test_a_late_answer_is_not_taken_for_a_newer_one(in_doubt, peer, fault):
+    chat, deliver = await in_doubt("1999")
+    peer.faults["SendMessage"] = [status(fault)]
+    with pytest.raises(TurnFailed, match=f"HTTP {fault}"):
+        await chat.send("no, 2000")
+    await deliver()
+    with pytest.raises(TurnFailed, match=r"earlier answer.* Did: 1999"):
+        await chat.retry()
+    assert (await chat.retry()).text == "Did: no, 2000"
+
+
+async def test_a_retry_that_its_first_try_overtakes_starts_no_other_task(in_doubt, peer):
+    async def overtaken(app, scope, receive, send):
+        await deliver()
+        await refuse(app, scope, receive, send)
+
+    chat, deliver = await in_doubt("pay")
+    peer.faults["SendMessage"] = [refuse, overtaken]
+    with pytest.raises(TurnFailed, match="refused"):
+        await chat.retry()
+    assert (await chat.retry()).text == "Did: pay"
+    assert peer.texts == ["please ask", "pay"]
+
+
+async def test_a_cancel_reaches_the_task_of_an_answer_that_was_found_late(in_doubt, peer):
+    chat, deliver = await in_doubt("go slowly")
+    await deliver()
+    before = peer.asked("SubscribeToTask")
+    await chat.retry(wait=False)
+    await until(lambda: peer.asked("SubscribeToTask") > before)
+    await chat.cancel()
+    assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
+    assert (await chat.send("next")).text == "Did: next"
+
+
+async def test_a_lead_that_answers_again_hears_what_its_first_answer_led_to(lead, peer):
+    first, second = Held(message("far-1", "yes, and ask")), Held(message("far-1", "yes"))
+    chat = await lead(assign("far", "please ask"), first, second, message("far-1", "1999"), supervise=True)
+    turn = await chat.post("go")
+    await until(lambda: peer.messages)
+    peer.faults["SendMessage"] = [delayed := Delayed(status(504))]
+    first.release()
+    await second.asked()
+    await delayed.arrive()
+    await until(lambda: len(peer.messages) == 2)
+    second.release()
+    await chat.wait(turn)
+    returns = [event for event in await collect(chat.events()) if event.type == "return"]
+    assert [one.outcome for one in returns] == ["asked", "failed", "failed", "done"]
+    assert "It said: Which year?" in returns[2].text
+    assert peer.texts == ["please ask", "yes, and ask", "1999"]
 
 
 async def test_a_message_in_doubt_is_repeated_only_on_request_and_under_its_id(lead, handed, peer):

@@ -33,6 +33,7 @@ _LABEL = re.compile(r"(?:says|wonders|is down) (\w{12})")
 _WORKING, _ASKED = a2a.TaskState.TASK_STATE_WORKING, a2a.TaskState.TASK_STATE_INPUT_REQUIRED
 _DONE, _FAILED = a2a.TaskState.TASK_STATE_COMPLETED, a2a.TaskState.TASK_STATE_FAILED
 _CANCELLED = a2a.TaskState.TASK_STATE_CANCELED
+_AFTER_A_DOUBT = ("It has not asked", "gone on from an earlier answer")
 _WORDS = {_DONE: "says", _ASKED: "wonders", _FAILED: "is down"}
 
 
@@ -48,7 +49,7 @@ def _team(is_background):
 
 @dataclass(eq=False)
 class Arrival:
-    """A message that the agent has taken, and what came of it."""
+    """A message that has reached the agent, and what came of it."""
 
     id: str
     marks: list
@@ -89,16 +90,18 @@ class AgentElsewhere:
             self._take(message, task)
         else:
             if task.status.state != _CANCELLED:
-                self.turned_away.append((message.message_id, task))
+                self.turned_away.append(self._arrival(message, task))
             raise errors.UnsupportedOperationError("It has not asked")
         yield a2a.StreamResponse(task=await self._reply(task, httpx2.ReadError))
+
+    def _arrival(self, message, task):
+        return Arrival(message.message_id, _MARK.findall(message.parts[0].text), task, self.world.now())
 
     def _take(self, message, task):
         dice = self.world.random
         task.history.append(message)
         task.status.CopyFrom(a2a.TaskStatus(state=_WORKING))
-        marks = _MARK.findall(message.parts[0].text)
-        self.arrivals.append(arrival := Arrival(message.message_id, marks, task, self.world.now()))
+        self.arrivals.append(arrival := self._arrival(message, task))
         # Only a cancel ends a worker's longest, and only a worker has a timeout.
         seconds = dice.choice([0, 0.05, 0.3, 1, 2, 2 if "turn-" in message.parts[0].text else 9_999])
         (state,) = dice.choices([_DONE, _ASKED, _FAILED], [5, 3, 1])
@@ -148,7 +151,7 @@ class Client(A2AClient):
 
 class RemoteWorld(DialogueWorld):
     last_boundary = 150
-    causes = (*DialogueWorld.causes, "outcome is unknown", "did not get the message", "It has not asked")
+    causes = (*DialogueWorld.causes, "outcome is unknown", "did not get the message", *_AFTER_A_DOUBT)
 
     def __init__(self, seed, path):
         super().__init__(seed, path)
@@ -164,9 +167,8 @@ class RemoteWorld(DialogueWorld):
     # What must hold
 
     def _may_fail_with(self, error):
-        return super()._may_fail_with(error) or re.search(
-            "outcome is unknown|It has not asked", error.message
-        )
+        causes = ("outcome is unknown", *_AFTER_A_DOUBT)
+        return super()._may_fail_with(error) or any(one in error.message for one in causes)
 
     def _check_seen(self):
         state = self.states["a"]
@@ -182,33 +184,35 @@ class RemoteWorld(DialogueWorld):
         doubted, taken = ({one.message for one in steps if one.stage == at} for at in ("doubted", "working"))
         for one in (unclaimed := self.agent.arrivals):
             one.is_named = one.task.id in {step.task for step in steps} and one.id not in doubted - taken
-        self._check_turned_away(doubted)
         for own in events.values():
             stored_at = {one.text: one.at for one in own if one.type in ("input", "assignment", "correction")}
             arrivals = [one for one in unclaimed if stored_at.keys() >= set(one.marks)]
             unclaimed = [one for one in unclaimed if one not in arrivals]
             self._check_sent_once(arrivals, stored_at)
+            self._check_turned_away(stored_at, doubted)
             self._check_followed(arrivals, own, stored_at)
             self._check_answers(arrivals, own)
+        assert doubted or not any(one.is_overtaken for one in steps), "a message was given up for no reason"
         assert not unclaimed, "a message was sent that is not in the journal"
 
-    def _check_turned_away(self, doubted):
+    def _is_retried(self, arrival, stored_at):
+        retries = (event.at for _, event in self.events("retry") if not event.assignment)
+        return any(stored_at[arrival.marks[-1]] <= at <= arrival.at for at in retries)
+
+    def _check_turned_away(self, stored_at, doubted):
         """Two answers meet at one question only if the first was in doubt, and someone asked for another."""
-        retried = any(not event.assignment for _, event in self.events("retry"))
-        for id, task in self.agent.turned_away:
-            taken = {one.message_id for one in task.history[1:]}
-            assert doubted & {id, *taken} and (retried or id not in taken), "a question was answered twice"
+        for one in (one for one in self.agent.turned_away if stored_at.keys() >= set(one.marks)):
+            taken = {message.message_id for message in one.task.history[1:]}
+            is_asked = one.id not in taken or self._is_retried(one, stored_at)
+            assert is_asked and doubted & {one.id, *taken}, "a question was answered twice"
 
     def _check_sent_once(self, arrivals, stored_at):
         """Again only after its task has failed, or under the same id when the user retries."""
-        retries = [event.at for _, event in self.events("retry") if not event.assignment]
         last = {}
         for one in arrivals:
             assert len(one.marks) == len(set(one.marks)), "a message was sent twice"
             for before in (last[mark] for mark in one.marks if mark in last):
-                is_asked = before.id == one.id and any(
-                    stored_at[one.marks[-1]] <= at <= one.at for at in retries
-                )
+                is_asked = before.id == one.id and self._is_retried(one, stored_at)
                 assert before.state == _FAILED or is_asked, f"a message was sent twice: {one.marks}"
             last |= dict.fromkeys(one.marks, one)
 

@@ -29,8 +29,11 @@ def overlook_an_answer_after_a_crash(patch):
             remote._note(job, stage="doubted")
         return await original(driver, job)
 
+    async def find_nothing(*_, **__):
+        return None
+
     patch.setattr(RemoteDriver, "_exchange", exchange)
-    patch.setattr(remote, "_has_arrived", lambda *_: False)
+    patch.setattr(RemoteDriver, "_find_answer", find_nothing)
 
 
 def give_up_after_a_crash(patch):

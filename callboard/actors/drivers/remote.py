@@ -66,7 +66,7 @@ class RemoteDriver:
             job.is_new = False
             with suppress(TurnFailed):  # Its clean-up has not got to it yet.
                 await self._call_off(job)
-            if job.session.remote and not outbox.unsent(job, history=self._remote.history):
+            if job.session.remote and not self._unsent(job):
                 return Finish(text="")  # It has control back. Its last message would start that task again.
         if not (job.session.remote or self._remote.history) and (held_back := outbox.inherited(job)):
             _note(job, keys=held_back)  # They count as sent, and are not what a retry sends again.
@@ -76,22 +76,28 @@ class RemoteDriver:
         except TurnFailed as failure:
             if isinstance(failure, Lost) and _step(job).stage == "sending":
                 _note(job, stage="doubted")
+            elif isinstance(failure, Refused) and _doubted(job):  # Its task is yet to be looked at again.
+                _note(job, stage=_unless_in_doubt(job, "ended"))
             elif isinstance(failure, Lost | Refused):
                 _note(job, stage=_unless_in_doubt(job, "ended"), task=None, question=None)
             await _keep_for_replay(job, failure)
             raise
         try:
             finish = await self._conclude(job, view)
+            if _step(job).is_overtaken:
+                raise self._give_up_newest(job, finish)
         except TurnFailed as failure:
             await _keep_for_replay(job, failure)
             raise
         await _keep_for_replay(job, finish)
-        return None if outbox.unsent(job, history=self._remote.history) else finish
+        return None if self._unsent(job) else finish
 
     # Sending and following
 
     async def _exchange(self, job: JobContext) -> TaskView:
-        view = await self._find_answer(job) if _step(job).stage == "doubted" else None
+        view = None
+        if _doubted(job) and _step(job).stage not in ("sending", "working"):
+            view = await self._find_answer(job, has_newer=bool(self._unsent(job)))
         try:
             if _step(job).stage == "sending" and not (view := await self._take_task(job)):
                 raise Lost(
@@ -100,8 +106,8 @@ class RemoteDriver:
                 )
             if _step(job).stage != "working":
                 view = await self._send(job)
-        except Lost:  # Maybe only the reply is.
-            if not (view := await self._find_answer(job)):
+        except (Lost, Refused) as failure:  # Maybe only the reply is lost, or an earlier try has won.
+            if not ((isinstance(failure, Lost) or _doubted(job)) and (view := await self._find_answer(job))):
                 raise
         step = _step(job)
         if view and (not view.id or is_news(view, step.question)):
@@ -126,7 +132,7 @@ class RemoteDriver:
         async with self._meter.message(job, text, len(files)) as charge:
             if job.replica.stopping:
                 await asyncio.Future()
-            _note(job, stage="sending", message=message, keys=keys, task=task)
+            _note(job, stage="sending", message=message, keys=keys, task=task, is_overtaken=False)
             await job.save()
             charge.incur()
             self._sends.begin(message, self._client.send(message, text, files, last.context, task))
@@ -137,7 +143,7 @@ class RemoteDriver:
     def _next_message(self, job: JobContext) -> tuple[str, tuple[str, ...]]:
         """Its id, and the keys of what it is made of."""
         last = _step(job)
-        keys = outbox.unsent(job, history=self._remote.history)
+        keys = self._unsent(job)
         # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
         if not keys and last.stage == "doubted":
             return last.message, last.keys
@@ -166,13 +172,22 @@ class RemoteDriver:
         self._sends.settle(step.message)
         return view
 
-    async def _find_answer(self, job: JobContext) -> TaskView | None:
-        """Its task, if the message is an answer that has arrived. One that has not may be on its way."""
-        step = _step(job)
-        if not (step.task and _has_arrived(step, view := await self._client.get(step.task))):
+    async def _find_answer(self, job: JobContext, *, has_newer: bool = False) -> TaskView | None:
+        """The task, if an answer has reached it. One that has not may still be on its way."""
+        if not (step := _step(job)).task:
             return None
-        _note(job, stage="working")
+        view = await self._client.get(step.task)
+        has_left = step.stage in ("sending", "doubted")
+        is_listed = has_left and step.message in view.messages
+        if not is_listed and view.question == step.question:
+            return None
+        has_arrived = is_listed or (has_left and _doubted(job) <= {step.message})
+        _note(job, stage="working", is_overtaken=has_newer or not has_arrived)
+        await job.save()  # So that a cancel is passed on.
         return view
+
+    def _unsent(self, job: JobContext) -> tuple[str, ...]:
+        return outbox.unsent(job, history=self._remote.history)
 
     async def _call_off(self, job: JobContext) -> None:
         if job.playback or _step(job).stage not in ("sending", "working"):
@@ -219,6 +234,14 @@ class RemoteDriver:
             say(job, text)
         return finish
 
+    def _give_up_newest(self, job: JobContext, finish: Finish) -> TurnFailed:
+        """It might repeat what is done, or answer a question that its sender has not seen."""
+        _note(job, keys=self._unsent(job) or _step(job).keys, is_overtaken=False)
+        return TurnFailed(
+            f"{self._remote} has gone on from an earlier answer, and not from the newest message. "
+            f"It said: {finish.text[:2000]}"
+        )
+
     def _ask(self, job: JobContext, text: str, question: str | None) -> Finish:
         questions = _step(job).questions + 1
         if job.body and not job.body.handle:
@@ -249,7 +272,7 @@ class RemoteDriver:
         assert job.playback
         await self._meter.obtain_permit(job)
         await job.playback.before_model_call(job)
-        keys = outbox.unsent(job, history=self._remote.history) or _step(job).keys
+        keys = self._unsent(job) or _step(job).keys
         text, files = await outbox.compose(job, keys, from_the_start=False)
         metering.count(job, self._meter.usage_of(text, len(files)))
         _note(job, stage="ended", keys=keys)
@@ -271,8 +294,8 @@ def _step(job: JobContext) -> c.RemoteStep:
     return c.RemoteStep(conversation=job.conversation, stage="ended", keys=record.step.keys if record else ())
 
 
-def _has_arrived(answer: c.RemoteStep, view: TaskView) -> bool:
-    return view.question != answer.question or answer.message in view.messages
+def _doubted(job: JobContext) -> set[str]:
+    return job.session.remote.doubted if job.session.remote and _step(job).task else set()
 
 
 def _unless_in_doubt(job: JobContext, stage: str) -> str:

@@ -385,6 +385,8 @@ class RemoteStep(Value):
     question: str | None = None
     """Names the task's question, until the answer has led to something new."""
     questions: int = 0
+    is_overtaken: bool = False
+    """The task has gone on from an answer that was in doubt, and not from the newest message."""
 
 
 RunChange = CallMade | CallCancelled | ResultReused | Marked | RunFailed | RunCancelled

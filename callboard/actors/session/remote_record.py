@@ -17,6 +17,8 @@ class RemoteRecord:
     """Those that it is known to have accepted."""
     is_in_doubt: bool = False
     """An earlier try at the newest message may have arrived, whatever becomes of this one."""
+    doubted: set[str] = field(default_factory=set)
+    """The ids of the answers that may reach the present task at any time."""
 
     @property
     def is_open(self) -> bool:
@@ -24,6 +26,10 @@ class RemoteRecord:
         return self.step.stage in ("sending", "working")
 
     def apply(self, step: RemoteStep) -> None:
+        if step.task != self.step.task:
+            self.doubted.clear()
+        if step.task and step.stage == "doubted":
+            self.doubted.add(step.message)
         self.step = step
         self.is_in_doubt = step.stage == "doubted" or (self.is_in_doubt and step.stage == "sending")
         if step.stage == "unsent":
