@@ -96,7 +96,7 @@ class RemoteDriver:
 
     async def _exchange(self, job: JobContext) -> TaskView:
         view = None
-        if _doubted(job) and _step(job).stage not in ("sending", "working"):
+        if _doubted(job) and not _step(job).is_open:
             view = await self._find_answer(job, has_newer=bool(self._unsent(job)))
         try:
             if _step(job).stage == "sending" and not (view := await self._take_task(job)):
@@ -190,7 +190,7 @@ class RemoteDriver:
         return outbox.unsent(job, history=self._remote.history)
 
     async def _call_off(self, job: JobContext) -> None:
-        if job.playback or _step(job).stage not in ("sending", "working"):
+        if job.playback or not _step(job).is_open:
             return
         try:
             async with asyncio.timeout(CANCEL_SECONDS):
@@ -236,7 +236,7 @@ class RemoteDriver:
 
     def _give_up_newest(self, job: JobContext, finish: Finish) -> TurnFailed:
         """It might repeat what is done, or answer a question that its sender has not seen."""
-        _note(job, keys=self._unsent(job) or _step(job).keys, is_overtaken=False)
+        _note(job, keys=self._unsent(job) or _step(job).keys)
         return TurnFailed(
             f"{self._remote} has gone on from an earlier answer, and not from the newest message. "
             f"It said: {finish.text[:2000]}"

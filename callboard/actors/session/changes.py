@@ -388,6 +388,11 @@ class RemoteStep(Value):
     is_overtaken: bool = False
     """The task has gone on from an answer that was in doubt, and not from the newest message."""
 
+    @property
+    def is_open(self) -> bool:
+        """Whether a task may be running there."""
+        return self.stage in ("sending", "working")
+
 
 RunChange = CallMade | CallCancelled | ResultReused | Marked | RunFailed | RunCancelled
 Change = (

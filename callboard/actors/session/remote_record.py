@@ -22,8 +22,7 @@ class RemoteRecord:
 
     @property
     def is_open(self) -> bool:
-        """Whether a task may be running there."""
-        return self.step.stage in ("sending", "working")
+        return self.step.is_open
 
     def apply(self, step: RemoteStep) -> None:
         if step.task != self.step.task:
