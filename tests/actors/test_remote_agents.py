@@ -408,6 +408,10 @@ async def test_a_correction_does_not_take_the_place_of_an_answer_in_doubt(start,
     reply = await (await start(*members, play=crew)).conversation("c").wait(turn)
     assert "outcome is unknown" in reply.text
     assert peer.texts == ["please ask"]
+    chat = (await start(*members, play=Crew(lead=[message("far-1", "1999")]))).conversation("c")
+    await chat.send("try again")
+    (sent,) = peer.texts[1:]
+    assert "in euros" in sent and "1999" in sent
 
 
 @pytest.mark.slow
