@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -25,6 +26,8 @@ from callboard import (
     TeamError,
     TurnFailed,
     Worker,
+    WorkerAsked,
+    WorkerFailed,
     filters,
     tool,
     workflow,
@@ -505,6 +508,20 @@ async def test_a_retry_that_its_first_try_overtakes_starts_no_other_task(in_doub
     assert peer.texts == ["please ask", "pay"]
 
 
+async def test_the_result_of_a_late_answer_is_not_given_for_a_message_that_it_just_beat(in_doubt, peer):
+    async def overtaken(app, *request):
+        await deliver()
+        await app(*request)
+
+    chat, deliver = await in_doubt("pay slowly")
+    peer.faults["SendMessage"], before = [overtaken], peer.asked("SubscribeToTask")
+    turn = await chat.post("no, stop")
+    await until(lambda: peer.asked("SubscribeToTask") > before)
+    peer.gate.set()
+    with pytest.raises(TurnFailed, match=r"earlier answer.* Did: pay slowly"):
+        await chat.wait(turn)
+
+
 async def test_a_cancel_reaches_the_task_of_an_answer_that_was_found_late(in_doubt, peer):
     chat, deliver = await in_doubt("go slowly")
     await deliver()
@@ -514,6 +531,104 @@ async def test_a_cancel_reaches_the_task_of_an_answer_that_was_found_late(in_dou
     await chat.cancel()
     assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
     assert (await chat.send("next")).text == "Did: next"
+
+
+@pytest.mark.parametrize("ending", ["cancel", "fail"])
+async def test_a_message_is_held_back_however_the_late_answers_task_ends(in_doubt, peer, ending):
+    chat, deliver = await in_doubt(answer := "pay slowly" if ending == "cancel" else "pay and fail")
+    await deliver()
+    before = peer.asked("SubscribeToTask")
+    turn = await chat.post("pay!")
+    if ending == "cancel":
+        await until(lambda: peer.asked("SubscribeToTask") > before)
+        await chat.cancel()
+    else:
+        with pytest.raises(TurnFailed, match=r"failed.* newest message.* Out of ink"):
+            await chat.wait(turn)
+    await chat.send("next")
+    assert peer.texts == ["please ask", answer, "next"]
+
+
+async def test_a_retry_sends_all_that_was_held_back(in_doubt, peer):
+    chat, deliver = await in_doubt("1999")
+    peer.faults["SendMessage"] = [status(429)]
+    with pytest.raises(TurnFailed, match="did not get"):
+        await chat.send("no, 2000")
+    await deliver()
+    with pytest.raises(TurnFailed, match="earlier answer"):
+        await chat.send("in euros")
+    await chat.retry()
+    assert peer.texts[2:] == ["user: no, 2000\n\nuser: in euros"]
+
+
+@pytest.fixture
+def corrected(start, peer):
+    """A workflow's answer in doubt, with a correction behind it. The workflow then sends `again`, if any."""
+
+    async def begin(*again):
+        @tool
+        async def pause():
+            await go_on.wait()
+
+        @workflow(workers=[Worker("far", supervise=True)], tools=[pause])
+        async def job(ctx, text: str):
+            with suppress(WorkerAsked):
+                await ctx.assign("far", "please ask", session="s")
+            for text in ("1999", *again)[:-1]:
+                with suppress(WorkerFailed):
+                    await ctx.assign("far", text, session="s")
+                await ctx.call("pause")
+            return await ctx.assign("far", ("1999", *again)[-1], session="s")
+
+        async def time_out(*request):
+            await chat.tell((await chat.assignments())[-1].id, "in euros")
+            await status(504)(*request)
+
+        go_on = asyncio.Event()
+        peer.faults["SendMessage"] = [lambda app, *request: app(*request), delayed := Delayed(time_out)]
+        chat = (await start(job, Remote("far", peer.url))).conversation()
+        turn = await chat.post("go")
+
+        async def has_failed():
+            return [one.status for one in await chat.assignments()] == ["asked", "failed"]
+
+        async def go(*, arrives):
+            if arrives:
+                await delayed.arrive()
+                await until(lambda: "1999" in peer.texts)
+            go_on.set()
+            return await chat.wait(turn)
+
+        await until(has_failed)
+        return chat, go
+
+    return begin
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_a_retry_gives_the_answer_in_doubt_and_then_the_correction(corrected, peer, arrives):
+    chat, go = await corrected()
+    with pytest.raises(TurnFailed, match="outcome is unknown"):
+        await go(arrives=arrives)
+    await chat.retry()
+    assert (peer.texts[1], len(peer.texts)) == ("1999", 3)
+    assert "in euros" in peer.texts[2]
+
+
+async def test_a_correction_is_not_given_up_with_a_message_that_is_held_back(corrected, peer):
+    _, go = await corrected("1999!", "next")
+    await go(arrives=True)
+    (sent,) = peer.texts[2:]
+    assert "in euros" in sent and "next" in sent and "1999!" not in sent
+
+
+async def test_a_retry_sends_a_message_that_was_held_back_with_the_correction(corrected, peer):
+    chat, go = await corrected("2000")
+    with pytest.raises(TurnFailed, match="earlier answer"):
+        await go(arrives=True)
+    await chat.retry()
+    (sent,) = peer.texts[2:]
+    assert "in euros" in sent and "2000" in sent
 
 
 async def test_a_lead_that_answers_again_hears_what_its_first_answer_led_to(lead, peer):

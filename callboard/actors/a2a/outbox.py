@@ -35,6 +35,10 @@ def unsent(job: JobContext, *, history: bool) -> tuple[str, ...]:
     return tuple(key for key, entry in entries if not (_is_among(sent, key, entry) or _is_own(job, entry)))
 
 
+def without_corrections(job: JobContext, keys: Collection[str]) -> tuple[str, ...]:
+    return tuple(key for key, entry in _entries(job).items() if key in keys and entry.id != _CORRECTION)
+
+
 def inherited(job: JobContext) -> tuple[str, ...]:
     """The history that a session holds from when its member was of another kind, and so had no filter."""
     session, seen, answered = job.session, 0, 0

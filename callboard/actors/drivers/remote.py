@@ -85,7 +85,10 @@ class RemoteDriver:
         try:
             finish = await self._conclude(job, view)
             if _step(job).is_overtaken:
-                raise self._give_up_newest(job, finish)
+                raise TurnFailed(
+                    f"{self._remote} has gone on from an earlier answer, and not from the newest message. "
+                    f"It said: {finish.text[:2000]}"
+                )
         except TurnFailed as failure:
             await _keep_for_replay(job, failure)
             raise
@@ -97,7 +100,7 @@ class RemoteDriver:
     async def _exchange(self, job: JobContext) -> TaskView:
         view = None
         if _doubted(job) and not _step(job).is_open:
-            view = await self._find_answer(job, has_newer=bool(self._unsent(job)))
+            view = await self._find_answer(job, newer=self._newer(job))
         try:
             if _step(job).stage == "sending" and not (view := await self._take_task(job)):
                 raise Lost(
@@ -118,7 +121,10 @@ class RemoteDriver:
             if not job.agent.output_guardrails:
                 job.channel.progress(job.id, text)
 
-        return await self._client.follow(step.task, step.question, on_progress)
+        view = await self._client.follow(step.task, step.question, on_progress)
+        if view.messages & _doubted(job) and step.message not in view.messages:
+            _note(job, is_overtaken=True)  # A server may accept a second answer while it works on the first.
+        return view
 
     async def _send(self, job: JobContext) -> TaskView:
         await self._meter.obtain_permit(job)
@@ -143,10 +149,12 @@ class RemoteDriver:
     def _next_message(self, job: JobContext) -> tuple[str, tuple[str, ...]]:
         """Its id, and the keys of what it is made of."""
         last = _step(job)
-        keys = self._unsent(job)
+        keys, is_retry = self._unsent(job), not self._newer(job)
         # A retry that the user asks for keeps the id, since only the agent can tell whether it has it.
-        if not keys and last.stage == "doubted":
+        if is_retry and last.stage == "doubted":
             return last.message, last.keys
+        if is_retry and last.is_overtaken:
+            keys = (*last.keys, *keys)
         _note(job, stage="unsent", keys=(keys := keys or last.keys))
         return str(uuid.uuid4()), keys
 
@@ -172,8 +180,12 @@ class RemoteDriver:
         self._sends.settle(step.message)
         return view
 
-    async def _find_answer(self, job: JobContext, *, has_newer: bool = False) -> TaskView | None:
-        """The task, if an answer has reached it. One that has not may still be on its way."""
+    async def _find_answer(self, job: JobContext, *, newer: tuple[str, ...] = ()) -> TaskView | None:
+        """The task, if an answer has reached it. One that has not may still be on its way.
+
+        What is `newer` then counts as sent, however the task ends, so only a retry sends it.
+        It might repeat what is done, or answer a question that its sender has not seen.
+        """
         if not (step := _step(job)).task:
             return None
         view = await self._client.get(step.task)
@@ -182,12 +194,19 @@ class RemoteDriver:
         if not is_listed and view.question == step.question:
             return None
         has_arrived = is_listed or (has_left and _doubted(job) <= {step.message})
-        _note(job, stage="working", is_overtaken=has_newer or not has_arrived)
+        keys = () if step.stage == "unsent" else step.keys
+        _note(job, stage="working", keys=keys, is_overtaken=bool(newer) or not has_arrived)
+        if newer:
+            _note(job, keys=newer)
         await job.save()  # So that a cancel is passed on.
         return view
 
     def _unsent(self, job: JobContext) -> tuple[str, ...]:
         return outbox.unsent(job, history=self._remote.history)
+
+    def _newer(self, job: JobContext) -> tuple[str, ...]:
+        """A correction adds to the last message, and never takes its place."""
+        return outbox.without_corrections(job, self._unsent(job))
 
     async def _call_off(self, job: JobContext) -> None:
         if job.playback or not _step(job).is_open:
@@ -226,6 +245,7 @@ class RemoteDriver:
         text = well_formed(text)
         if view.state in _FAILURES:
             what, code = _FAILURES[view.state]
+            what += ". It had not taken the newest message" if step.is_overtaken else ""
             raise TurnFailed(f"{self._remote} {what}." + (text and f" It said: {text[:2000]}"), code=code)
         if view.state == "asked":
             return self._ask(job, text or "It needs more input, and has not said what.", view.question)
@@ -233,14 +253,6 @@ class RemoteDriver:
         if text.strip():
             say(job, text)
         return finish
-
-    def _give_up_newest(self, job: JobContext, finish: Finish) -> TurnFailed:
-        """It might repeat what is done, or answer a question that its sender has not seen."""
-        _note(job, keys=self._unsent(job) or _step(job).keys)
-        return TurnFailed(
-            f"{self._remote} has gone on from an earlier answer, and not from the newest message. "
-            f"It said: {finish.text[:2000]}"
-        )
 
     def _ask(self, job: JobContext, text: str, question: str | None) -> Finish:
         questions = _step(job).questions + 1
