@@ -7,7 +7,7 @@ from typing import Any
 from callboard.actors.tools.built_in import message_worker
 from callboard.messages.usage import Usage
 from callboard.replay.recording import RecordedTurn, Recording, TraceStep, call_text, canonical_json
-from callboard.replay.replayer import Played
+from callboard.replay.replayed_chat import Played
 from callboard.replay.report import Difference, ReplayedConversation, TurnPair
 from callboard.team.team import Team
 from callboard.team.workflow import Workflow
