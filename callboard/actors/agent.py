@@ -14,27 +14,23 @@ from callboard.actors.replica import ReplicaContext
 from callboard.actors.session.changes import CHANGES
 from callboard.actors.session.session import Session
 from callboard.actors.tools.result_check import check_result
-from callboard.messages.caller_frames import CallerResponse
-from callboard.messages.errors import Problem, TurnFailed, described
-from callboard.messages.peers import Uplink
-from callboard.messages.steps import (
+from callboard.messages.agent_frames import (
     Ack,
     Arrived,
     CheckResult,
-    Fail,
     Forget,
-    GrantSlot,
-    HasQuota,
     Job,
     Missing,
     Mute,
     Ping,
-    Progress,
-    Step,
     Stop,
-    Throttled,
     ToAgent,
 )
+from callboard.messages.caller_frames import CallerResponse
+from callboard.messages.errors import Problem, TurnFailed, described
+from callboard.messages.peers import Uplink
+from callboard.messages.slot_frames import GrantSlot, HasQuota, Throttled
+from callboard.messages.steps import Fail, Progress, Step
 
 Key = tuple[str, str]
 log = logging.getLogger("callboard")

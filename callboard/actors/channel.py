@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from callboard.messages.agent_frames import Ack, Calling, Job, Live, Text
 from callboard.messages.peers import Uplink
-from callboard.messages.steps import Ack, Calling, Job, Live, Queueing, Step, Text
+from callboard.messages.steps import Queueing, Step
 from callboard.messages.usage import Usage
 from callboard.messages.values import well_formed
 

@@ -21,6 +21,7 @@ from callboard.actors.tools.input_request import InputNeeded
 from callboard.actors.toolset import Toolset
 from callboard.actors.user_code import describe
 from callboard.messages import exact_json, large_texts
+from callboard.messages.agent_frames import Ack, Job
 from callboard.messages.blobs import Held
 from callboard.messages.bounds import NO_TOOLS, decode_data
 from callboard.messages.entry_store import result_id
@@ -29,18 +30,7 @@ from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.files.client import FileClient
 from callboard.messages.files.values import FileWrite, Location
 from callboard.messages.requests import R, Request
-from callboard.messages.steps import (
-    Ack,
-    Answered,
-    DataWrite,
-    Fail,
-    Job,
-    Progress,
-    Report,
-    RequestPermit,
-    Step,
-    Then,
-)
+from callboard.messages.steps import Answered, DataWrite, Fail, Progress, Report, RequestPermit, Step, Then
 from callboard.messages.timings import Timed
 from callboard.messages.transcript import Attachment, Entry, Omitted
 from callboard.messages.usage import Usage

@@ -1,23 +1,17 @@
-"""What passes between an agent and the supervisor.
+"""What an agent reports of its job, for the router to decide on. Most of it is journaled as it is."""
 
-A job is one agent's part in a turn. The supervisor hands it to one replica at a time, under a new
-epoch each time. The replica saves its progress in steps, and acts on a step only after its `Ack`.
-"""
-
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from callboard.messages.entry_store import Splices
 from callboard.messages.envelopes import Envelope, Outcome
 from callboard.messages.errors import Problem
-from callboard.messages.files.values import Access
 from callboard.messages.schedules import Schedule
 from callboard.messages.timings import Timed
 from callboard.messages.transcript import Entry, Omitted
 from callboard.messages.usage import Usage
 from callboard.messages.values import Data, Value
-from callboard.messages.waits import Approval, Pending, Takeover
+from callboard.messages.waits import Approval, Pending
 
 Rank = Literal["live", "timer", "batch", "upkeep"]
 """Somebody waits for live work, and all the rest gives way to it."""
@@ -254,223 +248,8 @@ class Step(About):
     """By digest: those that the step's model call names, and that the store may lack."""
 
 
-class Text(NamedTuple):
-    """Text that runs ahead of the journal. With `reset`, it replaces all the job's text so far."""
-
-    conversation: str
-    job: str
-    epoch: int
-    delta: str
-    reset: bool = False
-
-
-class Calling(About):
-    """A model call is under way. If the job is ended before its next step, the call still counts."""
-
-    kind: Literal["calling"] = "calling"
-    spent: dict[str, Usage] | None = None
-    """So far, by model."""
-
-
-class Live(About):
-    """For those who listen now. It is not stored, and not repeated after a broken link."""
-
-    kind: Literal["live"] = "live"
-    type: Literal["progress", "reasoning"]
-    text: str
-    call: str | None = None
-
-
 class Queueing(About):
     """The job begins or ends a wait for a model's limits. Its time does not run meanwhile."""
 
     kind: Literal["queueing"] = "queueing"
     is_waiting: bool
-
-
-class Missing(About):
-    """The replica lacks the session that the supervisor took it to hold."""
-
-    kind: Literal["missing"] = "missing"
-
-
-class Job(About):
-    kind: Literal["job"] = "job"
-    turn: str
-    origin: str
-    """Names the turn's trace."""
-    session: str
-    opening: tuple[str, ...] = ()
-    """With `log`: the transcript that a worker's session began with."""
-    assignment: Envelope | None = None
-    attempt: int = 1
-    inbox: tuple[Envelope, ...] = ()
-    length: int
-    log: tuple[bytes, ...] | None = None
-    """The session's steps, unless the replica is known to hold all `length` of them."""
-    entries: tuple[Entry, ...] = ()
-    splices: Splices | None = None
-    position: int
-    data: Data
-    permit: bool
-    interrupted: bool = False
-    """An earlier holder of the session may have acted without saving a step."""
-    suspect: bool = False
-    """The job was there at several crashes, so it must not run beside another suspect."""
-    has_open_run: bool | None = None
-    """As the journal has it, for a step that is saved before the session is loaded."""
-    owner: str | None = None
-    tenant: str | None = None
-    has_quota: bool | None = None
-    """Each model call then needs a slot of the tenant's quota. Every `Ack` says this anew."""
-    needs_price: bool | None = None
-    """A limit on cost applies, so a model that is chosen for the job must have a price."""
-    client_tools: str | None = None
-    timers: int | None = None
-    """How many notes the conversation has that are yet to be taken."""
-    unprompted: int | None = None
-    """How many turns have followed one another with no user."""
-    unknown_calls: tuple[str, ...] | None = None
-    """The keys of the background calls whose outcome is unknown."""
-    rank: Rank | None = None
-    """None for live work."""
-    began: float = 0
-    files: Access | None = None
-    """None for the conversation's first files, to read and write."""
-    takeover: Takeover | None = None
-    is_handed_back: bool | None = None
-
-
-class Arrived(About):
-    """A correction, or the answer to a call, has joined the inbox of a job that is with its replica."""
-
-    kind: Literal["arrived"] = "arrived"
-    envelope: Envelope
-
-
-class Ack(About):
-    kind: Literal["ack"] = "ack"
-    index: int
-    data: Data | None = None
-    has_quota: bool | None = None
-    messages: tuple[Envelope, ...] | None = None
-    """Those that have joined the turn, with their `entries`."""
-    entries: tuple[Entry, ...] | None = None
-
-
-class Stop(About):
-    """The job is over, or is no longer this replica's."""
-
-    kind: Literal["stop"] = "stop"
-
-
-class Mute(About):
-    """While nobody listens, the replica keeps the job's text to itself. A new connection ends that."""
-
-    kind: Literal["mute"] = "mute"
-    muted: bool
-
-
-class Forget(Value):
-    kind: Literal["forget"] = "forget"
-    conversation: str
-    session: str
-
-
-class AcquireSlot(Value):
-    """Asks for a slot at a model endpoint, or with `held`, declares one that was granted before."""
-
-    kind: Literal["acquire"] = "acquire"
-    slot: str
-    endpoint: str
-    max_concurrent: int | None = None
-    requests_per_minute: int | None = None
-    held: bool = False
-    age: float = 0
-    """With `held`: the seconds since the slot was granted, for the count of requests per minute."""
-    rank: Rank = "live"
-    tenant: str | None = None
-    group: str = ""
-    """The tenant, or else the owner, or else the conversation. Groups take turns."""
-    is_quota: bool = False
-    """The slot is one of the tenant's quota, and the endpoint only names that."""
-    may_cost: float | None = None
-    """For a quota: about the most that the call can cost. None if its model has no price."""
-    is_under_quota: bool = False
-    """For a model: the call has a slot of its tenant's quota, and cannot have missed a change to that."""
-
-
-class Throttle(Value):
-    """The endpoint answered a request with 429."""
-
-    longest_wait: float
-    first_wait: float
-    retry_after: float | None = None
-    gives_way: bool = False
-
-
-class ReleaseSlot(Value):
-    kind: Literal["release"] = "release"
-    slot: str
-    endpoint: str
-    succeeded: bool = False
-    throttle: Throttle | None = None
-    cost: float = 0
-    is_stored: bool = False
-    """Follows a release with a `cost`: the store has that now, and the shard may or may not have read it."""
-
-
-class SlotsDeclared(Value):
-    """On a new link, after the slots that the replica still holds. Any others that it had are free."""
-
-    kind: Literal["slots_declared"] = "slots_declared"
-
-
-class Throttled(Value):
-    """Whether all requests to the endpoint now need a slot, also where the model declares no limit."""
-
-    kind: Literal["throttled"] = "throttled"
-    endpoint: str
-    is_on: bool
-
-
-class GrantSlot(Value):
-    kind: Literal["grant"] = "grant"
-    slot: str
-    refusal: Problem | None = None
-    has_new_quota: bool | None = None
-    """Nothing is granted. The call is to begin again, under the quota that its tenant has now."""
-
-
-class HasQuota(Value):
-    """For the tenant's jobs that are at work, which would else hear of it only with their next step."""
-
-    kind: Literal["has_quota"] = "has_quota"
-    tenant: str
-
-
-class CheckResult(Value):
-    kind: Literal["check_result"] = "check_result"
-    id: str
-    tool: str
-    result_schema: dict[str, Any]
-    result: str
-    exact: str | None = None
-
-
-class ResultChecked(Value):
-    kind: Literal["result_checked"] = "result_checked"
-    id: str
-    mismatch: str | None = None
-
-
-class Ping(Value):
-    """A replica sends it back once it has taken in the frames before it."""
-
-    kind: Literal["ping"] = "ping"
-    number: int
-
-
-AboutSlots = AcquireSlot | ReleaseSlot | SlotsDeclared
-FromAgent = Ping | Step | Calling | Live | Queueing | Missing | AboutSlots | ResultChecked
-ToAgent = Ping | Job | Arrived | Ack | Stop | Mute | Forget | GrantSlot | Throttled | HasQuota | CheckResult

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from callboard.journal import records as r
+from callboard.messages.agent_frames import Arrived, Forget, Job, Stop
 from callboard.messages.envelopes import Answer, CorrectionBody, Envelope, ReturnBody
 from callboard.messages.errors import Problem, TurnFailed
 from callboard.messages.files.values import Access
 from callboard.messages.peers import Peer
 from callboard.messages.releases import member_in
 from callboard.messages.requests import Retry, Send
-from callboard.messages.steps import Arrived, Forget, Job, Stop
 from callboard.messages.usage import Usage
 from callboard.supervisor.membership import Membership
 from callboard.supervisor.routing import answers, budgets, compensation, queueing

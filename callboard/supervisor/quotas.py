@@ -11,7 +11,7 @@ from datetime import date
 from callboard.journal.base import Journal
 from callboard.messages.errors import CallboardError, StoreError, TurnFailed
 from callboard.messages.quotas import Quota, quota_spent
-from callboard.messages.steps import AcquireSlot
+from callboard.messages.slot_frames import AcquireSlot
 from callboard.messages.usage import rounded
 from callboard.supervisor.storage.cache import ConversationCache
 

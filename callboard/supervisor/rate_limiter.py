@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from callboard.messages.errors import Busy, CallboardError, Problem, TurnFailed
 from callboard.messages.peers import Peer
-from callboard.messages.steps import (
+from callboard.messages.slot_frames import (
     AboutSlots,
     AcquireSlot,
     GrantSlot,

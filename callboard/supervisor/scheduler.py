@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import count
 
+from callboard.messages.agent_frames import Ping
 from callboard.messages.peers import Peer
-from callboard.messages.steps import Ping, Rank
+from callboard.messages.steps import Rank
 from callboard.supervisor.dispatch import Dispatcher
 from callboard.supervisor.fair_queue import FairQueue
 from callboard.supervisor.storage.cache import ConversationCache

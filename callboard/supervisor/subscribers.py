@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from callboard.messages.agent_frames import Live, Mute, Text
 from callboard.messages.caller_frames import CallerResponse, Delta, Notice
 from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Event
 from callboard.messages.ownership import UNCONFINED, Ownership
 from callboard.messages.peers import Peer
 from callboard.messages.requests import Wait
-from callboard.messages.steps import Live, Mute, Text
 from callboard.supervisor.routing.job_tree import JobState
 from callboard.supervisor.routing.state import State
 

@@ -9,28 +9,25 @@ from functools import partial
 
 from callboard.journal.base import Damaged, Fenced, Journal, LostCommits, Unavailable
 from callboard.journal.records import Ended, InternalEnded, Lost, Withdrawn
-from callboard.messages.bounds import UNCUT_TOKENS
-from callboard.messages.caller_frames import CallerResponse
-from callboard.messages.envelopes import MessageBody
-from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
-from callboard.messages.ownership import UNCONFINED, Ownership
-from callboard.messages.peers import Peer, shard_of
-from callboard.messages.steps import (
-    About,
-    AboutSlots,
+from callboard.messages.agent_frames import (
     Ack,
     Calling,
     FromAgent,
     Live,
     Missing,
     Ping,
-    Queueing,
-    RequestPermit,
     ResultChecked,
-    Step,
     Stop,
     Text,
 )
+from callboard.messages.bounds import UNCUT_TOKENS
+from callboard.messages.caller_frames import CallerResponse
+from callboard.messages.envelopes import MessageBody
+from callboard.messages.errors import CallboardError, Problem, StoreError, TurnFailed, described
+from callboard.messages.ownership import UNCONFINED, Ownership
+from callboard.messages.peers import Peer, shard_of
+from callboard.messages.slot_frames import AboutSlots
+from callboard.messages.steps import About, Queueing, RequestPermit, Step
 from callboard.messages.usage import Usage
 from callboard.supervisor.alarms import Alarms
 from callboard.supervisor.dispatch import Dispatcher

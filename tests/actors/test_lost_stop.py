@@ -10,7 +10,7 @@ from callboard import Agent, StoreError
 from callboard.actors.agent import AgentActor
 from callboard.cluster.links.link import Link
 from callboard.journal.base import Rejected
-from callboard.messages.steps import Forget, Stop
+from callboard.messages.agent_frames import Forget, Stop
 from callboard.supervisor.storage.cache import ConversationCache
 
 

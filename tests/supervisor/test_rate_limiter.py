@@ -8,7 +8,14 @@ import pytest
 from helpers import collect, until
 
 from callboard import Agent, LimitReached, Limits, Retries, TurnFailed, Worker
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, SlotsDeclared, Throttle, Throttled
+from callboard.messages.slot_frames import (
+    AcquireSlot,
+    GrantSlot,
+    ReleaseSlot,
+    SlotsDeclared,
+    Throttle,
+    Throttled,
+)
 from callboard.supervisor import rate_limiter
 from callboard.supervisor.quotas import Quotas
 from callboard.supervisor.rate_limiter import RateLimiter

@@ -13,7 +13,14 @@ from typing import Any
 
 from callboard.messages.peers import Uplink, shard_of
 from callboard.messages.quotas import quota_endpoint
-from callboard.messages.steps import AcquireSlot, GrantSlot, ReleaseSlot, SlotsDeclared, Throttle, Throttled
+from callboard.messages.slot_frames import (
+    AcquireSlot,
+    GrantSlot,
+    ReleaseSlot,
+    SlotsDeclared,
+    Throttle,
+    Throttled,
+)
 from callboard.messages.values import new_id
 from callboard.models.view import Prompt, SlowDown
 from callboard.team.model import Model

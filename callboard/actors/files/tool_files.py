@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.actors.files.layout import Layout
+from callboard.messages.agent_frames import Job
 from callboard.messages.errors import Conflict
 from callboard.messages.files.client import Ask, FileClient, TreeCopy, locate
 from callboard.messages.files.draft import Draft
@@ -14,7 +15,6 @@ from callboard.messages.files.files import Files
 from callboard.messages.files.values import Access, FileWrite, Location, WorkspaceTerms
 from callboard.messages.ownership import Ownership
 from callboard.messages.requests import PutContents, Request
-from callboard.messages.steps import Job
 from callboard.team.tool_files import OnDisk
 
 _ONLY_READS = "You may read these files, but not change them."

@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from callboard.actors import user_code
 from callboard.actors.credentials import masked
+from callboard.messages.agent_frames import CheckResult, ResultChecked
 from callboard.messages.json_schema import schema_error
-from callboard.messages.steps import CheckResult, ResultChecked
 from callboard.messages.typed.carrying import adapter_of, read
 from callboard.messages.values import well_formed
 from callboard.team.agent import Agent

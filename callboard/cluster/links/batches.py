@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, get_type_hints
 import msgpack
 from pydantic import Field
 
+from callboard.messages.agent_frames import FromAgent, Text, ToAgent
 from callboard.messages.caller_frames import CallerRequest, CallerResponse, Delta, FromCaller, ToCaller
 from callboard.messages.codec import Codec, plain_value
 from callboard.messages.peers import Frame
-from callboard.messages.steps import FromAgent, Text, ToAgent
 from callboard.messages.values import Value
 
 Party = Literal["agent", "caller"]

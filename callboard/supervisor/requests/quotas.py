@@ -6,7 +6,7 @@ from callboard.journal.base import Journal
 from callboard.journal.writes import QuotaRow
 from callboard.messages import requests as q
 from callboard.messages.quotas import QuotaUse
-from callboard.messages.steps import HasQuota
+from callboard.messages.slot_frames import HasQuota
 from callboard.supervisor.requests.table import Call, handles
 
 

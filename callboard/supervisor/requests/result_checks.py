@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
+from callboard.messages.agent_frames import CheckResult, ResultChecked
 from callboard.messages.errors import ClusterError, InvalidInput
 from callboard.messages.releases import member_in
 from callboard.messages.requests import Resolve
-from callboard.messages.steps import CheckResult, ResultChecked
 from callboard.messages.values import new_id
 from callboard.messages.waits import Pending
 from callboard.supervisor.dispatch import STRANDED_SECONDS, Dispatcher

@@ -12,7 +12,7 @@ from callboard.cluster.links import sockets
 from callboard.cluster.links.batches import UP, Outbox
 from callboard.cluster.links.link import Link
 from callboard.cluster.links.sockets import SocketClient, SocketServer
-from callboard.messages.steps import Ping
+from callboard.messages.agent_frames import Ping
 
 
 def batch_of(data):
