@@ -444,12 +444,12 @@ async def test_an_answer_that_a_crash_left_on_its_way_is_given_once(handed, peer
 def in_doubt(handed, peer):
     """A conversation whose answer a gateway has given up on, and the function that delivers it after all."""
 
-    async def begin(answer):
+    async def begin(answer, address="inline"):
         async def deliver():
             await delayed.arrive()
             await until(lambda: answer in peer.texts)
 
-        chat = (await handed()).conversation()
+        chat = (await handed(address)).conversation()
         await chat.send("please ask")
         peer.faults["SendMessage"] = [delayed := Delayed(status(504))]
         with pytest.raises(TurnFailed, match="outcome is unknown"):
@@ -465,12 +465,19 @@ async def test_a_new_message_takes_the_place_of_an_answer_that_never_arrived(in_
     assert peer.messages[0].task_id == peer.messages[1].task_id
 
 
-@pytest.mark.parametrize(("answer", "said"), [("yes", "Did: yes"), ("yes, and ask", "Which year?")])
+@pytest.mark.parametrize(
+    ("answer", "said", "address"),
+    [
+        ("yes", "Did: yes", "inline"),
+        ("yes, and ask", "Which year?", "inline"),
+        ("yes, and ask", "Which year?", None),
+    ],
+)
 @pytest.mark.parametrize("then", ["retry", "send"])
 async def test_an_answer_that_is_typed_again_is_held_back_once_the_first_has_arrived(
-    in_doubt, peer, emulator, store, answer, said, then
+    in_doubt, peer, emulator, store, answer, said, address, then
 ):
-    chat, deliver = await in_doubt(answer)
+    chat, deliver = await in_doubt(answer, address)
     await deliver()
     with pytest.raises(TurnFailed, match=f"earlier answer.* It said: {said}"):
         await chat.send("yes!")
