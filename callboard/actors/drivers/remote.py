@@ -311,7 +311,10 @@ def _doubted(job: JobContext) -> set[str]:
 
 
 def _unless_in_doubt(job: JobContext, stage: str) -> str:
-    return "doubted" if job.session.remote and job.session.remote.is_in_doubt else stage
+    """An earlier try at the newest message may have arrived, whatever has become of this one."""
+    record, step = job.session.remote, _step(job)
+    is_doubted = record and step.stage in ("sending", "doubted") and step.message in record.doubted
+    return "doubted" if is_doubted else stage
 
 
 def _note(job: JobContext, **changes: Any) -> None:

@@ -15,10 +15,8 @@ class RemoteRecord:
     """The keys of all that it has been given, or may have been."""
     taken: set[str] = field(default_factory=set)
     """Those that it is known to have accepted."""
-    is_in_doubt: bool = False
-    """An earlier try at the newest message may have arrived, whatever becomes of this one."""
     doubted: set[str] = field(default_factory=set)
-    """The ids of the answers that may reach the present task at any time."""
+    """The ids of the messages that may arrive at any time. If there is a task, they are answers to it."""
 
     @property
     def is_open(self) -> bool:
@@ -27,10 +25,9 @@ class RemoteRecord:
     def apply(self, step: RemoteStep) -> None:
         if step.task != self.step.task:
             self.doubted.clear()
-        if step.task and step.stage == "doubted":
+        if step.stage == "doubted":
             self.doubted.add(step.message)
         self.step = step
-        self.is_in_doubt = step.stage == "doubted" or (self.is_in_doubt and step.stage == "sending")
         if step.stage == "unsent":
             self.sent.difference_update(step.keys)
         else:
