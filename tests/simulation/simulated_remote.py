@@ -6,6 +6,7 @@ It stands in for the SDK's client and all beyond it. It takes even a repeated me
 import asyncio
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -59,12 +60,19 @@ class Arrival:
     label: str | None = None
     is_named: bool = False
     """Whether the journal has its task's id, and does not leave its arrival in doubt."""
+    is_followed: bool = False
+
+    @property
+    def is_answer(self):
+        return self.task.history[0].message_id != self.id
 
 
 class AgentElsewhere:
     def __init__(self, world):
         self.world, self.arrivals, self.tasks = world, [], {}
         self.followers, self.turned_away = defaultdict(set), []
+        self.delayed = {}
+        """By task: an answer that a gateway has given up on, and has yet to deliver."""
 
     def _label(self):
         return f"{self.world.random.getrandbits(48):012x}"
@@ -81,8 +89,22 @@ class AgentElsewhere:
         return copy
 
     async def send_message(self, request):
-        message = request.message
+        message, dice = request.message, self.world.random
         await self._travel(httpx2.ConnectError)
+        if message.task_id in self.delayed:
+            self._deliver(message.task_id)  # It wins by a hair.
+        elif message.task_id and dice.random() < 0.5:
+            self.delayed[message.task_id] = message
+            self.world.later(dice.choice([0.01, 0.03, 0.3, 3]), lambda: self._deliver(message.task_id))
+            raise A2AClientError("The gateway gave up.") from httpx2.ReadError("")
+        yield a2a.StreamResponse(task=await self._reply(self._receive(message), httpx2.ReadError))
+
+    def _deliver(self, task):
+        if message := self.delayed.pop(task, None):
+            with suppress(errors.UnsupportedOperationError):
+                self._receive(message)
+
+    def _receive(self, message):
         if not message.task_id:
             task = a2a.Task(id=f"task-{self._label()}", context_id=message.context_id or self._label())
             self._take(message, self.tasks.setdefault(task.id, task))
@@ -92,7 +114,7 @@ class AgentElsewhere:
             if task.status.state != _CANCELLED:
                 self.turned_away.append(self._arrival(message, task))
             raise errors.UnsupportedOperationError("It has not asked")
-        yield a2a.StreamResponse(task=await self._reply(task, httpx2.ReadError))
+        return task
 
     def _arrival(self, message, task):
         return Arrival(message.message_id, _MARK.findall(message.parts[0].text), task, self.world.now())
@@ -143,6 +165,8 @@ class Client(A2AClient):
 
     async def follow(self, task, *args):
         self._agent.followers[task].add(self)
+        for one in self._agent.arrivals:
+            one.is_followed |= one.task.id == task
         return await super().follow(task, *args)
 
     async def close(self):
@@ -163,6 +187,16 @@ class RemoteWorld(DialogueWorld):
     def _patch(self, patch):
         super()._patch(patch)
         patch.setattr(remote, "A2AClient", lambda member: Client(member, self.agent))
+
+    async def _talk(self, chat):
+        async def retry_twice(retry=chat.retry):
+            """The first can lose to the answer that it repeats."""
+            with suppress(cb.TurnFailed):
+                return await retry()
+            return await retry()
+
+        chat.retry = retry_twice
+        await super()._talk(chat)
 
     # What must hold
 
@@ -214,6 +248,8 @@ class RemoteWorld(DialogueWorld):
             for before in (last[mark] for mark in one.marks if mark in last):
                 is_asked = before.id == one.id and self._is_retried(one, stored_at)
                 assert before.state == _FAILED or is_asked, f"a message was sent twice: {one.marks}"
+                is_moved = before.is_answer and before.task is not one.task
+                assert before.state == _FAILED or not is_moved, f"an answer began another task: {one.marks}"
             last |= dict.fromkeys(one.marks, one)
 
     def _check_followed(self, arrivals, events, stored_at):
@@ -227,16 +263,16 @@ class RemoteWorld(DialogueWorld):
                 for at, text in (*texts, *warnings)
             )
             is_cut = any(event.at >= since and _cuts_short(event) for event in events)
-            is_answer = one.task.history[0].message_id != one.id
             if not one.is_named:
                 assert is_doubted or one.state == _CANCELLED, f"nobody was told of a task: {one.marks}"
                 self.seen.add("remote outcome unknown")
             else:
                 is_heard = one.label and any(one.label in text for _, text in texts)
                 assert is_heard or is_cut, f"a task was not followed: {one.marks}"
+            if one.is_named or one.is_followed:
                 assert one.state != _WORKING, f"a cancel was not passed on: {one.marks}"
             took_part = {
-                "remote answer to a question": is_answer,
+                "remote answer to a question": one.is_answer,
                 "remote cancel": one.state == _CANCELLED,
                 "remote handoff": one.marks[0].startswith("turn"),
                 "remote task followed again": len(self.agent.followers[one.task.id]) > 1 and not is_cut,
