@@ -1,6 +1,7 @@
 """A dialogue whose worker, and the target of a handoff, is an A2A agent that outlives every fault.
 
-It stands in for the SDK's client and all beyond it. It takes even a repeated message for a new one.
+It stands in for the SDK's client and all beyond it. It takes even a repeated message for a new one,
+except an answer that a gateway has delayed: a retry can cross that on the way, which no client can prevent.
 """
 
 import asyncio
@@ -73,6 +74,7 @@ class AgentElsewhere:
         self.followers, self.turned_away = defaultdict(set), []
         self.delayed = {}
         """By task: an answer that a gateway has given up on, and has yet to deliver."""
+        self.delivered = set()
 
     def _label(self):
         return f"{self.world.random.getrandbits(48):012x}"
@@ -103,12 +105,14 @@ class AgentElsewhere:
         if message := self.delayed.pop(task, None):
             with suppress(errors.UnsupportedOperationError):
                 self._receive(message)
+                self.delivered.add(message.message_id)
 
     def _receive(self, message):
+        is_new = message.message_id not in self.delivered
         if not message.task_id:
             task = a2a.Task(id=f"task-{self._label()}", context_id=message.context_id or self._label())
             self._take(message, self.tasks.setdefault(task.id, task))
-        elif (task := self.tasks[message.task_id]).status.state == _ASKED:
+        elif (task := self.tasks[message.task_id]).status.state == _ASKED and is_new:
             self._take(message, task)
         else:
             if task.status.state != _CANCELLED:
