@@ -638,6 +638,16 @@ async def test_a_retry_sends_a_message_that_was_held_back_with_the_correction(co
     assert "in euros" in sent and "2000" in sent
 
 
+@pytest.mark.parametrize("arrives", [True, False])
+@pytest.mark.parametrize("ending", ["close", "delete"])
+async def test_the_task_of_an_answer_in_doubt_ends_with_its_conversation(in_doubt, peer, ending, arrives):
+    chat, deliver = await in_doubt("go slowly")
+    if arrives:
+        await deliver()
+    await getattr(chat, ending)()
+    assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
+
+
 async def test_a_lead_that_answers_again_hears_what_its_first_answer_led_to(lead, peer):
     first, second = Held(message("far-1", "yes, and ask")), Held(message("far-1", "yes"))
     chat = await lead(assign("far", "please ask"), first, second, message("far-1", "1999"), supervise=True)

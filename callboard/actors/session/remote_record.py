@@ -20,7 +20,8 @@ class RemoteRecord:
 
     @property
     def is_open(self) -> bool:
-        return self.step.is_open
+        """An answer in doubt may have set its task going."""
+        return self.step.is_open or bool(self.step.task and self.doubted)
 
     def apply(self, step: RemoteStep) -> None:
         if step.task != self.step.task:
