@@ -89,9 +89,9 @@ async def screen_entries(
     *,
     is_overtaken: bool = False,
 ) -> tuple[list[Entry], Blocked | None]:
-    """Screens the user's new words, loaded history and a note that starts a turn, less what is blocked.
+    """Screens the user's new words, loaded history and notes, less what is blocked.
 
-    Also gives the block of the newest such message, which alone fails the turn.
+    Also gives the block of the newest message or note that starts a turn, which alone fails the turn.
     """
     if not job.agent.input_guardrails:
         return transcript, None
@@ -103,10 +103,7 @@ async def screen_entries(
     for entry in transcript:
         is_message = entry.role == "user" or (entry.role == "note" and entry.id in notes)
         blocked = None if is_message else blocked
-        # A note that replaces entries, as a nested history does, may quote the user.
-        if entry.id in known or not (
-            is_message or entry.is_imported or (entry.role == "note" and entry.replaces)
-        ):
+        if entry.id in known or not (is_message or _is_input(entry)):
             passed.append(entry)
             continue
         whole = await large_texts.whole(entry, job.ask)
@@ -125,6 +122,11 @@ async def screen_entries(
         job.unsaved.barred += changed
         job.report(Screened(envelope=envelope.id, entries=changed))
     return passed, blocked
+
+
+def _is_input(entry: Entry) -> bool:
+    """Not the list of the tools that a former member ran. Without that, its successor would repeat them."""
+    return bool(entry.is_imported) or (entry.role == "note" and not entry.id.endswith(".ran"))
 
 
 async def _screened(entry: Entry, judge: Judge) -> Entry:
