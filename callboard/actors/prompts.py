@@ -12,6 +12,7 @@ SECOND_HANDOFF = "Not performed: only one transfer can take place, and an earlie
 EXPIRED = "Not run: nobody approved the call in time."
 ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
 MESSAGE_WITHHELD = "[This message cannot be shown.]"
+OUTDATED = "[This has changed, and no longer holds. Make the call again if you need it.]"
 GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
 ANSWER_AGAIN = "This came before your answer was passed on. Act on it, and then give your whole answer again."
 MESSAGE_CAME_FIRST = "Not asked: a message for you came first. Read it, and ask again if you still need to."

@@ -76,6 +76,8 @@ class Tool(Generic[P, R]):
     """The workspace that it works on, and how. A response's calls on one workspace keep their order."""
     reads_team: bool = False
     """It only gives a part of the team's declaration. So a replay runs it, and an edit of that part shows."""
+    version: Callable[[dict[str, Any]], str | None] | None = None
+    """Of the part that it gives for these arguments. A kept result is withdrawn once this differs."""
     binds_to: Literal["instance", "class"] | None = None
     """Set on a method that has yet to be taken from its instance or its class."""
 
@@ -188,7 +190,7 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Unpack[Terms]) 
         deferred: The function starts outside work and returns its reference. The result comes by `resolve`.
         result: A pydantic model that a deferred call's result must fit.
         max_result: Of a result with more characters, the model sees the ends, and can read the rest.
-        keep: The model keeps each result word for word, however long the session grows.
+        keep: The model keeps each result word for word, until such results fill half its window.
         on_demand: The model is sent its schema only once it has found it with `search_tools`.
         when: Takes a `Context`. The tool is offered, and can be run, only where this holds.
     """

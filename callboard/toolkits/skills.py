@@ -19,7 +19,7 @@ from callboard.toolkits.file_tools import shown, some_of
 from callboard.toolkits.skill_files import BYTES, MAIN_FILE, Skill, read_skills
 
 _KEPT = 60_000
-"""Characters of a skill's instructions. They stay in the window for good."""
+"""Characters of a skill's instructions. No summary shortens them."""
 _FILES_NAMED = 50
 
 
@@ -38,7 +38,8 @@ class Skills(Toolkit):
         if (size := sum(len(one) for skill in self.found.values() for one in skill.files.values())) > BYTES:
             raise TeamError(f"its skills have {size:,} bytes, and the limit is {BYTES:,}.")
         self._offered = {name: skill for name, skill in self.found.items() if skill.is_offered}
-        self._digest = _digest_of(self._offered)
+        self._versions = {name: _digest_of(skill) for name, skill in self._offered.items()}
+        self._digest = ascii(sorted(self._versions.items()))
         """As text, it is part of the team's digest, by which a batch knows of an edit."""
 
     def instructions(self) -> str:
@@ -47,7 +48,7 @@ class Skills(Toolkit):
         return "\n".join([heading, *lines]) if lines else ""
 
     def tools(self) -> Sequence[Tool[..., Any]]:
-        load = tool(self.load_skill, on_crash="retry", keep=True)
+        load = replace(tool(self.load_skill, on_crash="retry", keep=True), version=self._version)
         both = (load, tool(self.read_skill_file, on_crash="retry"))
         return [replace(one, reads_team=True) for one in both] if self._offered else []
 
@@ -86,6 +87,9 @@ class Skills(Toolkit):
             "\n".join(below) or f"{name} has no file {path!r:.200}. {suggestion(wanted, list(skill.files))}"
         )
 
+    def _version(self, arguments: dict[str, Any]) -> str | None:
+        return self._versions.get(arguments.get("name", ""))
+
     def _unknown(self, name: str) -> str:
         return f"There is no skill {name!r:.80}. {suggestion(name, list(self._offered))}"
 
@@ -99,10 +103,6 @@ class Skills(Toolkit):
             yield root
 
 
-def _digest_of(skills: Mapping[str, Skill]) -> str:
-    contents = sorted(
-        (name, path, hashlib.sha256(content).hexdigest())
-        for name, skill in skills.items()
-        for path, content in skill.files.items()
-    )
-    return hashlib.sha256(ascii(contents).encode()).hexdigest()
+def _digest_of(skill: Skill) -> str:
+    contents = sorted((path, hashlib.sha256(content).hexdigest()) for path, content in skill.files.items())
+    return hashlib.sha256(ascii(contents).encode()).hexdigest()[:20]

@@ -10,9 +10,10 @@ from files_kit import PNG, need_sandbox, results, run
 from helpers import asked
 
 from callboard import Agent, TeamError, Worker, Workspace, tool
-from callboard.testing import assign, call
+from callboard.testing import Emulator, assign, call
 
 REFUNDS = "---\nname: refunds\ndescription: When money goes back.\n---\nAlways ask for the receipt.\n"
+TEA = "---\nname: tea\ndescription: Tea.\n---\nOffer tea.\n"
 
 
 @pytest.fixture
@@ -69,6 +70,69 @@ async def test_a_loaded_skill_outlives_summaries_and_a_restart(start, emulator, 
             await chat.send("more " * 200)
     last = emulator.requests[-1]
     assert times_seen(last, "A summary.") == times_seen(last, "Always ask for the receipt.") == 1
+
+
+def loads_on_request(request):
+    if not request.tools and len(request.seen) == 1 and not request.last.text.startswith("hello"):
+        return "A summary."
+    words = request.last.text.split()
+    return load(words[1]) if words[0] == "load" and not request.results else "ok"
+
+
+@pytest.mark.parametrize("address", ["inline", None])
+async def test_an_edited_skill_takes_the_place_of_the_loaded_one(start, emulator, skills, address):
+    for rule in ("Always", "Never"):
+        folder = skills({"refunds/SKILL.md": REFUNDS.replace("Always", rule), "tea/SKILL.md": TEA})
+        runtime = await start(Agent("bot", skills=[folder]), play=loads_on_request, address=address)
+        chat = runtime.conversation("long")
+        await chat.send("hello")
+        assert times_seen(emulator.requests[-1], "ask for the receipt") == 0
+        for name in ("refunds", "refunds", "tea"):
+            await chat.send(f"load {name}")
+        last = emulator.requests[-1]
+        assert times_seen(last, "ask for the receipt") == times_seen(last, f"{rule} ask for") == 1
+        assert times_seen(last, "Offer tea.") == 1
+    assert times_seen(last, "You have loaded refunds") == 1 and times_seen(last, "no longer holds") == 2
+
+
+async def test_a_removed_skill_is_withdrawn_behind_a_summary_too(start, emulator, skills, mode):
+    mode = mode | {"context_window": 3_000}
+    bot = Agent("bot", skills=[skills({"refunds/SKILL.md": REFUNDS})])
+    chat = (await start(bot, play=loads_on_request, mode=mode)).conversation("long")
+    for text in ["load refunds", *["hello " * 300] * 8]:
+        await chat.send(text)
+    assert [times_seen(emulator.requests[-1], one) for one in ("A summary.", "receipt")] == [1, 1]
+    await (await start(Agent("bot"), play=loads_on_request, mode=mode)).conversation("long").send("hello")
+    assert [times_seen(emulator.requests[-1], one) for one in ("receipt", "no longer holds")] == [0, 1]
+
+
+@pytest.mark.parametrize("declared", [{"context_window": 16_000}, {}])
+async def test_skills_that_fill_the_window_give_way_oldest_first(start, skills, declared):
+    text = "---\nname: s{0}\ndescription: Rules.\n---\n" + "A rule.\n" * 2_400 + "End of s{0}."
+    folder = skills({f"s{n}/SKILL.md": text.format(n) for n in range(9)})
+    with Emulator(loads_on_request, context_window=16_000) as small:
+        chat = (await start(Agent("bot", skills=[folder]), model=small.model(**declared))).conversation()
+        for n in [*range(9), 0]:
+            assert (await chat.send(f"load s{n}")).text == "ok"
+            assert times_seen(small.requests[-1], f"End of s{n}.") == 1
+        assert times_seen(small.requests[-1], "End of s1.") == 0
+        before = len(small.requests)
+        await chat.send("hello")
+        assert len(small.requests) == before + 1
+
+
+async def test_a_kept_result_that_gave_way_can_be_read_without_a_second_call(start, emulator):
+    opened = []
+
+    @tool(keep=True)
+    def open_ticket():
+        opened.append(1)
+        return "A line.\n" * 500 + f"Ticket {len(opened)}."
+
+    steps = [*[call("open_ticket")] * 6, call("read_result", id="result-1", find="Ticket"), "done"]
+    bot = Agent("bot", tools=[open_ticket])
+    await (await start(bot, play=Crew(bot=steps), mode={"context_window": 4_000})).conversation().send("go")
+    assert "Ticket 1." in results(emulator.requests[-1])[-1] and len(opened) == 6
 
 
 async def test_a_command_runs_the_scripts_of_its_own_agents_skills_only(start, emulator, skills):

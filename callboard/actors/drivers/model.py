@@ -11,7 +11,7 @@ from callboard.actors.drivers.model_step import ModelStep
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Noted, Opened
-from callboard.actors.session.clearing import SET_ASIDE
+from callboard.actors.session.clearing import SET_ASIDE, withdraw_outdated
 from callboard.actors.tools.execution import checked_memo
 from callboard.actors.transfers import Task
 from callboard.messages.errors import Blocked, Diverged, TurnFailed
@@ -57,6 +57,7 @@ class ModelDriver:
         await answers.take_arrivals(job)
         if job.agent.toolkits and not job.session.is_opened:
             await _open_session(job)
+        withdraw_outdated(job)
         await job.refresh_toolset()
         tools = partial(self._tools, job)
         output = self._output if job.agent.output else None

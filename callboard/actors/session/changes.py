@@ -208,6 +208,8 @@ class Resolved(Value):
     """Of the supervised worker that the call concerned."""
     is_kept: bool | None = None
     """It stays word for word."""
+    version: str | None = None
+    """Of the part of the team that a kept result gives, such as a skill."""
     finds: tuple[str, ...] | None = None
     """The tools on demand that a search has found."""
 
@@ -302,6 +304,13 @@ class SetAside(Value):
     """The refs of calls, and the ids of notes."""
     characters: int
     reader: str
+
+
+class Outdated(Value):
+    """The team has changed, so a remark stands in place of these calls' results."""
+
+    kind: Literal["outdated"] = "outdated"
+    refs: tuple[str, ...]
 
 
 class RunStarted(Value):
@@ -416,6 +425,7 @@ Change = (
     | MessageRejected
     | ResultsClipped
     | SetAside
+    | Outdated
     | InputBlocked
     | GuardrailBroke
     | RunStarted

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from callboard.actors.job import JobContext
-from callboard.actors.session.changes import SetAside
+from callboard.actors.session.changes import Outdated, SetAside
+from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools.arguments import arguments_of
 from callboard.actors.tools.built_in import READER
 from callboard.messages.steps import MadeRoom, Warned
 
@@ -45,6 +47,38 @@ def clear_old(job: JobContext, kept: int) -> bool:
         is_worth_it = len(shown.text) > _WORTH_CLEARING or shown.attachments
         if kept < 0 and key not in session.unseen and is_worth_it and session.aside.shown.get(key) != 0:
             keys.append(key)
+    return _clear(job, keys)
+
+
+def clear_kept(job: JobContext, room: int) -> bool:
+    """What tools keep stays until it fills half the `room`. Then the newest quarter does."""
+    session, keys, size = job.session, [], 0
+    for exchange, call in reversed(list(session.kept_results)):
+        if call.result and call.result.is_kept:
+            size += (length := len(call.result.text))
+            if size > room / 4 and length > _WORTH_CLEARING and exchange is not session.exchange:
+                keys.append(call.ref)
+    return size > room / 2 and _clear(job, keys)
+
+
+def withdraw_outdated(job: JobContext) -> None:
+    """The model must not go on following a skill that has since been edited or removed."""
+    refs = tuple(
+        call.ref
+        for _, call in job.session.kept_results
+        if call.result and call.result.version and call.result.version != version_of(job, call)
+    )
+    if refs:
+        job.change(Outdated(refs=refs))
+
+
+def version_of(job: JobContext, call: CallState) -> str | None:
+    version = next((one.version for one in job.agent.tools if one.name == call.call.name), None)
+    return version(arguments_of(call.arguments)) if version else None
+
+
+def _clear(job: JobContext, keys: list[str]) -> bool:
+    """`keys` has the newest first."""
     if keys:
         set_aside(job, reversed(keys), 0)
         text = f"The model now sees ids in place of its older results ({len(keys)}), and can read them again."

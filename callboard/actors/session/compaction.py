@@ -51,15 +51,19 @@ async def make_room(job: JobContext, instructions: str, summarise: Summariser) -
     """Clearing is enough if it frees half the room. Any less would soon have to be done again."""
     window = job.model.context_window or 0
     density = max(job.session.tokens / _estimate(job, instructions), 1)
-    if clearing.clear_old(job, int(_UNCLEARED * window * CHARACTERS_PER_TOKEN / density)):
-        await job.save()
-        if density * _estimate(job, instructions) <= _FULL * window / 2:
-            return
-    await compact(job, summarise)
+    is_cleared = await _clear(job, window * CHARACTERS_PER_TOKEN / density, len(instructions))
+    if not is_cleared or density * _estimate(job, instructions) > _FULL * window / 2:
+        await compact(job, summarise)
 
 
 async def clear_after_overflow(job: JobContext) -> bool:
-    if is_cleared := clearing.clear_old(job, int(_UNCLEARED * job.session.view().total(_length))):
+    return await _clear(job, job.session.view().total(_length))
+
+
+async def _clear(job: JobContext, room: float, instructions: int = 0) -> bool:
+    """Both sizes are in characters."""
+    is_cleared = clearing.clear_old(job, int(_UNCLEARED * room))
+    if is_cleared := clearing.clear_kept(job, int(room) - instructions) or is_cleared:
         await job.save()
     return is_cleared
 

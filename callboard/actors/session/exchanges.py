@@ -48,6 +48,8 @@ class CallState:
     attachments: tuple[Attachment, ...] = ()
     """Of its result."""
     omitted: Omitted | None = None
+    noted: tuple[str, ...] = ()
+    """The keys that came into the session's memo with a result that is kept."""
 
     # The rest is for a workflow's calls.
     session: str | None = None
@@ -63,7 +65,7 @@ class CallState:
 
     @property
     def is_kept(self) -> bool:
-        """Whether its result is never set aside, cleared or summarised."""
+        """Whether its result is spared when others are set aside, cleared or summarised."""
         return self.stage == "asking" or bool(self.result and self.result.is_kept)
 
     @property
@@ -152,11 +154,14 @@ class Exchange:
         return chosen or any(other.result and other.result.handoff for other in self.calls)
 
     def withhold_results(self) -> None:
-        self._results = []
         for call in self.calls:
-            if result := call.result:
-                call.result = result.model_copy(update={"text": prompts.result_withheld(result.outcome)})
-                call.attachments, call.omitted = (), None
+            if call.result:
+                self.replace_result(call, prompts.result_withheld(call.result.outcome))
+
+    def replace_result(self, call: CallState, remark: str) -> None:
+        assert call.result
+        call.result = call.result.model_copy(update={"text": remark, "version": None})
+        call.attachments, call.omitted, self._results = (), None, []
 
     def withhold_arguments(self) -> None:
         if self.calls:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from callboard.actors.session.aside import Aside, holds_result
 from callboard.actors.session.exchanges import Exchange
 from callboard.actors.session.hidden import HiddenContent
+from callboard.actors.session.kept import KeptResults
 from callboard.messages.transcript import Entry
 from callboard.models.view import Output, Reminder, Result, View, ViewItem
 
@@ -34,11 +35,10 @@ class History:
         self.request: set[int] = set()
         """The positions of what the job is working on: its task, the user's newest words, or a note."""
         self.aside = Aside()
+        self.kept_results = KeptResults()
         self._kept: tuple[int, ...] = ()
         self._late: dict[str, int] = {}
         """The place in the view of each entry that came with a follow-up, and is older than that."""
-        self._restated: dict[int, list[Entry]] = {}
-        """By position: the results that are kept, for when a summary takes the place of their call."""
         self._own: list[Exchange | PrivateItem] = []
         self._hidden = HiddenContent()
         self._spoken: set[str] = set()
@@ -70,8 +70,8 @@ class History:
         )
 
     def _as_kept(self, position: int, items: list[ViewItem]) -> list[ViewItem]:
-        if position in self._restated and any(isinstance(item, Output) and item.calls for item in items):
-            return [*self._restated[position]]
+        if any(isinstance(item, Output) and item.calls for item in items):
+            return [*self.kept_results.restated(position, self.aside)]
         return [item for item in items if isinstance(item, Entry)]
 
     def _interleaved(self) -> Iterator[tuple[int, list[ViewItem]]]:

@@ -69,13 +69,11 @@ class Session(History):
         """Those of a workflow that it has yet to fetch whole."""
         self.memo: dict[str, str] = {}
         self._just_noted: list[str] = []
-        self._noted_with_kept: dict[int, list[str]] = {}
-        """By position: the keys that came into `memo` with a result that is kept."""
         self.found: dict[str, int] = {}
         """The tools on demand, the last that was found last, each with the position of its first find."""
         self.is_opened = False
-        self.pinned: set[int] = set()
-        """The positions of what stays word for word in all later jobs too."""
+        self._opening: set[int] = set()
+        """Its position, if there is one."""
         self.local_trees: dict[Location, LocalTree] = {}
         """No part of the log."""
         self.files_seen = FilesSeen()
@@ -117,6 +115,11 @@ class Session(History):
 
         self._follows = False
         self._calls = self._provider_items = 0
+
+    @property
+    def pinned(self) -> set[int]:
+        """The positions of what stays word for word in all later jobs too."""
+        return self._opening | self.kept_results.positions()
 
     def restore(self, opening: Iterable[str], log: Iterable[bytes]) -> None:
         """From a worker's assigned transcript, and the saved steps."""
@@ -216,7 +219,9 @@ class Session(History):
                 self.aside.apply(change)
                 self._settled = None
                 if not change.characters:  # The others have yet to be sent.
-                    self.cursor, self.tokens, self.counted = None, 0, 0
+                    self._give_up(change.keys)
+            case c.Outdated():
+                self._give_up(change.refs, prompts.OUTDATED)
             case _:
                 assert_never(change)
 
@@ -259,7 +264,7 @@ class Session(History):
             self._own.insert(
                 0, PrivateItem(0, Entry(id=_OPENING, role="note", author="callboard", text=text))
             )
-            self.pinned.add(0)
+            self._opening = {0}
             self.cursor, self.counted, self._settled, self._kept = None, 0, None, (0, *self._kept)
 
     def close(self) -> None:
@@ -326,17 +331,16 @@ class Session(History):
         for index, own in reversed(list(enumerate(self._own))):
             if isinstance(own, Exchange):
                 if change.part == "results":
-                    self._forget_kept(own.position)
+                    self.kept_results.forget(own, self.memo)
                 (own.withhold_results if change.part == "results" else own.withhold_arguments)()
                 return
             if change.part == "results" and isinstance(own.item, Entry):
                 self._own[index] = PrivateItem(own.position, own.item.with_text(prompts.MESSAGE_WITHHELD))
 
-    def _forget_kept(self, position: int) -> None:
-        """A summary must not bring these results back, and their tools must not think that they were seen."""
-        self._restated.pop(position, None)
-        for key in self._noted_with_kept.pop(position, ()):
-            self.memo.pop(key, None)
+    def _give_up(self, keys: Iterable[str], remark: str | None = None) -> None:
+        self.cursor, self.tokens, self.counted, self._settled = None, 0, 0, None
+        for key in keys:
+            self.kept_results.give_up(key, self.memo, remark)
 
     def _add_private(self, item: Entry | Reminder) -> None:
         self._own.append(PrivateItem(self.position, item))
@@ -391,9 +395,12 @@ class Session(History):
             self.found[name] = self.found.pop(name, self.exchange.position)
         if result.handle:
             self.handles.setdefault(result.handle, call.arguments)
-        if call.is_kept and result.outcome == "ok" and call.result:
-            self._keep(call, call.result.text, self.exchange.position)
-            self._noted_with_kept.setdefault(self.exchange.position, []).extend(self._just_noted)
+        if call.is_kept and result.outcome == "ok":
+            call.noted = tuple(self._just_noted)
+            self.kept_results.add(self.exchange, call)
+            if call.stage == "asking":
+                self.request.add(self.exchange.position)
+                self.questions += 1
         self._just_noted = []
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
@@ -407,18 +414,6 @@ class Session(History):
             self.unseen[call.ref] = Unseen(call.call.name, size, bool(call.omitted))
         if self.exchange.is_answered and self.exchange.output.calls:
             self._extend(self.exchange.items(with_text=True))
-
-    def _keep(self, call: CallState, result: str, position: int) -> None:
-        if call.stage == "asking":
-            text = prompts.answered_question(call.arguments, result)
-            self.request.add(position)
-            self.questions += 1
-        else:
-            text = prompts.shared_result(call.call.name, call.arguments, result)
-            self.pinned.add(position)
-        self._restated.setdefault(position, []).append(
-            Entry(id="kept", role="note", author="callboard", text=text)
-        )
 
     def given_result(self, key: str) -> Entry | None:
         """As the model may see it: a filter may have removed a note since, or a server refused it."""

@@ -8,6 +8,7 @@ from typing import Any
 from callboard.actors import prompts, transfers
 from callboard.actors.job import LONG_RESULT, JobContext, ToolResult
 from callboard.actors.session.changes import Noted, ResultForm, Returned
+from callboard.actors.session.clearing import version_of
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import arguments_of, with_exact
@@ -172,6 +173,5 @@ def _answer(
     if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
     is_kept = getattr(job.toolset.get(call.call.name), "keep", False) and result.outcome == "ok"
-    job.answer(
-        call, result.outcome, text, note, handoff, result.attachments, result.omitted, is_kept=is_kept or None
-    )
+    kept: dict[str, Any] = {"is_kept": True, "version": version_of(job, call)} if is_kept else {}
+    job.answer(call, result.outcome, text, note, handoff, result.attachments, result.omitted, **kept)
