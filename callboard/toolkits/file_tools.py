@@ -21,6 +21,8 @@ _LINE = 300
 _BLOCK = 50_000
 _IMAGE_BYTES = 5 * 2**20
 _BOM = "\ufeff"
+_UNKNOWN = "\ufffd"
+_NOT_UTF = f"Each {_UNKNOWN} stands for a character that could not be read as UTF-8 or UTF-16."
 
 
 @dataclass(frozen=True)
@@ -39,21 +41,21 @@ class FileTools:
         """
         content = await ctx.workspace(self.workspace).get(path)
         self._note_seen(ctx, path, content)
-        if (start_line <= 1 and lines is None) or (text := as_text(content)) is None:
+        if (start_line <= 1 and lines is None) or (text := _readable(content)) is None:
             return shown(path, content)
         start, total, count, parts = max(start_line - 1, 0), 0, 0, []
         end = math.inf if lines is None else start + max(lines, 0)
-        async for before, block in _blocks(text.removeprefix(_BOM)):
+        async for before, block in _blocks(text):
             total = before + block.count("\n") + 1
             if (first := max(start, before)) < (last := int(min(end, total))):
                 parts.append("\n".join(block.split("\n")[first - before : last - before]))
                 count += last - first
-        return f"[Lines {start + 1} to {start + count} of {total}.]\n" + "\n".join(parts)
+        return f"[Lines {start + 1} to {start + count} of {total}.]\n" + _marked("\n".join(parts))
 
     async def whole_text(self, ctx: Context, path: str) -> str:
         content = await ctx.workspace(self.workspace).get(path)
         self._note_seen(ctx, path, content)
-        return (as_text(content) or "").removeprefix(_BOM)
+        return _marked(_readable(content) or "")
 
     async def write_file(self, ctx: Context, path: str, text: str) -> str:
         """Create a text file, or replace all of one. To change a part, edit it instead."""
@@ -121,13 +123,16 @@ class FileTools:
         """
         if not text:
             raise InvalidInput("There is no text to search for.")
-        wanted, found = text.casefold(), list[str]()
+        wanted, found, unsure = text.casefold(), list[str](), []
         async for name, content in ctx.workspace(self.workspace).contents(await self._matching(ctx, path)):
-            async for number, line in _lines_with(wanted, as_text(content) or ""):
+            async for number, line in _lines_with(wanted, whole := _readable(content) or ""):
                 found.append(f"{name}:{number}: {line}")
                 if len(found) > _MATCHES:
                     return "\n".join([*found[:_MATCHES], "[There are more. Narrow the search.]"])
-        return "\n".join(found) or "No line has that text."
+            if not wanted.isascii() and _UNKNOWN in whole:
+                unsure.append(name)
+        doubt = f"\n[It may be missed in {some_of(unsure, _MATCHES)}. {_NOT_UTF}]" if unsure else ""
+        return ("\n".join(found) or "No line has that text.") + doubt
 
     async def _matching(self, ctx: Context, path: str) -> dict[str, int]:
         is_pattern = "*" in path or "?" in path
@@ -165,9 +170,9 @@ def shown(path: str, content: bytes) -> str | list[object]:
     """A whole file, as a tool's result."""
     if media_type := image_type_of(content) or (content.startswith(b"%PDF-") and "application/pdf"):
         return _attached(path, media_type, content)
-    if (text := as_text(content)) is None:
-        return f"{path} is not text in UTF-8 or UTF-16. It has {len(content):,} bytes."
-    return text.removeprefix(_BOM) or f"[{path} is empty.]"
+    if (text := _readable(content)) is None:
+        return f"{path} is not text. It has {len(content):,} bytes."
+    return _marked(text) or f"[{path} is empty.]"
 
 
 def some_of(names: list[str], most: int) -> str:
@@ -189,9 +194,19 @@ def _encoding(content: bytes) -> str:
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
 
 
-def as_text(content: bytes) -> str | None:
+def _readable(content: bytes) -> str | None:
+    """Most of a file in an older encoding is ASCII, which can be read and found as it is."""
+    text = as_text(content, "replace")
+    return text and text.removeprefix(_BOM)
+
+
+def _marked(text: str) -> str:
+    return f"[{_NOT_UTF}]\n{text}" if _UNKNOWN in text else text
+
+
+def as_text(content: bytes, errors: str = "strict") -> str | None:
     try:
-        text = content.decode(_encoding(content))
+        text = content.decode(_encoding(content), errors)
     except UnicodeDecodeError:
         return None
     return None if "\0" in text else text

@@ -195,6 +195,28 @@ async def test_an_edit_keeps_line_ends_and_encoding(coding, encoding):
     assert await chat.files.get("a") == "een\r\nnieuw\r\ntwee\r\n".encode(encoding)
 
 
+async def test_text_in_an_older_encoding_is_found_and_read_but_not_altered(coding, emulator):
+    searches = [call("search_files", text=text) for text in ("a-17", "José", "A-18")]
+    chat = await coding(
+        *searches, read("a.csv"), read("a.csv", start_line=2), edit("a.csv", "17", "18"), "ok"
+    )
+    await chat.files.put("a.csv", content := "order,name\r\nA-17,José".encode("cp1252"))
+    await chat.send("go")
+    found, unsure, absent, whole, part, edited = results(emulator.requests[-1])
+    assert (found, absent) == ("a.csv:2: A-17,Jos\ufffd", "No line has that text.")
+    assert "It may be missed in a.csv." in unsure
+    assert all("could not be read" in one and one.endswith("A-17,Jos\ufffd") for one in (whole, part))
+    assert "cannot be edited" in edited and await chat.files.get("a.csv") == content
+
+
+async def test_a_memory_in_an_older_encoding_is_shown(start, emulator):
+    bot = Agent("bot", tools=[Workspace("memory", scope="owner")])
+    chat = (await start(bot, play=lambda request: "ok")).conversation(owner="ann")
+    await chat.workspace("memory").put("MEMORY.md", "Zoë was refunded already.".encode("cp1252"))
+    await chat.send("go")
+    assert "was refunded already." in emulator.requests[-1].seen[0].text
+
+
 @pytest.mark.parametrize("path", ["../a", "/etc/a", "a/../../b", "", ".", "a\0b", "x" * 256, "/workspace2/a"])
 async def test_a_path_cannot_leave_the_workspace(coding, path):
     chat = await coding(write(path, "x"))
