@@ -1,6 +1,7 @@
 """When a note falls due: at a time, or again and again."""
 
 import math
+import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TypedDict
@@ -17,6 +18,7 @@ _LATE_SECONDS = 60
 _SHORTEST_SECONDS = 0.01
 _LATEST = 32_503_680_000
 """The year 3000."""
+_UNTIL_SUNDAY = re.compile(r"\b(MON|TUE|WED|THU|FRI|SAT|[1-6])-(?:SUN|0)\b(?=\S*\s*$)", re.IGNORECASE)
 
 
 class When(TypedDict, total=False):
@@ -82,7 +84,7 @@ class Schedule(Value):
 
     def _next_by_cron(self, now: float) -> float:
         # In the hour that the clocks repeat, the library may give a time from its first round.
-        times = CronSim(self.cron or "", datetime.fromtimestamp(math.floor(now), zone_of(self.tz)))
+        times = _firings(self.cron or "", datetime.fromtimestamp(math.floor(now), zone_of(self.tz)))
         return next((due for one in times if (due := one.timestamp()) > now), _LATEST)
 
 
@@ -130,11 +132,16 @@ def checked_schedule(
     return Schedule(at=at, every=every, cron=cron and " ".join(cron.split()), tz=tz)
 
 
+def _firings(cron: str, after: datetime) -> CronSim:
+    """The library takes Sunday for the first day, and so refuses a range that ends on it."""
+    return CronSim(_UNTIL_SUNDAY.sub(r"\1-7", cron), after)
+
+
 def _check_cron(cron: str, zone: tzinfo) -> None:
     try:
         if not isinstance(cron, str) or len(cron) > 1_000:
             raise CronSimError("It must be text of five fields")
-        next(CronSim(cron, datetime.now(zone)))
+        next(_firings(cron, datetime.now(zone)))
     except (CronSimError, StopIteration) as error:
         raise InvalidInput(
             f"{cron!r:.80} is no schedule. {str(error) or 'It never falls due'}. "

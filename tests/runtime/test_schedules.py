@@ -65,6 +65,17 @@ def test_a_daily_schedule_keeps_its_time_of_day_when_the_clocks_change(when):
     assert firings(autumn, 2, tz="Europe/Berlin", **when) == ["26 09:00 +0200", "27 09:00 +0100"]
 
 
+@pytest.mark.parametrize(
+    ("weekdays", "days"),
+    [("SAT-SUN", [5, 6, 12]), ("wed,6-0", [2, 5, 6]), ("MON-SUN/3", [3, 6, 7]), ("SUN-SUN", [6, 13, 20])],
+)
+def test_a_range_of_weekdays_may_end_on_sunday(weekdays, days):
+    found = firings(
+        datetime(2030, 1, 1, 12, tzinfo=BERLIN), 3, cron=f"0 9 * * {weekdays}", tz="Europe/Berlin"
+    )
+    assert [int(one[:2]) for one in found] == days
+
+
 def test_a_time_that_the_clocks_skip_or_repeat_comes_once():
     when = {"cron": "30 2 * * *", "tz": "Europe/Berlin"}
     assert firings(datetime(2030, 3, 31, tzinfo=BERLIN), 2, **when) == ["31 03:00 +0200", "01 02:30 +0200"]
