@@ -1,5 +1,6 @@
 """One run: new input or a resumption goes in, and whatever the client lacks comes out."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -11,8 +12,9 @@ from starlette.responses import Response
 
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.events import Event
+from callboard.requests import Place
 from callboard.runtime.runtime import Runtime
-from callboard.server.agui.thread import Thread, as_openai
+from callboard.server.agui.thread import Thread, as_openai, finish_move
 from callboard.server.agui.translator import InterruptAnswer, Translator, encode
 from callboard.server.client_messages import MOST_MESSAGES, ClientMessages, text_of
 from callboard.server.client_tools import ClientResult, ClientTools, stream_with, takes_client_tools
@@ -54,6 +56,9 @@ async def _frames(
     try:
         tools = _client_tools(run) if takes_client_tools(runtime.chart) else None
         if prompt:
+            if thread.move:  # A client that hangs up must not leave both branches going.
+                first = await _send(requester, run, thread, prompt, tools)
+                await asyncio.shield(_move(runtime, requester, thread.move, first))
             turn, events = thread.sent[-1], await _send(requester, run, thread, prompt, tools)
         else:
             turn = await _resume(requester, thread, run.resume or ())
@@ -63,6 +68,12 @@ async def _frames(
                 yield data
     except (CallboardError, ValidationError) as error:
         yield frame(refusal_of(error, requester).for_agui())
+
+
+async def _move(runtime: Runtime, requester: Requester, move: Place, events: AsyncGenerator[Event]) -> None:
+    async with aclosing(events):
+        await anext(events)  # The message is stored, so sending it again only follows its turn.
+    await finish_move(runtime, requester, move)
 
 
 async def _translated(

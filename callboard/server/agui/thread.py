@@ -1,19 +1,21 @@
 """Finding a thread's conversation, and what is new in the messages that a client sends back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 from ag_ui import core
 
-from callboard.messages.errors import InvalidInput
+from callboard.messages.errors import Conflict, InvalidInput
 from callboard.messages.events import Event
 from callboard.messages.waits import Approval
 from callboard.requests import Place
 from callboard.runtime.conversation import Conversation
 from callboard.runtime.runtime import Runtime
 from callboard.server import bookmarks
+from callboard.server.agui.branches import abandon
 from callboard.server.requester import SECRET_CHARACTERS, Requester
 from callboard.server.retries import retries_of
 from callboard.server.stored_events import Outlines, check_ended, outlines, stored_events, unprompted_after
@@ -31,6 +33,8 @@ class Thread:
     """The events of the turns that waited, asked for an approval or had no message. A run needs no others."""
     sent: Sequence[str]
     """For each of the user's messages in the request, the id of the turn that it began or will begin."""
+    move: Place | None = None
+    """Set if this run is to move the thread. Its `question` is the conversation that is left."""
 
     @classmethod
     async def find(cls, runtime: Runtime, requester: Requester, run: core.RunAgentInput) -> Self:
@@ -42,24 +46,28 @@ class Thread:
         name = requester.digest("thread", run.thread_id)
         moved = await bookmarks.find(runtime, name)
         chat = requester.conversation(runtime, moved.conversation if moved else requester.new_id(name))
+        if moved and moved.question and not await finish_move(runtime, requester, moved):
+            chat = requester.conversation(runtime, moved.question)
         sent = [turn_of(requester, message) for message in run.messages if message.role == "user"]
         thread = await cls.read(chat, sent)
         if run.resume or not thread.turns:
             return thread
+        fork = requester.conversation(runtime, requester.new_id(requester.digest("edit", chat.id, sent)))
         if last := thread._last_shared():
             if last in (sent[-1], next(reversed(thread.turns))):
                 return thread
             later = unprompted_after(thread.outlines, last)
             last = [last, *(one.id for one in later if one.began and (one.is_retry or one.ending))][-1]
             check_ended(thread.outlines, last)
-            chat = await chat.fork(requester.new_id(), after=last)
+            with suppress(Conflict):  # An earlier attempt has made it.
+                await chat.fork(fork.id, after=last)
         elif len(sent) > 1 and any(message.role == "assistant" for message in run.messages):
             # The edit is in history that was loaded, or just after it, so no turn is left to fork from.
-            chat = requester.conversation(runtime, requester.new_id())
+            await fork.set_data({})  # This begins it, without which it can have no bookmark.
         else:
             return thread
-        await bookmarks.mark(runtime, name, Place(chat.id, last or ""))
-        return await cls.read(chat, sent)
+        await bookmarks.mark(runtime, name, move := Place(fork.id, sent[-1], chat.id))
+        return replace(await cls.read(fork, sent), move=move)
 
     @classmethod
     async def read(cls, chat: Conversation, sent: Sequence[str]) -> Self:
@@ -116,6 +124,25 @@ class Thread:
         return [
             event.approval for event in self.approvals.values() if event.approval and event.type == "approval"
         ]
+
+
+async def finish_move(runtime: Runtime, requester: Requester, move: Place) -> bool:
+    """A thread has moved only once the fork has taken the new message. Then what it has left is ended."""
+    if await bookmarks.find(runtime, finished := requester.digest("moved", move.conversation)):
+        return True
+    kept = await outlines(requester.conversation(runtime, move.conversation))
+    if not kept.pop(move.turn, None):  # The branch that is left may have the same message.
+        return False
+    turns = await outlines(left := requester.conversation(runtime, move.question or ""))
+    dropped = {
+        id
+        for turn in turns.values()
+        if turn.id.startswith(_TURN_PREFIX) and turn.id not in kept
+        for id in (turn.joined or turn.id, *(retry.id for retry in retries_of(turns, turn.id)))
+    }
+    await abandon(left, dropped, requester.name)
+    await bookmarks.mark(runtime, finished, move)
+    return True
 
 
 def turn_of(requester: Requester, message: core.UserMessage) -> str:
