@@ -80,8 +80,22 @@ class TurnState:
             arguments = asked.exact_arguments or exact_json.dumps(asked.arguments)
             return " ".join(filter(None, [asked.reason, f"May I run {asked.tool} with {arguments}?"]))
         if self.ending and self.ending.error:
-            return requester.view_problem(self.ending.error).message
+            return requester.view_problem(self.ending.error).message + self._doubts(requester)
+        if self.status == "cancelled":
+            return f"The turn was cancelled. Part of its work may be done.{self._doubts(requester)}"
         return notice_for(self.reply) if self.reply and self.status == "waiting" else None
+
+    def _doubts(self, requester: Requester) -> str:
+        """The calls are named only to those who may see them."""
+        calls = [one for one in self.events if one.type == "tool_result" and one.outcome == "unknown"]
+        if not calls:
+            return ""
+        names = [one.tool or "" for one in calls if requester.view(one)]
+        hidden = [f"{len(calls) - len(names)} of the team's calls"] if len(names) < len(calls) else []
+        return (
+            f" The outcome of {', '.join([*dict.fromkeys(names), *hidden])} is unknown. "
+            "It may have taken effect, so check before you ask again."
+        )
 
     async def updates(
         self, requester: Requester, draining: asyncio.Event

@@ -73,9 +73,8 @@ async def test_progress_is_what_the_client_may_see(serve, era, show_tools):
     assert told == [(1, "billing has taken over."), (2, "billing calls look_up.")][: 1 + show_tools]
 
 
-@ERAS
-async def test_a_cancelled_call_cancels_its_own_turn_alone(serve, desk, era):
-    served = await serve(access=ACCESS)
+async def test_a_cancelled_call_cancels_its_own_turn_alone(serve, desk):
+    served, era = await serve(access=ACCESS), "legacy"  # Later revisions have no cancel but to hang up.
     async with connected(served, era=era) as one, connected(served, era=era) as two:
         kept = asyncio.create_task(ask(one, "dawdle"))
         await until(lambda: desk.ran)
@@ -86,6 +85,36 @@ async def test_a_cancelled_call_cancels_its_own_turn_alone(serve, desk, era):
         assert (await served.runtime.conversation(idle.id).wait()).status == "cancelled"
         desk.gate.set()
         assert (await kept).content[0].text == "billing got woke"
+
+
+async def test_hanging_up_cuts_no_tool_short_and_a_repeat_gets_the_answer(serve, desk):
+    served, id = await serve(access=ACCESS), str(uuid.uuid4())
+    async with connected(served) as client:
+        dropped = asyncio.create_task(ask(client, "dawdle", id=id))
+        await until(lambda: desk.ran)
+        dropped.cancel()
+        await asyncio.sleep(0.5)  # For a cancel to land, should there be one.
+        desk.gate.set()
+        assert (await ask(client, "dawdle", id=id)).content[0].text == "billing got woke"
+    assert desk.ran == ["dawdle"]
+
+
+@pytest.mark.parametrize("message", ["dawdle", "audit dawdle"])
+@pytest.mark.parametrize(("show_tools", "named"), [(True, "dawdle"), (False, "1 of the team's calls")])
+async def test_a_cancelled_turn_is_an_error_that_tells_what_may_have_run(
+    serve, desk, message, show_tools, named
+):
+    served = await serve(access=with_tokens(show_tools=show_tools))
+    async with connected(served) as client:
+        asking = asyncio.create_task(ask(client, message))
+        await until(lambda: desk.ran)
+        (summary,) = await served.runtime.conversations()
+        await served.runtime.conversation(summary.id).cancel()
+        result = await asking
+    text = result.content[0].text
+    assert result.is_error and result.structured_content["text"] == text
+    assert "was cancelled" in text and f"The outcome of {named} is unknown" in text
+    assert ("dawdle" in text) == show_tools
 
 
 async def test_a_server_that_stops_cancels_no_turn(start, desk):

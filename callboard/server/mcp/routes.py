@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -28,13 +28,14 @@ async def call(request: Request) -> Response:
     session, body = request.headers.get(_SESSION), await read_json(request)
 
     @contextmanager
-    def watch(call: Call, chat: Conversation, turn: str) -> Iterator[Callable[[], bool]]:
+    def watch(call: Call, chat: Conversation, turn: str) -> Iterator[bool]:
         key = (requester.key, session or "", str(call.request_id))
-        is_modern = call.protocol_version in MODERN_PROTOCOL_VERSIONS
-        if session and not is_modern:
+        if session and call.protocol_version not in MODERN_PROTOCOL_VERSIONS:
             _older_calls[key] = chat, turn
-        try:  # Since then, to hang up is to cancel. A server that stops has not been asked to.
-            yield lambda: is_modern and not context.draining.is_set()
+        # Since 2026, to hang up cancels the call, but work only SHOULD stop. A broken connection looks the
+        # same and must not cut a refund short, so the turn goes on for a repeat to find.
+        try:
+            yield False
         finally:
             _older_calls.pop(key, None)
 

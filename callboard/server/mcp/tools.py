@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from importlib.metadata import version
 from itertools import count
 from typing import Any, Literal
@@ -29,7 +29,7 @@ from callboard.team.names import tool_name
 
 Call = ServerRequestContext[Any, Any]
 Result = types.CallToolResult | types.InputRequiredResult
-Watch = Callable[[Call, Conversation, str], AbstractContextManager[Callable[[], bool]]]
+Watch = Callable[[Call, Conversation, str], AbstractContextManager[bool]]
 """Is told of a call's turn. What it gives says whether the end of that call is to cancel the turn."""
 
 WAIT = "wait_for_reply"
@@ -62,9 +62,8 @@ class Answer(BaseModel):
     output: Any = None
 
 
-@contextmanager
-def cancels_its_turn(call: Call, chat: Conversation, turn: str) -> Iterator[Callable[[], bool]]:
-    yield lambda: True
+def cancels_its_turn(call: Call, chat: Conversation, turn: str) -> AbstractContextManager[bool]:
+    return nullcontext(True)
 
 
 class TeamTools:
@@ -105,7 +104,7 @@ class TeamTools:
                 try:
                     result = await self._see_through(call, chat, turn, may_ask=_may_ask(params))
                 except asyncio.CancelledError:
-                    if params.name == self._ask and is_cancel():
+                    if params.name == self._ask and is_cancel:
                         with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(CallboardError):
                             await turn_state.cancel(chat, turn, self._requester)
                     raise
@@ -196,7 +195,7 @@ class TeamTools:
         return types.CallToolResult(
             content=[types.TextContent(text=one) for one in (text, place) if one],
             structured_content=answer.model_dump(mode="json"),
-            is_error=status == "failed",
+            is_error=status in ("cancelled", "failed"),
         )
 
 
