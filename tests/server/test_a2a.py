@@ -216,6 +216,57 @@ async def test_files_go_in_and_come_out(serve, connect, emulator, monkeypatch):
     assert len((await send(client, "thanks", context_id=task.context_id)).artifacts) == 1
 
 
+async def test_a_task_keeps_its_files_as_it_wrote_them(serve, connect, planner, monkeypatch):
+    monkeypatch.setattr(tasks, "INLINE_BYTES", 10)
+    for text in ("1", "2"):
+        planner.plans[text] = [
+            call("write_file", path="small", text=text),
+            call("write_file", path="large", text=text * 20),
+        ]
+    served = await serve(Agent("clerk", tools=[Workspace()]), access=ACCESS, play=planner)
+    client = await connect(served)
+    first = await send(client, "1")
+    await send(client, "2", context_id=first.context_id)
+    await served.runtime.conversation(first.context_id).files.delete("small")
+    assert (await get(client, first)).artifacts == first.artifacts
+    _, large, small = (one.parts[0] for one in first.artifacts)
+    assert (small.raw, (await served.get(large.url, CLIENT)).text) == (b"1", "1" * 20)
+    assert (await served.get(large.url, OTHER_CLIENT)).status_code == 404
+    assert (await served.get(large.url.replace("/large", "/other"), CLIENT)).status_code == 404
+
+
+async def test_a_background_workers_files_are_in_the_task_of_its_outcome_alone(serve, connect, planner):
+    began, written = asyncio.Event(), asyncio.Event()
+
+    async def report(ctx: Context):
+        await began.wait()
+        await ctx.files.put("report", "r")
+        await ctx.files.put("empty", "")
+
+    async def linger():
+        began.set()
+        await written.wait()
+
+    async def play(asked):
+        return call("report") if asked.agent == "writer" and not asked.results else await planner(asked)
+
+    planner.plans = {"go": assign("writer", "report"), "linger": call("linger")}
+    lead = Agent(
+        "lead", tools=[Workspace(), linger], workers=[Worker("writer", files="write", background=True)]
+    )
+    served = await serve(lead, Agent("writer", tools=[Workspace(), report]), access=ACCESS, play=play)
+    client = await connect(served)
+    chat = served.runtime.conversation((await send(client, "go")).context_id)
+    await send(client, "linger", context_id=chat.id, at_once=True)
+    await until(chat.files.list)
+    await chat.files.put("uploaded", "by the application")
+    written.set()
+    await chat.wait(work := (await chat.assignments())[0].id)
+    listed = await client.list_tasks(a2a.ListTasksRequest(context_id=chat.id, include_artifacts=True))
+    files = {one.id: [file.name for file in one.artifacts[1:]] for one in listed.tasks}
+    assert (files.pop(f"{chat.id}:{work}"), *files.values()) == (["empty", "report"], [], [])
+
+
 async def test_no_file_of_a_second_workspace_is_an_artifact(serve, connect):
     members = (
         Agent("desk", tools=[Workspace("mail")], handoffs=["clerk"]),

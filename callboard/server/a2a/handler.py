@@ -14,9 +14,10 @@ from a2a.utils.task import apply_history_length, validate_history_length
 from starlette.requests import Request
 
 from callboard.messages.errors import CallboardError
+from callboard.messages.files.values import File
 from callboard.messages.values import new_id
 from callboard.runtime.conversation import Conversation
-from callboard.server import turn_state
+from callboard.server import turn_files, turn_state
 from callboard.server.a2a import listing, sending, tasks
 from callboard.server.a2a.card import card_of
 from callboard.server.context import context_of, requester_of
@@ -37,6 +38,7 @@ class TeamHandler(RequestHandler):
         self._request = request
         self._runtime = context_of(request).runtime
         self._requester = requester_of(request)
+        self._written: dict[str, turn_files.Written] = {}
 
     @contextmanager
     def _as_a2a_errors(self) -> Iterator[None]:
@@ -61,9 +63,18 @@ class TeamHandler(RequestHandler):
         return task
 
     async def _artifacts(self, turn: TurnState) -> list[a2a.Artifact]:
-        chart = self._runtime.chart
-        workspace = chart.served_workspace if chart.has_served_workspace else None
-        return await tasks.artifacts_of(turn, workspace, f"{base_url(self._request)}/api/conversations")
+        url = f"{base_url(self._request)}/api/conversations"
+        return await tasks.artifacts_of(turn, await self._files(turn), url)
+
+    async def _files(self, turn: TurnState) -> dict[str, File]:
+        """This takes the whole journal, so it is read only if need be, and once for a list of tasks."""
+        chart, chat, id = self._runtime.chart, turn.chat, turn.outline.joined or turn.id
+        may_have_written = turn.outline.called_tools or turn.outline.is_note
+        if not (chart.has_served_workspace and turn.status == "done" and may_have_written):
+            return {}
+        if id not in self._written.get(chat.id, ()):
+            self._written[chat.id] = await turn_files.written_in(chat, chart.served_workspace)
+        return self._written[chat.id].get(id, {})
 
     async def _take(self, params: a2a.SendMessageRequest) -> tuple[Conversation, str]:
         validate_history_length(params.configuration)

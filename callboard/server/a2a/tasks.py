@@ -1,6 +1,6 @@
 """A turn, as an A2A task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from urllib.parse import quote, unquote
 
 from a2a import types as a2a
@@ -12,10 +12,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from callboard.actors.a2a.parts import JSON
 from callboard.messages import exact_json
-from callboard.messages.errors import NotFound
 from callboard.messages.events import Reply
-from callboard.messages.files.files import Files
+from callboard.messages.files.values import File
 from callboard.messages.transcript import media_type_of
+from callboard.server import turn_files
 from callboard.server.requester import Requester
 from callboard.server.turn_state import Status, TurnState, output_of
 
@@ -92,11 +92,11 @@ def _history(turn: TurnState, requester: Requester) -> Iterator[a2a.Message]:
             yield message_of(turn, event.entry.id, event.entry.text)
 
 
-async def artifacts_of(turn: TurnState, workspace: str | None, files_url: str) -> list[a2a.Artifact]:
+async def artifacts_of(turn: TurnState, written: Mapping[str, File], files_url: str) -> list[a2a.Artifact]:
     if not (turn.reply and turn.status == "done"):
         return []
     answer = a2a.Artifact(artifact_id=ANSWER, name=ANSWER, parts=_answer(turn.reply))
-    files = await _files(turn, turn.chat.workspace(workspace), files_url) if workspace else []
+    files = await _files(turn, written, files_url)
     return files if files and not turn.reply.text.strip() else [answer, *files]
 
 
@@ -110,26 +110,20 @@ def _answer(reply: Reply) -> list[a2a.Part]:
     return [a2a.Part(data=ParseDict(reply.output, Value()), media_type=JSON), text]
 
 
-async def _files(turn: TurnState, files: Files, files_url: str) -> list[a2a.Artifact]:
-    """Those that the turn wrote, and that nothing has changed since."""
-    began = next((one.at for one in turn.events if one.type != "queued"), None) or 0
-    try:
-        found = await files.details()
-    except NotFound:
-        return []
-    written = [path for path, file in found.items() if began < file.changed_at <= time_of(turn)][:_MOST_FILES]
-    room, small = INLINE_BYTES, []
+async def _files(turn: TurnState, found: Mapping[str, File], files_url: str) -> list[a2a.Artifact]:
+    written, room, small = list(found)[:_MOST_FILES], INLINE_BYTES, {}
     for path in written:
         if found[path].size <= room:
             room -= found[path].size
-            small.append(path)
-    contents = {path: content async for path, content in files.contents(small)}
+            small[path] = found[path]
+    contents = {path: content async for path, content in turn_files.contents(turn.chat, small)}
+    version = f"?turn={quote(turn.outline.joined or turn.id, safe='')}"
     artifacts = []
     for path in written:
         part = a2a.Part(filename=path, media_type=media_type_of(path))
         if path in contents:
             part.raw = contents[path]
         else:
-            part.url = f"{files_url}/{quote(turn.chat.id, safe='')}/files/{quote(path)}"
+            part.url = f"{files_url}/{quote(turn.chat.id, safe='')}/files/{quote(path)}{version}"
         artifacts.append(a2a.Artifact(artifact_id=f"file:{path}", name=path, parts=[part]))
     return artifacts

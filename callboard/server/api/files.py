@@ -7,7 +7,9 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from callboard.messages.errors import InvalidInput, NotFound
 from callboard.messages.files.files import Files
+from callboard.server import turn_files
 from callboard.server.api import shapes
 from callboard.server.api.shapes import Chat
 from callboard.server.api.workspaces import files_held_by
@@ -61,11 +63,27 @@ async def list_files(files: ChosenFiles, folder: str = "") -> list[ListedFile]:
 
 
 @router.get("/{path:path}", response_class=Response, responses={200: {"content": BYTES}})
-async def get_file(files: ChosenFiles, path: str) -> Response:
+async def get_file(
+    request: Request,
+    chat: Chat,
+    files: ChosenFiles,
+    path: str,
+    turn: Annotated[str | None, Query(description="For the file as this turn wrote it.")] = None,
+) -> Response:
     """Always as a download, so that no browser runs what an agent has written."""
-    content = await files.get(path := shapes.unescaped(path))
+    path = shapes.unescaped(path)
+    content = await (files.get(path) if turn is None else _as_written(request, chat, turn, path))
     name = {"content-disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}"}
     return Response(content, headers=name, media_type="application/octet-stream")
+
+
+async def _as_written(request: Request, chat: Chat, turn: str, path: str) -> bytes:
+    if request.query_params.keys() & {"workspace", "holder"}:
+        raise InvalidInput("turn goes only with the default workspace.")
+    written = await turn_files.written_in(chat, context_of(request).runtime.chart.served_workspace)
+    if not (file := written.get(turn, {}).get(path)):
+        raise NotFound(f"No finished turn {turn!r:.200} wrote the file {path!r:.200}.")
+    return (await anext(turn_files.contents(chat, {path: file})))[1]
 
 
 @router.put("/{path:path}", status_code=204, openapi_extra={"requestBody": {"content": BYTES}})
