@@ -16,7 +16,7 @@ from callboard.cli.check import check
 from callboard.cli.cluster import deploy, down, promote, rollback, scale, status
 from callboard.cli.demo import demo
 from callboard.cli.inbox import approvals, pending
-from callboard.cli.options import WrongUsage
+from callboard.cli.options import StrictCommand, WrongUsage
 from callboard.cli.quota import quota
 from callboard.cli.records.files import files
 from callboard.cli.records.purge import purge
@@ -39,29 +39,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo)
-app.command()(chat)
-app.command()(run)
-app.command()(batch)
-app.command()(serve)
-app.command()(check)
-app.command()(show)
-app.command()(files)
-app.command()(usage)
-app.command()(quota)
-app.command()(replay)
-app.command()(approvals)
-app.command()(pending)
-app.command()(tell)
-app.command()(retry)
-app.command()(purge)
-app.command()(deploy)
-app.command()(promote)
-app.command()(rollback)
-app.command()(status)
-app.command()(top)
-app.command()(scale)
-app.command()(down)
+for command in (
+    *(demo, chat, run, batch, serve, check, show, files, usage, quota, replay, approvals, pending, tell),
+    *(retry, purge, deploy, promote, rollback, status, top, scale, down),
+):
+    app.command(cls=StrictCommand)(command)
 
 
 def _print_version(wanted: bool) -> None:

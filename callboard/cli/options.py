@@ -5,12 +5,24 @@ import time
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from callboard.messages.errors import InvalidInput
 
 
 class WrongUsage(InvalidInput):
     """Arguments are missing, or do not go together."""
+
+
+class StrictCommand(TyperCommand):
+    """Refuses a second value for an option that takes one. Typer would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for one in given:
+            if isinstance(one, TyperOption) and not (one.multiple or one.is_flag) and given.count(one) > 1:
+                raise WrongUsage(f"Give {one.opts[0]} only once.")
+        return super().parse_args(ctx, args)
 
 
 TeamArgument = Annotated[

@@ -61,6 +61,7 @@ def callboard(folder, monkeypatch, capsys):
 
     def run(*words, stdin=b"", inline=True):
         runs_a_team = inline and words[0] in ("run", "chat", "demo", "approvals", "batch")
+        runs_a_team = runs_a_team and "--address" not in words
         monkeypatch.setattr(sys, "argv", ["callboard", *words, *(["--address", "inline"] * runs_a_team)])
         monkeypatch.setattr(
             sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), encoding="utf-8")

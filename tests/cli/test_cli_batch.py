@@ -154,7 +154,7 @@ def test_max_cost_stops_the_command_and_usage_shows_the_batch(callboard, results
 )
 def test_a_mistake_is_named_before_anything_is_spent(callboard, results, emulator, folder, more, words):
     (folder / "rows.csv").write_text("id,message\n1,a\n2,a\n")
-    refused = callboard(*COMMAND, *more)
+    refused = callboard(*(COMMAND[:-2] if "--out" in more else COMMAND), *more)
     assert refused.status and words in refused.err
     assert not emulator.requests and (folder / "clerk.py").read_text() == CLERK
 
