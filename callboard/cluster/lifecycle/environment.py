@@ -63,9 +63,10 @@ class Environment(Value):
             with suppress(OSError):
                 os.chdir(self.folder)
             sys.path[:] = dict.fromkeys([*map(os.fsdecode, self.import_path), *sys.path])
-        elif "_ray_pkg_" in (shipped := os.getcwd()):
-            # Ray puts the launcher's own folders first, where a node may have an older copy of the code.
-            sys.path.insert(0, shipped)
+        else:
+            with suppress(FileNotFoundError):  # The folder in which the node was started may be gone.
+                # Ray puts the launcher's own folders first, where a node may have an older copy of the code.
+                sys.path[:0] = [shipped] if "_ray_pkg_" in (shipped := os.getcwd()) else []
         for key, value in self.environment.items():
             if not (key.startswith(_RAYS_OWN) and os.fsdecode(key) in os.environ):
                 os.environ[os.fsdecode(key)] = os.fsdecode(value)
