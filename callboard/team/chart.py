@@ -28,6 +28,7 @@ class ChartAgent(Value):
     client_tools: bool = False
     workspaces: tuple[WorkspaceTerms, ...] = ()
     cost_per_message: float | None = None
+    has_input_guardrails: bool = False
 
 
 class Chart(Value):
@@ -67,6 +68,12 @@ class Chart(Value):
     def served_workspace(self) -> str:
         """The one that a server's clients may use, whichever member is in control."""
         return self.workspace(None, None).name
+
+    @property
+    def guards_served_workspace(self) -> bool:
+        """Whether a member that has it has input guardrails, which what tools read does not pass."""
+        guarded = (one for agent in self.agents if agent.has_input_guardrails for one in agent.workspaces)
+        return any(one.name == self.served_workspace for one in guarded)
 
     def workspace(self, member: str | None, name: str | None) -> WorkspaceTerms:
         own_first = sorted(self.agents, key=lambda agent: agent.name != member) if member else self.agents

@@ -265,6 +265,7 @@ def _charted(team: Team, agent: Agent) -> ChartAgent:
         kind="agent" if model else _kind(agent),
         client_tools=bool(agent.client_tools),
         workspaces=_workspaces(agent),
+        has_input_guardrails=bool(agent.input_guardrails),
         cost_per_message=agent.cost_per_message if isinstance(agent, Remote) else None,
         tools=tuple(one.name for one in agent.tools),
         handoffs=tuple(ChartEdge(target=edge.target, filter=edge.filter_name) for edge in agent.handoffs),

@@ -67,6 +67,23 @@ async def test_a_team_without_a_workspace_stores_nothing_for_clients(serve):
     assert (await served.http.put(f"{chat}/files/a", headers=bearer(CLIENT), content=b"x")).status_code == 403
 
 
+@pytest.mark.parametrize(("guarded", "status"), [("files", 403), ("audit", 204)])
+async def test_a_clients_file_is_no_way_round_an_input_guardrail(serve, guarded, status):
+    auditor = Agent("auditor", tools=[Workspace(guarded)], input_guardrails=[lambda ctx, text: None])
+    served = await serve(
+        Agent("desk", tools=[Workspace()], handoffs=["auditor"]), auditor, access=with_tokens()
+    )
+    chat, archive = await new_chat(served, CLIENT), io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as packed:
+        packed.writestr("b", "x")
+    for path, content in [("files/a", b"x"), ("files.zip", archive.getvalue())]:
+        answer = await served.http.put(f"{chat}/{path}", headers=bearer(CLIENT), content=content)
+        assert answer.status_code == status and (status == 204 or "Attach the file" in answer.text)
+    await served.http.put(f"{chat}/files/c", headers=bearer(STAFF), content=b"x")
+    listed = [one["path"] for one in (await served.get(f"{chat}/files", CLIENT)).json()]
+    assert listed == (["c"] if status == 403 else ["a", "b", "c"])
+
+
 async def test_a_client_has_the_teams_default_workspace_whichever_member_is_in_control(serve):
     desk = Agent("desk", tools=[Workspace("uploads")], handoffs=["auditor"])
     crew = Crew(

@@ -45,6 +45,8 @@ async def _files(
     chart = context_of(request).runtime.chart
     if not chart.has_served_workspace:
         requester_of(request).need_staff("Using files, in a team that has no workspace for them,")
+    if request.method == "PUT" and chart.guards_served_workspace:
+        requester_of(request).need_staff("Attach the file to a message. Adding one past the input guardrails")
     if holder is not None:
         return files_held_by(chat, chart.workspace(None, workspace), holder)
     return chat.workspace(workspace or chart.served_workspace)
