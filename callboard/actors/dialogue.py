@@ -30,6 +30,7 @@ async def screen_correction(job: JobContext, envelope: Envelope) -> c.Corrected:
         text = await screen_text(job, envelope, sent, is_overtaken=True)
     except Blocked:
         job.report(_BLOCKED)
+        text = prompts.result_blocked(sent) if body.is_outcome else text
     author = "application" if envelope.sender == USER else envelope.sender
     has_answered = bool(job.session.exchange and not job.session.exchange.calls)
     text = text if body.is_outcome else prompts.correction(text)

@@ -13,6 +13,7 @@ EXPIRED = "Not run: nobody approved the call in time."
 ATTACHMENTS_GONE = "[The attachments of this message can no longer be read.]"
 MESSAGE_WITHHELD = "[This message cannot be shown.]"
 OUTDATED = "[This has changed, and no longer holds. Make the call again if you need it.]"
+OUTDATED_IN_SUMMARY = "\n[Skills have changed since. What this summary says of them may no longer hold.]"
 GO_ON = "No user is waiting to reply. Go on with the work, or transfer the conversation if your part is done."
 ANSWER_AGAIN = "This came before your answer was passed on. Act on it, and then give your whole answer again."
 MESSAGE_CAME_FIRST = "Not asked: a message for you came first. Read it, and ask again if you still need to."
@@ -165,6 +166,16 @@ def cleared(text: str, size: int, attachments: int, id: str, reader: str) -> str
     """It must not read like a failure, or the model would make the call again."""
     attached = f", {attachments} attached" if attachments else ""
     return f"{text[:100]}… [Shortened for room. {reader} has it all as {id}: {size:,} characters{attached}.]"
+
+
+def result_blocked(note: str) -> str:
+    """It keeps only what Callboard wrote before the result: whose that is, and how the work ended."""
+    if found := re.match(
+        r"The background (?:call|assignment) to \S+ \([^()\n]*\) [a-z ]+: |\S+ answered: ", note
+    ):
+        return found[0] + MESSAGE_WITHHELD
+    found = re.match(r"([\w-]+)\(", note)
+    return shared_result(found[1], "…", MESSAGE_WITHHELD) if found else MESSAGE_WITHHELD
 
 
 def tool_of_outcome(note: str) -> str | None:

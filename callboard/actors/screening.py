@@ -7,9 +7,10 @@ from functools import partial
 
 from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
+from callboard.actors.session.aside import holds_result
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages import cleaning, large_texts
-from callboard.messages.envelopes import Envelope, MessageBody, ResolutionBody, VerdictBody
+from callboard.messages.envelopes import Envelope, HandoffBody, MessageBody, ResolutionBody, VerdictBody
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Screened, Warned
 from callboard.messages.text_files import TextFile
@@ -31,10 +32,19 @@ class Unjudged(GuardrailFailed):
         self.id = id
 
 
-async def _judge(job: JobContext, id: str, text: str, ctx: Context, *, is_overtaken: bool) -> str:
+async def guard_output(job: JobContext, text: str) -> str:
+    agent = job.agent
+    return await user_code.guard_text(
+        agent.output_guardrails, job.context(), text, has_json=bool(agent.output)
+    )
+
+
+async def _judge(
+    job: JobContext, id: str, text: str, ctx: Context, *, is_overtaken: bool, has_json: bool
+) -> str:
     """`is_overtaken` says that a newer message has come since this text did."""
     try:
-        return well_formed(await user_code.guard(job.agent.input_guardrails, ctx, text))
+        return await user_code.guard_text(job.agent.input_guardrails, ctx, text, has_json=has_json)
     except GuardrailFailed as failure:
         if not (is_overtaken and id in job.session.unjudged):
             raise Unjudged(failure, id) from None
@@ -47,8 +57,14 @@ async def screen_text(job: JobContext, envelope: Envelope, text: str, *, is_over
     """A task or a typed input. Raises `Blocked`."""
     if not job.agent.input_guardrails:
         return text
+    body = envelope.body
+    has_json = isinstance(body, HandoffBody) or any(
+        getattr(body, one, None) for one in ("typed", "is_outcome")
+    )
     try:
-        passed = await _judge(job, envelope.id, text, job.context(), is_overtaken=is_overtaken)
+        passed = await _judge(
+            job, envelope.id, text, job.context(), is_overtaken=is_overtaken, has_json=has_json
+        )
     except Blocked:
         job.report(Screened(envelope=envelope.id, is_text_blocked=True))
         raise
@@ -64,10 +80,11 @@ async def screen_answer(job: JobContext, envelope: Envelope) -> Envelope:
         return envelope
     is_json = body.outcome == "ok"
     text = (body.reason or "") if isinstance(body, VerdictBody) else body.text
-    if is_json and isinstance(words := json.loads(text), str):
-        text = words
+    if is_words := is_json and isinstance(json.loads(text), str):
+        text = json.loads(text)
+    guardrails, has_json = job.agent.input_guardrails, is_json and not is_words
     try:
-        passed = text and await user_code.guard(job.agent.input_guardrails, job.context(), text)
+        passed = text and await user_code.guard_text(guardrails, job.context(), text, has_json=has_json)
     except Blocked:
         passed = prompts.MESSAGE_WITHHELD
     except GuardrailFailed:
@@ -108,11 +125,17 @@ async def screen_entries(
             continue
         whole = await large_texts.whole(entry, job.ask)
         try:
-            judge = partial(_judge, job, entry.id, ctx=ctx, is_overtaken=is_overtaken)
+            judge = partial(
+                _judge, job, entry.id, ctx=ctx, is_overtaken=is_overtaken, has_json=entry.role == "note"
+            )
             screened = await _screened(whole, judge)
         except Blocked as block:
             changed[entry.id], blocked = "", block if is_message else blocked
-            continue
+            if not holds_result(entry):
+                continue
+            # Or the agent would not know that the work was done, and have it done again.
+            remark = {"text": prompts.result_blocked(entry.text), "attachments": (), "citations": ()}
+            screened = whole.model_copy(update=remark)
         if screened != whole:  # The rewrite stands for it in this session, and in all that it passes on.
             (rewrite,) = cleaning.seal([whole], [screened])
             changed[entry.id] = job.keep(rewrite := await job.shortened(rewrite))

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from callboard.actors.credentials import mask_traceback, masked
+from callboard.messages import json_strings
 from callboard.messages.errors import Blocked, CallboardError, TurnFailed
 from callboard.messages.values import well_formed
 from callboard.team.context import Action, Context, Guardrail, Hook
@@ -122,6 +123,17 @@ async def guard(guardrails: Sequence[Guardrail], ctx: Context, value: T) -> T:
                 f"{named} returned {type(verdict).__name__}, not {wanted}, so nothing passed it."
             )
     return value
+
+
+async def guard_text(guardrails: Sequence[Guardrail], ctx: Context, text: str, *, has_json: bool) -> str:
+    """Like `guard`. With `has_json`, no word hides behind an escape."""
+    if not (has_json and guardrails and "\\" in text):
+        return well_formed(await guard(guardrails, ctx, text))
+    shown = well_formed(await _in_thread(partial(json_strings.spelled_out, text)))
+    passed = await guard(guardrails, ctx, shown)
+    if passed != shown:
+        text = await _in_thread(partial(json_strings.without_added_spaces, passed))
+    return well_formed(text)
 
 
 async def around(

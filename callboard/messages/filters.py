@@ -7,6 +7,7 @@ from typing import Any
 
 from callboard.messages import exact_json
 from callboard.messages.errors import TeamError
+from callboard.messages.json_strings import with_strings
 from callboard.messages.text_files import TextFile
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
@@ -97,7 +98,9 @@ class Redact:
         return [self._entry(entry) for entry in entries]
 
     def text(self, text: str) -> str:
-        return self.pattern.sub(lambda match: self.replacement if match[0] else "", text)
+        return self.pattern.sub(
+            lambda match: self.replacement if match[0] else "", with_strings(text, self.text)
+        )
 
     def json(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -354,9 +354,8 @@ class Conversation:
                 author=author,
             )
         else:
-            raise InvalidInput(
-                "An attached runtime does not know the team's endpoint. Name it with model=Model(...)."
-            )
+            why = f"{author!r} has no fixed model" if self._team else "An attached runtime has no models"
+            raise InvalidInput(f"{why}, so the endpoint is not known. Name it with model=Model(...).")
         for entry in entries:
             bounds.check_entry(entry)
         if entries:

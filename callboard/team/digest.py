@@ -70,7 +70,7 @@ class _Describer:
             case Agent() | Edge() | Tool():
                 own = {name: one for name, one in vars(value).items() if name[0] != "_"}
                 schema = value.parameters.schema if isinstance(value, Tool) else None
-                left_out = {*_OPERATIONAL, "cost_per_message", "model", "parameters", "version"}
+                left_out = {*_OPERATIONAL, "cost_per_message", "model", "parameters", "versions"}
                 return [type(value).__name__, schema, {name: own[name] for name in own.keys() - left_out}]
             case type() if issubclass(value, BaseModel):
                 return [_schema(value)]

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from types import MethodType
 from typing import (
@@ -76,8 +76,8 @@ class Tool(Generic[P, R]):
     """The workspace that it works on, and how. A response's calls on one workspace keep their order."""
     reads_team: bool = False
     """It only gives a part of the team's declaration. So a replay runs it, and an edit of that part shows."""
-    version: Callable[[dict[str, Any]], str | None] | None = None
-    """Of the part that it gives for these arguments. A kept result is withdrawn once this differs."""
+    versions: Mapping[str, str] | None = None
+    """Of the parts that it gives, by its argument `name`. A result is withdrawn once its version is gone."""
     binds_to: Literal["instance", "class"] | None = None
     """Set on a method that has yet to be taken from its instance or its class."""
 

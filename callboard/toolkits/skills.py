@@ -39,7 +39,7 @@ class Skills(Toolkit):
             raise TeamError(f"its skills have {size:,} bytes, and the limit is {BYTES:,}.")
         self._offered = {name: skill for name, skill in self.found.items() if skill.is_offered}
         self._versions = {name: _digest_of(skill) for name, skill in self._offered.items()}
-        self._digest = ascii(sorted(self._versions.items()))
+        self._digest = " ".join(sorted(self._versions.values()))
         """As text, it is part of the team's digest, by which a batch knows of an edit."""
 
     def instructions(self) -> str:
@@ -48,9 +48,11 @@ class Skills(Toolkit):
         return "\n".join([heading, *lines]) if lines else ""
 
     def tools(self) -> Sequence[Tool[..., Any]]:
-        load = replace(tool(self.load_skill, on_crash="retry", keep=True), version=self._version)
+        load = tool(self.load_skill, on_crash="retry", keep=True)
         both = (load, tool(self.read_skill_file, on_crash="retry"))
-        return [replace(one, reads_team=True) for one in both] if self._offered else []
+        return (
+            [replace(one, reads_team=True, versions=self._versions) for one in both] if self._offered else []
+        )
 
     def resources(self) -> Mapping[str, Callable[[], Any]]:
         return {SKILLS: self._lay_out} if self._can_run else {}
@@ -87,9 +89,6 @@ class Skills(Toolkit):
             "\n".join(below) or f"{name} has no file {path!r:.200}. {suggestion(wanted, list(skill.files))}"
         )
 
-    def _version(self, arguments: dict[str, Any]) -> str | None:
-        return self._versions.get(arguments.get("name", ""))
-
     def _unknown(self, name: str) -> str:
         return f"There is no skill {name!r:.80}. {suggestion(name, list(self._offered))}"
 
@@ -105,4 +104,4 @@ class Skills(Toolkit):
 
 def _digest_of(skill: Skill) -> str:
     contents = sorted((path, hashlib.sha256(content).hexdigest()) for path, content in skill.files.items())
-    return hashlib.sha256(ascii(contents).encode()).hexdigest()[:20]
+    return hashlib.sha256(ascii((skill.name, contents)).encode()).hexdigest()[:20]

@@ -1,9 +1,11 @@
 """A note is no way round an input guardrail, however it reaches the agent."""
 
+import re
+
 import pytest
 from helpers import asked
 
-from callboard import Agent, Person, Worker, tool
+from callboard import Agent, Blocked, Person, Worker, tool
 from callboard.testing import assign, call, script, transfer
 
 CARD = "4242424242424242"
@@ -58,7 +60,9 @@ async def test_a_shared_result_passes_the_receivers_guardrails(start, emulator, 
     play = script(triage=triage, clerk=[f"My card is {CARD}"], billing=["Done."])
     reply = await (await start(*members(guardrail), play=play)).conversation().send("Hello")
     assert reply.status == "done" and CARD not in (shown := shown_to_billing(emulator))
-    assert ("My card is [card]" in shown) == (guardrail is without_cards)
+    assert (
+        "My card is [card]" if guardrail is without_cards else ": [This message cannot be shown.]"
+    ) in shown
 
 
 @pytest.mark.parametrize("address", ["inline", None])
@@ -85,6 +89,19 @@ async def test_a_large_shared_result_is_read_as_they_left_it(start, emulator):
     play = script(triage=[call("read_log"), transfer("billing")], billing=[find, "Done."])
     await (await start(*members(without_cards), play=play)).conversation().send("Hello")
     assert "My card is [card]" in (shown := shown_to_billing(emulator)) and CARD not in shown
+
+
+async def test_a_blocked_outcome_still_tells_that_the_work_is_done(start, emulator):
+    billing = Agent("billing", tools=[tool(search, background=True)], input_guardrails=[no_cards])
+    chat = (await start(billing, play=script(billing=[call("search"), "Started.", "Done."]))).conversation()
+    await chat.send("Hello")
+    with pytest.raises(Blocked):
+        await chat.wait((await chat.assignments())[0].id)
+    await chat.send("Well?")
+    assert re.search(
+        r"call to search \(\w+\) is done: \[This message cannot", shown := shown_to_billing(emulator)
+    )
+    assert CARD not in shown
 
 
 async def test_a_successor_is_still_told_what_has_run(start, emulator):

@@ -104,6 +104,32 @@ async def test_a_removed_skill_is_withdrawn_behind_a_summary_too(start, emulator
     assert [times_seen(emulator.requests[-1], one) for one in ("A summary.", "receipt")] == [1, 1]
     await (await start(Agent("bot"), play=loads_on_request, mode=mode)).conversation("long").send("hello")
     assert [times_seen(emulator.requests[-1], one) for one in ("receipt", "no longer holds")] == [0, 1]
+    assert times_seen(emulator.requests[-1], "What this summary says of them") == 1
+
+
+async def test_an_edited_skills_files_and_pages_are_withdrawn_too(start, emulator, skills):
+    long = "Old limit.\n" + "A line.\n" * 2_000
+    steps = [file("SKILL.md"), file("limits.md"), call("read_result", id="result-1"), "done", "done"]
+    crew, mode = Crew(bot=steps), {"context_window": 20_000}
+    for limits, times in [(long, 2), ("New limit.", 0)]:
+        bot = Agent("bot", skills=[skills({"refunds/SKILL.md": REFUNDS, "refunds/limits.md": limits})])
+        await (await start(bot, play=crew, mode=mode)).conversation("long").send("go")
+        last = emulator.requests[-1]
+        assert (times_seen(last, "Old limit."), times_seen(last, "receipt")) == (times, times // 2)
+    assert all("no longer holds" in one for one in results(last))
+
+
+@pytest.mark.parametrize("declared", [{"context_window": 8_000}, {}])
+async def test_a_skill_that_was_clipped_can_be_read_and_loaded_again(start, skills, declared):
+    text = "---\nname: s{0}\ndescription: Rules.\n---\n" + "word " * 800 + "Middle of s{0}. " + "word " * 800
+    bot = Agent("bot", skills=[skills({f"s{n}/SKILL.md": text.format(n) for n in range(6)})])
+    find = call("read_result", id="result-2", find="Middle")
+    with Emulator(
+        Crew(bot=[[load(f"s{n}") for n in range(6)], find, load("s0"), "done"]), context_window=8_000
+    ) as small:
+        await (await start(bot, model=small.model(**declared))).conversation().send("go")
+        page, again = results(small.requests[-1])[-2:]
+    assert "Middle of s1." in page and "Middle of s0." in again
 
 
 @pytest.mark.parametrize("declared", [{"context_window": 16_000}, {}])

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from callboard.actors import prompts, user_code
+from callboard.actors import prompts
 from callboard.actors.job import JobContext
+from callboard.actors.screening import guard_output
 from callboard.actors.session import changes as c
 from callboard.messages import exact_json
 from callboard.messages.errors import TurnFailed
@@ -15,7 +16,7 @@ from callboard.messages.steps import Finish, Said
 from callboard.messages.transcript import Entry
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import form_of_parsed, whole_form
-from callboard.messages.values import new_id, well_formed
+from callboard.messages.values import new_id
 from callboard.models.view import Completion, OutputSpec
 from callboard.team.signatures import mismatches, parse_answer
 
@@ -71,7 +72,7 @@ async def _guard_output(job: JobContext, completion: Completion) -> Completion:
     # The server holds the response as it was, so the cursor survives only if that passes unchanged.
     job.change(c.CursorDropped())
     output = completion.output
-    text = well_formed(await user_code.guard(job.agent.output_guardrails, job.context(), output.text))
+    text = await guard_output(job, output.text)
     if text == output.text:
         return completion
     commentary = output.text.removesuffix(completion.final or output.text)

@@ -19,6 +19,7 @@ from callboard.actors.a2a.sending import OpenSends
 from callboard.actors.drivers.rate_limit_client import RateLimitClient
 from callboard.actors.drivers.speech import say
 from callboard.actors.job import JobContext
+from callboard.actors.screening import guard_output
 from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.remote_record import SEND
@@ -238,12 +239,11 @@ class RemoteDriver:
                 f"and the limit is {bounds.MESSAGE_CHARACTERS:,}."
             )
         try:
-            text = view.text and await user_code.guard(job.agent.output_guardrails, job.context(), view.text)
+            text = view.text and await guard_output(job, view.text)
         except user_code.GuardrailFailed:
             if view.id:  # A retry is to fetch this answer again, and not to start another task.
                 job.change(step)
             raise
-        text = well_formed(text)
         if view.state in _FAILURES:
             what, code = _FAILURES[view.state]
             what += ". It had not taken the newest message" if step.is_overtaken else ""

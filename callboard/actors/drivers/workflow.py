@@ -12,6 +12,7 @@ from callboard.actors.drivers.speech import say
 from callboard.actors.drivers.workflow_context import RunContext
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
+from callboard.actors.screening import guard_output
 from callboard.actors.session import changes as c
 from callboard.actors.session.run_record import ANSWERED
 from callboard.messages import bounds, exact_json, large_texts
@@ -206,7 +207,7 @@ class WorkflowDriver:
     async def _guarded(self, job: JobContext, text: str) -> str:
         if not (text and self._workflow.output_guardrails):
             return text
-        return well_formed(await user_code.guard(self._workflow.output_guardrails, job.context(), text))
+        return await guard_output(job, text)
 
 
 def _rewritten(model: type[BaseModel], text: str, exact: str | None, rewrite: str) -> str | None:

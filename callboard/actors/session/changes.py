@@ -209,7 +209,7 @@ class Resolved(Value):
     is_kept: bool | None = None
     """It stays word for word."""
     version: str | None = None
-    """Of the part of the team that a kept result gives, such as a skill."""
+    """Of the part of the team that it gives, such as a skill."""
     finds: tuple[str, ...] | None = None
     """The tools on demand that a search has found."""
 
@@ -307,10 +307,10 @@ class SetAside(Value):
 
 
 class Outdated(Value):
-    """The team has changed, so a remark stands in place of these calls' results."""
+    """The team has changed, so a remark stands in place of the results that have these versions."""
 
     kind: Literal["outdated"] = "outdated"
-    refs: tuple[str, ...]
+    versions: tuple[str, ...]
 
 
 class RunStarted(Value):

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 from callboard.actors.job import JobContext
 from callboard.actors.session.changes import Outdated, SetAside
-from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools.arguments import arguments_of
 from callboard.actors.tools.built_in import READER
 from callboard.messages.steps import MadeRoom, Warned
 
@@ -63,18 +61,10 @@ def clear_kept(job: JobContext, room: int) -> bool:
 
 def withdraw_outdated(job: JobContext) -> None:
     """The model must not go on following a skill that has since been edited or removed."""
-    refs = tuple(
-        call.ref
-        for _, call in job.session.kept_results
-        if call.result and call.result.version and call.result.version != version_of(job, call)
-    )
-    if refs:
-        job.change(Outdated(refs=refs))
-
-
-def version_of(job: JobContext, call: CallState) -> str | None:
-    version = next((one.version for one in job.agent.tools if one.name == call.call.name), None)
-    return version(arguments_of(call.arguments)) if version else None
+    if given := job.session.versioned:
+        current = {version for one in job.agent.tools for version in (one.versions or {}).values()}
+        if gone := tuple(version for version in given if version not in current):
+            job.change(Outdated(versions=gone))
 
 
 def _clear(job: JobContext, keys: list[str]) -> bool:

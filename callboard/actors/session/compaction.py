@@ -104,7 +104,8 @@ def ever_shorter(session: Session) -> list[ResultsClipped]:
 
 def _clip(job: JobContext, position: int, sizes: list[int], room: int) -> Warned:
     clipped, session = _clipping(position, sizes, room), job.session
-    if keys := [key for key, shown in _unseen(session).items() if shown > clipped.characters]:
+    keys = [key for key, shown in _unseen(session).items() if shown > clipped.characters]
+    if keys := list(dict.fromkeys([*keys, *session.kept_results.longer_than(clipped.characters, position)])):
         clearing.set_aside(job, keys, clipped.characters)
     job.change(clipped)  # A task or a note from outside may be as long.
     return CLIPPED

@@ -29,16 +29,22 @@ class KeptResults:
         """As notes, for when a summary has taken the place of their calls."""
         return [_note(call, aside) for exchange, call in self if exchange.position == position]
 
-    def give_up(self, ref: str, memo: dict[str, str], remark: str | None = None) -> None:
+    def give_up(self, ref: str, memo: dict[str, str]) -> None:
         """Its tool must no longer think that the model sees it."""
-        exchange, call = self._calls.get(ref, (None, None))
-        if not (exchange and call and call.result):
-            return
-        for key in call.noted:
-            memo.pop(key, None)
-        call.result, call.noted = call.result.model_copy(update={"is_kept": None}), ()
-        if remark:
-            exchange.replace_result(call, remark)
+        _, call = self._calls.get(ref, (None, None))
+        if call and call.result:
+            for key in call.noted:
+                memo.pop(key, None)
+            call.result, call.noted = call.result.model_copy(update={"is_kept": None}), ()
+
+    def longer_than(self, characters: int, position: int) -> list[str]:
+        """The refs of those at this position that tools still keep."""
+        calls = (call for exchange, call in self if exchange.position == position)
+        return [
+            one.ref
+            for one in calls
+            if one.result and one.result.is_kept and len(one.result.text) > characters
+        ]
 
     def forget(self, exchange: Exchange, memo: dict[str, str]) -> None:
         """A summary must not bring these back."""

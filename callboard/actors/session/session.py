@@ -1,5 +1,6 @@
 """A session: all that one agent knows of a conversation or an assignment, and how each step changes it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, assert_never
@@ -69,6 +70,8 @@ class Session(History):
         """Those of a workflow that it has yet to fetch whole."""
         self.memo: dict[str, str] = {}
         self._just_noted: list[str] = []
+        self.versioned: dict[str, list[tuple[Exchange, CallState]]] = {}
+        """By version: the results that give a part of the team, such as a skill."""
         self.found: dict[str, int] = {}
         """The tools on demand, the last that was found last, each with the position of its first find."""
         self.is_opened = False
@@ -214,14 +217,16 @@ class Session(History):
                 self.is_blocked = self.task is None  # A worker still has its task.
             case c.ResultsClipped():
                 self._hidden.clips[change.position] = change.characters
+                self._give_up(self.kept_results.longer_than(change.characters, change.position))
                 self.cursor, self.counted, self._settled = None, 0, None
             case c.SetAside():
                 self.aside.apply(change)
+                self._give_up(change.keys)
                 self._settled = None
                 if not change.characters:  # The others have yet to be sent.
-                    self._give_up(change.keys)
+                    self.cursor, self.tokens, self.counted = None, 0, 0
             case c.Outdated():
-                self._give_up(change.refs, prompts.OUTDATED)
+                self._withdraw(change.versions)
             case _:
                 assert_never(change)
 
@@ -337,10 +342,21 @@ class Session(History):
             if change.part == "results" and isinstance(own.item, Entry):
                 self._own[index] = PrivateItem(own.position, own.item.with_text(prompts.MESSAGE_WITHHELD))
 
-    def _give_up(self, keys: Iterable[str], remark: str | None = None) -> None:
-        self.cursor, self.tokens, self.counted, self._settled = None, 0, 0, None
+    def _give_up(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self.kept_results.give_up(key, self.memo, remark)
+            self.kept_results.give_up(key, self.memo)
+
+    def _withdraw(self, versions: Iterable[str]) -> None:
+        self.cursor, self.tokens, self.counted, self._settled = None, 0, 0, None
+        results = [one for version in versions for one in self.versioned.pop(version, ())]
+        for exchange, call in results:
+            self.kept_results.give_up(call.ref, self.memo)
+            self.unseen.pop(call.ref, None)
+            exchange.replace_result(call, prompts.OUTDATED)
+        summary, first = self.summary, min((exchange.position for exchange, _ in results), default=math.inf)
+        if summary and isinstance(note := summary.item, Entry) and first <= summary.position:
+            text = note.text.removesuffix(prompts.OUTDATED_IN_SUMMARY) + prompts.OUTDATED_IN_SUMMARY
+            self.summary = PrivateItem(summary.position, note.with_text(text))
 
     def _add_private(self, item: Entry | Reminder) -> None:
         self._own.append(PrivateItem(self.position, item))
@@ -402,6 +418,8 @@ class Session(History):
                 self.request.add(self.exchange.position)
                 self.questions += 1
         self._just_noted = []
+        if result.version:
+            self.versioned.setdefault(result.version, []).append((self.exchange, call))
         if result.note:
             insert_in_place(self.transcript, self.entries[result.note])
             self._shared.add(result.note)

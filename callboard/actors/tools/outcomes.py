@@ -8,7 +8,6 @@ from typing import Any
 from callboard.actors import prompts, transfers
 from callboard.actors.job import LONG_RESULT, JobContext, ToolResult
 from callboard.actors.session.changes import Noted, ResultForm, Returned
-from callboard.actors.session.clearing import version_of
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import built_in
 from callboard.actors.tools.arguments import arguments_of, with_exact
@@ -172,6 +171,8 @@ def _answer(
     text = prompts.with_changed_arguments(call.arguments, result.text) if changed else result.text
     if handoff and job.session.exchange and job.session.exchange.has_handoff_before(call):
         text, handoff = f"{text} {prompts.SECOND_HANDOFF}", None
-    is_kept = getattr(job.toolset.get(call.call.name), "keep", False) and result.outcome == "ok"
-    kept: dict[str, Any] = {"is_kept": True, "version": version_of(job, call)} if is_kept else {}
-    job.answer(call, result.outcome, text, note, handoff, result.attachments, result.omitted, **kept)
+    tool, details = job.toolset.get(call.call.name), dict[str, Any]()
+    if isinstance(tool, Tool) and result.outcome == "ok":
+        version = tool.versions.get(arguments_of(call.arguments).get("name", "")) if tool.versions else None
+        details = {"is_kept": tool.keep or None, "version": version}
+    job.answer(call, result.outcome, text, note, handoff, result.attachments, result.omitted, **details)

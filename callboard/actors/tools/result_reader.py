@@ -31,7 +31,8 @@ async def read(job: JobContext, call: CallState, id: str, offset: int, find: str
     async with aclosing(large_texts.pieces(found.text, found.omitted, job.ask, offset)) as pieces:
         text = await (_places(pieces, find, offset, room) if find else _page(pieces, offset, size, room))
     attachments = () if find or offset else found.attachments
-    job.answer(call, "ok", f"[{id}, {size:,} characters. {text}", attachments=attachments)
+    version = next((one.result.version for one in session.calls() if one.ref == key and one.result), None)
+    job.answer(call, "ok", f"[{id}, {size:,} characters. {text}", attachments=attachments, version=version)
 
 
 async def _page(pieces: AsyncIterator[str], offset: int, size: int, room: int) -> str:

@@ -1,0 +1,44 @@
+r"""The JSON strings in a text. Their escapes would hide words from a pattern, as in `"Card:\n4242"`."""
+
+import json
+import re
+from collections.abc import Callable
+
+_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
+"""It matches without its end too, or each escaped quotation mark would begin another search for that."""
+_CONTROL = re.compile(r"(\\\\)|(\\[bfnrt]|\\u00[01][0-9a-f])( ?)")
+
+
+def with_strings(text: str, change: Callable[[str], str]) -> str:
+    """Changes the value of each that has an escape. One that stays the same is left as it was written."""
+
+    def changed(value: str, written: str) -> str:
+        return written if (new := change(value)) == value else json.dumps(new, ensure_ascii=False)
+
+    return _each(text, changed)
+
+
+def spelled_out(text: str) -> str:
+    """Still JSON, with each letter as itself. A space follows each escape that has to stay."""
+
+    def spelled(value: str, _: str) -> str:
+        written = json.dumps(value, ensure_ascii=False)
+        return _CONTROL.sub(lambda found: found[1] or f"{found[2]} {found[3]}", written)
+
+    return _each(text, spelled)
+
+
+def without_added_spaces(text: str) -> str:
+    """For a rewrite of what `spelled_out` gave."""
+    return _each(text, lambda _, written: _CONTROL.sub(lambda found: found[1] or found[2], written))
+
+
+def _each(text: str, rewrite: Callable[[str, str], str]) -> str:
+    def rewritten(found: re.Match[str]) -> str:
+        try:
+            value = json.loads(found[0]) if "\\" in found[0] else None
+        except ValueError:  # It only looks like one.
+            value = None
+        return found[0] if value is None else rewrite(value, found[0])
+
+    return _STRING.sub(rewritten, text) if "\\" in text else text

@@ -1,0 +1,104 @@
+"""JSON's escapes hide no word from a filter or a guardrail."""
+
+import json
+import random
+import re
+
+import pytest
+from helpers import asked
+from pydantic import BaseModel
+
+from callboard import Agent, Blocked, Entry, Handoff, Worker, filters, tool, workflow
+from callboard.messages.json_strings import spelled_out, without_added_spaces
+from callboard.testing import assign, call, script, transfer
+
+CARD, PATTERN = "4242424242424242", r"\b\d{16}\b"
+TEXT, MASKED = f'Card:\n{CARD}\n "C:\\new"', 'Card:\nX\n "C:\\new"'
+
+
+class Ticket(BaseModel):
+    note: str
+
+
+def masked(ctx, text):
+    return re.sub(PATTERN, "X", text)
+
+
+def masked_as_json(ctx, text):
+    return json.dumps({"note": masked(ctx, json.loads(text)["note"])})
+
+
+@tool(share=True)
+def look_up():
+    return {"note": TEXT}
+
+
+@tool(share=True)
+def save(note: str):
+    return "Saved."
+
+
+@pytest.mark.parametrize("is_filter", [True, False])
+@pytest.mark.parametrize("first", [call("look_up"), call("save", note=TEXT), assign("clerk", "Look.")])
+async def test_in_a_shared_result(start, emulator, first, is_filter):
+    edge = Handoff("billing", filter=filters.redact(PATTERN, "X") if is_filter else None)
+    members = (
+        Agent("triage", tools=[look_up, save], handoffs=[edge], workers=[Worker("clerk", share_result=True)]),
+        Agent("billing", input_guardrails=[] if is_filter else [masked]),
+        Agent("clerk", output=Ticket),
+    )
+    play = script(triage=[first, transfer("billing")], clerk=[{"note": TEXT}], billing=["Done."])
+    await (await start(*members, play=play)).conversation().send("Hello")
+    shown = " ".join(asked(emulator, "billing")[0].texts())
+    assert json.dumps(MASKED) in shown and CARD not in shown
+
+
+@pytest.mark.parametrize("edge", [Handoff("billing", input=Ticket), Worker("billing", input=Ticket)])
+async def test_in_a_typed_input(start, emulator, edge):
+    is_handoff = isinstance(edge, Handoff)
+    triage = Agent("triage", **{"handoffs" if is_handoff else "workers": [edge]})
+    billing = Agent("billing", instructions=lambda ctx: ctx.input["note"], input_guardrails=[masked])
+    play = script(triage=[call(edge.tool_name, note=TEXT), "Done."], billing=["Done."])
+    await (await start(triage, billing, play=play)).conversation().send("Hello")
+    assert asked(emulator, "billing")[0].instructions == MASKED
+
+
+@pytest.mark.parametrize("guardrail", [masked, masked_as_json])
+async def test_in_a_typed_answer(start, guardrail):
+    desk = Agent("desk", output=Ticket, output_guardrails=[guardrail])
+    reply = await (await start(desk, play=script(desk=[{"note": TEXT}]))).conversation().send("Hello")
+    assert reply.output.note == MASKED
+
+
+async def test_in_a_workflows_answer(start):
+    @workflow(output_guardrails=[masked])
+    async def desk(ctx, text: str) -> Ticket:
+        return Ticket(note=TEXT)
+
+    reply = await (await start(desk)).conversation().send("Hello")
+    assert reply.output.note == MASKED
+
+
+async def test_a_letter_that_is_escaped_is_seen_and_an_answer_that_passes_is_unchanged(start):
+    answers = [json.dumps({"note": one}) for one in ("Zoë\n\tpaid", "Müller")]
+    desk = Agent("desk", output=Ticket, output_guardrails=[lambda ctx, text: "Müller" not in text])
+    chat = (await start(desk, play=script(desk=answers))).conversation()
+    assert (await chat.send("Who?")).text == answers[0]
+    with pytest.raises(Blocked):
+        await chat.send("Who else?")
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_redact_reads_json_within_json(depth):
+    given, wanted = TEXT, MASKED
+    for _ in range(depth):
+        given, wanted = json.dumps({"a": given}), json.dumps({"a": wanted})
+    (entry,) = filters.redact(PATTERN, "X")((Entry(role="note", text=given),))
+    assert entry.text == wanted
+
+
+def test_spelling_out_can_be_undone():
+    dice = random.Random(0)
+    for _ in range(500):
+        value = ["".join(dice.choices('\\n" \n\t\0ué\U0001f600', k=dice.randrange(8))) for _ in "12"]
+        assert json.loads(without_added_spaces(spelled_out(json.dumps(value)))) == value
