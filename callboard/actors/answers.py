@@ -8,7 +8,7 @@ from callboard.actors import dialogue, prompts, transfers
 from callboard.actors.job import JobContext
 from callboard.actors.screening import screen_answer
 from callboard.actors.session.exchanges import CallState
-from callboard.actors.tools import outcomes
+from callboard.actors.tools import arguments, outcomes
 from callboard.messages.envelopes import (
     AlarmBody,
     Answer,
@@ -93,7 +93,11 @@ def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str
 
 def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> None:
     if verdict.outcome == "approved":
-        job.stage(call, "approved", verdict.arguments)
+        job.stage(
+            call, "approved", pinned=arguments.approved_by(call, "user" if verdict.is_users else "staff")
+        )
+        if verdict.arguments:  # Apart from the pin, as an edit is yet to be checked.
+            job.stage(call, "approved", verdict.arguments)
     elif call.key:
         job.answer(
             call, "unknown", prompts.unknown("a crash interrupted it, and a second attempt was not approved")

@@ -1,11 +1,12 @@
 """A call's arguments as validated values: loading them, pinning them, and taking in an edit."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from callboard.actors.session.exchanges import CallState
+from callboard.actors.tools.schema_parameters import SchemaParameters
 from callboard.messages import exact_json
 from callboard.messages.errors import Blocked
 from callboard.messages.typed.carrying import as_data, as_json
@@ -16,6 +17,22 @@ from callboard.messages.values import well_formed, well_formed_json
 from callboard.team.tools import Parameters
 
 Values = dict[str, Any]
+
+
+class Pin(NamedTuple):
+    """What a call's `pinned` holds. In format 2 no values were pinned."""
+
+    shown: dict[str, Any] | None = None
+    forms: Any = None
+    approver: str | None = None
+    """Who has approved these values: "staff", or "user" if the end user was free to."""
+
+    @classmethod
+    def of(cls, call: CallState) -> "Pin":
+        return cls(*exact_json.loads(call.pinned)) if call.pinned else cls()
+
+    def packed(self) -> str:
+        return well_formed(exact_json.dumps(list(self if self.approver else self[:2])))
 
 
 def arguments_of(text: str) -> dict[str, Any]:
@@ -37,9 +54,9 @@ def with_exact(arguments: dict[str, Any]) -> dict[str, Any]:
 def load(parameters: Parameters, call: CallState, text: str) -> Values:
     """The values of `text`: the call's arguments, now or before an edit. Raises if they do not fit."""
     values = parameters.parse(text or "{}", call.exact if text == call.call.arguments else None)
-    if not call.pinned:
+    shown, forms, _ = Pin.of(call)
+    if shown is None:
         return values
-    shown, forms = exact_json.loads(call.pinned)
     fresh = in_full(values, arguments_of(text))
     for name in values.keys() & shown.keys():
         kept = [Restorer().restore(form) for form in forms[name]]
@@ -47,25 +64,40 @@ def load(parameters: Parameters, call: CallState, text: str) -> Values:
             values[name] = kept[0]
         elif not forms[name] and not is_same(fresh[name], shown[name]):
             values[name] = edited(values[name], fresh[name], shown[name])
-    return values
+    return parameters.filled(values) if isinstance(parameters, SchemaParameters) else values
 
 
-def pin(values: Values, text: str) -> str:
+def pin(values: Values, text: str, approver: str | None = None) -> str:
     """For the journal. Validating again may give other values: a default can be the time, or be edited."""
     forms = {name: whole_form(value) for name, value in values.items()}
-    return well_formed(exact_json.dumps([in_full(values, arguments_of(text)), forms]))
+    return Pin(in_full(values, arguments_of(text)), forms, approver).packed()
 
 
-def for_approver(pinned: str | None, text: str) -> dict[str, Any]:
-    shown: dict[str, Any] = exact_json.loads(pinned)[0] if pinned else arguments_of(text)
-    return shown
+def approved_by(call: CallState, approver: str | None) -> str:
+    return Pin.of(call)._replace(approver=approver).packed()
+
+
+def for_approver(call: CallState, text: str) -> dict[str, Any]:
+    return arguments_of(text) if (shown := Pin.of(call).shown) is None else shown
 
 
 def is_as_approved(call: CallState, values: Values) -> bool:
     written = arguments_of(call.arguments)
-    if not call.pinned:  # In format 2, a person was shown what the model wrote.
+    if (shown := Pin.of(call).shown) is None:  # In format 2, a person was shown what the model wrote.
         return agrees(written, values)
-    return is_same(well_formed_json(in_full(values, written)), for_approver(call.pinned, call.arguments))
+    return is_same(well_formed_json(in_full(values, written)), shown)
+
+
+def has_unseen(full: Any, seen: Any, wanted: Any) -> bool:
+    """Whether edited arguments have a default that was added after they were shown."""
+    if all(isinstance(one, list) for one in (full, seen, wanted)):
+        return len(seen) == len(wanted) and any(map(has_unseen, full, seen, wanted))
+    if not all(isinstance(one, dict) for one in (full, seen, wanted)):
+        return False
+    return any(
+        has_unseen(one, seen[key], wanted.get(key)) if key in seen else key not in wanted
+        for key, one in full.items()
+    )
 
 
 def for_guardrails(values: Values) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from callboard.actors.session.run_record import SLEEP
 from callboard.actors.tools import built_in, checks, execution, outcomes
 from callboard.actors.tools.arguments import arguments_of, with_exact
 from callboard.actors.user_code import GuardrailFailed
+from callboard.messages.errors import TurnFailed
 from callboard.messages.steps import Called, Dropped, Finish, HandOver, Park, Slept, Started
 from callboard.team.edges import Edge, Handoff, Worker
 from callboard.team.tools import Tool
@@ -40,6 +41,7 @@ class CallRunner:
         job = self._job
         if not job.session.exchange or not job.session.exchange.calls:
             return None
+        has_waited = False
         while True:
             job.wakeup.clear()
             self._collect()
@@ -47,6 +49,7 @@ class CallRunner:
                 await answers.take_arrivals(job)
                 if driver.has_news(job):
                     return None
+                await self._read_conditions(has_waited)
                 starts = await self._advance_all()
             except GuardrailFailed:
                 await self._let_running_end()
@@ -55,12 +58,33 @@ class CallRunner:
                 break
             await self._start(starts)
             if not driver.has_news(job):
-                await job.wakeup.wait()
+                has_waited = await job.wakeup.wait()
         if job.session.run:
             return Park(calls=())
         if awaited := [one.ref for one in self._exchange.unanswered if one.stage not in ("chosen", "asking")]:
             return Park(calls=tuple(awaited))
+        if has_waited and any(map(self._has_condition, self._exchange.unanswered)):
+            await self._refresh()
         return dialogue.end_with_question(job) or await self._hand_over()
+
+    async def _read_conditions(self, has_waited: bool) -> None:
+        """The data may have changed since the calls that are about to go on were offered."""
+        for call in self._exchange.actionable:
+            is_late = call.stage in ("approved", "cleared") or (has_waited and call.stage == "new")
+            if is_late and self._has_condition(call):
+                await self._refresh()
+                return
+
+    def _has_condition(self, call: CallState) -> bool:
+        return bool((offered := self._job.toolset.get(call.call.name)) and offered.when)
+
+    async def _refresh(self) -> None:
+        await self._job.save()  # Brings the newest data.
+        try:
+            await self._job.refresh_toolset()
+        except TurnFailed:
+            await self._let_running_end()
+            raise
 
     async def _let_running_end(self) -> None:
         """The job is about to fail, which would leave their outcomes unknown."""
@@ -238,11 +262,9 @@ class CallRunner:
                 winner = winner or ((edge, None) if edge else None)
             elif winner:
                 self._job.answer(call, "not_run", prompts.SECOND_HANDOFF)
-            elif edge := next(
-                (edge for edge in self._job.agent.handoffs if edge.tool_name == call.call.name), None
-            ):
+            elif isinstance(offered := self._job.toolset.get(call.call.name), Handoff):
                 try:
-                    winner = (edge, transfers.parse_input(edge, call.arguments))
+                    winner = (offered, transfers.parse_input(offered, call.arguments))
                 except ValidationError as error:  # The team was edited while the call waited.
                     checks.refuse_arguments(self._job, call, error)
             else:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,16 +10,16 @@ from pydantic import ValidationError
 from callboard.actors import prompts, transfers, user_code
 from callboard.actors.credentials import masked
 from callboard.actors.job import JobContext
-from callboard.actors.session.changes import Detached, Stage
+from callboard.actors.session.changes import Detached
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools import arguments, built_in, result_reader
-from callboard.actors.tools.arguments import Values, arguments_of
+from callboard.actors.tools.arguments import Pin, Values, arguments_of
 from callboard.actors.tools.on_demand import search_tools
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages.envelopes import BackgroundCall
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Asked, Queried
-from callboard.messages.typed.editing import agrees, is_same
+from callboard.messages.typed.editing import agrees, in_full, is_same
 from callboard.messages.values import new_id
 from callboard.messages.waits import Approval
 from callboard.team.context import ToolCall
@@ -30,15 +31,14 @@ log = logging.getLogger("callboard")
 
 
 Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
+_IN_DOUBT = "A crash interrupted this call, and it may have taken effect. Approve to run it again."
+_WHO = {"staff": "staff", "user": "the user"}
 
 
 def refuse(job: JobContext, call: CallState, text: str) -> None:
     if call.key:  # An earlier attempt did start.
-        job.answer(
-            call,
-            "unknown",
-            prompts.unknown(f"a crash interrupted it, and it was not tried again ({text})"),
-        )
+        cause = "it stopped to ask for input" if call.stage == "cleared" else "a crash interrupted it"
+        job.answer(call, "unknown", prompts.unknown(f"{cause}, and it was not tried again ({text})"))
     else:
         job.answer(call, "error", text)
 
@@ -49,13 +49,7 @@ def refuse_arguments(job: JobContext, call: CallState, error: Exception) -> None
 
 def after_crash(job: JobContext, call: CallState, tool: Tool[..., Any] | Edge | None) -> None:
     if isinstance(tool, Tool) and tool.on_crash == "ask":
-        _ask(
-            job,
-            call,
-            tool,
-            "doubted",
-            "A crash interrupted this call, and it may have taken effect. Approve to run it again.",
-        )
+        _ask(job, call, tool)
     else:
         job.answer(call, "unknown", prompts.unknown("a crash interrupted it"))
 
@@ -67,23 +61,17 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
         values, is_as_seen = _take_edit(job, call, tool) if is_edited else _load(call, tool)
     except Exception as error:  # A validator of the user's may raise anything.
         if is_edited:
-            job.stage(call, "approved", arguments=call.asked_about)
-            _ask(
-                job,
-                call,
-                tool,
-                "asked",
-                f"The edited arguments were invalid ({_why(error)}), so nothing ran.",
-            )
+            job.stage(call, "approved", call.asked_about, pinned=arguments.approved_by(call, None))
+            _ask(job, call, tool, f"The edited arguments were invalid ({_why(error)})")
         else:
             refuse_arguments(job, call, error)
         return None
     if not is_as_seen:
         _pin(job, call, values)
-        _ask(job, call, tool, "asked", "Validation changed the approved arguments to these, so nothing ran.")
+        _ask(job, call, tool, "Validation changed the approved arguments to these")
         return None
     try:
-        if call.stage not in ("started", "cleared") and job.agent.tool_guardrails:
+        if job.agent.tool_guardrails and not _is_just_checked(call):
             values = await _guard(job, call, tool, values)
     except GuardrailFailed:
         raise
@@ -96,35 +84,46 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
     return None
 
 
+def _is_just_checked(call: CallState) -> bool:
+    """By the job that sent it to the background."""
+    return call.stage == "cleared" and not call.key
+
+
+def _approver(call: CallState) -> str | None:
+    """Who has approved the call. An approval that was stored without saying so counts as that of staff."""
+    return Pin.of(call).approver or ("staff" if call.stage == "approved" else None)
+
+
 def _load(call: CallState, tool: Tool[..., Any]) -> tuple[Values, bool]:
     """The values, and whether they are the ones that a person saw, if one has approved the call."""
     values = arguments.load(tool.parameters, call, call.arguments)
-    return values, call.stage != "approved" or arguments.is_as_approved(call, values)
+    return values, not _approver(call) or arguments.is_as_approved(call, values)
 
 
 def _take_edit(job: JobContext, call: CallState, tool: Tool[..., Any]) -> tuple[Values, bool]:
     before, text, wanted = call.asked_about or "{}", call.arguments, arguments_of(call.arguments)
+    pin, seen = Pin.of(call), arguments.for_approver(call, before)
     try:
         old = arguments.load(tool.parameters, call, before)
     except ValueError:  # The tool has been edited too.
         values = tool.parameters.parse(text)
     else:
-        seen = arguments.for_approver(call.pinned, before)
         lean, values = arguments.rewrite(tool.parameters, before, old, seen, wanted)
         text = text if is_same(arguments_of(lean), wanted) else lean
-    job.stage(call, "approved", text, pinned=arguments.pin(values, text))
-    return values, agrees(wanted, values)
+    job.stage(call, "approved", text, pinned=arguments.pin(values, text, pin.approver))
+    has_unseen = pin.shown is not None and arguments.has_unseen(in_full(values, wanted), seen, wanted)
+    return values, agrees(wanted, values) and not has_unseen
 
 
 async def _clear(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> Start | None:
     is_new = call.stage == "announced"
-    needs_approval = is_new and await _needs_approval(job, tool, values)
-    if is_new and (needs_approval or tool.background or tool.on_crash != "report"):
+    needs_approval = await _lacks_approval(job, call, tool, values)
+    if needs_approval or (is_new and (tool.background or tool.on_crash != "report")):
         _pin(job, call, values)
     if tool.background and is_new:
-        _detach(job, call, tool, _approval(job, call, tool, None) if needs_approval else None)
+        _detach(job, call, tool, _approval(job, call, tool) if needs_approval else None)
     elif needs_approval:
-        _ask(job, call, tool, "asked", None)
+        _ask(job, call, tool, None if is_new else f"It now needs the approval of {_WHO[tool.approver]}")
     elif tool.function in built_in.QUERIES:
         job.report(Queried(call=call.ref, cancel=values.get("id"), check=values.get("worker")))
         job.stage(call, "assigned")
@@ -165,18 +164,35 @@ def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Ap
 
 async def _guard(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> Values:
     # Guardrails judge what the tool would get, with types coerced and defaults filled in.
-    given = ToolCall(tool.name, arguments.for_guardrails(values))
-    wanted = (await user_code.guard(job.agent.tool_guardrails, job.context(), given)).arguments
+    wanted = await _judged(job, tool, values)
     if wanted == (seen := arguments.for_guardrails(values)):
         return values
     if call.stage == "approved":
         # What runs must be what the person saw.
         raise Blocked("A guardrail would change the arguments that a person approved.")
+    if call.key:
+        # One key must stand for one set of values. These may be the guardrails' own rewrite.
+        if await _judged(job, tool, tool.parameters.parse(call.call.arguments or "{}", call.exact)) == seen:
+            return values
+        raise Blocked("A guardrail would change the arguments that it began with.")
     text, values = arguments.rewrite(
         tool.parameters, call.arguments, values, seen, wanted, must_be_faithful=not call.exact
     )
     job.stage(call, call.stage, text, pinned=arguments.pin(values, text))
     return values
+
+
+async def _judged(job: JobContext, tool: Tool[..., Any], values: Values) -> Mapping[str, Any]:
+    given = ToolCall(tool.name, arguments.for_guardrails(values))
+    return (await user_code.guard(job.agent.tool_guardrails, job.context(), given)).arguments
+
+
+async def _lacks_approval(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> bool:
+    """By the tool as it is now, which may ask for more than when the call was made."""
+    if call.stage != "announced" and (_is_just_checked(call) or _approver(call) in ("staff", tool.approver)):
+        return False
+    is_doubted = call.stage == "approved" and call.key is not None and tool.on_crash == "ask"
+    return is_doubted or await _needs_approval(job, tool, values)
 
 
 async def _needs_approval(job: JobContext, tool: Tool[..., Any], values: Values) -> bool:
@@ -194,18 +210,22 @@ async def _needs_approval(job: JobContext, tool: Tool[..., Any], values: Values)
         return True
 
 
-def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], stage: Stage, reason: str | None) -> None:
-    job.stage(call, stage)
+def _ask(job: JobContext, call: CallState, tool: Tool[..., Any], why: str | None = None) -> None:
+    reason = why and f"{why}, so nothing ran."
+    if call.key:
+        doubt = "It has begun, and stopped to ask for input." if call.stage == "cleared" else _IN_DOUBT
+        reason = f"{why}. {doubt}" if why else doubt
+    job.stage(call, "doubted" if call.key else "asked")
     job.report(Asked(approval=_approval(job, call, tool, reason), expires=tool.expires))
 
 
-def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: str | None) -> Approval:
+def _approval(job: JobContext, call: CallState, tool: Tool[..., Any], reason: str | None = None) -> Approval:
     return Approval(
         id=new_id("approval"),
         conversation=job.conversation,
         agent=job.agent.name,
         tool=tool.name,
-        **arguments.with_exact(arguments.for_approver(call.pinned, call.arguments)),
+        **arguments.with_exact(arguments.for_approver(call, call.arguments)),
         call=call.ref,
         reason=reason,
         approver=tool.approver,

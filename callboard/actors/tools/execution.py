@@ -19,6 +19,7 @@ from callboard.actors.session.exchanges import CallState
 from callboard.actors.tools.attachments import separate
 from callboard.actors.tools.input_request import InputNeeded
 from callboard.actors.tools.results import as_text, is_larger, listed
+from callboard.actors.tools.schema_parameters import SchemaParameters
 from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Conflict, InvalidInput, NotFound
 from callboard.messages.steps import DataWrite
@@ -76,6 +77,8 @@ async def _run(
     ctx._input = call.resume
     ctx._workspaces, memo = workspaces, job.with_memo(ctx)
     ctx.data, ctx._on_progress = WatchedData(ctx.data), partial(job.channel.progress, call.ref)
+    if isinstance(tool.parameters, SchemaParameters):
+        arguments = tool.parameters.to_send(arguments, call.arguments)
     given = {**arguments, tool.parameters.context: ctx} if tool.parameters.context else arguments
     timeout, hooks = asyncio.timeout(tool.timeout), () if job.playback else job.role.hooks
     try:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from callboard.actors.tools.schema_defaults import with_defaults
 from callboard.messages import exact_json, surrogates
 from callboard.messages.json_schema import schema_error
+from callboard.messages.typed.editing import is_same
 
 
 class SchemaParameters:
@@ -12,6 +14,7 @@ class SchemaParameters:
         free = {"additionalProperties": True} if schema and "properties" not in schema else {}
         self.schema = {"type": "object", "properties": {}, **free, **schema}
         self.context = context
+        self._has_defaults = "'default'" in repr(schema)
 
     @property
     def names(self) -> list[str]:
@@ -25,4 +28,17 @@ class SchemaParameters:
             raise ValueError("they must be a JSON object")
         if mismatch := schema_error(self.schema, values):
             raise ValueError(mismatch)
-        return values
+        return self.filled(values)
+
+    def filled(self, values: dict[str, Any]) -> dict[str, Any]:
+        return with_defaults(self.schema, self.schema, values) if self._has_defaults else values
+
+    def to_send(self, values: dict[str, Any], arguments: str) -> dict[str, Any]:
+        """Leaves the present defaults to the tool: a schema may mask one, or state one that it refuses."""
+        if not self._has_defaults:
+            return values
+        implied = self.filled(written := exact_json.loads(arguments or "{}"))
+        pinned = {
+            key: one for key, one in values.items() if key not in implied or not is_same(one, implied[key])
+        }
+        return {**written, **pinned}

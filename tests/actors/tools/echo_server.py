@@ -1,8 +1,12 @@
-"""An MCP server on no SDK, so that it can give what an SDK would not. Its tool returns the `result` given."""
+"""An MCP server on no SDK, so that it can give what an SDK would not.
+
+Its tool returns the `result` given, or else its arguments. The command may give the tool's schema.
+"""
 
 import json
 import sys
 
+schema = json.loads(sys.argv[1]) if sys.argv[1:] else {"type": "object"}
 for line in sys.stdin:
     request = json.loads(line)
     match request.get("method"):
@@ -10,9 +14,12 @@ for line in sys.stdin:
             about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "echo", "version": "1"}}
             answer = {"result": {**about, "capabilities": {"tools": {}}}}
         case "tools/list":
-            answer = {"result": {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]}}
+            answer = {"result": {"tools": [{"name": "echo", "inputSchema": schema}]}}
         case "tools/call":
-            answer = {"result": request["params"]["arguments"]["result"]}
+            given = request["params"]["arguments"]
+            answer = {
+                "result": given.get("result", {"content": [{"type": "text", "text": json.dumps(given)}]})
+            }
         case _:
             answer = {"error": {"code": -32601, "message": "Method not found"}}
     if "id" in request:
