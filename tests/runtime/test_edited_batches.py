@@ -74,7 +74,7 @@ async def test_old_answers_are_refused_kept_or_made_again(start, emulator):
         return {one.key: one.reply.text async for one in outcomes}
 
     assert await answers("one", "a") == {"a": "one"}
-    with pytest.raises(Conflict, match=r'before the team was edited.*"rerun".*"keep"'):
+    with pytest.raises(Conflict, match=r'before the team was edited.*"rerun".*tools then run again.*"keep"'):
         await answers("two", "a")
     assert await answers("two", "ab", if_edited="keep") == {"a": "one", "b": "two"}
     assert (

@@ -208,7 +208,8 @@ class Batch:
                     break
                 raise TeamEdited(
                     f"Batch {self._name!r} has answers from before the team was edited. To run those items "
-                    'again, pass if_edited="rerun". To keep them and run only the rest, if_edited="keep".'
+                    'again, pass if_edited="rerun": their tools then run again too, with a new ctx.key, and '
+                    'repeat what they did. To keep the answers and run only the rest, if_edited="keep".'
                 )
             run.chat = following
         return reply
