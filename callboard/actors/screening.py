@@ -9,7 +9,7 @@ from callboard.actors import prompts, user_code
 from callboard.actors.job import JobContext
 from callboard.actors.session.aside import holds_result
 from callboard.actors.user_code import GuardrailFailed
-from callboard.messages import cleaning, large_texts
+from callboard.messages import cleaning, filters, large_texts
 from callboard.messages.envelopes import Envelope, HandoffBody, MessageBody, ResolutionBody, VerdictBody
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Screened, Warned
@@ -154,7 +154,16 @@ def _is_input(entry: Entry) -> bool:
 
 async def _screened(entry: Entry, judge: Judge) -> Entry:
     """All that a model would read of it. Raises `Blocked` for its text, or for that of an attached file."""
-    entry = entry.with_text(await judge(entry.text))
+    try:
+        text = await judge(entry.text)
+    except Blocked:
+        if not filters.is_nested(entry):
+            raise
+        # One message must not take the whole history with it.
+        heading, *parts = filters.nested_parts(entry)
+        parts = [part if await _label(part, judge) else prompts.MESSAGE_WITHHELD for part in parts]
+        text = await judge("\n".join([heading, *parts]))
+    entry = entry.with_text(text)
     if not entry.attachments and not entry.citations:
         return entry
     files = [await _screened_file(file, judge) for file in entry.attachments]

@@ -80,13 +80,22 @@ class _Nest:
 
     @staticmethod
     def _line(entry: Entry) -> str:
-        if entry.role == "note" and entry.author == _NESTER and entry.text.startswith(_NEST_HEADING):
+        if is_nested(entry):
             return entry.text.removeprefix(_NEST_HEADING)
         # Indented, so that nobody's text can pass for another speaker's line.
         return f"{entry.author}: " + "\n  ".join(entry.text.splitlines())
 
     def __repr__(self) -> str:
         return "nest()"
+
+
+def is_nested(entry: Entry) -> bool:
+    return entry.role == "note" and entry.author == _NESTER and entry.text.startswith(_NEST_HEADING)
+
+
+def nested_parts(entry: Entry) -> list[str]:
+    """Its heading, and then each of the entries that it holds."""
+    return re.split(r"\n(?!  )", entry.text)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 import pytest
 from helpers import asked
 
-from callboard import Agent, Blocked, Person, Worker, tool
+from callboard import Agent, Blocked, Handoff, Person, Worker, filters, tool
 from callboard.testing import assign, call, script, transfer
 
 CARD = "4242424242424242"
@@ -102,6 +102,17 @@ async def test_a_blocked_outcome_still_tells_that_the_work_is_done(start, emulat
         r"call to search \(\w+\) is done: \[This message cannot", shown := shown_to_billing(emulator)
     )
     assert CARD not in shown
+
+
+async def test_a_nested_history_loses_only_what_is_blocked(start, emulator):
+    triage = Agent("triage", tools=[read_ticket], handoffs=[Handoff("billing", filter=filters.nest())])
+    play = script(triage=[call("read_ticket"), "Refund it?", transfer("billing")], billing=["Done."])
+    runtime = await start(triage, Agent("billing", input_guardrails=[no_cards]), play=play)
+    await (chat := runtime.conversation()).send("Order 7,\nplease")
+    await chat.send("Yes")
+    history, newest = asked(emulator, "billing")[0].texts()
+    assert history.endswith("user: Order 7,\n  please\n[This message cannot be shown.]\ntriage: Refund it?")
+    assert newest == "Yes" and CARD not in shown_to_billing(emulator)
 
 
 async def test_a_successor_is_still_told_what_has_run(start, emulator):

@@ -60,7 +60,7 @@ _BRINGS_IN = {
 class CheckingModel:
     def __init__(self, world):
         self.world, self.used, self.summaries = world, set(), 0
-        self.views = Views(is_nesting="nesting" in world.traits, says_banned=world.says_banned)
+        self.views = Views(is_nesting="nesting" in world.traits)
         self.responses_with_calls = 30 if world.is_long else 5  # So that the run comes to an end.
 
     def _call(self, prompt, label):

@@ -16,8 +16,8 @@ _UNSHARED_RESULT = re.compile(r"(?:ask|gated|report) (\w{12}-\d) done")
 class Views:
     """Checks what each model call is shown. No two responses are alike, so a label names one."""
 
-    def __init__(self, *, is_nesting, says_banned):
-        self.is_nesting, self.says_banned = is_nesting, says_banned
+    def __init__(self, *, is_nesting):
+        self.is_nesting = is_nesting
         self.agents, self.shown = {}, {}
         """By the label of a response: whose it was, and what it answered."""
 
@@ -46,9 +46,7 @@ class Views:
         self.agents[label], self.shown[label] = prompt.agent, (calls, messages)
         is_summarised = any(isinstance(item, Entry) and item.id == "summary" for item in view)
         may_be_filtered = prompt.agent == "back" or (prompt.agent == "front" and self.is_nesting)
-        # One banned word keeps all of a nested history from front, and so from whom it hands off to.
-        may_be_blocked = self.is_nesting and self.says_banned
-        if prompt.agent != "helper" and not (is_summarised or may_be_blocked):
+        if prompt.agent != "helper" and not is_summarised:
             assert any(word in item.text for item in view for word in (" one ", "Hello")), "the start is lost"
         if last := next((item for item in reversed(view) if isinstance(item, Output) and item.calls), None):
             old_calls, old_messages = self.shown[last.calls[0].id[:12]]
