@@ -225,6 +225,8 @@ class Ended(Value):
     by: str | None = None
     draft: str | None = None
     """What had been streamed of the answer that a cancel cut short."""
+    digest: str | None = None
+    """Of the team that finished a batch's item, or a retry, which may be of one."""
 
 
 class CutShort(Value):

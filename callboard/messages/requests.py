@@ -244,6 +244,8 @@ class TurnOutline(Value):
     joined: str | None = None
     accepted_seq: int = 0
     """That of the last event before its message came."""
+    finished_by: str | None = None
+    """For a batch: the digest of the team under which it was done."""
 
 
 class ListTurns(Request[tuple[TurnOutline, ...]]):

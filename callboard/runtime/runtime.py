@@ -36,7 +36,7 @@ from callboard.runtime.reading.timings import with_trial_figures
 from callboard.supervisor.requests.stored import StoreAnswerer
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, listed
-from callboard.team.digest import digest_of
+from callboard.team.digest import chart_with_digest
 from callboard.team.import_guard import refuse_to_run_on_import
 from callboard.team.limits import Limits
 from callboard.team.names import check_name
@@ -131,7 +131,7 @@ class Runtime(Client):
         check_count("Runtime: shards", shards, least=1)
         self.team: Team | None = team
         """None if the runtime is attached to a deployment."""
-        self.chart: Chart = chart_of(team)
+        self.chart: Chart = chart_with_digest(team)
         self._address = address
         self._given_store = None if store is None else Store.locate(store, team.name).location
         self._project = Path.cwd() if store is None else None
@@ -289,9 +289,7 @@ class Runtime(Client):
         return self._open.caller
 
     def _digest(self) -> Callable[[], str | None]:
-        assert self.team
-        digest = digest_of(self.team)
-        return lambda: digest
+        return lambda: self.chart.digest
 
     async def ready(self) -> None:
         """Wait until every agent serves. No turn needs this: agents that a turn waits for start first."""

@@ -35,6 +35,8 @@ class Chart(Value):
     name: str
     agents: tuple[ChartAgent, ...]
     limits: Limits
+    digest: str | None = None
+    """Of all that shapes the team's answers."""
 
     @property
     def first(self) -> str:

@@ -9,22 +9,28 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pydantic import BaseModel
 
 from callboard.team.agent import Agent
+from callboard.team.chart import Chart
 from callboard.team.edges import Edge
 from callboard.team.mcp import MCPServer
 from callboard.team.model import Model
 from callboard.team.origin import is_library
-from callboard.team.team import Team
+from callboard.team.team import Team, chart_of
 from callboard.team.tools import Tool
 
 _OPERATIONAL = {"replicas", "placement", "timeout", "retries", "limits", "expires", "on_crash", "resources"}
 _CHANGES = {"append", "extend", "add", "update", "pop", "setdefault", "clear", "remove", "discard", "insert"}
+
+
+def chart_with_digest(team: Team) -> Chart:
+    """For a team that is to run. Reading a store needs no digest."""
+    return chart_of(team).model_copy(update={"digest": digest_of(team)})
 
 
 def digest_of(team: Team) -> str:
@@ -41,8 +47,10 @@ class _Describer:
         self._functions: dict[FunctionType, str] = {}
 
     def describe(self, value: Any) -> str:
+        if _is_proxy(type(value)):
+            return type(value).__name__
         if value is None or isinstance(value, str | bytes | int | float | Enum):
-            return ascii(value)
+            return hex(value) if type(value) is int else ascii(value)  # Python limits decimal digits.
         if isinstance(value, set | frozenset):
             return str(sorted(map(self.describe, value)))
         if id(value) in self._open:
@@ -90,7 +98,9 @@ class _Describer:
             state = {field.name: getattr(value, field.name) for field in fields(value)}
         else:  # What else an object holds may change as it works.
             state = {
-                name: one for name, one in getattr(value, "__dict__", {}).items() if isinstance(one, str)
+                name: one
+                for name, one in getattr(value, "__dict__", {}).items()
+                if issubclass(type(one), str)
             }
         call = vars(type(value)).get("__call__")
         return [type(value).__name__, state, call if isinstance(call, FunctionType) else None]
@@ -114,7 +124,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
         return [function.__qualname__, _constants(used)]
     names = {step.argval for step in steps if step.opcode in dis.hasname}
     used |= {name: function.__globals__[name] for name in names & function.__globals__.keys()}
-    for module in [one for one in used.values() if isinstance(one, ModuleType)]:
+    for module in [one for one in used.values() if issubclass(type(one), ModuleType)]:
         if not is_library(vars(module).get("__file__") or dis.__file__):
             used |= {f"{module.__name__}.{name}": vars(module)[name] for name in names & vars(module).keys()}
     # A list or a dict is a constant if it is named like one, and the function changes none.
@@ -128,7 +138,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
             or (
                 name.rpartition(".")[2].isupper()
                 and not changes
-                and isinstance(one, list | dict | set | bool)
+                and issubclass(type(one), list | dict | set | bool)
             )
         )
     }
@@ -150,6 +160,12 @@ def _constants(named: Mapping[str, Any]) -> dict[str, Any]:
 def _is_constant(value: object) -> bool:
     kinds = (str, int, float, tuple, frozenset, re.Pattern, FunctionType, partial, type, Tool)
     return issubclass(type(value), kinds) and not isinstance(value, bool)
+
+
+@lru_cache(maxsize=256)
+def _is_proxy(kind: type) -> bool:
+    """Such as Django's settings. Even `isinstance` would make it load what it stands for."""
+    return any("__class__" in vars(one) for one in kind.__mro__[:-1])
 
 
 def _is_filled(cell: CellType) -> bool:

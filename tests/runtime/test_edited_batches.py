@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from callboard import Agent, Conflict, Item
+from callboard import Agent, Conflict, Item, Team, tool
 from callboard.team.digest import digest_of
-from callboard.testing import faults
+from callboard.testing import call, faults
 
 TEAM = """
 from callboard import *
@@ -93,3 +93,43 @@ async def test_a_failed_item_goes_on_under_the_mended_team(start):
     for is_stored in (False, True):
         (outcome,) = [one async for one in runtime.map(["Row"], name="march")]
         assert (outcome.reply.text, outcome.is_from_earlier_run) == ("Fine.", is_stored)
+
+
+@pytest.mark.parametrize("address", ["inline", None])
+async def test_an_answer_belongs_to_the_team_that_finished_it(start, address):
+    @tool(approval=True)
+    def refund() -> None: ...
+
+    def play(asked):
+        return asked.instructions if asked.results else call("refund")
+
+    async def under(instructions, **options):
+        return await start(Agent("a", instructions=instructions, tools=[refund]), play=play, **options)
+
+    (waiting,) = [one async for one in (await under("one")).map(["Row"], name="march")]
+    chat = (await under("two", address=address)).conversation(waiting.conversation)
+    await chat.decide(waiting.reply.approvals[0].id, approve=True)
+    runtime = await under("two")
+    for if_edited in ("refuse", "rerun"):
+        (outcome,) = [one async for one in runtime.map(["Row"], name="march", if_edited=if_edited)]
+        assert (outcome.conversation, outcome.reply.text) == (waiting.conversation, "two")
+    with pytest.raises(Conflict, match="before the team was edited"):
+        await anext((await under("one")).map(["Row"], name="march"))
+
+
+class Unready:
+    """As a framework's settings are before it is set up."""
+
+    @property
+    def __class__(self):
+        raise RuntimeError("Not configured")
+
+
+SETTINGS, NESTED, MODULUS = Unready(), {"settings": Unready()}, 10**5_000
+
+
+def test_a_digest_loads_no_lazy_object_and_takes_any_number():
+    def look():
+        return SETTINGS.currency, NESTED, MODULUS
+
+    assert len(digest_of(Team(Agent("a", tools=[look]), model="any"))) == 12

@@ -114,6 +114,7 @@ def batch(
             raise TeamEdited(
                 f"Batch {name!r} has answers from before the team was edited.\n"
                 "  To run those rows again, add --if-edited rerun.\n"
+                "  Their tools then run again too, with a new ctx.key, and repeat what they did.\n"
                 "  To keep them and run only the rest, add --if-edited keep."
             ) from None
         except CallboardError as error:

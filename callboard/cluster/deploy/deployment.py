@@ -37,9 +37,9 @@ from callboard.messages.errors import CallboardError, ClusterError, Conflict, No
 from callboard.messages.releases import name_of_release
 from callboard.messages.values import new_id
 from callboard.team.chart import Chart
-from callboard.team.digest import digest_of
+from callboard.team.digest import chart_with_digest
 from callboard.team.names import suggestion
-from callboard.team.team import Team, chart_of
+from callboard.team.team import Team
 
 log = logging.getLogger("callboard")
 
@@ -62,7 +62,7 @@ async def deploy(team: Team, host: RayHost, given: Settings, id: str, traffic: f
         store, node = await asyncio.to_thread(store_for, team, given.store, registry, earlier)
         environment, passed = host.environment(), variables_of(earlier.environment if earlier else None)
         plan = Plan(
-            chart_of(team).model_copy(update={"name": claim.name}),
+            chart_with_digest(team).model_copy(update={"name": claim.name}),
             agents,
             store,
             settings.shards or 1,
@@ -78,7 +78,7 @@ async def deploy(team: Team, host: RayHost, given: Settings, id: str, traffic: f
             bundle_uri=host.bundle_uri,
             node=node,
             ship=ship,
-            digest=digest_of(team),
+            digest=plan.chart.digest or "",
             claim=claim,
             callboard=own_digest(),
         )

@@ -197,10 +197,10 @@ class Batch:
         first = run.chat.id
         for number in count(2):
             reply = await self._reply(run, send)
-            digests = [ItemTurn.of(turn).digest for turn in run.turns]
-            answered_by, now = next(filter(None, reversed(digests)), None), self._digest()
+            if run.took_a_turn or reply.status != "done" or not (now := self._digest()):
+                break
             # Without a digest, as before there were any, nothing is known of an edit.
-            if run.took_a_turn or reply.status != "done" or not now or answered_by in (None, now):
+            if await self._answered_by(run) in (None, now):
                 break
             following = self._conversation(rerun_of(first, number))
             if self._if_edited != "rerun" and not await self._outlines(following):
@@ -213,6 +213,12 @@ class Batch:
                 )
             run.chat = following
         return reply
+
+    async def _answered_by(self, run: _ItemRun) -> str | None:
+        """The team that finished the item. Of an older answer, only the one that it was sent to is known."""
+        finished_by = {turn.id: turn.finished_by for turn in await self._outlines(run.chat)}
+        sent_to = (ItemTurn.of(turn).digest for turn in reversed(run.turns))
+        return finished_by.get(run.turns[-1]) or next(filter(None, sent_to), None)
 
     async def _reply(self, run: _ItemRun, send: q.Send) -> Reply:
         chat, content = run.chat, ItemTurn.of(send.turn).content

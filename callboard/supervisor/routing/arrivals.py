@@ -146,6 +146,8 @@ def end(state: State, record: r.Ended) -> None:
     status = "done" if record.status == "done" else "cancelled"
     reply = _reply(state, status=status, text=record.text, output=record.output)
     _conclude(state, reply, record.problem, by=record.by, text=record.draft, exact_output=record.exact)
+    if record.digest:
+        state.finished_by[reply.id] = record.digest
     state.usage += reply.usage
     state.cut_takeover, state.turn = state.current.takeover, None
     state.files.pin()

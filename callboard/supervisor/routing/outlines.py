@@ -33,6 +33,7 @@ def _outline(state: State, turn: str, seen: dict[str, int]) -> TurnOutline:
         is_note=turn in state.notes,
         joined=state.joined.get(turn),
         accepted_seq=state.turns[turn],
+        finished_by=state.finished_by.get(turn),
     )
 
 

@@ -245,7 +245,8 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             )
         case Finish(text=text, output=output, exact=exact):
             yield from transfers.cancel_workers(state, job)
-            yield r.Ended(status="done", text=text, output=output, exact=exact)
+            digest = chart.digest if state.batch or state.current.id in state.retries else None
+            yield r.Ended(status="done", text=text, output=output, exact=exact, digest=digest)
         case Fail(problem=problem, whole_turn=whole_turn):
             whole_turn = whole_turn or _stops_batch(state, job, problem, chart)
             yield from turns.fail_job(state, state.tree_of(job).root if whole_turn else job, problem)

@@ -179,6 +179,8 @@ class State:
     """The ids of notes, and of background work, whose outcome will be one."""
     digests: dict[str, str] = field(default_factory=dict)
     """Of each message and note, by which a repeat is recognised."""
+    finished_by: dict[str, str] = field(default_factory=dict)
+    """For a batch: the digest of the team under which each turn was done."""
     scheduled_at: dict[str, float] = field(default_factory=dict)
     """For each timer."""
     firings: dict[str, str] = field(default_factory=dict)
