@@ -11,7 +11,7 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
@@ -47,7 +47,7 @@ class _Describer:
         self._functions: dict[FunctionType, str] = {}
 
     def describe(self, value: Any) -> str:
-        if _is_proxy(type(value)):
+        if _is_proxy(cast(type, type(value))):
             return type(value).__name__
         if value is None or isinstance(value, str | bytes | int | float | Enum):
             return hex(value) if type(value) is int else ascii(value)  # Python limits decimal digits.
