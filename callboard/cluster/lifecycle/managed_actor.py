@@ -292,7 +292,8 @@ class ManagedActor:
                 if exhausted
                 else f"{fate} while starting, {self._false_starts} times in a row"
             )
-            error = ClusterError(f"{self} {cause}. It will be tried again later.")
+            last = str(failure).strip().rpartition("\n")[2][:300]  # The end of a traceback names the error.
+            error = ClusterError(f"{self} {cause}{last and f' ({last})'}. It will be tried again later.")
             self._become("down", problem=Problem.of(error))
         else:
             self._become("starting", problem=self.problem)

@@ -159,7 +159,11 @@ async def test_drain_does_not_wait_for_a_frozen_replica(start, monkeypatch):
 
 @pytest.mark.parametrize(
     ("failure", "said"),
-    [(Unreachable, "died while starting, 5 times in a row"), (ZeroDivisionError, "cannot be run: ZeroDiv")],
+    [
+        (Unreachable, "died while starting, 5 times in a row. It"),
+        (Unreachable("Traceback\nOSError: no room"), r"5 times in a row \(OSError: no room\)"),
+        (ZeroDivisionError, "cannot be run: ZeroDiv"),
+    ],
 )
 async def test_agent_that_never_gets_through_its_start_is_an_error(start, monkeypatch, failure, said):
     async def fail(*_):
