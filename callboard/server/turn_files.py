@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 
+from callboard.actors.session import changes as c
 from callboard.journal import records as r
 from callboard.messages.files.client import FileClient
 from callboard.messages.files.values import Access, File, Location, WorkspaceTerms
@@ -27,11 +28,22 @@ def contents(chat: Conversation, files: Mapping[str, File]) -> AsyncIterator[tup
 
 
 def _written(state: State, records: Iterable[r.Record], workspace: str) -> Written:
-    changes: defaultdict[tuple[str | None, str], dict[str, File | None]] = defaultdict(dict)
+    changes: defaultdict[tuple[str, str], dict[str, File | None]] = defaultdict(dict)
     written: Written = {}
+    turn_of: dict[str, str] = {}
+    writers: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for record in records:
-        if isinstance(record, r.FilesWritten):
-            changes[_writer(state, record), record.tree].update(record.changes)
+        if isinstance(record, r.Saved):
+            turn_of |= {id: state.tree_of(state.open_job(record.job)).id for id in _writes_announced(record)}
+        elif isinstance(record, r.FilesWritten) and record.write in turn_of:
+            changes[turn_of[record.write], record.tree].update(record.changes)
+        elif isinstance(record, r.FilesWritten):
+            # What is deleted or replaced from outside may have been wrong to show.
+            for path, _ in record.changes:
+                for own in (own for (_, tree), own in changes.items() if tree == record.tree):
+                    own.pop(path, None)
+                for turn in writers.pop((record.tree, path), ()):
+                    del written[turn][path]
         elif isinstance(record, r.Ended):
             # Only those of the member in control. Others may be behind a filter.
             session, turn = state.sessions.get(state.control or ""), state.current.id
@@ -41,20 +53,14 @@ def _written(state: State, records: Iterable[r.Record], workspace: str) -> Writt
                 for path, file in sorted(changes.pop((turn, tree), {}).items())
                 if file and file.digest in state.files.contents and not path.endswith("/")
             }
+            for path in written[turn]:
+                writers[tree, path].append(turn)
         apply(state, record)
     return written
 
 
-def _writer(state: State, write: r.FilesWritten) -> str | None:
-    """The turn or the background work. None for the application."""
-    if upload := state.files.uploads.get(write.write):
-        return state.tree_of(job).id if (job := state.job(upload.job or "")) else None
-    # Without contents, as for an empty file, no job is named. It is taken for the newest running call's.
-    running = (
-        (call.started_at or 0, tree.id)
-        for tree in state.trees
-        for job in tree.jobs.values()
-        for call in job.calls.values()
-        if call.started
-    )
-    return max(running, default=(0, None))[1]
+def _writes_announced(step: r.Saved) -> Iterator[str]:
+    """Their ids. A tool's result is saved with its changes before those are sent."""
+    for change in c.CHANGES.unpack(step.progress.log) if b"returned" in step.progress.log else ():
+        if isinstance(change, c.Returned):
+            yield from (write.id for write in change.files or ())

@@ -227,12 +227,15 @@ async def test_a_task_keeps_its_files_as_it_wrote_them(serve, connect, planner, 
     client = await connect(served)
     first = await send(client, "1")
     await send(client, "2", context_id=first.context_id)
-    await served.runtime.conversation(first.context_id).files.delete("small")
+    planner.plans["3"] = [call("delete_file", path="small")]
+    await send(client, "3", context_id=first.context_id)
     assert (await get(client, first)).artifacts == first.artifacts
     _, large, small = (one.parts[0] for one in first.artifacts)
     assert (small.raw, (await served.get(large.url, CLIENT)).text) == (b"1", "1" * 20)
     assert (await served.get(large.url, OTHER_CLIENT)).status_code == 404
     assert (await served.get(large.url.replace("/large", "/other"), CLIENT)).status_code == 404
+    await served.runtime.conversation(first.context_id).files.delete("large")
+    assert [one.name for one in (await get(client, first)).artifacts] == ["answer", "small"]
 
 
 async def test_a_background_workers_files_are_in_the_task_of_its_outcome_alone(serve, connect, planner):

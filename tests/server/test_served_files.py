@@ -61,6 +61,17 @@ async def test_files_are_for_those_who_may_use_the_conversation(served, own, oth
     assert (await ask("GET", "/page.html")).status_code == 404
 
 
+@pytest.mark.parametrize("method", ["DELETE", "PUT"])
+async def test_what_staff_have_removed_is_gone_from_the_turn_that_wrote_it(serve, method):
+    crew = Crew(desk=[call("write_file", path="a", text="another's card"), "ok"])
+    served = await serve(Agent("desk", tools=[Workspace()]), access=with_tokens(), play=crew)
+    chat = await new_chat(served, CLIENT)
+    link = f"{chat}/files/a?turn=" + (await served.post(f"{chat}/messages", CLIENT, text="go")).json()["id"]
+    assert (await served.get(link, CLIENT)).text == "another's card"
+    await served.http.request(method, f"{chat}/files/a", headers=bearer(STAFF), content=b"")
+    assert (await served.get(link, CLIENT)).status_code == 404
+
+
 async def test_a_team_without_a_workspace_stores_nothing_for_clients(serve):
     served = await serve(access=with_tokens())
     chat = await new_chat(served, CLIENT)
