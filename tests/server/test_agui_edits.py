@@ -95,5 +95,17 @@ async def test_only_the_dropped_messages_background_work_and_timers_end(serve, p
     assert [one.text for one in await old.timers()] == ["kept", "the application's"]
 
 
+async def test_an_edit_reaches_work_in_a_branch_that_an_earlier_edit_left(serve, planner):
+    planner.plans["refund"] = [call("act", what="refund")]
+    bot = Agent("bot", tools=[effect([], background=True, approval=True)])
+    served = await serve(bot, access=with_tokens(), play=planner)
+    for texts in (["hi"], ["hi", "refund"], ["hi", "refund", "thanks"]):
+        first = await say(served, *texts)
+    await say(served, "hi", "refund", "thank you")
+    assert await inbox(served) == [first.id]
+    await say(served, "hi", "never mind")
+    assert await inbox(served) == []
+
+
 async def _has_approvals(chat, count):
     return len((await chat.summary()).approvals) == count

@@ -133,14 +133,17 @@ async def finish_move(runtime: Runtime, requester: Requester, move: Place) -> bo
     kept = await outlines(requester.conversation(runtime, move.conversation))
     if not kept.pop(move.turn, None):  # The branch that is left may have the same message.
         return False
-    turns = await outlines(left := requester.conversation(runtime, move.question or ""))
-    dropped = {
-        id
-        for turn in turns.values()
-        if turn.id.startswith(_TURN_PREFIX) and turn.id not in kept
-        for id in (turn.joined or turn.id, *(retry.id for retry in retries_of(turns, turn.id)))
-    }
-    await abandon(left, dropped, requester.name)
+    step: Place | None = move
+    while step:  # A dropped turn's work may go on in a branch that was left long before.
+        turns = await outlines(left := requester.conversation(runtime, step.question or ""))
+        if dropped := {
+            id
+            for turn in turns.values()
+            if turn.id.startswith(_TURN_PREFIX) and turn.id not in kept
+            for id in (turn.joined or turn.id, *(retry.id for retry in retries_of(turns, turn.id)))
+        }:
+            await abandon(left, dropped, requester.name)
+        step = await bookmarks.find(runtime, requester.digest("moved", left.id))
     await bookmarks.mark(runtime, finished, move)
     return True
 
