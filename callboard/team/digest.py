@@ -5,13 +5,17 @@ Limits, timeouts, prices, replicas and a model's address are left out, and so ar
 
 import dis
 import hashlib
+import json
+import logging
 import re
+import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from pydantic import BaseModel
 
@@ -24,13 +28,21 @@ from callboard.team.origin import is_library
 from callboard.team.team import Team, chart_of
 from callboard.team.tools import Tool
 
+log = logging.getLogger("callboard")
+
+_MANY = 100
 _OPERATIONAL = {"replicas", "placement", "timeout", "retries", "limits", "expires", "on_crash", "resources"}
 _CHANGES = {"append", "extend", "add", "update", "pop", "setdefault", "clear", "remove", "discard", "insert"}
 
 
 def chart_with_digest(team: Team) -> Chart:
     """For a team that is to run. Reading a store needs no digest."""
-    return chart_of(team).model_copy(update={"digest": digest_of(team)})
+    chart = chart_of(team)
+    try:
+        return chart.model_copy(update={"digest": digest_of(team)})
+    except Exception:  # It looks into the user's objects, and only batches and releases need it.
+        log.warning("The team's code could not be read, so a batch will not notice an edit.", exc_info=True)
+        return chart
 
 
 def digest_of(team: Team) -> str:
@@ -53,6 +65,9 @@ class _Describer:
             return hex(value) if type(value) is int else ascii(value)  # Python limits decimal digits.
         if isinstance(value, set | frozenset):
             return str(sorted(map(self.describe, value)))
+        if isinstance(value, list | tuple | dict) and len(value) > _MANY:
+            with suppress(TypeError, ValueError):  # A table of plain data is read many times faster so.
+                return hashlib.sha256(json.dumps(value, sort_keys=True, default=_refuse).encode()).hexdigest()
         if id(value) in self._open:
             return "again"
         if isinstance(value, FunctionType) and value in self._functions:
@@ -95,7 +110,7 @@ class _Describer:
             case type():
                 return [value.__name__]
         if is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
-            state = {field.name: getattr(value, field.name) for field in fields(value)}
+            state = {field.name: getattr(value, field.name, None) for field in fields(value)}
         else:  # What else an object holds may change as it works.
             state = {
                 name: one
@@ -106,10 +121,15 @@ class _Describer:
         return [type(value).__name__, state, call if isinstance(call, FunctionType) else None]
 
 
+def _refuse(value: object) -> NoReturn:
+    raise TypeError
+
+
 def _schema(model: type[BaseModel]) -> Any:
     try:
-        return model.model_json_schema()
-    except (TypeError, RuntimeError):  # A helper's model need not have a JSON form.
+        with warnings.catch_warnings(action="ignore"):
+            return model.model_json_schema()
+    except Exception:  # A helper's model need not have a JSON form.
         return list(model.model_fields)
 
 

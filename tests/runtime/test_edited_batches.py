@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass, field
 
 import pytest
+from pydantic import BaseModel
 
 from callboard import Agent, Conflict, Item, Team, tool
 from callboard.team.digest import digest_of
@@ -133,3 +135,29 @@ def test_a_digest_loads_no_lazy_object_and_takes_any_number():
         return SETTINGS.currency, NESTED, MODULUS
 
     assert len(digest_of(Team(Agent("a", tools=[look]), model="any"))) == 12
+
+
+@dataclass(frozen=True)
+class Shop:
+    client: object = field(init=False)
+
+    def find(self):
+        return isinstance(self, BaseModel)
+
+
+def test_a_digest_takes_an_unset_field_and_an_abstract_model():
+    assert len(digest_of(Team(Agent("a", tools=[Shop().find]), model="any"))) == 12
+
+
+def test_a_digest_follows_a_large_table_whatever_it_holds():
+    def digest(last):
+        TABLE = {str(n): n for n in range(200)} | {"last": last}
+        return digest_of(Team(Agent("a", tools=[tool(lambda: TABLE, name="look")]), model="any"))
+
+    assert digest(1) == digest(1) and len({digest(one) for one in (1, 2, b"a", b"b", Unready())}) == 5
+
+
+async def test_a_team_runs_even_if_its_digest_cannot_be_made(start, monkeypatch, caplog):
+    monkeypatch.setattr("callboard.team.digest.digest_of", lambda team: 1 / 0)
+    runtime = await start(Agent("a"), play=lambda request: "Fine.")
+    assert (await runtime.conversation().send("Hi")).text == "Fine." and "will not notice" in caplog.text
