@@ -107,9 +107,15 @@ class Redact:
         return [self._entry(entry) for entry in entries]
 
     def text(self, text: str) -> str:
-        return self.pattern.sub(
-            lambda match: self.replacement if match[0] else "", with_strings(text, self.text)
+        text = self.pattern.sub(lambda match: self.replacement if match[0] else "", text)
+        return with_strings(text, self._unescaped)
+
+    def _unescaped(self, text: str) -> str:
+        """It holds the replacements for what was found as it was written, which are not to match again."""
+        text = self.pattern.sub(
+            lambda match: match[0] if match[0] in self.replacement else self.replacement, text
         )
+        return with_strings(text, self._unescaped)
 
     def json(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -97,6 +97,17 @@ def test_redact_reads_json_within_json(depth):
     assert entry.text == wanted
 
 
+@pytest.mark.parametrize(
+    ("pattern", "text", "left"),
+    [
+        (r"(?s)BEGIN.*?END|BEGIN", r'"a\n BEGIN" secret END', r'"a\n [redacted]'),
+        (r"\b[a-z]{8,}", r'"\n abcdefgh \u00e9 .\u0061bcdefgh"', r'"\n [redacted] é .[redacted]"'),
+    ],
+)
+def test_redact_hides_no_less_and_nothing_twice(pattern, text, left):
+    assert filters.redact(pattern)((Entry(role="note", text=text),))[0].text == left
+
+
 def test_spelling_out_can_be_undone():
     dice = random.Random(0)
     for _ in range(500):
