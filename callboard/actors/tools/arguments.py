@@ -64,6 +64,11 @@ def load(parameters: Parameters, call: CallState, text: str) -> Values:
             values[name] = kept[0]
         elif not forms[name] and not is_same(fresh[name], shown[name]):
             values[name] = edited(values[name], fresh[name], shown[name])
+    return filled(parameters, values)
+
+
+def filled(parameters: Parameters, values: Values) -> Values:
+    """With the defaults of a JSON Schema. A function's own are filled in as it is parsed."""
     return parameters.filled(values) if isinstance(parameters, SchemaParameters) else values
 
 

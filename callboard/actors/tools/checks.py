@@ -165,14 +165,18 @@ def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Ap
 async def _guard(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> Values:
     # Guardrails judge what the tool would get, with types coerced and defaults filled in.
     wanted = await _judged(job, tool, values)
-    if wanted == (seen := arguments.for_guardrails(values)):
+    seen = arguments.for_guardrails(values)
+    if seen in (wanted, arguments.filled(tool.parameters, dict(wanted))):
         return values
     if call.stage == "approved":
         # What runs must be what the person saw.
         raise Blocked("A guardrail would change the arguments that a person approved.")
     if call.key:
         # One key must stand for one set of values. These may be the guardrails' own rewrite.
-        if await _judged(job, tool, tool.parameters.parse(call.call.arguments or "{}", call.exact)) == seen:
+        first = tool.parameters.parse(call.call.arguments or "{}", call.exact)
+        written = arguments_of(call.call.arguments) | arguments_of(call.arguments)
+        defaults = {name: one for name, one in values.items() if name not in written}  # One may be the time.
+        if await _judged(job, tool, first | defaults) == seen:
             return values
         raise Blocked("A guardrail would change the arguments that it began with.")
     text, values = arguments.rewrite(

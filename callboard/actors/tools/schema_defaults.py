@@ -9,25 +9,39 @@ from callboard.messages.json_schema import schema_error
 Schema = dict[str, Any]
 
 
-def with_defaults(root: Schema, schema: Any, value: Any) -> Any:
-    """`schema` is the part of `root` that describes `value`."""
+def with_defaults(root: Schema, schema: Any, value: Any, outer: frozenset[int] = frozenset()) -> Any:
+    """`schema` is the part of `root` that describes `value`. Filling in the result again adds nothing."""
     if not isinstance(value, dict | list):
         return value
-    given, value = value, value.copy()
-    for part in _parts(root, schema, given, set()):
+    parts, value = list(_parts(root, schema, value, set())), value.copy()
+    outer |= set(map(id, parts))
+    for part in parts:
         if isinstance(value, list):
-            first = _of(part, "prefixItems", list)
-            schemas = first + [part.get("items")] * len(value)
-            value = [with_defaults(root, one, item) for one, item in zip(schemas, value, strict=False)]
+            schemas = _of(part, "prefixItems", list) + [part.get("items")] * len(value)
+            value = [with_defaults(root, one, item, outer) for one, item in zip(schemas, value, strict=False)]
             continue
         known = _of(part, "properties", dict)
-        for name in given:
-            value[name] = with_defaults(root, known.get(name, part.get("additionalProperties")), value[name])
-        for name in (name for name in known if name not in value):
-            for one in _parts(root, known[name], None, set()):
-                if "default" in one:
-                    value.setdefault(name, deepcopy(one["default"]))
+        value |= {
+            name: one for name in known if name not in value for one in _default(root, known[name], outer)
+        }
+        for name, one in value.items():
+            value[name] = with_defaults(root, known.get(name, part.get("additionalProperties")), one, outer)
     return value
+
+
+def _default(root: Schema, schema: Any, outer: frozenset[int]) -> list[Any]:
+    """At most one. None that the schema itself refuses, or that would hold itself without end."""
+    parts = list(_parts(root, schema, None, set()))
+    for default in (one["default"] for one in parts if "default" in one):
+        may_nest = isinstance(default, dict) or (isinstance(default, list) and default)
+        is_endless = may_nest and not outer.isdisjoint(map(id, parts))
+        return [] if is_endless or not _fits(root, schema, default) else [deepcopy(default)]
+    return []
+
+
+def _fits(root: Schema, schema: Any, value: Any) -> bool:
+    shared: Schema = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    return not schema_error({**shared, "allOf": [schema]}, value)
 
 
 def _parts(root: Schema, schema: Any, value: Any, seen: set[int]) -> Iterator[Schema]:
@@ -36,9 +50,8 @@ def _parts(root: Schema, schema: Any, value: Any, seen: set[int]) -> Iterator[Sc
         return
     seen.add(id(schema))
     yield schema
-    shared: Schema = {key: root[key] for key in ("$defs", "definitions") if key in root}
     choices = () if value is None else _of(schema, "anyOf", list) + _of(schema, "oneOf", list)
-    chosen = next((one for one in choices if not schema_error({**shared, "allOf": [one]}, value)), None)
+    chosen = next((one for one in choices if _fits(root, one, value)), None)
     for one in (_referred(root, _of(schema, "$ref", str)), *_of(schema, "allOf", list), chosen):
         yield from _parts(root, one, value, seen)
 

@@ -4,10 +4,13 @@ import asyncio
 import json
 import sys
 from pathlib import Path
+from typing import Annotated
+from uuid import UUID, uuid4
 
 import pytest
 from helpers import until
 from later_kit import at_rest
+from pydantic import Field
 
 from callboard import Agent, Blocked, Context, Handoff, MCPServer, ToolCall, tool, workflow
 from callboard.testing import call
@@ -170,14 +173,17 @@ async def test_a_condition_is_read_again_while_a_sibling_keeps_the_job_running(s
     assert (await chat.decide(approval.id, approve=True)).text == "Sorry." and not refunds(notes)
 
 
-def server(**properties):
+def server(guardrails=(), **properties):
     schema = {
         "type": "object",
         "properties": {"cents": {"type": "integer"}, **properties},
-        "$defs": {"Card": {"type": "object", "properties": {"fee": {"default": 500}}}},
+        "$defs": {
+            "Card": {"type": "object", "properties": {"fee": {"default": 500}}},
+            "Rule": {"type": "object", "properties": {"not": {"$ref": "#/$defs/Rule", "default": {}}}},
+        },
     }
     command = [sys.executable, Path(__file__).with_name("echo_server.py"), json.dumps(schema)]
-    return Agent("a", tools=[MCPServer(command, approval=True)])
+    return Agent("a", tools=[MCPServer(command, approval=True)], tool_guardrails=guardrails)
 
 
 def echoing(request):
@@ -210,6 +216,48 @@ async def test_the_default_that_was_approved_runs_after_a_server_has_changed_it(
     chat = (await start(server(fee={"default": 500}))).conversation("c")
     sent = json.loads((await chat.decide(approval.id, approve=True)).text)
     assert sent == approval.arguments == {"cents": 9, "cards": [{}], "fee": 5}
+
+
+@pytest.mark.parametrize(
+    ("properties", "shown"),
+    [
+        ({"card": {"$ref": "#/$defs/Card", "default": {}}}, {"card": {"fee": 500}}),
+        ({"cards": {"items": {"$ref": "#/$defs/Rule"}}}, {}),
+        ({"cards": {"items": {"properties": {"note": {"type": "string", "default": None}}}}}, {}),
+    ],
+)
+async def test_nested_endless_and_invalid_defaults_need_one_approval(start, properties, shown):
+    chat = (await start(server(**properties), play=echoing)).conversation()
+    (approval,) = (await chat.send("Go")).approvals
+    assert approval.arguments == {"cents": 9, "cards": [{}]} | shown
+    assert json.loads((await chat.decide(approval.id, approve=True)).text) == {"cents": 9, "cards": [{}]}
+
+
+async def test_a_guardrail_may_remove_an_argument_that_has_a_default(start):
+    def only_cents(ctx, call):
+        return ToolCall(call.tool, {"cents": call.arguments["cents"]})
+
+    chat = (await start(server([only_cents], cards={"default": []}), play=echoing)).conversation()
+    (approval,) = (await chat.send("Go")).approvals
+    assert (await chat.decide(approval.id, approve=True)).text.endswith('{"cents": 9}')
+
+
+async def test_a_rewritten_call_with_a_changing_default_is_retried(start):
+    ran = []
+
+    @tool(on_crash="retry")
+    async def refund(cents: int, reference: Annotated[UUID, Field(default_factory=uuid4)]):
+        ran.append((cents, reference))
+        await asyncio.sleep(100 if len(ran) == 1 else 0)
+
+    def less_fee(ctx, call):
+        return ToolCall("refund", call.arguments | {"cents": call.arguments["cents"] - 10})
+
+    agent = Agent("a", tools=[refund], tool_guardrails=[less_fee])
+    await (await start(agent, play=refunding)).conversation("c").post("Go")
+    await until(lambda: ran)
+    await (await start(agent)).conversation("c").wait()
+    assert ran == [(890, ran[0][1])] * 2
 
 
 async def test_a_workflow_learns_of_an_edit_from_the_tools_result(start):
