@@ -10,7 +10,15 @@ from callboard.actors.job import JobContext
 from callboard.actors.session.aside import holds_result
 from callboard.actors.user_code import GuardrailFailed
 from callboard.messages import cleaning, filters, large_texts
-from callboard.messages.envelopes import Envelope, HandoffBody, MessageBody, ResolutionBody, VerdictBody
+from callboard.messages.envelopes import (
+    AssignmentBody,
+    CorrectionBody,
+    Envelope,
+    HandoffBody,
+    MessageBody,
+    ResolutionBody,
+    VerdictBody,
+)
 from callboard.messages.errors import Blocked
 from callboard.messages.steps import Screened, Warned
 from callboard.messages.text_files import TextFile
@@ -57,20 +65,23 @@ async def screen_text(job: JobContext, envelope: Envelope, text: str, *, is_over
     """A task or a typed input. Raises `Blocked`."""
     if not job.agent.input_guardrails:
         return text
-    body = envelope.body
-    has_json = isinstance(body, HandoffBody) or any(
-        getattr(body, one, None) for one in ("typed", "is_outcome")
-    )
+    judge = partial(_judge, job, envelope.id, is_overtaken=is_overtaken, has_json=_has_json(envelope))
     try:
-        passed = await _judge(
-            job, envelope.id, text, job.context(), is_overtaken=is_overtaken, has_json=has_json
-        )
+        passed = await judge(text, job.context())
     except Blocked:
         job.report(Screened(envelope=envelope.id, is_text_blocked=True))
         raise
     if passed != text:
         job.report(Screened(envelope=envelope.id, text=passed))
     return passed
+
+
+def _has_json(envelope: Envelope) -> bool:
+    """A handoff's only text is its typed input, and an outcome may quote a tool's result."""
+    match envelope.body:
+        case HandoffBody() | AssignmentBody(typed=True) | CorrectionBody(is_outcome=True):
+            return True
+    return False
 
 
 async def screen_answer(job: JobContext, envelope: Envelope) -> Envelope:
