@@ -146,7 +146,7 @@ async def compact(job: JobContext, summarise: Summariser) -> bool:
     while older and (kept := kept + len(older[-1][1])) <= _KEPT * size:
         older.pop()
     summary = older.pop(0)[1] if job.session.summary and older else ""
-    if all(position in job.session.request | job.session.pinned for position, _ in older):
+    if (job.session.request | job.session.pinned).issuperset(position for position, _ in older):
         return False
     # Each piece is recorded, so that a turn that runs out of budget leaves less for the next.
     async for compacted in _summaries(summarise, summary, older, _piece(job, size), InputRefused):

@@ -166,7 +166,7 @@ async def _guard(job: JobContext, call: CallState, tool: Tool[..., Any], values:
     # Guardrails judge what the tool would get, with types coerced and defaults filled in.
     wanted = await _judged(job, tool, values)
     seen = arguments.for_guardrails(values)
-    if seen in (wanted, arguments.filled(tool.parameters, dict(wanted))):
+    if wanted == seen or arguments.filled(tool.parameters, dict(wanted)) == seen:
         return values
     if call.stage == "approved":
         # What runs must be what the person saw.

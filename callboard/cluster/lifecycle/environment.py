@@ -66,7 +66,8 @@ class Environment(Value):
         else:
             with suppress(FileNotFoundError):  # The folder in which the node was started may be gone.
                 # Ray puts the launcher's own folders first, where a node may have an older copy of the code.
-                sys.path[:0] = [shipped] if "_ray_pkg_" in (shipped := os.getcwd()) else []
+                if "_ray_pkg_" in (shipped := os.getcwd()):
+                    sys.path.insert(0, shipped)
         for key, value in self.environment.items():
             if not (key.startswith(_RAYS_OWN) and os.fsdecode(key) in os.environ):
                 os.environ[os.fsdecode(key)] = os.fsdecode(value)
