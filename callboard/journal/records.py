@@ -262,6 +262,8 @@ class InternalEnded(Value):
     kind: Literal["internal_ended"] = "internal_ended"
     job: str
     warning: str | None = None
+    is_put_off: bool | None = None
+    """The compensation has left something open for a later job, and runs again if the session ends first."""
 
 
 class NotePassed(Value):

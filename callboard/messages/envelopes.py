@@ -81,6 +81,9 @@ class BackgroundCall(Value):
     expires: float | None = None
 
 
+LAST_JOB = "last"
+
+
 class AssignmentBody(Value):
     """A task for a worker. The envelope's id is the assignment's."""
 
@@ -104,7 +107,10 @@ class AssignmentBody(Value):
     tool_call: BackgroundCall | None = None
     """With this, the recipient only makes that call, and `task` is its arguments."""
     internal: Literal["compensation", "filter"] | None = None
-    """For a job that the supervisor starts by itself. A filter's `task` is the handoff's target."""
+    """For a job that the supervisor starts by itself.
+
+    A filter's `task` is the handoff's target. A compensation's is `LAST_JOB` if its session ends with it.
+    """
     cleaned: Cleaned = Cleaned()
     files: Grant | None = None
     supervised_by: Literal["model", "workflow"] | None = None

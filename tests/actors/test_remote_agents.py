@@ -648,6 +648,39 @@ async def test_the_task_of_an_answer_in_doubt_ends_with_its_conversation(in_doub
     assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
 
 
+@pytest.mark.parametrize("address", ["inline", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ending", ["close", "delete"])
+async def test_a_workers_task_in_doubt_is_kept_until_its_conversation_ends(start, peer, address, ending):
+    members = Agent("lead", workers=[Worker("far", supervise=True)]), Remote("far", peer.url)
+    crew = Crew(lead=[assign("far", "please ask"), answer := Held(message("far-1", "go slowly"))])
+    chat = (runtime := await start(*members, play=crew, address=address)).conversation("c")
+    turn = await chat.post("go")
+    await until(lambda: peer.messages)
+    peer.faults["SendMessage"] = [delayed := Delayed(status(504))]
+    answer.release()
+    assert "outcome is unknown" in (await chat.wait(turn)).text
+    await delayed.arrive()
+    await chat.send("thanks")  # It waits for the first clean-up.
+    await (await chat.fork()).close()
+    await runtime.__aexit__()
+    assert not peer.cancelled
+    await getattr((await start(*members, address=address)).conversation("c"), ending)()
+    assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
+
+
+async def test_a_workers_task_in_doubt_ends_with_its_assigner(start, peer):
+    middle = Agent("middle", workers=[Worker("far", supervise=True)])
+    steps = [assign("far", "please ask"), answer := Held(message("far-1", "go slowly"))]
+    crew = Crew(lead=[assign("middle", "book")], middle=steps)
+    runtime = await start(Agent("lead", workers=["middle"]), middle, Remote("far", peer.url), play=crew)
+    turn = await (chat := runtime.conversation()).post("go")
+    await until(lambda: peer.messages)
+    peer.faults["SendMessage"] = [Delayed(status(504))]
+    answer.release()
+    assert "outcome is unknown" in (await chat.wait(turn)).text
+    assert await until(lambda: peer.cancelled) == [peer.messages[0].task_id]
+
+
 async def test_a_lead_that_answers_again_hears_what_its_first_answer_led_to(lead, peer):
     first, second = Held(message("far-1", "yes, and ask")), Held(message("far-1", "yes"))
     chat = await lead(assign("far", "please ask"), first, second, message("far-1", "1999"), supervise=True)

@@ -35,6 +35,8 @@ _LABEL = re.compile(r"(?:says|wonders|is down) (\w{12})")
 _WORKING, _ASKED = a2a.TaskState.TASK_STATE_WORKING, a2a.TaskState.TASK_STATE_INPUT_REQUIRED
 _DONE, _FAILED = a2a.TaskState.TASK_STATE_COMPLETED, a2a.TaskState.TASK_STATE_FAILED
 _CANCELLED = a2a.TaskState.TASK_STATE_CANCELED
+_CLOSED = -1
+"""An arrival's state, if only the end of the conversation has cancelled it."""
 _AFTER_A_DOUBT = ("It has not asked", "gone on from an earlier answer")
 _WORDS = {_DONE: "says", _ASKED: "wonders", _FAILED: "is down"}
 
@@ -156,7 +158,7 @@ class AgentElsewhere:
         task.status.CopyFrom(a2a.TaskStatus(state=_CANCELLED))
         for arrival in self.arrivals:
             if arrival.task is task and arrival.state == _WORKING:
-                arrival.state = _CANCELLED
+                arrival.state = _CLOSED if self.world.is_closing else _CANCELLED
         await self._travel()
 
 
@@ -183,7 +185,7 @@ class RemoteWorld(DialogueWorld):
 
     def __init__(self, seed, path):
         super().__init__(seed, path)
-        self.agent, self.seen = AgentElsewhere(self), set()
+        self.agent, self.seen, self.is_closing = AgentElsewhere(self), set(), False
 
     def _team(self):
         return _team(self.seed % 2 == 0)
@@ -200,7 +202,12 @@ class RemoteWorld(DialogueWorld):
             return await retry()
 
         chat.retry = retry_twice
-        await super()._talk(chat)
+        if not self.is_closing:
+            await super()._talk(chat)
+        self.is_closing = True
+        await chat.close()
+        while (await chat.summary()).background:
+            await asyncio.sleep(0.4)
 
     # What must hold
 
@@ -274,7 +281,8 @@ class RemoteWorld(DialogueWorld):
                 is_heard = one.label and any(one.label in text for _, text in texts)
                 assert is_heard or is_cut, f"a task was not followed: {one.marks}"
             if one.is_named or one.is_followed:
-                assert one.state != _WORKING, f"a cancel was not passed on: {one.marks}"
+                assert one.state not in (_WORKING, _CLOSED), f"a cancel was not passed on: {one.marks}"
+            assert not one.is_answer or one.state != _WORKING, f"a task outlived its session: {one.marks}"
             took_part = {
                 "remote answer to a question": one.is_answer,
                 "remote cancel": one.state == _CANCELLED,

@@ -9,6 +9,7 @@ from callboard.actors.a2a import outbox
 from callboard.actors.a2a.client import A2AClient, Lost, Refused
 from callboard.actors.drivers import remote
 from callboard.actors.drivers.remote import RemoteDriver
+from callboard.supervisor.routing import compensation
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + SEEDS, BATCH))
@@ -64,6 +65,11 @@ def keep_a_cancel_back(patch):
     patch.setattr(A2AClient, "cancel", cancel)
 
 
+def never_put_a_cancel_off(patch):
+    ending = compensation.ending
+    patch.setattr(compensation, "ending", lambda job, failure, **_: ending(job, failure))
+
+
 def keep_corrections_back(patch):
     def unsent(job, history, original=outbox.unsent):
         entries = outbox._entries(job)
@@ -81,6 +87,7 @@ def keep_corrections_back(patch):
         (forget_the_task_of_a_refused_retry, "began another task", 600),
         (give_up_after_a_crash, "not followed|not passed on", 100),
         (keep_a_cancel_back, "not passed on", 100),
+        (never_put_a_cancel_off, "outlived its session", 600),
         (keep_corrections_back, r"it got \[", 100),
     ],
 )

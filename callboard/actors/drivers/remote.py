@@ -24,8 +24,8 @@ from callboard.actors.session import changes as c
 from callboard.actors.session.exchanges import CallState
 from callboard.actors.session.remote_record import SEND
 from callboard.messages import bounds, exact_json
+from callboard.messages.envelopes import LAST_JOB
 from callboard.messages.errors import Diverged, FailureCode, TurnFailed
-from callboard.messages.requests import GetSummary
 from callboard.messages.steps import Finish
 from callboard.messages.typed.carrying import readable
 from callboard.messages.typed.exact_form import form_of_parsed
@@ -211,7 +211,7 @@ class RemoteDriver:
         return outbox.without_corrections(job, self._unsent(job))
 
     async def _call_off(self, job: JobContext) -> None:
-        if job.playback or not (_step(job).is_open or await _is_left_in_doubt(job)):
+        if job.playback or not (_step(job).is_open or _is_left_in_doubt(job)):
             return
         try:
             async with asyncio.timeout(CANCEL_SECONDS):
@@ -311,9 +311,9 @@ def _doubted(job: JobContext) -> set[str]:
     return job.session.remote.doubted if job.session.remote and _step(job).task else set()
 
 
-async def _is_left_in_doubt(job: JobContext) -> bool:
+def _is_left_in_doubt(job: JobContext) -> bool:
     """While a message can still come, the task is kept, to show what became of the answer."""
-    return bool(job.internal and _doubted(job)) and (await job.ask(GetSummary())).status == "closed"
+    return bool(job.internal and job.body and job.body.task == LAST_JOB and _doubted(job))
 
 
 def _unless_in_doubt(job: JobContext, stage: str) -> str:

@@ -1,7 +1,7 @@
 """A workflow that is ended from outside gets a bounded time to run its `finally` blocks.
 
 That begins at once, unless a retry may yet go on with the run. The next turn waits for it.
-A `Remote` gets the same time to cancel its task.
+A `Remote` gets the same time to cancel its task, which it may put off until its session ends.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from callboard.journal import records as r
 from callboard.messages import bounds
-from callboard.messages.envelopes import AssignmentLimits
+from callboard.messages.envelopes import LAST_JOB, AssignmentLimits
 from callboard.supervisor.routing.job_tree import JobState, JobTree
 from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import CutRun, State
@@ -35,7 +35,11 @@ def holds_up(state: State, job: JobState) -> bool:
 
 
 def _due(state: State) -> dict[str, CutRun]:
-    return {session: run for session, run in state.cut_runs.items() if not _may_be_resumed(state, run)}
+    return {
+        session: run
+        for session, run in state.cut_runs.items()
+        if (state.is_over(session) if run.is_put_off else not _may_be_resumed(state, run))
+    }
 
 
 def _may_be_resumed(state: State, run: CutRun) -> bool:
@@ -60,9 +64,11 @@ def begin_due(state: State, releases: Releases) -> Iterator[r.Record]:
                 yield ending(state.open_job(id), "It is no longer a workflow of the team.")
 
 
-def ending(job: JobState, failure: str | None) -> r.InternalEnded:
+def ending(job: JobState, failure: str | None, *, is_done: bool = False) -> r.InternalEnded:
+    assert job.task
     warning = failure and f"{job.agent!r} could not finish its clean-up. {failure}"
-    return r.InternalEnded(job=job.id, warning=warning)
+    is_put_off = is_done and job.has_open_run and job.task.task != LAST_JOB
+    return r.InternalEnded(job=job.id, warning=warning, is_put_off=is_put_off or None)
 
 
 def too_slow() -> str:

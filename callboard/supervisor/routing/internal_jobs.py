@@ -4,18 +4,26 @@ Each is a job tree of its own, as background work is, but is no assignment and h
 """
 
 from callboard.journal import records as r
-from callboard.messages.envelopes import AssignmentBody, Envelope
+from callboard.messages.envelopes import LAST_JOB, AssignmentBody, Envelope
 from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.job_tree import JobState, JobTree, team_allowances
 from callboard.supervisor.routing.state import CutRun, SessionState, State
 
 
 def cut_short(state: State, job: JobState, is_resumable: bool) -> None:
+    depth = len(list(state.tree_of(job).lineage(job)))
+    _leave_open(state, job, depth, is_resumable=is_resumable)
+
+
+def _leave_open(
+    state: State, job: JobState, depth: int, *, is_resumable: bool = False, is_put_off: bool = False
+) -> None:
     tree = state.tree_of(job)
     state.cut_runs[job.session] = CutRun(
         agent=job.agent,
-        depth=len(list(tree.lineage(job))),
+        depth=depth,
         is_resumable=is_resumable,
+        is_put_off=is_put_off,
         work=job.background,
         turn=tree.started_in or tree.id,
         origin=tree.origin,
@@ -30,7 +38,11 @@ def begin_compensation(state: State, record: r.CompensationBegan) -> None:
     tree = JobTree(record.job, state.now, run.origin, run.turn, run.cause, run.member, release=run.release)
     tree.depth, tree.ends_at = run.depth, state.now + record.limits.seconds
     task = AssignmentBody(
-        transcript=(), call=record.job, task="", limits=record.limits, internal="compensation"
+        transcript=(),
+        call=record.job,
+        task=LAST_JOB if state.is_over(record.session) else "",
+        limits=record.limits,
+        internal="compensation",
     )
     _begin(state, tree, run.agent, record.session, task)
 
@@ -72,6 +84,8 @@ def _begin(state: State, tree: JobTree, agent: str, session: str, task: Assignme
 def end(state: State, job: JobState, record: r.InternalEnded) -> None:
     if record.warning:
         state.tell("warning", job, outcome="compensation", text=record.warning)
+    if record.is_put_off:
+        _leave_open(state, job, state.tree_of(job).depth, is_put_off=True)
     jobs.drop(state, job)
     jobs.end_work(state, state.background[job.id])
     session = state.sessions[job.session]

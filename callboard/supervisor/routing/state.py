@@ -99,6 +99,8 @@ class CutRun:
     agent: str
     depth: int
     is_resumable: bool
+    is_put_off: bool = False
+    """Until its session ends."""
     work: str | None = None
     """The background work that it was part of."""
     turn: str
@@ -299,6 +301,10 @@ class State:
     def member_of(self, tree: JobTree) -> str:
         """The member whose work it is."""
         return tree.member or self.control or ""
+
+    def is_over(self, session: str) -> bool:
+        """Whether no message can reach it any more."""
+        return self.closed or self.sessions[session].is_orphan
 
     @property
     def works(self) -> dict[str, JobTree]:

@@ -121,7 +121,7 @@ def _unread(state: State, worker: JobState) -> str:
 def _end_internal(state: State, job: JobState, outcome: str, text: str) -> Iterator[r.Record]:
     failure = text if outcome == "failed" else None
     if job.internal == "compensation":
-        yield compensation.ending(job, failure)
+        yield compensation.ending(job, failure, is_done=outcome == "done")
     elif outcome == "cancelled":
         yield r.InternalEnded(job=job.id)
     else:
