@@ -190,8 +190,10 @@ async def _screened(entry: Entry, judge: Judge) -> Entry:
 async def _screened_file(attachment: Attachment, judge: Judge) -> Attachment:
     changed = {}
     if file := TextFile.at(attachment.url):
-        text = well_formed(file.text)
-        if (passed := await judge(text)) != text:
+        passed = await judge(text := file.readable)
+        if file.encoding != "utf-8":  # A vendor may take it for UTF-8, and so read what nobody has judged.
+            changed["url"] = file.in_utf8().url_with(passed)
+        elif passed != text:
             changed["url"] = file.url_with(passed)
     if name := attachment.filename:
         # Some vendors tell a file's type by the ending of its name.

@@ -106,16 +106,10 @@ class Redact:
     def __call__(self, entries: tuple[Entry, ...]) -> Sequence[Entry]:
         return [self._entry(entry) for entry in entries]
 
-    def text(self, text: str) -> str:
-        text = self.pattern.sub(lambda match: self.replacement if match[0] else "", text)
-        return with_strings(text, self._unescaped)
-
-    def _unescaped(self, text: str) -> str:
-        """It holds the replacements for what was found as it was written, which are not to match again."""
-        text = self.pattern.sub(
-            lambda match: match[0] if match[0] in self.replacement else self.replacement, text
-        )
-        return with_strings(text, self._unescaped)
+    def text(self, text: str, spared: str = "") -> str:
+        """A match that is part of `spared` stays. So a JSON string's replacements do not match again."""
+        text = self.pattern.sub(lambda match: match[0] if match[0] in spared else self.replacement, text)
+        return with_strings(text, lambda value: self.text(value, self.replacement))
 
     def json(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -3,8 +3,12 @@
 import base64
 
 import pytest
+from a2a.types import Part
+from mcp.types import BlobResourceContents, EmbeddedResource
 
 from callboard import Agent, Attachment, Blocked, Entry, filters
+from callboard.actors.a2a.parts import text_of
+from callboard.actors.tools.mcp.client import _text_of_block
 
 CARD = "4242424242424242"
 
@@ -65,6 +69,15 @@ async def test_a_guardrail_rewrites_a_text_file_and_its_name(start, emulator):
         assert CARD not in str(request.body)
 
 
+@pytest.mark.parametrize("content", ["Grüße".encode("utf-16"), b"\xff\xfe" + CARD.encode()])
+async def test_a_vendor_gets_the_text_that_the_guardrails_read(start, emulator, content):
+    runtime = await start(Agent("a", input_guardrails=[no_cards]), play=lambda request: "ok")
+    await runtime.conversation().send("See this", attachments=[file("text/csv;charset=utf-16", content)])
+    assert emulator.requests[0].seen[0].attachments == (
+        file("text/csv", content.decode("utf-16").encode()).url,
+    )
+
+
 async def test_a_blocked_file_blocks_its_message_and_a_blocked_name_does_not(start, emulator):
     chat = (await start(Agent("a", input_guardrails=[no_cards]), play=lambda request: "ok")).conversation()
     with pytest.raises(Blocked):
@@ -81,3 +94,12 @@ async def test_a_citation_in_loaded_history_passes_the_guardrails(start, emulato
     await chat.load([{"role": "user", "content": "Is it paid?"}, answer])
     await chat.send("Sure?")
     assert CARD not in str(emulator.requests[0].body) and "Terms" in str(emulator.requests[0].body)
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("utf-8", "Grüße"), ("utf-16", "Grüße"), ("cp1252", "Gr��e")])
+@pytest.mark.parametrize("media_type", ["text/csv", "application/yaml", "application/octet-stream"])
+def test_a_file_from_another_system_is_read_as_it_was_saved(media_type, encoding, text):
+    content = "Grüße".encode(encoding)
+    assert text_of([Part(raw=content, media_type=media_type, filename="a")]) == f"[a]\n{text}"
+    blob = BlobResourceContents(uri="x://a", mime_type=media_type, blob=base64.b64encode(content).decode())
+    assert _text_of_block(EmbeddedResource(type="resource", resource=blob)) == text

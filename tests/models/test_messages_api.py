@@ -94,6 +94,14 @@ async def test_images_and_documents(claude):
     assert "scan.tiff" in blocks[5]["text"] and "file-of-openai" in blocks[6]["text"]
 
 
+@pytest.mark.parametrize(("name", "encoding"), [("a.csv", "utf-16"), ("a.xml", "utf-8"), ("a.log", "utf-8")])
+async def test_a_text_file_is_sent_as_its_text(claude, tmp_path, name, encoding):
+    server, session = claude("Seen.")
+    (tmp_path / name).write_text("Grüße", encoding)
+    await session.step(user("See this.", attachments=(Attachment.from_path(tmp_path / name),)))
+    assert server.requests[0].body["messages"][0]["content"][0]["source"]["data"] == "Grüße"
+
+
 @pytest.mark.parametrize("cache", ["default", None, {"type": "ephemeral", "ttl": "1h"}])
 async def test_the_prompt_is_cached_unless_the_settings_say_otherwise(claude, cache):
     server, session = claude("One.", "Two.", settings={} if cache == "default" else {"cache_control": cache})

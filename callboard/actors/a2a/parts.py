@@ -4,16 +4,15 @@ import base64
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict
 
+from callboard.messages.text_files import TextFile
 from callboard.messages.transcript import Attachment, image_type_of, media_type_of
 
 JSON = "application/json"
-_TEXT_TYPES = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
 _FIRST_INEXACT = 2**53
 
 
@@ -35,9 +34,8 @@ def _described(part: Part) -> str:
     name = part.filename or "file"
     if part.HasField("url"):
         return f"[{name}: {part.url}]"
-    if _TEXT_TYPES.match(part.media_type):
-        with suppress(UnicodeDecodeError):
-            return f"[{name}]\n{part.raw.decode()}"
+    if file := TextFile.of(part.raw, part.media_type):
+        return f"[{name}]\n{file.readable}"
     return f"[{name}, of {len(part.raw):,} bytes, is left out.]"
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from callboard.messages.text_files import TextFile
 from callboard.messages.transcript import Attachment, image_type_of
 from callboard.models.anthropic import thinking
 from callboard.models.rendering import GO_ON, OPENING, Message, Rendering, unshown
@@ -207,8 +208,6 @@ def _source(attachment: Attachment) -> Json | None:
             media_type = image_type_of(base64.b64decode(url[head.end() : head.end() + 16])) or media_type
     if media_type in (*_IMAGES, "application/pdf"):
         return {"type": "base64", "media_type": media_type, "data": by_reference(url, head.end())}
-    if (media_type.startswith("text/") or media_type == "application/json") and len(url) <= _LONGEST_TEXT:
-        with suppress(ValueError):
-            text = base64.b64decode(url[head.end() :]).decode(errors="replace")
-            return {"type": "text", "media_type": "text/plain", "data": text}
+    if len(url) <= _LONGEST_TEXT and (file := TextFile.at(url)):
+        return {"type": "text", "media_type": "text/plain", "data": file.readable}
     return None

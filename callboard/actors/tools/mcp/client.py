@@ -1,12 +1,10 @@
 """An MCP server's tools as Callboard's. A call that may have reached the server is never sent again."""
 
 import asyncio
-import base64
 import logging
 import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +20,7 @@ from callboard.actors.tools.mcp.elicitation import InputRequired, Questions, Una
 from callboard.actors.tools.schema_parameters import SchemaParameters
 from callboard.messages import exact_json
 from callboard.messages.errors import TeamError, TurnFailed
+from callboard.messages.text_files import TextFile
 from callboard.messages.transcript import Attachment
 from callboard.messages.values import well_formed
 from callboard.team.context import Context
@@ -36,7 +35,6 @@ log = logging.getLogger("callboard")
 KEY = "callboard/key"
 """Where in a request's `_meta` the server finds `ctx.key`."""
 CONTEXT = "callboard context"
-_TEXT_TYPES = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
 _WORD = re.compile(r"\w+")
 # A gateway's timeout arrives as an internal error too.
 _INCONCLUSIVE = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR)
@@ -289,9 +287,8 @@ def _text_of_block(block: types.ContentBlock) -> str:
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
             return resource.text
         case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
-            if _TEXT_TYPES.match(file.mime_type or ""):
-                with suppress(ValueError):
-                    return base64.b64decode(file.blob).decode()
+            if text := TextFile.at(f"data:{file.mime_type or ''};base64,{file.blob}"):
+                return text.readable
             return f"[The binary resource {file.uri} is left out.]"
         case types.ResourceLink():
             return f"[{block.name}: {block.uri}]"
