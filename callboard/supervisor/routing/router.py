@@ -332,8 +332,8 @@ def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
     if retry.turn in state.retries:
         return
     check_retry(state, retry)
-    origin = retry.traceparent or retry.job
-    yield r.Reopened(turn=retry.turn, origin=origin, batch=retry.batch, gives_way=retry.gives_way)
+    origin, batch = retry.traceparent or retry.job, retry.batch or state.batch
+    yield r.Reopened(turn=retry.turn, origin=origin, batch=batch, gives_way=retry.gives_way)
     yield from turns.open_job(state, retry.job, chart)
 
 
