@@ -7,7 +7,7 @@ from helpers import until
 from later_kit import events_of
 from workflow_kit import effect, reach
 
-from callboard import Agent, Conflict, LimitReached, Limits, TurnFailed, Worker, WorkerFailed, workflow
+from callboard import Agent, Conflict, LimitReached, Limits, TurnFailed, Worker, WorkerFailed, tool, workflow
 from callboard.messages import bounds
 
 
@@ -162,3 +162,38 @@ async def test_a_clean_up_that_takes_too_long_is_ended_and_told_of(start, tools,
     assert [one.id for one in await runtime.approvals()] == [reply.approvals[0].id]
     with pytest.raises(Conflict):
         await chat.retry()
+
+
+@pytest.mark.parametrize("address", ["inline", pytest.param(None, marks=pytest.mark.slow)])
+async def test_a_decision_within_it_gives_the_reply_of_the_cancelled_turn(start, address, tmp_path):
+    async def release():
+        await asyncio.sleep(0.1)
+        (tmp_path / "released").touch()
+
+    @workflow(tools=[effect([], approval=True), tool(release, approval=True)])
+    async def flow(ctx, message):
+        try:
+            await ctx.call("act", what="charge")
+        finally:
+            await ctx.call("release")
+
+    turn = await (chat := (await start(flow, address=address)).conversation()).send("go")
+    await chat.cancel()
+    (approval,) = (await chat.summary()).approvals
+    for _ in range(2):
+        reply = await chat.decide(approval.id, approve=True)
+        assert (reply.id, reply.status) == (turn.id, "cancelled") and (tmp_path / "released").exists()
+
+
+async def test_a_result_from_outside_ends_it(start, tools, runs):
+    @workflow(tools=[*tools, effect(runs, "order", deferred=True)])
+    async def flow(ctx, message):
+        try:
+            await ctx.call("gated", what="charge")
+        finally:
+            await ctx.call("act", what=await ctx.call("order", what="return"))
+
+    await (chat := (await start(flow)).conversation()).send("go")
+    await chat.cancel()
+    (pending,) = (await chat.summary()).pending
+    assert (await chat.resolve(pending.id, "is back")).status == "cancelled" and runs == ["return", "is back"]
