@@ -126,14 +126,20 @@ async def guard(guardrails: Sequence[Guardrail], ctx: Context, value: T) -> T:
 
 
 async def guard_text(guardrails: Sequence[Guardrail], ctx: Context, text: str, *, has_json: bool) -> str:
-    """Like `guard`. With `has_json`, no word hides behind an escape."""
-    if not (has_json and guardrails and "\\" in text):
-        return well_formed(await guard(guardrails, ctx, text))
-    shown = well_formed(await _in_thread(partial(json_strings.spelled_out, text)))
-    passed = await guard(guardrails, ctx, shown)
-    if passed != shown:
-        text = await _in_thread(partial(json_strings.without_added_spaces, passed))
-    return well_formed(text)
+    """Like `guard`. With `has_json`, the text is also judged so that no word hides behind an escape."""
+    first = well_formed(await guard(guardrails, ctx, text))
+    if not (has_json and guardrails and "\\" in text) or (shown := await _spelled_out(text)) == text:
+        return first
+    second = await guard(guardrails, ctx, shown)
+    if second == shown or second == await _spelled_out(first):
+        return first
+    second = well_formed(await _in_thread(partial(json_strings.without_added_spaces, second)))
+    # Each form may have shown something that the other hides.
+    return second if first == text else well_formed(await guard(guardrails, ctx, second))
+
+
+async def _spelled_out(text: str) -> str:
+    return well_formed(await _in_thread(partial(json_strings.spelled_out, text)))
 
 
 async def around(

@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.messages import exact_json
+from callboard.messages import escaped_matches, exact_json
 from callboard.messages.errors import TeamError
-from callboard.messages.json_strings import with_strings
 from callboard.messages.text_files import TextFile
 from callboard.messages.transcript import Entry
 from callboard.messages.values import Value
@@ -106,10 +105,8 @@ class Redact:
     def __call__(self, entries: tuple[Entry, ...]) -> Sequence[Entry]:
         return [self._entry(entry) for entry in entries]
 
-    def text(self, text: str, spared: str = "") -> str:
-        """A match that is part of `spared` stays. So a JSON string's replacements do not match again."""
-        text = self.pattern.sub(lambda match: match[0] if match[0] in spared else self.replacement, text)
-        return with_strings(text, lambda value: self.text(value, self.replacement))
+    def text(self, text: str) -> str:
+        return escaped_matches.replaced(self.pattern, self.replacement, text)
 
     def json(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -9,15 +9,6 @@ _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 _CONTROL = re.compile(r"(\\\\)|(\\[bfnrt]|\\u00[01][0-9a-f])( ?)")
 
 
-def with_strings(text: str, change: Callable[[str], str]) -> str:
-    """Changes the value of each that has an escape. One that stays the same is left as it was written."""
-
-    def changed(value: str, written: str) -> str:
-        return written if (new := change(value)) == value else json.dumps(new, ensure_ascii=False)
-
-    return _each(text, changed)
-
-
 def spelled_out(text: str) -> str:
     """Still JSON, with each letter as itself. A space follows each escape that has to stay."""
 

@@ -101,11 +101,47 @@ def test_redact_reads_json_within_json(depth):
     ("pattern", "text", "left"),
     [
         (r"(?s)BEGIN.*?END|BEGIN", r'"a\n BEGIN" secret END', r'"a\n [redacted]'),
-        (r"\b[a-z]{8,}", r'"\n abcdefgh \u00e9 .\u0061bcdefgh"', r'"\n [redacted] é .[redacted]"'),
+        (r"\b[a-z]{8,}", r'"\n abcdefgh \u00e9 .\u0061bcdefgh"', r'"\n [redacted] \u00e9 .[redacted]"'),
+        (r"[\w.]+@[\w.]+|\b\d{4}\b", r'"To:\na@b.c\nPin:\n1234"', r'"To:[redacted]\nPin:\n[redacted]"'),
+        (r"\S+@\S+|\b\d{4}\b", r'["to a@b.c", "Pin:\n1234"]', r'["to [redacted] "Pin:\n[redacted]"]'),
+        ("tom|😀", r'C:\tom "\ud83d\uDE00"', r'C:[redacted] "[redacted]"'),
     ],
 )
 def test_redact_hides_no_less_and_nothing_twice(pattern, text, left):
     assert filters.redact(pattern)((Entry(role="note", text=text),))[0].text == left
+
+
+def test_redacted_json_is_the_json_of_the_redacted_value():
+    dice, redact = random.Random(0), filters.redact(r"(?<=\n)7+|é😀")
+    for _ in range(500):
+        value = "".join(dice.choices('77 x\n"é😀', k=12))
+        wanted = redact.pattern.sub("[redacted]", value)
+        for _ in range(3):
+            value, wanted = json.dumps(value), json.dumps(wanted)
+            assert redact.text(value) == wanted
+
+
+async def test_a_note_is_also_judged_as_it_is_written(start):
+    def no_finance(ctx, text):
+        return "finance" not in text
+
+    chat = (await start(Agent("a", input_guardrails=[no_finance]), play=lambda request: "ok")).conversation()
+    await chat.send("Hello")
+    with pytest.raises(Blocked):
+        await chat.wait(await chat.note(r'Open "D:\finance\refunds.txt"'))
+
+
+@pytest.mark.parametrize(
+    ("guardrail", "note"),
+    [
+        (lambda ctx, text: text.replace('"}', '!"}'), "1\n2\nb!"),
+        (lambda ctx, text: re.sub(r"\b2\b", "X", text.replace(r"\nb", r"\nY")), "1\nX\nY"),
+    ],
+)
+async def test_a_rewrite_holds_once_whichever_form_shows_its_cause(start, guardrail, note):
+    desk = Agent("desk", output=Ticket, output_guardrails=[guardrail])
+    reply = await (await start(desk, play=script(desk=[{"note": "1\n2\nb"}]))).conversation().send("Hello")
+    assert reply.output.note == note
 
 
 def test_spelling_out_can_be_undone():
