@@ -55,6 +55,15 @@ class _Parameters(SchemaParameters):
         return values
 
 
+def _has_other_defaults(checked: types.Tool, listed: Sequence[types.Tool], arguments: dict[str, Any]) -> bool:
+    """Then the server would run values that no guardrail or approver has seen."""
+    present = next((one for one in listed if one.name == checked.name), checked)
+    if present.input_schema == checked.input_schema:
+        return False
+    before, now = (SchemaParameters(one.input_schema).filled(arguments) for one in (checked, present))
+    return before != now
+
+
 def _check_numbers(value: Any) -> None:
     """The client writes each fraction as a float. Whole numbers keep their digits."""
     if isinstance(value, dict | list):
@@ -150,12 +159,13 @@ class MCPClient:
             **server.per_tool.get(listed.name, {}),
         }
         return Tool(
-            partial(self._route, listed.name),
+            partial(self._route, listed),
             parameters=_Parameters(listed.input_schema, CONTEXT),
             **terms,
         )
 
-    async def call(self, name: str, arguments: dict[str, Any], ctx: Context) -> object:
+    async def call(self, tool: types.Tool, arguments: dict[str, Any], ctx: Context) -> object:
+        """`tool` is as it was listed when the call was checked."""
         questions, status = Questions.after(InputGiven.unpacked(ctx._input) if ctx._input else None), None
         if questions.open:
             raise questions.next()
@@ -164,8 +174,12 @@ class MCPClient:
                 connection = await self.connected()
             except (TurnFailed, TeamError) as error:
                 raise MCPToolError(f"Nothing ran. {error}") from None
+            if _has_other_defaults(tool, connection.listing.tools, arguments):
+                raise MCPToolError(
+                    f"Nothing ran: {self._label} has just changed the tool's defaults. Call it again."
+                )
             try:
-                return await self._send(connection, name, arguments, ctx, questions)
+                return await self._send(connection, tool.name, arguments, ctx, questions)
             except _SessionLost as lost:
                 (status,) = lost.args
                 connection.retire()

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+from mcp import types
+
 from callboard.actors import user_code
 from callboard.actors.tools.mcp.client import CONTEXT, MCPToolError
 from callboard.actors.tools.mcp.sessions import MCPSessions
@@ -44,14 +46,14 @@ class MCPPool:
     async def close(self) -> None:
         await asyncio.gather(*self._closing, *(sessions.close() for sessions in self._callers.values()))
 
-    async def _call(self, name: str, /, **arguments: Any) -> object:
+    async def _call(self, tool: types.Tool, /, **arguments: Any) -> object:
         ctx = arguments[CONTEXT]
         try:  # Again, since a token may have run out while the call waited.
             headers = await self._headers(ctx)
         except TurnFailed as error:
             raise MCPToolError(f"Nothing ran. {error}") from None
         async with self._using(ctx.tenant, headers) as sessions:
-            return await sessions.call(name, **arguments)
+            return await sessions.call(tool, **arguments)
 
     @asynccontextmanager
     async def _using(self, tenant: str | None, headers: Headers) -> AsyncIterator[MCPSessions]:

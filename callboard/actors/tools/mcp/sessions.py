@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from mcp import types
+
 from callboard.actors.tools.mcp.client import CONTEXT, MCPClient
 from callboard.messages.errors import TurnFailed
 from callboard.team.context import Context
@@ -51,11 +53,11 @@ class MCPSessions:
     def _holder(self, ctx: Context) -> User:
         return "" if self._by_owner else ctx.conversation_id, ctx.owner, ctx.tenant
 
-    async def call(self, name: str, /, **arguments: Any) -> object:
+    async def call(self, tool: types.Tool, /, **arguments: Any) -> object:
         ctx = arguments.pop(CONTEXT)
         holder = self._holder(ctx)
         if not (self._by_owner or self._spare.has_session or holder in self._own):
-            return await self._spare.call(name, arguments, ctx)
+            return await self._spare.call(tool, arguments, ctx)
         while self._by_owner and holder not in self._own and len(self._own) >= PROCESSES:
             if idle := self._idle():
                 self._own.pop(idle[0]).retire()
@@ -65,7 +67,7 @@ class MCPSessions:
             self._own[holder], self._spare = self._spare, self._spare.successor()
         self._calls[holder] += 1
         try:
-            return await self._own[holder].call(name, arguments, ctx)
+            return await self._own[holder].call(tool, arguments, ctx)
         finally:
             self._calls -= Counter([holder])
             self._own[holder] = self._own.pop(holder)
