@@ -80,7 +80,9 @@ def _take_return(job: JobContext, call: CallState, back: ReturnBody, worker: str
         text = prompts.worker_asks(handle, back.text) if handle else back.text
         job.answer(call, "ok", text, form="asked", handle=handle)
     elif back.outcome != "done":
-        text = prompts.worker_stopped(handle, back.text) if handle else prompts.error(back.text)
+        text = prompts.error(back.text)
+        if handle:
+            text = prompts.worker_stopped(handle, back.text, is_workflow=worker in job.role.workflows)
         job.answer(call, "error", text, form=back.outcome, code=back.code, handle=handle)
     else:
         note = None
@@ -99,9 +101,7 @@ def _take_verdict(job: JobContext, call: CallState, verdict: VerdictBody) -> Non
         if verdict.arguments:  # Apart from the pin, as an edit is yet to be checked.
             job.stage(call, "approved", verdict.arguments)
     elif call.key:
-        job.answer(
-            call, "unknown", prompts.unknown("a crash interrupted it, and a second attempt was not approved")
-        )
+        job.answer(call, "unknown", prompts.unknown("it had begun, and a second attempt was not approved"))
     else:
         job.answer(
             call,

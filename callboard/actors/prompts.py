@@ -71,8 +71,13 @@ def worker_asks(handle: str, question: str) -> str:
     return f"{handle} asks: {question}\nIt waits until you answer with message_worker."
 
 
-def worker_stopped(handle: str, cause: str) -> str:
-    return error(f"{handle} did not finish. {cause}\nIt remembers its work, and message_worker continues it.")
+def worker_stopped(handle: str, cause: str, *, is_workflow: bool) -> str:
+    advice = (
+        "It is a program. A message would start it from the top, and it would repeat what it has done."
+        if is_workflow
+        else "It remembers its work, and message_worker continues it."
+    )
+    return error(f"{handle} did not finish. {cause}\n{advice}")
 
 
 def workers(handles: Mapping[str, str]) -> str:

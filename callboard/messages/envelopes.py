@@ -79,6 +79,8 @@ class BackgroundCall(Value):
     pinned: str | None = None
     approval: Approval | None = None
     expires: float | None = None
+    checked_by: str | None = None
+    """The id of the role. Under another, as after a restart or a release, the call is checked again."""
 
 
 LAST_JOB = "last"

@@ -18,6 +18,7 @@ from callboard.messages.events import Reply
 from callboard.messages.files.values import WorkspaceTerms
 from callboard.messages.filters import Redact
 from callboard.messages.transcript import Attachment
+from callboard.messages.values import new_id
 from callboard.team.agent import Agent, E, ModelChoice, checked_hooks, declared_model
 from callboard.team.chart import Chart, ChartAgent, ChartEdge
 from callboard.team.context import Condition, Hook
@@ -55,6 +56,9 @@ class Role:
     choose_model: ModelChoice | None = None
     people: frozenset[str] = frozenset()
     """The members that can take over from it without an edge."""
+    id: str = field(default_factory=lambda: new_id("role"))
+    """The same in all the replicas that were started from one declaration."""
+    workflows: frozenset[str] = frozenset()
 
     @property
     def has_model(self) -> bool:
@@ -217,9 +221,11 @@ def role_of(team: Team, name: str) -> Role:
     role = Role(
         agent, None, descriptions, hooks, team.close_when, None, team._playback, redactions, workspaces
     )
-    role = replace(
-        role, people=frozenset(one.name for one in team.agents.values() if isinstance(one, Person))
+    people, workflows = (
+        frozenset(one.name for one in team.agents.values() if isinstance(one, kind))
+        for kind in (Person, Workflow)
     )
+    role = replace(role, people=people, workflows=workflows)
     if isinstance(agent, Workflow):
         outputs = {
             edge.target: output for edge in agent.workers if (output := team.agents[edge.target].output)

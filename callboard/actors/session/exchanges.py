@@ -60,6 +60,8 @@ class CallState:
     is_cancelled: bool = False
     first_ref: str | None = None
     """That of the first call, where this one repeats it after a retry."""
+    earlier: "CallState | None" = None
+    """The call that this one repeats."""
     begins_as: Stage = "announced"
     """A repeat keeps an approval, and an unknown outcome."""
 

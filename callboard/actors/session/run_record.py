@@ -27,6 +27,8 @@ class RunRecord:
         self.input, self.exact = input, exact
         self.transcript = transcript
         """As it was when the run began."""
+        self.done_before: set[tuple[str, str]] = set()
+        """The signatures of the calls that earlier runs have made for the same request."""
         self.exchange = Exchange(0, Output(), None, [])
         """A run is one exchange that keeps growing, so its calls are answered as a model's are."""
         self.calls: dict[CallKey, CallState] = {}
@@ -76,6 +78,7 @@ class RunRecord:
         call = CallState(change.ref, made, change.position, change.arguments, session=change.session)
         call.exact = change.exact
         if earlier := self.calls.get(key):
+            call.earlier = earlier
             call.first_ref = earlier.key or earlier.first_ref or earlier.ref
             in_doubt = earlier.result and earlier.result.outcome == "unknown"
             if earlier.stage == "approved" or in_doubt:
@@ -98,6 +101,15 @@ class RunRecord:
     def is_open(self) -> bool:
         """Whether the function may have `finally` blocks that are yet to run."""
         return not self._is_over and ANSWERED not in self.marks and self.cancelled_at is None
+
+    def done(self) -> set[tuple[str, str]]:
+        """The signatures of the calls that may have taken effect for its request."""
+        ran = (
+            call
+            for call in self.calls.values()
+            if call.result and (call.result.has_done_its_work or call.result.outcome == "unknown")
+        )
+        return self.done_before.union(*(call.signatures for call in ran))
 
     def came_after_cancel(self, call: CallState) -> bool:
         return self.cancelled_at is not None and self._answered_at[call.ref] > self.cancelled_at

@@ -102,6 +102,8 @@ class Session(History):
         self.exchange: Exchange | None = None
         """The newest response, if it is this job's."""
         self.run: RunRecord | None = None
+        self.last_run: RunRecord | None = None
+        """The one before, until the next has begun."""
         self.remote: RemoteRecord | None = None
         self.local_until = -1
         """The position at which a model, a workflow or a person last set to work on it."""
@@ -153,9 +155,7 @@ class Session(History):
             case c.GuardrailBroke():
                 self.unjudged.add(change.id)
             case c.RunStarted():
-                self.run = RunRecord(change.input, change.exact, tuple(self.transcript))
-                self.exchange = self.run.exchange
-                self._work_locally()
+                self._start_run(change)
             case (
                 c.CallMade()
                 | c.CallCancelled()
@@ -237,6 +237,7 @@ class Session(History):
         if not change.resumes or change.task != self.task:
             if self.task and self.run and ANSWERED not in self.run.marks:
                 self.unfinished[self.task] = (self.run, self.input)
+            self.last_run = None if change.task else self.run or self.last_run
             kept = self.input if change.follows else None  # An answer or a follow-up is only words.
             (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, kept)), False
         self.job, self.task, self.answers, self.progress = change.job, change.task, 0, 0
@@ -248,6 +249,13 @@ class Session(History):
             self.exchange = self.run.exchange if self.run else None
         if change.call:
             self.own_answers.add(note_id(change.call))
+
+    def _start_run(self, change: c.RunStarted) -> None:
+        self.run = RunRecord(change.input, change.exact, tuple(self.transcript))
+        if change.is_again and self.last_run:
+            self.run.done_before = self.last_run.done()
+        self.exchange, self.last_run = self.run.exchange, None
+        self._work_locally()
 
     def _work_locally(self) -> None:
         """If its member was remote, that knows nothing of what follows."""

@@ -174,7 +174,7 @@ class CallRunner:
             return None
         if call.stage == "new":
             self._announce(call)
-            self._job.stage(call, call.begins_as)
+            checks.begin(self._job, call)
         if call.stage == "started" and not (isinstance(offered, Tool) and offered.on_crash == "retry"):
             checks.after_crash(self._job, call, offered)
         elif isinstance(offered, Tool):

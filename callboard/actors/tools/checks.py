@@ -31,7 +31,11 @@ log = logging.getLogger("callboard")
 
 
 Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
-_IN_DOUBT = "A crash interrupted this call, and it may have taken effect. Approve to run it again."
+_IN_DOUBT = "This call has begun before, and it may have taken effect. Approve to run it again."
+_REPEAT = (
+    "this call has already been made for the same message, and the workflow has been given control or an "
+    'outcome since. If repeating it is harmless, declare the tool with on_crash="retry"'
+)
 _WHO = {"staff": "staff", "user": "the user"}
 
 
@@ -57,6 +61,9 @@ def after_crash(job: JobContext, call: CallState, tool: Tool[..., Any] | Edge | 
 async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start | None:
     """Check a call's arguments, guardrails and approval. Gives it if it is to start here and now."""
     is_edited = call.stage == "approved" and (call.arguments or "{}") != call.asked_about
+    if _is_repeat(job, call, tool):
+        refuse(job, call, prompts.error(_REPEAT))
+        return None
     try:
         values, is_as_seen = _take_edit(job, call, tool) if is_edited else _load(call, tool)
     except Exception as error:  # A validator of the user's may raise anything.
@@ -71,7 +78,7 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
         _ask(job, call, tool, "Validation changed the approved arguments to these")
         return None
     try:
-        if job.agent.tool_guardrails and not _is_just_checked(call):
+        if job.agent.tool_guardrails and not _is_just_checked(job, call):
             values = await _guard(job, call, tool, values)
     except GuardrailFailed:
         raise
@@ -84,9 +91,24 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
     return None
 
 
-def _is_just_checked(call: CallState) -> bool:
-    """By the job that sent it to the background."""
-    return call.stage == "cleared" and not call.key
+def _is_repeat(job: JobContext, call: CallState, tool: Tool[..., Any]) -> bool:
+    done = job.session.run and job.session.run.done_before
+    return bool(done and tool.on_crash != "retry" and not done.isdisjoint(call.signatures))
+
+
+def _is_just_checked(job: JobContext, call: CallState) -> bool:
+    """By the job that sent it to the background, under the same declaration."""
+    detached = job.background_call
+    return bool(call.stage == "cleared" and not call.key and detached and detached.checked_by == job.role.id)
+
+
+def begin(job: JobContext, call: CallState) -> None:
+    """A workflow's repeat has the key of the call before it, and so the values that a person left that."""
+    earlier = call.earlier
+    if earlier and Pin.of(earlier).approver and earlier.arguments != call.arguments:
+        job.stage(call, call.begins_as, earlier.arguments, pinned=earlier.pinned)
+    else:
+        job.stage(call, call.begins_as)
 
 
 def _approver(call: CallState) -> str | None:
@@ -110,6 +132,8 @@ def _take_edit(job: JobContext, call: CallState, tool: Tool[..., Any]) -> tuple[
     else:
         lean, values = arguments.rewrite(tool.parameters, before, old, seen, wanted)
         text = text if is_same(arguments_of(lean), wanted) else lean
+    if call.key and not agrees(seen, values):
+        raise ValueError("a call that has begun keeps its arguments, as it keeps its key")
     job.stage(call, "approved", text, pinned=arguments.pin(values, text, pin.approver))
     has_unseen = pin.shown is not None and arguments.has_unseen(in_full(values, wanted), seen, wanted)
     return values, agrees(wanted, values) and not has_unseen
@@ -156,6 +180,7 @@ def _detach(job: JobContext, call: CallState, tool: Tool[..., Any], approval: Ap
         pinned=call.pinned,
         approval=approval,
         expires=tool.expires,
+        checked_by=job.role.id,
     )
     job.unsaved.assignments.append(transfers.background_call(job, call, detached))
     job.change(Detached(ref=call.ref, key=detached.key))
@@ -171,7 +196,7 @@ async def _guard(job: JobContext, call: CallState, tool: Tool[..., Any], values:
     if call.stage == "approved":
         # What runs must be what the person saw.
         raise Blocked("A guardrail would change the arguments that a person approved.")
-    if call.key:
+    if call.key or call.stage == "cleared":
         # One key must stand for one set of values. These may be the guardrails' own rewrite.
         first = tool.parameters.parse(call.call.arguments or "{}", call.exact)
         written = arguments_of(call.call.arguments) | arguments_of(call.arguments)
@@ -193,7 +218,8 @@ async def _judged(job: JobContext, tool: Tool[..., Any], values: Values) -> Mapp
 
 async def _lacks_approval(job: JobContext, call: CallState, tool: Tool[..., Any], values: Values) -> bool:
     """By the tool as it is now, which may ask for more than when the call was made."""
-    if call.stage != "announced" and (_is_just_checked(call) or _approver(call) in ("staff", tool.approver)):
+    is_approved = call.stage != "announced" and _approver(call) in ("staff", tool.approver)
+    if is_approved or _is_just_checked(job, call):
         return False
     is_doubted = call.stage == "approved" and call.key is not None and tool.on_crash == "ask"
     return is_doubted or await _needs_approval(job, tool, values)

@@ -204,7 +204,7 @@ def _what_it_ran(state: State, job: JobState) -> Entry | None:
     return Entry(id=f"{job.id}.ran", role="note", author="callboard", text=text, position=state.position - 1)
 
 
-def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]:
+def take_over(state: State, job: JobState, successor: str, input: str | None) -> Iterator[r.Record]:
     """Hand off for an agent that has left the team. The successor gets what it was sent, and no more."""
     yield from cancel_workers(state, job)
     session = state.sessions[job.session]
@@ -224,7 +224,9 @@ def take_over(state: State, job: JobState, successor: str) -> Iterator[r.Record]
         sender=job.agent,
         recipient=successor,
         body=HandoffBody(
-            transcript=tuple(entry.id for entry in transcript), files="none" if is_kept_apart else None
+            transcript=tuple(entry.id for entry in transcript),
+            input=input,
+            files="none" if is_kept_apart else None,
         ),
     )
     yield post(state, envelope, job)

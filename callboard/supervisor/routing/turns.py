@@ -87,23 +87,26 @@ def open_job(state: State, id: str, chart: Chart) -> Iterator[r.Record]:
 def _replace(state: State, job: JobState, chart: Chart) -> Iterator[r.Record]:
     if job.assignment:
         yield from transfers.send_back(state, job, "failed", f"{job.agent} is no longer in the team.")
-    elif state.acted - chart.with_model or (
-        chart.first in chart.workflows and not _has_unread_message(state, job)
-    ):
+        return
+    unread, is_workflow = _unread_message(state, job), chart.first in chart.workflows
+    if state.acted - chart.with_model or (is_workflow and not unread):
         # The turn would be taken from the top, and only an agent that is still there knows what it has done.
         gone = f"{job.agent!r} was working on this turn, and is no longer in the team. Nothing new was done."
         yield from fail(
             state, Problem.of(Diverged(f"{gone} Bring it back under that name, and retry the turn."))
         )
     else:
-        yield from transfers.take_over(state, job, chart.first)
+        # Without the note as its input, a workflow would take up the user's last message again.
+        notes = [state.entries[id] for id in unread.transcript[-1:]] if unread and is_workflow else []
+        input = next((note.text for note in notes if note.role == "note"), None)
+        yield from transfers.take_over(state, job, chart.first, input)
         # Without a permit: the successor asks for one, and any limit is met there.
         yield r.Opened(job=f"{job.id}.takeover")
 
 
-def _has_unread_message(state: State, job: JobState) -> bool:
-    bodies = (envelope.body for envelope in state.sessions[job.session].inbox)
-    return any(isinstance(body, MessageBody) and not body.is_aside for body in bodies)
+def _unread_message(state: State, job: JobState) -> MessageBody | None:
+    bodies = (envelope.body for envelope in reversed(state.sessions[job.session].inbox))
+    return next((body for body in bodies if isinstance(body, MessageBody) and not body.is_aside), None)
 
 
 def _end(state: State, ending: r.Ended) -> Iterator[r.Record]:

@@ -7,7 +7,19 @@ from helpers import everything
 from pydantic import BaseModel
 from workflow_kit import effect
 
-from callboard import Agent, Context, Diverged, Handoff, Retries, ToolFailed, TurnFailed, Worker, workflow
+from callboard import (
+    Agent,
+    Context,
+    Diverged,
+    Handoff,
+    OutcomeUnknown,
+    Retries,
+    ToolFailed,
+    TurnFailed,
+    Worker,
+    tool,
+    workflow,
+)
 from callboard.testing import faults
 
 
@@ -208,3 +220,39 @@ async def test_a_queued_message_is_taken_after_a_renamed_workflows_turn_has_fail
     with pytest.raises(Diverged):
         await chat.decide(approval.id, approve=True)
     assert (await chat.wait(queued)).text == "second"
+
+
+def refunding(runs, error, **terms):
+    def refund(ctx: Context, cents: int) -> str:
+        runs.append((cents, ctx.key))
+        if len(runs) == 1:
+            raise error
+        return "Refunded."
+
+    @workflow(tools=[tool(refund, **terms)])
+    async def flow(ctx, message):
+        return await ctx.call("refund", cents=5000)
+
+    return flow
+
+
+async def test_a_retry_keeps_the_edit_that_its_key_was_used_for(restart):
+    chat = await restart(flow := refunding(runs := [], OSError("down"), approval=True))
+    (first,) = (await chat.send("go")).approvals
+    with pytest.raises(TurnFailed):
+        await chat.decide(first.id, approve=True, arguments={"cents": 50})
+    (second,) = (await chat.retry()).approvals
+    assert second.arguments == {"cents": 50}
+    await (await restart(flow)).decide(second.id, approve=True)
+    assert runs == [(50, runs[0][1])] * 2
+
+
+async def test_a_call_that_may_have_taken_effect_cannot_be_edited(restart):
+    chat = await restart(refunding(runs := [], OutcomeUnknown("no answer"), on_crash="ask"))
+    with pytest.raises(TurnFailed):
+        await chat.send("go")
+    (first,) = (await chat.retry()).approvals
+    (second,) = (await chat.decide(first.id, approve=True, arguments={"cents": 7})).approvals
+    assert second.arguments == {"cents": 5000} and "keeps its arguments" in second.reason
+    await chat.decide(second.id, approve=True, arguments={"cents": 5000})
+    assert runs == [(5000, runs[0][1])] * 2

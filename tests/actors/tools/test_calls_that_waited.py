@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID, uuid4
 
+import psutil
 import pytest
 from helpers import until
 from later_kit import at_rest
@@ -216,6 +219,57 @@ async def test_the_default_that_was_approved_runs_after_a_server_has_changed_it(
     chat = (await start(server(fee={"default": 500}))).conversation("c")
     sent = json.loads((await chat.decide(approval.id, approve=True)).text)
     assert sent == approval.arguments == {"cents": 9, "cards": [{}], "fee": 5}
+
+
+async def test_nothing_runs_if_a_server_comes_back_with_another_default(start, tmp_path):
+    def set_fee(fee):
+        schema.write_text(json.dumps({"type": "object", "properties": {"fee": {"default": fee}}}))
+
+    schema, pid = tmp_path / "schema", tmp_path / "pid"
+    script = 'echo $$ > "$3"; exec "$0" "$1" "$(cat "$2")"'
+    command = ["sh", "-c", script, sys.executable, Path(__file__).with_name("echo_server.py"), schema, pid]
+    set_fee(5)
+    chat = (await start(Agent("a", tools=[MCPServer(command, approval=True)]), play=echoing)).conversation()
+    (approval,) = (await chat.send("Go")).approvals
+    set_fee(500)
+    os.kill(first := int(pid.read_text()), signal.SIGTERM)
+    await until(lambda: not psutil.pid_exists(first))
+    assert "Nothing ran" in (await chat.decide(approval.id, approve=True)).text
+    assert (await chat.send("Go")).approvals[0].arguments["fee"] == 500
+
+
+def frozen(ctx, call):
+    raise Blocked("Refunds are frozen.")
+
+
+def halved(ctx, call):
+    return ToolCall(call.tool, {"cents": call.arguments["cents"] // 2})
+
+
+@pytest.mark.parametrize(
+    ("guardrail", "approval", "cents"), [(halved, False, ["450"]), (halved, True, []), (frozen, False, [])]
+)
+async def test_a_background_call_that_had_not_started_is_checked_again(
+    start, notes, guardrail, approval, cents
+):
+    async def only_slow_in_the_background(ctx):
+        if ctx.assignment:
+            is_detached.set()
+            await asyncio.Future()
+        return True
+
+    is_detached, terms = asyncio.Event(), {"background": True, "guardrails": [halved]}
+    runtime = await start(desk(notes, when=only_slow_in_the_background, **terms), play=refunding)
+    await runtime.conversation("c").send("Go")
+    await is_detached.wait()
+    chat = (
+        await start(desk(notes, background=True, guardrails=[guardrail], approval=approval))
+    ).conversation("c")
+    if approval:
+        assert (await open_approval(chat)).arguments == {"cents": 450}
+    else:
+        await at_rest(chat)
+    assert [one for one, _ in refunds(notes)] == cents
 
 
 @pytest.mark.parametrize(
