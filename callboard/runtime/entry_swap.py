@@ -30,4 +30,7 @@ def _swapped(value: Any, found: dict[int, Entry]) -> Any:
         return found.get(id(value), value)
     if isinstance(value, BaseModel):
         return value.model_copy(update={name: _swapped(part, found) for name, part in vars(value).items()})
-    return type(value)(_swapped(part, found) for part in value) if isinstance(value, tuple | list) else value
+    if not isinstance(value, tuple | list):
+        return value
+    rebuild = getattr(value, "_make", type(value))  # A named tuple's own constructor takes no iterable.
+    return rebuild(_swapped(part, found) for part in value)
