@@ -2,18 +2,19 @@
 
 import asyncio
 import copy
+import logging
 import os
 import re
 import tempfile
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from callboard.cluster.background import Background
-from callboard.messages.errors import InvalidInput, NotFound, TeamError
+from callboard.messages.errors import CallboardError, InvalidInput, NotFound, TeamError, TurnFailed
 from callboard.replay.comparison import compare
 from callboard.replay.recorder import record
 from callboard.replay.recording import Recording, load_recording
@@ -25,8 +26,12 @@ from callboard.team.agent import Agent
 from callboard.team.checks import check_count
 from callboard.team.team import Team, replace_resources, with_playback
 
+log = logging.getLogger("callboard")
+
 T = TypeVar("T")
 Location = str | os.PathLike[str]
+Recordings = AsyncGenerator[Recording | ReplayedConversation]
+"""One that cannot be read comes as its failure."""
 
 _ONLY_READS = re.compile(r"(web_search|web_fetch|file_search|tool_search)(_\w+)?")
 
@@ -67,11 +72,22 @@ def save_conversations(
     conversations: Iterable[str] | None = None,
     limit: int = 100,
 ) -> list[Path]:
-    """Write each to a file in the folder, from which `replay` can play it without the store."""
+    """Write each to a file in the folder, from which `replay` can play it without the store.
+
+    If one cannot be read, this raises once the others are written.
+    """
 
     async def save_all() -> list[Path]:
+        paths, failures = [], []
         async with aclosing(_stored(team, store, conversations, limit)) as recordings:
-            return [_save(recording, folder) async for recording in recordings]
+            async for one in recordings:
+                if isinstance(one, Recording):
+                    paths.append(_save(one, folder))
+                else:
+                    failures.append(f"\n  {one.conversation}: {one.error}")
+        if failures:
+            raise CallboardError(f"Saved {len(paths):,} in {folder}, but not these:{''.join(failures)}")
+        return paths
 
     return _wait(save_all())
 
@@ -95,7 +111,7 @@ def _files(saved: Iterable[Location]) -> Iterator[Path]:
 
 async def _stored(
     team: Team, store: Location | None, conversations: Iterable[str] | None, limit: int
-) -> AsyncGenerator[Recording]:
+) -> Recordings:
     check_count("replay: limit", limit, least=1)
     async with Runtime.open_store(team, store) as runtime:
         if conversations is None:
@@ -108,10 +124,19 @@ async def _stored(
             raise NotFound("The store has no conversation to replay.")
         for id in ids:
             chat = runtime.conversation(id)
-            yield record(id, await with_whole_results(chat, await whole_records(chat)))
+            try:
+                yield record(id, await with_whole_results(chat, await whole_records(chat)))
+            except Exception as error:
+                yield _failure(id, error)
 
 
-async def _loaded(recordings: list[Recording]) -> AsyncGenerator[Recording]:
+def _failure(conversation: str, error: Exception) -> ReplayedConversation:
+    if not isinstance(error, CallboardError):
+        log.error("Conversation %r could not be replayed", conversation, exc_info=error)
+    return ReplayedConversation.of_failure(conversation, error)
+
+
+async def _loaded(recordings: list[Recording]) -> Recordings:
     for recording in recordings:
         yield recording
 
@@ -123,7 +148,7 @@ def _wait(work: Coroutine[Any, Any, T]) -> T:
 
 async def _replay_all(
     team: Team,
-    recordings: AsyncGenerator[Recording],
+    recordings: Recordings,
     folder: Path,
     concurrency: int,
     resources: Mapping[str, Any],
@@ -134,21 +159,30 @@ async def _replay_all(
     team.agents = {name: _harmless(agent) for name, agent in team.agents.items()}
     replace_resources(team, resources)
 
+    async def play(before: Recording) -> ReplayedConversation:
+        # Instructions may read the id, so it stays unless two files have the same.
+        whose = before.model_dump(include={"owner", "tenant"}, exclude_none=True)
+        chat = runtime.conversation(
+            None if before.conversation in replayers else before.conversation, **whose
+        )
+        try:
+            replayers[chat.id] = replayer = Replayer(before, chat)
+            played = await replayer.play()
+            return compare(team, before, record(chat.id, await stored_records(chat)), played)
+        except TurnFailed:  # A key or a quota, which every conversation would lack.
+            raise
+        except Exception as error:
+            with suppress(CallboardError):
+                await chat.close()  # What it has open must make no more model calls.
+            return _failure(before.conversation, error)
+
     async def take_turns() -> None:
         while True:
             async with reading:
                 number, before = next(numbers), await anext(recordings, None)
             if not before:
                 return
-            # Instructions may read the id, so it stays unless two files have the same.
-            whose = before.model_dump(include={"owner", "tenant"}, exclude_none=True)
-            chat = runtime.conversation(
-                None if before.conversation in replayers else before.conversation, **whose
-            )
-            replayers[chat.id] = replayer = Replayer(before, chat)
-            played = await replayer.play()
-            records = await stored_records(chat)
-            found[number] = compare(team, before, record(chat.id, records), played)
+            found[number] = await play(before) if isinstance(before, Recording) else before
 
     async with aclosing(recordings), Runtime(team, address="inline", store=folder / "replay.db") as runtime:
         await runtime.ready()

@@ -3,10 +3,11 @@
 import textwrap
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
 
+from callboard.messages.errors import CallboardError
 from callboard.messages.usage import Usage
-from callboard.messages.values import Value
+from callboard.messages.values import Value, well_formed
 
 _COLUMN = 48
 
@@ -38,6 +39,22 @@ class ReplayedConversation(Value):
     turns: tuple[TurnPair, ...]
     usage_before: Usage
     usage_after: Usage
+    error: str | None = None
+    """Why it could not be read or played."""
+
+    @classmethod
+    def of_failure(cls, conversation: str, error: Exception) -> Self:
+        """It has a difference too, so that a test of `changed` cannot pass on what was never compared."""
+        why = well_formed(str(error) if isinstance(error, CallboardError) else repr(error))
+        return cls(
+            conversation=conversation,
+            difference=Difference(turn="", before="it took place", after=f"it cannot be replayed: {why}"),
+            unrecorded=(),
+            turns=(),
+            usage_before=Usage(),
+            usage_after=Usage(),
+            error=why,
+        )
 
 
 class ReplayReport(Value):
@@ -45,7 +62,7 @@ class ReplayReport(Value):
 
     @property
     def changed(self) -> tuple[ReplayedConversation, ...]:
-        """Those in which routing, tool calls or typed output differ. Wording alone is no change."""
+        """Those in which routing, tool calls or typed output differ, and those with an `error`."""
         return tuple(one for one in self.conversations if one.difference)
 
     def __str__(self) -> str:
@@ -56,13 +73,18 @@ class ReplayReport(Value):
         reworded = sum(any(pair.before != pair.after for pair in one.turns) for one in same)
         wording = f" {reworded:,} more differ only in wording." if reworded else ""
         noun = "conversation" if len(played) == 1 else "conversations"
-        yield f"{len(self.changed):,} of {len(played):,} {noun} changed.{wording}"
+        failed = sum(one.error is not None for one in played)
+        failures = f" {failed:,} could not be replayed." if failed else ""
+        yield f"{len(self.changed) - failed:,} of {len(played):,} {noun} changed.{wording}{failures}"
         before = sum((one.usage_before for one in played), Usage())
         yield _spending(before, sum((one.usage_after for one in played), Usage()))
 
 
 def _details(one: ReplayedConversation) -> Iterator[str]:
     assert one.difference
+    if one.error is not None:
+        yield f"{one.conversation} could not be replayed: {one.error}\n"
+        return
     pair = next(pair for pair in one.turns if pair.turn == one.difference.turn)
     message = textwrap.shorten(pair.message, 70, placeholder="…")
     yield f"{one.conversation}, turn {one.turns.index(pair) + 1} of {len(one.turns)}: {message}"

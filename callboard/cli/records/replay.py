@@ -12,7 +12,7 @@ from callboard.cli.teams import load_team, opened_team
 from callboard.cli.text import as_json, plain
 
 CHANGED = 4
-"""The exit status if a conversation has changed. 1 means that the replay itself failed."""
+"""The exit status if a conversation has changed. 1 means that the replay, or that of one, failed."""
 
 
 def replay(
@@ -58,4 +58,6 @@ def replay(
             concurrency=concurrency,
         )
     print(as_json(report.model_dump(mode="json"), indent=2) if json else plain(str(report)))
+    if any(one.error is not None for one in report.conversations):
+        raise typer.Exit(1)
     raise typer.Exit(CHANGED if report.changed else 0)
