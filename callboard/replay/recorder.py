@@ -62,6 +62,8 @@ class _Recorder:
         self._running: dict[str, CallState] = {}
         self._cut_calls: set[str] = set()
         """What these are answered later is no tool's result, unless they are started again."""
+        self._memo: dict[str, str] = {}
+        """It is noted just before the result or the opening that wrote it."""
         self._calls_in_control = 0
         self._cues = CueRecorder(self._state)
         self._responses = ResponseEnds()
@@ -194,10 +196,15 @@ class _Recorder:
                 is_outage = change.error in OUTAGE_CODES
             elif isinstance(change, c.Marked) and change.key.startswith("now "):
                 turn.times.append(float(change.value))
+            elif isinstance(change, c.Noted):
+                self._memo = change.memo
             elif isinstance(change, c.Opened):
                 turn.openings.setdefault(job.agent, []).append(change.text)
+                turn.opening_memos.setdefault(job.agent, []).append(self._memo)
+                self._memo = {}
             elif isinstance(change, c.Resolved | c.Staged) and session.exchange:
                 self._call_changed(job, session.exchange.find(change.ref), change, progress)
+                self._memo = {}
         self._cues.step(job, step)
         for report in progress.reports:
             if isinstance(report, Asked | Deferred):
@@ -227,7 +234,7 @@ class _Recorder:
         if not call.key or call.stage in ("deferred", "assigned") or call.ref in self._cut_calls:
             return None
         result = result_of(call, job.id)
-        result.handoff = change.handoff
+        result.handoff, result.memo = change.handoff, self._memo or None
         if isinstance(change, c.Resolved):
             entry = self._state.entries[change.entry] if change.entry else None
             text = entry.text if entry else change.text
@@ -306,6 +313,7 @@ class _Recorder:
                 last.answers += work.answers
                 for agent, notes in work.openings.items():
                     last.openings.setdefault(agent, []).extend(notes)
+                    last.opening_memos.setdefault(agent, []).extend(work.opening_memos[agent])
                 last.usage += work.usage if one.id in self._cues.absorbed else Usage()
 
 

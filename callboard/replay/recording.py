@@ -74,6 +74,7 @@ class RecordedResult(_Part):
     handoff: str | None = None
     written: Data = Field(default_factory=dict)
     erased: tuple[str, ...] = ()
+    memo: dict[str, str] | None = None
     close: bool = False
     notes: tuple[Scheduled, ...] = ()
     asker: str | None = None
@@ -173,6 +174,8 @@ class RecordedTurn(_Part):
     """What workflows read from their clock."""
     openings: dict[str, list[str]] = Field(default_factory=dict)
     """By agent: what its toolkits told it as each of its sessions began."""
+    opening_memos: dict[str, list[dict[str, str]]] = Field(default_factory=dict)
+    """What they wrote to `ctx.memo` at each of those."""
 
     steps: list[TraceStep] = Field(default_factory=list)
     calls: dict[str, int] = Field(default_factory=dict)

@@ -3,12 +3,13 @@
 import asyncio
 from collections import Counter, defaultdict
 from contextlib import suppress
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 from callboard import requests as q
 from callboard.actors import prompts
 from callboard.actors.job import JobContext, ToolResult
+from callboard.actors.session.changes import Noted
 from callboard.actors.session.exchanges import CallState
 from callboard.messages.errors import Conflict, ConversationClosed, TurnFailed
 from callboard.messages.files.client import FileClient
@@ -34,10 +35,10 @@ class Replayer:
         self._answers = Answers(recording, chat, self._replayed)
         self._cues = CueGiver(recording, chat, self._replayed, self._answers)
         self.reads = ReadPlayer(recording, lambda what: self._replayed.played.unrecorded.append(what))
-        self._openings: defaultdict[str, list[str]] = defaultdict(list)
+        self._openings: defaultdict[str, list[tuple[str, dict[str, str] | None]]] = defaultdict(list)
         for turn in recording.turns:
             for agent, notes in turn.openings.items():
-                self._openings[agent] += notes
+                self._openings[agent] += zip_longest(notes, turn.opening_memos.get(agent, ()))
         self._early_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._begin(self._replayed.turn)
 
@@ -153,12 +154,18 @@ class Replayer:
         )
         has_written = found.written or found.erased
         write = DataWrite(call=call.ref, after=found.written, erased=found.erased) if has_written else None
-        return ToolResult(found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact)
+        return ToolResult(
+            found.outcome, found.text, ctx, write, found.attachments, found.form, found.exact, memo=found.memo
+        )
 
-    def opening(self, agent: str) -> str | None:
+    def opening(self, job: JobContext) -> str | None:
         """The last also serves any further session. Without one, the toolkits are asked."""
-        notes = self._openings[agent]
-        return (notes.pop(0) if len(notes) > 1 else "".join(notes)) or None
+        if not (left := self._openings[job.agent.name]):
+            return None
+        note, memo = left.pop(0) if len(left) > 1 else left[0]
+        if memo:
+            job.change(Noted(memo=memo))
+        return note if note or memo else None
 
     def now(self) -> float | None:
         return next(self._times, None)
@@ -185,7 +192,7 @@ class Replayers(dict[str, Replayer]):
         return await self[job.conversation].result(job, call)
 
     def opening(self, job: JobContext) -> str | None:
-        return self[job.conversation].opening(job.agent.name)
+        return self[job.conversation].opening(job)
 
     def files(self, job: JobContext, *args: Any) -> FileClient:
         return PlayedReads(self[job.conversation].reads, job, *args)
