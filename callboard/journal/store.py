@@ -21,6 +21,12 @@ if TYPE_CHECKING:
     from callboard.journal.postgres_teams import PostgresTeams
 
 DEFAULT_FOLDER = ".callboard"
+_CONNECTION_STRING = re.compile(
+    r"""(?=[\w\s]+=)(.*[\s;])?(host|hostaddr|port|dbname|user|password|service|server|database)\s*=
+    | \s*(jdbc:)?postgres(ql)?:(?!//)  # As `Path` leaves a URL.
+    | [^/\\:]+:[^/\\]*@  # A URL without its scheme.""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
 
 
 class Store(Value):
@@ -34,6 +40,11 @@ class Store(Value):
         location = os.fspath(store)
         if location.startswith(("postgresql://", "postgres://")):
             return cls(location=location, team=team)
+        if _CONNECTION_STRING.match(location):  # It is not quoted, since it may hold a password.
+            raise StoreError(
+                "The store looks like a database's connection string. Write it as a URL, in a str: "
+                "postgresql://USER@HOST:PORT/DATABASE. For a SQLite file of that name, give its full path."
+            )
         if "://" in location or location in ("", ":memory:"):
             given = location.partition("://")[0]
             raise StoreError(f"A store is the path of a SQLite file or a postgresql:// URL, not {given!r}.")

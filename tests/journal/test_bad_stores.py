@@ -13,6 +13,7 @@ import pytest
 from helpers import missing
 
 from callboard import Agent, Runtime, StoreError, Team
+from callboard.journal.store import Store
 from callboard.testing import call
 
 TEAM = Team(Agent("a"), model="unused")
@@ -189,3 +190,25 @@ def test_on_a_full_disk_reads_go_on_and_the_server_is_not_ready_until_there_is_r
         *("503", "cannot_write", kept, "503", kept),
         *("ok", "200", "re paid", "['one', 're one', 'two', 're two'] ['old', 'waits'] 0 0"),
     ]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "host=db user=me password=s3cret dbname=x",
+        " sslmode = require password = 's3cret://'",
+        "Server=db;User Id=me;Password=s3cret",
+        "me:s3cret@db/x",
+        Path("postgresql://me:s3cret@db/x"),
+    ],
+)
+def test_a_connection_string_is_refused_unquoted_and_becomes_no_file(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StoreError, match="postgresql://USER@HOST") as refusal:
+        TEAM.run("hi", address="inline", store=given)
+    assert "s3cret" not in str(refusal.value) and not os.listdir()
+
+
+@pytest.mark.parametrize("given", ["day=monday/a.db", "./host=db user=me", "ann@shop.db", "postgres.db"])
+def test_a_path_that_resembles_a_connection_string_is_a_file(given):
+    assert Store.locate(given, "a").location == os.path.abspath(given)
