@@ -16,6 +16,7 @@ from callboard.team.toolkit import Toolkit
 from callboard.team.tools import Tool, tool
 from callboard.toolkits.commands import SKILLS
 from callboard.toolkits.file_tools import shown, some_of
+from callboard.toolkits.skill_copies import IN_ACTOR
 from callboard.toolkits.skill_files import BYTES, MAIN_FILE, Skill, read_skills
 
 _KEPT = 60_000
@@ -24,9 +25,23 @@ _FILES_NAMED = 50
 
 
 class Skills(Toolkit):
+    _problem: str | None = None
+
     def __init__(self, folders: Iterable[str | os.PathLike[str]], *, can_run: bool) -> None:
         self.found: dict[str, Skill] = {}
         self._can_run = can_run
+        try:
+            self._read(folders)
+        except TeamError as error:
+            if not IN_ACTOR.is_set():
+                raise
+            self._problem = str(error)  # It matters only if this second declaration is ever run.
+        self._offered = {name: skill for name, skill in self.found.items() if skill.is_offered}
+        self._versions = {name: _digest_of(skill) for name, skill in self._offered.items()}
+        self._digest = " ".join(sorted(self._versions.values()))
+        """As text, it is part of the team's digest, by which a batch knows of an edit."""
+
+    def _read(self, folders: Iterable[str | os.PathLike[str]]) -> None:
         for folder in folders:
             if not isinstance(folder, str | os.PathLike):
                 raise TeamError(f"skills must be folders, not {folder!r}.")
@@ -37,10 +52,13 @@ class Skills(Toolkit):
                     )
         if (size := sum(len(one) for skill in self.found.values() for one in skill.files.values())) > BYTES:
             raise TeamError(f"its skills have {size:,} bytes, and the limit is {BYTES:,}.")
-        self._offered = {name: skill for name, skill in self.found.items() if skill.is_offered}
-        self._versions = {name: _digest_of(skill) for name, skill in self._offered.items()}
-        self._digest = " ".join(sorted(self._versions.values()))
-        """As text, it is part of the team's digest, by which a batch knows of an edit."""
+
+    def check(self) -> None:
+        if self._problem:
+            raise TeamError(
+                f"An agent that is declared in an actor reads its skills there, but {self._problem} "
+                "Name the folder in `ship`."
+            )
 
     def instructions(self) -> str:
         lines = [f"- {name}: {skill.description}" for name, skill in self._offered.items()]
@@ -50,9 +68,9 @@ class Skills(Toolkit):
     def tools(self) -> Sequence[Tool[..., Any]]:
         load = tool(self.load_skill, on_crash="retry", keep=True)
         both = (load, tool(self.read_skill_file, on_crash="retry"))
-        return (
-            [replace(one, reads_team=True, versions=self._versions) for one in both] if self._offered else []
-        )
+        if not (self._offered or self._problem):  # Even unread, since an edge may name them in `share`.
+            return []
+        return [replace(one, reads_team=True, versions=self._versions) for one in both]
 
     def resources(self) -> Mapping[str, Callable[[], Any]]:
         return {SKILLS: self._lay_out} if self._can_run else {}

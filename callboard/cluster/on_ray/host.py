@@ -38,6 +38,7 @@ from callboard.messages.errors import ClusterError
 from callboard.messages.values import new_id
 from callboard.team.agent import Placement, needs
 from callboard.team.team import Role
+from callboard.toolkits.skill_copies import IN_ACTOR
 
 T = TypeVar("T")
 
@@ -253,6 +254,10 @@ def _upload(files: Iterable[str | os.PathLike[str]]) -> str | None:
 
 class _OnRay:
     socket_server: SocketServer | None
+
+    def __init__(self, *args: Any) -> None:
+        IN_ACTOR.set()
+        super().__init__(*args)
 
     async def socket_address(self, callers_node: str) -> SocketAddress | None:
         server = self.socket_server
