@@ -24,11 +24,12 @@ from callboard.cluster.deploy.succession import (
     claim_of,
     own_digest,
     store_for,
-    variables_of,
+    variables_again,
     why_pause,
     with_variables,
 )
 from callboard.cluster.hosts import Gone, Handle, Unreachable
+from callboard.cluster.lifecycle.environment import variables_of
 from callboard.cluster.lifecycle.plan import Plan, Supervision, agent_plans, shard_name
 from callboard.cluster.lifecycle.scaling import DRAIN_SECONDS
 from callboard.cluster.lifecycle.status import Status
@@ -56,11 +57,14 @@ async def deploy(team: Team, host: RayHost, given: Settings, id: str, traffic: f
     registry = Registry(claim.name)
     with registry.lock():
         registry.check_version()
-        earlier = registry.last_good()
-        settings = given.filled_from(earlier)
+        earlier, notes = registry.last_good(), registry.notes() or Notes()
+        settings = given.filled_from(earlier or notes)
+        passed = variables_of(earlier.environment if earlier else None)
+        if not earlier and given.pass_env is None:
+            passed = variables_again(registry.team, notes)
         await host.prepare(agents, settings.ship or ())
         store, node = await asyncio.to_thread(store_for, team, given.store, registry, earlier)
-        environment, passed = host.environment(), variables_of(earlier.environment if earlier else None)
+        environment = host.environment()
         plan = Plan(
             chart_with_digest(team).model_copy(update={"name": claim.name}),
             agents,

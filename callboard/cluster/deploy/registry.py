@@ -3,12 +3,14 @@
 A controller with its shards is a generation. Its actors carry its id in their names, in the team's namespace.
 """
 
+import os
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
 from pydantic import Field
 
+from callboard.cluster.lifecycle.environment import variables_of
 from callboard.cluster.lifecycle.plan import AgentPlan, Checkpoint, Plan, Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.cluster.on_ray.host import ActorNamespace
@@ -101,19 +103,32 @@ class Probation(Value):
 
 
 class Notes(Value):
-    """What outlasts a deployment, so that the next one finds its name and its store. Holds no secret."""
+    """What outlasts a deployment, so that the next one finds its name and settings. Holds no secret."""
 
     claim: Claim | None = None
     store: Store | None = None
     node: str | None = None
     secret_store: str | None = None
     """The label of a store whose URL has a password."""
+    shards: int | None = None
+    supervision: Supervision | None = None
+    ship: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    """Only the names."""
 
     @classmethod
     def of(cls, release: Release) -> Self:
-        if release.store.has_password:
-            return cls(claim=release.claim, secret_store=release.store.label)
-        return cls(claim=release.claim, store=release.store, node=release.node)
+        is_secret = release.store.has_password
+        return cls(
+            claim=release.claim,
+            store=None if is_secret else release.store,
+            node=release.node,
+            secret_store=release.store.label if is_secret else None,
+            shards=release.shards,
+            supervision=release.supervision,
+            ship=release.ship,
+            pass_env=tuple(map(os.fsdecode, variables_of(release.environment))),
+        )
 
 
 _NOTES: Codec[Notes] = Codec(Notes)

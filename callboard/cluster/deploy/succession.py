@@ -19,7 +19,7 @@ from callboard.cluster.lifecycle.plan import Supervision
 from callboard.cluster.on_ray import cluster_state
 from callboard.journal.store import Store
 from callboard.journal.team_stores import find_store
-from callboard.messages.errors import StoreError
+from callboard.messages.errors import ClusterError, StoreError
 from callboard.team.identity import Claim, Shelf, identify
 from callboard.team.team import Team
 
@@ -34,9 +34,7 @@ class Settings:
     pass_env: Sequence[str] | None
     ship: Sequence[str | os.PathLike[str]] | None
 
-    def filled_from(self, earlier: Release | None) -> "Settings":
-        if not earlier:
-            return self
+    def filled_from(self, earlier: Release | Notes) -> "Settings":
         return replace(
             self,
             shards=self.shards or earlier.shards,
@@ -45,8 +43,14 @@ class Settings:
         )
 
 
-def variables_of(environment: bytes | None) -> dict[bytes, bytes]:
-    return ENVIRONMENT.unpack(environment).environment if environment else {}
+def variables_again(team: str, notes: Notes) -> dict[bytes, bytes]:
+    """After `down` the cluster has only their names, so the values are this process's."""
+    if unset := [name for name in notes.pass_env if name not in os.environ]:
+        raise ClusterError(
+            f"{team!r} was last given {', '.join(unset)}. The cluster has forgotten the values, and they are "
+            "not set here. Set them, or name the variables to pass on with --pass-env ('' for none)."
+        )
+    return {os.fsencode(name): os.fsencode(os.environ[name]) for name in notes.pass_env}
 
 
 def with_variables(environment: bytes | None, variables: dict[bytes, bytes]) -> bytes | None:

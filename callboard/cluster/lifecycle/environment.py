@@ -78,6 +78,10 @@ class Environment(Value):
 ENVIRONMENT: Codec[Environment] = Codec(Environment)
 
 
+def variables_of(environment: bytes | None) -> dict[bytes, bytes]:
+    return ENVIRONMENT.unpack(environment).environment if environment else {}
+
+
 class LogForwarder(logging.Handler):
     """Collects this process's log records and printed text, for the next heartbeat to carry."""
 

@@ -7,6 +7,8 @@ import pytest
 
 from callboard import ClusterError, Conflict, Runtime, Supervision
 from callboard.cluster.deploy.registry import Registry
+from callboard.cluster.lifecycle.environment import variables_of
+from callboard.cluster.on_ray import cluster_state
 from callboard.cluster.on_ray.host import RayHost
 
 pytestmark = pytest.mark.slow
@@ -49,9 +51,22 @@ async def test_a_redeploy_keeps_the_name_the_store_and_the_settings(emulator, tm
         assert (registry.release(serving), await say()) == (release, "heard 2")
 
         await Runtime.down("cashier")
-        monkeypatch.setenv("TILL_KEY", "the-key")
-        await Runtime(team("teller"), pass_env=["TILL_KEY"]).deploy()
+        assert b"the-key" not in cluster_state.get("notes:cashier")
+        with pytest.raises(ClusterError, match=r"last given TILL_KEY.*not set here"):
+            await Runtime(team("teller")).deploy()
+        monkeypatch.setenv("TILL_KEY", "a-new-key")
+        await Runtime(team("teller")).deploy()
         assert await say() == "heard 3" and not Path(".callboard").exists()
+        release = registry.last_good()
+        assert (release.shards, release.supervision, release.ship) == (2, supervision, ("prompt.txt",))
+        assert variables_of(release.environment) == {b"TILL_KEY": b"a-new-key"}
+
+        await Runtime.down("cashier")
+        monkeypatch.delenv("TILL_KEY")
+        monkeypatch.setenv("OTHER_KEY", "another")
+        await Runtime(team("teller", "OTHER_KEY"), pass_env=["OTHER_KEY"], ship=[], shards=1).deploy()
+        release = registry.last_good()
+        assert (release.shards, release.ship, *variables_of(release.environment)) == (1, (), b"OTHER_KEY")
     finally:
         if registry.generations():
             await Runtime.down("cashier")
