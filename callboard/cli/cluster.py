@@ -20,7 +20,7 @@ from callboard.cli.options import (
     StoreOption,
     TeamArgument,
 )
-from callboard.cli.teams import load_team
+from callboard.cli.teams import load_team, local_time
 from callboard.cli.text import as_json, console, counted, dollars, duration, one_line
 from callboard.cluster.lifecycle.status import ActorStatus, Status
 from callboard.messages.values import Value
@@ -162,8 +162,8 @@ def _releases(status: Status) -> Iterator[RenderableType]:
     if len(status.releases) < 2:
         yield from (Text(f"Release: {one.name}") for one in status.releases)
         return
-    is_trial = any(one.since for one in status.releases)
-    compared = ("TURNS", "FAILED", "MEDIAN", "P95", "COST") if is_trial else ()
+    since = next(filter(None, (one.since for one in status.releases)), None)
+    compared = ("TURNS", "FAILED", "MEDIAN", "P95", "COST") if since else ()
     table = _table("RELEASE", "STATE", "TRAFFIC", *compared)
     for one in status.releases:
         figures = (
@@ -175,6 +175,8 @@ def _releases(status: Status) -> Iterator[RenderableType]:
         )
         table.add_row(one.name, one.state, f"{one.traffic:g}%", *(figures if one.since else ()))
     yield from (Text(), table)
+    if since:
+        yield Text(f"Counted since {local_time(since)}.")
     for one in (one for one in status.releases if one.open_work):
         named = one_line(", ".join(one.kept_by)) + (", ..." if one.open_work > len(one.kept_by) else "")
         yield Text(f"{one.name} ends after the work in {counted(one.open_work, 'conversation')}: {named}")

@@ -274,7 +274,7 @@ class ReleaseManager:
 
     def status(self) -> tuple[ReleaseStatus, ...]:
         rollout, found = self.rollout, []
-        since = rollout.trial_began if rollout.trial else None
+        since = rollout.trial_began // 60 * 60 if rollout.trial else None  # Timings are kept by the minute.
         share = rollout.traffic if rollout.trial else 0
         states: list[tuple[str | None, dict[str, Any]]] = [
             (rollout.current, {"state": "current", "traffic": 100 - share, "since": since}),

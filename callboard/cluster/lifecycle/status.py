@@ -32,7 +32,7 @@ class ReleaseStatus(Value):
     kept_by: tuple[str, ...] = ()
     """Some of those."""
     since: float | None = None
-    """During a trial: when that began. The figures below count from then."""
+    """During a trial: the start of the minute in which that began. The figures below count from then."""
     turns: int = 0
     failures: int = 0
     median: float | None = None

@@ -40,6 +40,7 @@ def test_the_commands_run_one_after_another():
     for expected in (
         "v2 current 90% 0 0",
         "v3 trial 10% 0 0",
+        "Counted since",
         "Release v3 takes all new turns. Release v2 takes all new turns. Nothing waits.",
         "1 unavailable",
         "failed (unavailable)",

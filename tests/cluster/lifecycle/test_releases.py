@@ -159,6 +159,7 @@ async def test_a_trial_takes_its_share_keeps_it_and_is_set_beside_the_current_re
     assert (current.traffic, current.turns, current.failures) == (75, 120 - 2 * len(share), 0)
     assert (trial.state, trial.turns, trial.failures) == ("trial", 2 * len(share) + 1, 1)
     assert 0 < trial.cost < current.cost and 0 < trial.median <= trial.p95
+    assert current.since == trial.since and trial.since % 60 == 0  # Where the figures really begin.
 
     await desk.deploy("v2", traffic=60)
     assert await on_trial() > share
