@@ -54,6 +54,8 @@ def test_a_blocking_program_can_follow_a_turn_ask_and_read_a_store(emulator, sto
         assert [entry.text for entry in stored.conversation("c").transcript()] == ["Hi", "Hello."]
         with pytest.raises(CallboardError, match="needs a team that runs"):
             stored.conversation("c").send("More")
+        with pytest.raises(CallboardError, match="needs a team that runs"):  # Its index may be behind.
+            stored.conversations(search="Hi")
 
 
 @pytest.mark.parametrize("method", ["conversation", "status"])
