@@ -258,7 +258,10 @@ class RemoteWorld(DialogueWorld):
             assert len(one.marks) == len(set(one.marks)), "a message was sent twice"
             for before in (last[mark] for mark in one.marks if mark in last):
                 is_asked = before.id == one.id and self._is_retried(one, stored_at)
-                assert before.state == _FAILED or is_asked, f"a message was sent twice: {one.marks}"
+                # A frozen process's copy may arrive after its repeat, whose task is the one that counts.
+                named = (copy for copy in arrivals if copy.id == before.id != one.id and copy.is_named)
+                has_failed = any(copy.state == _FAILED for copy in (before, *named))
+                assert has_failed or is_asked, f"a message was sent twice: {one.marks}"
                 is_moved = before.is_answer and before.task is not one.task
                 assert before.state == _FAILED or not is_moved, f"an answer began another task: {one.marks}"
             last |= dict.fromkeys(one.marks, one)

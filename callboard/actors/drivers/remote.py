@@ -106,7 +106,7 @@ class RemoteDriver:
         try:
             if _step(job).stage == "sending" and not (view := await self._take_task(job)):
                 raise Lost(
-                    f"A crash interrupted the message to {self._remote}, so the outcome is unknown. "
+                    f"The message to {self._remote} was interrupted, so the outcome is unknown. "
                     "It may or may not have taken effect."
                 )
             if _step(job).stage != "working":
