@@ -16,7 +16,7 @@ TEAM = """
 from callboard import *
 from pydantic import BaseModel
 
-LABELS = ["billing", "shipping"]
+LABELS = ("billing", "shipping")
 
 class Label(BaseModel):
     name: str
@@ -67,6 +67,113 @@ def test_the_digest_is_the_same_in_another_process():
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == digest(TEAM)
+
+
+SHOP = """
+import dataclasses, datetime, enum, functools, pathlib, string
+from decimal import Decimal
+from typing import Annotated
+from callboard import *
+from pydantic import AfterValidator, BaseModel, field_validator
+
+VAT, CUTOFF = Decimal("0.19"), datetime.date(2027, 1, 1)
+STARTED = datetime.datetime.now().replace(microsecond=7)
+GRACE, MARK, FORM, is_strict = datetime.timedelta(days=3), b"ab", pathlib.Path("forms/a.md"), True
+PROMPT, TONES = string.Template("Dutch $x"), {"nl": "brief"}
+KEY, NAME, ACCOUNTS = "sk-1", "small", {"acme": "k1"}
+ORDERS, HANDLERS = {"1": "paid"}, {"fee": lambda: 101}
+
+class Size(enum.Enum):
+    BIG = 102
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    days: int
+
+TERMS = Terms(103)
+
+class Base:
+    def inherited(self): return 104
+
+class Shop(Base):
+    FLOOR = 105
+    def __init__(self, rate): self.rate, self.calls = rate, 106
+    def helper(self): return 107
+    @property
+    def margin(self): return 108
+    @staticmethod
+    def rounding(): return 109
+    def sell(self):
+        self.calls += 1
+        return self.helper()
+
+SHOP = Shop(Decimal(110))
+
+@functools.lru_cache
+def cached(): return 111 + even()
+
+@functools.singledispatch
+def shown(value): return 112
+
+def even(): return odd() + cached()
+def odd(): return even() + 113
+
+class Line(BaseModel):
+    cents: Annotated[int, AfterValidator(lambda cents: cents + 114)]
+
+class Order(BaseModel):
+    number: int
+    @field_validator("number")
+    @classmethod
+    def check(cls, number): return number + 115
+
+class Bill(BaseModel):
+    lines: list[Line]
+
+def price(order: Order):
+    print(VAT, CUTOFF, STARTED, GRACE, MARK, FORM, is_strict, ORDERS, HANDLERS, Size.BIG, TERMS)
+    return cached(), shown(1), odd()
+
+def model_for(ctx):
+    key = ACCOUNTS.get(ctx.tenant, KEY)
+    return Model(NAME, api_key=key, base_url="http://localhost:1/v1", settings={"seed": 116})
+
+tools = [price, SHOP.sell, Workspace(commands=Bubblewrap(seconds=10, processes=20))]
+team = Team(
+    Agent("a", instructions=lambda ctx: PROMPT.substitute(x=TONES), tools=tools, output=Bill), model=model_for
+)
+"""
+EDITS = [
+    *((str(number), "999") for number in range(101, 117) if number != 106),
+    *[("0.19", "0.21"), ("2027", "2028"), ("days=3", "days=4"), ('b"ab"', 'b"ba"'), ("a.md", "b.md")],
+    *[("), True", "), False"), ("Dutch", "French"), ("brief", "warm"), ("small", "large")],
+    ("seconds=10", "seconds=10, network=True"),
+]
+NO_EDITS = [
+    *[("sk-1", "sk-2"), ('"k1"', '"k2", "bolt": "k3"'), ("localhost:1", "localhost:2"), ("paid", "sent")],
+    *[("seconds=10", "seconds=20"), ("processes=20", "processes=30"), ("microsecond=7", "microsecond=8")],
+    ("tools = [", "SHOP.sell()\ntools = ["),
+]
+
+
+@pytest.mark.parametrize(("old", "new"), EDITS + NO_EDITS)
+def test_own_code_and_constants_count_and_data_and_access_do_not(old, new):
+    assert old in SHOP and (digest(SHOP) != digest(SHOP.replace(old, new))) == ((old, new) in EDITS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", "12")
+def test_helpers_that_call_each_other_have_one_digest_in_every_process(seed):
+    program = SHOP + "from callboard.team.digest import digest_of\nprint(digest_of(team))"
+    environment = os.environ | {"PYTHONHASHSEED": seed}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.strip() == digest(SHOP)
+
+
+def test_an_edit_shows_at_the_end_of_a_long_chain_of_helpers():
+    chain = "".join(f"def step_{n}(): return step_{n + 1}()\n" for n in range(500))
+    code = chain + "def step_500(): return 'last'\n" + TEAM.replace("text.lower()", "step_0()")
+    assert digest(code) != digest(code.replace("last", "other"))
 
 
 async def test_old_answers_are_refused_kept_or_made_again(start, emulator):
@@ -152,7 +259,7 @@ def test_a_digest_takes_an_unset_field_and_an_abstract_model():
 def test_a_digest_follows_a_large_table_whatever_it_holds():
     def digest(last):
         TABLE = {str(n): n for n in range(200)} | {"last": last}
-        return digest_of(Team(Agent("a", tools=[tool(lambda: TABLE, name="look")]), model="any"))
+        return digest_of(Team(Agent("a", instructions=lambda ctx: str(TABLE)), model="any"))
 
     assert digest(1) == digest(1) and len({digest(one) for one in (1, 2, b"a", b"b", Unready())}) == 5
 
