@@ -307,10 +307,12 @@ async def test_a_failed_item_goes_on_after_its_background_work_has_come_back(sta
 
     agents = Agent("desk", workers=[Worker("worker", background=True)]), Agent("worker")
     runtime = await start(*agents, play=play)
-    with pytest.raises(TurnFailed, match="quota"):
-        await collect(runtime.map(["Go"], name="n"))
+    stopping = asyncio.create_task(collect(runtime.map(["Go"], name="n")))
+    await until(lambda: runtime.conversations(failed=True))
+    assert not stopping.done()
     has_quota, released = quota_is_back, True
-    await at_rest(runtime.conversation((await runtime.conversations())[0].id))
+    with pytest.raises(TurnFailed, match="quota"):
+        await stopping
     has_quota = True
     for _ in range(2):
         (outcome,) = await collect(runtime.map(["Go"], name="n"))

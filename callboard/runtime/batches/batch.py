@@ -11,7 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, Literal, get_args
@@ -20,19 +20,17 @@ from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import (
     BATCH_STOPPING_CODES,
-    NOTHING_TO_RETRY,
     Busy,
     CallboardError,
     ClusterError,
     Conflict,
     InvalidInput,
-    NotFound,
     StoreError,
     TeamError,
     TurnFailed,
     batch_spent,
 )
-from callboard.messages.events import Reply
+from callboard.messages.events import Event, Reply
 from callboard.messages.quotas import QUOTA_SPENT
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id
@@ -44,11 +42,13 @@ from callboard.runtime.batches.items import (
     ItemTurn,
     Occurrences,
     Outcome,
+    PaddedItem,
     content_of,
     conversation_of,
     rerun_of,
     turn_id,
 )
+from callboard.runtime.batches.standing import Ending, Standing, standing_of
 from callboard.runtime.conversation import Conversation
 from callboard.team.checks import check_choice, check_count, check_dollars
 from callboard.team.team import Team, check_prices
@@ -63,6 +63,10 @@ IfEdited = Literal["refuse", "keep", "rerun"]
 
 class TeamEdited(Conflict):
     """The batch has an answer from another version of the team."""
+
+
+class KeyReused(Conflict):
+    """The batch has run an item with this key and other content."""
 
 
 def check_batch(
@@ -90,8 +94,6 @@ def check_items(items: Any, *kinds: type) -> None:
 @dataclass
 class _ItemRun:
     chat: Conversation
-    turns: list[str] = field(default_factory=list)
-    """The item's first turn there, and those that have gone on from its failure."""
     took_a_turn: bool = False
 
 
@@ -165,7 +167,7 @@ class Batch:
             raise InvalidInput(f"An item's key must be text or a whole number, not {item.key!r:.80}.")
         make = partial(inputs.message, item.message, attachments=item.attachments, data=item.data)
         send = await asyncio.to_thread(make) if item.attachments else make()
-        content = content_of(send)
+        content = content_of(send, item.bare if isinstance(item, PaddedItem) else None)
         identity = content if item.key is None else f"key {item.key}"
         if (equals := self._occurrences.add(identity)) and item.key is not None:
             raise InvalidInput(f"An earlier item has the key {item.key!r:.80} too. Each needs its own.")
@@ -175,32 +177,33 @@ class Batch:
         return chat, send.model_copy(update={"turn": turn_id(content, self._digest())})
 
     async def _run(self, outcome: Callable[..., Outcome], chat: Conversation, send: q.Send) -> Outcome | None:
-        run, reply, error, usage = _ItemRun(chat), None, None, Usage()
+        run, usage = _ItemRun(chat), Usage()
+        ending: Reply | CallboardError
         try:
-            try:
-                reply = await self._current_reply(run, send)
-                usage = reply.usage
-            except CallboardError as failure:
-                if self._stops_all(failure):
-                    raise
-                error, usage = failure, failure.usage if isinstance(failure, TurnFailed) else usage
-            if len(run.turns) > 1:
-                with suppress(NotFound):
-                    usage = (await run.chat.summary()).usage
+            standing = await self._current_standing(run, send)
+            ending, usage = standing.ending, standing.usage
         except CallboardError as failure:
-            self.stop = self.stop or failure
+            ending = failure
+        if self._note_stop(ending):
             return None
+        reply, error = (ending, None) if isinstance(ending, Reply) else (None, ending)
         return outcome(run.chat.id, reply, error, usage, is_from_earlier_run=not run.took_a_turn)
 
-    async def _current_reply(self, run: _ItemRun, send: q.Send) -> Reply:
+    async def _current_standing(self, run: _ItemRun, send: q.Send) -> Standing:
         """Each time that an item is run again for an edited team, it gets one more conversation."""
         first = run.chat.id
         for number in count(2):
-            reply = await self._reply(run, send)
-            if run.took_a_turn or reply.status != "done" or not (now := self._digest()):
+            known = await self._outlines(run.chat)
+            standing = (
+                await self._go_on(run, send, known[0].id)
+                if known
+                else await self._take_turn(run, send, send.turn)
+            )
+            is_done = isinstance(standing.ending, Reply) and standing.ending.status == "done"
+            if run.took_a_turn or not is_done or not (now := self._digest()):
                 break
             # Without a digest, as before there were any, nothing is known of an edit.
-            if await self._answered_by(run) in (None, now):
+            if await self._answered_by(run.chat, standing, known) in (None, now):
                 break
             following = self._conversation(rerun_of(first, number))
             if self._if_edited != "rerun" and not await self._outlines(following):
@@ -212,90 +215,66 @@ class Batch:
                     'repeat what they did. To keep the answers and run only the rest, if_edited="keep".'
                 )
             run.chat = following
-        return reply
+        return standing
 
-    async def _answered_by(self, run: _ItemRun) -> str | None:
+    async def _answered_by(
+        self, chat: Conversation, standing: Standing, known: Sequence[q.TurnOutline]
+    ) -> str | None:
         """The team that finished the item. Of an older answer, only the one that it was sent to is known."""
-        finished_by = {turn.id: turn.finished_by for turn in await self._outlines(run.chat)}
-        sent_to = (ItemTurn.of(turn).digest for turn in reversed(run.turns))
-        return finished_by.get(run.turns[-1]) or next(filter(None, sent_to), None)
+        outlines = standing.outlines or (known if known[0].ending else await self._outlines(chat))
+        finished_by = {turn.id: turn.finished_by for turn in outlines}
+        teams = (finished_by.get(turn) or ItemTurn.of(turn).digest for turn in reversed(standing.turns))
+        return next(filter(None, teams), None)
 
-    async def _reply(self, run: _ItemRun, send: q.Send) -> Reply:
-        chat, content = run.chat, ItemTurn.of(send.turn).content
-        known = await self._outlines(chat)
-        turns = run.turns = [known[0].id if known else send.turn]
-        if not known:
-            return await self._take_turn(run, send)
-        if ItemTurn.of(known[0].id).content != content:
-            raise Conflict(
+    async def _go_on(self, run: _ItemRun, send: q.Send, first: str) -> Standing:
+        content = ItemTurn.of(send.turn).content
+        if ItemTurn.of(first).content != content:
+            raise KeyReused(
                 f"In batch {self._name!r}, this key has already been used with other content. "
                 "To run the item again, give it a new key, or give the batch a new name."
             )
-        cause: TurnFailed | None = None
-        while True:
-            try:
-                return await chat.wait(turns[-1])
-            except TurnFailed as failure:
-                cause = _cause(failure, cause)
-            if not (later := (await self._outlines(chat))[len(turns) :]):
-                break
-            if not await _goes_on_from_failure(chat, later[0]):
-                raise _overtaken(cause)
-            turns.append(later[0].id)
-        turns.append(f"{turn_id(content, self._digest())}_{len(turns) + 1}")
-        retry = q.Retry(turn=turns[-1], job=new_id("retry"), traceparent=send.traceparent)
-        try:
-            return await self._take_turn(run, retry)
-        except TurnFailed as failure:
-            raise _cause(failure, cause) from None
+        standing = await standing_of(run.chat, first, {})
+        if not (isinstance(standing.ending, TurnFailed) and standing.can_retry):
+            return standing
+        turn = f"{turn_id(content, self._digest())}_{len(standing.turns) + 1}"
+        retry = q.Retry(turn=turn, job=new_id("retry"), traceparent=send.traceparent)
+        return await self._take_turn(run, retry, first)
 
     async def _outlines(self, chat: Conversation) -> Sequence[q.TurnOutline]:
         return await chat.ask(q.ListTurns())
 
-    async def _take_turn(self, run: _ItemRun, ask: q.Send | q.Retry) -> Reply:
+    async def _take_turn(self, run: _ItemRun, ask: q.Send | q.Retry, first: str) -> Standing:
         chat, run.took_a_turn = run.chat, True
+        ending: Ending
+        # The budget learns what an item costs only once its background work has ended too.
         async with self._budget.admitted() as tag:
             if self.stop:
                 raise self.stop
-            await self._post(chat.id, ask.model_copy(update={"batch": tag}))
-            return await chat.wait(ask.turn)
+            try:
+                ending = chat._reply(await self._ask(chat.id, ask.model_copy(update={"batch": tag})))
+            except TurnFailed as failure:
+                ending = failure
+            self._note_stop(ending)  # No other item begins while this one's background work ends.
+            return await standing_of(chat, first, {ask.turn: ending})
 
-    async def _post(self, conversation: str, ask: q.Send | q.Retry) -> None:
+    async def _ask(self, conversation: str, ask: q.Send | q.Retry) -> Event | None:
         for _ in range(_BUSY_SECONDS):
             with suppress(Busy):
-                await self._caller.ask(conversation, ask, wait=False)
-                return
+                return await self._caller.ask(conversation, ask)
             await asyncio.sleep(1)
-        await self._caller.ask(conversation, ask, wait=False)
+        return await self._caller.ask(conversation, ask)
+
+    def _note_stop(self, ending: Reply | CallboardError) -> bool:
+        if isinstance(ending, CallboardError) and self._stops_all(ending):
+            self.stop = self.stop or ending
+            return True
+        return False
 
     def _stops_all(self, error: CallboardError) -> bool:
         """Whether the next item would fail in the same way."""
         if isinstance(error, TurnFailed):
             return error.code in (*BATCH_STOPPING_CODES, QUOTA_SPENT) or str(error) == self._over_budget
         return isinstance(error, Busy | ClusterError | StoreError | TeamError | TeamEdited)
-
-
-def _cause(failure: TurnFailed, earlier: TurnFailed | None) -> TurnFailed:
-    """The retry of a message that was blocked or refused does not say why it was."""
-    return earlier if earlier and str(failure) == NOTHING_TO_RETRY else failure
-
-
-async def _goes_on_from_failure(chat: Conversation, turn: q.TurnOutline) -> bool:
-    """Background work's outcome does, for a model: it still sees the item. A workflow would start afresh."""
-    if turn.is_retry or not turn.is_note:
-        return turn.is_retry
-    is_outcome = any(work.id == turn.id for work in await chat.assignments())
-    return is_outcome and (await chat.summary()).agent in chat._chart.with_model
-
-
-def _overtaken(cause: TurnFailed) -> TurnFailed:
-    """Without the cause's code, since a quota that ran out in an earlier run must not stop this one."""
-    error = TurnFailed(
-        "The item cannot be retried, because its conversation has gone on since it failed. To run it again, "
-        f"give it a new key, or give the batch a new name. It failed with: {cause}"
-    )
-    error.turn, error.usage = cause.turn, cause.usage
-    return error
 
 
 async def outcomes(

@@ -12,6 +12,7 @@ from callboard.messages.errors import CallboardError
 from callboard.messages.events import Reply
 from callboard.messages.requests import Send
 from callboard.messages.usage import Usage
+from callboard.messages.values import well_formed
 from callboard.runtime.inputs import Attachable
 from callboard.team.names import tool_name
 
@@ -24,6 +25,14 @@ class Item:
     key: str | int | None = None
     data: Mapping[str, Any] | None = None
     attachments: Iterable[Attachable] = ()
+
+
+@dataclass(frozen=True)
+class PaddedItem(Item):
+    """A row of a file. The space around its cells is sent, but does not make it another row."""
+
+    bare: str | None = None
+    """The message without that space."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +80,12 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def content_of(send: Send) -> str:
+def content_of(send: Send, text: str | None = None) -> str:
     data = {key: json.loads(value) for key, value in (send.data or {}).items()}
     return _digest(
-        send.entry.text, data, [one.model_dump(exclude_none=True) for one in send.entry.attachments]
+        send.entry.text if text is None else well_formed(text),
+        data,
+        [one.model_dump(exclude_none=True) for one in send.entry.attachments],
     )
 
 
