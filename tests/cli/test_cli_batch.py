@@ -62,6 +62,30 @@ def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, saved):
         assert [row.cells for row in read_rows(path, [column, "id"])] == ROWS
 
 
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ('{"message": "    x=1\\n    y=2\\n"}', "    x=1\n    y=2\n"),
+        ('id,message\n\n1, "    x=""1""\n    y=2\n"\n', '    x="1"\n    y=2\n'),
+        ('id,message\n" 1 ",\t x \n', "x"),
+        ("id;Name, first, last;message\n1;a;b\n", "b"),
+        ("Price, net, EUR;message\n1,5;b\n", "b"),
+        ("id,message,,\n1,b\n", "b"),
+    ],
+)
+def test_a_cell_is_read_as_it_was_meant(tmp_path, saved, message):
+    (path := tmp_path / "rows.txt").write_text(saved)
+    for column in ("message", None):
+        assert [row.cells for row in read_rows(path, [column])] == [[message]]
+
+
+def test_space_around_a_cell_is_sent_and_makes_no_other_row(callboard, results, emulator, folder):
+    for saved in ('id,message\n" 1","  a "\n', "id,message\n1,a\n"):
+        (folder / "rows.csv").write_text(saved)
+        assert callboard(*COMMAND, "--key", "id").status == 0
+    assert [request.last.text for request in emulator.requests] == ["  a "]
+
+
 def test_a_lone_column_keeps_its_commas(tmp_path):
     (path := tmp_path / "rows.csv").write_text('Text\nHello, you; all\n"Quoted, too"\ntext, more\n')
     assert [row.cells for row in read_rows(path, [None])] == [
@@ -76,6 +100,8 @@ def test_a_lone_column_keeps_its_commas(tmp_path):
     [
         (CLEAN.encode("cp1252"), "Line 5 .* not UTF-8"),
         (b"id,message\n1,Hello, you\n", "Line 2 .* 3 cells"),
+        (b"id,name,message,lang\n1,Hello,en\n", "Line 2 .* 3 cells, and the header has 4"),
+        (b"id,message\n1,a\nmessage,id\nb,2\n", "Line 3 .* another order"),
         (b'id,message\n1,"Hello\n2,you\n', "line 2 .* not closed"),
         (b"id,body\n1,Hello\n", "'id', 'body'.* --column"),
         (b"id,channel,body\n1,text,Hello\n2,mail,Goodbye\n", "'id', 'channel', 'body'.* --column"),
@@ -157,6 +183,62 @@ def test_a_mistake_is_named_before_anything_is_spent(callboard, results, emulato
     refused = callboard(*(COMMAND[:-2] if "--out" in more else COMMAND), *more)
     assert refused.status and words in refused.err
     assert not emulator.requests and (folder / "clerk.py").read_text() == CLERK
+
+
+FLOW = """
+from callboard import Team, workflow
+
+@workflow
+async def clerk(ctx, text):
+    return text
+
+team = Team(clerk)
+"""
+
+
+@pytest.mark.parametrize("first_run", ["done", "stopped", "without a model"])
+def test_files_of_the_same_names_are_not_taken_for_one_batch(callboard, results, emulator, folder, first_run):
+    def run(month, *more):
+        return callboard("batch", "clerk.py", f"{month}/rows.csv", "--out", f"{month}/out.jsonl", *more)
+
+    for month in ("jan", "feb"):
+        (folder / month).mkdir()
+        (folder / month / "rows.csv").write_text("message\nRemind Ann\n")
+    if first_run == "without a model":
+        (folder / "clerk.py").write_text(FLOW)
+    emulator.play = lambda _: faults.quota() if first_run == "stopped" else "Done."
+    run("jan")
+    emulator.play = lambda _: "Done."
+    refused = run("feb")
+    assert refused.status == 1 and "--name rows-out" in refused.err
+    assert not (folder / "feb/out.jsonl").exists()
+    assert run("jan").status == 0 and "earlier run" not in run("feb", "--name", "feb").err
+
+    (folder / "jan").rename(folder / "moved")
+    assert "1 had finished in an earlier run" in run("moved").err
+    (folder / "moved/out.jsonl").unlink()
+    assert run("moved").status == 1
+    assert "1 had finished in an earlier run" in run("moved", "--name", "rows-out").err
+
+
+def test_an_edited_template_keeps_the_answers_and_gets_advice_that_works(callboard, results, emulator):
+    keyed = (*COMMAND[:3], "--key", "id", "--template")
+    callboard(*keyed, "A {message}", "--out", "out.jsonl")
+    before = results("key", "status", "text")
+    refused = callboard(*keyed, "B {message}", "--out", "out.jsonl")
+    assert refused.status == 1 and "give a new --out." in refused.err and "same command" not in refused.err
+    assert results("key", "status", "text") == before and len(emulator.requests) == 3
+    assert callboard(*keyed, "B {message}", "--out", "new.jsonl").status == 0 and len(emulator.requests) == 6
+
+
+def test_a_row_waits_for_the_approval_of_its_background_work(callboard, results, emulator, folder):
+    (folder / "clerk.py").write_text(CLERK.replace("approval=True", "approval=True, background=True"))
+    (folder / "rows.csv").write_text("message\nPay\n")
+    emulator.play = lambda asked: call("pay") if asked.last.text == "Pay" else asked.last.text
+    assert callboard(*COMMAND).status == 3 and results("status") == [("waiting",)]
+    (approval,) = json.loads(callboard("approvals", "clerk.py", "--json").out)
+    callboard("approvals", "clerk.py", "--approve", approval["id"])
+    assert callboard(*COMMAND).status == 0 and results("text")[0][0].endswith("paid")
 
 
 def test_another_batchs_results_are_not_overwritten(callboard, results):

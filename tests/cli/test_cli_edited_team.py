@@ -26,7 +26,8 @@ def test_a_batch_offers_both_ways_on_and_has_each_row_once(callboard, emulator, 
     assert callboard(*batch, "--if-edited", "rerun").status == 0
     assert json.loads((folder / "out.jsonl").read_text())["text"] == "newer"
     (folder / "out.jsonl").unlink()
-    assert "1 had finished in an earlier run" in callboard(*batch).err
+    assert "add --name rows-out" in callboard(*batch).err
+    assert "1 had finished in an earlier run" in callboard(*batch, "--name", "rows-out").err
     assert "renamed" in callboard("usage", "desk.py").out and len(emulator.requests) == 2
 
 

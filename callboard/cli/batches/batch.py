@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ from typing import Annotated, Self
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
+from callboard.cli.batches.default_name import claim, default_name
 from callboard.cli.batches.result_file import result_file
 from callboard.cli.batches.row_files import read_rows
 from callboard.cli.options import (
@@ -30,10 +31,10 @@ from callboard.cli.options import (
 from callboard.cli.teams import opened_team
 from callboard.cli.text import console, counted, dollars, marked, usage_text
 from callboard.cli.turns.replies import WAITING
-from callboard.messages.errors import CallboardError, InvalidInput, TurnFailed
+from callboard.messages.errors import CallboardError, Conflict, InvalidInput, TurnFailed
 from callboard.messages.usage import Usage
-from callboard.runtime.batches.batch import IfEdited, TeamEdited, check_batch
-from callboard.runtime.batches.items import Item, Occurrences, Outcome
+from callboard.runtime.batches.batch import IfEdited, KeyReused, TeamEdited, check_batch
+from callboard.runtime.batches.items import Item, Occurrences, Outcome, PaddedItem
 from callboard.runtime.blocking import BlockingRuntime
 
 _GO_ON = "The finished rows are kept, and the same command goes on from there."
@@ -83,7 +84,7 @@ def batch(
     rows = _Rows(file or Path(team), [("", column)] if template is None else _parts(template), key)
     if out.resolve() == rows.path.resolve():
         raise WrongUsage("--out must not be the input file.")
-    name = f"{rows.path.stem[:90]}-{out.stem[:90]}" if name is None else name
+    is_named, name = name is not None, default_name(rows.path, out) if name is None else name
     check_batch(None, name, concurrency, max_cost)
     total = rows.count()  # A fault in the file is found before anything is spent.
     with redirect_stdout(sys.stderr), ExitStack() as exits:
@@ -94,7 +95,10 @@ def batch(
             loaded = exits.enter_context(opened_team(team, address, local=local))
             check_batch(loaded, name, concurrency, max_cost)
             runtime = BlockingRuntime(loaded, address=address, store=store, shards=shards, take_over=False)
-        outcomes = exits.enter_context(runtime).map(
+        exits.enter_context(runtime)
+        if not is_named:
+            claim(name, out, runtime, tenant)
+        outcomes = runtime.map(
             rows,
             name=name,
             concurrency=concurrency,
@@ -121,6 +125,14 @@ def batch(
             raise CallboardError(f"{error}\n  {_GO_ON}") from None
         if gone := results.finish():
             print(f"Removed {counted(gone, 'earlier result')} from {out}, whose rows are gone or changed.")
+    if progress.changed:
+        raise Conflict(
+            f"{counted(progress.changed, 'row')} did not run, because batch {name!r} has already run the "
+            f"same key with another message. Any earlier answer stays in {out}.\n"
+            "  If you have edited --template or --column, change it back to go on.\n"
+            "  To run one changed row, give it a new key.\n"
+            f"  To run every row again, tools included, give a new --out{' and a new --name' * is_named}."
+        )
     if unfinished := progress.statuses["failed"] + progress.statuses["cancelled"]:
         raise TurnFailed(
             f"{counted(unfinished, 'row')} did not finish, and {out} says why. "
@@ -160,9 +172,17 @@ class _Rows:
     def _numbered(self) -> Iterator[tuple[int, Item]]:
         columns = [column for _, column in self.parts if column != ""]
         for row in read_rows(self.path, [*columns, self.key] if self.key else columns):
-            cells = iter(row.cells)
-            message = "".join(text + ("" if column == "" else next(cells)) for text, column in self.parts)
-            yield row.line, Item(message, next(cells, None))
+            bare = [cell.strip() for cell in row.cells]
+            yield (
+                row.line,
+                PaddedItem(
+                    self._message(row.cells), bare[-1] if self.key else None, bare=self._message(bare)
+                ),
+            )
+
+    def _message(self, row: Iterable[str]) -> str:
+        cells = iter(row)
+        return "".join(text + ("" if column == "" else next(cells)) for text, column in self.parts)
 
     def count(self) -> int:
         total = 0
@@ -182,6 +202,8 @@ class _Rows:
 class BatchProgress:
     def __init__(self, total: int, *, quiet: bool) -> None:
         self.statuses: Counter[str] = Counter()
+        self.changed = 0
+        """How many rows have a key that was run with another message."""
         self._total = total
         self._usage = Usage()
         self._new = 0
@@ -209,6 +231,7 @@ class BatchProgress:
 
     def add(self, outcome: Outcome) -> None:
         self.statuses[outcome.reply.status if outcome.reply else "failed"] += 1
+        self.changed += isinstance(outcome.error, KeyReused)
         self._usage += outcome.usage
         is_done = outcome.reply and outcome.reply.status == "done"
         self._new += not (is_done and outcome.is_from_earlier_run)

@@ -15,6 +15,7 @@ import filelock
 
 from callboard.cli.text import as_json
 from callboard.messages.errors import InvalidInput, TurnFailed
+from callboard.runtime.batches.batch import KeyReused
 from callboard.runtime.batches.items import Outcome, conversation_prefix, first_run_of
 
 _LINE_START = b'{"index": '
@@ -57,6 +58,8 @@ class ResultFile:
         self._file = self._file or self.rewrite()
         id, line = first_run_of(outcome.conversation or str(outcome.index)), _line(outcome)
         earlier = self._db.execute("SELECT line FROM lines WHERE id = ?", (id,)).fetchone()
+        if earlier and isinstance(outcome.error, KeyReused):  # Nothing ran, so the key's answer still stands.
+            line = as_json(json.loads(earlier[0]) | {"index": outcome.index})
         self._keep(id, line, is_met=True)
         if earlier == (line,):
             return

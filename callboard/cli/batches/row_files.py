@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, pairwise, tee
 from pathlib import Path
 from typing import Any, Literal
 
+from callboard.cli.text import counted
 from callboard.cli.text_input import file_lines
 from callboard.messages.errors import InvalidInput
 
@@ -29,7 +30,7 @@ _LONGEST_CELL = 2**31 - 1
 class Row:
     line: int
     cells: Sequence[str]
-    """One for each column that was asked for."""
+    """One for each column that was asked for. Only quotation marks keep the space around one."""
 
 
 def read_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
@@ -94,7 +95,7 @@ def _json_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
 def _as_text(value: Any) -> str:
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else _as_json(value)
+    return value if isinstance(value, str) else _as_json(value)
 
 
 @dataclass(frozen=True)
@@ -118,14 +119,15 @@ def _cells(
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it begins."""
     csv.field_size_limit(_LONGEST_CELL)
-    lines = (line.removeprefix("\ufeff") for line in islice(file_lines(path), skipped, None))
+    lines, written = tee(line.removeprefix("\ufeff") for line in islice(file_lines(path), skipped, None))
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
     line = skipped + 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
+            row = "".join(islice(written, skipped + reader.line_num + 1 - line))
+            if any(map(str.strip, cells)):
+                yield line, [_trimmed(cell, row if quoted else "") for cell in cells]
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InvalidInput(
@@ -134,31 +136,46 @@ def _cells(
         ) from None
 
 
+def _trimmed(cell: str, row: str) -> str:
+    """`csv` does not say which cells were quoted, so the row as written is asked."""
+    bare = cell.strip()
+    return cell if bare != cell and '"' + cell.replace('"', '""') + '"' in row else bare
+
+
 def _header(path: Path, columns: Sequence[str | None]) -> tuple[int, str, list[str]]:
     """Its line, the delimiter and the names. It is the first row that has the columns, or else the first."""
     rows: list[tuple[int, str, list[str]]] = []
     for delimiter in _DELIMITERS:  # Not `csv.Sniffer`, which titles and the commas in messages mislead.
         with suppress(InvalidInput):  # If this is the right delimiter, reading the rows raises it again.
             for line, cells in islice(_cells(path, delimiter), _HEADER_LINES):
-                rows += [] if re.fullmatch("sep=.?", cells[0]) else [(line, delimiter, cells)]
-    rows.sort(key=lambda row: (row[0], -len(row[2])))
-    widest = {line: (line, delimiter, cells) for line, delimiter, cells in reversed(rows)}
-    if not widest:
+                names = [cell.strip() for cell in cells]
+                rows += [] if re.fullmatch("sep=.?", names[0]) else [(line, delimiter, names)]
+    # A name may hold another delimiter, even more often than the line holds its own.
+    fitting = {
+        row[:2]
+        for row, below in pairwise(rows)
+        if _is_header_for(row, *below[1:]) and _has_columns(row[2], columns)
+    }
+    rows.sort(key=lambda row: (row[0], row[:2] not in fitting, -len(row[2])))
+    likeliest = {line: (line, delimiter, cells) for line, delimiter, cells in reversed(rows)}
+    if not likeliest:
         next(_cells(path, ","), None)
         raise InvalidInput(f"{path} has no header.")
-    ordered = [widest[line] for line in sorted(widest)]
+    ordered = [likeliest[line] for line in sorted(likeliest)]
     for place, (line, delimiter, names) in enumerate(ordered):
         # Below a row of the same shape, a cell that says "text" is more likely data than a name.
         if not any(columns) and any(_is_header_for(above, delimiter, names) for above in ordered[:place]):
             continue
         # Only the first line can be a lone name. Further down, it would be one of the messages.
         is_wide = sum(map(bool, names)) > 1
-        wanted = ([column] if column else _USUAL_COLUMNS for column in columns)
-        if (is_wide or line == ordered[0][0] or all(columns)) and all(
-            any(_places(names, name) for name in choices) for choices in wanted
-        ):
+        if (is_wide or line == ordered[0][0] or all(columns)) and _has_columns(names, columns):
             return line, delimiter, names
     return ordered[0]
+
+
+def _has_columns(names: Sequence[str], columns: Sequence[str | None]) -> bool:
+    wanted = ([column] if column else _USUAL_COLUMNS for column in columns)
+    return all(any(_places(names, name) for name in choices) for choices in wanted)
 
 
 def _is_header_for(above: tuple[int, str, list[str]], delimiter: str, cells: list[str]) -> bool:
@@ -176,7 +193,7 @@ def _has_no_quoting(path: Path, delimiter: str, header: int, width: int) -> bool
         is_plain |= any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
     if is_plain and width == 1:  # With one column, part of a quoted cell also looks like a whole row.
         with suppress(InvalidInput):
-            return not any("\n" in cells[0] for _, cells in _cells(path, delimiter, header - 1))
+            return not any("\n" in cells[0].strip() for _, cells in _cells(path, delimiter, header - 1))
     return is_plain
 
 
@@ -203,17 +220,28 @@ def _csv_rows(path: Path, columns: Sequence[str | None]) -> Iterator[Row]:
     delimiter = delimiter if len(names) > 1 else _ONE_COLUMN
     may_be_plain = delimiter == "\t" or (delimiter == _ONE_COLUMN and path.suffix.lower() != ".csv")
     quoted = not (may_be_plain and _has_no_quoting(path, delimiter, header, len(names)))
+    least = max(place for place, name in enumerate(names, 1) if name)
     for line, cells in islice(_cells(path, delimiter, header - 1, quoted=quoted), 1, None):
-        if _may_hide_rows(cells, delimiter) or (may_be_plain and len(names) == 1 and "\n" in cells[0]):
+        bare = [cell.strip() for cell in cells]
+        if _may_hide_rows(bare, delimiter) or (may_be_plain and len(names) == 1 and "\n" in bare[0]):
             raise InvalidInput(
                 f"A quotation mark on line {line} of {path} makes one cell of several lines that look like "
                 'rows. If they are rows, put that cell in quotation marks and write "" for each inside it. '
                 "If they are one cell, save the file as JSON Lines."
             )
-        if any(cells[len(names) :]) or len(cells) <= max(places):
+        if any(bare[len(names) :]):
             raise InvalidInput(
                 f"Line {line} of {path} has {len(cells)} cells, and the header has {len(names)}. A cell "
                 f"that holds {delimiter!r} or a line break needs quotation marks around it."
             )
-        if cells != names or len(names) == 1:  # Files that were concatenated each bring a header.
+        if len(cells) < least:  # Any of them may be the one that is missing.
+            raise InvalidInput(
+                f"Line {line} of {path} has {counted(len(cells), 'cell')}, and the header has {least}. An "
+                f"empty cell needs its {delimiter!r} too, and one with a line break needs quotation marks."
+            )
+        if bare != names and sorted(bare) == sorted(names):
+            raise InvalidInput(
+                f"Line {line} of {path} is the header in another order. Give all rows one order."
+            )
+        if bare != names or len(names) == 1:  # Files that were concatenated each bring a header.
             yield Row(line, [cells[place] for place in places])
