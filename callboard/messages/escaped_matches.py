@@ -1,14 +1,22 @@
-r"""A pattern's matches in a text, also those that JSON's escapes hide, as in `"Card:\n4242"`."""
+r"""A pattern's matches in a text, also those that JSON's escapes hide, as in `"Card:\n4242"`.
+
+Python works for each match and never for each escape, so that no text can hold up its process.
+"""
 
 import json
 import re
-from bisect import bisect_right
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
 
 Span = tuple[int, int]
 
-_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u(?i:d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}|[0-9a-f]{4}))')
-_DEEPEST = 8
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = re.compile(rf'\\(?:["/bfnrt]|u(?:[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|{_HEX}{{4}}))')
+"""In a text whose escaped backslashes are masked."""
+_LONGEST = len(r"\ud83d\ude00")
+_STRAY = re.compile(rf'\\(?!["/bfnrt]|u{_HEX}{{4}})')
+_DEEPEST = 6
 """Levels of JSON within JSON."""
 
 
@@ -25,34 +33,38 @@ def replaced(pattern: re.Pattern[str], replacement: str, text: str) -> str:
 
 def _spans(pattern: re.Pattern[str], text: str, depth: int) -> list[Span]:
     spans = [match.span() for match in pattern.finditer(text) if match[0]]
-    decoded, count = _ESCAPE.subn(lambda found: _character(found[0]), text) if depth else (text, 0)
-    hidden = _spans(pattern, decoded, depth - 1) if count else []
-    if not count or not (spans or hidden):
+    if not (depth and "\\" in text and _ESCAPE.search(masked := text.replace("\\\\", "\\/"))):
         return spans
-    escapes = _Escapes(text)
-    return [*map(escapes.widened, spans), *((escapes.place(a), escapes.place(b)) for a, b in hidden)]
+    # Half of an escape would spoil the JSON.
+    spans = [(_escape_around(masked, start)[0], _escape_around(masked, end)[1]) for start, end in spans]
+    hidden = _spans(pattern, _decoded(text), depth - 1)
+    places = dict(_places(masked, sorted(set(chain(*hidden)))))
+    return spans + [(places[start], places[end]) for start, end in hidden]
 
 
-@lru_cache
-def _character(escape: str) -> str:
-    return str(json.loads(f'"{escape}"'))
+def _decoded(text: str) -> str:
+    """One character for each escape. A string's ends become those of lines, where `^`, `$` and `.*` stop."""
+    text = _STRAY.sub(r"\\u005c", text.replace("\\\\", "\\u005c")).replace('\\"', "\\u0022")
+    return str(json.loads('"' + text.replace('"', "\n") + '"', strict=False))
 
 
-class _Escapes:
-    def __init__(self, text: str) -> None:
-        # For each: where it starts and ends, and where it ends in the decoded text. The first is empty.
-        self._starts, self._ends, self._decoded_ends = [0], [0], [0]
-        for found in _ESCAPE.finditer(text):
-            self._decoded_ends.append(self._decoded_ends[-1] + found.start() - self._ends[-1] + 1)
-            self._starts.append(found.start())
-            self._ends.append(found.end())
+def _escape_around(masked: str, at: int) -> Span:
+    near = _ESCAPE.finditer(masked, max(at - _LONGEST + 1, 0), at + _LONGEST)
+    return next((found.span() for found in near if found.start() < at < found.end()), (at, at))
 
-    def place(self, decoded: int) -> int:
-        before = bisect_right(self._decoded_ends, decoded) - 1
-        return self._ends[before] + decoded - self._decoded_ends[before]
 
-    def widened(self, span: Span) -> Span:
-        """To whole escapes, since half of one would spoil the JSON."""
-        start, end = span
-        first, last = (bisect_right(self._starts, at) - 1 for at in (start, end - 1))
-        return self._starts[first] if start < self._ends[first] else start, max(end, self._ends[last])
+def _places(masked: str, offsets: list[int]) -> Iterator[tuple[int, int]]:
+    """Each offset into the decoded text, with the one into the text itself."""
+    done = place = 0
+    for offset in offsets:
+        while done < offset:
+            count = 1 << (offset - done).bit_length() - 1
+            passed = _characters(count).match(masked, place)
+            assert passed
+            done, place = done + count, passed.end()
+        yield offset, place
+
+
+@cache
+def _characters(count: int) -> re.Pattern[str]:
+    return re.compile(rf"(?:{_ESCAPE.pattern}|.){{{count}}}+", re.DOTALL)

@@ -104,6 +104,11 @@ def test_redact_reads_json_within_json(depth):
         (r"\b[a-z]{8,}", r'"\n abcdefgh \u00e9 .\u0061bcdefgh"', r'"\n [redacted] \u00e9 .[redacted]"'),
         (r"[\w.]+@[\w.]+|\b\d{4}\b", r'"To:\na@b.c\nPin:\n1234"', r'"To:[redacted]\nPin:\n[redacted]"'),
         (r"\S+@\S+|\b\d{4}\b", r'["to a@b.c", "Pin:\n1234"]', r'["to [redacted] "Pin:\n[redacted]"]'),
+        (
+            r"(?m)^Pin: .*|^\d+$",
+            r'["Pin: 1\nx", "x\nPin: 2", "x\n3"]',
+            r'["[redacted]\nx", "x\n[redacted]", "x\n[redacted]"]',
+        ),
         ("tom|😀", r'C:\tom "\ud83d\uDE00"', r'C:[redacted] "[redacted]"'),
     ],
 )
@@ -112,9 +117,9 @@ def test_redact_hides_no_less_and_nothing_twice(pattern, text, left):
 
 
 def test_redacted_json_is_the_json_of_the_redacted_value():
-    dice, redact = random.Random(0), filters.redact(r"(?<=\n)7+|é😀")
+    dice, redact = random.Random(0), filters.redact(r"(?<=\t)7+|é😀")
     for _ in range(500):
-        value = "".join(dice.choices('77 x\n"é😀', k=12))
+        value = "".join(dice.choices('77 \t\n"é😀\\', k=12))
         wanted = redact.pattern.sub("[redacted]", value)
         for _ in range(3):
             value, wanted = json.dumps(value), json.dumps(wanted)
