@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 DEFAULT_FOLDER = ".callboard"
 _CONNECTION_STRING = re.compile(
-    r"""(?=[\w\s]+=)(.*[\s;])?(host|hostaddr|port|dbname|user|password|service|server|database)\s*=
+    r"""(?=[\w\s]+=)(?![^\s;]*\.(db|sqlite3?)$)
+      (.*[\s;])?(host|hostaddr|port|dbname|user|password|pwd|service|server|database)\s*=
     | \s*(jdbc:)?postgres(ql)?:(?!//)  # As `Path` leaves a URL.
     | [^/\\:]+:[^/\\]*@  # A URL without its scheme.""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,

@@ -196,6 +196,7 @@ def test_on_a_full_disk_reads_go_on_and_the_server_is_not_ready_until_there_is_r
     "given",
     [
         "host=db user=me password=s3cret dbname=x",
+        "dsn=x;uid=me;pwd=s3cret",
         " sslmode = require password = 's3cret://'",
         "Server=db;User Id=me;Password=s3cret",
         "me:s3cret@db/x",
@@ -209,6 +210,8 @@ def test_a_connection_string_is_refused_unquoted_and_becomes_no_file(given, tmp_
     assert "s3cret" not in str(refusal.value) and not os.listdir()
 
 
-@pytest.mark.parametrize("given", ["day=monday/a.db", "./host=db user=me", "ann@shop.db", "postgres.db"])
+@pytest.mark.parametrize(
+    "given", ["day=monday/a.db", "user=ann/a.db", "./host=db user=me", "ann@shop.db", "postgres.db"]
+)
 def test_a_path_that_resembles_a_connection_string_is_a_file(given):
     assert Store.locate(given, "a").location == os.path.abspath(given)
