@@ -269,7 +269,7 @@ class JobContext:
             }
             earlier = next(filter(None, map((unknown | session.unknown_calls).get, call.signatures)), None)
         own = self.background_call.key if self.background_call else call.ref
-        return call.key or call.first_ref or earlier or own
+        return call.key or (None if call.is_edited_repeat else call.first_ref) or earlier or own
 
     def answer(
         self,

@@ -71,6 +71,10 @@ def worker_asks(handle: str, question: str) -> str:
     return f"{handle} asks: {question}\nIt waits until you answer with message_worker."
 
 
+def repeated(remedy: str) -> str:
+    return error(f"An earlier run has made this call for the same message, so it would be repeated. {remedy}")
+
+
 def worker_stopped(handle: str, cause: str, *, is_workflow: bool) -> str:
     advice = (
         "It is a program. A message would start it from the top, and it would repeat what it has done."

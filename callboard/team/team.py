@@ -18,7 +18,6 @@ from callboard.messages.events import Reply
 from callboard.messages.files.values import WorkspaceTerms
 from callboard.messages.filters import Redact
 from callboard.messages.transcript import Attachment
-from callboard.messages.values import new_id
 from callboard.team.agent import Agent, E, ModelChoice, checked_hooks, declared_model
 from callboard.team.chart import Chart, ChartAgent, ChartEdge
 from callboard.team.context import Condition, Hook
@@ -56,9 +55,9 @@ class Role:
     choose_model: ModelChoice | None = None
     people: frozenset[str] = frozenset()
     """The members that can take over from it without an edge."""
-    id: str = field(default_factory=lambda: new_id("role"))
-    """The same in all the replicas that were started from one declaration."""
     workflows: frozenset[str] = frozenset()
+    id: str = ""
+    """Once it is shipped: the same in all the replicas that were started from one declaration."""
 
     @property
     def has_model(self) -> bool:

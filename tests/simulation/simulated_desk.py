@@ -30,7 +30,7 @@ from callboard.actors import user_code
 from callboard.actors.drivers import workflow
 from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.cluster.lifecycle.manager import ActorManager
-from callboard.cluster.lifecycle.plan import AgentPlan, Plan
+from callboard.cluster.lifecycle.plan import Plan, agent_plans
 from callboard.journal.store import Store
 from callboard.messages import blobs
 from callboard.messages.requests import GetSpending
@@ -39,7 +39,7 @@ from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.runtime.caller import Caller
 from callboard.supervisor.routing.apply import replay
 from callboard.supervisor.storage import snapshots
-from callboard.team.team import chart_of, role_of
+from callboard.team.team import chart_of
 
 FAULTS = ["kill agent", "kill agents", "kill supervisors", "freeze agent", "freeze supervisors", "program"]
 PICTURE = Attachment(kind="image", url="data:image/png;base64," + "A" * blobs.LARGE_URL)
@@ -208,10 +208,7 @@ class World:
 
     async def _program(self):
         team, host = self.team, self.host
-        agents = {
-            name: AgentPlan(host.ship(role_of(team, name)), one.placement, one.replicas)
-            for name, one in team.agents.items()
-        }
+        agents = agent_plans(team, host.ship)
         manager = ActorManager(
             host, Plan(chart_of(team), agents, self.store, self.shards, Supervision(frozen_after=2), None)
         )

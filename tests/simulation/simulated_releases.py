@@ -18,7 +18,7 @@ from simulated_world import Host
 
 import callboard as cb
 from callboard.cluster.lifecycle.manager import ActorManager
-from callboard.cluster.lifecycle.plan import AgentPlan, Plan
+from callboard.cluster.lifecycle.plan import Plan, agent_plans
 from callboard.journal import records as r
 from callboard.messages.ownership import Ownership
 from callboard.messages.requests import GetSpending, ReloadQuota, SetQuota
@@ -26,7 +26,7 @@ from callboard.models.view import Completion, FunctionCall, Output, Result
 from callboard.runtime.caller import Caller
 from callboard.supervisor.routing.apply import apply
 from callboard.supervisor.routing.state import State
-from callboard.team.team import chart_of, role_of
+from callboard.team.team import chart_of
 
 FEATURES = {
     "deploy",
@@ -137,10 +137,7 @@ class ReleasesWorld(World):
 
     def _plan(self, release):
         team, host = _TEAMS[release], NamingHost(self, self.host.handles)
-        agents = {
-            name: AgentPlan(host.ship(role_of(team, name)), one.placement, one.replicas)
-            for name, one in team.agents.items()
-        }
+        agents = agent_plans(team, host.ship)
         policy = cb.Supervision(frozen_after=2, shrink_after=3)
         self.plans[release] = Plan(chart_of(team), agents, self.store, self.shards, policy, None, release)
         self.hosts[release] = host

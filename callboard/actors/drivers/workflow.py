@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -14,12 +14,10 @@ from callboard.actors.drivers.workflow_run import WorkflowRun
 from callboard.actors.job import JobContext
 from callboard.actors.screening import guard_output
 from callboard.actors.session import changes as c
-from callboard.actors.session.aside import holds_result
 from callboard.actors.session.run_record import ANSWERED
 from callboard.messages import bounds, exact_json, large_texts
 from callboard.messages.errors import CallboardError, Diverged, TurnFailed, WorkerFailed
 from callboard.messages.steps import Finish, HandOver
-from callboard.messages.transcript import Entry
 from callboard.messages.typed.carrying import adapter_of, as_json, read
 from callboard.messages.typed.editing import edited
 from callboard.messages.typed.exact_form import exact_form, form_of_parsed
@@ -112,8 +110,8 @@ class WorkflowDriver:
                 )
             said = (entry.text for entry in reversed(session.transcript) if entry.role == "user")
             text = next(said, "") if job.task is None else job.task
-            exact = self._exact_input(job, text)
-            job.change(c.RunStarted(input=text, exact=exact, is_again=_is_again(job) or None))
+            turn = None if job.assignment else job.frame.turn
+            job.change(c.RunStarted(input=text, exact=self._exact_input(job, text), turn=turn))
         assert session.run
         if job.is_new:
             await job.refresh_toolset()
@@ -211,22 +209,6 @@ class WorkflowDriver:
         if not (text and self._workflow.output_guardrails):
             return text
         return await guard_output(job, text)
-
-
-def _is_again(job: JobContext) -> bool:
-    if job.sent_input or not (last := job.session.last_run):
-        return False
-    request = _newest_request(job, job.session.transcript)
-    return request is not None and request == _newest_request(job, last.transcript)
-
-
-def _newest_request(job: JobContext, transcript: Sequence[Entry]) -> str | None:
-    """A user's message, or a note that is more than a report on work."""
-    for entry in reversed(transcript):
-        is_report = holds_result(entry) or entry.author == "callboard" or entry.author in job.role.people
-        if entry.role == "user" or (entry.role == "note" and not is_report):
-            return entry.originals[-1]
-    return None
 
 
 def _rewritten(model: type[BaseModel], text: str, exact: str | None, rewrite: str) -> str | None:

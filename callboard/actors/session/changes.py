@@ -319,8 +319,8 @@ class RunStarted(Value):
     kind: Literal["run_started"] = "run_started"
     input: str
     exact: str | None = None
-    is_again: bool | None = None
-    """Control or an outcome has come back, and nothing new has been asked since the last run."""
+    turn: str | None = None
+    """If the workflow is in control."""
 
 
 class CallMade(Value):

@@ -76,6 +76,13 @@ class CallState:
         return self.session or self.first_ref or self.ref
 
     @property
+    def is_edited_repeat(self) -> bool:
+        """Whether other values are approved than those that failed. One key stands for one set."""
+        if not (self.stage == "approved" and self.earlier and self.earlier.key):
+            return False
+        return self.signatures[0] != self.earlier.signatures[0]
+
+    @property
     def signatures(self) -> list[tuple[str, str]]:
         """What makes a later call the same call, however its JSON is laid out."""
         return [

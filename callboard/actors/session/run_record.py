@@ -1,7 +1,8 @@
 """What one run of a workflow's function has done. A replay is checked against it, and answered from it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple, assert_never
 
 from callboard.actors.session import changes as c
@@ -27,8 +28,8 @@ class RunRecord:
         self.input, self.exact = input, exact
         self.transcript = transcript
         """As it was when the run began."""
-        self.done_before: set[tuple[str, str]] = set()
-        """The signatures of the calls that earlier runs have made for the same request."""
+        self.done_before: Sequence[CallState] = ()
+        """The calls of earlier runs that this one must not repeat."""
         self.exchange = Exchange(0, Output(), None, [])
         """A run is one exchange that keeps growing, so its calls are answered as a model's are."""
         self.calls: dict[CallKey, CallState] = {}
@@ -102,14 +103,13 @@ class RunRecord:
         """Whether the function may have `finally` blocks that are yet to run."""
         return not self._is_over and ANSWERED not in self.marks and self.cancelled_at is None
 
-    def done(self) -> set[tuple[str, str]]:
-        """The signatures of the calls that may have taken effect for its request."""
-        ran = (
-            call
-            for call in self.calls.values()
-            if call.result and (call.result.has_done_its_work or call.result.outcome == "unknown")
-        )
-        return self.done_before.union(*(call.signatures for call in ran))
+    def is_repeat(self, call: CallState) -> bool:
+        made = self._signatures_before if self.done_before else None
+        return bool(made and not made.isdisjoint(call.signatures))
+
+    @cached_property
+    def _signatures_before(self) -> set[tuple[str, str]]:
+        return {signature for call in self.done_before for signature in call.signatures}
 
     def came_after_cancel(self, call: CallState) -> bool:
         return self.cancelled_at is not None and self._answered_at[call.ref] > self.cancelled_at

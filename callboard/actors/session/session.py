@@ -9,6 +9,7 @@ from callboard.actors import prompts
 from callboard.actors.files.tool_files import LocalTree
 from callboard.actors.session import changes as c
 from callboard.actors.session.aside import holds_result
+from callboard.actors.session.earlier_runs import EarlierRuns
 from callboard.actors.session.exchanges import CallState, Exchange
 from callboard.actors.session.files_seen import FilesSeen
 from callboard.actors.session.history import History, PrivateItem
@@ -102,8 +103,7 @@ class Session(History):
         self.exchange: Exchange | None = None
         """The newest response, if it is this job's."""
         self.run: RunRecord | None = None
-        self.last_run: RunRecord | None = None
-        """The one before, until the next has begun."""
+        self._earlier_runs = EarlierRuns()
         self.remote: RemoteRecord | None = None
         self.local_until = -1
         """The position at which a model, a workflow or a person last set to work on it."""
@@ -237,7 +237,6 @@ class Session(History):
         if not change.resumes or change.task != self.task:
             if self.task and self.run and ANSWERED not in self.run.marks:
                 self.unfinished[self.task] = (self.run, self.input)
-            self.last_run = None if change.task else self.run or self.last_run
             kept = self.input if change.follows else None  # An answer or a follow-up is only words.
             (self.run, self.input), self.is_blocked = self.unfinished.pop(change.task, (None, kept)), False
         self.job, self.task, self.answers, self.progress = change.job, change.task, 0, 0
@@ -252,9 +251,9 @@ class Session(History):
 
     def _start_run(self, change: c.RunStarted) -> None:
         self.run = RunRecord(change.input, change.exact, tuple(self.transcript))
-        if change.is_again and self.last_run:
-            self.run.done_before = self.last_run.done()
-        self.exchange, self.last_run = self.run.exchange, None
+        if self.task is None:
+            self._earlier_runs.begin(self.run, change.turn)
+        self.exchange = self.run.exchange
         self._work_locally()
 
     def _work_locally(self) -> None:

@@ -240,6 +240,9 @@ class CallRunner:
             return
         if not isinstance(edge, Worker):
             self._job.stage(call, "chosen")
+        elif call.session is None and checks.is_repeat(self._job, call):
+            self._announce(call)
+            checks.refuse(self._job, call, prompts.repeated("Name a session, in which the worker remembers."))
         elif not self._lacks_something(call, edge):
             assert input
             self._job.unsaved.assignments.append(await transfers.assignment(self._job, edge, call, input))

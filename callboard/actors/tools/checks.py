@@ -32,10 +32,6 @@ log = logging.getLogger("callboard")
 
 Start = tuple[CallState, Tool[..., Any], dict[str, Any]]
 _IN_DOUBT = "This call has begun before, and it may have taken effect. Approve to run it again."
-_REPEAT = (
-    "this call has already been made for the same message, and the workflow has been given control or an "
-    'outcome since. If repeating it is harmless, declare the tool with on_crash="retry"'
-)
 _WHO = {"staff": "staff", "user": "the user"}
 
 
@@ -61,8 +57,8 @@ def after_crash(job: JobContext, call: CallState, tool: Tool[..., Any] | Edge | 
 async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start | None:
     """Check a call's arguments, guardrails and approval. Gives it if it is to start here and now."""
     is_edited = call.stage == "approved" and (call.arguments or "{}") != call.asked_about
-    if _is_repeat(job, call, tool):
-        refuse(job, call, prompts.error(_REPEAT))
+    if tool.on_crash != "retry" and is_repeat(job, call):
+        refuse(job, call, prompts.repeated('If that is harmless, declare the tool with on_crash="retry".'))
         return None
     try:
         values, is_as_seen = _take_edit(job, call, tool) if is_edited else _load(call, tool)
@@ -91,9 +87,8 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
     return None
 
 
-def _is_repeat(job: JobContext, call: CallState, tool: Tool[..., Any]) -> bool:
-    done = job.session.run and job.session.run.done_before
-    return bool(done and tool.on_crash != "retry" and not done.isdisjoint(call.signatures))
+def is_repeat(job: JobContext, call: CallState) -> bool:
+    return bool(job.session.run and job.session.run.is_repeat(call))
 
 
 def _is_just_checked(job: JobContext, call: CallState) -> bool:

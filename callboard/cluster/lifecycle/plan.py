@@ -9,7 +9,7 @@ from callboard.cluster.hosts import AgentCode, Handle
 from callboard.journal.store import Store
 from callboard.messages.errors import Problem
 from callboard.messages.releases import member_in
-from callboard.messages.values import Value
+from callboard.messages.values import Value, new_id
 from callboard.team.agent import Placement
 from callboard.team.chart import Chart
 from callboard.team.checks import check_count, check_seconds
@@ -49,7 +49,9 @@ class AgentPlan:
 
 def agent_plans(team: Team, ship: Callable[[Role], AgentCode]) -> dict[str, AgentPlan]:
     return {
-        name: AgentPlan(ship(role_of(team, name)), agent.placement, agent.replicas)
+        name: AgentPlan(
+            ship(replace(role_of(team, name), id=new_id("role"))), agent.placement, agent.replicas
+        )
         for name, agent in team.agents.items()
     }
 

@@ -1,14 +1,17 @@
 """A workflow that runs again for one message repeats no tool call."""
 
+from contextlib import nullcontext
+
 import pytest
 from helpers import until
+from later_kit import at_rest
 from pydantic import BaseModel
 from workflow_kit import effect
 
-from callboard import Agent, Handoff, Person, TurnFailed, Worker, tool, workflow
+from callboard import Agent, Handoff, Person, TurnFailed, Worker, filters, tool, workflow
 from callboard.testing import assign, call, script
 
-REPEAT = "already been made for the same message"
+REPEAT = "has made this call for the same message"
 
 
 def desk_with(ran, target=None, **terms):
@@ -66,6 +69,73 @@ async def test_an_agent_hands_back_after_a_restart(start):
     with pytest.raises(TurnFailed, match=REPEAT):
         await chat.decide(approval.id, approve=True)
     assert len(ran) == 1
+
+
+@pytest.mark.parametrize("filter", [None, filters.nothing(), filters.nest()])
+async def test_a_filter_on_the_way_back_hides_no_repeat_and_makes_none_up(start, filter):
+    staff = Person("staff", handoffs=[Handoff("desk", filter=filter)])
+    chat = (await start(desk_with(ran := [], "staff"), staff)).conversation()
+    (pending,) = (await chat.send("refund")).pending
+    await chat.resolve(pending.id, "Checked.")
+    (pending,) = (await chat.send("refund")).pending
+    (pending,) = (await chat.resolve(pending.id, handoff="desk")).pending
+    with pytest.raises(TurnFailed, match=REPEAT):
+        await chat.resolve(pending.id, handoff="desk")
+    assert len(ran) == 2
+
+
+async def test_a_note_in_between_does_not_make_the_message_new(start):
+    @workflow(tools=[effect(ran := [])], handoffs=["staff"])
+    async def desk(ctx, text):
+        await ctx.call("act", what=text) if text == "refund" else ctx.handoff("staff")
+
+    chat = (await start(desk, Person("staff", handoffs=["desk"]))).conversation()
+    await chat.send("refund")
+    (pending,) = (await chat.wait(await chat.note("The bank has a query."))).pending
+    with pytest.raises(TurnFailed, match=REPEAT):
+        await chat.resolve(pending.id, handoff="desk")
+    assert ran == ["refund"]
+
+
+@pytest.mark.parametrize("session", [None, "refunds"])
+async def test_a_task_is_given_again_only_to_a_worker_that_remembers_it(start, emulator, session):
+    @workflow(workers=["billing"], handoffs=["staff"])
+    async def desk(ctx, text):
+        await ctx.assign("billing", text, session=session)
+        ctx.handoff("staff")
+
+    members = desk, Agent("billing"), Person("staff", handoffs=["desk"])
+    chat = (await start(*members, play=lambda request: "Refunded.")).conversation()
+    (pending,) = (await chat.send("refund")).pending
+    with nullcontext() if session else pytest.raises(TurnFailed, match=REPEAT):
+        await chat.resolve(pending.id, handoff="desk")
+    assert len(emulator.requests) == (2 if session else 1)
+
+
+async def test_an_outcome_goes_with_the_run_that_began_its_work(start):
+    @workflow(tools=[effect(ran := [], background=True, approval=True)])
+    async def desk(ctx, text):
+        return "Hello." if text == "hi" else await ctx.call("act", what="refund")
+
+    (approval,) = (await (await start(desk)).conversation("c").send("refund")).approvals
+    await (chat := (await start(desk)).conversation("c")).send("hi")
+    with pytest.raises(TurnFailed, match=REPEAT):
+        await chat.decide(approval.id, approve=True)
+    assert ran == ["refund"] and not (await chat.summary()).approvals
+
+
+async def test_each_outcome_may_lead_to_the_same_call(start):
+    @workflow(tools=[effect([], "export", background=True), effect(ran := [])])
+    async def desk(ctx, text):
+        if ctx.transcript[-1].role == "note":
+            await ctx.call("act", what="mail")
+        else:
+            await ctx.call("export", what="May")
+            await ctx.call("export", what="June")
+
+    await (chat := (await start(desk)).conversation()).send("export")
+    await at_rest(chat)
+    assert ran == ["mail"] * 2
 
 
 async def test_a_harmless_call_runs_again_and_so_does_any_new_one(start):

@@ -256,3 +256,12 @@ async def test_a_call_that_may_have_taken_effect_cannot_be_edited(restart):
     assert second.arguments == {"cents": 5000} and "keeps its arguments" in second.reason
     await chat.decide(second.id, approve=True, arguments={"cents": 5000})
     assert runs == [(5000, runs[0][1])] * 2
+
+
+async def test_an_edit_after_a_known_failure_has_its_own_key(restart):
+    chat = await restart(refunding(runs := [], ValueError("too much"), approval=True))
+    (first,) = (await chat.send("go")).approvals
+    with pytest.raises(TurnFailed):
+        await chat.decide(first.id, approve=True)
+    await chat.decide((await chat.retry()).approvals[0].id, approve=True, arguments={"cents": 70})
+    assert [cents for cents, _ in runs] == [5000, 70] and runs[0][1] != runs[1][1]
