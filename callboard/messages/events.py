@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from callboard.messages.envelopes import Cleaned
-from callboard.messages.errors import Problem
+from callboard.messages.errors import FailureCode, Problem
 from callboard.messages.timings import Seconds
 from callboard.messages.transcript import Entry
 from callboard.messages.usage import Usage
@@ -160,6 +160,8 @@ class Assignment(Value):
     """Of all its attempts, and of the assignments below it."""
     result: str | None = None
     """The worker's answer or question, or why there is none."""
+    code: FailureCode | None = None
+    """The cause of a failure, for programs."""
     turn: str
     background: bool = False
     tool: str | None = None

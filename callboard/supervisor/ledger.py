@@ -55,8 +55,8 @@ class Ledger:
             self._cache.record(cached, r.Charged(job=job, usage=usage))
 
     def _add(self, state: State, job: str, by_model: Mapping[str, Usage], now: float) -> None:
-        agent, batch = state.open_job(job).agent, state.batch
-        release = name_of_release(state.tree_of(state.open_job(job)).release)
+        agent, tree = state.open_job(job).agent, state.tree_of(state.open_job(job))
+        batch, release = state.batch_of(tree), name_of_release(tree.release)
         whose = (batch.name if batch else "", state.owner or "", state.tenant or "", release)
         for model, usage in by_model.items():
             self._cache.write(SpendingRow(now, agent, model, usage, *whose))

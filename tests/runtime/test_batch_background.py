@@ -1,5 +1,7 @@
 """An item is finished only when its background work, and the turns that this starts, have ended."""
 
+import re
+
 import pytest
 from helpers import collect
 
@@ -65,12 +67,24 @@ async def test_an_item_waits_for_a_person_once_the_rest_of_its_work_has_ended(st
     assert (reply.status, reply.approvals) == ("done", ()) and reply.text.endswith("refunded")
 
 
-async def test_work_that_is_withdrawn_leaves_the_answer_before_it(start):
+async def test_work_that_staff_withdraw_cancels_the_item(start):
     runtime = await start(Agent("a", tools=[refund]), play=play)
     chat = runtime.conversation((await only(runtime, "refund")).conversation)
     await chat.cancel((await chat.assignments())[0].id)
     reply = (await only(runtime, "refund")).reply
-    assert (reply.status, reply.text) == ("done", "Under way.")
+    assert (reply.status, reply.text) == ("cancelled", "Under way.")
+
+
+async def test_work_that_the_agent_itself_withdraws_does_not(start):
+    async def regretting(asked):
+        if len(results := asked.texts("result")) == 1:
+            return call("cancel_background_work", id=re.search(r"assignment_\w+", results[0])[0])
+        return "Never mind." if results else play(asked)
+
+    runtime = await start(Agent("a", tools=[refund]), play=regretting)
+    for _ in range(2):
+        reply = (await only(runtime, "refund")).reply
+        assert (reply.status, reply.text) == ("done", "Never mind.")
 
 
 async def test_a_failed_outcome_fails_the_item_and_is_retried_without_its_tool(start, emulator):

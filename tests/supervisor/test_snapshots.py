@@ -100,7 +100,7 @@ async def test_deleting_takes_the_snapshot_and_the_blobs_along(export, start, st
 def test_a_change_to_the_state_comes_with_a_new_version():
     """An old snapshot would load without a new field, and be wrong. Raise VERSION, then update this."""
     counts = [len(fields(kind)) for kind in (State, SessionState, JobTree, JobState, EntryStore)]
-    assert (snapshots.VERSION, counts) == (18, [50, 16, 29, 31, 3])
+    assert (snapshots.VERSION, counts) == (19, [53, 16, 29, 31, 3])
 
 
 async def test_no_snapshot_is_tried_while_the_store_takes_no_writes(start, monkeypatch):

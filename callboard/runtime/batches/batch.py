@@ -195,7 +195,7 @@ class Batch:
         for number in count(2):
             known = await self._outlines(run.chat)
             standing = (
-                await self._go_on(run, send, known[0].id)
+                await self._go_on(run, send, known[0])
                 if known
                 else await self._take_turn(run, send, send.turn)
             )
@@ -226,19 +226,19 @@ class Batch:
         teams = (finished_by.get(turn) or ItemTurn.of(turn).digest for turn in reversed(standing.turns))
         return next(filter(None, teams), None)
 
-    async def _go_on(self, run: _ItemRun, send: q.Send, first: str) -> Standing:
+    async def _go_on(self, run: _ItemRun, send: q.Send, first: q.TurnOutline) -> Standing:
         content = ItemTurn.of(send.turn).content
-        if ItemTurn.of(first).content != content:
+        if ItemTurn.of(first.id).content != content:
             raise KeyReused(
                 f"In batch {self._name!r}, this key has already been used with other content. "
                 "To run the item again, give it a new key, or give the batch a new name."
             )
-        standing = await standing_of(run.chat, first, {})
+        standing = await standing_of(run.chat, first.id, {}, may_have_work=first.called_tools)
         if not (isinstance(standing.ending, TurnFailed) and standing.can_retry):
             return standing
         turn = f"{turn_id(content, self._digest())}_{len(standing.turns) + 1}"
         retry = q.Retry(turn=turn, job=new_id("retry"), traceparent=send.traceparent)
-        return await self._take_turn(run, retry, first)
+        return await self._take_turn(run, retry, first.id)
 
     async def _outlines(self, chat: Conversation) -> Sequence[q.TurnOutline]:
         return await chat.ask(q.ListTurns())

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from callboard.messages import requests as q
-from callboard.messages.errors import NOTHING_TO_RETRY, TurnFailed
-from callboard.messages.events import Reply
+from callboard.messages.errors import BATCH_SPENT, BATCH_STOPPING_CODES, NOTHING_TO_RETRY, TurnFailed
+from callboard.messages.events import Assignment, Reply
+from callboard.messages.quotas import QUOTA_SPENT
 from callboard.messages.usage import Usage
 from callboard.runtime.conversation import Conversation
 
@@ -31,11 +32,14 @@ async def ending_of(chat: Conversation, turn: str) -> Ending:
         return failure
 
 
-async def standing_of(chat: Conversation, first: str, seen: Mapping[str, Ending]) -> Standing:
-    """Waits for all of the item but its timers and people. `seen` has the endings that are known."""
+async def standing_of(
+    chat: Conversation, first: str, seen: Mapping[str, Ending], *, may_have_work: bool = False
+) -> Standing:
+    """Waits for all of the item but its timers and people. `seen` has the endings of this run's turns."""
     endings = {first: seen.get(first) or await ending_of(chat, first), **seen}
     summary = await chat.summary()
-    if summary.turns == 1 and not summary.background:
+    # Since an earlier run, its background work may have been cancelled without a trace in the summary.
+    if summary.turns == 1 and not summary.background and not (may_have_work and await _had_work(chat)):
         return Standing(endings[first], summary.usage, [first])
     while True:
         # In this order, all the work that an ended turn has started is listed.
@@ -59,12 +63,52 @@ async def standing_of(chat: Conversation, first: str, seen: Mapping[str, Ending]
             return Standing(_overtaken(ending), usage, turns, outlines, can_retry=False)
         if isinstance(ending, Reply) and ending.status != "done":
             break
-        if (
-            turn.began or turn.ending != "cancelled"
-        ):  # Or else the outcome was withdrawn, and nobody heard it.
+        if turn.began or turn.ending != "cancelled":  # Or else nobody has heard the outcome.
             ending = _cause(endings[turn.id], ending)
             turns.append(turn.id)
-    return Standing(_with_waits(ending, (endings[id] for id in own)), usage, turns, outlines)
+    ending = _with_waits(ending, (endings[id] for id in own))
+    if isinstance(ending, Reply) and ending.status == "done":
+        if work := _stopped([one for one in assignments if one.id in own]):
+            failure = _unfinished(work, ending, is_news=first in seen)
+            return Standing(failure, usage, turns, outlines, can_retry=False)
+        cancelled = [id for id in own if id not in turns and _is_cancelled(endings[id])]
+        if cancelled and await _ended_at(chat, cancelled) > await _ended_at(chat, turns[-1:]):
+            # Nobody in the team has heard of it, so the answer still says that it is under way.
+            ending = ending.model_copy(update={"status": "cancelled", "approvals": (), "pending": ()})
+    return Standing(ending, usage, turns, outlines)
+
+
+async def _had_work(chat: Conversation) -> bool:
+    return any(one.background for one in await chat.assignments())
+
+
+def _stopped(works: Sequence[Assignment]) -> Assignment | None:
+    """Background work that failed for a cause that stops the batch, and was not given again."""
+    for work in {one.worker: one for one in works if not one.tool}.values():
+        is_spent = work.code == "limit" and BATCH_SPENT in (work.result or "")
+        if is_spent or work.code in (*BATCH_STOPPING_CODES, QUOTA_SPENT):
+            return work
+    return None
+
+
+def _unfinished(work: Assignment, reply: Reply, *, is_news: bool) -> TurnFailed:
+    """A cause from an earlier run must not stop this one."""
+    error = TurnFailed(
+        f"The item's background worker {work.worker!r} was stopped, and cannot be resumed. To run the item "
+        f"again, give it a new key, or give the batch a new name. It failed with: {work.result}",
+        code=work.code if is_news else None,
+    )
+    error.turn, error.usage = reply.id, reply.usage
+    return error
+
+
+def _is_cancelled(ending: Ending) -> bool:
+    return isinstance(ending, Reply) and ending.status == "cancelled"
+
+
+async def _ended_at(chat: Conversation, turns: Sequence[str]) -> int:
+    endings = [await chat.ask(q.Wait(turn=turn)) for turn in turns]
+    return max((ending and ending.seq) or 0 for ending in endings)
 
 
 def _own(first: str, outlines: Sequence[q.TurnOutline], works: Sequence[tuple[str, str]]) -> dict[str, None]:

@@ -1,7 +1,7 @@
 """The requests that change a conversation, or wait for its turns. The router decides what comes of most."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
 from itertools import chain
 
@@ -101,18 +101,9 @@ def watch(call: Call, wanted: q.Watch) -> None:
 
 
 @handles(q.Decide, "team")
-def decide(call: Call, decision: q.Decide) -> Awaitable[None] | None:
-    return _settle(call, decision, decision.approval)
-
-
-def _settle(call: Call, request: q.Decide | q.Resolve, id: str) -> Awaitable[None] | None:
-    is_clean_up = any(id in work.waits for work in compensation.running(call.state))
-    call.execute(request)
-    turn = call.state.settled[id].turn
-    if is_clean_up:
-        return _after_clean_up(call, partial(wait, call, q.Wait(turn=turn)))
-    call.follow(turn)
-    return None
+def decide(call: Call, decision: q.Decide) -> None:
+    call.execute(decision)
+    call.follow(call.state.settled[decision.approval].turn)
 
 
 @handles(q.Resolve, "team")
@@ -126,14 +117,16 @@ def _resolve(call: Call, request: q.Resolve, running: set[str]) -> Awaitable[Non
         return call.after(asyncio.sleep(PAUSE), partial(_resolve, call, request, running))
     request = request.model_copy(update={"pending": waits.pending_id(call.state, request.pending)})
 
-    def store() -> Awaitable[None] | None:
+    def store() -> None:
         waits.pending_id(call.state, request.pending)  # It may have been deleted meanwhile.
-        return _settle(call, request, request.pending)
+        call.execute(request)
+        call.follow(call.state.settled[request.pending].turn)
 
     pending = waits.open_waits(call.state).get(request.pending)
     if isinstance(pending, Pending) and pending.result_schema and request.error is None:
         return call.after(call.supervisor.result_checks.check(call.state, pending, request), store)
-    return store()
+    store()
+    return None
 
 
 @handles(q.Cancel, "team")
@@ -142,16 +135,13 @@ def cancel(call: Call, request: q.Cancel | q.Close) -> Awaitable[None] | None:
     if isinstance(request, q.Cancel):
         request = request.model_copy(update={"draft": call.supervisor.subscribers.draft_of_turn(call.state)})
     call.execute(request)
-    return _after_clean_up(call, lambda: None)
+    return _wait_for_clean_up(call, round(_CLEAN_UP_SECONDS / PAUSE))
 
 
-def _after_clean_up(
-    call: Call, then: Callable[[], None], pauses: int = round(_CLEAN_UP_SECONDS / PAUSE)
-) -> Awaitable[None] | None:
-    """A program may end right after its request, and a clean-up would then wait for its next start."""
+def _wait_for_clean_up(call: Call, pauses: int) -> Awaitable[None] | None:
+    """A program may end right after a cancel, and a clean-up would then wait for its next start."""
     if pauses and any(work.is_active for work in compensation.running(call.state)):
-        return call.after(asyncio.sleep(PAUSE), partial(_after_clean_up, call, then, pauses - 1))
-    then()
+        return call.after(asyncio.sleep(PAUSE), partial(_wait_for_clean_up, call, pauses - 1))
     return None
 
 

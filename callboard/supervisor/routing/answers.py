@@ -70,12 +70,11 @@ def lapse(state: State, job: JobState, call: str | None = None) -> None:
 def _close(state: State, job: JobState, id: str, outcome: Any, detail: str | None, **details: Any) -> None:
     tree = state.tree_of(job)
     awaited, _ = tree.waits.pop(id)
-    turn = (tree.root.internal and tree.started_in) or tree.id  # A clean-up has no reply of its own.
     if isinstance(awaited, Pending):
-        state.settled[id] = Settled(turn, outcome, detail, is_pending=True, reference=awaited.reference)
+        state.settled[id] = Settled(tree.id, outcome, detail, is_pending=True, reference=awaited.reference)
         state.tell("resolution", job, pending=awaited, outcome=outcome, **details)
     else:
-        state.settled[id] = Settled(turn, outcome, detail)
+        state.settled[id] = Settled(tree.id, outcome, detail)
         if outcome == "approved" and details["arguments"] is None:
             details |= {"arguments": awaited.arguments, "exact_arguments": awaited.exact_arguments}
         state.tell("decision", job, approval=awaited, outcome=outcome, **details)

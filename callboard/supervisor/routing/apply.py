@@ -94,7 +94,7 @@ def apply(state: State, record: r.Record) -> None:
                 record.turn, state.now, record.origin, cause=record.turn, release=state.release
             )
             state.turn.is_from_timer, state.turn.takeover = bool(record.gives_way), state.cut_takeover
-            state.batch, state.is_batch_spent = record.batch, False
+            arrivals.open_turn(state, record.batch)
             state.tell("retry", None)
         case r.Admitted():
             job = state.open_job(record.job)

@@ -13,7 +13,7 @@ from callboard.messages.releases import name_of_release
 from callboard.messages.requests import Note, Send
 from callboard.messages.timings import Seconds
 from callboard.messages.transcript import Entry
-from callboard.messages.usage import Usage
+from callboard.messages.usage import BatchTag, Usage
 from callboard.messages.values import Data
 from callboard.supervisor.routing import jobs
 from callboard.supervisor.routing.job_tree import JobTree
@@ -76,6 +76,8 @@ def withdraw(state: State, record: r.Withdrawn) -> None:
     reply = Reply(id=turn, status="cancelled", agent=state.control or "")
     if record.reader:
         reply = Reply(id=turn, status="done", agent=record.reader)
+    if record.problem and turn in state.turns:
+        state.last_turn = turn
     _conclude(state, reply, record.problem, by=record.by)
 
 
@@ -99,10 +101,24 @@ def begin(state: State, agent: str) -> None:
     state.turn.is_from_timer, state.turn.takeover = queued.due is not None, queued.takeover
     state.acted.clear()
     state.control, state.client_tools = agent, queued.client_tools
-    # What an item's background work or timer brings back is still the batch's.
-    state.batch, state.is_batch_spent = state.batch if queued.is_unprompted else queued.batch, False
+    # What an item's background work or timer brings back is still the batch's. Format 2 names no cause.
+    is_items = queued.cause in state.batch_turns if queued.cause else queued.is_unprompted
+    open_turn(state, state.batch if is_items else queued.batch)
     jobs.forget_all(state, state.unfinished)
     _take(state, queued)
+
+
+def open_turn(state: State, batch: BatchTag | None) -> None:
+    turn = state.current
+    state.is_batch_spent = False
+    if batch:
+        state.batch = batch
+        state.batch_turns |= {turn.id, turn.cause}
+    elif state.batch:
+        causes = [work.cause for work in state.background.values()]
+        causes += (note.cause or "" for note in (*state.queue, *state.timers.values()))
+        if state.batch_turns.isdisjoint(causes):
+            state.batch, state.batch_turns = None, set()
 
 
 def join(state: State, turn: str) -> None:
@@ -148,6 +164,7 @@ def end(state: State, record: r.Ended) -> None:
     _conclude(state, reply, record.problem, by=record.by, text=record.draft, exact_output=record.exact)
     if record.digest:
         state.finished_by[reply.id] = record.digest
+    state.last_turn = reply.id
     state.usage += reply.usage
     state.cut_takeover, state.turn = state.current.takeover, None
     state.files.pin()

@@ -49,7 +49,7 @@ def first_permit(state: State, job: JobState, chart: Chart) -> Iterator[r.Record
     """Saves a job the trouble of asking. Not every job calls a model."""
     if (tree := state.tree_of(job)).takeover:
         return
-    if state.batch and state.batch.max_cost and (state.unprompted or tree.is_from_timer):
+    if _has_max_cost(state, tree) and (state.unprompted or tree.is_from_timer):
         return  # No caller has admitted this turn, so its job asks, and the batch's spending is checked then.
     if job.agent in chart.with_model and not job.permit and not (job.task and job.task.tool_call):
         yield permit(state, job, chart)
@@ -65,8 +65,8 @@ def _spent(state: State, job: JobState, chart: Chart) -> BudgetSpent | None:
     turn, limits = state.tree_of(job), chart.limits
     if not job.background and turn.permits >= limits.model_calls:  # Background work has its own count.
         return BudgetSpent("model_calls", limits.model_calls)
-    if state.is_batch_spent and state.batch:
-        return BatchBudgetSpent(state.batch, turn.root if job.background else None)
+    if state.is_batch_spent and (batch := state.batch_of(turn)):
+        return BatchBudgetSpent(batch, turn.root if job.background else None)
     for _, above, own in reversed(list(_limited(turn, job))):
         if above.permits >= own.model_calls:
             return BudgetSpent("model_calls", own.model_calls, assignment=above)
@@ -85,7 +85,11 @@ def _on_their_way(state: State, chart: Chart) -> dict[str, Usage]:
 
 def has_cost_limit(state: State, job: JobState, limits: Limits) -> bool:
     is_own = any(one.unit == "cost" and one.limit for one in job.allowances)
-    return bool(limits.cost or is_own or (state.batch and state.batch.max_cost))
+    return bool(limits.cost or is_own or _has_max_cost(state, state.tree_of(job)))
+
+
+def _has_max_cost(state: State, tree: JobTree) -> bool:
+    return bool((batch := state.batch_of(tree)) and batch.max_cost)
 
 
 def check_under_way(state: State, job: JobState, limits: Limits, under_way: Mapping[str, Usage]) -> None:

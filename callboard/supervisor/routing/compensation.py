@@ -45,8 +45,7 @@ def _due(state: State) -> dict[str, CutRun]:
 def _may_be_resumed(state: State, run: CutRun) -> bool:
     if not run.is_resumable or run.work:
         return run.is_resumable and run.work in state.background
-    ending = state.ending(next(reversed(state.turns), ""))
-    return bool(state.turn or (ending and ending.error and not (state.queue or state.closed)))
+    return bool(state.turn or (state.failure and not state.closed))
 
 
 def begin_due(state: State, releases: Releases) -> Iterator[r.Record]:

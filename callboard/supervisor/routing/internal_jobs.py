@@ -84,6 +84,8 @@ def _begin(state: State, tree: JobTree, agent: str, session: str, task: Assignme
 def end(state: State, job: JobState, record: r.InternalEnded) -> None:
     if record.warning:
         state.tell("warning", job, outcome="compensation", text=record.warning)
+    if job.internal == "compensation":
+        state.cleaned_up.add(job.id)
     if record.is_put_off:
         _leave_open(state, job, state.tree_of(job).depth, is_put_off=True)
     jobs.drop(state, job)

@@ -136,7 +136,7 @@ def end_assignment(state: State, worker: JobState, envelope: Envelope, back: Ret
             tree.make_ready(assigner)
     else:
         end_work(state, tree)
-    _update(state, worker, status=back.outcome, ended_at=state.now, result=back.text)
+    _update(state, worker, status=back.outcome, ended_at=state.now, result=back.text, code=back.code)
     omitted = back.omitted.characters if back.omitted else None
     state.tell(
         "return",

@@ -9,6 +9,8 @@ from callboard.messages.requests import TurnOutline
 from callboard.messages.waits import Pending
 from callboard.supervisor.routing.state import State
 
+_BEGINNINGS = ("input", "note", "retry", "takeover")
+
 
 def outlines(state: State) -> tuple[TurnOutline, ...]:
     seen: defaultdict[str, dict[str, int]] = defaultdict(dict)
@@ -22,7 +24,7 @@ def _outline(state: State, turn: str, seen: dict[str, int]) -> TurnOutline:
     awaited = (one for one, _ in state.turn.waits.values()) if state.turn and state.turn.id == turn else ()
     return TurnOutline(
         id=turn,
-        began=not seen.keys().isdisjoint(("input", "note", "retry", "takeover")),
+        began=not seen.keys().isdisjoint(_BEGINNINGS),
         called_tools="tool_call" in seen,
         asked_approval="approval" in seen,
         waited="waiting" in seen,
@@ -35,6 +37,10 @@ def _outline(state: State, turn: str, seen: dict[str, int]) -> TurnOutline:
         accepted_seq=state.turns[turn],
         finished_by=state.finished_by.get(turn),
     )
+
+
+def began(state: State, turn: str) -> bool:
+    return any(one.turn == turn and one.type in _BEGINNINGS for one in state.events.after(state.turns[turn]))
 
 
 def events_of_turns(state: State, turns: Container[str]) -> list[Event]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from callboard.journal.records import Queued
 from callboard.messages.entry_store import EntryStore
 from callboard.messages.envelopes import CorrectionBody, Envelope
-from callboard.messages.errors import NotFound
+from callboard.messages.errors import NotFound, Problem
 from callboard.messages.events import Assignment, Event, EventType, Reply, Summary
 from callboard.messages.files.values import Access
 from callboard.messages.ownership import Ownership
@@ -141,7 +141,9 @@ class State:
     spent: dict[str, float] = field(default_factory=dict)
     """By the key of each `Allowance`."""
     batch: BatchTag | None = None
-    """That of the newest turn."""
+    """The newest, for as long as work of the batch may be left."""
+    batch_turns: set[str] = field(default_factory=set)
+    """Whatever these cause is the batch's."""
     is_batch_spent: bool = False
 
     entries: EntryStore = field(default_factory=EntryStore)
@@ -167,6 +169,10 @@ class State:
     """By session."""
     internal_jobs: int = 0
     """How many there have been. They stand in `background` while they run."""
+    cleaned_up: set[str] = field(default_factory=set)
+    """The compensations that have ended. Whoever answers a call of one waits for that."""
+    last_turn: str = ""
+    """The last to have run or failed. One that came later may have joined another, or been withdrawn."""
     queue: list[Queued] = field(default_factory=list)
     timers: dict[str, Queued] = field(default_factory=dict)
     """The notes that are not yet due."""
@@ -251,8 +257,17 @@ class State:
         if (work := self.background.get(turn)) and work.is_waiting:
             reply = Reply(id=turn, status="waiting", agent=self.control or "", **waits_of([work]))
             return Event(type="done", turn=turn, agent=reply.agent, reply=reply)
+        if turn in self.cleaned_up and not self.knows(turn):
+            reply = Reply(id=turn, status="cancelled", agent=self.control or "")
+            return Event(type="done", turn=turn, agent=reply.agent, reply=reply)
         turn = self.joined.get(turn, turn)
         return self.events.at(self.endings[turn]) if turn in self.endings else None
+
+    @property
+    def failure(self) -> Problem | None:
+        """That of the last turn, unless another is under way."""
+        ending = None if self.turn or self.queue else self.ending(self.last_turn)
+        return ending.error if ending else None
 
     def resume(self, tree: JobTree) -> None:
         """The turn no longer waits as it did, so what was told to those who wait for it is void."""
@@ -318,11 +333,13 @@ class State:
                 return tree.jobs[found[1]]
         return None
 
+    def batch_of(self, tree: JobTree) -> BatchTag | None:
+        return self.batch if self.batch and tree.cause in self.batch_turns else None
+
     def rank(self, tree: JobTree) -> Rank:
-        return "batch" if self.batch else "timer" if tree.is_from_timer else "live"
+        return "batch" if self.batch_of(tree) else "timer" if tree.is_from_timer else "live"
 
     def summary(self) -> Summary:
-        ending = None if self.turn else self.ending(next(reversed(self.turns), ""))
         return Summary(
             id=self.id,
             status=self.status,
@@ -337,7 +354,7 @@ class State:
             **waits_of(self.trees),
             background=sum(work.root.internal != "filter" for work in self.background.values()),
             timers=len(self.timers),
-            error=ending.error if ending else None,
+            error=self.failure,
         )
 
 

@@ -11,6 +11,7 @@ from callboard.messages.requests import Decide, Resolve
 from callboard.messages.waits import Approval, Awaited, Pending
 from callboard.supervisor.routing.answers import digest_of
 from callboard.supervisor.routing.state import State
+from callboard.team.chart import Chart
 from callboard.team.names import suggestion
 
 _FATES = {
@@ -74,7 +75,7 @@ def pending_id(state: State, name: str) -> str:
     return found[0]
 
 
-def resolve(state: State, resolve: Resolve) -> Iterator[r.Record]:
+def resolve(state: State, resolve: Resolve, chart: Chart) -> Iterator[r.Record]:
     """The call is named by its id."""
     pending = open_waits(state).get(resolve.pending)
     resolution = ResolutionBody(
@@ -88,6 +89,11 @@ def resolve(state: State, resolve: Resolve) -> Iterator[r.Record]:
         is_users=(isinstance(pending, Pending) and pending.resolver == "client") or None,
     )
     if isinstance(pending, Pending):
+        if pending.tool is None and pending.agent not in chart.names:
+            raise Conflict(
+                f"{pending.agent!r} is no longer in the team, so nobody would get this answer. "
+                "Bring it back under that name, or cancel the work that waits for it."
+            )
         _check(pending, resolve)
         _check_seen(state, pending, resolve.seen)
         yield _post(pending, resolution)

@@ -19,7 +19,7 @@ from callboard.supervisor.routing.state import State
 
 log = logging.getLogger("callboard")
 
-VERSION = 18
+VERSION = 19
 """Raise it in any release in which the same records give another `State`."""
 _STATE: Codec[State] = Codec(State)
 

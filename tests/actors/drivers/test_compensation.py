@@ -165,7 +165,7 @@ async def test_a_clean_up_that_takes_too_long_is_ended_and_told_of(start, tools,
 
 
 @pytest.mark.parametrize("address", ["inline", pytest.param(None, marks=pytest.mark.slow)])
-async def test_a_decision_within_it_gives_the_reply_of_the_cancelled_turn(start, address, tmp_path):
+async def test_a_decision_within_it_returns_once_it_waits_again_or_has_ended(start, address, tmp_path):
     async def release():
         await asyncio.sleep(0.1)
         (tmp_path / "released").touch()
@@ -175,14 +175,16 @@ async def test_a_decision_within_it_gives_the_reply_of_the_cancelled_turn(start,
         try:
             await ctx.call("act", what="charge")
         finally:
+            await ctx.call("act", what="tell")
             await ctx.call("release")
 
-    turn = await (chat := (await start(flow, address=address)).conversation()).send("go")
+    await (chat := (await start(flow, address=address)).conversation()).send("go")
     await chat.cancel()
-    (approval,) = (await chat.summary()).approvals
+    (first,) = (await chat.summary()).approvals
+    (second,) = (await chat.decide(first.id, approve=True)).approvals
     for _ in range(2):
-        reply = await chat.decide(approval.id, approve=True)
-        assert (reply.id, reply.status) == (turn.id, "cancelled") and (tmp_path / "released").exists()
+        reply = await chat.decide(second.id, approve=True)
+        assert (reply.status, reply.approvals) == ("cancelled", ()) and (tmp_path / "released").exists()
 
 
 async def test_a_result_from_outside_ends_it(start, tools, runs):
