@@ -1,13 +1,15 @@
 r"""A pattern's matches in a text, also those that JSON's escapes hide, as in `"Card:\n4242"`.
 
-Python works for each match and never for each escape, so that no text can hold up its process.
+Python works for each match and string, and never for each escape, so that no text can hold up its process.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from bisect import bisect
 from functools import cache
 from itertools import chain
+
+from callboard.messages.json_strings import STRING
 
 Span = tuple[int, int]
 
@@ -16,6 +18,7 @@ _ESCAPE = re.compile(rf'\\(?:["/bfnrt]|u(?:[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F
 """In a text whose escaped backslashes are masked."""
 _LONGEST = len(r"\ud83d\ude00")
 _STRAY = re.compile(rf'\\(?!["/bfnrt]|u{_HEX}{{4}})')
+_LENIENT = json.JSONDecoder(strict=False)
 _DEEPEST = 6
 """Levels of JSON within JSON."""
 
@@ -32,20 +35,30 @@ def replaced(pattern: re.Pattern[str], replacement: str, text: str) -> str:
 
 
 def _spans(pattern: re.Pattern[str], text: str, depth: int) -> list[Span]:
-    spans = [match.span() for match in pattern.finditer(text) if match[0]]
+    """In the text as it is written, in the value of each JSON string, and across those strings."""
+    spans = _matches(pattern, text)
     if not (depth and "\\" in text and _ESCAPE.search(masked := text.replace("\\\\", "\\/"))):
         return spans
     # Half of an escape would spoil the JSON.
     spans = [(_escape_around(masked, start)[0], _escape_around(masked, end)[1]) for start, end in spans]
-    hidden = _spans(pattern, _decoded(text), depth - 1)
-    places = dict(_places(masked, sorted(set(chain(*hidden)))))
-    return spans + [(places[start], places[end]) for start, end in hidden]
+    strings = [found.span(1) for found in STRING.finditer(text) if "\\" in found[1]]
+    for start, end in strings:
+        spans += _as_written(_spans(pattern, _decoded(text[start:end]), depth - 1), masked, start)
+    for start, end in _as_written(_matches(pattern, _decoded(text)), masked, 0):
+        # One that begins within a value is that value's, or a `.*` would take the rest of the JSON.
+        if not ((before := bisect(strings, (start, len(text)))) and start < strings[before - 1][1]):
+            spans.append((start, end))
+    return spans
+
+
+def _matches(pattern: re.Pattern[str], text: str) -> list[Span]:
+    return [match.span() for match in pattern.finditer(text) if match[0]]
 
 
 def _decoded(text: str) -> str:
-    """One character for each escape. A string's ends become those of lines, where `^`, `$` and `.*` stop."""
-    text = _STRAY.sub(r"\\u005c", text.replace("\\\\", "\\u005c")).replace('\\"', "\\u0022")
-    return str(json.loads('"' + text.replace('"', "\n") + '"', strict=False))
+    """With one character for each escape."""
+    text = _STRAY.sub(r"\\u005c", text.replace("\\\\", "\\u005c")).replace('\\"', '"')
+    return str(_LENIENT.decode('"' + text.replace('"', '\\"') + '"'))
 
 
 def _escape_around(masked: str, at: int) -> Span:
@@ -53,16 +66,17 @@ def _escape_around(masked: str, at: int) -> Span:
     return next((found.span() for found in near if found.start() < at < found.end()), (at, at))
 
 
-def _places(masked: str, offsets: list[int]) -> Iterator[tuple[int, int]]:
-    """Each offset into the decoded text, with the one into the text itself."""
-    done = place = 0
-    for offset in offsets:
+def _as_written(spans: list[Span], masked: str, place: int) -> list[Span]:
+    """`spans` are in the decoded form of what begins at `place`."""
+    done, places = 0, {}
+    for offset in sorted(set(chain(*spans))):
         while done < offset:
             count = 1 << (offset - done).bit_length() - 1
             passed = _characters(count).match(masked, place)
             assert passed
             done, place = done + count, passed.end()
-        yield offset, place
+        places[offset] = place
+    return [(places[start], places[end]) for start, end in spans]
 
 
 @cache

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
+STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"?')
 """It matches without its end too, or each escaped quotation mark would begin another search for that."""
 _CONTROL = re.compile(r"(\\\\)|(\\[bfnrt]|\\u00[01][0-9a-f])( ?)")
 
@@ -32,4 +32,4 @@ def _each(text: str, rewrite: Callable[[str, str], str]) -> str:
             value = None
         return found[0] if value is None else rewrite(value, found[0])
 
-    return _STRING.sub(rewritten, text) if "\\" in text else text
+    return STRING.sub(rewritten, text) if "\\" in text else text

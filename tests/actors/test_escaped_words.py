@@ -109,6 +109,10 @@ def test_redact_reads_json_within_json(depth):
             r'["Pin: 1\nx", "x\nPin: 2", "x\n3"]',
             r'["[redacted]\nx", "x\n[redacted]", "x\n[redacted]"]',
         ),
+        (r'token=[^"]+', r'{"a": "x\ntoken=1", "b": 2}', r'{"a": "x\n[redacted]", "b": 2}'),
+        (r"(?:\d[\s-]?){4}", r'{"a": "\n1234", "b": "5678"}', r'{"a": "\n[redacted]", "b": "[redacted]"}'),
+        (r'"name": "[\w ]+"', r'{"name": "Zo\u00eb M", "b": 2}', '{[redacted], "b": 2}'),
+        (r"\b\d{4}\b", r"{'a': 'Pin:\n1234'}", r"{'a': 'Pin:\n[redacted]'}"),
         ("tom|😀", r'C:\tom "\ud83d\uDE00"', r'C:[redacted] "[redacted]"'),
     ],
 )
@@ -117,7 +121,7 @@ def test_redact_hides_no_less_and_nothing_twice(pattern, text, left):
 
 
 def test_redacted_json_is_the_json_of_the_redacted_value():
-    dice, redact = random.Random(0), filters.redact(r"(?<=\t)7+|é😀")
+    dice, redact = random.Random(0), filters.redact(r"(?<=\n)7+|é😀")
     for _ in range(500):
         value = "".join(dice.choices('77 \t\n"é😀\\', k=12))
         wanted = redact.pattern.sub("[redacted]", value)

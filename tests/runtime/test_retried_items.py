@@ -5,8 +5,8 @@ from helpers import collect
 from later_kit import at_rest
 from workflow_kit import effect
 
-from callboard import Agent, LimitReached, Price, TurnFailed, Worker
-from callboard.testing import Answer, assign, call, faults
+from callboard import Agent, Handoff, LimitReached, Price, TurnFailed, Worker
+from callboard.testing import Answer, assign, call, faults, script, transfer
 
 DOLLAR = {"input_tokens": 1_000_000, "output_tokens": 0}
 
@@ -99,3 +99,22 @@ async def test_an_item_whose_work_staff_have_ended_is_cancelled(start, is_closed
     await (chat.close() if is_closed else chat.cancel(work.id))
     (outcome,) = await collect(runtime.map(["a"], name="march"))
     assert (outcome.reply.status, outcome.reply.approvals) == ("cancelled", ())
+
+
+async def test_a_sibling_that_succeeds_does_not_make_up_for_a_worker_that_was_stopped(start):
+    def play(request):
+        if request.agent == "auditor":
+            return faults.HttpError(401, "bad key") if "May" in request.last.text else "Fine."
+        return "Noted." if request.texts("call") else [assign("auditor", month) for month in ("May", "June")]
+
+    runtime = await start(*auditing(None)[0], play=play)
+    with pytest.raises(TurnFailed, match="'auditor' was stopped"):
+        await collect(runtime.map(["a"], name="march"))
+
+
+async def test_an_outcome_that_a_filter_drops_cancels_nothing(start):
+    edge = Handoff("b", filter=lambda entries: [one for one in entries if one.role != "note"])
+    a = Agent("a", tools=[effect([], background=True)], handoffs=[edge])
+    runtime = await start(a, Agent("b"), play=script(a=[call("act", what="x"), transfer("b")], b=["Done."]))
+    (outcome,) = await collect(runtime.map(["a"], name="march"))
+    assert (outcome.reply.status, outcome.reply.text) == ("done", "Done.")

@@ -1,8 +1,7 @@
 """What one run of a workflow's function has done. A replay is checked against it, and answered from it."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable
 from typing import NamedTuple, assert_never
 
 from callboard.actors.session import changes as c
@@ -14,6 +13,8 @@ SLEEP = "ctx.sleep"
 """The name of a timer's call, which no tool can have."""
 ANSWERED = "answered"
 """The mark of a function that has returned."""
+
+Signatures = frozenset[tuple[str, str]]
 
 
 class CallKey(NamedTuple):
@@ -28,7 +29,7 @@ class RunRecord:
         self.input, self.exact = input, exact
         self.transcript = transcript
         """As it was when the run began."""
-        self.done_before: Sequence[CallState] = ()
+        self.done_before: Signatures = frozenset()
         """The calls of earlier runs that this one must not repeat."""
         self.exchange = Exchange(0, Output(), None, [])
         """A run is one exchange that keeps growing, so its calls are answered as a model's are."""
@@ -102,14 +103,6 @@ class RunRecord:
     def is_open(self) -> bool:
         """Whether the function may have `finally` blocks that are yet to run."""
         return not self._is_over and ANSWERED not in self.marks and self.cancelled_at is None
-
-    def is_repeat(self, call: CallState) -> bool:
-        made = self._signatures_before if self.done_before else None
-        return bool(made and not made.isdisjoint(call.signatures))
-
-    @cached_property
-    def _signatures_before(self) -> set[tuple[str, str]]:
-        return {signature for call in self.done_before for signature in call.signatures}
 
     def came_after_cancel(self, call: CallState) -> bool:
         return self.cancelled_at is not None and self._answered_at[call.ref] > self.cancelled_at

@@ -88,7 +88,8 @@ async def check(job: JobContext, call: CallState, tool: Tool[..., Any]) -> Start
 
 
 def is_repeat(job: JobContext, call: CallState) -> bool:
-    return bool(job.session.run and job.session.run.is_repeat(call))
+    done = job.session.run and job.session.run.done_before
+    return bool(done and not done.isdisjoint(call.signatures))
 
 
 def _is_just_checked(job: JobContext, call: CallState) -> bool:

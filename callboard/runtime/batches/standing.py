@@ -68,10 +68,11 @@ async def standing_of(
             turns.append(turn.id)
     ending = _with_waits(ending, (endings[id] for id in own))
     if isinstance(ending, Reply) and ending.status == "done":
-        if work := _stopped([one for one in assignments if one.id in own]):
+        works = [one for one in assignments if one.id in own]
+        if work := _stopped(works):
             failure = _unfinished(work, ending, is_news=first in seen)
             return Standing(failure, usage, turns, outlines, can_retry=False)
-        cancelled = [id for id in own if id not in turns and _is_cancelled(endings[id])]
+        cancelled = [one.id for one in works if one.status == "cancelled" and one.id not in turns]
         if cancelled and await _ended_at(chat, cancelled) > await _ended_at(chat, turns[-1:]):
             # Nobody in the team has heard of it, so the answer still says that it is under way.
             ending = ending.model_copy(update={"status": "cancelled", "approvals": (), "pending": ()})
@@ -83,8 +84,9 @@ async def _had_work(chat: Conversation) -> bool:
 
 
 def _stopped(works: Sequence[Assignment]) -> Assignment | None:
-    """Background work that failed for a cause that stops the batch, and was not given again."""
-    for work in {one.worker: one for one in works if not one.tool}.values():
+    """Background work that failed for a cause that stops the batch, and that no later turn gave again."""
+    newest = {one.worker: one.turn for one in works}
+    for work in (one for one in works if not one.tool and one.turn == newest[one.worker]):
         is_spent = work.code == "limit" and BATCH_SPENT in (work.result or "")
         if is_spent or work.code in (*BATCH_STOPPING_CODES, QUOTA_SPENT):
             return work
@@ -100,10 +102,6 @@ def _unfinished(work: Assignment, reply: Reply, *, is_news: bool) -> TurnFailed:
     )
     error.turn, error.usage = reply.id, reply.usage
     return error
-
-
-def _is_cancelled(ending: Ending) -> bool:
-    return isinstance(ending, Reply) and ending.status == "cancelled"
 
 
 async def _ended_at(chat: Conversation, turns: Sequence[str]) -> int:

@@ -35,6 +35,8 @@ def _leave_open(
 
 def begin_compensation(state: State, record: r.CompensationBegan) -> None:
     run = state.cut_runs.pop(record.session)
+    if run.is_resumable and not (run.work or state.closed):
+        state.last_turn = ""  # Even if the next message is withdrawn, no retry can go on from here.
     tree = JobTree(record.job, state.now, run.origin, run.turn, run.cause, run.member, release=run.release)
     tree.depth, tree.ends_at = run.depth, state.now + record.limits.seconds
     task = AssignmentBody(
@@ -85,7 +87,7 @@ def end(state: State, job: JobState, record: r.InternalEnded) -> None:
     if record.warning:
         state.tell("warning", job, outcome="compensation", text=record.warning)
     if job.internal == "compensation":
-        state.cleaned_up.add(job.id)
+        state.cleaned_up[job.id] = state.tree_of(job).started_in or ""
     if record.is_put_off:
         _leave_open(state, job, state.tree_of(job).depth, is_put_off=True)
     jobs.drop(state, job)

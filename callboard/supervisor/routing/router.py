@@ -168,7 +168,7 @@ def _route(state: State, command: Command, releases: Releases, now: float) -> It
         case Decide():
             yield from waits.decide(state, command)
         case Resolve():
-            yield from waits.resolve(state, command, chart)
+            yield from waits.resolve(state, command, releases)
         case Cancel():
             yield from _cancel(state, command)
         case Tell():

@@ -169,8 +169,8 @@ class State:
     """By session."""
     internal_jobs: int = 0
     """How many there have been. They stand in `background` while they run."""
-    cleaned_up: set[str] = field(default_factory=set)
-    """The compensations that have ended. Whoever answers a call of one waits for that."""
+    cleaned_up: dict[str, str] = field(default_factory=dict)
+    """The compensations that have ended, each with the turn whose reply stands for it."""
     last_turn: str = ""
     """The last to have run or failed. One that came later may have joined another, or been withdrawn."""
     queue: list[Queued] = field(default_factory=list)
@@ -258,10 +258,19 @@ class State:
             reply = Reply(id=turn, status="waiting", agent=self.control or "", **waits_of([work]))
             return Event(type="done", turn=turn, agent=reply.agent, reply=reply)
         if turn in self.cleaned_up and not self.knows(turn):
-            reply = Reply(id=turn, status="cancelled", agent=self.control or "")
-            return Event(type="done", turn=turn, agent=reply.agent, reply=reply)
+            ending = self.ending(self.cleaned_up[turn])
+            return ending and self._without_settled(ending)
         turn = self.joined.get(turn, turn)
         return self.events.at(self.endings[turn]) if turn in self.endings else None
+
+    def _without_settled(self, ending: Event) -> Event:
+        if not (reply := ending.reply):
+            return ending
+        waits = {
+            kind: tuple(one for one in getattr(reply, kind) if one.id not in self.settled)
+            for kind in ("approvals", "pending")
+        }
+        return ending.model_copy(update={"reply": reply.model_copy(update=waits)})
 
     @property
     def failure(self) -> Problem | None:

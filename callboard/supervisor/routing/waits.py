@@ -10,8 +10,8 @@ from callboard.messages.json_schema import schema_error
 from callboard.messages.requests import Decide, Resolve
 from callboard.messages.waits import Approval, Awaited, Pending
 from callboard.supervisor.routing.answers import digest_of
+from callboard.supervisor.routing.releases import Releases
 from callboard.supervisor.routing.state import State
-from callboard.team.chart import Chart
 from callboard.team.names import suggestion
 
 _FATES = {
@@ -75,7 +75,7 @@ def pending_id(state: State, name: str) -> str:
     return found[0]
 
 
-def resolve(state: State, resolve: Resolve, chart: Chart) -> Iterator[r.Record]:
+def resolve(state: State, resolve: Resolve, releases: Releases) -> Iterator[r.Record]:
     """The call is named by its id."""
     pending = open_waits(state).get(resolve.pending)
     resolution = ResolutionBody(
@@ -89,7 +89,8 @@ def resolve(state: State, resolve: Resolve, chart: Chart) -> Iterator[r.Record]:
         is_users=(isinstance(pending, Pending) and pending.resolver == "client") or None,
     )
     if isinstance(pending, Pending):
-        if pending.tool is None and pending.agent not in chart.names:
+        tree = next(tree for tree in state.trees if pending.id in tree.waits)
+        if pending.tool is None and pending.agent not in releases.chart(tree.release).names:
             raise Conflict(
                 f"{pending.agent!r} is no longer in the team, so nobody would get this answer. "
                 "Bring it back under that name, or cancel the work that waits for it."

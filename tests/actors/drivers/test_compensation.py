@@ -1,6 +1,7 @@
 """A workflow that is ended from outside runs its `finally` blocks: once, in order, and for a bounded time."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from helpers import until
@@ -199,3 +200,43 @@ async def test_a_result_from_outside_ends_it(start, tools, runs):
     await chat.cancel()
     (pending,) = (await chat.summary()).pending
     assert (await chat.resolve(pending.id, "is back")).status == "cancelled" and runs == ["return", "is back"]
+
+
+async def test_a_decision_within_a_workers_gives_the_reply_of_the_turn(start, tools, runs):
+    @workflow(tools=tools)
+    async def slow(ctx, task):
+        try:
+            await ctx.sleep(100)
+        finally:
+            await ctx.call("gated", what="release")
+
+    @workflow(workers=[Worker("slow")])
+    async def lead(ctx, message):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(ctx.assign("slow", "book"), 0.2)
+        return "Too slow."
+
+    turn = await (chat := (await start(lead, slow)).conversation()).send("go")
+    (approval,) = await until(lambda: open_approvals(chat))
+    reply = await chat.decide(approval.id, approve=True)
+    assert (reply.id, reply.text, reply.approvals, runs) == (turn.id, "Too slow.", (), ["release"])
+
+
+async def open_approvals(chat):
+    return (await chat.summary()).approvals
+
+
+async def test_no_retry_follows_it_even_if_the_message_that_began_it_is_withdrawn(start, tools):
+    @workflow(tools=tools)
+    async def flow(ctx, message):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await ctx.call("gated", what="release")
+
+    chat = (await start(flow, limits=Limits(seconds=0.2))).conversation()
+    with pytest.raises(TurnFailed):
+        await chat.send("go")
+    await chat.cancel(await chat.post("again"))
+    with pytest.raises(Conflict, match="nothing to retry"):
+        await chat.retry()

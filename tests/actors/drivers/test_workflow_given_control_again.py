@@ -97,6 +97,27 @@ async def test_a_note_in_between_does_not_make_the_message_new(start):
     assert ran == ["refund"]
 
 
+@pytest.mark.parametrize("begun_by", ["input", "note"])
+async def test_what_another_run_has_done_since_the_message_counts_too(start, begun_by):
+    class Order(BaseModel):
+        number: int
+
+    @workflow(tools=[effect(ran := [])], handoffs=["staff"])
+    async def desk(ctx, text):
+        if ctx.transcript[-1].text != "Wait for the bank":
+            await ctx.call("act", what="refund")
+            ctx.handoff("staff")
+
+    front = [Agent("front", handoffs=[Handoff("desk", input=Order)])] * (begun_by == "input")
+    play = script(front=[call("transfer_to_desk", number=7)])
+    chat = (await start(*front, desk, Person("staff", handoffs=["desk"]), play=play)).conversation()
+    reply = await chat.send("refund" if front else "Wait for the bank")
+    (pending,) = (reply if front else await chat.wait(await chat.note("Go ahead."))).pending
+    with pytest.raises(TurnFailed, match=REPEAT):
+        await chat.resolve(pending.id, "Checked.", handoff="desk")
+    assert ran == ["refund"]
+
+
 @pytest.mark.parametrize("session", [None, "refunds"])
 async def test_a_task_is_given_again_only_to_a_worker_that_remembers_it(start, emulator, session):
     @workflow(workers=["billing"], handoffs=["staff"])
