@@ -431,7 +431,7 @@ async def test_an_answer_that_a_crash_left_on_its_way_is_given_once(handed, peer
         chat = (await handed()).conversation("c")
     else:
         os.kill(next(one.pid for one in (await runtime.status()).actors if one.name == "far"), signal.SIGKILL)
-    with pytest.raises(TurnFailed, match=r"crash .* unknown"):
+    with pytest.raises(TurnFailed, match=r"interrupted, so the outcome is unknown"):
         await chat.wait(turn)
     if arrives:
         await delayed.arrive()
@@ -758,7 +758,7 @@ async def test_on_ray_a_kill_never_starts_a_task_twice(handed, peer):
         await kill("far")
         if text == "1999":
             assert (await chat.wait(turn)).text == "Did: 1999"
-    with pytest.raises(TurnFailed, match=r"crash .* unknown"):
+    with pytest.raises(TurnFailed, match=r"interrupted, so the outcome is unknown"):
         await chat.wait(turn)
     assert (peer.texts, peer.cancelled) == (["go slowly", "please ask", "1999", "pay"], [])
 
