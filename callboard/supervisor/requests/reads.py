@@ -15,7 +15,7 @@ from callboard.messages.transcript import Entry
 from callboard.messages.usage import Spending, Usage
 from callboard.messages.values import Data
 from callboard.supervisor.requests.table import Call, handles
-from callboard.supervisor.routing import outlines, queries, router, timers, waits
+from callboard.supervisor.routing import outlines, queries, retries, timers, waits
 from callboard.supervisor.routing.deliveries import delivery
 from callboard.supervisor.storage.search_updates import search_texts
 
@@ -39,7 +39,7 @@ def summary(call: Call, _: object) -> Summary:
 
 @handles(q.CheckRetry)
 def check_retry(call: Call, wanted: q.CheckRetry) -> None:
-    router.check_retry(call.state, wanted.retry)
+    retries.check(call.state, wanted.retry)
 
 
 @handles(q.GetResult)

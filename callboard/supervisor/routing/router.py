@@ -14,7 +14,6 @@ from callboard.messages import bounds
 from callboard.messages.envelopes import USER, AssignmentBody, Envelope, MessageBody
 from callboard.messages.errors import (
     BATCH_STOPPING_CODES,
-    Blocked,
     Busy,
     Conflict,
     NotFound,
@@ -51,7 +50,7 @@ from callboard.messages.steps import (
     Scheduled,
     Step,
 )
-from callboard.messages.usage import BatchTag, Usage
+from callboard.messages.usage import Usage
 from callboard.supervisor.routing import (
     arrivals,
     background,
@@ -60,8 +59,8 @@ from callboard.supervisor.routing import (
     dialogue,
     file_writes,
     inquiries,
-    outlines,
     queueing,
+    retries,
     takeovers,
     timers,
     transfers,
@@ -164,7 +163,7 @@ def _route(state: State, command: Command, releases: Releases, now: float) -> It
         case Note():
             yield from _note(state, command, now)
         case Retry():
-            yield from _retry(state, command, chart)
+            yield from retries.begin(state, command, chart)
         case Decide():
             yield from waits.decide(state, command)
         case Resolve():
@@ -246,9 +245,8 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
             )
         case Finish(text=text, output=output, exact=exact):
             yield from transfers.cancel_workers(state, job)
-            digest = (
-                chart.digest if state.batch_of(state.current) or state.current.id in state.retries else None
-            )
+            may_be_item = state.batch_of(state.current) or state.current.id in state.retries
+            digest = chart.digest if may_be_item else None
             yield r.Ended(status="done", text=text, output=output, exact=exact, digest=digest)
         case Fail(problem=problem, whole_turn=whole_turn):
             whole_turn = whole_turn or _stops_batch(state, job, problem, chart)
@@ -259,12 +257,10 @@ def _step(state: State, job: JobState, step: Step, chart: Chart) -> Iterator[r.R
 
 def _stops_batch(state: State, job: JobState, problem: Problem, chart: Chart) -> bool:
     """A model would answer without its worker, and every item would be done for good with that answer."""
-    if job.background or not (
-        job.task and problem.code in BATCH_STOPPING_CODES and state.batch_of(state.current)
-    ):
+    if job.background or not (job.task and problem.code in BATCH_STOPPING_CODES):
         return False
-    assigner = state.open_job(job.parent)
-    return job.attempt > (job.task.retries or 0) and assigner.agent in chart.with_model
+    assigner, is_last_try = state.open_job(job.parent), job.attempt > (job.task.retries or 0)
+    return bool(state.batch_of(state.current)) and is_last_try and assigner.agent in chart.with_model
 
 
 def _assign(state: State, job: JobState, envelope: Envelope, chart: Chart) -> Iterator[r.Record]:
@@ -331,44 +327,6 @@ def _note(state: State, note: Note, now: float) -> Iterator[r.Record]:
     when = queueing.timing(now, note.delay, note.schedule)
     traceparent = None if when.get("schedule") else note.traceparent  # Each firing is a trace of its own.
     yield queueing.enqueue(state, note.turn, note.entry, traceparent=traceparent, **when)
-
-
-def _retry(state: State, retry: Retry, chart: Chart) -> Iterator[r.Record]:
-    if retry.turn in state.retries:
-        return
-    check_retry(state, retry)
-    origin, batch = retry.traceparent or retry.job, retry.batch or _batch_of_failure(state)
-    yield r.Reopened(turn=retry.turn, origin=origin, batch=batch, gives_way=retry.gives_way)
-    if batch and not retry.batch:  # No caller has admitted it, so its job must ask for a permit.
-        yield r.Opened(job=retry.job)
-    else:
-        yield from turns.open_job(state, retry.job, chart)
-
-
-def _batch_of_failure(state: State) -> BatchTag | None:
-    return state.batch if state.last_turn in state.batch_turns else None
-
-
-def check_retry(state: State, retry: Retry) -> None:
-    if retry.turns not in (None, len(state.turns) - len(state.joined)):
-        raise Conflict(f"Conversation {state.id!r} has gone on since it failed.")
-    if state.knows(retry.turn):
-        raise Conflict(f"{retry.turn!r} is the id of a message in conversation {state.id!r}. Choose another.")
-    turns.check_open(state)
-    if not (failure := state.failure):
-        raise Conflict(
-            f"There is nothing to retry: the newest turn of conversation {state.id!r} has not failed."
-        )
-    if state.last_turn in state.notes and not outlines.began(state, state.last_turn):
-        raise Conflict(f"A retry cannot bring back the note that was not passed on: {failure.message}")
-    if retry.gives_way and not retry.batch and (batch := _batch_of_failure(state)) and batch.max_cost:
-        # Only its batch starts no more items at once than the budget allows.
-        raise Conflict(f"It is an item of batch {batch.name!r}, which has a max_cost. Run the batch again.")
-    if failure.kind == Blocked.__name__ and not failure.code:
-        # Format 1 does not say whether it was the message, without which the model must not go on.
-        raise Conflict(
-            f"A guardrail blocked the newest turn of conversation {state.id!r}. Send a new message."
-        )
 
 
 def _cancel(state: State, cancel: Cancel) -> Iterator[r.Record]:
