@@ -502,6 +502,19 @@ async def test_a_late_answer_is_not_taken_for_a_newer_one(in_doubt, peer, fault)
     assert (await chat.retry()).text == "Did: no, 2000"
 
 
+async def test_a_message_that_a_late_answer_beat_may_still_be_on_its_way(in_doubt, peer):
+    async def overtaken(*request):
+        await deliver()
+        await status(504)(*request)
+
+    chat, deliver = await in_doubt("yes, and ask")
+    peer.faults["SendMessage"] = [overtaken]
+    with pytest.raises(TurnFailed, match="outcome is unknown"):
+        await chat.send("no")
+    with pytest.raises(TurnFailed, match=r"earlier answer.* Which year"):
+        await chat.retry()
+
+
 async def test_a_retry_that_its_first_try_overtakes_starts_no_other_task(in_doubt, peer):
     async def overtaken(app, scope, receive, send):
         await deliver()

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 
 import httpx2
 from a2a import types as a2a
@@ -76,7 +77,7 @@ class AgentElsewhere:
         self.followers, self.turned_away = defaultdict(set), []
         self.delayed = {}
         """By task: an answer that a gateway has given up on, and has yet to deliver."""
-        self.delivered = set()
+        self.delivered, self.looked_at = set(), {}
 
     def _label(self):
         return f"{self.world.random.getrandbits(48):012x}"
@@ -143,6 +144,7 @@ class AgentElsewhere:
 
     async def get_task(self, request):
         await self._travel(httpx2.ConnectError)
+        self.looked_at[request.id] = self.world.now()
         return await self._reply(self.tasks[request.id])
 
     async def subscribe(self, request, context):
@@ -227,6 +229,8 @@ class RemoteWorld(DialogueWorld):
         log = [one for own in state.sessions.values() for part in own.log for one in c.CHANGES.unpack(part)]
         steps = [one for one in log if isinstance(one, c.RemoteStep)]
         doubted, taken = ({one.message for one in steps if one.stage == at} for at in ("doubted", "working"))
+        # An answer that another has beaten stays in doubt, and may yet reach the task's next question.
+        taken -= {one.id for one in self.agent.arrivals if self._came_after_the_last_look(one)}
         for one in (unclaimed := self.agent.arrivals):
             one.is_named = one.task.id in {step.task for step in steps} and one.id not in doubted - taken
         for own in events.values():
@@ -239,6 +243,11 @@ class RemoteWorld(DialogueWorld):
             self._check_answers(arrivals, own)
         assert doubted or not any(one.is_overtaken for one in steps), "a message was given up for no reason"
         assert not unclaimed, "a message was sent that is not in the journal"
+
+    def _came_after_the_last_look(self, arrival):
+        return arrival.id in self.agent.delivered and arrival.at > self.agent.looked_at.get(
+            arrival.task.id, inf
+        )
 
     def _is_retried(self, arrival, stored_at):
         retries = (event.at for _, event in self.events("retry") if not event.assignment)

@@ -57,7 +57,7 @@ def team_with(traits, limits, *, is_edited):
     if "staff reach back" in traits:  # So they must not learn the secret, with an edge to them or without.
         to_staff = [Handoff("staff", filter=filters.redact(SECRET))] * ("edge to staff" in traits)
         from_staff.append("back")
-    staff = cb.Person("staff", handoffs=from_staff, expires=20)
+    staff = cb.Person("staff", handoffs=from_staff, expires=60)
     back = Agent(
         "back",
         tools=[retry, ask, gated],

@@ -112,7 +112,8 @@ class RemoteDriver:
             if _step(job).stage != "working":
                 view = await self._send(job)
         except (Lost, Refused) as failure:  # Maybe only the reply is lost, or an earlier try has won.
-            if not ((isinstance(failure, Lost) or _doubted(job)) and (view := await self._find_answer(job))):
+            is_lost = isinstance(failure, Lost)
+            if not ((is_lost or _doubted(job)) and (view := await self._find_answer(job, is_lost=is_lost))):
                 raise
         step = _step(job)
         if view and (not view.id or is_news(view, step.question)):
@@ -182,7 +183,9 @@ class RemoteDriver:
         self._sends.settle(step.message)
         return view
 
-    async def _find_answer(self, job: JobContext, *, newer: tuple[str, ...] = ()) -> TaskView | None:
+    async def _find_answer(
+        self, job: JobContext, *, newer: tuple[str, ...] = (), is_lost: bool = False
+    ) -> TaskView | None:
         """The task, if an answer has reached it. One that has not may still be on its way.
 
         What is `newer` then counts as sent, however the task ends, so only a retry sends it.
@@ -196,6 +199,8 @@ class RemoteDriver:
         if not is_listed and view.question == step.question:
             return None
         has_arrived = is_listed or (has_left and _doubted(job) <= {step.message})
+        if is_lost and not has_arrived:  # An earlier answer has won, but this one may yet arrive too.
+            return None
         keys = () if step.stage == "unsent" else step.keys
         _note(job, stage="working", keys=keys, is_overtaken=bool(newer) or not has_arrived)
         if newer:
