@@ -1,6 +1,6 @@
 r"""A pattern's matches in a text, also those that JSON's escapes hide, as in `"Card:\n4242"`.
 
-Python works for each match and string, and never for each escape, so that no text can hold up its process.
+Python works for each match and each string that has an escape. The escapes are left to `re` and `json`.
 """
 
 import json

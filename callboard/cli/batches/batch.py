@@ -84,7 +84,8 @@ def batch(
     rows = _Rows(file or Path(team), [("", column)] if template is None else _parts(template), key)
     if out.resolve() == rows.path.resolve():
         raise WrongUsage("--out must not be the input file.")
-    is_named, name = name is not None, default_name(rows.path, out) if name is None else name
+    is_named = name is not None
+    name = default_name(rows.path, out) if name is None else name
     check_batch(None, name, concurrency, max_cost)
     total = rows.count()  # A fault in the file is found before anything is spent.
     with redirect_stdout(sys.stderr), ExitStack() as exits:

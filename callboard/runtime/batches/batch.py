@@ -19,7 +19,6 @@ from typing import Any, Literal, get_args
 from callboard.messages import bounds
 from callboard.messages import requests as q
 from callboard.messages.errors import (
-    BATCH_STOPPING_CODES,
     Busy,
     CallboardError,
     ClusterError,
@@ -31,7 +30,6 @@ from callboard.messages.errors import (
     batch_spent,
 )
 from callboard.messages.events import Event, Reply
-from callboard.messages.quotas import QUOTA_SPENT
 from callboard.messages.usage import Usage
 from callboard.messages.values import new_id
 from callboard.runtime import inputs
@@ -48,7 +46,7 @@ from callboard.runtime.batches.items import (
     rerun_of,
     turn_id,
 )
-from callboard.runtime.batches.standing import Ending, Standing, standing_of
+from callboard.runtime.batches.standing import STOPPING_CODES, Ending, Standing, standing_of
 from callboard.runtime.conversation import Conversation
 from callboard.team.checks import check_choice, check_count, check_dollars
 from callboard.team.team import Team, check_prices
@@ -273,7 +271,7 @@ class Batch:
     def _stops_all(self, error: CallboardError) -> bool:
         """Whether the next item would fail in the same way."""
         if isinstance(error, TurnFailed):
-            return error.code in (*BATCH_STOPPING_CODES, QUOTA_SPENT) or str(error) == self._over_budget
+            return error.code in STOPPING_CODES or str(error) == self._over_budget
         return isinstance(error, Busy | ClusterError | StoreError | TeamError | TeamEdited)
 
 

@@ -12,6 +12,7 @@ from callboard.messages.usage import Usage
 from callboard.runtime.conversation import Conversation
 
 Ending = Reply | TurnFailed
+STOPPING_CODES = (*BATCH_STOPPING_CODES, QUOTA_SPENT)
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,11 @@ async def _had_work(chat: Conversation) -> bool:
 def _stopped(works: Sequence[Assignment]) -> Assignment | None:
     """Background work that failed for a cause that stops the batch, and that no later turn gave again."""
     newest = {one.worker: one.turn for one in works}
-    for work in (one for one in works if not one.tool and one.turn == newest[one.worker]):
+    for work in works:
+        if work.tool or work.turn != newest[work.worker]:
+            continue
         is_spent = work.code == "limit" and BATCH_SPENT in (work.result or "")
-        if is_spent or work.code in (*BATCH_STOPPING_CODES, QUOTA_SPENT):
+        if is_spent or work.code in STOPPING_CODES:
             return work
     return None
 
